@@ -1,0 +1,75 @@
+//! A doubly linked list whose links live in the metadata, never in the pages themselves.
+
+use zerocopy::{FromBytes, IntoBytes, KnownLayout};
+
+/// No region reaches this frame, since a range's end is exclusive.
+const NONE: u32 = u32::MAX;
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout)]
+#[repr(C)]
+pub(super) struct Links {
+    pub next: u32,
+    pub previous: u32,
+}
+
+/// Where the links of a list's members are kept.
+pub(super) trait Nodes {
+    fn links(&mut self, frame: u32) -> &mut Links;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum End {
+    Head,
+    Tail,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct List {
+    head: u32,
+    tail: u32,
+    len: u32,
+}
+
+impl List {
+    pub const EMPTY: Self = Self { head: NONE, tail: NONE, len: 0 };
+
+    pub fn len(&self) -> u32 {
+        self.len
+    }
+
+    #[inline]
+    pub fn peek(&self, end: End) -> Option<u32> {
+        (self.len > 0).then_some(if end == End::Head { self.head } else { self.tail })
+    }
+
+    #[inline]
+    pub fn push(&mut self, nodes: &mut impl Nodes, frame: u32, end: End) {
+        let links = match end {
+            End::Head => Links { next: self.head, previous: NONE },
+            End::Tail => Links { next: NONE, previous: self.tail },
+        };
+        *nodes.links(frame) = links;
+        self.bridge(nodes, links, frame, frame);
+        self.len += 1;
+    }
+
+    #[inline]
+    pub fn remove(&mut self, nodes: &mut impl Nodes, frame: u32) {
+        let links = *nodes.links(frame);
+        self.bridge(nodes, links, links.next, links.previous);
+        self.len -= 1;
+    }
+
+    /// Points the two neighbours in `around`, or the list's own ends, at new members.
+    #[inline]
+    fn bridge(&mut self, nodes: &mut impl Nodes, around: Links, forward: u32, backward: u32) {
+        match around.previous {
+            NONE => self.head = forward,
+            previous => nodes.links(previous).next = forward,
+        }
+        match around.next {
+            NONE => self.tail = backward,
+            next => nodes.links(next).previous = backward,
+        }
+    }
+}

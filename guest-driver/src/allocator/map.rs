@@ -1,0 +1,259 @@
+//! The memory map: regions, and the record that each keeps of its pages and pageblocks.
+
+use core::ops::Range;
+
+use zerocopy::{FromBytes, FromZeros, IntoBytes, KnownLayout};
+
+use super::list::{Links, Nodes};
+use crate::{Block, Frame, Order, RegionError};
+
+/// The most regions that one allocator takes.
+pub const MAX_REGIONS: usize = 32;
+
+pub(super) const PAGEBLOCK_PAGES: u32 = Order::PAGEBLOCK.pages();
+
+/// What a page is doing. It is a plain byte so that any bytes will do as metadata.
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout)]
+#[repr(transparent)]
+pub(super) struct State(u8);
+
+impl State {
+    /// Not the first page of a block.
+    pub const INNER: Self = Self(0);
+    pub const FREE: Self = Self(1);
+    /// Free, and the host knows.
+    pub const REPORTED: Self = Self(2);
+    pub const PINNED: Self = Self(3);
+    /// Allocated; `links` holds the owner and the index.
+    pub const MOVABLE: Self = Self(4);
+    /// Its owner is being asked to move it.
+    pub const MOVING: Self = Self(5);
+    pub const FREED_WHILE_MOVING: Self = Self(6);
+    /// Being reported, or in the balloon, or on its way in or out.
+    pub const LENT: Self = Self(7);
+
+    pub fn is_free(self) -> bool {
+        self == Self::FREE || self == Self::REPORTED
+    }
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout)]
+#[repr(C)]
+pub(super) struct Page {
+    pub links: Links,
+    pub state: State,
+    pub order: u8,
+    padding: [u8; 2],
+}
+
+#[derive(FromBytes, IntoBytes, KnownLayout)]
+#[repr(C)]
+pub(super) struct Pageblock {
+    /// The record of the first page. Keeping it here leaves the other pages' records untouched, and
+    /// so not resident on the host, until the pageblock is first split.
+    first: Page,
+    /// Membership of a compaction bucket.
+    pub links: Links,
+    /// One slot of the array that the shuffle permutes.
+    pub scratch: u32,
+    /// Pages that are not free, counted only while the pageblock is split.
+    pub used: u16,
+    /// Those of `used` that cannot be moved.
+    pub pinned: u16,
+    /// Which group of free lists its pieces go to.
+    pub group: u8,
+    /// One more than its compaction bucket, or 0 if it is in none.
+    pub bucket: u8,
+    /// Not 0 if compaction gave up on it since it last had a page freed.
+    pub stuck: u8,
+    /// Not 0 once the records of the other pages are valid.
+    has_records: u8,
+}
+
+/// Bytes of metadata that [`Allocator::add_region`](crate::Allocator::add_region) needs for
+/// `frames`: a little over 12 for each page of every pageblock that the range touches.
+pub const fn metadata_bytes(frames: Range<Frame>) -> usize {
+    let each = size_of::<Pageblock>() + PAGEBLOCK_PAGES as usize * size_of::<Page>();
+    pageblocks(frames.start.0, frames.end.0) * each + align_of::<Pageblock>() - 1
+}
+
+const fn pageblocks(start: u32, end: u32) -> usize {
+    end.div_ceil(PAGEBLOCK_PAGES).saturating_sub(start / PAGEBLOCK_PAGES) as usize
+}
+
+pub(super) struct Region<'m> {
+    pub start: u32,
+    pub end: u32,
+    blocks: &'m mut [Pageblock],
+    pages: &'m mut [Page],
+}
+
+impl Region<'_> {
+    #[inline]
+    pub fn holds(&self, block: Block) -> bool {
+        self.holds_frame(block.frame.0) && self.end - block.frame.0 >= block.order.pages()
+    }
+
+    #[inline]
+    fn holds_frame(&self, frame: u32) -> bool {
+        (self.start..self.end).contains(&frame)
+    }
+
+    #[inline]
+    fn offset(&self, frame: u32) -> usize {
+        (frame - (self.start & !(PAGEBLOCK_PAGES - 1))) as usize
+    }
+
+    #[inline]
+    pub fn pageblock(&mut self, frame: u32) -> &mut Pageblock {
+        &mut self.blocks[self.offset(frame) / PAGEBLOCK_PAGES as usize]
+    }
+
+    /// The record of a page that starts a pageblock, or whose pageblock has been split.
+    #[inline]
+    pub fn page(&mut self, frame: u32) -> &mut Page {
+        if frame.is_multiple_of(PAGEBLOCK_PAGES) {
+            &mut self.pageblock(frame).first
+        } else {
+            &mut self.pages[self.offset(frame)]
+        }
+    }
+
+    /// The record of any page, for frames that come from outside.
+    #[inline]
+    pub fn inspect(&mut self, frame: u32) -> Page {
+        if frame.is_multiple_of(PAGEBLOCK_PAGES) || self.pageblock(frame).has_records != 0 {
+            *self.page(frame)
+        } else {
+            Page::new_zeroed()
+        }
+    }
+
+    /// Makes the records of all pages in `frame`'s pageblock valid.
+    #[inline]
+    pub fn prepare_split(&mut self, frame: u32) {
+        if core::mem::replace(&mut self.pageblock(frame).has_records, 1) == 0 {
+            let first = self.offset(frame & !(PAGEBLOCK_PAGES - 1));
+            self.pages[first..first + PAGEBLOCK_PAGES as usize].zero();
+        }
+    }
+
+    /// The frames of `frame`'s pageblock that lie in this region.
+    pub fn pageblock_frames(&self, frame: u32) -> Range<u32> {
+        let first = frame & !(PAGEBLOCK_PAGES - 1);
+        first.max(self.start)..first.saturating_add(PAGEBLOCK_PAGES).min(self.end)
+    }
+}
+
+pub(super) struct Map<'m> {
+    regions: [Option<Region<'m>>; MAX_REGIONS],
+}
+
+impl<'m> Map<'m> {
+    pub const fn new() -> Self {
+        Self { regions: [const { None }; MAX_REGIONS] }
+    }
+
+    pub fn add(&mut self, frames: Range<Frame>, metadata: &'m mut [u8]) -> Result<(), RegionError> {
+        let (start, end) = (frames.start.0, frames.end.0);
+        if frames.is_empty() {
+            return Err(RegionError::Empty);
+        }
+        if let Some(other) = self.regions().find(|other| start < other.end && other.start < end) {
+            return Err(RegionError::Overlap(Frame(other.start)));
+        }
+        let slot = self.regions.iter_mut().find(|slot| slot.is_none());
+        let slot = slot.ok_or(RegionError::TooMany)?;
+
+        let (needed, given) = (metadata_bytes(frames), metadata.len());
+        let too_small = RegionError::MetadataTooSmall { needed, given };
+        if given < needed {
+            return Err(too_small);
+        }
+        let skip = metadata.as_ptr().addr().wrapping_neg() % align_of::<Pageblock>();
+        let count = pageblocks(start, end);
+        let (blocks, rest) = <[Pageblock]>::mut_from_prefix_with_elems(&mut metadata[skip..], count)
+            .map_err(|_| too_small)?;
+        let (pages, _) = <[Page]>::mut_from_prefix_with_elems(rest, count * PAGEBLOCK_PAGES as usize)
+            .map_err(|_| too_small)?;
+        blocks.zero();
+        *slot = Some(Region { start, end, blocks, pages });
+        Ok(())
+    }
+
+    #[inline]
+    fn regions(&mut self) -> impl Iterator<Item = &mut Region<'m>> {
+        self.regions.iter_mut().map_while(Option::as_mut)
+    }
+
+    #[inline]
+    pub fn find(&mut self, frame: u32) -> Option<&mut Region<'m>> {
+        self.regions().find(|region| region.holds_frame(frame))
+    }
+
+    /// The region of a frame that the allocator itself named.
+    #[inline]
+    pub fn region(&mut self, frame: u32) -> &mut Region<'m> {
+        self.find(frame).expect("the lists hold only frames of the regions")
+    }
+
+    #[inline]
+    pub fn page(&mut self, frame: u32) -> &mut Page {
+        self.region(frame).page(frame)
+    }
+
+    #[inline]
+    pub fn pageblock(&mut self, frame: u32) -> &mut Pageblock {
+        self.region(frame).pageblock(frame)
+    }
+
+    /// The block that starts at `frame`, and its state.
+    pub fn block_at(&mut self, frame: u32) -> (Block, State) {
+        let page = self.page(frame);
+        (Block::at(frame, Order(page.order)), page.state)
+    }
+
+    /// The first block in `frames`, all of one split pageblock, that `wanted` accepts.
+    pub fn first_block(
+        &mut self,
+        mut frames: Range<u32>,
+        wanted: impl Fn(Order, State) -> bool,
+    ) -> Option<Block> {
+        while !frames.is_empty() {
+            let (block, state) = self.block_at(frames.start);
+            if wanted(block.order, state) {
+                return Some(block);
+            }
+            frames.start += block.order.pages();
+        }
+        None
+    }
+
+    /// Slot `index` of an array with one slot for each pageblock of every region.
+    pub fn scratch(&mut self, mut index: usize) -> &mut u32 {
+        for region in self.regions() {
+            if index < region.blocks.len() {
+                return &mut region.blocks[index].scratch;
+            }
+            index -= region.blocks.len();
+        }
+        unreachable!("no list of large blocks is longer than the number of pageblocks")
+    }
+}
+
+impl Nodes for Map<'_> {
+    #[inline]
+    fn links(&mut self, frame: u32) -> &mut Links {
+        &mut self.page(frame).links
+    }
+}
+
+/// The map as the home of lists of pageblocks.
+pub(super) struct Pageblocks<'a, 'm>(pub &'a mut Map<'m>);
+
+impl Nodes for Pageblocks<'_, '_> {
+    #[inline]
+    fn links(&mut self, frame: u32) -> &mut Links {
+        &mut self.0.pageblock(frame).links
+    }
+}

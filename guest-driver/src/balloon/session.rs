@@ -1,0 +1,78 @@
+//! Bringing the device up: features and queues, which last until the next reset.
+
+use virtio_drivers::Hal;
+use virtio_drivers::transport::{DeviceStatus, Transport};
+
+use super::channel::Mailbox;
+use super::reporter::Reporter;
+use super::resizer::Resizer;
+use super::{Config, DeviceError};
+
+const POISON_OFFSET: usize = 12;
+const STATISTICS_QUEUE: u16 = 2;
+const SPECIFIED_REPORTING_QUEUE: u16 = 4;
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    struct Features: u64 {
+        const MUST_TELL_HOST = 1 << 0;
+        const STATISTICS = 1 << 1;
+        const DEFLATE_ON_OOM = 1 << 2;
+        const HINTING = 1 << 3;
+        const POISON = 1 << 4;
+        const REPORTING = 1 << 5;
+        const VERSION_1 = 1 << 32;
+    }
+}
+
+pub(super) struct Session<H: Hal> {
+    pub resizer: Resizer<H>,
+    pub reporter: Option<Reporter<H>>,
+    pub statistics: Option<Mailbox<H>>,
+    pub deflates_on_oom: bool,
+}
+
+impl<H: Hal> Session<H> {
+    pub fn open(transport: &mut impl Transport, config: &Config) -> Result<Self, DeviceError> {
+        transport.set_status(DeviceStatus::empty());
+        transport.set_status(DeviceStatus::ACKNOWLEDGE | DeviceStatus::DRIVER);
+        let offered = Features::from_bits_truncate(transport.read_device_features());
+
+        let mut wanted = Features::all() - Features::HINTING;
+        wanted.set(Features::POISON, config.poison.is_some());
+        // A device that does not know about the poison would wipe it off reported pages.
+        let keeps_poison = config.poison.is_none() || offered.contains(Features::POISON);
+        wanted.set(Features::REPORTING, config.reporting.is_some() && keeps_poison);
+        let features = transport.begin_init(wanted);
+        let accepted = transport.get_status().contains(DeviceStatus::FEATURES_OK);
+        if features.contains(Features::VERSION_1) && !accepted {
+            return Err(DeviceError::FeaturesRefused);
+        }
+        if let Some(poison) = config.poison.filter(|_| features.contains(Features::POISON)) {
+            transport.write_config_space(POISON_OFFSET, poison.to_le())?;
+        }
+
+        let resizer = Resizer::new(transport)?;
+        let statistics = features.contains(Features::STATISTICS);
+        let statistics = statistics.then(|| Mailbox::new(transport, STATISTICS_QUEUE)).transpose()?;
+        let pacing = config.reporting.filter(|_| features.contains(Features::REPORTING));
+        let reporter = pacing.map(|pacing| {
+            let queue = reporting_queue(transport, offered);
+            Reporter::new(transport, queue, pacing)
+        });
+        let reporter = reporter.transpose()?;
+        transport.finish_init();
+
+        let deflates_on_oom = features.contains(Features::DEFLATE_ON_OOM);
+        Ok(Self { resizer, reporter, statistics, deflates_on_oom })
+    }
+}
+
+/// The specification gives each queue a fixed number. Most devices number only those they offer.
+fn reporting_queue(transport: &mut impl Transport, offered: Features) -> u16 {
+    if transport.max_queue_size(SPECIFIED_REPORTING_QUEUE) > 0 {
+        return SPECIFIED_REPORTING_QUEUE;
+    }
+    let offers = |feature| u16::from(offered.contains(feature));
+    STATISTICS_QUEUE + offers(Features::STATISTICS) + offers(Features::HINTING)
+}
