@@ -32,7 +32,7 @@
 //!     balloon.ack_interrupt();
 //! }
 //! assert!(PAGES.counts().reported > PAGES.counts().total * 9 / 10);
-//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! # Ok::<(), Box<dyn std::error::Error + Send + Sync>>(())
 //! ```
 //!
 //! - [`Allocator`] is a buddy allocator for any number of CPUs. It keeps [pinned and movable](Usage)

@@ -101,7 +101,8 @@ impl<'m> Buddy<'m> {
         }
 
         while next < end {
-            let fits = |order: &Order| next.is_multiple_of(order.pages()) && order.pages() <= end - next;
+            let fits =
+                |order: &Order| next.is_multiple_of(order.pages()) && order.pages() <= end - next;
             let order = Order::PAGE.up_to(Order::MAX).rfind(fits).unwrap_or(Order::PAGE);
             self.link(Block::at(next, order), PINNED, State::FREE, End::Tail);
             next += order.pages();
@@ -297,7 +298,11 @@ impl<'m> Buddy<'m> {
         let Block { frame: Frame(frame), order } = block;
         let page = self.map.page(frame);
         (page.state, page.order) = (state, order.0);
-        self.lists[order.index()][list_index(order, group)].of(state).push(&mut self.map, frame, end);
+        self.lists[order.index()][list_index(order, group)].of(state).push(
+            &mut self.map,
+            frame,
+            end,
+        );
         self.free += order.pages();
         if let Some(tally) = self.tally(order, state) {
             *tally += order.pages();

@@ -172,10 +172,12 @@ impl<'m> Map<'m> {
         }
         let skip = metadata.as_ptr().addr().wrapping_neg() % align_of::<Pageblock>();
         let count = pageblocks(start, end);
-        let (blocks, rest) = <[Pageblock]>::mut_from_prefix_with_elems(&mut metadata[skip..], count)
-            .map_err(|_| too_small)?;
-        let (pages, _) = <[Page]>::mut_from_prefix_with_elems(rest, count * PAGEBLOCK_PAGES as usize)
-            .map_err(|_| too_small)?;
+        let (blocks, rest) =
+            <[Pageblock]>::mut_from_prefix_with_elems(&mut metadata[skip..], count)
+                .map_err(|_| too_small)?;
+        let (pages, _) =
+            <[Page]>::mut_from_prefix_with_elems(rest, count * PAGEBLOCK_PAGES as usize)
+                .map_err(|_| too_small)?;
         blocks.zero();
         *slot = Some(Region { start, end, blocks, pages });
         Ok(())

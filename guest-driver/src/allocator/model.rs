@@ -187,7 +187,8 @@ impl Model<'_> {
     fn has_gap(&self, order: Order) -> bool {
         self.regions.iter().any(|region| {
             let first = region.start.next_multiple_of(order.pages()).min(region.end);
-            let mut blocks = self.roles[first as usize..region.end as usize].chunks_exact(1 << order.0);
+            let mut blocks =
+                self.roles[first as usize..region.end as usize].chunks_exact(1 << order.0);
             blocks.any(|block| block.iter().all(|role| UNUSED.contains(role)))
         })
     }

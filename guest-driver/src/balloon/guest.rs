@@ -29,7 +29,9 @@ impl<R: RawMutex> Guest<'_, '_, R> {
         core::array::from_fn(|index| match batch.blocks().get(index) {
             // SAFETY: `Balloon::new` was promised that the block is mapped here, and a block on loan
             // has no other user.
-            Some(&block) => unsafe { slice::from_raw_parts_mut(self.start(block), block.order.bytes()) },
+            Some(&block) => unsafe {
+                slice::from_raw_parts_mut(self.start(block), block.order.bytes())
+            },
             None => &mut [],
         })
     }

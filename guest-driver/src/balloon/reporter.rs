@@ -26,7 +26,11 @@ pub(super) struct Reporter<H: Hal> {
 }
 
 impl<H: Hal> Reporter<H> {
-    pub fn new(transport: &mut impl Transport, queue: u16, pacing: Pacing) -> Result<Self, DeviceError> {
+    pub fn new(
+        transport: &mut impl Transport,
+        queue: u16,
+        pacing: Pacing,
+    ) -> Result<Self, DeviceError> {
         let channel = Channel::new(transport, queue)?;
         Ok(Self { channel, pacer: Pacer::new(pacing), running: None, batch: None })
     }
@@ -43,7 +47,9 @@ impl<H: Hal> Reporter<H> {
             && let Some(batch) = &self.batch
         {
             // SAFETY: the batch is still on loan, and gives the same buffers as when it was sent.
-            unsafe { self.channel.collect(&[], &mut guest.buffers(batch)[..batch.blocks().len()]) }?;
+            unsafe {
+                self.channel.collect(&[], &mut guest.buffers(batch)[..batch.blocks().len()])
+            }?;
             guest.allocator.lock().end_report(batch, true);
             *reported += u64::from(batch.pages());
             self.batch = None;
@@ -61,7 +67,8 @@ impl<H: Hal> Reporter<H> {
                     Decision::Watch => buddy.watch_surplus(),
                     Decision::Start(scope) => {
                         let pass = buddy.plan(scope);
-                        self.running = Some(Running { pass, pages: 0, retaken_at_start: signals.retaken });
+                        self.running =
+                            Some(Running { pass, pages: 0, retaken_at_start: signals.retaken });
                     }
                 }
                 continue;

@@ -86,7 +86,8 @@ impl<H: Hal> Resizer<H> {
         let pages = transfer.batch.pages();
         if transfer.sent < pages {
             let blocks = transfer.batch.blocks().iter();
-            let frames = blocks.flat_map(|block| block.frame.0..block.frame.0 + block.order.pages());
+            let frames =
+                blocks.flat_map(|block| block.frame.0..block.frame.0 + block.order.pages());
             let frames = frames.skip(transfer.sent as usize).take(FRAMES_PER_MESSAGE as usize);
             let deadline = Some(now.saturating_add(guest.config.timeout));
             mailbox.send(transport, frames.map(u32::to_le_bytes), deadline)?;

@@ -54,7 +54,8 @@ impl<H: Hal> Session<H> {
 
         let resizer = Resizer::new(transport)?;
         let statistics = features.contains(Features::STATISTICS);
-        let statistics = statistics.then(|| Mailbox::new(transport, STATISTICS_QUEUE)).transpose()?;
+        let statistics =
+            statistics.then(|| Mailbox::new(transport, STATISTICS_QUEUE)).transpose()?;
         let pacing = config.reporting.filter(|_| features.contains(Features::REPORTING));
         let reporter = pacing.map(|pacing| {
             let queue = reporting_queue(transport, offered);

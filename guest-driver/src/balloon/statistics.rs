@@ -51,7 +51,11 @@ impl Statistics {
     /// Each known figure as the device reads it: a 16-bit tag and a 64-bit value.
     pub fn records(mut self, counts: Counts) -> impl Iterator<Item = [u8; 10]> {
         let free = counts.free + counts.reporting;
-        let own = [(Statistic::Free, free), (Statistic::Available, free), (Statistic::Total, counts.total)];
+        let own = [
+            (Statistic::Free, free),
+            (Statistic::Available, free),
+            (Statistic::Total, counts.total),
+        ];
         for (statistic, pages) in own {
             self.0[statistic as usize].get_or_insert(u64::from(pages) * PAGE_SIZE as u64);
         }

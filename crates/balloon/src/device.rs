@@ -1,0 +1,180 @@
+//! Features, queue numbers, and one turn of the device.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use ebb_memory::{Discarder, Timing};
+use ebb_virtio::{Chain, Description, Device, Fault, Link, Ring};
+use vm_memory::GuestMemoryMmap;
+
+use crate::statistics::StatisticsQueue;
+use crate::{Control, frames};
+
+/// The feature bits that the device can offer.
+pub mod feature {
+    /// The driver does not use a page until its deflation has been answered.
+    pub const MUST_TELL_HOST: u64 = 1 << 0;
+    /// The statistics queue.
+    pub const STATISTICS: u64 = 1 << 1;
+    /// The driver deflates, whatever the target, when the guest runs out of memory.
+    pub const DEFLATE_ON_OOM: u64 = 1 << 2;
+    /// The driver says what it fills free pages with.
+    pub const PAGE_POISON: u64 = 1 << 4;
+    /// The reporting queue.
+    pub const REPORTING: u64 = 1 << 5;
+}
+
+const DEVICE_ID: u32 = 5;
+const INFLATE_QUEUE: usize = 0;
+const DEFLATE_QUEUE: usize = 1;
+const STATISTICS_QUEUE: usize = 2;
+/// The specification numbers five, and a driver may put the reporting queue at any of the last three.
+const QUEUES: usize = 5;
+const QUEUE_SIZE: u16 = 128;
+/// No chain may be longer than its queue.
+pub(crate) const MAX_DESCRIPTORS: usize = QUEUE_SIZE as usize;
+/// Requests that one queue is served before the others, a reset or a pause get their turn.
+const FRAME_LISTS_PER_TURN: usize = 8;
+const REPORTS_PER_TURN: usize = 1;
+
+/// Which of the optional features the device offers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer {
+    /// Free page reporting.
+    pub reporting: bool,
+    /// Statistics.
+    pub statistics: bool,
+    /// Deflation when the guest runs out of memory.
+    pub deflate_on_oom: bool,
+}
+
+impl Default for Offer {
+    fn default() -> Self {
+        Self { reporting: true, statistics: true, deflate_on_oom: true }
+    }
+}
+
+/// The device.
+pub struct Balloon {
+    offer: Offer,
+    control: Arc<Control>,
+    discarder: Discarder,
+    statistics: Option<StatisticsQueue>,
+    reporting_queue: Option<usize>,
+    honours_poison: bool,
+    scratch: Vec<u8>,
+}
+
+impl Balloon {
+    /// A device that gives memory back through `discarder`, and signals its driver through `link`.
+    pub fn new(discarder: Discarder, offer: Offer, link: Arc<Link>) -> Self {
+        Self {
+            offer,
+            control: Arc::new(Control::new(link, Arc::clone(discarder.totals()))),
+            discarder,
+            statistics: None,
+            reporting_queue: None,
+            honours_poison: false,
+            scratch: Vec::new(),
+        }
+    }
+
+    /// The host's handle on it.
+    pub fn control(&self) -> Arc<Control> {
+        Arc::clone(&self.control)
+    }
+
+    /// Returns whether more requests may be waiting.
+    fn serve_queues(&mut self, rings: &mut [Ring], now: Instant) -> Result<bool, Fault> {
+        let ram = Arc::clone(self.discarder.ram());
+        let memory = ram.memory();
+        let mut more = false;
+        if let Some(statistics) = &mut self.statistics {
+            more |= statistics.serve(
+                &mut rings[STATISTICS_QUEUE],
+                memory,
+                &self.control,
+                &mut self.scratch,
+            )?;
+        }
+        for (queue, apply) in
+            [(INFLATE_QUEUE, frames::inflate as frames::Apply), (DEFLATE_QUEUE, frames::deflate)]
+        {
+            more |= rings[queue].drain(memory, FRAME_LISTS_PER_TURN, |chain| {
+                apply(&mut self.discarder, chain, &mut self.scratch, now);
+                self.control.held.store(self.discarder.ballooned(), SeqCst);
+                0
+            })?;
+        }
+        if let Some(queue) = self.reporting_queue {
+            more |= rings[queue].drain(memory, REPORTS_PER_TURN, |chain| {
+                self.report(chain, now);
+                0
+            })?;
+        }
+        Ok(more)
+    }
+
+    /// The buffers of a report are the free memory itself.
+    fn report(&mut self, chain: Chain<'_>, now: Instant) {
+        let ranges =
+            chain.take(MAX_DESCRIPTORS).map(|descriptor| (descriptor.addr(), descriptor.len()));
+        let ranges: Vec<_> = ranges.collect();
+        if self.honours_poison && self.control.has_nonzero_poison() {
+            self.discarder.report_poisoned(&ranges);
+        } else {
+            self.discarder.report(&ranges, now);
+        }
+    }
+}
+
+impl Device for Balloon {
+    fn describe(&self) -> Description {
+        let optional = [
+            (self.offer.reporting, feature::REPORTING),
+            (self.offer.statistics, feature::STATISTICS),
+            (self.offer.deflate_on_oom, feature::DEFLATE_ON_OOM),
+        ];
+        let optional: u64 = optional.iter().filter(|(on, _)| *on).map(|(_, bit)| bit).sum();
+        Description {
+            name: "balloon".into(),
+            id: DEVICE_ID,
+            features: feature::MUST_TELL_HOST | feature::PAGE_POISON | optional,
+            queue_sizes: vec![QUEUE_SIZE; QUEUES],
+            config: self.control(),
+        }
+    }
+
+    fn memory(&self) -> &GuestMemoryMmap {
+        self.discarder.ram().memory()
+    }
+
+    fn activate(&mut self, features: u64, rings: &[Ring]) {
+        let has = |feature| features & feature != 0;
+        let timing =
+            if has(feature::MUST_TELL_HOST) { Timing::UntilDeflated } else { Timing::AtOnce };
+        self.discarder.reset_balloon(timing, Instant::now());
+        self.honours_poison = has(feature::PAGE_POISON);
+        self.statistics = has(feature::STATISTICS).then(StatisticsQueue::default);
+        // Linux numbers only the queues that it negotiated, and other drivers follow the
+        // specification. Either way the reporting queue is the last that was set up.
+        let first = STATISTICS_QUEUE + usize::from(has(feature::STATISTICS));
+        self.reporting_queue =
+            (first..QUEUES).rfind(|&queue| has(feature::REPORTING) && rings[queue].is_ready());
+        self.control.features.store(features, SeqCst);
+    }
+
+    fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
+        let more = !rings.is_empty() && self.serve_queues(rings, now)?;
+        // The guest has its answers, and prepares its next request while this discards.
+        let due = self.discarder.catch_up(now);
+        Ok(if more { Some(now) } else { due })
+    }
+
+    fn reset(&mut self) {
+        self.discarder.deflate_all(Instant::now());
+        self.control.held.store(0, SeqCst);
+        self.control.forget_driver();
+    }
+}

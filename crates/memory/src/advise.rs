@@ -1,0 +1,143 @@
+//! The system calls that act on guest RAM.
+//!
+//! Guest RAM is only ever accessed through volatile operations, and the guest can change it at any
+//! moment, so no call here can break an assumption of Rust's. What the guest may lose is the
+//! [`Discarder`](crate::Discarder)'s concern.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use ebb_metrics::Method;
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
+
+use crate::GuestRam;
+use crate::pages::{BLOCK_PAGES, Block, Run, bytes};
+
+/// Advice that never changes what the guest has written since it last gave a page up.
+#[derive(Clone, Copy)]
+#[repr(i32)]
+pub(crate) enum Hint {
+    DontDump = libc::MADV_DONTDUMP,
+    HugePages = libc::MADV_HUGEPAGE,
+    NoHugePages = libc::MADV_NOHUGEPAGE,
+    /// On a part of a huge page, this splits it.
+    Cold = libc::MADV_COLD,
+    PageOut = libc::MADV_PAGEOUT,
+    Populate = libc::MADV_POPULATE_WRITE,
+    Collapse = linux_raw_sys::general::MADV_COLLAPSE.cast_signed(),
+}
+
+/// Which pages of one block are in the host's memory.
+pub(crate) struct Presence {
+    first_page: usize,
+    pages: [u8; BLOCK_PAGES],
+}
+
+impl Presence {
+    pub fn count(&self, run: Run) -> usize {
+        let pages = &self.pages[run.start - self.first_page..run.end - self.first_page];
+        usize::from(pages.iter().map(|flags| u16::from(flags & 1)).sum::<u16>())
+    }
+}
+
+impl GuestRam {
+    pub(crate) fn hint(&self, run: Run, hint: Hint) -> io::Result<()> {
+        self.madvise(run, hint as i32)
+    }
+
+    fn madvise(&self, run: Run, advice: i32) -> io::Result<()> {
+        let (start, len) = self.host_range(run);
+        // SAFETY: a run lies in guest RAM, to which no Rust reference exists.
+        match unsafe { libc::madvise(start, len, advice) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// If the kernel will not say, every page counts as present.
+    pub(crate) fn presence(&self, block: Block) -> Presence {
+        let mut presence = Presence { first_page: block.first_page(), pages: [1; BLOCK_PAGES] };
+        let (start, len) = self.host_range(self.block_run(block));
+        // SAFETY: the kernel writes one byte for each page, and a block has at most `BLOCK_PAGES`.
+        unsafe { libc::mincore(start, len, presence.pages.as_mut_ptr()) };
+        presence
+    }
+}
+
+/// Destroys the contents of guest RAM, by whatever means really frees its backing.
+pub(crate) struct Shredder {
+    /// Our own process, for as long as `process_madvise` is not known to refuse our advice. Linux
+    /// takes it from 6.13.
+    process: Option<OwnedFd>,
+}
+
+impl Shredder {
+    const RUNS_PER_CALL: usize = 256;
+
+    pub fn new() -> Self {
+        Self { process: pidfd_open(getpid(), PidfdFlags::empty()).ok() }
+    }
+
+    /// The method that frees `ram` at once.
+    pub fn immediate(ram: &GuestRam) -> Method {
+        if ram.file().is_some() { Method::Remove } else { Method::DontNeed }
+    }
+
+    /// Tries every run, whatever happens to the others, and calls `failed` for each that fails.
+    pub fn shred(
+        &mut self,
+        ram: &GuestRam,
+        runs: &[Run],
+        method: Method,
+        mut failed: impl FnMut(Run, io::Error),
+    ) {
+        let advice = if method == Method::Free { libc::MADV_FREE } else { libc::MADV_DONTNEED };
+        for runs in runs.chunks(Self::RUNS_PER_CALL) {
+            let done = if ram.file().is_none() { self.vectored(ram, runs, advice) } else { 0 };
+            for &run in &runs[done..] {
+                Self::single(ram, run, advice).unwrap_or_else(|error| failed(run, error));
+            }
+        }
+    }
+
+    fn single(ram: &GuestRam, run: Run, advice: i32) -> io::Result<()> {
+        if let Some(file) = ram.file() {
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            return Ok(fallocate(file, punch, bytes(run.start), run.bytes())?);
+        }
+        match ram.madvise(run, advice) {
+            // Some of it is locked.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                ram.madvise(run, libc::MADV_DONTNEED_LOCKED)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Returns how many runs were done in full.
+    fn vectored(&mut self, ram: &GuestRam, runs: &[Run], advice: i32) -> usize {
+        let Some(process) = self.process.as_ref().filter(|_| runs.len() > 1) else { return 0 };
+        let ranges = runs.iter().map(|&run| ram.host_range(run));
+        let ranges: Vec<_> =
+            ranges.map(|(iov_base, iov_len)| libc::iovec { iov_base, iov_len }).collect();
+        let call = |ranges: &[libc::iovec]| {
+            let (fd, start, count) = (process.as_raw_fd(), ranges.as_ptr(), ranges.len());
+            // SAFETY: the kernel reads `count` ranges at `start`, and each lies in guest RAM.
+            usize::try_from(unsafe {
+                libc::syscall(libc::SYS_process_madvise, fd, start, count, advice, 0)
+            })
+        };
+        let Ok(mut advised) = call(&ranges) else {
+            // An empty range tells a kernel that refuses the advice from one that refuses a range.
+            if call(&[libc::iovec { iov_len: 0, ..ranges[0] }]).is_err() {
+                self.process = None;
+            }
+            return 0;
+        };
+        let done = |range: &&libc::iovec| {
+            advised.checked_sub(range.iov_len).map(|left| advised = left).is_some()
+        };
+        ranges.iter().take_while(done).count()
+    }
+}

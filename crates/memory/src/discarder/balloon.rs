@@ -1,0 +1,153 @@
+//! Ballooned memory. It arrives a page at a time and in any order, but discarding less than a block
+//! is slow and costs the huge page. So pages wait in the ledger for the rest of their block.
+
+use std::time::Instant;
+
+use ebb_metrics::{Skip, Source};
+
+use super::{Discarder, Lot};
+use crate::ledger::Millis;
+use crate::pages::{Block, Run, bytes, merge};
+use crate::{Backing, Page};
+
+/// How long a partly ballooned block is given to become whole, or to leave the balloon altogether.
+pub(super) const GRACE: Millis = 500;
+
+/// When ballooned pages may be discarded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Timing {
+    /// Only before their inflation is answered: the guest may reuse them before it says so.
+    AtOnce,
+    /// At any time until their deflation is answered.
+    UntilDeflated,
+}
+
+impl Discarder {
+    /// Takes every page out of the balloon, with no further discard, and starts over.
+    pub fn reset_balloon(&mut self, timing: Timing, now: Instant) {
+        self.deflate_all(now);
+        self.timing = timing;
+    }
+
+    /// Bytes in the balloon.
+    pub fn ballooned(&self) -> u64 {
+        bytes(self.ledger.held())
+    }
+
+    /// Puts pages in the balloon. [`Self::catch_up`] discards what this does not.
+    pub fn inflate(&mut self, pages: impl Iterator<Item = Page>, now: Instant) {
+        let due = self.millis(now) + GRACE;
+        let (mut urgent, mut repeats) = (Vec::new(), 0);
+        for page in pages {
+            let block = page.block();
+            if !self.ledger.insert(page) {
+                repeats += 1;
+            } else if self.timing == Timing::AtOnce {
+                urgent.push(Run::from(page));
+            } else if self.is_whole(block) {
+                self.completed.push(block);
+            } else {
+                self.ledger.settle_at(block, due);
+            }
+        }
+        self.skip(Skip::Duplicate, bytes(repeats));
+
+        merge(&mut urgent);
+        let parts: Vec<_> = urgent.into_iter().flat_map(Run::by_block).collect();
+        for parts in parts.chunk_by(|(one, _), (other, _)| one == other) {
+            let runs: Vec<_> = parts.iter().map(|&(_, run)| run).collect();
+            if runs == [self.ram.block_run(parts[0].0)] {
+                self.discard_whole(vec![parts[0].0]);
+            } else {
+                self.discard_part(parts[0].0, &runs);
+            }
+        }
+    }
+
+    /// Takes pages out of the balloon. They will not be discarded after this.
+    pub fn deflate(&mut self, pages: impl Iterator<Item = Page>, now: Instant) {
+        let now = self.millis(now);
+        for page in pages {
+            if self.ledger.remove(page) {
+                self.after_deflation(page.block(), now);
+            }
+        }
+    }
+
+    /// Takes every page out of the balloon.
+    pub fn deflate_all(&mut self, now: Instant) {
+        let now = self.millis(now);
+        for block in (0..self.ram.blocks()).map(Block) {
+            if self.ledger.held() == 0 {
+                break;
+            }
+            if self.ledger.entry(block).held > 0 {
+                self.ledger.clear(block);
+                self.after_deflation(block, now);
+            }
+        }
+    }
+
+    fn after_deflation(&mut self, block: Block, now: Millis) {
+        if self.ledger.entry(block).held == 0 {
+            self.set_fenced(block, false);
+        }
+        self.ledger.settle_at(block, now + GRACE);
+    }
+
+    fn is_whole(&mut self, block: Block) -> bool {
+        usize::from(self.ledger.entry(block).held) == self.ram.block_run(block).pages().len()
+    }
+
+    pub(super) fn discard_completed(&mut self) {
+        let mut blocks = std::mem::take(&mut self.completed);
+        blocks.sort_unstable();
+        blocks.dedup();
+        blocks.retain(|&block| self.timing == Timing::UntilDeflated && self.is_whole(block));
+        self.discard_whole(blocks);
+    }
+
+    /// Deals with a block whose grace has run out.
+    pub(super) fn settle(&mut self, block: Block) {
+        if self.ledger.entry(block).held == 0 {
+            self.restore_in_use(block);
+        } else if self.is_whole(block) {
+            // It went the moment that it became whole.
+        } else if self.timing == Timing::UntilDeflated {
+            // Pages that went earlier are included: if the block left the balloon in part, a fault
+            // may have brought all of it back.
+            let runs = self.ledger.held_runs(block);
+            self.discard_part(block, &runs);
+        } else {
+            self.set_fenced(block, true);
+        }
+    }
+
+    fn discard_whole(&mut self, blocks: Vec<Block>) {
+        let mut lot = Lot::default();
+        for &block in &blocks {
+            let run = self.ram.block_run(block);
+            lot.add(run, self.ram.presence(block).count(run));
+            self.ledger.entry(block).fresh = 0;
+        }
+        self.discard_now(lot, Source::Balloon);
+        for block in blocks {
+            self.set_fenced(block, false);
+            self.restore_discarded(block);
+        }
+    }
+
+    fn discard_part(&mut self, block: Block, runs: &[Run]) {
+        let fresh = std::mem::take(&mut self.ledger.entry(block).fresh);
+        if self.ram.options().backing == Backing::Hugetlb {
+            return self.skip(Skip::PartialHugePage, bytes(fresh.into()));
+        }
+        self.set_fenced(block, true);
+        let (presence, mut lot) = (self.ram.presence(block), Lot::default());
+        runs.iter().for_each(|&run| lot.add(run, presence.count(run)));
+        if let Some(&run) = runs.iter().find(|&&run| presence.count(run) > 0) {
+            self.split(block, run);
+        }
+        self.discard_now(lot, Source::Balloon);
+    }
+}

@@ -1,0 +1,89 @@
+//! Splitting transparent huge pages, and getting them back. A failure here costs speed or memory but
+//! no data, and nothing better can be done about it, so errors are not passed on.
+
+use std::sync::LazyLock;
+
+use ebb_metrics::Method;
+
+use super::Discarder;
+use super::balloon::GRACE;
+use crate::advise::{Hint, Shredder};
+use crate::ledger::Millis;
+use crate::pages::{BLOCK_PAGES, Block, Run};
+use crate::{BLOCK_SIZE, Backing, GuestRam, Options, Page};
+
+impl Discarder {
+    fn uses_thp(&self) -> bool {
+        self.ram.options().backing == Backing::Thp
+    }
+
+    pub(super) fn set_fenced(&mut self, block: Block, fenced: bool) {
+        if self.uses_thp() && self.ledger.entry(block).fenced != fenced {
+            let entry = self.ledger.entry(block);
+            entry.fenced = fenced;
+            // Whatever the guest touches behind the fence comes as small pages.
+            entry.split |= fenced;
+            self.fence.set(&self.ram, block, fenced);
+        }
+    }
+
+    /// Splits a block's huge page before `part` is discarded. Without this the part leaves the
+    /// resident size, but the kernel frees none of it until it is short of memory.
+    pub(super) fn split(&mut self, block: Block, part: Run) {
+        if self.uses_thp() {
+            let _ = self.ram.hint(Page(part.start).into(), Hint::Cold);
+            self.ledger.entry(block).split = true;
+        }
+    }
+
+    /// Makes sure that a block which has just been discarded whole will come back as a huge page.
+    ///
+    /// A kernel without `CONFIG_PT_RECLAIM` keeps the emptied page table, and with it the block
+    /// refaults 4 KiB at a time for good. Collapsing replaces the table, but needs a page to start from.
+    pub(super) fn restore_discarded(&mut self, block: Block) {
+        if !self.ledger.entry(block).split || self.fence.covers(block) {
+            return;
+        }
+        self.ledger.entry(block).split = false;
+        if !kernel_frees_page_tables() {
+            let run = self.ram.block_run(block);
+            let _ = self.ram.hint(Page(run.start).into(), Hint::Populate);
+            let _ = self.ram.hint(run, Hint::Collapse);
+            self.shredder.shred(&self.ram, &[run], Method::DontNeed, |_, _| {});
+        }
+    }
+
+    /// Gives a block that the guest has whole again its huge page back.
+    pub(super) fn restore_in_use(&mut self, block: Block) {
+        if self.ledger.entry(block).split
+            && self.ram.hint(self.ram.block_run(block), Hint::Collapse).is_ok()
+        {
+            self.ledger.entry(block).split = false;
+        }
+    }
+
+    /// Reclaim may split the lazily freed huge pages that it finds rewritten.
+    pub(super) fn mend_after_reclaim(&mut self, block: Block, now: Millis) {
+        if self.uses_thp() {
+            self.ledger.entry(block).split = true;
+            if self.ram.presence(block).count(self.ram.block_run(block)) == BLOCK_PAGES {
+                self.ledger.settle_at(block, now + GRACE);
+            }
+        }
+    }
+}
+
+/// Tries it once, on a block of its own: small pages, a whole discard, and then a fault.
+fn kernel_frees_page_tables() -> bool {
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+        let options = Options { size: BLOCK_SIZE, backing: Backing::Small, ..Options::default() };
+        GuestRam::new(options).is_ok_and(|ram| {
+            let (run, first) = (ram.block_run(Block(0)), Page(0).into());
+            let _ = ram.hint(first, Hint::Populate).and(ram.hint(run, Hint::HugePages));
+            Shredder::new().shred(&ram, &[run], Method::DontNeed, |_, _| {});
+            ram.hint(first, Hint::Populate).is_ok()
+                && ram.presence(Block(0)).count(run) == BLOCK_PAGES
+        })
+    });
+    *ANSWER
+}

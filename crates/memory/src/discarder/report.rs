@@ -1,0 +1,80 @@
+//! Reported memory. The guest may reuse it the moment that it is acknowledged, so all that is
+//! destructive happens before these functions return.
+
+use std::time::Instant;
+
+use ebb_metrics::{Method, Skip, Source};
+use vm_memory::GuestAddress;
+
+use super::{Discarder, Lot};
+use crate::pages::{Run, bytes, merge};
+use crate::{Advice, Backing};
+
+impl Discarder {
+    /// Gives back the whole pages of RAM in some ranges, each an address and a length.
+    pub fn report(&mut self, ranges: &[(GuestAddress, u32)], now: Instant) {
+        let now = self.millis(now);
+        let options = *self.ram.options();
+        let (mut at_once, mut lazily, mut restore) = (Lot::default(), Lot::default(), Vec::new());
+        let mut absent = 0;
+
+        for (block, run) in self.accept(ranges).into_iter().flat_map(Run::by_block) {
+            let is_whole = run == self.ram.block_run(block);
+            if !is_whole && options.backing == Backing::Hugetlb {
+                self.skip(Skip::PartialHugePage, run.bytes());
+                continue;
+            }
+            let resident = self.ram.presence(block).count(run);
+            absent += run.pages().len() - resident;
+
+            let needs_restoring = is_whole && self.ledger.entry(block).split;
+            let is_lazy = match options.advice {
+                _ if needs_restoring => false,
+                Advice::DontNeed => false,
+                Advice::Free => true,
+                // A block that is not resident has not been used, so this says nothing of its habits.
+                Advice::Auto => {
+                    is_whole
+                        && resident > 0
+                        && options.backing.is_private()
+                        && self.lazy.report(block, now)
+                }
+            };
+            if needs_restoring {
+                restore.push(block);
+            } else if !is_whole && resident > 0 {
+                self.split(block, run);
+            }
+            if is_lazy { &mut lazily } else { &mut at_once }.add(run, resident);
+        }
+
+        self.skip(Skip::NotResident, bytes(absent));
+        self.discard_now(at_once, Source::Report);
+        self.discard(lazily, Source::Report, Method::Free);
+        restore.into_iter().for_each(|block| self.restore_discarded(block));
+    }
+
+    /// Counts a report whose pages must keep their contents.
+    pub fn report_poisoned(&mut self, ranges: &[(GuestAddress, u32)]) {
+        let runs = self.accept(ranges);
+        self.skip(Skip::Poisoned, total_bytes(&runs));
+    }
+
+    /// Turns the guest's ranges into runs of RAM, and counts them and what was wrong with them.
+    fn accept(&self, ranges: &[(GuestAddress, u32)]) -> Vec<Run> {
+        let claimed = ranges.iter().map(|&(_, len)| u64::from(len)).sum();
+        let runs = ranges.iter().flat_map(|&(start, len)| self.ram.runs_within(start, len.into()));
+        let mut runs: Vec<_> = runs.collect();
+        let valid = total_bytes(&runs);
+        merge(&mut runs);
+
+        self.totals.lock().add_reported(claimed);
+        self.skip(Skip::Invalid, claimed - valid);
+        self.skip(Skip::Duplicate, valid - total_bytes(&runs));
+        runs
+    }
+}
+
+fn total_bytes(runs: &[Run]) -> u64 {
+    runs.iter().map(|run| run.bytes()).sum()
+}

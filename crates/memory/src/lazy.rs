@@ -1,0 +1,108 @@
+//! `--advice auto`: which reported blocks are freed lazily, and when those are dropped.
+//!
+//! The guest may write to a reported block at any time without telling us. So a lazy block is never
+//! discarded later: it is left to the kernel's reclaim, which keeps whatever has been written.
+
+use zerocopy::FromZeros;
+
+use crate::advise::Hint;
+use crate::host::{self, Cgroup};
+use crate::ledger::{Millis, zeroed};
+use crate::pages::Block;
+use crate::{BLOCK_SIZE, GuestRam};
+
+/// A block that is used and reported again within this time is freed lazily, and stays so this long.
+const PATIENCE: Millis = 15_000;
+/// How often the host's free memory is looked at, while it matters.
+const CHECK_PERIOD: Millis = 1000;
+/// The most blocks that are dropped before the device gets to serve its queues again.
+const BLOCKS_PER_DROP: usize = 128;
+/// A cgroup's reclaim may take its page cache before it gets to the lazy pages.
+const RECLAIM_ROUNDS: usize = 4;
+
+#[derive(Clone, Copy, FromZeros)]
+pub(crate) struct History {
+    /// Until when another report counts as a repeat.
+    expires: Millis,
+    lazy: bool,
+}
+
+pub(crate) struct LazyBlocks {
+    history: Box<[History]>,
+    /// Set while any block is lazy.
+    next_check: Option<Millis>,
+    /// Whether the host had room, and until when that answer stands.
+    room: (bool, Millis),
+}
+
+impl LazyBlocks {
+    pub fn new(blocks: usize) -> Self {
+        Self { history: zeroed(blocks), next_check: None, room: (false, 0) }
+    }
+
+    /// Notes the report of a whole, resident block, and returns whether to free it lazily.
+    pub fn report(&mut self, block: Block, now: Millis) -> bool {
+        let lazy = now < self.history[block.0].expires && self.host_has_room(now);
+        self.history[block.0] = History { expires: now + PATIENCE, lazy };
+        if lazy {
+            self.next_check.get_or_insert(now + CHECK_PERIOD);
+        }
+        lazy
+    }
+
+    pub fn next_due(&self) -> Option<Millis> {
+        self.next_check
+    }
+
+    /// Drops the lazy blocks that have expired, or any if the host is tight, and returns them.
+    pub fn drop_due(&mut self, ram: &GuestRam, now: Millis) -> Vec<Block> {
+        if self.next_check.is_none_or(|due| now < due) {
+            return Vec::new();
+        }
+        let tight = !self.host_has_room(now);
+        let (mut due, mut kept) = (Vec::new(), 0);
+        for (index, history) in
+            self.history.iter_mut().enumerate().filter(|(_, history)| history.lazy)
+        {
+            if due.len() < BLOCKS_PER_DROP && (tight || now >= history.expires) {
+                history.lazy = false;
+                due.push(Block(index));
+            } else {
+                kept += 1;
+            }
+        }
+        let pause = if due.len() == BLOCKS_PER_DROP { 0 } else { CHECK_PERIOD };
+        self.next_check = (kept > 0).then_some(now + pause);
+
+        // Where there is swap, paging out would also evict what the guest has written since.
+        if !due.is_empty() && !reclaim_through_cgroup(ram, kept * BLOCK_SIZE) && !host::has_swap() {
+            for &block in &due {
+                // What is refused here is still the kernel's to take when it needs to.
+                let _ = ram.hint(ram.block_run(block), Hint::PageOut);
+            }
+        }
+        due
+    }
+
+    fn host_has_room(&mut self, now: Millis) -> bool {
+        if now >= self.room.1 {
+            self.room = (host::has_room(), now + CHECK_PERIOD);
+        }
+        self.room.0
+    }
+}
+
+/// Returns whether lazily freed memory came down to `keep` bytes.
+fn reclaim_through_cgroup(ram: &GuestRam, keep: u64) -> bool {
+    let Some(cgroup) = Cgroup::current().filter(Cgroup::is_ours_alone) else { return false };
+    for _ in 0..RECLAIM_ROUNDS {
+        let Ok(residency) = ram.residency() else { break };
+        if residency.lazy_free <= keep {
+            return true;
+        }
+        if cgroup.reclaim_without_swapping(residency.lazy_free - keep).is_err() {
+            break;
+        }
+    }
+    false
+}

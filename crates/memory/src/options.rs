@@ -1,0 +1,141 @@
+//! How guest RAM is backed and given back, and which combinations cannot work.
+
+use std::{fmt, io};
+
+use crate::pages::{BLOCK_PAGES, BLOCK_SIZE, PAGE_SIZE};
+
+/// What guest RAM is made of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Backing {
+    /// Private memory on transparent huge pages.
+    #[default]
+    Thp,
+    /// Private memory on 4 KiB pages.
+    Small,
+    /// A shared memory file on 4 KiB pages.
+    Memfd,
+    /// 2 MiB pages from the hugetlb pool.
+    Hugetlb,
+}
+
+impl Backing {
+    /// Every backing.
+    pub const ALL: [Self; 4] = [Self::Thp, Self::Small, Self::Memfd, Self::Hugetlb];
+
+    /// The name on the command line.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Thp => "thp",
+            Self::Small => "small",
+            Self::Memfd => "memfd",
+            Self::Hugetlb => "hugetlb",
+        }
+    }
+
+    pub(crate) fn is_private(self) -> bool {
+        matches!(self, Self::Thp | Self::Small)
+    }
+}
+
+impl fmt::Display for Backing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// How reported memory goes back. Ballooned memory always goes back at once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Advice {
+    /// At once, except blocks that the guest keeps taking back.
+    #[default]
+    Auto,
+    /// At once.
+    DontNeed,
+    /// When the host's kernel needs it.
+    Free,
+}
+
+impl Advice {
+    /// Every advice.
+    pub const ALL: [Self; 3] = [Self::Auto, Self::DontNeed, Self::Free];
+
+    /// The name on the command line.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::DontNeed => "dontneed",
+            Self::Free => "free",
+        }
+    }
+}
+
+/// Everything that is chosen about a guest's RAM.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    /// Bytes of RAM.
+    pub size: u64,
+    /// What it is made of.
+    pub backing: Backing,
+    /// How reports are handled.
+    pub advice: Advice,
+    /// The most pages that one fault brings in. 0 and 1 turn fault-around off.
+    pub fault_around: u32,
+}
+
+/// The largest guest: 1 TiB.
+const MAX_SIZE: u64 = 1 << 40;
+
+impl Options {
+    /// Refuses a combination that cannot work.
+    pub fn check(&self) -> Result<(), Error> {
+        let unit = if self.backing == Backing::Hugetlb { BLOCK_SIZE } else { PAGE_SIZE };
+        let has_small_pages = matches!(self.backing, Backing::Small | Backing::Memfd);
+        if self.size == 0 || self.size > MAX_SIZE {
+            Err(Error::SizeOutOfRange)
+        } else if !self.size.is_multiple_of(unit) {
+            Err(Error::RaggedSize { backing: self.backing, unit_kib: unit / 1024 })
+        } else if self.advice == Advice::Free && !self.backing.is_private() {
+            Err(Error::CannotFreeLazily(self.backing))
+        } else if self.fault_around as usize > BLOCK_PAGES {
+            Err(Error::WindowTooLarge(self.fault_around))
+        } else if self.fault_around > 1 && !has_small_pages {
+            Err(Error::FaultAroundOnHugePages(self.backing))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Why guest RAM could not be set up. Each message ends with the remedy.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages are the documentation")]
+pub enum Error {
+    #[error("guest memory must be more than 0 and at most 1 TiB; change --memory")]
+    SizeOutOfRange,
+    #[error("the {backing} backing needs a multiple of {unit_kib} KiB; change --memory")]
+    RaggedSize { backing: Backing, unit_kib: u64 },
+    #[error(
+        "the kernel cannot free {0} memory lazily; use --advice auto, or --backing thp or small"
+    )]
+    CannotFreeLazily(Backing),
+    #[error("a fault-around window of {0} pages is too large; use at most {BLOCK_PAGES}")]
+    WindowTooLarge(u32),
+    #[error(
+        "--fault-around is for 4 KiB pages, which {0} does not use; add --backing small or memfd"
+    )]
+    FaultAroundOnHugePages(Backing),
+    #[error(
+        "the hugetlb pool cannot supply {pages} pages of 2 MiB: {cause}; raise \
+         /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages, or use --backing thp"
+    )]
+    HugetlbPool { pages: u64, cause: io::Error },
+    #[error(
+        "cannot map {mib} MiB of guest RAM: {cause}; check `ulimit -v` and vm.overcommit_memory"
+    )]
+    Map { mib: u64, cause: io::Error },
+    #[error(
+        "the host does not permit fault-around: {0}; give this user read and write access to \
+         /dev/userfaultfd, or leave out --fault-around"
+    )]
+    FaultAround(io::Error),
+}

@@ -1,0 +1,62 @@
+//! Writing families of series through prometheus-client.
+
+use std::fmt;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+
+pub(crate) type Labels<'a> = Vec<(&'static str, &'a str)>;
+
+pub(crate) enum Value {
+    Gauge(u64),
+    Seconds(f64),
+    Counter(u64),
+    Histogram { sum: f64, buckets: Vec<(f64, u64)> },
+}
+
+impl Value {
+    fn kind(&self) -> MetricType {
+        match self {
+            Self::Gauge(_) | Self::Seconds(_) => MetricType::Gauge,
+            Self::Counter(_) => MetricType::Counter,
+            Self::Histogram { .. } => MetricType::Histogram,
+        }
+    }
+
+    fn encode(&self, mut encoder: MetricEncoder<'_>) -> fmt::Result {
+        match self {
+            // The library refuses a larger gauge, and some of these come from the guest.
+            Self::Gauge(value) => encoder.encode_gauge(&i64::try_from(*value).unwrap_or(i64::MAX)),
+            Self::Seconds(value) => encoder.encode_gauge(value),
+            Self::Counter(value) => encoder.encode_counter::<NoLabelSet, _, u64>(value, None),
+            Self::Histogram { sum, buckets } => {
+                let count = buckets.iter().map(|(_, count)| count).sum();
+                encoder.encode_histogram::<NoLabelSet>(*sum, count, buckets, None)
+            }
+        }
+    }
+}
+
+/// Writes one family, or nothing if it has no series.
+pub(crate) fn family<'a>(
+    encoder: &mut DescriptorEncoder<'_>,
+    name: &str,
+    help: &str,
+    series: impl Iterator<Item = (Labels<'a>, Value)>,
+) -> fmt::Result {
+    let mut series = series.peekable();
+    let Some((_, first)) = series.peek() else { return Ok(()) };
+    let mut family = encoder.encode_descriptor(name, help, None, first.kind())?;
+    series.try_for_each(|(labels, value)| value.encode(family.encode_family(&labels)?))
+}
+
+pub(crate) fn to_text(collector: impl Collector) -> String {
+    let mut registry = Registry::default();
+    registry.register_collector(Box::new(collector));
+    let mut output = String::new();
+    text::encode(&mut output, &registry)
+        .expect("every value is in range, and a string takes any text");
+    output
+}

@@ -1,0 +1,84 @@
+//! What a device supplies to a transport.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use vm_memory::GuestMemoryMmap;
+
+use crate::Ring;
+
+/// The part of a device that a driver sees through registers.
+pub struct Description {
+    /// What the log and the device's thread call it.
+    pub name: String,
+    /// The virtio device ID.
+    pub id: u32,
+    /// The device's own feature bits.
+    pub features: u64,
+    /// The most entries that each queue takes. Each is a power of two.
+    pub queue_sizes: Vec<u16>,
+    /// The configuration space.
+    pub config: Arc<dyn ConfigSpace>,
+}
+
+/// A device's configuration space. It is used on vCPU threads, so it must never wait for the device.
+pub trait ConfigSpace: Send + Sync {
+    /// Fills `data`, which comes zeroed, from `offset`.
+    fn read(&self, offset: usize, data: &mut [u8]);
+
+    /// Writes `data` at `offset`, if the driver may write there.
+    fn write(&self, _offset: usize, _data: &[u8]) {}
+}
+
+/// A configuration space that never changes.
+impl ConfigSpace for Vec<u8> {
+    fn read(&self, offset: usize, data: &mut [u8]) {
+        read_config_bytes(self, offset, data);
+    }
+}
+
+/// Copies as much as `space` has at `offset`.
+pub fn read_config_bytes(space: &[u8], offset: usize, data: &mut [u8]) {
+    data.iter_mut().zip(space.iter().skip(offset)).for_each(|(byte, value)| *byte = *value);
+}
+
+/// The part of a device that does the work, on a thread of its own.
+pub trait Device: Send + 'static {
+    /// Called once, before anything else.
+    fn describe(&self) -> Description;
+
+    /// The RAM that its rings and buffers are in.
+    fn memory(&self) -> &GuestMemoryMmap;
+
+    /// The driver is ready. `rings` has one entry for each queue, whether it was set up or not.
+    fn activate(&mut self, _features: u64, _rings: &[Ring]) {}
+
+    /// Does a bounded amount of work, and returns when to be called again if nothing else happens.
+    ///
+    /// It is called on activation and after every kick, and looks at all its queues. While the device
+    /// is inactive or paused, `rings` is empty.
+    fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault>;
+
+    /// A descriptor whose becoming readable should also call [`Self::serve`] just now.
+    fn input(&self) -> Option<Arc<OwnedFd>> {
+        None
+    }
+
+    /// The driver has reset the device, and may reuse all its memory once this returns.
+    fn reset(&mut self) {}
+}
+
+/// A driver's mistake after which the device cannot go on until it is reset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    /// See the message.
+    #[error("the driver started the device without agreeing on features")]
+    NotNegotiated,
+    /// See the message.
+    #[error("queue {0} has a bad size, or is misaligned or outside RAM")]
+    BadQueue(usize),
+    /// See the message.
+    #[error("queue {0} has an index that is out of range")]
+    BadIndex(usize),
+}

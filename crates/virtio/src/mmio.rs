@@ -1,0 +1,249 @@
+//! The registers of a modern (version 2) virtio-mmio device.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use parking_lot::Mutex;
+use virtio_bindings::virtio_config::*;
+use virtio_bindings::virtio_mmio::*;
+use virtio_queue::{Queue, QueueState, QueueT};
+use vm_memory::GuestMemoryMmap;
+
+use crate::worker::{State, Worker};
+use crate::{Description, Device, Fault, Link, Ring};
+
+/// Bytes of address space that a device takes.
+pub const MMIO_SIZE: u64 = 0x1000;
+/// The register whose writes may be wired straight to [`Link::kick_fd`].
+pub const NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
+
+const MAGIC: u32 = u32::from_le_bytes(*b"virt");
+const VENDOR: u32 = u32::from_le_bytes(*b"ebb ");
+const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
+/// The most turns that a pause gives a device to empty its queues.
+const TURNS_BEFORE_PAUSE: usize = 1024;
+
+/// A device behind its registers, with the thread that serves it.
+pub struct Mmio {
+    description: Description,
+    link: Arc<Link>,
+    registers: Mutex<Registers>,
+    worker: Worker,
+}
+
+#[derive(Default)]
+struct Registers {
+    status: u32,
+    device_features_select: u32,
+    driver_features_select: u32,
+    driver_features: u64,
+    queue_select: u32,
+    queues: Vec<QueueState>,
+}
+
+impl Registers {
+    fn new(description: &Description) -> Self {
+        let queue = |&max_size| QueueState { max_size, size: max_size, ..QueueState::default() };
+        Self { queues: description.queue_sizes.iter().map(queue).collect(), ..Self::default() }
+    }
+
+    fn queue(&mut self) -> Option<&mut QueueState> {
+        self.queues.get_mut(self.queue_select as usize)
+    }
+}
+
+impl Mmio {
+    /// Starts the device's thread.
+    pub fn new(device: impl Device, link: Arc<Link>) -> io::Result<Self> {
+        let mut description = device.describe();
+        description.features |= VERSION_1;
+        Ok(Self {
+            worker: Worker::start(description.name.clone(), Box::new(device), Arc::clone(&link))?,
+            registers: Mutex::new(Registers::new(&description)),
+            description,
+            link,
+        })
+    }
+
+    /// The device's kick and interrupt.
+    pub fn link(&self) -> &Link {
+        &self.link
+    }
+
+    /// A read by the driver. Anything but a register or the configuration space reads as zero.
+    pub fn read(&self, offset: u64, data: &mut [u8]) {
+        data.fill(0);
+        let Ok(offset) = u32::try_from(offset) else { return };
+        if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
+            self.description.config.read(offset as usize, data);
+        } else if data.len() == 4 {
+            data.copy_from_slice(&self.read_register(offset).to_le_bytes());
+        }
+    }
+
+    /// A write by the driver. One that makes no sense is ignored.
+    pub fn write(&self, offset: u64, data: &[u8]) {
+        let Ok(offset) = u32::try_from(offset) else { return };
+        if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
+            self.description.config.write(offset as usize, data);
+        } else if let Ok(bytes) = data.try_into() {
+            self.write_register(offset, u32::from_le_bytes(bytes));
+        }
+    }
+
+    /// Serves what is queued, and then leaves the queues alone. Stop the vCPUs first.
+    pub fn pause(&self) {
+        self.worker.update(|state| {
+            for _ in 0..TURNS_BEFORE_PAUSE {
+                let due = state.serve();
+                let waiting =
+                    state.rings.iter().any(|ring| ring.has_requests(state.device.memory()));
+                if due.is_none() || !waiting {
+                    break;
+                }
+            }
+            state.paused = true;
+        });
+    }
+
+    /// Ends a pause.
+    pub fn resume(&self) {
+        self.worker.update(|state| state.paused = false);
+    }
+
+    fn read_register(&self, offset: u32) -> u32 {
+        let registers = || self.registers.lock();
+        match offset {
+            VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
+            VIRTIO_MMIO_VERSION => 2,
+            VIRTIO_MMIO_DEVICE_ID => self.description.id,
+            VIRTIO_MMIO_VENDOR_ID => VENDOR,
+            VIRTIO_MMIO_DEVICE_FEATURES => {
+                half(self.description.features, registers().device_features_select)
+            }
+            VIRTIO_MMIO_QUEUE_NUM_MAX => {
+                registers().queue().map_or(0, |queue| queue.max_size.into())
+            }
+            VIRTIO_MMIO_QUEUE_READY => registers().queue().map_or(0, |queue| queue.ready.into()),
+            VIRTIO_MMIO_INTERRUPT_STATUS => self.link.causes.load(SeqCst),
+            VIRTIO_MMIO_STATUS => {
+                let status = registers().status;
+                status
+                    | if self.link.needs_reset.load(SeqCst) {
+                        VIRTIO_CONFIG_S_NEEDS_RESET
+                    } else {
+                        0
+                    }
+            }
+            // All ones say that there is no shared memory region.
+            VIRTIO_MMIO_SHM_LEN_LOW..=VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
+            VIRTIO_MMIO_CONFIG_GENERATION => self.link.config_generation.load(SeqCst),
+            _ => 0,
+        }
+    }
+
+    fn write_register(&self, offset: u32, value: u32) {
+        match offset {
+            VIRTIO_MMIO_QUEUE_NOTIFY => self.link.kick(),
+            VIRTIO_MMIO_INTERRUPT_ACK => drop(self.link.causes.fetch_and(!value, SeqCst)),
+            _ => self.configure(&mut self.registers.lock(), offset, value),
+        }
+    }
+
+    fn configure(&self, registers: &mut Registers, offset: u32, value: u32) {
+        let is_running = registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
+        match offset {
+            VIRTIO_MMIO_STATUS if value == 0 => self.reset(registers),
+            VIRTIO_MMIO_STATUS => self.advance(registers, value),
+            VIRTIO_MMIO_DEVICE_FEATURES_SEL => registers.device_features_select = value,
+            VIRTIO_MMIO_DRIVER_FEATURES_SEL => registers.driver_features_select = value,
+            VIRTIO_MMIO_DRIVER_FEATURES if registers.status & VIRTIO_CONFIG_S_FEATURES_OK == 0 => {
+                set_half(&mut registers.driver_features, registers.driver_features_select, value);
+            }
+            VIRTIO_MMIO_QUEUE_SEL => registers.queue_select = value,
+            VIRTIO_MMIO_QUEUE_READY if is_running && value == 0 => {
+                let index = registers.queue_select as usize;
+                if let Some(queue) = registers.queue() {
+                    queue.ready = false;
+                    self.worker.update(|state| state.rings.get_mut(index).map(Ring::disable));
+                }
+            }
+            _ if is_running => {}
+            _ => {
+                if let Some(queue) = registers.queue() {
+                    configure_queue(queue, offset, value);
+                }
+            }
+        }
+    }
+
+    /// Returns only when the device has finished with the guest's memory.
+    fn reset(&self, registers: &mut Registers) {
+        self.worker.update(|state| {
+            state.rings.clear();
+            state.device.reset();
+            self.link.needs_reset.store(false, SeqCst);
+            self.link.causes.store(0, SeqCst);
+        });
+        *registers = Registers::new(&self.description);
+    }
+
+    /// Only a reset clears a status bit.
+    fn advance(&self, registers: &mut Registers, value: u32) {
+        let mut added = value & 0xff & !registers.status & !VIRTIO_CONFIG_S_NEEDS_RESET;
+        let features = registers.driver_features;
+        if features & !self.description.features != 0 || features & VERSION_1 == 0 {
+            added &= !VIRTIO_CONFIG_S_FEATURES_OK;
+        }
+        registers.status |= added;
+        if added & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
+            self.worker.update(|state| {
+                self.activate(registers, state).unwrap_or_else(|fault| state.fail(fault));
+            });
+        }
+    }
+
+    fn activate(&self, registers: &Registers, state: &mut State) -> Result<(), Fault> {
+        if registers.status & VIRTIO_CONFIG_S_FEATURES_OK == 0 {
+            return Err(Fault::NotNegotiated);
+        }
+        let rings = registers.queues.iter().enumerate().map(|(index, &queue)| {
+            let checked =
+                || checked_queue(queue, state.device.memory()).ok_or(Fault::BadQueue(index));
+            Ok(Ring::new(index, queue.ready.then(checked).transpose()?, Arc::clone(&self.link)))
+        });
+        state.rings = rings.collect::<Result<_, _>>()?;
+        state.device.activate(registers.driver_features, &state.rings);
+        Ok(())
+    }
+}
+
+fn configure_queue(queue: &mut QueueState, offset: u32, value: u32) {
+    match offset {
+        VIRTIO_MMIO_QUEUE_NUM => queue.size = value.try_into().unwrap_or(0),
+        VIRTIO_MMIO_QUEUE_READY => queue.ready = value == 1,
+        VIRTIO_MMIO_QUEUE_DESC_LOW => set_half(&mut queue.desc_table, 0, value),
+        VIRTIO_MMIO_QUEUE_DESC_HIGH => set_half(&mut queue.desc_table, 1, value),
+        VIRTIO_MMIO_QUEUE_AVAIL_LOW => set_half(&mut queue.avail_ring, 0, value),
+        VIRTIO_MMIO_QUEUE_AVAIL_HIGH => set_half(&mut queue.avail_ring, 1, value),
+        VIRTIO_MMIO_QUEUE_USED_LOW => set_half(&mut queue.used_ring, 0, value),
+        VIRTIO_MMIO_QUEUE_USED_HIGH => set_half(&mut queue.used_ring, 1, value),
+        _ => {}
+    }
+}
+
+fn checked_queue(state: QueueState, memory: &GuestMemoryMmap) -> Option<Queue> {
+    Queue::try_from(state).ok().filter(|queue| queue.is_valid(memory))
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "the point is to take 32 of the bits")]
+fn half(value: u64, which: u32) -> u32 {
+    if which < 2 { (value >> (32 * which)) as u32 } else { 0 }
+}
+
+fn set_half(target: &mut u64, which: u32, value: u32) {
+    if which < 2 {
+        *target = *target & !(0xffff_ffff << (32 * which)) | u64::from(value) << (32 * which);
+    }
+}

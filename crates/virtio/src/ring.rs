@@ -1,0 +1,98 @@
+//! One virtqueue, as a device sees it.
+
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
+use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+
+use crate::{Fault, Link};
+
+/// The descriptors of one request. Their addresses are the guest's word, and not yet checked.
+pub type Chain<'m> = DescriptorChain<&'m GuestMemoryMmap>;
+
+/// A queue whose rings are known to lie in RAM, or one that the driver has not set up, which is
+/// always empty.
+pub struct Ring {
+    index: usize,
+    queue: Option<Queue>,
+    link: Arc<Link>,
+    unannounced: bool,
+}
+
+impl Ring {
+    pub(crate) fn new(index: usize, queue: Option<Queue>, link: Arc<Link>) -> Self {
+        Self { index, queue, link, unannounced: false }
+    }
+
+    /// Whether the driver has set it up.
+    pub fn is_ready(&self) -> bool {
+        self.queue.is_some()
+    }
+
+    pub(crate) fn disable(&mut self) {
+        self.queue = None;
+    }
+
+    /// Takes the next request.
+    pub fn pop<'m>(&mut self, memory: &'m GuestMemoryMmap) -> Result<Option<Chain<'m>>, Fault> {
+        let Some(queue) = &mut self.queue else { return Ok(None) };
+        Ok(queue.iter(memory).map_err(|_| Fault::BadIndex(self.index))?.next())
+    }
+
+    /// Answers a request, into whose buffers `written` bytes were put. The driver may not notice
+    /// until [`Self::announce`].
+    pub fn answer(
+        &mut self,
+        memory: &GuestMemoryMmap,
+        head: u16,
+        written: u32,
+    ) -> Result<(), Fault> {
+        let Some(queue) = &mut self.queue else { return Ok(()) };
+        self.unannounced = true;
+        queue.add_used(memory, head, written).map_err(|_| Fault::BadIndex(self.index))
+    }
+
+    /// Interrupts the driver if there are new answers, unless it has asked not to be.
+    pub fn announce(&mut self, memory: &GuestMemoryMmap) {
+        if let Some(queue) = &self.queue
+            && std::mem::take(&mut self.unannounced)
+        {
+            // The driver must see the answers before we read whether it wants to be told.
+            fence(Ordering::SeqCst);
+            let flags = memory.load(GuestAddress(queue.avail_ring()), Ordering::Relaxed);
+            if u32::from(u16::from_le(flags.unwrap_or(0))) & VRING_AVAIL_F_NO_INTERRUPT == 0 {
+                self.link.buffers_used();
+            }
+        }
+    }
+
+    /// Answers up to `limit` requests, each with what `handle` says that it wrote, and returns
+    /// whether more may be waiting.
+    pub fn drain<'m>(
+        &mut self,
+        memory: &'m GuestMemoryMmap,
+        limit: usize,
+        mut handle: impl FnMut(Chain<'m>) -> u32,
+    ) -> Result<bool, Fault> {
+        let mut served = 0;
+        while served < limit
+            && let Some(chain) = self.pop(memory)?
+        {
+            let head = chain.head_index();
+            self.answer(memory, head, handle(chain))?;
+            served += 1;
+        }
+        self.announce(memory);
+        Ok(served == limit)
+    }
+
+    pub(crate) fn has_requests(&self, memory: &GuestMemoryMmap) -> bool {
+        self.queue.as_ref().is_some_and(|queue| {
+            queue
+                .avail_idx(memory, Ordering::Acquire)
+                .is_ok_and(|index| index.0 != queue.next_avail())
+        })
+    }
+}
