@@ -53,6 +53,6 @@ pub use allocator::{
     AllocError, Allocator, Compaction, Counts, FreeError, MAX_REGIONS, Mapping, Move, RegionError,
     Settings, Shuffle, Usage, metadata_bytes,
 };
-pub use balloon::{Balloon, Config, DeviceError, Pacing, Statistic};
+pub use balloon::{Balloon, Config, DeviceError, Pacing, Statistic, is_balloon};
 pub use units::{Block, Frame, Order, PAGE_SIZE};
 pub use {lock_api, virtio_drivers};

@@ -55,7 +55,7 @@ label! {
 }
 
 /// Upper bounds, in seconds.
-const DURATION_BUCKETS: [f64; 7] = [1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, f64::MAX];
+const DURATION_BUCKETS: [f64; 7] = [1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, f64::INFINITY];
 
 /// The totals for one guest. They stop at their maximum, however much a guest claims to report.
 #[derive(Clone, Debug, Default)]

@@ -3,7 +3,9 @@
 use std::fmt;
 
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
+use prometheus_client::encoding::{
+    DescriptorEncoder, MetricEncoder, NoLabelSet, prometheus_text, text,
+};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
@@ -52,11 +54,42 @@ pub(crate) fn family<'a>(
     series.try_for_each(|(labels, value)| value.encode(family.encode_family(&labels)?))
 }
 
-pub(crate) fn to_text(collector: impl Collector) -> String {
-    let mut registry = Registry::default();
-    registry.register_collector(Box::new(collector));
-    let mut output = String::new();
-    text::encode(&mut output, &registry)
-        .expect("every value is in range, and a string takes any text");
-    output
+/// A text format for metrics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// OpenMetrics, which Prometheus asks for.
+    OpenMetrics,
+    /// Prometheus's older format, which is the only one that `promtool check metrics` reads.
+    Classic,
+}
+
+impl Format {
+    /// The format for a request with this `Accept` header.
+    pub fn accepted_by(accept: &str) -> Self {
+        if accept.contains("application/openmetrics-text") {
+            Self::OpenMetrics
+        } else {
+            Self::Classic
+        }
+    }
+
+    /// Its media type.
+    pub fn content_type(self) -> &'static str {
+        match self {
+            Self::OpenMetrics => "application/openmetrics-text; version=1.0.0; charset=utf-8",
+            Self::Classic => "text/plain; version=0.0.4; charset=utf-8",
+        }
+    }
+
+    pub(crate) fn encode(self, collector: impl Collector) -> String {
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(collector));
+        let mut output = String::new();
+        let encoded = match self {
+            Self::OpenMetrics => text::encode(&mut output, &registry),
+            Self::Classic => prometheus_text::encode(&mut output, &registry),
+        };
+        encoded.expect("every value is in range, and a string takes any text");
+        output
+    }
 }

@@ -139,7 +139,10 @@ impl Collector for Guests {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::encode;
+
+    fn encode(guests: Vec<GuestSample>) -> String {
+        crate::encode(guests, crate::Format::OpenMetrics)
+    }
 
     #[test]
     fn unknown_values_are_left_out() {

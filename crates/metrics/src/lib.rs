@@ -7,12 +7,10 @@ mod encoder;
 mod guest;
 
 pub use discards::{Discards, Method, Skip, Source};
+pub use encoder::Format;
 pub use guest::{GuestFigures, GuestSample, Residency};
 
-/// The media type of [`encode`]'s output.
-pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-
-/// The metrics of some guests, as OpenMetrics text.
-pub fn encode(guests: Vec<GuestSample>) -> String {
-    encoder::to_text(guest::Guests(guests))
+/// The metrics of some guests.
+pub fn encode(guests: Vec<GuestSample>, format: Format) -> String {
+    format.encode(guest::Guests(guests))
 }

@@ -14,7 +14,7 @@ use crate::worker::{State, Worker};
 use crate::{Description, Device, Fault, Link, Ring};
 
 /// Bytes of address space that a device takes.
-pub const MMIO_SIZE: u64 = 0x1000;
+pub const MMIO_SIZE: u32 = 0x1000;
 /// The register whose writes may be wired straight to [`Link::kick_fd`].
 pub const NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 

@@ -99,7 +99,7 @@ impl<'a, 'm, R: RawMutex, H: Hal, T: Transport> Balloon<'a, 'm, R, H, T> {
         direct_map: usize,
         config: Config,
     ) -> Result<Self, DeviceError> {
-        if transport.device_type() != DeviceType::MemoryBallooning {
+        if !is_balloon(&transport) {
             return Err(DeviceError::NotABalloon(transport.device_type()));
         }
         let mut balloon = Self {
@@ -223,6 +223,11 @@ impl<R: RawMutex, H: Hal, T: Transport> Drop for Balloon<'_, '_, R, H, T> {
             core::mem::forget(self.session.take());
         }
     }
+}
+
+/// Whether a transport leads to a balloon, which virtio-drivers knows by two names.
+pub fn is_balloon(transport: &impl Transport) -> bool {
+    matches!(transport.device_type(), DeviceType::MemoryBalloon | DeviceType::MemoryBallooning)
 }
 
 fn earliest<const N: usize>(times: [Option<Duration>; N]) -> Option<Duration> {

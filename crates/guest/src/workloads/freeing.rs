@@ -1,0 +1,85 @@
+//! Workloads that free memory, and so give the reporter work.
+
+use rand::RngExt;
+use rand::rngs::SmallRng;
+
+use crate::arena::Arena;
+use crate::system::size_of_pages;
+use crate::{Failure, Platform, Spec};
+
+pub(super) fn burst<P: Platform>(
+    arena: &mut Arena<'_, '_, '_, P>,
+    spec: &Spec,
+) -> Result<(), Failure> {
+    let size = arena.size();
+    for round in (1..).take_while(|&round| spec.rounds == 0 || round <= spec.rounds) {
+        let started = arena.system.platform.now();
+        arena.fill()?;
+        let millis = (arena.system.platform.now() - started).as_secs_f64() * 1e3;
+        say!(arena, "burst {round}: filled {size} in {millis:.1} ms");
+        arena.system.sleep(spec.hold);
+        arena.check()?;
+        arena.free(|| true)?;
+        say!(arena, "burst {round}: freed {size}, every page intact");
+        arena.system.sleep(spec.idle);
+    }
+    Ok(())
+}
+
+pub(super) fn churn<P: Platform>(
+    arena: &mut Arena<'_, '_, '_, P>,
+    spec: &Spec,
+) -> Result<(), Failure> {
+    let mut round = || {
+        arena.fill()?;
+        arena.check()?;
+        arena.free(|| true)?;
+        Ok::<_, Failure>((arena.system.platform.now(), u64::from(arena.pages())))
+    };
+    // The first round pays for touching new memory, with or without reporting.
+    let (started, _) = round()?;
+    let (mut now, mut pages) = (started, 0);
+    while spec.time.is_zero() || now - started < spec.time {
+        let (ended, touched) = round()?;
+        (now, pages) = (ended, pages + touched);
+    }
+    let rate = u128::from(pages) * 1_000_000 / (now - started).as_micros().max(1);
+    say!(arena, "churn: stopped at {rate} pages/s, having reported {}", arena.system.reported());
+    Ok(())
+}
+
+pub(super) fn fragment<P: Platform>(
+    arena: &mut Arena<'_, '_, '_, P>,
+    spec: &Spec,
+    random: &mut SmallRng,
+) -> Result<(), Failure> {
+    arena.fill()?;
+    say!(arena, "fragment: filled {}", arena.size());
+    arena.system.sleep(spec.hold);
+    arena.check()?;
+
+    let mut kept = 0;
+    arena.free(|| {
+        let keeps = random.random_ratio(spec.keep, 1_000_000);
+        kept += u32::from(keeps);
+        !keeps
+    })?;
+    say!(arena, "fragment: freed {} pages, kept {kept}", arena.slots() - kept);
+
+    if spec.compact {
+        let (pages, mut moved) = (arena.system.pages, 0);
+        loop {
+            let outcome = pages.compact(512, |request| arena.relocate(request));
+            moved += outcome.moved;
+            arena.system.tend();
+            if outcome.finished {
+                break;
+            }
+        }
+        say!(arena, "fragment: compacted, moving {}", size_of_pages(moved));
+    }
+    arena.system.sleep(spec.idle);
+    arena.check()?;
+    say!(arena, "fragment: every kept page intact");
+    Ok(())
+}

@@ -1,0 +1,105 @@
+//! The unpacked Debian packages, and the small root file systems that are made from them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io::Cursor;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use cpio::NewcBuilder;
+
+use crate::product;
+
+const DIRECTORY: u32 = 0o040_755;
+const EXECUTABLE: u32 = 0o100_755;
+
+/// The file whose name starts with `prefix`, in a package that `integration-tests/setup` unpacked.
+/// The lab host has the files that it was given at the same paths.
+#[track_caller]
+pub fn packaged(package: &str, prefix: &str) -> PathBuf {
+    fn find(directory: &Path, prefix: &str) -> Option<PathBuf> {
+        let entries = fs::read_dir(directory).ok()?.map(Result::unwrap);
+        let mut entries: Vec<_> =
+            entries.map(|entry| (entry.path(), entry.file_type().unwrap())).collect();
+        entries.sort_by(|one, other| one.0.cmp(&other.0));
+        entries.into_iter().find_map(|(path, kind)| match kind.is_dir() {
+            true => find(&path, prefix),
+            false => path.file_name()?.to_str()?.starts_with(prefix).then_some(path),
+        })
+    }
+    let found = find(&product::root().join("target/lab").join(package), prefix);
+    found.unwrap_or_else(|| panic!("{package} has no {prefix}; run integration-tests/setup"))
+}
+
+/// Debian's kernel, as it ships it.
+pub fn kernel() -> PathBuf {
+    packaged("kernel", "vmlinuz-")
+}
+
+/// The files of a root file system, by their absolute paths.
+pub struct Root(BTreeMap<PathBuf, Vec<u8>>);
+
+impl Root {
+    /// Busybox, and an init that loads `at_boot` and then serves a [`Shell`](super::Shell). Those
+    /// modules and `spare` are in `/modules`.
+    pub fn new(at_boot: &[&str], spare: &[&str]) -> Self {
+        let mut root = Self(BTreeMap::new());
+        let busybox = fs::read(packaged("busybox", "busybox")).unwrap();
+        root.add("/bin/busybox", busybox);
+        root.add("/init", include_str!("init.sh").replacen("/bin/sh", "/bin/busybox sh", 1));
+        root.add(
+            "/modules/at-boot",
+            at_boot.iter().map(|name| format!("{name}\n")).collect::<String>(),
+        );
+        for name in at_boot.iter().chain(spare) {
+            let packed = packaged("kernel", &format!("{name}.ko"));
+            let unpacked = Command::new("xz").arg("-dcf").arg(packed).output().unwrap();
+            root.add(format!("/modules/{name}.ko"), unpacked.stdout);
+        }
+        root
+    }
+
+    /// Adds a file.
+    pub fn add(&mut self, path: impl Into<PathBuf>, contents: impl Into<Vec<u8>>) {
+        self.0.insert(path.into(), contents.into());
+    }
+
+    /// Adds a file of this machine, at the same path.
+    pub fn copy(&mut self, path: &Path) {
+        self.add(
+            path,
+            fs::read(path).unwrap_or_else(|error| panic!("cannot read {path:?}: {error}")),
+        );
+    }
+
+    /// Adds a program of this machine as `path`, with the libraries that it needs.
+    pub fn add_program(&mut self, path: &str, program: &Path) {
+        self.add(path, fs::read(program).unwrap());
+        let listing =
+            String::from_utf8(Command::new("ldd").arg(program).output().unwrap().stdout).unwrap();
+        listing
+            .split_whitespace()
+            .filter(|word| word.starts_with('/'))
+            .for_each(|library| self.copy(library.as_ref()));
+    }
+
+    /// As an initramfs.
+    pub fn archive(&self) -> Vec<u8> {
+        let directories: BTreeSet<_> =
+            self.0.keys().flat_map(|path| path.ancestors().skip(1)).collect();
+        let directories = directories.into_iter().map(|path| (path, DIRECTORY, &[][..]));
+        let files =
+            self.0.iter().map(|(path, contents)| (path.as_path(), EXECUTABLE, &contents[..]));
+        let entries = directories.chain(files).map(|(path, mode, contents)| {
+            (NewcBuilder::new(&format!(".{}", path.display())).mode(mode), Cursor::new(contents))
+        });
+        cpio::write_cpio(entries, Vec::new()).unwrap()
+    }
+
+    /// As an initramfs, in a file.
+    pub fn to_file(&self) -> tempfile::NamedTempFile {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, self.archive()).unwrap();
+        file
+    }
+}

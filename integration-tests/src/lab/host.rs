@@ -1,0 +1,49 @@
+//! Changes to the host. Each refuses to run anywhere but in the lab host.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::number_after;
+use crate::process::shell;
+
+/// Runs a script that changes the host.
+#[track_caller]
+pub fn change(script: &str) -> String {
+    assert!(super::is_inside(), "only the lab host may be changed");
+    shell(script)
+}
+
+/// Turns on 2 GiB of swap in compressed memory.
+pub fn add_swap() {
+    change(
+        "for module in zsmalloc lz4_compress lz4hc_compress zram; do insmod /modules/$module.ko; done
+         echo 2G >/sys/block/zram0/disksize; mkswap /dev/zram0; swapon /dev/zram0",
+    );
+}
+
+/// Sets the size of the hugetlb pool.
+pub fn set_huge_pages(count: u64) {
+    change(&format!("echo {count} >/proc/sys/vm/nr_hugepages"));
+    assert_eq!(meminfo("HugePages_Total"), count);
+}
+
+/// Makes a cgroup with the memory controller, and returns its folder.
+pub fn cgroup(name: &str) -> PathBuf {
+    change(&format!("cd /sys/fs/cgroup; echo +memory >cgroup.subtree_control; mkdir {name}"));
+    Path::new("/sys/fs/cgroup").join(name)
+}
+
+/// Moves this process, and so its later children, into a cgroup.
+pub fn join(cgroup: &Path) {
+    change(&format!("echo {} >{}/cgroup.procs", std::process::id(), cgroup.display()));
+}
+
+/// A figure of `/proc/meminfo`, in the unit that it has there.
+pub fn meminfo(name: &str) -> u64 {
+    number_after(&fs::read_to_string("/proc/meminfo").unwrap(), &format!("{name}:"))
+}
+
+/// A counter of `/proc/vmstat`.
+pub fn vmstat(name: &str) -> u64 {
+    number_after(&fs::read_to_string("/proc/vmstat").unwrap(), &format!("\n{name} "))
+}

@@ -1,0 +1,25 @@
+#!/bin/sh
+# The first process of the lab host and of its Linux guests: sets the machine up, and then runs the
+# scripts that arrive on the console, one to a line. Both directions are in base64.
+export PATH=/bin:/usr/bin
+/bin/busybox mkdir -p /proc /sys /dev /tmp /run
+/bin/busybox mount -t proc proc /proc
+/bin/busybox --install -s /bin
+mount -t sysfs sysfs /sys
+grep -q ' /dev ' /proc/mounts || mount -t devtmpfs devtmpfs /dev
+mount -t cgroup2 cgroup2 /sys/fs/cgroup
+mount -t tmpfs -o size=100% tmpfs /tmp
+mount -t tmpfs tmpfs /run
+ip link set lo up
+while read -r module; do
+    insmod "/modules/$module.ko"
+done </modules/at-boot
+
+# The OOM killer never picks the first process, and this loop must outlive whatever it runs.
+stty raw -echo
+echo "@ready"
+while read -r script; do
+    echo "$script" | base64 -d >/run/script
+    sh -e /run/script </dev/null >/run/stdout 2>/run/stderr
+    echo "@done $? $(base64 -w 0 /run/stdout) $(base64 -w 0 /run/stderr) ."
+done

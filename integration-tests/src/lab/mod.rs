@@ -1,0 +1,136 @@
+//! The lab host: a whole KVM host, emulated by QEMU.
+//!
+//! It needs no privilege and no KVM outside. It runs stock Linux guests, and its swap, cgroups and
+//! huge page pool are the test's to change. It is slow, so judge it by counts and not by times.
+
+mod files;
+pub mod host;
+mod shell;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+pub use self::files::{Root, kernel, packaged};
+pub use self::shell::Shell;
+use crate::process::Running;
+use crate::{PATIENCE, product};
+
+const INSIDE: &str = "/in-the-lab-host";
+/// Set to `lab` to leave this machine's KVM alone.
+const KVM_CHOICE: &str = "EBB_TEST_KVM";
+
+/// Whether this process is in a lab host.
+pub fn is_inside() -> bool {
+    Path::new(INSIDE).exists()
+}
+
+/// A lab host that has not been started yet.
+pub struct Lab {
+    /// Its files. `ebb` is on its `PATH`.
+    pub root: Root,
+    /// Its RAM.
+    pub memory_mib: u64,
+    /// Its CPUs.
+    pub cpus: u8,
+}
+
+impl Default for Lab {
+    fn default() -> Self {
+        let spare = ["zsmalloc", "lz4_compress", "lz4hc_compress", "zram", "tun"];
+        let mut root = Root::new(&["irqbypass", "kvm", "kvm-amd"], &spare);
+        root.add(INSIDE, "");
+        root.add_program("/bin/ebb", product::binary());
+        Self { root, memory_mib: 3072, cpus: 1 }
+    }
+}
+
+impl Lab {
+    /// Boots it.
+    pub fn start(self) -> Shell {
+        let initramfs = self.root.to_file();
+        let mut qemu = Command::new("qemu-system-x86_64");
+        qemu.args(["-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-nodefaults", "-no-reboot"])
+            .args(["-display", "none", "-serial", "stdio"])
+            .args(["-m", &self.memory_mib.to_string(), "-smp", &self.cpus.to_string()])
+            .args(["-append", &format!("{} hugepagesz=2M", crate::linux::COMMAND_LINE)])
+            .arg("-kernel")
+            .arg(kernel())
+            .arg("-initrd")
+            .arg(initramfs.path());
+        Shell::attach(Running::start(&mut qemu))
+    }
+
+    /// Boots it, and runs this very program there with `arguments`. Returns its standard output.
+    #[track_caller]
+    pub fn run_self(mut self, arguments: &str) -> String {
+        self.root.add_program("/bin/self", &std::env::current_exe().unwrap());
+        let ended = self.start().try_run(&format!("self {arguments}"), 4 * PATIENCE);
+        assert_eq!(ended.status, Some(0), "in the lab host:\n{}{}", ended.stdout, ended.stderr);
+        ended.stdout
+    }
+}
+
+/// Runs the calling test's `body` in a lab host of its own, which `prepare` may add to.
+#[track_caller]
+pub fn inside_with(prepare: impl FnOnce(&mut Lab), body: impl FnOnce()) {
+    if is_inside() {
+        return body();
+    }
+    let mut lab = Lab::default();
+    prepare(&mut lab);
+    let thread = std::thread::current();
+    let output =
+        lab.run_self(&format!("--exact --nocapture {}", thread.name().expect("a test's thread")));
+    assert!(
+        output.contains("test result: ok. 1 passed"),
+        "the test did not run in the lab host:\n{output}"
+    );
+    print!("{output}");
+}
+
+/// Runs the calling test's `body` in a lab host of its own.
+#[track_caller]
+pub fn inside(body: impl FnOnce()) {
+    inside_with(|_| {}, body);
+}
+
+/// Whether this machine's KVM is there to be used.
+pub fn has_kvm() -> bool {
+    let is_wanted = std::env::var(KVM_CHOICE).as_deref() != Ok("lab");
+    is_wanted && std::fs::File::options().read(true).write(true).open("/dev/kvm").is_ok()
+}
+
+/// Runs a test of the built-in guest on this machine's KVM, or in the lab host if there is none.
+#[track_caller]
+pub fn with_kvm(body: impl FnOnce()) {
+    with_kvm_and(&[], body);
+}
+
+/// Likewise, for a test that also runs these programs.
+#[track_caller]
+pub fn with_kvm_and(programs: &[&str], body: impl FnOnce()) {
+    if has_kvm() {
+        return body();
+    }
+    inside_with(
+        |lab| {
+            programs
+                .iter()
+                .for_each(|name| lab.root.add_program(&format!("/bin/{name}"), &program(name)))
+        },
+        body,
+    );
+}
+
+/// Where a program is, on this machine or in the lab host.
+#[track_caller]
+pub fn program(name: &str) -> PathBuf {
+    if name == "promtool" && !is_inside() {
+        return packaged(name, name);
+    }
+    let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
+    let found = std::env::split_paths(&path)
+        .map(|directory| directory.join(name))
+        .find(|path| path.is_file());
+    found.unwrap_or_else(|| panic!("{name} is missing; run integration-tests/setup"))
+}

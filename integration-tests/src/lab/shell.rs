@@ -1,0 +1,50 @@
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
+use crate::PATIENCE;
+use crate::process::{Ended, Running};
+
+/// A machine that runs scripts, through the console of the monitor that it runs under.
+pub struct Shell {
+    /// The monitor.
+    pub monitor: Running,
+}
+
+impl Shell {
+    /// Waits for a machine that boots a [`Root`](super::Root) to be ready.
+    #[track_caller]
+    pub fn attach(mut monitor: Running) -> Self {
+        monitor.expect("@ready");
+        Self { monitor }
+    }
+
+    /// Starts a script, without waiting for it.
+    pub fn begin(&mut self, script: &str) {
+        self.monitor.send(&(STANDARD.encode(script) + "\n"));
+    }
+
+    /// Runs a script, which stops at its first failing command.
+    #[track_caller]
+    pub fn try_run(&mut self, script: &str, limit: Duration) -> Ended {
+        self.begin(script);
+        let reply = self.monitor.expect_within("@done ", limit);
+        let fields: Vec<_> = reply.split_once("@done ").unwrap().1.split(' ').collect();
+        let decode =
+            |text| String::from_utf8_lossy(&STANDARD.decode(text).expect(&reply)).into_owned();
+        Ended {
+            status: fields[0].parse().ok(),
+            stdout: decode(fields[1]),
+            stderr: decode(fields[2]),
+        }
+    }
+
+    /// Runs a script that must succeed, and returns its standard output.
+    #[track_caller]
+    pub fn run(&mut self, script: &str) -> String {
+        let ended = self.try_run(script, PATIENCE);
+        assert_eq!(ended.status, Some(0), "{script}\n{}{}", ended.stdout, ended.stderr);
+        ended.stdout
+    }
+}

@@ -1,0 +1,51 @@
+//! Debian's stock kernel as a guest of ebb.
+
+use std::path::Path;
+
+use crate::lab::{self, Lab, Root, Shell};
+use crate::process::Running;
+use crate::product::ebb;
+
+/// Only emergencies reach the console, which carries the shell's replies.
+pub const COMMAND_LINE: &str =
+    "console=ttyS0 loglevel=1 panic=-1 mitigations=off cryptomgr.notests";
+
+const INITRAMFS: &str = "/guest/initramfs";
+
+fn root() -> Root {
+    let spare = [
+        "virtio_blk",
+        "failover",
+        "net_failover",
+        "virtio_net",
+        "virtio-rng",
+        "pvpanic",
+        "pvpanic-mmio",
+    ];
+    Root::new(&["virtio_mmio", "virtio_balloon"], &spare)
+}
+
+/// Gives a lab host what [`boot`] needs.
+pub fn provide(lab: &mut Lab) {
+    lab.root.copy(&lab::kernel());
+    lab.root.add(INITRAMFS, root().archive());
+}
+
+/// Runs a test of a Linux guest on this machine if its KVM can run one, and in the lab host if not.
+#[track_caller]
+pub fn with_kvm(body: impl FnOnce()) {
+    let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    let is_hardware = cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
+    if lab::has_kvm() && is_hardware { body() } else { lab::inside_with(provide, body) }
+}
+
+/// Boots it from its `vmlinuz`, with space-separated arguments for `ebb run` and for the kernel.
+#[track_caller]
+pub fn boot(arguments: &str, kernel_arguments: &str) -> Shell {
+    let built = (!lab::is_inside()).then(|| root().to_file());
+    let mut command = ebb(&format!("run {arguments}"));
+    command.arg("--kernel").arg(lab::kernel());
+    command.arg("--initrd").arg(built.as_ref().map_or(Path::new(INITRAMFS), |file| file.path()));
+    command.args(["--cmdline", &format!("{COMMAND_LINE} {kernel_arguments}")]);
+    Shell::attach(Running::start(&mut command))
+}

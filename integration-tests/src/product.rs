@@ -1,0 +1,61 @@
+//! The `ebb` binary, as users build it.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::process::{Running, output_of};
+
+/// The root of the checkout.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is in a workspace")
+}
+
+/// The release binary, brought up to date on first use.
+pub fn binary() -> &'static Path {
+    static BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
+        if crate::lab::is_inside() {
+            return "/bin/ebb".into();
+        }
+        let mut cargo = Command::new(env!("CARGO"));
+        // What Cargo sets for a test would make it rebuild crates that read the same variables.
+        let variables = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        for name in variables
+            .filter(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+        {
+            cargo.env_remove(name);
+        }
+        let messages = output_of(cargo.current_dir(root()).args([
+            "build",
+            "--locked",
+            "--release",
+            "--message-format=json",
+        ]));
+        let path = messages
+            .lines()
+            .filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+        path.filter_map(|message| message["executable"].as_str().map(PathBuf::from))
+            .next_back()
+            .expect("Cargo names the binary")
+    });
+    &BINARY
+}
+
+/// `ebb` with these space-separated arguments.
+pub fn ebb(arguments: &str) -> Command {
+    let mut command = Command::new(binary());
+    command.args(arguments.split_whitespace()).env_remove("RUST_LOG");
+    command
+}
+
+/// Starts `ebb run` with these space-separated arguments.
+pub fn run(arguments: &str) -> Running {
+    Running::start(ebb("run").args(arguments.split_whitespace()))
+}
+
+/// The built-in guest's image, in a file.
+pub fn guest_image() -> tempfile::NamedTempFile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    output_of(ebb("guest-image").stdout(file.reopen().unwrap()));
+    file
+}

@@ -1,0 +1,7 @@
+//! Tests on real parts. They are one program, since each program is linked and copied into lab hosts.
+
+mod bad_input;
+mod built_in_guest;
+mod demo;
+mod metrics;
+mod stock_linux;

@@ -1,0 +1,37 @@
+use std::fmt;
+use std::str::FromStr;
+
+const MAX_BYTES: usize = 48;
+
+/// A guest's name. It is safe as a file name, as a command's argument and on a terminal.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Name(String);
+
+impl Name {
+    pub fn generate() -> Self {
+        Self(format!("guest-{}", std::process::id()))
+    }
+}
+
+impl FromStr for Name {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_allowed = |c: char| c.is_alphanumeric() || "-_.@+".contains(c);
+        if let Some(other) = text.chars().find(|&c| !is_allowed(c)) {
+            Err(format!("a name cannot contain {other:?}; use letters, digits and - _ . @ +"))
+        } else if !text.starts_with(char::is_alphanumeric) {
+            Err("a name starts with a letter or a digit".into())
+        } else if text.len() > MAX_BYTES {
+            Err(format!("a name has at most {MAX_BYTES} bytes, and this one has {}", text.len()))
+        } else {
+            Ok(Self(text.into()))
+        }
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}

@@ -1,0 +1,82 @@
+//! The demo's live chart.
+
+use std::io::{self, Stdout};
+
+use ebb_units::Size;
+use ratatui::Terminal;
+use ratatui::backend::CrosstermBackend;
+use ratatui::crossterm::execute;
+use ratatui::crossterm::terminal::{EnterAlternateScreen, LeaveAlternateScreen};
+use ratatui::layout::{Constraint, Layout};
+use ratatui::style::{Color, Style};
+use ratatui::symbols::Marker;
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{self, Axis, Dataset, GraphType};
+
+use super::{EXPECTED, MEMORY, Sample};
+
+type Series = (&'static str, Color, fn(&Sample) -> Size);
+
+/// The later one is drawn on top.
+const SERIES: [Series; 2] = [
+    ("without", Color::Yellow, |sample| sample.without),
+    ("with reporting", Color::Cyan, |sample| sample.with_reporting),
+];
+
+/// Has the screen until it is dropped. The terminal stays in its normal mode, so Ctrl-C works.
+pub struct Chart {
+    terminal: Terminal<CrosstermBackend<Stdout>>,
+    title: String,
+}
+
+impl Chart {
+    pub fn open(title: String) -> io::Result<Self> {
+        let chart = Self { terminal: Terminal::new(CrosstermBackend::new(io::stdout()))?, title };
+        execute!(io::stdout(), EnterAlternateScreen)?;
+        Ok(chart)
+    }
+
+    pub fn draw(&mut self, samples: &[Sample]) -> io::Result<()> {
+        let Some(last) = samples.last() else { return Ok(()) };
+        let points = SERIES.map(|(_, _, read)| {
+            samples
+                .iter()
+                .map(|sample| (sample.time.as_secs_f64(), read(sample).0 as f64))
+                .collect::<Vec<_>>()
+        });
+        let datasets = SERIES.iter().zip(&points).map(|((_, colour, _), points)| {
+            Dataset::default()
+                .marker(Marker::Braille)
+                .graph_type(GraphType::Line)
+                .style(*colour)
+                .data(points)
+        });
+        let seconds = last.time.max(EXPECTED).as_secs_f64().ceil();
+        let sizes = [0, MEMORY.0 / 2, MEMORY.0].map(|bytes| Size(bytes).to_string());
+        let chart = widgets::Chart::new(datasets.collect())
+            .x_axis(
+                Axis::default().bounds([0.0, seconds]).labels(["0".into(), format!("{seconds} s")]),
+            )
+            .y_axis(Axis::default().bounds([0.0, MEMORY.0 as f64]).labels(sizes));
+        let legend = SERIES.iter().rev().map(|(name, colour, read)| {
+            Span::styled(format!("   ━ {name} {:>7}", read(last).to_string()), *colour)
+        });
+        let legend = Line::from_iter([Span::raw("Host memory:")].into_iter().chain(legend));
+
+        self.terminal.draw(|frame| {
+            let rows = [Constraint::Length(1), Constraint::Length(2), Constraint::Fill(1)];
+            let [top, middle, rest] = Layout::vertical(rows).areas(frame.area());
+            frame.render_widget(Line::styled(&self.title, Style::new().bold()), top);
+            frame.render_widget(legend, middle);
+            frame.render_widget(chart, rest);
+        })?;
+        Ok(())
+    }
+}
+
+impl Drop for Chart {
+    fn drop(&mut self) {
+        // The terminal may be gone.
+        let _ = execute!(io::stdout(), LeaveAlternateScreen);
+    }
+}

@@ -1,0 +1,104 @@
+//! `ebb demo`: two guests do the same work, and only one reports its free pages.
+
+mod chart;
+mod guests;
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use ebb_units::Size;
+
+use self::chart::Chart;
+use self::guests::Pair;
+use crate::signals::Termination;
+
+const MEMORY: Size = Size::mib(1024);
+const WORKLOAD: &str = "burst,size=768M,hold=1.5s,idle=3s,rounds=3";
+/// About how long that takes.
+const EXPECTED: Duration = Duration::from_secs(15);
+/// On a slow host the demo ends with what it has seen by then.
+const LIMIT: Duration = Duration::from_secs(27);
+const SAMPLE_PERIOD: Duration = Duration::from_millis(100);
+const SAMPLES_PER_LINE: usize = 5;
+
+/// The host memory behind each guest, by the kernel's count.
+#[derive(Clone, Copy)]
+struct Sample {
+    time: Duration,
+    with_reporting: Size,
+    without: Size,
+}
+
+pub async fn run() -> anyhow::Result<ExitCode> {
+    let mut termination = Termination::new()?;
+    let mut output = io::stdout();
+    let (mut pair, place) = match Pair::on_kvm() {
+        Ok(pair) => (pair, "on KVM"),
+        Err(reason) => {
+            writeln!(output, "KVM is not usable: {reason:#}.")?;
+            (
+                Pair::in_process()?,
+                "in this process, without KVM (the same driver and device, over real memory)",
+            )
+        }
+    };
+    let title = format!("Two {MEMORY} guests fill and free memory {place}");
+    writeln!(output, "{title}.")?;
+
+    let is_screen =
+        output.is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+    let mut chart = is_screen.then(|| Chart::open(title)).transpose()?;
+    let (started, mut samples) = (Instant::now(), Vec::new());
+    let mut ticks = tokio::time::interval(SAMPLE_PERIOD);
+    while started.elapsed() < LIMIT {
+        tokio::select! {
+            status = termination.received() => return Ok(status),
+            outcome = &mut pair.finished => {
+                outcome?;
+                break;
+            }
+            _ = ticks.tick() => {}
+        }
+        let [with_reporting, without] = pair.resident()?;
+        let sample = Sample { time: started.elapsed(), with_reporting, without };
+        samples.push(sample);
+        match &mut chart {
+            Some(chart) => chart.draw(&samples)?,
+            None if samples.len() % SAMPLES_PER_LINE == 0 => writeln!(output, "{}", line(sample))?,
+            None => {}
+        }
+    }
+    drop(chart);
+    summarise(&mut output, &samples)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn line(sample: Sample) -> String {
+    let (seconds, with, without) =
+        (sample.time.as_secs_f64(), sample.with_reporting.0 >> 20, sample.without.0 >> 20);
+    format!("{seconds:5.1} s   with reporting {with:4} MiB   without {without:4} MiB")
+}
+
+fn summarise(output: &mut impl Write, samples: &[Sample]) -> anyhow::Result<()> {
+    ensure!(!samples.is_empty(), "the guests ended before they could be measured");
+    let last = samples[samples.len() - 1];
+    let mean = |read: fn(&Sample) -> Size| {
+        Size(samples.iter().map(|sample| read(sample).0).sum::<u64>() / samples.len() as u64)
+    };
+    let rows = [
+        ("with reporting", mean(|sample| sample.with_reporting), last.with_reporting),
+        ("without", mean(|sample| sample.without), last.without),
+    ];
+    writeln!(output, "\n{:16}{:>12}{:>12}", "Host memory", "on average", "at the end")?;
+    for (name, mean, last) in rows {
+        writeln!(output, "{name:16}{:>12}{:>12}", mean.to_string(), last.to_string())?;
+    }
+    let saved = |with: Size, without: Size| {
+        let saved = without.0.saturating_sub(with.0);
+        format!("{} ({}%)", Size(saved), saved * 100 / without.0.max(1))
+    };
+    let (on_average, at_end) = (saved(rows[0].1, rows[1].1), saved(rows[0].2, rows[1].2));
+    Ok(writeln!(output, "\nReporting saved {on_average} on average, and {at_end} at the end.")?)
+}

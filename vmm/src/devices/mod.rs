@@ -1,0 +1,6 @@
+//! The devices beside the balloon.
+
+mod console;
+mod spool;
+
+pub use console::Console;

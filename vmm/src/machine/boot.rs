@@ -1,0 +1,132 @@
+//! The Linux 64-bit boot protocol: the kernel, the initrd, the command line and the zero page.
+
+use std::fs::File;
+use std::io::Cursor;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, ensure};
+use ebb_memory::PAGE_SIZE;
+use linux_loader::bootparam::{boot_e820_entry, boot_params};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+
+use super::kernel::{Image, Kernel, check_fit};
+use super::layout::{self, Slot};
+use crate::config::Boot;
+
+/// The image that `build.rs` made.
+pub const BUILT_IN_GUEST: &[u8] = include_bytes!(env!("EBB_GUEST"));
+
+const E820_RAM: u32 = 1;
+const E820_RESERVED: u32 = 2;
+const UNKNOWN_LOADER: u8 = 0xff;
+/// The most that fits at [`layout::COMMAND_LINE`], whatever a kernel says that it takes.
+const MAX_COMMAND_LINE: u32 = 0xffff;
+
+pub struct Loaded {
+    pub entry: u64,
+    pub is_linux: bool,
+}
+
+pub fn load(memory: &GuestMemoryMmap, boot: &Boot, slots: &[Slot]) -> anyhow::Result<Loaded> {
+    match boot {
+        Boot::BuiltIn(workload) => {
+            let command_line = format!("{}{}", ebb_guest::COMMAND_LINE_KEY, workload.text);
+            let kernel = Kernel::inspect(Cursor::new(BUILT_IN_GUEST))?;
+            load_kernel(memory, kernel, None, &command_line, slots)
+        }
+        Boot::Kernel { kernel: path, initrd, command_line } => {
+            let image = open(path, "kernel")?;
+            let initrd = initrd.as_deref().map(|path| open(path, "initrd")).transpose()?;
+            Kernel::inspect(image)
+                .and_then(|kernel| load_kernel(memory, kernel, initrd, command_line, slots))
+                .with_context(|| format!("cannot boot {path:?}"))
+        }
+    }
+}
+
+fn open(path: &Path, what: &str) -> anyhow::Result<File> {
+    // Without the flag, opening a named pipe would wait for a writer.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    let file = file.map_err(|error| {
+        anyhow!("cannot open the {what} {path:?}: {error}; check the path and its permissions")
+    })?;
+    ensure!(
+        file.metadata()?.is_file(),
+        "the {what} {path:?} is not a regular file; give the file itself"
+    );
+    Ok(file)
+}
+
+fn load_kernel(
+    memory: &GuestMemoryMmap,
+    mut kernel: Kernel<impl Image>,
+    initrd: Option<File>,
+    command_line: &str,
+    slots: &[Slot],
+) -> anyhow::Result<Loaded> {
+    let mut params = boot_params {
+        hdr: kernel.header,
+        acpi_rsdp_addr: layout::ACPI_TABLES,
+        ..Default::default()
+    };
+    params.hdr.type_of_loader = UNKNOWN_LOADER;
+
+    let full_line = with_devices(command_line, slots);
+    let limit = params.hdr.cmdline_size.min(MAX_COMMAND_LINE) as usize;
+    let room = limit.saturating_sub(full_line.len() - command_line.len());
+    ensure!(
+        full_line.len() <= limit,
+        "the command line has {} bytes, and this kernel has room for {room} beside the list of devices; shorten it",
+        command_line.len(),
+    );
+    ensure!(!command_line.contains('\0'), "the command line has a NUL character; remove it");
+
+    let low_ram_end = memory.iter().next().map_or(0, GuestMemoryRegion::len);
+    if let Some(mut initrd) = initrd {
+        let length = initrd.metadata()?.len();
+        let space = length.next_multiple_of(PAGE_SIZE);
+        check_fit("the kernel and its initrd", kernel.end.saturating_add(space), low_ram_end)?;
+        let top =
+            low_ram_end.min(u64::from(params.hdr.initrd_addr_max) + 1) / PAGE_SIZE * PAGE_SIZE;
+        let start = top.checked_sub(space).filter(|&start| start >= kernel.end);
+        let start =
+            start.context("the initrd is larger than this kernel accepts; use a disk instead")?;
+        (params.hdr.ramdisk_image, params.hdr.ramdisk_size) =
+            (start.try_into()?, length.try_into()?);
+        memory
+            .read_exact_volatile_from(GuestAddress(start), &mut initrd, length.try_into()?)
+            .context("cannot read the initrd")?;
+    } else {
+        check_fit("the kernel", kernel.end, low_ram_end)?;
+    }
+    kernel.load(memory)?;
+
+    // Fresh RAM supplies the closing zero.
+    memory.write_slice(full_line.as_bytes(), GuestAddress(layout::COMMAND_LINE))?;
+    params.hdr.cmd_line_ptr = layout::COMMAND_LINE.try_into()?;
+    describe_memory(memory, &mut params);
+    memory.write_obj(params, GuestAddress(layout::ZERO_PAGE))?;
+    Ok(Loaded { entry: kernel.entry, is_linux: kernel.is_bzimage() })
+}
+
+/// The devices go first, since what follows a `--` is for init and not for the kernel.
+fn with_devices(command_line: &str, slots: &[Slot]) -> String {
+    let devices = slots
+        .iter()
+        .map(|slot| format!("virtio_mmio.device=4K@{:#x}:{} ", slot.address, slot.line));
+    devices.chain([command_line.to_owned()]).collect()
+}
+
+fn describe_memory(memory: &GuestMemoryMmap, params: &mut boot_params) {
+    let ram = memory.iter().map(|region| {
+        let start = region.start_addr().0;
+        (start.max(layout::FIRMWARE.end)..start + region.len(), E820_RAM)
+    });
+    let map = [(0..layout::FIRMWARE.start, E820_RAM), (layout::FIRMWARE, E820_RESERVED)];
+    for (range, kind) in map.into_iter().chain(ram) {
+        params.e820_table[usize::from(params.e820_entries)] =
+            boot_e820_entry { addr: range.start, size: range.end - range.start, r#type: kind };
+        params.e820_entries += 1;
+    }
+}

@@ -1,0 +1,175 @@
+//! The vCPU threads.
+
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::Context;
+use ebb_memory::{Backing, GuestRam};
+use kvm_bindings::KVM_INTERNAL_ERROR_EMULATION;
+use kvm_ioctls::{VcpuExit, VcpuFd};
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::SetOnce;
+use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
+
+use super::Exit;
+use super::bus::Bus;
+
+/// A signal that comes just before a thread enters the guest is lost, so it is sent again this often.
+const KICK_PERIOD: Duration = Duration::from_millis(1);
+/// How often a vCPU tries again to get a page from an empty hugetlb pool.
+const POOL_RETRY: Duration = Duration::from_millis(100);
+
+struct Shared {
+    bus: Arc<Bus>,
+    /// Keeps RAM mapped for as long as a vCPU can run.
+    ram: Arc<GuestRam>,
+    gate: Mutex<Gate>,
+    gate_changed: Condvar,
+    exit: SetOnce<Exit>,
+}
+
+#[derive(Default)]
+struct Gate {
+    is_open: bool,
+    /// Threads that are past the gate.
+    inside: usize,
+}
+
+/// A guest's vCPUs. They start paused.
+pub struct Vcpus {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Vcpus {
+    pub fn spawn(vcpus: Vec<VcpuFd>, bus: Arc<Bus>, ram: Arc<GuestRam>) -> anyhow::Result<Self> {
+        // The signal's only purpose is to interrupt `KVM_RUN`.
+        extern "C" fn ignore(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
+        register_signal_handler(SIGRTMIN(), ignore)?;
+
+        let shared = Arc::new(Shared {
+            bus,
+            ram,
+            gate: Mutex::default(),
+            gate_changed: Condvar::new(),
+            exit: SetOnce::new(),
+        });
+        let threads = vcpus.into_iter().enumerate().map(|(id, vcpu)| {
+            let shared = Arc::clone(&shared);
+            thread::Builder::new().name(format!("vcpu{id}")).spawn(move || shared.run(vcpu))
+        });
+        let threads = threads.collect::<Result<_, _>>().context("cannot start a vCPU's thread")?;
+        Ok(Self { shared, threads })
+    }
+
+    pub fn resume(&self) {
+        self.shared.gate.lock().is_open = true;
+        self.shared.gate_changed.notify_all();
+    }
+
+    /// Returns once no vCPU is running.
+    pub fn pause(&self) {
+        let mut gate = self.shared.gate.lock();
+        gate.is_open = false;
+        while gate.inside > 0 {
+            // This fails only for a thread that has ended.
+            for thread in &self.threads {
+                let _ = thread.kill(SIGRTMIN());
+            }
+            self.shared.gate_changed.wait_for(&mut gate, KICK_PERIOD);
+        }
+    }
+
+    pub async fn exited(&self) -> Exit {
+        self.shared.exit.wait().await.clone()
+    }
+}
+
+impl Shared {
+    fn run(&self, mut vcpu: VcpuFd) {
+        let mut has_warned = false;
+        while !self.exit.initialized() {
+            let mut gate = self.gate.lock();
+            self.gate_changed.wait_while(&mut gate, |gate| !gate.is_open);
+            gate.inside += 1;
+            drop(gate);
+
+            while self.gate.lock().is_open && !self.exit.initialized() {
+                if let Some(exit) = self.step(&mut vcpu, &mut has_warned) {
+                    // The first vCPU to end the guest says how it ended.
+                    let _ = self.exit.set(exit);
+                }
+            }
+            self.gate.lock().inside -= 1;
+            self.gate_changed.notify_all();
+        }
+    }
+
+    fn step(&self, vcpu: &mut VcpuFd, has_warned: &mut bool) -> Option<Exit> {
+        let failed = |reason| Some(Exit::Failed(reason));
+        match vcpu.run() {
+            Ok(VcpuExit::IoIn(port, data)) => self.bus.read_port(port, data),
+            Ok(VcpuExit::IoOut(port, data)) => return self.bus.write_port(port, data),
+            Ok(VcpuExit::MmioRead(address, data)) => self.bus.read_memory(address, data),
+            Ok(VcpuExit::MmioWrite(address, data)) => self.bus.write_memory(address, data),
+            Ok(VcpuExit::Shutdown) => {
+                return failed("the guest crashed with a triple fault; check that the kernel is meant for this, and has enough --memory".into());
+            }
+            Ok(VcpuExit::InternalError) => return failed(explain_internal_error(vcpu)),
+            Ok(VcpuExit::Intr) => {}
+            Err(error) if [libc::EINTR, libc::EAGAIN].contains(&error.errno()) => {}
+            Ok(VcpuExit::MemoryFault { .. }) => return self.out_of_pages(has_warned),
+            Err(error) if error.errno() == libc::EFAULT => return self.out_of_pages(has_warned),
+            Ok(other) => {
+                return failed(format!(
+                    "KVM stopped the guest for a reason that ebb does not handle: {other:?}"
+                ));
+            }
+            Err(error) => {
+                return failed(format!(
+                    "KVM cannot run the guest: {error}; the host's kernel log may say why"
+                ));
+            }
+        }
+        None
+    }
+
+    /// A huge page that went back to the pool may have been taken by somebody else. The guest's
+    /// memory is still whole, so it waits for one.
+    fn out_of_pages(&self, has_warned: &mut bool) -> Option<Exit> {
+        if self.ram.options().backing != Backing::Hugetlb {
+            return Some(Exit::Failed(
+                "the host cannot supply a page of guest RAM; its kernel log may say why".into(),
+            ));
+        }
+        if !std::mem::replace(has_warned, true) {
+            tracing::warn!(
+                "the hugetlb pool is empty, and the guest is waiting for a page; raise nr_hugepages"
+            );
+        }
+        thread::sleep(POOL_RETRY);
+        None
+    }
+}
+
+fn explain_internal_error(vcpu: &mut VcpuFd) -> String {
+    // SAFETY: the exit reason says that this member of the union is the valid one.
+    let kind = unsafe { vcpu.get_kvm_run().__bindgen_anon_1.internal.suberror };
+    let address = vcpu.get_regs().map_or(0, |registers| registers.rip);
+    if kind != KVM_INTERNAL_ERROR_EMULATION {
+        format!(
+            "KVM hit internal error {kind} with the guest at {address:#x}; the host's kernel log may say why"
+        )
+    } else if super::kvm::has_hardware_support() {
+        format!(
+            "KVM cannot emulate the guest's instruction at {address:#x}: most likely the guest jumped outside \
+             its RAM or used a vector instruction on a device; check the kernel and its --memory"
+        )
+    } else {
+        format!(
+            "KVM cannot emulate the guest's instruction at {address:#x}: {}",
+            super::NO_HARDWARE_SUPPORT
+        )
+    }
+}

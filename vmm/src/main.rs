@@ -1,0 +1,56 @@
+//! The `ebb` command.
+
+mod cli;
+mod commands;
+mod config;
+mod control;
+mod demo;
+mod devices;
+mod machine;
+mod signals;
+
+use std::io::{IsTerminal, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::cli::{Cli, Command, UsageError};
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    start_logging();
+    execute(cli.command).unwrap_or_else(|error| {
+        // Standard error may be closed, and there is nowhere else to say so.
+        let _ = writeln!(std::io::stderr(), "ebb: {error:#}");
+        ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
+    })
+}
+
+fn execute(command: Command) -> anyhow::Result<ExitCode> {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_all().max_blocking_threads(4).build()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Demo => demo::run().await,
+            Command::Run(args) => commands::run::run(*args).await,
+            Command::GuestImage => commands::guest_image(),
+        }
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+fn start_logging() {
+    let wanted = std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty());
+    let filter = wanted.and_then(|filter| filter.parse().ok());
+    let filter = filter.unwrap_or_else(|| Targets::new().with_default(LevelFilter::INFO));
+    let output = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false)
+        .log_internal_errors(false);
+    tracing_subscriber::registry().with(output).with(filter).init();
+}

@@ -1,0 +1,48 @@
+//! The signals that end a command.
+
+use std::future::poll_fn;
+use std::io;
+use std::process::ExitCode;
+use std::task::Poll;
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+/// Catches the signals from the moment that it is made, so that there is time to clean up.
+pub struct Termination(Vec<(u8, Signal)>);
+
+impl Termination {
+    pub fn new() -> io::Result<Self> {
+        let numbers = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+        // `nohup` ignores SIGHUP on our behalf, and catching it would undo that.
+        let wanted =
+            numbers.into_iter().filter(|&number| number != libc::SIGHUP || !is_ignored(number));
+        let streams = wanted.map(|number| {
+            Ok((
+                u8::try_from(number).map_err(io::Error::other)?,
+                signal(SignalKind::from_raw(number))?,
+            ))
+        });
+        streams.collect::<io::Result<_>>().map(Self)
+    }
+
+    /// Waits for one, and returns the exit status that a shell expects after it.
+    pub async fn received(&mut self) -> ExitCode {
+        poll_fn(|context| {
+            let mut streams = self.0.iter_mut();
+            let number = streams.find_map(|(number, stream)| {
+                stream.poll_recv(context).is_ready().then_some(*number)
+            });
+            number.map_or(Poll::Pending, |number| Poll::Ready(ExitCode::from(128 + number)))
+        })
+        .await
+    }
+}
+
+fn is_ignored(number: i32) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(number, std::ptr::null(), &mut current) == 0
+            && current.sa_sigaction == libc::SIG_IGN
+    }
+}
