@@ -108,7 +108,7 @@ impl Spec {
             hot: None,
             hold: Duration::from_secs(3),
             idle: Duration::from_secs(15),
- linger: Duration::ZERO,
+            linger: Duration::ZERO,
             time: Duration::from_secs(if kind == Kind::Churn { 10 } else { 0 }),
             pause: Duration::from_millis(1),
             rounds: 0,

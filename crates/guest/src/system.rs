@@ -124,8 +124,8 @@ impl<'a, 'm, P: Platform> System<'a, 'm, P> {
         core::ptr::with_exposed_provenance_mut(self.direct_map + frame.0 as usize * PAGE_SIZE)
     }
 
-    pub(crate) fn reported(&self) -> Size {
-        Size(self.balloon.as_ref().map_or(0, Balloon::reported_pages) * PAGE_SIZE as u64)
+    pub(crate) fn reported(&self) -> u64 {
+        self.balloon.as_ref().map_or(0, Balloon::reported_pages)
     }
 }
 

@@ -71,16 +71,11 @@ impl GuestRam {
         let span = regions.last().map_or(0, |last| last.end) * PAGE_BYTES;
         let reservation = Reservation::new(span + 2 * BLOCK_BYTES)?;
 
-        let file = match options.backing {
-            Backing::Thp | Backing::Small => None,
-            Backing::Memfd => Some(MemfdFlags::empty()),
-            Backing::Hugetlb => Some(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB),
-        };
-        let file = file.map(|flags| memfd_create("ebb-guest-ram", flags | MemfdFlags::CLOEXEC));
-        let file = file.transpose()?;
-        if let Some(file) = &file {
-            ftruncate(file, span as u64)?;
+        if options.backing == Backing::Hugetlb {
+            check_pool(options.size)?;
         }
+        let is_shared = !options.backing.is_private();
+        let file = is_shared.then(|| memory_file(options.backing, span as u64)).transpose()?;
 
         let mut ram = Self {
             options,
@@ -101,10 +96,10 @@ impl GuestRam {
         let address = crate::pages::bytes(region.start);
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // A file is mapped shared: a private mapping of it would pay for each written page twice.
-        let flags = match self.file {
-            Some(_) => MapFlags::SHARED,
-            None => MapFlags::PRIVATE | MapFlags::NORESERVE,
-        };
+        let sharing = if self.file.is_some() { MapFlags::SHARED } else { MapFlags::PRIVATE };
+        // Nothing is reserved, since hugetlb keeps the reservation of a page that was never touched
+        // even when the guest gives that page up.
+        let flags = sharing | MapFlags::NORESERVE;
         // SAFETY: this replaces a part of our own reservation, which nothing refers to yet.
         unsafe {
             match &self.file {
@@ -186,6 +181,26 @@ impl GuestRam {
     pub(crate) fn host_range(&self, run: Run) -> (*mut c_void, usize) {
         let start = self.base + run.start * PAGE_BYTES;
         (std::ptr::with_exposed_provenance_mut(start), run.pages().len() * PAGE_BYTES)
+    }
+}
+
+fn memory_file(backing: Backing, len: u64) -> io::Result<OwnedFd> {
+    let mut flags = MemfdFlags::CLOEXEC;
+    flags.set(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, backing == Backing::Hugetlb);
+    let file = memfd_create("ebb-guest-ram", flags)?;
+    ftruncate(&file, len)?;
+    Ok(file)
+}
+
+/// Fails unless the hugetlb pool could supply `size` bytes just now.
+fn check_pool(size: u64) -> io::Result<()> {
+    let (file, len) =
+        (memory_file(Backing::Hugetlb, size)?, size.try_into().map_err(io::Error::other)?);
+    // SAFETY: the kernel picks the address, and the mapping is gone again before anything uses it.
+    unsafe {
+        let start =
+            mm::mmap(std::ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, &file, 0)?;
+        Ok(mm::munmap(start, len)?)
     }
 }
 

@@ -25,6 +25,7 @@ impl<R: RawMutex> Guest<'_, '_, R> {
     /// # Safety
     ///
     /// The batch must be on loan from the allocator, and no other slice of it may be alive.
+    #[expect(clippy::mut_from_ref, reason = "the batch names the memory but does not hold it")]
     pub unsafe fn buffers<'b>(&self, batch: &'b Batch) -> [&'b mut [u8]; BATCH] {
         core::array::from_fn(|index| match batch.blocks().get(index) {
             // SAFETY: `Balloon::new` was promised that the block is mapped here, and a block on loan

@@ -3,5 +3,7 @@
 mod bad_input;
 mod built_in_guest;
 mod demo;
+mod device;
+mod driver;
 mod metrics;
 mod stock_linux;

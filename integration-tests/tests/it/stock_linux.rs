@@ -34,3 +34,16 @@ fn linux_boots_from_its_vmlinuz_reports_what_it_frees_and_powers_off() {
         guest.monitor.succeed();
     });
 }
+
+#[test]
+fn linux_reports_with_init_on_free_and_after_reloading_its_driver() {
+    linux::with_kvm(|| {
+        let mut guest = linux::boot("--memory 512M --advice dontneed", "init_on_free=1");
+        assert!(guest.run("dmesg | grep auto-init").contains("heap free:on"));
+        fill_and_free(&mut guest, 256);
+        guest.run("rmmod virtio_balloon; insmod /modules/virtio_balloon.ko");
+        fill_and_free(&mut guest, 256);
+        guest.begin("reboot -f");
+        guest.monitor.succeed();
+    });
+}

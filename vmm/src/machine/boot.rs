@@ -23,6 +23,10 @@ const UNKNOWN_LOADER: u8 = 0xff;
 /// The most that fits at [`layout::COMMAND_LINE`], whatever a kernel says that it takes.
 const MAX_COMMAND_LINE: u32 = 0xffff;
 
+/// `mov al, 0xfe; out 0x64, al; hlt`. On this kind of machine Linux reboots by jumping to the
+/// firmware, unless it is told otherwise.
+const RESET_CODE: [u8; 5] = [0xb0, 0xfe, 0xe6, 0x64, 0xf4];
+
 pub struct Loaded {
     pub entry: u64,
     pub is_linux: bool,
@@ -101,6 +105,7 @@ fn load_kernel(
         check_fit("the kernel", kernel.end, low_ram_end)?;
     }
     kernel.load(memory)?;
+    memory.write_slice(&RESET_CODE, GuestAddress(layout::RESET_VECTOR))?;
 
     // Fresh RAM supplies the closing zero.
     memory.write_slice(full_line.as_bytes(), GuestAddress(layout::COMMAND_LINE))?;

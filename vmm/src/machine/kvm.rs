@@ -42,6 +42,7 @@ pub fn has_hardware_support() -> bool {
 pub unsafe fn create_vm(kvm: &Kvm, ram: &GuestRam) -> anyhow::Result<VmFd> {
     let vm = kvm.create_vm().context("KVM cannot create a virtual machine")?;
     vm.set_tss_address(layout::KVM_TSS).context("KVM refuses the task state address")?;
+    let started = std::time::Instant::now();
     for (slot, region) in (0..).zip(ram.memory().iter()) {
         let region = kvm_userspace_memory_region {
             slot,
@@ -58,6 +59,8 @@ pub unsafe fn create_vm(kvm: &Kvm, ram: &GuestRam) -> anyhow::Result<VmFd> {
             )
         })?;
     }
+    // A KVM that shadows page tables allocates for every page here.
+    tracing::debug!("KVM took {} us to take in the RAM", started.elapsed().as_micros());
     vm.create_irq_chip().context("KVM cannot create the interrupt controllers")?;
     Ok(vm)
 }

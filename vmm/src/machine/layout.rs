@@ -13,6 +13,8 @@ pub const COMMAND_LINE: u64 = 0x2_0000;
 /// Reserved, as on a PC. A kernel looks for the ACPI root pointer in its upper part.
 pub const FIRMWARE: Range<u64> = 0x9_fc00..0x10_0000;
 pub const ACPI_TABLES: u64 = 0xe_0000;
+/// Where a PC starts after a reset.
+pub const RESET_VECTOR: u64 = 0xf_fff0;
 
 const VIRTIO_START: u32 = 0xd000_0000;
 pub const IO_APIC: u32 = 0xfec0_0000;

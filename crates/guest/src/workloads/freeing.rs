@@ -44,7 +44,11 @@ pub(super) fn churn<P: Platform>(
         (now, pages) = (ended, pages + touched);
     }
     let rate = u128::from(pages) * 1_000_000 / (now - started).as_micros().max(1);
-    say!(arena, "churn: stopped at {rate} pages/s, having reported {}", arena.system.reported());
+    say!(
+        arena,
+        "churn: stopped at {rate} pages/s, having reported {} pages",
+        arena.system.reported()
+    );
     Ok(())
 }
 

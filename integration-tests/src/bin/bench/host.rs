@@ -1,0 +1,83 @@
+//! The machine that the benchmarks run on.
+
+use std::ffi::c_void;
+use std::time::{Duration, Instant};
+
+use ebb_integration_tests::process::{Running, shell};
+use ebb_integration_tests::{GIB, PATIENCE};
+use procfs::{CpuInfo, Current};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+pub fn describe() -> String {
+    let cpu = CpuInfo::current().unwrap();
+    let is_hardware =
+        cpu.flags(0).unwrap_or_default().iter().any(|flag| ["vmx", "svm"].contains(flag));
+    format!(
+        "{} cores of {}, Linux {}, KVM {} VMX or SVM, QEMU {}.",
+        cpu.num_cores(),
+        cpu.model_name(0).unwrap_or("an unknown CPU"),
+        shell("uname -r | cut -d . -f 1,2").trim(),
+        if is_hardware { "with" } else { "without" },
+        shell("qemu-system-x86_64 --version | awk 'NR == 1 { print $4 }'").trim(),
+    )
+}
+
+pub fn millis(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+/// Written memory on transparent huge pages.
+struct Touched(*mut c_void, usize);
+
+impl Touched {
+    fn new(bytes: u64) -> Self {
+        let (len, protection) =
+            (usize::try_from(bytes).unwrap(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the mapping is new, and nothing refers to it.
+        unsafe {
+            let start =
+                mm::mmap_anonymous(std::ptr::null_mut(), len, protection, MapFlags::PRIVATE)
+                    .unwrap();
+            mm::madvise(start, len, Advice::LinuxHugepage).unwrap();
+            mm::madvise(start, len, Advice::LinuxPopulateWrite).unwrap();
+            Self(start, len)
+        }
+    }
+}
+
+impl Drop for Touched {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and nothing refers to it.
+        unsafe { mm::munmap(self.0, self.1) }.unwrap();
+    }
+}
+
+/// The floor: one `MADV_DONTNEED` of 1 GiB, with no guest.
+pub fn bare_madvise() -> f64 {
+    let memory = Touched::new(GIB);
+    let started = Instant::now();
+    // SAFETY: the mapping is ours, and nothing refers to it.
+    unsafe { mm::madvise(memory.0, memory.1, Advice::LinuxDontNeed) }.unwrap();
+    millis(started.elapsed())
+}
+
+/// Uses and frees more memory than a guest is about to touch. If this machine is itself a guest, what
+/// has lain free here may have gone back to its own host, and would add that host's faults to a time.
+pub fn warm(bytes: u64) {
+    drop(Touched::new(bytes + GIB / 2));
+}
+
+/// Waits until the process's resident size is down to `bytes`, looking every `period`.
+pub fn wait_for_resident(process: &Running, bytes: u64, period: Duration) {
+    let started = Instant::now();
+    while process.resident() > bytes {
+        let is_late = started.elapsed() > PATIENCE / 2;
+        assert!(
+            !is_late,
+            "{} bytes are still resident, not {bytes}:\n{}",
+            process.resident(),
+            process.log()
+        );
+        std::thread::sleep(period);
+    }
+}

@@ -1,0 +1,102 @@
+//! The benchmarks. Every target is a ratio of figures that were measured side by side.
+
+mod allocator;
+mod chart;
+mod device;
+mod driver;
+mod host;
+mod probe;
+mod report;
+
+use std::fs;
+use std::path::PathBuf;
+
+use clap::{Parser, ValueEnum};
+use ebb_integration_tests::product;
+
+use crate::report::Section;
+
+/// Measures ebb beside its peers. Prints tables, and writes them with JSON and a chart to a folder.
+#[derive(Parser)]
+#[command(bin_name = "integration-tests/run bench")]
+pub struct Args {
+    /// What to measure [default: everything]
+    suites: Vec<Suite>,
+
+    /// A Firecracker binary to measure too
+    #[arg(long, value_name = "FILE")]
+    firecracker: Option<PathBuf>,
+
+    /// Samples of each figure
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+
+    /// Where the results go
+    #[arg(long, value_name = "FOLDER", default_value = "target/bench")]
+    out: PathBuf,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Suite {
+    /// Reporting, inflating and reuse, beside QEMU, Firecracker and a bare madvise
+    Peers,
+    /// Refilling under --advice auto and dontneed
+    Advice,
+    /// Reuse of 4 KiB pages with and without --fault-around
+    FaultAround,
+    /// Cost per GiB, and start-up, from small guests to large
+    Scale,
+    /// How soon a free returns under each pacing, and what compaction adds
+    Pacing,
+    /// What reporting costs a guest that churns
+    Churn,
+    /// The allocator beside buddy_system_allocator, and the cost of a reporting pass
+    Allocator,
+    /// What shuffling does to a direct-mapped cache
+    Cache,
+}
+
+impl Suite {
+    fn measure(self, args: &Args) -> Vec<Section> {
+        match self {
+            Self::Peers => vec![device::peers(args)],
+            Self::Advice => vec![device::advice(args)],
+            Self::FaultAround => vec![device::fault_around(args)],
+            Self::Scale => vec![device::scale(args), device::start_up(args)],
+            Self::Pacing => vec![driver::pacing(args), driver::compaction(args)],
+            Self::Churn => vec![driver::churn(args)],
+            Self::Allocator => vec![allocator::speed(args), allocator::pass(args)],
+            Self::Cache => vec![allocator::cache()],
+        }
+    }
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let args = Args::parse();
+    if let Some(binary) = args.firecracker.as_ref().filter(|binary| !binary.is_file()) {
+        return Err(
+            format!("{} is not a file; give --firecracker its binary", binary.display()).into()
+        );
+    }
+    fs::create_dir_all(&args.out)?;
+    product::binary();
+
+    let machine = host::describe();
+    let (mut text, mut sections) = (format!("{machine}\n\n"), Vec::new());
+    print!("{text}");
+    for &suite in if args.suites.is_empty() { Suite::value_variants() } else { &args.suites } {
+        for section in suite.measure(&args) {
+            println!("{section}");
+            text += &format!("{section}\n");
+            if suite == Suite::Peers {
+                chart::draw(&section, &args.out.join("peers.svg"))?;
+            }
+            sections.push(section);
+        }
+    }
+    let json = serde_json::json!({ "machine": machine, "sections": sections });
+    fs::write(args.out.join("results.json"), format!("{json:#}\n"))?;
+    fs::write(args.out.join("results.md"), text)?;
+    eprintln!("The results are in {}", args.out.display());
+    Ok(())
+}

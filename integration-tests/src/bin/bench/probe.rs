@@ -1,0 +1,87 @@
+//! Drives the built-in guest's `probe` workload, under any monitor.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use ebb_integration_tests::number_after;
+use ebb_integration_tests::process::Running;
+use ebb_integration_tests::product::ebb;
+
+use crate::host::{millis, wait_for_resident, warm};
+
+#[derive(Clone, Copy)]
+pub enum Discard {
+    Report,
+    InOrder,
+    Scattered,
+}
+
+/// Every time is in milliseconds.
+pub struct Probe {
+    pub monitor: Running,
+    bytes: u64,
+}
+
+impl Probe {
+    pub fn workload(bytes: u64) -> String {
+        format!("probe,size={bytes}B")
+    }
+
+    /// `monitor` runs [`Self::workload`].
+    pub fn start(monitor: &mut Command, bytes: u64) -> Self {
+        let mut monitor = Running::start(monitor);
+        monitor.expect("probe: ready");
+        Self { monitor, bytes }
+    }
+
+    /// Under ebb, with 1 GiB to spare.
+    pub fn under_ebb(flags: &str, bytes: u64) -> Self {
+        let flags = format!(
+            "run {flags} --memory {}M --workload {}",
+            (bytes >> 20) + 1024,
+            Self::workload(bytes)
+        );
+        Self::start(&mut ebb(&flags), bytes)
+    }
+
+    fn begin(&mut self, command: &str) -> Instant {
+        self.monitor.send(command);
+        self.monitor.expect("probe: armed");
+        let started = Instant::now();
+        self.monitor.send(".");
+        started
+    }
+
+    fn guests_time(&mut self) -> f64 {
+        number_after::<f64>(&self.monitor.expect("probe: took"), "took") / 1e3
+    }
+
+    fn run(&mut self, command: &str) -> f64 {
+        self.begin(command);
+        self.guests_time()
+    }
+
+    /// Writes to every page.
+    pub fn write(&mut self) -> f64 {
+        warm(self.bytes);
+        self.run("w")
+    }
+
+    /// Writes to one page in each 2 MiB.
+    pub fn write_sparsely(&mut self) {
+        self.run("p");
+    }
+
+    pub fn deflate(&mut self) {
+        self.run("d");
+    }
+
+    /// The time until the guest has its last answer and the memory has left the process, all but
+    /// half a per cent that the monitor may have taken for itself.
+    pub fn discard(&mut self, kind: Discard) -> f64 {
+        let left = self.monitor.resident().saturating_sub(self.bytes - self.bytes / 200);
+        let started = self.begin(["r", "i", "s"][kind as usize]);
+        wait_for_resident(&self.monitor, left, Duration::from_micros(250));
+        millis(started.elapsed()).max(self.guests_time())
+    }
+}

@@ -1,0 +1,224 @@
+//! Inflating and deflating.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ebb_balloon::feature;
+use ebb_integration_tests::lab::{self, host};
+use ebb_integration_tests::{MIB, eventually};
+use ebb_memory::{Advice, Backing, Discarder, GuestRam, Timing};
+use ebb_metrics::{Method, Skip, Source};
+use virtio_drivers::transport::{InterruptStatus, Transport};
+
+use super::raw::*;
+
+fn shuffled(frames: std::ops::Range<u32>) -> Vec<u32> {
+    let mut frames: Vec<_> = frames.collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut frames);
+    frames
+}
+
+/// A discarder on a clock that the test moves.
+fn discarder(mib: u64, now: Instant) -> (Arc<GuestRam>, Discarder) {
+    let ram = Arc::new(GuestRam::new(options(mib, Backing::Thp, Advice::Auto)).unwrap());
+    let mut discarder = Discarder::new(Arc::clone(&ram)).unwrap();
+    discarder.reset_balloon(Timing::UntilDeflated, now);
+    (ram, discarder)
+}
+
+/// Does all that comes due until `end`.
+pub fn run_until(discarder: &mut Discarder, mut now: Instant, end: Instant) {
+    while let Some(due) = discarder.catch_up(now).filter(|&due| due <= end) {
+        now = now.max(due);
+    }
+}
+
+#[test]
+fn a_new_target_raises_a_config_interrupt_and_survives_a_reset() {
+    let mut raw = Raw::filled();
+    let generation = raw.transport.read_config_generation();
+    raw.machine.control.set_target(8 * MIB);
+    assert!(raw.transport.ack_interrupt() == InterruptStatus::DEVICE_CONFIGURATION_INTERRUPT);
+    assert_ne!(raw.transport.read_config_generation(), generation);
+    raw.transport.write_config_space(0, 7u32).unwrap();
+    raw.start(LINUX, &[0, 1, 2, 3]);
+    assert_eq!(raw.transport.read_config_space::<u32>(0), Ok(2048));
+    assert_eq!(raw.transport.read_device_features() & 1 << 3, 0, "hinting is not offered");
+}
+
+#[test]
+fn scattered_frames_leave_as_whole_blocks_and_come_back_as_huge_pages() {
+    let now = Instant::now();
+    let (ram, mut discarder) = discarder(64, now);
+    ram.write(blocks(0..32), 1);
+    for frames in shuffled(blocks(8..24)).chunks(256) {
+        discarder.inflate(frames.iter().filter_map(|&frame| ram.page(frame)), now);
+        discarder.catch_up(now);
+        assert!((8..24).all(|block| ram.present(blocks(block..block + 1)) % 512 == 0));
+    }
+    assert_eq!((ram.present(blocks(8..24)), ram.kernel().mappings), (0, 1));
+    discarder.deflate(blocks(8..24).filter_map(|frame| ram.page(frame)), now);
+    ram.write(blocks(8..24), 1);
+    assert_eq!(ram.kernel().huge, 64 * MIB);
+}
+
+#[test]
+fn stragglers_follow_within_a_second_and_spare_their_neighbours() {
+    let now = Instant::now();
+    let (ram, mut discarder) = discarder(64, now);
+    ram.write(blocks(0..32), 1);
+    discarder.inflate(blocks(0..32).step_by(2).filter_map(|frame| ram.page(frame)), now);
+    run_until(&mut discarder, now, now + Duration::from_millis(900));
+    assert_eq!(ram.kernel().resident, 32 * MIB);
+    assert!(ram.holds(blocks(0..32).skip(1).step_by(2), 1));
+    let totals = discarder.totals().lock().clone();
+    assert_eq!(
+        (totals.calls(), totals.discarded(Source::Balloon, Method::DontNeed)),
+        (32, 32 * MIB)
+    );
+}
+
+#[test]
+fn a_deflation_or_a_reset_cancels_pending_discards() {
+    let mut raw = Raw::filled();
+    raw.send(INFLATE, 600..900);
+    raw.send(DEFLATE, 600..800);
+    raw.write(600..800, 2);
+    raw.settle();
+    assert!(raw.present(800..900) == 0 && raw.holds(600..800, 2));
+
+    raw.send(INFLATE, 2100..2200);
+    raw.start(LINUX, &[0, 1, 2, 3]);
+    assert_eq!(raw.machine.control.actual(), 0);
+    raw.write((2100..2200).chain(800..900), 3);
+    // These complete the blocks only if the books have kept what the reset took out.
+    raw.send(INFLATE, (2048..2100).chain(2200..2560).chain(512..800).chain(900..1024));
+    raw.settle();
+    assert!(raw.holds((2100..2200).chain(800..900), 3));
+}
+
+#[test]
+fn without_must_tell_host_nothing_is_discarded_after_its_answer() {
+    let mut raw = Raw::filled();
+    raw.start(LINUX & !feature::MUST_TELL_HOST, &[0, 1, 2, 3]);
+    raw.send(INFLATE, 512..768);
+    assert_eq!(raw.present(512..1024), 256);
+    // This driver may use pages before it deflates them.
+    raw.write(512..768, 2);
+    raw.send(INFLATE, 768..1024);
+    raw.send(DEFLATE, 512..520);
+    std::thread::sleep(Duration::from_millis(1200));
+    assert!(raw.holds(512..768, 2) && raw.present(768..1024) == 0);
+}
+
+#[test]
+fn repeats_strays_and_an_absurd_actual_leave_the_books_right() {
+    let mut raw = Raw::filled();
+    raw.send(INFLATE, [600, 601, 600, u32::MAX, 16384, 601]);
+    raw.send(DEFLATE, [700, 601, 601, u32::MAX]);
+    raw.transport.write_config_space(4, u32::MAX).unwrap();
+    assert_eq!(raw.machine.control.actual(), PAGE);
+    let totals = raw.machine.control.discards();
+    assert_eq!(
+        [Skip::Duplicate, Skip::Invalid].map(|reason| totals.skipped(reason)),
+        [2 * PAGE; 2]
+    );
+}
+
+#[test]
+fn a_deflation_that_cannot_be_read_in_full_spares_every_page() {
+    let mut raw = Raw::filled();
+    let too_long: Vec<_> =
+        std::iter::repeat_n(5000, 20_000).chain(600..700).flat_map(u32::to_le_bytes).collect();
+    for descriptor in [raw.buffer(DEFLATE, &too_long), (1 << 40, 400, 0, 0)] {
+        raw.send(INFLATE, 600..700);
+        raw.request(DEFLATE, &[descriptor]);
+        raw.write(600..700, 2);
+        raw.settle();
+        assert!(raw.holds(600..700, 2));
+    }
+}
+
+#[test]
+fn pages_that_a_fault_brings_back_with_a_deflated_neighbour_leave_again() {
+    let mut raw = Raw::filled();
+    raw.send(INFLATE, blocks(1..2));
+    raw.wait_until_present(blocks(1..2), 0);
+    raw.send(DEFLATE, [600]);
+    raw.write([600], 2);
+    raw.wait_until_present(blocks(1..2), 1);
+    assert_eq!(raw.read(600), 2);
+}
+
+fn split_blocks_get_their_huge_pages_back() {
+    let mut raw = Raw::filled();
+    raw.send(INFLATE, [BLOCK, 2 * BLOCK]);
+    eventually("two splits", || raw.kernel().huge, |&huge| huge == 60 * MIB);
+
+    // One becomes whole in the guest, one in the balloon, and a third in a report.
+    raw.send(DEFLATE, [BLOCK]);
+    eventually("a collapse", || raw.kernel().huge, |&huge| huge == 62 * MIB);
+    assert!(raw.holds(blocks(1..2).skip(1), 1));
+    raw.send(INFLATE, blocks(2..3).skip(1));
+    raw.wait_until_present(blocks(2..3), 0);
+    raw.send(DEFLATE, blocks(2..3));
+    raw.report(3 * BLOCK..3 * BLOCK + 1);
+    raw.report(blocks(3..4));
+    raw.write([2 * BLOCK, 3 * BLOCK], 1);
+    let memory = raw.kernel();
+    assert_eq!((memory.huge, memory.mappings), (64 * MIB, 1));
+}
+
+#[test]
+fn a_split_block_gets_its_huge_page_back_once_it_is_whole() {
+    split_blocks_get_their_huge_pages_back();
+}
+
+#[test]
+fn on_linux_6_12_stragglers_reach_free_memory_and_stay_there() {
+    lab::inside(|| {
+        // This kernel keeps the page table of a block that is discarded whole.
+        split_blocks_get_their_huge_pages_back();
+
+        let mut raw = Raw::linux(options(512, Backing::Thp, Advice::Auto));
+        raw.write(blocks(1..256), 1);
+        let free = host::meminfo("MemFree");
+        raw.send(INFLATE, blocks(1..201).filter(|frame| frame % BLOCK != 0));
+        raw.wait_until_present(blocks(1..201), 200);
+        eventually("MemFree to rise", || host::meminfo("MemFree"), |&now| now > free + 360 * 1024);
+
+        let khugepaged = "/sys/kernel/mm/transparent_hugepage/khugepaged";
+        host::change(&format!("echo 0 >{khugepaged}/scan_sleep_millisecs"));
+        let scans = || {
+            std::fs::read_to_string(format!("{khugepaged}/full_scans"))
+                .unwrap()
+                .trim()
+                .parse::<u64>()
+                .unwrap()
+        };
+        let before = scans();
+        eventually("khugepaged to come by", scans, |&now| now > before + 3);
+        assert_eq!(raw.present(blocks(1..201)), 200);
+        assert!(raw.holds(blocks(1..201).step_by(512), 1));
+    });
+}
+
+#[test]
+fn a_guest_cannot_make_mappings_without_limit() {
+    let now = Instant::now();
+    let (ram, mut discarder) = discarder(256 << 10, now);
+    let later = now + Duration::from_secs(1);
+    // Every other block, and then every other section, which is the worst case.
+    for stride in [2, 130] {
+        let pages = || (0..131_072).step_by(stride).filter_map(|block| ram.page(block * BLOCK));
+        discarder.inflate(pages(), now);
+        run_until(&mut discarder, later, later);
+        assert!((2..=2050).contains(&ram.kernel().mappings), "{:?}", ram.kernel());
+        discarder.deflate(pages(), now);
+        assert_eq!(
+            (ram.kernel().mappings, ram.kernel().resident),
+            (3, 0),
+            "two regions and the hole"
+        );
+    }
+}
