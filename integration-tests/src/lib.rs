@@ -2,6 +2,7 @@
 //!
 //! Whatever goes wrong here is a panic that carries the output so far.
 
+pub mod api;
 pub mod lab;
 pub mod linux;
 pub mod peers;

@@ -10,25 +10,28 @@ use crate::product::ebb;
 pub const COMMAND_LINE: &str =
     "console=ttyS0 loglevel=1 panic=-1 mitigations=off cryptomgr.notests";
 
-const INITRAMFS: &str = "/guest/initramfs";
+/// Where a lab host has the guest's initramfs.
+pub const INITRAMFS: &str = "/guest/initramfs";
 
-fn root() -> Root {
-    let spare = [
+/// The guest's initramfs, with a driver for each of ebb's devices.
+pub fn root() -> Root {
+    let devices = [
+        "virtio_mmio",
+        "virtio_balloon",
         "virtio_blk",
         "failover",
         "net_failover",
         "virtio_net",
         "virtio-rng",
-        "pvpanic",
-        "pvpanic-mmio",
     ];
-    Root::new(&["virtio_mmio", "virtio_balloon"], &spare)
+    Root::new(&devices, &["button", "evdev", "pvpanic", "pvpanic-mmio"])
 }
 
-/// Gives a lab host what [`boot`] needs.
+/// Gives a lab host what [`boot`] needs, and curl.
 pub fn provide(lab: &mut Lab) {
     lab.root.copy(&lab::kernel());
     lab.root.add(INITRAMFS, root().archive());
+    lab.root.add_programs(&["curl"]);
 }
 
 /// Runs a test of a Linux guest on this machine if its KVM can run one, and in the lab host if not.

@@ -41,10 +41,21 @@ pub fn binary() -> &'static Path {
     &BINARY
 }
 
+/// A runtime folder of the calling thread's own, so that a test sees only its own guests.
+pub fn runtime_dir() -> PathBuf {
+    thread_local! {
+        static FOLDER: tempfile::TempDir = tempfile::tempdir().unwrap();
+    }
+    FOLDER.with(|folder| folder.path().to_owned())
+}
+
 /// `ebb` with these space-separated arguments.
 pub fn ebb(arguments: &str) -> Command {
     let mut command = Command::new(binary());
-    command.args(arguments.split_whitespace()).env_remove("RUST_LOG");
+    command
+        .args(arguments.split_whitespace())
+        .env_remove("RUST_LOG")
+        .env("EBB_RUNTIME_DIR", runtime_dir());
     command
 }
 

@@ -2,13 +2,15 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
+use ebb_api::Name;
 use ebb_memory::{Advice, Backing};
 use ebb_units::Size;
 
-use crate::config::{Name, Workload};
+use crate::config::{Disk, Interface, MAX_CPUS, Workload};
 
 /// Runs virtual machines that give their free memory back to the host.
 #[derive(Parser)]
@@ -24,6 +26,32 @@ pub enum Command {
     Demo,
     /// Run a guest, with its console on standard input and output
     Run(Box<RunArgs>),
+    /// List the running guests
+    Ls {
+        /// Print JSON, with amounts in bytes
+        #[arg(long)]
+        json: bool,
+    },
+    /// Set how much of a guest's memory its balloon holds
+    Balloon {
+        /// The guest, as `ebb ls` shows it
+        name: Name,
+        /// What the balloon holds, such as 512M; 0 gives the guest everything back
+        size: Size,
+    },
+    /// Give a guest's page cache back to the host, and leave the guest its full size
+    Trim {
+        /// The guest, as `ebb ls` shows it
+        name: Name,
+    },
+    /// Press a guest's power button, and force it off if it does not shut down
+    Stop {
+        /// The guest, as `ebb ls` shows it
+        name: Name,
+        /// How long to wait before forcing it; 0 forces it at once
+        #[arg(long, value_name = "TIME", default_value = "30s", value_parser = ebb_units::parse_time)]
+        timeout: Duration,
+    },
     /// Write the built-in guest's ELF image to standard output, to run it under another monitor
     GuestImage,
 }
@@ -46,6 +74,10 @@ pub struct RunArgs {
     #[arg(long, value_name = "NAME[,KEY=VALUE...]", conflicts_with_all = ["kernel", "initrd", "cmdline"])]
     pub workload: Option<Workload>,
 
+    /// Firecracker's JSON configuration, which flags override
+    #[arg(long, value_name = "FILE")]
+    pub config_file: Option<PathBuf>,
+
     /// The guest's name, and its `vm` label in metrics [default: a generated one]
     #[arg(long)]
     pub name: Option<Name>,
@@ -55,8 +87,16 @@ pub struct RunArgs {
     pub memory: Option<Size>,
 
     /// The number of vCPUs, up to 32 [default: 1]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=32))]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_CPUS)))]
     pub cpus: Option<u8>,
+
+    /// A raw disk image; the first is /dev/vda, and the root unless the command line says otherwise
+    #[arg(long, value_name = "PATH[,ro]")]
+    pub disk: Vec<Disk>,
+
+    /// A network interface, on a tap device that exists already
+    #[arg(long, value_name = "TAP[,mac=MAC]")]
+    pub net: Vec<Interface>,
 
     /// How reported memory goes back: at once (dontneed), when the host needs it (free), or at once
     /// unless the guest keeps taking it back (auto)
@@ -74,6 +114,10 @@ pub struct RunArgs {
     /// Do not offer free page reporting to the guest
     #[arg(long)]
     pub no_reporting: bool,
+
+    /// Where the control socket goes [default: NAME.sock in the runtime folder]
+    #[arg(long, value_name = "PATH")]
+    pub api_sock: Option<PathBuf>,
 
     /// Serve Prometheus metrics at http://HOST:PORT/metrics
     #[arg(long, value_name = "HOST:PORT")]

@@ -6,8 +6,10 @@ mod config;
 mod control;
 mod demo;
 mod devices;
+mod json;
 mod machine;
 mod signals;
+mod terminal;
 
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
@@ -32,13 +34,7 @@ fn main() -> ExitCode {
 fn execute(command: Command) -> anyhow::Result<ExitCode> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.enable_all().max_blocking_threads(4).build()?;
-    let outcome = runtime.block_on(async {
-        match command {
-            Command::Demo => demo::run().await,
-            Command::Run(args) => commands::run::run(*args).await,
-            Command::GuestImage => commands::guest_image(),
-        }
-    });
+    let outcome = runtime.block_on(commands::execute(command));
     runtime.shutdown_background();
     outcome
 }

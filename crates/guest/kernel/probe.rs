@@ -47,6 +47,7 @@ pub fn run(
     clock: &Clock,
     spec: &Spec,
 ) -> Outcome {
+    transport.set_status(DeviceStatus::ACKNOWLEDGE);
     transport.set_status(DeviceStatus::ACKNOWLEDGE | DeviceStatus::DRIVER);
     let features =
         transport.read_device_features() & (MUST_TELL_HOST | STATISTICS | REPORTING | VERSION_1);

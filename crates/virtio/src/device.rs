@@ -81,4 +81,7 @@ pub enum Fault {
     /// See the message.
     #[error("queue {0} has an index that is out of range")]
     BadIndex(usize),
+    /// See the message.
+    #[error("a request lies outside RAM, never ends, or has no room for its status")]
+    BadRequest,
 }

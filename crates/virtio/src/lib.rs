@@ -3,12 +3,14 @@
 
 #![forbid(unsafe_code)]
 
+mod buffers;
 mod device;
 mod link;
 mod mmio;
 mod ring;
 mod worker;
 
+pub use buffers::{Buffers, MAX_BUFFERS, Request};
 pub use device::{ConfigSpace, Description, Device, Fault, read_config_bytes};
 pub use link::Link;
 pub use mmio::{MMIO_SIZE, Mmio, NOTIFY_OFFSET};

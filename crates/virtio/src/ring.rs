@@ -76,12 +76,26 @@ impl Ring {
         limit: usize,
         mut handle: impl FnMut(Chain<'m>) -> u32,
     ) -> Result<bool, Fault> {
+        self.drain_while(memory, limit, |chain| Some(handle(chain)))
+    }
+
+    /// Likewise, but a request for which `handle` returns `None` stays queued, and ends the turn.
+    pub fn drain_while<'m>(
+        &mut self,
+        memory: &'m GuestMemoryMmap,
+        limit: usize,
+        mut handle: impl FnMut(Chain<'m>) -> Option<u32>,
+    ) -> Result<bool, Fault> {
         let mut served = 0;
         while served < limit
             && let Some(chain) = self.pop(memory)?
         {
             let head = chain.head_index();
-            self.answer(memory, head, handle(chain))?;
+            let Some(written) = handle(chain) else {
+                self.queue.iter_mut().for_each(Queue::go_to_previous_position);
+                break;
+            };
+            self.answer(memory, head, written)?;
             served += 1;
         }
         self.announce(memory);

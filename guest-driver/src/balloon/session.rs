@@ -7,6 +7,7 @@ use super::channel::Mailbox;
 use super::reporter::Reporter;
 use super::resizer::Resizer;
 use super::{Config, DeviceError};
+use crate::PAGE_SIZE;
 
 const POISON_OFFSET: usize = 12;
 const STATISTICS_QUEUE: u16 = 2;
@@ -33,9 +34,12 @@ pub(super) struct Session<H: Hal> {
 }
 
 impl<H: Hal> Session<H> {
+    /// The device must just have been reset.
     pub fn open(transport: &mut impl Transport, config: &Config) -> Result<Self, DeviceError> {
-        transport.set_status(DeviceStatus::empty());
-        transport.set_status(DeviceStatus::ACKNOWLEDGE | DeviceStatus::DRIVER);
+        // `begin_init` sets two of these bits in one write, which Firecracker ignores.
+        let driver = DeviceStatus::ACKNOWLEDGE | DeviceStatus::DRIVER;
+        transport.set_status(DeviceStatus::ACKNOWLEDGE);
+        transport.set_status(driver);
         let offered = Features::from_bits_truncate(transport.read_device_features());
 
         let mut wanted = Features::all() - Features::HINTING;
@@ -43,7 +47,10 @@ impl<H: Hal> Session<H> {
         // A device that does not know about the poison would wipe it off reported pages.
         let keeps_poison = config.poison.is_none() || offered.contains(Features::POISON);
         wanted.set(Features::REPORTING, config.reporting.is_some() && keeps_poison);
-        let features = transport.begin_init(wanted);
+        let features = offered & wanted;
+        transport.write_driver_features(features.bits());
+        transport.set_status(driver | DeviceStatus::FEATURES_OK);
+        transport.set_guest_page_size(const { 1 << PAGE_SIZE.ilog2() });
         let accepted = transport.get_status().contains(DeviceStatus::FEATURES_OK);
         if features.contains(Features::VERSION_1) && !accepted {
             return Err(DeviceError::FeaturesRefused);

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::Cursor;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use cpio::NewcBuilder;
 
+use crate::process::output_of;
 use crate::product;
 
 const DIRECTORY: u32 = 0o040_755;
@@ -81,6 +83,33 @@ impl Root {
             .split_whitespace()
             .filter(|word| word.starts_with('/'))
             .for_each(|library| self.copy(library.as_ref()));
+    }
+
+    /// As an ext4 image of `mib`.
+    pub fn ext4(&self, mib: u64) -> Vec<u8> {
+        let (tree, image) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+        for (path, contents) in &self.0 {
+            let path = tree.path().join(path.strip_prefix("/").unwrap());
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(&path, contents).unwrap();
+            fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
+        }
+        let mut mke2fs = Command::new(super::program("mke2fs"));
+        output_of(
+            mke2fs
+                .args(["-qt", "ext4", "-b", "4096", "-d"])
+                .arg(tree.path())
+                .arg(image.path())
+                .arg(format!("{mib}M")),
+        );
+        fs::read(image).unwrap()
+    }
+
+    /// Adds installed programs as `/bin/NAME`.
+    pub fn add_programs(&mut self, names: &[&str]) {
+        names
+            .iter()
+            .for_each(|name| self.add_program(&format!("/bin/{name}"), &super::program(name)));
     }
 
     /// As an initramfs.

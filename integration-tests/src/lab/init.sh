@@ -15,7 +15,12 @@ while read -r module; do
     insmod "/modules/$module.ko"
 done </modules/at-boot
 
-# The OOM killer never picks the first process, and this loop must outlive whatever it runs.
+if [ -e /switch-to-root-disk ]; then
+    mkdir /disk
+    until mount -t ext4 "$(sed 's/.*root=\([^ ]*\).*/\1/' /proc/cmdline)" /disk; do sleep 1; done
+    exec switch_root /disk /init
+fi
+
 stty raw -echo
 echo "@ready"
 while read -r script; do

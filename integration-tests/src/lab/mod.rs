@@ -112,14 +112,7 @@ pub fn with_kvm_and(programs: &[&str], body: impl FnOnce()) {
     if has_kvm() {
         return body();
     }
-    inside_with(
-        |lab| {
-            programs
-                .iter()
-                .for_each(|name| lab.root.add_program(&format!("/bin/{name}"), &program(name)))
-        },
-        body,
-    );
+    inside_with(|lab| lab.root.add_programs(programs), body);
 }
 
 /// Where a program is, on this machine or in the lab host.

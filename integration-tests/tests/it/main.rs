@@ -2,8 +2,13 @@
 
 mod bad_input;
 mod built_in_guest;
+mod config_file;
+mod control;
 mod demo;
 mod device;
 mod driver;
 mod metrics;
 mod stock_linux;
+mod storage;
+mod terminal;
+mod workloads;

@@ -1,6 +1,9 @@
 //! Debian's unmodified kernel, with its own virtio_balloon driver.
 
+use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::Shell;
+use ebb_integration_tests::process::output_of;
+use ebb_integration_tests::product::ebb;
 use ebb_integration_tests::{MIB, eventually, linux};
 
 /// Fills and frees `mib` in the guest, and waits for 85% of that to leave the monitor.
@@ -45,5 +48,61 @@ fn linux_reports_with_init_on_free_and_after_reloading_its_driver() {
         fill_and_free(&mut guest, 256);
         guest.begin("reboot -f");
         guest.monitor.succeed();
+    });
+}
+
+#[test]
+fn linux_inflates_deflates_gives_statistics_and_deflates_when_out_of_memory() {
+    linux::with_kvm(|| {
+        let mut guest = linux::boot("--name linux --memory 512M --no-reporting", "");
+        let api = Api::of("linux");
+        let total = guest.run("grep MemTotal /proc/meminfo");
+        guest.run("dd if=/dev/zero of=/tmp/fill bs=1M count=300; rm /tmp/fill");
+        let full = guest.monitor.resident();
+        let held = |mib: u64| {
+            eventually(
+                "the balloon",
+                || api.get("/balloon/statistics"),
+                |now| now["actual_mib"] == mib,
+            )
+        };
+
+        output_of(&mut ebb("balloon linux 300M"));
+        held(300);
+        eventually(
+            "the memory to leave",
+            || guest.monitor.resident(),
+            |&now| now < full - 200 * MIB,
+        );
+        assert_eq!(guest.run("grep MemTotal /proc/meminfo"), total);
+        let is_squeezed = |now: &serde_json::Value| {
+            now["free_memory"].as_u64().is_some_and(|free| free < 180 * MIB)
+        };
+        let statistics = eventually("statistics", || api.get("/balloon/statistics"), is_squeezed);
+        assert_eq!(statistics.as_object().unwrap().len(), 4 + 16, "{statistics}");
+        assert_eq!(
+            statistics["total_memory"],
+            ebb_integration_tests::number_after::<u64>(&total, ":") * 1024
+        );
+
+        // More than the guest has left, while the target stands.
+        let filled = guest.run("yes | head -c 200000000 >/tmp/fill; md5sum </tmp/fill");
+        assert_eq!(filled, guest.run("yes | head -c 200000000 | md5sum"));
+        assert!(api.get("/balloon/statistics")["actual_mib"].as_u64() < Some(300));
+        assert_eq!(guest.run("grep oom_kill /proc/vmstat"), "oom_kill 0\n");
+
+        // Unloading the driver empties the balloon, and the next one takes up the target again.
+        guest.run("rmmod virtio_balloon");
+        held(0);
+        assert_eq!(
+            guest.run("md5sum </tmp/fill; rm /tmp/fill; insmod /modules/virtio_balloon.ko"),
+            filled
+        );
+        held(300);
+        output_of(&mut ebb("balloon linux 0"));
+        held(0);
+
+        guest.begin("insmod /modules/pvpanic.ko; insmod /modules/pvpanic-mmio.ko; echo c >/proc/sysrq-trigger");
+        assert_eq!(guest.monitor.wait().status, Some(3));
     });
 }

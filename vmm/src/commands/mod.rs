@@ -1,20 +1,49 @@
 //! What each subcommand does.
 
-pub mod run;
+mod balloon;
+mod ls;
+mod progress;
+mod run;
+mod stop;
+mod trim;
 
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::Context;
+use ebb_api::firecracker::State;
+use ebb_api::{Client, RuntimeDir, Status};
 
-use crate::cli::UsageError;
+use crate::cli::{Command, UsageError};
 
-pub fn guest_image() -> anyhow::Result<ExitCode> {
+pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
+    let client = |name| RuntimeDir::open().map(|runtime| Client::new(&runtime, name));
+    match command {
+        Command::Demo => return crate::demo::run().await,
+        Command::Run(args) => return run::run(&args).await,
+        Command::Trim { name } => return trim::run(&client(name)?).await,
+        Command::Ls { json } => ls::run(json).await?,
+        Command::Balloon { name, size } => balloon::run(&client(name)?, size).await?,
+        Command::Stop { name, timeout } => stop::run(&client(name)?, timeout).await?,
+        Command::GuestImage => guest_image()?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Why a guest's balloon will stay as it is, whatever its target.
+fn cannot_move(status: &Status) -> Option<&'static str> {
+    if status.state == State::Paused {
+        Some("the guest is paused")
+    } else {
+        status.balloon.driver.is_none().then_some("the guest has not loaded virtio_balloon")
+    }
+}
+
+fn guest_image() -> anyhow::Result<()> {
     let mut output = std::io::stdout();
     if output.is_terminal() {
         anyhow::bail!(UsageError("the image is binary; redirect it to a file".into()));
     }
     let written = output.write_all(crate::machine::BUILT_IN_GUEST).and_then(|()| output.flush());
-    written.context("cannot write the image")?;
-    Ok(ExitCode::SUCCESS)
+    written.context("cannot write the image")
 }

@@ -3,21 +3,27 @@
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use ebb_api::RuntimeDir;
 use ebb_units::Size;
 
 use crate::cli::RunArgs;
-use crate::config::Config;
+use crate::config::{Boot, Config};
+use crate::control::socket::Claim;
 use crate::control::{self, Guest};
 use crate::machine::{Exit, Machine};
 use crate::signals::Termination;
+use crate::terminal::{self, RawMode};
 
 const PANIC_STATUS: u8 = 3;
 
-pub async fn run(mut args: RunArgs) -> anyhow::Result<ExitCode> {
-    let metrics_addr = args.metrics_addr.take();
+pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
     let config = Config::new(args)?;
     let mut termination = Termination::new()?;
-    let metrics = metrics_addr.as_deref().map(control::bind_metrics).transpose()?;
+    // A write past `ulimit -f` is then an I/O error in the guest, rather than the end of it.
+    // SAFETY: ignoring a signal runs no code.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    let claim = Claim::new(&RuntimeDir::open()?, &config.name, args.api_sock.as_deref())?;
+    let metrics = args.metrics_addr.as_deref().map(control::bind_metrics).transpose()?;
 
     let machine = Machine::new(&config, Box::new(std::io::stdout()))?;
     let (memory, cpus) = (Size(config.memory.size), config.cpus);
@@ -26,19 +32,25 @@ pub async fn run(mut args: RunArgs) -> anyhow::Result<ExitCode> {
         config.name,
         if cpus == 1 { "" } else { "s" }
     );
-    let guest = Arc::new(Guest { config, machine });
+    let guest = Guest::new(config, machine);
+    control::serve_api(claim.listener()?, Arc::clone(&guest))?;
     if let Some(listener) = metrics {
         control::serve_metrics(listener, Arc::clone(&guest))?;
     }
-    guest.machine.console.forward_input(std::io::stdin())?;
+    let raw_mode = attach_console(&guest)?;
     guest.machine.resume();
 
     let outcome = tokio::select! {
         exit = guest.machine.exited() => Ok(exit),
         status = termination.received() => Err(status),
     };
-    guest.machine.pause();
-    guest.machine.console.flush();
+    // This lets the reply to a stop request out, and the disks finish what they have. A device that
+    // is stuck on the host must not keep a second signal from ending the process.
+    tokio::select! {
+        () = guest.blocking(|guest| guest.machine.shut_down()) => {}
+        _ = termination.received() => {}
+    }
+    drop(raw_mode);
     match outcome {
         Err(status) => Ok(status),
         Ok(Exit::PowerOff | Exit::Reset) => Ok(ExitCode::SUCCESS),
@@ -48,4 +60,18 @@ pub async fn run(mut args: RunArgs) -> anyhow::Result<ExitCode> {
         }
         Ok(Exit::Failed(reason)) => Err(anyhow::Error::msg(reason)),
     }
+}
+
+fn attach_console(guest: &Arc<Guest>) -> std::io::Result<Option<RawMode>> {
+    // The built-in guest has no use for Ctrl-C, so that stays a signal.
+    let is_interactive = matches!(guest.config.boot, Boot::Kernel { .. });
+    let raw_mode = if is_interactive { RawMode::enter()? } else { None };
+    if raw_mode.is_some() {
+        tracing::info!("{}", terminal::HOW_TO_QUIT);
+    }
+    let (console, guest) = (Arc::clone(&guest.machine.console), Arc::clone(guest));
+    let quit =
+        move || guest.machine.end(Exit::Failed("the guest was ended from its console".into()));
+    terminal::forward_input(console, raw_mode.is_some(), quit)?;
+    Ok(raw_mode)
 }

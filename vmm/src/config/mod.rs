@@ -1,20 +1,23 @@
 //! Everything that describes a guest, checked and with its defaults filled in.
 
-mod name;
+mod devices;
+mod file;
+mod merge;
 
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use ebb_api::Name;
 use ebb_balloon::Offer;
 use ebb_guest::Spec;
 use ebb_memory::Options;
 use ebb_units::Size;
 
-pub use self::name::Name;
-use crate::cli::{RunArgs, UsageError};
+pub use self::devices::{Disk, Interface};
 
-const DEFAULT_MEMORY: Size = Size::mib(512);
-const DEFAULT_COMMAND_LINE: &str = "console=ttyS0 reboot=k panic=1";
+pub const MAX_CPUS: u8 = 32;
+/// Disks and interfaces together. Each takes one of the I/O APIC's lines.
+const MAX_DEVICES: usize = 16;
 
 pub struct Config {
     pub name: Name,
@@ -22,11 +25,23 @@ pub struct Config {
     pub memory: Options,
     pub cpus: u8,
     pub balloon: Offer,
+    /// What the balloon holds from the start.
+    pub balloon_target: Size,
+    /// Seconds between requests for statistics, or `None` to ask only when they are wanted.
+    pub statistics_interval: Option<u16>,
+    pub disks: Vec<Disk>,
+    pub root: Option<Root>,
+    pub interfaces: Vec<Interface>,
 }
 
 pub enum Boot {
     BuiltIn(Workload),
     Kernel { kernel: PathBuf, initrd: Option<PathBuf>, command_line: String },
+}
+
+/// The first disk holds the root file system.
+pub struct Root {
+    pub partuuid: Option<String>,
 }
 
 /// A workload of the built-in guest.
@@ -49,52 +64,56 @@ impl FromStr for Workload {
 impl Config {
     /// A guest with one vCPU, and no device but the balloon.
     pub fn plain(boot: Boot, memory: Options) -> Self {
-        Self { name: Name::generate(), boot, memory, cpus: 1, balloon: Offer::default() }
-    }
-
-    pub fn new(args: RunArgs) -> Result<Self, UsageError> {
-        let boot = match args.kernel {
-            Some(kernel) => {
-                let command_line = args.cmdline.unwrap_or_else(|| DEFAULT_COMMAND_LINE.into());
-                Boot::Kernel { kernel, initrd: args.initrd, command_line }
-            }
-            None if args.initrd.is_some() || args.cmdline.is_some() => {
-                return Err(UsageError(
-                    "--initrd and --cmdline are for a kernel; add --kernel".into(),
-                ));
-            }
-            None => Boot::BuiltIn(
-                args.workload.map_or_else(|| "burst".parse(), Ok).map_err(UsageError)?,
-            ),
-        };
-        let size = args.memory.unwrap_or(DEFAULT_MEMORY).0;
-        let config = Self {
-            name: args.name.unwrap_or_else(Name::generate),
+        Self {
+            name: Name::generate(),
             boot,
-            memory: Options {
-                size: size.checked_next_multiple_of(Size::mib(1).0).unwrap_or(size),
-                backing: args.backing.unwrap_or_default(),
-                advice: args.advice,
-                fault_around: args.fault_around,
-            },
-            cpus: args.cpus.unwrap_or(1),
-            balloon: Offer { reporting: !args.no_reporting, ..Offer::default() },
-        };
-        config.check()?;
-        Ok(config)
+            memory,
+            cpus: 1,
+            balloon: Offer::default(),
+            balloon_target: Size(0),
+            statistics_interval: None,
+            disks: Vec::new(),
+            root: None,
+            interfaces: Vec::new(),
+        }
     }
 
-    fn check(&self) -> Result<(), UsageError> {
-        self.memory.check().map_err(|error| UsageError(error.to_string()))?;
-        if let Boot::BuiltIn(workload) = &self.boot {
-            let (has, needs) = (Size(self.memory.size), workload.spec.memory_needed());
-            if has < needs {
-                return Err(UsageError(format!(
-                    "{has} of memory is too little for the workload; use --memory {}M or more, or a smaller size",
-                    needs.0.div_ceil(Size::mib(1).0),
-                )));
-            }
+    /// The words that tell Linux where its root is, each followed by a space.
+    pub fn root_arguments(&self) -> String {
+        let Some((root, disk)) = self.root.as_ref().zip(self.disks.first()) else {
+            return String::new();
+        };
+        let device =
+            root.partuuid.as_ref().map_or("/dev/vda".into(), |uuid| format!("PARTUUID={uuid}"));
+        format!("root={device} {} ", if disk.is_read_only { "ro" } else { "rw" })
+    }
+
+    fn check(&self) -> Result<(), String> {
+        self.memory.check().map_err(|error| error.to_string())?;
+        let (size, devices) = (Size(self.memory.size), self.disks.len() + self.interfaces.len());
+        if !(1..=MAX_CPUS).contains(&self.cpus) {
+            return Err(format!(
+                "a guest cannot have {} vCPUs; give it from 1 to {MAX_CPUS}",
+                self.cpus
+            ));
         }
-        Ok(())
+        if devices > MAX_DEVICES {
+            return Err(format!(
+                "{devices} disks and interfaces are too many; give at most {MAX_DEVICES} in all"
+            ));
+        }
+        if self.balloon_target > size {
+            return Err(format!(
+                "a balloon of {} does not fit in {size}; lower balloon.amount_mib",
+                self.balloon_target
+            ));
+        }
+        match &self.boot {
+            Boot::BuiltIn(workload) if size < workload.spec.memory_needed() => Err(format!(
+                "{size} of memory is too little for the workload; use --memory {}M or more, or a smaller size",
+                workload.spec.memory_needed().0.div_ceil(Size::mib(1).0),
+            )),
+            _ => Ok(()),
+        }
     }
 }

@@ -1,8 +1,8 @@
 //! COM1.
 
-use std::io::{self, Read, Write};
+use std::collections::VecDeque;
+use std::io::{self, Write};
 use std::sync::Arc;
-use std::thread;
 
 use parking_lot::{Condvar, Mutex};
 use vm_superio::serial::NoEvents;
@@ -10,6 +10,9 @@ use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::spool::Spool;
+
+/// Input that may wait for the guest to read it.
+const BACKLOG_BYTES: usize = 64 << 10;
 
 struct Line(EventFd);
 
@@ -21,67 +24,66 @@ impl Trigger for Line {
     }
 }
 
+struct Port {
+    uart: Serial<Line, NoEvents, Spool>,
+    backlog: VecDeque<u8>,
+}
+
 pub struct Console {
-    uart: Mutex<Serial<Line, NoEvents, Spool>>,
-    /// The guest has used the UART, which may have made room for input.
-    accessed: Condvar,
+    port: Mutex<Port>,
+    backlog_emptied: Condvar,
     spool: Spool,
 }
 
 impl Console {
     pub fn new(output: Box<dyn Write + Send>) -> io::Result<Arc<Self>> {
         let spool = Spool::start(output)?;
-        let line = Line(EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?);
-        Ok(Arc::new(Self {
-            uart: Mutex::new(Serial::new(line, spool.clone())),
-            accessed: Condvar::new(),
-            spool,
-        }))
+        let uart = Serial::new(Line(EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?), spool.clone());
+        let port = Mutex::new(Port { uart, backlog: VecDeque::new() });
+        Ok(Arc::new(Self { port, backlog_emptied: Condvar::new(), spool }))
     }
 
     pub fn interrupt(&self) -> io::Result<EventFd> {
-        self.uart.lock().interrupt_evt().0.try_clone()
+        self.port.lock().uart.interrupt_evt().0.try_clone()
     }
 
     pub fn read(&self, register: u8) -> u8 {
-        let value = self.uart.lock().read(register);
-        self.accessed.notify_one();
-        value
+        self.access(|port| port.uart.read(register))
     }
 
     pub fn write(&self, register: u8, value: u8) {
         // The spool never fails, and a full eventfd has an interrupt pending already.
-        let _ = self.uart.lock().write(register, value);
-        self.accessed.notify_one();
+        let _ = self.access(|port| port.uart.write(register, value));
     }
 
-    /// Feeds `input` to the guest as fast as it reads it, on a thread of its own.
-    pub fn forward_input(
-        self: &Arc<Self>,
-        mut input: impl Read + Send + 'static,
-    ) -> io::Result<()> {
-        let console = Arc::clone(self);
-        let forward = move || {
-            let mut buffer = [0; 64];
-            while let Ok(length @ 1..) = input.read(&mut buffer) {
-                console.type_in(&buffer[..length]);
-            }
-        };
-        thread::Builder::new().name("console-in".into()).spawn(forward).map(drop)
+    /// Queues input for the guest. What does not fit in the backlog is dropped.
+    pub fn type_in(&self, bytes: &[u8]) {
+        self.access(|port| {
+            port.backlog.extend(bytes.iter().take(BACKLOG_BYTES - port.backlog.len()))
+        });
     }
 
-    fn type_in(&self, mut bytes: &[u8]) {
-        let mut uart = self.uart.lock();
-        while !bytes.is_empty() {
-            match uart.enqueue_raw_bytes(bytes) {
-                Ok(taken @ 1..) => bytes = &bytes[taken..],
-                _ => self.accessed.wait(&mut uart),
-            }
-        }
+    /// Waits until the UART has taken all the input that was queued.
+    pub fn wait_for_guest(&self) {
+        self.backlog_emptied.wait_while(&mut self.port.lock(), |port| !port.backlog.is_empty());
     }
 
     /// Waits a little for the guest's output to be written.
     pub fn flush(&self) {
         self.spool.drain();
+    }
+
+    /// Any access may make room in the UART, which is then filled from the backlog.
+    fn access<T>(&self, access: impl FnOnce(&mut Port) -> T) -> T {
+        let port = &mut *self.port.lock();
+        let outcome = access(port);
+        if !port.backlog.is_empty() {
+            let taken = port.uart.enqueue_raw_bytes(port.backlog.as_slices().0).unwrap_or(0);
+            port.backlog.drain(..taken);
+            if port.backlog.is_empty() {
+                self.backlog_emptied.notify_all();
+            }
+        }
+        outcome
     }
 }

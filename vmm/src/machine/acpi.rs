@@ -18,6 +18,7 @@ use super::layout::{self, Slot};
 const OEM: [u8; 6] = *b"EBB   ";
 const TABLE: [u8; 8] = *b"EBB VM  ";
 const REVISION: u32 = 1;
+const BUTTON_PRESSED: u8 = 0x80;
 const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_CLOCK: u16 = 1 << 5;
 
@@ -79,7 +80,6 @@ fn dsdt(cpus: u8, slots: &[Slot]) -> impl Aml {
         )));
     };
     let ports = |first, count| aml::IO::new(first, first, 1, count);
-    let edge = |line| Interrupt::new(true, true, false, false, line);
 
     for id in 0..cpus {
         add(&format!("C{id:03}"), &"ACPI0007", id, vec![]);
@@ -91,6 +91,7 @@ fn dsdt(cpus: u8, slots: &[Slot]) -> impl Aml {
         vec![&ports(layout::SERIAL_PORTS.start, 8), &edge(layout::SERIAL_LINE)],
     );
     add("PANI", &"QEMU0001", 0, vec![&ports(layout::PVPANIC_PORT, 1)]);
+    add("PWRB", &EISAName::new("PNP0C0C"), 0, vec![]);
     for (number, slot) in (0..).zip(slots) {
         let registers = Memory32Fixed::new(true, slot.address, MMIO_SIZE);
         add(&format!("V{number:03}"), &"LNRO0005", number, vec![&registers, &edge(slot.line)]);
@@ -99,5 +100,28 @@ fn dsdt(cpus: u8, slots: &[Slot]) -> impl Aml {
         "_S5_".into(),
         &Package::new(vec![&layout::SLEEP_TYPE_OFF, &0u8]),
     )));
+    dsdt.append_slice(&power_button_events());
     dsdt
+}
+
+/// A generic event device, whose one interrupt means that the power button was pressed.
+fn power_button_events() -> Vec<u8> {
+    let (button, line) = (aml::Path::new("\\_SB_.PWRB"), edge(layout::POWER_BUTTON_LINE));
+    encode(&aml::Device::new(
+        "\\_SB_.GED_".into(),
+        vec![
+            &Name::new("_HID".into(), &"ACPI0013"),
+            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&line])),
+            &aml::Method::new(
+                "_EVT".into(),
+                1,
+                true,
+                vec![&aml::Notify::new(&button, &BUTTON_PRESSED)],
+            ),
+        ],
+    ))
+}
+
+fn edge(line: u32) -> Interrupt {
+    Interrupt::new(true, true, false, false, line)
 }

@@ -12,7 +12,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestM
 
 use super::kernel::{Image, Kernel, check_fit};
 use super::layout::{self, Slot};
-use crate::config::Boot;
+use crate::config::{Boot, Config};
 
 /// The image that `build.rs` made.
 pub const BUILT_IN_GUEST: &[u8] = include_bytes!(env!("EBB_GUEST"));
@@ -32,18 +32,23 @@ pub struct Loaded {
     pub is_linux: bool,
 }
 
-pub fn load(memory: &GuestMemoryMmap, boot: &Boot, slots: &[Slot]) -> anyhow::Result<Loaded> {
-    match boot {
+pub fn load(memory: &GuestMemoryMmap, config: &Config, slots: &[Slot]) -> anyhow::Result<Loaded> {
+    // These go first: the user's words then win, and those after a `--` still reach init.
+    let devices = slots
+        .iter()
+        .map(|slot| format!("virtio_mmio.device=4K@{:#x}:{} ", slot.address, slot.line));
+    let own_words: &str = &devices.chain([config.root_arguments()]).collect::<String>();
+    match &config.boot {
         Boot::BuiltIn(workload) => {
             let command_line = format!("{}{}", ebb_guest::COMMAND_LINE_KEY, workload.text);
             let kernel = Kernel::inspect(Cursor::new(BUILT_IN_GUEST))?;
-            load_kernel(memory, kernel, None, &command_line, slots)
+            load_kernel(memory, kernel, None, own_words, &command_line)
         }
         Boot::Kernel { kernel: path, initrd, command_line } => {
             let image = open(path, "kernel")?;
             let initrd = initrd.as_deref().map(|path| open(path, "initrd")).transpose()?;
             Kernel::inspect(image)
-                .and_then(|kernel| load_kernel(memory, kernel, initrd, command_line, slots))
+                .and_then(|kernel| load_kernel(memory, kernel, initrd, own_words, command_line))
                 .with_context(|| format!("cannot boot {path:?}"))
         }
     }
@@ -66,8 +71,8 @@ fn load_kernel(
     memory: &GuestMemoryMmap,
     mut kernel: Kernel<impl Image>,
     initrd: Option<File>,
+    own_words: &str,
     command_line: &str,
-    slots: &[Slot],
 ) -> anyhow::Result<Loaded> {
     let mut params = boot_params {
         hdr: kernel.header,
@@ -76,9 +81,9 @@ fn load_kernel(
     };
     params.hdr.type_of_loader = UNKNOWN_LOADER;
 
-    let full_line = with_devices(command_line, slots);
+    let full_line = [own_words, command_line].concat();
     let limit = params.hdr.cmdline_size.min(MAX_COMMAND_LINE) as usize;
-    let room = limit.saturating_sub(full_line.len() - command_line.len());
+    let room = limit.saturating_sub(own_words.len());
     ensure!(
         full_line.len() <= limit,
         "the command line has {} bytes, and this kernel has room for {room} beside the list of devices; shorten it",
@@ -113,14 +118,6 @@ fn load_kernel(
     describe_memory(memory, &mut params);
     memory.write_obj(params, GuestAddress(layout::ZERO_PAGE))?;
     Ok(Loaded { entry: kernel.entry, is_linux: kernel.is_bzimage() })
-}
-
-/// The devices go first, since what follows a `--` is for init and not for the kernel.
-fn with_devices(command_line: &str, slots: &[Slot]) -> String {
-    let devices = slots
-        .iter()
-        .map(|slot| format!("virtio_mmio.device=4K@{:#x}:{} ", slot.address, slot.line));
-    devices.chain([command_line.to_owned()]).collect()
 }
 
 fn describe_memory(memory: &GuestMemoryMmap, params: &mut boot_params) {

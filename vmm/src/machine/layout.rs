@@ -32,6 +32,7 @@ pub const RESET_PORT: u16 = 0x601;
 pub const SLEEP_TYPE_OFF: u8 = 5;
 
 pub const SERIAL_LINE: u32 = 4;
+pub const POWER_BUTTON_LINE: u32 = 5;
 const VIRTIO_LINES: Range<u32> = 6..24;
 
 /// The place of one virtio device.

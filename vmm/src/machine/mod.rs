@@ -19,13 +19,15 @@ use ebb_memory::{Discarder, GuestRam};
 use ebb_virtio::{Link, Mmio};
 use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use parking_lot::Mutex;
 use vm_memory::GuestMemoryBackend;
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 pub use self::boot::BUILT_IN_GUEST;
 use self::bus::Bus;
 use self::vcpu::Vcpus;
-use crate::config::Config;
-use crate::devices::Console;
+use crate::config::{Boot, Config};
+use crate::devices::{Block, Console, Entropy, Net};
 
 const NO_HARDWARE_SUPPORT: &str = "this host has no VMX or SVM, so its KVM emulates kernel mode, which is too \
     slow and incomplete for stock Linux; use a host with hardware virtualisation, or the built-in guest";
@@ -45,6 +47,9 @@ pub struct Machine {
     pub console: Arc<Console>,
     bus: Arc<Bus>,
     vcpus: Vcpus,
+    power_button: EventFd,
+    /// Held through a pause or a resume, so that the two do not cross.
+    transition: Mutex<()>,
     _vm: VmFd,
 }
 
@@ -56,10 +61,19 @@ impl Machine {
         let device =
             Balloon::new(Discarder::new(Arc::clone(&ram))?, config.balloon, Arc::clone(&link));
         let balloon = device.control();
-        let virtio = vec![Mmio::new(device, link)?];
+        let mut virtio = vec![Mmio::new(device, link)?];
+        for disk in &config.disks {
+            virtio.push(Mmio::new(Block::open(disk, Arc::clone(&ram))?, Link::new()?)?);
+        }
+        for interface in &config.interfaces {
+            virtio.push(Mmio::new(Net::open(interface, Arc::clone(&ram))?, Link::new()?)?);
+        }
+        if let Boot::Kernel { .. } = config.boot {
+            virtio.push(Mmio::new(Entropy(Arc::clone(&ram)), Link::new()?)?);
+        }
 
         let slots: Vec<_> = layout::slots().take(virtio.len()).collect();
-        let loaded = boot::load(ram.memory(), &config.boot, &slots)?;
+        let loaded = boot::load(ram.memory(), config, &slots)?;
         acpi::write(ram.memory(), config.cpus, &slots)?;
 
         let kvm = kvm::open()?;
@@ -72,26 +86,64 @@ impl Machine {
             kvm::wire(&vm, device.link(), slot)?;
         }
         let console = Console::new(console_output)?;
-        vm.register_irqfd(&console.interrupt()?, layout::SERIAL_LINE)
-            .context("KVM refuses an irqfd")?;
+        let power_button = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?;
+        for (event, line) in [
+            (&console.interrupt()?, layout::SERIAL_LINE),
+            (&power_button, layout::POWER_BUTTON_LINE),
+        ] {
+            vm.register_irqfd(event, line).context("KVM refuses an irqfd")?;
+        }
 
         let vcpus = create_vcpus(&kvm, &vm, &ram, config.cpus)?;
         registers::enter_kernel(&vcpus[0], ram.memory(), loaded.entry)
             .context("KVM refuses the boot registers")?;
         let bus = Arc::new(Bus { console: Arc::clone(&console), virtio });
         let vcpus = Vcpus::spawn(vcpus, Arc::clone(&bus), Arc::clone(&ram))?;
-        Ok(Self { ram, balloon, console, bus, vcpus, _vm: vm })
+        Ok(Self {
+            ram,
+            balloon,
+            console,
+            bus,
+            vcpus,
+            power_button,
+            transition: Mutex::new(()),
+            _vm: vm,
+        })
     }
 
     pub fn resume(&self) {
+        let _transition = self.transition.lock();
         self.bus.virtio.iter().for_each(Mmio::resume);
         self.vcpus.resume();
     }
 
     /// Stops the vCPUs, and then the devices once they have served what was queued.
     pub fn pause(&self) {
+        let _transition = self.transition.lock();
         self.vcpus.pause();
         self.bus.virtio.iter().for_each(Mmio::pause);
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.vcpus.is_running()
+    }
+
+    /// A paused guest is resumed, since it could not shut down otherwise.
+    pub fn press_power_button(&self) {
+        self.resume();
+        // This fails only if a press is pending already.
+        let _ = self.power_button.write(1);
+    }
+
+    /// Makes [`Self::exited`] return.
+    pub fn end(&self, exit: Exit) {
+        self.vcpus.end(exit);
+    }
+
+    /// Finishes the requests in hand, and writes out the console.
+    pub fn shut_down(&self) {
+        self.pause();
+        self.console.flush();
     }
 
     pub async fn exited(&self) -> Exit {

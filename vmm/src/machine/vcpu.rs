@@ -81,6 +81,15 @@ impl Vcpus {
         }
     }
 
+    pub fn is_running(&self) -> bool {
+        self.shared.gate.lock().is_open
+    }
+
+    /// Says how the guest has ended, unless something else has said so first.
+    pub fn end(&self, exit: Exit) {
+        let _ = self.shared.exit.set(exit);
+    }
+
     pub async fn exited(&self) -> Exit {
         self.shared.exit.wait().await.clone()
     }

@@ -5,6 +5,7 @@ mod chart;
 mod device;
 mod driver;
 mod host;
+mod linux;
 mod probe;
 mod report;
 
@@ -54,6 +55,10 @@ enum Suite {
     Allocator,
     /// What shuffling does to a direct-mapped cache
     Cache,
+    /// What an idle monitor costs
+    Idle,
+    /// Booting Linux and using its disk, beside QEMU's microvm, in the lab host
+    Linux,
 }
 
 impl Suite {
@@ -66,6 +71,8 @@ impl Suite {
             Self::Pacing => vec![driver::pacing(args), driver::compaction(args)],
             Self::Churn => vec![driver::churn(args)],
             Self::Allocator => vec![allocator::speed(args), allocator::pass(args)],
+            Self::Idle => vec![linux::idle(args)],
+            Self::Linux => vec![linux::beside_qemu(args)],
             Self::Cache => vec![allocator::cache()],
         }
     }
@@ -73,6 +80,10 @@ impl Suite {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let args = Args::parse();
+    if ebb_integration_tests::lab::is_inside() {
+        println!("{}", serde_json::to_string(&linux::beside_qemu(&args))?);
+        return Ok(());
+    }
     if let Some(binary) = args.firecracker.as_ref().filter(|binary| !binary.is_file()) {
         return Err(
             format!("{} is not a file; give --firecracker its binary", binary.display()).into()

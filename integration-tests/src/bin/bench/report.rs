@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Figure {
     pub row: String,
     pub column: String,
@@ -13,14 +13,14 @@ pub struct Figure {
     pub samples: Vec<f64>,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Goal {
     AtLeast(f64),
     AtMost(f64),
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 struct Target {
     what: String,
     measured: f64,
@@ -28,21 +28,21 @@ struct Target {
     met: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Section {
-    pub title: &'static str,
+    pub title: String,
     figures: Vec<Figure>,
     targets: Vec<Target>,
 }
 
 impl Section {
-    pub fn new(title: &'static str) -> Self {
-        Self { title, figures: Vec::new(), targets: Vec::new() }
+    pub fn new(title: &str) -> Self {
+        Self { title: title.into(), figures: Vec::new(), targets: Vec::new() }
     }
 
     /// Counts the rounds off on standard error.
     pub fn rounds(&self, count: u32) -> impl Iterator<Item = u32> + use<> {
-        let title = self.title;
+        let title = self.title.clone();
         (0..count).inspect(move |round| eprintln!("{title}: round {} of {count}", round + 1))
     }
 

@@ -1,0 +1,147 @@
+//! Firecracker's JSON: the bodies of the routes that ebb shares with it, and its configuration file.
+//!
+//! The names are Firecracker's. A `Value` is a setting that ebb has no use for but must be able to
+//! name, and `null` means the same as leaving a field out.
+
+#![expect(missing_docs, reason = "Firecracker's API description documents each field")]
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// The release whose API these follow.
+pub const VERSION: &str = "1.17.0";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum State {
+    Running,
+    Paused,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Fault {
+    pub fault_message: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct VmUpdate {
+    pub state: StateChange,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StateChange {
+    Paused,
+    Resumed,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BalloonUpdate {
+    pub amount_mib: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StatisticsUpdate {
+    pub stats_polling_interval_s: u16,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case", expecting = "a JSON object")]
+pub struct VmConfig {
+    pub boot_source: Option<BootSource>,
+    pub machine_config: Option<MachineConfig>,
+    pub balloon: Option<Balloon>,
+    pub drives: Option<Vec<Drive>>,
+    pub network_interfaces: Option<Vec<NetworkInterface>>,
+    pub entropy: Option<Entropy>,
+    pub cpu_config: Option<Value>,
+    pub logger: Option<Value>,
+    pub metrics: Option<Value>,
+    pub memory_hotplug: Option<Value>,
+    pub mmds_config: Option<Value>,
+    pub pmem: Option<Value>,
+    pub vsock: Option<Value>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct BootSource {
+    pub kernel_image_path: Option<String>,
+    pub initrd_path: Option<String>,
+    pub boot_args: Option<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct MachineConfig {
+    pub vcpu_count: Option<u8>,
+    pub mem_size_mib: Option<u32>,
+    pub huge_pages: Option<HugePages>,
+    /// `ht_enabled` before Firecracker 1.0.
+    #[serde(alias = "ht_enabled")]
+    pub smt: Option<bool>,
+    pub track_dirty_pages: Option<bool>,
+    pub cpu_template: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum HugePages {
+    None,
+    Transparent,
+    #[serde(rename = "2M")]
+    Hugetlb,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct Balloon {
+    pub amount_mib: Option<u32>,
+    pub deflate_on_oom: Option<bool>,
+    pub stats_polling_interval_s: Option<u16>,
+    pub free_page_hinting: Option<bool>,
+    pub free_page_reporting: Option<bool>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct Drive {
+    pub drive_id: Option<String>,
+    pub path_on_host: Option<String>,
+    pub is_root_device: Option<bool>,
+    pub is_read_only: Option<bool>,
+    pub partuuid: Option<String>,
+    pub cache_type: Option<CacheType>,
+    pub io_engine: Option<IoEngine>,
+    pub rate_limiter: Option<Value>,
+    pub socket: Option<Value>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CacheType {
+    Unsafe,
+    Writeback,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum IoEngine {
+    Sync,
+    Async,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct NetworkInterface {
+    pub iface_id: Option<String>,
+    pub host_dev_name: Option<String>,
+    pub guest_mac: Option<String>,
+    pub mtu: Option<u16>,
+    pub rx_rate_limiter: Option<Value>,
+    pub tx_rate_limiter: Option<Value>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct Entropy {
+    pub rate_limiter: Option<Value>,
+}

@@ -1,0 +1,15 @@
+//! The control API's types, where its sockets are, and a client. `docs/openapi.json` describes the
+//! routes.
+
+#![forbid(unsafe_code)]
+
+mod client;
+pub mod firecracker;
+mod name;
+mod runtime;
+mod types;
+
+pub use client::{Client, ClientError};
+pub use name::Name;
+pub use runtime::RuntimeDir;
+pub use types::*;

@@ -1,0 +1,67 @@
+//! The folder in which each running guest has its socket.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use rustix::process::geteuid;
+
+use crate::Name;
+
+/// The folder in which each running guest has `NAME.sock`.
+pub struct RuntimeDir(PathBuf);
+
+impl RuntimeDir {
+    /// `$EBB_RUNTIME_DIR`, else `/run/ebb` for root, else `$XDG_RUNTIME_DIR/ebb`, else a private
+    /// folder under the temporary one. It is made if it is missing.
+    pub fn open() -> io::Result<Self> {
+        let variable =
+            |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let user = geteuid();
+        let chosen = variable("EBB_RUNTIME_DIR")
+            .or_else(|| user.is_root().then(|| "/run/ebb".into()))
+            .or_else(|| Some(variable("XDG_RUNTIME_DIR")?.join("ebb")));
+        let is_in_shared_place = chosen.is_none();
+        let path =
+            chosen.unwrap_or_else(|| std::env::temp_dir().join(format!("ebb-{}", user.as_raw())));
+
+        let prepare = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+            // Anybody could have made it first.
+            let found = fs::symlink_metadata(&path)?;
+            let is_private =
+                found.is_dir() && found.uid() == user.as_raw() && found.mode() & 0o077 == 0;
+            if is_in_shared_place && !is_private {
+                return Err(io::Error::other("it is not private to this user"));
+            }
+            std::path::absolute(&path).map(Self)
+        };
+        prepare().map_err(|error| {
+            let message = format!(
+                "cannot keep sockets in {path:?}: {error}; set EBB_RUNTIME_DIR to another folder"
+            );
+            io::Error::new(error.kind(), message)
+        })
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Where a guest's socket is, or a link to it.
+    pub fn socket(&self, name: &Name) -> PathBuf {
+        self.0.join(format!("{name}.sock"))
+    }
+
+    /// The names that have a socket, in order. A socket may have outlived its guest.
+    pub fn names(&self) -> io::Result<Vec<Name>> {
+        let files =
+            fs::read_dir(&self.0)?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        let mut names: Vec<_> =
+            files.filter_map(|file| file.strip_suffix(".sock")?.parse().ok()).collect();
+        names.sort();
+        Ok(names)
+    }
+}

@@ -1,0 +1,97 @@
+//! A request's buffers, checked against RAM.
+
+use std::collections::VecDeque;
+
+use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, VolatileSlice};
+
+use crate::Chain;
+
+/// The most buffers in one request, which is also the most entries in any queue.
+pub const MAX_BUFFERS: u16 = 256;
+
+/// Pieces of guest RAM that count as one run of bytes. How a driver cuts that run up means nothing.
+#[derive(Default)]
+pub struct Buffers<'m>(VecDeque<VolatileSlice<'m>>);
+
+/// A request whose every buffer lies in RAM.
+pub struct Request<'m> {
+    /// What the device may read.
+    pub readable: Buffers<'m>,
+    /// What the device may write.
+    pub writable: Buffers<'m>,
+}
+
+impl<'m> Request<'m> {
+    /// `None` if the chain does not end within [`MAX_BUFFERS`], or a buffer is not in RAM.
+    pub fn new(memory: &'m GuestMemoryMmap, chain: Chain<'m>) -> Option<Self> {
+        let mut request = Self { readable: Buffers::default(), writable: Buffers::default() };
+        for descriptor in chain.take(MAX_BUFFERS.into()) {
+            let side = if descriptor.is_write_only() {
+                &mut request.writable
+            } else {
+                &mut request.readable
+            };
+            if descriptor.len() > 0 {
+                side.0.push_back(
+                    memory.get_slice(descriptor.addr(), descriptor.len() as usize).ok()?,
+                );
+            }
+            if !descriptor.has_next() {
+                return Some(request);
+            }
+        }
+        None
+    }
+}
+
+impl<'m> Buffers<'m> {
+    /// Bytes in all.
+    pub fn len(&self) -> usize {
+        self.0.iter().map(VolatileSlice::len).sum()
+    }
+
+    /// Whether there is no byte.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The pieces, none of which is empty.
+    pub fn slices(&self) -> impl Iterator<Item = &VolatileSlice<'m>> {
+        self.0.iter()
+    }
+
+    /// Takes up to `count` bytes off the front.
+    pub fn split_off_front(&mut self, mut count: usize) -> Self {
+        let mut front = Self::default();
+        while count > 0
+            && let Some(mut piece) = self.0.pop_front()
+        {
+            if let Ok((head, tail)) = piece.split_at(count)
+                && !tail.is_empty()
+            {
+                self.0.push_front(tail);
+                piece = head;
+            }
+            count -= piece.len();
+            front.0.push_back(piece);
+        }
+        front
+    }
+
+    /// Takes `N` bytes off the front, if there are that many.
+    pub fn read<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let mut bytes = [0; N];
+        let front = self.split_off_front(N);
+        let copied =
+            front.slices().fold(0, |copied, piece| copied + piece.copy_to(&mut bytes[copied..]));
+        (copied == N).then_some(bytes)
+    }
+
+    /// Fills the front with as much of `bytes` as fits, takes that off, and returns how much it was.
+    pub fn write(&mut self, bytes: &[u8]) -> usize {
+        self.split_off_front(bytes.len()).slices().fold(0, |copied, piece| {
+            piece.copy_from(&bytes[copied..]);
+            copied + piece.len()
+        })
+    }
+}

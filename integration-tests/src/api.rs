@@ -1,0 +1,51 @@
+//! A guest's control socket, through curl.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::process::output_of;
+use crate::product::runtime_dir;
+
+/// The path of a control socket.
+pub struct Api(pub PathBuf);
+
+impl Api {
+    /// That of a guest which this thread started.
+    pub fn of(name: &str) -> Self {
+        Self(runtime_dir().join(format!("{name}.sock")))
+    }
+
+    /// The status and the body of the reply. A body that is not JSON comes back as a string.
+    #[track_caller]
+    pub fn request(&self, method: &str, path: &str, body: &str) -> (u16, Value) {
+        let mut curl = Command::new("curl");
+        curl.args(["-sS", "-m", "60", "-w", "%{http_code}", "-X", method, "--unix-socket"])
+            .arg(&self.0);
+        if !body.is_empty() {
+            curl.args(["--data-raw", body]);
+        }
+        let output = output_of(curl.arg(format!("http://localhost{path}")));
+        let (body, status) = output.split_at(output.len() - 3);
+        (status.parse().unwrap(), serde_json::from_str(body).unwrap_or_else(|_| body.into()))
+    }
+
+    /// The body of a `GET` that must succeed.
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Value {
+        let (status, body) = self.request("GET", path, "");
+        assert_eq!(status, 200, "{path}: {body}");
+        body
+    }
+
+    /// Makes a change that must succeed.
+    #[track_caller]
+    pub fn change(&self, method: &str, path: &str, body: Value) {
+        assert_eq!(
+            self.request(method, path, &body.to_string()),
+            (204, "".into()),
+            "{method} {path}"
+        );
+    }
+}

@@ -1,0 +1,122 @@
+//! What the monitor itself costs: idle, and under a stock Linux guest.
+
+use std::fs;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use ebb_integration_tests::api::Api;
+use ebb_integration_tests::lab::{self, Lab, Shell};
+use ebb_integration_tests::process::{Running, shell};
+use ebb_integration_tests::product::run;
+use ebb_integration_tests::{MIB, linux, number_after};
+
+use crate::Args;
+use crate::report::Goal::AtMost;
+use crate::report::Section;
+
+pub fn idle(args: &Args) -> Section {
+    const PRIVATE: &str = "private memory beside guest RAM, MiB";
+    const CPU: &str = "% of a core";
+    let mut section = Section::new("An idle monitor, after serving some requests");
+    for _ in section.rounds(args.rounds.div_ceil(2)) {
+        let mut guest = run("--name idle --memory 2G --workload burst,size=1G,hold=0,idle=1h");
+        guest.expect("freed");
+        for path in ["/metrics", "/vm/config", "/ebb/v1/guest"].repeat(10) {
+            Api::of("idle").get(path);
+        }
+        std::thread::sleep(Duration::from_secs(2));
+
+        // Pages of the binary count, although a second monitor would share them.
+        let own =
+            guest.mappings().into_iter().filter(|map| map.address.1 - map.address.0 != 2048 * MIB);
+        let private = own
+            .flat_map(|map| ["Private_Clean", "Private_Dirty"].map(|name| map.extension.map[name]));
+        section.add(PRIVATE, "ebb", private.sum::<u64>() as f64 / MIB as f64);
+
+        let nanos = || {
+            let tasks = procfs::process::Process::new(guest.pid()).unwrap().tasks().unwrap();
+            tasks
+                .filter_map(|task| {
+                    Some((task.as_ref().ok()?.tid, task.ok()?.schedstat().ok()?.sum_exec_runtime))
+                })
+                .collect::<Vec<_>>()
+        };
+        let (before, started) = (nanos(), Instant::now());
+        std::thread::sleep(Duration::from_secs(10));
+        let earlier = |tid| before.iter().find(|task| task.0 == tid).map_or(0, |task| task.1);
+        let used: u64 = nanos().into_iter().map(|(tid, total)| total - earlier(tid)).sum();
+        section.add(CPU, "ebb", used as f64 / started.elapsed().as_nanos() as f64 * 100.0);
+    }
+    section.target(PRIVATE, section.median(PRIVATE, "ebb"), AtMost(5.0));
+    section.target(CPU, section.median(CPU, "ebb"), AtMost(0.1));
+    section
+}
+
+const DISK: &str = "/tmp/disk";
+const QEMU_FIRMWARE: [&str; 3] = ["bios-microvm.bin", "linuxboot_dma.bin", "kvmvapic.bin"];
+
+fn boot_under_qemu() -> Shell {
+    let mut qemu = Command::new("qemu-system-x86_64");
+    qemu.args(["-L", "/firmware", "-enable-kvm", "-cpu", "host", "-M", "microvm", "-m", "512"])
+        .args(["-global", "virtio-mmio.force-legacy=false", "-nodefaults", "-no-reboot"])
+        .args(["-display", "none", "-serial", "stdio", "-device", "virtio-rng-device"])
+        .args(["-device", "virtio-balloon-device,free-page-reporting=on"])
+        .args(["-drive", &format!("id=disk,file={DISK},format=raw,if=none")])
+        .args(["-device", "virtio-blk-device,drive=disk"])
+        .args(["-append", linux::COMMAND_LINE, "-initrd", linux::INITRAMFS, "-kernel"])
+        .arg(lab::kernel());
+    Shell::attach(Running::start(&mut qemu))
+}
+
+pub fn beside_qemu(args: &Args) -> Section {
+    if !lab::is_inside() {
+        eprintln!("Booting Linux under each monitor in the lab host; this takes some minutes");
+        let mut lab = Lab::default();
+        linux::provide(&mut lab);
+        lab.root.add_programs(&["qemu-system-x86_64"]);
+        for name in QEMU_FIRMWARE {
+            let path = shell(&format!(
+                "find -L $(qemu-system-x86_64 -L help) -name {name} 2>/dev/null | head -n 1"
+            ));
+            lab.root.add(format!("/firmware/{name}"), fs::read(path.trim()).unwrap());
+        }
+        return serde_json::from_str(&lab.run_self(&format!("--rounds {}", args.rounds))).unwrap();
+    }
+
+    let mut section =
+        Section::new("Debian's kernel in the lab host, with its disk in the host's memory");
+    shell(&format!("dd if=/dev/zero of={DISK} bs=1M count=256"));
+    for _ in section.rounds(args.rounds) {
+        for monitor in ["ebb", "QEMU microvm"] {
+            let started = Instant::now();
+            let mut guest = if monitor == "ebb" {
+                linux::boot(&format!("--disk {DISK}"), "")
+            } else {
+                boot_under_qemu()
+            };
+            section.add("exec until a shell, s", monitor, started.elapsed().as_secs_f64());
+            for (row, units, arguments) in [
+                (
+                    "read in 1 MiB, MiB/s",
+                    256.0,
+                    "if=/dev/vda of=/dev/null iflag=direct bs=1M count=256",
+                ),
+                (
+                    "write in 1 MiB, MiB/s",
+                    256.0,
+                    "if=/dev/zero of=/dev/vda oflag=direct bs=1M count=256 conv=fsync",
+                ),
+                (
+                    "read in 4 KiB, requests/s",
+                    2000.0,
+                    "if=/dev/vda of=/dev/null iflag=direct bs=4k count=2000",
+                ),
+            ] {
+                let seconds: f64 =
+                    number_after(&guest.run(&format!("dd {arguments} 2>&1")), "copied,");
+                section.add(row, monitor, units / seconds);
+            }
+        }
+    }
+    section
+}

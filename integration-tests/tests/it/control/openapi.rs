@@ -1,0 +1,116 @@
+//! Holds `docs/openapi.json` to the server.
+
+use std::collections::BTreeSet;
+
+use ebb_integration_tests::api::Api;
+use ebb_integration_tests::lab::with_kvm_and;
+use serde_json::Value;
+
+fn description() -> Value {
+    serde_json::from_str(include_str!("../../../../docs/openapi.json")).unwrap()
+}
+
+/// Checks the part of JSON Schema that the file uses. A field that it does not list is an error.
+fn check(description: &Value, schema: &Value, value: &Value, place: &str) {
+    if let Some(reference) = schema["$ref"].as_str() {
+        return check(
+            description,
+            description.pointer(&reference[1..]).expect(reference),
+            value,
+            place,
+        );
+    }
+    assert!(
+        schema["enum"].as_array().is_none_or(|choices| choices.contains(value)),
+        "{place} is {value}"
+    );
+    match (schema["type"].as_str(), value) {
+        (Some("object"), Value::Object(fields)) => {
+            for name in schema["required"].as_array().into_iter().flatten() {
+                assert!(fields.contains_key(name.as_str().unwrap()), "{place} lacks {name}");
+            }
+            for (name, field) in fields {
+                check(description, &schema["properties"][name], field, &format!("{place}.{name}"));
+            }
+        }
+        (Some("array"), Value::Array(items)) => {
+            items.iter().for_each(|item| check(description, &schema["items"], item, place))
+        }
+        (Some("integer"), Value::Number(number)) if number.is_u64() => {}
+        (Some("string"), Value::String(_)) | (Some("boolean"), Value::Bool(_)) => {}
+        _ => panic!("{place} is {value}, but is described as {schema}"),
+    }
+}
+
+fn check_reply(description: &Value, operation: &Value, (status, body): (u16, Value), place: &str) {
+    let response = &operation["responses"][status.to_string()];
+    let response = response["$ref"]
+        .as_str()
+        .map_or(response, |reference| description.pointer(&reference[1..]).unwrap());
+    assert!(response.is_object(), "{place} gave {status}: {body}");
+    match response["content"].as_object().and_then(|content| content.values().next()) {
+        Some(media) => check(description, &media["schema"], &body, place),
+        None => assert_eq!(body, "", "{place}"),
+    }
+}
+
+/// Checks the reply to every `GET`, for a guest that has more to say than the built-in one.
+pub fn check_every_get(api: &Api) {
+    let description = description();
+    for (path, operations) in description["paths"].as_object().unwrap() {
+        if let Some(operation) = operations.get("get") {
+            check_reply(&description, operation, (200, api.get(path)), path);
+        }
+    }
+}
+
+#[test]
+fn the_file_and_the_server_have_the_same_routes_and_bodies() {
+    with_kvm_and(&["curl"], || {
+        let (guest, api) = super::start("described", "");
+        let description = description();
+        let refusal = api.request("GET", "/nothing", "").1;
+        let listing =
+            refusal["fault_message"].as_str().unwrap().split_once("ebb serves: ").unwrap().1;
+        let served = listing.split(", ").flat_map(|route| {
+            let (methods, path) = route.split_once(' ').unwrap();
+            methods.split('|').map(move |method| (method.to_owned(), path.to_owned()))
+        });
+
+        let mut operations = Vec::new();
+        for (path, item) in description["paths"].as_object().unwrap() {
+            for method in ["GET", "PUT", "POST", "PATCH", "DELETE"] {
+                let concrete = path.replace("{holder}", "trim");
+                match item.get(method.to_lowercase()) {
+                    Some(operation) => operations.push((method, path, concrete, operation)),
+                    None => assert!(
+                        api.request(method, &concrete, "{}")
+                            .1
+                            .to_string()
+                            .contains("Invalid request method")
+                    ),
+                }
+            }
+        }
+        let described =
+            operations.iter().map(|(method, path, ..)| ((*method).to_owned(), (*path).clone()));
+        assert_eq!(served.collect::<BTreeSet<_>>(), described.collect());
+
+        operations.sort_by_key(|(_, path, ..)| path.ends_with("/stop"));
+        for (method, _, path, operation) in operations {
+            let (media, mut body) =
+                (&operation["requestBody"]["content"]["application/json"], String::new());
+            if media.is_object() {
+                check(&description, &media["schema"], &media["example"], &path);
+                let refused = api.request(method, &path, r#"{"unknown": 1}"#);
+                assert_eq!(refused.0, 400);
+                check_reply(&description, operation, refused, &path);
+                body = media["example"].to_string();
+            }
+            let reply = api.request(method, &path, &body);
+            assert!(reply.0 < 300, "{method} {path}: {reply:?}");
+            check_reply(&description, operation, reply, &path);
+        }
+        guest.succeed();
+    });
+}

@@ -1,0 +1,115 @@
+//! Disks.
+
+use std::fs;
+use std::process::Command;
+
+use ebb_integration_tests::lab::{self, host, with_kvm};
+use ebb_integration_tests::process::{Running, output_of, shell};
+use ebb_integration_tests::product::ebb;
+use ebb_integration_tests::{PATIENCE, linux};
+
+use crate::bad_input::refuses;
+
+#[test]
+fn a_disk_has_one_writer_or_many_readers() {
+    with_kvm(|| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let disk = file.path().display();
+        let is_refused = |option| {
+            refuses(&mut ebb(&format!("run --disk {disk}{option}")), 1, &["in use by a guest"])
+        };
+        let writer = crate::control::start("writer", &format!("--disk {disk}"));
+        is_refused("");
+        is_refused(",ro");
+        drop(writer);
+        let _readers =
+            ["a", "b"].map(|name| crate::control::start(name, &format!("--disk {disk},ro")));
+        is_refused("");
+    });
+}
+
+#[test]
+fn a_missing_disk_or_tap_is_explained() {
+    refuses(&mut ebb("run --disk /no/such/image"), 1, &["cannot open the disk", "No such file"]);
+    refuses(&mut ebb("run --disk /,ro"), 1, &["not a file or a block device"]);
+    refuses(
+        &mut ebb("run --net ebb-no-such-tap"),
+        1,
+        &["no tap device", "ip tuntap add ebb-no-such-tap"],
+    );
+    refuses(&mut ebb("run --net tap0,mac=01:00:00:00:00:01"), 2, &["multicast"]);
+    refuses(&mut ebb(&format!("run {}", "--disk a ".repeat(17))), 2, &["at most 16"]);
+}
+
+#[test]
+fn a_flush_is_answered_after_the_sync_and_a_full_or_failing_disk_is_an_io_error() {
+    let prepare = |lab: &mut lab::Lab| {
+        linux::provide(lab);
+        lab.root.add_programs(&["strace"]);
+    };
+    lab::inside_with(prepare, || {
+        host::change(
+            "mkdir /small; mount -t tmpfs -o size=1M tmpfs /small; cd /tmp; truncate -s 8M a b /small/c; yes | head -c 4096 >ro",
+        );
+        let mut guest =
+            linux::boot("--disk /tmp/a --disk /tmp/ro,ro --disk /small/c --disk /tmp/b", "");
+        let fails = |guest: &mut lab::Shell, script: &str| guest.try_run(script, PATIENCE).stderr;
+        assert_eq!(
+            guest.run("cd /sys/block; cat vda/queue/write_cache vda/size vdb/ro vdd/serial"),
+            "write back\n16384\n1\ndisk3"
+        );
+        assert_eq!(guest.run("head -c 4 /dev/vdb"), "y\ny\n");
+        assert!(fails(&mut guest, "dd if=/dev/zero of=/dev/vdb count=1").contains("not permitted"));
+        assert!(
+            fails(&mut guest, "dd if=/dev/zero of=/dev/vdc bs=1M count=4 oflag=direct")
+                .contains("Input/output error")
+        );
+        assert_eq!(guest.monitor.log().matches("No space left").count(), 1);
+
+        let thread_of = |guest: &lab::Shell, name: &str| {
+            let tasks =
+                procfs::process::Process::new(guest.monitor.pid()).unwrap().tasks().unwrap();
+            tasks.map(Result::unwrap).find(|task| task.stat().unwrap().comm == name).unwrap().tid
+        };
+        let trace = |thread: i32, injection: &str| {
+            let arguments = format!(
+                "-y -o /tmp/trace -e trace=pwritev2,fdatasync,write -e inject=fdatasync:{injection} -p {thread}"
+            );
+            let strace = Running::start(Command::new("strace").args(arguments.split(' ')));
+            strace.expect_log("attached");
+            strace
+        };
+        let detach = |strace: Running| {
+            strace.signal(rustix::process::Signal::INT);
+            strace.wait();
+        };
+
+        // A sync that fails once has lost data, so no later flush may succeed.
+        let strace = trace(thread_of(&guest, "disk disk3"), "error=EIO:when=1");
+        for _ in 0..2 {
+            assert!(
+                fails(&mut guest, "dd if=/dev/zero of=/dev/vdd bs=4k count=1 conv=fsync")
+                    .contains("Input/output error")
+            );
+        }
+        detach(strace);
+
+        // The sync is held up, and the guest's flush must wait for it.
+        let written = guest.run("head -c 65536 /dev/urandom >/tmp/data; md5sum </tmp/data");
+        let strace = trace(thread_of(&guest, "disk disk0"), "delay_exit=3s");
+        let started = std::time::Instant::now();
+        guest.run("dd if=/tmp/data of=/dev/vda bs=64k oflag=direct conv=fsync");
+        assert!(started.elapsed().as_secs() >= 3);
+        detach(strace);
+        let calls = fs::read_to_string("/tmp/trace").unwrap();
+        let names: Vec<_> =
+            calls.lines().filter_map(|call| Some(call.split_once('(')?.0)).collect();
+        // Each `write` is the interrupt that announces an answer.
+        assert_eq!(names, ["pwritev2", "write", "fdatasync", "write"], "{calls}");
+        assert!(calls.contains("</tmp/a>)") && calls.contains("eventfd"), "{calls}");
+
+        drop(guest);
+        assert_eq!(shell("head -c 65536 /tmp/a | md5sum"), written);
+        output_of(&mut ebb("run --disk /tmp/a --workload burst,size=2M,hold=0,idle=0,rounds=1"));
+    });
+}

@@ -1,0 +1,124 @@
+//! Stock Linux doing real work, from a root disk and over a network.
+
+use ebb_integration_tests::api::Api;
+use ebb_integration_tests::lab::{self, Lab, Root, host};
+use ebb_integration_tests::process::{output_of, shell};
+use ebb_integration_tests::product::ebb;
+use ebb_integration_tests::{MIB, eventually, linux, number_after};
+
+fn with_redis_disk(lab: &mut Lab) {
+    linux::provide(lab);
+    lab.root.add_programs(&["redis-cli"]);
+    let mut initramfs = linux::root();
+    initramfs.add("/switch-to-root-disk", "");
+    lab.root.add(linux::INITRAMFS, initramfs.archive());
+
+    let mut disk = Root::new(&[], &["button", "evdev"]);
+    // Debian's server is this program under another name.
+    disk.add_program("/bin/redis-server", &lab::program("redis-check-rdb"));
+    lab.root.add("/root.ext4", disk.ext4(64));
+}
+
+#[test]
+fn redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
+    lab::inside_with(with_redis_disk, || {
+        host::change(
+            "insmod /modules/tun.ko; tunctl -t tap0; ip addr add 192.0.2.1/24 dev tap0; ip link set tap0 up",
+        );
+        let mut guest = linux::boot(
+            "--name db --memory 1G --cpus 2 --disk /root.ext4 --net tap0,mac=02:00:00:00:00:07",
+            "",
+        );
+        crate::bad_input::refuses(&mut ebb("run --net tap0"), 1, &["another guest has it"]);
+        assert!(guest.run("grep ' / ' /proc/mounts").starts_with("/dev/vda / ext4 rw"));
+        let topology = "cd /sys/devices/system/cpu; cat online; cd cpu1/topology; cat core_id package_cpus_list thread_siblings_list";
+        assert_eq!(guest.run(topology), "0-1\n1\n0-1\n1\n");
+        assert_eq!(
+            guest.run("cat /sys/class/net/eth0/address; head -c 600 /dev/hwrng | wc -c"),
+            "02:00:00:00:00:07\n600\n"
+        );
+        guest.run("ip addr add 192.0.2.2/24 dev eth0; ip link set eth0 up
+                   redis-server --protected-mode no --save '' --enable-debug-command yes --daemonize yes");
+        let redis = |command: &str| shell(&format!("redis-cli -h 192.0.2.2 {command}"));
+        eventually(
+            "Redis",
+            || shell("redis-cli -h 192.0.2.2 ping || true"),
+            |reply| reply == "PONG\n",
+        );
+
+        // Each half is 100 values of 1 MiB. Every value is the same random data, stamped with its key.
+        shell("head -c 1048576 /dev/urandom >/tmp/value");
+        redis("-x set seed </tmp/value");
+        for half in ["kept", "dropped"] {
+            redis(&format!(
+                "eval \"for n = 1, 100 do redis.call('copy', 'seed', '{half}' .. n); redis.call('setrange', '{half}' .. n, 0, 1000 + n) end\" 0"
+            ));
+        }
+        let full = guest.monitor.resident();
+        redis("eval \"for n = 1, 100 do redis.call('del', 'dropped' .. n) end\" 0");
+        redis("memory purge");
+        eventually(
+            "the dropped half to return",
+            || guest.monitor.resident(),
+            |&now| now < full - 80 * MIB,
+        );
+        let expected = shell(
+            "for n in $(seq 1001 1100); do printf $n; tail -c +5 /tmp/value; echo; done | md5sum",
+        );
+        assert_eq!(redis("mget $(seq 1 100 | sed s/^/kept/) | md5sum"), expected);
+
+        // Packets larger than the link's 1,500 bytes show that segmentation was offloaded, both ways.
+        redis("-x set probe </tmp/value");
+        let counter = |name: &str| {
+            shell(&format!("cat /sys/class/net/tap0/statistics/{name}"))
+                .trim()
+                .parse::<u64>()
+                .unwrap()
+        };
+        assert!(counter("rx_bytes") / counter("rx_packets") > 1514);
+        let before = counter("tx_packets");
+        redis("-x set probe </tmp/value");
+        assert!(counter("tx_packets") - before < MIB / 1500 / 2);
+
+        crate::control::openapi::check_every_get(&Api::of("db"));
+        guest.run("insmod /modules/evdev.ko; insmod /modules/button.ko; exec 3</dev/input/event0
+                   (dd bs=24 count=1 <&3; echo pressed-and-saved >/note; poweroff -f) >/dev/null 2>&1 &");
+        assert_eq!(output_of(&mut ebb("stop db --timeout 2m")), "db has shut down\n");
+        guest.monitor.succeed();
+        shell("grep -q pressed-and-saved /root.ext4");
+    });
+}
+
+#[test]
+fn trim_returns_the_page_cache_and_leaves_the_guest_as_it_was() {
+    let prepare = |lab: &mut Lab| {
+        linux::provide(lab);
+        lab.root.add("/data.ext4", Root::new(&[], &[]).ext4(512));
+    };
+    lab::inside_with(prepare, || {
+        let mut guest = linux::boot("--name ci --memory 1G --disk /data.ext4", "");
+        guest.run("mkdir /data; mount /dev/vda /data; dd if=/dev/zero of=/data/file bs=1M count=400 oflag=direct
+                   sleep 9999 >/dev/null 2>&1 &");
+        let state = "grep MemTotal /proc/meminfo; grep oom_kill /proc/vmstat; pidof sleep";
+        let before = guest.run(state);
+        guest.run("cat /data/file >/dev/null");
+        assert!(number_after::<u64>(&guest.run("cat /proc/meminfo"), "\nCached:") > 400 << 10);
+
+        let full = guest.monitor.resident();
+        println!("{}", output_of(&mut ebb("trim ci")));
+        assert_eq!(Api::of("ci").get("/ebb/v1/guest")["balloon"]["actual_bytes"], 0);
+        // Blocks that left the balloon in pieces are made whole first, and must not undo the gain.
+        std::thread::sleep(std::time::Duration::from_secs(5));
+        let now = eventually(
+            "80% of the cache to return",
+            || guest.monitor.resident(),
+            |&now| now <= full - 320 * MIB,
+        );
+        println!("{} MiB returned", (full - now) / MIB);
+        assert_eq!(guest.run(state), before);
+
+        // Nothing in this guest listens to the button.
+        assert_eq!(output_of(&mut ebb("stop ci --timeout 1s")), "ci was stopped by force\n");
+        assert_eq!(guest.monitor.wait().status, Some(1));
+    });
+}

@@ -1,0 +1,31 @@
+//! `ebb balloon`.
+
+use std::io::Write;
+
+use ebb_api::Client;
+use ebb_units::Size;
+
+use super::progress::follow;
+
+pub async fn run(client: &Client, size: Size) -> anyhow::Result<()> {
+    client.set_balloon(size.0.div_ceil(Size::mib(1).0).try_into().unwrap_or(u32::MAX)).await?;
+    let status = follow(client, "resizing").await?;
+    let (name, balloon) = (client.name(), status.balloon);
+    let (holds, target, whole) =
+        (Size(balloon.actual_bytes), Size(balloon.target_bytes), Size(status.memory_bytes));
+    let left = Size(whole.0.saturating_sub(holds.0));
+
+    let mut output = std::io::stdout();
+    writeln!(
+        output,
+        "{name}: the balloon holds {holds}, which leaves the guest {left} of {whole}"
+    )?;
+    if balloon.target_bytes > balloon.operator_bytes {
+        writeln!(output, "A lease keeps the target at {target} for now.")?;
+    }
+    if holds != target {
+        let reason = super::cannot_move(&status).unwrap_or("the guest has stopped short of it");
+        writeln!(output, "The target of {target} stands, but {reason}.")?;
+    }
+    Ok(())
+}

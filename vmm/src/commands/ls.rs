@@ -1,0 +1,79 @@
+//! `ebb ls`.
+
+use std::io::Write;
+
+use ebb_api::firecracker::State;
+use ebb_api::{Client, ClientError, Name, RuntimeDir, Status};
+use ebb_units::Size;
+use serde_json::json;
+
+const HEADINGS: [&str; 10] =
+    ["NAME", "STATE", "PID", "CPUS", "MEMORY", "RESIDENT", "LAZY", "BALLOON", "AVAILABLE", "UP"];
+
+pub async fn run(as_json: bool) -> anyhow::Result<()> {
+    let runtime = RuntimeDir::open()?;
+    crate::control::socket::sweep(&runtime)?;
+    // All are asked at once, so that one that does not answer delays the rest only once.
+    let ask = |name: Name| {
+        let client = Client::new(&runtime, name.clone());
+        (name, tokio::spawn(async move { client.status().await }))
+    };
+    let mut guests = Vec::new();
+    for (name, request) in runtime.names()?.into_iter().map(ask).collect::<Vec<_>>() {
+        match request.await? {
+            Err(ClientError::NotRunning(_)) => {}
+            outcome => {
+                guests.push((name, outcome.inspect_err(|error| tracing::warn!("{error}")).ok()))
+            }
+        }
+    }
+
+    let mut output = std::io::stdout().lock();
+    if as_json {
+        let list = guests.iter().map(|(name, status)| match status {
+            Some(status) => crate::json::without_nulls(status),
+            None => json!({ "name": name.to_string(), "state": "Unreachable" }),
+        });
+        return Ok(writeln!(output, "{:#}", json!(list.collect::<Vec<_>>()))?);
+    }
+    let rows = guests.iter().map(|(name, status)| row(name, status.as_ref()));
+    let rows: Vec<_> = [HEADINGS.map(String::from).to_vec()].into_iter().chain(rows).collect();
+    let width = |column| {
+        rows.iter()
+            .filter_map(|row: &Vec<String>| row.get(column))
+            .map(|cell: &String| cell.chars().count())
+            .max()
+    };
+    let widths: Vec<_> = (0..HEADINGS.len()).map(|column| width(column).unwrap_or(0)).collect();
+    for row in &rows {
+        let cells =
+            row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| match column {
+                0 | 1 => format!("{cell:<width$}"),
+                _ => format!("{cell:>width$}"),
+            });
+        writeln!(output, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
+    }
+    Ok(())
+}
+
+fn row(name: &Name, status: Option<&Status>) -> Vec<String> {
+    let Some(status) = status else { return vec![name.to_string(), "unreachable".into()] };
+    let size = |bytes: Option<u64>| bytes.map_or("-".into(), |bytes| Size(bytes).to_string());
+    vec![
+        name.to_string(),
+        if status.state == State::Paused { "paused" } else { "running" }.into(),
+        status.pid.to_string(),
+        status.cpus.to_string(),
+        size(Some(status.memory_bytes)),
+        size(status.resident_bytes),
+        size(status.lazy_free_bytes),
+        size(Some(status.balloon.actual_bytes)),
+        size(status.statistics.and_then(|statistics| statistics.available_bytes)),
+        match status.uptime_seconds {
+            seconds @ ..120 => format!("{seconds}s"),
+            seconds @ ..7200 => format!("{}m", seconds / 60),
+            seconds @ ..172_800 => format!("{}h", seconds / 3600),
+            seconds => format!("{}d", seconds / 86_400),
+        },
+    ]
+}

@@ -1,0 +1,68 @@
+//! `ebb stop`.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use ebb_api::{Client, ClientError};
+use indicatif::{ProgressBar, ProgressFinish};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use super::progress::POLL_PERIOD;
+
+/// How long the monitor gets to end once it has been told to.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+
+pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
+    let name = client.name();
+    // From another PID namespace there is no process to watch, and the socket has to do.
+    let process = client
+        .pid()
+        .await?
+        .and_then(Pid::from_raw)
+        .and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    let has_ended = async || match &process {
+        Some(process) => {
+            poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+        }
+        None => matches!(client.pid().await, Err(ClientError::NotRunning(_))),
+    };
+    let ends_within = async |limit: Duration, message: &str| {
+        let (started, spinner) =
+            (Instant::now(), ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear));
+        while !has_ended().await && started.elapsed() < limit {
+            spinner.set_message(format!(
+                "{message}, {} s left",
+                limit.saturating_sub(started.elapsed()).as_secs()
+            ));
+            spinner.tick();
+            tokio::time::sleep(POLL_PERIOD).await;
+        }
+        has_ended().await
+    };
+    // The monitor may be gone before its reply is out, so only the process says how a request went.
+    let ask = async |force, limit, message| {
+        let was_heard = client.stop(force).await.is_ok();
+        ends_within(if was_heard { limit } else { POLL_PERIOD * 5 }, message).await
+    };
+
+    let outcome =
+        if !timeout.is_zero() && ask(false, timeout, "waiting for the guest to shut down").await {
+            "has shut down"
+        } else if ask(true, EXIT_PATIENCE, "forcing it").await {
+            "was stopped by force"
+        } else {
+            let process = process
+                .as_ref()
+                .with_context(|| format!("{name} does not answer; kill its process"))?;
+            pidfd_send_signal(process, Signal::KILL)
+                .with_context(|| format!("{name} does not answer, and cannot be killed"))?;
+            ensure!(
+                ends_within(EXIT_PATIENCE, "killing it").await,
+                "{name} was killed, but is stuck in the kernel; check its disks"
+            );
+            "did not answer, and was killed"
+        };
+    Ok(writeln!(std::io::stdout(), "{name} {outcome}")?)
+}

@@ -1,0 +1,128 @@
+//! A raw disk image on the host.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+
+use anyhow::{anyhow, bail, ensure};
+use ebb_virtio::Buffers;
+
+use crate::config::Disk;
+use crate::devices::vectored::{Direction, transfer};
+
+pub const SECTOR_SIZE: u64 = 512;
+
+pub struct Image {
+    file: File,
+    pub sectors: u64,
+    /// After a failed sync the kernel forgets the pages that it could not write, and the next sync
+    /// succeeds without them. So none is believed again.
+    has_lost_writes: bool,
+}
+
+impl Image {
+    pub fn open(disk: &Disk) -> anyhow::Result<Self> {
+        let path = &disk.path;
+        // Without the flag, opening a named pipe would wait for a writer.
+        let file = File::options()
+            .read(true)
+            .write(!disk.is_read_only)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(path);
+        let mut file = file.map_err(|error| {
+            let is_denied = matches!(
+                error.kind(),
+                io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem
+            );
+            let remedy = if is_denied && !disk.is_read_only {
+                "allow writing to it, or add ,ro"
+            } else {
+                "check the path"
+            };
+            anyhow!("cannot open the disk {path:?}: {error}; {remedy}")
+        })?;
+        let kind = file.metadata()?.file_type();
+        ensure!(
+            kind.is_file() || kind.is_block_device(),
+            "the disk {path:?} is not a file or a block device; give a raw image"
+        );
+        match lock(&file, disk.is_read_only) {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                bail!(
+                    "the disk {path:?} is in use by a guest; stop that one, or give it to both with ,ro"
+                )
+            }
+            Err(error) => bail!(
+                "cannot lock the disk {path:?}: {error}; keep it on a file system that has locks"
+            ),
+        }
+
+        let bytes = file.seek(SeekFrom::End(0))?;
+        if !bytes.is_multiple_of(SECTOR_SIZE) {
+            tracing::warn!(
+                "the guest will not see the last {} bytes of {path:?}, which are not a whole sector",
+                bytes % SECTOR_SIZE
+            );
+        }
+        // This is no reason to refuse it, since a guest may have written those bytes itself.
+        let mut magic = [0; 4];
+        if file.read_exact_at(&mut magic, 0).is_ok() && magic == *b"QFI\xfb" {
+            tracing::warn!(
+                "{path:?} looks like qcow2, but is given to the guest as raw; `qemu-img convert -O raw` converts it"
+            );
+        }
+        Ok(Self { file, sectors: bytes / SECTOR_SIZE, has_lost_writes: false })
+    }
+
+    /// Where `bytes` at `sector` are in the image, if they are whole sectors inside it.
+    pub fn locate(&self, sector: u64, bytes: usize) -> Option<u64> {
+        let bytes = bytes as u64;
+        let is_inside =
+            sector.checked_add(bytes / SECTOR_SIZE).is_some_and(|end| end <= self.sectors);
+        (is_inside && bytes.is_multiple_of(SECTOR_SIZE)).then(|| sector * SECTOR_SIZE)
+    }
+
+    pub fn transfer(
+        &self,
+        direction: Direction,
+        mut buffers: Buffers<'_>,
+        mut offset: u64,
+    ) -> io::Result<()> {
+        while !buffers.is_empty() {
+            match transfer(&self.file, direction, &buffers, Some(offset)) {
+                Ok(0) => return Err(io::Error::other("the image has been cut short")),
+                Ok(moved) => {
+                    buffers.split_off_front(moved);
+                    offset += moved as u64;
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn sync(&mut self) -> io::Result<()> {
+        self.file.sync_data().inspect_err(|_| self.has_lost_writes = true)?;
+        if self.has_lost_writes { Err(io::Error::other("an earlier sync failed")) } else { Ok(()) }
+    }
+}
+
+/// An open file description lock, which is the kind that QEMU takes and so respects too.
+fn lock(file: &File, is_shared: bool) -> io::Result<()> {
+    let kind = if is_shared { libc::F_RDLCK } else { libc::F_WRLCK };
+    let whole_file = libc::flock {
+        l_type: kind.try_into().map_err(io::Error::other)?,
+        l_whence: 0,
+        l_start: 0,
+        l_len: 0,
+        l_pid: 0,
+    };
+    // SAFETY: the command takes a pointer to this type.
+    match unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const whole_file) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

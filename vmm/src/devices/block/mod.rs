@@ -1,0 +1,162 @@
+//! virtio-blk. Requests are carried out one at a time and in order, so a flush covers every write
+//! that was answered before it.
+
+mod image;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ebb_memory::GuestRam;
+use ebb_virtio::{Buffers, Description, Device, Fault, MAX_BUFFERS, Request, Ring};
+use virtio_bindings::virtio_blk::*;
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+use vm_memory::GuestMemoryMmap;
+
+use self::image::Image;
+use super::vectored::Direction;
+use crate::config::Disk;
+
+/// The driver is told these two limits.
+const MAX_SEGMENT_BYTES: u32 = 1 << 20;
+const MAX_SEGMENTS: u32 = MAX_BUFFERS as u32 - 2;
+const REQUESTS_PER_TURN: usize = 8;
+const FLUSH: u64 = 1 << VIRTIO_BLK_F_FLUSH;
+
+pub struct Block {
+    ram: Arc<GuestRam>,
+    disk: Disk,
+    image: Image,
+    /// A driver that declines flushes is promised that each write is safe once it is answered.
+    syncs_every_write: bool,
+    has_warned: bool,
+}
+
+enum Failure {
+    BadRequest,
+    Unsupported,
+    Host(io::Error),
+}
+
+impl Block {
+    pub fn open(disk: &Disk, ram: Arc<GuestRam>) -> anyhow::Result<Self> {
+        Ok(Self {
+            ram,
+            image: Image::open(disk)?,
+            disk: disk.clone(),
+            syncs_every_write: false,
+            has_warned: false,
+        })
+    }
+
+    /// Returns the bytes written to the guest. The last writable byte is the status.
+    fn answer(&mut self, Request { readable, mut writable }: Request<'_>) -> usize {
+        let data_bytes = writable.len().saturating_sub(1);
+        let outcome = self.execute(readable, writable.split_off_front(data_bytes));
+        let status = match &outcome {
+            Ok(_) => VIRTIO_BLK_S_OK,
+            Err(Failure::Unsupported) => VIRTIO_BLK_S_UNSUPP,
+            Err(_) => VIRTIO_BLK_S_IOERR,
+        };
+        if let Err(Failure::Host(error)) = &outcome
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            tracing::error!(
+                "the disk {:?} failed: {error}; the guest gets I/O errors, and no more are logged",
+                self.disk.path
+            );
+        }
+        outcome.unwrap_or(0) + writable.write(&status.to_le_bytes()[..1])
+    }
+
+    fn execute(
+        &mut self,
+        mut input: Buffers<'_>,
+        mut output: Buffers<'_>,
+    ) -> Result<usize, Failure> {
+        let kind = u32::from_le_bytes(input.read().ok_or(Failure::BadRequest)?);
+        let (_reserved, sector) = input.read::<4>().zip(input.read()).ok_or(Failure::BadRequest)?;
+        let sector = u64::from_le_bytes(sector);
+        match kind {
+            VIRTIO_BLK_T_IN => {
+                let bytes = output.len();
+                self.transfer(Direction::ToGuest, output, sector).map(|()| bytes)
+            }
+            VIRTIO_BLK_T_OUT if self.disk.is_read_only => Err(Failure::BadRequest),
+            VIRTIO_BLK_T_OUT => {
+                self.transfer(Direction::FromGuest, input, sector)?;
+                if self.syncs_every_write { self.sync() } else { Ok(0) }
+            }
+            VIRTIO_BLK_T_FLUSH => self.sync(),
+            VIRTIO_BLK_T_GET_ID => {
+                let mut id = self.disk.id.clone().into_bytes();
+                id.resize(VIRTIO_BLK_ID_BYTES as usize, 0);
+                Ok(output.write(&id))
+            }
+            _ => Err(Failure::Unsupported),
+        }
+    }
+
+    fn transfer(
+        &self,
+        direction: Direction,
+        buffers: Buffers<'_>,
+        sector: u64,
+    ) -> Result<(), Failure> {
+        let is_within_limit = buffers.len() <= (MAX_SEGMENTS * MAX_SEGMENT_BYTES) as usize;
+        let offset = self.image.locate(sector, buffers.len()).filter(|_| is_within_limit);
+        self.image
+            .transfer(direction, buffers, offset.ok_or(Failure::BadRequest)?)
+            .map_err(Failure::Host)
+    }
+
+    fn sync(&mut self) -> Result<usize, Failure> {
+        self.image.sync().map(|()| 0).map_err(Failure::Host)
+    }
+}
+
+impl Device for Block {
+    fn describe(&self) -> Description {
+        let mut features =
+            super::INDIRECT_DESCRIPTORS | 1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX;
+        if self.disk.is_read_only {
+            features |= 1 << VIRTIO_BLK_F_RO;
+        } else if self.disk.offers_flush {
+            features |= FLUSH;
+        }
+        let config = [
+            &self.image.sectors.to_le_bytes()[..],
+            &MAX_SEGMENT_BYTES.to_le_bytes(),
+            &MAX_SEGMENTS.to_le_bytes(),
+        ];
+        Description {
+            name: format!("disk {}", self.disk.id.escape_debug()),
+            id: VIRTIO_ID_BLOCK,
+            features,
+            queue_sizes: vec![MAX_BUFFERS],
+            config: Arc::new(config.concat()),
+        }
+    }
+
+    fn memory(&self) -> &GuestMemoryMmap {
+        self.ram.memory()
+    }
+
+    fn activate(&mut self, features: u64, _: &[Ring]) {
+        self.syncs_every_write = self.disk.offers_flush && features & FLUSH == 0;
+    }
+
+    fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
+        let [ring] = rings else { return Ok(None) };
+        let ram = Arc::clone(&self.ram);
+        // A request that cannot be read has no status to fail in, and any answer might pass for success.
+        let mut is_malformed = false;
+        let more = ring.drain_while(ram.memory(), REQUESTS_PER_TURN, |chain| {
+            let request =
+                Request::new(ram.memory(), chain).filter(|request| !request.writable.is_empty());
+            is_malformed = request.is_none();
+            Some(super::used_length(self.answer(request?)))
+        })?;
+        if is_malformed { Err(Fault::BadRequest) } else { Ok(more.then_some(now)) }
+    }
+}

@@ -1,0 +1,35 @@
+//! Reading and writing files straight from guest RAM.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+
+use ebb_virtio::Buffers;
+
+#[derive(Clone, Copy)]
+pub enum Direction {
+    ToGuest,
+    FromGuest,
+}
+
+/// One system call. `offset` is `None` for a file that has no positions.
+pub fn transfer(
+    file: impl AsFd,
+    direction: Direction,
+    buffers: &Buffers<'_>,
+    offset: Option<u64>,
+) -> io::Result<usize> {
+    let guards: Vec<_> = buffers.slices().map(|piece| piece.ptr_guard_mut()).collect();
+    let vectors = guards
+        .iter()
+        .map(|piece| libc::iovec { iov_base: piece.as_ptr().cast(), iov_len: piece.len() });
+    let vectors: Vec<_> = vectors.collect();
+    let count = vectors.len().try_into().map_err(io::Error::other)?;
+    let offset = offset.map_or(Ok(-1), i64::try_from).map_err(io::Error::other)?;
+    let call = match direction {
+        Direction::ToGuest => libc::preadv2,
+        Direction::FromGuest => libc::pwritev2,
+    };
+    // SAFETY: each vector is a checked piece of guest RAM, to which no Rust reference exists.
+    let moved = unsafe { call(file.as_fd().as_raw_fd(), vectors.as_ptr(), count, offset, 0) };
+    usize::try_from(moved).map_err(|_| io::Error::last_os_error())
+}

@@ -1,0 +1,144 @@
+//! Standard input as the guest's keyboard.
+
+use std::io::{self, IsTerminal, Read};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+
+use rustix::process::getpgrp;
+use rustix::stdio::stdin;
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr};
+
+use crate::devices::Console;
+
+/// Ctrl-], as in telnet and virsh.
+const ESCAPE: u8 = 0x1d;
+const QUIT: u8 = b'q';
+pub const HOW_TO_QUIT: &str = "press Ctrl-] and then q to end the guest";
+
+/// The signals that would end the process without running a destructor. A panic raises the first.
+const FATAL_SIGNALS: [libc::c_int; 10] = [
+    libc::SIGABRT,
+    libc::SIGALRM,
+    libc::SIGBUS,
+    libc::SIGFPE,
+    libc::SIGILL,
+    libc::SIGSEGV,
+    libc::SIGSYS,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+    libc::SIGXCPU,
+];
+
+static ORIGINAL: OnceLock<Termios> = OnceLock::new();
+
+/// Every key goes to the guest, Ctrl-C too, until this is dropped.
+pub struct RawMode(());
+
+impl RawMode {
+    /// `None` unless standard input is a terminal that is ours to change.
+    pub fn enter() -> io::Result<Option<Self>> {
+        if !io::stdin().is_terminal() || is_in_background() {
+            return Ok(None);
+        }
+        let mut raw = tcgetattr(stdin())?;
+        let original = ORIGINAL.get_or_init(|| raw.clone());
+        for signal in FATAL_SIGNALS {
+            // SAFETY: the handler makes only system calls, and reads a value that is already set.
+            unsafe { libc::signal(signal, restore_and_die as *const () as libc::sighandler_t) };
+        }
+        raw.make_raw();
+        // Log lines still need their line feeds turned into new lines.
+        raw.output_modes = original.output_modes;
+        tcsetattr(stdin(), OptionalActions::Now, &raw)?;
+        Ok(Some(Self(())))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        restore();
+    }
+}
+
+fn restore() {
+    if let Some(original) = ORIGINAL.get() {
+        // The terminal may have hung up.
+        let _ = tcsetattr(stdin(), OptionalActions::Now, original);
+    }
+}
+
+extern "C" fn restore_and_die(signal: libc::c_int) {
+    restore();
+    // SAFETY: both calls are safe in a signal handler. The signal arrives when this returns.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+}
+
+/// Reading the terminal from the background would stop the whole process, guest and all.
+fn is_in_background() -> bool {
+    tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != getpgrp())
+}
+
+/// Feeds standard input to the guest, on a thread of its own. In raw mode the escape key works, and
+/// calls `quit`. Otherwise every byte goes through, no faster than the guest reads.
+pub fn forward_input(
+    console: Arc<Console>,
+    is_raw: bool,
+    quit: impl FnOnce() + Send + 'static,
+) -> io::Result<()> {
+    if is_in_background() {
+        return Ok(());
+    }
+    // A job that is put in the background later then gets an error, rather than being stopped.
+    // SAFETY: ignoring a signal runs no code.
+    unsafe { libc::signal(libc::SIGTTIN, libc::SIG_IGN) };
+    let forward = move || {
+        let (mut buffer, mut keys) = ([0; 1024], Keys::default());
+        while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
+            if !is_raw {
+                console.type_in(&buffer[..length]);
+                console.wait_for_guest();
+            } else if let Some(bytes) = keys.filter(&buffer[..length]) {
+                console.type_in(&bytes);
+            } else {
+                return quit();
+            }
+        }
+    };
+    thread::Builder::new().name("console-in".into()).spawn(forward).map(drop)
+}
+
+#[derive(Default)]
+struct Keys {
+    is_escaped: bool,
+}
+
+impl Keys {
+    /// What the guest gets of these keys, or `None` to quit. The escape key twice sends it once.
+    fn filter(&mut self, keys: &[u8]) -> Option<Vec<u8>> {
+        let mut bytes = Vec::new();
+        for &key in keys {
+            match (std::mem::take(&mut self.is_escaped), key) {
+                (false, ESCAPE) => self.is_escaped = true,
+                (true, QUIT) => return None,
+                (false, _) | (true, ESCAPE) => bytes.push(key),
+                (true, _) => bytes.extend([ESCAPE, key]),
+            }
+        }
+        Some(bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_escape_key_and_then_q_quits() {
+        let mut keys = Keys::default();
+        assert_eq!(keys.filter(b"q\x03\x1d\x1dq\x1dx\x1d").unwrap(), b"q\x03\x1dq\x1dx");
+        assert_eq!(keys.filter(b"q"), None);
+    }
+}
