@@ -66,7 +66,8 @@ pub struct RunArgs {
     #[arg(long, value_name = "FILE")]
     pub initrd: Option<PathBuf>,
 
-    /// The kernel's command line [default: "console=ttyS0 reboot=k panic=1"]
+    /// The kernel's command line [default: "console=ttyS0 reboot=k panic=1
+    /// sysctl.vm.percpu_pagelist_high_fraction=256"]
     #[arg(long, value_name = "TEXT")]
     pub cmdline: Option<String>,
 

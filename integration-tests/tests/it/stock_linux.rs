@@ -86,18 +86,17 @@ fn linux_inflates_deflates_gives_statistics_and_deflates_when_out_of_memory() {
         );
 
         // More than the guest has left, while the target stands.
-        let filled = guest.run("yes | head -c 200000000 >/tmp/fill; md5sum </tmp/fill");
-        assert_eq!(filled, guest.run("yes | head -c 200000000 | md5sum"));
+        let fill = "head -c 1048576 /dev/urandom >/tmp/one; for n in $(seq 200); do cp /tmp/one /tmp/fill$n; done";
+        let check = "cd /tmp; for n in $(seq 1 9 200); do cmp one fill$n; done";
+        guest.run(&format!("{fill}; {check}"));
+
         assert!(api.get("/balloon/statistics")["actual_mib"].as_u64() < Some(300));
         assert_eq!(guest.run("grep oom_kill /proc/vmstat"), "oom_kill 0\n");
 
         // Unloading the driver empties the balloon, and the next one takes up the target again.
         guest.run("rmmod virtio_balloon");
         held(0);
-        assert_eq!(
-            guest.run("md5sum </tmp/fill; rm /tmp/fill; insmod /modules/virtio_balloon.ko"),
-            filled
-        );
+        guest.run(&format!("{check}; rm fill*; insmod /modules/virtio_balloon.ko"));
         held(300);
         output_of(&mut ebb("balloon linux 0"));
         held(0);

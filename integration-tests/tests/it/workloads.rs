@@ -27,7 +27,8 @@ fn redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
         );
         let mut guest = linux::boot(
             "--name db --memory 1G --cpus 2 --disk /root.ext4 --net tap0,mac=02:00:00:00:00:07",
-            "",
+            // As on ebb's default command line.
+            "sysctl.vm.percpu_pagelist_high_fraction=256",
         );
         crate::bad_input::refuses(&mut ebb("run --net tap0"), 1, &["another guest has it"]);
         assert!(guest.run("grep ' / ' /proc/mounts").starts_with("/dev/vda / ext4 rw"));

@@ -14,8 +14,9 @@ use super::progress::{POLL_PERIOD, Watch, bar, follow};
 use crate::signals::Termination;
 
 const LEASE_MS: u64 = 10_000;
-/// The guest keeps this much available, or a fiftieth of its size if that is more.
-const MIN_RESERVE: Size = Size::mib(32);
+/// The guest keeps this much available, or a hundredth of its size if that is more. Linux has taken
+/// its own reserves off that figure already.
+const MIN_RESERVE: Size = Size::mib(12);
 /// A step smaller than this is not worth taking.
 const MIN_STEP: Size = Size::mib(4);
 
@@ -62,7 +63,7 @@ fn cache(status: &Status) -> Option<u64> {
 /// includes tmpfs and locked pages. A guest with no cache is left alone.
 fn room(status: &Status) -> Option<u64> {
     let statistics = status.statistics?;
-    let reserve = MIN_RESERVE.0.max(status.memory_bytes / 50);
+    let reserve = MIN_RESERVE.0.max(status.memory_bytes / 100);
     let limit = status.memory_bytes.saturating_sub(status.balloon.actual_bytes);
     let has_cache = cache(status).is_some_and(|cache| cache >= MIN_STEP.0);
     Some(if has_cache { statistics.available_bytes?.min(limit).saturating_sub(reserve) } else { 0 })

@@ -11,7 +11,10 @@ use super::{Boot, Config, Disk, Interface, Root};
 use crate::cli::{RunArgs, UsageError};
 
 const DEFAULT_MEMORY: Size = Size::mib(512);
-const DEFAULT_COMMAND_LINE: &str = "console=ttyS0 reboot=k panic=1";
+/// Left to itself, Linux from 6.7 parks up to an eighth of its memory on per-CPU lists once it is
+/// freed, where it is not reported.
+const DEFAULT_COMMAND_LINE: &str =
+    "console=ttyS0 reboot=k panic=1 sysctl.vm.percpu_pagelist_high_fraction=256";
 /// The least that IPv4 allows.
 const MIN_MTU: u16 = 68;
 
