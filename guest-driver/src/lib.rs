@@ -14,6 +14,7 @@
 //! # let wait_for_interrupt =
 //! #     |until: Option<std::time::Duration>| machine.wait(until.map(|until| clock + until));
 //!
+//! // Any `lock_api::RawMutex` will do. This one needs spin's `lock_api` feature.
 //! static PAGES: Allocator<spin::Mutex<()>> = Allocator::new(Settings::DEFAULT);
 //!
 //! // `ram` is a range of free frames. Its records are kept elsewhere: the host wipes free pages.
@@ -26,7 +27,8 @@
 //! let block = PAGES.allocate(Order::PAGEBLOCK, Usage::Pinned)?;
 //! PAGES.free(block)?;
 //!
-//! // The kernel's idle loop. This one ends when the driver has nothing left to do.
+//! // The kernel's idle loop. This one ends when the driver has nothing left to do. A real one then
+//! // sleeps until an interrupt, or until a free on another CPU makes `PAGES.needs_poll()` true.
 //! while let Some(deadline) = balloon.poll(uptime())? {
 //!     wait_for_interrupt(Some(deadline));
 //!     balloon.ack_interrupt();

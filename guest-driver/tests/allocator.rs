@@ -121,9 +121,12 @@ fn compaction_clears_the_emptiest_pageblocks_first_in_bounded_steps() {
         moves.push((request.from.frame.0 / 512, request.to.frame.0 / 512));
         true
     };
-    assert_eq!(pages.compact(20, &mut owner), Compaction { moved: 20, finished: false });
+    assert!(matches!(pages.compact(20, &mut owner), Compaction { moved: 20, finished: false, .. }));
     assert_eq!(pages.counts().reportable, 512);
-    assert_eq!(pages.compact(1000, &mut owner), Compaction { moved: 100, finished: true });
+    assert!(matches!(
+        pages.compact(1000, &mut owner),
+        Compaction { moved: 100, finished: true, .. }
+    ));
     moves.dedup();
     assert_eq!(moves, [(2, 1), (0, 1), (0, 3)]);
     assert_eq!(pages.counts().reportable, 1024);
@@ -138,8 +141,36 @@ fn compaction_survives_an_owner_that_refuses_or_frees() {
         0 => pages.free(request.from).is_err(),
         pageblock => pageblock == 3,
     });
-    assert_eq!(outcome, Compaction { moved: 40, finished: true });
+    assert!(matches!(outcome, Compaction { moved: 40, finished: true, .. }));
     assert_eq!((pages.counts().free, pages.counts().reportable), (free + 1, 1024));
+
+    // The next round tries again what was refused.
+    assert_eq!((outcome.refused, pages.compact(1000, |_| true).moved), (2, 20));
+    assert_eq!(pages.counts().reportable, 1536);
+}
+
+#[test]
+fn a_block_can_be_pinned_and_given_to_another_owner() {
+    let pages = with_pageblocks(2, None);
+    let lone = *fragment(&pages, &[1, 400]).values().find(|block| block.frame.0 == 0).unwrap();
+    assert_eq!(pages.set_usage(lone, Usage::Pinned), Ok(true));
+    assert_eq!(pages.compact(10, |_| true).moved, 0);
+
+    let mapping = Mapping { owner: 8, index: 9 };
+    assert_eq!(pages.set_usage(lone, Usage::Movable(mapping)), Ok(true));
+    let owner = |request: Move| {
+        request.mapping == mapping && pages.set_usage(lone, Usage::Pinned) == Ok(false)
+    };
+    assert_eq!(pages.compact(10, owner).moved, 1);
+    assert_eq!(pages.set_usage(lone, Usage::Pinned), Err(FreeError::NotAllocated(lone.frame)));
+}
+
+#[test]
+fn shuffling_can_start_after_the_memory_was_added() {
+    let [early, late] = [Some(5), None].map(|seed| with_pageblocks(64, seed));
+    late.set_shuffle(Some(Shuffle { order: Order::MAX, seed: 5 }));
+    let [early, late] = [early, late].map(|pages| drain(&pages, Order::MAX, Usage::Pinned));
+    assert!(early == late && !late.is_sorted());
 }
 
 fn chi_squared(counts: impl ExactSizeIterator<Item = u32>, draws: u32) -> f64 {

@@ -93,7 +93,7 @@ impl<'s, 'a, 'm, P: Platform> Arena<'s, 'a, 'm, P> {
     }
 
     /// Answers the allocator's request to move a block.
-    pub fn relocate(&mut self, Move { mapping, from, to }: Move) -> bool {
+    pub fn relocate(&mut self, Move { mapping, from, to, .. }: Move) -> bool {
         let is_ours = self.get(mapping.index) == Some(from.frame);
         if is_ours {
             let (source, target) =

@@ -7,7 +7,7 @@ use super::lend::Loans;
 use super::list::{End, Links, List};
 use super::map::{Map, PAGEBLOCK_PAGES, State};
 use super::shuffle::Shuffler;
-use super::{AllocError, FreeError, RegionError, Settings, Usage};
+use super::{FreeError, RegionError, Settings, Shuffle, Usage};
 use crate::{Block, Frame, Order};
 
 /// Pieces of a split pageblock are listed by the group that it serves. Whole pageblocks serve
@@ -24,12 +24,12 @@ pub(super) struct FreeList {
 }
 
 impl FreeList {
-    #[inline]
+    #[inline(always)]
     fn first(&self) -> Option<u32> {
         self.unreported.peek(End::Head).or(self.reported.peek(End::Head))
     }
 
-    #[inline]
+    #[inline(always)]
     fn of(&mut self, state: State) -> &mut List {
         if state == State::REPORTED { &mut self.reported } else { &mut self.unreported }
     }
@@ -48,6 +48,8 @@ pub(crate) struct Buddy<'m> {
     pub(super) settings: Settings,
     pub(super) map: Map<'m>,
     pub(super) lists: [[FreeList; 2]; Order::COUNT],
+    /// For each group, a bit for each order whose list has a block.
+    stocked: [u16; 2],
     pub(super) buckets: Buckets,
     pub(super) loans: Loans,
     shuffler: Option<Shuffler>,
@@ -65,6 +67,7 @@ impl<'m> Buddy<'m> {
             settings,
             map: Map::new(),
             lists: [[empty; 2]; Order::COUNT],
+            stocked: [0; 2],
             buckets: Buckets::new(),
             loans: Loans::new(),
             shuffler: match settings.shuffle {
@@ -107,69 +110,96 @@ impl<'m> Buddy<'m> {
             self.link(Block::at(next, order), PINNED, State::FREE, End::Tail);
             next += order.pages();
         }
-        if let Some(shuffler) = &mut self.shuffler {
-            let largest = &mut self.lists[Order::MAX.index()][usize::from(PINNED)];
-            shuffler.permute(&mut largest.unreported, &mut self.map);
-        }
+        self.shuffle();
         self.loans.needs_poll = true;
         Ok(())
     }
 
-    #[inline]
-    pub(super) fn allocate(&mut self, order: Order, usage: Usage) -> Result<Block, AllocError> {
-        let group = if usage == Usage::Pinned { PINNED } else { MOVABLE };
-        let Some(source) = self.pick(order, group) else {
-            return Err(self.loans.shortage(order));
-        };
-        if self.map.page(source.frame.0).state == State::REPORTED {
-            self.loans.retaken += u64::from(source.order.pages());
-        }
-        let block = self.carve(source, order, group);
-        self.occupy(block, usage);
-        self.loans.note_allocation(self.reportable);
-        Ok(block)
+    pub(super) fn set_shuffle(&mut self, shuffle: Option<Shuffle>) {
+        self.shuffler = shuffle.map(Shuffler::new);
+        self.shuffle();
     }
 
-    #[inline]
+    fn shuffle(&mut self) {
+        if let Some(shuffler) = &mut self.shuffler {
+            let largest = &mut self.lists[Order::MAX.index()][usize::from(PINNED)];
+            shuffler.permute(&mut largest.unreported, &mut self.map);
+            shuffler.permute(&mut largest.reported, &mut self.map);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn allocate(&mut self, order: Order, usage: Usage) -> Option<Block> {
+        let group = if usage == Usage::Pinned { PINNED } else { MOVABLE };
+        let source = self.pick(order, group)?;
+        let was_reported = self.map.page(source.frame.0).state == State::REPORTED;
+        let block = self.carve(source, order, group);
+        self.occupy(block, usage);
+        if source.order >= self.settings.reporting_order {
+            self.loans.note_taken(source.order, was_reported, self.reportable);
+        }
+        Some(block)
+    }
+
+    #[inline(always)]
     pub(super) fn free(&mut self, block: Block) -> Result<(), FreeError> {
-        let frame = block.frame;
-        let region = self.map.find(frame.0).ok_or(FreeError::OutsideMemory(frame))?;
-        let page = region.inspect(frame.0);
-        if ![State::PINNED, State::MOVABLE, State::MOVING].contains(&page.state) {
-            return Err(FreeError::NotAllocated(frame));
-        }
-        let allocated = Order(page.order);
-        if allocated != block.order {
-            return Err(FreeError::WrongOrder { frame, allocated, given: block.order });
-        }
-        if page.state == State::MOVING {
-            region.page(frame.0).state = State::FREED_WHILE_MOVING;
+        if self.state_of_allocated(block)? == State::MOVING {
+            self.map.page(block.frame.0).state = State::FREED_WHILE_MOVING;
         } else {
             self.release(block, Origin::Freed);
         }
-        self.loans.activity += 1;
         Ok(())
     }
 
-    /// Chooses the free block that an allocation will be cut from.
-    #[inline]
-    pub(super) fn pick(&mut self, order: Order, group: u8) -> Option<Block> {
-        let first = |buddy: &Self, order: Order, group| {
-            let frame = buddy.lists[order.index()][list_index(order, group)].first()?;
-            Some(Block::at(frame, order))
-        };
-        let mut orders = order.up_to(Order::MAX);
-        if let Some(own) = order.up_to(Order::MAX).find_map(|order| first(self, order, group)) {
-            return Some(own);
+    /// Returns `false`, and changes nothing, while the block's owner is being asked to move it.
+    pub(super) fn set_usage(&mut self, block: Block, usage: Usage) -> Result<bool, FreeError> {
+        let is_settled = self.state_of_allocated(block)? != State::MOVING;
+        if is_settled {
+            self.unhold(block);
+            self.occupy(block, usage);
         }
+        Ok(is_settled)
+    }
+
+    /// Checks a block that comes from outside.
+    #[inline(always)]
+    fn state_of_allocated(&mut self, block: Block) -> Result<State, FreeError> {
+        let frame = block.frame;
+        let page = self.map.find(frame.0).ok_or(FreeError::OutsideMemory(frame))?.inspect(frame.0);
+        let allocated = Order(page.order);
+        if ![State::PINNED, State::MOVABLE, State::MOVING].contains(&page.state) {
+            Err(FreeError::NotAllocated(frame))
+        } else if allocated != block.order {
+            Err(FreeError::WrongOrder { frame, allocated, given: block.order })
+        } else {
+            Ok(page.state)
+        }
+    }
+
+    /// Chooses the free block that an allocation will be cut from.
+    #[inline(always)]
+    pub(super) fn pick(&mut self, order: Order, group: u8) -> Option<Block> {
+        let large_enough = |orders: u16| orders >> order.0 << order.0;
+        let whole = self.stocked[usize::from(PINNED)] & u16::MAX << Order::PAGEBLOCK.0;
+        let own = large_enough(self.stocked[usize::from(group & 1)] | whole);
+        if own != 0 {
+            return self.first(own.trailing_zeros(), group);
+        }
+        let others = large_enough(self.stocked[usize::from(!group & 1)]);
         if group == MOVABLE {
             // A movable page can leave again, so it takes the smallest gap and claims nothing.
-            return orders.find_map(|order| first(self, order, PINNED));
+            return self.first(others.trailing_zeros(), PINNED);
         }
         // A pinned page spoils its pageblock. Claim a roomy one, so that the next ones follow it.
-        let block = orders.rev().find_map(|order| first(self, order, MOVABLE))?;
+        let block = self.first(others.checked_ilog2()?, MOVABLE)?;
         self.claim_for_pinned(block.frame.0);
         Some(block)
+    }
+
+    #[inline(always)]
+    fn first(&self, order: u32, group: u8) -> Option<Block> {
+        let order = Order::new(order.try_into().ok()?)?;
+        Some(Block::at(self.lists[order.index()][list_index(order, group)].first()?, order))
     }
 
     fn claim_for_pinned(&mut self, frame: u32) {
@@ -183,7 +213,7 @@ impl<'m> Buddy<'m> {
     }
 
     /// Takes the start of the free block `source` off the lists, and lists the rest anew.
-    #[inline]
+    #[inline(always)]
     pub(super) fn carve(&mut self, source: Block, order: Order, group: u8) -> Block {
         let frame = source.frame.0;
         let region = self.map.region(frame);
@@ -200,7 +230,7 @@ impl<'m> Buddy<'m> {
     }
 
     /// Records a carved block as allocated.
-    #[inline]
+    #[inline(always)]
     pub(super) fn occupy(&mut self, block: Block, usage: Usage) {
         match usage {
             Usage::Pinned => self.hold(block, State::PINNED),
@@ -213,7 +243,7 @@ impl<'m> Buddy<'m> {
     }
 
     /// Gives a carved block its state, and counts it against its pageblock.
-    #[inline]
+    #[inline(always)]
     pub(super) fn hold(&mut self, block: Block, state: State) {
         let region = self.map.region(block.frame.0);
         let page = region.page(block.frame.0);
@@ -224,16 +254,13 @@ impl<'m> Buddy<'m> {
             if state != State::MOVABLE {
                 pageblock.pinned += small(block.order.pages());
             }
-            if Buckets::is_misfiled(pageblock) {
-                self.buckets.refile(&mut self.map, block.frame.0);
-            }
+            self.buckets.note_change(pageblock, block.frame.0);
         }
     }
 
-    /// Puts a held block back, merged with every free buddy. Buddies in another region do not count.
-    #[inline]
-    pub(super) fn release(&mut self, mut block: Block, origin: Origin) {
-        let Block { frame: Frame(frame), order } = block;
+    /// Undoes [`Self::hold`], and returns the group of the block's pageblock.
+    #[inline(always)]
+    fn unhold(&mut self, Block { frame: Frame(frame), order }: Block) -> u8 {
         let region = self.map.region(frame);
         let state = core::mem::replace(&mut region.page(frame).state, State::INNER);
         let pageblock = region.pageblock(frame);
@@ -244,11 +271,15 @@ impl<'m> Buddy<'m> {
                 pageblock.pinned -= small(order.pages());
             }
             pageblock.stuck = 0;
-            if Buckets::is_misfiled(pageblock) {
-                self.buckets.refile(&mut self.map, frame);
-            }
+            self.buckets.note_change(pageblock, frame);
         }
+        group
+    }
 
+    /// Puts a held block back, merged with every free buddy. Buddies in another region do not count.
+    #[inline(always)]
+    pub(super) fn release(&mut self, mut block: Block, origin: Origin) {
+        let (order, group) = (block.order, self.unhold(block));
         while block.order < Order::MAX && self.buddy_is_free(block) {
             self.unlink(block.buddy(), group);
             block = block.parent();
@@ -256,14 +287,22 @@ impl<'m> Buddy<'m> {
 
         // Only part of a merged block has been reported, so it is not marked.
         let marked = origin == Origin::Reported && block.order == order;
-        let end = self.end_for(block, origin);
+        let end = self.end_for(block, origin, marked);
         self.link(block, group, if marked { State::REPORTED } else { State::FREE }, end);
-        self.loans.needs_poll |= !marked && block.order >= self.settings.reporting_order;
+        if !marked && block.order >= self.settings.reporting_order {
+            self.loans.needs_poll = true;
+            self.loans.activity += u64::from(origin == Origin::Freed);
+        }
     }
 
     /// The one place that decides which end of its list a block goes to.
-    #[inline]
-    fn end_for(&mut self, block: Block, origin: Origin) -> End {
+    #[inline(always)]
+    fn end_for(&mut self, block: Block, origin: Origin, marked: bool) -> End {
+        // A reported block is behind every unreported one in any case. Among the reported, the latest
+        // is the one that a host which frees lazily is most likely still to have.
+        if marked && self.shuffler.is_none() {
+            return End::Head;
+        }
         if origin != Origin::Freed {
             return End::Tail;
         }
@@ -279,41 +318,43 @@ impl<'m> Buddy<'m> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn buddy_is_free(&mut self, block: Block) -> bool {
         self.is_free_beside(block, block.buddy())
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_free_beside(&mut self, block: Block, other: Block) -> bool {
         let region = self.map.region(block.frame.0);
         region.holds(other) && {
             let page = region.page(other.frame.0);
-            page.state.is_free() && page.order == other.order.0
+            // One branch, since which way it goes cannot be predicted.
+            page.state.is_free() & (page.order == other.order.0)
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, block: Block, group: u8, state: State, end: End) {
-        let Block { frame: Frame(frame), order } = block;
-        let page = self.map.page(frame);
-        (page.state, page.order) = (state, order.0);
-        self.lists[order.index()][list_index(order, group)].of(state).push(
-            &mut self.map,
-            frame,
-            end,
-        );
+        let (Block { frame: Frame(frame), order }, index) = (block, list_index(block.order, group));
+        let list = self.lists[order.index()][index].of(state);
+        let (page, links) = (self.map.page(frame), list.links_at(end));
+        (page.state, page.order, page.links) = (state, order.0, links);
+        list.attach(&mut self.map, frame, links);
+        self.stocked[index] |= 1 << order.0;
         self.free += order.pages();
         if let Some(tally) = self.tally(order, state) {
             *tally += order.pages();
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlink(&mut self, block: Block, group: u8) -> State {
-        let Block { frame: Frame(frame), order } = block;
-        let state = core::mem::replace(&mut self.map.page(frame).state, State::INNER);
-        self.lists[order.index()][list_index(order, group)].of(state).remove(&mut self.map, frame);
+        let (Block { frame: Frame(frame), order }, index) = (block, list_index(block.order, group));
+        let (page, lists) = (self.map.page(frame), &mut self.lists[order.index()][index]);
+        let (state, links) = (core::mem::replace(&mut page.state, State::INNER), page.links);
+        lists.of(state).detach(&mut self.map, links);
+        self.stocked[index] ^=
+            u16::from(lists.unreported.len() | lists.reported.len() == 0) << order.0;
         self.free -= order.pages();
         if let Some(tally) = self.tally(order, state) {
             *tally -= order.pages();
@@ -321,7 +362,7 @@ impl<'m> Buddy<'m> {
         state
     }
 
-    #[inline]
+    #[inline(always)]
     fn tally(&mut self, order: Order, state: State) -> Option<&mut u32> {
         if state == State::REPORTED {
             Some(&mut self.reported)
@@ -331,12 +372,12 @@ impl<'m> Buddy<'m> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn list_index(order: Order, group: u8) -> usize {
     usize::from(if order >= Order::PAGEBLOCK { PINNED } else { group & 1 })
 }
 
-#[inline]
+#[inline(always)]
 #[expect(clippy::cast_possible_truncation, reason = "a pageblock has 512 pages")]
 fn small(pages: u32) -> u16 {
     pages as u16

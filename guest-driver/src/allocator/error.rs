@@ -2,6 +2,7 @@ use crate::{Frame, Order};
 
 /// Why an allocation failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum AllocError {
     /// The device has memory that will come back: blocks are out being reported, or the balloon is
     /// about to deflate. Let [`Balloon::poll`](crate::Balloon::poll) run, then try again.
@@ -14,6 +15,7 @@ pub enum AllocError {
 
 /// Why a block was not freed. The allocator is unchanged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum FreeError {
     /// The frame is in no region.
     #[error("frame {0} is outside every region")]
@@ -35,6 +37,7 @@ pub enum FreeError {
 
 /// Why a region was not added. The allocator is unchanged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum RegionError {
     /// The range holds no frame.
     #[error("the region is empty")]

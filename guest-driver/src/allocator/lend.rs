@@ -88,8 +88,9 @@ impl Loans {
     }
 
     #[inline]
-    pub fn note_allocation(&mut self, reportable: u32) {
+    pub fn note_taken(&mut self, order: Order, was_reported: bool, reportable: u32) {
         self.activity += 1;
+        self.retaken += if was_reported { order.pages().into() } else { 0 };
         self.surplus = self.surplus.min(reportable);
     }
 
@@ -111,7 +112,8 @@ impl Loans {
 pub(crate) struct Signals {
     /// Whether there are unreported blocks, and enough free memory to start a pass.
     pub can_report: bool,
-    /// Allocations and frees so far.
+    /// Allocations and frees so far that took or made a block large enough to report. The small
+    /// ones that a kernel never stops making do not count.
     pub activity: u64,
     /// Reported pages that allocations have taken so far.
     pub retaken: u64,
@@ -148,6 +150,13 @@ impl Buddy<'_> {
 
     pub(crate) fn set_device_lost(&mut self, lost: bool) {
         self.loans.device_lost = lost;
+    }
+
+    /// Gives up for good on the pages of a device that would not let go of them.
+    pub(crate) fn write_off_loans(&mut self) {
+        self.total -= self.loans.reporting + self.loans.ballooned;
+        (self.loans.reporting, self.loans.ballooned) = (0, 0);
+        self.loans.balloon = [List::EMPTY; Order::COUNT];
     }
 
     pub(crate) fn plan(&self, scope: Scope) -> Pass {
@@ -221,24 +230,45 @@ impl Buddy<'_> {
         }
     }
 
-    /// About `pages` out of the balloon, largest blocks first. If only a block larger than that is
-    /// left, it leaves whole, and the driver inflates again by the difference.
+    /// Up to `pages` out of the balloon, largest blocks first.
     pub(crate) fn lend_for_deflation(&mut self, mut pages: u32) -> Option<Batch> {
         let mut batch = Batch::default();
-        for order in Order::PAGE.up_to(Order::PAGEBLOCK).rev() {
-            while batch.has_room()
-                && pages >= order.pages()
-                && let Some(block) = self.pop_ballooned(order)
-            {
-                batch.push(block);
-                pages -= order.pages();
+        while pages > 0 {
+            for order in Order::PAGE.up_to(Order::PAGEBLOCK).rev() {
+                while batch.has_room()
+                    && pages >= order.pages()
+                    && let Some(block) = self.pop_ballooned(order)
+                {
+                    batch.push(block);
+                    pages -= order.pages();
+                }
             }
+            if batch.len > 0 {
+                return Some(batch);
+            }
+            // Every block is too large.
+            let smallest =
+                Order::PAGE.up_to(Order::PAGEBLOCK).find_map(|order| self.pop_ballooned(order))?;
+            self.halve_ballooned(smallest);
         }
-        if batch.len == 0 {
-            let mut orders = Order::PAGE.up_to(Order::PAGEBLOCK);
-            batch.push(orders.find_map(|order| self.pop_ballooned(order))?);
+        None
+    }
+
+    fn halve_ballooned(&mut self, Block { frame, order }: Block) {
+        if order == Order::PAGEBLOCK {
+            let region = self.map.region(frame.0);
+            region.prepare_split(frame.0);
+            let pageblock = region.pageblock(frame.0);
+            self.buckets.note_change(pageblock, frame.0);
+            (pageblock.group, pageblock.used, pageblock.pinned) =
+                (MOVABLE, 1 << order.0, 1 << order.0);
         }
-        Some(batch)
+        let half = Order(order.0 - 1);
+        for frame in [frame.0, frame.0 + half.pages()] {
+            let page = self.map.page(frame);
+            (page.state, page.order) = (State::LENT, half.0);
+            self.loans.balloon[half.index()].push(&mut self.map, frame, End::Head);
+        }
     }
 
     pub(crate) fn end_deflation(&mut self, batch: &Batch) {

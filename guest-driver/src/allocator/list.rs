@@ -42,26 +42,40 @@ impl List {
         (self.len > 0).then_some(if end == End::Head { self.head } else { self.tail })
     }
 
-    #[inline]
     pub fn push(&mut self, nodes: &mut impl Nodes, frame: u32, end: End) {
-        let links = match end {
+        let links = self.links_at(end);
+        *nodes.links(frame) = links;
+        self.attach(nodes, frame, links);
+    }
+
+    pub fn remove(&mut self, nodes: &mut impl Nodes, frame: u32) {
+        let links = *nodes.links(frame);
+        self.detach(nodes, links);
+    }
+
+    /// The links of a new member. This and the next two are for callers that have its record in hand.
+    #[inline(always)]
+    pub fn links_at(&self, end: End) -> Links {
+        match end {
             End::Head => Links { next: self.head, previous: NONE },
             End::Tail => Links { next: NONE, previous: self.tail },
-        };
-        *nodes.links(frame) = links;
+        }
+    }
+
+    #[inline(always)]
+    pub fn attach(&mut self, nodes: &mut impl Nodes, frame: u32, links: Links) {
         self.bridge(nodes, links, frame, frame);
         self.len += 1;
     }
 
-    #[inline]
-    pub fn remove(&mut self, nodes: &mut impl Nodes, frame: u32) {
-        let links = *nodes.links(frame);
+    #[inline(always)]
+    pub fn detach(&mut self, nodes: &mut impl Nodes, links: Links) {
         self.bridge(nodes, links, links.next, links.previous);
         self.len -= 1;
     }
 
     /// Points the two neighbours in `around`, or the list's own ends, at new members.
-    #[inline]
+    #[inline(always)]
     fn bridge(&mut self, nodes: &mut impl Nodes, around: Links, forward: u32, backward: u32) {
         match around.previous {
             NONE => self.head = forward,

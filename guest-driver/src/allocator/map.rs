@@ -32,8 +32,9 @@ impl State {
     /// Being reported, or in the balloon, or on its way in or out.
     pub const LENT: Self = Self(7);
 
+    #[inline(always)]
     pub fn is_free(self) -> bool {
-        self == Self::FREE || self == Self::REPORTED
+        (Self::FREE.0..=Self::REPORTED.0).contains(&self.0)
     }
 }
 
@@ -54,6 +55,9 @@ pub(super) struct Pageblock {
     first: Page,
     /// Membership of a compaction bucket.
     pub links: Links,
+    /// The next pageblock that has changed since compaction last looked, if `has_changed` is not 0.
+    pub next_changed: u32,
+    pub has_changed: u32,
     /// One slot of the array that the shuffle permutes.
     pub scratch: u32,
     /// Pages that are not free, counted only while the pageblock is split.
@@ -64,7 +68,7 @@ pub(super) struct Pageblock {
     pub group: u8,
     /// One more than its compaction bucket, or 0 if it is in none.
     pub bucket: u8,
-    /// Not 0 if compaction gave up on it since it last had a page freed.
+    /// Not 0 while compaction has set it aside.
     pub stuck: u8,
     /// Not 0 once the records of the other pages are valid.
     has_records: u8,
@@ -89,28 +93,32 @@ pub(super) struct Region<'m> {
 }
 
 impl Region<'_> {
-    #[inline]
+    const fn empty() -> Self {
+        Self { start: 0, end: 0, blocks: &mut [], pages: &mut [] }
+    }
+
+    #[inline(always)]
     pub fn holds(&self, block: Block) -> bool {
         self.holds_frame(block.frame.0) && self.end - block.frame.0 >= block.order.pages()
     }
 
-    #[inline]
+    #[inline(always)]
     fn holds_frame(&self, frame: u32) -> bool {
-        (self.start..self.end).contains(&frame)
+        frame.wrapping_sub(self.start) < self.end - self.start
     }
 
-    #[inline]
+    #[inline(always)]
     fn offset(&self, frame: u32) -> usize {
         (frame - (self.start & !(PAGEBLOCK_PAGES - 1))) as usize
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pageblock(&mut self, frame: u32) -> &mut Pageblock {
         &mut self.blocks[self.offset(frame) / PAGEBLOCK_PAGES as usize]
     }
 
     /// The record of a page that starts a pageblock, or whose pageblock has been split.
-    #[inline]
+    #[inline(always)]
     pub fn page(&mut self, frame: u32) -> &mut Page {
         if frame.is_multiple_of(PAGEBLOCK_PAGES) {
             &mut self.pageblock(frame).first
@@ -120,7 +128,7 @@ impl Region<'_> {
     }
 
     /// The record of any page, for frames that come from outside.
-    #[inline]
+    #[inline(always)]
     pub fn inspect(&mut self, frame: u32) -> Page {
         if frame.is_multiple_of(PAGEBLOCK_PAGES) || self.pageblock(frame).has_records != 0 {
             *self.page(frame)
@@ -130,7 +138,7 @@ impl Region<'_> {
     }
 
     /// Makes the records of all pages in `frame`'s pageblock valid.
-    #[inline]
+    #[inline(always)]
     pub fn prepare_split(&mut self, frame: u32) {
         if core::mem::replace(&mut self.pageblock(frame).has_records, 1) == 0 {
             let first = self.offset(frame & !(PAGEBLOCK_PAGES - 1));
@@ -146,12 +154,15 @@ impl Region<'_> {
 }
 
 pub(super) struct Map<'m> {
-    regions: [Option<Region<'m>>; MAX_REGIONS],
+    /// Those that are not in use yet are empty, and come last.
+    regions: [Region<'m>; MAX_REGIONS],
+    /// The region that was found last, which is nearly always the next one wanted.
+    recent: usize,
 }
 
 impl<'m> Map<'m> {
     pub const fn new() -> Self {
-        Self { regions: [const { None }; MAX_REGIONS] }
+        Self { regions: [const { Region::empty() }; MAX_REGIONS], recent: 0 }
     }
 
     pub fn add(&mut self, frames: Range<Frame>, metadata: &'m mut [u8]) -> Result<(), RegionError> {
@@ -159,10 +170,12 @@ impl<'m> Map<'m> {
         if frames.is_empty() {
             return Err(RegionError::Empty);
         }
-        if let Some(other) = self.regions().find(|other| start < other.end && other.start < end) {
+        if let Some(other) =
+            self.regions.iter().find(|other| start < other.end && other.start < end)
+        {
             return Err(RegionError::Overlap(Frame(other.start)));
         }
-        let slot = self.regions.iter_mut().find(|slot| slot.is_none());
+        let slot = self.regions.iter_mut().find(|slot| slot.end == 0);
         let slot = slot.ok_or(RegionError::TooMany)?;
 
         let (needed, given) = (metadata_bytes(frames), metadata.len());
@@ -179,32 +192,35 @@ impl<'m> Map<'m> {
             <[Page]>::mut_from_prefix_with_elems(rest, count * PAGEBLOCK_PAGES as usize)
                 .map_err(|_| too_small)?;
         blocks.zero();
-        *slot = Some(Region { start, end, blocks, pages });
+        *slot = Region { start, end, blocks, pages };
         Ok(())
     }
 
-    #[inline]
-    fn regions(&mut self) -> impl Iterator<Item = &mut Region<'m>> {
-        self.regions.iter_mut().map_while(Option::as_mut)
+    #[inline(always)]
+    pub fn find(&mut self, frame: u32) -> Option<&mut Region<'m>> {
+        if !self.regions[self.recent % MAX_REGIONS].holds_frame(frame) {
+            self.recent = self.search(frame)?;
+        }
+        Some(&mut self.regions[self.recent % MAX_REGIONS])
     }
 
-    #[inline]
-    pub fn find(&mut self, frame: u32) -> Option<&mut Region<'m>> {
-        self.regions().find(|region| region.holds_frame(frame))
+    #[cold]
+    fn search(&self, frame: u32) -> Option<usize> {
+        self.regions.iter().position(|region| region.holds_frame(frame))
     }
 
     /// The region of a frame that the allocator itself named.
-    #[inline]
+    #[inline(always)]
     pub fn region(&mut self, frame: u32) -> &mut Region<'m> {
         self.find(frame).expect("the lists hold only frames of the regions")
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn page(&mut self, frame: u32) -> &mut Page {
         self.region(frame).page(frame)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pageblock(&mut self, frame: u32) -> &mut Pageblock {
         self.region(frame).pageblock(frame)
     }
@@ -233,7 +249,7 @@ impl<'m> Map<'m> {
 
     /// Slot `index` of an array with one slot for each pageblock of every region.
     pub fn scratch(&mut self, mut index: usize) -> &mut u32 {
-        for region in self.regions() {
+        for region in &mut self.regions {
             if index < region.blocks.len() {
                 return &mut region.blocks[index].scratch;
             }
@@ -244,7 +260,7 @@ impl<'m> Map<'m> {
 }
 
 impl Nodes for Map<'_> {
-    #[inline]
+    #[inline(always)]
     fn links(&mut self, frame: u32) -> &mut Links {
         &mut self.page(frame).links
     }
@@ -254,7 +270,7 @@ impl Nodes for Map<'_> {
 pub(super) struct Pageblocks<'a, 'm>(pub &'a mut Map<'m>);
 
 impl Nodes for Pageblocks<'_, '_> {
-    #[inline]
+    #[inline(always)]
     fn links(&mut self, frame: u32) -> &mut Links {
         &mut self.0.pageblock(frame).links
     }

@@ -60,6 +60,7 @@ pub struct Mapping {
 /// Whether an allocation can be moved. The two kinds are kept in different pageblocks for as long as
 /// memory allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Usage {
     /// It stays where it is until it is freed.
     Pinned,
@@ -114,6 +115,14 @@ impl<'m, R: RawMutex> Allocator<'m, R> {
     /// written, because the host is free to drop it until then.
     #[inline]
     pub fn allocate(&self, order: Order, usage: Usage) -> Result<Block, AllocError> {
+        let mut buddy = self.lock();
+        buddy.allocate(order, usage).ok_or_else(|| buddy.loans.shortage(order))
+    }
+
+    /// Allocates a block if one is free just now, and never makes the balloon deflate. This is for
+    /// a caller that can do without, such as one that falls back from a huge page to small ones.
+    #[inline]
+    pub fn try_allocate(&self, order: Order, usage: Usage) -> Option<Block> {
         self.lock().allocate(order, usage)
     }
 
@@ -141,12 +150,37 @@ impl<'m, R: RawMutex> Allocator<'m, R> {
         self.lock().free(block)
     }
 
+    /// Pins an allocated block, unpins it, or gives it another owner.
+    ///
+    /// Returns `false`, and changes nothing, while [`compact`](Self::compact) is asking its owner to
+    /// move it. The owner can refuse that, and then try again.
+    pub fn set_usage(&self, block: Block, usage: Usage) -> Result<bool, FreeError> {
+        self.lock().set_usage(block, usage)
+    }
+
+    /// Changes [`Settings::watermark`], for a kernel that learns its size after making the allocator.
+    pub fn set_watermark(&self, pages: u32) {
+        let mut buddy = self.lock();
+        buddy.settings.watermark = pages;
+        buddy.loans.needs_poll = true;
+    }
+
+    /// Changes [`Settings::shuffle`], for a kernel that finds its entropy after making the allocator.
+    /// Like adding a region, turning it on permutes all free memory while holding the lock.
+    pub fn set_shuffle(&self, shuffle: Option<Shuffle>) {
+        self.lock().set_shuffle(shuffle);
+    }
+
     /// Empties the emptiest pageblocks into the fullest, in at most `steps` steps of bounded cost.
     ///
     /// For each block, `owner` is called without the lock. It returns `true` once it has copied the
     /// block and switched to the copy; the allocator then frees the old one. It returns `false` if
     /// the block is busy, or if its index does not hold [`Move::from`] because another CPU has just
-    /// freed or allocated it. A pageblock with a busy block is left until a page in it is freed.
+    /// freed or allocated it. A pageblock with a busy block is set aside until a call has
+    /// [finished](Compaction::finished), and the calls after that try it again.
+    ///
+    /// A kernel that [poisons](crate::Config::poison) free pages has `owner` poison the block that
+    /// it leaves.
     pub fn compact(&self, steps: u32, mut owner: impl FnMut(Move) -> bool) -> Compaction {
         let mut outcome = Compaction::default();
         for _ in 0..steps {
@@ -157,6 +191,8 @@ impl<'m, R: RawMutex> Allocator<'m, R> {
                     self.lock().end_move(request, moved);
                     if moved {
                         outcome.moved = outcome.moved.saturating_add(request.from.order.pages());
+                    } else {
+                        outcome.refused += 1;
                     }
                 }
                 Step::Skipped => {}

@@ -138,6 +138,7 @@ impl Model<'_> {
             Action::Deflate(pages) => {
                 let mut buddy = allocator.lock();
                 if let Some(batch) = buddy.lend_for_deflation(pages) {
+                    assert!(batch.pages() <= pages);
                     recast_all(&batch, &[Role::Lent], Role::Free);
                     buddy.end_deflation(&batch);
                 }
@@ -321,9 +322,12 @@ fn a_pass_sends_only_new_blocks_and_those_are_allocated_first() {
         let block = allocator.allocate(Order::MAX, Usage::Pinned).unwrap();
         allocator.free(block).unwrap();
         assert_eq!(allocator.allocate(Order::MAX, Usage::Pinned), Ok(block));
+        let other = allocator.allocate(Order::MAX, Usage::Pinned).unwrap();
         allocator.free(block).unwrap();
         assert_eq!(report(allocator, Scope::Everything), 1);
-        assert_ne!(allocator.allocate(Order::MAX, Usage::Pinned), Ok(block), "it went to the tail");
+        allocator.free(other).unwrap();
+        let next = [(); 2].map(|()| allocator.allocate(Order::MAX, Usage::Pinned).unwrap());
+        assert_eq!(next, [other, block], "the unreported one, and then the last to be reported");
     });
 }
 

@@ -72,7 +72,7 @@ pub enum DeviceError {
 /// The driver. It never blocks: the kernel calls [`poll`](Self::poll), and sleeps in between.
 ///
 /// An allocator has at most one driver at a time. Dropping it resets the device and gives the
-/// allocator all its pages back.
+/// allocator all its pages back. Those of a device that ignores the reset are lost for good.
 pub struct Balloon<'a, 'm, R: RawMutex, H: Hal, T: Transport> {
     guest: Guest<'a, 'm, R>,
     transport: T,
@@ -152,7 +152,8 @@ impl<'a, 'm, R: RawMutex, H: Hal, T: Transport> Balloon<'a, 'm, R, H, T> {
         Ok(())
     }
 
-    /// Sets a figure that is sent whenever the host asks for statistics.
+    /// Sets a figure that is sent whenever the host asks for statistics. A device may expect the
+    /// same figures every time, so set each once before the first [`poll`](Self::poll).
     pub fn set_statistic(&mut self, statistic: Statistic, value: u64) {
         self.statistics.set(statistic, value);
     }
@@ -160,6 +161,11 @@ impl<'a, 'm, R: RawMutex, H: Hal, T: Transport> Balloon<'a, 'm, R, H, T> {
     /// Whether free blocks are being reported: the driver is running, and both sides want it.
     pub fn is_reporting(&self) -> bool {
         self.running && self.session.as_ref().is_some_and(|session| session.reporter.is_some())
+    }
+
+    /// Pages that the host wants in the balloon, as last read.
+    pub fn target_pages(&self) -> u32 {
+        self.session.as_ref().map_or(0, |session| session.resizer.target())
     }
 
     /// Pages that the device has acknowledged as reported, in all.
@@ -221,6 +227,7 @@ impl<R: RawMutex, H: Hal, T: Transport> Drop for Balloon<'_, '_, R, H, T> {
         if self.stop().is_err() {
             // The device may still write to its rings, so they can never be reused.
             core::mem::forget(self.session.take());
+            self.guest.allocator.lock().write_off_loans();
         }
     }
 }

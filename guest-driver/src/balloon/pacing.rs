@@ -6,6 +6,7 @@ use crate::allocator::lend::{Scope, Signals};
 
 /// When free blocks are reported.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Pacing {
     /// Everything is reported as soon as the allocator has been quiet for 50 ms. That wait doubles,
     /// up to 3.2 s, while reported blocks are being taken straight back. An allocator that is never
@@ -23,6 +24,9 @@ const SURPLUS_PERIOD: Duration = Duration::from_secs(4);
 /// A pass was wasted if a quarter of its pages are allocated again within this time.
 const TRIAL: Duration = Duration::from_secs(1);
 
+/// A back-off is forgotten after this long without a pass.
+const MEMORY: Duration = Duration::from_secs(60);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Decision {
     Start(Scope),
@@ -30,14 +34,6 @@ pub(super) enum Decision {
     Wait(Option<Duration>),
     /// Restart the allocator's surplus watch, then decide again.
     Watch,
-}
-
-/// Reportable blocks are waiting.
-#[derive(Clone, Copy)]
-struct Request {
-    since: Duration,
-    activity: u64,
-    last_active: Duration,
 }
 
 /// A finished pass whose worth is not yet known.
@@ -50,37 +46,51 @@ struct Trial {
 pub(super) struct Pacer {
     pacing: Pacing,
     quiet: Duration,
-    request: Option<Request>,
+    /// When the wait last changed.
+    judged_at: Duration,
+    /// Since when reportable blocks have been waiting.
+    requested_at: Option<Duration>,
+    /// The allocator's count, and when that was first seen.
+    activity: (u64, Duration),
     trial: Option<Trial>,
 }
 
 impl Pacer {
     pub fn new(pacing: Pacing) -> Self {
-        Self { pacing, quiet: MIN_QUIET, request: None, trial: None }
+        let never = Duration::ZERO;
+        Self {
+            pacing,
+            quiet: MIN_QUIET,
+            judged_at: never,
+            requested_at: None,
+            activity: (u64::MAX, never),
+            trial: None,
+        }
     }
 
     pub fn decide(&mut self, now: Duration, signals: Signals) -> Decision {
         self.judge(now, signals);
+        if self.activity.0 != signals.activity {
+            self.activity = (signals.activity, now);
+        }
         let trial_ends = self.trial.map(|trial| trial.until);
-        let Some(request) = &mut self.request else {
+        let Some(since) = self.requested_at else {
             if !signals.can_report {
                 return Decision::Wait(trial_ends);
             }
-            self.request =
-                Some(Request { since: now, activity: signals.activity, last_active: now });
+            self.requested_at = Some(now);
             return Decision::Watch;
         };
-        if request.activity != signals.activity {
-            (request.activity, request.last_active) = (signals.activity, now);
-        }
 
-        let quiet_at = request.last_active + self.quiet;
+        // Blocks that came back from the device unmarked count as no activity, but must not start
+        // pass after pass.
+        let quiet_at = (self.activity.1 + self.quiet).max(since + MIN_QUIET);
         let (due, scope) = match self.pacing {
-            Pacing::Linux => (request.since + LINUX_DELAY, Scope::Sixteenth),
-            Pacing::Adaptive if now >= quiet_at || quiet_at <= request.since + SURPLUS_PERIOD => {
+            Pacing::Linux => (since + LINUX_DELAY, Scope::Sixteenth),
+            Pacing::Adaptive if now >= quiet_at || quiet_at <= since + SURPLUS_PERIOD => {
                 (quiet_at, Scope::Everything)
             }
-            Pacing::Adaptive => (request.since + SURPLUS_PERIOD, Scope::Surplus(signals.surplus)),
+            Pacing::Adaptive => (since + SURPLUS_PERIOD, Scope::Surplus(signals.surplus)),
         };
         if now < due {
             // Activity is only seen when polled, so a long wait is sampled: otherwise it could
@@ -88,7 +98,7 @@ impl Pacer {
             let sample = (self.pacing == Pacing::Adaptive).then_some(now + self.quiet / 4);
             return Decision::Wait(super::earliest([Some(due), sample, trial_ends]));
         }
-        self.request = None;
+        self.requested_at = None;
         if signals.can_report { Decision::Start(scope) } else { Decision::Wait(trial_ends) }
     }
 
@@ -100,15 +110,21 @@ impl Pacer {
     }
 
     fn judge(&mut self, now: Duration, signals: Signals) {
-        let Some(trial) = self.trial else { return };
-        if signals.retaken >= trial.wasted_at {
-            self.quiet = MAX_QUIET.min(self.quiet * 2);
-        } else if now >= trial.until {
-            self.quiet = MIN_QUIET.max(self.quiet / 2);
+        let (is_wasted, is_over) = match self.trial {
+            Some(trial) => (signals.retaken >= trial.wasted_at, now >= trial.until),
+            None => (false, false),
+        };
+        let is_forgotten = self.requested_at.is_none() && now >= self.judged_at + MEMORY;
+        self.quiet = if is_wasted {
+            MAX_QUIET.min(self.quiet * 2)
+        } else if is_over {
+            MIN_QUIET.max(self.quiet / 2)
+        } else if is_forgotten && self.trial.is_none() {
+            MIN_QUIET
         } else {
             return;
-        }
-        self.trial = None;
+        };
+        (self.trial, self.judged_at) = (None, now);
     }
 }
 
@@ -160,7 +176,11 @@ mod tests {
         let mut pacer = Pacer::new(Pacing::Adaptive);
         let (mut now, mut retaken) = (Duration::ZERO, 0);
         let mut round = |taken_back: u64| {
-            let (start, _) = next_pass(&mut pacer, now, |_| Signals { retaken, ..WAITING });
+            let (start, _) = next_pass(&mut pacer, now, |_| Signals {
+                retaken,
+                activity: now.as_secs(),
+                ..WAITING
+            });
             let waited = start - now;
             pacer.pass_ended(start, 100, retaken);
             retaken += taken_back;
@@ -169,6 +189,22 @@ mod tests {
         };
         let waits = [100, 100, 100, 100, 100, 100, 100, 0, 10, 0].map(&mut round);
         assert_eq!(waits, [50, 100, 200, 400, 800, 1600, 3200, 3200, 1600, 800]);
+    }
+
+    #[test]
+    fn a_long_wait_runs_from_the_last_activity_and_is_forgotten_after_a_rest() {
+        let mut pacer = Pacer { quiet: MAX_QUIET, ..Pacer::new(Pacing::Adaptive) };
+        let stops = Duration::from_secs(3);
+        let signals = |now: Duration| busy(now.min(stops));
+        let (surplus, _) = next_pass(&mut pacer, Duration::ZERO, signals);
+        let (everything, scope) = next_pass(&mut pacer, surplus, signals);
+        assert!(
+            scope == Scope::Everything && everything <= stops + MAX_QUIET * 5 / 4,
+            "{everything:?}"
+        );
+
+        let later = Duration::from_secs(3600);
+        assert_eq!(next_pass(&mut pacer, later, |_| WAITING).0, later + MIN_QUIET);
     }
 
     #[test]

@@ -23,6 +23,8 @@ const RETRY: Duration = Duration::from_secs(1);
 enum Direction {
     Inflate,
     Deflate,
+    /// A deflation for an allocation that is waiting.
+    Relieve,
 }
 
 struct Transfer {
@@ -55,6 +57,10 @@ impl<H: Hal> Resizer<H> {
         })
     }
 
+    pub fn target(&self) -> u32 {
+        self.target
+    }
+
     pub fn read_target(&mut self, transport: &impl Transport) -> Result<(), DeviceError> {
         self.target = u32::from_le(transport.read_config_space(TARGET_OFFSET)?);
         Ok(())
@@ -78,7 +84,7 @@ impl<H: Hal> Resizer<H> {
 
         let mailbox = match transfer.direction {
             Direction::Inflate => &mut self.inflate,
-            Direction::Deflate => &mut self.deflate,
+            Direction::Deflate | Direction::Relieve => &mut self.deflate,
         };
         if !mailbox.is_free(now)? {
             return Ok(mailbox.deadline());
@@ -100,11 +106,15 @@ impl<H: Hal> Resizer<H> {
                 guest.allocator.lock().end_inflation(&transfer.batch);
                 self.actual += pages;
             }
-            Direction::Deflate => {
+            Direction::Deflate | Direction::Relieve => {
                 guest.take_back_from_balloon(&transfer.batch);
                 self.actual -= pages;
                 // Whoever is still short after this will ask again.
-                self.starved = None;
+                let was_needed =
+                    self.starved.take().is_some() || transfer.direction == Direction::Relieve;
+                if was_needed {
+                    self.inflate_after = now + RETRY;
+                }
             }
         }
         self.transfer = None;
@@ -113,12 +123,11 @@ impl<H: Hal> Resizer<H> {
     }
 
     fn begin<R: RawMutex>(&mut self, guest: &Guest<'_, '_, R>, now: Duration) -> Option<Transfer> {
-        let mut excess = self.actual.saturating_sub(self.target);
-        if let Some(order) = self.starved.take() {
-            excess = excess.max(order.max(Order::PAGEBLOCK).pages());
-            self.inflate_after = now + RETRY;
-        }
-        let (direction, batch) = if excess > 0 {
+        let excess = self.actual.saturating_sub(self.target);
+        let (direction, batch) = if let Some(order) = self.starved.take() {
+            let pages = excess.max(order.max(Order::PAGEBLOCK).pages());
+            (Direction::Relieve, guest.allocator.lock().lend_for_deflation(pages)?)
+        } else if excess > 0 {
             (Direction::Deflate, guest.allocator.lock().lend_for_deflation(excess)?)
         } else if self.actual < self.target && now >= self.inflate_after {
             let batch = guest.allocator.lock().lend_for_inflation(self.target - self.actual);

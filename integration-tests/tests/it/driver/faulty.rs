@@ -197,3 +197,21 @@ fn reporting_stays_off_if_the_device_would_wipe_the_poison() {
         assert_eq!(kernel.driver.is_reporting(), reports);
     }
 }
+
+#[test]
+fn a_new_driver_starts_clean_after_one_was_dropped_with_its_pages_lost() {
+    let (machine, meddling) = (Machine::with_defaults(128 * MIB).unwrap(), Meddling::default());
+    let pages = pages(&machine, Settings::DEFAULT);
+    let total = pages.counts().total;
+    let mut kernel =
+        Kernel::new(&machine, &pages, Meddler(machine.transport(), &meddling), Config::default());
+    kernel.resize(1000);
+    kernel.report_everything();
+    meddling.ignores_resets.set(true);
+    drop(kernel);
+    assert!(has_everything(&pages) && pages.counts().total == total - 1000);
+
+    let mut kernel = Kernel::new(&machine, &pages, machine.transport(), Config::default());
+    kernel.resize(2000);
+    kernel.resize(0);
+}

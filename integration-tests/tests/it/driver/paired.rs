@@ -83,6 +83,7 @@ fn statistics_mix_the_allocators_figures_with_the_kernels() {
     let machine = Machine::with_defaults(64 * MIB).unwrap();
     let pages = pages(&machine, Settings::DEFAULT);
     let mut kernel = Kernel::new(&machine, &pages, machine.transport(), Config::default());
+    kernel.driver.set_statistic(Statistic::DirectReclaimed, 0);
     kernel.step().unwrap();
     pages.allocate(Order::MAX, Usage::Pinned).unwrap();
     kernel.driver.set_statistic(Statistic::DirectReclaimed, 7);
@@ -112,4 +113,39 @@ fn poison_survives_reports_and_the_balloon() {
     kernel.driver.reset().unwrap();
     memory.read_slice(&mut poisoned, start).unwrap();
     assert!(poisoned.iter().all(|&byte| byte == 0xa5));
+}
+
+#[test]
+fn a_trickle_of_small_allocations_does_not_delay_a_report() {
+    let machine = Machine::with_defaults(256 * MIB).unwrap();
+    let pages = pages(&machine, Settings::DEFAULT);
+    pages.allocate(Order::PAGE, Usage::Pinned).unwrap();
+    let mut kernel = Kernel::new(&machine, &pages, machine.transport(), Config::default());
+    while kernel.driver.reported_pages() == 0 {
+        pages.free(pages.allocate(Order::PAGE, Usage::Pinned).unwrap()).unwrap();
+        kernel.step().unwrap();
+    }
+    assert_eq!(kernel.now, Duration::from_millis(50));
+}
+
+#[test]
+fn only_an_allocation_that_insists_deflates_and_a_slow_device_does_not_take_its_block_back() {
+    let machine = Machine::with_defaults(64 * MIB).unwrap();
+    let pages = pages(&machine, Settings::DEFAULT);
+    pages.set_watermark(0);
+    let mut kernel = Kernel::new(&machine, &pages, machine.transport(), Config::default());
+    kernel.resize(pages.counts().total);
+    assert_eq!(kernel.driver.target_pages(), pages.counts().total);
+    assert!(pages.try_allocate(Order::PAGEBLOCK, Usage::Pinned).is_none() && !pages.needs_poll());
+
+    assert_eq!(pages.allocate(Order::PAGEBLOCK, Usage::Pinned), Err(AllocError::WouldBlock));
+    while pages.counts().free == 0 {
+        kernel.now += Duration::from_secs(2);
+        kernel.driver.poll(kernel.now).unwrap();
+        // This serves what is queued.
+        machine.mmio.pause();
+        machine.mmio.resume();
+    }
+    kernel.driver.poll(kernel.now).unwrap();
+    assert!(pages.try_allocate(Order::PAGEBLOCK, Usage::Pinned).is_some());
 }

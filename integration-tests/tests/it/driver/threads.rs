@@ -55,7 +55,7 @@ impl Shared<'_> {
         }
     }
 
-    fn relocate(&self, Move { mapping, from, to }: Move) -> bool {
+    fn relocate(&self, Move { mapping, from, to, .. }: Move) -> bool {
         let slot = &mut self.owners[mapping.owner as usize].lock()[mapping.index as usize];
         let Some((block, value)) = slot.as_mut().filter(|(block, _)| *block == from) else {
             return false;
@@ -94,6 +94,11 @@ impl Shared<'_> {
 
 #[test]
 fn no_page_and_no_write_is_lost() {
+    // A reset would end any wait that is stuck, so one run has none.
+    [false, true].into_iter().for_each(stress);
+}
+
+fn stress(resets: bool) {
     let machine = Machine::with_defaults(256 * MIB).unwrap();
     let mut settings = Settings::DEFAULT;
     settings.reporting_order = Order::new(7).unwrap();
@@ -109,7 +114,7 @@ fn no_page_and_no_write_is_lost() {
             let mut random = fastrand::Rng::with_seed(99);
             while !is_done.load(Relaxed) {
                 match random.u16(..400) {
-                    0 => kernel.driver.reset().unwrap(),
+                    0 if resets => kernel.driver.reset().unwrap(),
                     1..5 => machine.control.set_target(random.u64(..256 * MIB) >> random.u32(..6)),
                     _ => kernel.step().unwrap(),
                 }
