@@ -167,8 +167,12 @@ impl Device for Balloon {
 
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
         let more = !rings.is_empty() && self.serve_queues(rings, now)?;
-        // The guest has its answers, and prepares its next request while this discards.
-        let due = self.discarder.catch_up(now);
+        let more = more || rings.iter_mut().any(|ring| ring.linger(self.memory()));
+        let due = if !more || self.discarder.is_behind(now) {
+            self.discarder.catch_up(now)
+        } else {
+            None
+        };
         Ok(if more { Some(now) } else { due })
     }
 

@@ -5,6 +5,8 @@
 //! mappings without limit, RAM is fenced in a fixed number of sections: one block each up to 4 GiB of
 //! address space, and more above.
 
+use std::ops::Range;
+
 use crate::GuestRam;
 use crate::advise::Hint;
 use crate::pages::Block;
@@ -27,18 +29,19 @@ impl Fence {
         self.counts[block.0 / self.section_blocks] > 0
     }
 
-    /// Each block is raised and lowered in turn.
-    pub fn set(&mut self, ram: &GuestRam, block: Block, raised: bool) {
+    /// Each block is raised and lowered in turn. Returns the blocks whose fence came down, if any.
+    pub fn set(&mut self, ram: &GuestRam, block: Block, raised: bool) -> Range<usize> {
         let section = block.0 / self.section_blocks;
+        let blocks = section * self.section_blocks..(section + 1) * self.section_blocks;
         let was_covered = self.covers(block);
         let count = &mut self.counts[section];
         *count = if raised { *count + 1 } else { *count - 1 };
         if self.covers(block) != was_covered {
-            let first = section * self.section_blocks;
-            for run in ram.runs_of(first..first + self.section_blocks) {
+            for run in ram.runs_of(blocks.clone()) {
                 // If this fails, memory is wasted or slow, but none is lost.
                 let _ = ram.hint(run, if raised { Hint::NoHugePages } else { Hint::HugePages });
             }
         }
+        if self.covers(block) { 0..0 } else { blocks }
     }
 }

@@ -1,6 +1,7 @@
 //! What the host can spare, and what it offers for dropping lazily freed memory.
 
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::{fs, io};
 
 use procfs::{Current, Meminfo};
@@ -12,6 +13,14 @@ pub(crate) fn has_room() -> bool {
     let machine = Meminfo::current()
         .is_ok_and(|info| info.mem_available.is_some_and(|spare| spare >= info.mem_total / 10));
     machine && Cgroup::current().is_none_or(|cgroup| cgroup.has_room())
+}
+
+pub(crate) fn has_thp() -> bool {
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+        fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")
+            .is_ok_and(|modes| !modes.contains("[never]"))
+    });
+    *ANSWER
 }
 
 pub(crate) fn has_swap() -> bool {

@@ -84,7 +84,7 @@ impl LazyBlocks {
         due
     }
 
-    fn host_has_room(&mut self, now: Millis) -> bool {
+    pub fn host_has_room(&mut self, now: Millis) -> bool {
         if now >= self.room.1 {
             self.room = (host::has_room(), now + CHECK_PERIOD);
         }

@@ -43,6 +43,10 @@ pub(crate) struct Entry {
     pub fresh: u16,
     /// The host may be mapping it as 4 KiB pages.
     pub split: bool,
+    /// Most of it was resident when the balloon split it, so making it whole only puts that back.
+    pub was_dense: bool,
+    /// Its last report freed it lazily, so the host's reclaim may have split it since.
+    pub was_lazy: bool,
     /// It counts towards its section of the [`Fence`](crate::fence::Fence).
     pub fenced: bool,
     queued: bool,

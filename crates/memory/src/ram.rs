@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
 
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -31,10 +32,14 @@ pub struct GuestRam {
     regions: Vec<Run>,
     memory: GuestMemoryMmap,
     file: Option<OwnedFd>,
-    _reservation: Reservation,
+    /// Dropped after `memory`.
+    reservation: Reservation,
 }
 
-struct Reservation(Range<usize>);
+struct Reservation {
+    addresses: Range<usize>,
+    views: Vec<Weak<MmapRegion>>,
+}
 
 impl Reservation {
     fn new(len: usize) -> io::Result<Self> {
@@ -43,14 +48,18 @@ impl Reservation {
         let start =
             unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len, ProtFlags::empty(), flags) }?;
         let start = start.expose_provenance();
-        Ok(Self(start..start + len))
+        Ok(Self { addresses: start..start + len, views: Vec::new() })
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        // SAFETY: the range is ours, and every view of it borrows from the `GuestRam` being dropped.
-        let _ = unsafe { mm::munmap(self.0.start as *mut c_void, self.0.len()) };
+        // A clone of the `GuestMemoryMmap` may outlive us, and then the mapping must too.
+        if self.views.iter().all(|view| view.strong_count() == 0) {
+            // SAFETY: the range is ours, and no view of it is left.
+            let _ =
+                unsafe { mm::munmap(self.addresses.start as *mut c_void, self.addresses.len()) };
+        }
     }
 }
 
@@ -79,14 +88,15 @@ impl GuestRam {
 
         let mut ram = Self {
             options,
-            base: (reservation.0.start + 1).next_multiple_of(BLOCK_BYTES),
+            base: (reservation.addresses.start + 1).next_multiple_of(BLOCK_BYTES),
             regions,
             memory: GuestMemoryMmap::new(),
             file,
-            _reservation: reservation,
+            reservation,
         };
         let views = ram.regions.iter().map(|&region| ram.map_region(region));
-        let views = views.collect::<io::Result<_>>()?;
+        let views: Vec<_> = views.collect::<io::Result<_>>()?;
+        ram.reservation.views = views.iter().map(|view| Arc::downgrade(&view.get_mmap())).collect();
         ram.memory = GuestMemoryMmap::from_regions(views).map_err(io::Error::other)?;
         Ok(ram)
     }
@@ -120,7 +130,7 @@ impl GuestRam {
         };
 
         let (protection, flags) = (protection.bits().cast_signed(), flags.bits().cast_signed());
-        // SAFETY: the range was just mapped like this, and stays so until the reservation is dropped.
+        // SAFETY: the range was just mapped like this, and stays so for as long as the view lives.
         let view = unsafe { MmapRegion::build_raw(start.cast(), len, protection, flags) };
         GuestRegionMmap::new(view.map_err(io::Error::other)?, GuestAddress(address))
             .ok_or_else(|| io::ErrorKind::InvalidInput.into())
@@ -131,7 +141,7 @@ impl GuestRam {
         &self.options
     }
 
-    /// Checked access to the contents. A clone of this must not outlive the `GuestRam`.
+    /// Checked access to the contents.
     pub fn memory(&self) -> &GuestMemoryMmap {
         &self.memory
     }
@@ -158,6 +168,10 @@ impl GuestRam {
         let run =
             Run { start: Block(blocks.start).first_page(), end: Block(blocks.end).first_page() };
         self.regions.iter().filter_map(move |region| region.intersect(run))
+    }
+
+    pub(crate) fn has_block(&self, block: Block) -> bool {
+        self.runs_of(block.0..block.0 + 1).next().is_some()
     }
 
     pub(crate) fn block_run(&self, block: Block) -> Run {

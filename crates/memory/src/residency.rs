@@ -2,13 +2,44 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
+use std::os::fd::AsRawFd;
+use std::sync::LazyLock;
 
 use ebb_metrics::Residency;
+use linux_raw_sys::general::{PAGE_IS_HUGE, PAGE_IS_PRESENT, page_region, pm_scan_arg};
 
 use crate::GuestRam;
-use crate::pages::PAGE_BYTES;
+use crate::pages::{PAGE_BYTES, Run};
+
+const PAGEMAP_SCAN: libc::Ioctl = libc::_IOWR::<pm_scan_arg>(b'f' as u32, 16);
 
 impl GuestRam {
+    /// Whether any of a run is mapped as 4 KiB pages, or `None` before Linux 6.7.
+    pub(crate) fn has_small_pages(&self, run: Run) -> Option<bool> {
+        static PAGE_MAP: LazyLock<Option<File>> =
+            LazyLock::new(|| File::open("/proc/self/pagemap").ok());
+        let (start, len) = self.host_range(run);
+        let mut found = page_region { start: 0, end: 0, categories: 0 };
+        let mut scan = pm_scan_arg {
+            size: size_of::<pm_scan_arg>() as u64,
+            flags: 0,
+            start: start as u64,
+            end: start as u64 + len as u64,
+            walk_end: 0,
+            vec: (&raw mut found) as u64,
+            vec_len: 1,
+            max_pages: 1,
+            category_inverted: PAGE_IS_HUGE.into(),
+            category_mask: (PAGE_IS_PRESENT | PAGE_IS_HUGE).into(),
+            category_anyof_mask: 0,
+            return_mask: PAGE_IS_PRESENT.into(),
+        };
+        // SAFETY: the request takes this type, and writes at most the one region that it points to.
+        let regions =
+            unsafe { libc::ioctl(PAGE_MAP.as_ref()?.as_raw_fd(), PAGEMAP_SCAN, &raw mut scan) };
+        (regions >= 0).then_some(regions > 0)
+    }
+
     /// What the host's kernel says is behind this RAM.
     ///
     /// `smaps` is read as a stream: a guest can split its RAM into two thousand mappings, and a parser

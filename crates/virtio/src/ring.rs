@@ -1,13 +1,18 @@
 //! One virtqueue, as a device sees it.
 
-use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
+use rustix::thread::sched_getaffinity;
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::{Fault, Link};
+
+/// About what a kick and a wake-up cost, so watching in vain at worst doubles that.
+const LINGER: Duration = Duration::from_micros(30);
 
 /// The descriptors of one request. Their addresses are the guest's word, and not yet checked.
 pub type Chain<'m> = DescriptorChain<&'m GuestMemoryMmap>;
@@ -19,11 +24,13 @@ pub struct Ring {
     queue: Option<Queue>,
     link: Arc<Link>,
     unannounced: bool,
+    /// A request has been answered since the last [`Self::linger`] gave up.
+    is_busy: bool,
 }
 
 impl Ring {
     pub(crate) fn new(index: usize, queue: Option<Queue>, link: Arc<Link>) -> Self {
-        Self { index, queue, link, unannounced: false }
+        Self { index, queue, link, unannounced: false, is_busy: false }
     }
 
     /// Whether the driver has set it up.
@@ -50,7 +57,7 @@ impl Ring {
         written: u32,
     ) -> Result<(), Fault> {
         let Some(queue) = &mut self.queue else { return Ok(()) };
-        self.unannounced = true;
+        (self.unannounced, self.is_busy) = (true, true);
         queue.add_used(memory, head, written).map_err(|_| Fault::BadIndex(self.index))
     }
 
@@ -102,11 +109,35 @@ impl Ring {
         Ok(served == limit)
     }
 
-    pub(crate) fn has_requests(&self, memory: &GuestMemoryMmap) -> bool {
-        self.queue.as_ref().is_some_and(|queue| {
-            queue
-                .avail_idx(memory, Ordering::Acquire)
-                .is_ok_and(|index| index.0 != queue.next_avail())
-        })
+    /// If a request was just answered, watches a moment for the next, and returns whether it came.
+    ///
+    /// A driver with one request in flight spends most of its time on kicks and on our waking up. So
+    /// it is told not to kick until a watch comes to nothing. A device that calls this must call it
+    /// before it sleeps, and take another turn if it returns `true`.
+    pub fn linger(&mut self, memory: &GuestMemoryMmap) -> bool {
+        static HAS_SPARE_CPU: LazyLock<bool> =
+            LazyLock::new(|| sched_getaffinity(None).is_ok_and(|cpus| cpus.count() > 1));
+        let Some(queue) = self.queue.as_mut().filter(|_| self.is_busy && *HAS_SPARE_CPU) else {
+            return false;
+        };
+        // The rings were checked when the driver started the device, so neither call can fail.
+        let _ = queue.disable_notification(memory);
+        let started = Instant::now();
+        while started.elapsed() < LINGER {
+            if has_requests(queue, memory) {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        self.is_busy = false;
+        queue.enable_notification(memory).unwrap_or(false)
     }
+
+    pub(crate) fn has_requests(&self, memory: &GuestMemoryMmap) -> bool {
+        self.queue.as_ref().is_some_and(|queue| has_requests(queue, memory))
+    }
+}
+
+fn has_requests(queue: &Queue, memory: &GuestMemoryMmap) -> bool {
+    queue.avail_idx(memory, Ordering::Acquire).is_ok_and(|index| index.0 != queue.next_avail())
 }

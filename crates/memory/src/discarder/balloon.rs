@@ -7,7 +7,7 @@ use ebb_metrics::{Skip, Source};
 
 use super::{Discarder, Lot};
 use crate::ledger::Millis;
-use crate::pages::{Block, Run, bytes, merge};
+use crate::pages::{BLOCK_PAGES, Block, Run, bytes, merge};
 use crate::{Backing, Page};
 
 /// How long a partly ballooned block is given to become whole, or to leave the balloon altogether.
@@ -36,7 +36,7 @@ impl Discarder {
 
     /// Puts pages in the balloon. [`Self::catch_up`] discards what this does not.
     pub fn inflate(&mut self, pages: impl Iterator<Item = Page>, now: Instant) {
-        let due = self.millis(now) + GRACE;
+        let due = self.advance(now) + GRACE;
         let (mut urgent, mut repeats) = (Vec::new(), 0);
         for page in pages {
             let block = page.block();
@@ -66,7 +66,7 @@ impl Discarder {
 
     /// Takes pages out of the balloon. They will not be discarded after this.
     pub fn deflate(&mut self, pages: impl Iterator<Item = Page>, now: Instant) {
-        let now = self.millis(now);
+        let now = self.advance(now);
         for page in pages {
             if self.ledger.remove(page) {
                 self.after_deflation(page.block(), now);
@@ -76,7 +76,7 @@ impl Discarder {
 
     /// Takes every page out of the balloon.
     pub fn deflate_all(&mut self, now: Instant) {
-        let now = self.millis(now);
+        let now = self.advance(now);
         for block in (0..self.ram.blocks()).map(Block) {
             if self.ledger.held() == 0 {
                 break;
@@ -112,7 +112,13 @@ impl Discarder {
         if self.ledger.entry(block).held == 0 {
             self.restore_in_use(block);
         } else if self.is_whole(block) {
-            // It went the moment that it became whole.
+            // It went the moment that it became whole, but a fence may have come down since.
+            if self.timing == Timing::UntilDeflated
+                && self.ledger.entry(block).split
+                && !self.fence.covers(block)
+            {
+                self.discard_whole(vec![block]);
+            }
         } else if self.timing == Timing::UntilDeflated {
             // Pages that went earlier are included: if the block left the balloon in part, a fault
             // may have brought all of it back.
@@ -128,7 +134,8 @@ impl Discarder {
         for &block in &blocks {
             let run = self.ram.block_run(block);
             lot.add(run, self.ram.presence(block).count(run));
-            self.ledger.entry(block).fresh = 0;
+            let entry = self.ledger.entry(block);
+            (entry.fresh, entry.was_dense) = (0, false);
         }
         self.discard_now(lot, Source::Balloon);
         for block in blocks {
@@ -144,6 +151,8 @@ impl Discarder {
         }
         self.set_fenced(block, true);
         let (presence, mut lot) = (self.ram.presence(block), Lot::default());
+        self.ledger.entry(block).was_dense |=
+            presence.count(self.ram.block_run(block)) >= BLOCK_PAGES / 2;
         runs.iter().for_each(|&run| lot.add(run, presence.count(run)));
         if let Some(&run) = runs.iter().find(|&&run| presence.count(run) > 0) {
             self.split(block, run);

@@ -8,23 +8,36 @@ use ebb_metrics::Method;
 use super::Discarder;
 use super::balloon::GRACE;
 use crate::advise::{Hint, Shredder};
-use crate::ledger::Millis;
 use crate::pages::{BLOCK_PAGES, Block, Run};
 use crate::{BLOCK_SIZE, Backing, GuestRam, Options, Page};
 
 impl Discarder {
     fn uses_thp(&self) -> bool {
-        self.ram.options().backing == Backing::Thp
+        self.ram.options().backing == Backing::Thp && crate::host::has_thp()
     }
 
     pub(super) fn set_fenced(&mut self, block: Block, fenced: bool) {
-        if self.uses_thp() && self.ledger.entry(block).fenced != fenced {
-            let entry = self.ledger.entry(block);
-            entry.fenced = fenced;
-            // Whatever the guest touches behind the fence comes as small pages.
-            entry.split |= fenced;
-            self.fence.set(&self.ram, block, fenced);
+        if !self.uses_thp()
+            || std::mem::replace(&mut self.ledger.entry(block).fenced, fenced) == fenced
+        {
+            return;
         }
+        // Whatever the guest touches behind the fence comes as small pages, in the block's neighbours
+        // too, and none of them could be made whole while it stood.
+        let section = self.fence.set(&self.ram, block, fenced);
+        for block in section.map(Block).filter(|&block| self.ram.has_block(block)) {
+            self.ledger.entry(block).split = true;
+            self.ledger.settle_at(block, self.clock + GRACE);
+        }
+    }
+
+    /// Whether a block that has `resident` pages may be on small ones.
+    pub(super) fn is_split(&mut self, block: Block, resident: usize) -> bool {
+        if self.uses_thp() && self.ledger.entry(block).was_lazy && resident > 0 {
+            let is_small = self.ram.has_small_pages(self.ram.block_run(block));
+            self.ledger.entry(block).split |= is_small.unwrap_or(resident < BLOCK_PAGES);
+        }
+        self.ledger.entry(block).split
     }
 
     /// Splits a block's huge page before `part` is discarded. Without this the part leaves the
@@ -53,22 +66,25 @@ impl Discarder {
         }
     }
 
-    /// Gives a block that the guest has whole again its huge page back.
+    /// Gives a block that the guest has whole again its huge page back. That makes all of it resident,
+    /// so a block that is and was mostly empty is left to khugepaged, as is any on a tight host.
     pub(super) fn restore_in_use(&mut self, block: Block) {
-        if self.ledger.entry(block).split
-            && self.ram.hint(self.ram.block_run(block), Hint::Collapse).is_ok()
+        let (entry, run) = (*self.ledger.entry(block), self.ram.block_run(block));
+        if entry.split
+            && (entry.was_dense || self.ram.presence(block).count(run) >= BLOCK_PAGES / 2)
+            && self.lazy.host_has_room(self.clock)
+            && self.ram.hint(run, Hint::Collapse).is_ok()
         {
-            self.ledger.entry(block).split = false;
+            let entry = self.ledger.entry(block);
+            (entry.split, entry.was_dense) = (false, false);
         }
     }
 
     /// Reclaim may split the lazily freed huge pages that it finds rewritten.
-    pub(super) fn mend_after_reclaim(&mut self, block: Block, now: Millis) {
+    pub(super) fn mend_after_reclaim(&mut self, block: Block) {
         if self.uses_thp() {
             self.ledger.entry(block).split = true;
-            if self.ram.presence(block).count(self.ram.block_run(block)) == BLOCK_PAGES {
-                self.ledger.settle_at(block, now + GRACE);
-            }
+            self.ledger.settle_at(block, self.clock + GRACE);
         }
     }
 }

@@ -22,11 +22,17 @@ use crate::{Error, GuestRam};
 /// The most blocks that are settled before the device gets to serve its queues again.
 const BLOCKS_PER_TURN: usize = 8;
 
+/// Each discard interrupts the guest's vCPUs, which costs more than freeing a block does. So while
+/// requests keep coming, completed blocks are gathered up to this many.
+const BLOCKS_PER_DISCARD: usize = 32;
+
 /// Gives one guest's memory back. It belongs to the balloon device's thread.
 pub struct Discarder {
     ram: Arc<GuestRam>,
     totals: Arc<Mutex<Discards>>,
     epoch: Instant,
+    /// The latest time that it has been told.
+    clock: Millis,
     shredder: Shredder,
     ledger: Ledger,
     timing: Timing,
@@ -62,6 +68,7 @@ impl Discarder {
         Ok(Self {
             totals: Arc::default(),
             epoch: Instant::now(),
+            clock: 0,
             shredder: Shredder::new(),
             ledger,
             timing: Timing::AtOnce,
@@ -84,23 +91,34 @@ impl Discarder {
         &self.totals
     }
 
+    /// Whether [`Self::catch_up`] should be called even though more requests are waiting.
+    pub fn is_behind(&mut self, now: Instant) -> bool {
+        let now = self.advance(now);
+        self.completed.len() >= BLOCKS_PER_DISCARD || self.next_due().is_some_and(|due| due <= now)
+    }
+
+    fn next_due(&self) -> Option<Millis> {
+        self.ledger.next_due().into_iter().chain(self.lazy.next_due()).min()
+    }
+
     /// Does a bounded amount of the work that has come due, and returns when there will be more.
     pub fn catch_up(&mut self, now: Instant) -> Option<Instant> {
-        let now = self.millis(now);
+        let now = self.advance(now);
         self.discard_completed();
         for _ in 0..BLOCKS_PER_TURN {
             let Some(block) = self.ledger.pop_due(now) else { break };
             self.settle(block);
         }
         for block in self.lazy.drop_due(&self.ram, now) {
-            self.mend_after_reclaim(block, now);
+            self.mend_after_reclaim(block);
         }
-        let due = self.ledger.next_due().into_iter().chain(self.lazy.next_due()).min()?;
-        Some(self.epoch + Duration::from_millis(due))
+        Some(self.epoch + Duration::from_millis(self.next_due()?))
     }
 
-    fn millis(&self, now: Instant) -> Millis {
-        now.duration_since(self.epoch).as_millis().try_into().unwrap_or(Millis::MAX)
+    fn advance(&mut self, now: Instant) -> Millis {
+        let now = now.duration_since(self.epoch).as_millis().try_into().unwrap_or(Millis::MAX);
+        self.clock = self.clock.max(now);
+        self.clock
     }
 
     fn skip(&self, reason: Skip, bytes: u64) {

@@ -13,7 +13,7 @@ use crate::{Advice, Backing};
 impl Discarder {
     /// Gives back the whole pages of RAM in some ranges, each an address and a length.
     pub fn report(&mut self, ranges: &[(GuestAddress, u32)], now: Instant) {
-        let now = self.millis(now);
+        let now = self.advance(now);
         let options = *self.ram.options();
         let (mut at_once, mut lazily, mut restore) = (Lot::default(), Lot::default(), Vec::new());
         let mut absent = 0;
@@ -27,7 +27,7 @@ impl Discarder {
             let resident = self.ram.presence(block).count(run);
             absent += run.pages().len() - resident;
 
-            let needs_restoring = is_whole && self.ledger.entry(block).split;
+            let needs_restoring = is_whole && self.is_split(block, resident);
             let is_lazy = match options.advice {
                 _ if needs_restoring => false,
                 Advice::DontNeed => false,
@@ -40,6 +40,8 @@ impl Discarder {
                         && self.lazy.report(block, now)
                 }
             };
+            let entry = self.ledger.entry(block);
+            (entry.was_lazy, entry.was_dense) = (is_lazy, false);
             if needs_restoring {
                 restore.push(block);
             } else if !is_whole && resident > 0 {

@@ -33,13 +33,26 @@ impl FaultAround {
 /// This takes no lock, since the thread that faulted may hold any.
 fn handle(ram: &GuestRam, ballooned: &HeldPages, faults: &Userfault, hangup: &PipeReader) {
     let mut windows = Windows::new(ram.options().fault_around as usize);
+    // Another block may have been reported, and must then stay returned, as must the balloon.
+    let room = |page: Page| ram.block_run(page.block()).end - page.0;
+    let end_of = |page: Page, window: usize| {
+        let limit = page.0 + window.min(room(page));
+        (page.0 + 1..limit).find(|&next| ballooned.contains(Page(next))).unwrap_or(limit)
+    };
     loop {
         while let Some(page) = faults.next_fault(ram) {
-            // The next block may have been reported, and must then stay returned, as must the balloon.
-            let room = ram.block_run(page.block()).end - page.0;
-            let limit = page.0 + windows.fault(page.0, room);
-            let end = (page.0 + 1..limit).find(|&next| ballooned.contains(Page(next)));
-            faults.fill(ram, Run { start: page.0, end: end.unwrap_or(limit) });
+            faults.fill(
+                ram,
+                Run { start: page.0, end: end_of(page, windows.fault(page.0, room(page))) },
+            );
+            // The next window is filled while the guest works through this one. Its first page is left
+            // out, so that a fault says when the guest has got there.
+            if let Some((next, window)) = windows.ahead()
+                && let Some(next) = u32::try_from(next).ok().and_then(|next| ram.page(next))
+                && end_of(next, window) > next.0 + 1
+            {
+                faults.fill(ram, Run { start: next.0 + 1, end: end_of(next, window) });
+            }
         }
         let mut events = [PollFd::new(faults, PollFlags::IN), PollFd::new(hangup, PollFlags::IN)];
         if poll(&mut events, None).is_ok() && !events[1].revents().is_empty() {

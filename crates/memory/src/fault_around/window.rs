@@ -5,8 +5,13 @@ const FIRST_WINDOW: usize = 4;
 /// Sequential readers that are told apart.
 const STREAMS: usize = 32;
 
+/// A stream of this many pages is read ahead of. That may fill a window that is never used, which is
+/// then at most an eighth of what was.
+const LONG_STREAM: usize = 4096;
+
 #[derive(Clone, Copy)]
 struct Stream {
+    first_page: usize,
     next_page: usize,
     window: usize,
 }
@@ -19,7 +24,7 @@ pub(super) struct Windows {
 
 impl Windows {
     pub fn new(max: usize) -> Self {
-        Self { streams: [Stream { next_page: usize::MAX, window: 0 }; STREAMS], max }
+        Self { streams: [Stream { first_page: 0, next_page: usize::MAX, window: 0 }; STREAMS], max }
     }
 
     /// The window for a fault at `page`, which is at most `room`. It doubles when the fault lands
@@ -28,9 +33,17 @@ impl Windows {
         let known = self.streams.iter().position(|stream| stream.next_page == page);
         let window =
             known.map_or(FIRST_WINDOW, |index| self.streams[index].window * 2).min(self.max);
+        let first_page = known.map_or(page, |index| self.streams[index].first_page);
         self.streams[..=known.unwrap_or(STREAMS - 1)].rotate_right(1);
-        self.streams[0] = Stream { next_page: page + window.min(room), window };
+        self.streams[0] = Stream { first_page, next_page: page + window.min(room), window };
         window.min(room)
+    }
+
+    /// Where the last fault's stream will fault next and the window there, if it has run long enough
+    /// to count on that.
+    pub fn ahead(&self) -> Option<(usize, usize)> {
+        let Stream { first_page, next_page, window } = self.streams[0];
+        (next_page - first_page >= LONG_STREAM).then_some((next_page, window))
     }
 }
 
@@ -49,6 +62,18 @@ mod tests {
             }
         }
         assert_eq!(windows.fault(5000, 512), 4);
+    }
+
+    #[test]
+    fn only_a_long_stream_is_read_ahead_of() {
+        let (mut windows, mut page) = (Windows::new(64), 100);
+        while page < 100 + LONG_STREAM {
+            assert!(page == 100 || windows.ahead().is_none());
+            page += windows.fault(page, 512);
+        }
+        assert_eq!(windows.ahead(), Some((page, 64)));
+        windows.fault(0, 512);
+        assert_eq!(windows.ahead(), None);
     }
 
     #[test]

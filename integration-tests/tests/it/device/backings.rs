@@ -27,7 +27,11 @@ fn memfd_costs_what_is_touched_and_gives_it_back_to_the_host() {
         raw.settle();
         let totals = raw.machine.control.discards();
         assert_eq!(totals.discarded(Source::Report, Method::Remove), 100 * MIB);
-        assert!(totals.discarded(Source::Balloon, Method::Remove).abs_diff(50 * MIB) <= PAGE);
+        let ballooned = totals.discarded(Source::Balloon, Method::Remove);
+        assert!(
+            (50 * MIB..=50 * MIB + 2 * PAGE).contains(&ballooned),
+            "settling adds two pages: {ballooned}"
+        );
     });
 }
 

@@ -222,3 +222,21 @@ fn a_guest_cannot_make_mappings_without_limit() {
         );
     }
 }
+
+#[test]
+fn blocks_that_share_a_fence_get_their_huge_pages_back_and_empty_ones_stay_empty() {
+    let mut now = Instant::now();
+    let (ram, mut discarder) = discarder(5 << 10, now);
+    ram.write(blocks(0..16), 1);
+    let first_pages = |first| (first..32).step_by(2).filter_map(|block| ram.page(block * BLOCK));
+    discarder.inflate(first_pages(0).chain(first_pages(1)), now);
+    for first in [None, Some(0), Some(1)] {
+        discarder.deflate(first.into_iter().flat_map(first_pages), now);
+        run_until(&mut discarder, now, now + Duration::from_secs(2));
+        now += Duration::from_secs(2);
+        // One page of each of the other blocks, which have never been used.
+        ram.write(blocks(16..32).skip(1).step_by(512), 1);
+    }
+    assert_eq!(ram.kernel().huge, 32 * MIB);
+    assert_eq!(ram.present(blocks(16..32)), 16);
+}

@@ -52,6 +52,29 @@ impl Guest {
         self.now = end;
     }
 
+    /// Writes to lazy memory while it is being dropped.
+    fn race() {
+        let mut raced = 0;
+        for round in 0..8 {
+            let mut guest = Self::with_lazy_memory();
+            let ram = Arc::clone(&guest.ram);
+            let frames = || (16..64).rev().flat_map(|block| blocks(block..block + 1).step_by(61));
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    for frame in frames() {
+                        ram.write([frame], 3);
+                        std::thread::sleep(Duration::from_micros(50 * round));
+                    }
+                });
+                guest.wait(20);
+            });
+            assert!(ram.holds(frames(), 3) && ram.holds(blocks(0..16), 2));
+            let dropped = (16..64).filter(|block| ram.read(block * BLOCK + 1) == 0).count();
+            raced += usize::from((1..48).contains(&dropped));
+        }
+        assert!(raced > 0, "some blocks were dropped before a write, and some written first");
+    }
+
     #[track_caller]
     fn has_only_what_it_wrote(&self) {
         let memory = self.ram.kernel();
@@ -69,6 +92,8 @@ fn lazy_memory_is_dropped_by_means_that_neither_lose_a_write_nor_swap() {
         guest.has_only_what_it_wrote();
         assert_eq!(guest.discarder.catch_up(guest.now), None, "nothing is left to poll for");
 
+        Guest::race();
+
         // Swap and no cgroup: it is left to the kernel.
         host::add_swap();
         let mut guest = Guest::with_lazy_memory();
@@ -85,6 +110,8 @@ fn lazy_memory_is_dropped_by_means_that_neither_lose_a_write_nor_swap() {
             let mut guest = Guest::with_lazy_memory();
             guest.wait(15);
             guest.has_only_what_it_wrote();
+            drop(guest);
+            Guest::race();
         }
 
         // A host that gets tight does not wait, and frees nothing more lazily.
@@ -99,4 +126,19 @@ fn lazy_memory_is_dropped_by_means_that_neither_lose_a_write_nor_swap() {
         assert_eq!(guest.ram.kernel().resident, 0);
         assert_eq!(host::vmstat("pswpout"), 0);
     });
+}
+
+#[test]
+fn a_lazy_block_that_the_host_has_split_gets_its_huge_page_back_at_its_next_report() {
+    let ram = Arc::new(GuestRam::new(options(128, Backing::Thp, Advice::Free)).unwrap());
+    let mut guest =
+        Guest { discarder: Discarder::new(Arc::clone(&ram)).unwrap(), ram, now: Instant::now() };
+    guest.use_and_report();
+    // SAFETY: the page is mapped, and this advice only splits its huge page.
+    let result = unsafe { libc::madvise(guest.ram.host_base() as *mut _, 4096, libc::MADV_COLD) };
+    assert_eq!(result, 0);
+    guest.use_and_report();
+    guest.ram.write(blocks(0..1), 1);
+    let memory = guest.ram.kernel();
+    assert_eq!(memory.huge, memory.resident);
 }

@@ -222,9 +222,12 @@ impl Raw {
     /// one more page: the last of RAM.
     pub fn settle(&mut self) {
         let last = u32::try_from(self.ram().memory().last_addr().0 / PAGE).unwrap();
-        self.write([last], 1);
-        self.send(INFLATE, [last]);
-        self.wait_until_present(last..last + 1, 0);
-        self.send(DEFLATE, [last]);
+        // The first time, its block may have been waiting since an earlier call.
+        for _ in 0..2 {
+            self.write([last], 1);
+            self.send(INFLATE, [last]);
+            self.wait_until_present(last..last + 1, 0);
+            self.send(DEFLATE, [last]);
+        }
     }
 }
