@@ -11,7 +11,7 @@ mod machine;
 mod signals;
 mod terminal;
 
-use std::io::{IsTerminal, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -25,6 +25,13 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     start_logging();
     execute(cli.command).unwrap_or_else(|error| {
+        if error
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+        {
+            // The reader has had enough, as `head` does. This is the status of a death by SIGPIPE.
+            return ExitCode::from(141);
+        }
         // Standard error may be closed, and there is nowhere else to say so.
         let _ = writeln!(std::io::stderr(), "ebb: {error:#}");
         ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
@@ -42,7 +49,10 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
 fn start_logging() {
     let wanted = std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty());
     let filter = wanted.and_then(|filter| filter.parse().ok());
-    let filter = filter.unwrap_or_else(|| Targets::new().with_default(LevelFilter::INFO));
+    let filter: Targets = filter.unwrap_or_default();
+    // A word that is no level, such as "warning", is read as a target, and must not silence the rest.
+    let level = filter.default_level().unwrap_or(LevelFilter::INFO);
+    let filter = filter.with_default(level);
     let output = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())

@@ -64,7 +64,7 @@ pub fn run(
     let reports = queue(2 + u16::from(statistics.is_some()))?;
     transport.finish_init();
 
-    let bytes = spec.size.map_or(1 << 30, |size| size.0);
+    let bytes = spec.size.unwrap_or_default().0;
     let windows =
         usize::try_from(bytes.div_ceil(Frame(WINDOW_PAGES).address())).unwrap_or(usize::MAX);
     let mut probe = Probe { transport, inflate, deflate, reports, ram, windows };

@@ -104,7 +104,7 @@ impl Spec {
     fn new(kind: Kind) -> Self {
         Self {
             kind,
-            size: None,
+            size: (kind == Kind::Probe).then_some(Size::mib(1024)),
             hot: None,
             hold: Duration::from_secs(3),
             idle: Duration::from_secs(15),

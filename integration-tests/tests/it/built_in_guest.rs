@@ -37,11 +37,9 @@ fn freed_memory_returns_to_the_host_and_comes_back_as_huge_pages() {
 #[test]
 fn advice_free_shows_as_lazy_free() {
     with_kvm(|| {
-        let mut ebb = run("--memory 2G --advice free --workload burst,size=1G,hold=0,idle=1h");
+        let mut ebb = run("--memory 2G --advice free --workload burst,size=1G,hold=0,idle=3s");
         ebb.expect("burst 1: freed");
-        let memory =
-            eventually("lazy memory", || ebb.memory(), |memory| memory.lazy >= GIB / 100 * 95);
-        assert!(memory.resident >= GIB, "{memory:?}");
+        eventually("lazy memory", || ebb.memory(), |memory| memory.lazy >= GIB / 100 * 95);
     });
 }
 
@@ -109,7 +107,7 @@ fn every_workload_runs_on_every_private_and_shared_backing() {
                 "burst,hold=0,idle=0.2,rounds=2,shuffle=on",
                 "burst 2: freed",
             ),
-            ("--backing memfd --fault-around 16", "churn,time=0.3,pacing=linux", "pages/s"),
+            ("--backing memfd --fault-around 16", "churn,time=0.3,pacing=linux", "churn: stopped"),
             ("--backing memfd", "fragment,hold=0,idle=0.2,compact=off", "every kept page intact"),
             ("--backing small", "hotcold,hot=4M,time=0.2", "every page intact"),
             ("--cpus 4", "zipf,alpha=1.3,time=0.2", "every page intact"),

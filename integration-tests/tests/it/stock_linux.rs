@@ -29,6 +29,10 @@ fn linux_boots_from_its_vmlinuz_reports_what_it_frees_and_powers_off() {
                 .run("readlink /sys/bus/virtio/devices/virtio0/driver")
                 .ends_with("/virtio_balloon\n")
         );
+        // Linux reads its console 256 bytes at a time, and must be told of what is left.
+        for length in [190, 200, 220, 390, 1000] {
+            assert_eq!(guest.run(&format!("echo {}", "x".repeat(length))).len(), length + 1);
+        }
         let kept = guest.run("head -c 8000000 /dev/urandom >/tmp/kept; md5sum /tmp/kept");
         fill_and_free(&mut guest, 512);
         assert_eq!(guest.run("md5sum /tmp/kept"), kept);

@@ -47,29 +47,29 @@ fn redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
             |reply| reply == "PONG\n",
         );
 
-        // Each half is 100 values of 1 MiB. Every value is the same random data, stamped with its key.
-        shell("head -c 1048576 /dev/urandom >/tmp/value");
+        // Each half is 16 values of 8 MiB. Every value is the same random data, stamped with its key.
+        shell("head -c 8388608 /dev/urandom >/tmp/value");
         redis("-x set seed </tmp/value");
         for half in ["kept", "dropped"] {
             redis(&format!(
-                "eval \"for n = 1, 100 do redis.call('copy', 'seed', '{half}' .. n); redis.call('setrange', '{half}' .. n, 0, 1000 + n) end\" 0"
+                "eval \"for n = 1, 16 do redis.call('copy', 'seed', '{half}' .. n); redis.call('setrange', '{half}' .. n, 0, 1000 + n) end\" 0"
             ));
         }
         let full = guest.monitor.resident();
-        redis("eval \"for n = 1, 100 do redis.call('del', 'dropped' .. n) end\" 0");
+        redis("eval \"for n = 1, 16 do redis.call('del', 'dropped' .. n) end\" 0");
         redis("memory purge");
-        eventually(
-            "the dropped half to return",
-            || guest.monitor.resident(),
-            |&now| now < full - 80 * MIB,
-        );
+        let returned = |guest: &lab::Shell| full.saturating_sub(guest.monitor.resident()) / MIB;
+        eventually("half of that to return", || returned(&guest), |&mib| mib >= 64);
+        // The rest shares its blocks with pages that are in use.
+        guest.run("echo 1 >/proc/sys/vm/compact_memory");
+        eventually("most of it to return", || returned(&guest), |&mib| mib >= 100);
+        println!("{} MiB returned", returned(&guest));
         let expected = shell(
-            "for n in $(seq 1001 1100); do printf $n; tail -c +5 /tmp/value; echo; done | md5sum",
+            "for n in $(seq 1001 1016); do printf $n; tail -c +5 /tmp/value; echo; done | md5sum",
         );
-        assert_eq!(redis("mget $(seq 1 100 | sed s/^/kept/) | md5sum"), expected);
+        assert_eq!(redis("mget $(seq 1 16 | sed s/^/kept/) | md5sum"), expected);
 
         // Packets larger than the link's 1,500 bytes show that segmentation was offloaded, both ways.
-        redis("-x set probe </tmp/value");
         let counter = |name: &str| {
             shell(&format!("cat /sys/class/net/tap0/statistics/{name}"))
                 .trim()
@@ -79,7 +79,7 @@ fn redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
         assert!(counter("rx_bytes") / counter("rx_packets") > 1514);
         let before = counter("tx_packets");
         redis("-x set probe </tmp/value");
-        assert!(counter("tx_packets") - before < MIB / 1500 / 2);
+        assert!(counter("tx_packets") - before < 8 * MIB / 1500 / 2);
 
         crate::control::openapi::check_every_get(&Api::of("db"));
         guest.run("insmod /modules/evdev.ko; insmod /modules/button.ko; exec 3</dev/input/event0

@@ -10,7 +10,7 @@ use ratatui::crossterm::terminal::{EnterAlternateScreen, LeaveAlternateScreen};
 use ratatui::layout::{Constraint, Layout};
 use ratatui::style::{Color, Style};
 use ratatui::symbols::Marker;
-use ratatui::text::{Line, Span};
+use ratatui::text::{Line, Text};
 use ratatui::widgets::{self, Axis, Dataset, GraphType};
 
 use super::{EXPECTED, MEMORY, Sample};
@@ -59,12 +59,15 @@ impl Chart {
             )
             .y_axis(Axis::default().bounds([0.0, MEMORY.0 as f64]).labels(sizes));
         let legend = SERIES.iter().rev().map(|(name, colour, read)| {
-            Span::styled(format!("   ━ {name} {:>7}", read(last).to_string()), *colour)
+            Line::styled(
+                format!("━ {name:15}{:>8} of host memory", read(last).to_string()),
+                *colour,
+            )
         });
-        let legend = Line::from_iter([Span::raw("Host memory:")].into_iter().chain(legend));
+        let legend = Text::from_iter(legend);
 
         self.terminal.draw(|frame| {
-            let rows = [Constraint::Length(1), Constraint::Length(2), Constraint::Fill(1)];
+            let rows = [Constraint::Length(1), Constraint::Length(3), Constraint::Fill(1)];
             let [top, middle, rest] = Layout::vertical(rows).areas(frame.area());
             frame.render_widget(Line::styled(&self.title, Style::new().bold()), top);
             frame.render_widget(legend, middle);

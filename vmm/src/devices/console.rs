@@ -26,6 +26,7 @@ impl Trigger for Line {
 
 struct Port {
     uart: Serial<Line, NoEvents, Spool>,
+    empty_capacity: usize,
     backlog: VecDeque<u8>,
 }
 
@@ -39,7 +40,11 @@ impl Console {
     pub fn new(output: Box<dyn Write + Send>) -> io::Result<Arc<Self>> {
         let spool = Spool::start(output)?;
         let uart = Serial::new(Line(EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?), spool.clone());
-        let port = Mutex::new(Port { uart, backlog: VecDeque::new() });
+        let port = Mutex::new(Port {
+            empty_capacity: uart.fifo_capacity(),
+            uart,
+            backlog: VecDeque::new(),
+        });
         Ok(Arc::new(Self { port, backlog_emptied: Condvar::new(), spool }))
     }
 
@@ -73,13 +78,16 @@ impl Console {
         self.spool.drain();
     }
 
-    /// Any access may make room in the UART, which is then filled from the backlog.
+    /// Any access may empty the UART, which then gets one more byte. It forgets its interrupt whenever
+    /// a byte is read, so with more in it, a driver that stopped reading would never hear of the rest.
     fn access<T>(&self, access: impl FnOnce(&mut Port) -> T) -> T {
         let port = &mut *self.port.lock();
         let outcome = access(port);
-        if !port.backlog.is_empty() {
-            let taken = port.uart.enqueue_raw_bytes(port.backlog.as_slices().0).unwrap_or(0);
-            port.backlog.drain(..taken);
+        if let Some(&byte) = port.backlog.front()
+            && port.uart.fifo_capacity() == port.empty_capacity
+            && port.uart.enqueue_raw_bytes(&[byte]).is_ok_and(|taken| taken == 1)
+        {
+            port.backlog.pop_front();
             if port.backlog.is_empty() {
                 self.backlog_emptied.notify_all();
             }

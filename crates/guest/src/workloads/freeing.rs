@@ -30,25 +30,19 @@ pub(super) fn churn<P: Platform>(
     arena: &mut Arena<'_, '_, '_, P>,
     spec: &Spec,
 ) -> Result<(), Failure> {
-    let mut round = || {
+    let started = arena.system.platform.now();
+    let (mut now, mut lap_started, mut pages) = (started, started, 0);
+    while spec.time.is_zero() || now - started < spec.time {
         arena.fill()?;
         arena.check()?;
         arena.free(|| true)?;
-        Ok::<_, Failure>((arena.system.platform.now(), u64::from(arena.pages())))
-    };
-    // The first round pays for touching new memory, with or without reporting.
-    let (started, _) = round()?;
-    let (mut now, mut pages) = (started, 0);
-    while spec.time.is_zero() || now - started < spec.time {
-        let (ended, touched) = round()?;
-        (now, pages) = (ended, pages + touched);
+        (now, pages) = (arena.system.platform.now(), pages + u128::from(arena.pages()));
+        if (now - lap_started).as_secs() >= 1 {
+            say!(arena, "churn: {} pages/s", pages * 1_000_000 / (now - lap_started).as_micros());
+            (lap_started, pages) = (now, 0);
+        }
     }
-    let rate = u128::from(pages) * 1_000_000 / (now - started).as_micros().max(1);
-    say!(
-        arena,
-        "churn: stopped at {rate} pages/s, having reported {} pages",
-        arena.system.reported()
-    );
+    say!(arena, "churn: stopped, having reported {} pages", arena.system.reported());
     Ok(())
 }
 

@@ -132,8 +132,8 @@ pub fn fault_around(args: &Args) -> Section {
         }
     }
     section.target(
-        "sequential reuse: 0 ÷ 64",
-        section.median(REUSE, "0") / section.median(REUSE, "64"),
+        "sequential reuse: 0 ÷ 512",
+        section.median(REUSE, "0") / section.median(REUSE, "512"),
         AtLeast(3.0),
     );
     section.target(

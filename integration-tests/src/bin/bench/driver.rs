@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 use ebb_integration_tests::process::Running;
 use ebb_integration_tests::product::run;
 use ebb_integration_tests::{GIB, MIB, number_after};
+use rustix::process::Pid;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::Args;
 use crate::host::{wait_for_resident, warm};
@@ -55,44 +57,73 @@ pub fn compaction(args: &Args) -> Section {
     section
 }
 
+/// Makes every guest's vCPU run on the same CPU. Its device's thread stays free to use another.
+fn pin_vcpu(guest: &Running) {
+    let allowed = sched_getaffinity(None).unwrap();
+    let mut first = CpuSet::new();
+    first.set((0..CpuSet::MAX_CPU).find(|&cpu| allowed.is_set(cpu)).unwrap());
+    let mut tasks =
+        procfs::process::Process::new(guest.pid()).unwrap().tasks().unwrap().map(Result::unwrap);
+    let vcpu = tasks.find(|task| task.stat().unwrap().comm == "vcpu0").unwrap();
+    sched_setaffinity(Pid::from_raw(vcpu.tid), &first).unwrap();
+}
+
+/// A machine's speed drifts by more than the difference that this looks for. So the four guests of a
+/// round run at once, sharing one CPU, and are compared over the same seconds.
 pub fn churn(args: &Args) -> Section {
-    const SIZE: u64 = 512 * MIB;
+    const SIZE: u64 = 256 * MIB;
+    const SECONDS: usize = 12;
     const SHARE: &str = "% of off";
     const RETURN: &str = "returns in, s";
-    let mut section = Section::new("churn,size=512M for 5 s in a 2 GiB guest");
-    let modes = [
+    let mut section = Section::new("churn,size=256M in four 1 GiB guests that share a CPU");
+    let mut modes = [
         ("off", "--no-reporting"),
         ("dontneed", "--advice dontneed"),
         ("free", "--advice free"),
         ("auto", ""),
     ];
+    let order = modes.map(|(mode, _)| mode);
 
     for _ in section.rounds(args.rounds) {
         for (shuffle, suffix) in [("off", ""), ("on", ", shuffled")] {
-            let mut baseline = 0.0;
-            for (mode, flags) in modes {
+            warm(4 * GIB);
+            let workload =
+                format!("churn,size={SIZE}B,time={SECONDS}s,linger=1h,shuffle={shuffle}");
+            let guests = modes.map(|(mode, flags)| {
+                let mut guest = run(&format!("--memory 1G {flags} --workload {workload}"));
+                guest.expect("guest: started");
+                pin_vcpu(&guest);
+                (mode, guest)
+            });
+            let mut results = std::thread::scope(|scope| {
+                let watchers = guests.map(|(mode, mut guest)| {
+                    scope.spawn(move || {
+                        // The first seconds go on touching new memory, and the last are not shared.
+                        let laps = (0..SECONDS - 3)
+                            .map(|_| number_after::<f64>(&guest.expect("pages/s"), "churn:"));
+                        let laps = laps.collect::<Vec<_>>().split_off(2);
+                        let full = guest.resident();
+                        let reported =
+                            number_after::<f64>(&guest.expect("stopped"), "having reported");
+                        // Under `free` it is the host's to take, but stays resident.
+                        let returns = ["dontneed", "auto"]
+                            .contains(&mode)
+                            .then(|| seconds_to_return(&guest, full, SIZE));
+                        (mode, laps.iter().sum::<f64>() / laps.len() as f64, reported, returns)
+                    })
+                });
+                watchers.map(|watcher| watcher.join().unwrap())
+            });
+            results.sort_by_key(|result| order.iter().position(|&mode| mode == result.0));
+            for (mode, rate, reported, returns) in results {
                 let row = &format!("{mode}{suffix}");
-                warm(2 * GIB);
-                let workload = format!("churn,size={SIZE}B,time=5s,linger=1h,shuffle={shuffle}");
-                let mut guest = run(&format!("--memory 2G {flags} --workload {workload}"));
-                let line = guest.expect("churn: stopped");
-                let rate: f64 = number_after(&line, "stopped at");
-                if mode == "off" {
-                    baseline = rate;
-                }
                 section.add(row, "million pages/s", rate / 1e6);
-                section.add(row, SHARE, rate / baseline * 100.0);
-                section.add(
-                    row,
-                    "MiB reported",
-                    number_after::<f64>(&line, "having reported") / 256.0,
-                );
-                // Under `free` it is the host's to take, but stays resident.
-                if ["dontneed", "auto"].contains(&mode) {
-                    section.add(row, RETURN, seconds_to_return(&guest, guest.resident(), SIZE));
-                }
+                section.add(row, SHARE, rate / results[0].1 * 100.0);
+                section.add(row, "MiB reported", reported / 256.0);
+                returns.into_iter().for_each(|seconds| section.add(row, RETURN, seconds));
             }
         }
+        modes.rotate_left(1);
     }
     section.target("throughput under auto, % of off", section.median("auto", SHARE), AtLeast(98.0));
     section.target("seconds to return under auto", section.median("auto", RETURN), AtMost(5.0));
