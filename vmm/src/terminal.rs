@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal, Read};
 use std::sync::{Arc, OnceLock};
 use std::thread;
+use std::time::Duration;
 
 use rustix::process::getpgrp;
 use rustix::stdio::stdin;
@@ -29,7 +30,16 @@ const FATAL_SIGNALS: [libc::c_int; 10] = [
     libc::SIGXCPU,
 ];
 
-static ORIGINAL: OnceLock<Termios> = OnceLock::new();
+const BACKGROUND_CHECK: Duration = Duration::from_millis(500);
+
+type Handler = extern "C" fn(libc::c_int);
+
+struct Modes {
+    original: Termios,
+    raw: Termios,
+}
+
+static MODES: OnceLock<Modes> = OnceLock::new();
 
 /// Every key goes to the guest, Ctrl-C too, until this is dropped.
 pub struct RawMode(());
@@ -40,16 +50,21 @@ impl RawMode {
         if !io::stdin().is_terminal() || is_in_background() {
             return Ok(None);
         }
-        let mut raw = tcgetattr(stdin())?;
-        let original = ORIGINAL.get_or_init(|| raw.clone());
-        for signal in FATAL_SIGNALS {
-            // SAFETY: the handler makes only system calls, and reads a value that is already set.
-            unsafe { libc::signal(signal, restore_and_die as *const () as libc::sighandler_t) };
-        }
+        let original = tcgetattr(stdin())?;
+        let mut raw = original.clone();
         raw.make_raw();
         // Log lines still need their line feeds turned into new lines.
         raw.output_modes = original.output_modes;
-        tcsetattr(stdin(), OptionalActions::Now, &raw)?;
+        let modes = MODES.get_or_init(|| Modes { original, raw });
+
+        let handlers = FATAL_SIGNALS.map(|signal| (signal, restore_and_die as Handler));
+        for (signal, handler) in
+            handlers.into_iter().chain([(libc::SIGCONT, enter_again as Handler)])
+        {
+            // SAFETY: the handlers make only system calls, and read a value that is already set.
+            unsafe { libc::signal(signal, handler as libc::sighandler_t) };
+        }
+        tcsetattr(stdin(), OptionalActions::Now, &modes.raw)?;
         Ok(Some(Self(())))
     }
 }
@@ -61,10 +76,20 @@ impl Drop for RawMode {
 }
 
 fn restore() {
-    if let Some(original) = ORIGINAL.get() {
+    switch(|modes| &modes.original);
+}
+
+/// In the background the terminal is the shell's, and changing it would stop the process.
+fn switch(mode: fn(&Modes) -> &Termios) {
+    if let Some(modes) = MODES.get().filter(|_| !is_in_background()) {
         // The terminal may have hung up.
-        let _ = tcsetattr(stdin(), OptionalActions::Now, original);
+        let _ = tcsetattr(stdin(), OptionalActions::Now, mode(modes));
     }
+}
+
+/// A shell puts its own mode back when a job is stopped.
+extern "C" fn enter_again(_: libc::c_int) {
+    switch(|modes| &modes.raw);
 }
 
 extern "C" fn restore_and_die(signal: libc::c_int) {
@@ -96,7 +121,17 @@ pub fn forward_input(
     unsafe { libc::signal(libc::SIGTTIN, libc::SIG_IGN) };
     let forward = move || {
         let (mut buffer, mut keys) = ([0; 1024], Keys::default());
-        while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
+        loop {
+            let length = match io::stdin().read(&mut buffer) {
+                Ok(length @ 1..) => length,
+                // Nothing tells a running job that it is in the foreground again.
+                Err(_) if is_raw && is_in_background() => {
+                    thread::sleep(BACKGROUND_CHECK);
+                    switch(|modes| &modes.raw);
+                    continue;
+                }
+                _ => return,
+            };
             if !is_raw {
                 console.type_in(&buffer[..length]);
                 console.wait_for_guest();

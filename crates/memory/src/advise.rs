@@ -12,7 +12,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 use crate::GuestRam;
-use crate::pages::{BLOCK_PAGES, Block, Run, bytes};
+use crate::pages::{Block, Run, bytes};
 
 /// Advice that never changes what the guest has written since it last gave a page up.
 #[derive(Clone, Copy)]
@@ -28,13 +28,19 @@ pub(crate) enum Hint {
     Collapse = linux_raw_sys::general::MADV_COLLAPSE.cast_signed(),
 }
 
-/// Which pages of one block are in the host's memory.
+/// Which pages of a run are in the host's memory.
+#[derive(Default)]
 pub(crate) struct Presence {
     first_page: usize,
-    pages: [u8; BLOCK_PAGES],
+    pages: Vec<u8>,
 }
 
 impl Presence {
+    pub fn covers(&self, run: Run) -> bool {
+        self.first_page <= run.start && run.end <= self.first_page + self.pages.len()
+    }
+
+    /// `run` is at most a block.
     pub fn count(&self, run: Run) -> usize {
         let pages = &self.pages[run.start - self.first_page..run.end - self.first_page];
         usize::from(pages.iter().map(|flags| u16::from(flags & 1)).sum::<u16>())
@@ -55,11 +61,15 @@ impl GuestRam {
         }
     }
 
-    /// If the kernel will not say, every page counts as present.
     pub(crate) fn presence(&self, block: Block) -> Presence {
-        let mut presence = Presence { first_page: block.first_page(), pages: [1; BLOCK_PAGES] };
-        let (start, len) = self.host_range(self.block_run(block));
-        // SAFETY: the kernel writes one byte for each page, and a block has at most `BLOCK_PAGES`.
+        self.presence_of(self.block_run(block))
+    }
+
+    /// If the kernel will not say, every page counts as present.
+    pub(crate) fn presence_of(&self, run: Run) -> Presence {
+        let mut presence = Presence { first_page: run.start, pages: vec![1; run.pages().len()] };
+        let (start, len) = self.host_range(run);
+        // SAFETY: the kernel writes one byte for each page of the run.
         unsafe { libc::mincore(start, len, presence.pages.as_mut_ptr()) };
         presence
     }

@@ -127,6 +127,12 @@ fn what_cannot_be_honoured_or_read_is_named() {
     ] {
         refuses(&mut with_file(folder.path(), contents.as_bytes(), ""), status, &[words]);
     }
+    let replaced = br#"{"drives": [{"socket": "vhost.sock"}]}"#;
+    refuses(
+        &mut with_file(folder.path(), replaced, "--disk missing"),
+        1,
+        &["cannot open the disk"],
+    );
     refuses(&mut ebb("run --config-file /dev/zero"), 1, &["limit of 1 MiB"]);
     refuses(&mut ebb("run --config-file /no/such/file"), 1, &["No such file"]);
 }

@@ -47,7 +47,7 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
     // This lets the reply to a stop request out, and the disks finish what they have. A device that
     // is stuck on the host must not keep a second signal from ending the process.
     tokio::select! {
-        () = guest.blocking(|guest| guest.machine.shut_down()) => {}
+        () = Arc::clone(&guest).transition(Machine::shut_down) => {}
         _ = termination.received() => {}
     }
     drop(raw_mode);

@@ -41,16 +41,17 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
         }
         has_ended().await
     };
-    // The monitor may be gone before its reply is out, so only the process says how a request went.
-    let ask = async |force, limit, message| {
-        let was_heard = client.stop(force).await.is_ok();
-        ends_within(if was_heard { limit } else { POLL_PERIOD * 5 }, message).await
+    // The monitor may be gone before its reply is out, or be slow to give it because its guest is
+    // writing out its disks. So only the process says how a request went.
+    let ask = async |force, limit, message| match client.stop(force).await {
+        Err(error @ ClientError::Refused(..)) => Err(error),
+        _ => Ok(ends_within(limit, message).await),
     };
 
     let outcome =
-        if !timeout.is_zero() && ask(false, timeout, "waiting for the guest to shut down").await {
+        if !timeout.is_zero() && ask(false, timeout, "waiting for the guest to shut down").await? {
             "has shut down"
-        } else if ask(true, EXIT_PATIENCE, "forcing it").await {
+        } else if ask(true, EXIT_PATIENCE, "forcing it").await? {
             "was stopped by force"
         } else {
             let process = process

@@ -85,6 +85,7 @@ async fn squeeze(client: &Client, mut status: Status) -> anyhow::Result<()> {
         let mut progress = Watch::new();
         while status.balloon.actual_bytes < lease.bytes {
             if progress.has_stalled(lease.bytes - status.balloon.actual_bytes) {
+                tracing::warn!("the guest stopped giving up memory, so the trim ends early");
                 return Ok(());
             }
             client.lease(Holder::Trim, lease).await?;

@@ -8,9 +8,12 @@ use anyhow::{Context, anyhow, bail, ensure};
 use ebb_api::firecracker::{CacheType, HugePages, IoEngine, VmConfig};
 use serde_json::Value;
 
+use crate::cli::RunArgs;
+
 const MAX_BYTES: u64 = 1 << 20;
 
-pub fn read(path: &Path) -> anyhow::Result<VmConfig> {
+/// What `args` overrides is not held against the file.
+pub fn read(path: &Path, args: &RunArgs) -> anyhow::Result<VmConfig> {
     let read = || {
         let mut bytes = Vec::new();
         let outcome =
@@ -21,7 +24,7 @@ pub fn read(path: &Path) -> anyhow::Result<VmConfig> {
             "it is over the limit of 1 MiB; give --config-file Firecracker's JSON"
         );
         let config = crate::json::parse(decode(bytes)?.as_bytes())?;
-        review(&config)?;
+        review(&config, args)?;
         Ok(config)
     };
     read().with_context(|| format!("cannot use the config file {path:?}"))
@@ -57,7 +60,7 @@ fn is_set(value: &Value) -> bool {
 }
 
 /// Refuses settings that the guest or its neighbours would miss, and warns of the rest.
-fn review(config: &VmConfig) -> anyhow::Result<()> {
+fn review(config: &VmConfig, args: &RunArgs) -> anyhow::Result<()> {
     let mut refused = Vec::new();
     let mut refuse =
         |name: &str, is_stated: bool| refused.extend(is_stated.then(|| name.to_owned()));
@@ -93,13 +96,19 @@ fn review(config: &VmConfig) -> anyhow::Result<()> {
             machine.track_dirty_pages == Some(true),
             "machine-config.track_dirty_pages is ignored; ebb takes no snapshots",
         );
-        let is_small = machine.huge_pages == Some(HugePages::None);
+        let is_small = machine.huge_pages == Some(HugePages::None) && args.backing.is_none();
         warn(
             is_small,
             "machine-config.huge_pages \"None\" makes returned memory slow to reuse; \"Transparent\" or --backing thp is faster",
         );
     }
     if let Some(balloon) = &config.balloon {
+        let is_unsafe_to_trim =
+            balloon.deflate_on_oom == Some(false) || balloon.stats_polling_interval_s == Some(0);
+        warn(
+            is_unsafe_to_trim,
+            "balloon has deflate_on_oom or statistics turned off, so `ebb trim` will refuse this guest",
+        );
         warn(
             balloon.free_page_hinting == Some(true),
             "balloon.free_page_hinting is ignored; ebb offers free page reporting instead",
@@ -109,7 +118,9 @@ fn review(config: &VmConfig) -> anyhow::Result<()> {
             "balloon.free_page_reporting is false, so what the guest frees stays with it",
         );
     }
-    for (index, drive) in config.drives.iter().flatten().enumerate() {
+    for (index, drive) in
+        config.drives.iter().filter(|_| args.disk.is_empty()).flatten().enumerate()
+    {
         refuse(&format!("drives[{index}].rate_limiter"), has(&drive.rate_limiter));
         refuse(&format!("drives[{index}].socket"), has(&drive.socket));
         warn(
@@ -125,7 +136,9 @@ fn review(config: &VmConfig) -> anyhow::Result<()> {
             ),
         );
     }
-    for (index, interface) in config.network_interfaces.iter().flatten().enumerate() {
+    for (index, interface) in
+        config.network_interfaces.iter().filter(|_| args.net.is_empty()).flatten().enumerate()
+    {
         refuse(
             &format!("network-interfaces[{index}].rx_rate_limiter"),
             has(&interface.rx_rate_limiter),

@@ -20,7 +20,8 @@ const MIN_MTU: u16 = 68;
 
 impl Config {
     pub fn new(args: &RunArgs) -> anyhow::Result<Self> {
-        let file = args.config_file.as_deref().map(super::file::read).transpose()?;
+        let file =
+            args.config_file.as_deref().map(|path| super::file::read(path, args)).transpose()?;
         let config = merge(args, file.unwrap_or_default())
             .and_then(|config| config.check().map(|()| config));
         Ok(config.map_err(UsageError)?)

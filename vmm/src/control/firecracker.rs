@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::http::{DONE, Done, Json, Refusal};
 use super::{Guest, Route};
 use crate::config::Boot;
+use crate::machine::Machine;
 
 type Shared = State<Arc<Guest>>;
 
@@ -140,11 +141,13 @@ fn vm_config(guest: &Guest) -> VmConfig {
 }
 
 async fn set_state(State(guest): Shared, Json(update): Json<VmUpdate>) -> Done {
-    let change = move |guest: &Guest| match update.state {
-        StateChange::Paused => guest.machine.pause(),
-        StateChange::Resumed => guest.machine.resume(),
-    };
-    guest.blocking(change).await;
+    guest
+        .transition(if update.state == StateChange::Paused {
+            Machine::pause
+        } else {
+            Machine::resume
+        })
+        .await;
     DONE
 }
 

@@ -32,6 +32,7 @@ pub struct Guest {
     pub started: Instant,
     settings: Mutex<Settings>,
     settings_changed: Notify,
+    transition: tokio::sync::Mutex<()>,
 }
 
 impl Guest {
@@ -47,6 +48,7 @@ impl Guest {
             started: Instant::now(),
             settings,
             settings_changed: Notify::new(),
+            transition: tokio::sync::Mutex::new(()),
         });
         guest.change(|settings| settings.targets.operator = guest.config.balloon_target.0);
         tokio::spawn(Arc::clone(&guest).keep_time());
@@ -90,6 +92,17 @@ impl Guest {
     ) -> T {
         let guest = Arc::clone(self);
         tokio::task::spawn_blocking(move || work(&guest)).await.expect("a panic ends the process")
+    }
+
+    /// Pauses or resumes the machine, which waits for its devices. Requests take turns, so that they
+    /// neither cross nor use up the threads that the other routes need.
+    pub async fn transition(self: Arc<Self>, change: fn(&Machine)) {
+        // The turn must last until the change is made, even if the client hangs up.
+        let turn = async move {
+            let _turn = self.transition.lock().await;
+            self.blocking(move |guest| change(&guest.machine)).await;
+        };
+        tokio::spawn(turn).await.expect("a panic ends the process");
     }
 
     /// This blocks a little for the guest's answer.

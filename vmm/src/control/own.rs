@@ -12,7 +12,7 @@ use ebb_balloon::feature;
 use super::http::{DONE, Done, Json, Refusal};
 use super::{Guest, Route};
 use crate::config::Boot;
-use crate::machine::Exit;
+use crate::machine::{Exit, Machine};
 
 pub fn routes() -> [Route; 3] {
     [
@@ -87,7 +87,7 @@ async fn stop(State(guest): State<Arc<Guest>>, Json(stop): Json<Stop>) -> Done {
         // It has nothing to save, and no driver for the button.
         Boot::BuiltIn(_) => guest.machine.end(Exit::PowerOff),
         _ if stop.force => guest.machine.end(Exit::Failed("the guest was stopped by force".into())),
-        _ => guest.blocking(|guest| guest.machine.press_power_button()).await,
+        _ => guest.transition(Machine::press_power_button).await,
     }
     DONE
 }

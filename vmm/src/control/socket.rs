@@ -36,6 +36,10 @@ impl Claim {
             clear(&entry)?,
             "a guest named {name} is running already; give this one another --name"
         );
+        if elsewhere.is_some() {
+            // The link of a killed guest that had the same path would otherwise lead to this one.
+            clear_all(runtime)?;
+        }
         let path = elsewhere.map_or(Ok(entry.clone()), std::path::absolute)?;
         ensure!(
             clear(&path)?,
@@ -70,6 +74,10 @@ impl Drop for Claim {
 /// Removes what killed monitors left behind.
 pub fn sweep(runtime: &RuntimeDir) -> anyhow::Result<()> {
     let _lock = lock(runtime)?;
+    clear_all(runtime)
+}
+
+fn clear_all(runtime: &RuntimeDir) -> anyhow::Result<()> {
     for name in runtime.names()? {
         // It may not be ours to remove, or not be a socket.
         let _ = clear(&runtime.socket(&name));

@@ -19,7 +19,6 @@ use ebb_memory::{Discarder, GuestRam};
 use ebb_virtio::{Link, Mmio};
 use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
-use parking_lot::Mutex;
 use vm_memory::GuestMemoryBackend;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
@@ -48,8 +47,6 @@ pub struct Machine {
     bus: Arc<Bus>,
     vcpus: Vcpus,
     power_button: EventFd,
-    /// Held through a pause or a resume, so that the two do not cross.
-    transition: Mutex<()>,
     _vm: VmFd,
 }
 
@@ -99,27 +96,16 @@ impl Machine {
             .context("KVM refuses the boot registers")?;
         let bus = Arc::new(Bus { console: Arc::clone(&console), virtio });
         let vcpus = Vcpus::spawn(vcpus, Arc::clone(&bus), Arc::clone(&ram))?;
-        Ok(Self {
-            ram,
-            balloon,
-            console,
-            bus,
-            vcpus,
-            power_button,
-            transition: Mutex::new(()),
-            _vm: vm,
-        })
+        Ok(Self { ram, balloon, console, bus, vcpus, power_button, _vm: vm })
     }
 
     pub fn resume(&self) {
-        let _transition = self.transition.lock();
         self.bus.virtio.iter().for_each(Mmio::resume);
         self.vcpus.resume();
     }
 
     /// Stops the vCPUs, and then the devices once they have served what was queued.
     pub fn pause(&self) {
-        let _transition = self.transition.lock();
         self.vcpus.pause();
         self.bus.virtio.iter().for_each(Mmio::pause);
     }
@@ -130,9 +116,12 @@ impl Machine {
 
     /// A paused guest is resumed, since it could not shut down otherwise.
     pub fn press_power_button(&self) {
-        self.resume();
         // This fails only if a press is pending already.
         let _ = self.power_button.write(1);
+        // Resuming waits for every device, and a disk may be in a long sync.
+        if !self.is_running() {
+            self.resume();
+        }
     }
 
     /// Makes [`Self::exited`] return.

@@ -110,6 +110,8 @@ impl Shared {
                     let _ = self.exit.set(exit);
                 }
             }
+            // Linux would take the pause for a lock-up. A guest without kvmclock makes this fail.
+            let _ = vcpu.kvmclock_ctrl();
             self.gate.lock().inside -= 1;
             self.gate_changed.notify_all();
         }

@@ -7,8 +7,12 @@ use ebb_metrics::{Method, Skip, Source};
 use vm_memory::GuestAddress;
 
 use super::{Discarder, Lot};
-use crate::pages::{Run, bytes, merge};
+use crate::advise::Presence;
+use crate::pages::{BLOCK_PAGES, Run, bytes, merge};
 use crate::{Advice, Backing};
+
+/// The kernel is asked about this many pages at once. A call for each block shows in a report's time.
+const PAGES_PER_LOOK: usize = 32 * BLOCK_PAGES;
 
 impl Discarder {
     /// Gives back the whole pages of RAM in some ranges, each an address and a length.
@@ -18,13 +22,19 @@ impl Discarder {
         let (mut at_once, mut lazily, mut restore) = (Lot::default(), Lot::default(), Vec::new());
         let mut absent = 0;
 
-        for (block, run) in self.accept(ranges).into_iter().flat_map(Run::by_block) {
+        let mut presence = Presence::default();
+        let parts = |whole: Run| whole.by_block().map(move |(block, run)| (block, run, whole.end));
+        for (block, run, end) in self.accept(ranges).into_iter().flat_map(parts) {
             let is_whole = run == self.ram.block_run(block);
             if !is_whole && options.backing == Backing::Hugetlb {
                 self.skip(Skip::PartialHugePage, run.bytes());
                 continue;
             }
-            let resident = self.ram.presence(block).count(run);
+            if !presence.covers(run) {
+                presence =
+                    self.ram.presence_of(Run { end: end.min(run.start + PAGES_PER_LOOK), ..run });
+            }
+            let resident = presence.count(run);
             absent += run.pages().len() - resident;
 
             let needs_restoring = is_whole && self.is_split(block, resident);

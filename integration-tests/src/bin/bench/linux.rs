@@ -8,7 +8,7 @@ use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{self, Lab, Shell};
 use ebb_integration_tests::process::{Running, shell};
 use ebb_integration_tests::product::run;
-use ebb_integration_tests::{MIB, linux, number_after};
+use ebb_integration_tests::{MIB, linux};
 
 use crate::Args;
 use crate::report::Goal::AtMost;
@@ -112,9 +112,9 @@ pub fn beside_qemu(args: &Args) -> Section {
                     "if=/dev/vda of=/dev/null iflag=direct bs=4k count=2000",
                 ),
             ] {
-                let seconds: f64 =
-                    number_after(&guest.run(&format!("dd {arguments} 2>&1")), "copied,");
-                section.add(row, monitor, units / seconds);
+                let started = Instant::now();
+                guest.run(&format!("dd {arguments}"));
+                section.add(row, monitor, units / started.elapsed().as_secs_f64());
             }
         }
     }

@@ -87,6 +87,13 @@ fn a_name_is_held_while_its_monitor_lives_and_is_free_once_that_is_killed() {
             "db did not answer, and was killed\n"
         );
         assert_eq!((listed(), files()), (Value::Array(Vec::new()), 0));
+
+        // A path that is used again does not answer to the name of the guest that was killed there.
+        let folder = tempfile::tempdir().unwrap();
+        let flags = format!("--api-sock {}/api", folder.path().display());
+        drop(start("old", &flags));
+        let _new = start("new", &flags);
+        refuses(&mut ebb("stop old"), 1, &["no guest named old"]);
     });
 }
 

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::path::PathBuf;
 
 use anyhow::{anyhow, bail, ensure};
 use ebb_virtio::Buffers;
@@ -15,6 +16,7 @@ pub const SECTOR_SIZE: u64 = 512;
 
 pub struct Image {
     file: File,
+    path: PathBuf,
     pub sectors: u64,
     /// After a failed sync the kernel forgets the pages that it could not write, and the next sync
     /// succeeds without them. So none is believed again.
@@ -73,7 +75,7 @@ impl Image {
                 "{path:?} looks like qcow2, but is given to the guest as raw; `qemu-img convert -O raw` converts it"
             );
         }
-        Ok(Self { file, sectors: bytes / SECTOR_SIZE, has_lost_writes: false })
+        Ok(Self { file, path: path.clone(), sectors: bytes / SECTOR_SIZE, has_lost_writes: false })
     }
 
     /// Where `bytes` at `sector` are in the image, if they are whole sectors inside it.
@@ -105,8 +107,15 @@ impl Image {
     }
 
     pub fn sync(&mut self) -> io::Result<()> {
-        self.file.sync_data().inspect_err(|_| self.has_lost_writes = true)?;
-        if self.has_lost_writes { Err(io::Error::other("an earlier sync failed")) } else { Ok(()) }
+        if let Err(error) = self.file.sync_data()
+            && !std::mem::replace(&mut self.has_lost_writes, true)
+        {
+            tracing::error!(
+                "cannot sync {:?}: {error}; writes may be lost, so every flush fails until the guest is started again",
+                self.path
+            );
+        }
+        if self.has_lost_writes { Err(io::Error::other("a sync has failed")) } else { Ok(()) }
     }
 }
 

@@ -20,7 +20,8 @@ use crate::config::Disk;
 /// The driver is told these two limits.
 const MAX_SEGMENT_BYTES: u32 = 1 << 20;
 const MAX_SEGMENTS: u32 = MAX_BUFFERS as u32 - 2;
-const REQUESTS_PER_TURN: usize = 8;
+/// Each answer is announced before the next request starts, which may be a long flush.
+const REQUESTS_PER_TURN: usize = 1;
 const FLUSH: u64 = 1 << VIRTIO_BLK_F_FLUSH;
 
 pub struct Block {

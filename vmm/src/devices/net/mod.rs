@@ -54,12 +54,11 @@ impl Net {
     /// The length of the next packet, or `None` if there is none. A buffer that cannot take a packet
     /// goes back empty.
     fn receive(&mut self, mut buffers: Buffers<'_>) -> Option<usize> {
-        let room = buffers.len();
-        if room <= tap::HEADER_BYTES.into() {
+        if buffers.len() <= tap::HEADER_BYTES.into() {
             return Some(0);
         }
         match transfer(&*self.tap, Direction::ToGuest, &buffers, None) {
-            Ok(length) if length <= room => {
+            Ok(length) => {
                 buffers.split_off_front(BUFFER_COUNT_OFFSET);
                 buffers.write(&1u16.to_le_bytes());
                 Some(length)
