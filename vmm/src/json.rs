@@ -8,7 +8,10 @@ use serde_json::Value;
 /// An error names the field and the place, on one line.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
     // serde would take an array as a structure's fields in order.
-    anyhow::ensure!(bytes.trim_ascii_start().starts_with(b"{"), "expected a JSON object");
+    anyhow::ensure!(
+        bytes.trim_ascii_start().starts_with(b"{"),
+        "expected a JSON object, with nothing before its opening brace"
+    );
     let printable = |text: String| {
         let characters = text
             .chars()

@@ -27,11 +27,12 @@ pub fn draw(section: &Section, path: &Path) -> Result<(), Box<dyn std::error::Er
     let lines: Vec<_> = lines.collect();
     let count = u32::try_from(lines.len())?;
 
-    let area = SVGBackend::new(path, (760, 90 + 19 * count)).into_drawing_area();
+    let area = SVGBackend::new(path, (780, 90 + 19 * count)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area)
         .caption(format!("{} (shorter is better)", section.title), ("sans-serif", 20))
         .margin(14)
+        .margin_right(34)
         .x_label_area_size(24)
         .build_cartesian_2d((1.0..100_000.0).log_scale(), -f64::from(count)..0.0)?;
     let mut mesh = chart.configure_mesh();
