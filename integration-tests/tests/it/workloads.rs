@@ -82,8 +82,9 @@ fn redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
         assert!(counter("tx_packets") - before < 8 * MIB / 1500 / 2);
 
         crate::control::openapi::check_every_get(&Api::of("db"));
-        guest.run("insmod /modules/evdev.ko; insmod /modules/button.ko; exec 3</dev/input/event0
-                   (dd bs=24 count=1 <&3; echo pressed-and-saved >/note; poweroff -f) >/dev/null 2>&1 &");
+        guest.run(// The guest starts to listen only after the first press.
+"(sleep 3; insmod /modules/evdev.ko; insmod /modules/button.ko; dd if=/dev/input/event0 bs=24 count=1
+              echo pressed-and-saved >/note; poweroff -f) >/dev/null 2>&1 &");
         assert_eq!(output_of(&mut ebb("stop db --timeout 2m")), "db has shut down\n");
         guest.monitor.succeed();
         shell("grep -q pressed-and-saved /root.ext4");

@@ -11,6 +11,8 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::progress::POLL_PERIOD;
 
+/// A guest that is still booting misses a press of its button.
+const PRESS_PERIOD: Duration = Duration::from_secs(2);
 /// How long the monitor gets to end once it has been told to.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -43,9 +45,19 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
     };
     // The monitor may be gone before its reply is out, or be slow to give it because its guest is
     // writing out its disks. So only the process says how a request went.
-    let ask = async |force, limit, message| match client.stop(force).await {
-        Err(error @ ClientError::Refused(..)) => Err(error),
-        _ => Ok(ends_within(limit, message).await),
+    let ask = async |force, limit, message| {
+        let keep_asking = async {
+            loop {
+                if let Err(error @ ClientError::Refused(..)) = client.stop(force).await {
+                    return error;
+                }
+                tokio::time::sleep(PRESS_PERIOD).await;
+            }
+        };
+        tokio::select! {
+            has_ended = ends_within(limit, message) => Ok(has_ended),
+            error = keep_asking => Err(error),
+        }
     };
 
     let outcome =
