@@ -29,7 +29,7 @@ pub fn root() -> Root {
 
 /// Gives a lab host what [`boot`] needs, and curl.
 pub fn provide(lab: &mut Lab) {
-    lab.root.copy(&lab::kernel());
+    lab.root.add_kernel();
     lab.root.add(INITRAMFS, root().archive());
     lab.root.add_programs(&["curl"]);
 }

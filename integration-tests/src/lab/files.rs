@@ -12,11 +12,12 @@ use cpio::NewcBuilder;
 use crate::process::output_of;
 use crate::product;
 
+/// Not its path outside, which a mount in the lab host may hide.
+const KERNEL_INSIDE: &str = "/guest/vmlinuz";
 const DIRECTORY: u32 = 0o040_755;
 const EXECUTABLE: u32 = 0o100_755;
 
 /// The file whose name starts with `prefix`, in a package that `integration-tests/setup` unpacked.
-/// The lab host has the files that it was given at the same paths.
 #[track_caller]
 pub fn packaged(package: &str, prefix: &str) -> PathBuf {
     fn find(directory: &Path, prefix: &str) -> Option<PathBuf> {
@@ -35,7 +36,7 @@ pub fn packaged(package: &str, prefix: &str) -> PathBuf {
 
 /// Debian's kernel, as it ships it.
 pub fn kernel() -> PathBuf {
-    packaged("kernel", "vmlinuz-")
+    if super::is_inside() { KERNEL_INSIDE.into() } else { packaged("kernel", "vmlinuz-") }
 }
 
 /// The files of a root file system, by their absolute paths.
@@ -66,12 +67,9 @@ impl Root {
         self.0.insert(path.into(), contents.into());
     }
 
-    /// Adds a file of this machine, at the same path.
-    pub fn copy(&mut self, path: &Path) {
-        self.add(
-            path,
-            fs::read(path).unwrap_or_else(|error| panic!("cannot read {path:?}: {error}")),
-        );
+    /// Adds Debian's kernel, for [`kernel`] to find.
+    pub fn add_kernel(&mut self) {
+        self.add(KERNEL_INSIDE, fs::read(kernel()).unwrap());
     }
 
     /// Adds a program of this machine as `path`, with the libraries that it needs.
@@ -82,7 +80,7 @@ impl Root {
         listing
             .split_whitespace()
             .filter(|word| word.starts_with('/'))
-            .for_each(|library| self.copy(library.as_ref()));
+            .for_each(|library| self.add(library, fs::read(library).unwrap()));
     }
 
     /// As an ext4 image of `mib`.
