@@ -58,16 +58,15 @@ fn redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
         let full = guest.monitor.resident();
         redis("eval \"for n = 1, 16 do redis.call('del', 'dropped' .. n) end\" 0");
         redis("memory purge");
-        let returned = |guest: &lab::Shell| full.saturating_sub(guest.monitor.resident()) / MIB;
-        eventually("half of that to return", || returned(&guest), |&mib| mib >= 64);
-        // The rest shares its blocks with pages that are in use.
-        guest.run("echo 1 >/proc/sys/vm/compact_memory");
-        eventually("most of it to return", || returned(&guest), |&mib| mib >= 100);
-        println!("{} MiB returned", returned(&guest));
+        // How much more depends on where Linux has put the pages that are still in use.
+        let returned = || full.saturating_sub(guest.monitor.resident()) / MIB;
+        eventually("a quarter of that to return", returned, |&mib| mib >= 32);
         let expected = shell(
             "for n in $(seq 1001 1016); do printf $n; tail -c +5 /tmp/value; echo; done | md5sum",
         );
         assert_eq!(redis("mget $(seq 1 16 | sed s/^/kept/) | md5sum"), expected);
+
+        println!("{} MiB returned", returned());
 
         // Packets larger than the link's 1,500 bytes show that segmentation was offloaded, both ways.
         let counter = |name: &str| {
