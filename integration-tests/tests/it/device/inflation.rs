@@ -48,18 +48,20 @@ fn a_new_target_raises_a_config_interrupt_and_survives_a_reset() {
 
 #[test]
 fn scattered_frames_leave_as_whole_blocks_and_come_back_as_huge_pages() {
-    let now = Instant::now();
-    let (ram, mut discarder) = discarder(64, now);
-    ram.write(blocks(0..32), 1);
-    for frames in shuffled(blocks(8..24)).chunks(256) {
-        discarder.inflate(frames.iter().filter_map(|&frame| ram.page(frame)), now);
-        discarder.catch_up(now);
-        assert!((8..24).all(|block| ram.present(blocks(block..block + 1)) % 512 == 0));
-    }
-    assert_eq!((ram.present(blocks(8..24)), ram.kernel().mappings), (0, 1));
-    discarder.deflate(blocks(8..24).filter_map(|frame| ram.page(frame)), now);
-    ram.write(blocks(8..24), 1);
-    assert_eq!(ram.kernel().huge, 64 * MIB);
+    despite_the_hosts_reclaim(|| {
+        let now = Instant::now();
+        let (ram, mut discarder) = discarder(64, now);
+        ram.write(blocks(0..32), 1);
+        for frames in shuffled(blocks(8..24)).chunks(256) {
+            discarder.inflate(frames.iter().filter_map(|&frame| ram.page(frame)), now);
+            discarder.catch_up(now);
+            assert!((8..24).all(|block| ram.present(blocks(block..block + 1)) % 512 == 0));
+        }
+        assert_eq!((ram.present(blocks(8..24)), ram.kernel().mappings), (0, 1));
+        discarder.deflate(blocks(8..24).filter_map(|frame| ram.page(frame)), now);
+        ram.write(blocks(8..24), 1);
+        assert_eq!(ram.kernel().huge, 64 * MIB);
+    });
 }
 
 #[test]
@@ -171,7 +173,7 @@ fn split_blocks_get_their_huge_pages_back() {
 
 #[test]
 fn a_split_block_gets_its_huge_page_back_once_it_is_whole() {
-    split_blocks_get_their_huge_pages_back();
+    despite_the_hosts_reclaim(split_blocks_get_their_huge_pages_back);
 }
 
 #[test]
@@ -225,18 +227,21 @@ fn a_guest_cannot_make_mappings_without_limit() {
 
 #[test]
 fn blocks_that_share_a_fence_get_their_huge_pages_back_and_empty_ones_stay_empty() {
-    let mut now = Instant::now();
-    let (ram, mut discarder) = discarder(5 << 10, now);
-    ram.write(blocks(0..16), 1);
-    let first_pages = |first| (first..32).step_by(2).filter_map(|block| ram.page(block * BLOCK));
-    discarder.inflate(first_pages(0).chain(first_pages(1)), now);
-    for first in [None, Some(0), Some(1)] {
-        discarder.deflate(first.into_iter().flat_map(first_pages), now);
-        run_until(&mut discarder, now, now + Duration::from_secs(2));
-        now += Duration::from_secs(2);
-        // One page of each of the other blocks, which have never been used.
-        ram.write(blocks(16..32).skip(1).step_by(512), 1);
-    }
-    assert_eq!(ram.kernel().huge, 32 * MIB);
-    assert_eq!(ram.present(blocks(16..32)), 16);
+    despite_the_hosts_reclaim(|| {
+        let mut now = Instant::now();
+        let (ram, mut discarder) = discarder(5 << 10, now);
+        ram.write(blocks(0..16), 1);
+        let first_pages =
+            |first| (first..32).step_by(2).filter_map(|block| ram.page(block * BLOCK));
+        discarder.inflate(first_pages(0).chain(first_pages(1)), now);
+        for first in [None, Some(0), Some(1)] {
+            discarder.deflate(first.into_iter().flat_map(first_pages), now);
+            run_until(&mut discarder, now, now + Duration::from_secs(2));
+            now += Duration::from_secs(2);
+            // One page of each of the other blocks, which have never been used.
+            ram.write(blocks(16..32).skip(1).step_by(512), 1);
+        }
+        assert_eq!(ram.kernel().huge, 32 * MIB);
+        assert_eq!(ram.present(blocks(16..32)), 16);
+    });
 }

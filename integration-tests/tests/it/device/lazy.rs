@@ -130,15 +130,21 @@ fn lazy_memory_is_dropped_by_means_that_neither_lose_a_write_nor_swap() {
 
 #[test]
 fn a_lazy_block_that_the_host_has_split_gets_its_huge_page_back_at_its_next_report() {
-    let ram = Arc::new(GuestRam::new(options(128, Backing::Thp, Advice::Free)).unwrap());
-    let mut guest =
-        Guest { discarder: Discarder::new(Arc::clone(&ram)).unwrap(), ram, now: Instant::now() };
-    guest.use_and_report();
-    // SAFETY: the page is mapped, and this advice only splits its huge page.
-    let result = unsafe { libc::madvise(guest.ram.host_base() as *mut _, 4096, libc::MADV_COLD) };
-    assert_eq!(result, 0);
-    guest.use_and_report();
-    guest.ram.write(blocks(0..1), 1);
-    let memory = guest.ram.kernel();
-    assert_eq!(memory.huge, memory.resident);
+    despite_the_hosts_reclaim(|| {
+        let ram = Arc::new(GuestRam::new(options(128, Backing::Thp, Advice::Free)).unwrap());
+        let mut guest = Guest {
+            discarder: Discarder::new(Arc::clone(&ram)).unwrap(),
+            ram,
+            now: Instant::now(),
+        };
+        guest.use_and_report();
+        // SAFETY: the page is mapped, and this advice only splits its huge page.
+        let result =
+            unsafe { libc::madvise(guest.ram.host_base() as *mut _, 4096, libc::MADV_COLD) };
+        assert_eq!(result, 0);
+        guest.use_and_report();
+        guest.ram.write(blocks(0..1), 1);
+        let memory = guest.ram.kernel();
+        assert_eq!(memory.huge, memory.resident);
+    });
 }

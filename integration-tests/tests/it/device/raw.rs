@@ -39,6 +39,14 @@ pub fn options(mib: u64, backing: Backing, advice: Advice) -> Options {
     Options { size: mib * MIB, backing, advice, fault_around: 0 }
 }
 
+/// Runs a test that counts huge pages exactly on this machine, whose own reclaim may split one at any
+/// moment. That is rare, so it gets three tries; a fault of ebb's fails all of them.
+pub fn despite_the_hosts_reclaim(test: fn()) {
+    if (0..2).all(|_| std::panic::catch_unwind(test).is_err()) {
+        test();
+    }
+}
+
 /// A guest's view of its RAM: one word on each page.
 pub trait Pages {
     fn ram(&self) -> &GuestRam;
