@@ -12,7 +12,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 use crate::GuestRam;
-use crate::pages::{Block, Run, bytes};
+use crate::pages::{BLOCK_PAGES, Block, Run, bytes};
 
 /// Advice that never changes what the guest has written since it last gave a page up.
 #[derive(Clone, Copy)]
@@ -38,6 +38,11 @@ pub(crate) struct Presence {
 impl Presence {
     pub fn covers(&self, run: Run) -> bool {
         self.first_page <= run.start && run.end <= self.first_page + self.pages.len()
+    }
+
+    /// Whether the pages of a block are resident enough to be worth a huge page.
+    pub fn is_dense(&self, block: Run) -> bool {
+        self.count(block) >= BLOCK_PAGES / 2
     }
 
     /// `run` is at most a block.

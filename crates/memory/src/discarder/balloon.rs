@@ -7,7 +7,7 @@ use ebb_metrics::{Skip, Source};
 
 use super::{Discarder, Lot};
 use crate::ledger::Millis;
-use crate::pages::{BLOCK_PAGES, Block, Run, bytes, merge};
+use crate::pages::{Block, Run, bytes, merge};
 use crate::{Backing, Page};
 
 /// How long a partly ballooned block is given to become whole, or to leave the balloon altogether.
@@ -151,8 +151,7 @@ impl Discarder {
         }
         self.set_fenced(block, true);
         let (presence, mut lot) = (self.ram.presence(block), Lot::default());
-        self.ledger.entry(block).was_dense |=
-            presence.count(self.ram.block_run(block)) >= BLOCK_PAGES / 2;
+        self.ledger.entry(block).was_dense |= presence.is_dense(self.ram.block_run(block));
         runs.iter().for_each(|&run| lot.add(run, presence.count(run)));
         if let Some(&run) = runs.iter().find(|&&run| presence.count(run) > 0) {
             self.split(block, run);

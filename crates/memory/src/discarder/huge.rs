@@ -25,9 +25,10 @@ impl Discarder {
         // Whatever the guest touches behind the fence comes as small pages, in the block's neighbours
         // too, and none of them could be made whole while it stood.
         let section = self.fence.set(&self.ram, block, fenced);
-        for block in section.map(Block).filter(|&block| self.ram.has_block(block)) {
-            self.ledger.entry(block).split = true;
-            self.ledger.settle_at(block, self.clock + GRACE);
+        for block in section.map(Block) {
+            if self.ram.has_block(block) {
+                self.mend_later(block);
+            }
         }
     }
 
@@ -71,7 +72,7 @@ impl Discarder {
     pub(super) fn restore_in_use(&mut self, block: Block) {
         let (entry, run) = (*self.ledger.entry(block), self.ram.block_run(block));
         if entry.split
-            && (entry.was_dense || self.ram.presence(block).count(run) >= BLOCK_PAGES / 2)
+            && (entry.was_dense || self.ram.presence(block).is_dense(run))
             && self.lazy.host_has_room(self.clock)
             && self.ram.hint(run, Hint::Collapse).is_ok()
         {
@@ -80,8 +81,8 @@ impl Discarder {
         }
     }
 
-    /// Reclaim may split the lazily freed huge pages that it finds rewritten.
-    pub(super) fn mend_after_reclaim(&mut self, block: Block) {
+    /// Notes that a block may have been split, and has it looked at once its grace has run out.
+    pub(super) fn mend_later(&mut self, block: Block) {
         if self.uses_thp() {
             self.ledger.entry(block).split = true;
             self.ledger.settle_at(block, self.clock + GRACE);

@@ -110,7 +110,8 @@ impl Discarder {
             self.settle(block);
         }
         for block in self.lazy.drop_due(&self.ram, now) {
-            self.mend_after_reclaim(block);
+            // Reclaim may split the lazily freed huge pages that it finds rewritten.
+            self.mend_later(block);
         }
         Some(self.epoch + Duration::from_millis(self.next_due()?))
     }
