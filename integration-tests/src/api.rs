@@ -1,5 +1,7 @@
 //! A guest's control socket, through curl.
 
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -37,6 +39,23 @@ impl Api {
         let (status, body) = self.request("GET", path, "");
         assert_eq!(status, 200, "{path}: {body}");
         body
+    }
+
+    /// The body of a `GET`, without curl, which is too heavy to poll with. `None` if that fails.
+    pub fn fetch(&self, path: &str) -> Option<String> {
+        let (mut stream, mut reply) = (UnixStream::connect(&self.0).ok()?, String::new());
+        stream.set_read_timeout(Some(crate::PATIENCE / 4)).ok()?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+        stream.read_to_string(&mut reply).ok()?;
+        let (head, body) = reply.split_once("\r\n\r\n")?;
+        head.contains(" 200 ").then(|| body.into())
+    }
+
+    /// A number in `GET /ebb/v1/guest`, by its JSON pointer.
+    #[track_caller]
+    pub fn status(&self, pointer: &str) -> u64 {
+        let status: Value = serde_json::from_str(&self.fetch("/ebb/v1/guest").unwrap()).unwrap();
+        status.pointer(pointer).and_then(Value::as_u64).unwrap_or_else(|| panic!("{status}"))
     }
 
     /// Makes a change that must succeed.

@@ -8,6 +8,10 @@ pub mod linux;
 pub mod peers;
 pub mod process;
 pub mod product;
+pub mod report;
+pub mod service;
+pub mod simulator;
+pub mod trials;
 
 use std::time::{Duration, Instant};
 
@@ -24,6 +28,17 @@ pub const PATIENCE: Duration = Duration::from_secs(240);
 #[track_caller]
 pub fn eventually<T: std::fmt::Debug>(
     what: &str,
+    read: impl FnMut() -> T,
+    is_acceptable: impl Fn(&T) -> bool,
+) -> T {
+    eventually_within(PATIENCE / 2, what, read, is_acceptable)
+}
+
+/// Likewise, with another limit.
+#[track_caller]
+pub fn eventually_within<T: std::fmt::Debug>(
+    limit: Duration,
+    what: &str,
     mut read: impl FnMut() -> T,
     is_acceptable: impl Fn(&T) -> bool,
 ) -> T {
@@ -33,7 +48,7 @@ pub fn eventually<T: std::fmt::Debug>(
         if is_acceptable(&value) {
             return value;
         }
-        assert!(started.elapsed() < PATIENCE / 2, "waited in vain for {what}; last saw {value:?}");
+        assert!(started.elapsed() < limit, "waited in vain for {what}; last saw {value:?}");
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(100));
     }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use procfs::process::{MemoryMap, Process};
+use procfs::process::{MemoryMap, Process, VmFlags};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
 use crate::{PATIENCE, eventually};
@@ -28,6 +28,11 @@ pub fn output_of(command: &mut Command) -> String {
 #[track_caller]
 pub fn shell(script: &str) -> String {
     output_of(Command::new("sh").args(["-ec", script]))
+}
+
+/// Whether a monitor's mapping is guest RAM.
+pub fn is_guest_ram(mapping: &MemoryMap) -> bool {
+    mapping.extension.vm_flags.contains(VmFlags::DD | VmFlags::WR | VmFlags::NR)
 }
 
 /// A program that is killed when this is dropped.
@@ -165,6 +170,28 @@ impl Running {
     /// Its resident size in bytes. This is cheap enough to poll.
     pub fn resident(&self) -> u64 {
         Process::new(self.pid()).unwrap().statm().unwrap().resident * procfs::page_size()
+    }
+
+    /// Its anonymous and shared memory, in bytes: its resident size without its program's text.
+    pub fn resident_data(&self) -> u64 {
+        let status = Process::new(self.pid()).unwrap().status().unwrap();
+        (status.rssanon.unwrap_or(0) + status.rssshmem.unwrap_or(0)) << 10
+    }
+
+    /// What it has in swap, in bytes. This is cheap too.
+    pub fn swapped(&self) -> u64 {
+        Process::new(self.pid()).unwrap().status().unwrap().vmswap.unwrap_or(0) << 10
+    }
+
+    /// The CPU time that it has used.
+    pub fn cpu(&self) -> Duration {
+        let stat = Process::new(self.pid()).unwrap().stat().unwrap();
+        Duration::from_millis((stat.utime + stat.stime) * 1000 / procfs::ticks_per_second())
+    }
+
+    /// The mappings of a monitor's guest RAM.
+    pub fn guest_ram(&self) -> Vec<MemoryMap> {
+        self.mappings().into_iter().filter(is_guest_ram).collect()
     }
 
     /// The kernel's figures for the whole process.

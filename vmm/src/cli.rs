@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use ebb_api::Name;
+use ebb_host::Budget;
 use ebb_memory::{Advice, Backing};
 use ebb_units::Size;
 
@@ -26,6 +27,8 @@ pub enum Command {
     Demo,
     /// Run a guest, with its console on standard input and output
     Run(Box<RunArgs>),
+    /// Reclaim idle memory from this host's guests, and keep them within a budget
+    Host(HostArgs),
     /// List the running guests
     Ls {
         /// Print JSON, with amounts in bytes
@@ -116,6 +119,22 @@ pub struct RunArgs {
     #[arg(long)]
     pub no_reporting: bool,
 
+    /// The least host memory that `ebb host` leaves this guest
+    #[arg(long, value_name = "SIZE", default_value = "0")]
+    pub min_memory: Size,
+
+    /// This guest's share of a tight budget, beside other guests', from 1 to 10000
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    pub weight: u32,
+
+    /// Make the guest a cgroup of its own under this one; "." is the one that ebb starts in
+    #[arg(long, value_name = "PARENT")]
+    pub cgroup: Option<PathBuf>,
+
+    /// Let the host evict the code of the guest's kernel and of the monitor, like other memory
+    #[arg(long)]
+    pub no_code_lock: bool,
+
     /// Where the control socket goes [default: NAME.sock in the runtime folder]
     #[arg(long, value_name = "PATH")]
     pub api_sock: Option<PathBuf>,
@@ -123,6 +142,21 @@ pub struct RunArgs {
     /// Serve Prometheus metrics at http://HOST:PORT/metrics
     #[arg(long, value_name = "HOST:PORT")]
     pub metrics_addr: Option<String>,
+}
+
+#[derive(Args)]
+pub struct HostArgs {
+    /// What the guests may hold together: a size, or a share of the host's memory
+    #[arg(long, value_name = "SIZE|PERCENT", default_value = "90%")]
+    pub budget: Budget,
+
+    /// Serve the metrics of the host and all its guests at http://HOST:PORT/metrics
+    #[arg(long, value_name = "HOST:PORT")]
+    pub metrics_addr: Option<String>,
+
+    /// Log and count decisions, but carry none out
+    #[arg(long)]
+    pub dry_run: bool,
 }
 
 fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(

@@ -40,7 +40,9 @@ fn main() -> ExitCode {
 
 fn execute(command: Command) -> anyhow::Result<ExitCode> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let runtime = runtime.enable_all().max_blocking_threads(4).build()?;
+    // The service has at most one call waiting on the kernel for each guest, and none may queue.
+    let threads = if matches!(command, Command::Host(_)) { 4096 } else { 4 };
+    let runtime = runtime.enable_all().max_blocking_threads(threads).build()?;
     let outcome = runtime.block_on(commands::execute(command));
     runtime.shutdown_background();
     outcome

@@ -11,7 +11,7 @@ use serde::Serialize;
 use tokio::net::UnixStream;
 
 use crate::firecracker::{BalloonUpdate, Fault};
-use crate::{Holder, Lease, Name, RuntimeDir, Status, Stop};
+use crate::{Holder, Lease, Name, Overview, RuntimeDir, Status, Stop};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REPLY_BYTES: usize = 1 << 20;
@@ -42,6 +42,13 @@ impl Client {
         Self { socket: runtime.socket(&name), name }
     }
 
+    /// What `ebb host` says, or `None` if it is not running or does not answer.
+    pub async fn overview(runtime: &RuntimeDir) -> Option<Overview> {
+        let service = Self { name: "host".parse().ok()?, socket: runtime.host_socket() };
+        let reply = service.send(Method::GET, "/ebb/v1/host", String::new()).await.ok()?;
+        serde_json::from_slice(&reply).ok()
+    }
+
     /// The guest's name.
     pub fn name(&self) -> &Name {
         &self.name
@@ -66,6 +73,16 @@ impl Client {
     /// Gives a lease up.
     pub async fn release(&self, holder: Holder) -> Result<(), ClientError> {
         self.send(Method::DELETE, &lease_path(holder), String::new()).await.map(drop)
+    }
+
+    /// Takes or renews the lease on the guest's `memory.low`. An amount of 0 gives it up.
+    pub async fn protect(&self, lease: Lease) -> Result<(), ClientError> {
+        self.command(Method::PUT, "/ebb/v1/protection", lease).await
+    }
+
+    /// Has the guest's lazily freed memory dropped.
+    pub async fn drop_lazy(&self) -> Result<(), ClientError> {
+        self.send(Method::DELETE, "/ebb/v1/lazy-memory", String::new()).await.map(drop)
     }
 
     /// Presses the power button, or ends the guest at once.

@@ -6,10 +6,12 @@
 mod client;
 pub mod firecracker;
 mod name;
+mod overview;
 mod runtime;
 mod types;
 
 pub use client::{Client, ClientError};
 pub use name::Name;
+pub use overview::{LastDecision, Overview, Watched};
 pub use runtime::RuntimeDir;
 pub use types::*;

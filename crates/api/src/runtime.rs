@@ -10,6 +10,7 @@ use rustix::process::geteuid;
 use crate::Name;
 
 /// The folder in which each running guest has `NAME.sock`.
+#[derive(Clone)]
 pub struct RuntimeDir(PathBuf);
 
 impl RuntimeDir {
@@ -53,6 +54,11 @@ impl RuntimeDir {
     /// Where a guest's socket is, or a link to it.
     pub fn socket(&self, name: &Name) -> PathBuf {
         self.0.join(format!("{name}.sock"))
+    }
+
+    /// Where the socket of `ebb host` is. No guest can have this name.
+    pub fn host_socket(&self) -> PathBuf {
+        self.0.join("_host.sock")
     }
 
     /// The names that have a socket, in order. A socket may have outlived its guest.

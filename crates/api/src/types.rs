@@ -1,5 +1,8 @@
 //! The bodies of ebb's own routes. Amounts of memory are in bytes.
 
+use std::time::Duration;
+
+use ebb_metrics::{Discards, GuestFigures, GuestSample, Residency};
 use serde::{Deserialize, Serialize};
 
 use crate::firecracker::State;
@@ -23,10 +26,56 @@ pub struct Status {
     pub resident_bytes: Option<u64>,
     /// The part of that which the host may drop at no cost.
     pub lazy_free_bytes: Option<u64>,
+    /// The part of that which is on huge pages.
+    pub huge_page_bytes: Option<u64>,
+    /// Guest RAM in the host's swap.
+    pub swapped_bytes: Option<u64>,
+    /// Guest RAM that is kept out of swap, because the guest's kernel has its code there.
+    pub locked_bytes: u64,
+    /// The policy leaves it this much: `--min-memory`, or what the operator protects in its cgroup.
+    pub min_memory_bytes: u64,
+    /// Its share of a tight budget, beside other guests'.
+    pub weight: u32,
+    /// The live lease on its cgroup's `memory.low`.
+    pub protected_bytes: u64,
+    /// What it has read from its disks, if it has any.
+    pub disk_read_bytes: Option<u64>,
+    /// What became of reported and ballooned memory.
+    pub discards: Discards,
     /// The balloon.
     pub balloon: BalloonStatus,
     /// What the guest says, if it has said anything.
     pub statistics: Option<GuestStatistics>,
+}
+
+impl Status {
+    /// Its metrics, `age` after it was given.
+    pub fn sample(&self, age: Duration) -> GuestSample {
+        let residency = || {
+            Some(Residency {
+                resident: self.resident_bytes?,
+                lazy_free: self.lazy_free_bytes?,
+                huge_pages: self.huge_page_bytes?,
+                swapped: self.swapped_bytes?,
+            })
+        };
+        GuestSample {
+            name: self.name.clone(),
+            memory: self.memory_bytes,
+            residency: residency(),
+            figures: self.statistics.map(|statistics| GuestFigures {
+                free: statistics.free_bytes,
+                available: statistics.available_bytes,
+                cache: statistics.cache_bytes,
+                age: Duration::from_millis(statistics.age_ms) + age,
+            }),
+            balloon_target: self.balloon.target_bytes,
+            balloon_actual: self.balloon.actual_bytes,
+            disk_reads: self.disk_read_bytes,
+            locked: self.locked_bytes,
+            discards: self.discards.clone(),
+        }
+    }
 }
 
 /// The balloon's part of a [`Status`].
@@ -64,6 +113,10 @@ pub struct GuestStatistics {
     pub available_bytes: Option<u64>,
     /// Page cache.
     pub cache_bytes: Option<u64>,
+    /// Written to the guest's own swap, in all.
+    pub swap_out_bytes: Option<u64>,
+    /// Processes that it has killed for memory.
+    pub oom_kills: Option<u64>,
 }
 
 /// Who can hold a lease on the balloon.
@@ -71,7 +124,7 @@ pub struct GuestStatistics {
 pub enum Holder {
     /// `ebb trim`.
     Trim,
-    /// A controller that runs by itself.
+    /// `ebb host`.
     Policy,
 }
 
@@ -88,11 +141,12 @@ impl Holder {
     }
 }
 
-/// `PUT /ebb/v1/leases/{holder}`: a balloon target that lapses unless it is renewed.
+/// An amount that lapses unless it is renewed: a balloon target for `PUT /ebb/v1/leases/{holder}`,
+/// and `memory.low` for `PUT /ebb/v1/protection`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Lease {
-    /// The least that the balloon should hold.
+    /// The least that the balloon should hold, or that the cgroup should protect.
     pub bytes: u64,
     /// For how long, up to [`Lease::MAX_TTL_MS`].
     pub ttl_ms: u64,

@@ -24,6 +24,7 @@ pub struct Control {
     pub(crate) held: AtomicU64,
     pub(crate) features: AtomicU64,
     pub(crate) wants_statistics: AtomicBool,
+    pub(crate) wants_lazy_dropped: AtomicBool,
     statistics: Mutex<Option<Statistics>>,
     statistics_arrived: Condvar,
 }
@@ -38,6 +39,7 @@ impl Control {
             held: AtomicU64::new(0),
             features: AtomicU64::new(0),
             wants_statistics: AtomicBool::new(false),
+            wants_lazy_dropped: AtomicBool::new(false),
             statistics: Mutex::default(),
             statistics_arrived: Condvar::new(),
         }
@@ -64,6 +66,12 @@ impl Control {
     /// The [features](crate::feature) that the driver took, or `None` if no driver is running.
     pub fn driver_features(&self) -> Option<u64> {
         Some(self.features.load(SeqCst)).filter(|&features| features != 0)
+    }
+
+    /// Asks the device to drop the memory that it has freed lazily.
+    pub fn drop_lazy(&self) {
+        self.wants_lazy_dropped.store(true, SeqCst);
+        self.link.kick();
     }
 
     /// What has become of reported and ballooned memory.

@@ -166,6 +166,9 @@ impl Device for Balloon {
     }
 
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
+        if self.control.wants_lazy_dropped.swap(false, SeqCst) {
+            self.discarder.drop_lazy(now);
+        }
         let more = !rings.is_empty() && self.serve_queues(rings, now)?;
         let more = more || rings.iter_mut().any(|ring| ring.linger(self.memory()));
         let due = if !more || self.discarder.is_behind(now) {

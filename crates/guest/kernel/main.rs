@@ -53,6 +53,10 @@ impl Platform for Hardware {
     fn print(&self, line: fmt::Arguments<'_>) {
         println!("{line}");
     }
+
+    fn read_console(&self) -> Option<u8> {
+        ports::read_console()
+    }
 }
 
 extern "C" fn start(is_pvh: u32, boot_data: u32) -> ! {

@@ -27,12 +27,20 @@ pub enum Kind {
 
 /// Each workload's name, and the keys that it takes.
 const KINDS: [(&str, Kind, &[&str]); 7] = [
-    ("burst", Kind::Burst, &["size", "hold", "idle", "rounds", "linger", "pacing", "shuffle"]),
+    (
+        "burst",
+        Kind::Burst,
+        &["size", "hold", "idle", "rounds", "linger", "cue", "pacing", "shuffle"],
+    ),
     ("churn", Kind::Churn, &["size", "time", "linger", "pacing", "shuffle"]),
     ("fragment", Kind::Fragment, &["size", "keep", "hold", "idle", "compact", "pacing", "shuffle"]),
-    ("hotcold", Kind::HotCold, &["size", "hot", "time", "pause", "pacing", "shuffle"]),
-    ("zipf", Kind::Zipf, &["size", "alpha", "time", "pause", "pacing", "shuffle"]),
-    ("stream", Kind::Stream, &["size", "time", "pause", "pacing", "shuffle"]),
+    (
+        "hotcold",
+        Kind::HotCold,
+        &["size", "hot", "then", "time", "laps", "pause", "cue", "pacing", "shuffle"],
+    ),
+    ("zipf", Kind::Zipf, &["size", "alpha", "time", "laps", "pause", "cue", "pacing", "shuffle"]),
+    ("stream", Kind::Stream, &["size", "time", "laps", "pause", "cue", "pacing", "shuffle"]),
     ("probe", Kind::Probe, &["size"]),
 ];
 
@@ -44,12 +52,17 @@ pub struct Spec {
     /// The memory that it works on, or `None` for half of the guest's.
     pub size: Option<Size>,
     pub(crate) hot: Option<Size>,
+    /// The hot set of a second phase.
+    pub(crate) then: Option<Size>,
     pub(crate) hold: Duration,
     pub(crate) idle: Duration,
     pub(crate) linger: Duration,
     pub(crate) time: Duration,
     pub(crate) pause: Duration,
     pub(crate) rounds: u32,
+    pub(crate) laps: u32,
+    /// A line on the console ends each phase.
+    pub(crate) cue: bool,
     /// In millionths.
     pub(crate) keep: u32,
     pub(crate) alpha: f64,
@@ -106,12 +119,15 @@ impl Spec {
             kind,
             size: (kind == Kind::Probe).then_some(Size::mib(1024)),
             hot: None,
+            then: None,
             hold: Duration::from_secs(3),
             idle: Duration::from_secs(15),
             linger: Duration::ZERO,
             time: Duration::from_secs(if kind == Kind::Churn { 10 } else { 0 }),
             pause: Duration::from_millis(1),
             rounds: 0,
+            laps: 0,
+            cue: false,
             keep: 100_000,
             alpha: 0.7,
             compact: true,
@@ -135,6 +151,7 @@ impl Spec {
         match key {
             "size" => self.size = size()?,
             "hot" => self.hot = size()?,
+            "then" => self.then = size()?,
             "hold" => self.hold = parse_time(value).map_err(unit)?,
             "idle" => self.idle = parse_time(value).map_err(unit)?,
             "linger" => self.linger = parse_time(value).map_err(unit)?,
@@ -142,6 +159,8 @@ impl Spec {
             "pause" => self.pause = parse_time(value).map_err(unit)?,
             "keep" => self.keep = parse_percentage(value).map_err(unit)?,
             "rounds" => self.rounds = value.parse().map_err(|_| expected("a whole number"))?,
+            "laps" => self.laps = value.parse().map_err(|_| expected("a whole number"))?,
+            "cue" => self.cue = switch()?,
             "alpha" => {
                 let alpha = value.parse().ok().filter(|alpha| (0.0..=10.0).contains(alpha));
                 self.alpha = alpha.ok_or(expected("a number from 0 to 10"))?;

@@ -10,6 +10,8 @@ use ebb_units::Size;
 use virtio_drivers::Hal;
 use virtio_drivers::transport::Transport;
 
+use crate::Spec;
+
 /// The guest's allocator.
 pub type Pages<'m> = Allocator<'m, spin::Mutex<()>>;
 
@@ -28,7 +30,14 @@ pub trait Platform {
     fn take_interrupt(&self) -> bool;
     /// Writes a line to the console.
     fn print(&self, line: fmt::Arguments<'_>);
+    /// Takes a byte from the console, if there is a console and one is waiting.
+    fn read_console(&self) -> Option<u8> {
+        None
+    }
 }
+
+/// How often the console is looked at for a cue. Each look leaves the guest.
+const CUE_PERIOD: Duration = Duration::from_millis(100);
 
 /// Why a workload stopped short.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -51,6 +60,7 @@ pub struct System<'a, 'm, P: Platform> {
     balloon: Option<Balloon<'a, 'm, spin::Mutex<()>, P::Hal, P::Transport>>,
     direct_map: usize,
     poll_at: Option<Duration>,
+    look_for_cue_at: Duration,
 }
 
 impl<'a, 'm, P: Platform> System<'a, 'm, P> {
@@ -76,7 +86,14 @@ impl<'a, 'm, P: Platform> System<'a, 'm, P> {
             if balloon.as_ref().is_some_and(Balloon::is_reporting) { "on" } else { "off" };
         let total = size_of_pages(pages.counts().total);
         platform.print(format_args!("guest: {total} to allocate, free page reporting {reporting}"));
-        Self { platform, pages, balloon, direct_map, poll_at: Some(Duration::ZERO) }
+        Self {
+            platform,
+            pages,
+            balloon,
+            direct_map,
+            poll_at: Some(Duration::ZERO),
+            look_for_cue_at: Duration::ZERO,
+        }
     }
 
     /// Lets the driver run if it has reason to. Workloads call this at least once per 2 MiB of work.
@@ -110,6 +127,26 @@ impl<'a, 'm, P: Platform> System<'a, 'm, P> {
         let deadline = self.platform.now() + time;
         while self.platform.now() < deadline {
             self.wait(Some(deadline));
+        }
+    }
+
+    /// Whether the end of a line has come on the console.
+    pub(crate) fn take_cue(&mut self) -> bool {
+        let now = self.platform.now();
+        if now < self.look_for_cue_at {
+            return false;
+        }
+        self.look_for_cue_at = now + CUE_PERIOD;
+        core::iter::from_fn(|| self.platform.read_console()).any(|byte| byte == b'\n')
+    }
+
+    /// Rests between phases: for `time`, or until the cue if the workload takes cues.
+    pub(crate) fn interlude(&mut self, spec: &Spec, time: Duration) {
+        if !spec.cue {
+            return self.sleep(time);
+        }
+        while !self.take_cue() {
+            self.sleep(CUE_PERIOD);
         }
     }
 

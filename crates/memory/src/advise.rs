@@ -5,14 +5,16 @@
 //! [`Discarder`](crate::Discarder)'s concern.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use ebb_metrics::Method;
 use rustix::fs::{FallocateFlags, fallocate};
+use rustix::mm::{MlockFlags, mlock_with};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
-use crate::GuestRam;
 use crate::pages::{BLOCK_PAGES, Block, Run, bytes};
+use crate::{BLOCK_SIZE, GuestRam};
 
 /// Advice that never changes what the guest has written since it last gave a page up.
 #[derive(Clone, Copy)]
@@ -55,6 +57,20 @@ impl Presence {
 impl GuestRam {
     pub(crate) fn hint(&self, run: Run, hint: Hint) -> io::Result<()> {
         self.madvise(run, hint as i32)
+    }
+
+    /// Keeps these guest addresses out of swap, and returns how many bytes that covers. Whole blocks
+    /// are locked, which keeps their huge pages. Nothing becomes resident before it is touched, and
+    /// what the guest gives up is discarded all the same.
+    pub fn lock(&self, addresses: Range<u64>) -> io::Result<u64> {
+        let block = |number| usize::try_from(number).unwrap_or(usize::MAX).min(self.blocks());
+        let blocks = block(addresses.start / BLOCK_SIZE)..block(addresses.end.div_ceil(BLOCK_SIZE));
+        self.runs_of(blocks).try_fold(0, |locked, run| {
+            let (start, len) = self.host_range(run);
+            // SAFETY: a run lies in guest RAM, and locking changes none of it.
+            unsafe { mlock_with(start, len, MlockFlags::ONFAULT) }?;
+            Ok(locked + run.bytes())
+        })
     }
 
     fn madvise(&self, run: Run, advice: i32) -> io::Result<()> {

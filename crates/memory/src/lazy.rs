@@ -1,15 +1,15 @@
-//! `--advice auto`: which reported blocks are freed lazily, and when those are dropped.
+//! Which reported blocks `--advice auto` frees lazily, and when lazy blocks are dropped.
 //!
 //! The guest may write to a reported block at any time without telling us. So a lazy block is never
 //! discarded later: it is left to the kernel's reclaim, which keeps whatever has been written.
 
+use ebb_cgroup::{Cgroup, Swapping};
 use zerocopy::FromZeros;
 
 use crate::advise::Hint;
-use crate::host::{self, Cgroup};
 use crate::ledger::{Millis, zeroed};
 use crate::pages::Block;
-use crate::{BLOCK_SIZE, GuestRam};
+use crate::{BLOCK_SIZE, GuestRam, host};
 
 /// A block that is used and reported again within this time is freed lazily, and stays so this long.
 const PATIENCE: Millis = 15_000;
@@ -48,6 +48,19 @@ impl LazyBlocks {
             self.next_check.get_or_insert(now + CHECK_PERIOD);
         }
         lazy
+    }
+
+    /// Notes a block that `--advice free` leaves to the kernel, for [`Self::expire_all`] to find.
+    pub fn leave(&mut self, block: Block) {
+        self.history[block.0] = History { expires: Millis::MAX, lazy: true };
+    }
+
+    /// Makes every lazy block due.
+    pub fn expire_all(&mut self, now: Millis) {
+        for history in self.history.iter_mut().filter(|history| history.lazy) {
+            history.expires = now;
+            self.next_check = Some(now);
+        }
     }
 
     pub fn next_due(&self) -> Option<Millis> {
@@ -94,13 +107,16 @@ impl LazyBlocks {
 
 /// Returns whether lazily freed memory came down to `keep` bytes.
 fn reclaim_through_cgroup(ram: &GuestRam, keep: u64) -> bool {
-    let Some(cgroup) = Cgroup::current().filter(Cgroup::is_ours_alone) else { return false };
+    let Some(cgroup) = Cgroup::current().filter(|cgroup| cgroup.holds_only(std::process::id()))
+    else {
+        return false;
+    };
     for _ in 0..RECLAIM_ROUNDS {
         let Ok(residency) = ram.residency() else { break };
         if residency.lazy_free <= keep {
             return true;
         }
-        if cgroup.reclaim_without_swapping(residency.lazy_free - keep).is_err() {
+        if cgroup.reclaim(residency.lazy_free - keep, Swapping::Never).is_err() {
             break;
         }
     }

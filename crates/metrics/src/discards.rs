@@ -1,6 +1,10 @@
 //! Running totals of what became of the memory that a guest gave up.
 
+use std::array::from_fn;
+use std::collections::BTreeMap;
 use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 macro_rules! label {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $text:literal,)* }) => {
@@ -58,7 +62,8 @@ label! {
 const DURATION_BUCKETS: [f64; 7] = [1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, f64::INFINITY];
 
 /// The totals for one guest. They stop at their maximum, however much a guest claims to report.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(from = "ByLabel", into = "ByLabel")]
 pub struct Discards {
     reported: u64,
     discarded: [[u64; Method::ALL.len()]; Source::ALL.len()],
@@ -109,5 +114,53 @@ impl Discards {
 
     pub(crate) fn duration_buckets(&self) -> Vec<(f64, u64)> {
         DURATION_BUCKETS.into_iter().zip(self.durations).collect()
+    }
+}
+
+/// The totals as JSON. They go by label, since the service may be newer than a running monitor.
+#[derive(Serialize, Deserialize)]
+struct ByLabel {
+    reported_bytes: u64,
+    discarded_bytes: BTreeMap<String, Labelled>,
+    skipped_bytes: Labelled,
+    calls_by_duration: [u64; DURATION_BUCKETS.len()],
+    duration_us: u64,
+}
+
+type Labelled = BTreeMap<String, u64>;
+
+impl From<Discards> for ByLabel {
+    fn from(totals: Discards) -> Self {
+        fn labelled<T>(labels: &[(T, &str)], values: &[u64]) -> Labelled {
+            labels.iter().zip(values).map(|((_, label), &value)| ((*label).into(), value)).collect()
+        }
+        let sources = Source::ALL.iter().zip(&totals.discarded);
+        Self {
+            reported_bytes: totals.reported,
+            discarded_bytes: sources
+                .map(|(&(_, label), values)| (label.into(), labelled(Method::ALL, values)))
+                .collect(),
+            skipped_bytes: labelled(Skip::ALL, &totals.skipped),
+            calls_by_duration: totals.durations,
+            duration_us: totals.time.as_micros().try_into().unwrap_or(u64::MAX),
+        }
+    }
+}
+
+impl From<ByLabel> for Discards {
+    fn from(json: ByLabel) -> Self {
+        let discarded = |source: usize, method: usize| {
+            json.discarded_bytes.get(Source::ALL[source].1)?.get(Method::ALL[method].1).copied()
+        };
+        Self {
+            reported: json.reported_bytes,
+            discarded: from_fn(|source| from_fn(|method| discarded(source, method).unwrap_or(0))),
+            skipped: from_fn(|reason| {
+                json.skipped_bytes.get(Skip::ALL[reason].1).copied().unwrap_or(0)
+            }),
+            // A histogram adds these up.
+            durations: json.calls_by_duration.map(|calls| calls.min(u64::MAX >> 4)),
+            time: Duration::from_micros(json.duration_us),
+        }
     }
 }

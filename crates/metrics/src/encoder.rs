@@ -1,6 +1,7 @@
 //! Writing families of series through prometheus-client.
 
 use std::fmt;
+use std::time::Duration;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{
@@ -13,16 +14,17 @@ pub(crate) type Labels<'a> = Vec<(&'static str, &'a str)>;
 
 pub(crate) enum Value {
     Gauge(u64),
-    Seconds(f64),
+    Real(f64),
     Counter(u64),
+    Time(Duration),
     Histogram { sum: f64, buckets: Vec<(f64, u64)> },
 }
 
 impl Value {
     fn kind(&self) -> MetricType {
         match self {
-            Self::Gauge(_) | Self::Seconds(_) => MetricType::Gauge,
-            Self::Counter(_) => MetricType::Counter,
+            Self::Gauge(_) | Self::Real(_) => MetricType::Gauge,
+            Self::Counter(_) | Self::Time(_) => MetricType::Counter,
             Self::Histogram { .. } => MetricType::Histogram,
         }
     }
@@ -31,7 +33,10 @@ impl Value {
         match self {
             // The library refuses a larger gauge, and some of these come from the guest.
             Self::Gauge(value) => encoder.encode_gauge(&i64::try_from(*value).unwrap_or(i64::MAX)),
-            Self::Seconds(value) => encoder.encode_gauge(value),
+            Self::Real(value) => encoder.encode_gauge(value),
+            Self::Time(time) => {
+                encoder.encode_counter::<NoLabelSet, _, f64>(&time.as_secs_f64(), None)
+            }
             Self::Counter(value) => encoder.encode_counter::<NoLabelSet, _, u64>(value, None),
             Self::Histogram { sum, buckets } => {
                 let count = buckets.iter().map(|(_, count)| count).sum();

@@ -50,6 +50,10 @@ pub struct GuestSample {
     pub balloon_target: u64,
     /// What it holds.
     pub balloon_actual: u64,
+    /// What it has read from its disks, if it has any.
+    pub disk_reads: Option<u64>,
+    /// The part of its RAM that is kept out of swap, because its kernel's code is there.
+    pub locked: u64,
     /// What became of reported and ballooned memory.
     pub discards: Discards,
 }
@@ -87,7 +91,15 @@ const SINGLE: &[(&str, &str, Read)] = &[
         guest.figures?.cache.map(Value::Gauge)
     }),
     ("ebb_guest_stats_age_seconds", "Time since the guest last gave statistics.", |guest| {
-        Some(Value::Seconds(guest.figures?.age.as_secs_f64()))
+        Some(Value::Real(guest.figures?.age.as_secs_f64()))
+    }),
+    (
+        "ebb_guest_locked_bytes",
+        "Guest RAM that is kept out of swap, for its kernel's code.",
+        |guest| Some(Value::Gauge(guest.locked)),
+    ),
+    ("ebb_guest_disk_read_bytes", "What the guest has read from its disks.", |guest| {
+        guest.disk_reads.map(Value::Counter)
     }),
     ("ebb_balloon_target_bytes", "Memory that the balloon is asked to hold.", |guest| {
         Some(Value::Gauge(guest.balloon_target))
@@ -108,8 +120,14 @@ const SINGLE: &[(&str, &str, Read)] = &[
 pub(crate) struct Guests(pub Vec<GuestSample>);
 
 impl Collector for Guests {
-    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let guests = || self.0.iter().map(|guest| (("vm", guest.name.as_str()), guest));
+    fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        Self::write(&self.0, encoder)
+    }
+}
+
+impl Guests {
+    pub fn write(guests: &[GuestSample], mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let guests = || guests.iter().map(|guest| (("vm", guest.name.as_str()), guest));
         for (name, help, read) in SINGLE {
             let series = guests().filter_map(|(vm, guest)| Some((vec![vm], read(guest)?)));
             family(&mut encoder, name, help, series)?;

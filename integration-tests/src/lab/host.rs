@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use crate::number_after;
 use crate::process::shell;
@@ -19,6 +20,33 @@ pub fn add_swap() {
         "for module in zsmalloc lz4_compress lz4hc_compress zram; do insmod /modules/$module.ko; done
          echo 2G >/sys/block/zram0/disksize; mkswap /dev/zram0; swapon /dev/zram0",
     );
+}
+
+/// Turns on 1 GiB of swap on a disk that takes this long over each request.
+pub fn add_disk_swap(latency: Duration) {
+    change(&format!(
+        "insmod /modules/configfs.ko
+         insmod /modules/null_blk.ko gb=1 memory_backed=1 irqmode=2 completion_nsec={}
+         mkswap /dev/nullb0; swapon /dev/nullb0",
+        latency.as_nanos()
+    ));
+}
+
+/// How the kernel orders pages for eviction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lru {
+    /// MGLRU, which is Debian's default.
+    Generations,
+    /// Active and inactive lists.
+    Classic,
+}
+
+/// Readies the lab host for `ebb host`: zram, an LRU, and the cgroup `guests` for `--cgroup`.
+pub fn prepare_for_reclaim(lru: Lru) -> PathBuf {
+    add_swap();
+    let switch = if lru == Lru::Generations { 'y' } else { 'n' };
+    change(&format!("echo {switch} >/sys/kernel/mm/lru_gen/enabled"));
+    cgroup("guests")
 }
 
 /// Sets the size of the hugetlb pool.

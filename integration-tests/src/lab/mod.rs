@@ -36,7 +36,8 @@ pub struct Lab {
 
 impl Default for Lab {
     fn default() -> Self {
-        let spare = ["zsmalloc", "lz4_compress", "lz4hc_compress", "zram", "tun"];
+        let spare =
+            ["zsmalloc", "lz4_compress", "lz4hc_compress", "zram", "tun", "configfs", "null_blk"];
         let mut root = Root::new(&["irqbypass", "kvm", "kvm-amd"], &spare);
         root.add(INSIDE, "");
         root.add_program("/bin/ebb", product::binary());

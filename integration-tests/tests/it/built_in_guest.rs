@@ -72,8 +72,7 @@ fn ram_past_4_gib_is_used_and_returned() {
     let body = || {
         let mut ebb = run("--memory 5G --workload burst,size=3584M,hold=1s,idle=1h");
         let above = at(&mut ebb, "burst 1: filled", |ebb| {
-            let high =
-                ebb.mappings().into_iter().filter(|map| map.address.1 - map.address.0 == 2 * GIB);
+            let high = ebb.guest_ram();
             ebb_integration_tests::process::Memory::sum(high).resident
         });
         assert!(above >= 512 * MIB, "{above}");
@@ -124,11 +123,7 @@ fn a_wrong_page_ends_the_run_with_status_3() {
     with_kvm(|| {
         let mut ebb = run("--memory 64M --no-reporting --workload stream,size=32M");
         ebb.expect("stream: filled");
-        let ram = ebb
-            .mappings()
-            .into_iter()
-            .find(|map| map.address.1 - map.address.0 == 64 * MIB)
-            .unwrap();
+        let ram = ebb.guest_ram().remove(0);
         let memory = File::options().write(true).open(format!("/proc/{}/mem", ebb.pid())).unwrap();
         // Two pages, in case the guest is just writing one.
         for offset in [24 * MIB, 25 * MIB] {

@@ -1,6 +1,7 @@
 //! What each subcommand does.
 
 mod balloon;
+mod host;
 mod ls;
 mod progress;
 mod run;
@@ -21,6 +22,7 @@ pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Demo => return crate::demo::run().await,
         Command::Run(args) => return run::run(&args).await,
+        Command::Host(args) => return host::run(&args).await,
         Command::Trim { name } => return trim::run(&client(name)?).await,
         Command::Ls { json } => ls::run(json).await?,
         Command::Balloon { name, size } => balloon::run(&client(name)?, size).await?,

@@ -23,8 +23,11 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
     // SAFETY: ignoring a signal runs no code.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     let claim = Claim::new(&RuntimeDir::open()?, &config.name, args.api_sock.as_deref())?;
-    let metrics = args.metrics_addr.as_deref().map(control::bind_metrics).transpose()?;
+    let metrics = args.metrics_addr.as_deref().map(control::metrics::bind).transpose()?;
 
+    // A page stays charged to the cgroup in which it was first touched.
+    let enter = |parent| ebb_cgroup::Own::enter(parent, &config.name.to_string());
+    let _cgroup = args.cgroup.as_deref().map(enter).transpose()?;
     let machine = Machine::new(&config, Box::new(std::io::stdout()))?;
     let (memory, cpus) = (Size(config.memory.size), config.cpus);
     tracing::info!(
@@ -35,7 +38,7 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
     let guest = Guest::new(config, machine);
     control::serve_api(claim.listener()?, Arc::clone(&guest))?;
     if let Some(listener) = metrics {
-        control::serve_metrics(listener, Arc::clone(&guest))?;
+        control::metrics::serve(listener, Arc::clone(&guest))?;
     }
     let raw_mode = attach_console(&guest)?;
     guest.machine.resume();
@@ -51,6 +54,7 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
         _ = termination.received() => {}
     }
     drop(raw_mode);
+    guest.change(|settings| settings.protection.end());
     match outcome {
         Err(status) => Ok(status),
         Ok(Exit::PowerOff | Exit::Reset) => Ok(ExitCode::SUCCESS),

@@ -29,6 +29,11 @@ pub struct Config {
     pub balloon_target: Size,
     /// Seconds between requests for statistics, or `None` to ask only when they are wanted.
     pub statistics_interval: Option<u16>,
+    /// What the policy leaves the guest at least.
+    pub min_memory: Size,
+    pub weight: u32,
+    /// Whether the guest's kernel text and the monitor's are kept in memory.
+    pub locks_code: bool,
     pub disks: Vec<Disk>,
     pub root: Option<Root>,
     pub interfaces: Vec<Interface>,
@@ -72,6 +77,9 @@ impl Config {
             balloon: Offer::default(),
             balloon_target: Size(0),
             statistics_interval: None,
+            min_memory: Size(0),
+            weight: 1,
+            locks_code: false,
             disks: Vec::new(),
             root: None,
             interfaces: Vec::new(),
@@ -106,6 +114,12 @@ impl Config {
             return Err(format!(
                 "a balloon of {} does not fit in {size}; lower balloon.amount_mib",
                 self.balloon_target
+            ));
+        }
+        if self.min_memory > size {
+            return Err(format!(
+                "a minimum of {} is more than the guest's {size}; lower --min-memory",
+                self.min_memory
             ));
         }
         match &self.boot {

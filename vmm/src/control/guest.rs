@@ -1,16 +1,18 @@
 //! A running guest, as every route sees it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use ebb_api::firecracker::State;
-use ebb_balloon::{Statistics, Tag};
-use ebb_metrics::{GuestFigures, GuestSample};
+use ebb_api::{BalloonStatus, Driver, GuestStatistics, Status};
+use ebb_balloon::{Statistics, Tag, feature};
 use ebb_units::Size;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::http::Refusal;
+use super::protection::ProtectionLease;
 use super::targets::Targets;
 use crate::config::Config;
 use crate::machine::Machine;
@@ -23,6 +25,7 @@ const STATISTICS_PATIENCE: Duration = Duration::from_millis(50);
 /// What a request can change, beside the machine itself.
 pub struct Settings {
     pub targets: Targets,
+    pub protection: ProtectionLease,
     pub statistics_interval: Option<u16>,
 }
 
@@ -40,6 +43,7 @@ impl Guest {
     pub fn new(config: Config, machine: Machine) -> Arc<Self> {
         let settings = Mutex::new(Settings {
             targets: Targets::default(),
+            protection: ProtectionLease::new(),
             statistics_interval: config.statistics_interval,
         });
         let guest = Arc::new(Self {
@@ -67,11 +71,12 @@ impl Guest {
         self.settings.lock().statistics_interval
     }
 
-    pub fn change(&self, change: impl FnOnce(&mut Settings)) {
+    pub fn change<T>(&self, change: impl FnOnce(&mut Settings) -> T) -> T {
         let mut settings = self.settings.lock();
-        change(&mut settings);
+        let outcome = change(&mut settings);
         self.machine.balloon.set_target(settings.targets.effective(Instant::now()));
         self.settings_changed.notify_one();
+        outcome
     }
 
     pub fn check_target(&self, bytes: u64) -> Result<u64, Refusal> {
@@ -112,21 +117,48 @@ impl Guest {
     }
 
     /// This blocks likewise, and while the kernel walks the page tables.
-    pub fn sample(&self) -> GuestSample {
-        let balloon = &self.machine.balloon;
-        GuestSample {
-            name: self.config.name.to_string(),
-            memory: self.config.memory.size,
-            figures: self.statistics().map(|statistics| GuestFigures {
-                free: statistics.get(Tag::FreeMemory),
-                available: statistics.get(Tag::AvailableMemory),
-                cache: statistics.get(Tag::DiskCaches),
-                age: statistics.received.elapsed(),
-            }),
-            residency: self.machine.ram.residency().ok(),
-            balloon_target: balloon.target(),
-            balloon_actual: balloon.actual(),
+    pub fn status(&self) -> Status {
+        let (config, machine, statistics) = (&self.config, &self.machine, self.statistics());
+        let (balloon, residency) = (&machine.balloon, machine.ram.residency().ok());
+        let settings = self.settings.lock();
+        Status {
+            name: config.name.to_string(),
+            pid: std::process::id(),
+            state: self.state(),
+            uptime_seconds: self.started.elapsed().as_secs(),
+            cpus: config.cpus,
+            memory_bytes: config.memory.size,
+            resident_bytes: residency.map(|residency| residency.resident),
+            lazy_free_bytes: residency.map(|residency| residency.lazy_free),
+            huge_page_bytes: residency.map(|residency| residency.huge_pages),
+            swapped_bytes: residency.map(|residency| residency.swapped),
+            locked_bytes: machine.locked,
+            min_memory_bytes: settings
+                .protection
+                .operators()
+                .clamp(config.min_memory.0, config.memory.size),
+            weight: config.weight,
+            protected_bytes: settings.protection.bytes(),
+            disk_read_bytes: (!config.disks.is_empty()).then(|| machine.disk_reads.load(Relaxed)),
             discards: balloon.discards(),
+            balloon: BalloonStatus {
+                operator_bytes: settings.targets.operator,
+                target_bytes: balloon.target(),
+                actual_bytes: balloon.actual(),
+                driver: balloon.driver_features().map(|features| Driver {
+                    reporting: features & feature::REPORTING != 0,
+                    statistics: features & feature::STATISTICS != 0,
+                    deflate_on_oom: features & feature::DEFLATE_ON_OOM != 0,
+                }),
+            },
+            statistics: statistics.map(|statistics| GuestStatistics {
+                age_ms: statistics.received.elapsed().as_millis().try_into().unwrap_or(u64::MAX),
+                free_bytes: statistics.get(Tag::FreeMemory),
+                available_bytes: statistics.get(Tag::AvailableMemory),
+                cache_bytes: statistics.get(Tag::DiskCaches),
+                swap_out_bytes: statistics.get(Tag::SwapOut),
+                oom_kills: statistics.get(Tag::OomKills),
+            }),
         }
     }
 
@@ -137,8 +169,9 @@ impl Guest {
         loop {
             let now = Instant::now();
             let due = {
-                let settings = self.settings.lock();
+                let mut settings = self.settings.lock();
                 self.machine.balloon.set_target(settings.targets.effective(now));
+                let protection_lapses = settings.protection.lapse(now);
                 let interval =
                     settings.statistics_interval.map(|seconds| Duration::from_secs(seconds.into()));
                 if interval.is_some_and(|interval| now >= last_asked + interval) {
@@ -149,6 +182,7 @@ impl Guest {
                     .map(|interval| last_asked + interval)
                     .into_iter()
                     .chain(settings.targets.next_lapse(now))
+                    .chain(protection_lapses)
                     .min()
             };
             let changed = self.settings_changed.notified();

@@ -2,12 +2,13 @@
 
 use std::net::TcpListener;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::anyhow;
 use axum::Router;
 use axum::extract::State;
 use axum::http::{HeaderMap, header};
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use ebb_metrics::Format;
 
@@ -17,7 +18,7 @@ pub fn route() -> Route {
     ("GET", "/metrics", get(metrics))
 }
 
-pub fn bind_metrics(address: &str) -> anyhow::Result<TcpListener> {
+pub fn bind(address: &str) -> anyhow::Result<TcpListener> {
     TcpListener::bind(address).map_err(|error| {
         let remedy = match error.kind() {
             std::io::ErrorKind::AddrInUse => {
@@ -29,18 +30,19 @@ pub fn bind_metrics(address: &str) -> anyhow::Result<TcpListener> {
     })
 }
 
-pub fn serve_metrics(listener: TcpListener, guest: Arc<Guest>) -> anyhow::Result<()> {
-    tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
-    listener.set_nonblocking(true)?;
+pub fn serve(listener: TcpListener, guest: Arc<Guest>) -> std::io::Result<()> {
     let (_, path, handlers) = route();
-    let router = Router::new().route(path, handlers).with_state(guest);
-    tokio::spawn(axum::serve(tokio::net::TcpListener::from_std(listener)?, router).into_future());
-    Ok(())
+    super::server::serve_tcp(listener, Router::new().route(path, handlers).with_state(guest))
 }
 
-async fn metrics(State(guest): State<Arc<Guest>>, headers: HeaderMap) -> impl IntoResponse {
+/// A page in the format that the request asks for.
+pub fn reply(headers: &HeaderMap, encode: impl FnOnce(Format) -> String) -> Response {
     let accept = headers.get(header::ACCEPT).and_then(|accept| accept.to_str().ok());
     let format = Format::accepted_by(accept.unwrap_or_default());
-    let text = ebb_metrics::encode(vec![guest.blocking(Guest::sample).await], format);
-    ([(header::CONTENT_TYPE, format.content_type())], text)
+    ([(header::CONTENT_TYPE, format.content_type())], encode(format)).into_response()
+}
+
+async fn metrics(State(guest): State<Arc<Guest>>, headers: HeaderMap) -> Response {
+    let sample = guest.blocking(Guest::status).await.sample(Duration::ZERO);
+    reply(&headers, |format| ebb_metrics::encode(vec![sample], format))
 }

@@ -2,9 +2,11 @@
 
 mod firecracker;
 mod guest;
-mod http;
-mod metrics;
+pub mod http;
+pub mod metrics;
 mod own;
+mod protection;
+pub mod server;
 pub mod socket;
 mod targets;
 
@@ -16,7 +18,6 @@ use axum::routing::MethodRouter;
 
 pub use self::guest::Guest;
 use self::http::Refusal;
-pub use self::metrics::{bind_metrics, serve_metrics};
 
 /// The methods and the path of a route, as a refusal lists them, and its handlers.
 type Route = (&'static str, &'static str, MethodRouter<Arc<Guest>>);
@@ -41,6 +42,5 @@ pub fn serve_api(
         .fold(Router::new(), |router, (_, path, handlers)| router.route(path, handlers));
     let router =
         router.fallback(unknown.clone()).method_not_allowed_fallback(unknown).with_state(guest);
-    tokio::spawn(axum::serve(tokio::net::UnixListener::from_std(listener)?, router).into_future());
-    Ok(())
+    server::serve_unix(listener, router)
 }

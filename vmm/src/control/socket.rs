@@ -57,6 +57,18 @@ impl Claim {
         Ok(claim)
     }
 
+    /// Claims the runtime folder for `ebb host`.
+    pub fn for_host(runtime: &RuntimeDir) -> anyhow::Result<Self> {
+        let (_lock, path) = (lock(runtime)?, runtime.host_socket());
+        ensure!(
+            clear(&path)?,
+            "`ebb host` is running already for {:?}; stop it, or set EBB_RUNTIME_DIR to another folder",
+            runtime.path()
+        );
+        let listener = listen(&path).with_context(|| format!("cannot make the socket {path:?}"))?;
+        Ok(Self { paths: vec![path], listener })
+    }
+
     pub fn listener(&self) -> io::Result<UnixListener> {
         self.listener.try_clone()
     }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Cursor;
+use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
@@ -30,6 +31,8 @@ const RESET_CODE: [u8; 5] = [0xb0, 0xfe, 0xe6, 0x64, 0xf4];
 pub struct Loaded {
     pub entry: u64,
     pub is_linux: bool,
+    /// Where the kernel's code is, or `None` if it chooses that at random.
+    pub text: Option<Range<u64>>,
 }
 
 pub fn load(memory: &GuestMemoryMmap, config: &Config, slots: &[Slot]) -> anyhow::Result<Loaded> {
@@ -117,7 +120,9 @@ fn load_kernel(
     params.hdr.cmd_line_ptr = layout::COMMAND_LINE.try_into()?;
     describe_memory(memory, &mut params);
     memory.write_obj(params, GuestAddress(layout::ZERO_PAGE))?;
-    Ok(Loaded { entry: kernel.entry, is_linux: kernel.is_bzimage() })
+    let is_linux = kernel.is_bzimage();
+    let stays = !is_linux || command_line.split_whitespace().any(|word| word == "nokaslr");
+    Ok(Loaded { entry: kernel.entry, is_linux, text: stays.then_some(kernel.text) })
 }
 
 fn describe_memory(memory: &GuestMemoryMmap, params: &mut boot_params) {

@@ -1,6 +1,7 @@
 //! Recognising a kernel, and loading it into guest RAM.
 
 use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
 
 use anyhow::{anyhow, bail, ensure};
 use ebb_units::Size;
@@ -32,6 +33,8 @@ pub struct Kernel<I> {
     pub entry: u64,
     /// The end of the memory that it needs to start.
     pub end: u64,
+    /// Where its code will be. A bzImage unpacks itself somewhere in here, unless it moves.
+    pub text: Range<u64>,
 }
 
 fn read_at<T: ByteValued + Default>(image: &mut impl Image, offset: u64) -> Option<T> {
@@ -66,6 +69,7 @@ impl<I: Image> Kernel<I> {
         let is_program = segments.iter().any(|segment| segment.p_type == elf::PT_INTERP);
         let loaded = segments.iter().filter(|segment| segment.p_type == elf::PT_LOAD);
         let ranges: Vec<_> = loaded
+            .clone()
             .map(|segment| {
                 segment.p_paddr
                     ..segment.p_paddr.saturating_add(segment.p_memsz.max(segment.p_filesz))
@@ -78,8 +82,12 @@ impl<I: Image> Kernel<I> {
             "it is an ELF file but not a kernel, which loads and starts at physical addresses from 1 MiB; \
              give --kernel a vmlinux or vmlinuz"
         );
+        // Later ones hold start-up code, which Linux frees.
+        let mut executable =
+            loaded.zip(&ranges).filter(|(segment, _)| segment.p_flags & elf::PF_X != 0);
         Ok(Self {
             image,
+            text: executable.next().map_or(0..0, |(_, range)| range.clone()),
             bzimage_at: None,
             // What a bzImage would have said of itself.
             header: setup_header {
@@ -108,12 +116,14 @@ impl<I: Image> Kernel<I> {
         ensure!(length + 16 > expected, DAMAGED);
 
         let start = header.pref_address.max(layout::FIRMWARE.end);
+        let end = start.saturating_add(length.max(header.init_size.into()));
         Ok(Self {
             image,
+            text: start..end,
             bzimage_at: Some(GuestAddress(start)),
             header,
             entry: start.saturating_add(ENTRY_64_OFFSET),
-            end: start.saturating_add(length.max(header.init_size.into())),
+            end,
         })
     }
 

@@ -3,6 +3,7 @@
 mod acpi;
 mod boot;
 mod bus;
+mod code;
 mod cpuid;
 mod kernel;
 mod kvm;
@@ -12,6 +13,7 @@ mod vcpu;
 
 use std::io::Write;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, ensure};
 use ebb_balloon::{Balloon, Control};
@@ -44,6 +46,10 @@ pub struct Machine {
     pub ram: Arc<GuestRam>,
     pub balloon: Arc<Control>,
     pub console: Arc<Console>,
+    /// Bytes that the guest has read from all its disks.
+    pub disk_reads: Arc<AtomicU64>,
+    /// Bytes of guest RAM that are kept out of swap.
+    pub locked: u64,
     bus: Arc<Bus>,
     vcpus: Vcpus,
     power_button: EventFd,
@@ -59,8 +65,10 @@ impl Machine {
             Balloon::new(Discarder::new(Arc::clone(&ram))?, config.balloon, Arc::clone(&link));
         let balloon = device.control();
         let mut virtio = vec![Mmio::new(device, link)?];
+        let disk_reads = Arc::default();
         for disk in &config.disks {
-            virtio.push(Mmio::new(Block::open(disk, Arc::clone(&ram))?, Link::new()?)?);
+            let block = Block::open(disk, Arc::clone(&ram), Arc::clone(&disk_reads))?;
+            virtio.push(Mmio::new(block, Link::new()?)?);
         }
         for interface in &config.interfaces {
             virtio.push(Mmio::new(Net::open(interface, Arc::clone(&ram))?, Link::new()?)?);
@@ -96,7 +104,8 @@ impl Machine {
             .context("KVM refuses the boot registers")?;
         let bus = Arc::new(Bus { console: Arc::clone(&console), virtio });
         let vcpus = Vcpus::spawn(vcpus, Arc::clone(&bus), Arc::clone(&ram))?;
-        Ok(Self { ram, balloon, console, bus, vcpus, power_button, _vm: vm })
+        let locked = if config.locks_code { code::lock(&ram, loaded.text) } else { 0 };
+        Ok(Self { ram, balloon, console, disk_reads, locked, bus, vcpus, power_button, _vm: vm })
     }
 
     pub fn resume(&self) {

@@ -1,6 +1,9 @@
 //! Workloads that keep their memory and use it in a pattern, for the host to find the working set in.
 
+use core::time::Duration;
+
 use ebb_guest_driver::{Order, PAGE_SIZE};
+use ebb_units::Size;
 use rand::RngExt;
 use rand::rngs::SmallRng;
 use rand_distr::Zipf;
@@ -8,15 +11,17 @@ use rand_distr::Zipf;
 use crate::arena::Arena;
 use crate::{Failure, Platform, Spec};
 
-/// Sweeps the first `hot` bytes, a quarter by default, and leaves the rest alone.
+/// Sweeps the first `hot` bytes, a quarter by default, and leaves the rest alone. A second phase
+/// sweeps the first `then` bytes.
 pub(super) fn hot_cold<P: Platform>(
     arena: &mut Arena<'_, '_, '_, P>,
     spec: &Spec,
 ) -> Result<(), Failure> {
-    let hot =
-        spec.hot.map(|hot| u32::try_from(hot.0.div_ceil(PAGE_SIZE as u64)).unwrap_or(u32::MAX));
-    let hot = hot.unwrap_or(arena.pages() / 4).min(arena.pages());
-    visit(arena, spec, "hotcold", (0..hot).cycle())
+    let all = arena.pages();
+    let pages =
+        |size: Size| u32::try_from(size.0.div_ceil(PAGE_SIZE as u64)).unwrap_or(all).min(all);
+    let phases = [Some(spec.hot.map_or(all / 4, pages)), spec.then.map(pages)];
+    run(arena, spec, "hotcold", phases.into_iter().flatten().map(|hot| (0..hot).cycle()))
 }
 
 /// Sweeps everything, so that a page is not used again until all the others have been.
@@ -24,7 +29,7 @@ pub(super) fn stream<P: Platform>(
     arena: &mut Arena<'_, '_, '_, P>,
     spec: &Spec,
 ) -> Result<(), Failure> {
-    visit(arena, spec, "stream", (0..arena.pages()).cycle())
+    run(arena, spec, "stream", [(0..arena.pages()).cycle()])
 }
 
 /// Picks page `n` with a probability in proportion to 1/nᵅ.
@@ -41,19 +46,40 @@ pub(super) fn zipf<P: Platform>(
         reason = "a rank is from 1 to `pages`"
     )]
     let picks = core::iter::repeat_with(|| (random.sample(ranks) as u32).clamp(1, pages) - 1);
-    visit(arena, spec, "zipf", picks)
+    run(arena, spec, "zipf", [picks])
 }
 
-fn visit<P: Platform>(
+/// Each phase is an endless choice of pages.
+fn run<P: Platform>(
     arena: &mut Arena<'_, '_, '_, P>,
     spec: &Spec,
     name: &str,
-    mut pages: impl Iterator<Item = u32>,
+    phases: impl IntoIterator<Item = impl Iterator<Item = u32>>,
 ) -> Result<(), Failure> {
     arena.fill()?;
     say!(arena, "{name}: filled {}", arena.size());
-    let (started, mut visits) = (arena.system.platform.now(), 0u64);
-    while spec.time.is_zero() || arena.system.platform.now() - started < spec.time {
+    arena.system.interlude(spec, Duration::ZERO);
+    for pages in phases {
+        let visits = visit(arena, spec, pages)?;
+        say!(arena, "{name}: visited {visits} pages");
+    }
+    arena.system.interlude(spec, Duration::ZERO);
+    arena.check()?;
+    say!(arena, "{name}: every page intact");
+    Ok(())
+}
+
+/// Goes on until the time is up, the laps are done, or the cue comes. Returns the number of visits.
+fn visit<P: Platform>(
+    arena: &mut Arena<'_, '_, '_, P>,
+    spec: &Spec,
+    mut pages: impl Iterator<Item = u32>,
+) -> Result<u64, Failure> {
+    let (started, mut visits) = (arena.system.platform.now(), 0);
+    while (spec.time.is_zero() || arena.system.platform.now() - started < spec.time)
+        && (spec.laps == 0 || visits < u64::from(spec.laps) * u64::from(arena.pages()))
+        && !(spec.cue && arena.system.take_cue())
+    {
         for page in pages.by_ref().take(Order::PAGEBLOCK.pages() as usize) {
             arena.visit(page)?;
             visits += 1;
@@ -61,7 +87,5 @@ fn visit<P: Platform>(
         arena.system.tend();
         arena.system.sleep(spec.pause);
     }
-    arena.check()?;
-    say!(arena, "{name}: visited {visits} pages, every page intact");
-    Ok(())
+    Ok(visits)
 }

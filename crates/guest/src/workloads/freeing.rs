@@ -1,5 +1,7 @@
 //! Workloads that free memory, and so give the reporter work.
 
+use core::time::Duration;
+
 use rand::RngExt;
 use rand::rngs::SmallRng;
 
@@ -12,16 +14,17 @@ pub(super) fn burst<P: Platform>(
     spec: &Spec,
 ) -> Result<(), Failure> {
     let size = arena.size();
+    arena.system.interlude(spec, Duration::ZERO);
     for round in (1..).take_while(|&round| spec.rounds == 0 || round <= spec.rounds) {
         let started = arena.system.platform.now();
         arena.fill()?;
         let millis = (arena.system.platform.now() - started).as_secs_f64() * 1e3;
         say!(arena, "burst {round}: filled {size} in {millis:.1} ms");
-        arena.system.sleep(spec.hold);
+        arena.system.interlude(spec, spec.hold);
         arena.check()?;
         arena.free(|| true)?;
         say!(arena, "burst {round}: freed {size}, every page intact");
-        arena.system.sleep(spec.idle);
+        arena.system.interlude(spec, spec.idle);
     }
     Ok(())
 }

@@ -91,6 +91,12 @@ impl Discarder {
         &self.totals
     }
 
+    /// Has [`Self::catch_up`] drop all that is lazily freed now, as far as the host has safe means.
+    pub fn drop_lazy(&mut self, now: Instant) {
+        let now = self.advance(now);
+        self.lazy.expire_all(now);
+    }
+
     /// Whether [`Self::catch_up`] should be called even though more requests are waiting.
     pub fn is_behind(&mut self, now: Instant) -> bool {
         let now = self.advance(now);

@@ -41,7 +41,10 @@ impl Discarder {
             let is_lazy = match options.advice {
                 _ if needs_restoring => false,
                 Advice::DontNeed => false,
-                Advice::Free => true,
+                Advice::Free => {
+                    self.lazy.leave(block);
+                    true
+                }
                 // A block that is not resident has not been used, so this says nothing of its habits.
                 Advice::Auto => {
                     is_whole

@@ -13,8 +13,8 @@ use ebb_guest_driver::{
 use ebb_loopback::{Hal, Machine};
 
 use crate::Args;
-use crate::report::Goal::{AtLeast, AtMost};
-use crate::report::Section;
+use ebb_integration_tests::report::Goal::{AtLeast, AtMost};
+use ebb_integration_tests::report::Section;
 
 type Pages<'m> = Allocator<'m, spin::Mutex<()>>;
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use crate::report::{Section, rounded};
+use ebb_integration_tests::report::{Section, rounded};
 
 const COLOURS: [RGBColor; 4] = [
     RGBColor(0, 114, 178),

@@ -9,8 +9,8 @@ use ebb_integration_tests::{GIB, MIB, number_after, peers};
 use crate::Args;
 use crate::host::{bare_madvise, millis, wait_for_resident, warm};
 use crate::probe::{Discard, Probe};
-use crate::report::Goal::{AtLeast, AtMost};
-use crate::report::Section;
+use ebb_integration_tests::report::Goal::{AtLeast, AtMost};
+use ebb_integration_tests::report::Section;
 
 const FIRST_USE: &str = "first use";
 const REPORT: &str = "report";

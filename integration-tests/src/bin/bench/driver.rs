@@ -10,8 +10,8 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::Args;
 use crate::host::{wait_for_resident, warm};
-use crate::report::Goal::{AtLeast, AtMost};
-use crate::report::Section;
+use ebb_integration_tests::report::Goal::{AtLeast, AtMost};
+use ebb_integration_tests::report::Section;
 
 /// The seconds until 95% of `bytes` has left a guest that had `full` resident and has just freed them.
 fn seconds_to_return(guest: &Running, full: u64, bytes: u64) -> f64 {

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{self, Lab, Shell};
-use ebb_integration_tests::process::{Running, shell};
+use ebb_integration_tests::process::{Running, is_guest_ram, shell};
 use ebb_integration_tests::product::run;
 use ebb_integration_tests::{MIB, linux};
 
 use crate::Args;
-use crate::report::Goal::AtMost;
-use crate::report::Section;
+use ebb_integration_tests::report::Goal::AtMost;
+use ebb_integration_tests::report::Section;
 
 pub fn idle(args: &Args) -> Section {
     const PRIVATE: &str = "private memory beside guest RAM, MiB";
@@ -27,8 +27,7 @@ pub fn idle(args: &Args) -> Section {
         std::thread::sleep(Duration::from_secs(2));
 
         // Pages of the binary count, although a second monitor would share them.
-        let own =
-            guest.mappings().into_iter().filter(|map| map.address.1 - map.address.0 != 2048 * MIB);
+        let own = guest.mappings().into_iter().filter(|map| !is_guest_ram(map));
         let private = own
             .flat_map(|map| ["Private_Clean", "Private_Dirty"].map(|name| map.extension.map[name]));
         section.add(PRIVATE, "ebb", private.sum::<u64>() as f64 / MIB as f64);

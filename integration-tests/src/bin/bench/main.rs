@@ -6,8 +6,8 @@ mod device;
 mod driver;
 mod host;
 mod linux;
+mod policy;
 mod probe;
-mod report;
 
 use std::fs;
 use std::path::PathBuf;
@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use clap::{Parser, ValueEnum};
 use ebb_integration_tests::product;
 
-use crate::report::Section;
+use ebb_integration_tests::report::Section;
 
 /// Measures ebb beside its peers. Prints tables, and writes them with JSON and a chart to a folder.
 #[derive(Parser)]
@@ -35,6 +35,14 @@ pub struct Args {
     /// Where the results go
     #[arg(long, value_name = "FOLDER", default_value = "target/bench")]
     out: PathBuf,
+
+    /// What to do in a lab host
+    #[arg(long, hide = true)]
+    trial: Option<policy::Trial>,
+
+    /// With the classic LRU
+    #[arg(long, hide = true)]
+    classic: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -59,6 +67,16 @@ enum Suite {
     Idle,
     /// Booting Linux and using its disk, beside QEMU's microvm, in the lab host
     Linux,
+    /// `ebb host` finding a hot set and backing off, in the lab host
+    HotSet,
+    /// `ebb host` with a Linux guest's page cache and kernel text, in the lab host
+    PageCache,
+    /// `ebb host` dividing a budget by weight, in the lab host
+    Sharing,
+    /// What PSI sees of faults on swap that is on a disk, in the lab host
+    DiskSwap,
+    /// What `ebb host` itself costs
+    Service,
 }
 
 impl Suite {
@@ -73,6 +91,11 @@ impl Suite {
             Self::Allocator => vec![allocator::speed(args), allocator::pass(args)],
             Self::Idle => vec![linux::idle(args)],
             Self::Linux => vec![linux::beside_qemu(args)],
+            Self::HotSet => vec![policy::hot_set()],
+            Self::PageCache => vec![policy::page_cache()],
+            Self::Sharing => vec![policy::sharing()],
+            Self::DiskSwap => vec![policy::disk_swap()],
+            Self::Service => vec![policy::cost()],
             Self::Cache => vec![allocator::cache()],
         }
     }
@@ -81,7 +104,11 @@ impl Suite {
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let args = Args::parse();
     if ebb_integration_tests::lab::is_inside() {
-        println!("{}", serde_json::to_string(&linux::beside_qemu(&args))?);
+        let results = match args.trial {
+            Some(trial) => serde_json::to_string(&trial.run(args.classic)),
+            None => serde_json::to_string(&linux::beside_qemu(&args)),
+        };
+        println!("{}", results?);
         return Ok(());
     }
     if let Some(binary) = args.firecracker.as_ref().filter(|binary| !binary.is_file()) {

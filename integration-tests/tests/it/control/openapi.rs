@@ -30,7 +30,9 @@ fn check(description: &Value, schema: &Value, value: &Value, place: &str) {
                 assert!(fields.contains_key(name.as_str().unwrap()), "{place} lacks {name}");
             }
             for (name, field) in fields {
-                check(description, &schema["properties"][name], field, &format!("{place}.{name}"));
+                let described =
+                    schema["properties"].get(name).unwrap_or(&schema["additionalProperties"]);
+                check(description, described, field, &format!("{place}.{name}"));
             }
         }
         (Some("array"), Value::Array(items)) => {

@@ -5,6 +5,7 @@ mod image;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use ebb_memory::GuestRam;
@@ -28,6 +29,8 @@ pub struct Block {
     ram: Arc<GuestRam>,
     disk: Disk,
     image: Image,
+    /// Bytes that the guest has read, from this disk and its others.
+    reads: Arc<AtomicU64>,
     /// A driver that declines flushes is promised that each write is safe once it is answered.
     syncs_every_write: bool,
     has_warned: bool,
@@ -40,9 +43,10 @@ enum Failure {
 }
 
 impl Block {
-    pub fn open(disk: &Disk, ram: Arc<GuestRam>) -> anyhow::Result<Self> {
+    pub fn open(disk: &Disk, ram: Arc<GuestRam>, reads: Arc<AtomicU64>) -> anyhow::Result<Self> {
         Ok(Self {
             ram,
+            reads,
             image: Image::open(disk)?,
             disk: disk.clone(),
             syncs_every_write: false,
@@ -81,7 +85,9 @@ impl Block {
         match kind {
             VIRTIO_BLK_T_IN => {
                 let bytes = output.len();
-                self.transfer(Direction::ToGuest, output, sector).map(|()| bytes)
+                self.transfer(Direction::ToGuest, output, sector)?;
+                self.reads.fetch_add(bytes as u64, Relaxed);
+                Ok(bytes)
             }
             VIRTIO_BLK_T_OUT if self.disk.is_read_only => Err(Failure::BadRequest),
             VIRTIO_BLK_T_OUT => {

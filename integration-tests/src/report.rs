@@ -4,19 +4,51 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// What one run has measured, by name.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Figures(Vec<(String, f64)>);
+
+impl Figures {
+    /// Adds one.
+    pub fn set(&mut self, name: &str, value: f64) {
+        self.0.push((name.into(), value));
+    }
+
+    /// Adds an amount of memory, in MiB.
+    pub fn set_mib(&mut self, name: &str, bytes: u64) {
+        self.set(name, bytes as f64 / crate::MIB as f64);
+    }
+}
+
+impl std::ops::Index<&str> for Figures {
+    type Output = f64;
+
+    fn index(&self, name: &str) -> &f64 {
+        let found = self.0.iter().find(|figure| figure.0 == name);
+        &found.unwrap_or_else(|| panic!("{name} is not among {self:?}")).1
+    }
+}
+
+/// The samples of one cell.
 #[derive(Serialize, Deserialize)]
 pub struct Figure {
+    /// Its row.
     pub row: String,
+    /// Its column.
     pub column: String,
+    /// The median.
     pub median: f64,
     /// From least to greatest.
     pub samples: Vec<f64>,
 }
 
+/// A bound on a figure.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Goal {
+    /// No less.
     AtLeast(f64),
+    /// No more.
     AtMost(f64),
 }
 
@@ -28,14 +60,17 @@ struct Target {
     met: bool,
 }
 
+/// One table, and its targets.
 #[derive(Serialize, Deserialize)]
 pub struct Section {
+    /// Its heading.
     pub title: String,
     figures: Vec<Figure>,
     targets: Vec<Target>,
 }
 
 impl Section {
+    /// An empty one.
     pub fn new(title: &str) -> Self {
         Self { title: title.into(), figures: Vec::new(), targets: Vec::new() }
     }
@@ -46,6 +81,7 @@ impl Section {
         (0..count).inspect(move |round| eprintln!("{title}: round {} of {count}", round + 1))
     }
 
+    /// Adds a sample to a cell.
     pub fn add(&mut self, row: &str, column: &str, sample: f64) {
         if self.figure(row, column).is_none() {
             self.figures.push(Figure {
@@ -64,20 +100,29 @@ impl Section {
         }
     }
 
+    /// Adds a sample to each of some rows.
+    pub fn add_all(&mut self, column: &str, figures: &Figures) {
+        figures.0.iter().for_each(|(row, sample)| self.add(row, column, *sample));
+    }
+
+    /// A cell, if it has a sample.
     pub fn figure(&self, row: &str, column: &str) -> Option<&Figure> {
         self.figures.iter().find(|figure| figure.row == row && figure.column == column)
     }
 
+    /// The median of a cell that must have one.
     pub fn median(&self, row: &str, column: &str) -> f64 {
         self.figure(row, column)
             .unwrap_or_else(|| panic!("{row}, {column} was not measured"))
             .median
     }
 
+    /// In the order in which they first came.
     pub fn rows(&self) -> Vec<&str> {
         self.distinct(|figure| &figure.row)
     }
 
+    /// Likewise.
     pub fn columns(&self) -> Vec<&str> {
         self.distinct(|figure| &figure.column)
     }
@@ -87,6 +132,7 @@ impl Section {
         self.figures.iter().map(name).filter(|name| seen.insert(*name)).collect()
     }
 
+    /// Holds a figure to a goal.
     pub fn target(&mut self, what: &str, measured: f64, goal: Goal) {
         let met = match goal {
             Goal::AtLeast(least) => measured >= least,

@@ -1,0 +1,120 @@
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::{Access, AtFlags, CWD, accessat};
+
+use crate::parse;
+
+/// Where cgroup v2 is mounted.
+pub const ROOT: &str = "/sys/fs/cgroup";
+
+/// Whether reclaim may write to swap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Swapping {
+    /// As the host's swappiness has it.
+    Allowed,
+    /// Only page cache and lazily freed pages go. Linux takes this from 6.11.
+    Never,
+}
+
+/// A cgroup. It may be removed at any moment, and its figures are then unknown.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cgroup(pub(crate) PathBuf);
+
+impl Cgroup {
+    /// The one that a process is in.
+    pub fn of(pid: u32) -> Option<Self> {
+        Self::named_in(&format!("/proc/{pid}/cgroup"))
+    }
+
+    /// The one that this process is in.
+    pub fn current() -> Option<Self> {
+        Self::named_in("/proc/self/cgroup")
+    }
+
+    fn named_in(file: &str) -> Option<Self> {
+        Some(Self(Path::new(ROOT).join(parse::membership(&fs::read_to_string(file).ok()?)?)))
+    }
+
+    /// Its folder.
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Itself, and then each above it.
+    pub fn ancestors(&self) -> impl Iterator<Item = Self> {
+        self.0.ancestors().take_while(|level| level.starts_with(ROOT)).map(|path| Self(path.into()))
+    }
+
+    /// The text of one of its files.
+    pub fn read(&self, file: &str) -> Option<String> {
+        // These files have no size, and reading them from a small buffer takes many calls.
+        let mut text = String::with_capacity(4096);
+        File::open(self.0.join(file)).ok()?.take(1 << 20).read_to_string(&mut text).ok()?;
+        Some(text)
+    }
+
+    /// The bytes in a file such as `memory.current`.
+    pub fn amount(&self, file: &str) -> Option<u64> {
+        parse::amount(&self.read(file)?)
+    }
+
+    pub(crate) fn write(&self, file: &str, text: &str) -> io::Result<()> {
+        File::options().write(true).open(self.0.join(file))?.write_all(text.as_bytes())
+    }
+
+    /// Whether this process may write one of its files.
+    pub fn may_write(&self, file: &str) -> bool {
+        accessat(CWD, self.0.join(file), Access::WRITE_OK, AtFlags::EACCESS).is_ok()
+    }
+
+    /// Whether the memory controller is on for it. That is never so for the root.
+    pub fn counts_memory(&self) -> bool {
+        self.0.join("memory.current").exists()
+    }
+
+    /// The lower of its own `memory.max` and `memory.high`, if either is set.
+    pub fn limit(&self) -> Option<u64> {
+        let limits = ["memory.max", "memory.high"].into_iter().filter_map(|file| self.amount(file));
+        limits.min().filter(|&limit| limit < u64::MAX)
+    }
+
+    /// Whether its memory figures are this process's, and reclaiming from it touches no other.
+    pub fn holds_only(&self, pid: u32) -> bool {
+        let Some(members) = self.read("cgroup.procs") else { return false };
+        let pid = pid.to_string();
+        // KVM puts a kernel thread of its own beside each guest, on some kernels as a process.
+        let is_kernel_thread = |other: &str| {
+            fs::read(format!("/proc/{other}/cmdline")).is_ok_and(|line| line.is_empty())
+        };
+        self.counts_memory()
+            && members.lines().any(|member| member == pid)
+            && members.lines().all(|member| member == pid || is_kernel_thread(member))
+            && self.read("cgroup.stat").and_then(|text| parse::keyed(&text, "nr_descendants"))
+                == Some(0)
+    }
+
+    /// Reclaims once, and leaves no limit behind. Returns whether the kernel found all of `bytes`.
+    pub fn reclaim(&self, bytes: u64, swapping: Swapping) -> io::Result<bool> {
+        let option = if swapping == Swapping::Never { " swappiness=0" } else { "" };
+        match self.write("memory.reclaim", &format!("{bytes}{option}")) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+
+    /// A file that polls as urgent whenever the cgroup stalls for a hundredth of its time.
+    pub fn watch_stalls(&self) -> io::Result<File> {
+        let mut file =
+            File::options().read(true).write(true).open(self.0.join("memory.pressure"))?;
+        let mut arm = |window: Duration| {
+            let window = window.as_micros();
+            file.write_all(format!("some {} {window}\0", window / 100).as_bytes())
+        };
+        // Without privilege, a window is a multiple of 2 s.
+        arm(Duration::from_secs(1)).or_else(|_| arm(Duration::from_secs(2)))?;
+        Ok(file)
+    }
+}

@@ -1,0 +1,135 @@
+//! The cgroup that a monitor makes for itself.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::{Cgroup, ROOT};
+
+/// Marks a cgroup as one that ebb made, and so may remove.
+const EXTENSION: &str = "ebb";
+
+/// Why a guest could not be given a cgroup.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages are the documentation")]
+pub enum Error {
+    #[error(
+        "this host has no cgroup v2 at {ROOT}; boot it with systemd.unified_cgroup_hierarchy=1, or leave --cgroup out"
+    )]
+    NoVersion2,
+    #[error("there is no cgroup {0:?}; make it first, or give --cgroup another")]
+    NoParent(PathBuf),
+    #[error(
+        "{0:?} has no memory controller; write +memory to cgroup.subtree_control in each cgroup above it"
+    )]
+    NoController(PathBuf),
+    #[error(
+        "{0:?} holds other processes, so its children cannot have a memory controller; give --cgroup an empty cgroup"
+    )]
+    Occupied(PathBuf),
+    #[error("the cgroup {0:?} is in use; give this guest another --name")]
+    InUse(PathBuf),
+    #[error(
+        "cannot use the cgroup {0:?}: {1}; it must be delegated to this user, and ebb started from inside the delegated tree"
+    )]
+    Refused(PathBuf, io::Error),
+}
+
+/// The cgroup `NAME.ebb`, with this process in it. Dropping this leaves it and removes it.
+pub struct Own {
+    cgroup: Cgroup,
+    origin: Cgroup,
+}
+
+impl Own {
+    /// `parent` is a folder under [`ROOT`], a path below that, or `.` for the present cgroup.
+    pub fn enter(parent: &Path, name: &str) -> Result<Self, Error> {
+        let has_version_2 = Path::new(ROOT).join("cgroup.controllers").exists();
+        let origin = Cgroup::current().filter(|_| has_version_2).ok_or(Error::NoVersion2)?;
+        let parent = resolve(parent, &origin)?;
+        let has_memory = |file| {
+            parent
+                .read(file)
+                .is_some_and(|list| list.split_whitespace().any(|name| name == "memory"))
+        };
+        if !has_memory("cgroup.controllers") {
+            return Err(Error::NoController(parent.0));
+        }
+
+        let refused = |error| Error::Refused(parent.0.clone(), error);
+        let _lock = lock(&parent).map_err(refused)?;
+        remove_empty_children(&parent);
+        let cgroup = Cgroup(parent.0.join(format!("{name}.{EXTENSION}")));
+        fs::create_dir(&cgroup.0).map_err(|error| match error.kind() {
+            io::ErrorKind::AlreadyExists => Error::InUse(cgroup.0.clone()),
+            _ => refused(error),
+        })?;
+        let own = Self { cgroup, origin };
+        // This comes first, since a parent that we were in could not hand the controller down.
+        join(&own.cgroup).map_err(refused)?;
+        if !has_memory("cgroup.subtree_control") {
+            parent.write("cgroup.subtree_control", "+memory").map_err(|error| {
+                match error.kind() {
+                    io::ErrorKind::ResourceBusy => Error::Occupied(parent.0.clone()),
+                    _ => refused(error),
+                }
+            })?;
+        }
+        Ok(own)
+    }
+
+    /// The cgroup itself.
+    pub fn cgroup(&self) -> &Cgroup {
+        &self.cgroup
+    }
+
+    /// Removes the cgroup of a monitor that has gone, and what others left beside it. Returns whether
+    /// it is ebb's and still there.
+    pub fn sweep_beside(gone: &Cgroup) -> bool {
+        if let Some(parent) = gone.ancestors().nth(1).filter(|_| is_ours(&gone.0))
+            && let Ok(_lock) = lock(&parent)
+        {
+            remove_empty_children(&parent);
+        }
+        is_ours(&gone.0) && gone.0.exists()
+    }
+}
+
+impl Drop for Own {
+    fn drop(&mut self) {
+        // What stays is removed by the service, the next guest, or whoever delegated the parent.
+        let _ = join(&self.origin).and_then(|()| fs::remove_dir(&self.cgroup.0));
+    }
+}
+
+fn resolve(parent: &Path, origin: &Cgroup) -> Result<Cgroup, Error> {
+    if parent == Path::new(".") {
+        return Ok(origin.clone());
+    }
+    let below = parent.strip_prefix(ROOT).or(parent.strip_prefix("/")).unwrap_or(parent);
+    let path = Path::new(ROOT).join(below);
+    let found = path.canonicalize().ok().filter(|path| path.starts_with(ROOT) && path.is_dir());
+    found.map(Cgroup).ok_or(Error::NoParent(path))
+}
+
+fn join(cgroup: &Cgroup) -> io::Result<()> {
+    cgroup.write("cgroup.procs", "0")
+}
+
+/// Whoever makes or removes a child holds this, so a new one is not taken for an abandoned one.
+fn lock(parent: &Cgroup) -> io::Result<File> {
+    let folder = File::open(&parent.0)?;
+    folder.lock().map(|()| folder)
+}
+
+fn is_ours(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == EXTENSION)
+}
+
+fn remove_empty_children(parent: &Cgroup) {
+    let children = fs::read_dir(&parent.0).into_iter().flatten().flatten();
+    for child in children.map(|entry| entry.path()).filter(|path| is_ours(path)) {
+        // The kernel refuses while a process is in it.
+        let _ = fs::remove_dir(child);
+    }
+}

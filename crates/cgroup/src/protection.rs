@@ -1,0 +1,59 @@
+//! Raising `memory.low` for a while, and putting the operator's value back.
+
+use std::io;
+
+use crate::Cgroup;
+
+const LOW: &str = "memory.low";
+/// The kernel keeps whole pages, and what is written must read back the same.
+const PAGE: u64 = 4096;
+
+/// The `memory.low` of this process's cgroup. Dropping this puts the operator's value back.
+pub struct Protection {
+    cgroup: Cgroup,
+    /// The operator's value, and the larger one that stands in its place.
+    raised: Option<(u64, u64)>,
+}
+
+impl Protection {
+    /// `None` unless this process has a cgroup to itself.
+    pub fn new() -> Option<Self> {
+        let cgroup = Cgroup::current().filter(|cgroup| cgroup.holds_only(std::process::id()))?;
+        Some(Self { cgroup, raised: None })
+    }
+
+    /// What the operator protects, by `memory.low` or `memory.min`.
+    pub fn operators(&self) -> u64 {
+        self.operators_low().max(self.cgroup.amount("memory.min").unwrap_or(0))
+    }
+
+    /// A value that is not the one that we wrote is the operator's, however late it was set.
+    fn operators_low(&self) -> u64 {
+        match (self.cgroup.amount(LOW).unwrap_or(0), self.raised) {
+            (found, Some((before, written))) if found == written => before,
+            (found, _) => found,
+        }
+    }
+
+    /// Protects at least `bytes`. With 0, only the operator's value is left.
+    pub fn set(&mut self, bytes: u64) -> io::Result<()> {
+        if bytes == 0 && self.raised.is_none() {
+            return Ok(());
+        }
+        let (operators, bytes) = (self.operators_low(), bytes / PAGE * PAGE);
+        let text = match operators.max(bytes) {
+            u64::MAX => "max".into(),
+            bytes => bytes.to_string(),
+        };
+        self.cgroup.write(LOW, &text)?;
+        self.raised = (bytes > operators).then_some((operators, bytes));
+        Ok(())
+    }
+}
+
+impl Drop for Protection {
+    fn drop(&mut self) {
+        // This fails only if the cgroup has gone, or has been taken from us.
+        let _ = self.set(0);
+    }
+}

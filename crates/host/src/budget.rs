@@ -1,0 +1,93 @@
+//! How much the guests may hold together.
+
+use std::str::FromStr;
+
+use ebb_cgroup::Cgroup;
+use ebb_units::{Size, parse_percentage};
+use procfs::{Current, Meminfo};
+
+/// The guests never get this last fraction of the host's memory, whatever else has taken the rest.
+const HOST_RESERVE_DIVISOR: u64 = 20;
+
+/// `--budget`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Budget {
+    /// So many bytes.
+    Size(Size),
+    /// So many millionths of the host's memory, or of a lower limit that all the guests are under.
+    Share(u32),
+}
+
+impl FromStr for Budget {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let budget = if text.trim_end().ends_with('%') {
+            parse_percentage(text).map(Self::Share).map_err(|error| error.to_string())?
+        } else {
+            text.parse()
+                .map(Self::Size)
+                .map_err(|error| format!("{error}, or a share such as 80%"))?
+        };
+        let is_nothing = matches!(budget, Self::Size(Size(0)) | Self::Share(0));
+        if is_nothing { Err("a budget must be more than 0".into()) } else { Ok(budget) }
+    }
+}
+
+/// The host's memory at one moment, in bytes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Capacity {
+    /// The host's own, or the limit that all the guests are under if that is lower.
+    pub memory: u64,
+    /// What the operator allows.
+    pub allowed: u64,
+    /// That, or less if other programs have left less.
+    pub budget: u64,
+}
+
+impl Capacity {
+    /// `common` is the lowest cgroup that holds every guest, and `held` what they hold.
+    pub fn read(budget: Budget, common: Option<&Cgroup>, held: u64) -> Option<Self> {
+        let info = Meminfo::current().ok()?;
+        let limits =
+            common.into_iter().flat_map(Cgroup::ancestors).filter_map(|level| level.limit());
+        let memory = limits.fold(info.mem_total, u64::min);
+        let allowed = match budget {
+            Budget::Size(size) => size.0,
+            Budget::Share(millionths) => memory / 1000 * u64::from(millionths) / 1000,
+        };
+        let spare = held.saturating_add(info.mem_available?);
+        let left = spare.saturating_sub(info.mem_total / HOST_RESERVE_DIVISOR);
+        Some(Self { memory, allowed, budget: allowed.min(left) })
+    }
+}
+
+/// The lowest cgroup above all of these, if each is known.
+pub(crate) fn common_parent<'a>(
+    mut cgroups: impl Iterator<Item = Option<&'a Cgroup>>,
+) -> Option<Cgroup> {
+    let first = cgroups.next()??.ancestors().nth(1)?;
+    cgroups.try_fold(first, |common, cgroup| {
+        let path = cgroup?.path();
+        if path.starts_with(common.path()) {
+            return Some(common);
+        }
+        common.ancestors().find(|level| path.starts_with(level.path()))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_budget_is_a_size_or_a_share() {
+        assert_eq!("1.5G".parse(), Ok(Budget::Size(Size::mib(1536))));
+        assert_eq!("12.5 %".parse(), Ok(Budget::Share(125_000)));
+        for (text, hint) in
+            [("80", "80%"), ("101%", "to 100%"), ("0", "more than 0"), ("0%", "more than 0")]
+        {
+            assert!(text.parse::<Budget>().unwrap_err().contains(hint), "{text}");
+        }
+    }
+}

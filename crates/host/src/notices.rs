@@ -1,0 +1,100 @@
+//! What the service has to do without, and how to give it that.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use ebb_cgroup::ROOT;
+use parking_lot::Mutex;
+
+/// Something that is off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Gap {
+    /// The host has no cgroup v2 with a memory controller.
+    CgroupV2,
+    /// The host has no swap.
+    Swap,
+    /// The host's kernel does not measure stalls.
+    Psi,
+    /// A guest has no cgroup to itself.
+    OwnCgroup,
+    /// The service may not reclaim from a guest's cgroup.
+    Reclaim,
+    /// The service may not put a trigger on a guest's stalls.
+    Trigger,
+    /// A guest's monitor may not set its own `memory.low`.
+    Protection,
+    /// A guest's balloon is not safe to squeeze with.
+    Balloon,
+}
+
+impl Gap {
+    /// What is off, and what follows from that.
+    pub fn effect(self) -> &'static str {
+        match self {
+            Self::CgroupV2 => {
+                "there is no cgroup v2 memory controller, so nothing is offloaded or protected, and major faults stand in for refaults"
+            }
+            Self::Swap => "there is no swap, so cold memory is not offloaded",
+            Self::Psi => "there is no PSI, so stalls are only estimated from faults",
+            Self::OwnCgroup => "a guest without a cgroup of its own is not offloaded or protected",
+            Self::Reclaim => "memory.reclaim cannot be written, so cold memory is not offloaded",
+            Self::Trigger => {
+                "memory.pressure cannot be written, so a stall is noticed only at the next look"
+            }
+            Self::Protection => {
+                "a monitor cannot write its memory.low, so its guest is not protected from the kernel's reclaim"
+            }
+            Self::Balloon => {
+                "a guest whose balloon lacks statistics or deflate-on-OOM is not trimmed"
+            }
+        }
+    }
+
+    /// How to turn it on.
+    pub fn remedy(self) -> &'static str {
+        match self {
+            Self::CgroupV2 => "boot the host with systemd.unified_cgroup_hierarchy=1",
+            Self::Swap => "add zram or a swap file, with mkswap and swapon",
+            Self::Psi => "boot the host with psi=1",
+            Self::OwnCgroup | Self::Protection => "start guests with `ebb run --cgroup PARENT`",
+            Self::Reclaim => {
+                "use Linux 5.19 or later, and run `ebb host` as root or as the guests' user"
+            }
+            Self::Trigger => "run `ebb host` as root, or as the guests' user on Linux 6.5 or later",
+            Self::Balloon => "turn both on in its config file",
+        }
+    }
+}
+
+/// What is off on this host, whichever guests it runs.
+pub fn host_gaps() -> Vec<Gap> {
+    let controllers = fs::read_to_string(Path::new(ROOT).join("cgroup.controllers"));
+    let has_memory =
+        controllers.is_ok_and(|list| list.split_whitespace().any(|name| name == "memory"));
+    let checks = [
+        (Gap::CgroupV2, has_memory),
+        (Gap::Swap, rustix::system::sysinfo().totalswap > 0),
+        (Gap::Psi, fs::read("/proc/pressure/memory").is_ok()),
+    ];
+    checks.into_iter().filter(|(_, is_on)| !is_on).map(|(gap, _)| gap).collect()
+}
+
+/// Says each thing once.
+#[derive(Default)]
+pub(crate) struct Notices(Mutex<BTreeSet<Gap>>);
+
+impl Notices {
+    pub fn say(&self, gap: Gap, guest: Option<&ebb_api::Name>) {
+        let mut said = self.0.lock();
+        let is_implied = match gap {
+            Gap::OwnCgroup => said.contains(&Gap::CgroupV2),
+            Gap::Trigger => said.contains(&Gap::Psi),
+            _ => false,
+        };
+        if !is_implied && said.insert(gap) {
+            let first = guest.map_or(String::new(), |name| format!(" (first seen with {name})"));
+            tracing::warn!("{}{first}; {}", gap.effect(), gap.remedy());
+        }
+    }
+}

@@ -1,0 +1,294 @@
+//! One guest's task: look, decide, carry out, wait.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ebb_api::firecracker::State;
+use ebb_api::{Client, ClientError, Name, Status};
+use ebb_cgroup::{Cgroup, Own};
+use ebb_reclaim::{Action, Balloon, Controller, Observation, Plan};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::Notify;
+
+use crate::Service;
+use crate::carry_out::Leases;
+use crate::notices::Gap;
+use crate::record::Record;
+use crate::signals::{FaultCounter, Process, Signals};
+
+/// Alarms do not bring looks closer together than this.
+const LEAST_GAP: Duration = Duration::from_millis(500);
+/// A monitor that is slower is judged by the kernel's figures alone. This is well within a lease.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// How long a socket that cannot be used is left before it is tried again.
+const RETRY: Duration = Duration::from_secs(10);
+/// More than any monitor allows.
+const MAX_GUEST: u64 = 1 << 42;
+
+pub(crate) struct Watcher {
+    pub service: Arc<Service>,
+    pub client: Client,
+    pub process: Arc<Process>,
+    /// Only one that the guest has to itself.
+    pub cgroup: Option<Cgroup>,
+    /// The last such, which is still known while the process ends.
+    home: Option<Cgroup>,
+    pub leases: Leases,
+    stalls: Option<AsyncFd<File>>,
+    can_offload: bool,
+    /// The monitor's last answer.
+    status: Option<Status>,
+    faults: FaultCounter,
+    controller: Option<Controller>,
+    /// The last observation, and what was done about it.
+    last: (Observation, Plan),
+}
+
+pub(crate) async fn watch(service: Arc<Service>, name: Name, alarm: Arc<Notify>) {
+    let mut is_stopping = service.is_stopping.subscribe();
+    let client = Client::new(&service.runtime, name.clone());
+    let process = tokio::select! {
+        process = find(&client) => process,
+        _ = is_stopping.changed() => None,
+    };
+    let Some(process) = process.map(Arc::new) else { return };
+    tracing::info!("{name}: found, as process {}", process.pid);
+    let mut watcher = Watcher {
+        service,
+        client,
+        process,
+        cgroup: None,
+home: None,
+        leases: Leases::default(),
+        stalls: None,
+        can_offload: false,
+        status: None,
+        faults: FaultCounter::default(),
+        controller: None,
+        last: Default::default(),
+    };
+    tokio::select! {
+        () = watcher.run(&alarm) => watcher.part().await,
+        _ = is_stopping.changed() => watcher.hold_leases(&Plan::default()).await,
+    }
+}
+
+/// The process behind a socket, unless it has gone. The kernel names it, so it cannot be lied about.
+async fn find(client: &Client) -> Option<Process> {
+    let mut has_warned = false;
+    loop {
+        let cause =
+            match client.pid().await.map(|pid| u32::try_from(pid?).ok().filter(|&pid| pid > 0)) {
+                Err(ClientError::NotRunning(_)) => return None,
+                Err(error) => error.to_string(),
+                Ok(None) => format!("{} is in another PID namespace", client.name()),
+                Ok(Some(pid)) => match Process::open(pid) {
+                    Ok(process) => return Some(process),
+                    Err(error) => format!("cannot read /proc/{pid} for {}: {error}", client.name()),
+                },
+            };
+        if !std::mem::replace(&mut has_warned, true) {
+            tracing::warn!(
+                "{cause}; it is left out until `ebb host` runs beside it, as root or as its user"
+            );
+        }
+        tokio::time::sleep(RETRY).await;
+    }
+}
+
+impl Watcher {
+    /// Returns when the guest has gone.
+    async fn run(&mut self, alarm: &Notify) {
+        loop {
+            let looked_at = tokio::time::Instant::now();
+            let Some(plan) = self.look().await else { return };
+            if !self.service.options.is_dry_run {
+                self.carry_out(&plan).await;
+            }
+            self.keep_under(plan.ceiling, looked_at + LEAST_GAP).await;
+            tokio::select! {
+                () = self.keep_under(plan.ceiling, looked_at + plan.next_look) => {}
+                // A guest at its ceiling stalls and moves all the time.
+                () = alarm.notified(), if plan.ceiling.is_none() => {}
+                () = stalled(self.stalls.as_ref()), if plan.ceiling.is_none() => {}
+            }
+        }
+    }
+
+    async fn part(&mut self) {
+        tracing::info!("{}: gone", self.client.name());
+        self.service.with_record(self.client.name(), Option::take);
+        if let Some(cgroup) = self.home.take().filter(|_| !self.service.options.is_dry_run) {
+            // A killed monitor stays in its cgroup until the kernel has freed its memory.
+            let sweep = move || {
+                for _ in 0..PATIENCE.as_secs() * 10 {
+                    if !Own::sweep_beside(&cgroup) {
+                        break;
+                    }
+                    std::thread::sleep(Duration::from_millis(100));
+                }
+            };
+            tokio::task::spawn_blocking(sweep);
+        }
+    }
+
+    pub fn record<T>(&self, act: impl FnOnce(&mut Record) -> T) -> T {
+        self.service.with_record(self.client.name(), |record| {
+            act(record.get_or_insert_with(|| Record::new(Arc::clone(&self.process))))
+        })
+    }
+
+    pub fn notice(&self, gap: Gap) {
+        self.service.notices.say(gap, Some(self.client.name()));
+    }
+
+    /// `None` if the guest has gone.
+    async fn look(&mut self) -> Option<Plan> {
+        let answer = tokio::time::timeout(PATIENCE, self.client.status()).await;
+        let status = answer.ok().and_then(Result::ok).filter(is_sane);
+        // Another guest has taken the name.
+        if status.as_ref().zip(self.status.as_ref()).is_some_and(|(new, old)| new.pid != old.pid) {
+            return None;
+        }
+        self.follow_cgroup();
+        let resident = self.process.resident()?;
+        let signals = Signals::read(&self.process, self.cgroup.as_ref())?;
+        let (is_up, was_up) = (status.is_some(), self.record(|record| record.is_up));
+        if was_up && !is_up {
+            tracing::warn!(
+                "{}: its monitor does not answer, so only the kernel's figures are used",
+                self.client.name()
+            );
+        }
+        self.status = status.clone().or(self.status.take());
+        let seen = self.observe(&signals, status.as_ref());
+
+        let now = self.service.started.elapsed();
+        let around =
+            self.service.surroundings(self.controller.as_ref().map(Controller::claim).as_ref());
+        let controller = self.controller.get_or_insert_with(|| Controller::new(now, &seen));
+        let mut plan = controller.step(now, &seen, &around);
+        // Its minimum is not known yet.
+        if self.status.is_none() {
+            plan = Plan { next_look: LEAST_GAP, ..Plan::default() };
+        }
+        let (claim, working_set, shortfall) =
+            (controller.claim(), controller.working_set(), controller.shortfall());
+
+        let (before, done) = std::mem::replace(&mut self.last, (seen, plan.clone()));
+        self.record(|record| {
+            (record.is_up, record.signals, record.resident) = (is_up, signals, resident);
+            (record.claim, record.working_set, record.shortfall) = (claim, working_set, shortfall);
+            (record.refaults, record.cgroup) = (seen.faults.refaults, self.cgroup.clone());
+            if let Some(status) = status {
+                record.status = Some((status, Instant::now()));
+            }
+            if !around.is_dry_run {
+                credit(record, &done, &before, &seen);
+            }
+            for &decision in &plan.decisions {
+                record.note(self.client.name(), decision, around.is_dry_run);
+            }
+        });
+        Some(plan)
+    }
+
+    /// The guest may be moved, or be given company, at any time.
+    fn follow_cgroup(&mut self) {
+        let pid = self.process.pid;
+        let found = Cgroup::of(pid).filter(|cgroup| cgroup.holds_only(pid));
+        if found != self.cgroup {
+            self.can_offload =
+                found.as_ref().is_some_and(|cgroup| cgroup.may_write("memory.reclaim"));
+            let trigger = found.as_ref().and_then(|cgroup| cgroup.watch_stalls().ok());
+            // SAFETY: a `File` owns one open descriptor for life, and this one is never replaced.
+            let register =
+                |file| unsafe { AsyncFd::register_with_interest(file, Interest::PRIORITY) };
+            self.stalls = trigger.and_then(|file| register(file).ok());
+            self.home = found.clone().or(self.home.take());
+            self.cgroup = found;
+        }
+        if self.cgroup.is_none() {
+            // A monitor listens a moment before it has moved into its cgroup, and answers after.
+            if self.status.is_some() {
+                self.notice(Gap::OwnCgroup);
+            }
+        } else if !self.can_offload {
+            self.notice(Gap::Reclaim);
+        } else if self.stalls.is_none() {
+            self.notice(Gap::Trigger);
+        }
+    }
+
+    /// `fresh` is this look's answer, if there was one.
+    fn observe(&mut self, signals: &Signals, fresh: Option<&Status>) -> Observation {
+        let driver = fresh.and_then(|status| status.balloon.driver);
+        let is_safe = driver.is_some_and(|driver| driver.statistics && driver.deflate_on_oom);
+        if driver.is_some() && !is_safe {
+            self.notice(Gap::Balloon);
+        }
+        let known = |read: fn(&Status) -> u64| self.status.as_ref().map_or(0, read);
+        Observation {
+            size: known(|status| status.memory_bytes),
+            minimum: known(|status| status.min_memory_bytes),
+            weight: self.status.as_ref().map_or(1, |status| status.weight),
+            held: signals.usage.held,
+            lazy: fresh
+                .and_then(|status| status.lazy_free_bytes)
+                .unwrap_or(0)
+                .min(signals.usage.held),
+            swapped: signals.usage.swapped,
+            faults: self.faults.update(signals),
+            stall: signals.stall.unwrap_or_default(),
+            cpu: signals.cpu,
+            disk_reads: known(|status| status.disk_read_bytes.unwrap_or(0)),
+            offloaded: self.record(|record| record.offloaded()),
+            can_offload: self.can_offload,
+            balloon: fresh
+                .filter(|status| is_safe && status.state == State::Running)
+                .and_then(balloon),
+        }
+    }
+}
+
+/// A monitor's figures go into sums, which must not overflow.
+fn is_sane(status: &Status) -> bool {
+    status.memory_bytes <= MAX_GUEST
+        && status.min_memory_bytes <= status.memory_bytes
+        && status.balloon.actual_bytes <= status.memory_bytes
+}
+
+fn balloon(status: &Status) -> Option<Balloon> {
+    let statistics = status.statistics?;
+    Some(Balloon {
+        actual: status.balloon.actual_bytes,
+        age: Duration::from_millis(statistics.age_ms),
+        available: statistics.available_bytes?,
+        cache: statistics.cache_bytes.unwrap_or(0),
+        swap_out: statistics.swap_out_bytes.unwrap_or(0),
+        oom_kills: statistics.oom_kills.unwrap_or(0),
+    })
+}
+
+/// Counts what the monitor's part of the last plan has freed, by the kernel's figures.
+fn credit(record: &mut Record, done: &Plan, before: &Observation, after: &Observation) {
+    let fall =
+        before.held.saturating_sub(after.held).saturating_sub(after.offloaded - before.offloaded);
+    if done.drop_lazy {
+        record.add_reclaimed(Action::DropLazy, before.lazy.saturating_sub(after.lazy).min(fall));
+    } else if done.balloon > 0 {
+        record.add_reclaimed(Action::Trim, fall);
+    }
+}
+
+/// Waits for the kernel to say that the guest has stalled.
+async fn stalled(trigger: Option<&AsyncFd<File>>) {
+    if let Some(trigger) = trigger
+        && let Ok(mut event) = trigger.ready(Interest::PRIORITY).await
+    {
+        return event.clear_ready();
+    }
+    std::future::pending().await
+}

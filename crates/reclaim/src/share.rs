@@ -1,0 +1,130 @@
+//! Dividing a tight budget.
+
+use crate::tuning::*;
+
+/// What a guest does with its memory, as the host measures it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Habit {
+    /// It uses it, or has not been seen not to.
+    #[default]
+    Working,
+    /// It passes through more than the whole budget could hold.
+    Streaming,
+    /// It hardly runs.
+    Sleeping,
+}
+
+impl Habit {
+    /// Its name.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Working => "working",
+            Self::Streaming => "streaming",
+            Self::Sleeping => "sleeping",
+        }
+    }
+}
+
+/// A guest's claim on the budget.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Claim {
+    /// What it gets whatever the budget.
+    pub floor: u64,
+    /// What it would hold if it were left alone for a moment.
+    pub demand: u64,
+    /// The operator's weight.
+    pub weight: u32,
+    /// What it does with its memory.
+    pub habit: Habit,
+}
+
+impl Claim {
+    fn ceiling(&self, level: u64) -> u64 {
+        let factor = match self.habit {
+            Habit::Working => WORKING_FACTOR,
+            Habit::Streaming => STREAMING_FACTOR,
+            Habit::Sleeping => SLEEPING_FACTOR,
+        };
+        level.saturating_mul(factor * u64::from(self.weight.max(1))).max(self.floor)
+    }
+}
+
+/// How a budget is divided.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Shares {
+    /// Bytes for each unit of weight, or `None` if every guest can have what it wants.
+    level: Option<u64>,
+}
+
+impl Shares {
+    /// The most that a guest should hold, or `None` if the budget is not tight.
+    pub fn ceiling(&self, claim: &Claim) -> Option<u64> {
+        Some(claim.ceiling(self.level?))
+    }
+}
+
+/// Raises everybody's ceiling in proportion to weight until the budget is spent. What one guest does
+/// not want goes to the others. Floors stand even if they alone exceed the budget.
+pub fn share(budget: u64, claims: &[Claim]) -> Shares {
+    let aim = budget - budget / HEADROOM_DIVISOR;
+    let fits = |level| {
+        let amounts = claims.iter().map(|claim| claim.ceiling(level).min(claim.demand));
+        amounts.fold(0, u64::saturating_add) <= aim
+    };
+    if fits(u64::MAX) {
+        return Shares { level: None };
+    }
+    let (mut low, mut high) = (0, aim + 1);
+    while high - low > 1 {
+        let middle = low.midpoint(high);
+        *(if fits(middle) { &mut low } else { &mut high }) = middle;
+    }
+    Shares { level: Some(low) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each claim is a floor, a demand, a weight and a habit. Amounts are in MiB.
+    fn ceilings<const N: usize>(
+        budget: u64,
+        claims: [(u64, u64, u32, Habit); N],
+    ) -> [Option<u64>; N] {
+        let claims = claims.map(|(floor, demand, weight, habit)| Claim {
+            floor: floor * MIB,
+            demand: demand * MIB,
+            weight,
+            habit,
+        });
+        let shares = share(budget * MIB, &claims);
+        claims.map(|claim| shares.ceiling(&claim).map(|bytes| (bytes + MIB / 2) / MIB))
+    }
+
+    use Habit::*;
+
+    #[test]
+    fn a_roomy_budget_sets_no_ceiling() {
+        assert_eq!(ceilings(1000, [(0, 900, 1, Sleeping), (0, 50, 9, Working)]), [None; 2]);
+    }
+
+    #[test]
+    fn what_a_small_guest_leaves_is_shared_by_weight() {
+        let claims = [(0, 150, 100, Working), (0, 999, 1, Working), (0, 999, 3, Working)];
+        assert_eq!(ceilings(1000, claims)[1..], [Some(200), Some(600)]);
+    }
+
+    #[test]
+    fn sleepers_give_first_and_then_streamers() {
+        let claims = [(0, 999, 1, Sleeping), (0, 999, 1, Streaming), (0, 700, 1, Working)];
+        assert_eq!(ceilings(1000, claims), [Some(50), Some(200), Some(800)]);
+    }
+
+    #[test]
+    fn floors_stand_even_above_the_budget() {
+        assert_eq!(
+            ceilings(100, [(80, 999, 1, Sleeping), (70, 999, 9, Working)]),
+            [Some(80), Some(70)]
+        );
+    }
+}

@@ -1,0 +1,108 @@
+//! Turns a guest's counters into rates, and those into a verdict.
+
+use std::time::Duration;
+
+use crate::tuning::*;
+use crate::{Observation, Reason, Swap};
+
+/// Amounts for each second.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Rates {
+    /// Bytes that came back from swap.
+    pub refaults: f64,
+    /// The part of those that belongs to a working set. MGLRU counts a recent refault as both an
+    /// activation and a restore, and the classic LRU as either, so it is the larger of the two.
+    pub hot: f64,
+    /// Seconds.
+    pub stall: f64,
+    /// Seconds.
+    pub cpu: f64,
+    /// Bytes.
+    pub reads: f64,
+}
+
+impl Rates {
+    fn between(old: &Observation, new: &Observation, time: Duration, swap: &Swap) -> Self {
+        let seconds = time.max(WINDOW).as_secs_f64();
+        let count =
+            |read: fn(&Observation) -> u64| read(new).saturating_sub(read(old)) as f64 / seconds;
+        let time = |read: fn(&Observation) -> Duration| {
+            read(new).saturating_sub(read(old)).as_secs_f64() / seconds
+        };
+        let hot = count(|seen| seen.faults.activations).max(count(|seen| seen.faults.restores));
+        // KVM waits for swap on a disk in a kernel thread, outside the guest's cgroup and its PSI.
+        let waits = count(|seen| seen.faults.major) * swap.latency.as_secs_f64();
+        Self {
+            refaults: count(|seen| seen.faults.refaults) * PAGE as f64,
+            hot: hot * PAGE as f64,
+            stall: time(|seen| seen.stall).max(waits),
+            cpu: time(|seen| seen.cpu),
+            reads: count(|seen| seen.disk_reads),
+        }
+    }
+
+    fn max(self, other: Self) -> Self {
+        Self {
+            refaults: self.refaults.max(other.refaults),
+            hot: self.hot.max(other.hot),
+            stall: self.stall.max(other.stall),
+            cpu: self.cpu.max(other.cpu),
+            reads: self.reads.max(other.reads),
+        }
+    }
+
+    /// The share of the guest's memory that comes back in a second, with scans counting for less.
+    fn pain(&self, held: u64) -> f64 {
+        let scans = (self.refaults - self.hot).max(0.0);
+        (self.hot + scans * SCAN_WEIGHT) / held.max(LEAST_SCALE) as f64
+    }
+
+    pub fn is_above_trickle(&self, held: u64) -> bool {
+        self.pain(held) > TRICKLE
+    }
+
+    /// Why all reclaim should stop, if it should.
+    pub fn harm(&self, held: u64) -> Option<Reason> {
+        if self.pain(held) > FLOOD {
+            Some(Reason::Refaults)
+        } else {
+            (self.stall > STALL_LIMIT).then_some(Reason::Stall)
+        }
+    }
+}
+
+/// Follows a guest's counters from one look to the next.
+#[derive(Debug)]
+pub(crate) struct Signs {
+    window_start: (Duration, Observation),
+    last_window: Rates,
+    /// Running averages of [`Rates::refaults`] and [`Rates::hot`].
+    usual: (f64, f64),
+}
+
+impl Signs {
+    pub fn new(now: Duration, seen: &Observation) -> Self {
+        // Nobody is taken for asleep before it has been watched.
+        let last_window = Rates { cpu: 1.0, ..Rates::default() };
+        Self { window_start: (now, *seen), last_window, usual: (0.0, 0.0) }
+    }
+
+    /// A rise shows at once, and a fall only when a whole window has had it.
+    pub fn update(&mut self, now: Duration, seen: &Observation, swap: &Swap) -> Rates {
+        let time = now.saturating_sub(self.window_start.0);
+        let rates = Rates::between(&self.window_start.1, seen, time, swap);
+        if time >= WINDOW {
+            (self.window_start, self.last_window) = ((now, *seen), rates);
+            let weight = time.div_duration_f64(HABIT_TIME).min(1.0);
+            self.usual.0 += (rates.refaults - self.usual.0) * weight;
+            self.usual.1 += (rates.hot - self.usual.1) * weight;
+        }
+        rates.max(self.last_window)
+    }
+
+    /// Whether much comes back, but too late to have been worth keeping.
+    pub fn is_scanning(&self, held: u64) -> bool {
+        let (refaults, hot) = self.usual;
+        refaults > FLOOD * held.max(LEAST_SCALE) as f64 && hot < refaults * STREAMING_ACTIVATIONS
+    }
+}

@@ -1,0 +1,218 @@
+//! `ebb host`: what its policy achieves, and what it costs.
+
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+
+use clap::ValueEnum;
+use ebb_integration_tests::lab::host::{self, Lru, prepare_for_reclaim};
+use ebb_integration_tests::lab::{self, Lab};
+use ebb_integration_tests::linux;
+use ebb_integration_tests::product::run;
+use ebb_integration_tests::report::Goal::{AtLeast, AtMost};
+use ebb_integration_tests::report::{Figures, Goal, Section};
+use ebb_integration_tests::service::Service;
+use ebb_integration_tests::simulator::{self, Driver};
+use ebb_integration_tests::trials::cold::{BUDGET, HotCold, weights};
+use ebb_integration_tests::trials::linux::{Guest, faults_on_a_disk};
+
+use crate::host::millis;
+
+const LRUS: [(Lru, &str); 2] = [(Lru::Generations, "MGLRU"), (Lru::Classic, "classic")];
+const MINUTE: Duration = Duration::from_secs(60);
+const IDLE_GUESTS: u32 = 100;
+
+/// What one lab host is started for.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Trial {
+    Settle,
+    Grow,
+    Cache,
+    Weights,
+    Disk,
+    Idle,
+}
+
+impl Trial {
+    /// In the lab host.
+    pub fn run(self, is_classic: bool) -> Vec<Figures> {
+        let prepare = || prepare_for_reclaim(LRUS[usize::from(is_classic)].0);
+        match self {
+            Self::Settle | Self::Grow => {
+                let mut trial = HotCold::start(&prepare(), 384, 96, 288);
+                let figures = if matches!(self, Self::Settle) {
+                    // Long enough to include the first probe after a rest.
+                    trial.settle(4 * MINUTE)
+                } else {
+                    trial.wait_for_swap(160);
+                    trial.grow(2 * MINUTE)
+                };
+                trial.finish();
+                vec![figures]
+            }
+            Self::Cache => {
+                let parent = prepare();
+                let mut guest = Guest::boot(&parent, "locked", "--min-memory 32M");
+                guest.fill_cache(400);
+                let mut all = vec![guest.reread(MINUTE), guest.outlive_service(), guest.idle()];
+                let (mut text, mut unlocked) =
+                    (Figures::default(), Guest::boot(&parent, "unlocked", "--no-code-lock"));
+                text.set("text: major faults", guest.text_faults() as f64);
+                text.set("text: major faults with --no-code-lock", unlocked.text_faults() as f64);
+                all.push(text);
+                all
+            }
+            Self::Weights => {
+                let parent = prepare();
+                ["zipf,size=256M", "stream,size=300M"]
+                    .map(|workload| weights(&parent, workload, 32, MINUTE / 3))
+                    .into()
+            }
+            Self::Disk => vec![faults_on_a_disk(&host::cgroup("guests"))],
+            Self::Idle => vec![idle_guests(&format!("--cgroup {}", prepare().display()))],
+        }
+    }
+
+    fn run_in_lab(self, lru: Lru) -> Vec<Figures> {
+        let name = self.to_possible_value().unwrap().get_name().to_owned();
+        eprintln!("The trial \"{name}\" is running in the lab host");
+        let mut lab = Lab::default();
+        linux::provide(&mut lab);
+        let classic = if lru == Lru::Classic { "--classic" } else { "" };
+        serde_json::from_str(&lab.run_self(&format!("--trial {name} {classic}"))).unwrap()
+    }
+
+    /// Two lab hosts run at once.
+    fn on_both(self) -> [(Vec<Figures>, &'static str); 2] {
+        let runs = LRUS.map(|(lru, name)| (thread::spawn(move || self.run_in_lab(lru)), name));
+        runs.map(|(run, name)| (run.join().unwrap(), name))
+    }
+}
+
+/// Holds the worst of a row to each goal.
+fn hold(section: &mut Section, goals: &[(&str, Goal)]) {
+    for &(row, goal) in goals {
+        let values = section
+            .columns()
+            .into_iter()
+            .filter_map(|column| Some(section.figure(row, column)?.median));
+        let worst = values.reduce(if matches!(goal, AtLeast(_)) { f64::min } else { f64::max });
+        section.target(row, worst.unwrap(), goal);
+    }
+}
+
+fn tabulate(title: &str, trials: &[Trial], goals: &[(&str, Goal)]) -> Section {
+    let mut section = Section::new(title);
+    for (all, lru) in trials.iter().flat_map(|trial| trial.on_both()) {
+        all.iter().for_each(|figures| section.add_all(lru, figures));
+    }
+    hold(&mut section, goals);
+    section
+}
+
+pub fn hot_set() -> Section {
+    let goals = [
+        ("held less base, over the hot set", AtMost(1.25)),
+        ("refaults, % of the hot set a minute", AtMost(1.0)),
+        ("seconds until the back-off", AtMost(3.0)),
+        ("seconds until the last offload", AtMost(3.0)),
+        ("further back-offs", AtMost(2.0)),
+    ];
+    tabulate("96 MiB hot in 384 MiB, and then 288 MiB", &[Trial::Settle, Trial::Grow], &goals)
+}
+
+pub fn page_cache() -> Section {
+    let goals = [
+        ("rereading: cache kept, %", AtLeast(95.0)),
+        ("kill -9: seconds until released", AtMost(15.0)),
+        ("idle: back with the host, %", AtLeast(80.0)),
+        ("idle: OOM kills", AtMost(0.0)),
+        ("text: major faults", AtMost(0.0)),
+    ];
+    tabulate("Stock Linux with 400 MiB of page cache", &[Trial::Cache], &goals)
+}
+
+pub fn sharing() -> Section {
+    let mut section = Section::new("Two busy guests under a budget of 256 MiB");
+    for (all, lru) in Trial::Weights.on_both() {
+        for (figures, workload) in all.iter().zip(["zipf", "stream"]) {
+            section.add_all(&format!("{workload}, {lru}"), figures);
+        }
+    }
+    let goals = [
+        ("their ratio", AtLeast(2.4)),
+        ("their ratio", AtMost(3.6)),
+        ("both at most, MiB", AtMost(BUDGET as f64)),
+        ("either at least, MiB", AtLeast(32.0)),
+    ];
+    hold(&mut section, &goals);
+    section
+}
+
+pub fn disk_swap() -> Section {
+    let mut section =
+        Section::new("A Linux guest reads 32 MiB back from swap on a disk that takes 10 ms");
+    section.add_all("MGLRU", &Trial::Disk.run_in_lab(Lru::Generations)[0]);
+    section
+}
+
+/// With a scrape every 15 s.
+fn idle_guests(flags: &str) -> Figures {
+    let start = |_| {
+        let mut guest = run(&format!("--memory 64M --workload burst,size=2M,hold=1h {flags}"));
+        guest.expect("filled");
+        guest
+    };
+    let _guests: Vec<_> = (0..IDLE_GUESTS).map(start).collect();
+    let service = Service::start("");
+    service.wait_until("every guest", || service.sum("ebb_guest_up", "") == f64::from(IDLE_GUESTS));
+    sleep(MINUTE / 3);
+    let (cpu, started, mut slowest) = (service.process.cpu(), Instant::now(), Duration::ZERO);
+    for _ in 0..4 {
+        let asked = Instant::now();
+        service.scrape();
+        slowest = slowest.max(asked.elapsed());
+        sleep(MINUTE / 4);
+    }
+    let mut figures = Figures::default();
+    figures.set(
+        "% of a core",
+        (service.process.cpu() - cpu).div_duration_f64(started.elapsed()) * 100.0,
+    );
+    figures.set_mib("resident, MiB", service.process.resident());
+    figures.set("slowest scrape, ms", millis(slowest));
+    figures
+}
+
+pub fn cost() -> Section {
+    const STEP: &str = "one step for 1,000 simulated guests, ms";
+    let mut section = Section::new("The service with 100 idle guests");
+    if lab::has_kvm() {
+        section.add_all("this machine", &idle_guests(""));
+    }
+    section.add_all("lab host", &Trial::Idle.run_in_lab(Lru::Generations)[0]);
+
+    let guest = simulator::Guest {
+        size: 96,
+        anonymous: 24,
+        hot: 20,
+        file: 48,
+        driver: Driver::Honest,
+        ..Default::default()
+    };
+    let mut simulated = simulator::Host::new(Lru::Generations, &[guest; 1000]);
+    simulated.budget = 20_000;
+    for _ in 0..20 {
+        simulated.run(1);
+        if let (time, 1000) = simulated.effort {
+            section.add(STEP, "this machine", millis(time));
+        }
+    }
+    let goals = [
+        ("% of a core", AtMost(2.0)),
+        ("resident, MiB", AtMost(30.0)),
+        ("slowest scrape, ms", AtMost(100.0)),
+        (STEP, AtMost(5.0)),
+    ];
+    hold(&mut section, &goals);
+    section
+}

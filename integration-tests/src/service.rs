@@ -1,0 +1,111 @@
+//! `ebb host`, and the cgroups of its guests.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::api::Api;
+use crate::process::Running;
+use crate::product::ebb;
+use crate::{PATIENCE, eventually_within, number_after};
+
+/// A running `ebb host`, for the guests that this thread starts.
+pub struct Service {
+    /// Its process.
+    pub process: Running,
+}
+
+impl Service {
+    /// Starts it with these space-separated flags.
+    #[track_caller]
+    pub fn start(flags: &str) -> Self {
+        let process = Running::start(&mut ebb(&format!("host {flags}")));
+        process.expect_log("watching the guests");
+        Self { process }
+    }
+
+    /// Its metrics.
+    #[track_caller]
+    pub fn scrape(&self) -> String {
+        let page = Api::of("_host").fetch("/metrics");
+        page.unwrap_or_else(|| panic!("the service does not answer:\n{}", self.process.log()))
+    }
+
+    /// The sum of the series of a metric whose labels contain `labels`.
+    #[track_caller]
+    pub fn sum(&self, metric: &str, labels: &str) -> f64 {
+        let page = self.scrape();
+        let series = page.lines().filter_map(|line| line.strip_prefix(metric)?.rsplit_once(' '));
+        let wanted =
+            |found: &str| found.contains(labels) && (found.is_empty() || found.starts_with('{'));
+        series
+            .filter(|(found, _)| wanted(found))
+            .map(|(_, value)| value.parse::<f64>().unwrap())
+            .sum()
+    }
+
+    /// How often it has decided on an action.
+    #[track_caller]
+    pub fn count(&self, action: &str) -> f64 {
+        self.sum("ebb_reclaim_actions_total", &format!("action=\"{action}\""))
+    }
+
+    /// Waits for a condition, and shows the service's log if it never holds.
+    #[track_caller]
+    pub fn wait_until(&self, what: &str, mut holds: impl FnMut() -> bool) {
+        let read = || {
+            std::thread::sleep(std::time::Duration::from_millis(150));
+            (holds(), Text(self.process.log()))
+        };
+        eventually_within(PATIENCE, what, read, |(holds, _)| *holds);
+    }
+}
+
+struct Text(String);
+
+impl std::fmt::Debug for Text {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "\n{}", self.0)
+    }
+}
+
+/// The kernel's figures for a cgroup.
+pub struct Cgroup(pub PathBuf);
+
+impl Cgroup {
+    /// The one that `ebb run --cgroup` makes.
+    pub fn of(parent: &Path, name: &str) -> Self {
+        Self(parent.join(format!("{name}.ebb")))
+    }
+
+    /// A file's text, without its last newline.
+    #[track_caller]
+    pub fn read(&self, file: &str) -> String {
+        let path = self.0.join(file);
+        let text = fs::read_to_string(&path).unwrap_or_else(|error| panic!("{path:?}: {error}"));
+        text.trim_end().into()
+    }
+
+    /// The number in a file.
+    #[track_caller]
+    pub fn amount(&self, file: &str) -> u64 {
+        self.read(file).parse().unwrap()
+    }
+
+    /// A counter of `memory.stat`.
+    #[track_caller]
+    pub fn stat(&self, key: &str) -> u64 {
+        number_after(&format!("\n{}", self.read("memory.stat")), &format!("\n{key} "))
+    }
+
+    /// Seconds for which some of it has stalled on memory.
+    #[track_caller]
+    pub fn stall(&self) -> f64 {
+        number_after::<f64>(&self.read("memory.pressure"), "total=") / 1e6
+    }
+
+    /// Evicts all that can be.
+    pub fn evict_all(&self) {
+        // The kernel says that it has found less than this, and the classic LRU needs several passes.
+        (0..3).for_each(|_| drop(fs::write(self.0.join("memory.reclaim"), "64G")));
+    }
+}

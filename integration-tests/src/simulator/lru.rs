@@ -1,0 +1,115 @@
+//! One cgroup's anonymous pages: active and inactive lists, and refault distances.
+
+use std::collections::VecDeque;
+
+use ebb_reclaim::Faults;
+
+use crate::lab::host::Lru;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Place {
+    #[default]
+    Absent,
+    Inactive,
+    Active,
+    /// With the clock's reading when it was evicted.
+    Swapped(u64),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Page {
+    place: Place,
+    is_referenced: bool,
+    was_active: bool,
+}
+
+pub(super) struct Pages {
+    kind: Lru,
+    pages: Vec<Page>,
+    /// Oldest first.
+    active: VecDeque<usize>,
+    inactive: VecDeque<usize>,
+    /// Evictions and activations so far. The difference of two readings is a refault distance.
+    clock: u64,
+    pub swapped: u64,
+    pub faults: Faults,
+}
+
+impl Pages {
+    pub fn new(kind: Lru, count: usize) -> Self {
+        let (active, inactive) = Default::default();
+        let pages = vec![Page::default(); count];
+        Self { kind, pages, active, inactive, clock: 0, swapped: 0, faults: Faults::default() }
+    }
+
+    pub fn resident(&self) -> u64 {
+        (self.active.len() + self.inactive.len()) as u64
+    }
+
+    fn put(&mut self, index: usize, place: Place) {
+        let page = &mut self.pages[index];
+        (page.place, page.is_referenced) = (place, false);
+        page.was_active |= place == Place::Active;
+        if place == Place::Active { &mut self.active } else { &mut self.inactive }.push_back(index);
+    }
+
+    pub fn touch(&mut self, index: usize) {
+        match self.pages[index].place {
+            Place::Absent => self.put(index, Place::Inactive),
+            Place::Swapped(evicted) => self.refault(index, self.clock - evicted),
+            Place::Active | Place::Inactive => {}
+        }
+        self.pages[index].is_referenced = true;
+    }
+
+    fn refault(&mut self, index: usize, distance: u64) {
+        self.swapped -= 1;
+        self.faults.refaults += 1;
+        self.faults.major += 1;
+        if distance > self.resident() {
+            self.pages[index].was_active = false;
+            return self.put(index, Place::Inactive);
+        }
+        self.faults.activations += 1;
+        self.faults.restores +=
+            u64::from(self.kind == Lru::Generations || self.pages[index].was_active);
+        self.clock += 1;
+        self.put(index, Place::Active);
+    }
+
+    /// Returns how many were evicted.
+    pub fn evict(&mut self, count: u64) -> u64 {
+        let count = count.min(self.resident());
+        let goal = self.swapped + count;
+        while self.swapped < goal {
+            let Some(index) = self.inactive.pop_front() else {
+                let index = self.active.pop_front().expect("something is resident");
+                // The classic LRU demotes without asking whether a page has been used. At its worst,
+                // which this is, it evicts the page before that can be used again.
+                let is_spared = self.kind == Lru::Generations && self.pages[index].is_referenced;
+                self.put(index, if is_spared { Place::Active } else { Place::Inactive });
+                continue;
+            };
+            self.clock += 1;
+            if self.pages[index].is_referenced {
+                self.put(index, Place::Active);
+            } else {
+                self.pages[index].place = Place::Swapped(self.clock);
+                self.swapped += 1;
+            }
+        }
+        count
+    }
+
+    /// Discarded pages leave no trace.
+    pub fn discard(&mut self, range: std::ops::Range<usize>) {
+        if range.is_empty() {
+            return;
+        }
+        for page in &mut self.pages[range.clone()] {
+            self.swapped -= u64::from(matches!(std::mem::take(page).place, Place::Swapped(_)));
+        }
+        self.active.retain(|index| !range.contains(index));
+        self.inactive.retain(|index| !range.contains(index));
+    }
+}

@@ -1,0 +1,155 @@
+//! Built-in guests that hold more than they use.
+
+use std::path::Path;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use crate::MIB;
+use crate::process::Running;
+use crate::product::run;
+use crate::report::Figures;
+use crate::service::{Cgroup, Service};
+
+/// A guest that has filled its memory, and is going through it.
+fn start(parent: &Path, name: &str, flags: &str) -> Running {
+    let mut guest =
+        run(&format!("--name {name} --cgroup {} {flags},pause=5ms,cue=on", parent.display()));
+    guest.expect("filled");
+    guest.send("\n");
+    guest
+}
+
+/// Ends the guest's last `phases`, and has it check every page.
+fn finish(mut guest: Running, phases: usize) {
+    guest.send(&"\n".repeat(phases + 1));
+    assert!(guest.succeed().contains("every page intact"));
+}
+
+/// A guest with `size` MiB, of which `hot` are hot and later `then`.
+pub struct HotCold {
+    guest: Running,
+    cgroup: Cgroup,
+    service: Service,
+    hot: u64,
+    /// What it holds beside the workload's memory.
+    base: u64,
+    phases: usize,
+}
+
+impl HotCold {
+    /// Starts the guest, and then the service.
+    pub fn start(parent: &Path, size: u64, hot: u64, then: u64) -> Self {
+        let workload = format!("hotcold,size={size}M,hot={hot}M,then={then}M");
+        let guest = start(parent, "hot", &format!("--memory 512M --workload {workload}"));
+        let cgroup = Cgroup::of(parent, "hot");
+        let base = cgroup.amount("memory.current") - size * MIB;
+        Self { guest, cgroup, service: Service::start(""), hot: hot * MIB, base, phases: 2 }
+    }
+
+    /// Waits until the policy has found the hot set, and then watches for a while.
+    pub fn settle(&mut self, watch: Duration) -> Figures {
+        let (started, mut figures) = (Instant::now(), Figures::default());
+        let is_protected = || self.cgroup.amount("memory.low") > 0;
+        let has_shrunk = || self.cgroup.amount("memory.swap.current") > self.hot / 4;
+        self.service.wait_until("the hot set to be found", || has_shrunk() && is_protected());
+        figures.set("seconds to settle", started.elapsed().as_secs_f64());
+        // The last step is on its way back.
+        sleep(Duration::from_secs(3));
+        let before = self.cgroup.stat("workingset_refault_anon");
+        figures.set_mib("refaulted until then, MiB", before * 4096);
+        sleep(watch);
+
+        let refaulted = (self.cgroup.stat("workingset_refault_anon") - before) * 4096;
+        let held = self.cgroup.amount("memory.current");
+        figures.set_mib("held, MiB", held);
+        figures.set_mib("base, MiB", self.base);
+        figures.set(
+            "estimated working set, MiB",
+            self.service.sum("ebb_guest_working_set_bytes", "") / MIB as f64,
+        );
+        figures
+            .set("held less base, over the hot set", (held - self.base) as f64 / self.hot as f64);
+        let minutes = watch.as_secs_f64() / 60.0;
+        figures.set(
+            "refaults, % of the hot set a minute",
+            refaulted as f64 / self.hot as f64 * 100.0 / minutes,
+        );
+        figures
+    }
+
+    /// Waits until this much has been offloaded.
+    pub fn wait_for_swap(&self, mib: u64) {
+        self.service
+            .wait_until("offloading", || self.cgroup.amount("memory.swap.current") >= mib * MIB);
+    }
+
+    /// Lets the hot set grow, and watches for a while.
+    pub fn grow(&mut self, watch: Duration) -> Figures {
+        let counts = || (self.service.count("offload"), self.service.count("back_off"));
+        let (mut offloads, back_offs) = counts();
+        self.guest.send("\n");
+        self.guest.expect("visited");
+        self.phases -= 1;
+        let (started, mut last_offload, mut noticed) = (Instant::now(), Duration::ZERO, None);
+        while started.elapsed() < watch {
+            let now = counts();
+            if now.0 > std::mem::replace(&mut offloads, now.0) {
+                last_offload = started.elapsed();
+            }
+            noticed = noticed.or((now.1 > back_offs).then(|| started.elapsed()));
+            sleep(Duration::from_millis(if noticed.is_some() { 1000 } else { 100 }));
+        }
+        let noticed =
+            noticed.unwrap_or_else(|| panic!("no back-off:\n{}", self.service.process.log()));
+        let mut figures = Figures::default();
+        figures.set("seconds until the back-off", noticed.as_secs_f64());
+        figures.set("seconds until the last offload", last_offload.as_secs_f64());
+        figures.set("further back-offs", counts().1 - back_offs - 1.0);
+        figures.set_mib("protected, MiB", self.cgroup.amount("memory.low"));
+        figures
+    }
+
+    /// Has the guest check every page.
+    pub fn finish(self) {
+        eprintln!("{}", self.service.process.log());
+        finish(self.guest, self.phases);
+    }
+}
+
+/// The budget in [`weights`], in MiB.
+pub const BUDGET: u64 = 256;
+
+/// Two guests with the same `workload` and weights of 1 and 3, each with a minimum of `minimum` MiB.
+pub fn weights(parent: &Path, workload: &str, minimum: u64, watch: Duration) -> Figures {
+    let guests = [1, 3].map(|weight| {
+        let flags = format!(
+            "--memory 512M --weight {weight} --min-memory {minimum}M --workload {workload}"
+        );
+        start(parent, &format!("weight-{weight}"), &flags)
+    });
+    let service = Service::start(&format!("--budget {BUDGET}M"));
+    let held = || guests.each_ref().map(Running::resident_data);
+    service.wait_until("the budget to be met", || held().iter().sum::<u64>() <= BUDGET * MIB);
+    sleep(watch);
+
+    let (started, mut samples) = (Instant::now(), Vec::new());
+    while started.elapsed() < watch {
+        samples.push(held());
+        sleep(Duration::from_millis(230));
+    }
+    let mean =
+        |guest: usize| samples.iter().map(|held| held[guest]).sum::<u64>() / samples.len() as u64;
+    let mut figures = Figures::default();
+    figures.set_mib("weight 1, MiB", mean(0));
+    figures.set_mib("weight 3, MiB", mean(1));
+    figures.set("their ratio", mean(1) as f64 / mean(0) as f64);
+    figures.set_mib(
+        "both at most, MiB",
+        samples.iter().map(|[one, other]| one + other).max().unwrap(),
+    );
+    figures.set_mib("either at least, MiB", samples.iter().flatten().copied().min().unwrap());
+    eprintln!("{}", service.process.log());
+    drop(service);
+    guests.into_iter().for_each(|guest| finish(guest, 1));
+    figures
+}

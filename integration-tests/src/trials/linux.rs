@@ -1,0 +1,189 @@
+//! Stock Linux under `ebb host`.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use procfs::process::{MMPermissions, Process, VmFlags};
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::api::Api;
+use crate::lab::{Shell, host};
+use crate::process::shell;
+use crate::report::Figures;
+use crate::service::{Cgroup, Service};
+use crate::{MIB, eventually, linux, number_after};
+
+/// A guest of 1 GiB, with a disk.
+pub struct Guest {
+    shell: Shell,
+    api: Api,
+    cgroup: Cgroup,
+    /// The size of the file in its cache.
+    file: u64,
+}
+
+impl Guest {
+    /// Boots it at a fixed address, with further flags.
+    pub fn boot(parent: &Path, name: &str, flags: &str) -> Self {
+        shell(&format!("truncate -s 512M /tmp/{name}"));
+        let flags = format!(
+            "--name {name} --memory 1G --disk /tmp/{name} --cgroup {} {flags}",
+            parent.display()
+        );
+        let shell = linux::boot(&flags, "nokaslr sysctl.vm.percpu_pagelist_high_fraction=256");
+        Self { shell, api: Api::of(name), cgroup: Cgroup::of(parent, name), file: 0 }
+    }
+
+    /// Has it read a file of this size.
+    pub fn fill_cache(&mut self, mib: u64) {
+        self.shell.run(&format!(
+            "mke2fs -b 4096 /dev/vda; mkdir /data; mount -t ext4 /dev/vda /data
+             dd if=/dev/zero of=/data/file bs=1M count={mib} oflag=direct; cat /data/file >/dev/null"
+        ));
+        self.file = mib * MIB;
+    }
+
+    fn meminfo(&mut self, name: &str) -> u64 {
+        number_after::<u64>(
+            &format!("\n{}", self.shell.run("cat /proc/meminfo")),
+            &format!("\n{name}:"),
+        ) << 10
+    }
+
+    fn percent_of_file(&self, bytes: u64) -> f64 {
+        bytes as f64 / self.file as f64 * 100.0
+    }
+
+    /// It reads its file over and over, until `watch` after the service has tried to take it.
+    pub fn reread(&mut self, watch: Duration) -> Figures {
+        let (cache, reads) = (self.meminfo("Cached"), self.api.status("/disk_read_bytes"));
+        self.shell.run("touch /run/go; (while [ -e /run/go ]; do cat /data/file; sleep 1; done) >/dev/null 2>&1 &");
+        let service = Service::start("");
+        let back_offs =
+            || service.sum("ebb_reclaim_actions_total", r#"action="back_off",reason="disk_reads""#);
+        service.wait_until("a back-off", || back_offs() > 0.0);
+        let trims = service.count("trim");
+        sleep(watch);
+        self.shell.run("rm /run/go; cat /data/file >/dev/null");
+        let (mut figures, lost) =
+            (Figures::default(), cache.saturating_sub(self.meminfo("Cached")));
+        figures.set("rereading: cache kept, %", 100.0 - self.percent_of_file(lost));
+        figures.set_mib(
+            "rereading: read from disk again, MiB",
+            self.api.status("/disk_read_bytes") - reads,
+        );
+        figures.set("rereading: further trims", service.count("trim") - trims);
+        eprintln!("{}", service.process.log());
+        service.process.signal(Signal::TERM);
+        assert_eq!(service.process.wait().status, Some(143));
+        assert_eq!(
+            (self.api.status("/balloon/target_bytes"), self.cgroup.amount("memory.low")),
+            (0, 0)
+        );
+        figures
+    }
+
+    /// The service is killed while it holds both of its leases. The guest needs a minimum for that.
+    pub fn outlive_service(&mut self) -> Figures {
+        let (total, service) = (self.meminfo("MemTotal"), Service::start(""));
+        let balloon = || self.api.status("/balloon/actual_bytes");
+        service.wait_until("a squeeze", || {
+            balloon() > 256 * MIB && self.cgroup.amount("memory.low") > 0
+        });
+        drop(service);
+        let killed = Instant::now();
+        assert_eq!(self.meminfo("MemTotal"), total, "the balloon has changed the guest's size");
+        let left = || (self.api.status("/balloon/actual_bytes"), self.cgroup.amount("memory.low"));
+        eventually("the leases to lapse", left, |&left| left == (0, 0));
+        let mut figures = Figures::default();
+        figures.set("kill -9: seconds until released", killed.elapsed().as_secs_f64());
+        let limits = ["memory.min", "memory.high", "memory.max", "memory.swap.max"];
+        assert_eq!(limits.map(|file| self.cgroup.read(file)), ["0", "max", "max", "max"]);
+        figures
+    }
+
+    /// It does nothing, until the service has finished a trim.
+    pub fn idle(&mut self) -> Figures {
+        self.shell.run("cat /data/file >/dev/null");
+        let footprint =
+            |guest: &Self| guest.shell.monitor.resident() + guest.shell.monitor.swapped();
+        let (cache, held) = (self.meminfo("Cached"), footprint(self));
+        let (service, started) = (Service::start(""), Instant::now());
+        service.wait_until("a trim", || service.count("release") > 0.0);
+        let mut figures = Figures::default();
+        figures.set("idle: seconds to trim", started.elapsed().as_secs_f64());
+        service.wait_until("the release", || self.api.status("/balloon/actual_bytes") == 0);
+        sleep(Duration::from_secs(3));
+        eprintln!("{}", service.process.log());
+        let dropped = cache.saturating_sub(self.meminfo("Cached"));
+        figures.set("idle: cache given up, %", self.percent_of_file(dropped));
+        figures.set(
+            "idle: back with the host, %",
+            self.percent_of_file(held.saturating_sub(footprint(self))),
+        );
+        figures
+            .set("idle: OOM kills", number_after(&self.shell.run("cat /proc/vmstat"), "oom_kill "));
+        figures
+    }
+
+    /// Evicts all that can be, and counts the pages of kernel text that the guest then faults back.
+    pub fn text_faults(&mut self) -> usize {
+        let line = self.shell.run("grep 'Kernel code' /proc/iomem");
+        let range = line.split_whitespace().next().and_then(|range| range.split_once('-')).unwrap();
+        let [first, last] = <[&str; 2]>::from(range)
+            .map(|address| u64::from_str_radix(address, 16).unwrap() / 4096);
+        let base = self.shell.monitor.guest_ram()[0].address.0 / 4096;
+        let map = File::open(format!("/proc/{}/pagemap", self.shell.monitor.pid())).unwrap();
+        let swapped = || {
+            let mut entries = vec![0; usize::try_from(last + 1 - first).unwrap() * 8];
+            map.read_exact_at(&mut entries, (base + first) * 8).unwrap();
+            entries.as_chunks::<8>().0.iter().filter(|entry| entry[7] & 0x40 != 0).count()
+        };
+        self.api.change("PATCH", "/vm", json!({ "state": "Paused" }));
+        self.cgroup.evict_all();
+        let evicted = swapped();
+        assert!(self.shell.monitor.swapped() > 8 * MIB, "nothing was evicted");
+        self.api.change("PATCH", "/vm", json!({ "state": "Resumed" }));
+        self.shell
+            .run("ls -R /sys/devices/system >/dev/null; dd if=/dev/vda of=/dev/null count=64; ps");
+        evicted - swapped()
+    }
+
+    /// Whether all the monitor's own code is locked.
+    pub fn has_locked_monitor(&self) -> bool {
+        let mappings = self.shell.monitor.mappings().into_iter();
+        let code: Vec<_> = mappings
+            .filter(|map| map.inode != 0 && map.perms.contains(MMPermissions::EXECUTE))
+            .collect();
+        !code.is_empty() && code.iter().all(|map| map.extension.vm_flags.contains(VmFlags::LO))
+    }
+}
+
+/// What the host can see while a guest reads its memory back from swap on a disk.
+pub fn faults_on_a_disk(parent: &Path) -> Figures {
+    const LATENCY: Duration = Duration::from_millis(10);
+    host::add_disk_swap(LATENCY);
+    let mut guest = Guest::boot(parent, "swapped", "");
+    guest.shell.run("dd if=/dev/zero of=/tmp/data bs=1M count=32; cat /tmp/data >/dev/null");
+    guest.cgroup.evict_all();
+    let process = Process::new(guest.shell.monitor.pid()).unwrap();
+    let read = |cgroup: &Cgroup| {
+        (cgroup.stall(), cgroup.stat("pgmajfault"), process.stat().unwrap().majflt)
+    };
+    let (before, started) = (read(&guest.cgroup), Instant::now());
+    guest.shell.run("cat /tmp/data >/dev/null");
+    let (after, mut figures) = (read(&guest.cgroup), Figures::default());
+    figures.set("the guest took, s", started.elapsed().as_secs_f64());
+    figures.set("its cgroup's PSI, s", after.0 - before.0);
+    figures.set("its cgroup's major faults", (after.1 - before.1) as f64);
+    figures.set("its process's major faults", (after.2 - before.2) as f64);
+    figures.set(
+        "the cgroup's, times the disk's latency, s",
+        (after.1 - before.1) as f64 * LATENCY.as_secs_f64(),
+    );
+    figures
+}

@@ -1,0 +1,5 @@
+//! `ebb host` with real guests.
+
+mod cgroups;
+mod reclaim;
+mod service;

@@ -1,0 +1,256 @@
+//! The reclaim policy in the simulator.
+
+use std::time::Duration;
+
+use ebb_integration_tests::MIB;
+use ebb_integration_tests::lab::host::Lru;
+use ebb_integration_tests::simulator::{Driver, Guest, Host};
+use ebb_reclaim::{Action, Habit, Reason};
+
+const LRUS: [Lru; 2] = [Lru::Generations, Lru::Classic];
+
+fn busy(anonymous: u64, hot: u64) -> Guest {
+    Guest { size: 1024, anonymous, hot, ..Guest::default() }
+}
+
+fn cached(driver: Driver) -> Guest {
+    Guest { file: 400, driver, ..busy(64, 64) }
+}
+
+fn host(guests: &[Guest]) -> Host {
+    Host::new(Lru::Generations, guests)
+}
+
+fn without_swap(guest: Guest) -> Host {
+    Host { swap: 0, ..host(&[guest]) }
+}
+
+/// One that has just begun to squeeze the guest's cache out.
+fn squeezing(driver: Driver) -> Host {
+    let mut host = without_swap(cached(driver));
+    host.run_until(|host| host.guests[0].cache() < 380);
+    host
+}
+
+#[test]
+fn a_guest_settles_at_its_hot_set_and_is_then_hardly_disturbed() {
+    for lru in LRUS {
+        let mut host = Host::new(lru, &[busy(384, 96)]);
+        host.run(300);
+        let before = host.guests[0].refaults();
+        host.run(1800);
+        let guest = &host.guests[0];
+        assert!((94..=104).contains(&guest.held()), "{lru:?}: {:?}", guest.decisions);
+        assert!(guest.controller.working_set().abs_diff(96 * MIB) < 8 * MIB);
+        assert!((guest.refaults() - before) / 30 < 96 * 256 / 100, "{lru:?}");
+    }
+}
+
+#[test]
+fn a_hot_set_that_triples_stops_reclaim_and_one_that_shrinks_is_found_again() {
+    for lru in LRUS {
+        let mut host = Host::new(lru, &[busy(384, 96)]);
+        host.run_until(|host| host.guests[0].held() < 200);
+        host.guests[0].guest().hot = 288;
+        let tripled = host.now;
+        host.run(123);
+        let guest = &mut host.guests[0];
+        assert!(guest.times(Action::Offload).iter().all(|&second| second <= tripled + 3));
+        assert_eq!(
+            guest.times(Action::BackOff).iter().filter(|&&second| second > tripled).count(),
+            1
+        );
+        assert!(guest.plan.protect >= 288 * MIB);
+
+        guest.guest().hot = 48;
+        host.run_until(|host| host.guests[0].held() < 60);
+    }
+}
+
+#[test]
+fn a_trickle_is_tolerated_and_more_slows_offloading_before_it_stops() {
+    let mut host =
+        host(&[Guest { strays: 1, ..busy(384, 96) }, Guest { strays: 30, ..busy(384, 96) }]);
+    host.run(150);
+    let [quiet, restless] = &host.guests[..] else { unreachable!() };
+    assert!(quiet.held() < 110 && restless.held() > 200, "{} {}", quiet.held(), restless.held());
+    assert!(restless.times(Action::Slow)[0] < restless.times(Action::Hold)[0]);
+}
+
+#[test]
+fn the_cheapest_memory_goes_first() {
+    let mut host = host(&[Guest { lazy: 100, anonymous: 256, ..cached(Driver::Honest) }]);
+    host.budget = 600;
+    host.run(300);
+    let guest = &host.guests[0];
+    let first =
+        [Action::DropLazy, Action::Trim, Action::Offload].map(|action| guest.times(action)[0]);
+    assert!(first.is_sorted_by(|one, next| one < next), "{:?}", guest.decisions);
+    assert!(guest.held() < 80 && guest.balloon() == 0, "{:?}", guest.decisions);
+}
+
+#[test]
+fn a_target_out_of_reach_is_given_up_and_its_shortfall_is_told() {
+    let mut host = without_swap(cached(Driver::StuckAt(300)));
+    host.run(60);
+    let guest = &host.guests[0];
+    assert_eq!(guest.reasons(Action::Release), [Reason::NoProgress]);
+    assert_eq!((guest.plan.balloon, guest.controller.shortfall() / MIB), (0, 268));
+}
+
+#[test]
+fn deflation_on_oom_ends_the_lease_at_once() {
+    let mut host = squeezing(Driver::Honest);
+    host.guests[0].guest().anonymous = 600;
+    host.run(1);
+    assert_eq!(host.guests[0].plan.balloon, 0);
+    assert_eq!(host.guests[0].reasons(Action::Release), [Reason::Distress]);
+}
+
+#[test]
+fn distress_ends_the_lease_whatever_the_balloon_still_holds() {
+    let mut host = squeezing(Driver::Clinging);
+    let balloon = host.guests[0].balloon();
+    host.guests[0].guest().anonymous = 1024 - balloon - 1;
+    host.run(1);
+    assert_eq!((host.guests[0].plan.balloon, host.guests[0].balloon()), (0, balloon));
+}
+
+#[test]
+fn a_cache_that_is_read_again_is_kept_and_each_back_off_is_followed_by_a_longer_rest() {
+    let mut host = without_swap(Guest { rereads: true, ..cached(Driver::Honest) });
+    host.run(1500);
+    let guest = &host.guests[0];
+    assert_eq!(guest.cache(), 400);
+    assert_eq!(guest.reasons(Action::BackOff), [Reason::DiskReads; 4]);
+    let rests: Vec<_> =
+        guest.times(Action::BackOff).windows(2).map(|pair| pair[1] - pair[0]).collect();
+    assert!(rests[0] >= 180 && rests[1] >= 360 && rests[2] >= 720, "{rests:?}");
+    assert!(guest.controller.working_set() >= 464 * MIB);
+}
+
+#[test]
+fn a_small_cache_is_left_alone_and_a_large_one_goes_slowly() {
+    let mut host = Host {
+        swap: 0,
+        ..host(&[Guest { file: 24, ..cached(Driver::Honest) }, cached(Driver::Honest)])
+    };
+    let mut cache = 400;
+    for _ in 0..600 {
+        host.run(1);
+        assert!(std::mem::replace(&mut cache, host.guests[1].cache()) - cache <= 70);
+    }
+    assert!(host.guests[0].times(Action::Trim).is_empty());
+    assert!(cache <= 32 && host.guests[1].reasons(Action::Release) == [Reason::Done], "{cache}");
+}
+
+#[test]
+fn tmpfs_is_not_taken_for_cache() {
+    let mut host = without_swap(Guest { tmpfs: 800, file: 100, ..cached(Driver::Honest) });
+    for _ in 0..120 {
+        host.run(1);
+        assert!(host.guests[0].plan.balloon <= (1024 - 864 - 16) * MIB);
+    }
+    assert_eq!(host.guests[0].reasons(Action::Release), [Reason::Done]);
+}
+
+#[test]
+fn nothing_takes_a_guest_below_its_minimum() {
+    let mut host = host(&[
+        Guest { minimum: 200, ..cached(Driver::Honest) },
+        Guest { minimum: 100, ..busy(384, 0) },
+    ]);
+    host.budget = 64;
+    for _ in 0..300 {
+        host.run(1);
+        assert!(host.guests[0].held() >= 200 && host.guests[1].held() >= 100);
+    }
+    assert!(
+        host.guests.iter().all(|guest| guest.plan.protect >= guest.held() * MIB),
+        "{:?}",
+        host.guests[0].decisions
+    );
+    assert!(host.guests[0].held() <= 210 && host.guests[1].held() <= 110);
+}
+
+#[test]
+fn offloading_stops_and_says_why_once_when_swap_is_absent_full_or_slow() {
+    for (swap, millis, reason, held) in [
+        (0, 0, Reason::NoSwap, 384),
+        (100, 0, Reason::SwapFull, 294),
+        (1024, 100, Reason::SwapSlow, 384),
+    ] {
+        let latency = Duration::from_millis(millis);
+        let mut host = Host { swap: swap * MIB, latency, ..host(&[busy(384, 96)]) };
+        host.run(300);
+        assert_eq!(host.guests[0].reasons(Action::Hold), [reason]);
+        assert!(host.guests[0].held().abs_diff(held) <= 2, "{}", host.guests[0].held());
+    }
+}
+
+#[test]
+fn faults_on_a_disk_count_as_stalls_that_psi_does_not_see() {
+    let latency = Duration::from_millis(10);
+    let mut host = Host { latency, ..host(&[Guest { strays: 4, ..busy(384, 96) }]) };
+    host.run(100);
+    assert_eq!(host.guests[0].reasons(Action::BackOff).last(), Some(&Reason::Stall));
+}
+
+#[test]
+fn a_guest_that_lies_or_has_no_driver_gains_nothing_over_its_neighbour() {
+    for driver in [Driver::Lying, Driver::Absent] {
+        let mut host = host(&[
+            Guest { driver, ..busy(384, 384) },
+            Guest { driver: Driver::Honest, ..busy(384, 384) },
+        ]);
+        host.budget = 400;
+        host.run(15);
+        for _ in 0..300 {
+            host.run(1);
+            let [one, other] = [0, 1].map(|guest| host.guests[guest].held());
+            assert!(one <= 200 && other >= 180, "{driver:?} at {}: {one} {other}", host.now);
+            assert!(host.guests[0].plan.protect <= 200 * MIB);
+        }
+    }
+}
+
+#[test]
+fn equally_busy_guests_share_by_weight() {
+    for (lru, hot) in LRUS.into_iter().flat_map(|lru| [(lru, 200), (lru, 600)]) {
+        let mut host = Host::new(lru, &[1, 3].map(|weight| Guest { weight, ..busy(hot, hot) }));
+        host.budget = 256;
+        host.run(60);
+        assert_eq!([0, 1].map(|guest| host.guests[guest].held()), [60, 182], "{lru:?} {hot}");
+    }
+}
+
+#[test]
+fn a_working_set_is_kept_whole_at_the_cost_of_a_sleeper_and_a_streamer() {
+    for lru in LRUS {
+        let mut host = Host::new(lru, &[busy(160, 160), busy(96, 0), busy(512, 512)]);
+        host.budget = 280;
+        host.run(180);
+        let habits = [0, 1, 2].map(|guest| host.guests[guest].controller.claim().habit);
+        assert_eq!(habits, [Habit::Working, Habit::Sleeping, Habit::Streaming], "{lru:?}");
+        let before = host.guests[0].refaults();
+        host.run(60);
+        assert!(host.guests[0].refaults() - before <= 512, "{lru:?}");
+        assert!(host.guests[0].plan.protect >= 160 * MIB && host.guests[2].plan.protect == 0);
+    }
+}
+
+#[test]
+fn without_swap_the_balloon_holds_a_budget_and_gives_back_when_there_is_room() {
+    let mut host = without_swap(Guest { rereads: true, ..cached(Driver::Honest) });
+    host.budget = 300;
+    host.run(20);
+    let trims = host.guests[0].times(Action::Trim).len();
+    for _ in 0..120 {
+        host.run(1);
+        assert!((260..=300).contains(&host.guests[0].held()), "{:?}", host.guests[0].decisions);
+    }
+    assert_eq!(host.guests[0].times(Action::Trim).len(), trims, "it keeps resizing");
+    host.budget = 1024;
+    host.run(3);
+    assert_eq!((host.guests[0].balloon(), host.guests[0].cache()), (0, 400));
+}

@@ -1,0 +1,54 @@
+//! The lease on `memory.low`. The monitor holds it, so that a service which dies leaves none behind.
+
+use std::time::Instant;
+
+use ebb_cgroup::Protection;
+
+use super::http::Refusal;
+
+pub struct ProtectionLease {
+    cgroup: Option<Protection>,
+    /// An amount, and when it lapses.
+    lease: Option<(u64, Instant)>,
+}
+
+impl ProtectionLease {
+    pub fn new() -> Self {
+        Self { cgroup: Protection::new(), lease: None }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.lease.map_or(0, |(bytes, _)| bytes)
+    }
+
+    pub fn operators(&self) -> u64 {
+        self.cgroup.as_ref().map_or(0, Protection::operators)
+    }
+
+    pub fn set(&mut self, bytes: u64, lapses: Instant) -> Result<(), Refusal> {
+        match &mut self.cgroup {
+            Some(cgroup) => cgroup.set(bytes).map_err(|error| error.to_string()),
+            None if bytes == 0 => Ok(()),
+            None => Err("the guest has no cgroup of its own".into()),
+        }
+        .map_err(|cause| {
+            Refusal(format!("cannot set memory.low: {cause}; start it with --cgroup"))
+        })?;
+        self.lease = (bytes > 0).then_some((bytes, lapses));
+        Ok(())
+    }
+
+    pub fn end(&mut self) {
+        self.lease = None;
+        // This fails only if the cgroup has gone, or has been taken from us.
+        let _ = self.set(0, Instant::now());
+    }
+
+    /// Ends a lease whose time has come, and otherwise returns when that will be.
+    pub fn lapse(&mut self, now: Instant) -> Option<Instant> {
+        if self.lease?.1 <= now {
+            self.end();
+        }
+        Some(self.lease?.1)
+    }
+}
