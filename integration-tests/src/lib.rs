@@ -3,6 +3,7 @@
 //! Whatever goes wrong here is a panic that carries the output so far.
 
 pub mod api;
+pub mod faults;
 pub mod lab;
 pub mod linux;
 pub mod peers;
@@ -11,6 +12,7 @@ pub mod product;
 pub mod report;
 pub mod service;
 pub mod simulator;
+pub mod terminal;
 pub mod trials;
 
 use std::time::{Duration, Instant};

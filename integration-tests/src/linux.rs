@@ -27,6 +27,15 @@ pub fn root() -> Root {
     Root::new(&devices, &["button", "evdev", "pvpanic", "pvpanic-mmio"])
 }
 
+/// The initramfs, with Redis.
+pub fn root_with_redis() -> Root {
+    let mut root = root();
+    root.add_programs(&["redis-cli"]);
+    // Debian's server is this program under another name.
+    root.add_program("/bin/redis-server", &lab::program("redis-check-rdb"));
+    root
+}
+
 /// Gives a lab host what [`boot`] needs, and curl.
 pub fn provide(lab: &mut Lab) {
     lab.root.add_kernel();
@@ -45,6 +54,12 @@ pub fn with_kvm(body: impl FnOnce()) {
 /// Boots it from its `vmlinuz`, with space-separated arguments for `ebb run` and for the kernel.
 #[track_caller]
 pub fn boot(arguments: &str, kernel_arguments: &str) -> Shell {
+    boot_with(root, arguments, kernel_arguments)
+}
+
+/// Likewise with another initramfs, which a lab host must have been given as [`INITRAMFS`].
+#[track_caller]
+pub fn boot_with(root: fn() -> Root, arguments: &str, kernel_arguments: &str) -> Shell {
     let built = (!lab::is_inside()).then(|| root().to_file());
     let mut command = ebb(&format!("run {arguments}"));
     command.arg("--kernel").arg(lab::kernel());

@@ -132,6 +132,11 @@ impl Section {
         self.figures.iter().map(name).filter(|name| seen.insert(*name)).collect()
     }
 
+    /// Whether every target is met.
+    pub fn is_met(&self) -> bool {
+        self.targets.iter().all(|target| target.met)
+    }
+
     /// Holds a figure to a goal.
     pub fn target(&mut self, what: &str, measured: f64, goal: Goal) {
         let met = match goal {

@@ -35,6 +35,10 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Watch the guests' memory, and what `ebb host` does about it
+    Top,
+    /// Check that this host has what ebb needs, and say how to get the rest
+    Doctor,
     /// Set how much of a guest's memory its balloon holds
     Balloon {
         /// The guest, as `ebb ls` shows it

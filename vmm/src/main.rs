@@ -10,6 +10,7 @@ mod json;
 mod machine;
 mod signals;
 mod terminal;
+mod top;
 
 use std::io::{ErrorKind, IsTerminal, Write};
 use std::process::ExitCode;

@@ -37,10 +37,18 @@ const KINDS: [(&str, Kind, &[&str]); 7] = [
     (
         "hotcold",
         Kind::HotCold,
-        &["size", "hot", "then", "time", "laps", "pause", "cue", "pacing", "shuffle"],
+        &["size", "hot", "then", "time", "laps", "stride", "pause", "cue", "pacing", "shuffle"],
     ),
-    ("zipf", Kind::Zipf, &["size", "alpha", "time", "laps", "pause", "cue", "pacing", "shuffle"]),
-    ("stream", Kind::Stream, &["size", "time", "laps", "pause", "cue", "pacing", "shuffle"]),
+    (
+        "zipf",
+        Kind::Zipf,
+        &["size", "alpha", "time", "laps", "stride", "pause", "cue", "pacing", "shuffle"],
+    ),
+    (
+        "stream",
+        Kind::Stream,
+        &["size", "time", "laps", "stride", "pause", "cue", "pacing", "shuffle"],
+    ),
     ("probe", Kind::Probe, &["size"]),
 ];
 
@@ -54,6 +62,8 @@ pub struct Spec {
     pub(crate) hot: Option<Size>,
     /// The hot set of a second phase.
     pub(crate) then: Option<Size>,
+    /// What is visited for each cue.
+    pub(crate) stride: Option<Size>,
     pub(crate) hold: Duration,
     pub(crate) idle: Duration,
     pub(crate) linger: Duration,
@@ -120,6 +130,7 @@ impl Spec {
             size: (kind == Kind::Probe).then_some(Size::mib(1024)),
             hot: None,
             then: None,
+            stride: None,
             hold: Duration::from_secs(3),
             idle: Duration::from_secs(15),
             linger: Duration::ZERO,
@@ -152,6 +163,7 @@ impl Spec {
             "size" => self.size = size()?,
             "hot" => self.hot = size()?,
             "then" => self.then = size()?,
+            "stride" => self.stride = size()?,
             "hold" => self.hold = parse_time(value).map_err(unit)?,
             "idle" => self.idle = parse_time(value).map_err(unit)?,
             "linger" => self.linger = parse_time(value).map_err(unit)?,

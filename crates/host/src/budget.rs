@@ -14,7 +14,7 @@ const HOST_RESERVE_DIVISOR: u64 = 20;
 pub enum Budget {
     /// So many bytes.
     Size(Size),
-    /// So many millionths of the host's memory, or of a lower limit that all the guests are under.
+    /// So many millionths of the host's memory.
     Share(u32),
 }
 
@@ -37,8 +37,10 @@ impl FromStr for Budget {
 /// The host's memory at one moment, in bytes.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Capacity {
-    /// The host's own, or the limit that all the guests are under if that is lower.
+    /// The host's own.
     pub memory: u64,
+    /// A limit of the kernel's that all the guests are under.
+    pub limit: Option<u64>,
     /// What the operator allows.
     pub allowed: u64,
     /// That, or less if other programs have left less.
@@ -51,14 +53,19 @@ impl Capacity {
         let info = Meminfo::current().ok()?;
         let limits =
             common.into_iter().flat_map(Cgroup::ancestors).filter_map(|level| level.limit());
-        let memory = limits.fold(info.mem_total, u64::min);
+        let memory = info.mem_total;
         let allowed = match budget {
             Budget::Size(size) => size.0,
             Budget::Share(millionths) => memory / 1000 * u64::from(millionths) / 1000,
         };
         let spare = held.saturating_add(info.mem_available?);
         let left = spare.saturating_sub(info.mem_total / HOST_RESERVE_DIVISOR);
-        Some(Self { memory, allowed, budget: allowed.min(left) })
+        Some(Self { memory, limit: limits.min(), allowed, budget: allowed.min(left) })
+    }
+
+    /// An amount, or the limit if that is lower.
+    pub fn limited(&self, read: fn(&Self) -> u64) -> u64 {
+        read(self).min(self.limit.unwrap_or(u64::MAX))
     }
 }
 

@@ -15,3 +15,4 @@ mod watcher;
 pub use budget::Budget;
 pub use notices::{Gap, host_gaps};
 pub use service::{Options, Service};
+pub use swap::swap;

@@ -36,7 +36,10 @@ impl Record {
     pub fn new(process: Arc<Process>) -> Self {
         // A counter that first appears at 1 has no rise for Prometheus to see.
         let back_offs = [Reason::Refaults, Reason::Stall, Reason::DiskReads, Reason::Distress];
-let troubles = back_offs.into_iter().map(|reason| (Action::BackOff, reason)).chain([(Action::Release, Reason::NoProgress)]);
+        let troubles = back_offs
+            .into_iter()
+            .map(|reason| (Action::BackOff, reason))
+            .chain([(Action::Release, Reason::NoProgress)]);
         Self {
             process,
             cgroup: None,

@@ -82,7 +82,8 @@ impl Service {
             options,
             notices,
             started: Instant::now(),
-            has_mglru: std::fs::read_to_string("/sys/kernel/mm/lru_gen/enabled").is_ok_and(|parts| parts.trim() != "0x0000"),
+            has_mglru: std::fs::read_to_string("/sys/kernel/mm/lru_gen/enabled")
+                .is_ok_and(|parts| parts.trim() != "0x0000"),
             is_stopping: watch::Sender::new(false),
             state: Mutex::default(),
         })
@@ -123,22 +124,24 @@ impl Service {
         let common = common_parent(state.records().map(|(_, record)| record.cgroup.as_ref()));
         let capacity = Capacity::read(self.options.budget, common.as_ref(), state.held);
         state.capacity = capacity.unwrap_or(state.capacity);
-        let (before, now) = (state.shares, share(state.capacity.budget, &claims));
+        let (before, now) =
+            (state.shares, share(state.capacity.budget, state.capacity.limit, &claims));
         for (claim, (alarm, has_changed)) in claims.iter().zip(alarms) {
             let is_pressed = |shares: Shares| {
                 shares.ceiling(claim).is_some_and(|ceiling| claim.demand > ceiling)
             };
-            if has_changed || is_pressed(now) && !is_pressed(before) {
+            let must_drop_lazy = claim.lazy >= NOTABLE_CHANGE.0 && now.is_tight && !before.is_tight;
+            if has_changed || must_drop_lazy || is_pressed(now) && !is_pressed(before) {
                 alarm.notify_one();
             }
         }
         state.shares = now;
 
-        let is_short = state.minimums > state.capacity.allowed;
+        let is_short = state.minimums > state.capacity.limited(|host| host.allowed);
         if is_short && !state.has_warned_of_minimums {
             tracing::warn!(
                 "the budget of {} is below the guests' minimums of {}, and they keep those; raise --budget, or lower their --min-memory",
-                Size(state.capacity.allowed),
+                Size(state.capacity.limited(|host| host.allowed)),
                 Size(state.minimums),
             );
         }
@@ -148,10 +151,11 @@ impl Service {
     pub(crate) fn surroundings(&self, claim: Option<&Claim>) -> Surroundings {
         let state = self.state.lock();
         Surroundings {
-            budget: state.capacity.budget,
+            budget: state.capacity.limited(|host| host.budget),
             ceiling: claim.and_then(|claim| state.shares.ceiling(claim)),
+            is_tight: state.shares.is_tight,
             swap: state.swap,
- has_mglru: self.has_mglru,
+            has_mglru: self.has_mglru,
             is_dry_run: self.options.is_dry_run,
         }
     }
@@ -189,11 +193,11 @@ impl Service {
             ebb_metrics::GuestSample { name: name.to_string(), ..status.sample(when.elapsed()) }
         });
         HostSample {
-            budget: state.capacity.budget,
+            budget: state.capacity.limited(|host| host.budget),
             resident: state.held,
             minimums: state.minimums,
             configured: statuses().map(|(_, _, (status, _))| status.memory_bytes).sum(),
-            memory: state.capacity.memory,
+            memory: state.capacity.limited(|host| host.memory),
             swap: state.swap.total,
             swap_free: state.swap.free,
             is_dry_run: self.options.is_dry_run,
@@ -209,7 +213,7 @@ impl Service {
     pub fn overview(&self) -> Overview {
         let state = self.state.lock();
         Overview {
-            budget_bytes: state.capacity.budget,
+            budget_bytes: state.capacity.limited(|host| host.budget),
             resident_bytes: state.held,
             dry_run: self.options.is_dry_run,
             guests: state

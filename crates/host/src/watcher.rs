@@ -60,7 +60,7 @@ pub(crate) async fn watch(service: Arc<Service>, name: Name, alarm: Arc<Notify>)
         client,
         process,
         cgroup: None,
-home: None,
+        home: None,
         leases: Leases::default(),
         stalls: None,
         can_offload: false,

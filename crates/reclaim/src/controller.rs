@@ -40,7 +40,7 @@ impl Controller {
             harmed_at: None,
             low_water: seen.held,
             lazy_since: None,
- lazy_dropped_at: None,
+            lazy_dropped_at: None,
             pressed_since: None,
             claim: Claim::default(),
             working_set: seen.held,
@@ -69,17 +69,18 @@ impl Controller {
         self.note_growth(now, seen);
         self.assess_harm(now, seen, &rates, around, &mut plan);
         let is_calm = now >= self.disturbed_at + CALM;
-        let excess = around.ceiling.map_or(0, |ceiling| seen.held.saturating_sub(ceiling));
+        let excess = around.excess(seen);
 
         self.drop_lazy(now, seen, around, &mut plan);
-        let is_trimming =
-            !plan.drop_lazy && self.trim.step(now, seen, &rates, around, is_calm, &mut plan);
+        let is_trimming = (!plan.drop_lazy || self.trim.lease() > 0)
+            && self.trim.step(now, seen, &rates, around, is_calm, &mut plan);
         self.estimate(now, seen, &rates, around);
 
         let is_pressed = around.ceiling.is_some_and(|ceiling| self.claim.demand > ceiling);
         self.pressed_since = is_pressed.then(|| self.pressed_since.unwrap_or(now));
-        let has_head_start = (is_trimming || plan.drop_lazy)
-            && self.pressed_since.is_some_and(|since| now < since + TRIM_HEAD_START);
+        // Cheaper means, in this guest or in others, have a moment to make room.
+        let head_start = if is_trimming { TRIM_HEAD_START } else { WINDOW };
+        let has_head_start = self.pressed_since.is_some_and(|since| now < since + head_start);
         if is_pressed && !has_head_start && !self.offload.is_blocked(seen, around, &mut plan) {
             plan.ceiling = around.ceiling.map(|ceiling| ceiling.max(seen.floor()));
             if excess > 0 {
@@ -95,8 +96,12 @@ impl Controller {
 
         plan.balloon = self.trim.lease();
         plan.protect = self.protection(now, seen, around);
-        let is_busy =
-            !is_calm || is_trimming || plan.ceiling.is_some() || self.offload.is_running();
+        let is_busy = !is_calm
+            || is_trimming
+            || plan.ceiling.is_some()
+            || has_head_start
+            || plan.drop_lazy
+            || self.offload.is_running();
         plan.next_look = match plan.protect {
             _ if is_busy || plan.balloon > 0 => BUSY_LOOK,
             0 => IDLE_LOOK,
@@ -116,7 +121,14 @@ impl Controller {
         }
     }
 
-    fn assess_harm(&mut self, now: Duration, seen: &Observation, rates: &Rates, around: &Surroundings, plan: &mut Plan) {
+    fn assess_harm(
+        &mut self,
+        now: Duration,
+        seen: &Observation,
+        rates: &Rates,
+        around: &Surroundings,
+        plan: &mut Plan,
+    ) {
         let kills = self.last.balloon.zip(seen.balloon);
         let has_killed = kills.is_some_and(|(old, new)| new.oom_kills > old.oom_kills);
         let distress = (has_killed || self.trim.causes_distress(seen)).then_some(Reason::Distress);
@@ -139,9 +151,10 @@ impl Controller {
     ) {
         self.lazy_since = (seen.lazy >= DEAD_BAND).then(|| self.lazy_since.unwrap_or(now));
         let Some(since) = self.lazy_since else { return };
-        let (reason, is_due) = match around.ceiling {
-            Some(_) => (Reason::Budget, self.lazy_dropped_at.is_none_or(|then| now >= then + 2 * WINDOW)),
-            None => (Reason::Idle, now >= since.max(self.disturbed_at) + LAZY_PATIENCE),
+        let (reason, is_due) = if around.is_tight {
+            (Reason::Budget, self.lazy_dropped_at.is_none_or(|then| now >= then + WINDOW))
+        } else {
+            (Reason::Idle, now >= since.max(self.disturbed_at) + LAZY_PATIENCE)
         };
         if is_due {
             (plan.drop_lazy, self.lazy_since, self.lazy_dropped_at) = (true, None, Some(now));
@@ -158,18 +171,20 @@ impl Controller {
         around: &Surroundings,
     ) {
         let coming_back = |rate: f64| bytes(rate * WINDOW.as_secs_f64());
-        let is_protected = self.harmed_at.is_some() && self.offload.is_resting(now);
         let habit = if seen.held + seen.swapped > around.budget && self.signs.is_scanning(seen.held)
         {
             Habit::Streaming
-        } else if rates.cpu < SLEEPING_CPU && !is_protected {
+        } else if rates.cpu < SLEEPING_CPU && !self.is_recovering(now) {
             Habit::Sleeping
         } else {
             Habit::Working
         };
         let withheld = if rates.reads > READ_TRICKLE { self.trim.taken(seen) } else { 0 };
-        let demand = seen.held + coming_back(rates.refaults).min(seen.swapped) + withheld;
-        self.claim = Claim { floor: seen.floor(), demand, weight: seen.weight, habit };
+        let demand = seen.held.saturating_sub(seen.lazy)
+            + coming_back(rates.refaults).min(seen.swapped)
+            + withheld;
+        self.claim =
+            Claim { floor: seen.floor(), demand, lazy: seen.lazy, weight: seen.weight, habit };
 
         let balloon = seen.live_balloon().filter(|_| !self.trim.is_cache_in_use);
         let idle =
@@ -178,12 +193,17 @@ impl Controller {
         self.working_set = seen.held.saturating_sub(seen.lazy + idle) + missed;
     }
 
+    /// Whether it has been harmed lately.
+    fn is_recovering(&self, now: Duration) -> bool {
+        self.harmed_at
+            .is_some_and(|then| now < then + FIRST_COOLDOWN || self.offload.is_resting(now))
+    }
+
     /// Steers the kernel's own reclaim, should it come to that, to guests that sleep or stream.
     fn protection(&self, now: Duration, seen: &Observation, around: &Surroundings) -> u64 {
         let is_deserving = self.claim.habit == Habit::Working
             && !self.offload.is_running()
-            && (around.ceiling.is_some()
-                || self.harmed_at.is_some() && self.offload.is_resting(now));
+            && (around.ceiling.is_some() || self.is_recovering(now));
         let earned = if is_deserving { self.claim.demand + DEAD_BAND } else { 0 };
         let earned = earned.min(around.ceiling.unwrap_or(around.budget));
         // Rounded, so that it does not change with every look.

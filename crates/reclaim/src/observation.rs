@@ -82,7 +82,9 @@ pub struct Swap {
 pub struct Surroundings {
     /// What all the guests may hold together.
     pub budget: u64,
-    /// This guest's part of that, if the budget is tight.
+    /// Whether they want more than that, with their lazily freed memory.
+    pub is_tight: bool,
+    /// This guest's part of it, if they do so even without.
     pub ceiling: Option<u64>,
     /// The host's swap.
     pub swap: Swap,
@@ -101,6 +103,14 @@ impl Observation {
     /// The balloon, unless the guest has stopped giving figures.
     pub(crate) fn live_balloon(&self) -> Option<Balloon> {
         self.balloon.filter(|balloon| balloon.age < STALE)
+    }
+}
+
+impl Surroundings {
+    /// What a guest holds above its ceiling, apart from what it has given up already.
+    pub(crate) fn excess(&self, seen: &Observation) -> u64 {
+        self.ceiling
+            .map_or(0, |ceiling| seen.held.saturating_sub(seen.lazy).saturating_sub(ceiling))
     }
 }
 

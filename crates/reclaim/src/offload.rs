@@ -80,7 +80,9 @@ impl Offload {
     ) -> bool {
         let obstacle = match around.swap.obstacle() {
             None if !seen.can_offload => Some(Reason::NoCgroup),
-            None if seen.held < seen.floor() + LEAST_STEP => Some(if seen.minimum > 0 { Reason::Minimum } else { Reason::Done }),
+            None if seen.held < seen.floor() + LEAST_STEP => {
+                Some(if seen.minimum > 0 { Reason::Minimum } else { Reason::Done })
+            }
             obstacle => obstacle,
         };
         if let Some(reason) = obstacle {
@@ -141,7 +143,13 @@ impl Offload {
         plan.decide(Action::Offload, Reason::Idle, plan.offload);
         let (held_at_start, dry_steps) =
             self.run.as_ref().map_or((seen.held, 0), |run| (run.held_at_start, run.dry_steps));
-        self.run = Some(Run { held_at_start, held: seen.held, step, offloaded: seen.offloaded, dry_steps });
+        self.run = Some(Run {
+            held_at_start,
+            held: seen.held,
+            step,
+            offloaded: seen.offloaded,
+            dry_steps,
+        });
         self.stepped_at = now;
     }
 }

@@ -32,6 +32,8 @@ pub struct Claim {
     pub floor: u64,
     /// What it would hold if it were left alone for a moment.
     pub demand: u64,
+    /// What it holds besides, but has freed lazily.
+    pub lazy: u64,
     /// The operator's weight.
     pub weight: u32,
     /// What it does with its memory.
@@ -54,6 +56,8 @@ impl Claim {
 pub struct Shares {
     /// Bytes for each unit of weight, or `None` if every guest can have what it wants.
     level: Option<u64>,
+    /// Whether the guests want more than the budget, with their lazily freed memory.
+    pub is_tight: bool,
 }
 
 impl Shares {
@@ -65,21 +69,24 @@ impl Shares {
 
 /// Raises everybody's ceiling in proportion to weight until the budget is spent. What one guest does
 /// not want goes to the others. Floors stand even if they alone exceed the budget.
-pub fn share(budget: u64, claims: &[Claim]) -> Shares {
-    let aim = budget - budget / HEADROOM_DIVISOR;
+///
+/// `limit` is what the kernel holds the guests to. That needs no headroom, and all of it is shared.
+pub fn share(budget: u64, limit: Option<u64>, claims: &[Claim]) -> Shares {
+    let aim = (budget - budget / HEADROOM_DIVISOR).min(limit.unwrap_or(u64::MAX));
     let fits = |level| {
         let amounts = claims.iter().map(|claim| claim.ceiling(level).min(claim.demand));
         amounts.fold(0, u64::saturating_add) <= aim
     };
     if fits(u64::MAX) {
-        return Shares { level: None };
+        let all = claims.iter().flat_map(|claim| [claim.demand, claim.lazy]);
+        return Shares { level: None, is_tight: all.fold(0, u64::saturating_add) > aim };
     }
     let (mut low, mut high) = (0, aim + 1);
     while high - low > 1 {
         let middle = low.midpoint(high);
         *(if fits(middle) { &mut low } else { &mut high }) = middle;
     }
-    Shares { level: Some(low) }
+    Shares { level: Some(low), is_tight: true }
 }
 
 #[cfg(test)]
@@ -94,10 +101,11 @@ mod tests {
         let claims = claims.map(|(floor, demand, weight, habit)| Claim {
             floor: floor * MIB,
             demand: demand * MIB,
+            lazy: 0,
             weight,
             habit,
         });
-        let shares = share(budget * MIB, &claims);
+        let shares = share(budget * MIB, None, &claims);
         claims.map(|claim| shares.ceiling(&claim).map(|bytes| (bytes + MIB / 2) / MIB))
     }
 

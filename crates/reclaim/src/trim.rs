@@ -17,6 +17,8 @@ pub(crate) struct Trim {
     /// Until when disk reads are blamed on the last trim.
     blamed_until: Duration,
     last_read_at: Duration,
+    /// What the last trim left of the cache, which is then tmpfs or locked.
+    stubborn_cache: u64,
     /// The last trim took cache that the guest then read again.
     pub is_cache_in_use: bool,
     /// How far the last squeeze fell short of its target.
@@ -55,6 +57,12 @@ pub(crate) fn gain(seen: &Observation, balloon: &Balloon) -> u64 {
 }
 
 impl Trim {
+    /// [`gain`] takes the guest's own reserves for memory in use, and so misses the last of its cache.
+    fn prize(&self, seen: &Observation, balloon: &Balloon) -> u64 {
+        let cache = balloon.cache.saturating_sub(self.stubborn_cache);
+        gain(seen, balloon).max(cache.min(room(seen, balloon)))
+    }
+
     pub fn lease(&self) -> u64 {
         self.squeeze.map_or(0, |squeeze| squeeze.lease)
     }
@@ -100,7 +108,7 @@ impl Trim {
             self.back_off(now, Reason::Unresponsive, plan);
             return false;
         };
-        let excess = around.ceiling.map_or(0, |ceiling| seen.held.saturating_sub(ceiling));
+        let excess = around.excess(seen);
         let is_reading = rates.reads > READ_TRICKLE;
         if is_reading {
             self.last_read_at = now;
@@ -114,13 +122,15 @@ impl Trim {
             self.rest.escalate(now);
         }
 
+        self.stubborn_cache = self.stubborn_cache.min(balloon.cache);
+        let prize = self.prize(seen, &balloon);
         let Some(squeeze) = &mut self.squeeze else {
             let is_idle = is_calm && self.rest.is_over(now) && now >= self.last_read_at + CALM;
-            let is_worth_it = gain(seen, &balloon) >= LEAST_TRIM.max(seen.size / TRIM_DIVISOR);
+            let is_worth_it = prize >= LEAST_TRIM.max(seen.size / TRIM_DIVISOR);
             let is_due = is_worth_it && now >= self.refused_until && (is_idle || excess > 0);
             if !is_worth_it {
- self.shortfall = 0;
- }
+                self.shortfall = 0;
+            }
             if is_due && balloon.age <= WINDOW {
                 self.inflate(now, seen, &balloon, excess, plan);
             }
@@ -147,9 +157,10 @@ impl Trim {
                 self.squeeze.take_if(|squeeze| squeeze.lease == 0);
             }
         } else if balloon.age <= still_for && (still_for >= WINDOW || excess > 0) {
-            if gain(seen, &balloon) >= DEAD_BAND {
+            if prize >= DEAD_BAND {
                 self.inflate(now, seen, &balloon, excess, plan);
             } else if excess == 0 {
+                self.stubborn_cache = balloon.cache;
                 self.finish(now, seen, plan);
             }
         }

@@ -54,12 +54,17 @@ impl Root {
             "/modules/at-boot",
             at_boot.iter().map(|name| format!("{name}\n")).collect::<String>(),
         );
-        for name in at_boot.iter().chain(spare) {
+        root.add_modules(&[at_boot, spare].concat());
+        root
+    }
+
+    /// Adds modules of Debian's kernel, in `/modules`.
+    pub fn add_modules(&mut self, names: &[&str]) {
+        for name in names {
             let packed = packaged("kernel", &format!("{name}.ko"));
             let unpacked = Command::new("xz").arg("-dcf").arg(packed).output().unwrap();
-            root.add(format!("/modules/{name}.ko"), unpacked.stdout);
+            self.add(format!("/modules/{name}.ko"), unpacked.stdout);
         }
-        root
     }
 
     /// Adds a file.

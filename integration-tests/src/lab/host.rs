@@ -14,12 +14,18 @@ pub fn change(script: &str) -> String {
     shell(script)
 }
 
-/// Turns on 2 GiB of swap in compressed memory.
+/// A script that turns on 2 GiB of swap in compressed memory.
+pub const ADD_SWAP: &str =
+    "for module in zsmalloc lz4_compress lz4hc_compress zram; do insmod /modules/$module.ko; done
+     echo 2G >/sys/block/zram0/disksize; mkswap /dev/zram0; swapon /dev/zram0";
+
+/// A script that makes the cgroup `guests`.
+pub const ADD_CGROUP: &str =
+    "cd /sys/fs/cgroup; echo +memory >cgroup.subtree_control; mkdir guests; cd /";
+
+/// Runs [`ADD_SWAP`].
 pub fn add_swap() {
-    change(
-        "for module in zsmalloc lz4_compress lz4hc_compress zram; do insmod /modules/$module.ko; done
-         echo 2G >/sys/block/zram0/disksize; mkswap /dev/zram0; swapon /dev/zram0",
-    );
+    change(ADD_SWAP);
 }
 
 /// Turns on 1 GiB of swap on a disk that takes this long over each request.
@@ -47,6 +53,15 @@ pub fn prepare_for_reclaim(lru: Lru) -> PathBuf {
     let switch = if lru == Lru::Generations { 'y' } else { 'n' };
     change(&format!("echo {switch} >/sys/kernel/mm/lru_gen/enabled"));
     cgroup("guests")
+}
+
+/// Adds the ordinary user `user`, in the group `kvm`, and gives it this thread's runtime folder.
+pub fn add_user() {
+    change(&format!(
+        "mkdir -p /etc; echo user:x:1000:1000::/:/bin/sh >/etc/passwd; echo kvm:x:36:user >/etc/group
+         chown 0:36 /dev/kvm; chmod 660 /dev/kvm; chmod 755 /; chown 1000 {}",
+        crate::product::runtime_dir().display()
+    ));
 }
 
 /// Sets the size of the hugetlb pool.

@@ -19,6 +19,9 @@ const INSIDE: &str = "/in-the-lab-host";
 /// Set to `lab` to leave this machine's KVM alone.
 const KVM_CHOICE: &str = "EBB_TEST_KVM";
 
+/// Where a program in the lab host can serve [`Lab::metrics_port`].
+pub const METRICS_ADDRESS: &str = "10.0.2.15:9464";
+
 /// Whether this process is in a lab host.
 pub fn is_inside() -> bool {
     Path::new(INSIDE).exists()
@@ -32,6 +35,8 @@ pub struct Lab {
     pub memory_mib: u64,
     /// Its CPUs.
     pub cpus: u8,
+    /// A loopback port of this machine that leads to [`METRICS_ADDRESS`] inside.
+    pub metrics_port: Option<u16>,
 }
 
 impl Default for Lab {
@@ -41,13 +46,17 @@ impl Default for Lab {
         let mut root = Root::new(&["irqbypass", "kvm", "kvm-amd"], &spare);
         root.add(INSIDE, "");
         root.add_program("/bin/ebb", product::binary());
-        Self { root, memory_mib: 3072, cpus: 1 }
+        Self { root, memory_mib: 3072, cpus: 1, metrics_port: None }
     }
 }
 
 impl Lab {
     /// Boots it.
-    pub fn start(self) -> Shell {
+    pub fn start(mut self) -> Shell {
+        let network = ["failover", "net_failover", "virtio_net"];
+        if self.metrics_port.is_some() {
+            self.root.add_modules(&network);
+        }
         let initramfs = self.root.to_file();
         let mut qemu = Command::new("qemu-system-x86_64");
         qemu.args(["-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-nodefaults", "-no-reboot"])
@@ -58,14 +67,25 @@ impl Lab {
             .arg(kernel())
             .arg("-initrd")
             .arg(initramfs.path());
-        Shell::attach(Running::start(&mut qemu))
+        let Some(port) = self.metrics_port else { return Shell::attach(Running::start(&mut qemu)) };
+        // With `restrict`, this is the only way in, and there is none out.
+        let forward =
+            format!("user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{port}-{METRICS_ADDRESS}");
+        qemu.args(["-netdev", &forward, "-device", "virtio-net-pci,netdev=net,romfile="]);
+        let mut shell = Shell::attach(Running::start(&mut qemu));
+        shell.run(&format!(
+            "for module in {}; do insmod /modules/$module.ko; done
+             ip addr add 10.0.2.15/24 dev eth0; ip link set eth0 up; ip route add default via 10.0.2.2",
+            network.join(" ")
+        ));
+        shell
     }
 
     /// Boots it, and runs this very program there with `arguments`. Returns its standard output.
     #[track_caller]
     pub fn run_self(mut self, arguments: &str) -> String {
         self.root.add_program("/bin/self", &std::env::current_exe().unwrap());
-        let ended = self.start().try_run(&format!("self {arguments}"), 4 * PATIENCE);
+        let ended = self.start().follow(&format!("self {arguments}"), 3 * PATIENCE);
         assert_eq!(ended.status, Some(0), "in the lab host:\n{}{}", ended.stdout, ended.stderr);
         ended.stdout
     }
@@ -119,8 +139,11 @@ pub fn with_kvm_and(programs: &[&str], body: impl FnOnce()) {
 /// Where a program is, on this machine or in the lab host.
 #[track_caller]
 pub fn program(name: &str) -> PathBuf {
-    if name == "promtool" && !is_inside() {
-        return packaged(name, name);
+    if ["promtool", "prometheus"].contains(&name) && !is_inside() {
+        // Debian 12 has both in one package.
+        let path = |package| product::root().join(format!("target/lab/{package}/usr/bin/{name}"));
+        let found = [name, "prometheus"].map(path).into_iter().find(|path| path.is_file());
+        return found.unwrap_or_else(|| panic!("{name} is missing; run integration-tests/setup"));
     }
     let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
     let found = std::env::split_paths(&path)

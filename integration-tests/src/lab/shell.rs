@@ -29,10 +29,25 @@ impl Shell {
     #[track_caller]
     pub fn try_run(&mut self, script: &str, limit: Duration) -> Ended {
         self.begin(script);
-        let reply = self.monitor.expect_within("@done ", limit);
+        Self::outcome(&self.monitor.expect_within("@done ", limit))
+    }
+
+    /// Runs a command whose standard error is passed on as it comes. `limit` is for each line.
+    #[track_caller]
+    pub fn follow(&mut self, command: &str, limit: Duration) -> Ended {
+        self.begin(&format!("{command} 2>/dev/console"));
+        loop {
+            match self.monitor.expect_within("", limit) {
+                line if line.contains("@done ") => return Self::outcome(&line),
+                line => eprintln!("{line}"),
+            }
+        }
+    }
+
+    fn outcome(reply: &str) -> Ended {
         let fields: Vec<_> = reply.split_once("@done ").unwrap().1.split(' ').collect();
         let decode =
-            |text| String::from_utf8_lossy(&STANDARD.decode(text).expect(&reply)).into_owned();
+            |text| String::from_utf8_lossy(&STANDARD.decode(text).expect(reply)).into_owned();
         Ended {
             status: fields[0].parse().ok(),
             stdout: decode(fields[1]),

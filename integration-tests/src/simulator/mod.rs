@@ -89,7 +89,8 @@ pub struct Host {
     pub now: u64,
     /// The real time that the policy took in the last second, and the guests that it looked at.
     pub effort: (Duration, usize),
- lru: Lru,
+    /// The kind of LRU that the policy is told of.
+    pub lru: Lru,
 }
 
 impl Host {
@@ -113,7 +114,7 @@ impl Host {
             latency: Duration::ZERO,
             now: 0,
             effort: (Duration::ZERO, 0),
- lru,
+            lru,
         }
     }
 
@@ -148,7 +149,7 @@ impl Host {
 
         let (started, has_mglru) = (Instant::now(), self.lru == Lru::Generations);
         let claims: Vec<_> = self.guests.iter().map(|guest| guest.controller.claim()).collect();
-        let shares = share(budget, &claims);
+        let shares = share(budget, None, &claims);
         let looks =
             self.guests.iter_mut().zip(&observations).zip(&claims).map(|((guest, seen), claim)| {
                 let ceiling = shares.ceiling(claim);
@@ -156,7 +157,14 @@ impl Host {
                     || ceiling.is_some_and(|ceiling| seen.held > ceiling);
                 let is_due = now >= guest.look_at || is_alarmed;
                 if is_due {
-                    let around = Surroundings { budget, ceiling, swap, has_mglru, is_dry_run: false };
+                    let around = Surroundings {
+                        budget,
+                        is_tight: shares.is_tight,
+                        ceiling,
+                        swap,
+                        has_mglru,
+                        is_dry_run: false,
+                    };
                     guest.plan = guest.controller.step(now, seen, &around);
                     (guest.look_at, guest.held) = (now + guest.plan.next_look, seen.held);
                 }

@@ -1,6 +1,5 @@
 //! The console on a terminal. The built-in guest's image stands in for a kernel.
 
-use std::fs::File;
 use std::io::Write;
 use std::process::{Child, Stdio};
 
@@ -8,7 +7,6 @@ use ebb_integration_tests::eventually;
 use ebb_integration_tests::lab::with_kvm;
 use ebb_integration_tests::product::{ebb, guest_image};
 use rustix::process::{Pid, Signal, kill_process};
-use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{LocalModes, tcgetattr};
 
 type Ending<'a> = &'a dyn Fn(&Child);
@@ -16,16 +14,8 @@ type Ending<'a> = &'a dyn Fn(&Child);
 #[test]
 fn the_terminal_is_raw_while_a_guest_runs_and_is_restored_however_it_ends() {
     with_kvm(|| {
-        if ebb_integration_tests::lab::is_inside() {
-            ebb_integration_tests::lab::host::change(
-                "mkdir /dev/pts; mount -t devpts devpts /dev/pts",
-            );
-        }
-        let (kernel, flags) =
-            (guest_image(), OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
-        let keyboard = File::from(openpt(flags).unwrap());
-        unlockpt(&keyboard).unwrap();
-        let terminal = ioctl_tiocgptpeer(&keyboard, flags).unwrap();
+        let (kernel, (keyboard, terminal)) =
+            (guest_image(), ebb_integration_tests::terminal::open());
         let modes = || tcgetattr(&terminal).unwrap().local_modes;
         let original = modes();
 

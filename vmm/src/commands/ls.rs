@@ -69,11 +69,6 @@ fn row(name: &Name, status: Option<&Status>) -> Vec<String> {
         size(status.lazy_free_bytes),
         size(Some(status.balloon.actual_bytes)),
         size(status.statistics.and_then(|statistics| statistics.available_bytes)),
-        match status.uptime_seconds {
-            seconds @ ..120 => format!("{seconds}s"),
-            seconds @ ..7200 => format!("{}m", seconds / 60),
-            seconds @ ..172_800 => format!("{}h", seconds / 3600),
-            seconds => format!("{}d", seconds / 86_400),
-        },
+        super::age(status.uptime_seconds),
     ]
 }

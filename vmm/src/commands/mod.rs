@@ -1,6 +1,7 @@
 //! What each subcommand does.
 
 mod balloon;
+mod doctor;
 mod host;
 mod ls;
 mod progress;
@@ -23,6 +24,8 @@ pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Demo => return crate::demo::run().await,
         Command::Run(args) => return run::run(&args).await,
         Command::Host(args) => return host::run(&args).await,
+        Command::Top => return crate::top::run().await,
+        Command::Doctor => return doctor::run(),
         Command::Trim { name } => return trim::run(&client(name)?).await,
         Command::Ls { json } => ls::run(json).await?,
         Command::Balloon { name, size } => balloon::run(&client(name)?, size).await?,
@@ -30,6 +33,16 @@ pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::GuestImage => guest_image()?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// In at most three characters, for up to 99 days.
+pub fn age(seconds: u64) -> String {
+    match seconds {
+        ..100 => format!("{seconds}s"),
+        100..6000 => format!("{}m", seconds / 60),
+        6000..172_800 => format!("{}h", seconds / 3600),
+        _ => format!("{}d", seconds / 86_400),
+    }
 }
 
 /// Why a guest's balloon will stay as it is, whatever its target.

@@ -6,7 +6,7 @@ mod bus;
 mod code;
 mod cpuid;
 mod kernel;
-mod kvm;
+pub mod kvm;
 mod layout;
 mod registers;
 mod vcpu;

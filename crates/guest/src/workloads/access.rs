@@ -76,10 +76,17 @@ fn visit<P: Platform>(
     mut pages: impl Iterator<Item = u32>,
 ) -> Result<u64, Failure> {
     let (started, mut visits) = (arena.system.platform.now(), 0);
+    let block = Order::PAGEBLOCK.bytes() as u64;
+    let stride =
+        spec.stride.map(|stride| stride.0.div_ceil(block) * u64::from(Order::PAGEBLOCK.pages()));
     while (spec.time.is_zero() || arena.system.platform.now() - started < spec.time)
         && (spec.laps == 0 || visits < u64::from(spec.laps) * u64::from(arena.pages()))
-        && !(spec.cue && arena.system.take_cue())
+        && !(spec.cue && spec.stride.is_none() && arena.system.take_cue())
     {
+        if stride.is_some_and(|stride| visits > 0 && visits % stride == 0) {
+            say!(arena, "stride: visited {visits} pages");
+            arena.system.interlude(spec, Duration::ZERO);
+        }
         for page in pages.by_ref().take(Order::PAGEBLOCK.pages() as usize) {
             arena.visit(page)?;
             visits += 1;

@@ -65,12 +65,10 @@ fn a_guest_is_charged_to_its_own_cgroup_which_goes_with_it_and_no_other_is_touch
             assert!(!cgroup.0.exists() && parent.join("other/inner").exists());
 
             // As under systemd: an ordinary user, in a cgroup that has been delegated to it.
-            host::change(&format!(
-            "mkdir -p /etc; echo user:x:1000:1000::/:/bin/sh >/etc/passwd; chmod 666 /dev/kvm; chmod 755 /
-             chmod 777 {}; cd {}; mkdir unit; chown 1000 unit unit/cgroup.procs unit/cgroup.subtree_control",
-            runtime_dir().display(),
-            parent.display()
-        ));
+            host::add_user();
+            host::change(
+                "cd /sys/fs/cgroup/guests; mkdir unit; chown 1000 unit unit/cgroup.procs unit/cgroup.subtree_control",
+            );
             let as_user = |script: &str| {
                 let mut command = Command::new("sh");
                 Running::start(command.env("EBB_RUNTIME_DIR", runtime_dir()).args(["-ec", script]))

@@ -78,17 +78,14 @@ fn offloading_stops_at_slow_swap_and_at_full_swap() {
         service.process.expect_log("the host's swap is slow");
         drop((guest, service));
 
-        host::change(
-            "swapoff /dev/nullb0; for module in zsmalloc lz4_compress lz4hc_compress zram; do insmod /modules/$module.ko; done
-             echo 32M >/sys/block/zram0/disksize; mkswap /dev/zram0; swapon /dev/zram0",
-        );
+        host::change(&format!("swapoff /dev/nullb0; {}", host::ADD_SWAP.replace("2G", "32M")));
         let mut guest = run("--cgroup guests --workload burst,size=128M,rounds=1,cue=on");
         guest.send("\n");
         guest.expect("filled");
         let service = Service::start("--budget 48M");
         service.process.expect_log("the host's swap is nearly full");
         let free = host::meminfo("SwapFree");
-assert!((512..8192).contains(&free), "{free} KiB");
+        assert!((512..8192).contains(&free), "{free} KiB");
         guest.send("\n\n");
         assert!(guest.succeed().contains("every page intact"));
     });

@@ -1,0 +1,143 @@
+//! The overcommit suite: how many more guests fit, and what they pay for it.
+
+mod chart;
+mod rig;
+mod scenarios;
+mod verdict;
+
+use std::error::Error;
+use std::fs;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, ValueEnum};
+use ebb_integration_tests::lab::{self, Lab, host};
+use ebb_integration_tests::{PATIENCE, linux, product};
+
+use crate::rig::{Limits, Mode, Rig, Run};
+use crate::scenarios::Scenario;
+
+/// Runs guests that want more memory than they have, with and without ebb's means, and compares.
+/// Prints tables, and writes them with JSON and charts to a folder. The status is 1 if a target is missed.
+#[derive(Parser)]
+#[command(bin_name = "integration-tests/run overcommit")]
+pub struct Args {
+    /// What to run [default: everything]
+    scenarios: Vec<Scenario>,
+
+    /// Run on this machine, under a cgroup that is delegated to you; "." is the present one
+    /// [default: in the lab host]
+    #[arg(long, value_name = "PARENT")]
+    cgroup: Option<PathBuf>,
+
+    /// What to compare, with commas between [default: all three]
+    #[arg(long, value_delimiter = ',')]
+    modes: Vec<Mode>,
+
+    /// Runs of each mode [default: 5 where a target needs the spread, and otherwise 1]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+
+    /// Smaller guests, one round, and only the targets that do not need more
+    #[arg(long)]
+    short: bool,
+
+    /// With --cgroup: where `ebb host` serves its metrics, to watch the dashboards by
+    #[arg(long, value_name = "HOST:PORT", requires = "cgroup")]
+    metrics_addr: Option<String>,
+
+    /// Where the results go
+    #[arg(long, value_name = "FOLDER", default_value = "target/overcommit")]
+    out: PathBuf,
+}
+
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().unwrap().get_name().into()
+}
+
+fn run_here(args: &Args, scenario: Scenario, limits: Option<&Limits>) -> Vec<Run> {
+    let rounds_of =
+        |mode| args.rounds.unwrap_or(if args.short { 1 } else { scenario.rounds(mode) });
+    let rounds = rounds_of(Mode::Service);
+    let is_wanted = |mode: &&Mode| args.modes.is_empty() || args.modes.contains(mode);
+    let mut runs = Vec::new();
+    for case in scenario.cases(args.short) {
+        for round in 1..=rounds {
+            for &mode in
+                scenario.modes().iter().filter(is_wanted).filter(|&&mode| round <= rounds_of(mode))
+            {
+                eprintln!("{}, round {round} of {rounds}: {}", case.name, mode.title());
+                runs.push(Rig::run(args, &case, mode, limits));
+            }
+        }
+    }
+    runs
+}
+
+/// Has this very program run the scenario in a lab host, as an operator would on a real one.
+fn run_in_lab(args: &Args, scenario: Scenario) -> Result<Vec<Run>, Box<dyn Error>> {
+    eprintln!("Starting a lab host for {}", name(scenario));
+    let mut lab = Lab::default();
+    lab.root.add_program("/bin/overcommit", &std::env::current_exe()?);
+    if scenario == Scenario::Linux {
+        lab.root.add_kernel();
+        lab.root.add(linux::INITRAMFS, linux::root_with_redis().archive());
+    }
+    let mut shell = lab.start();
+    shell.run(&format!("{}; {}", host::ADD_SWAP, host::ADD_CGROUP));
+    let mut command = format!("overcommit {} --cgroup guests --out /tmp/out", name(scenario));
+    command.extend(args.modes.iter().map(|&mode| format!(" --modes {}", name(mode))));
+    command.extend(args.rounds.map(|rounds| format!(" --rounds {rounds}")));
+    command.extend(args.short.then_some(" --short"));
+    if std::env::var_os("RUST_LOG").is_some() {
+        command.insert_str(0, "RUST_LOG=info ");
+    }
+    shell.follow(&command, 4 * PATIENCE);
+    let mut results: serde_json::Value =
+        serde_json::from_str(&shell.run("cat /tmp/out/results.json"))?;
+    Ok(serde_json::from_value(results["runs"].take())?)
+}
+
+fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
+    fs::create_dir_all(&args.out)
+        .map_err(|error| format!("cannot make {:?}: {error}", args.out))?;
+    product::binary();
+    let limits = args.cgroup.as_deref().map(Limits::new).transpose()?;
+    let (mut text, mut sections, mut all_runs) = (String::new(), Vec::new(), Vec::new());
+    for &scenario in
+        if args.scenarios.is_empty() { Scenario::value_variants() } else { &args.scenarios }
+    {
+        let runs = match scenario {
+            Scenario::Runners if lab::has_kvm() => run_here(args, scenario, None),
+            _ if limits.is_some() => run_here(args, scenario, limits.as_ref()),
+            Scenario::Runners if !args.short => {
+                return Err("runners needs this machine's /dev/kvm; name the other scenarios, or give --short".into());
+            }
+            _ => run_in_lab(args, scenario)?,
+        };
+        for case in scenario.cases(args.short) {
+            let runs: Vec<_> = runs.iter().filter(|run| run.case == case.name).collect();
+            if runs.is_empty() {
+                return Err(format!("{} has none of those --modes", case.name).into());
+            }
+            let section = verdict::tabulate(scenario, &case, &runs, args.short);
+            println!("{section}");
+            text += &format!("{section}\n");
+            chart::draw(&case, &runs, &args.out.join(format!("{}.svg", case.name)))?;
+            sections.push(section);
+        }
+        all_runs.extend(runs);
+        let json = serde_json::json!({ "sections": sections, "runs": all_runs });
+        fs::write(args.out.join("results.json"), format!("{json}\n"))?;
+        fs::write(args.out.join("results.md"), &text)?;
+    }
+    if !lab::is_inside() {
+        eprintln!("The results are in {}", args.out.display());
+    }
+    Ok(sections.iter().all(|section| section.is_met()))
+}
+
+fn main() -> ExitCode {
+    let outcome = run(&Args::parse()).inspect_err(|error| eprintln!("overcommit: {error}"));
+    if matches!(outcome, Ok(true)) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

@@ -1,0 +1,223 @@
+//! One run: a memory limit, guests under it, and the kernel's figures for them.
+
+use std::error::Error;
+use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use clap::ValueEnum;
+use ebb_cgroup::{Own, parse};
+use ebb_integration_tests::lab::host;
+use ebb_integration_tests::process::Running;
+use ebb_integration_tests::report::Figures;
+use ebb_integration_tests::service::{Cgroup, Service};
+use ebb_integration_tests::{MIB, eventually, product};
+use procfs::process::Process;
+use serde::{Deserialize, Serialize};
+
+use crate::Args;
+use crate::scenarios::Case;
+
+const SAMPLE_PERIOD: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    /// Guests keep what they free
+    NoReporting,
+    /// Guests report what they free
+    Reporting,
+    /// Guests report what they free, and `ebb host` runs
+    Service,
+}
+
+impl Mode {
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::NoReporting => "no reporting",
+            Self::Reporting => "reporting",
+            Self::Service => "reporting and ebb host",
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Sample {
+    pub seconds: f64,
+    pub resident_mib: f64,
+    pub swapped_mib: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Run {
+    pub case: String,
+    pub mode: Mode,
+    pub figures: Figures,
+    pub timeline: Vec<Sample>,
+}
+
+/// The delegated cgroup, in which each run gets a child with its limit.
+pub struct Limits {
+    parent: PathBuf,
+    /// This process has to stand aside for the parent to have a memory controller.
+    _own: Own,
+}
+
+impl Limits {
+    pub fn new(parent: &Path) -> Result<Self, Box<dyn Error>> {
+        let own = Own::enter(parent, &format!("suite-{}", std::process::id()))?;
+        if host::meminfo("SwapFree") < 1900 << 10 {
+            return Err(
+                "the scenarios need 2 GiB of free swap; add some, or leave --cgroup out".into()
+            );
+        }
+        Ok(Self { parent: own.cgroup().path().parent().unwrap().into(), _own: own })
+    }
+
+    fn make(&self, mib: u64) -> Cgroup {
+        let cgroup = Cgroup(self.parent.join(format!("overcommit-{}", std::process::id())));
+        fs::create_dir(&cgroup.0).unwrap();
+        fs::write(cgroup.0.join("memory.max"), (mib * MIB).to_string()).unwrap();
+        cgroup
+    }
+}
+
+pub struct Rig {
+    mode: Mode,
+    cgroup: Option<Cgroup>,
+    limit_mib: u64,
+    pids: Mutex<Vec<i32>>,
+    /// Pages swapped in and out when the part that counts began, and when it ended.
+    marks: Mutex<[Option<[u64; 2]>; 2]>,
+}
+
+impl Rig {
+    /// Without `limits` there is no cgroup, and the limit is only watched.
+    pub fn run(args: &Args, case: &Case, mode: Mode, limits: Option<&Limits>) -> Run {
+        let cgroup = limits.map(|limits| limits.make(case.limit_mib));
+        let rig = Self {
+            mode,
+            cgroup,
+            limit_mib: case.limit_mib,
+            pids: Mutex::default(),
+            marks: Mutex::default(),
+        };
+        let mut flags = String::new();
+        flags
+            .extend(args.metrics_addr.as_ref().map(|address| format!("--metrics-addr {address} ")));
+        flags.extend(limits.is_none().then(|| format!("--budget {}M", case.limit_mib)));
+        let service = (mode == Mode::Service).then(|| Service::start(&flags));
+
+        rig.begin_counting();
+        let (started, is_over) = (Instant::now(), AtomicBool::new(false));
+        let (outcome, timeline) = thread::scope(|scope| {
+            let sampler = scope.spawn(|| {
+                let samples = std::iter::repeat_with(|| {
+                    thread::sleep(SAMPLE_PERIOD);
+                    rig.sample(started)
+                });
+                samples.take_while(|_| !is_over.load(SeqCst)).collect::<Vec<_>>()
+            });
+            // A guest that is killed or finds a wrong page is a result, and the panic has said which.
+            let outcome = catch_unwind(AssertUnwindSafe(|| (case.play)(&rig)));
+            is_over.store(true, SeqCst);
+            (outcome, sampler.join().unwrap())
+        });
+
+        let mut figures = Figures::default();
+        figures.set("seconds", started.elapsed().as_secs_f64());
+        let resident = || timeline.iter().map(|sample| sample.resident_mib);
+        figures.set("mean resident, MiB", resident().sum::<f64>() / timeline.len().max(1) as f64);
+        figures.set("peak resident, MiB", resident().fold(0.0, f64::max));
+        figures.set("failed runs", f64::from(u8::from(outcome.is_err())));
+        if let Some(service) = service.filter(|_| std::env::var_os("RUST_LOG").is_some()) {
+            eprintln!("{}", service.process.log());
+        }
+        rig.finish(&mut figures);
+        Run { case: case.name.clone(), mode, figures, timeline }
+    }
+
+    fn finish(&self, figures: &mut Figures) {
+        let Some(cgroup) = &self.cgroup else { return };
+        let [before, after] =
+            self.marks.lock().unwrap().map(|mark| mark.unwrap_or_else(|| self.swap_counts()));
+        figures.set_mib("swapped in, MiB", (after[0] - before[0]) * 4096);
+        figures.set_mib("swapped out, MiB", (after[1] - before[1]) * 4096);
+        figures.set(
+            "OOM kills",
+            parse::keyed(&cgroup.read("memory.events"), "oom_kill").unwrap() as f64,
+        );
+        let remove = || {
+            let children = fs::read_dir(&cgroup.0).unwrap().flatten();
+            children.for_each(|child| drop(fs::remove_dir(child.path())));
+            fs::remove_dir(&cgroup.0)
+        };
+        eventually("the cgroup to empty", remove, Result::is_ok).unwrap();
+    }
+
+    /// A cgroup has these counters from Linux 6.13. Before that they are the whole host's.
+    fn swap_counts(&self) -> [u64; 2] {
+        let own = self.cgroup.as_ref().map(|cgroup| cgroup.read("memory.stat")).unwrap_or_default();
+        ["pswpin", "pswpout"]
+            .map(|key| parse::keyed(&own, key).unwrap_or_else(|| host::vmstat(key)))
+    }
+
+    /// Leaves the swapping so far out of the figures.
+    pub fn begin_counting(&self) {
+        self.marks.lock().unwrap()[0] = Some(self.swap_counts());
+    }
+
+    /// Leaves the rest out.
+    pub fn end_counting(&self) {
+        self.marks.lock().unwrap()[1] = Some(self.swap_counts());
+    }
+
+    fn usage(&self) -> (u64, u64) {
+        if let Some(cgroup) = &self.cgroup {
+            return (cgroup.amount("memory.current"), cgroup.amount("memory.swap.current"));
+        }
+        let pids = self.pids.lock().unwrap();
+        let sizes = pids.iter().filter_map(|&pid| Process::new(pid).ok()?.statm().ok());
+        (sizes.map(|sizes| sizes.resident * procfs::page_size()).sum(), 0)
+    }
+
+    fn sample(&self, started: Instant) -> Sample {
+        let (resident, swapped) = self.usage();
+        let mib = |bytes| (bytes / MIB) as f64;
+        let seconds = started.elapsed().as_millis() as f64 / 1e3;
+        Sample { seconds, resident_mib: mib(resident), swapped_mib: mib(swapped) }
+    }
+
+    /// Ends a run that no cgroup holds back, before it uses up the machine.
+    pub fn check_limit(&self) {
+        let is_within = self.cgroup.is_some() || self.usage().0 <= self.limit_mib * MIB;
+        assert!(
+            is_within,
+            "the guests hold more than {} MiB, so memory is not coming back",
+            self.limit_mib
+        );
+    }
+
+    /// The flags of `ebb run` that this run needs.
+    pub fn flags(&self, name: &str) -> String {
+        let mut flags = format!("--name {name}");
+        flags.extend((self.mode == Mode::NoReporting).then_some(" --no-reporting"));
+        flags
+            .extend(self.cgroup.as_ref().map(|cgroup| format!(" --cgroup {}", cgroup.0.display())));
+        flags
+    }
+
+    /// Starts a built-in guest that takes cues.
+    pub fn start(&self, name: &str, memory_mib: u64, workload: &str) -> Running {
+        let flags = self.flags(name);
+        let mut guest =
+            product::run(&format!("{flags} --memory {memory_mib}M --workload {workload},cue=on"));
+        self.pids.lock().unwrap().push(guest.pid());
+        guest.expect("to allocate");
+        guest
+    }
+}

@@ -1,0 +1,206 @@
+//! What the guests do. They move on cue, so a scenario is the same work on any machine.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use ebb_integration_tests::linux;
+use ebb_integration_tests::process::Running;
+
+use crate::rig::{Mode, Rig};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Scenario {
+    /// Guests that fill and free in turn, with four times the memory that there is
+    Bursts,
+    /// The same at full size, which needs no cgroup or swap: 32 guests of 2 GiB in 8 GiB
+    Runners,
+    /// A hot set, one that has gone cold, and a use-once stream
+    Workingset,
+    /// Skewed access beside a sleeping guest
+    Zipf,
+    /// Every guest wants its memory at once, which is twice what there is
+    Stampede,
+    /// Stock Linux guests with page cache and Redis
+    Linux,
+}
+
+/// A scenario at one size.
+pub struct Case {
+    pub name: String,
+    pub title: String,
+    pub limit_mib: u64,
+    pub play: Box<dyn Fn(&Rig) + Sync>,
+}
+
+fn case(name: &str, what: String, limit_mib: u64, play: impl Fn(&Rig) + Sync + 'static) -> Case {
+    let title = format!("{name}: {what}, in {limit_mib} MiB");
+    Case { name: name.into(), title, limit_mib, play: Box::new(play) }
+}
+
+impl Scenario {
+    /// The guests of these two free nothing, so their runs without reporting only repeat those with it.
+    pub fn rounds(self, mode: Mode) -> u32 {
+        if matches!(self, Self::Workingset | Self::Zipf) && mode != Mode::NoReporting {
+            5
+        } else {
+            1
+        }
+    }
+
+    pub fn modes(self) -> &'static [Mode] {
+        // With no limit and no swap, guests that keep all they touch would use up the machine.
+        &Mode::value_variants()[usize::from(self == Self::Runners)..]
+    }
+
+    pub fn cases(self, is_short: bool) -> Vec<Case> {
+        let pick = |short: u64, full: u64| if is_short { short } else { full };
+        match self {
+            Self::Bursts => vec![bursts(
+                "bursts",
+                pick(4, 8),
+                pick(128, 256),
+                pick(64, 224),
+                pick(128, 512),
+                pick(1, 2),
+            )],
+            Self::Runners => vec![bursts(
+                "runners",
+                pick(4, 32),
+                pick(256, 2048),
+                pick(128, 1024),
+                pick(320, 8192),
+                pick(1, 3),
+            )],
+            Self::Workingset => vec![workingset(pick(4, 1), pick(1, 3))],
+            Self::Zipf if is_short => vec![zipf(0.7, 8, 2)],
+            Self::Zipf => [0.1, 0.7, 1.3].map(|alpha| zipf(alpha, 2, 8)).into(),
+            Self::Stampede => vec![stampede(pick(32, 128))],
+            Self::Linux => {
+                vec![stock_linux(pick(1, 2), pick(64, 200), pick(256, 512), pick(3, 60))]
+            }
+        }
+    }
+}
+
+/// Gives a cue, and waits for the line that answers it.
+fn cue(guest: &mut Running, answer: &str) {
+    guest.send("\n");
+    guest.expect(answer);
+}
+
+fn bursts(name: &str, guests: u64, memory: u64, fill: u64, limit: u64, turns: u64) -> Case {
+    let what = format!("{guests} guests of {memory} MiB fill {fill} MiB in turn");
+    case(name, what, limit, move |rig| {
+        let workload = format!("burst,size={fill}M,rounds={turns}");
+        let mut guests: Vec<_> =
+            (0..guests).map(|n| rig.start(&format!("runner-{n}"), memory, &workload)).collect();
+        for _ in 0..turns {
+            for guest in &mut guests {
+                cue(guest, "filled");
+                rig.check_limit();
+                sleep(Duration::from_secs(1));
+                cue(guest, "every page intact");
+            }
+        }
+        guests.iter_mut().for_each(|guest| guest.send("\n"));
+        guests.into_iter().for_each(|guest| drop(guest.succeed()));
+    })
+}
+
+fn stampede(fill: u64) -> Case {
+    case("stampede", format!("4 guests fill {fill} MiB each at once"), 2 * fill, move |rig| {
+        let workload = format!("burst,size={fill}M,rounds=2");
+        let mut guests =
+            [0, 1, 2, 3].map(|n| rig.start(&format!("herd-{n}"), fill + 32, &workload));
+        for answer in ["filled", "every page intact", "filled", "every page intact", "done"] {
+            guests.iter_mut().for_each(|guest| guest.send("\n"));
+            guests.iter_mut().for_each(|guest| drop(guest.expect(answer)));
+            sleep(Duration::from_secs(1));
+        }
+        guests.into_iter().for_each(|guest| drop(guest.succeed()));
+    })
+}
+
+/// Starts a guest that has filled `size` MiB, and waits to go through it.
+fn filled(rig: &Rig, name: &str, size: u64, workload: &str) -> Running {
+    let mut guest = rig.start(name, size + 32, &format!("{workload},size={size}M,pause=0"));
+    guest.expect("filled");
+    guest
+}
+
+/// Has guests that are done check every page. That swaps all of them in, which is not counted.
+fn check(rig: &Rig, guests: impl IntoIterator<Item = Running>) {
+    rig.end_counting();
+    for mut guest in guests {
+        cue(&mut guest, "every page intact");
+        guest.succeed();
+    }
+}
+
+/// The experiment with which Linux's detection of anonymous working sets was published.
+fn workingset(shrink: u64, laps: u64) -> Case {
+    let [cold, stride, hot, limit] = [512, 128, 96, 280].map(|mib| mib / shrink);
+    let what = format!("{hot} MiB hot, {hot} MiB that was, and a stream through {cold} MiB");
+    case("workingset", what, limit, move |rig| {
+        let strides = laps * cold / stride;
+        let mut stream =
+            filled(rig, "stream", cold, &format!("stream,stride={stride}M,laps={laps}"));
+        let mut old = filled(rig, "was-hot", hot, "stream,laps=2");
+        cue(&mut old, "visited");
+        let mut new = filled(rig, "hot", hot, &format!("stream,stride={hot}M,laps={strides}"));
+        rig.begin_counting();
+        for _ in 0..strides {
+            cue(&mut stream, "visited");
+            cue(&mut new, "visited");
+        }
+        check(rig, [new, old, stream]);
+    })
+}
+
+fn zipf(alpha: f64, shrink: u64, laps: u64) -> Case {
+    let [busy, asleep, limit] = [384, 192, 320].map(|mib| mib / shrink);
+    let what = format!("skewed access to {busy} MiB, beside {asleep} MiB asleep");
+    case(&format!("zipf-{alpha}"), what, limit, move |rig| {
+        let mut sleeper = filled(rig, "asleep", asleep, "stream,laps=1");
+        cue(&mut sleeper, "visited");
+        let mut busy = filled(rig, "zipf", busy, &format!("zipf,alpha={alpha},laps={laps}"));
+        cue(&mut busy, "visited");
+        check(rig, [busy, sleeper]);
+    })
+}
+
+/// Each guest in turn loads Redis, reads its disk and runs a job that frees its memory again.
+fn stock_linux(guests: u64, cache: u64, limit: u64, rest: u64) -> Case {
+    let what = format!("{guests} of 512 MiB with Redis and {cache} MiB of page cache");
+    case("linux", what, limit, move |rig| {
+        let start = |n| {
+            let disk = tempfile::NamedTempFile::new().unwrap();
+            disk.as_file().set_len(cache << 20).unwrap();
+            let flags =
+                format!("{} --disk {},ro", rig.flags(&format!("linux-{n}")), disk.path().display());
+            let mut guest = linux::boot_with(
+                linux::root_with_redis,
+                &flags,
+                "nokaslr sysctl.vm.percpu_pagelist_high_fraction=256",
+            );
+            // A disk's cache lasts for as long as something has it open.
+            let digest = guest.run(
+                "redis-server --save '' --enable-debug-command yes --daemonize yes >/dev/null
+                 sleep 9999 </dev/vda >/dev/null 2>&1 &
+                 until redis-cli ping >/dev/null 2>&1; do sleep 1; done
+                 redis-cli debug populate 4000 key 4096 >/dev/null
+                 cat /dev/vda >/dev/null
+                 dd if=/dev/zero of=/tmp/job bs=1M count=96; rm /tmp/job
+                 redis-cli debug digest",
+            );
+            assert!(digest.trim().len() == 40 && !digest.starts_with("00000000"), "{digest}");
+            sleep(Duration::from_secs(rest));
+            (guest, digest)
+        };
+        for (mut guest, digest) in (0..guests).map(start).collect::<Vec<_>>() {
+            assert_eq!(guest.run("redis-cli debug digest"), digest, "Redis's data has changed");
+            assert_eq!(guest.run("grep oom_kill /proc/vmstat"), "oom_kill 0\n");
+        }
+    })
+}

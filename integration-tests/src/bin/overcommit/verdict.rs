@@ -1,0 +1,82 @@
+//! A case's table, and the targets that it is held to.
+
+use ebb_integration_tests::report::Goal::{AtLeast, AtMost};
+use ebb_integration_tests::report::{Figure, Section};
+
+use crate::rig::{Mode, Run};
+use crate::scenarios::{Case, Scenario};
+
+const IN: &str = "swapped in, MiB";
+const OUT: &str = "swapped out, MiB";
+
+fn spread(figure: &Figure) -> f64 {
+    figure.samples[figure.samples.len() - 1] - figure.samples[0]
+}
+
+/// A target that compares modes is left out unless both have run.
+pub fn tabulate(scenario: Scenario, case: &Case, runs: &[&Run], is_short: bool) -> Section {
+    let mut section = Section::new(&case.title);
+    runs.iter().for_each(|run| section.add_all(run.mode.title(), &run.figures));
+    let cell = |row, mode: Mode| section.figure(row, mode.title());
+    let all = |row| {
+        let cells = section.columns().into_iter().filter_map(|column| section.figure(row, column));
+        cells.flat_map(|figure| figure.samples.clone()).collect::<Vec<_>>()
+    };
+    let mut targets = vec![(
+        "guests lost or wrong, in any run".to_owned(),
+        all("failed runs").iter().sum(),
+        AtMost(0.0),
+    )];
+    if scenario != Scenario::Runners {
+        targets.push(("OOM kills".into(), all("OOM kills").iter().sum(), AtMost(0.0)));
+    }
+    let swap_ins = cell(IN, Mode::Reporting).zip(cell(IN, Mode::Service)).filter(|_| !is_short);
+    match (scenario, swap_ins) {
+        (Scenario::Bursts, _) => {
+            for mode in [Mode::Reporting, Mode::Service] {
+                if let Some((without, with)) = cell(OUT, Mode::NoReporting).zip(cell(OUT, mode)) {
+                    let saved = 100.0 - with.median / without.median * 100.0;
+                    targets.push((
+                        format!("% less swapped out with {}", mode.title()),
+                        saved,
+                        AtLeast(90.0),
+                    ));
+                }
+            }
+        }
+        (Scenario::Runners, _) => {
+            let peak = all("peak resident, MiB").into_iter().fold(0.0, f64::max);
+            targets.push(("peak resident, MiB".into(), peak, AtMost(case.limit_mib as f64)));
+        }
+        (Scenario::Workingset, Some((alone, with))) => {
+            let (gain, spread) = (alone.median - with.median, spread(alone).max(spread(with)));
+            targets.push((
+                "MiB less swapped in with ebb host, beyond the spread".into(),
+                gain - spread,
+                AtLeast(0.0),
+            ));
+            targets.push((
+                "% less swapped in with ebb host".into(),
+                gain / alone.median * 100.0,
+                AtLeast(21.0),
+            ));
+        }
+        (Scenario::Zipf, Some((alone, with))) => {
+            let loss = with.median - alone.median - spread(alone).max(spread(with));
+            targets.push((
+                "MiB more swapped in with ebb host, beyond the spread".into(),
+                loss,
+                AtMost(0.0),
+            ));
+        }
+        (Scenario::Stampede | Scenario::Workingset | Scenario::Zipf, _) => {
+            let least = all(OUT).into_iter().fold(f64::MAX, f64::min);
+            let what = "MiB swapped out, at the least";
+            let goal = if scenario == Scenario::Stampede { case.limit_mib } else { 1 };
+            targets.push((what.into(), least, AtLeast(goal as f64)));
+        }
+        (Scenario::Linux, _) => {}
+    }
+    targets.into_iter().for_each(|(what, measured, goal)| section.target(&what, measured, goal));
+    section
+}

@@ -1,0 +1,22 @@
+//! A pseudo-terminal.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+
+use crate::lab;
+
+/// The end that types and reads the screen, and the end that a program gets.
+pub fn open() -> (File, OwnedFd) {
+    if lab::is_inside() {
+        lab::host::change(
+            "[ -d /dev/pts ] || { mkdir /dev/pts; mount -t devpts devpts /dev/pts; }",
+        );
+    }
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let keyboard = File::from(openpt(flags).unwrap());
+    unlockpt(&keyboard).unwrap();
+    let terminal = ioctl_tiocgptpeer(&keyboard, flags).unwrap();
+    (keyboard, terminal)
+}

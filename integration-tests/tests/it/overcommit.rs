@@ -1,0 +1,42 @@
+//! The overcommit suite's short versions. `dashboards` runs the rest, in the suite's direct mode.
+
+use std::process::Command;
+
+use ebb_integration_tests::faults::break_discards;
+use ebb_integration_tests::lab;
+use ebb_integration_tests::process::{Running, output_of};
+
+pub const SUITE: &str = env!("CARGO_BIN_EXE_overcommit");
+
+#[test]
+fn workingset_and_zipf_keep_their_data_and_write_tables_json_and_charts() {
+    let out = tempfile::tempdir().unwrap();
+    let tables = output_of(
+        Command::new(SUITE).args(["workingset", "zipf", "--short", "--out"]).arg(out.path()),
+    );
+    let read = |name| std::fs::read_to_string(out.path().join(name)).unwrap();
+    assert_eq!(read("results.md"), tables);
+    assert_eq!(tables.matches("| no reporting | reporting | reporting and ebb host |").count(), 2);
+    let results: serde_json::Value = serde_json::from_str(&read("results.json")).unwrap();
+    assert_eq!(results["runs"].as_array().unwrap().len(), 6);
+    assert!(
+        read("workingset.svg").contains("<polyline") && read("zipf-0.7.svg").contains("in swap")
+    );
+}
+
+#[test]
+fn a_discard_that_does_nothing_fails_the_suite() {
+    let test = || {
+        let out = tempfile::tempdir().unwrap();
+        let mut suite = Command::new(if lab::is_inside() { "/bin/overcommit" } else { SUITE });
+        suite.args(["runners", "--short", "--modes", "reporting", "--out"]).arg(out.path());
+        assert!(!output_of(&mut suite).contains("missed"));
+        let ended = Running::start(break_discards(&mut suite, 0)).wait();
+        assert!(ended.status == Some(1) && ended.stdout.contains("**missed**"), "{ended:?}");
+        assert!(ended.stderr.contains("memory is not coming back"), "{ended:?}");
+    };
+    if lab::has_kvm() {
+        return test();
+    }
+    lab::inside_with(|lab| lab.root.add_program("/bin/overcommit", SUITE.as_ref()), test);
+}

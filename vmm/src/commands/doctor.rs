@@ -1,0 +1,173 @@
+//! `ebb doctor`. It changes nothing.
+
+use std::fs;
+use std::io::Write;
+use std::process::ExitCode;
+
+use ebb_host::{Gap, host_gaps};
+use ebb_units::Size;
+use rustix::process::{Resource, geteuid, getrlimit};
+
+use crate::machine::kvm;
+
+/// Enough for a distribution's bzImage and the monitor.
+const MEMLOCK: Size = Size::mib(128);
+/// Enough for `ebb host` to watch 800 guests.
+const OPEN_FILES: u64 = 4096;
+/// A guest can split its RAM into 2,048 mappings.
+const MAPPINGS: u64 = 4096;
+
+enum Finding {
+    Fine(String),
+    /// What is lost, and the remedy.
+    Lacking(String, String),
+    /// Likewise, but no guest can run.
+    Fatal(String, String),
+}
+
+use Finding::*;
+
+fn lacking(effect: impl Into<String>, remedy: impl Into<String>) -> Finding {
+    Lacking(effect.into(), remedy.into())
+}
+
+pub fn run() -> anyhow::Result<ExitCode> {
+    let gaps = host_gaps();
+    let unless = |gap: Gap, otherwise: Finding| {
+        if gaps.contains(&gap) { lacking(gap.effect(), gap.remedy()) } else { otherwise }
+    };
+    let findings = [
+        ("KVM", check_kvm()),
+        ("huge pages", check_huge_pages()),
+        ("cgroup v2", unless(Gap::CgroupV2, check_reclaim())),
+        ("PSI", unless(Gap::Psi, Fine("memory stalls are measured".into()))),
+        ("swap", unless(Gap::Swap, check_swap())),
+        ("overcommit", check_overcommit()),
+        ("memlock", check_memlock()),
+        ("open files", check_open_files()),
+        ("mappings", check_mappings()),
+    ];
+    let mut output = std::io::stdout().lock();
+    for (what, finding) in &findings {
+        let (verdict, text, remedy) = match finding {
+            Fine(text) => ("ok", text, None),
+            Lacking(text, remedy) => ("warn", text, Some(remedy)),
+            Fatal(text, remedy) => ("FAIL", text, Some(remedy)),
+        };
+        writeln!(output, "{verdict:4}  {what:10}  {text}")?;
+        if let Some(remedy) = remedy {
+            writeln!(output, "{:18}to fix: {remedy}", "")?;
+        }
+    }
+    let has_failed = findings.iter().any(|(_, finding)| matches!(finding, Fatal(..)));
+    Ok(ExitCode::from(u8::from(has_failed)))
+}
+
+fn setting(path: &str) -> Option<String> {
+    Some(fs::read_to_string(path).ok()?.trim().into())
+}
+
+fn check_kvm() -> Finding {
+    let usable = kvm::open().and_then(|kvm| {
+        kvm.create_vm().map_err(|error| {
+            anyhow::anyhow!("KVM cannot create a virtual machine: {error}; stop any other hypervisor on this host")
+        })
+    });
+    let is_nested = std::arch::x86_64::__cpuid(1).ecx >> 31 != 0;
+    match usable.map_err(|error| error.to_string()) {
+        Err(message) => {
+            let (cause, remedy) =
+                message.split_once("; ").unwrap_or((&message, "see the kernel's log"));
+            Fatal(cause.into(), remedy.into())
+        }
+        Ok(_) if !kvm::has_hardware_support() => lacking(
+            "it has no VMX or SVM under it, so only the built-in guest boots",
+            "use bare metal, or turn on nested virtualisation for this machine",
+        ),
+        Ok(_) if is_nested => Fine("with VMX or SVM, nested in another hypervisor".into()),
+        Ok(_) => Fine("with VMX or SVM".into()),
+    }
+}
+
+fn check_huge_pages() -> Finding {
+    const PATH: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
+    let effect =
+        "transparent huge pages are off, so guests are far slower to reuse returned memory";
+    match setting(PATH)
+        .as_deref()
+        .and_then(|modes| Some(modes.split_once('[')?.1.split_once(']')?.0))
+    {
+        None => lacking(effect, "use a kernel that has CONFIG_TRANSPARENT_HUGEPAGE"),
+        Some("never") => lacking(effect, format!("echo madvise >{PATH}")),
+        Some(mode) => Fine(format!("transparent, in the mode {mode}")),
+    }
+}
+
+fn check_reclaim() -> Finding {
+    if std::path::Path::new(ebb_cgroup::ROOT).join("memory.reclaim").exists() {
+        Fine("with the memory controller and memory.reclaim".into())
+    } else {
+        lacking(
+            "there is no memory.reclaim, so cold memory is not offloaded",
+            "use Linux 5.19 or later",
+        )
+    }
+}
+
+fn check_swap() -> Finding {
+    let swap = ebb_host::swap();
+    let amounts = format!("{} free of {}", Size(swap.free), Size(swap.total));
+    match swap.obstacle() {
+        None => Fine(amounts),
+        Some(_) => {
+            lacking(format!("only {amounts}, so cold memory is not offloaded"), Gap::Swap.remedy())
+        }
+    }
+}
+
+fn check_overcommit() -> Finding {
+    match setting("/proc/sys/vm/overcommit_memory").as_deref() {
+        Some("2") => lacking(
+            "the kernel counts every guest at its full size",
+            "sysctl vm.overcommit_memory=0",
+        ),
+        _ => Fine("guests may add up to more than the host has".into()),
+    }
+}
+
+fn check_memlock() -> Finding {
+    match getrlimit(Resource::Memlock).current.filter(|_| !geteuid().is_root()) {
+        None => Fine("no limit".into()),
+        Some(limit) if limit >= MEMLOCK.0 => Fine(Size(limit).to_string()),
+        Some(limit) => lacking(
+            format!("{} is too little to keep a guest's kernel text out of swap", Size(limit)),
+            format!(
+                "raise it to {MEMLOCK} in /etc/security/limits.conf, or with LimitMEMLOCK= in a unit"
+            ),
+        ),
+    }
+}
+
+fn check_open_files() -> Finding {
+    match getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX) {
+        limit @ OPEN_FILES.. => Fine(format!("up to {limit}")),
+        limit => lacking(
+            format!("{limit} is few for `ebb host`, which takes five for each guest"),
+            format!(
+                "raise the hard limit to {OPEN_FILES} in /etc/security/limits.conf, or with LimitNOFILE= in a unit"
+            ),
+        ),
+    }
+}
+
+fn check_mappings() -> Finding {
+    let remedy = "sysctl vm.max_map_count=65530";
+    match setting("/proc/sys/vm/max_map_count").and_then(|text| text.parse::<u64>().ok()) {
+        Some(limit @ MAPPINGS..) => Fine(format!("up to {limit} in a process")),
+        Some(limit) => lacking(
+            format!("{limit} in a process is too few to keep ballooned memory returned"),
+            remedy,
+        ),
+        None => lacking("the limit cannot be read", "mount /proc"),
+    }
+}

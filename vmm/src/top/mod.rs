@@ -1,0 +1,74 @@
+//! `ebb top`: a live table of the guests. It asks their monitors and the service, and needs no Prometheus.
+
+mod model;
+mod view;
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use ebb_api::RuntimeDir;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use tokio::sync::mpsc;
+
+use self::model::Model;
+use crate::signals::Termination;
+
+const PERIOD: Duration = Duration::from_secs(1);
+/// For output that is not a terminal.
+const PLAIN_WIDTH: u16 = 132;
+
+/// Has the screen and the keyboard until it is dropped.
+struct Screen(ratatui::DefaultTerminal);
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        // The terminal may be gone.
+        let _ = ratatui::try_restore();
+    }
+}
+
+pub async fn run() -> anyhow::Result<ExitCode> {
+    let (mut termination, mut model) = (Termination::new()?, Model::new(RuntimeDir::open()?));
+    model.refresh().await?;
+    if !io::stdout().is_terminal() {
+        // A rate takes two looks.
+        tokio::time::sleep(PERIOD).await;
+        model.refresh().await?;
+        write!(io::stdout(), "{}", view::as_text(&model, PLAIN_WIDTH))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let mut screen = Screen(ratatui::try_init()?);
+    let (sender, mut events) = mpsc::channel(16);
+    std::thread::spawn(move || {
+        while event::read().is_ok_and(|event| sender.blocking_send(event).is_ok()) {}
+    });
+    let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + PERIOD, PERIOD);
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let (mut first_row, mut page) = (0usize, 0);
+    loop {
+        screen.0.draw(|frame| {
+            page = view::rows_that_fit(frame.area());
+            first_row = first_row.min(model.guests.len().saturating_sub(page));
+            view::draw(&model, first_row, frame.area(), frame.buffer_mut());
+        })?;
+        tokio::select! {
+            _ = ticks.tick() => model.refresh().await?,
+            status = termination.received() => return Ok(status),
+            event = events.recv() => {
+                let Some(event) = event else { return Ok(ExitCode::SUCCESS) };
+                let Event::Key(key) = event else { continue };
+                first_row = match key.code {
+                    KeyCode::Char('q') | KeyCode::Esc => return Ok(ExitCode::SUCCESS),
+                    KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Ok(ExitCode::from(130)),
+                    KeyCode::Up | KeyCode::Char('k') => first_row.saturating_sub(1),
+                    KeyCode::Down | KeyCode::Char('j') => first_row + 1,
+                    KeyCode::PageUp => first_row.saturating_sub(page),
+                    KeyCode::PageDown | KeyCode::Char(' ') => first_row + page,
+                    _ => first_row,
+                };
+            }
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Draws the table. Columns give way in a fixed order as the terminal narrows.
+
+use ebb_api::Name;
+use ebb_api::firecracker::State;
+use ebb_units::Size;
+use ratatui::buffer::Buffer;
+use ratatui::layout::{Constraint, Rect};
+use ratatui::style::{Color, Style};
+use ratatui::text::Line;
+use ratatui::widgets::{Row, Table, Widget};
+
+use super::model::{Guest, HISTORY, History, Model};
+
+const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+const HEADER_LINES: u16 = 3;
+const LONGEST_NAME: usize = 24;
+const SHORTEST_SPARKLINE: usize = 4;
+/// A refault sparkline is drawn to at least this many pages a second, so that a trickle looks like one.
+const LEAST_REFAULT_SCALE: u64 = 512;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Column {
+    Name,
+    Size,
+    Resident,
+    WorkingSet,
+    Swapped,
+    Balloon,
+    Refaults,
+    Habit,
+    Decision,
+    /// That of the column before it.
+    Sparkline(Series),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Series {
+    Resident,
+    WorkingSet,
+    Refaults,
+}
+
+/// In their order on the screen, each with its heading and its rank. The highest rank goes first.
+const COLUMNS: [(Column, &str, u8); 12] = [
+    (Column::Name, "NAME", 0),
+    (Column::Size, "SIZE", 8),
+    (Column::Resident, "RESIDENT", 0),
+    (Column::Sparkline(Series::Resident), "", 1),
+    (Column::WorkingSet, "WORKING", 2),
+    (Column::Sparkline(Series::WorkingSet), "", 6),
+    (Column::Refaults, "REFAULT/S", 3),
+    (Column::Sparkline(Series::Refaults), "", 5),
+    (Column::Swapped, "SWAPPED", 7),
+    (Column::Balloon, "BALLOON", 9),
+    (Column::Habit, "STATE", 10),
+    (Column::Decision, "LAST DECISION", 4),
+];
+
+impl Column {
+    /// The least that it can have. A fixed width keeps the table still as figures change.
+    fn width(self, longest_name: usize) -> usize {
+        match self {
+            Self::Name => longest_name.clamp(4, LONGEST_NAME),
+            Self::Refaults | Self::Habit => 9,
+            Self::Decision => 24,
+            Self::Sparkline(_) => SHORTEST_SPARKLINE,
+            _ => 8,
+        }
+    }
+
+    fn cell(self, name: &Name, guest: &Guest, width: usize) -> Line<'static> {
+        let status = guest.status.as_ref();
+        let figure = |text: Option<String>| Line::from(text.unwrap_or("-".into())).right_aligned();
+        let size = |bytes: Option<u64>| figure(bytes.map(|bytes| Size(bytes).to_string()));
+        match self {
+            Self::Name if status.is_none() => Line::styled(name.to_string(), Color::Red),
+            Self::Name => name.to_string().into(),
+            Self::Size => size(status.map(|status| status.memory_bytes)),
+            Self::Resident if status.is_none() => figure(Some("silent".into())).style(Color::Red),
+            Self::Resident => size(guest.resident.last()),
+            Self::WorkingSet => size(guest.working_set.last()),
+            Self::Swapped => size(status.and_then(|status| status.swapped_bytes)),
+            Self::Balloon => size(status.map(|status| status.balloon.actual_bytes)),
+            Self::Refaults => figure(guest.refaults.last().map(|rate| rate.to_string())),
+            Self::Habit if status.is_some_and(|status| status.state == State::Paused) => {
+                "paused".into()
+            }
+            Self::Habit => {
+                guest.watched.as_ref().map_or("-".into(), |watched| words(&watched.habit).into())
+            }
+            Self::Decision => decision(guest),
+            Self::Sparkline(series) => {
+                let size = status.map_or(0, |status| status.memory_bytes);
+                let (history, scale, colour) = match series {
+                    Series::Resident => (&guest.resident, size, Color::Cyan),
+                    Series::WorkingSet => (&guest.working_set, size, Color::Green),
+                    Series::Refaults => (&guest.refaults, LEAST_REFAULT_SCALE, Color::Yellow),
+                };
+                Line::styled(sparkline(history, scale, width), colour)
+            }
+        }
+    }
+}
+
+/// A label of the service's, as words that are safe on a terminal.
+fn words(label: &str) -> String {
+    label.replace(|c: char| !c.is_ascii_alphanumeric(), " ")
+}
+
+fn decision(guest: &Guest) -> Line<'static> {
+    let Some(last) = guest.watched.as_ref().and_then(|watched| watched.decision.as_ref()) else {
+        return "-".into();
+    };
+    let text = format!(
+        "{:>3} {}: {}",
+        crate::commands::age(last.age_seconds),
+        words(&last.action),
+        words(&last.reason)
+    );
+    Line::styled(text, if last.action == "back_off" { Color::Yellow } else { Color::Reset })
+}
+
+/// The newest value is at the right. The top is `scale`, or the largest value if that is more.
+fn sparkline(history: &History, scale: u64, width: usize) -> String {
+    let values = history.0.iter().skip(history.0.len().saturating_sub(width));
+    let top = u128::from(values.clone().flatten().fold(scale.max(1), |top, &value| top.max(value)));
+    let bar =
+        |value: u64| BARS[usize::try_from((u128::from(value) * 14 + top) / (2 * top)).unwrap_or(7)];
+    format!("{:>width$}", values.map(|value| value.map_or(' ', bar)).collect::<String>())
+}
+
+/// The columns that fit, with their headings and widths. Sparklines share what is left over.
+fn columns(model: &Model, width: usize) -> Vec<(Column, &'static str, usize)> {
+    let names = model.guests.keys().map(|name| Line::from(name.to_string()).width());
+    let longest_name = names.max().unwrap_or(0).min(width / 3);
+    let up_to = |rank| COLUMNS.into_iter().filter(move |column| column.2 <= rank);
+    let needed =
+        |rank| up_to(rank).map(|(column, ..)| column.width(longest_name) + 1).sum::<usize>() - 1;
+    let rank = (0..=10).rfind(|&rank| needed(rank) <= width).unwrap_or(0);
+    let is_sparkline = |column| matches!(column, Column::Sparkline(_));
+    let sparklines = up_to(rank).filter(|column| is_sparkline(column.0)).count().max(1);
+    let extra = (width.saturating_sub(needed(rank)) / sparklines).min(HISTORY - SHORTEST_SPARKLINE);
+    let sized = |(column, heading, _): (Column, _, _)| {
+        (column, heading, column.width(longest_name) + if is_sparkline(column) { extra } else { 0 })
+    };
+    up_to(rank).map(sized).collect()
+}
+
+fn summary(model: &Model, shown: std::ops::Range<usize>) -> [String; 2] {
+    let statuses = || model.guests.values().filter_map(|guest| guest.status.as_ref());
+    let total =
+        |read: fn(&ebb_api::Status) -> u64| Size(statuses().map(read).fold(0, u64::saturating_add));
+    let (size, resident) =
+        (total(|status| status.memory_bytes), total(|status| status.resident_bytes.unwrap_or(0)));
+    let count = model.guests.len();
+    let guests = match count {
+        0 => "No guest is running".into(),
+        1 => format!("1 guest of {size} holds {resident}"),
+        _ => format!("{count} guests of {size} hold {resident}"),
+    };
+    let rows = (shown.len() < count)
+        .then(|| format!("; rows {}-{}, arrows scroll", shown.start + 1, shown.end));
+    let service = match &model.overview {
+        None => "`ebb host` is not running, so nothing estimates or reclaims".into(),
+        Some(host) => {
+            let dry_run = if host.dry_run { " (dry run)" } else { "" };
+            let left = match host.budget_bytes.checked_sub(host.resident_bytes) {
+                Some(left) => format!("{} left", Size(left)),
+                None => format!("{} over", Size(host.resident_bytes - host.budget_bytes)),
+            };
+            format!("Budget {}, {left}{dry_run}", Size(host.budget_bytes))
+        }
+    };
+    [guests + &rows.unwrap_or_default(), service]
+}
+
+pub fn rows_that_fit(area: Rect) -> usize {
+    area.height.saturating_sub(HEADER_LINES).into()
+}
+
+pub fn draw(model: &Model, first_row: usize, area: Rect, buffer: &mut Buffer) {
+    let shown = first_row..model.guests.len().min(first_row + rows_that_fit(area));
+    for (line, area) in summary(model, shown.clone()).into_iter().zip(area.rows()) {
+        Line::from(line).render(area, buffer);
+    }
+    let columns = columns(model, area.width.into());
+    let headings = columns.iter().map(|&(column, heading, _)| match column {
+        Column::Name | Column::Habit | Column::Decision => Line::from(heading),
+        _ => Line::from(heading).right_aligned(),
+    });
+    let rows = model.guests.iter().skip(shown.start).take(shown.len());
+    let rows = rows.map(|(name, guest)| {
+        Row::new(columns.iter().map(|&(column, _, width)| column.cell(name, guest, width)))
+    });
+    let widths = columns.iter().map(|column| Constraint::Length(column.2.try_into().unwrap_or(0)));
+    let top = HEADER_LINES - 1;
+    let rest = Rect { y: area.y + top, height: area.height.saturating_sub(top), ..area };
+    Table::new(rows, widths)
+        .header(Row::new(headings).style(Style::new().reversed()))
+        .render(rest, buffer);
+}
+
+/// One frame that holds every guest.
+pub fn as_text(model: &Model, width: u16) -> String {
+    let height = u16::try_from(model.guests.len()).unwrap_or(u16::MAX).saturating_add(HEADER_LINES);
+    let mut buffer = Buffer::empty(Rect::new(0, 0, width, height));
+    draw(model, 0, buffer.area, &mut buffer);
+    let line = |cells: &[ratatui::buffer::Cell]| {
+        // A wide character covers the cell after it.
+        let mut is_covered = false;
+        let symbols = cells
+            .iter()
+            .map(|cell| cell.symbol())
+            .filter(|&symbol| !std::mem::replace(&mut is_covered, Line::from(symbol).width() > 1));
+        symbols.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    buffer.content.chunks(width.into()).map(line).collect()
+}
