@@ -43,12 +43,19 @@ impl Api {
 
     /// The body of a `GET`, without curl, which is too heavy to poll with. `None` if that fails.
     pub fn fetch(&self, path: &str) -> Option<String> {
+        self.send("GET", path, "")
+    }
+
+    /// Likewise, for any request.
+    pub fn send(&self, method: &str, path: &str, body: &str) -> Option<String> {
         let (mut stream, mut reply) = (UnixStream::connect(&self.0).ok()?, String::new());
         stream.set_read_timeout(Some(crate::PATIENCE / 4)).ok()?;
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+        let request =
+            format!("{method} {path} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+        stream.write_all(request.as_bytes()).ok()?;
         stream.read_to_string(&mut reply).ok()?;
         let (head, body) = reply.split_once("\r\n\r\n")?;
-        head.contains(" 200 ").then(|| body.into())
+        head.starts_with("HTTP/1.0 2").then(|| body.into())
     }
 
     /// A number in `GET /ebb/v1/guest`, by its JSON pointer.

@@ -133,6 +133,21 @@ impl Running {
         }
     }
 
+    /// Passes over the lines of output that have come so far.
+    pub fn skip_output(&mut self) {
+        self.transcript.extend(self.lines.try_iter());
+    }
+
+    /// Whether it has ended.
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    /// How many descriptors it has open.
+    pub fn descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.pid())).map_or(0, Iterator::count)
+    }
+
     /// Its standard error so far.
     pub fn log(&self) -> String {
         self.log.lock().unwrap().clone()

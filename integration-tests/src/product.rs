@@ -11,21 +11,29 @@ pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is in a workspace")
 }
 
-/// The release binary, brought up to date on first use.
+/// Has a command run in the checkout, as if from a shell. What Cargo sets for a test would make it
+/// rebuild crates that read the same variables.
+pub fn outside_cargo(command: &mut Command) -> &mut Command {
+    let variables = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    for name in variables
+        .filter(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+    {
+        command.env_remove(name);
+    }
+    command.current_dir(root())
+}
+
+/// `$EBB_TEST_BINARY`, or the release binary, brought up to date on first use.
 pub fn binary() -> &'static Path {
     static BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
         if crate::lab::is_inside() {
             return "/bin/ebb".into();
         }
-        let mut cargo = Command::new(env!("CARGO"));
-        // What Cargo sets for a test would make it rebuild crates that read the same variables.
-        let variables = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-        for name in variables
-            .filter(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-        {
-            cargo.env_remove(name);
+        if let Some(path) = std::env::var_os("EBB_TEST_BINARY") {
+            return path.into();
         }
-        let messages = output_of(cargo.current_dir(root()).args([
+        let mut cargo = Command::new(env!("CARGO"));
+        let messages = output_of(outside_cargo(&mut cargo).args([
             "build",
             "--locked",
             "--release",

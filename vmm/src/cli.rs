@@ -61,6 +61,17 @@ pub enum Command {
     },
     /// Write the built-in guest's ELF image to standard output, to run it under another monitor
     GuestImage,
+    /// Write a shell's completions to standard output
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the manual pages to a folder
+    #[command(hide = true)]
+    ManPages {
+        /// Where they go
+        folder: PathBuf,
+    },
 }
 
 #[derive(Args)]
@@ -138,6 +149,10 @@ pub struct RunArgs {
     /// Let the host evict the code of the guest's kernel and of the monitor, like other memory
     #[arg(long)]
     pub no_code_lock: bool,
+
+    /// Run without the seccomp filter and Landlock, to debug the monitor
+    #[arg(long)]
+    pub no_confinement: bool,
 
     /// Where the control socket goes [default: NAME.sock in the runtime folder]
     #[arg(long, value_name = "PATH")]

@@ -92,7 +92,7 @@ extern "C" fn enter_again(_: libc::c_int) {
     switch(|modes| &modes.raw);
 }
 
-extern "C" fn restore_and_die(signal: libc::c_int) {
+pub extern "C" fn restore_and_die(signal: libc::c_int) {
     restore();
     // SAFETY: both calls are safe in a signal handler. The signal arrives when this returns.
     unsafe {

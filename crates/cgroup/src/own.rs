@@ -83,6 +83,11 @@ impl Own {
         &self.cgroup
     }
 
+    /// The one that it came from, and goes back to.
+    pub fn origin(&self) -> &Cgroup {
+        &self.origin
+    }
+
     /// Removes the cgroup of a monitor that has gone, and what others left beside it. Returns whether
     /// it is ebb's and still there.
     pub fn sweep_beside(gone: &Cgroup) -> bool {

@@ -9,6 +9,7 @@
 mod ports;
 mod boot;
 mod clock;
+mod flood;
 mod interrupts;
 mod memory;
 mod probe;
@@ -67,8 +68,12 @@ extern "C" fn start(is_pvh: u32, boot_data: u32) -> ! {
     let spec = boot.values(COMMAND_LINE_KEY).next().unwrap_or("burst");
     let spec = Spec::parse(spec).unwrap_or_else(|error| fail(error));
     let clock = Clock::calibrate();
-    let device = virtio::find_balloon(&boot);
     let ram = memory::map(&boot);
+    if spec.kind == Kind::Flood {
+        flood::run(virtio::devices(&boot).map(|(transport, _)| transport), &ram);
+    }
+    let device =
+        virtio::devices(&boot).find(|(transport, _)| ebb_guest_driver::is_balloon(transport));
 
     if spec.kind == Kind::Probe {
         let (transport, _) = device.unwrap_or_else(|| fail("there is no balloon device"));

@@ -1,9 +1,9 @@
-//! Finding the balloon device, and DMA memory for its rings.
+//! Finding the devices, and DMA memory for the balloon's rings.
 
 use core::ptr::NonNull;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
-use ebb_guest_driver::{PAGE_SIZE, is_balloon};
+use ebb_guest_driver::PAGE_SIZE;
 use virtio_drivers::transport::mmio::MmioTransport;
 use virtio_drivers::{BufferDirection, Hal, PhysAddr};
 
@@ -14,14 +14,14 @@ const REGISTER_BYTES: usize = 0x200;
 /// The driver starts once, and takes 11 pages.
 const DMA_PAGES: usize = 16;
 
-/// The balloon among the `virtio_mmio.device=SIZE@0xADDRESS:LINE` words, and its interrupt line.
-pub fn find_balloon(boot: &BootInfo) -> Option<(MmioTransport<'static>, u32)> {
-    boot.values("virtio_mmio.device=").find_map(|device| {
+/// The devices in the `virtio_mmio.device=SIZE@0xADDRESS:LINE` words, each with its interrupt line.
+pub fn devices(boot: &BootInfo) -> impl Iterator<Item = (MmioTransport<'static>, u32)> {
+    boot.values("virtio_mmio.device=").filter_map(|device| {
         let (address, line) = device.split_once("@0x")?.1.split_once(':')?;
         let registers = NonNull::new(usize::from_str_radix(address, 16).ok()? as *mut _)?;
         // SAFETY: the monitor says that there are registers here, and each device is named once.
         let transport = unsafe { MmioTransport::new(registers, REGISTER_BYTES) }.ok()?;
-        is_balloon(&transport).then_some((transport, line.parse().ok()?))
+        Some((transport, line.parse().ok()?))
     })
 }
 

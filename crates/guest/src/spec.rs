@@ -23,10 +23,12 @@ pub enum Kind {
     Stream,
     /// Drives the device's queues on command, for the benchmark.
     Probe,
+    /// Fills every queue with garbage, to test the monitor.
+    Flood,
 }
 
 /// Each workload's name, and the keys that it takes.
-const KINDS: [(&str, Kind, &[&str]); 7] = [
+const KINDS: [(&str, Kind, &[&str]); 8] = [
     (
         "burst",
         Kind::Burst,
@@ -50,6 +52,7 @@ const KINDS: [(&str, Kind, &[&str]); 7] = [
         &["size", "time", "laps", "stride", "pause", "cue", "pacing", "shuffle"],
     ),
     ("probe", Kind::Probe, &["size"]),
+    ("flood", Kind::Flood, &[]),
 ];
 
 /// A workload with its settings.

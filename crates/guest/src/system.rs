@@ -49,7 +49,7 @@ pub enum Failure {
     OutOfMemory,
     #[error("the allocator refused a block of its own: {0}")]
     Free(#[from] FreeError),
-    #[error("the probe workload needs a virtual machine")]
+    #[error("this workload needs a virtual machine")]
     NeedsKernel,
 }
 

@@ -74,6 +74,12 @@ impl Controller {
         self.drop_lazy(now, seen, around, &mut plan);
         let is_trimming = (!plan.drop_lazy || self.trim.lease() > 0)
             && self.trim.step(now, seen, &rates, around, is_calm, &mut plan);
+        // A trim backs off by itself when the guest reads its files again.
+        let has_backed_off = plan.decisions.iter().any(|decision| decision.action == Action::BackOff);
+        if has_backed_off {
+            (self.harmed_at, self.disturbed_at) = (Some(now), now);
+        }
+        let is_calm = is_calm && !has_backed_off;
         self.estimate(now, seen, &rates, around);
 
         let is_pressed = around.ceiling.is_some_and(|ceiling| self.claim.demand > ceiling);

@@ -48,7 +48,7 @@ impl Offload {
     /// Memory that is new to the kernel's lists needs a first pass again.
     fn is_first_pass(&self, held: u64, around: &Surroundings) -> bool {
         let tries = if around.has_mglru { FIRST_PASS_TRIES_WITH_MGLRU } else { FIRST_PASS_TRIES };
-        held > self.wall + self.wall / 4 && self.tries < tries
+        held > self.wall + self.wall / 8 && self.tries < tries
     }
 
     pub fn back_off(&mut self, now: Duration, seen: &Observation, around: &Surroundings) {

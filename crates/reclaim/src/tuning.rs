@@ -56,7 +56,7 @@ pub(crate) const LEAST_TRIM: u64 = 32 * MIB;
 /// The guest keeps a hundredth of its size available, and at least this.
 pub(crate) const LEAST_RESERVE: u64 = 16 * MIB;
 /// Bites out of the cache start at [`DEAD_BAND`], and double up to this fraction of what is left.
-pub(crate) const BITE_DIVISOR: u64 = 6;
+pub(crate) const BITE_DIVISOR: u64 = 4;
 /// A balloon that has not moved for this long is stuck.
 pub(crate) const BALLOON_PATIENCE: Duration = seconds(5);
 /// Older statistics are not acted on.

@@ -1,5 +1,5 @@
-//! `ebb host` with real guests in the lab host. Tests assert on these figures, and the benchmarks
-//! tabulate them at full size.
+//! Trials with real guests. Tests assert on their figures, and the benchmarks tabulate them at full size.
 
 pub mod cold;
+pub mod flood;
 pub mod linux;

@@ -42,6 +42,7 @@ pub fn run() -> anyhow::Result<ExitCode> {
         ("cgroup v2", unless(Gap::CgroupV2, check_reclaim())),
         ("PSI", unless(Gap::Psi, Fine("memory stalls are measured".into()))),
         ("swap", unless(Gap::Swap, check_swap())),
+        ("Landlock", check_landlock()),
         ("overcommit", check_overcommit()),
         ("memlock", check_memlock()),
         ("open files", check_open_files()),
@@ -122,6 +123,17 @@ fn check_swap() -> Finding {
         Some(_) => {
             lacking(format!("only {amounts}, so cold memory is not offloaded"), Gap::Swap.remedy())
         }
+    }
+}
+
+fn check_landlock() -> Finding {
+    if crate::confine::has_landlock() {
+        Fine("a monitor can open only its guest's files".into())
+    } else {
+        lacking(
+            "it is off, so a monitor that its guest took over could open all its user's files",
+            "use Linux 5.13 or later, with landlock in its lsm= list",
+        )
     }
 }
 

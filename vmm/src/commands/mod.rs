@@ -13,10 +13,11 @@ use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::Context;
+use clap::CommandFactory;
 use ebb_api::firecracker::State;
 use ebb_api::{Client, RuntimeDir, Status};
 
-use crate::cli::{Command, UsageError};
+use crate::cli::{Cli, Command, UsageError};
 
 pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
     let client = |name| RuntimeDir::open().map(|runtime| Client::new(&runtime, name));
@@ -31,6 +32,14 @@ pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Balloon { name, size } => balloon::run(&client(name)?, size).await?,
         Command::Stop { name, timeout } => stop::run(&client(name)?, timeout).await?,
         Command::GuestImage => guest_image()?,
+        Command::Completions { shell } => {
+            // The generator would panic on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "ebb", &mut script);
+            std::io::stdout().write_all(&script)?;
+        }
+        Command::ManPages { folder } => clap_mangen::generate_to(Cli::command(), &folder)
+            .with_context(|| format!("cannot write to {folder:?}"))?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -8,6 +8,7 @@ use ebb_units::Size;
 
 use crate::cli::RunArgs;
 use crate::config::{Boot, Config};
+use crate::confine;
 use crate::control::socket::Claim;
 use crate::control::{self, Guest};
 use crate::machine::{Exit, Machine};
@@ -27,7 +28,10 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
 
     // A page stays charged to the cgroup in which it was first touched.
     let enter = |parent| ebb_cgroup::Own::enter(parent, &config.name.to_string());
-    let _cgroup = args.cgroup.as_deref().map(enter).transpose()?;
+    let cgroup = args.cgroup.as_deref().map(enter).transpose()?;
+    if !args.no_confinement {
+        confine::restrict_files(&config, claim.paths(), cgroup.as_ref())?;
+    }
     let machine = Machine::new(&config, Box::new(std::io::stdout()))?;
     let (memory, cpus) = (Size(config.memory.size), config.cpus);
     tracing::info!(
@@ -41,6 +45,9 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
         control::metrics::serve(listener, Arc::clone(&guest))?;
     }
     let raw_mode = attach_console(&guest)?;
+    if !args.no_confinement {
+        confine::restrict_system_calls()?;
+    }
     guest.machine.resume();
 
     let outcome = tokio::select! {

@@ -69,6 +69,10 @@ impl Claim {
         Ok(Self { paths: vec![path], listener })
     }
 
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.paths
+    }
+
     pub fn listener(&self) -> io::Result<UnixListener> {
         self.listener.try_clone()
     }
@@ -132,11 +136,14 @@ fn clear(path: &Path) -> anyhow::Result<bool> {
     }
 }
 
-/// Nobody can connect before it listens, and by then it is private.
+/// Nobody can connect before it listens, and by then it is private: to its owner, and also to the
+/// group of a folder that is set up for sharing, as the packaged one is.
 fn listen(path: &Path) -> io::Result<UnixListener> {
     let socket = new_socket()?;
     net::bind(&socket, &SocketAddrUnix::new(path)?)?;
-    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    let folder = fs::metadata(path.parent().unwrap_or(path))?.permissions().mode();
+    let is_shared = folder & (libc::S_ISGID | libc::S_IWGRP) == libc::S_ISGID | libc::S_IWGRP;
+    fs::set_permissions(path, Permissions::from_mode(if is_shared { 0o660 } else { 0o600 }))?;
     net::listen(&socket, BACKLOG)?;
     Ok(socket.into())
 }

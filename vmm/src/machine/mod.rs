@@ -1,13 +1,13 @@
 //! A KVM virtual machine: RAM, a kernel in it, devices and vCPUs.
 
 mod acpi;
-mod boot;
+pub mod boot;
 mod bus;
 mod code;
 mod cpuid;
 mod kernel;
 pub mod kvm;
-mod layout;
+pub mod layout;
 mod registers;
 mod vcpu;
 

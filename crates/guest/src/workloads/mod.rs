@@ -34,7 +34,7 @@ impl<P: Platform> System<'_, '_, P> {
             Kind::HotCold => access::hot_cold(arena, spec),
             Kind::Zipf => access::zipf(arena, spec, random),
             Kind::Stream => access::stream(arena, spec),
-            Kind::Probe => Err(Failure::NeedsKernel),
+            Kind::Probe | Kind::Flood => Err(Failure::NeedsKernel),
         }?;
         self.sleep(spec.linger);
         Ok(())

@@ -1,4 +1,4 @@
-//! What the monitor itself costs: idle, and under a stock Linux guest.
+//! What the monitor itself costs: idle, under a hostile guest, and under stock Linux.
 
 use std::fs;
 use std::process::Command;
@@ -8,7 +8,7 @@ use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{self, Lab, Shell};
 use ebb_integration_tests::process::{Running, is_guest_ram, shell};
 use ebb_integration_tests::product::run;
-use ebb_integration_tests::{MIB, linux};
+use ebb_integration_tests::{MIB, linux, trials};
 
 use crate::Args;
 use ebb_integration_tests::report::Goal::AtMost;
@@ -48,6 +48,21 @@ pub fn idle(args: &Args) -> Section {
     }
     section.target(PRIVATE, section.median(PRIVATE, "ebb"), AtMost(5.0));
     section.target(CPU, section.median(CPU, "ebb"), AtMost(0.1));
+    section
+}
+
+pub fn flood() -> Section {
+    let mut section =
+        Section::new("A guest that floods its balloon and its disk with garbage for 60 s");
+    let figures = trials::flood::flood(Duration::from_secs(60));
+    section.add_all("ebb", &figures);
+    for (row, most) in [
+        ("growth of the monitor's own memory, KiB", 256.0),
+        ("lines logged", 20.0),
+        ("slowest answer, ms", 100.0),
+    ] {
+        section.target(row, figures[row], AtMost(most));
+    }
     section
 }
 

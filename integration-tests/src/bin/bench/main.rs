@@ -77,6 +77,8 @@ enum Suite {
     DiskSwap,
     /// What `ebb host` itself costs
     Service,
+    /// A guest that floods its queues with garbage for a minute
+    Flood,
 }
 
 impl Suite {
@@ -96,6 +98,7 @@ impl Suite {
             Self::Sharing => vec![policy::sharing()],
             Self::DiskSwap => vec![policy::disk_swap()],
             Self::Service => vec![policy::cost()],
+            Self::Flood => vec![linux::flood()],
             Self::Cache => vec![allocator::cache()],
         }
     }

@@ -42,6 +42,10 @@ pub struct Args {
     #[arg(long)]
     short: bool,
 
+    /// Run workingset and zipf at twice the size, which is the published one, and slow in the lab host
+    #[arg(long, conflicts_with = "short")]
+    full_size: bool,
+
     /// With --cgroup: where `ebb host` serves its metrics, to watch the dashboards by
     #[arg(long, value_name = "HOST:PORT", requires = "cgroup")]
     metrics_addr: Option<String>,
@@ -61,7 +65,7 @@ fn run_here(args: &Args, scenario: Scenario, limits: Option<&Limits>) -> Vec<Run
     let rounds = rounds_of(Mode::Service);
     let is_wanted = |mode: &&Mode| args.modes.is_empty() || args.modes.contains(mode);
     let mut runs = Vec::new();
-    for case in scenario.cases(args.short) {
+    for case in scenario.cases(args) {
         for round in 1..=rounds {
             for &mode in
                 scenario.modes().iter().filter(is_wanted).filter(|&&mode| round <= rounds_of(mode))
@@ -88,6 +92,7 @@ fn run_in_lab(args: &Args, scenario: Scenario) -> Result<Vec<Run>, Box<dyn Error
     let mut command = format!("overcommit {} --cgroup guests --out /tmp/out", name(scenario));
     command.extend(args.modes.iter().map(|&mode| format!(" --modes {}", name(mode))));
     command.extend(args.rounds.map(|rounds| format!(" --rounds {rounds}")));
+    command.extend(args.full_size.then_some(" --full-size"));
     command.extend(args.short.then_some(" --short"));
     if std::env::var_os("RUST_LOG").is_some() {
         command.insert_str(0, "RUST_LOG=info ");
@@ -115,7 +120,7 @@ fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
             }
             _ => run_in_lab(args, scenario)?,
         };
-        for case in scenario.cases(args.short) {
+        for case in scenario.cases(args) {
             let runs: Vec<_> = runs.iter().filter(|run| run.case == case.name).collect();
             if runs.is_empty() {
                 return Err(format!("{} has none of those --modes", case.name).into());

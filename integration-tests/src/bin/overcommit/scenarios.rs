@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use ebb_integration_tests::linux;
 use ebb_integration_tests::process::Running;
 
+use crate::Args;
 use crate::rig::{Mode, Rig};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -53,7 +54,8 @@ impl Scenario {
         &Mode::value_variants()[usize::from(self == Self::Runners)..]
     }
 
-    pub fn cases(self, is_short: bool) -> Vec<Case> {
+    pub fn cases(self, args: &Args) -> Vec<Case> {
+        let (is_short, shrink) = (args.short, if args.full_size { 1 } else { 2 });
         let pick = |short: u64, full: u64| if is_short { short } else { full };
         match self {
             Self::Bursts => vec![bursts(
@@ -72,9 +74,9 @@ impl Scenario {
                 pick(320, 8192),
                 pick(1, 3),
             )],
-            Self::Workingset => vec![workingset(pick(4, 1), pick(1, 3))],
+            Self::Workingset => vec![workingset(pick(4, shrink), pick(1, 2))],
             Self::Zipf if is_short => vec![zipf(0.7, 8, 2)],
-            Self::Zipf => [0.1, 0.7, 1.3].map(|alpha| zipf(alpha, 2, 8)).into(),
+            Self::Zipf => [0.1, 0.7, 1.3].map(|alpha| zipf(alpha, shrink, 4)).into(),
             Self::Stampede => vec![stampede(pick(32, 128))],
             Self::Linux => {
                 vec![stock_linux(pick(1, 2), pick(64, 200), pick(256, 512), pick(3, 60))]

@@ -41,14 +41,13 @@ pub struct Net {
 
 impl Net {
     pub fn open(interface: &Interface, ram: Arc<GuestRam>) -> anyhow::Result<Self> {
-        let tap = Arc::new(tap::open(&interface.tap)?);
-        Ok(Self {
-            ram,
-            interface: interface.clone(),
-            tap,
-            awaits_packet: false,
-            is_tap_gone: false,
-        })
+        Ok(Self::new(interface, tap::open(&interface.tap)?, ram))
+    }
+
+    /// `tap` is anything that carries packets and does not block.
+    pub fn new(interface: &Interface, tap: OwnedFd, ram: Arc<GuestRam>) -> Self {
+        let (interface, tap) = (interface.clone(), Arc::new(tap));
+        Self { ram, interface, tap, awaits_packet: false, is_tap_gone: false }
     }
 
     /// The length of the next packet, or `None` if there is none. A buffer that cannot take a packet

@@ -1,0 +1,228 @@
+//! Well-formed requests with any contents, against a model of which pages the guest has given up.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arbitrary::Arbitrary;
+use ebb_balloon::{Balloon, Control, Offer, Tag, feature};
+use ebb_memory::{Advice, Backing, Discarder, GuestRam, Options};
+use ebb_virtio::Link;
+use vm_memory::{Bytes, GuestAddress};
+
+use crate::driver::{Driver, Number, RAM_BYTES, RING_BYTES};
+
+const PAGE: usize = 4096;
+const PAGES: u32 = RAM_BYTES / 4096;
+/// The driver's lists and statistics go in the page after its rings, and it gives up none of these.
+const OWN_PAGES: u32 = RING_BYTES / 4096 + 1;
+const REPORTING_QUEUE: u8 = 4;
+
+#[derive(Arbitrary, Debug)]
+struct Setup {
+    backing: u8,
+    advice: u8,
+    features: u8,
+}
+
+#[derive(Arbitrary, Debug)]
+enum Step {
+    Report(Vec<(Number, Number)>),
+    Inflate(Frames),
+    Deflate(Frames),
+    /// The guest uses pages that are not in the balloon.
+    Write(Frames),
+    Statistics(Vec<(u8, u64)>, u8),
+    Poison(u8),
+    Reset(u8),
+    DropLazy,
+    Wait(u16),
+}
+
+#[derive(Arbitrary, Debug)]
+enum Frames {
+    Run { first: u16, count: u16, step: u8 },
+    Block(u8),
+    Any([u32; 2]),
+}
+
+impl Frames {
+    fn list(&self) -> Vec<u32> {
+        let frames: Vec<_> = match *self {
+            Self::Run { first, count, step } => (u32::from(first % 1536)..)
+                .step_by(usize::from(step % 3) + 1)
+                .take(usize::from(count % 1024))
+                .collect(),
+            Self::Block(number) => (u32::from(number % 3) * 512..).take(512).collect(),
+            Self::Any(frames) => frames.into(),
+        };
+        frames.into_iter().filter(|&frame| frame >= OWN_PAGES).collect()
+    }
+}
+
+struct Guest {
+    driver: Driver,
+    control: Arc<Control>,
+    features: u64,
+    is_poisoned: bool,
+    /// The byte that fills each page, and whether the page may have been zeroed.
+    pages: Vec<(u8, bool)>,
+    ballooned: BTreeSet<u32>,
+}
+
+impl Guest {
+    fn start(&mut self, features: u8) {
+        self.features = self.driver.start(u32::from(features) | 1 << 5).into();
+        (self.is_poisoned, self.ballooned) = (false, BTreeSet::new());
+    }
+
+    fn write(&mut self, frames: impl IntoIterator<Item = u32>) {
+        for frame in
+            frames.into_iter().filter(|frame| *frame < PAGES && !self.ballooned.contains(frame))
+        {
+            let page = &mut self.pages[frame as usize];
+            *page = (page.0 % 255 + 1, false);
+            self.driver.put(u64::from(frame) * 4096, &[page.0; PAGE]);
+        }
+    }
+
+    fn give_up(&mut self, frames: Range<u64>) {
+        let [first, end] = [frames.start, frames.end]
+            .map(|frame| usize::try_from(frame.min(PAGES.into())).unwrap());
+        self.pages[first..end.max(first)].iter_mut().for_each(|page| page.1 = true);
+    }
+
+    fn request(&mut self, queue: u8, chain: &[(u64, u32, u16)]) {
+        self.driver.offer(queue, chain, None);
+        self.driver.serve(0);
+        assert!(queue == 2 || self.driver.is_answered(queue), "queue {queue} was not answered");
+    }
+
+    fn send(&mut self, queue: u8, bytes: &[u8]) {
+        self.driver.put(RING_BYTES.into(), bytes);
+        self.request(queue, &[(RING_BYTES.into(), bytes.len().try_into().unwrap(), 0)]);
+    }
+
+    fn report(&mut self, ranges: &[(Number, Number)]) {
+        // The lengths of a chain must add up to less than 4 GiB.
+        let chain = ranges
+            .iter()
+            .take(8)
+            .map(|(address, length)| (address.wide(), length.narrow() & 0x0fff_ffff, 2));
+        let chain: Vec<_> =
+            chain.filter(|&(address, ..)| address >= u64::from(OWN_PAGES) * 4096).collect();
+        for &(address, length, _) in &chain {
+            if let Some(end) = address.checked_add(length.into()).filter(|_| !self.is_poisoned) {
+                self.give_up(address.div_ceil(4096)..end / 4096);
+            }
+        }
+        if !chain.is_empty() {
+            self.request(REPORTING_QUEUE, &chain);
+        }
+    }
+
+    fn resize(&mut self, frames: &Frames, inflates: bool) {
+        let frames = frames.list();
+        for &frame in frames.iter().filter(|&&frame| frame < PAGES) {
+            if inflates {
+                self.ballooned.insert(frame);
+                self.give_up(frame.into()..u64::from(frame) + 1);
+            } else {
+                self.ballooned.remove(&frame);
+            }
+        }
+        self.send(
+            u8::from(!inflates),
+            &frames.into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>(),
+        );
+        assert_eq!(self.control.actual(), self.ballooned.len() as u64 * 4096);
+    }
+
+    fn statistics(&mut self, records: &[(u8, u64)], cut: u8) {
+        let bytes = records
+            .iter()
+            .take(40)
+            .flat_map(|&(tag, value)| [&[tag % 20, 0][..], &value.to_le_bytes()].concat());
+        let mut bytes: Vec<_> = bytes.collect();
+        bytes.truncate(bytes.len().saturating_sub(usize::from(cut % 16)));
+        if self.features & feature::STATISTICS != 0 {
+            self.send(2, &bytes);
+            let whole = &records[..bytes.len() / 10];
+            let said = whole
+                .iter()
+                .rfind(|record| record.0 % 20 == Tag::FreeMemory as u8)
+                .map(|record| record.1);
+            assert_eq!(
+                self.control
+                    .statistics(Duration::MAX, Duration::ZERO)
+                    .unwrap()
+                    .get(Tag::FreeMemory),
+                said
+            );
+        }
+    }
+
+    fn check(&self) {
+        let mut found = [0; PAGE];
+        for (frame, &(byte, is_given_up)) in (0..PAGES).zip(&self.pages).skip(OWN_PAGES as usize) {
+            self.driver
+                .ram
+                .memory()
+                .read_slice(&mut found, GuestAddress(u64::from(frame) * 4096))
+                .unwrap();
+            assert!(
+                found == [byte; PAGE] || is_given_up && found == [0; PAGE],
+                "frame {frame} has changed"
+            );
+        }
+    }
+}
+
+/// The balloon's queues and statistics, under each backing and advice. No byte may change but in a whole
+/// page that the guest has given up and has not written since, and the balloon's books must be right.
+pub fn balloon(input: &[u8]) {
+    let Some((setup, steps)) = crate::script::<Setup, Step>(input) else { return };
+    let backing = [Backing::Thp, Backing::Small, Backing::Memfd][usize::from(setup.backing % 3)];
+    let advice = Advice::ALL[usize::from(setup.advice) % Advice::ALL.len()];
+    let Ok(ram) =
+        GuestRam::new(Options { size: RAM_BYTES.into(), backing, advice, fault_around: 0 })
+    else {
+        return;
+    };
+    let (ram, link) = (Arc::new(ram), Link::new().unwrap());
+    let device = Balloon::new(
+        Discarder::new(Arc::clone(&ram)).unwrap(),
+        Offer::default(),
+        Arc::clone(&link),
+    );
+    let mut guest = Guest {
+        control: device.control(),
+        driver: Driver::new(ram, device, link),
+        features: 0,
+        is_poisoned: false,
+        pages: vec![(0, false); PAGES as usize],
+        ballooned: BTreeSet::new(),
+    };
+    guest.start(setup.features);
+    guest.write(OWN_PAGES..PAGES);
+    for step in steps {
+        match step {
+            Step::Report(ranges) => guest.report(&ranges),
+            Step::Inflate(frames) => guest.resize(&frames, true),
+            Step::Deflate(frames) => guest.resize(&frames, false),
+            Step::Write(frames) => guest.write(frames.list()),
+            Step::Statistics(records, cut) => guest.statistics(&records, cut),
+            Step::Poison(value) => {
+                guest.driver.mmio.write(0x10c, &[value & 1, 0, 0, 0]);
+                guest.is_poisoned = value & 1 != 0 && guest.features & feature::PAGE_POISON != 0;
+            }
+            Step::Reset(features) => guest.start(features),
+            Step::DropLazy => guest.control.drop_lazy(),
+            Step::Wait(millis) => guest.driver.serve(millis),
+        }
+    }
+    // Whatever has been put off comes due.
+    [u16::MAX; 2].into_iter().for_each(|millis| guest.driver.serve(millis));
+    guest.check();
+}

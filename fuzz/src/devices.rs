@@ -1,0 +1,129 @@
+//! Any register accesses and any rings, on each device.
+
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixDatagram;
+use std::sync::Arc;
+
+use arbitrary::Arbitrary;
+use ebb_balloon::{Balloon, Offer};
+use ebb_memory::{Backing, Discarder, GuestRam, Options};
+use ebb_virtio::Link;
+use ebb_vmm::config::Disk;
+use ebb_vmm::devices::{Block, Entropy, Net};
+use virtio_bindings::virtio_mmio::VIRTIO_MMIO_STATUS;
+
+use crate::driver::{Driver, Number, QUEUES, RAM_BYTES};
+
+static IMAGE: [u8; 64 << 10] = [7; _];
+
+#[derive(Arbitrary, Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Balloon,
+    Disk,
+    ReadOnlyDisk,
+    Net,
+    Entropy,
+}
+
+#[derive(Arbitrary, Debug)]
+enum Step {
+    Start(u32),
+    WriteRegister(u8, Number),
+    Access {
+        offset: Number,
+        length: u8,
+        value: Option<[u8; 8]>,
+    },
+    Put(Number, [Number; 4]),
+    Offer {
+        queue: u8,
+        chain: Vec<(Number, Number, u8)>,
+        last_next: Option<u8>,
+    },
+    /// A chain that is shaped like a disk's request, since chance seldom finds one.
+    Request {
+        kind: u8,
+        sector: Number,
+        data: (Number, Number),
+        is_writable: bool,
+    },
+    Packet(u16),
+    Serve(u16),
+}
+
+/// virtio-mmio register sequences, and the queues of each device. Nothing may panic or hang, a reset
+/// must bring the device back, and a disk image may neither grow nor, if it is read-only, change.
+pub fn devices(input: &[u8]) {
+    let Some((kind, steps)) = crate::script::<Kind, Step>(input) else { return };
+    let options = Options { size: RAM_BYTES.into(), backing: Backing::Small, ..Options::default() };
+    let (ram, link) = (Arc::new(GuestRam::new(options).unwrap()), Link::new().unwrap());
+    let ((image, path), (tap, network)) = (crate::file_of(&IMAGE), UnixDatagram::pair().unwrap());
+    [&tap, &network].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
+    let shared = Arc::clone(&ram);
+    let mut driver = match kind {
+        Kind::Balloon => Driver::new(
+            ram,
+            Balloon::new(Discarder::new(shared).unwrap(), Offer::default(), Arc::clone(&link)),
+            link,
+        ),
+        Kind::Disk | Kind::ReadOnlyDisk => {
+            let disk = Disk {
+                id: "disk".into(),
+                path,
+                is_read_only: kind == Kind::ReadOnlyDisk,
+                offers_flush: true,
+            };
+            Driver::new(ram, Block::open(&disk, shared, Arc::default()).unwrap(), link)
+        }
+        Kind::Net => Driver::new(ram, Net::new(&"tap0".parse().unwrap(), tap.into(), shared), link),
+        Kind::Entropy => Driver::new(ram, Entropy(shared), link),
+    };
+
+    driver.start(u32::MAX);
+    for step in steps {
+        match step {
+            Step::Start(features) => drop(driver.start(features)),
+            Step::WriteRegister(register, value) => {
+                driver.mmio.write(u64::from(register % 0x48) * 4, &value.narrow().to_le_bytes())
+            }
+            Step::Access { offset, length, value: None } => {
+                driver.mmio.read(offset.wide(), &mut [0; 8][..usize::from(length % 9)])
+            }
+            Step::Access { offset, length, value: Some(value) } => {
+                driver.mmio.write(offset.wide(), &value[..usize::from(length % 9)])
+            }
+            Step::Put(address, words) => driver
+                .put(address.wide(), words.map(|word| word.narrow().to_le_bytes()).as_flattened()),
+            Step::Offer { queue, chain, last_next } => {
+                let chain: Vec<_> = chain
+                    .iter()
+                    .map(|(address, length, flags)| {
+                        (address.wide(), length.narrow(), u16::from(*flags))
+                    })
+                    .collect();
+                driver.offer(queue % QUEUES, &chain, last_next.map(u16::from));
+                driver.serve(0);
+            }
+            Step::Request { kind, sector, data: (address, length), is_writable } => {
+                const HEADER: u64 = 0x8000;
+                driver.put(
+                    HEADER,
+                    [u64::from(kind % 10), sector.wide()].map(u64::to_le_bytes).as_flattened(),
+                );
+                let data = (address.wide(), length.narrow(), u16::from(is_writable) * 2);
+                driver.offer(0, &[(HEADER, 16, 0), data, (HEADER + 16, 1, 2)], None);
+                driver.serve(0);
+            }
+            // The queue may be full.
+            Step::Packet(length) => drop(network.send(&IMAGE[..length.into()])),
+            Step::Serve(millis) => driver.serve(millis),
+        }
+    }
+
+    driver.start(0);
+    driver.serve(0);
+    assert_eq!(driver.get(VIRTIO_MMIO_STATUS), 0xf, "a reset has not brought it back");
+    let mut contents = vec![0; IMAGE.len() + 1];
+    assert_eq!(image.read_at(&mut contents, 0).unwrap(), IMAGE.len());
+    assert!(kind == Kind::Disk || contents[..IMAGE.len()] == IMAGE);
+}

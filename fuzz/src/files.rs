@@ -1,0 +1,92 @@
+//! Text and images that come from outside.
+
+use std::time::Duration;
+
+use clap::Parser;
+use ebb_api::firecracker::{BalloonUpdate, StatisticsUpdate, VmUpdate};
+use ebb_api::{Lease, Name, Overview, Status, Stop};
+use ebb_cgroup::parse;
+use ebb_memory::{Backing, GuestRam, Options};
+use ebb_metrics::Format;
+use ebb_vmm::cli::{Cli, Command};
+use ebb_vmm::config::{Boot, Config};
+use ebb_vmm::machine::{boot, layout};
+use serde::de::DeserializeOwned;
+
+/// A refusal goes to a terminal or a log, as one line.
+#[track_caller]
+fn check_refusal(message: &str) {
+    assert!(!message.is_empty() && !message.contains(char::is_control), "{message:?}");
+}
+
+fn body<T: DeserializeOwned>(input: &[u8]) -> Option<T> {
+    ebb_vmm::json::parse(input).inspect_err(|error| check_refusal(&format!("{error:#}"))).ok()
+}
+
+/// The config file, the body of each request, and the replies that the service and `ebb top` read.
+pub fn json(input: &[u8]) {
+    let (_file, path) = crate::file_of(input);
+    let arguments = ["ebb".as_ref(), "run".as_ref(), "--config-file".as_ref(), path.as_os_str()];
+    let Command::Run(args) = Cli::parse_from(arguments).command else { unreachable!() };
+    match Config::new(&args) {
+        Ok(config) => assert!(config.cpus > 0 && config.balloon_target.0 <= config.memory.size),
+        Err(error) => check_refusal(&format!("{error:#}")),
+    }
+
+    body::<BalloonUpdate>(input);
+    body::<StatisticsUpdate>(input);
+    body::<VmUpdate>(input);
+    body::<Lease>(input);
+    body::<Stop>(input);
+    body::<Overview>(input);
+    if let Some(status) = body::<Status>(input) {
+        let page =
+            ebb_metrics::encode(vec![status.sample(Duration::from_secs(10))], Format::OpenMetrics);
+        assert!(
+            page.lines().all(|line| line.starts_with("ebb_") || line.starts_with("# ")),
+            "{page}"
+        );
+    }
+    if let Ok(name) = String::from_utf8_lossy(input).parse::<Name>() {
+        assert!(!name.to_string().contains(|c: char| c == '/' || c.is_control()));
+    }
+}
+
+/// The readers of cgroup and PSI files. What one returns must stand in the text.
+pub fn cgroup(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    let counts = parse::workingset(&text)
+        .map(|counts| [counts.refaults, counts.activations, counts.restores]);
+    let stall = parse::stall(&text).map(|stall| stall.as_micros().try_into().unwrap());
+    let amount = parse::amount(&text).filter(|_| text.trim() != "max");
+    for number in counts
+        .into_iter()
+        .flatten()
+        .chain(stall)
+        .chain(amount)
+        .chain(parse::keyed(&text, "pgmajfault"))
+    {
+        assert!(text.contains(&number.to_string()));
+    }
+    if let Some(path) = parse::membership(&text) {
+        let path = std::path::Path::new(ebb_cgroup::ROOT).join(path);
+        assert!(
+            path.starts_with(ebb_cgroup::ROOT) && !path.iter().any(|part| part == ".."),
+            "{path:?}"
+        );
+    }
+}
+
+/// A kernel image, which is also given as its own initrd.
+pub fn kernel(input: &[u8]) {
+    let (_file, path) = crate::file_of(input);
+    let options = Options { size: 32 << 20, backing: Backing::Small, ..Options::default() };
+    let boot =
+        Boot::Kernel { kernel: path.clone(), initrd: Some(path), command_line: "nokaslr".into() };
+    let (ram, slots) =
+        (GuestRam::new(options).unwrap(), layout::slots().take(2).collect::<Vec<_>>());
+    match boot::load(ram.memory(), &Config::plain(boot, options), &slots) {
+        Ok(loaded) => assert!(loaded.text.is_some_and(|text| text.end <= options.size)),
+        Err(error) => check_refusal(&format!("{error:#}")),
+    }
+}

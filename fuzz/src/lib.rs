@@ -1,0 +1,41 @@
+//! Fuzz targets for all that parses outside input. Each takes any bytes, and panics on a finding.
+//!
+//! `cargo test` runs each on seeded input, and `fuzz/run` under libFuzzer.
+
+mod balloon;
+mod devices;
+mod driver;
+mod files;
+#[cfg(test)]
+mod seeded;
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+
+use arbitrary::{Arbitrary, Unstructured};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+pub use crate::balloon::balloon;
+pub use crate::devices::devices;
+pub use crate::files::{cgroup, json, kernel};
+
+/// A file in memory, and a path to it that lasts as long.
+fn file_of(contents: &[u8]) -> (File, PathBuf) {
+    let mut file = File::from(memfd_create("input", MemfdFlags::CLOEXEC).unwrap());
+    file.write_all(contents).unwrap();
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd()).into();
+    (file, path)
+}
+
+/// The input as one set-up and then steps, for as long as it lasts.
+fn script<'a, Setup: Arbitrary<'a>, Step: Arbitrary<'a>>(
+    input: &'a [u8],
+) -> Option<(Setup, Vec<Step>)> {
+    const MAX_STEPS: usize = 200;
+    let mut input = Unstructured::new(input);
+    let setup = input.arbitrary().ok()?;
+    let steps = std::iter::from_fn(|| (!input.is_empty()).then(|| input.arbitrary().ok())?);
+    Some((setup, steps.take(MAX_STEPS).collect()))
+}

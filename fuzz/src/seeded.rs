@@ -1,0 +1,87 @@
+//! Each target on seeded input: random bytes, or the files in `seeds` with random changes.
+
+use std::path::Path;
+
+use fastrand::Rng;
+
+const WORDS: [&[u8]; 8] =
+    [b"0", b"-1", b"18446744073709551615", b"null", b"\\u001b\\n", b"\"", b"..", &[0xff; 8]];
+
+fn random_scripts(target: fn(&[u8]), count: u64) {
+    for seed in 0..count {
+        let mut random = Rng::with_seed(seed);
+        let mut input = vec![0; random.usize(..1500)];
+        random.fill(&mut input);
+        target(&input);
+    }
+}
+
+fn changed(target: fn(&[u8]), original: &[u8], count: u64) {
+    target(original);
+    for seed in 0..count {
+        let (mut random, mut input) = (Rng::with_seed(seed), original.to_vec());
+        for _ in 0..random.u8(1..4) {
+            let (word, start) =
+                (WORDS[random.usize(..WORDS.len())], random.usize(..=input.len().min(1024)));
+            let end = |length: usize| input.len().min(start + length);
+            match random.u8(..3) {
+                0 => input.splice(start..end(1), vec![random.u8(..)]),
+                1 => input.splice(start..end(word.len()), word.to_vec()),
+                _ => input.splice(start..end(random.usize(..8)), word.to_vec()),
+            };
+        }
+        target(&input);
+    }
+}
+
+fn changed_seeds(target: fn(&[u8]), name: &str) {
+    let seeds: Vec<_> = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("seeds")
+        .join(name)
+        .read_dir()
+        .unwrap()
+        .collect();
+    assert!(!seeds.is_empty());
+    seeds
+        .into_iter()
+        .for_each(|seed| changed(target, &std::fs::read(seed.unwrap().path()).unwrap(), 1000));
+}
+
+#[test]
+fn the_balloon_changes_only_what_it_is_given() {
+    random_scripts(crate::balloon, 200);
+}
+
+#[test]
+fn devices_survive_any_registers_and_rings() {
+    random_scripts(crate::devices, 1000);
+}
+
+#[test]
+fn json_is_read_or_refused_in_one_line() {
+    changed_seeds(crate::json, "json");
+}
+
+#[test]
+fn cgroup_readers_invent_nothing() {
+    changed_seeds(crate::cgroup, "cgroup");
+}
+
+#[test]
+fn a_kernel_is_loaded_or_refused_in_one_line() {
+    let mut bzimage = vec![0; 4096];
+    // Its setup's length, its magic and protocol, a 64-bit entry, and its limits.
+    let header: [(usize, &[u8]); 5] = [
+        (0x1f1, &[1]),
+        (0x202, b"HdrS\x0f\x02"),
+        (0x211, &[1]),
+        (0x22c, &[0xff; 4]),
+        (0x236, &[1, 0, 0xff, 7]),
+    ];
+    header
+        .iter()
+        .for_each(|(offset, bytes)| bzimage[*offset..][..bytes.len()].copy_from_slice(bytes));
+    [&bzimage, ebb_vmm::machine::BUILT_IN_GUEST]
+        .iter()
+        .for_each(|image| changed(crate::kernel, image, 2000));
+}

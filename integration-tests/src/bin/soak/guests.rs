@@ -1,0 +1,126 @@
+//! The soak's guests.
+
+use std::time::{Duration, Instant};
+
+use ebb_integration_tests::lab::Shell;
+use ebb_integration_tests::process::Running;
+use ebb_integration_tests::product::run;
+use ebb_integration_tests::{PATIENCE, linux};
+use fastrand::Rng;
+
+const DIGEST: &str = "cat /dev/vda /tmp/data | md5sum; grep oom_kill /proc/vmstat";
+
+enum Kind {
+    /// It checks its own pages, and ends by itself.
+    BuiltIn(Running),
+    /// It holds random data in tmpfs and in its page cache, with this digest.
+    Linux { shell: Shell, digest: String, _disk: tempfile::NamedTempFile },
+}
+
+pub struct Guest {
+    kind: Kind,
+    pub name: String,
+    pub memory_mib: u64,
+    flags: String,
+    started: Instant,
+    descriptors: usize,
+}
+
+impl Guest {
+    pub fn start(name: &str, cgroup: &str, is_linux: bool, random: &mut Rng) -> Self {
+        let memory_mib = if is_linux { 384 } else { random.u64(96..=256) };
+        let mut pick = |choices: &[&'static str]| choices[random.usize(..choices.len())];
+        let memory = pick(&[
+            "--advice auto",
+            "--advice dontneed",
+            "--advice free",
+            "--backing small",
+            "--backing small --fault-around 64",
+            "--backing memfd",
+            "--no-reporting",
+        ]);
+        let policy = pick(&["", "--weight 3", "--min-memory 48M"]);
+        let workload = pick(&[
+            "burst,hold=1s,idle=1s,rounds=5",
+            "burst,hold=20s,idle=0,rounds=1",
+            "churn,time=8s",
+            "fragment,hold=2s,idle=10s",
+            "hotcold,pause=20ms,time=25s",
+            "zipf,pause=20ms,time=15s",
+        ]);
+        let mut flags =
+            format!("--name {name} --cgroup {cgroup} --memory {memory_mib}M {memory} {policy}");
+        let kind = if is_linux {
+            let disk = tempfile::NamedTempFile::new().unwrap();
+            disk.as_file().set_len(64 << 20).unwrap();
+            let mut shell =
+                linux::boot(&format!("{flags} --disk {}", disk.path().display()), "nokaslr");
+            let digest = shell.run(&format!(
+                "head -c 1048576 /dev/urandom >/tmp/seed; sleep 9999 </dev/vda >/dev/null 2>&1 &
+                 for n in $(seq 32); do echo $n; cat /tmp/seed; done >/tmp/data; cat /tmp/data >/dev/vda; sync; {DIGEST}"
+            ));
+            Kind::Linux { shell, digest, _disk: disk }
+        } else {
+            flags += &format!(" --workload {workload}");
+            let mut guest = run(&flags);
+            guest.expect("to allocate");
+            Kind::BuiltIn(guest)
+        };
+        let mut guest = Self {
+            kind,
+            name: name.into(),
+            memory_mib,
+            flags,
+            started: Instant::now(),
+            descriptors: 0,
+        };
+        guest.descriptors = guest.monitor().descriptors();
+        guest
+    }
+
+    pub fn monitor(&mut self) -> &mut Running {
+        match &mut self.kind {
+            Kind::BuiltIn(monitor) => monitor,
+            Kind::Linux { shell, .. } => &mut shell.monitor,
+        }
+    }
+
+    pub fn is_linux(&self) -> bool {
+        matches!(self.kind, Kind::Linux { .. })
+    }
+
+    /// Checks that it neither hangs nor leaks.
+    pub fn check_health(&mut self) {
+        let (flags, descriptors) = (self.flags.clone(), self.monitor().descriptors());
+        // Some are open for a moment, or belong to requests.
+        assert!(
+            descriptors <= self.descriptors + 8,
+            "{descriptors} descriptors are open in: {flags}"
+        );
+        assert!(
+            self.is_linux() || self.started.elapsed() < PATIENCE + Duration::from_secs(60),
+            "this hangs: {flags}"
+        );
+    }
+
+    /// Has Linux read all its data.
+    pub fn check_data(&mut self) {
+        if let Kind::Linux { shell, digest, .. } = &mut self.kind {
+            assert_eq!(shell.run(DIGEST), *digest, "{}", self.flags);
+        }
+    }
+
+    /// Waits for it to check every page and end well.
+    pub fn finish(mut self) {
+        self.check_data();
+        match self.kind {
+            Kind::BuiltIn(monitor) => {
+                assert!(monitor.succeed().contains("guest: done"), "{}", self.flags)
+            }
+            Kind::Linux { mut shell, .. } => {
+                shell.begin("poweroff -f");
+                shell.monitor.succeed();
+            }
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! A monitor that its guest has taken over. A debugger plays the attacker, by making a thread call the kernel.
+
+use std::ffi::c_void;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::process::Command;
+use std::ptr::null_mut;
+
+use ebb_integration_tests::lab::{self, host};
+use ebb_integration_tests::process::Running;
+use ebb_integration_tests::product::runtime_dir;
+use libc::c_long;
+use procfs::process::Process;
+
+fn start(flags: &str) -> Running {
+    let script = format!(
+        "exec ebb run --name taken --memory 64M --workload burst,size=8M,hold=1h --disk /tmp/disk,ro {flags}"
+    );
+    let mut guest = Running::start(
+        Command::new("su").env("EBB_RUNTIME_DIR", runtime_dir()).args(["user", "-c", &script]),
+    );
+    guest.expect("filled");
+    guest
+}
+
+/// Where `path` is put for [`call`] to use: below the thread's stack pointer.
+const PATH: u64 = u64::MAX;
+
+/// Has a thread that is waiting in the kernel make another system call. Returns the call's result, or
+/// `None` if that raised a signal, which the thread then gets.
+fn call(
+    monitor: &Running,
+    thread: &str,
+    number: c_long,
+    arguments: [u64; 3],
+    path: &str,
+) -> Option<i64> {
+    let mut tasks = Process::new(monitor.pid()).unwrap().tasks().unwrap().map(Result::unwrap);
+    let id = tasks.find(|task| task.stat().unwrap().comm == thread).expect(thread).tid;
+    let trace = |request, data: *mut c_void| {
+        // SAFETY: the only requests that use `data` as a pointer are given a whole set of registers.
+        assert_eq!(unsafe { libc::ptrace(request, id, 0usize, data) }, 0);
+    };
+    let stop_signal = || {
+        let mut status = 0;
+        // SAFETY: the kernel writes one integer.
+        assert_eq!(unsafe { libc::waitpid(id, &raw mut status, libc::__WALL) }, id);
+        libc::WSTOPSIG(status)
+    };
+    let registers = || {
+        // SAFETY: all zeros is a valid set of registers.
+        let mut registers: libc::user_regs_struct = unsafe { std::mem::zeroed() };
+        trace(libc::PTRACE_GETREGS, (&raw mut registers).cast());
+        registers
+    };
+    trace(libc::PTRACE_SEIZE, null_mut());
+    trace(libc::PTRACE_INTERRUPT, null_mut());
+    stop_signal();
+
+    let mut saved = registers();
+    assert_ne!(saved.orig_rax, u64::MAX, "{thread} is not in a system call");
+    let (memory, place) =
+        (File::options().write(true).open(format!("/proc/{id}/mem")).unwrap(), saved.rsp - 1024);
+    memory.write_all_at(format!("{path}\0").as_bytes(), place).unwrap();
+    let [rdi, rsi, rdx] = arguments.map(|argument| if argument == PATH { place } else { argument });
+    // The instruction that it came in by is two bytes back.
+    let (rip, rax) = (saved.rip - 2, number.cast_unsigned());
+    let mut forged =
+        libc::user_regs_struct { rip, rax, orig_rax: u64::MAX, rdi, rsi, rdx, ..saved };
+    trace(libc::PTRACE_SETREGS, (&raw mut forged).cast());
+    trace(libc::PTRACE_SINGLESTEP, null_mut());
+    let (signal, result) = (stop_signal(), registers().rax.cast_signed());
+    if signal != libc::SIGTRAP {
+        trace(libc::PTRACE_DETACH, std::ptr::without_provenance_mut(signal.try_into().unwrap()));
+        return None;
+    }
+    trace(libc::PTRACE_SETREGS, (&raw mut saved).cast());
+    trace(libc::PTRACE_DETACH, null_mut());
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    Some(result)
+}
+
+#[test]
+fn an_ordinary_users_monitor_can_reach_only_its_own_files_and_dies_of_a_forbidden_call() {
+    lab::inside(|| {
+        host::add_user();
+        host::change("truncate -s 1M /tmp/disk; touch /tmp/other; chown 1000 /tmp/disk /tmp/other");
+        let open = |guest: &Running, path, flags: i32| {
+            call(guest, "balloon", libc::SYS_open, [PATH, flags.try_into().unwrap(), 0], path)
+                .unwrap()
+        };
+        let socket =
+            [libc::AF_UNIX, libc::SOCK_STREAM, 0].map(|argument| argument.try_into().unwrap());
+
+        let free = start("--no-confinement");
+        assert!(open(&free, "/tmp/other", libc::O_RDWR) > 0);
+        assert!(call(&free, "balloon", libc::SYS_socket, socket, "").unwrap() > 0);
+        drop(free);
+
+        let guest = start("--cpus 2");
+        let tasks: Vec<_> = fs::read_dir(format!("/proc/{}/task", guest.pid())).unwrap().collect();
+        assert!(tasks.len() >= 6);
+        for task in tasks {
+            let status = fs::read_to_string(task.unwrap().path().join("status")).unwrap();
+            let lines =
+                ["NoNewPrivs:\t1", "Seccomp:\t2", "Uid:\t1000", "CapEff:\t0000000000000000"];
+            assert!(lines.iter().all(|line| status.contains(line)), "{status}");
+        }
+        assert!(open(&guest, "/tmp/disk", libc::O_RDONLY) > 0);
+        let denied = i64::from(-libc::EACCES);
+        for (path, flags) in [
+            ("/tmp/other", libc::O_RDONLY),
+            ("/tmp/disk", libc::O_RDWR),
+            ("/proc/self/mem", libc::O_RDWR),
+        ] {
+            assert_eq!(open(&guest, path, flags), denied, "{path}");
+        }
+        assert_eq!(
+            call(&guest, "balloon", libc::SYS_unlink, [PATH, 0, 0], "/tmp/other"),
+            Some(denied)
+        );
+        drop(guest);
+
+        for (thread, number, arguments, name) in [
+            ("balloon", libc::SYS_socket, socket, "socket (41)"),
+            ("vcpu0", libc::SYS_execve, [PATH, 0, 0], "execve (59)"),
+            ("disk disk0", libc::SYS_clone, [0; 3], "clone (56)"),
+            ("console-out", libc::SYS_ioctl, [0, libc::TIOCSTI, PATH], "ioctl (16)"),
+            ("console-in", libc::SYS_mprotect, [0, 4096, 7], "mprotect (10)"),
+        ] {
+            let guest = start("");
+            assert_eq!(call(&guest, thread, number, arguments, "/bin/true"), None, "{name}");
+            let ended = guest.wait();
+            assert!(
+                ended.status.is_none()
+                    && ended.stderr.contains(&format!("forbidden system call, {name}")),
+                "{ended:?}"
+            );
+        }
+    });
+}

@@ -1,0 +1,85 @@
+//! The Debian package, and the licences of what goes into it.
+
+use std::process::Command;
+
+use ebb_integration_tests::lab::program;
+use ebb_integration_tests::process::{output_of, shell};
+use ebb_integration_tests::product::{self, outside_cargo};
+use serde_json::Value;
+
+/// None of these asks for more than that its notice is kept.
+const ALLOWED: [&str; 9] = [
+    "Apache-2.0",
+    "MIT",
+    "BSD-2-Clause",
+    "BSD-3-Clause",
+    "ISC",
+    "NCSA",
+    "Unicode-3.0",
+    "Unlicense",
+    "Zlib",
+];
+
+fn is_allowed(licence: &str) -> bool {
+    let expression = spdx::Expression::parse_mode(licence, spdx::ParseMode::LAX);
+    expression.is_ok_and(|all| {
+        all.evaluate(|one| one.license.id().is_some_and(|id| ALLOWED.contains(&id.name)))
+    })
+}
+
+#[test]
+fn every_dependency_has_a_permissive_licence() {
+    assert!(is_allowed("GPL-2.0 OR MIT") && !is_allowed("MIT AND GPL-2.0") && !is_allowed(""));
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args([
+        "metadata",
+        "--locked",
+        "--format-version=1",
+        "--filter-platform=x86_64-unknown-linux-gnu",
+    ]);
+    let metadata: Value = serde_json::from_str(&output_of(outside_cargo(&mut cargo))).unwrap();
+    let packages = metadata["packages"].as_array().unwrap();
+    assert!(packages.len() > 100);
+    for package in packages {
+        let licence = package["license"].as_str().unwrap_or_default();
+        assert!(is_allowed(licence), "{} is under {licence:?}", package["name"]);
+    }
+}
+
+#[test]
+fn the_package_has_a_working_binary_its_documents_and_units_that_systemd_accepts() {
+    product::binary();
+    let folder = tempfile::tempdir().unwrap();
+    let package = output_of(outside_cargo(
+        Command::new(product::root().join("packaging/build-deb")).arg(folder.path()),
+    ));
+    let root = folder.path().join("root");
+    output_of(Command::new("dpkg-deb").arg("-x").arg(package.trim()).arg(&root));
+    assert!(
+        output_of(Command::new("dpkg-deb").args(["-f", package.trim(), "Depends"]))
+            .contains("libc6")
+    );
+
+    let in_root = |script: &str| shell(&format!("cd '{}'; {script}", root.display()));
+    assert!(in_root("usr/bin/ebb --version").starts_with("ebb "));
+    for (file, text) in [
+        ("man/man1/ebb.1.gz", "ebb\\-host"),
+        ("man/man1/ebb-run.1.gz", "\\-\\-min\\-memory"),
+        ("bash-completion/completions/ebb", "--dry-run"),
+        ("zsh/vendor-completions/_ebb", "--dry-run"),
+        ("fish/vendor_completions.d/ebb.fish", "dry-run"),
+        ("ebb/dashboards/grafana/fleet.json", "ebb_guest_resident_bytes"),
+        ("ebb/dashboards/prometheus/rules.yml", "alert:"),
+        ("doc/ebb/third-party-licences.gz", "==== virtio-drivers"),
+    ] {
+        assert!(in_root(&format!("zcat -f usr/share/{file}")).contains(text), "{file}");
+    }
+    // systemd checks that a unit's program exists, and this one is not installed.
+    let complaints = in_root(&format!(
+        "cd usr/lib/systemd/system; sed -i \"s|/usr/bin/ebb|{}/usr/bin/ebb|\" *.service
+         '{}' verify --man=no ./ebb.slice ./ebb-host.service ./ebb-guest@db.service 2>&1",
+        root.display(),
+        program("systemd-analyze").display()
+    ));
+    assert!(!complaints.contains("ebb"), "{complaints}");
+}

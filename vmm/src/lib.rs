@@ -1,0 +1,72 @@
+//! The `ebb` command. It is a library only so that the fuzz targets can reach what parses input.
+
+#[doc(hidden)]
+pub mod cli;
+mod commands;
+#[doc(hidden)]
+pub mod config;
+mod confine;
+mod control;
+mod demo;
+#[doc(hidden)]
+pub mod devices;
+#[doc(hidden)]
+pub mod json;
+#[doc(hidden)]
+pub mod machine;
+mod signals;
+mod terminal;
+mod top;
+
+use std::io::{ErrorKind, IsTerminal, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::cli::{Cli, Command, UsageError};
+
+/// Runs the command line, and returns its exit status.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    start_logging();
+    execute(cli.command).unwrap_or_else(|error| {
+        if error
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+        {
+            // The reader has had enough, as `head` does. This is the status of a death by SIGPIPE.
+            return ExitCode::from(141);
+        }
+        // Standard error may be closed, and there is nowhere else to say so.
+        let _ = writeln!(std::io::stderr(), "ebb: {error:#}");
+        ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
+    })
+}
+
+fn execute(command: Command) -> anyhow::Result<ExitCode> {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    // The service has at most one call waiting on the kernel for each guest, and none may queue.
+    let threads = if matches!(command, Command::Host(_)) { 4096 } else { 4 };
+    let runtime = runtime.enable_all().max_blocking_threads(threads).build()?;
+    let outcome = runtime.block_on(commands::execute(command));
+    runtime.shutdown_background();
+    outcome
+}
+
+fn start_logging() {
+    let wanted = std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty());
+    let filter = wanted.and_then(|filter| filter.parse().ok());
+    let filter: Targets = filter.unwrap_or_default();
+    // A word that is no level, such as "warning", is read as a target, and must not silence the rest.
+    let level = filter.default_level().unwrap_or(LevelFilter::INFO);
+    let filter = filter.with_default(level);
+    let output = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false)
+        .log_internal_errors(false);
+    tracing_subscriber::registry().with(output).with(filter).init();
+}
