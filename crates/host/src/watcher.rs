@@ -147,16 +147,17 @@ impl Watcher {
     /// `None` if the guest has gone.
     async fn look(&mut self) -> Option<Plan> {
         let answer = tokio::time::timeout(PATIENCE, self.client.status()).await;
+        let is_silent = answer.is_err();
         let status = answer.ok().and_then(Result::ok).filter(is_sane);
         // Another guest has taken the name.
         if status.as_ref().zip(self.status.as_ref()).is_some_and(|(new, old)| new.pid != old.pid) {
             return None;
         }
-        self.follow_cgroup();
+        self.follow_cgroup(status.is_some());
         let resident = self.process.resident()?;
         let signals = Signals::read(&self.process, self.cgroup.as_ref())?;
         let (is_up, was_up) = (status.is_some(), self.record(|record| record.is_up));
-        if was_up && !is_up {
+        if was_up && is_silent {
             tracing::warn!(
                 "{}: its monitor does not answer, so only the kernel's figures are used",
                 self.client.name()
@@ -196,7 +197,7 @@ impl Watcher {
     }
 
     /// The guest may be moved, or be given company, at any time.
-    fn follow_cgroup(&mut self) {
+    fn follow_cgroup(&mut self, is_up: bool) {
         let pid = self.process.pid;
         let found = Cgroup::of(pid).filter(|cgroup| cgroup.holds_only(pid));
         if found != self.cgroup {
@@ -211,8 +212,8 @@ impl Watcher {
             self.cgroup = found;
         }
         if self.cgroup.is_none() {
-            // A monitor listens a moment before it has moved into its cgroup, and answers after.
-            if self.status.is_some() {
+            // A monitor is outside its cgroup for a moment at its start and at its end.
+            if is_up && self.process.resident().is_some() {
                 self.notice(Gap::OwnCgroup);
             }
         } else if !self.can_offload {
