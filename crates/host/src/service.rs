@@ -154,6 +154,7 @@ impl Service {
             budget: state.capacity.limited(|host| host.budget),
             ceiling: claim.and_then(|claim| state.shares.ceiling(claim)),
             is_tight: state.shares.is_tight,
+            is_kernels: state.shares.is_kernels,
             swap: state.swap,
             has_mglru: self.has_mglru,
             is_dry_run: self.options.is_dry_run,

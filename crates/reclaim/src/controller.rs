@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::offload::Offload;
-use crate::signs::{Rates, Signs};
+use crate::signs::{Rates, Signs, bytes};
 use crate::trim::{self, Trim};
 use crate::tuning::*;
 use crate::{Action, Claim, Habit, Observation, Plan, Reason, Surroundings};
@@ -75,14 +75,16 @@ impl Controller {
         let is_trimming = (!plan.drop_lazy || self.trim.lease() > 0)
             && self.trim.step(now, seen, &rates, around, is_calm, &mut plan);
         // A trim backs off by itself when the guest reads its files again.
-        let has_backed_off = plan.decisions.iter().any(|decision| decision.action == Action::BackOff);
+        let has_backed_off =
+            plan.decisions.iter().any(|decision| decision.action == Action::BackOff);
         if has_backed_off {
             (self.harmed_at, self.disturbed_at) = (Some(now), now);
         }
         let is_calm = is_calm && !has_backed_off;
-        self.estimate(now, seen, &rates, around);
+        self.estimate(seen, &rates, around);
 
-        let is_pressed = around.ceiling.is_some_and(|ceiling| self.claim.demand > ceiling);
+        let is_pressed =
+            !around.is_kernels && around.ceiling.is_some_and(|ceiling| self.claim.demand > ceiling);
         self.pressed_since = is_pressed.then(|| self.pressed_since.unwrap_or(now));
         // Cheaper means, in this guest or in others, have a moment to make room.
         let head_start = if is_trimming { TRIM_HEAD_START } else { WINDOW };
@@ -169,18 +171,12 @@ impl Controller {
     }
 
     /// The claim affects other guests, so nothing that this one says goes into it.
-    fn estimate(
-        &mut self,
-        now: Duration,
-        seen: &Observation,
-        rates: &Rates,
-        around: &Surroundings,
-    ) {
+    fn estimate(&mut self, seen: &Observation, rates: &Rates, around: &Surroundings) {
         let coming_back = |rate: f64| bytes(rate * WINDOW.as_secs_f64());
         let habit = if seen.held + seen.swapped > around.budget && self.signs.is_scanning(seen.held)
         {
             Habit::Streaming
-        } else if rates.cpu < SLEEPING_CPU && !self.is_recovering(now) {
+        } else if rates.cpu < SLEEPING_CPU && self.signs.recalled() < seen.held / SLEEPING_DIVISOR {
             Habit::Sleeping
         } else {
             Habit::Working
@@ -207,21 +203,23 @@ impl Controller {
 
     /// Steers the kernel's own reclaim, should it come to that, to guests that sleep or stream.
     fn protection(&self, now: Duration, seen: &Observation, around: &Surroundings) -> u64 {
-        let is_deserving = self.claim.habit == Habit::Working
-            && !self.offload.is_running()
-            && (around.ceiling.is_some() || self.is_recovering(now));
-        let earned = if is_deserving { self.claim.demand + DEAD_BAND } else { 0 };
-        let earned = earned.min(around.ceiling.unwrap_or(around.budget));
+        let share = around.ceiling.unwrap_or(around.budget);
+        let wanted = share.min(self.claim.demand + DEAD_BAND);
+        let earned = match self.claim.habit {
+            _ if self.offload.is_running() => 0,
+            _ if !around.is_tight => {
+                if self.is_recovering(now) {
+                    wanted
+                } else {
+                    0
+                }
+            }
+            Habit::Working => wanted,
+            // If everything were protected, nothing would be.
+            Habit::Streaming => wanted / 2,
+            Habit::Sleeping => 0,
+        };
         // Rounded, so that it does not change with every look.
         earned.next_multiple_of(LEAST_STEP).max(if seen.minimum > 0 { seen.floor() } else { 0 })
     }
-}
-
-#[expect(
-    clippy::cast_possible_truncation,
-    clippy::cast_sign_loss,
-    reason = "the cast saturates, and a fraction of a byte is nothing"
-)]
-fn bytes(amount: f64) -> u64 {
-    amount as u64
 }

@@ -82,10 +82,12 @@ pub struct Swap {
 pub struct Surroundings {
     /// What all the guests may hold together.
     pub budget: u64,
-    /// Whether they want more than that, with their lazily freed memory.
+    /// Whether they want nearly all of that, with their lazily freed memory.
     pub is_tight: bool,
-    /// This guest's part of it, if they do so even without.
+    /// This guest's part of it, if they want too much even without.
     pub ceiling: Option<u64>,
+    /// The kernel holds the guests to the budget, and needs only to be told whom to spare.
+    pub is_kernels: bool,
     /// The host's swap.
     pub swap: Swap,
     /// Whether the kernel orders pages by generations, rather than with the classic LRU.

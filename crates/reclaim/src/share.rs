@@ -56,8 +56,10 @@ impl Claim {
 pub struct Shares {
     /// Bytes for each unit of weight, or `None` if every guest can have what it wants.
     level: Option<u64>,
-    /// Whether the guests want more than the budget, with their lazily freed memory.
+    /// Whether the guests want nearly all of the budget, with their lazily freed memory.
     pub is_tight: bool,
+    /// Whether the kernel's limit is what they are up against.
+    pub is_kernels: bool,
 }
 
 impl Shares {
@@ -72,21 +74,26 @@ impl Shares {
 ///
 /// `limit` is what the kernel holds the guests to. That needs no headroom, and all of it is shared.
 pub fn share(budget: u64, limit: Option<u64>, claims: &[Claim]) -> Shares {
-    let aim = (budget - budget / HEADROOM_DIVISOR).min(limit.unwrap_or(u64::MAX));
+    let with_headroom = |bytes: u64| bytes - bytes / HEADROOM_DIVISOR;
+    let limit = limit.filter(|&limit| limit <= budget);
+    let aim = limit.unwrap_or(with_headroom(budget));
+    let all =
+        claims.iter().flat_map(|claim| [claim.demand, claim.lazy]).fold(0, u64::saturating_add);
+    let is_tight = all > with_headroom(limit.unwrap_or(budget));
+    let shares = Shares { level: None, is_tight, is_kernels: limit.is_some() };
     let fits = |level| {
         let amounts = claims.iter().map(|claim| claim.ceiling(level).min(claim.demand));
         amounts.fold(0, u64::saturating_add) <= aim
     };
     if fits(u64::MAX) {
-        let all = claims.iter().flat_map(|claim| [claim.demand, claim.lazy]);
-        return Shares { level: None, is_tight: all.fold(0, u64::saturating_add) > aim };
+        return shares;
     }
     let (mut low, mut high) = (0, aim + 1);
     while high - low > 1 {
         let middle = low.midpoint(high);
         *(if fits(middle) { &mut low } else { &mut high }) = middle;
     }
-    Shares { level: Some(low), is_tight: true }
+    Shares { level: Some(low), ..shares }
 }
 
 #[cfg(test)]

@@ -78,13 +78,15 @@ pub(crate) struct Signs {
     last_window: Rates,
     /// Running averages of [`Rates::refaults`] and [`Rates::hot`].
     usual: (f64, f64),
+    /// Bytes that have come back, which count for less as they age.
+    recalled: f64,
 }
 
 impl Signs {
     pub fn new(now: Duration, seen: &Observation) -> Self {
         // Nobody is taken for asleep before it has been watched.
         let last_window = Rates { cpu: 1.0, ..Rates::default() };
-        Self { window_start: (now, *seen), last_window, usual: (0.0, 0.0) }
+        Self { window_start: (now, *seen), last_window, usual: (0.0, 0.0), recalled: 0.0 }
     }
 
     /// A rise shows at once, and a fall only when a whole window has had it.
@@ -93,6 +95,8 @@ impl Signs {
         let rates = Rates::between(&self.window_start.1, seen, time, swap);
         if time >= WINDOW {
             (self.window_start, self.last_window) = ((now, *seen), rates);
+            let fading = (-time.div_duration_f64(FIRST_COOLDOWN)).exp();
+            self.recalled = self.recalled * fading + rates.refaults * time.as_secs_f64();
             let weight = time.div_duration_f64(HABIT_TIME).min(1.0);
             self.usual.0 += (rates.refaults - self.usual.0) * weight;
             self.usual.1 += (rates.hot - self.usual.1) * weight;
@@ -100,9 +104,23 @@ impl Signs {
         rates.max(self.last_window)
     }
 
+    /// What has come back from swap in the last few minutes.
+    pub fn recalled(&self) -> u64 {
+        bytes(self.recalled)
+    }
+
     /// Whether much comes back, but too late to have been worth keeping.
     pub fn is_scanning(&self, held: u64) -> bool {
         let (refaults, hot) = self.usual;
         refaults > FLOOD * held.max(LEAST_SCALE) as f64 && hot < refaults * STREAMING_ACTIVATIONS
     }
+}
+
+#[expect(
+    clippy::cast_possible_truncation,
+    clippy::cast_sign_loss,
+    reason = "the cast saturates, and a fraction of a byte is nothing"
+)]
+pub(crate) fn bytes(amount: f64) -> u64 {
+    amount as u64
 }

@@ -96,8 +96,10 @@ pub(crate) const HEADROOM_DIVISOR: u64 = 20;
 pub(crate) const WORKING_FACTOR: u64 = 16;
 pub(crate) const STREAMING_FACTOR: u64 = 4;
 pub(crate) const SLEEPING_FACTOR: u64 = 1;
-/// A guest that uses less than this share of a CPU, and has not been hurt lately, sleeps.
+/// A guest sleeps if it uses less than this share of a CPU, and less than this fraction of its memory has
+/// come back from swap lately.
 pub(crate) const SLEEPING_CPU: f64 = 0.05;
+pub(crate) const SLEEPING_DIVISOR: u64 = 8;
 /// A guest streams if less than this share of its refaults is activated.
 pub(crate) const STREAMING_ACTIVATIONS: f64 = 0.25;
 /// That share is an average over about this long.

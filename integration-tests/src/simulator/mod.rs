@@ -160,6 +160,7 @@ impl Host {
                     let around = Surroundings {
                         budget,
                         is_tight: shares.is_tight,
+                        is_kernels: false,
                         ceiling,
                         swap,
                         has_mglru,

@@ -238,7 +238,10 @@ fn a_working_set_is_kept_whole_at_the_cost_of_a_sleeper_and_a_streamer() {
         let before = host.guests[0].refaults();
         host.run(60);
         assert!(host.guests[0].refaults() - before <= 512, "{lru:?}");
-        assert!(host.guests[0].plan.protect >= 160 * MIB && host.guests[2].plan.protect == 0);
+        assert!(
+            host.guests[0].plan.protect >= 160 * MIB
+                && host.guests[2].plan.protect < host.guests[2].held() * MIB
+        );
     }
 }
 
