@@ -13,9 +13,20 @@ use ebb_units::Size;
 
 use crate::config::{Disk, Interface, MAX_CPUS, Workload};
 
+const ENVIRONMENT: &str = "\
+Each guest's socket is in $EBB_RUNTIME_DIR, or else in /run/ebb for root and in $XDG_RUNTIME_DIR/ebb for \
+others. RUST_LOG filters the log, which goes to standard error.
+
+The package's units take their flags from /etc/default/ebb-host and /etc/ebb/NAME.conf. Its manual is in \
+/usr/share/doc/ebb.";
+
+const EXIT_STATUS: &str = "\
+The exit status is 0 when the guest powers off or resets, 2 for bad usage, 3 when the guest panics, \
+128 + N after signal N, and otherwise 1.";
+
 /// Runs virtual machines that give their free memory back to the host.
 #[derive(Parser)]
-#[command(name = "ebb", version)]
+#[command(name = "ebb", version, after_long_help = ENVIRONMENT)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -26,6 +37,7 @@ pub enum Command {
     /// Watch the host's memory under two guests, one of which reports its free pages
     Demo,
     /// Run a guest, with its console on standard input and output
+    #[command(after_long_help = EXIT_STATUS)]
     Run(Box<RunArgs>),
     /// Reclaim idle memory from this host's guests, and keep them within a budget
     Host(HostArgs),

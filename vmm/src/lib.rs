@@ -28,6 +28,9 @@ use tracing_subscriber::prelude::*;
 
 use crate::cli::{Cli, Command, UsageError};
 
+/// Once started, a blocking thread stays, since there may be no room for another later.
+const FOR_EVER: std::time::Duration = std::time::Duration::from_secs(1 << 32);
+
 /// Runs the command line, and returns its exit status.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
@@ -50,7 +53,8 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     // The service has at most one call waiting on the kernel for each guest, and none may queue.
     let threads = if matches!(command, Command::Host(_)) { 4096 } else { 4 };
-    let runtime = runtime.enable_all().max_blocking_threads(threads).build()?;
+    let runtime =
+        runtime.enable_all().max_blocking_threads(threads).thread_keep_alive(FOR_EVER).build()?;
     let outcome = runtime.block_on(commands::execute(command));
     runtime.shutdown_background();
     outcome

@@ -24,8 +24,8 @@ pub struct Watched {
     pub working_set_bytes: u64,
     /// Its share of a tight budget.
     pub ceiling_bytes: Option<u64>,
-    /// Pages that have come back from the host's swap, in all.
-    pub refaults: u64,
+    /// Pages that have come back from the host's swap in a second, lately.
+    pub refaults_per_second: u64,
     /// `working`, `streaming` or `sleeping`.
     pub habit: String,
     /// What the policy last decided.

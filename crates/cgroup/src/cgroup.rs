@@ -10,6 +10,9 @@ use crate::parse;
 /// Where cgroup v2 is mounted.
 pub const ROOT: &str = "/sys/fs/cgroup";
 
+/// Where systemd runs the short-lived helpers of a delegated unit, such as the one that stops it.
+const SYSTEMD_HELPERS: &str = ".control";
+
 /// Whether reclaim may write to swap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Swapping {
@@ -93,7 +96,7 @@ impl Cgroup {
             && members.lines().any(|member| member == pid)
             && members.lines().all(|member| member == pid || is_kernel_thread(member))
             && self.read("cgroup.stat").and_then(|text| parse::keyed(&text, "nr_descendants"))
-                == Some(0)
+                == Some(self.0.join(SYSTEMD_HELPERS).exists().into())
     }
 
     /// Reclaims once, and leaves no limit behind. Returns whether the kernel found all of `bytes`.

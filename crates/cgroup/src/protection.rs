@@ -22,6 +22,11 @@ impl Protection {
         Some(Self { cgroup, raised: None })
     }
 
+    /// Whether this process is still in the cgroup, and alone.
+    pub fn is_current(&self) -> bool {
+        self.cgroup.holds_only(std::process::id())
+    }
+
     /// What the operator protects, by `memory.low` or `memory.min`.
     pub fn operators(&self) -> u64 {
         self.operators_low().max(self.cgroup.amount("memory.min").unwrap_or(0))

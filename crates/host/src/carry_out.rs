@@ -7,30 +7,24 @@ use ebb_cgroup::Swapping;
 use ebb_reclaim::{Action, LEASE_TIME, Plan};
 use tokio::time::{Instant, sleep_until};
 
-use crate::notices::Gap;
 use crate::watcher::Watcher;
 
 /// How often a guest at its ceiling is brought back under it.
 const CEILING_PERIOD: Duration = Duration::from_millis(100);
 /// The most that is reclaimed at once, so that the guest and the swap are looked at again soon.
-const MOST_AT_ONCE: u64 = 256 << 20;
+const MOST_AT_ONCE: u64 = 64 << 20;
 
-/// What the monitor has been asked to hold.
-#[derive(Default)]
-pub(crate) struct Leases {
-    balloon: u64,
-    protection: u64,
-}
-
-fn lease(bytes: u64) -> Lease {
+pub(crate) fn lease(bytes: u64) -> Lease {
     Lease { bytes, ttl_ms: LEASE_TIME.as_secs() * 1000 }
 }
 
 impl Watcher {
     pub async fn carry_out(&mut self, plan: &Plan) {
+        let protect = if self.cgroup.is_some() { plan.protect } else { 0 };
+        self.protection.send_if_modified(|wanted| std::mem::replace(wanted, protect) != protect);
         // Asking a monitor that has just failed to answer would only hold the rest up.
         if self.record(|record| record.is_up) {
-            self.hold_leases(plan).await;
+            self.hold_balloon(plan.balloon).await;
             if plan.drop_lazy {
                 self.report(self.client.drop_lazy().await);
             }
@@ -38,23 +32,12 @@ impl Watcher {
         self.reclaim(plan.offload).await;
     }
 
-    pub async fn hold_leases(&mut self, plan: &Plan) {
-        if plan.balloon > 0 {
-            self.leases.balloon = plan.balloon;
-            self.report(self.client.lease(Holder::Policy, lease(plan.balloon)).await);
-        } else if self.leases.balloon > 0 && self.report(self.client.release(Holder::Policy).await)
-        {
-            self.leases.balloon = 0;
-        }
-
-        let protect = if self.cgroup.is_some() { plan.protect } else { 0 };
-        if protect > 0 || self.leases.protection > 0 {
-            match self.client.protect(lease(protect)).await {
-                Ok(()) => self.leases.protection = protect,
-                Err(ClientError::Refused(..)) => self.notice(Gap::Protection),
-                Err(error) => tracing::debug!("{error}"),
-            }
-            self.record(|record| record.protected = self.leases.protection);
+    pub async fn hold_balloon(&mut self, bytes: u64) {
+        if bytes > 0 {
+            self.holds_balloon = true;
+            self.report(self.client.lease(Holder::Policy, lease(bytes)).await);
+        } else if self.holds_balloon {
+            self.holds_balloon = !self.report(self.client.release(Holder::Policy).await);
         }
     }
 
@@ -69,11 +52,14 @@ impl Watcher {
             loop {
                 let (started, held) =
                     (Instant::now(), self.process.usage().map_or(0, |usage| usage.held));
-                self.reclaim(held.saturating_sub(ceiling)).await;
-                if Instant::now().max(started + CEILING_PERIOD) >= deadline {
+                // The monitor may be dropping its lazy memory at this moment.
+                self.reclaim(held.saturating_sub(ceiling + self.last.0.lazy)).await;
+                let is_far_over = held > ceiling + self.last.0.lazy + 2 * MOST_AT_ONCE;
+                let next = started + if is_far_over { CEILING_PERIOD / 10 } else { CEILING_PERIOD };
+                if Instant::now().max(next) >= deadline {
                     break;
                 }
-                sleep_until(started + CEILING_PERIOD).await;
+                sleep_until(next).await;
             }
         }
         sleep_until(deadline).await;

@@ -6,6 +6,7 @@
 mod budget;
 mod carry_out;
 mod notices;
+mod protection;
 mod record;
 mod service;
 mod signals;

@@ -22,7 +22,7 @@ pub(crate) struct Record {
     pub signals: Signals,
     /// [`Process::resident`] at the last look.
     pub resident: u64,
-    pub refaults: u64,
+    pub refault_rate: u64,
     pub claim: Claim,
     pub working_set: u64,
     pub shortfall: u64,
@@ -47,7 +47,7 @@ impl Record {
             is_up: false,
             signals: Signals::default(),
             resident: 0,
-            refaults: 0,
+            refault_rate: 0,
             claim: Claim::default(),
             working_set: 0,
             shortfall: 0,
@@ -113,7 +113,7 @@ impl Record {
             name: name.to_string(),
             working_set_bytes: self.working_set,
             ceiling_bytes: ceiling,
-            refaults: self.refaults,
+            refaults_per_second: self.refault_rate,
             habit: self.claim.habit.label().into(),
             decision: self.last_decision.map(|(decision, when)| LastDecision {
                 action: decision.action.label().into(),

@@ -148,6 +148,10 @@ impl Service {
         state.has_warned_of_minimums = is_short;
     }
 
+    pub(crate) fn is_watching(&self, pid: u32) -> bool {
+        self.state.lock().records().any(|(_, record)| record.process.pid == pid)
+    }
+
     pub(crate) fn surroundings(&self, claim: Option<&Claim>) -> Surroundings {
         let state = self.state.lock();
         Surroundings {

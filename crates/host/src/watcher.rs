@@ -10,13 +10,12 @@ use ebb_cgroup::{Cgroup, Own};
 use ebb_reclaim::{Action, Balloon, Controller, Observation, Plan};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
-use crate::Service;
-use crate::carry_out::Leases;
 use crate::notices::Gap;
 use crate::record::Record;
 use crate::signals::{FaultCounter, Process, Signals};
+use crate::{Service, protection};
 
 /// Alarms do not bring looks closer together than this.
 const LEAST_GAP: Duration = Duration::from_millis(500);
@@ -35,7 +34,10 @@ pub(crate) struct Watcher {
     pub cgroup: Option<Cgroup>,
     /// The last such, which is still known while the process ends.
     home: Option<Cgroup>,
-    pub leases: Leases,
+    pub holds_balloon: bool,
+    /// What its `memory.low` should be.
+    pub protection: watch::Sender<u64>,
+    was_silent: bool,
     stalls: Option<AsyncFd<File>>,
     can_offload: bool,
     /// The monitor's last answer.
@@ -43,25 +45,29 @@ pub(crate) struct Watcher {
     faults: FaultCounter,
     controller: Option<Controller>,
     /// The last observation, and what was done about it.
-    last: (Observation, Plan),
+    pub last: (Observation, Plan),
 }
 
 pub(crate) async fn watch(service: Arc<Service>, name: Name, alarm: Arc<Notify>) {
     let mut is_stopping = service.is_stopping.subscribe();
     let client = Client::new(&service.runtime, name.clone());
     let process = tokio::select! {
-        process = find(&client) => process,
+        process = find(&service, &client) => process,
         _ = is_stopping.changed() => None,
     };
     let Some(process) = process.map(Arc::new) else { return };
     tracing::info!("{name}: found, as process {}", process.pid);
+    service.with_record(&name, |record| *record = Some(Record::new(Arc::clone(&process))));
+    let (protection, wanted) = watch::channel(0);
     let mut watcher = Watcher {
-        service,
-        client,
+        service: Arc::clone(&service),
+        client: Client::new(&service.runtime, name),
         process,
         cgroup: None,
         home: None,
-        leases: Leases::default(),
+        holds_balloon: false,
+        protection,
+        was_silent: false,
         stalls: None,
         can_offload: false,
         status: None,
@@ -69,14 +75,17 @@ pub(crate) async fn watch(service: Arc<Service>, name: Name, alarm: Arc<Notify>)
         controller: None,
         last: Default::default(),
     };
-    tokio::select! {
-        () = watcher.run(&alarm) => watcher.part().await,
-        _ = is_stopping.changed() => watcher.hold_leases(&Plan::default()).await,
-    }
+    let looks = async move {
+        tokio::select! {
+            () = watcher.run(&alarm) => watcher.part(),
+            _ = is_stopping.changed() => watcher.hold_balloon(0).await,
+        }
+    };
+    tokio::join!(looks, protection::keep(&service, &client, wanted));
 }
 
 /// The process behind a socket, unless it has gone. The kernel names it, so it cannot be lied about.
-async fn find(client: &Client) -> Option<Process> {
+async fn find(service: &Service, client: &Client) -> Option<Process> {
     let mut has_warned = false;
     loop {
         let cause =
@@ -84,6 +93,11 @@ async fn find(client: &Client) -> Option<Process> {
                 Err(ClientError::NotRunning(_)) => return None,
                 Err(error) => error.to_string(),
                 Ok(None) => format!("{} is in another PID namespace", client.name()),
+                // This is a second name for a guest.
+                Ok(Some(pid)) if service.is_watching(pid) => {
+                    tokio::time::sleep(RETRY).await;
+                    continue;
+                }
                 Ok(Some(pid)) => match Process::open(pid) {
                     Ok(process) => return Some(process),
                     Err(error) => format!("cannot read /proc/{pid} for {}: {error}", client.name()),
@@ -117,7 +131,7 @@ impl Watcher {
         }
     }
 
-    async fn part(&mut self) {
+    fn part(&mut self) {
         tracing::info!("{}: gone", self.client.name());
         self.service.with_record(self.client.name(), Option::take);
         if let Some(cgroup) = self.home.take().filter(|_| !self.service.options.is_dry_run) {
@@ -136,7 +150,7 @@ impl Watcher {
 
     pub fn record<T>(&self, act: impl FnOnce(&mut Record) -> T) -> T {
         self.service.with_record(self.client.name(), |record| {
-            act(record.get_or_insert_with(|| Record::new(Arc::clone(&self.process))))
+            act(record.as_mut().expect("a guest has a record until it parts"))
         })
     }
 
@@ -156,8 +170,8 @@ impl Watcher {
         self.follow_cgroup(status.is_some());
         let resident = self.process.resident()?;
         let signals = Signals::read(&self.process, self.cgroup.as_ref())?;
-        let (is_up, was_up) = (status.is_some(), self.record(|record| record.is_up));
-        if was_up && is_silent {
+        let is_up = status.is_some();
+        if !std::mem::replace(&mut self.was_silent, is_silent) && is_silent {
             tracing::warn!(
                 "{}: its monitor does not answer, so only the kernel's figures are used",
                 self.client.name()
@@ -175,6 +189,7 @@ impl Watcher {
         if self.status.is_none() {
             plan = Plan { next_look: LEAST_GAP, ..Plan::default() };
         }
+        let refault_rate = controller.refault_rate();
         let (claim, working_set, shortfall) =
             (controller.claim(), controller.working_set(), controller.shortfall());
 
@@ -182,7 +197,7 @@ impl Watcher {
         self.record(|record| {
             (record.is_up, record.signals, record.resident) = (is_up, signals, resident);
             (record.claim, record.working_set, record.shortfall) = (claim, working_set, shortfall);
-            (record.refaults, record.cgroup) = (seen.faults.refaults, self.cgroup.clone());
+            (record.refault_rate, record.cgroup) = (refault_rate, self.cgroup.clone());
             if let Some(status) = status {
                 record.status = Some((status, Instant::now()));
             }

@@ -18,6 +18,7 @@ pub struct Controller {
     /// When the guest last grew or was harmed.
     disturbed_at: Duration,
     harmed_at: Option<Duration>,
+    backed_off_at: Option<Duration>,
     /// The least that it has held since it last grew.
     low_water: u64,
     lazy_since: Option<Duration>,
@@ -26,6 +27,7 @@ pub struct Controller {
     pressed_since: Option<Duration>,
     claim: Claim,
     working_set: u64,
+    refault_rate: u64,
 }
 
 impl Controller {
@@ -38,12 +40,14 @@ impl Controller {
             offload: Offload::default(),
             disturbed_at: now,
             harmed_at: None,
+            backed_off_at: None,
             low_water: seen.held,
             lazy_since: None,
             lazy_dropped_at: None,
             pressed_since: None,
             claim: Claim::default(),
             working_set: seen.held,
+            refault_rate: 0,
         }
     }
 
@@ -55,6 +59,11 @@ impl Controller {
     /// An estimate of the memory that the guest uses. It comes down from above as reclaim goes on.
     pub fn working_set(&self) -> u64 {
         self.working_set
+    }
+
+    /// The pages that have come back from swap in a second, lately.
+    pub fn refault_rate(&self) -> u64 {
+        self.refault_rate
     }
 
     /// How far the balloon fell short of the last target that it was given up on.
@@ -110,11 +119,7 @@ impl Controller {
             || has_head_start
             || plan.drop_lazy
             || self.offload.is_running();
-        plan.next_look = match plan.protect {
-            _ if is_busy || plan.balloon > 0 => BUSY_LOOK,
-            0 => IDLE_LOOK,
-            _ => LEASED_LOOK,
-        };
+        plan.next_look = if is_busy || plan.balloon > 0 { BUSY_LOOK } else { IDLE_LOOK };
         self.last = *seen;
         plan
     }
@@ -141,8 +146,9 @@ impl Controller {
         let has_killed = kills.is_some_and(|(old, new)| new.oom_kills > old.oom_kills);
         let distress = (has_killed || self.trim.causes_distress(seen)).then_some(Reason::Distress);
         let Some(reason) = distress.or(rates.harm(seen.held)) else { return };
-        // Harm that goes on is one back-off, and not one for each look.
-        if self.harmed_at.is_none_or(|then| now >= then + CALM) {
+        // Harm that goes on is counted at this pace, however often the guest is looked at.
+        if self.backed_off_at.is_none_or(|then| now >= then + CALM) {
+            self.backed_off_at = Some(now);
             plan.decide(Action::BackOff, reason, seen.held);
         }
         self.trim.back_off(now, reason, plan);
@@ -176,7 +182,7 @@ impl Controller {
         let habit = if seen.held + seen.swapped > around.budget && self.signs.is_scanning(seen.held)
         {
             Habit::Streaming
-        } else if rates.cpu < SLEEPING_CPU && self.signs.recalled() < seen.held / SLEEPING_DIVISOR {
+        } else if rates.cpu < SLEEPING_CPU && !self.signs.has_recalled(seen.held) {
             Habit::Sleeping
         } else {
             Habit::Working
@@ -191,6 +197,7 @@ impl Controller {
         let balloon = seen.live_balloon().filter(|_| !self.trim.is_cache_in_use);
         let idle =
             balloon.map_or(0, |balloon| trim::gain(seen, &balloon).saturating_sub(seen.swapped));
+        self.refault_rate = bytes(rates.refaults) / PAGE;
         let missed = coming_back(rates.hot).min(seen.swapped);
         self.working_set = seen.held.saturating_sub(seen.lazy + idle) + missed;
     }
@@ -214,10 +221,15 @@ impl Controller {
                     0
                 }
             }
-            Habit::Working => wanted,
+            // Running is no proof of need, and what one guest is spared, another loses.
+            Habit::Working
+                if self.signs.has_recalled(seen.held) || self.offload.is_at_wall(now) =>
+            {
+                wanted
+            }
             // If everything were protected, nothing would be.
             Habit::Streaming => wanted / 2,
-            Habit::Sleeping => 0,
+            Habit::Working | Habit::Sleeping => 0,
         };
         // Rounded, so that it does not change with every look.
         earned.next_multiple_of(LEAST_STEP).max(if seen.minimum > 0 { seen.floor() } else { 0 })

@@ -36,6 +36,11 @@ impl Offload {
         !self.cooldown.is_over(now)
     }
 
+    /// Whether it rests because it has met the guest's working set.
+    pub fn is_at_wall(&self, now: Duration) -> bool {
+        self.wall > 0 && self.is_resting(now)
+    }
+
     pub fn is_running(&self) -> bool {
         self.run.is_some()
     }

@@ -104,9 +104,9 @@ impl Signs {
         rates.max(self.last_window)
     }
 
-    /// What has come back from swap in the last few minutes.
-    pub fn recalled(&self) -> u64 {
-        bytes(self.recalled)
+    /// Whether a good part of its memory has come back from swap in the last few minutes.
+    pub fn has_recalled(&self, held: u64) -> bool {
+        bytes(self.recalled) >= held / RECALL_DIVISOR
     }
 
     /// Whether much comes back, but too late to have been worth keeping.

@@ -29,8 +29,10 @@ pub(crate) struct Trim {
 struct Squeeze {
     lease: u64,
     bite: u64,
-    /// What the balloon held at the last look, and when that last grew.
+    /// What the balloon held at the last look.
     actual: u64,
+    /// What it held when it last grew by enough to count, and when that was.
+    mark: u64,
     moved_at: Duration,
     /// What the guest had in memory and in swap at the start.
     footprint: u64,
@@ -49,18 +51,18 @@ fn room(seen: &Observation, balloon: &Balloon) -> u64 {
     if seen.minimum > 0 { room.min(seen.held.saturating_sub(seen.floor())) } else { room }
 }
 
-/// What the host would win by that: what it holds for the guest, less what the guest has a use for.
+/// What the host holds for the guest, less what the guest has a use for.
 pub(crate) fn gain(seen: &Observation, balloon: &Balloon) -> u64 {
     let used = seen.size.saturating_sub(balloon.actual).saturating_sub(balloon.available);
     let footprint = (seen.held + seen.swapped).saturating_sub(seen.lazy);
-    footprint.saturating_sub(used).min(room(seen, balloon))
+    footprint.saturating_sub(used).min(balloon.available)
 }
 
 impl Trim {
     /// [`gain`] takes the guest's own reserves for memory in use, and so misses the last of its cache.
     fn prize(&self, seen: &Observation, balloon: &Balloon) -> u64 {
         let cache = balloon.cache.saturating_sub(self.stubborn_cache);
-        gain(seen, balloon).max(cache.min(room(seen, balloon)))
+        gain(seen, balloon).max(cache).min(room(seen, balloon))
     }
 
     pub fn lease(&self) -> u64 {
@@ -137,13 +139,20 @@ impl Trim {
             return is_due;
         };
 
-        if balloon.actual > squeeze.actual {
-            squeeze.moved_at = now;
+        if around.is_dry_run {
+            // Nothing more can be learnt from a balloon that was never inflated.
+            (self.squeeze, self.refused_until) = (None, now + AFTER_TRIM);
+            return false;
+        }
+        if balloon.actual > squeeze.mark
+            && balloon.actual >= squeeze.lease.min(squeeze.mark + LEAST_STEP)
+        {
+            (squeeze.mark, squeeze.moved_at) = (balloon.actual, now);
         }
         squeeze.actual = balloon.actual;
         let still_for = now - squeeze.moved_at;
         if balloon.actual < squeeze.lease {
-            if still_for >= BALLOON_PATIENCE && !around.is_dry_run {
+            if still_for >= BALLOON_PATIENCE {
                 self.shortfall = squeeze.lease - balloon.actual;
                 self.back_off(now, Reason::NoProgress, plan);
             }
@@ -190,6 +199,7 @@ impl Trim {
             lease,
             bite,
             actual: balloon.actual,
+            mark: balloon.actual,
             moved_at: now,
             footprint,
             swap_out,

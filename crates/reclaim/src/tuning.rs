@@ -12,7 +12,6 @@ pub(crate) const MIB: u64 = 1 << 20;
 // How often a guest is looked at. A stall, or a change in its size, brings the next look forward.
 
 pub(crate) const BUSY_LOOK: Duration = seconds(1);
-pub(crate) const LEASED_LOOK: Duration = seconds(4);
 pub(crate) const IDLE_LOOK: Duration = seconds(10);
 /// How long the monitor keeps a lease that is not renewed.
 pub const LEASE_TIME: Duration = seconds(10);
@@ -57,7 +56,7 @@ pub(crate) const LEAST_TRIM: u64 = 32 * MIB;
 pub(crate) const LEAST_RESERVE: u64 = 16 * MIB;
 /// Bites out of the cache start at [`DEAD_BAND`], and double up to this fraction of what is left.
 pub(crate) const BITE_DIVISOR: u64 = 4;
-/// A balloon that has not moved for this long is stuck.
+/// A balloon that has not moved by [`LEAST_STEP`] for this long is stuck.
 pub(crate) const BALLOON_PATIENCE: Duration = seconds(5);
 /// Older statistics are not acted on.
 pub(crate) const STALE: Duration = seconds(30);
@@ -96,10 +95,10 @@ pub(crate) const HEADROOM_DIVISOR: u64 = 20;
 pub(crate) const WORKING_FACTOR: u64 = 16;
 pub(crate) const STREAMING_FACTOR: u64 = 4;
 pub(crate) const SLEEPING_FACTOR: u64 = 1;
-/// A guest sleeps if it uses less than this share of a CPU, and less than this fraction of its memory has
-/// come back from swap lately.
+/// A guest has shown that it needs its memory if this fraction of that has come back from swap lately.
+pub(crate) const RECALL_DIVISOR: u64 = 8;
+/// One that has not, and uses less than this share of a CPU, sleeps.
 pub(crate) const SLEEPING_CPU: f64 = 0.05;
-pub(crate) const SLEEPING_DIVISOR: u64 = 8;
 /// A guest streams if less than this share of its refaults is activated.
 pub(crate) const STREAMING_ACTIVATIONS: f64 = 0.25;
 /// That share is an average over about this long.

@@ -123,6 +123,7 @@ fn an_ordinary_users_monitor_can_reach_only_its_own_files_and_dies_of_a_forbidde
 
         for (thread, number, arguments, name) in [
             ("balloon", libc::SYS_socket, socket, "socket (41)"),
+            ("balloon", libc::SYS_open, [PATH, libc::O_TRUNC.try_into().unwrap(), 0], "open (2)"),
             ("vcpu0", libc::SYS_execve, [PATH, 0, 0], "execve (59)"),
             ("disk disk0", libc::SYS_clone, [0; 3], "clone (56)"),
             ("console-out", libc::SYS_ioctl, [0, libc::TIOCSTI, PATH], "ioctl (16)"),

@@ -159,6 +159,12 @@ fn guests_outlive_their_cgroups_and_a_service_that_is_stopped() {
         service.process.expect_log("without a cgroup of its own");
         assert_eq!(service.sum("ebb_guest_up", ""), 2.0);
 
+        // Nor can a monitor that may start no more threads be killed by a request.
+        host::change(
+            "cd /sys/fs/cgroup; echo +pids >cgroup.subtree_control; echo 1 >guests/pids.max",
+        );
+        assert_eq!(output_of(&mut ebb("ls")).matches("running").count(), 2);
+
         service.process.signal(Signal::STOP);
         eventually("the lease to lapse", || low("stays"), |&low| low == 0);
         service.process.signal(Signal::CONT);

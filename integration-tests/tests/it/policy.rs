@@ -228,6 +228,14 @@ fn equally_busy_guests_share_by_weight() {
 }
 
 #[test]
+fn unbroken_harm_is_a_back_off_every_ten_seconds_as_the_alert_expects() {
+    let mut host = host(&[busy(384, 384)]);
+    host.budget = 200;
+    host.run(305);
+    assert_eq!(host.guests[0].times(Action::BackOff).len(), 30);
+}
+
+#[test]
 fn a_working_set_is_kept_whole_at_the_cost_of_a_sleeper_and_a_streamer() {
     for lru in LRUS {
         let mut host = Host::new(lru, &[busy(160, 160), busy(96, 0), busy(512, 512)]);

@@ -38,8 +38,7 @@ pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
             clap_complete::generate(shell, &mut Cli::command(), "ebb", &mut script);
             std::io::stdout().write_all(&script)?;
         }
-        Command::ManPages { folder } => clap_mangen::generate_to(Cli::command(), &folder)
-            .with_context(|| format!("cannot write to {folder:?}"))?,
+        Command::ManPages { folder } => man_pages(&folder)?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -70,4 +69,16 @@ fn guest_image() -> anyhow::Result<()> {
     }
     let written = output.write_all(crate::machine::BUILT_IN_GUEST).and_then(|()| output.flush());
     written.context("cannot write the image")
+}
+
+fn man_pages(folder: &std::path::Path) -> anyhow::Result<()> {
+    let mut ebb = Cli::command().disable_help_subcommand(true);
+    ebb.build();
+    let pages = ebb.get_subcommands().filter(|command| !command.is_hide_set()).chain([&ebb]);
+    for command in pages {
+        let page = clap_mangen::Man::new(command.clone())
+            .source(concat!("ebb ", env!("CARGO_PKG_VERSION")));
+        page.generate_to(folder).with_context(|| format!("cannot write to {folder:?}"))?;
+    }
+    Ok(())
 }

@@ -23,14 +23,15 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
     // A write past `ulimit -f` is then an I/O error in the guest, rather than the end of it.
     // SAFETY: ignoring a signal runs no code.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-    let claim = Claim::new(&RuntimeDir::open()?, &config.name, args.api_sock.as_deref())?;
+    let runtime = RuntimeDir::open()?;
+    let claim = Claim::new(&runtime, &config.name, args.api_sock.as_deref())?;
     let metrics = args.metrics_addr.as_deref().map(control::metrics::bind).transpose()?;
 
     // A page stays charged to the cgroup in which it was first touched.
     let enter = |parent| ebb_cgroup::Own::enter(parent, &config.name.to_string());
     let cgroup = args.cgroup.as_deref().map(enter).transpose()?;
     if !args.no_confinement {
-        confine::restrict_files(&config, claim.paths(), cgroup.as_ref())?;
+        confine::restrict_files(&config, &runtime, cgroup.as_ref())?;
     }
     let machine = Machine::new(&config, Box::new(std::io::stdout()))?;
     let (memory, cpus) = (Size(config.memory.size), config.cpus);
@@ -45,6 +46,8 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
         control::metrics::serve(listener, Arc::clone(&guest))?;
     }
     let raw_mode = attach_console(&guest)?;
+    // tokio panics if it has no blocking thread and cannot start one, as under a limit on tasks.
+    guest.blocking(|_| ()).await;
     if !args.no_confinement {
         confine::restrict_system_calls()?;
     }

@@ -1,8 +1,9 @@
 //! Landlock: the files that the monitor may open or remove.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Context;
+use ebb_api::RuntimeDir;
 use ebb_cgroup::{Cgroup, Own};
 use landlock::{
     ABI, Access, AccessFs, AccessNet, BitFlags, PathBeneath, PathFd, Ruleset, RulesetAttr,
@@ -23,7 +24,7 @@ pub fn has_landlock() -> bool {
 
 fn grants(
     config: &Config,
-    sockets: &[PathBuf],
+    runtime: &RuntimeDir,
     own: Option<&Own>,
 ) -> Vec<(PathBuf, BitFlags<AccessFs>)> {
     let (read, write) = (BitFlags::from(AccessFs::ReadFile), BitFlags::from(AccessFs::WriteFile));
@@ -51,15 +52,14 @@ fn grants(
             .for_each(|name| file(&cgroup.path().join(name), write));
     }
 
-    // What it takes to clean up at the end.
-    let folder = |path: &Path| path.parent().map(Path::to_owned);
-    grants.extend(
-        sockets.iter().filter_map(|socket| Some((folder(socket)?, AccessFs::RemoveFile.into()))),
-    );
+    // What it takes to clean up at the end. A rule covers all beneath its folder, so a socket that is
+    // elsewhere, perhaps beside disks, is left for the next guest to replace.
+    grants.push((runtime.path().into(), AccessFs::RemoveFile.into()));
     if let Some(own) = own {
         grants.push((own.origin().path().join("cgroup.procs"), write));
-        grants
-            .extend(folder(own.cgroup().path()).map(|parent| (parent, AccessFs::RemoveDir.into())));
+        grants.extend(
+            own.cgroup().path().parent().map(|parent| (parent.into(), AccessFs::RemoveDir.into())),
+        );
     }
     grants
 }
@@ -67,7 +67,7 @@ fn grants(
 /// This binds the calling thread and those that it starts later, so it must come before any other.
 pub fn restrict_files(
     config: &Config,
-    sockets: &[PathBuf],
+    runtime: &RuntimeDir,
     own: Option<&Own>,
 ) -> anyhow::Result<()> {
     let restrict = || {
@@ -76,7 +76,7 @@ pub fn restrict_files(
             .handle_access(AccessNet::from_all(VERSION))?
             .scope(Scope::from_all(VERSION))?
             .create()?;
-        for (path, access) in grants(config, sockets, own) {
+        for (path, access) in grants(config, runtime, own) {
             // A file that cannot be found gets its own error when it is opened.
             if let Ok(file) = PathFd::new(path) {
                 rules = rules.add_rule(PathBeneath::new(file, access))?;

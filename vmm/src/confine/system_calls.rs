@@ -39,6 +39,8 @@ const ALLOWED: &[&[c_long]] = &[
     &[SYS_accept4, SYS_recvfrom, SYS_sendto, SYS_shutdown],
     // The kernel's figures, and cleaning up. Landlock says which paths.
     &[SYS_fstat, SYS_newfstatat, SYS_statx, SYS_sysinfo, SYS_unlink, SYS_rmdir],
+    // The backtrace of a panic.
+    &[SYS_getcwd, SYS_readlink],
     // Memory.
     &[SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_process_madvise, SYS_mincore],
     // Threads, time and signals.
@@ -78,7 +80,7 @@ fn rules() -> Result<Rules, seccompiler::BackendError> {
     };
     let bits = |flags: c_int| u64::from(flags.cast_unsigned());
     let without = |argument, flags| when(argument, MaskedEq(bits(flags)), 0);
-    let (us, creating) = (std::process::id().into(), O_CREAT | O_TMPFILE & !O_DIRECTORY);
+    let (us, creating) = (std::process::id().into(), O_CREAT | O_TRUNC | O_TMPFILE & !O_DIRECTORY);
     let limited = [
         (
             SYS_ioctl,

@@ -43,7 +43,7 @@ impl Guest {
     pub fn new(config: Config, machine: Machine) -> Arc<Self> {
         let settings = Mutex::new(Settings {
             targets: Targets::default(),
-            protection: ProtectionLease::new(),
+            protection: ProtectionLease::default(),
             statistics_interval: config.statistics_interval,
         });
         let guest = Arc::new(Self {
@@ -120,7 +120,7 @@ impl Guest {
     pub fn status(&self) -> Status {
         let (config, machine, statistics) = (&self.config, &self.machine, self.statistics());
         let (balloon, residency) = (&machine.balloon, machine.ram.residency().ok());
-        let settings = self.settings.lock();
+        let mut settings = self.settings.lock();
         Status {
             name: config.name.to_string(),
             pid: std::process::id(),

@@ -6,6 +6,7 @@ use ebb_cgroup::Protection;
 
 use super::http::Refusal;
 
+#[derive(Default)]
 pub struct ProtectionLease {
     cgroup: Option<Protection>,
     /// An amount, and when it lapses.
@@ -13,20 +14,24 @@ pub struct ProtectionLease {
 }
 
 impl ProtectionLease {
-    pub fn new() -> Self {
-        Self { cgroup: Protection::new(), lease: None }
-    }
-
     pub fn bytes(&self) -> u64 {
         self.lease.map_or(0, |(bytes, _)| bytes)
     }
 
-    pub fn operators(&self) -> u64 {
-        self.cgroup.as_ref().map_or(0, Protection::operators)
+    /// The monitor may be moved, or lose or gain company, at any time.
+    fn cgroup(&mut self) -> Option<&mut Protection> {
+        if !self.cgroup.as_ref().is_some_and(Protection::is_current) {
+            self.cgroup = Protection::new();
+        }
+        self.cgroup.as_mut()
+    }
+
+    pub fn operators(&mut self) -> u64 {
+        self.cgroup().map_or(0, |cgroup| cgroup.operators())
     }
 
     pub fn set(&mut self, bytes: u64, lapses: Instant) -> Result<(), Refusal> {
-        match &mut self.cgroup {
+        match self.cgroup() {
             Some(cgroup) => cgroup.set(bytes).map_err(|error| error.to_string()),
             None if bytes == 0 => Ok(()),
             None => Err("the guest has no cgroup of its own".into()),

@@ -69,10 +69,6 @@ impl Claim {
         Ok(Self { paths: vec![path], listener })
     }
 
-    pub fn paths(&self) -> &[PathBuf] {
-        &self.paths
-    }
-
     pub fn listener(&self) -> io::Result<UnixListener> {
         self.listener.try_clone()
     }
@@ -103,7 +99,12 @@ fn clear_all(runtime: &RuntimeDir) -> anyhow::Result<()> {
 
 fn lock(runtime: &RuntimeDir) -> anyhow::Result<File> {
     let folder = File::open(runtime.path()).and_then(|folder| folder.lock().map(|()| folder));
-    folder.with_context(|| format!("cannot lock {:?}", runtime.path()))
+    folder.map_err(|error| {
+        anyhow!(
+            "cannot use {:?}: {error}; join its group, or set EBB_RUNTIME_DIR to another folder",
+            runtime.path()
+        )
+    })
 }
 
 fn new_socket() -> io::Result<OwnedFd> {

@@ -32,9 +32,6 @@ pub async fn run() -> anyhow::Result<ExitCode> {
     let (mut termination, mut model) = (Termination::new()?, Model::new(RuntimeDir::open()?));
     model.refresh().await?;
     if !io::stdout().is_terminal() {
-        // A rate takes two looks.
-        tokio::time::sleep(PERIOD).await;
-        model.refresh().await?;
         write!(io::stdout(), "{}", view::as_text(&model, PLAIN_WIDTH))?;
         return Ok(ExitCode::SUCCESS);
     }

@@ -75,19 +75,16 @@ pub struct Model {
     pub guests: BTreeMap<Name, Guest>,
     pub overview: Option<Overview>,
     request: Pending<Option<Overview>>,
-    refreshed: Instant,
 }
 
 impl Model {
     pub fn new(runtime: RuntimeDir) -> Self {
         let (guests, request) = Default::default();
-        Self { runtime, guests, overview: None, request, refreshed: Instant::now() }
+        Self { runtime, guests, overview: None, request }
     }
 
     pub async fn refresh(&mut self) -> io::Result<()> {
         let (names, now) = (self.runtime.names()?, Instant::now());
-        let millis = (now - std::mem::replace(&mut self.refreshed, now)).as_millis();
-        let millis = u64::try_from(millis).unwrap_or(u64::MAX).max(1);
         self.guests.retain(|name, _| names.binary_search(name).is_ok());
         for name in &names {
             let client = Client::new(&self.runtime, name.clone());
@@ -116,16 +113,10 @@ impl Model {
             }
             let (name, mut all) =
                 (name.to_string(), self.overview.iter().flat_map(|host| &host.guests));
-            let before = std::mem::replace(
-                &mut guest.watched,
-                all.find(|other| other.name == name).cloned(),
-            );
-            let rise = before
-                .zip(guest.watched.as_ref())
-                .map(|(old, new)| new.refaults.saturating_sub(old.refaults));
+            guest.watched = all.find(|other| other.name == name).cloned();
             guest.resident.push(guest.status.as_ref().and_then(|status| status.resident_bytes));
             guest.working_set.push(guest.watched.as_ref().map(|watched| watched.working_set_bytes));
-            guest.refaults.push(rise.map(|pages| pages.saturating_mul(1000) / millis));
+            guest.refaults.push(guest.watched.as_ref().map(|watched| watched.refaults_per_second));
         }
         Ok(())
     }

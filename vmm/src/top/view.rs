@@ -13,7 +13,8 @@ use super::model::{Guest, HISTORY, History, Model};
 
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 const HEADER_LINES: u16 = 3;
-const LONGEST_NAME: usize = 24;
+/// Longer names take only the room that is left when every other column has had its least.
+const SHORT_NAME: usize = 14;
 const SHORTEST_SPARKLINE: usize = 4;
 /// A refault sparkline is drawn to at least this many pages a second, so that a trickle looks like one.
 const LEAST_REFAULT_SCALE: u64 = 512;
@@ -60,7 +61,7 @@ impl Column {
     /// The least that it can have. A fixed width keeps the table still as figures change.
     fn width(self, longest_name: usize) -> usize {
         match self {
-            Self::Name => longest_name.clamp(4, LONGEST_NAME),
+            Self::Name => longest_name.clamp(4, SHORT_NAME),
             Self::Refaults | Self::Habit => 9,
             Self::Decision => 24,
             Self::Sparkline(_) => SHORTEST_SPARKLINE,
@@ -73,8 +74,8 @@ impl Column {
         let figure = |text: Option<String>| Line::from(text.unwrap_or("-".into())).right_aligned();
         let size = |bytes: Option<u64>| figure(bytes.map(|bytes| Size(bytes).to_string()));
         match self {
-            Self::Name if status.is_none() => Line::styled(name.to_string(), Color::Red),
-            Self::Name => name.to_string().into(),
+            Self::Name if status.is_none() => Line::styled(shortened(name, width), Color::Red),
+            Self::Name => shortened(name, width).into(),
             Self::Size => size(status.map(|status| status.memory_bytes)),
             Self::Resident if status.is_none() => figure(Some("silent".into())).style(Color::Red),
             Self::Resident => size(guest.resident.last()),
@@ -100,6 +101,18 @@ impl Column {
             }
         }
     }
+}
+
+/// Without as much of its middle as it takes to fit, since names tend to differ at their ends.
+fn shortened(name: &Name, width: usize) -> String {
+    let (name, fits) =
+        (name.to_string(), |text: &String| Line::from(text.as_str()).width() <= width);
+    let letters: Vec<_> = name.chars().collect();
+    let shorter = (0..letters.len()).rev().map(|kept| {
+        let (start, end) = (&letters[..kept / 2], &letters[letters.len() - kept.div_ceil(2)..]);
+        start.iter().chain(&['…']).chain(end).collect()
+    });
+    [name].into_iter().chain(shorter).find(fits).unwrap_or_default()
 }
 
 /// A label of the service's, as words that are safe on a terminal.
@@ -132,16 +145,23 @@ fn sparkline(history: &History, scale: u64, width: usize) -> String {
 /// The columns that fit, with their headings and widths. Sparklines share what is left over.
 fn columns(model: &Model, width: usize) -> Vec<(Column, &'static str, usize)> {
     let names = model.guests.keys().map(|name| Line::from(name.to_string()).width());
-    let longest_name = names.max().unwrap_or(0).min(width / 3);
+    let longest_name = names.max().unwrap_or(0);
     let up_to = |rank| COLUMNS.into_iter().filter(move |column| column.2 <= rank);
     let needed =
         |rank| up_to(rank).map(|(column, ..)| column.width(longest_name) + 1).sum::<usize>() - 1;
     let rank = (0..=10).rfind(|&rank| needed(rank) <= width).unwrap_or(0);
     let is_sparkline = |column| matches!(column, Column::Sparkline(_));
     let sparklines = up_to(rank).filter(|column| is_sparkline(column.0)).count().max(1);
-    let extra = (width.saturating_sub(needed(rank)) / sparklines).min(HISTORY - SHORTEST_SPARKLINE);
+    let spare = width.saturating_sub(needed(rank));
+    let for_name = longest_name.saturating_sub(SHORT_NAME).min(spare);
+    let for_sparkline = ((spare - for_name) / sparklines).min(HISTORY - SHORTEST_SPARKLINE);
     let sized = |(column, heading, _): (Column, _, _)| {
-        (column, heading, column.width(longest_name) + if is_sparkline(column) { extra } else { 0 })
+        let extra = match column {
+            Column::Name => for_name,
+            Column::Sparkline(_) => for_sparkline,
+            _ => 0,
+        };
+        (column, heading, column.width(longest_name) + extra)
     };
     up_to(rank).map(sized).collect()
 }
@@ -161,7 +181,7 @@ fn summary(model: &Model, shown: std::ops::Range<usize>) -> [String; 2] {
     let rows = (shown.len() < count)
         .then(|| format!("; rows {}-{}, arrows scroll", shown.start + 1, shown.end));
     let service = match &model.overview {
-        None => "`ebb host` is not running, so nothing estimates or reclaims".into(),
+        None => "`ebb host` is not running, or does not answer".into(),
         Some(host) => {
             let dry_run = if host.dry_run { " (dry run)" } else { "" };
             let left = match host.budget_bytes.checked_sub(host.resident_bytes) {

@@ -125,7 +125,7 @@ fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
             if runs.is_empty() {
                 return Err(format!("{} has none of those --modes", case.name).into());
             }
-            let section = verdict::tabulate(scenario, &case, &runs, args.short);
+            let section = verdict::tabulate(scenario, &case, &runs);
             println!("{section}");
             text += &format!("{section}\n");
             chart::draw(&case, &runs, &args.out.join(format!("{}.svg", case.name)))?;

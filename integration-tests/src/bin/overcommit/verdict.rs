@@ -14,7 +14,7 @@ fn spread(figure: &Figure) -> f64 {
 }
 
 /// A target that compares modes is left out unless both have run.
-pub fn tabulate(scenario: Scenario, case: &Case, runs: &[&Run], is_short: bool) -> Section {
+pub fn tabulate(scenario: Scenario, case: &Case, runs: &[&Run]) -> Section {
     let mut section = Section::new(&case.title);
     runs.iter().for_each(|run| section.add_all(run.mode.title(), &run.figures));
     let cell = |row, mode: Mode| section.figure(row, mode.title());
@@ -30,7 +30,14 @@ pub fn tabulate(scenario: Scenario, case: &Case, runs: &[&Run], is_short: bool) 
     if scenario != Scenario::Runners {
         targets.push(("OOM kills".into(), all("OOM kills").iter().sum(), AtMost(0.0)));
     }
-    let swap_ins = cell(IN, Mode::Reporting).zip(cell(IN, Mode::Service)).filter(|_| !is_short);
+    // A spread means little with fewer runs.
+    let swap_ins = cell(IN, Mode::Reporting).zip(cell(IN, Mode::Service));
+    let swap_ins = swap_ins.filter(|(_, with)| with.samples.len() >= 5);
+    if matches!(scenario, Scenario::Stampede | Scenario::Workingset | Scenario::Zipf) {
+        let least = all(OUT).into_iter().fold(f64::MAX, f64::min);
+        let goal = if scenario == Scenario::Stampede { case.limit_mib } else { 1 };
+        targets.push(("MiB swapped out, at the least".into(), least, AtLeast(goal as f64)));
+    }
     match (scenario, swap_ins) {
         (Scenario::Bursts, _) => {
             for mode in [Mode::Reporting, Mode::Service] {
@@ -69,13 +76,7 @@ pub fn tabulate(scenario: Scenario, case: &Case, runs: &[&Run], is_short: bool) 
                 AtMost(0.0),
             ));
         }
-        (Scenario::Stampede | Scenario::Workingset | Scenario::Zipf, _) => {
-            let least = all(OUT).into_iter().fold(f64::MAX, f64::min);
-            let what = "MiB swapped out, at the least";
-            let goal = if scenario == Scenario::Stampede { case.limit_mib } else { 1 };
-            targets.push((what.into(), least, AtLeast(goal as f64)));
-        }
-        (Scenario::Linux, _) => {}
+        _ => {}
     }
     targets.into_iter().for_each(|(what, measured, goal)| section.target(&what, measured, goal));
     section
