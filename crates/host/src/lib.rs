@@ -5,6 +5,7 @@
 
 mod budget;
 mod carry_out;
+mod discovery;
 mod notices;
 mod protection;
 mod record;

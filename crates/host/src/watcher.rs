@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ebb_api::firecracker::State;
-use ebb_api::{Client, ClientError, Name, Status};
+use ebb_api::{Client, Name, Status};
 use ebb_cgroup::{Cgroup, Own};
 use ebb_reclaim::{Action, Balloon, Controller, Observation, Plan};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Notify, watch};
 
+use crate::discovery::find;
 use crate::notices::Gap;
 use crate::record::Record;
 use crate::signals::{FaultCounter, Process, Signals};
@@ -21,8 +22,6 @@ use crate::{Service, protection};
 const LEAST_GAP: Duration = Duration::from_millis(500);
 /// A monitor that is slower is judged by the kernel's figures alone. This is well within a lease.
 const PATIENCE: Duration = Duration::from_secs(3);
-/// How long a socket that cannot be used is left before it is tried again.
-const RETRY: Duration = Duration::from_secs(10);
 /// More than any monitor allows.
 const MAX_GUEST: u64 = 1 << 42;
 
@@ -82,34 +81,6 @@ pub(crate) async fn watch(service: Arc<Service>, name: Name, alarm: Arc<Notify>)
         }
     };
     tokio::join!(looks, protection::keep(&service, &client, wanted));
-}
-
-/// The process behind a socket, unless it has gone. The kernel names it, so it cannot be lied about.
-async fn find(service: &Service, client: &Client) -> Option<Process> {
-    let mut has_warned = false;
-    loop {
-        let cause =
-            match client.pid().await.map(|pid| u32::try_from(pid?).ok().filter(|&pid| pid > 0)) {
-                Err(ClientError::NotRunning(_)) => return None,
-                Err(error) => error.to_string(),
-                Ok(None) => format!("{} is in another PID namespace", client.name()),
-                // This is a second name for a guest.
-                Ok(Some(pid)) if service.is_watching(pid) => {
-                    tokio::time::sleep(RETRY).await;
-                    continue;
-                }
-                Ok(Some(pid)) => match Process::open(pid) {
-                    Ok(process) => return Some(process),
-                    Err(error) => format!("cannot read /proc/{pid} for {}: {error}", client.name()),
-                },
-            };
-        if !std::mem::replace(&mut has_warned, true) {
-            tracing::warn!(
-                "{cause}; it is left out until `ebb host` runs beside it, as root or as its user"
-            );
-        }
-        tokio::time::sleep(RETRY).await;
-    }
 }
 
 impl Watcher {

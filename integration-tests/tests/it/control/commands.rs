@@ -64,7 +64,8 @@ fn guests_are_listed_resized_and_stopped_by_name() {
             );
             guest.succeed();
         }
-        assert!(files() == 0 && !elsewhere.exists());
+        // A confined monitor may not remove anything outside the runtime folder.
+        assert!(files() == 0 && std::os::unix::net::UnixStream::connect(&elsewhere).is_err());
     });
 }
 

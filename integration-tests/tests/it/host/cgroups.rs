@@ -6,7 +6,7 @@ use std::process::Command;
 use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{self, host};
 use ebb_integration_tests::process::Running;
-use ebb_integration_tests::product::{ebb, runtime_dir};
+use ebb_integration_tests::product::{ebb, run, runtime_dir};
 use ebb_integration_tests::service::{Cgroup, Service};
 use ebb_integration_tests::{MIB, eventually};
 use rustix::process::Signal;
@@ -45,7 +45,8 @@ fn a_guest_is_charged_to_its_own_cgroup_which_goes_with_it_and_no_other_is_touch
             );
 
             // The kernel ignores memory.low in memory.reclaim. This guest shares the test's cgroup.
-            let (shared, _) = start("shared", "");
+            let mut shared = run("--name shared --workload stream,size=32M,pause=50ms");
+            shared.expect("filled");
             let (killed, _) = start("killed", "--cgroup /sys/fs/cgroup/guests");
             let service = Service::start("--budget 16M");
             service.wait_until("offloading", || {
@@ -54,6 +55,10 @@ fn a_guest_is_charged_to_its_own_cgroup_which_goes_with_it_and_no_other_is_touch
             service.process.expect_log("is below the guests' minimums of 48 MiB");
             service.process.expect_log("without a cgroup of its own is not offloaded or protected (first seen with shared)");
             assert!(kept.resident() >= 48 * MIB && shared.swapped() == 0);
+
+            // Its major faults and /proc/vmstat stand in for a cgroup's counters.
+            host::change("echo 1G >/sys/fs/cgroup/memory.reclaim || true");
+            service.process.expect_log("shared: back off and protect");
 
             drop(killed);
             let left =

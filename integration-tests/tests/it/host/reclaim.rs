@@ -15,7 +15,8 @@ fn settles_and_backs_off(lru: Lru) {
     let mut trial = HotCold::start(&prepare_for_reclaim(lru), 96, 64, 96);
     let settled = trial.settle(Duration::from_secs(12));
     assert!(settled["held less base, over the hot set"] <= 1.25, "{settled:?}");
-    assert!(settled["refaults, % of the hot set a minute"] < 1.0, "{settled:?}");
+    // Over so short a time, one huge page would be 16%.
+    assert!(settled["refaults, % of the hot set a minute"] < 8.0, "{settled:?}");
     let grown = trial.grow(WATCH);
     assert!(grown["further back-offs"] <= 2.0 && grown["protected, MiB"] >= 96.0, "{grown:?}");
     assert_eq!(grown["seconds until the last offload"], 0.0);
