@@ -22,7 +22,7 @@ tests:
   - name: thrashing is lasting harm, and not the first tries at offloading
     interval: 1m
     input_series:
-      - {series: 'ebb_reclaim_actions_total{instance="h", vm="a", action="back_off", reason="refaults"}', values: 0+3x15 45x15}
+      - {series: 'ebb_reclaim_actions_total{instance="h", vm="a", action="protect", reason="refaults"}', values: 0+3x15 45x15}
       - {series: 'ebb_reclaim_actions_total{instance="h", vm="a", action="back_off", reason="stall"}', values: 0+2x15 30x15}
       - {series: 'ebb_reclaim_actions_total{instance="h", vm="first", action="back_off", reason="refaults"}', values: 0 4 8 10x27}
       - {series: 'ebb_reclaim_actions_total{instance="h", vm="slowed", action="slow", reason="refaults"}', values: 0+6x30}

@@ -11,10 +11,10 @@ groups:
       - record: instance_vm:ebb_paging_back_offs:rate5m
         expr: |
           sum without (action, reason) (
-            rate(ebb_reclaim_actions_total{action="back_off", reason=~"refaults|stall"}[5m])
+            rate(ebb_reclaim_actions_total{action=~"back_off|protect", reason=~"refaults|stall"}[5m])
           )
 
-      # Unbroken harm is one back-off in 10 s, so this is harm for more than half of the time.
+      # Unbroken harm is a back_off and then a protect every 10 s, so this is harm for more than half of the time.
       # Unlike the refault and stall series, back-offs exist for guests without a cgroup too.
       - alert: EbbGuestThrashing
         expr: instance_vm:ebb_paging_back_offs:rate5m > 0.05

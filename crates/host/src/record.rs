@@ -36,10 +36,11 @@ impl Record {
     pub fn new(process: Arc<Process>) -> Self {
         // A counter that first appears at 1 has no rise for Prometheus to see.
         let back_offs = [Reason::Refaults, Reason::Stall, Reason::DiskReads, Reason::Distress];
-        let troubles = back_offs
-            .into_iter()
-            .map(|reason| (Action::BackOff, reason))
-            .chain([(Action::Release, Reason::NoProgress)]);
+        let troubles = back_offs.into_iter().map(|reason| (Action::BackOff, reason)).chain([
+            (Action::Protect, Reason::Refaults),
+            (Action::Protect, Reason::Stall),
+            (Action::Release, Reason::NoProgress),
+        ]);
         Self {
             process,
             cgroup: None,

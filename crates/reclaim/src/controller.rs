@@ -18,7 +18,7 @@ pub struct Controller {
     /// When the guest last grew or was harmed.
     disturbed_at: Duration,
     harmed_at: Option<Duration>,
-    backed_off_at: Option<Duration>,
+    harm_told_at: Option<Duration>,
     /// The least that it has held since it last grew.
     low_water: u64,
     lazy_since: Option<Duration>,
@@ -40,7 +40,7 @@ impl Controller {
             offload: Offload::default(),
             disturbed_at: now,
             harmed_at: None,
-            backed_off_at: None,
+            harm_told_at: None,
             low_water: seen.held,
             lazy_since: None,
             lazy_dropped_at: None,
@@ -146,10 +146,11 @@ impl Controller {
         let has_killed = kills.is_some_and(|(old, new)| new.oom_kills > old.oom_kills);
         let distress = (has_killed || self.trim.causes_distress(seen)).then_some(Reason::Distress);
         let Some(reason) = distress.or(rates.harm(seen.held)) else { return };
-        // Harm that goes on is counted at this pace, however often the guest is looked at.
-        if self.backed_off_at.is_none_or(|then| now >= then + CALM) {
-            self.backed_off_at = Some(now);
-            plan.decide(Action::BackOff, reason, seen.held);
+        // Harm that goes on is one back-off, but is told at this pace, however often the guest is looked at.
+        if self.harm_told_at.is_none_or(|then| now >= then + CALM) {
+            self.harm_told_at = Some(now);
+            let is_new = self.harmed_at.is_none_or(|then| now >= then + CALM);
+            plan.decide(if is_new { Action::BackOff } else { Action::Protect }, reason, seen.held);
         }
         self.trim.back_off(now, reason, plan);
         self.offload.back_off(now, seen, around);

@@ -70,6 +70,7 @@ labelled! {
         Offload = "offload", "offload to swap";
         Slow = "slow", "slow down";
         BackOff = "back_off", "back off and protect";
+        Protect = "protect", "go on protecting";
         Hold = "hold", "stop offloading";
     }
 }

@@ -228,11 +228,14 @@ fn equally_busy_guests_share_by_weight() {
 }
 
 #[test]
-fn unbroken_harm_is_a_back_off_every_ten_seconds_as_the_alert_expects() {
+fn unbroken_harm_is_one_back_off_and_is_then_told_every_ten_seconds_as_the_alert_expects() {
     let mut host = host(&[busy(384, 384)]);
     host.budget = 200;
     host.run(305);
-    assert_eq!(host.guests[0].times(Action::BackOff).len(), 30);
+    assert_eq!(
+        [Action::BackOff, Action::Protect].map(|action| host.guests[0].times(action).len()),
+        [1, 29]
+    );
 }
 
 #[test]

@@ -130,7 +130,10 @@ fn decision(guest: &Guest) -> Line<'static> {
         words(&last.action),
         words(&last.reason)
     );
-    Line::styled(text, if last.action == "back_off" { Color::Yellow } else { Color::Reset })
+    Line::styled(
+        text,
+        if ["back_off", "protect"].contains(&&*last.action) { Color::Yellow } else { Color::Reset },
+    )
 }
 
 /// The newest value is at the right. The top is `scale`, or the largest value if that is more.

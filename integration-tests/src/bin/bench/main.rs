@@ -67,8 +67,10 @@ enum Suite {
     Idle,
     /// Booting Linux and using its disk, beside QEMU's microvm, in the lab host
     Linux,
-    /// `ebb host` finding a hot set and backing off, in the lab host
+    /// `ebb host` finding a hot set, in the lab host
     HotSet,
+    /// `ebb host` backing off when a hot set triples, in the lab host
+    Growth,
     /// `ebb host` with a Linux guest's page cache and kernel text, in the lab host
     PageCache,
     /// `ebb host` dividing a budget by weight, in the lab host
@@ -94,6 +96,7 @@ impl Suite {
             Self::Idle => vec![linux::idle(args)],
             Self::Linux => vec![linux::beside_qemu(args)],
             Self::HotSet => vec![policy::hot_set()],
+            Self::Growth => vec![policy::growth()],
             Self::PageCache => vec![policy::page_cache()],
             Self::Sharing => vec![policy::sharing()],
             Self::DiskSwap => vec![policy::disk_swap()],

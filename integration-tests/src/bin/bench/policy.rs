@@ -100,9 +100,9 @@ fn hold(section: &mut Section, goals: &[(&str, Goal)]) {
     }
 }
 
-fn tabulate(title: &str, trials: &[Trial], goals: &[(&str, Goal)]) -> Section {
+fn tabulate(title: &str, trial: Trial, goals: &[(&str, Goal)]) -> Section {
     let mut section = Section::new(title);
-    for (all, lru) in trials.iter().flat_map(|trial| trial.on_both()) {
+    for (all, lru) in trial.on_both() {
         all.iter().for_each(|figures| section.add_all(lru, figures));
     }
     hold(&mut section, goals);
@@ -113,11 +113,17 @@ pub fn hot_set() -> Section {
     let goals = [
         ("held less base, over the hot set", AtMost(1.25)),
         ("refaults, % of the hot set a minute", AtMost(1.0)),
+    ];
+    tabulate("96 MiB hot in 384 MiB", Trial::Settle, &goals)
+}
+
+pub fn growth() -> Section {
+    let goals = [
         ("seconds until the back-off", AtMost(3.0)),
         ("seconds until the last offload", AtMost(3.0)),
         ("further back-offs", AtMost(2.0)),
     ];
-    tabulate("96 MiB hot in 384 MiB, and then 288 MiB", &[Trial::Settle, Trial::Grow], &goals)
+    tabulate("The hot set triples in mid-reclaim", Trial::Grow, &goals)
 }
 
 pub fn page_cache() -> Section {
@@ -128,7 +134,7 @@ pub fn page_cache() -> Section {
         ("idle: OOM kills", AtMost(0.0)),
         ("text: major faults", AtMost(0.0)),
     ];
-    tabulate("Stock Linux with 400 MiB of page cache", &[Trial::Cache], &goals)
+    tabulate("Stock Linux with 400 MiB of page cache", Trial::Cache, &goals)
 }
 
 pub fn sharing() -> Section {
