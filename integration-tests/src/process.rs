@@ -121,8 +121,8 @@ impl Running {
                     };
                     thread::sleep(Duration::from_millis(100));
                     panic!(
-                        "{why} before {text:?}:\n{}\n{}",
-                        self.transcript.join("\n"),
+                        "{why} before {text:?}:\n| {}\n{}",
+                        self.transcript.join("\n| "),
                         self.log()
                     );
                 }

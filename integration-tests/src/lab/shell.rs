@@ -36,9 +36,12 @@ impl Shell {
     #[track_caller]
     pub fn follow(&mut self, command: &str, limit: Duration) -> Ended {
         self.begin(&format!("{command} 2>/dev/console"));
+        // A test that fails in there may quote its own guest's replies.
+        let is_reply =
+            |line: &str| line.contains("@done ") && line.ends_with(" .") && !line.starts_with("| ");
         loop {
             match self.monitor.expect_within("", limit) {
-                line if line.contains("@done ") => return Self::outcome(&line),
+                line if is_reply(&line) => return Self::outcome(&line),
                 line => eprintln!("{line}"),
             }
         }

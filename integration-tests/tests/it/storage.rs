@@ -85,7 +85,8 @@ fn a_flush_is_answered_after_the_sync_and_a_full_or_failing_disk_is_an_io_error(
         };
 
         // A sync that fails once has lost data, so no later flush may succeed.
-        let strace = trace(thread_of(&guest, "disk disk3"), "error=EIO:when=1");
+        // strace puts another call in its place, which has to be one that the monitor may make.
+        let strace = trace(thread_of(&guest, "disk disk3"), "error=EIO:when=1:syscall=getpid");
         for _ in 0..2 {
             assert!(
                 fails(&mut guest, "dd if=/dev/zero of=/dev/vdd bs=4k count=1 conv=fsync")

@@ -30,8 +30,6 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     let options = Options { budget: args.budget, is_dry_run: args.dry_run };
     let service = Service::new(runtime.clone(), options);
     service.tick();
-    let budget = Size(service.overview().budget_bytes);
-    tracing::info!("watching the guests in {:?}, with a budget of {budget}", runtime.path());
 
     let scrape = async |State(service): State<Arc<Service>>, headers: HeaderMap| {
         metrics::reply(&headers, |format| ebb_metrics::encode_host(service.sample(), format))
@@ -43,6 +41,8 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     }
     let router = router.route("/ebb/v1/host", get(overview));
     server::serve_unix(claim.listener()?, router.with_state(Arc::clone(&service)))?;
+    let budget = Size(service.overview().budget_bytes);
+    tracing::info!("watching the guests in {:?}, with a budget of {budget}", runtime.path());
 
     let mut ticks = tokio::time::interval(Service::TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);

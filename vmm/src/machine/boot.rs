@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::Cursor;
 use std::ops::Range;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
@@ -58,16 +57,15 @@ pub fn load(memory: &GuestMemoryMmap, config: &Config, slots: &[Slot]) -> anyhow
 }
 
 fn open(path: &Path, what: &str) -> anyhow::Result<File> {
-    // Without the flag, opening a named pipe would wait for a writer.
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-    let file = file.map_err(|error| {
+    let unopened = |error| {
         anyhow!("cannot open the {what} {path:?}: {error}; check the path and its permissions")
-    })?;
+    };
+    // Opening comes second: a named pipe would wait for a writer, and Landlock refuses a folder.
     ensure!(
-        file.metadata()?.is_file(),
+        path.metadata().map_err(unopened)?.is_file(),
         "the {what} {path:?} is not a regular file; give the file itself"
     );
-    Ok(file)
+    File::open(path).map_err(unopened)
 }
 
 fn load_kernel(

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::PathBuf;
 
 use anyhow::{anyhow, bail, ensure};
@@ -26,13 +26,7 @@ pub struct Image {
 impl Image {
     pub fn open(disk: &Disk) -> anyhow::Result<Self> {
         let path = &disk.path;
-        // Without the flag, opening a named pipe would wait for a writer.
-        let file = File::options()
-            .read(true)
-            .write(!disk.is_read_only)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(path);
-        let mut file = file.map_err(|error| {
+        let unopened = |error: io::Error| {
             let is_denied = matches!(
                 error.kind(),
                 io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem
@@ -43,12 +37,15 @@ impl Image {
                 "check the path"
             };
             anyhow!("cannot open the disk {path:?}: {error}; {remedy}")
-        })?;
-        let kind = file.metadata()?.file_type();
+        };
+        // Opening comes second: a named pipe would wait for a writer, and Landlock refuses a folder.
+        let kind = path.metadata().map_err(unopened)?.file_type();
         ensure!(
             kind.is_file() || kind.is_block_device(),
             "the disk {path:?} is not a file or a block device; give a raw image"
         );
+        let mut file =
+            File::options().read(true).write(!disk.is_read_only).open(path).map_err(unopened)?;
         match lock(&file, disk.is_read_only) {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
