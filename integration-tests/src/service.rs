@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::api::Api;
 use crate::process::Running;
 use crate::product::ebb;
-use crate::{PATIENCE, eventually_within, number_after};
+use crate::{MIB, PATIENCE, eventually_within, number_after};
 
 /// A running `ebb host`, for the guests that this thread starts.
 pub struct Service {
@@ -105,7 +105,14 @@ impl Cgroup {
 
     /// Evicts all that can be.
     pub fn evict_all(&self) {
-        // The kernel says that it has found less than this, and the classic LRU needs several passes.
-        (0..3).for_each(|_| drop(fs::write(self.0.join("memory.reclaim"), "64G")));
+        // The classic LRU spends whole passes on ageing pages, and frees none in those.
+        let (mut least, mut dry_passes) = (u64::MAX, 0);
+        while dry_passes < 8 {
+            // It fails, since there is less than this to find.
+            drop(fs::write(self.0.join("memory.reclaim"), "64G"));
+            let held = self.amount("memory.current");
+            dry_passes = if held + MIB < least { 0 } else { dry_passes + 1 };
+            least = least.min(held);
+        }
     }
 }

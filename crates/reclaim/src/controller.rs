@@ -74,7 +74,7 @@ impl Controller {
     /// Decides what to do about the guest.
     pub fn step(&mut self, now: Duration, seen: &Observation, around: &Surroundings) -> Plan {
         let mut plan = Plan::default();
-        let rates = self.signs.update(now, seen, &around.swap);
+        let rates = self.signs.update(now, seen, &around.swap, self.trim.lease());
         self.note_growth(now, seen);
         self.assess_harm(now, seen, &rates, around, &mut plan);
         let is_calm = now >= self.disturbed_at + CALM;

@@ -41,6 +41,18 @@ impl Rates {
         }
     }
 
+    /// Leaves out up to this many bytes a second of the refaults, and their part of the stall.
+    fn excusing(self, refaults: f64) -> Self {
+        let rest =
+            if self.refaults > 0.0 { (1.0 - refaults / self.refaults).max(0.0) } else { 1.0 };
+        Self {
+            refaults: self.refaults * rest,
+            hot: self.hot * rest,
+            stall: self.stall * rest,
+            ..self
+        }
+    }
+
     fn max(self, other: Self) -> Self {
         Self {
             refaults: self.refaults.max(other.refaults),
@@ -71,6 +83,13 @@ impl Rates {
     }
 }
 
+/// The most that a balloon can have fetched from swap, since a guest with `init_on_alloc` clears each
+/// page that it gives up. While there is more to take, some are cleared but not handed over yet.
+fn cleared(old: &Observation, new: &Observation, lease: u64) -> u64 {
+    let [old, new] = [old, new].map(|seen| seen.balloon.map_or(0, |balloon| balloon.actual));
+    new.saturating_sub(old) + if new < lease { LEAST_STEP } else { 0 }
+}
+
 /// Follows a guest's counters from one look to the next.
 #[derive(Debug)]
 pub(crate) struct Signs {
@@ -90,9 +109,10 @@ impl Signs {
     }
 
     /// A rise shows at once, and a fall only when a whole window has had it.
-    pub fn update(&mut self, now: Duration, seen: &Observation, swap: &Swap) -> Rates {
-        let time = now.saturating_sub(self.window_start.0);
-        let rates = Rates::between(&self.window_start.1, seen, time, swap);
+    pub fn update(&mut self, now: Duration, seen: &Observation, swap: &Swap, lease: u64) -> Rates {
+        let (time, old) = (now.saturating_sub(self.window_start.0), &self.window_start.1);
+        let excused = cleared(old, seen, lease) as f64 / time.max(WINDOW).as_secs_f64();
+        let rates = Rates::between(old, seen, time, swap).excusing(excused);
         if time >= WINDOW {
             (self.window_start, self.last_window) = ((now, *seen), rates);
             let fading = (-time.div_duration_f64(FIRST_COOLDOWN)).exp();

@@ -100,6 +100,8 @@ impl Machine {
 
     fn resize_cache(&mut self, cache: u64) {
         let (old, new) = (self.guest.size - self.cache, self.guest.size - cache);
+        // Like Debian's kernel, it clears each page that the balloon takes.
+        self.touch(old..new);
         self.pages.discard(index(old * PAGES_PER_MIB)..index(new * PAGES_PER_MIB));
         self.touch(new..old);
         self.cache = cache;

@@ -113,9 +113,12 @@ impl Guest {
             |guest: &Self| guest.shell.monitor.resident() + guest.shell.monitor.swapped();
         let (cache, held) = (self.meminfo("Cached"), footprint(self));
         let (service, started) = (Service::start(""), Instant::now());
-        service.wait_until("a trim", || service.count("release") > 0.0);
+        let finished =
+            || service.sum("ebb_reclaim_actions_total", r#"action="release",reason="done""#);
+        service.wait_until("a trim to finish", || finished() > 0.0);
         let mut figures = Figures::default();
         figures.set("idle: seconds to trim", started.elapsed().as_secs_f64());
+        figures.set("idle: back-offs on the way", service.count("back_off"));
         service.wait_until("the release", || self.api.status("/balloon/actual_bytes") == 0);
         sleep(Duration::from_secs(3));
         eprintln!("{}", service.process.log());
@@ -146,7 +149,8 @@ impl Guest {
         self.api.change("PATCH", "/vm", json!({ "state": "Paused" }));
         self.cgroup.evict_all();
         let evicted = swapped();
-        assert!(self.shell.monitor.swapped() > 8 * MIB, "nothing was evicted");
+        let has_evicted = self.shell.monitor.swapped() > 8 * MIB;
+        assert!(has_evicted, "nothing was evicted:\n{}", self.cgroup.read("memory.stat"));
         self.api.change("PATCH", "/vm", json!({ "state": "Resumed" }));
         self.shell
             .run("ls -R /sys/devices/system >/dev/null; dd if=/dev/vda of=/dev/null count=64; ps");

@@ -147,6 +147,39 @@ fn a_small_cache_is_left_alone_and_a_large_one_goes_slowly() {
     assert!(cache <= 32 && host.guests[1].reasons(Action::Release) == [Reason::Done], "{cache}");
 }
 
+/// One whose cache was offloaded before its driver was loaded, and that has begun to lose it.
+fn squeezing_from_swap(lru: Lru) -> (Host, u64) {
+    let mut host = Host::new(lru, &[Guest { file: 400, ..busy(256, 0) }]);
+    host.run_until(|host| host.guests[0].held() < 40);
+    host.guests[0].guest().driver = Driver::Honest;
+    host.run_until(|host| host.guests[0].cache() < 380);
+    let now = host.now;
+    (host, now)
+}
+
+#[test]
+fn pages_that_come_back_only_to_enter_the_balloon_do_not_stop_a_trim() {
+    for lru in LRUS {
+        let (mut host, _) = squeezing_from_swap(lru);
+        host.run(60);
+        let guest = &host.guests[0];
+        assert_eq!(guest.reasons(Action::Release), [Reason::Done], "{lru:?}");
+        assert!(guest.cache() <= 32 && guest.refaults() > 300 * 256, "{lru:?}");
+    }
+}
+
+#[test]
+fn pages_that_come_back_to_be_used_stop_a_trim() {
+    for lru in LRUS {
+        let (mut host, woken) = squeezing_from_swap(lru);
+        host.guests[0].guest().hot = 256;
+        host.run(60);
+        let guest = &host.guests[0];
+        assert_eq!(guest.reasons(Action::Release)[0], Reason::Refaults, "{lru:?}");
+        assert!(guest.times(Action::Release)[0] <= woken + 3, "{lru:?}");
+    }
+}
+
 #[test]
 fn tmpfs_is_not_taken_for_cache() {
     let mut host = without_swap(Guest { tmpfs: 800, file: 100, ..cached(Driver::Honest) });
