@@ -180,8 +180,9 @@ impl Controller {
     /// The claim affects other guests, so nothing that this one says goes into it.
     fn estimate(&mut self, seen: &Observation, rates: &Rates, around: &Surroundings) {
         let coming_back = |rate: f64| bytes(rate * WINDOW.as_secs_f64());
-        let habit = if seen.held + seen.swapped > around.budget && self.signs.is_scanning(seen.held)
-        {
+        let overflows =
+            seen.held + seen.swapped > around.budget && self.signs.is_thrashing(seen.held);
+        let habit = if overflows && self.signs.is_scanning() {
             Habit::Streaming
         } else if rates.cpu < SLEEPING_CPU && !self.signs.has_recalled(seen.held) {
             Habit::Sleeping
@@ -192,8 +193,14 @@ impl Controller {
         let demand = seen.held.saturating_sub(seen.lazy)
             + coming_back(rates.refaults).min(seen.swapped)
             + withheld;
-        self.claim =
-            Claim { floor: seen.floor(), demand, lazy: seen.lazy, weight: seen.weight, habit };
+        self.claim = Claim {
+            floor: seen.floor(),
+            demand,
+            lazy: seen.lazy,
+            weight: seen.weight,
+            habit,
+            overflows,
+        };
 
         let balloon = seen.live_balloon().filter(|_| !self.trim.is_cache_in_use);
         let idle =

@@ -38,12 +38,15 @@ pub struct Claim {
     pub weight: u32,
     /// What it does with its memory.
     pub habit: Habit,
+    /// It has more memory than the whole budget, and much of that keeps coming back from swap.
+    pub overflows: bool,
 }
 
 impl Claim {
-    fn ceiling(&self, level: u64) -> u64 {
+    fn ceiling(&self, level: u64, spares_streamers: bool) -> u64 {
         let factor = match self.habit {
             Habit::Working => WORKING_FACTOR,
+            Habit::Streaming if spares_streamers => WORKING_FACTOR,
             Habit::Streaming => STREAMING_FACTOR,
             Habit::Sleeping => SLEEPING_FACTOR,
         };
@@ -56,6 +59,7 @@ impl Claim {
 pub struct Shares {
     /// Bytes for each unit of weight, or `None` if every guest can have what it wants.
     level: Option<u64>,
+    spares_streamers: bool,
     /// Whether the guests want nearly all of the budget, with their lazily freed memory.
     pub is_tight: bool,
     /// Whether the kernel's limit is what they are up against.
@@ -65,7 +69,7 @@ pub struct Shares {
 impl Shares {
     /// The most that a guest should hold, or `None` if the budget is not tight.
     pub fn ceiling(&self, claim: &Claim) -> Option<u64> {
-        Some(claim.ceiling(self.level?))
+        Some(claim.ceiling(self.level?, self.spares_streamers))
     }
 }
 
@@ -80,9 +84,14 @@ pub fn share(budget: u64, limit: Option<u64>, claims: &[Claim]) -> Shares {
     let all =
         claims.iter().flat_map(|claim| [claim.demand, claim.lazy]).fold(0, u64::saturating_add);
     let is_tight = all > with_headroom(limit.unwrap_or(budget));
-    let shares = Shares { level: None, is_tight, is_kernels: limit.is_some() };
+    // The less that a guest holds, the fewer of its refaults are activated. Of two that overflow alike,
+    // the one with the smaller weight would pass for a streamer, and then lose more still.
+    let spares_streamers =
+        claims.iter().any(|claim| claim.overflows && claim.habit == Habit::Working);
+    let shares = Shares { level: None, spares_streamers, is_tight, is_kernels: limit.is_some() };
     let fits = |level| {
-        let amounts = claims.iter().map(|claim| claim.ceiling(level).min(claim.demand));
+        let amounts =
+            claims.iter().map(|claim| claim.ceiling(level, spares_streamers).min(claim.demand));
         amounts.fold(0, u64::saturating_add) <= aim
     };
     if fits(u64::MAX) {
@@ -101,6 +110,7 @@ mod tests {
     use super::*;
 
     /// Each claim is a floor, a demand, a weight and a habit. Amounts are in MiB.
+    /// One that demands more than the budget overflows.
     fn ceilings<const N: usize>(
         budget: u64,
         claims: [(u64, u64, u32, Habit); N],
@@ -111,6 +121,7 @@ mod tests {
             lazy: 0,
             weight,
             habit,
+            overflows: demand > budget,
         });
         let shares = share(budget * MIB, None, &claims);
         claims.map(|claim| shares.ceiling(&claim).map(|bytes| (bytes + MIB / 2) / MIB))
@@ -133,6 +144,12 @@ mod tests {
     fn sleepers_give_first_and_then_streamers() {
         let claims = [(0, 999, 1, Sleeping), (0, 999, 1, Streaming), (0, 700, 1, Working)];
         assert_eq!(ceilings(1000, claims), [Some(50), Some(200), Some(800)]);
+    }
+
+    #[test]
+    fn guests_that_overflow_share_by_weight_even_if_only_one_passes_for_a_streamer() {
+        let claims = [(0, 1200, 1, Streaming), (0, 1200, 3, Working)];
+        assert_eq!(ceilings(1000, claims), [Some(238), Some(713)]);
     }
 
     #[test]

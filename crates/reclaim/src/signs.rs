@@ -129,10 +129,15 @@ impl Signs {
         bytes(self.recalled) >= held / RECALL_DIVISOR
     }
 
-    /// Whether much comes back, but too late to have been worth keeping.
-    pub fn is_scanning(&self, held: u64) -> bool {
+    /// Whether much keeps coming back.
+    pub fn is_thrashing(&self, held: u64) -> bool {
+        self.usual.0 > FLOOD * held.max(LEAST_SCALE) as f64
+    }
+
+    /// Whether most of what comes back does so too late to have been worth keeping.
+    pub fn is_scanning(&self) -> bool {
         let (refaults, hot) = self.usual;
-        refaults > FLOOD * held.max(LEAST_SCALE) as f64 && hot < refaults * STREAMING_ACTIVATIONS
+        hot < refaults * STREAMING_ACTIVATIONS
     }
 }
 
