@@ -42,6 +42,8 @@ pub struct Running {
     transcript: Vec<String>,
     log: Arc<Mutex<String>>,
     log_reader: Option<JoinHandle<()>>,
+    /// While output is waited for, it is sent an empty line after each silence of this length.
+    pub(crate) nudge_after: Duration,
 }
 
 /// How a program ended.
@@ -82,7 +84,14 @@ impl Running {
         let log_reader = each_line(child.stderr.take().unwrap(), move |line| {
             *shared.lock().unwrap() += &(line + "\n")
         });
-        Self { child, lines, transcript: Vec::new(), log, log_reader: Some(log_reader) }
+        Self {
+            child,
+            lines,
+            transcript: Vec::new(),
+            log,
+            log_reader: Some(log_reader),
+            nudge_after: Duration::MAX,
+        }
     }
 
     /// Its process ID.
@@ -111,8 +120,14 @@ impl Running {
     pub fn expect_within(&mut self, text: &str, limit: Duration) -> String {
         let deadline = Instant::now() + limit;
         loop {
-            match self.lines.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            let left = deadline.saturating_duration_since(Instant::now());
+            match self.lines.recv_timeout(left.min(self.nudge_after)) {
                 Ok(line) => self.transcript.push(line),
+                Err(RecvTimeoutError::Timeout) if left > self.nudge_after => {
+                    // If it has ended, the next turn says so.
+                    drop(self.child.stdin.as_mut().unwrap().write_all(b"\n"));
+                    continue;
+                }
                 Err(error) => {
                     let why = if error == RecvTimeoutError::Timeout {
                         "timed out"

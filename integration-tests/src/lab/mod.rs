@@ -9,6 +9,7 @@ mod shell;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 pub use self::files::{Root, kernel, packaged};
 pub use self::shell::Shell;
@@ -50,6 +51,13 @@ impl Default for Lab {
     }
 }
 
+fn boot(qemu: &mut Command) -> Shell {
+    let mut shell = Shell::attach(Running::start(qemu));
+    // While it runs guests, the emulated CPU can miss its timer, and then sleeps until another interrupt.
+    shell.monitor.nudge_after = Duration::from_secs(1);
+    shell
+}
+
 impl Lab {
     /// Boots it.
     pub fn start(mut self) -> Shell {
@@ -67,12 +75,12 @@ impl Lab {
             .arg(kernel())
             .arg("-initrd")
             .arg(initramfs.path());
-        let Some(port) = self.metrics_port else { return Shell::attach(Running::start(&mut qemu)) };
+        let Some(port) = self.metrics_port else { return boot(&mut qemu) };
         // With `restrict`, this is the only way in, and there is none out.
         let forward =
             format!("user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{port}-{METRICS_ADDRESS}");
         qemu.args(["-netdev", &forward, "-device", "virtio-net-pci,netdev=net,romfile="]);
-        let mut shell = Shell::attach(Running::start(&mut qemu));
+        let mut shell = boot(&mut qemu);
         shell.run(&format!(
             "for module in {}; do insmod /modules/$module.ko; done
              ip addr add 10.0.2.15/24 dev eth0; ip link set eth0 up; ip route add default via 10.0.2.2",
