@@ -110,7 +110,8 @@ impl Cgroup {
         while dry_passes < 8 {
             // It fails, since there is less than this to find.
             drop(fs::write(self.0.join("memory.reclaim"), "64G"));
-            let held = self.amount("memory.current");
+            // Reading this also brings the figures that the kernel ages by up to date.
+            let held = self.stat("anon");
             dry_passes = if held + MIB < least { 0 } else { dry_passes + 1 };
             least = least.min(held);
         }

@@ -159,6 +159,7 @@ impl Service {
             ceiling: claim.and_then(|claim| state.shares.ceiling(claim)),
             is_tight: state.shares.is_tight,
             is_kernels: state.shares.is_kernels,
+            spares_streamers: state.shares.spares_streamers,
             swap: state.swap,
             has_mglru: self.has_mglru,
             is_dry_run: self.options.is_dry_run,

@@ -235,6 +235,7 @@ impl Controller {
             {
                 wanted
             }
+            Habit::Streaming if around.spares_streamers => wanted,
             // If everything were protected, nothing would be.
             Habit::Streaming => wanted / 2,
             Habit::Working | Habit::Sleeping => 0,

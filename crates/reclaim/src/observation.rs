@@ -88,6 +88,8 @@ pub struct Surroundings {
     pub ceiling: Option<u64>,
     /// The kernel holds the guests to the budget, and needs only to be told whom to spare.
     pub is_kernels: bool,
+    /// Streamers count as working.
+    pub spares_streamers: bool,
     /// The host's swap.
     pub swap: Swap,
     /// Whether the kernel orders pages by generations, rather than with the classic LRU.

@@ -59,7 +59,8 @@ impl Claim {
 pub struct Shares {
     /// Bytes for each unit of weight, or `None` if every guest can have what it wants.
     level: Option<u64>,
-    spares_streamers: bool,
+    /// Whether streamers count as working.
+    pub spares_streamers: bool,
     /// Whether the guests want nearly all of the budget, with their lazily freed memory.
     pub is_tight: bool,
     /// Whether the kernel's limit is what they are up against.

@@ -42,13 +42,14 @@ impl Rates {
     }
 
     /// Leaves out up to this many bytes a second of the refaults, and their part of the stall.
-    fn excusing(self, refaults: f64) -> Self {
-        let rest =
-            if self.refaults > 0.0 { (1.0 - refaults / self.refaults).max(0.0) } else { 1.0 };
+    fn excusing(self, most: f64, swap: &Swap) -> Self {
+        let excused = self.refaults.min(most);
+        let share = if excused > 0.0 { excused / self.refaults } else { 0.0 };
+        let longest = excused / PAGE as f64 * (swap.latency + FAULT_TIME).as_secs_f64();
         Self {
-            refaults: self.refaults * rest,
-            hot: self.hot * rest,
-            stall: self.stall * rest,
+            refaults: self.refaults - excused,
+            hot: self.hot * (1.0 - share),
+            stall: self.stall - longest.min(self.stall * share),
             ..self
         }
     }
@@ -83,11 +84,11 @@ impl Rates {
     }
 }
 
-/// The most that a balloon can have fetched from swap, since a guest with `init_on_alloc` clears each
+/// The most that our lease can have fetched from swap, since a guest with `init_on_alloc` clears each
 /// page that it gives up. While there is more to take, some are cleared but not handed over yet.
 fn cleared(old: &Observation, new: &Observation, lease: u64) -> u64 {
     let [old, new] = [old, new].map(|seen| seen.balloon.map_or(0, |balloon| balloon.actual));
-    new.saturating_sub(old) + if new < lease { LEAST_STEP } else { 0 }
+    new.min(lease).saturating_sub(old) + if new < lease { LEAST_STEP } else { 0 }
 }
 
 /// Follows a guest's counters from one look to the next.
@@ -112,14 +113,16 @@ impl Signs {
     pub fn update(&mut self, now: Duration, seen: &Observation, swap: &Swap, lease: u64) -> Rates {
         let (time, old) = (now.saturating_sub(self.window_start.0), &self.window_start.1);
         let excused = cleared(old, seen, lease) as f64 / time.max(WINDOW).as_secs_f64();
-        let rates = Rates::between(old, seen, time, swap).excusing(excused);
+        let all = Rates::between(old, seen, time, swap);
+        let rates = all.excusing(excused, swap);
         if time >= WINDOW {
             (self.window_start, self.last_window) = ((now, *seen), rates);
             let fading = (-time.div_duration_f64(FIRST_COOLDOWN)).exp();
             self.recalled = self.recalled * fading + rates.refaults * time.as_secs_f64();
             let weight = time.div_duration_f64(HABIT_TIME).min(1.0);
-            self.usual.0 += (rates.refaults - self.usual.0) * weight;
-            self.usual.1 += (rates.hot - self.usual.1) * weight;
+            // These decide a share of the budget, so a guest's balloon must not improve them.
+            self.usual.0 += (all.refaults - self.usual.0) * weight;
+            self.usual.1 += (all.hot - self.usual.1) * weight;
         }
         rates.max(self.last_window)
     }

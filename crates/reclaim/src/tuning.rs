@@ -30,6 +30,8 @@ pub(crate) const LEAST_SCALE: u64 = 64 * MIB;
 pub(crate) const SCAN_WEIGHT: f64 = 0.25;
 /// The share of its time that a guest may stall.
 pub(crate) const STALL_LIMIT: f64 = 0.01;
+/// The most that one refault is taken to stall for, beside the read from swap.
+pub(crate) const FAULT_TIME: Duration = Duration::from_millis(1);
 /// Disk reads, in bytes a second, that say nothing about the guest's cache.
 pub(crate) const READ_TRICKLE: f64 = 256.0 * 1024.0;
 

@@ -24,6 +24,8 @@ pub enum Driver {
     Clinging,
     /// It claims a huge cache and ever more OOM kills, and inflates a MiB a second.
     Lying,
+    /// It inflates by a MiB a second, unasked.
+    Eager,
 }
 
 /// What a guest is and does, in MiB. A test may change it between runs.
@@ -117,6 +119,7 @@ impl Machine {
             Driver::StuckAt(most) => target.min(most),
             Driver::Clinging => target.max(self.balloon),
             Driver::Lying => target.min(self.balloon + 1),
+            Driver::Eager => self.balloon + 1,
         };
         // It deflates on OOM.
         self.balloon = wanted.min(guest.size - used);

@@ -161,6 +161,7 @@ impl Host {
                         budget,
                         is_tight: shares.is_tight,
                         is_kernels: false,
+                        spares_streamers: shares.spares_streamers,
                         ceiling,
                         swap,
                         has_mglru,

@@ -181,6 +181,19 @@ fn pages_that_come_back_to_be_used_stop_a_trim() {
 }
 
 #[test]
+fn a_balloon_that_nobody_asked_for_hides_no_refaults() {
+    let mut host = host(&[Driver::Absent, Driver::Eager].map(|driver| Guest {
+        strays: 30,
+        driver,
+        ..busy(384, 96)
+    }));
+    host.run(150);
+    let [plain, eager] = &host.guests[..] else { unreachable!() };
+    assert!(eager.balloon() >= 150 && !eager.times(Action::Hold).is_empty());
+    assert_eq!(eager.decisions, plain.decisions);
+}
+
+#[test]
 fn tmpfs_is_not_taken_for_cache() {
     let mut host = without_swap(Guest { tmpfs: 800, file: 100, ..cached(Driver::Honest) });
     for _ in 0..120 {

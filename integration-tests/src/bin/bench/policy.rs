@@ -51,13 +51,13 @@ impl Trial {
             }
             Self::Cache => {
                 let parent = prepare();
+                let unlocked = Guest::boot(&parent, "unlocked", "--no-code-lock").text_faults();
                 let mut guest = Guest::boot(&parent, "locked", "--min-memory 32M");
                 guest.fill_cache(400);
                 let mut all = vec![guest.reread(MINUTE), guest.outlive_service(), guest.idle()];
-                let (mut text, mut unlocked) =
-                    (Figures::default(), Guest::boot(&parent, "unlocked", "--no-code-lock"));
+                let mut text = Figures::default();
                 text.set("text: major faults", guest.text_faults() as f64);
-                text.set("text: major faults with --no-code-lock", unlocked.text_faults() as f64);
+                text.set("text: major faults with --no-code-lock", unlocked as f64);
                 all.push(text);
                 all
             }
