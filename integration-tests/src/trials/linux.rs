@@ -106,8 +106,8 @@ impl Guest {
         figures
     }
 
-    /// It does nothing, until the service has finished a trim.
-    pub fn idle(&mut self) -> Figures {
+    /// It does nothing, until `watch` after the service has finished a trim.
+    pub fn idle(&mut self, watch: Duration) -> Figures {
         self.shell.run("cat /data/file >/dev/null");
         let footprint =
             |guest: &Self| guest.shell.monitor.resident() + guest.shell.monitor.swapped();
@@ -124,10 +124,10 @@ impl Guest {
         eprintln!("{}", service.process.log());
         let dropped = cache.saturating_sub(self.meminfo("Cached"));
         figures.set("idle: cache given up, %", self.percent_of_file(dropped));
-        figures.set(
-            "idle: back with the host, %",
-            self.percent_of_file(held.saturating_sub(footprint(self))),
-        );
+        let returned = || self.percent_of_file(held.saturating_sub(footprint(self)));
+        figures.set("idle: back with the host at once, %", returned());
+        sleep(watch);
+        figures.set("idle: back with the host, %", returned());
         figures
             .set("idle: OOM kills", number_after(&self.shell.run("cat /proc/vmstat"), "oom_kill "));
         figures

@@ -54,7 +54,8 @@ impl Trial {
                 let unlocked = Guest::boot(&parent, "unlocked", "--no-code-lock").text_faults();
                 let mut guest = Guest::boot(&parent, "locked", "--min-memory 32M");
                 guest.fill_cache(400);
-                let mut all = vec![guest.reread(MINUTE), guest.outlive_service(), guest.idle()];
+                let mut all =
+                    vec![guest.reread(MINUTE), guest.outlive_service(), guest.idle(MINUTE)];
                 let mut text = Figures::default();
                 text.set("text: major faults", guest.text_faults() as f64);
                 text.set("text: major faults with --no-code-lock", unlocked as f64);
@@ -130,6 +131,7 @@ pub fn page_cache() -> Section {
     let goals = [
         ("rereading: cache kept, %", AtLeast(95.0)),
         ("kill -9: seconds until released", AtMost(15.0)),
+        ("idle: cache given up, %", AtLeast(80.0)),
         ("idle: back with the host, %", AtLeast(80.0)),
         ("idle: OOM kills", AtMost(0.0)),
         ("text: major faults", AtMost(0.0)),

@@ -58,7 +58,7 @@ fn linux_keeps_a_busy_cache_outlives_the_service_gives_up_an_idle_cache_and_keep
             "{busy:?}"
         );
         guest.outlive_service();
-        let idle = guest.idle();
+        let idle = guest.idle(Duration::ZERO);
         assert!(
             idle["idle: cache given up, %"] >= 70.0 && idle["idle: back with the host, %"] >= 60.0,
             "{idle:?}"
