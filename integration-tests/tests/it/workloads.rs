@@ -76,13 +76,14 @@ fn redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
                 .unwrap()
         };
         assert!(counter("rx_bytes") / counter("rx_packets") > 1514);
-        let before = counter("tx_packets");
+        let (bytes, packets) = (counter("tx_bytes"), counter("tx_packets"));
         redis("-x set probe </tmp/value");
-        assert!(counter("tx_packets") - before < 8 * MIB / 1500 / 2);
+        let mean = (counter("tx_bytes") - bytes) / (counter("tx_packets") - packets);
+        assert!(mean > 1514, "{mean} bytes in a packet");
 
         crate::control::openapi::check_every_get(&Api::of("db"));
-        guest.run(// The guest starts to listen only after the first press.
-"(sleep 3; insmod /modules/evdev.ko; insmod /modules/button.ko; dd if=/dev/input/event0 bs=24 count=1
+        // The guest starts to listen only after the first press.
+        guest.run("(sleep 3; insmod /modules/evdev.ko; insmod /modules/button.ko; dd if=/dev/input/event0 bs=24 count=1
               echo pressed-and-saved >/note; poweroff -f) >/dev/null 2>&1 &");
         assert_eq!(output_of(&mut ebb("stop db --timeout 2m")), "db has shut down\n");
         guest.monitor.succeed();
