@@ -49,6 +49,12 @@ impl Service {
         self.sum("ebb_reclaim_actions_total", &format!("action=\"{action}\""))
     }
 
+    /// How often it has decided on an action for one reason.
+    #[track_caller]
+    pub fn count_for(&self, action: &str, reason: &str) -> f64 {
+        self.sum("ebb_reclaim_actions_total", &format!("action=\"{action}\",reason=\"{reason}\""))
+    }
+
     /// Waits for a condition, and shows the service's log if it never holds.
     #[track_caller]
     pub fn wait_until(&self, what: &str, mut holds: impl FnMut() -> bool) {

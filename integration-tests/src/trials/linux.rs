@@ -63,9 +63,7 @@ impl Guest {
         let (cache, reads) = (self.meminfo("Cached"), self.api.status("/disk_read_bytes"));
         self.shell.run("touch /run/go; (while [ -e /run/go ]; do cat /data/file; sleep 1; done) >/dev/null 2>&1 &");
         let service = Service::start("");
-        let back_offs =
-            || service.sum("ebb_reclaim_actions_total", r#"action="back_off",reason="disk_reads""#);
-        service.wait_until("a back-off", || back_offs() > 0.0);
+        service.wait_until("a back-off", || service.count_for("back_off", "disk_reads") > 0.0);
         let trims = service.count("trim");
         sleep(watch);
         self.shell.run("rm /run/go; cat /data/file >/dev/null");
@@ -113,9 +111,7 @@ impl Guest {
             |guest: &Self| guest.shell.monitor.resident() + guest.shell.monitor.swapped();
         let (cache, held) = (self.meminfo("Cached"), footprint(self));
         let (service, started) = (Service::start(""), Instant::now());
-        let finished =
-            || service.sum("ebb_reclaim_actions_total", r#"action="release",reason="done""#);
-        service.wait_until("a trim to finish", || finished() > 0.0);
+        service.wait_until("a trim to finish", || service.count_for("release", "done") > 0.0);
         let mut figures = Figures::default();
         figures.set("idle: seconds to trim", started.elapsed().as_secs_f64());
         figures.set("idle: back-offs on the way", service.count("back_off"));
