@@ -47,6 +47,13 @@ enum Step {
         data: (Number, Number),
         is_writable: bool,
     },
+    /// Likewise for a discard or a write-zeroes request, whose data is a range of the disk.
+    Clear {
+        is_discard: bool,
+        sector: Number,
+        sectors: Number,
+        flags: u8,
+    },
     Packet(u16),
     Serve(u16),
 }
@@ -67,12 +74,7 @@ pub fn devices(input: &[u8]) {
             link,
         ),
         Kind::Disk | Kind::ReadOnlyDisk => {
-            let disk = Disk {
-                id: "disk".into(),
-                path,
-                is_read_only: kind == Kind::ReadOnlyDisk,
-                offers_flush: true,
-            };
+            let disk = Disk { is_read_only: kind == Kind::ReadOnlyDisk, ..Disk::new(path) };
             Driver::new(ram, Block::open(&disk, shared, Arc::default()).unwrap(), link)
         }
         Kind::Net => Driver::new(ram, Net::new(&"tap0".parse().unwrap(), tap.into(), shared), link),
@@ -108,10 +110,18 @@ pub fn devices(input: &[u8]) {
                 const HEADER: u64 = 0x8000;
                 driver.put(
                     HEADER,
-                    [u64::from(kind % 10), sector.wide()].map(u64::to_le_bytes).as_flattened(),
+                    [u64::from(kind % 14), sector.wide()].map(u64::to_le_bytes).as_flattened(),
                 );
                 let data = (address.wide(), length.narrow(), u16::from(is_writable) * 2);
                 driver.offer(0, &[(HEADER, 16, 0), data, (HEADER + 16, 1, 2)], None);
+                driver.serve(0);
+            }
+            Step::Clear { is_discard, sector, sectors, flags } => {
+                const HEADER: u64 = 0x8000;
+                let range = u64::from(sectors.narrow()) | u64::from(flags % 4) << 32;
+                let words = [if is_discard { 11 } else { 13 }, 0, sector.wide(), range];
+                driver.put(HEADER, words.map(u64::to_le_bytes).as_flattened());
+                driver.offer(0, &[(HEADER, 32, 0), (HEADER + 32, 1, 2)], None);
                 driver.serve(0);
             }
             // The queue may be full.

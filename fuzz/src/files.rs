@@ -10,7 +10,7 @@ use ebb_memory::{Backing, GuestRam, Options};
 use ebb_metrics::Format;
 use ebb_vmm::cli::{Cli, Command};
 use ebb_vmm::config::{Boot, Config};
-use ebb_vmm::machine::{boot, layout};
+use ebb_vmm::machine::{BootFiles, boot, layout};
 use serde::de::DeserializeOwned;
 
 /// A refusal goes to a terminal or a log, as one line.
@@ -85,7 +85,10 @@ pub fn kernel(input: &[u8]) {
         Boot::Kernel { kernel: path.clone(), initrd: Some(path), command_line: "nokaslr".into() };
     let (ram, slots) =
         (GuestRam::new(options).unwrap(), layout::slots().take(2).collect::<Vec<_>>());
-    match boot::load(ram.memory(), &Config::plain(boot, options), &slots) {
+    let config = Config::plain(boot, options);
+    match BootFiles::open(&config.boot)
+        .and_then(|files| boot::load(ram.memory(), &config, files, &slots))
+    {
         Ok(loaded) => assert!(loaded.text.is_some_and(|text| text.end <= options.size)),
         Err(error) => check_refusal(&format!("{error:#}")),
     }

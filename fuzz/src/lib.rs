@@ -7,6 +7,8 @@ mod devices;
 mod driver;
 mod files;
 #[cfg(test)]
+mod requests;
+#[cfg(test)]
 mod seeded;
 
 use std::fs::File;

@@ -11,7 +11,7 @@ use ebb_host::Budget;
 use ebb_memory::{Advice, Backing};
 use ebb_units::Size;
 
-use crate::config::{Disk, Interface, MAX_CPUS, Workload};
+use crate::config::{CpuFeature, Disk, Interface, MAX_CPUS, Workload};
 
 const ENVIRONMENT: &str = "\
 Each guest's socket is in $EBB_RUNTIME_DIR, or else in /run/ebb for root and in $XDG_RUNTIME_DIR/ebb for \
@@ -21,7 +21,7 @@ The package's units take their flags from /etc/default/ebb-host and /etc/ebb/NAM
 /usr/share/doc/ebb.";
 
 const EXIT_STATUS: &str = "\
-The exit status is 0 when the guest powers off or resets, 2 for bad usage, 3 when the guest panics, \
+The exit status is 0 when the guest powers off or reboots, 2 for bad usage, 3 when the guest panics, \
 128 + N after signal N, and otherwise 1.";
 
 /// Runs virtual machines that give their free memory back to the host.
@@ -63,7 +63,7 @@ pub enum Command {
         /// The guest, as `ebb ls` shows it
         name: Name,
     },
-    /// Press a guest's power button, and force it off if it does not shut down
+    /// Press a guest's power button and then Ctrl-Alt-Del, and force it off if it does not shut down
     Stop {
         /// The guest, as `ebb ls` shows it
         name: Name,
@@ -88,7 +88,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct RunArgs {
-    /// An ELF or bzImage kernel [default: the built-in guest]
+    /// A bzImage, or an ELF kernel that may be compressed with gzip, xz or zstd [default: the built-in guest]
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
 
@@ -121,8 +121,12 @@ pub struct RunArgs {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_CPUS)))]
     pub cpus: Option<u8>,
 
+    /// CPU features that the guest gets only on request
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = one_of(CpuFeature::ALL, CpuFeature::name))]
+    pub cpu_features: Vec<CpuFeature>,
+
     /// A raw disk image; the first is /dev/vda, and the root unless the command line says otherwise
-    #[arg(long, value_name = "PATH[,ro]")]
+    #[arg(long, value_name = "PATH[,ro][,nodiscard]")]
     pub disk: Vec<Disk>,
 
     /// A network interface, on a tap device that exists already
@@ -184,6 +188,10 @@ pub struct HostArgs {
     /// Serve the metrics of the host and all its guests at http://HOST:PORT/metrics
     #[arg(long, value_name = "HOST:PORT")]
     pub metrics_addr: Option<String>,
+
+    /// Keep the memory.low of this cgroup, above the guests, at the sum of what they are protected with
+    #[arg(long, value_name = "CGROUP")]
+    pub parent_cgroup: Option<PathBuf>,
 
     /// Log and count decisions, but carry none out
     #[arg(long)]

@@ -15,6 +15,7 @@ pub mod json;
 #[doc(hidden)]
 pub mod machine;
 mod signals;
+mod survey;
 mod terminal;
 mod top;
 

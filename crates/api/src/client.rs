@@ -1,33 +1,67 @@
 //! Talking to one guest's monitor.
 
+use std::error::Error;
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Limited};
-use hyper::{Method, Request};
+use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::TokioIo;
+use rustix::io::Errno;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 
-use crate::firecracker::{BalloonUpdate, Fault};
-use crate::{Holder, Lease, Name, Overview, RuntimeDir, Status, Stop};
+use crate::firecracker::{Action, ActionType, BalloonUpdate, Fault};
+use crate::{Holder, Lease, Name, Overview, RuntimeDir, Status, Stop, socket};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_REPLY_BYTES: usize = 1 << 20;
+/// Enough for the overview of 50,000 guests.
+const MAX_REPLY_BYTES: usize = 16 << 20;
+/// How soon a connection is tried again when the listener's backlog is full.
+const CONNECT_RETRY: Duration = Duration::from_millis(100);
 
-/// Why a request came to nothing.
+/// Why a request failed.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages are the documentation")]
 pub enum ClientError {
     #[error("no guest named {0} is running; `ebb ls` lists those that are")]
     NotRunning(Name),
+    #[error("{0} stopped before it had answered")]
+    Stopped(Name),
     #[error("{0} has not answered in {TIMEOUT:?}; see whether its process is stopped")]
     Silent(Name),
+    #[error("{0} has too many connections open to its socket; close some, or try again")]
+    Busy(Name),
+    #[error(
+        "this user may not use the socket of {0}; run this as the guest's user, or join the socket's group"
+    )]
+    Forbidden(Name),
     #[error("{0} refuses: {1}")]
     Refused(Name, String),
-    #[error("cannot talk to {0}: {1}")]
-    Broken(Name, Box<dyn std::error::Error + Send + Sync>),
+    #[error("{0} does not answer as an ebb guest does; check what is listening on its socket")]
+    Garbled(Name),
+    #[error("cannot connect to {0}: {1}")]
+    Unreachable(Name, io::Error),
+}
+
+impl ClientError {
+    /// Whether there is no such guest, or none any more.
+    pub fn is_gone(&self) -> bool {
+        matches!(self, Self::NotRunning(_) | Self::Stopped(_))
+    }
+}
+
+/// What came of asking `ebb host` for its overview.
+#[derive(Clone, Debug)]
+pub enum ServiceState {
+    /// Nothing listens on its socket.
+    NotRunning,
+    /// It is there, but gave no overview.
+    Silent,
+    /// It answered.
+    Running(Overview),
 }
 
 /// A way to one guest. Each request has a connection of its own.
@@ -42,11 +76,15 @@ impl Client {
         Self { socket: runtime.socket(&name), name }
     }
 
-    /// What `ebb host` says, or `None` if it is not running or does not answer.
-    pub async fn overview(runtime: &RuntimeDir) -> Option<Overview> {
-        let service = Self { name: "host".parse().ok()?, socket: runtime.host_socket() };
-        let reply = service.send(Method::GET, "/ebb/v1/host", String::new()).await.ok()?;
-        serde_json::from_slice(&reply).ok()
+    /// Asks `ebb host` for its overview.
+    pub async fn overview(runtime: &RuntimeDir) -> ServiceState {
+        let service =
+            Self { name: "host".parse().expect("a valid name"), socket: runtime.host_socket() };
+        match service.get("/ebb/v1/host").await {
+            Ok(overview) => ServiceState::Running(overview),
+            Err(error) if error.is_gone() => ServiceState::NotRunning,
+            Err(_) => ServiceState::Silent,
+        }
     }
 
     /// The guest's name.
@@ -56,8 +94,7 @@ impl Client {
 
     /// How the guest is.
     pub async fn status(&self) -> Result<Status, ClientError> {
-        let reply = self.send(Method::GET, "/ebb/v1/guest", String::new()).await?;
-        serde_json::from_slice(&reply).map_err(|error| self.broken(error))
+        self.get("/ebb/v1/guest").await
     }
 
     /// Sets the operator's balloon target.
@@ -90,9 +127,28 @@ impl Client {
         self.command(Method::POST, "/ebb/v1/stop", Stop { force }).await
     }
 
-    /// The process that listens on the socket. This works even if it does not answer.
-    pub async fn pid(&self) -> Result<Option<i32>, ClientError> {
-        Ok(self.connect().await?.peer_cred().map_err(|error| self.broken(error))?.pid())
+    /// Presses Ctrl-Alt-Del.
+    pub async fn send_ctrl_alt_del(&self) -> Result<(), ClientError> {
+        self.command(Method::PUT, "/actions", Action { action_type: ActionType::SendCtrlAltDel })
+            .await
+    }
+
+    /// The process that listens on the socket, or `None` if it is in another PID namespace. This works
+    /// even if that process is stopped, and never waits.
+    pub fn pid(&self) -> Result<Option<i32>, ClientError> {
+        match self.try_connect()? {
+            Some(stream) => {
+                Ok(stream.peer_cred().ok().and_then(|peer| peer.pid()).filter(|&pid| pid > 0))
+            }
+            None => {
+                socket::owner(&self.socket).map(Some).ok_or(ClientError::Busy(self.name.clone()))
+            }
+        }
+    }
+
+    async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ClientError> {
+        let reply = self.send(Method::GET, path, String::new()).await?;
+        serde_json::from_slice(&reply).map_err(|_| ClientError::Garbled(self.name.clone()))
     }
 
     async fn command(
@@ -101,45 +157,83 @@ impl Client {
         path: &str,
         body: impl Serialize,
     ) -> Result<(), ClientError> {
-        let body = serde_json::to_string(&body).map_err(|error| self.broken(error))?;
+        let body = serde_json::to_string(&body).expect("these types have only string keys");
         self.send(method, path, body).await.map(drop)
     }
 
-    async fn connect(&self) -> Result<UnixStream, ClientError> {
-        UnixStream::connect(&self.socket).await.map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
-                ClientError::NotRunning(self.name.clone())
-            }
-            _ => self.broken(error),
-        })
+    /// `None` if the listener's backlog is full.
+    fn try_connect(&self) -> Result<Option<UnixStream>, ClientError> {
+        let name = || self.name.clone();
+        match socket::connect(&self.socket) {
+            Ok(stream) => UnixStream::from_std(stream.into())
+                .map(Some)
+                .map_err(|error| ClientError::Unreachable(name(), error)),
+            Err(Errno::AGAIN) => Ok(None),
+            Err(Errno::NOENT | Errno::CONNREFUSED) => Err(ClientError::NotRunning(name())),
+            Err(Errno::ACCESS) => Err(ClientError::Forbidden(name())),
+            Err(error) => Err(ClientError::Unreachable(name(), error.into())),
+        }
     }
 
     async fn send(&self, method: Method, path: &str, body: String) -> Result<Vec<u8>, ClientError> {
-        let stream = TokioIo::new(self.connect().await?);
-        let exchange = async {
-            let request = Request::builder().method(method).uri(path).header("host", "localhost");
-            let request = request.header("content-type", "application/json").body(body)?;
-            let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-            tokio::spawn(connection);
-            let (head, body) = sender.send_request(request).await?.into_parts();
-            let body = Limited::new(body, MAX_REPLY_BYTES).collect().await?.to_bytes();
-            Ok::<_, Box<dyn std::error::Error + Send + Sync>>((head.status, body))
+        let name = || self.name.clone();
+        let attempt = async {
+            let stream = loop {
+                match self.try_connect()? {
+                    Some(stream) => break stream,
+                    None => tokio::time::sleep(CONNECT_RETRY).await,
+                }
+            };
+            match exchange(stream, method, path, body).await {
+                Ok(reply) => Ok(reply),
+                Err(error) => Err(self.explain(&*error).await),
+            }
         };
-        let outcome = tokio::time::timeout(TIMEOUT, exchange).await;
-        let (status, body) = outcome
-            .map_err(|_| ClientError::Silent(self.name.clone()))?
-            .map_err(|error| self.broken(error))?;
-        if status.is_success() {
-            return Ok(body.into());
+        match tokio::time::timeout(TIMEOUT, attempt)
+            .await
+            .map_err(|_| ClientError::Silent(name()))??
+        {
+            (status, body) if status.is_success() => Ok(body),
+            (StatusCode::SERVICE_UNAVAILABLE, _) => Err(ClientError::Busy(name())),
+            (_, body) => Err(match serde_json::from_slice(&body) {
+                Ok(Fault { fault_message }) => ClientError::Refused(name(), fault_message),
+                Err(_) => ClientError::Garbled(name()),
+            }),
         }
-        let reason = serde_json::from_slice(&body)
-            .map_or_else(|_| status.to_string(), |fault: Fault| fault.fault_message);
-        Err(ClientError::Refused(self.name.clone(), reason))
     }
 
-    fn broken(&self, error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> ClientError {
-        ClientError::Broken(self.name.clone(), error.into())
+    /// Why an exchange broke off. A VMM hangs up when it ends, and when it has too many connections.
+    async fn explain(&self, error: &(dyn Error + Send + Sync + 'static)) -> ClientError {
+        if error.downcast_ref().is_none_or(hyper::Error::is_parse) {
+            return ClientError::Garbled(self.name.clone());
+        }
+        // A process that is ending closes its sockets one after another.
+        for _ in 0..5 {
+            if socket::is_bound(&self.socket) == Ok(false) {
+                return ClientError::Stopped(self.name.clone());
+            }
+            tokio::time::sleep(CONNECT_RETRY).await;
+        }
+        ClientError::Busy(self.name.clone())
     }
+}
+
+async fn exchange(
+    stream: UnixStream,
+    method: Method,
+    path: &str,
+    body: String,
+) -> Result<(StatusCode, Vec<u8>), Box<dyn Error + Send + Sync>> {
+    let request = Request::builder().method(method).uri(path).header("host", "localhost");
+    let request = request.header("content-type", "application/json").body(body)?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    let reply = async move {
+        let (head, body) = sender.send_request(request).await?.into_parts();
+        Ok((head.status, Limited::new(body, MAX_REPLY_BYTES).collect().await?.to_bytes().into()))
+    };
+    // The connection runs in this task, so that its descriptor is closed by the time that this returns.
+    tokio::join!(connection, reply).1
 }
 
 fn lease_path(holder: Holder) -> String {

@@ -8,6 +8,9 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+/// The keys of an object that ebb does not know, with their values.
+pub type Unknown = serde_json::Map<String, Value>;
+
 /// The release whose API these follow.
 pub const VERSION: &str = "1.17.0";
 
@@ -36,6 +39,17 @@ pub enum StateChange {
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
+pub struct Action {
+    pub action_type: ActionType,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ActionType {
+    SendCtrlAltDel,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct BalloonUpdate {
     pub amount_mib: u32,
 }
@@ -47,7 +61,7 @@ pub struct StatisticsUpdate {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case", expecting = "a JSON object")]
+#[serde(rename_all = "kebab-case", expecting = "a JSON object")]
 pub struct VmConfig {
     pub boot_source: Option<BootSource>,
     pub machine_config: Option<MachineConfig>,
@@ -62,18 +76,22 @@ pub struct VmConfig {
     pub mmds_config: Option<Value>,
     pub pmem: Option<Value>,
     pub vsock: Option<Value>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a JSON object")]
+#[serde(expecting = "a JSON object")]
 pub struct BootSource {
     pub kernel_image_path: Option<String>,
     pub initrd_path: Option<String>,
     pub boot_args: Option<String>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a JSON object")]
+#[serde(expecting = "a JSON object")]
 pub struct MachineConfig {
     pub vcpu_count: Option<u8>,
     pub mem_size_mib: Option<u32>,
@@ -83,6 +101,8 @@ pub struct MachineConfig {
     pub smt: Option<bool>,
     pub track_dirty_pages: Option<bool>,
     pub cpu_template: Option<String>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,17 +114,19 @@ pub enum HugePages {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a JSON object")]
+#[serde(expecting = "a JSON object")]
 pub struct Balloon {
     pub amount_mib: Option<u32>,
     pub deflate_on_oom: Option<bool>,
     pub stats_polling_interval_s: Option<u16>,
     pub free_page_hinting: Option<bool>,
     pub free_page_reporting: Option<bool>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a JSON object")]
+#[serde(expecting = "a JSON object")]
 pub struct Drive {
     pub drive_id: Option<String>,
     pub path_on_host: Option<String>,
@@ -113,8 +135,24 @@ pub struct Drive {
     pub partuuid: Option<String>,
     pub cache_type: Option<CacheType>,
     pub io_engine: Option<IoEngine>,
+    pub discard: Option<bool>,
+    pub blk_size: Option<u32>,
+    pub topology: Option<Topology>,
     pub rate_limiter: Option<Value>,
     pub socket: Option<Value>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(expecting = "a JSON object")]
+pub struct Topology {
+    pub physical_block_exp: Option<u8>,
+    pub alignment_offset: Option<u8>,
+    pub min_io_size: Option<u16>,
+    pub opt_io_size: Option<u32>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -130,7 +168,7 @@ pub enum IoEngine {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a JSON object")]
+#[serde(expecting = "a JSON object")]
 pub struct NetworkInterface {
     pub iface_id: Option<String>,
     pub host_dev_name: Option<String>,
@@ -138,10 +176,14 @@ pub struct NetworkInterface {
     pub mtu: Option<u16>,
     pub rx_rate_limiter: Option<Value>,
     pub tx_rate_limiter: Option<Value>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a JSON object")]
+#[serde(expecting = "a JSON object")]
 pub struct Entropy {
     pub rate_limiter: Option<Value>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
 }

@@ -8,9 +8,10 @@ pub mod firecracker;
 mod name;
 mod overview;
 mod runtime;
+pub mod socket;
 mod types;
 
-pub use client::{Client, ClientError};
+pub use client::{Client, ClientError, ServiceState};
 pub use name::Name;
 pub use overview::{LastDecision, Overview, Watched};
 pub use runtime::RuntimeDir;

@@ -63,8 +63,14 @@ impl RuntimeDir {
 
     /// The names that have a socket, in order. A socket may have outlived its guest.
     pub fn names(&self) -> io::Result<Vec<Name>> {
-        let files =
-            fs::read_dir(&self.0)?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        let files = fs::read_dir(&self.0).map_err(|error| {
+            let message = format!(
+                "cannot list the guests in {:?}: {error}; join its group, or set EBB_RUNTIME_DIR to another folder",
+                self.0
+            );
+            io::Error::new(error.kind(), message)
+        })?;
+        let files = files.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
         let mut names: Vec<_> =
             files.filter_map(|file| file.strip_suffix(".sock")?.parse().ok()).collect();
         names.sort();

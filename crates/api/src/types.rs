@@ -26,7 +26,9 @@ pub struct Status {
     pub resident_bytes: Option<u64>,
     /// The part of that which the host may drop at no cost.
     pub lazy_free_bytes: Option<u64>,
-    /// The part of that which is on huge pages.
+    /// Whether the VMM can drop that on request. It is left out while there is none.
+    pub can_drop_lazy: Option<bool>,
+    /// The part of the resident memory that is on huge pages.
     pub huge_page_bytes: Option<u64>,
     /// Guest RAM in the host's swap.
     pub swapped_bytes: Option<u64>,

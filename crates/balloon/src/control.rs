@@ -71,7 +71,7 @@ impl Control {
     /// Asks the device to drop the memory that it has freed lazily.
     pub fn drop_lazy(&self) {
         self.wants_lazy_dropped.store(true, SeqCst);
-        self.link.kick();
+        self.link.wake();
     }
 
     /// What has become of reported and ballooned memory.
@@ -89,7 +89,7 @@ impl Control {
         let mut latest = self.statistics.lock();
         if is_stale(&mut latest) && self.features.load(SeqCst) & crate::feature::STATISTICS != 0 {
             self.wants_statistics.store(true, SeqCst);
-            self.link.kick();
+            self.link.wake();
             self.statistics_arrived.wait_while_for(&mut latest, is_stale, patience);
         }
         *latest

@@ -18,9 +18,16 @@ const SYSTEMD_HELPERS: &str = ".control";
 pub enum Swapping {
     /// As the host's swappiness has it.
     Allowed,
+    /// Even though the host's swappiness is 0. Linux takes this from 6.11.
+    Forced,
     /// Only page cache and lazily freed pages go. Linux takes this from 6.11.
     Never,
 }
+
+/// There is no cgroup at this path.
+#[derive(Debug, thiserror::Error)]
+#[error("there is no cgroup {0:?}; make it first, or name another")]
+pub struct NotFound(PathBuf);
 
 /// A cgroup. It may be removed at any moment, and its figures are then unknown.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +42,14 @@ impl Cgroup {
     /// The one that this process is in.
     pub fn current() -> Option<Self> {
         Self::named_in("/proc/self/cgroup")
+    }
+
+    /// The one at a path that a user gave: a folder under [`ROOT`], or a path below that.
+    pub fn find(path: &Path) -> Result<Self, NotFound> {
+        let below = path.strip_prefix(ROOT).or(path.strip_prefix("/")).unwrap_or(path);
+        let path = Path::new(ROOT).join(below);
+        let found = path.canonicalize().ok().filter(|path| path.starts_with(ROOT) && path.is_dir());
+        found.map(Self).ok_or(NotFound(path))
     }
 
     fn named_in(file: &str) -> Option<Self> {
@@ -101,11 +116,26 @@ impl Cgroup {
 
     /// Reclaims once, and leaves no limit behind. Returns whether the kernel found all of `bytes`.
     pub fn reclaim(&self, bytes: u64, swapping: Swapping) -> io::Result<bool> {
-        let option = if swapping == Swapping::Never { " swappiness=0" } else { "" };
+        let option = match swapping {
+            Swapping::Allowed => "",
+            // The kernel's default.
+            Swapping::Forced => " swappiness=60",
+            Swapping::Never => " swappiness=0",
+        };
         match self.write("memory.reclaim", &format!("{bytes}{option}")) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
             outcome => outcome.map(|()| true),
         }
+    }
+
+    /// Whether this process may reclaim from it with a swappiness of its own choice.
+    pub fn takes_swappiness(&self) -> bool {
+        self.reclaim(0, Swapping::Never).is_ok()
+    }
+
+    /// Whether `memory.swap.max` is 0 for it or for a cgroup above.
+    pub fn forbids_swap(&self) -> bool {
+        self.ancestors().any(|level| level.amount("memory.swap.max") == Some(0))
     }
 
     /// A file that polls as urgent whenever the cgroup stalls for a hundredth of its time.

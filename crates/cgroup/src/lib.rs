@@ -7,6 +7,6 @@ mod own;
 pub mod parse;
 mod protection;
 
-pub use cgroup::{Cgroup, ROOT, Swapping};
+pub use cgroup::{Cgroup, NotFound, ROOT, Swapping};
 pub use own::{Error, Own};
 pub use protection::Protection;

@@ -1,13 +1,15 @@
 //! The cgroup that a monitor makes for itself.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
-use crate::{Cgroup, ROOT};
+use crate::{Cgroup, NotFound, ROOT};
 
 /// Marks a cgroup as one that ebb made, and so may remove.
 const EXTENSION: &str = "ebb";
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Why a guest could not be given a cgroup.
 #[derive(Debug, thiserror::Error)]
@@ -17,8 +19,8 @@ pub enum Error {
         "this host has no cgroup v2 at {ROOT}; boot it with systemd.unified_cgroup_hierarchy=1, or leave --cgroup out"
     )]
     NoVersion2,
-    #[error("there is no cgroup {0:?}; make it first, or give --cgroup another")]
-    NoParent(PathBuf),
+    #[error(transparent)]
+    NoParent(#[from] NotFound),
     #[error(
         "{0:?} has no memory controller; write +memory to cgroup.subtree_control in each cgroup above it"
     )]
@@ -46,7 +48,7 @@ impl Own {
     pub fn enter(parent: &Path, name: &str) -> Result<Self, Error> {
         let has_version_2 = Path::new(ROOT).join("cgroup.controllers").exists();
         let origin = Cgroup::current().filter(|_| has_version_2).ok_or(Error::NoVersion2)?;
-        let parent = resolve(parent, &origin)?;
+        let parent = if parent == Path::new(".") { origin.clone() } else { Cgroup::find(parent)? };
         let has_memory = |file| {
             parent
                 .read(file)
@@ -57,9 +59,14 @@ impl Own {
         }
 
         let refused = |error| Error::Refused(parent.0.clone(), error);
-        let _lock = lock(&parent).map_err(refused)?;
-        remove_empty_children(&parent);
         let cgroup = Cgroup(parent.0.join(format!("{name}.{EXTENSION}")));
+        let lock = lock(&parent).map_err(refused)?;
+        if lock.is_some() {
+            remove_empty_children(&parent);
+        } else {
+            // The name is ours, so an empty cgroup of that name is a killed guest's.
+            let _ = fs::remove_dir(&cgroup.0);
+        }
         fs::create_dir(&cgroup.0).map_err(|error| match error.kind() {
             io::ErrorKind::AlreadyExists => Error::InUse(cgroup.0.clone()),
             _ => refused(error),
@@ -92,7 +99,7 @@ impl Own {
     /// it is ebb's and still there.
     pub fn sweep_beside(gone: &Cgroup) -> bool {
         if let Some(parent) = gone.ancestors().nth(1).filter(|_| is_ours(&gone.0))
-            && let Ok(_lock) = lock(&parent)
+            && let Ok(Some(_lock)) = lock(&parent)
         {
             remove_empty_children(&parent);
         }
@@ -107,24 +114,22 @@ impl Drop for Own {
     }
 }
 
-fn resolve(parent: &Path, origin: &Cgroup) -> Result<Cgroup, Error> {
-    if parent == Path::new(".") {
-        return Ok(origin.clone());
-    }
-    let below = parent.strip_prefix(ROOT).or(parent.strip_prefix("/")).unwrap_or(parent);
-    let path = Path::new(ROOT).join(below);
-    let found = path.canonicalize().ok().filter(|path| path.starts_with(ROOT) && path.is_dir());
-    found.map(Cgroup).ok_or(Error::NoParent(path))
-}
-
 fn join(cgroup: &Cgroup) -> io::Result<()> {
     cgroup.write("cgroup.procs", "0")
 }
 
-/// Whoever makes or removes a child holds this, so a new one is not taken for an abandoned one.
-fn lock(parent: &Cgroup) -> io::Result<File> {
-    let folder = File::open(&parent.0)?;
-    folder.lock().map(|()| folder)
+/// Whoever makes or removes a child holds this, so a new one is not taken for an abandoned one. `None` if
+/// its holder seems to be suspended.
+fn lock(parent: &Cgroup) -> io::Result<Option<File>> {
+    let (folder, started) = (File::open(&parent.0)?, Instant::now());
+    while started.elapsed() < LOCK_TIMEOUT {
+        match folder.try_lock() {
+            Ok(()) => return Ok(Some(folder)),
+            Err(TryLockError::Error(error)) => return Err(error),
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(5)),
+        }
+    }
+    Ok(None)
 }
 
 fn is_ours(path: &Path) -> bool {

@@ -8,7 +8,7 @@ const LOW: &str = "memory.low";
 /// The kernel keeps whole pages, and what is written must read back the same.
 const PAGE: u64 = 4096;
 
-/// The `memory.low` of this process's cgroup. Dropping this puts the operator's value back.
+/// The `memory.low` of a cgroup. Dropping this puts the operator's value back.
 pub struct Protection {
     cgroup: Cgroup,
     /// The operator's value, and the larger one that stands in its place.
@@ -16,10 +16,14 @@ pub struct Protection {
 }
 
 impl Protection {
-    /// `None` unless this process has a cgroup to itself.
+    /// For this process's cgroup. `None` unless it has that to itself.
     pub fn new() -> Option<Self> {
-        let cgroup = Cgroup::current().filter(|cgroup| cgroup.holds_only(std::process::id()))?;
-        Some(Self { cgroup, raised: None })
+        Cgroup::current().filter(|cgroup| cgroup.holds_only(std::process::id())).map(Self::of)
+    }
+
+    /// For any cgroup.
+    pub fn of(cgroup: Cgroup) -> Self {
+        Self { cgroup, raised: None }
     }
 
     /// Whether this process is still in the cgroup, and alone.

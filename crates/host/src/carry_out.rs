@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use ebb_api::{ClientError, Holder, Lease};
-use ebb_cgroup::Swapping;
 use ebb_reclaim::{Action, LEASE_TIME, Plan};
 use tokio::time::{Instant, sleep_until};
 
@@ -68,11 +67,12 @@ impl Watcher {
     async fn reclaim(&self, bytes: u64) {
         let Some(cgroup) = self.cgroup.clone().filter(|_| bytes > 0) else { return };
         let bytes = bytes.min(MOST_AT_ONCE).min(crate::swap().room());
+        let swapping = self.swapping;
         let reclaim = move || {
             let charge = || cgroup.amount("memory.current").unwrap_or(0);
             let before = charge();
             // What the guest faults in meanwhile hides a part of what was freed.
-            let has_found_all = cgroup.reclaim(bytes, Swapping::Allowed)?;
+            let has_found_all = cgroup.reclaim(bytes, swapping)?;
             std::io::Result::Ok(before.saturating_sub(charge()).max(if has_found_all {
                 bytes
             } else {

@@ -6,7 +6,9 @@
 mod budget;
 mod carry_out;
 mod discovery;
+mod kernel;
 mod notices;
+mod parent;
 mod protection;
 mod record;
 mod service;

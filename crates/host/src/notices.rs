@@ -7,6 +7,8 @@ use std::path::Path;
 use ebb_cgroup::ROOT;
 use parking_lot::Mutex;
 
+use crate::kernel;
+
 /// Something that is off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Gap {
@@ -16,6 +18,18 @@ pub enum Gap {
     Swap,
     /// The host's kernel does not measure stalls.
     Psi,
+    /// `memory.reclaim` takes no swappiness.
+    ReclaimSwappiness,
+    /// MGLRU leaves most refaults uncounted.
+    RefaultCounts,
+    /// The host's swappiness is 0, and cannot be overridden.
+    Swappiness,
+    /// A guest's cgroup may not use swap.
+    SwapLimit,
+    /// A guest's lazily freed memory cannot be dropped on request.
+    LazyDrop,
+    /// The service may not set the `memory.low` of the guests' parent cgroup.
+    ParentProtection,
     /// A guest has no cgroup to itself.
     OwnCgroup,
     /// The service may not reclaim from a guest's cgroup.
@@ -37,6 +51,22 @@ impl Gap {
             }
             Self::Swap => "there is no swap, so cold memory is not offloaded",
             Self::Psi => "there is no PSI, so stalls are only estimated from faults",
+            Self::ReclaimSwappiness => {
+                "before Linux 6.11, on a host with swap, lazily freed memory cannot be dropped on request, and comes back only by a trim or an offload"
+            }
+            Self::RefaultCounts => {
+                "this kernel's MGLRU counts only recent refaults, so major faults stand in for the others"
+            }
+            Self::Swappiness => {
+                "vm.swappiness is 0, which ebb cannot override before Linux 6.11, so cold memory is not offloaded"
+            }
+            Self::SwapLimit => "a guest whose cgroup has a memory.swap.max of 0 is not offloaded",
+            Self::LazyDrop => {
+                "a guest's lazily freed memory cannot be dropped without swapping, so it counts as in use"
+            }
+            Self::ParentProtection => {
+                "the memory.low of --parent-cgroup cannot be written, so guests are not protected from the whole host's reclaim"
+            }
             Self::OwnCgroup => "a guest without a cgroup of its own is not offloaded or protected",
             Self::Reclaim => "memory.reclaim cannot be written, so cold memory is not offloaded",
             Self::Trigger => {
@@ -56,6 +86,20 @@ impl Gap {
         match self {
             Self::CgroupV2 => "boot the host with systemd.unified_cgroup_hierarchy=1",
             Self::Swap => "add zram or a swap file, with mkswap and swapon",
+            Self::ReclaimSwappiness => {
+                "use Linux 6.11 or later, or start guests with --advice dontneed"
+            }
+            Self::RefaultCounts => {
+                "use Linux 6.12 or later, or echo n >/sys/kernel/mm/lru_gen/enabled"
+            }
+            Self::Swappiness => "sysctl vm.swappiness=1",
+            Self::SwapLimit => {
+                "raise memory.swap.max, or MemorySwapMax=, on its cgroup and those above"
+            }
+            Self::LazyDrop => {
+                "give it a cgroup of its own on Linux 6.11 or later, or start it with --advice dontneed"
+            }
+            Self::ParentProtection => "give the service's user write access to that file",
             Self::Psi => "boot the host with psi=1",
             Self::OwnCgroup | Self::Protection => "start guests with `ebb run --cgroup PARENT`",
             Self::Reclaim => {
@@ -76,6 +120,9 @@ pub fn host_gaps() -> Vec<Gap> {
         (Gap::CgroupV2, has_memory),
         (Gap::Swap, rustix::system::sysinfo().totalswap > 0),
         (Gap::Psi, fs::read("/proc/pressure/memory").is_ok()),
+        (Gap::ReclaimSwappiness, kernel::reclaim_takes_swappiness()),
+        (Gap::RefaultCounts, !kernel::counts_only_recent_refaults()),
+        (Gap::Swappiness, kernel::reclaim_takes_swappiness() || !kernel::is_swappiness_zero()),
     ];
     checks.into_iter().filter(|(_, is_on)| !is_on).map(|(gap, _)| gap).collect()
 }
@@ -90,6 +137,7 @@ impl Notices {
         let is_implied = match gap {
             Gap::OwnCgroup => said.contains(&Gap::CgroupV2),
             Gap::Trigger => said.contains(&Gap::Psi),
+            Gap::LazyDrop => said.contains(&Gap::ReclaimSwappiness),
             _ => false,
         };
         if !is_implied && said.insert(gap) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ebb_api::{Name, Overview, RuntimeDir};
+use ebb_cgroup::Cgroup;
 use ebb_metrics::HostSample;
 use ebb_reclaim::{Claim, Shares, Surroundings, Swap, share};
 use ebb_units::Size;
@@ -15,9 +16,10 @@ use tokio::task::JoinHandle;
 use crate::Budget;
 use crate::budget::{Capacity, common_parent};
 use crate::notices::{Notices, host_gaps};
+use crate::parent::Parent;
 use crate::record::Record;
 use crate::swap::SwapWatch;
-use crate::watcher;
+use crate::{kernel, watcher};
 
 /// A guest whose resident size has moved by this much is looked at without waiting for its turn.
 const NOTABLE_CHANGE: Size = Size::mib(4);
@@ -25,12 +27,14 @@ const NOTABLE_CHANGE: Size = Size::mib(4);
 const PARTING_TIME: Duration = Duration::from_secs(2);
 
 /// The service's settings.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Options {
     /// What the guests may hold together.
     pub budget: Budget,
     /// Decide and report, but change nothing.
     pub is_dry_run: bool,
+    /// A cgroup above the guests, whose `memory.low` is to follow theirs.
+    pub parent: Option<Cgroup>,
 }
 
 /// One host's service. It keeps nothing that it could not find out again.
@@ -47,6 +51,7 @@ pub struct Service {
 #[derive(Default)]
 struct State {
     guests: BTreeMap<Name, Guest>,
+    parent: Option<Parent>,
     swap_watch: SwapWatch,
     swap: Swap,
     capacity: Capacity,
@@ -77,24 +82,23 @@ impl Service {
     pub fn new(runtime: RuntimeDir, options: Options) -> Arc<Self> {
         let notices = Notices::default();
         host_gaps().into_iter().for_each(|gap| notices.say(gap, None));
+        let parent = options.parent.clone().filter(|_| !options.is_dry_run).map(Parent::new);
         Arc::new(Self {
             runtime,
             options,
             notices,
             started: Instant::now(),
-            has_mglru: std::fs::read_to_string("/sys/kernel/mm/lru_gen/enabled")
-                .is_ok_and(|parts| parts.trim() != "0x0000"),
+            has_mglru: kernel::has_mglru(),
             is_stopping: watch::Sender::new(false),
-            state: Mutex::default(),
+            state: Mutex::new(State { parent, ..State::default() }),
         })
     }
 
-    /// Finds guests that have come and gone, and divides the budget. Returns whether any has gone.
-    pub fn tick(self: &Arc<Self>) -> bool {
+    /// Finds guests that have come and gone, and divides the budget. Returns those that have gone.
+    pub fn tick(self: &Arc<Self>) -> Vec<Name> {
         let state = &mut *self.state.lock();
-        let count = state.guests.len();
-        state.guests.retain(|_, guest| !guest.task.is_finished());
-        let have_gone = state.guests.len() < count;
+        let gone = state.guests.extract_if(.., |_, guest| guest.task.is_finished());
+        let gone = gone.map(|(name, _)| name).collect();
         // A folder that cannot be read just now has the same guests as before.
         for name in self.runtime.names().unwrap_or_default() {
             state.guests.entry(name).or_insert_with_key(|name| {
@@ -105,7 +109,11 @@ impl Service {
         }
         state.swap = state.swap_watch.read();
         self.divide(state);
-        have_gone
+        if let Some(parent) = &mut state.parent {
+            let records = state.guests.values().filter_map(|guest| guest.record.as_ref());
+            parent.follow(records, state.capacity.memory, &self.notices);
+        }
+        gone
     }
 
     fn divide(&self, state: &mut State) {
@@ -179,6 +187,7 @@ impl Service {
     /// Gives every lease up, and stops watching.
     pub async fn stop(&self) {
         self.is_stopping.send_replace(true);
+        self.state.lock().parent = None;
         let deadline = Instant::now() + PARTING_TIME;
         let is_done = || self.state.lock().guests.values().all(|guest| guest.task.is_finished());
         while !is_done() && Instant::now() < deadline {

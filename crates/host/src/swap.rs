@@ -2,9 +2,11 @@
 
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use ebb_reclaim::Swap;
+use procfs::process::Process;
 use rustix::fs::{major, minor};
 
 /// A latency is taken over at least this many reads, since the kernel counts whole milliseconds.
@@ -55,12 +57,34 @@ impl SwapWatch {
 fn reads_of_swap_devices() -> (u64, u64) {
     let areas = fs::read_to_string("/proc/swaps").unwrap_or_default();
     let reads = areas.lines().skip(1).filter_map(|line| {
-        let area = fs::metadata(line.split_whitespace().next()?.replace("\\040", " ")).ok()?;
-        let device = if area.file_type().is_block_device() { area.rdev() } else { area.dev() };
-        let path = format!("/sys/dev/block/{}:{}/stat", major(device), minor(device));
-        let figures = fs::read_to_string(path).ok()?;
-        let figure = |index| figures.split_whitespace().nth(index)?.parse::<u64>().ok();
-        figure(0).zip(figure(3))
+        let area = PathBuf::from(unescape(line.split_whitespace().next()?));
+        reads_of(&area).or_else(|| reads_of(&mount_source(&area)?))
     });
     reads.fold((0, 0), |total, (reads, millis)| (total.0 + reads, total.1 + millis))
+}
+
+/// The reads of a block device, or of the one that a file is on, and the milliseconds that they took.
+fn reads_of(path: &Path) -> Option<(u64, u64)> {
+    let file = fs::metadata(path).ok()?;
+    let device = if file.file_type().is_block_device() { file.rdev() } else { file.dev() };
+    let figures =
+        fs::read_to_string(format!("/sys/dev/block/{}:{}/stat", major(device), minor(device)))
+            .ok()?;
+    let figure = |index| figures.split_whitespace().nth(index)?.parse::<u64>().ok();
+    figure(0).zip(figure(3))
+}
+
+/// The device that a file's file system is mounted from. btrfs gives its files a device number that is
+/// no block device's, and a file may also be in a folder that the service cannot enter.
+fn mount_source(file: &Path) -> Option<PathBuf> {
+    let mounts = Process::myself().ok()?.mountinfo().ok()?;
+    let above = mounts
+        .iter()
+        .filter(|mount| file.starts_with(unescape(&mount.mount_point.to_string_lossy())));
+    let mount = above.max_by_key(|mount| mount.mount_point.as_os_str().len())?;
+    Some(unescape(mount.mount_source.as_ref()?).into())
+}
+
+fn unescape(path: &str) -> String {
+    path.replace("\\040", " ")
 }

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use ebb_api::firecracker::State;
 use ebb_api::{Client, Name, Status};
-use ebb_cgroup::{Cgroup, Own};
-use ebb_reclaim::{Action, Balloon, Controller, Observation, Plan};
+use ebb_cgroup::{Cgroup, Own, Swapping};
+use ebb_reclaim::{Action, Balloon, Controller, Observation, Plan, Reason};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Notify, watch};
@@ -16,7 +16,7 @@ use crate::discovery::find;
 use crate::notices::Gap;
 use crate::record::Record;
 use crate::signals::{FaultCounter, Process, Signals};
-use crate::{Service, protection};
+use crate::{Service, kernel, protection};
 
 /// Alarms do not bring looks closer together than this.
 const LEAST_GAP: Duration = Duration::from_millis(500);
@@ -38,7 +38,10 @@ pub(crate) struct Watcher {
     pub protection: watch::Sender<u64>,
     was_silent: bool,
     stalls: Option<AsyncFd<File>>,
-    can_offload: bool,
+    may_reclaim: bool,
+    /// Whether reclaim from its cgroup can override the host's swappiness.
+    takes_swappiness: bool,
+    pub swapping: Swapping,
     /// The monitor's last answer.
     status: Option<Status>,
     faults: FaultCounter,
@@ -68,9 +71,11 @@ pub(crate) async fn watch(service: Arc<Service>, name: Name, alarm: Arc<Notify>)
         protection,
         was_silent: false,
         stalls: None,
-        can_offload: false,
+        may_reclaim: false,
+        takes_swappiness: false,
+        swapping: Swapping::Allowed,
         status: None,
-        faults: FaultCounter::default(),
+        faults: FaultCounter::new(kernel::counts_only_recent_refaults()),
         controller: None,
         last: Default::default(),
     };
@@ -187,7 +192,8 @@ impl Watcher {
         let pid = self.process.pid;
         let found = Cgroup::of(pid).filter(|cgroup| cgroup.holds_only(pid));
         if found != self.cgroup {
-            self.can_offload =
+            self.takes_swappiness = found.as_ref().is_some_and(Cgroup::takes_swappiness);
+            self.may_reclaim =
                 found.as_ref().is_some_and(|cgroup| cgroup.may_write("memory.reclaim"));
             let trigger = found.as_ref().and_then(|cgroup| cgroup.watch_stalls().ok());
             // SAFETY: a `File` owns one open descriptor for life, and this one is never replaced.
@@ -202,11 +208,29 @@ impl Watcher {
             if is_up && self.process.resident().is_some() {
                 self.notice(Gap::OwnCgroup);
             }
-        } else if !self.can_offload {
+        } else if !self.may_reclaim {
             self.notice(Gap::Reclaim);
         } else if self.stalls.is_none() {
             self.notice(Gap::Trigger);
         }
+    }
+
+    /// These settings can change at any time.
+    fn offload_obstacle(&mut self) -> Option<Reason> {
+        let Some(cgroup) = self.cgroup.as_ref().filter(|_| self.may_reclaim) else {
+            return Some(Reason::NoCgroup);
+        };
+        self.swapping =
+            if kernel::is_swappiness_zero() { Swapping::Forced } else { Swapping::Allowed };
+        let gap = if self.swapping == Swapping::Forced && !self.takes_swappiness {
+            Gap::Swappiness
+        } else if cgroup.forbids_swap() {
+            Gap::SwapLimit
+        } else {
+            return None;
+        };
+        self.notice(gap);
+        Some(Reason::SwapForbidden)
     }
 
     /// `fresh` is this look's answer, if there was one.
@@ -216,6 +240,11 @@ impl Watcher {
         if driver.is_some() && !is_safe {
             self.notice(Gap::Balloon);
         }
+        let offload_obstacle = self.offload_obstacle();
+        let can_drop_lazy = fresh.is_none_or(|status| status.can_drop_lazy != Some(false));
+        if !can_drop_lazy {
+            self.notice(Gap::LazyDrop);
+        }
         let known = |read: fn(&Status) -> u64| self.status.as_ref().map_or(0, read);
         Observation {
             size: known(|status| status.memory_bytes),
@@ -223,6 +252,7 @@ impl Watcher {
             weight: self.status.as_ref().map_or(1, |status| status.weight),
             held: signals.usage.held,
             lazy: fresh
+                .filter(|_| can_drop_lazy)
                 .and_then(|status| status.lazy_free_bytes)
                 .unwrap_or(0)
                 .min(signals.usage.held),
@@ -232,7 +262,7 @@ impl Watcher {
             cpu: signals.cpu,
             disk_reads: known(|status| status.disk_read_bytes.unwrap_or(0)),
             offloaded: self.record(|record| record.offloaded()),
-            can_offload: self.can_offload,
+            offload_obstacle,
             balloon: fresh
                 .filter(|status| is_safe && status.state == State::Running)
                 .and_then(balloon),

@@ -26,6 +26,17 @@ pub(crate) fn has_thp() -> bool {
     *ANSWER
 }
 
+/// This process's cgroup, if lazily freed pages can be reclaimed from it without swapping others out.
+pub(crate) fn reclaimable_cgroup() -> Option<Cgroup> {
+    Cgroup::current()
+        .filter(|cgroup| cgroup.holds_only(std::process::id()) && cgroup.takes_swappiness())
+}
+
+/// Whether this process has a way to drop lazily freed memory that swaps out no live page.
+pub fn can_drop_lazy() -> bool {
+    !has_swap() || reclaimable_cgroup().is_some()
+}
+
 pub(crate) fn has_swap() -> bool {
     rustix::system::sysinfo().totalswap > 0
 }

@@ -3,7 +3,7 @@
 //! The guest may write to a reported block at any time without telling us. So a lazy block is never
 //! discarded later: it is left to the kernel's reclaim, which keeps whatever has been written.
 
-use ebb_cgroup::{Cgroup, Swapping};
+use ebb_cgroup::Swapping;
 use zerocopy::FromZeros;
 
 use crate::advise::Hint;
@@ -107,8 +107,7 @@ impl LazyBlocks {
 
 /// Returns whether lazily freed memory came down to `keep` bytes.
 fn reclaim_through_cgroup(ram: &GuestRam, keep: u64) -> bool {
-    let Some(cgroup) = Cgroup::current().filter(|cgroup| cgroup.holds_only(std::process::id()))
-    else {
+    let Some(cgroup) = host::reclaimable_cgroup() else {
         return false;
     };
     for _ in 0..RECLAIM_ROUNDS {

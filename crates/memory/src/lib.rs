@@ -16,6 +16,7 @@ mod ram;
 mod residency;
 
 pub use discarder::{Discarder, Timing};
+pub use host::can_drop_lazy;
 pub use options::{Advice, Backing, Error, Options};
 pub use pages::{BLOCK_SIZE, PAGE_SIZE, Page};
 pub use ram::{GuestRam, HIGH_RAM_START, LOW_RAM_END};

@@ -16,7 +16,7 @@ pub struct Observation {
     pub weight: u32,
     /// Host memory that its process holds.
     pub held: u64,
-    /// The part of that which is lazily freed.
+    /// The part of that which is lazily freed, and can be dropped on request.
     pub lazy: u64,
     /// What it has in the host's swap.
     pub swapped: u64,
@@ -30,8 +30,8 @@ pub struct Observation {
     pub disk_reads: u64,
     /// Bytes that offloading has freed, in all.
     pub offloaded: u64,
-    /// Whether it has a cgroup to itself that can be reclaimed from.
-    pub can_offload: bool,
+    /// Why it cannot be offloaded, even if there is swap.
+    pub offload_obstacle: Option<Reason>,
     /// `None` unless it is running, with statistics and deflate-on-OOM.
     pub balloon: Option<Balloon>,
 }
@@ -45,7 +45,7 @@ pub struct Faults {
     pub activations: u64,
     /// Those that had been active before.
     pub restores: u64,
-    /// The faults that had to wait for a read.
+    /// The faults that had to wait for a swap device.
     pub major: u64,
 }
 

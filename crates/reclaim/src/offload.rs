@@ -83,8 +83,7 @@ impl Offload {
         around: &Surroundings,
         plan: &mut Plan,
     ) -> bool {
-        let obstacle = match around.swap.obstacle() {
-            None if !seen.can_offload => Some(Reason::NoCgroup),
+        let obstacle = match around.swap.obstacle().or(seen.offload_obstacle) {
             None if seen.held < seen.floor() + LEAST_STEP => {
                 Some(if seen.minimum > 0 { Reason::Minimum } else { Reason::Done })
             }

@@ -89,6 +89,7 @@ labelled! {
         Unresponsive = "unresponsive", "the guest is paused or gives no statistics";
         Minimum = "minimum", "the guest is at its minimum";
         NoCgroup = "no_cgroup", "the guest has no cgroup that can be reclaimed from";
+        SwapForbidden = "swap_forbidden", "a setting of the host keeps the guest out of swap";
         NoSwap = "no_swap", "the host has no swap";
         SwapFull = "swap_full", "the host's swap is nearly full";
         SwapSlow = "swap_slow", "the host's swap is slow";

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use virtio_bindings::virtio_config::*;
@@ -30,6 +30,7 @@ pub struct Mmio {
     link: Arc<Link>,
     registers: Mutex<Registers>,
     worker: Worker,
+    has_had_driver: AtomicBool,
 }
 
 #[derive(Default)]
@@ -63,12 +64,18 @@ impl Mmio {
             registers: Mutex::new(Registers::new(&description)),
             description,
             link,
+            has_had_driver: AtomicBool::new(false),
         })
     }
 
     /// The device's kick and interrupt.
     pub fn link(&self) -> &Link {
         &self.link
+    }
+
+    /// Whether a driver has ever started the device.
+    pub fn has_had_driver(&self) -> bool {
+        self.has_had_driver.load(SeqCst)
     }
 
     /// A read by the driver. Anything but a register or the configuration space reads as zero.
@@ -95,7 +102,8 @@ impl Mmio {
     /// Serves what is queued, and then leaves the queues alone. Stop the vCPUs first.
     pub fn pause(&self) {
         self.worker.update(|state| {
-            for _ in 0..TURNS_BEFORE_PAUSE {
+            let turns = if state.is_driver_absent() { 0 } else { TURNS_BEFORE_PAUSE };
+            for _ in 0..turns {
                 let due = state.serve();
                 let waiting =
                     state.rings.iter().any(|ring| ring.has_requests(state.device.memory()));
@@ -183,8 +191,8 @@ impl Mmio {
         self.worker.update(|state| {
             state.rings.clear();
             state.device.reset();
-            self.link.needs_reset.store(false, SeqCst);
-            self.link.causes.store(0, SeqCst);
+            state.uses_irq = false;
+            self.link.reset();
         });
         *registers = Registers::new(&self.description);
     }
@@ -198,7 +206,10 @@ impl Mmio {
         }
         registers.status |= added;
         if added & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
+            self.has_had_driver.store(true, SeqCst);
             self.worker.update(|state| {
+                state.uses_irq = self.link.is_irq_unmasked();
+                self.link.driver_ready();
                 self.activate(registers, state).unwrap_or_else(|fault| state.fail(fault));
             });
         }

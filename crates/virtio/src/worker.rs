@@ -5,21 +5,27 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::link::take;
 use crate::{Device, Fault, Link, Ring};
 
 /// A guest can make faults at will, so only its first few reach the log.
 const LOGGED_FAULTS: u32 = 5;
+/// A guest also masks an IRQ for a moment while it handles it. So a device that finds its IRQ masked
+/// checks again after a delay, which doubles from the first of these to the second.
+const MASKED_RETRY: (Duration, Duration) = (Duration::from_micros(100), Duration::from_secs(1));
 
 pub(crate) struct State {
     pub device: Box<dyn Device>,
     /// Empty while the device is inactive.
     pub rings: Vec<Ring>,
     pub paused: bool,
+    /// Whether the driver had its IRQ unmasked when it started the device.
+    pub uses_irq: bool,
     name: String,
     link: Arc<Link>,
     faults: u32,
@@ -27,6 +33,11 @@ pub(crate) struct State {
 }
 
 impl State {
+    /// Whether the rings may belong to a kernel that has gone. See [`Link::set_irq_probe`].
+    pub fn is_driver_absent(&self) -> bool {
+        self.uses_irq && !self.link.is_irq_unmasked()
+    }
+
     pub fn serve(&mut self) -> Option<Instant> {
         let rings = if self.paused { &mut [] } else { &mut self.rings[..] };
         let now = Instant::now();
@@ -63,6 +74,7 @@ impl Worker {
             device,
             rings: Vec::new(),
             paused: false,
+            uses_irq: false,
             name,
             link: Arc::clone(&link),
             faults: 0,
@@ -76,7 +88,7 @@ impl Worker {
     pub fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
         let outcome = change(&mut state);
-        state.link.kick();
+        state.link.wake();
         outcome
     }
 }
@@ -91,27 +103,36 @@ impl Drop for Worker {
 }
 
 fn run(state: &Mutex<State>, link: &Link) {
+    let (mut was_kicked, mut retry) = (false, MASKED_RETRY.0);
     loop {
         let mut state = state.lock();
         if state.stopping {
             return;
         }
-        let due = state.serve();
-        let input = state.device.input().filter(|_| !state.paused && !state.rings.is_empty());
+        let (due, input) = if was_kicked || !state.is_driver_absent() {
+            retry = MASKED_RETRY.0;
+            let due = state.serve();
+            (due, state.device.input().filter(|_| !state.paused && !state.rings.is_empty()))
+        } else {
+            retry = (retry * 2).min(MASKED_RETRY.1);
+            (Some(Instant::now() + retry), None)
+        };
         // A guest that keeps its queues full must not keep a reset or a pause waiting.
         MutexGuard::unlock_fair(state);
-        sleep(link, input.as_deref(), due);
+        // Work that follows on at once is still the kick's.
+        let continues = was_kicked && due.is_some_and(|due| due <= Instant::now());
+        was_kicked = sleep(link, input.as_deref(), due) || continues;
     }
 }
 
-fn sleep(link: &Link, input: Option<&OwnedFd>, until: Option<Instant>) {
+/// Returns whether the driver has kicked the device.
+fn sleep(link: &Link, input: Option<&OwnedFd>, until: Option<Instant>) -> bool {
     let timeout = until.map(|until| until.saturating_duration_since(Instant::now()));
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-    let watched = [link.kick_fd(), input.map_or(link.kick_fd(), AsFd::as_fd)];
+    let watched = [link.kick_fd(), link.wakeup.as_fd(), input.map_or(link.kick_fd(), AsFd::as_fd)];
     let mut events = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-    // Waking early is harmless, and the eventfd does not block.
-    let _ = poll(&mut events[..=usize::from(input.is_some())], timeout.as_ref());
-    if !events[0].revents().is_empty() {
-        let _ = rustix::io::read(link.kick_fd(), &mut [0; 8]);
-    }
+    // Waking early is harmless, and the eventfds do not block.
+    let _ = poll(&mut events[..2 + usize::from(input.is_some())], timeout.as_ref());
+    let [was_kicked, _] = [0, 1].map(|n| !events[n].revents().is_empty() && take(watched[n]));
+    was_kicked
 }

@@ -178,7 +178,7 @@ impl Machine {
             cpu: Duration::from_secs(self.busy),
             disk_reads: self.reads,
             offloaded: self.offloaded,
-            can_offload: true,
+            offload_obstacle: None,
             balloon,
         }
     }

@@ -9,7 +9,9 @@ use super::progress::follow;
 
 pub async fn run(client: &Client, size: Size) -> anyhow::Result<()> {
     client.set_balloon(size.0.div_ceil(Size::mib(1).0).try_into().unwrap_or(u32::MAX)).await?;
-    let status = follow(client, "resizing").await?;
+    let status = follow(client, "resizing")
+        .await
+        .map_err(|error| super::if_stopped(error.into(), "resized"))?;
     let (name, balloon) = (client.name(), status.balloon);
     let (holds, target, whole) =
         (Size(balloon.actual_bytes), Size(balloon.target_bytes), Size(status.memory_bytes));

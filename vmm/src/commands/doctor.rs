@@ -42,6 +42,12 @@ pub fn run() -> anyhow::Result<ExitCode> {
         ("cgroup v2", unless(Gap::CgroupV2, check_reclaim())),
         ("PSI", unless(Gap::Psi, Fine("memory stalls are measured".into()))),
         ("swap", unless(Gap::Swap, check_swap())),
+        ("swappiness", unless(Gap::Swappiness, Fine("it does not keep guests out of swap".into()))),
+        (
+            "lazy drop",
+            unless(Gap::ReclaimSwappiness, Fine("memory.reclaim takes a swappiness".into())),
+        ),
+        ("refaults", unless(Gap::RefaultCounts, Fine("the kernel counts all of them".into()))),
         ("Landlock", check_landlock()),
         ("overcommit", check_overcommit()),
         ("memlock", check_memlock()),

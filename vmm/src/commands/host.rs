@@ -10,7 +10,6 @@ use axum::routing::get;
 use ebb_api::RuntimeDir;
 use ebb_host::{Options, Service};
 use ebb_units::Size;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::time::MissedTickBehavior;
 
 use crate::cli::HostArgs;
@@ -23,11 +22,11 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     let (mut termination, runtime) = (Termination::new()?, RuntimeDir::open()?);
     let claim = Claim::for_host(&runtime)?;
     let public = args.metrics_addr.as_deref().map(metrics::bind).transpose()?;
-    // Each guest takes five descriptors. At worst the old limit stands.
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    // Each guest takes five descriptors.
+    crate::survey::raise_file_limit();
 
-    let options = Options { budget: args.budget, is_dry_run: args.dry_run };
+    let parent = args.parent_cgroup.as_deref().map(ebb_cgroup::Cgroup::find).transpose()?;
+    let options = Options { budget: args.budget, is_dry_run: args.dry_run, parent };
     let service = Service::new(runtime.clone(), options);
     service.tick();
 
@@ -46,7 +45,6 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
 
     let mut ticks = tokio::time::interval(Service::TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut sweep = tokio::spawn(async { Ok(()) });
     loop {
         tokio::select! {
             _ = ticks.tick() => {}
@@ -55,10 +53,8 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
                 return Ok(status);
             }
         }
-        // This waits for a lock, which a stopped monitor may hold.
-        if service.tick() && sweep.is_finished() && !args.dry_run {
-            let runtime = runtime.clone();
-            sweep = tokio::task::spawn_blocking(move || socket::sweep(&runtime));
+        for gone in service.tick().iter().filter(|_| !args.dry_run) {
+            socket::remove_if_stale(&runtime, gone);
         }
     }
 }

@@ -3,38 +3,38 @@
 use std::io::Write;
 
 use ebb_api::firecracker::State;
-use ebb_api::{Client, ClientError, Name, RuntimeDir, Status};
+use ebb_api::{Name, RuntimeDir, Status};
 use ebb_units::Size;
 use serde_json::json;
+
+use crate::control::socket::remove_if_stale;
+use crate::survey::Survey;
 
 const HEADINGS: [&str; 10] =
     ["NAME", "STATE", "PID", "CPUS", "MEMORY", "RESIDENT", "LAZY", "BALLOON", "AVAILABLE", "UP"];
 
 pub async fn run(as_json: bool) -> anyhow::Result<()> {
-    let runtime = RuntimeDir::open()?;
-    crate::control::socket::sweep(&runtime)?;
-    // All are asked at once, so that one that does not answer delays the rest only once.
-    let ask = |name: Name| {
-        let client = Client::new(&runtime, name.clone());
-        (name, tokio::spawn(async move { client.status().await }))
-    };
+    let survey = Survey::new(RuntimeDir::open()?);
+    // Many are asked at once, so that those that do not answer time out together.
+    let ask = |name: Name| (name.clone(), tokio::spawn(survey.status(name)));
     let mut guests = Vec::new();
-    for (name, request) in runtime.names()?.into_iter().map(ask).collect::<Vec<_>>() {
+    for (name, request) in survey.runtime().names()?.into_iter().map(ask).collect::<Vec<_>>() {
         match request.await? {
-            Err(ClientError::NotRunning(_)) => {}
+            Err(error) if error.is_gone() => remove_if_stale(survey.runtime(), &name),
             outcome => {
                 guests.push((name, outcome.inspect_err(|error| tracing::warn!("{error}")).ok()))
             }
         }
     }
 
-    let mut output = std::io::stdout().lock();
+    let mut output = std::io::BufWriter::new(std::io::stdout().lock());
     if as_json {
         let list = guests.iter().map(|(name, status)| match status {
             Some(status) => crate::json::without_nulls(status),
             None => json!({ "name": name.to_string(), "state": "Unreachable" }),
         });
-        return Ok(writeln!(output, "{:#}", json!(list.collect::<Vec<_>>()))?);
+        writeln!(output, "{:#}", json!(list.collect::<Vec<_>>()))?;
+        return Ok(output.flush()?);
     }
     let rows = guests.iter().map(|(name, status)| row(name, status.as_ref()));
     let rows: Vec<_> = [HEADINGS.map(String::from).to_vec()].into_iter().chain(rows).collect();
@@ -53,7 +53,7 @@ pub async fn run(as_json: bool) -> anyhow::Result<()> {
             });
         writeln!(output, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
     }
-    Ok(())
+    Ok(output.flush()?)
 }
 
 fn row(name: &Name, status: Option<&Status>) -> Vec<String> {

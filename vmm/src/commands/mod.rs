@@ -15,7 +15,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::CommandFactory;
 use ebb_api::firecracker::State;
-use ebb_api::{Client, RuntimeDir, Status};
+use ebb_api::{Client, ClientError, RuntimeDir, Status};
 
 use crate::cli::{Cli, Command, UsageError};
 
@@ -59,6 +59,16 @@ fn cannot_move(status: &Status) -> Option<&'static str> {
         Some("the guest is paused")
     } else {
         status.balloon.driver.is_none().then_some("the guest has not loaded virtio_balloon")
+    }
+}
+
+/// Rewords the error of a command whose guest has stopped since the command began.
+fn if_stopped(error: anyhow::Error, being: &str) -> anyhow::Error {
+    match error.downcast_ref() {
+        Some(ClientError::NotRunning(name) | ClientError::Stopped(name)) => {
+            anyhow::anyhow!("{name} stopped while it was being {being}")
+        }
+        _ => error,
     }
 }
 

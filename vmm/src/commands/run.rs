@@ -4,6 +4,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use ebb_api::RuntimeDir;
+use ebb_memory::Backing;
 use ebb_units::Size;
 
 use crate::cli::RunArgs;
@@ -11,7 +12,7 @@ use crate::config::{Boot, Config};
 use crate::confine;
 use crate::control::socket::Claim;
 use crate::control::{self, Guest};
-use crate::machine::{Exit, Machine};
+use crate::machine::{self, BootFiles, Exit, Machine};
 use crate::signals::Termination;
 use crate::terminal::{self, RawMode};
 
@@ -19,6 +20,8 @@ const PANIC_STATUS: u8 = 3;
 
 pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
     let config = Config::new(args)?;
+    // A pipe can keep this waiting, so it comes while signals still end the process.
+    let files = BootFiles::open(&config.boot)?;
     let mut termination = Termination::new()?;
     // A write past `ulimit -f` is then an I/O error in the guest, rather than the end of it.
     // SAFETY: ignoring a signal runs no code.
@@ -33,7 +36,9 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
     if !args.no_confinement {
         confine::restrict_files(&config, &runtime, cgroup.as_ref())?;
     }
-    let machine = Machine::new(&config, Box::new(std::io::stdout()))?;
+    start_blocking_thread().await.map_err(explain_task_limit)?;
+    let machine =
+        Machine::new(&config, files, Box::new(std::io::stdout())).map_err(explain_task_limit)?;
     let (memory, cpus) = (Size(config.memory.size), config.cpus);
     tracing::info!(
         "starting {} with {memory} and {cpus} vCPU{}",
@@ -45,9 +50,10 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
     if let Some(listener) = metrics {
         control::metrics::serve(listener, Arc::clone(&guest))?;
     }
-    let raw_mode = attach_console(&guest)?;
-    // tokio panics if it has no blocking thread and cannot start one, as under a limit on tasks.
-    guest.blocking(|_| ()).await;
+    let raw_mode = attach_console(&guest).map_err(explain_task_limit)?;
+    if guest.config.memory.backing == Backing::Hugetlb {
+        machine::retry_bus_errors(&guest.machine.ram, terminal::restore_and_die)?;
+    }
     if !args.no_confinement {
         confine::restrict_system_calls()?;
     }
@@ -66,17 +72,55 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
     drop(raw_mode);
     guest.change(|settings| settings.protection.end());
     match outcome {
-        Err(status) => Ok(status),
-        Ok(Exit::PowerOff | Exit::Reset) => Ok(ExitCode::SUCCESS),
-        Ok(Exit::Panic) => {
-            tracing::error!("the guest signalled a panic; its console says why");
-            Ok(ExitCode::from(PANIC_STATUS))
+        Ok(exit) => report(exit),
+        Err(status) => {
+            tracing::info!("the guest was ended by a signal to ebb");
+            Ok(status)
         }
-        Ok(Exit::Failed(reason)) => Err(anyhow::Error::msg(reason)),
     }
 }
 
-fn attach_console(guest: &Arc<Guest>) -> std::io::Result<Option<RawMode>> {
+/// Logs how the guest ended, and returns the exit status for that.
+fn report(exit: Exit) -> anyhow::Result<ExitCode> {
+    match exit {
+        Exit::PowerOff => tracing::info!("the guest powered off"),
+        Exit::Reboot => tracing::info!("the guest reset the machine, which ends it"),
+        Exit::SilentReset => tracing::warn!(
+            "the guest reset before any console output, so it may have panicked; add console=ttyS0 to its \
+             command line to find out"
+        ),
+        Exit::Panic => {
+            tracing::error!("the guest crashed with a panic; its console says why");
+            return Ok(ExitCode::from(PANIC_STATUS));
+        }
+        Exit::Failed(reason) => anyhow::bail!(reason),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// tokio panics if it needs a blocking thread, has none, and cannot start one. So one is started now, and kept.
+async fn start_blocking_thread() -> anyhow::Result<()> {
+    let probe = std::thread::Builder::new().spawn(rustix::thread::gettid)?;
+    let task = format!("/proc/self/task/{}", probe.join().expect("gettid does not panic"));
+    // A thread counts against the limit until the kernel has released it, a moment after the join.
+    let started = std::time::Instant::now();
+    while std::path::Path::new(&task).exists() && started.elapsed().as_secs() < 1 {
+        std::thread::yield_now();
+    }
+    Ok(tokio::task::spawn_blocking(|| ()).await?)
+}
+
+/// While a guest is set up, `EAGAIN` means that a thread could not be started.
+fn explain_task_limit(error: anyhow::Error) -> anyhow::Error {
+    match error.root_cause().downcast_ref::<std::io::Error>() {
+        Some(cause) if cause.kind() == std::io::ErrorKind::WouldBlock => {
+            anyhow::anyhow!("cannot start a thread: {cause}; {}", machine::TASK_LIMIT_REMEDY)
+        }
+        _ => error,
+    }
+}
+
+fn attach_console(guest: &Arc<Guest>) -> anyhow::Result<Option<RawMode>> {
     // The built-in guest has no use for Ctrl-C, so that stays a signal.
     let is_interactive = matches!(guest.config.boot, Boot::Kernel { .. });
     let raw_mode = if is_interactive { RawMode::enter()? } else { None };

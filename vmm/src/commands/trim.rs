@@ -22,7 +22,18 @@ const MIN_STEP: Size = Size::mib(4);
 
 pub async fn run(client: &Client) -> anyhow::Result<ExitCode> {
     let mut termination = Termination::new()?;
-    let (name, status) = (client.name(), client.status().await?);
+    let status = client.status().await?;
+    trim(client, status, &mut termination)
+        .await
+        .map_err(|error| super::if_stopped(error, "trimmed"))
+}
+
+async fn trim(
+    client: &Client,
+    status: Status,
+    termination: &mut Termination,
+) -> anyhow::Result<ExitCode> {
+    let name = client.name();
     if let Some(reason) = super::cannot_move(&status) {
         bail!("cannot trim {name}: {reason}");
     }

@@ -1,8 +1,10 @@
 //! Disks and network interfaces, as flags write them.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
+
+use ebb_api::firecracker::Topology;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Disk {
@@ -11,23 +13,71 @@ pub struct Disk {
     pub path: PathBuf,
     pub is_read_only: bool,
     pub offers_flush: bool,
+    /// Whether the guest may free the storage behind the image.
+    pub offers_discard: bool,
+    /// The logical block size that the guest is told, if it is to be told one.
+    pub block_size: Option<u32>,
+    pub topology: Option<Topology>,
 }
 
-/// `PATH[,ro]`. Any other comma is a part of the path.
+impl Disk {
+    /// A writable disk with the default settings.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self {
+            id: String::new(),
+            path: path.into(),
+            is_read_only: false,
+            offers_flush: true,
+            offers_discard: true,
+            block_size: None,
+            topology: None,
+        }
+    }
+
+    /// Applies an option, in any of its usual spellings. Returns `false` if there is no such option.
+    fn apply(&mut self, option: &str) -> bool {
+        let option = option.replace(['-', '_', ' '], "").to_ascii_lowercase();
+        let (name, is_on) = match option.split_once('=') {
+            None => (&*option, true),
+            Some((name, "on" | "true" | "yes" | "1")) => (name, true),
+            Some((name, "off" | "false" | "no" | "0")) => (name, false),
+            Some(_) => return false,
+        };
+        match name {
+            "ro" | "readonly" => self.is_read_only |= is_on,
+            "rw" | "readwrite" => self.is_read_only |= !is_on,
+            "discard" => self.offers_discard = is_on,
+            "nodiscard" => self.offers_discard = !is_on,
+            _ => return false,
+        }
+        true
+    }
+}
+
+/// `PATH[,OPTION]...`. A path may have commas of its own, so options are taken off the end only until
+/// what is left names a file. A last `,ro` or `,rw` is always an option.
 impl FromStr for Disk {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let read_only = text.strip_suffix(",ro");
-        match read_only.or(text.strip_suffix(",rw")).unwrap_or(text) {
-            "" => Err("expected the path of a raw image".into()),
-            path => Ok(Self {
-                id: String::new(),
-                path: path.into(),
-                is_read_only: read_only.is_some(),
-                offers_flush: true,
-            }),
+        let exists = |path: &str| Path::new(path).symlink_metadata().is_ok();
+        let (mut disk, mut path) = (Self::new(""), text);
+        while let Some((rest, option)) = path.rsplit_once(',') {
+            let is_always_option = path == text && ["ro", "rw"].contains(&option);
+            if exists(path) && !is_always_option {
+                break;
+            } else if disk.apply(option) {
+                path = rest;
+            } else if path.match_indices(',').any(|(end, _)| exists(&path[..end])) {
+                return Err(format!("{option:?} is not an option of a disk; use ro or nodiscard"));
+            } else {
+                break;
+            }
         }
+        if path.is_empty() {
+            return Err("expected the path of a raw image".into());
+        }
+        Ok(Self { path: path.into(), ..disk })
     }
 }
 

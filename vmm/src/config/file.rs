@@ -5,12 +5,14 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use ebb_api::firecracker::{CacheType, HugePages, IoEngine, VmConfig};
+use ebb_api::firecracker::{CacheType, HugePages, IoEngine, Unknown, VmConfig};
 use serde_json::Value;
 
 use crate::cli::RunArgs;
 
 const MAX_BYTES: u64 = 1 << 20;
+const SECTIONS: [&str; 6] =
+    ["boot-source", "machine-config", "balloon", "drives", "network-interfaces", "entropy"];
 
 /// What `args` overrides is not held against the file.
 pub fn read(path: &Path, args: &RunArgs) -> anyhow::Result<VmConfig> {
@@ -47,16 +49,63 @@ fn decode(bytes: Vec<u8>) -> anyhow::Result<String> {
         .to_owned())
 }
 
-/// Whether a setting asks for anything. Tools write nulls, empty lists, and buckets of size 0 for "off".
+/// Whether a setting asks for anything. For "off", tools write null, false, 0, an empty string, list or
+/// object, or a token bucket of size 0.
 fn is_set(value: &Value) -> bool {
     match value {
         Value::Null => false,
-        Value::Array(items) => !items.is_empty(),
+        Value::Bool(is_on) => *is_on,
+        Value::Number(number) => number.as_f64() != Some(0.0),
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => items.iter().any(is_set),
         Value::Object(fields) => {
             fields.get("size") != Some(&0.into()) && fields.values().any(is_set)
         }
-        _ => true,
     }
+}
+
+/// Each object that is in use, as the start of a key's path, with its unknown keys.
+fn unknown_keys<'c>(config: &'c VmConfig, args: &RunArgs) -> Vec<(String, &'c Unknown)> {
+    let sections = [
+        ("", Some(&config.unknown)),
+        (
+            "boot-source.",
+            config.boot_source.as_ref().filter(|_| args.workload.is_none()).map(|it| &it.unknown),
+        ),
+        ("machine-config.", config.machine_config.as_ref().map(|it| &it.unknown)),
+        ("balloon.", config.balloon.as_ref().map(|it| &it.unknown)),
+        ("entropy.", config.entropy.as_ref().map(|it| &it.unknown)),
+    ];
+    let mut objects: Vec<_> =
+        sections.into_iter().filter_map(|(path, keys)| Some((path.into(), keys?))).collect();
+    for (index, drive) in
+        config.drives.iter().filter(|_| args.disk.is_empty()).flatten().enumerate()
+    {
+        objects.push((format!("drives[{index}]."), &drive.unknown));
+        objects.extend(
+            drive.topology.as_ref().map(|it| (format!("drives[{index}].topology."), &it.unknown)),
+        );
+    }
+    let interfaces = config.network_interfaces.iter().filter(|_| args.net.is_empty()).flatten();
+    objects.extend(
+        interfaces
+            .enumerate()
+            .map(|(index, it)| (format!("network-interfaces[{index}]."), &it.unknown)),
+    );
+    objects
+}
+
+/// JSON has no comments, so people write them as keys.
+fn is_comment(key: &str, value: &Value) -> bool {
+    value.is_string()
+        && (key.starts_with(['_', '$', '#', '/']) || ["comment", "description"].contains(&key))
+}
+
+/// A hint for a key that is one of `known` but for its case, hyphens or underscores.
+fn spelling_hint(key: &str, known: &[&str]) -> String {
+    let letters = |key: &str| key.replace(['-', '_'], "").to_ascii_lowercase();
+    let meant = known.iter().find(|known| letters(known) == letters(key));
+    meant.map_or(String::new(), |known| format!(" (did you mean {known}?)"))
 }
 
 /// Refuses settings that the guest or its neighbours would miss, and warns of the rest.
@@ -147,6 +196,15 @@ fn review(config: &VmConfig, args: &RunArgs) -> anyhow::Result<()> {
             &format!("network-interfaces[{index}].tx_rate_limiter"),
             has(&interface.tx_rate_limiter),
         );
+    }
+    for (path, keys) in unknown_keys(config, args) {
+        for (key, value) in keys {
+            let hint = spelling_hint(key, if path.is_empty() { &SECTIONS } else { &[] });
+            let name = format!("the unknown key {path}{}{hint}", key.escape_debug());
+            let asks = is_set(value) && !is_comment(key, value);
+            refuse(&name, asks);
+            warn(!asks, &format!("{name} asks for nothing, and is ignored"));
+        }
     }
     if !refused.is_empty() {
         bail!(

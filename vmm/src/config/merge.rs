@@ -1,7 +1,9 @@
 //! Flags, over the config file, over the defaults.
 
 use ebb_api::Name;
-use ebb_api::firecracker::{BootSource, CacheType, Drive, HugePages, NetworkInterface, VmConfig};
+use ebb_api::firecracker::{
+    BootSource, CacheType, Drive, HugePages, NetworkInterface, Topology, VmConfig,
+};
 use ebb_balloon::Offer;
 use ebb_memory::{Backing, Options};
 use ebb_units::Size;
@@ -15,6 +17,8 @@ const DEFAULT_MEMORY: Size = Size::mib(512);
 /// freed, where it is not reported.
 const DEFAULT_COMMAND_LINE: &str =
     "console=ttyS0 reboot=k panic=1 sysctl.vm.percpu_pagelist_high_fraction=256";
+/// What every Linux on x86-64 takes as a logical block size.
+const BLOCK_SIZES: [u32; 4] = [512, 1024, 2048, 4096];
 /// The least that IPv4 allows.
 const MIN_MTU: u16 = 68;
 
@@ -73,6 +77,7 @@ fn merge(args: &RunArgs, file: VmConfig) -> Result<Config, String> {
             fault_around: args.fault_around,
         },
         cpus: args.cpus.or(machine.vcpu_count).unwrap_or(1),
+        cpu_features: args.cpu_features.clone(),
         balloon: Offer {
             reporting: !args.no_reporting && balloon.free_page_reporting.unwrap_or(true),
             statistics: balloon.stats_polling_interval_s != Some(0),
@@ -123,7 +128,15 @@ fn disks_of(drives: Vec<Drive>) -> Result<(Vec<Disk>, Option<Root>), String> {
                 .into(),
             is_read_only: drive.is_read_only.unwrap_or(false),
             offers_flush: drive.cache_type != Some(CacheType::Unsafe),
+            offers_discard: drive.discard.unwrap_or(true),
+            block_size: drive.blk_size.filter(|&bytes| bytes > 0),
+            topology: drive
+                .topology
+                .map(|topology| Topology { unknown: Default::default(), ..topology }),
         };
+        if let Some(bytes) = disk.block_size.filter(|bytes| !BLOCK_SIZES.contains(bytes)) {
+            return Err(format!("drives[{index}].blk_size is {bytes}; use one of {BLOCK_SIZES:?}"));
+        }
         if disks.iter().any(|other| other.id == disk.id) {
             return Err(format!("two drives have the drive_id {:?}; change one", disk.id));
         }

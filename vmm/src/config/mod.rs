@@ -24,6 +24,7 @@ pub struct Config {
     pub boot: Boot,
     pub memory: Options,
     pub cpus: u8,
+    pub cpu_features: Vec<CpuFeature>,
     pub balloon: Offer,
     /// What the balloon holds from the start.
     pub balloon_target: Size,
@@ -42,6 +43,32 @@ pub struct Config {
 pub enum Boot {
     BuiltIn(Workload),
     Kernel { kernel: PathBuf, initrd: Option<PathBuf>, command_line: String },
+}
+
+/// A CPU feature that a guest gets only on request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CpuFeature {
+    /// VMX or SVM, for a hypervisor in the guest.
+    Nested,
+    /// Performance counters.
+    Pmu,
+    /// UMWAIT and TPAUSE, with which a guest can put a host CPU to sleep.
+    Waitpkg,
+    /// Intel's matrix extensions.
+    Amx,
+}
+
+impl CpuFeature {
+    pub const ALL: [Self; 4] = [Self::Nested, Self::Pmu, Self::Waitpkg, Self::Amx];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nested => "nested",
+            Self::Pmu => "pmu",
+            Self::Waitpkg => "waitpkg",
+            Self::Amx => "amx",
+        }
+    }
 }
 
 /// The first disk holds the root file system.
@@ -74,6 +101,7 @@ impl Config {
             boot,
             memory,
             cpus: 1,
+            cpu_features: Vec::new(),
             balloon: Offer::default(),
             balloon_target: Size(0),
             statistics_interval: None,

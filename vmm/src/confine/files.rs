@@ -6,11 +6,11 @@ use anyhow::Context;
 use ebb_api::RuntimeDir;
 use ebb_cgroup::{Cgroup, Own};
 use landlock::{
-    ABI, Access, AccessFs, AccessNet, BitFlags, PathBeneath, PathFd, Ruleset, RulesetAttr,
-    RulesetCreatedAttr, Scope,
+    ABI, Access, AccessFs, AccessNet, AddRuleError, AddRulesError, BitFlags, PathBeneath, PathFd,
+    Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError, Scope,
 };
 
-use crate::config::{Boot, Config};
+use crate::config::Config;
 
 /// An older kernel enforces what it knows of this.
 const VERSION: ABI = ABI::V6;
@@ -40,11 +40,9 @@ fn grants(
     // A rule on a folder would cover all that is in it.
     let mut file =
         |path: &PathBuf, access| grants.extend((!path.is_dir()).then(|| (path.clone(), access)));
-    if let Boot::Kernel { kernel, initrd, .. } = &config.boot {
-        [kernel].into_iter().chain(initrd).for_each(|path| file(path, read));
-    }
+    // Discarding from a block device takes an ioctl.
     for disk in &config.disks {
-        file(&disk.path, if disk.is_read_only { read } else { read | write });
+        file(&disk.path, if disk.is_read_only { read } else { device });
     }
     if let Some(cgroup) = Cgroup::current().filter(|cgroup| cgroup.holds_only(std::process::id())) {
         ["memory.low", "memory.reclaim"]
@@ -78,8 +76,14 @@ pub fn restrict_files(
             .create()?;
         for (path, access) in grants(config, runtime, own) {
             // A file that cannot be found gets its own error when it is opened.
-            if let Ok(file) = PathFd::new(path) {
-                rules = rules.add_rule(PathBeneath::new(file, access))?;
+            let Ok(file) = PathFd::new(path) else { continue };
+            match (&mut rules).add_rule(PathBeneath::new(file, access)) {
+                // Landlock has no rules for a pipe or a memfd, and does not restrict them either.
+                Err(RulesetError::AddRules(AddRulesError::Fs(AddRuleError::AddRuleCall {
+                    source,
+                    ..
+                }))) if source.raw_os_error() == Some(libc::EBADFD) => {}
+                outcome => drop(outcome?),
             }
         }
         rules.restrict_self()

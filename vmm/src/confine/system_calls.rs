@@ -6,7 +6,7 @@ use std::io::{Cursor, Write};
 use anyhow::Context;
 use libc::*;
 use linux_raw_sys::general::pm_scan_arg;
-use linux_raw_sys::ioctl::{UFFDIO_COPY, UFFDIO_WAKE};
+use linux_raw_sys::ioctl::{BLKDISCARD, UFFDIO_COPY, UFFDIO_WAKE};
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
@@ -22,6 +22,7 @@ const ALLOWED: &[&[c_long]] = &[
         SYS_write,
         SYS_writev,
         SYS_pread64,
+        SYS_pwrite64,
         SYS_preadv2,
         SYS_pwritev2,
         SYS_lseek,
@@ -46,16 +47,20 @@ const ALLOWED: &[&[c_long]] = &[
     // Threads, time and signals.
     &[SYS_futex, SYS_sched_yield, SYS_sched_getaffinity, SYS_set_robust_list, SYS_rseq, SYS_clone3],
     &[SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep, SYS_restart_syscall, SYS_getrandom],
+    &[SYS_timer_create, SYS_timer_settime],
     &[SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack],
     &[SYS_getpid, SYS_gettid, SYS_getpgid, SYS_getpgrp, SYS_exit, SYS_exit_group],
 ];
 
 const KVM: u32 = kvm_bindings::KVMIO;
-const REQUESTS: [Ioctl; 13] = [
-    _IO(KVM, 0x80),                            // KVM_RUN
-    _IOR::<kvm_bindings::kvm_regs>(KVM, 0x81), // KVM_GET_REGS
-    _IO(KVM, 0xad),                            // KVM_KVMCLOCK_CTRL
-    _IOWR::<pm_scan_arg>(b'f' as u32, 16),     // PAGEMAP_SCAN
+const REQUESTS: [Ioctl; 16] = [
+    _IO(KVM, 0x80),                                // KVM_RUN
+    _IOR::<kvm_bindings::kvm_regs>(KVM, 0x81),     // KVM_GET_REGS
+    _IO(KVM, 0xad),                                // KVM_KVMCLOCK_CTRL
+    _IOWR::<pm_scan_arg>(b'f' as u32, 16),         // PAGEMAP_SCAN
+    _IOWR::<kvm_bindings::kvm_irqchip>(KVM, 0x62), // KVM_GET_IRQCHIP
+    crate::machine::KVM_GET_STATS_FD,
+    BLKDISCARD as Ioctl,
     UFFDIO_COPY as Ioctl,
     UFFDIO_WAKE as Ioctl,
     TUNSETOFFLOAD,

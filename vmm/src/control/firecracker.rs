@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::routing::{get, patch};
+use axum::routing::{get, patch, put};
 use ebb_api::firecracker::*;
 use ebb_balloon::Tag;
 use ebb_memory::{Backing, PAGE_SIZE};
@@ -40,12 +40,13 @@ const STATISTICS: [(&str, Tag); 16] = [
 const NO_STATISTICS: &str =
     "statistics were turned off at the start, by a stats_polling_interval_s of 0";
 
-pub fn routes() -> [Route; 7] {
+pub fn routes() -> [Route; 8] {
     [
         ("GET", "/", get(instance)),
         ("GET", "/version", get(async || Json(json!({ "firecracker_version": VERSION })))),
         ("GET", "/machine-config", get(async |State(guest): Shared| Json(machine_config(&guest)))),
         ("GET", "/vm/config", get(async |State(guest): Shared| Json(vm_config(&guest)))),
+        ("PUT", "/actions", put(act)),
         ("PATCH", "/vm", patch(set_state)),
         (
             "GET|PATCH",
@@ -76,7 +77,7 @@ fn machine_config(guest: &Guest) -> MachineConfig {
         }),
         smt: Some(false),
         track_dirty_pages: Some(false),
-        cpu_template: None,
+        ..MachineConfig::default()
     }
 }
 
@@ -91,6 +92,7 @@ fn balloon(guest: &Guest) -> Balloon {
         ),
         free_page_hinting: Some(false),
         free_page_reporting: Some(offer.reporting),
+        ..Balloon::default()
     }
 }
 
@@ -111,6 +113,9 @@ fn vm_config(guest: &Guest) -> VmConfig {
                 CacheType::Unsafe
             }),
             io_engine: Some(IoEngine::Sync),
+            discard: (!disk.offers_discard).then_some(false),
+            blk_size: disk.block_size,
+            topology: disk.topology.clone(),
             ..Drive::default()
         }
     });
@@ -127,6 +132,7 @@ fn vm_config(guest: &Guest) -> VmConfig {
             kernel_image_path: Some(text(kernel)),
             initrd_path: initrd.as_deref().map(text),
             boot_args: Some(command_line.clone()),
+            ..BootSource::default()
         }),
     };
     VmConfig {
@@ -138,6 +144,13 @@ fn vm_config(guest: &Guest) -> VmConfig {
         network_interfaces: Some(interfaces.collect()),
         ..VmConfig::default()
     }
+}
+
+async fn act(State(guest): Shared, Json(action): Json<Action>) -> Done {
+    match action.action_type {
+        ActionType::SendCtrlAltDel => guest.machine.press_ctrl_alt_del(),
+    }
+    DONE
 }
 
 async fn set_state(State(guest): Shared, Json(update): Json<VmUpdate>) -> Done {

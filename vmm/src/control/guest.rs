@@ -130,6 +130,9 @@ impl Guest {
             memory_bytes: config.memory.size,
             resident_bytes: residency.map(|residency| residency.resident),
             lazy_free_bytes: residency.map(|residency| residency.lazy_free),
+            can_drop_lazy: residency
+                .filter(|residency| residency.lazy_free > 0)
+                .map(|_| ebb_memory::can_drop_lazy()),
             huge_page_bytes: residency.map(|residency| residency.huge_pages),
             swapped_bytes: residency.map(|residency| residency.swapped),
             locked_bytes: machine.locked,

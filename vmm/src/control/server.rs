@@ -5,14 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::http::{Request, StatusCode};
+use axum::response::IntoResponse;
 use axum::serve::Listener;
+use ebb_api::firecracker::Fault;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
+
+use super::http::Json;
 
 /// For each listener, so scrapers cannot keep an operator from the socket.
 const MAX_CONNECTIONS: usize = 32;
@@ -20,8 +26,8 @@ const MAX_CONNECTIONS: usize = 32;
 const MAX_HEAD_BYTES: usize = 16 << 10;
 /// A connection is closed when it has had no request answered for this long.
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
-/// How long a client that is turned away is given to read why.
-const PARTING_TIME: Duration = Duration::from_millis(200);
+/// How long a connection past the limit may last.
+const OVERFLOW_TIME: Duration = Duration::from_secs(2);
 
 pub fn serve_unix(listener: std::os::unix::net::UnixListener, router: Router) -> io::Result<()> {
     tokio::spawn(serve(tokio::net::UnixListener::from_std(listener)?, router));
@@ -36,22 +42,21 @@ pub fn serve_tcp(listener: std::net::TcpListener, router: Router) -> io::Result<
 }
 
 async fn serve(mut listener: impl Listener, router: Router) {
-    let [served, refused] = [(); 2].map(|()| Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    let [regular, overflow] = [(); 2].map(|()| Arc::new(Semaphore::new(MAX_CONNECTIONS)));
     loop {
         let (stream, _) = listener.accept().await;
-        if let Ok(place) = Arc::clone(&served).try_acquire_owned() {
-            let router = router.clone();
+        let router = router.clone();
+        if let Ok(place) = Arc::clone(&regular).try_acquire_owned() {
             tokio::spawn(async move { (converse(stream, router).await, place) });
-        } else if let Ok(place) = Arc::clone(&refused).try_acquire_owned() {
-            tokio::spawn(async move { (timeout(PARTING_TIME, turn_away(stream)).await, place) });
+        } else if let Ok(place) = Arc::clone(&overflow).acquire_owned().await {
+            tokio::spawn(async move {
+                (timeout(OVERFLOW_TIME, answer_once(stream, router)).await, place)
+            });
         }
     }
 }
 
-async fn converse(
-    stream: impl AsyncReadExt + AsyncWriteExt + Unpin + Send + 'static,
-    router: Router,
-) {
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, router: Router) {
     let (router, answered) = (TowerToHyperService::new(router), Arc::new(Notify::new()));
     let service = service_fn(|request| {
         let (reply, answered) = (router.call(request), Arc::clone(&answered));
@@ -66,16 +71,28 @@ async fn converse(
     }
 }
 
-async fn turn_away(mut stream: impl AsyncReadExt + AsyncWriteExt + Unpin) -> io::Result<()> {
-    let body = format!(
-        r#"{{"fault_message":"the limit of {MAX_CONNECTIONS} connections is reached; close some"}}"#
-    );
-    let head =
-        "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nconnection: close";
-    stream
-        .write_all(format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes())
-        .await?;
-    // Closing with its request unread would reset the connection, and the reply with it.
-    while stream.read(&mut [0; 1024]).await? > 0 {}
-    Ok(())
+/// Past the limit, a connection gets one request, and only to the routes that ebb's commands and its
+/// service use. So another client that leaks connections cannot keep a guest from being stopped.
+async fn answer_once(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, router: Router) {
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(|request: Request<Incoming>| {
+        let path = request.uri().path();
+        let reply =
+            (path.starts_with("/ebb/v1/") || path == "/actions").then(|| router.call(request));
+        async move {
+            let Some(reply) = reply else {
+                let fault_message =
+                    format!("the limit of {MAX_CONNECTIONS} connections is reached; close some");
+                return Ok((StatusCode::SERVICE_UNAVAILABLE, Json(Fault { fault_message }))
+                    .into_response());
+            };
+            reply.await
+        }
+    });
+    let mut options = http1::Builder::new();
+    let _ = options
+        .max_buf_size(MAX_HEAD_BYTES)
+        .keep_alive(false)
+        .serve_connection(TokioIo::new(stream), service)
+        .await;
 }

@@ -47,13 +47,13 @@ impl Pair {
     pub fn on_kvm() -> anyhow::Result<Self> {
         Self::start(|workload, balloon| {
             let config = Config { balloon, ..Config::plain(Boot::BuiltIn(workload), OPTIONS) };
-            let machine = Machine::new(&config, Box::new(std::io::sink()))?;
+            let machine = Machine::new(&config, Default::default(), Box::new(std::io::sink()))?;
             Ok((
                 Arc::clone(&machine.ram),
                 Box::pin(async move {
                     machine.resume();
                     match machine.exited().await {
-                        Exit::PowerOff | Exit::Reset => Ok(()),
+                        Exit::PowerOff | Exit::Reboot | Exit::SilentReset => Ok(()),
                         Exit::Panic => bail!(
                             "a guest failed; `ebb run --memory 1G --workload {WORKLOAD}` shows why"
                         ),

@@ -9,6 +9,7 @@ use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
+use super::kernel_messages::{LastMessage, Scanner};
 use super::spool::Spool;
 
 /// Input that may wait for the guest to read it.
@@ -24,8 +25,24 @@ impl Trigger for Line {
     }
 }
 
+struct Output {
+    scanner: Scanner,
+    spool: Spool,
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.scanner.scan(bytes);
+        self.spool.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.spool.flush()
+    }
+}
+
 struct Port {
-    uart: Serial<Line, NoEvents, Spool>,
+    uart: Serial<Line, NoEvents, Output>,
     empty_capacity: usize,
     backlog: VecDeque<u8>,
 }
@@ -39,7 +56,8 @@ pub struct Console {
 impl Console {
     pub fn new(output: Box<dyn Write + Send>) -> io::Result<Arc<Self>> {
         let spool = Spool::start(output)?;
-        let uart = Serial::new(Line(EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?), spool.clone());
+        let output = Output { scanner: Scanner::default(), spool: spool.clone() };
+        let uart = Serial::new(Line(EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?), output);
         let port = Mutex::new(Port {
             empty_capacity: uart.fifo_capacity(),
             uart,
@@ -50,6 +68,10 @@ impl Console {
 
     pub fn interrupt(&self) -> io::Result<EventFd> {
         self.port.lock().uart.interrupt_evt().0.try_clone()
+    }
+
+    pub fn last_message(&self) -> LastMessage {
+        self.port.lock().uart.writer().scanner.last()
     }
 
     pub fn read(&self, register: u8) -> u8 {

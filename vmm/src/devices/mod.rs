@@ -3,6 +3,8 @@
 mod block;
 mod console;
 mod entropy;
+mod i8042;
+mod kernel_messages;
 mod net;
 mod spool;
 mod vectored;
@@ -10,6 +12,8 @@ mod vectored;
 pub use block::Block;
 pub use console::Console;
 pub use entropy::Entropy;
+pub use i8042::I8042;
+pub use kernel_messages::LastMessage;
 pub use net::Net;
 
 /// Lets a guest's requests be spread over a table of their own, so that a large one takes one entry.

@@ -2,8 +2,10 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::Ordering;
 
 use ebb_virtio::Buffers;
+use vm_memory::{Bytes, VolatileSlice};
 
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -18,7 +20,17 @@ pub fn transfer(
     buffers: &Buffers<'_>,
     offset: Option<u64>,
 ) -> io::Result<usize> {
-    let guards: Vec<_> = buffers.slices().map(|piece| piece.ptr_guard_mut()).collect();
+    transfer_slices(file, direction, buffers.slices().copied(), offset)
+}
+
+/// Likewise, for slices that need not all be guest RAM.
+pub fn transfer_slices<'m>(
+    file: impl AsFd,
+    direction: Direction,
+    slices: impl Iterator<Item = VolatileSlice<'m>>,
+    offset: Option<u64>,
+) -> io::Result<usize> {
+    let guards: Vec<_> = slices.map(|piece| piece.ptr_guard_mut()).collect();
     let vectors = guards
         .iter()
         .map(|piece| libc::iovec { iov_base: piece.as_ptr().cast(), iov_len: piece.len() });
@@ -29,7 +41,17 @@ pub fn transfer(
         Direction::ToGuest => libc::preadv2,
         Direction::FromGuest => libc::pwritev2,
     };
-    // SAFETY: each vector is a checked piece of guest RAM, to which no Rust reference exists.
+    // SAFETY: each vector is a volatile slice, which is valid memory that no Rust reference is using.
     let moved = unsafe { call(file.as_fd().as_raw_fd(), vectors.as_ptr(), count, offset, 0) };
     usize::try_from(moved).map_err(|_| io::Error::last_os_error())
+}
+
+/// Touches each page of `buffers`. Where a system call fails with `EFAULT` because the hugetlb pool is
+/// empty, this waits for a page instead.
+pub fn fault_in(buffers: &Buffers<'_>) {
+    for slice in buffers.slices() {
+        for offset in (0..slice.len()).step_by(4096).chain([slice.len() - 1]) {
+            let _ = slice.load::<u8>(offset, Ordering::Relaxed);
+        }
+    }
 }

@@ -19,6 +19,7 @@ const OEM: [u8; 6] = *b"EBB   ";
 const TABLE: [u8; 8] = *b"EBB VM  ";
 const REVISION: u32 = 1;
 const BUTTON_PRESSED: u8 = 0x80;
+const HAS_I8042: u16 = 1 << 1;
 const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_CLOCK: u16 = 1 << 5;
 
@@ -50,7 +51,7 @@ fn fadt(dsdt: u64) -> impl Aml {
     let mut fadt = flags
         .into_iter()
         .fold(FADTBuilder::new(OEM, TABLE, REVISION).dsdt_64(dsdt), FADTBuilder::flag);
-    fadt.iapc_boot_arch = (NO_VGA | NO_CMOS_CLOCK).into();
+    fadt.iapc_boot_arch = (HAS_I8042 | NO_VGA | NO_CMOS_CLOCK).into();
     (fadt.reset_reg, fadt.reset_value) = (port(layout::RESET_PORT), 1);
     (fadt.sleep_control_reg, fadt.sleep_status_reg) =
         (port(layout::SLEEP_PORT), port(layout::SLEEP_PORT));
@@ -89,6 +90,14 @@ fn dsdt(cpus: u8, slots: &[Slot]) -> impl Aml {
         &EISAName::new("PNP0501"),
         0,
         vec![&ports(layout::SERIAL_PORTS.start, 8), &edge(layout::SERIAL_LINE)],
+    );
+    let keyboard_ports =
+        [layout::I8042_DATA_PORT, layout::I8042_COMMAND_PORT].map(|port| ports(port, 1));
+    add(
+        "PS2K",
+        &EISAName::new("PNP0303"),
+        0,
+        vec![&keyboard_ports[0], &keyboard_ports[1], &edge(layout::KEYBOARD_LINE)],
     );
     add("PANI", &"QEMU0001", 0, vec![&ports(layout::PVPANIC_PORT, 1)]);
     add("PWRB", &EISAName::new("PNP0C0C"), 0, vec![]);

@@ -3,13 +3,13 @@
 use std::fs::File;
 use std::io::Cursor;
 use std::ops::Range;
-use std::path::Path;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use ebb_memory::PAGE_SIZE;
 use linux_loader::bootparam::{boot_e820_entry, boot_params};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
+use super::BootFiles;
 use super::kernel::{Image, Kernel, check_fit};
 use super::layout::{self, Slot};
 use crate::config::{Boot, Config};
@@ -34,7 +34,12 @@ pub struct Loaded {
     pub text: Option<Range<u64>>,
 }
 
-pub fn load(memory: &GuestMemoryMmap, config: &Config, slots: &[Slot]) -> anyhow::Result<Loaded> {
+pub fn load(
+    memory: &GuestMemoryMmap,
+    config: &Config,
+    files: BootFiles,
+    slots: &[Slot],
+) -> anyhow::Result<Loaded> {
     // These go first: the user's words then win, and those after a `--` still reach init.
     let devices = slots
         .iter()
@@ -46,26 +51,15 @@ pub fn load(memory: &GuestMemoryMmap, config: &Config, slots: &[Slot]) -> anyhow
             let kernel = Kernel::inspect(Cursor::new(BUILT_IN_GUEST))?;
             load_kernel(memory, kernel, None, own_words, &command_line)
         }
-        Boot::Kernel { kernel: path, initrd, command_line } => {
-            let image = open(path, "kernel")?;
-            let initrd = initrd.as_deref().map(|path| open(path, "initrd")).transpose()?;
-            Kernel::inspect(image)
-                .and_then(|kernel| load_kernel(memory, kernel, initrd, own_words, command_line))
+        Boot::Kernel { kernel: path, command_line, .. } => {
+            let command_line = super::cmdline::sanitize(command_line);
+            Kernel::inspect(files.kernel.context("the kernel has not been opened")?)
+                .and_then(|kernel| {
+                    load_kernel(memory, kernel, files.initrd, own_words, &command_line)
+                })
                 .with_context(|| format!("cannot boot {path:?}"))
         }
     }
-}
-
-fn open(path: &Path, what: &str) -> anyhow::Result<File> {
-    let unopened = |error| {
-        anyhow!("cannot open the {what} {path:?}: {error}; check the path and its permissions")
-    };
-    // Opening comes second: a named pipe would wait for a writer, and Landlock refuses a folder.
-    ensure!(
-        path.metadata().map_err(unopened)?.is_file(),
-        "the {what} {path:?} is not a regular file; give the file itself"
-    );
-    File::open(path).map_err(unopened)
 }
 
 fn load_kernel(

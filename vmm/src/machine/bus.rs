@@ -5,18 +5,17 @@ use std::sync::Arc;
 
 use ebb_virtio::Mmio;
 
-use super::Exit;
-use super::layout::{
-    self, KEYBOARD_PORT, PVPANIC_PORT, RESET_PORT, SERIAL_PORTS, SLEEP_PORT, SLEEP_TYPE_OFF,
-};
-use crate::devices::Console;
+use super::exit::{Event, Exit};
+use super::layout::*;
+use crate::devices::{Console, I8042};
 
-const KEYBOARD_RESET: u8 = 0xfe;
 const PVPANIC_PANICKED: u8 = 1;
 const SLEEP_ENABLE: u8 = 1 << 5;
+const CHIPSET_RESET_CPU: u8 = 1 << 2;
 
 pub struct Bus {
     pub console: Arc<Console>,
+    pub i8042: I8042,
     /// In the order of their slots.
     pub virtio: Vec<Mmio>,
 }
@@ -25,26 +24,38 @@ impl Bus {
     pub fn read_port(&self, port: u16, data: &mut [u8]) {
         data.fill(match port {
             _ if let Some(register) = serial_register(port) => self.console.read(register),
-            // Ready for the reset command, and awake.
-            KEYBOARD_PORT | SLEEP_PORT => 0,
+            I8042_DATA_PORT => self.i8042.read_data(),
+            I8042_COMMAND_PORT => self.i8042.read_status(),
+            // All ones would mean "the clock is being updated", which Linux waits out.
+            CMOS_DATA_PORT => 0,
+            // The machine is awake, and no reset is in progress.
+            SLEEP_PORT | CHIPSET_RESET_PORT => 0,
             PVPANIC_PORT => PVPANIC_PANICKED,
             _ => 0xff,
         });
     }
 
-    /// Returns how the guest has ended, if it has.
-    pub fn write_port(&self, port: u16, data: &[u8]) -> Option<Exit> {
+    /// Returns the event that ends the guest, if the write is one.
+    pub fn write_port(&self, port: u16, data: &[u8]) -> Option<Event> {
         if let Some(register) = serial_register(port) {
             data.iter().for_each(|&value| self.console.write(register, value));
         }
         match (port, *data.first()?) {
-            (KEYBOARD_PORT, KEYBOARD_RESET) | (RESET_PORT, 1) => Some(Exit::Reset),
+            (I8042_DATA_PORT, value) => self.i8042.write_data(value).map(|_| Event::Reset),
+            (I8042_COMMAND_PORT, value) => self.i8042.write_command(value).map(|_| Event::Reset),
+            (RESET_PORT, 1) => Some(Event::Reset),
+            (CHIPSET_RESET_PORT, value) if value & CHIPSET_RESET_CPU != 0 => Some(Event::Reset),
             (SLEEP_PORT, value) if value == SLEEP_TYPE_OFF << 2 | SLEEP_ENABLE => {
-                Some(Exit::PowerOff)
+                Some(Event::PowerOff)
             }
-            (PVPANIC_PORT, value) if value & PVPANIC_PANICKED != 0 => Some(Exit::Panic),
+            (PVPANIC_PORT, value) if value & PVPANIC_PANICKED != 0 => Some(Event::Panic),
             _ => None,
         }
+    }
+
+    /// How the guest has ended, going by an event and by what it did before.
+    pub fn exit_for(&self, event: Event) -> Exit {
+        event.classify(self.console.last_message(), self.virtio.iter().any(Mmio::has_had_driver))
     }
 
     pub fn read_memory(&self, address: u64, data: &mut [u8]) {
@@ -61,7 +72,7 @@ impl Bus {
     }
 
     fn device_at(&self, address: u64) -> Option<(&Mmio, u64)> {
-        let (slot, offset) = layout::slot_at(address)?;
+        let (slot, offset) = slot_at(address)?;
         Some((self.virtio.get(slot)?, offset))
     }
 }

@@ -52,7 +52,9 @@ impl<I: Image> Kernel<I> {
             }
             (_, Some(header)) if header.header == SETUP_MAGIC => Self::bzimage(image, header),
             _ => {
-                bail!("it is neither ELF nor a bzImage; give --kernel an x86-64 vmlinux or vmlinuz")
+                bail!(
+                    "it is neither ELF nor a bzImage; give --kernel an x86-64 vmlinuz, or a vmlinux that is plain or compressed with gzip, xz or zstd"
+                )
             }
         }
     }

@@ -1,17 +1,21 @@
 //! Opening KVM, and making a virtual machine in it.
 
+use std::arch::x86_64::{__cpuid, CpuidResult};
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use ebb_memory::GuestRam;
 use ebb_units::Size;
 use ebb_virtio::{Link, NOTIFY_OFFSET};
-use kvm_bindings::kvm_userspace_memory_region;
+use kvm_bindings::*;
 use kvm_ioctls::{Cap, IoEventAddress, Kvm, NoDatamatch, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
 
 use super::layout::{self, Slot};
+use super::{cpuid, irqchip};
+use crate::config::{Boot, Config, CpuFeature};
 
 pub fn open() -> anyhow::Result<Kvm> {
     let kvm = Kvm::new().map_err(|error| {
@@ -32,16 +36,52 @@ pub fn open() -> anyhow::Result<Kvm> {
 
 /// Whether the CPU has VMX or SVM. A KVM without them emulates the guest's ring 0.
 pub fn has_hardware_support() -> bool {
-    use std::arch::x86_64::__cpuid;
     __cpuid(1).ecx & 1 << 5 != 0 || __cpuid(0x8000_0001).ecx & 1 << 2 != 0
+}
+
+/// What the host offers a guest's CPUs. It is an error if that lacks a feature that is `wanted`.
+pub fn host_cpu(kvm: &Kvm, wanted: &[CpuFeature]) -> anyhow::Result<cpuid::Host> {
+    if wanted.contains(&CpuFeature::Amx) {
+        const ARCH_REQ_XCOMP_GUEST_PERM: usize = 0x1025;
+        const XFEATURE_TILE_DATA: usize = 18;
+        // If this fails, KVM does not offer AMX, which is reported below.
+        // SAFETY: the request takes its argument by value.
+        unsafe {
+            libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_GUEST_PERM, XFEATURE_TILE_DATA)
+        };
+    }
+    let supported =
+        kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("KVM_GET_SUPPORTED_CPUID failed")?;
+    let own = cpuid::HOST_LEAVES.map(|function| {
+        let CpuidResult { eax, ebx, ecx, edx } = __cpuid(function);
+        kvm_cpuid_entry2 { function, eax, ebx, ecx, edx, ..Default::default() }
+    });
+    let host = cpuid::Host {
+        supported: supported.as_slice().to_vec(),
+        own: own.collect(),
+        has_deadline_timer: kvm.check_extension(Cap::TscDeadlineTimer),
+    };
+    if let Some(missing) = wanted.iter().find(|&&feature| !host.offers(feature)) {
+        bail!("this host's KVM does not offer {}; remove it from --cpu-features", missing.name());
+    }
+    Ok(host)
 }
 
 /// # Safety
 ///
 /// `ram` must stay mapped for as long as a vCPU of the machine can run.
-pub unsafe fn create_vm(kvm: &Kvm, ram: &GuestRam) -> anyhow::Result<VmFd> {
+pub unsafe fn create_vm(kvm: &Kvm, ram: &GuestRam, config: &Config) -> anyhow::Result<VmFd> {
     let vm = kvm.create_vm().context("KVM cannot create a virtual machine")?;
     vm.set_tss_address(layout::KVM_TSS).context("KVM refuses the task state address")?;
+    if !config.cpu_features.contains(&CpuFeature::Pmu) {
+        // AMD's first four counters have no CPUID bit to hide. Linux has this switch from 5.18.
+        let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
+        let _ = vm.enable_cap(&kvm_enable_cap {
+            cap: KVM_CAP_PMU_CAPABILITY,
+            args,
+            ..Default::default()
+        });
+    }
     let started = std::time::Instant::now();
     for (slot, region) in (0..).zip(ram.memory().iter()) {
         let region = kvm_userspace_memory_region {
@@ -61,12 +101,19 @@ pub unsafe fn create_vm(kvm: &Kvm, ram: &GuestRam) -> anyhow::Result<VmFd> {
     }
     // A KVM that shadows page tables allocates for every page here.
     tracing::debug!("KVM took {} us to take in the RAM", started.elapsed().as_micros());
-    vm.create_irq_chip().context("KVM cannot create the interrupt controllers")?;
+    irqchip::create(&vm)?;
+    // A kernel without ACPI needs the PIT to boot. It costs a kernel thread, which the built-in guest is spared.
+    if let Boot::Kernel { .. } = config.boot {
+        let pit = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
+        vm.create_pit2(pit).context("KVM_CREATE_PIT2 failed")?;
+    }
     Ok(vm)
 }
 
 /// Lets a device's kicks and interrupts pass through KVM without stopping a vCPU.
-pub fn wire(vm: &VmFd, link: &Link, slot: Slot) -> anyhow::Result<()> {
+pub fn wire(vm: &Arc<VmFd>, link: &Link, slot: Slot) -> anyhow::Result<()> {
+    let probed = Arc::clone(vm);
+    link.set_irq_probe(move || irqchip::is_unmasked(&probed, slot.line));
     let notify = IoEventAddress::Mmio(u64::from(slot.address) + NOTIFY_OFFSET);
     vm.register_ioevent(&duplicate(link.kick_fd())?, &notify, NoDatamatch)
         .context("KVM refuses an ioeventfd")?;

@@ -13,6 +13,8 @@ pub const COMMAND_LINE: u64 = 0x2_0000;
 /// Reserved, as on a PC. A kernel looks for the ACPI root pointer in its upper part.
 pub const FIRMWARE: Range<u64> = 0x9_fc00..0x10_0000;
 pub const ACPI_TABLES: u64 = 0xe_0000;
+/// A kernel looks for the MP floating pointer from here up.
+pub const MP_TABLE: u32 = 0xf_0000;
 /// Where a PC starts after a reset.
 pub const RESET_VECTOR: u64 = 0xf_fff0;
 
@@ -22,15 +24,20 @@ pub const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs for itself on Intel CPUs.
 pub const KVM_TSS: usize = 0xfffb_d000;
 
-pub const KEYBOARD_PORT: u16 = 0x64;
+pub const I8042_DATA_PORT: u16 = 0x60;
+pub const I8042_COMMAND_PORT: u16 = 0x64;
+pub const CMOS_DATA_PORT: u16 = 0x71;
 pub const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
 pub const PVPANIC_PORT: u16 = 0x505;
 pub const SLEEP_PORT: u16 = 0x600;
 pub const RESET_PORT: u16 = 0x601;
+/// The reset control register of a PC's chipset, which `reboot=pci` uses.
+pub const CHIPSET_RESET_PORT: u16 = 0xcf9;
 
 /// The sleep type that means "off" in our ACPI tables.
 pub const SLEEP_TYPE_OFF: u8 = 5;
 
+pub const KEYBOARD_LINE: u32 = 1;
 pub const SERIAL_LINE: u32 = 4;
 pub const POWER_BUTTON_LINE: u32 = 5;
 const VIRTIO_LINES: Range<u32> = 6..24;

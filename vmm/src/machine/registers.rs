@@ -22,7 +22,10 @@ const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
 pub fn set_firmware_state(vcpu: &VcpuFd) -> anyhow::Result<()> {
     let msrs = [(MSR_MTRR_DEFAULT, MTRR_ON_WRITE_BACK), (MSR_MISC_ENABLE, FAST_STRINGS)];
     let msrs = msrs.map(|(index, data)| kvm_msr_entry { index, data, ..Default::default() });
-    vcpu.set_msrs(&Msrs::from_entries(&msrs)?)?;
+    let accepted = vcpu.set_msrs(&Msrs::from_entries(&msrs)?)?;
+    if let Some(refused) = msrs.get(accepted) {
+        anyhow::bail!("KVM_SET_MSRS failed for MSR {:#x}", refused.index);
+    }
     Ok(())
 }
 

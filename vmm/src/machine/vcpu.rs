@@ -14,11 +14,11 @@ use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use super::Exit;
 use super::bus::Bus;
+use super::exit::Event;
+use super::pool_wait::{self, SpinDetector};
 
 /// A signal that comes just before a thread enters the guest is lost, so it is sent again this often.
 const KICK_PERIOD: Duration = Duration::from_millis(1);
-/// How often a vCPU tries again to get a page from an empty hugetlb pool.
-const POOL_RETRY: Duration = Duration::from_millis(100);
 
 struct Shared {
     bus: Arc<Bus>,
@@ -57,7 +57,7 @@ impl Vcpus {
         });
         let threads = vcpus.into_iter().enumerate().map(|(id, vcpu)| {
             let shared = Arc::clone(&shared);
-            thread::Builder::new().name(format!("vcpu{id}")).spawn(move || shared.run(vcpu))
+            thread::Builder::new().name(format!("vcpu{id}")).spawn(move || shared.run(id, vcpu))
         });
         let threads = threads.collect::<Result<_, _>>().context("cannot start a vCPU's thread")?;
         Ok(Self { shared, threads })
@@ -96,8 +96,9 @@ impl Vcpus {
 }
 
 impl Shared {
-    fn run(&self, mut vcpu: VcpuFd) {
-        let mut has_warned = false;
+    fn run(&self, id: usize, mut vcpu: VcpuFd) {
+        let mut spins =
+            self.uses_hugetlb().then(|| SpinDetector::start(&vcpu, SIGRTMIN())).flatten();
         while !self.exit.initialized() {
             let mut gate = self.gate.lock();
             self.gate_changed.wait_while(&mut gate, |gate| !gate.is_open);
@@ -105,7 +106,7 @@ impl Shared {
             drop(gate);
 
             while self.gate.lock().is_open && !self.exit.initialized() {
-                if let Some(exit) = self.step(&mut vcpu, &mut has_warned) {
+                if let Some(exit) = self.step(id, &mut vcpu, spins.as_mut()) {
                     // The first vCPU to end the guest says how it ended.
                     let _ = self.exit.set(exit);
                 }
@@ -117,21 +118,34 @@ impl Shared {
         }
     }
 
-    fn step(&self, vcpu: &mut VcpuFd, has_warned: &mut bool) -> Option<Exit> {
+    fn step(&self, id: usize, vcpu: &mut VcpuFd, spins: Option<&mut SpinDetector>) -> Option<Exit> {
         let failed = |reason| Some(Exit::Failed(reason));
         match vcpu.run() {
             Ok(VcpuExit::IoIn(port, data)) => self.bus.read_port(port, data),
-            Ok(VcpuExit::IoOut(port, data)) => return self.bus.write_port(port, data),
+            Ok(VcpuExit::IoOut(port, data)) => {
+                return self.bus.write_port(port, data).map(|event| self.bus.exit_for(event));
+            }
             Ok(VcpuExit::MmioRead(address, data)) => self.bus.read_memory(address, data),
             Ok(VcpuExit::MmioWrite(address, data)) => self.bus.write_memory(address, data),
-            Ok(VcpuExit::Shutdown) => {
-                return failed("the guest crashed with a triple fault; check that the kernel is meant for this, and has enough --memory".into());
-            }
+            Ok(VcpuExit::Shutdown) => return Some(self.bus.exit_for(Event::TripleFault)),
             Ok(VcpuExit::InternalError) => return failed(explain_internal_error(vcpu)),
             Ok(VcpuExit::Intr) => {}
-            Err(error) if [libc::EINTR, libc::EAGAIN].contains(&error.errno()) => {}
-            Ok(VcpuExit::MemoryFault { .. }) => return self.out_of_pages(has_warned),
-            Err(error) if error.errno() == libc::EFAULT => return self.out_of_pages(has_warned),
+            Err(error) if error.errno() == libc::EINTR => {
+                if spins.is_some_and(SpinDetector::is_spinning) {
+                    return self.out_of_pages();
+                }
+            }
+            // A secondary vCPU gets this each time that it is woken before the guest has started it.
+            Err(error) if error.errno() == libc::EAGAIN && id > 0 => thread::sleep(KICK_PERIOD),
+            // KVM starts a thread of its own in this process when the guest first runs.
+            Err(error) if error.errno() == libc::EAGAIN => {
+                return failed(format!(
+                    "KVM cannot start its worker thread: {error}; {}",
+                    super::TASK_LIMIT_REMEDY
+                ));
+            }
+            Ok(VcpuExit::MemoryFault { .. }) => return self.out_of_pages(),
+            Err(error) if error.errno() == libc::EFAULT => return self.out_of_pages(),
             Ok(other) => {
                 return failed(format!(
                     "KVM stopped the guest for a reason that ebb does not handle: {other:?}"
@@ -146,20 +160,18 @@ impl Shared {
         None
     }
 
-    /// A huge page that went back to the pool may have been taken by somebody else. The guest's
-    /// memory is still whole, so it waits for one.
-    fn out_of_pages(&self, has_warned: &mut bool) -> Option<Exit> {
-        if self.ram.options().backing != Backing::Hugetlb {
+    fn uses_hugetlb(&self) -> bool {
+        self.ram.options().backing == Backing::Hugetlb
+    }
+
+    fn out_of_pages(&self) -> Option<Exit> {
+        if !self.uses_hugetlb() {
             return Some(Exit::Failed(
                 "the host cannot supply a page of guest RAM; its kernel log may say why".into(),
             ));
         }
-        if !std::mem::replace(has_warned, true) {
-            tracing::warn!(
-                "the hugetlb pool is empty, and the guest is waiting for a page; raise nr_hugepages"
-            );
-        }
-        thread::sleep(POOL_RETRY);
+        pool_wait::warn_once();
+        thread::sleep(pool_wait::RETRY_PERIOD);
         None
     }
 }

@@ -15,6 +15,8 @@ use self::model::Model;
 use crate::signals::Termination;
 
 const PERIOD: Duration = Duration::from_secs(1);
+/// How long a frame waits for answers.
+const FRAME_WAIT: Duration = Duration::from_millis(300);
 /// For output that is not a terminal.
 const PLAIN_WIDTH: u16 = 132;
 
@@ -30,12 +32,17 @@ impl Drop for Screen {
 
 pub async fn run() -> anyhow::Result<ExitCode> {
     let (mut termination, mut model) = (Termination::new()?, Model::new(RuntimeDir::open()?));
-    model.refresh().await?;
     if !io::stdout().is_terminal() {
+        // There is only this one frame, so each request is given until its own timeout.
+        tokio::select! {
+            outcome = model.refresh(crate::FOR_EVER) => outcome?,
+            status = termination.received() => return Ok(status),
+        }
         write!(io::stdout(), "{}", view::as_text(&model, PLAIN_WIDTH))?;
         return Ok(ExitCode::SUCCESS);
     }
 
+    model.refresh(FRAME_WAIT).await?;
     let mut screen = Screen(ratatui::try_init()?);
     let (sender, mut events) = mpsc::channel(16);
     std::thread::spawn(move || {
@@ -51,7 +58,7 @@ pub async fn run() -> anyhow::Result<ExitCode> {
             view::draw(&model, first_row, frame.area(), frame.buffer_mut());
         })?;
         tokio::select! {
-            _ = ticks.tick() => model.refresh().await?,
+            _ = ticks.tick() => model.refresh(FRAME_WAIT).await?,
             status = termination.received() => return Ok(status),
             event = events.recv() => {
                 let Some(event) = event else { return Ok(ExitCode::SUCCESS) };

@@ -4,16 +4,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::time::{Duration, Instant};
 
-use ebb_api::{Client, ClientError, Name, Overview, RuntimeDir, Status, Watched};
+use ebb_api::{Client, ClientError, Name, RuntimeDir, ServiceState, Status, Watched};
 use tokio::task::JoinHandle;
 use tokio::time::timeout_at;
 
+use crate::survey::Survey;
+
 /// The longest sparkline.
 pub const HISTORY: usize = 30;
-/// How long a refresh waits for answers. A later one is used by the next.
-const PATIENCE: Duration = Duration::from_millis(300);
-/// A monitor that has taken longer than this is shown as silent.
-const SILENCE: Duration = Duration::from_secs(3);
 
 /// The latest values, oldest first. `None` is unknown.
 #[derive(Default)]
@@ -33,7 +31,7 @@ impl History {
 }
 
 /// A request that may outlast a refresh.
-struct Pending<T>(Option<(JoinHandle<T>, Instant)>);
+struct Pending<T>(Option<JoinHandle<T>>);
 
 impl<T> Default for Pending<T> {
     fn default() -> Self {
@@ -43,24 +41,22 @@ impl<T> Default for Pending<T> {
 
 impl<T: Send + 'static> Pending<T> {
     fn ask(&mut self, request: impl Future<Output = T> + Send + 'static) {
-        self.0.get_or_insert_with(|| (tokio::spawn(request), Instant::now()));
+        self.0.get_or_insert_with(|| tokio::spawn(request));
     }
 
     async fn answer(&mut self, deadline: Instant) -> Option<T> {
-        let answer = timeout_at(deadline.into(), &mut self.0.as_mut()?.0).await.ok()?;
+        let answer = timeout_at(deadline.into(), self.0.as_mut()?).await.ok()?;
         self.0 = None;
         answer.ok()
-    }
-
-    fn is_overdue(&self) -> bool {
-        self.0.as_ref().is_some_and(|(_, asked)| asked.elapsed() > SILENCE)
     }
 }
 
 #[derive(Default)]
 pub struct Guest {
-    /// `None` if its monitor does not answer.
+    /// `None` until its VMM has answered, and while it is silent.
     pub status: Option<Status>,
+    /// The last request to its VMM failed or timed out.
+    pub is_silent: bool,
     /// `None` without the service.
     pub watched: Option<Watched>,
     pub resident: History,
@@ -71,49 +67,51 @@ pub struct Guest {
 }
 
 pub struct Model {
-    runtime: RuntimeDir,
+    survey: Survey,
     pub guests: BTreeMap<Name, Guest>,
-    pub overview: Option<Overview>,
-    request: Pending<Option<Overview>>,
+    /// `None` until the first request to it has ended.
+    pub service: Option<ServiceState>,
+    request: Pending<ServiceState>,
 }
 
 impl Model {
     pub fn new(runtime: RuntimeDir) -> Self {
         let (guests, request) = Default::default();
-        Self { runtime, guests, overview: None, request }
+        Self { survey: Survey::new(runtime), guests, service: None, request }
     }
 
-    pub async fn refresh(&mut self) -> io::Result<()> {
-        let (names, now) = (self.runtime.names()?, Instant::now());
+    /// Waits for answers for at most `wait`. Those that come later are used by the next refresh.
+    pub async fn refresh(&mut self, wait: Duration) -> io::Result<()> {
+        let (runtime, deadline) = (self.survey.runtime().clone(), Instant::now() + wait);
+        let names = runtime.names()?;
+        self.request.ask(async move { Client::overview(&runtime).await });
         self.guests.retain(|name, _| names.binary_search(name).is_ok());
         for name in &names {
-            let client = Client::new(&self.runtime, name.clone());
             self.guests
                 .entry(name.clone())
                 .or_default()
                 .request
-                .ask(async move { client.status().await });
+                .ask(self.survey.status(name.clone()));
         }
-        let runtime = self.runtime.clone();
-        self.request.ask(async move { Client::overview(&runtime).await });
-        match self.request.answer(now + PATIENCE).await {
-            None if !self.request.is_overdue() => {}
-            answer => self.overview = answer.flatten(),
-        }
+        self.service = self.request.answer(deadline).await.or(self.service.take());
+        let watched: BTreeMap<_, _> = match &self.service {
+            Some(ServiceState::Running(host)) => {
+                host.guests.iter().map(|guest| (&guest.name, guest)).collect()
+            }
+            _ => BTreeMap::new(),
+        };
 
         for name in names {
             let Some(guest) = self.guests.get_mut(&name) else { continue };
-            match guest.request.answer(now + PATIENCE).await {
-                Some(Err(ClientError::NotRunning(_))) => {
+            match guest.request.answer(deadline).await {
+                Some(Err(error)) if error.is_gone() => {
                     self.guests.remove(&name);
                     continue;
                 }
-                None if !guest.request.is_overdue() => {}
-                answer => guest.status = answer.and_then(Result::ok),
+                Some(answer) => (guest.is_silent, guest.status) = (answer.is_err(), answer.ok()),
+                None => {}
             }
-            let (name, mut all) =
-                (name.to_string(), self.overview.iter().flat_map(|host| &host.guests));
-            guest.watched = all.find(|other| other.name == name).cloned();
+            guest.watched = watched.get(&name.to_string()).copied().cloned();
             guest.resident.push(guest.status.as_ref().and_then(|status| status.resident_bytes));
             guest.working_set.push(guest.watched.as_ref().map(|watched| watched.working_set_bytes));
             guest.refaults.push(guest.watched.as_ref().map(|watched| watched.refaults_per_second));

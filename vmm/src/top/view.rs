@@ -1,7 +1,7 @@
 //! Draws the table. Columns give way in a fixed order as the terminal narrows.
 
-use ebb_api::Name;
 use ebb_api::firecracker::State;
+use ebb_api::{Name, ServiceState};
 use ebb_units::Size;
 use ratatui::buffer::Buffer;
 use ratatui::layout::{Constraint, Rect};
@@ -74,10 +74,10 @@ impl Column {
         let figure = |text: Option<String>| Line::from(text.unwrap_or("-".into())).right_aligned();
         let size = |bytes: Option<u64>| figure(bytes.map(|bytes| Size(bytes).to_string()));
         match self {
-            Self::Name if status.is_none() => Line::styled(shortened(name, width), Color::Red),
+            Self::Name if guest.is_silent => Line::styled(shortened(name, width), Color::Red),
             Self::Name => shortened(name, width).into(),
             Self::Size => size(status.map(|status| status.memory_bytes)),
-            Self::Resident if status.is_none() => figure(Some("silent".into())).style(Color::Red),
+            Self::Resident if guest.is_silent => figure(Some("silent".into())).style(Color::Red),
             Self::Resident => size(guest.resident.last()),
             Self::WorkingSet => size(guest.working_set.last()),
             Self::Swapped => size(status.and_then(|status| status.swapped_bytes)),
@@ -170,22 +170,31 @@ fn columns(model: &Model, width: usize) -> Vec<(Column, &'static str, usize)> {
 }
 
 fn summary(model: &Model, shown: std::ops::Range<usize>) -> [String; 2] {
-    let statuses = || model.guests.values().filter_map(|guest| guest.status.as_ref());
+    let statuses = model.guests.values().filter_map(|guest| guest.status.as_ref());
+    let known: Vec<_> =
+        statuses.filter_map(|status| Some((status.memory_bytes, status.resident_bytes?))).collect();
     let total =
-        |read: fn(&ebb_api::Status) -> u64| Size(statuses().map(read).fold(0, u64::saturating_add));
-    let (size, resident) =
-        (total(|status| status.memory_bytes), total(|status| status.resident_bytes.unwrap_or(0)));
+        |read: fn(&(u64, u64)) -> u64| Size(known.iter().map(read).fold(0, u64::saturating_add));
+    let (size, resident) = (total(|guest| guest.0), total(|guest| guest.1));
     let count = model.guests.len();
-    let guests = match count {
-        0 => "No guest is running".into(),
-        1 => format!("1 guest of {size} holds {resident}"),
-        _ => format!("{count} guests of {size} hold {resident}"),
+    let guests = format!("{count} guest{}", if count == 1 { "" } else { "s" });
+    let hold = if known.len() == 1 { "holds" } else { "hold" };
+    let guests = match (count, known.len()) {
+        (0, _) => "No guest is running".into(),
+        (_, 0) => format!("{guests}, with no figures"),
+        (_, known) if known == count => format!("{guests} of {size} {hold} {resident}"),
+        (_, known) => format!(
+            "{guests}: {known} of {size} {hold} {resident}, and {} with no figures",
+            count - known
+        ),
     };
     let rows = (shown.len() < count)
         .then(|| format!("; rows {}-{}, arrows scroll", shown.start + 1, shown.end));
-    let service = match &model.overview {
-        None => "`ebb host` is not running, or does not answer".into(),
-        Some(host) => {
+    let service = match &model.service {
+        None => "Waiting for `ebb host` to answer".into(),
+        Some(ServiceState::NotRunning) => "`ebb host` is not running".into(),
+        Some(ServiceState::Silent) => "`ebb host` does not answer".into(),
+        Some(ServiceState::Running(host)) => {
             let dry_run = if host.dry_run { " (dry run)" } else { "" };
             let left = match host.budget_bytes.checked_sub(host.resident_bytes) {
                 Some(left) => format!("{} left", Size(left)),

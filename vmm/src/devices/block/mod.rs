@@ -4,6 +4,7 @@
 mod image;
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
@@ -14,7 +15,7 @@ use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use vm_memory::GuestMemoryMmap;
 
-use self::image::Image;
+use self::image::{Image, SECTOR_SIZE};
 use super::vectored::Direction;
 use crate::config::Disk;
 
@@ -23,6 +24,14 @@ const MAX_SEGMENT_BYTES: u32 = 1 << 20;
 const MAX_SEGMENTS: u32 = MAX_BUFFERS as u32 - 2;
 /// Each answer is announced before the next request starts, which may be a long flush.
 const REQUESTS_PER_TURN: usize = 1;
+/// The limits of a discard or write-zeroes request, which the driver is told too.
+const MAX_DISCARD_RANGES: u32 = 32;
+const MAX_DISCARD_SECTORS: u32 = 1 << 21;
+/// Zeros may have to be written out, so this is about the size of the largest write.
+const MAX_ZEROES_SECTORS: u32 = 1 << 19;
+/// A hole smaller than a block of the host's file system frees nothing.
+const DISCARD_ALIGNMENT_BYTES: u32 = 4096;
+const RANGE_BYTES: usize = 16;
 const FLUSH: u64 = 1 << VIRTIO_BLK_F_FLUSH;
 
 pub struct Block {
@@ -89,11 +98,17 @@ impl Block {
                 self.reads.fetch_add(bytes as u64, Relaxed);
                 Ok(bytes)
             }
-            VIRTIO_BLK_T_OUT if self.disk.is_read_only => Err(Failure::BadRequest),
+            VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES
+                if self.disk.is_read_only =>
+            {
+                Err(Failure::BadRequest)
+            }
             VIRTIO_BLK_T_OUT => {
                 self.transfer(Direction::FromGuest, input, sector)?;
-                if self.syncs_every_write { self.sync() } else { Ok(0) }
+                self.finish_write()
             }
+            VIRTIO_BLK_T_DISCARD if self.disk.offers_discard => self.discard(input),
+            VIRTIO_BLK_T_WRITE_ZEROES => self.write_zeroes(input),
             VIRTIO_BLK_T_FLUSH => self.sync(),
             VIRTIO_BLK_T_GET_ID => {
                 let mut id = self.disk.id.clone().into_bytes();
@@ -111,10 +126,101 @@ impl Block {
         sector: u64,
     ) -> Result<(), Failure> {
         let is_within_limit = buffers.len() <= (MAX_SEGMENTS * MAX_SEGMENT_BYTES) as usize;
-        let offset = self.image.locate(sector, buffers.len()).filter(|_| is_within_limit);
+        let offset = self.image.locate(sector, buffers.len() as u64).filter(|_| is_within_limit);
         self.image
             .transfer(direction, buffers, offset.ok_or(Failure::BadRequest)?)
             .map_err(Failure::Host)
+    }
+
+    fn discard(&mut self, input: Buffers<'_>) -> Result<usize, Failure> {
+        for (bytes, _) in self.ranges(input, MAX_DISCARD_RANGES, MAX_DISCARD_SECTORS, 0)? {
+            self.image.discard(bytes).map_err(Failure::Host)?;
+        }
+        self.finish_write()
+    }
+
+    fn write_zeroes(&mut self, input: Buffers<'_>) -> Result<usize, Failure> {
+        for (bytes, flags) in
+            self.ranges(input, 1, MAX_ZEROES_SECTORS, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP)?
+        {
+            let may_unmap = flags != 0 && self.disk.offers_discard;
+            self.image.write_zeroes(bytes, may_unmap).map_err(Failure::Host)?;
+        }
+        self.finish_write()
+    }
+
+    /// The byte ranges of a discard or write-zeroes request, with their flags. All are checked before
+    /// any is acted on.
+    fn ranges(
+        &self,
+        mut input: Buffers<'_>,
+        max_ranges: u32,
+        max_sectors: u32,
+        known_flags: u32,
+    ) -> Result<Vec<(Range<u64>, u32)>, Failure> {
+        let count = input.len() / RANGE_BYTES;
+        if !input.len().is_multiple_of(RANGE_BYTES) || !(1..=max_ranges as usize).contains(&count) {
+            return Err(Failure::BadRequest);
+        }
+        let range = |_| {
+            let sector = u64::from_le_bytes(input.read().ok_or(Failure::BadRequest)?);
+            let (sectors, flags) = input.read().zip(input.read()).ok_or(Failure::BadRequest)?;
+            let (sectors, flags) = (u32::from_le_bytes(sectors), u32::from_le_bytes(flags));
+            if flags & !known_flags != 0 {
+                return Err(Failure::Unsupported);
+            }
+            let bytes = u64::from(sectors) * SECTOR_SIZE;
+            let start = self.image.locate(sector, bytes).filter(|_| sectors <= max_sectors);
+            start.map(|start| (start..start + bytes, flags)).ok_or(Failure::BadRequest)
+        };
+        (0..count).map(range).collect()
+    }
+
+    fn finish_write(&mut self) -> Result<usize, Failure> {
+        if self.syncs_every_write { self.sync() } else { Ok(0) }
+    }
+
+    fn features(&self) -> u64 {
+        let disk = &self.disk;
+        let is_writable = !disk.is_read_only;
+        let features = [
+            (VIRTIO_BLK_F_SIZE_MAX, true),
+            (VIRTIO_BLK_F_SEG_MAX, true),
+            (VIRTIO_BLK_F_RO, disk.is_read_only),
+            (VIRTIO_BLK_F_FLUSH, is_writable && disk.offers_flush),
+            (VIRTIO_BLK_F_DISCARD, is_writable && disk.offers_discard),
+            (VIRTIO_BLK_F_WRITE_ZEROES, is_writable),
+            (VIRTIO_BLK_F_BLK_SIZE, disk.block_size.is_some()),
+            (VIRTIO_BLK_F_TOPOLOGY, disk.topology.is_some()),
+        ];
+        let offered = features.into_iter().filter(|&(_, is_offered)| is_offered);
+        offered.fold(super::INDIRECT_DESCRIPTORS, |features, (bit, _)| features | 1 << bit)
+    }
+
+    fn config_space(&self) -> Vec<u8> {
+        let topology = self.disk.topology.clone().unwrap_or_default();
+        let fields: [&[u8]; 15] = [
+            &self.image.sectors.to_le_bytes(),
+            &MAX_SEGMENT_BYTES.to_le_bytes(),
+            &MAX_SEGMENTS.to_le_bytes(),
+            // The geometry.
+            &[0; 4],
+            &self.disk.block_size.unwrap_or(0).to_le_bytes(),
+            &[topology.physical_block_exp, topology.alignment_offset]
+                .map(Option::unwrap_or_default),
+            &topology.min_io_size.unwrap_or(0).to_le_bytes(),
+            &topology.opt_io_size.unwrap_or(0).to_le_bytes(),
+            // The cache mode and the number of queues.
+            &[0; 4],
+            &MAX_DISCARD_SECTORS.to_le_bytes(),
+            &MAX_DISCARD_RANGES.to_le_bytes(),
+            &(DISCARD_ALIGNMENT_BYTES / 512).to_le_bytes(),
+            &MAX_ZEROES_SECTORS.to_le_bytes(),
+            // One range in each write-zeroes request, and whether that may leave a hole.
+            &1u32.to_le_bytes(),
+            &[self.disk.offers_discard.into()],
+        ];
+        fields.concat()
     }
 
     fn sync(&mut self) -> Result<usize, Failure> {
@@ -124,24 +230,12 @@ impl Block {
 
 impl Device for Block {
     fn describe(&self) -> Description {
-        let mut features =
-            super::INDIRECT_DESCRIPTORS | 1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX;
-        if self.disk.is_read_only {
-            features |= 1 << VIRTIO_BLK_F_RO;
-        } else if self.disk.offers_flush {
-            features |= FLUSH;
-        }
-        let config = [
-            &self.image.sectors.to_le_bytes()[..],
-            &MAX_SEGMENT_BYTES.to_le_bytes(),
-            &MAX_SEGMENTS.to_le_bytes(),
-        ];
         Description {
             name: format!("disk {}", self.disk.id.escape_debug()),
             id: VIRTIO_ID_BLOCK,
-            features,
+            features: self.features(),
             queue_sizes: vec![MAX_BUFFERS],
-            config: Arc::new(config.concat()),
+            config: Arc::new(self.config_space()),
         }
     }
 

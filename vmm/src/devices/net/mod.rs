@@ -1,6 +1,7 @@
-//! virtio-net on a tap device. Packets pass between the two untouched, offload header and all, so
-//! checksums and segmentation are left to whichever kernel can put them off the longest.
+//! virtio-net on a tap device. The two share the offload header, so checksums and segmentation are
+//! left to whichever kernel can put them off the longest.
 
+mod header;
 mod tap;
 
 use std::io::ErrorKind;
@@ -12,16 +13,15 @@ use ebb_memory::GuestRam;
 use ebb_virtio::{Buffers, Description, Device, Fault, MAX_BUFFERS, Request, Ring};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
-use vm_memory::GuestMemoryMmap;
+use vm_memory::{GuestMemoryMmap, VolatileSlice};
 
-use super::vectored::{Direction, transfer};
+use self::header::Negotiated;
+use super::vectored::{Direction, transfer, transfer_slices};
 use crate::config::Interface;
 
 const PACKETS_PER_TURN: usize = 64;
 /// The largest packet that segmentation offload makes, with its headers.
 const MAX_PACKET_BYTES: usize = 65_562;
-/// Where the header says how many buffers a received packet takes.
-const BUFFER_COUNT_OFFSET: usize = 10;
 const SEND_OFFLOADS: [u32; 3] = [VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6];
 /// Each feature by which the guest takes unfinished packets, and the tap's flag for it.
 const RECEIVE_OFFLOADS: [(u32, u32); 3] = [
@@ -34,8 +34,10 @@ pub struct Net {
     ram: Arc<GuestRam>,
     interface: Interface,
     tap: Arc<OwnedFd>,
+    negotiated: Negotiated,
     /// The guest has a buffer ready, and the tap has nothing for it yet.
     awaits_packet: bool,
+    has_dropped: bool,
     is_tap_gone: bool,
 }
 
@@ -47,19 +49,38 @@ impl Net {
     /// `tap` is anything that carries packets and does not block.
     pub fn new(interface: &Interface, tap: OwnedFd, ram: Arc<GuestRam>) -> Self {
         let (interface, tap) = (interface.clone(), Arc::new(tap));
-        Self { ram, interface, tap, awaits_packet: false, is_tap_gone: false }
+        Self {
+            ram,
+            interface,
+            tap,
+            negotiated: Negotiated::default(),
+            awaits_packet: false,
+            has_dropped: false,
+            is_tap_gone: false,
+        }
     }
 
-    /// The length of the next packet, or `None` if there is none. A buffer that cannot take a packet
-    /// goes back empty.
+    /// The length of the next packet, or `None` if there was none that the guest can take. A buffer that
+    /// has no room for any packet goes back empty.
     fn receive(&mut self, mut buffers: Buffers<'_>) -> Option<usize> {
-        if buffers.len() <= tap::HEADER_BYTES.into() {
+        let capacity = buffers.len();
+        if capacity <= header::BYTES {
             return Some(0);
         }
-        match transfer(&*self.tap, Direction::ToGuest, &buffers, None) {
+        let mut guest_header = buffers.split_off_front(header::BYTES);
+        // The tap cuts a long packet short without saying so. One that reaches the spare byte is too long.
+        let (mut header, mut spare) = ([0; header::BYTES], [0]);
+        let [head, tail] = [&mut header[..], &mut spare].map(VolatileSlice::from);
+        let slices = [head].into_iter().chain(buffers.slices().copied()).chain([tail]);
+        match transfer_slices(&*self.tap, Direction::ToGuest, slices, None) {
             Ok(length) => {
-                buffers.split_off_front(BUFFER_COUNT_OFFSET);
-                buffers.write(&1u16.to_le_bytes());
+                let ether_type =
+                    buffers.read::<14>().map(|[.., high, low]| u16::from_be_bytes([high, low]));
+                let frame_bytes = length.checked_sub(header::BYTES).filter(|_| length <= capacity);
+                let header = frame_bytes
+                    .and_then(|bytes| self.negotiated.header_for(header, bytes, ether_type));
+                self.has_dropped = header.is_none();
+                guest_header.write(&header?);
                 Some(length)
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
@@ -99,6 +120,7 @@ impl Device for Net {
     }
 
     fn activate(&mut self, features: u64, _: &[Ring]) {
+        self.negotiated = Negotiated::new(features, self.interface.mtu);
         let taken = RECEIVE_OFFLOADS.iter().filter(|(feature, _)| features & 1 << feature != 0);
         // The tap refuses segmentation without checksums, which no driver may ask for.
         let _ = tap::set_offloads(&self.tap, taken.map(|(_, flag)| flag).sum())
@@ -126,6 +148,8 @@ impl Device for Net {
                     .map_or(Some(0), |request| self.receive(request.writable));
                 length.map(super::used_length)
             })?;
+            // After a dropped packet the buffer is still queued, and the tap may have another.
+            more |= std::mem::take(&mut self.has_dropped);
         }
         Ok(more.then_some(now))
     }

@@ -8,9 +8,6 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{anyhow, ensure};
 
-/// The header in front of every packet, to the guest and to the tap alike.
-pub const HEADER_BYTES: u8 = 12;
-
 /// Attaches to a tap device that exists already.
 pub fn open(name: &str) -> anyhow::Result<OwnedFd> {
     let create = format!("`ip tuntap add {} mode tap user $USER`", name.escape_debug());
@@ -47,7 +44,7 @@ pub fn open(name: &str) -> anyhow::Result<OwnedFd> {
         },
     )?;
 
-    let header_bytes = libc::c_int::from(HEADER_BYTES);
+    let header_bytes = libc::c_int::try_from(super::header::BYTES)?;
     // SAFETY: the request takes a pointer to an int.
     check(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETVNETHDRSZ, &raw const header_bytes) })?;
     let tap = tap.into();

@@ -1,0 +1,114 @@
+//! Single requests whose right answer the virtio specification gives, and which Linux cannot be made to send.
+
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::net::UnixDatagram;
+use std::sync::Arc;
+
+use ebb_memory::{Backing, GuestRam, Options};
+use ebb_virtio::Link;
+use ebb_vmm::config::{Disk, Interface};
+use ebb_vmm::devices::{Block, Net};
+use virtio_bindings::virtio_blk::*;
+use virtio_bindings::virtio_net::*;
+use vm_memory::{Bytes, GuestAddress};
+
+use crate::driver::{Driver, RAM_BYTES};
+
+const BUFFER: u64 = 0x8000;
+const WRITABLE: u16 = 2;
+
+fn ram() -> Arc<GuestRam> {
+    let options = Options { size: RAM_BYTES.into(), backing: Backing::Small, ..Options::default() };
+    Arc::new(GuestRam::new(options).unwrap())
+}
+
+/// Sends a discard or write-zeroes request of (sector, sectors, flags) to a disk of 32 sectors of sevens.
+/// Returns the status, the sectors that are then zero, and the sectors that the image takes up.
+fn clear(set_up: fn(&mut Disk), kind: u32, ranges: &[(u64, u32, u32)]) -> (u32, Vec<usize>, u64) {
+    let ((image, path), ram) = (crate::file_of(&[7; 32 * 512]), ram());
+    let mut disk = Disk::new(path);
+    set_up(&mut disk);
+    let device = Block::open(&disk, Arc::clone(&ram), Arc::default()).unwrap();
+    let mut driver = Driver::new(ram, device, Link::new().unwrap());
+    driver.start(u32::MAX);
+    let ranges = ranges.iter().flat_map(|&(sector, sectors, flags)| {
+        [sector, u64::from(sectors) | u64::from(flags) << 32]
+    });
+    let request: Vec<_> =
+        [kind.into(), 0].into_iter().chain(ranges).flat_map(u64::to_le_bytes).collect();
+    driver.put(BUFFER + 1, &request);
+    driver.offer(
+        0,
+        &[(BUFFER + 1, request.len().try_into().unwrap(), 0), (BUFFER, 1, WRITABLE)],
+        None,
+    );
+    driver.serve(0);
+    assert!(driver.is_answered(0));
+
+    let mut contents = [0; 32 * 512];
+    image.read_exact_at(&mut contents, 0).unwrap();
+    let zeros = contents.chunks(512).enumerate().filter(|(_, sector)| *sector == [0; 512]);
+    let status: u8 = driver.ram.memory().read_obj(GuestAddress(BUFFER)).unwrap();
+    (status.into(), zeros.map(|(number, _)| number).collect(), image.metadata().unwrap().blocks())
+}
+
+#[test]
+fn discard_and_write_zeroes_clear_just_their_sectors_and_leave_a_hole_only_where_allowed() {
+    let (discard, zeroes) = (VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_WRITE_ZEROES);
+    let cleared = |blocks| (VIRTIO_BLK_S_OK, (7..17).collect(), blocks);
+    assert_eq!(clear(|_| {}, discard, &[(8, 9, 0), (7, 1, 0)]), cleared(24));
+    assert_eq!(clear(|_| {}, zeroes, &[(7, 10, 1)]), cleared(24));
+    assert_eq!(clear(|_| {}, zeroes, &[(7, 10, 0)]), cleared(32));
+    assert_eq!(clear(|disk| disk.offers_discard = false, zeroes, &[(7, 10, 1)]), cleared(32));
+}
+
+#[test]
+fn a_bad_discard_or_write_zeroes_changes_nothing() {
+    let (discard, zeroes) = (VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_WRITE_ZEROES);
+    let [failed, unsupported] =
+        [VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_UNSUPP].map(|status| (status, Vec::new(), 32));
+    assert_eq!(clear(|_| {}, discard, &[(0, 8, 0), (30, 3, 0)]), failed);
+    assert_eq!(clear(|_| {}, discard, &[(u64::MAX, 8, 0)]), failed);
+    assert_eq!(clear(|_| {}, discard, &[(0, 8, 0); 33]), failed);
+    assert_eq!(clear(|disk| disk.is_read_only = true, zeroes, &[(0, 8, 0)]), failed);
+    assert_eq!(clear(|_| {}, discard, &[(0, 8, 1)]), unsupported);
+    assert_eq!(clear(|_| {}, zeroes, &[(0, 8, 2)]), unsupported);
+    assert_eq!(clear(|disk| disk.offers_discard = false, discard, &[(0, 8, 0)]), unsupported);
+}
+
+/// The tap has a packet of (flags, GSO type, frame length), and then a short one. Returns the flags and
+/// the frame length of the first that reaches a driver with a buffer for 2,000 bytes and an MTU of 1,000.
+fn receive(features: &[u32], (flags, gso_type, frame_bytes): (u32, u32, usize)) -> (u32, usize) {
+    let ((tap, network), ram) = (UnixDatagram::pair().unwrap(), ram());
+    tap.set_nonblocking(true).unwrap();
+    let interface = Interface { mtu: Some(1000), .."tap0".parse().unwrap() };
+    let mut driver =
+        Driver::new(Arc::clone(&ram), Net::new(&interface, tap.into(), ram), Link::new().unwrap());
+    driver.start(features.iter().map(|bit| 1 << bit).sum());
+    let mut packet = vec![0; 12 + frame_bytes];
+    (packet[0], packet[1]) = (flags.try_into().unwrap(), gso_type.try_into().unwrap());
+    network.send(&packet).and(network.send(&[0; 12 + 60])).unwrap();
+    driver.offer(0, &[(BUFFER, 12 + 2000, WRITABLE)], None);
+    driver.serve(0);
+    assert!(driver.is_answered(0));
+
+    let memory = driver.ram.memory();
+    let header: [u8; 12] = memory.read_obj(GuestAddress(BUFFER)).unwrap();
+    assert_eq!(header[10..], [1, 0]);
+    (header[0].into(), memory.read_obj::<u32>(GuestAddress(2048 + 8)).unwrap() as usize - 12)
+}
+
+#[test]
+fn a_driver_gets_only_the_flags_and_the_packets_that_it_negotiated() {
+    let (csum, tso, mtu) = (VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_MTU);
+    let (valid, partial, gso) =
+        (VIRTIO_NET_HDR_F_DATA_VALID, VIRTIO_NET_HDR_F_NEEDS_CSUM, VIRTIO_NET_HDR_GSO_TCPV4);
+    let dropped = (0, 60);
+    assert_eq!(receive(&[csum], (valid, 0, 100)), (valid, 100));
+    assert_eq!(receive(&[], (valid, 0, 100)), (0, 100));
+    assert_eq!(receive(&[], (partial, 0, 100)), dropped);
+    assert_eq!(receive(&[csum], (partial, gso, 1500)), dropped);
+    assert_eq!(receive(&[csum, tso, mtu], (partial, gso, 1500)), (partial, 1500));
+    assert_eq!([1014, 1015].map(|bytes| receive(&[mtu], (0, 0, bytes))), [(0, 1014), dropped]);
+    assert_eq!([2000, 2001].map(|bytes| receive(&[], (0, 0, bytes))), [(0, 2000), dropped]);
+}

@@ -1,0 +1,46 @@
+//! Asking every guest on the host for its status, however many there are.
+
+use std::sync::Arc;
+
+use ebb_api::{Client, ClientError, Name, RuntimeDir, Status};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::sync::Semaphore;
+
+/// Descriptors that the command keeps for itself.
+const RESERVED_FILES: u64 = 16;
+/// With more requests in flight, a busy host could take longer than the timeout over one.
+const MAX_IN_FLIGHT: u64 = 256;
+
+/// Raises the limit on open files as far as is allowed, and returns it.
+pub fn raise_file_limit() -> u64 {
+    let most = getrlimit(Resource::Nofile).maximum;
+    // At worst the old limit stands.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+pub struct Survey {
+    runtime: RuntimeDir,
+    in_flight: Arc<Semaphore>,
+}
+
+impl Survey {
+    pub fn new(runtime: RuntimeDir) -> Self {
+        let places =
+            raise_file_limit().saturating_sub(RESERVED_FILES).div_ceil(2).clamp(1, MAX_IN_FLIGHT);
+        Self { runtime, in_flight: Arc::new(Semaphore::new(places.try_into().unwrap_or(1))) }
+    }
+
+    pub fn runtime(&self) -> &RuntimeDir {
+        &self.runtime
+    }
+
+    /// A request that waits for its turn. Its timeout starts only then.
+    pub fn status(&self, name: Name) -> impl Future<Output = Result<Status, ClientError>> + use<> {
+        let (client, in_flight) = (Client::new(&self.runtime, name), Arc::clone(&self.in_flight));
+        async move {
+            let _place = in_flight.acquire().await;
+            client.status().await
+        }
+    }
+}
