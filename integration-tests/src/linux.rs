@@ -1,8 +1,9 @@
 //! Debian's stock kernel as a guest of ebb.
 
 use std::path::Path;
+use std::process::Command;
 
-use crate::lab::{self, Lab, Root, Shell};
+use crate::lab::{self, Kernel, Lab, Root, Shell};
 use crate::process::Running;
 use crate::product::ebb;
 
@@ -15,16 +16,13 @@ pub const INITRAMFS: &str = "/guest/initramfs";
 
 /// The guest's initramfs, with a driver for each of ebb's devices.
 pub fn root() -> Root {
-    let devices = [
-        "virtio_mmio",
-        "virtio_balloon",
-        "virtio_blk",
-        "failover",
-        "net_failover",
-        "virtio_net",
-        "virtio-rng",
-    ];
-    Root::new(&devices, &["button", "evdev", "pvpanic", "pvpanic-mmio"])
+    root_for(Kernel::Cloud)
+}
+
+/// Likewise, for either kernel.
+pub fn root_for(kernel: Kernel) -> Root {
+    let devices = ["virtio_mmio", "virtio_balloon", "virtio_blk", "virtio_net", "virtio-rng"];
+    Root::new(kernel, &devices, &["button", "evdev", "pvpanic-mmio"])
 }
 
 /// The initramfs, with Redis.
@@ -38,7 +36,7 @@ pub fn root_with_redis() -> Root {
 
 /// Gives a lab host what [`boot`] needs, and curl.
 pub fn provide(lab: &mut Lab) {
-    lab.root.add_kernel();
+    lab.root.add_kernel(Kernel::Cloud);
     lab.root.add(INITRAMFS, root().archive());
     lab.root.add_programs(&["curl"]);
 }
@@ -61,9 +59,24 @@ pub fn boot(arguments: &str, kernel_arguments: &str) -> Shell {
 #[track_caller]
 pub fn boot_with(root: fn() -> Root, arguments: &str, kernel_arguments: &str) -> Shell {
     let built = (!lab::is_inside()).then(|| root().to_file());
+    let initramfs = built.as_ref().map_or(Path::new(INITRAMFS), |file| file.path());
+    Shell::attach(Running::start(&mut command(
+        Kernel::Cloud,
+        initramfs,
+        arguments,
+        kernel_arguments,
+    )))
+}
+
+/// The `ebb run` that boots a kernel, with space-separated arguments for ebb and for the kernel.
+pub fn command(
+    kernel: Kernel,
+    initramfs: &Path,
+    arguments: &str,
+    kernel_arguments: &str,
+) -> Command {
     let mut command = ebb(&format!("run {arguments}"));
-    command.arg("--kernel").arg(lab::kernel());
-    command.arg("--initrd").arg(built.as_ref().map_or(Path::new(INITRAMFS), |file| file.path()));
+    command.arg("--kernel").arg(kernel.path()).arg("--initrd").arg(initramfs);
     command.args(["--cmdline", &format!("{COMMAND_LINE} {kernel_arguments}")]);
-    Shell::attach(Running::start(&mut command))
+    command
 }

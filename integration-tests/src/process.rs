@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use procfs::process::{MemoryMap, Process, VmFlags};
+use procfs::process::{MemoryMap, PageInfo, Process, VmFlags};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
 use crate::{PATIENCE, eventually};
@@ -102,6 +102,14 @@ impl Running {
     /// Writes to its standard input.
     pub fn send(&mut self, text: &str) {
         self.child.stdin.as_mut().unwrap().write_all(text.as_bytes()).unwrap();
+    }
+
+    /// Another handle on its standard input.
+    pub fn input(&self) -> std::fs::File {
+        std::os::fd::AsFd::as_fd(self.child.stdin.as_ref().unwrap())
+            .try_clone_to_owned()
+            .unwrap()
+            .into()
     }
 
     /// Sends it a signal.
@@ -222,6 +230,22 @@ impl Running {
     /// The mappings of a monitor's guest RAM.
     pub fn guest_ram(&self) -> Vec<MemoryMap> {
         self.mappings().into_iter().filter(is_guest_ram).collect()
+    }
+
+    /// The addresses of the pages of guest RAM that are in swap.
+    pub fn swapped_pages(&self) -> Vec<u64> {
+        let mut map = Process::new(self.pid()).unwrap().pagemap().unwrap();
+        let pages = self
+            .guest_ram()
+            .into_iter()
+            .flat_map(|ram| (ram.address.0..ram.address.1).step_by(4096));
+        let is_swapped = |&address: &u64| {
+            matches!(
+                map.get_info(usize::try_from(address / 4096).unwrap()).unwrap(),
+                PageInfo::SwapPage(_)
+            )
+        };
+        pages.filter(is_swapped).collect()
     }
 
     /// The kernel's figures for the whole process.

@@ -12,14 +12,17 @@ use cpio::NewcBuilder;
 use crate::process::output_of;
 use crate::product;
 
-/// Not its path outside, which a mount in the lab host may hide.
-const KERNEL_INSIDE: &str = "/guest/vmlinuz";
 const DIRECTORY: u32 = 0o040_755;
 const EXECUTABLE: u32 = 0o100_755;
 
 /// The file whose name starts with `prefix`, in a package that `integration-tests/setup` unpacked.
 #[track_caller]
 pub fn packaged(package: &str, prefix: &str) -> PathBuf {
+    find_packaged(package, prefix)
+        .unwrap_or_else(|| panic!("{package} has no {prefix}; run integration-tests/setup"))
+}
+
+fn find_packaged(package: &str, prefix: &str) -> Option<PathBuf> {
     fn find(directory: &Path, prefix: &str) -> Option<PathBuf> {
         let entries = fs::read_dir(directory).ok()?.map(Result::unwrap);
         let mut entries: Vec<_> =
@@ -30,40 +33,81 @@ pub fn packaged(package: &str, prefix: &str) -> PathBuf {
             false => path.file_name()?.to_str()?.starts_with(prefix).then_some(path),
         })
     }
-    let found = find(&product::root().join("target/lab").join(package), prefix);
-    found.unwrap_or_else(|| panic!("{package} has no {prefix}; run integration-tests/setup"))
+    find(&product::root().join("target/lab").join(package), prefix)
 }
 
-/// Debian's kernel, as it ships it.
-pub fn kernel() -> PathBuf {
-    if super::is_inside() { KERNEL_INSIDE.into() } else { packaged("kernel", "vmlinuz-") }
+/// One of Debian's kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kernel {
+    /// The 6.12 cloud kernel.
+    Cloud,
+    /// Debian 12's own, 6.1. Unlike the other it has MP tables and zswap.
+    Generic,
 }
 
-/// The files of a root file system, by their absolute paths.
-pub struct Root(BTreeMap<PathBuf, Vec<u8>>);
+impl Kernel {
+    fn package(self) -> &'static str {
+        match self {
+            Self::Cloud => "kernel",
+            Self::Generic => "generic-kernel",
+        }
+    }
+
+    /// Its `vmlinuz`. A lab host has that only after [`Root::add_kernel`].
+    pub fn path(self) -> PathBuf {
+        if super::is_inside() { self.path_inside() } else { packaged(self.package(), "vmlinuz-") }
+    }
+
+    /// Not its path outside, which a mount in the lab host may hide.
+    fn path_inside(self) -> PathBuf {
+        Path::new("/guest").join(self.package())
+    }
+
+    fn has_built_in(self, module: &str) -> bool {
+        let list = fs::read_to_string(packaged(self.package(), "modules.builtin")).unwrap();
+        list.contains(&format!("/{module}.ko\n"))
+    }
+}
+
+/// The files of a root file system, by their absolute paths, and the kernel that its modules are for.
+pub struct Root(BTreeMap<PathBuf, Vec<u8>>, Kernel);
 
 impl Root {
     /// Busybox, and an init that loads `at_boot` and then serves a [`Shell`](super::Shell). Those
-    /// modules and `spare` are in `/modules`.
-    pub fn new(at_boot: &[&str], spare: &[&str]) -> Self {
-        let mut root = Self(BTreeMap::new());
+    /// modules and `spare` are in `/modules`, for the command `load`.
+    pub fn new(kernel: Kernel, at_boot: &[&str], spare: &[&str]) -> Self {
+        let mut root = Self(BTreeMap::new(), kernel);
         let busybox = fs::read(packaged("busybox", "busybox")).unwrap();
         root.add("/bin/busybox", busybox);
+        root.add("/bin/load", include_str!("load.sh"));
         root.add("/init", include_str!("init.sh").replacen("/bin/sh", "/bin/busybox sh", 1));
-        root.add(
-            "/modules/at-boot",
-            at_boot.iter().map(|name| format!("{name}\n")).collect::<String>(),
-        );
+        root.add("/modules/at-boot", at_boot.join("\n"));
         root.add_modules(&[at_boot, spare].concat());
         root
     }
 
-    /// Adds modules of Debian's kernel, in `/modules`.
+    /// The kernel that its modules are for.
+    pub fn kernel(&self) -> Kernel {
+        self.1
+    }
+
+    /// Adds modules and those that they depend on, unless the kernel has them built in.
     pub fn add_modules(&mut self, names: &[&str]) {
         for name in names {
-            let packed = packaged("kernel", &format!("{name}.ko"));
-            let unpacked = Command::new("xz").arg("-dcf").arg(packed).output().unwrap();
-            self.add(format!("/modules/{name}.ko"), unpacked.stdout);
+            let packed = find_packaged(self.1.package(), &format!("{name}.ko"));
+            let Some(packed) = packed else {
+                assert!(self.1.has_built_in(name), "{:?} has no module {name}", self.1);
+                self.add(format!("/modules/{name}.needs"), "");
+                continue;
+            };
+            let module = Command::new("xz").arg("-dcf").arg(packed).output().unwrap().stdout;
+            let field =
+                module.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(b"depends="));
+            let needs = String::from_utf8(field.unwrap().to_vec()).unwrap();
+            let needs: Vec<_> = needs.split_terminator(',').collect();
+            self.add_modules(&needs);
+            self.add(format!("/modules/{name}.needs"), needs.join("\n"));
+            self.add(format!("/modules/{name}.ko"), module);
         }
     }
 
@@ -72,9 +116,9 @@ impl Root {
         self.0.insert(path.into(), contents.into());
     }
 
-    /// Adds Debian's kernel, for [`kernel`] to find.
-    pub fn add_kernel(&mut self) {
-        self.add(KERNEL_INSIDE, fs::read(kernel()).unwrap());
+    /// Adds a kernel, for [`Kernel::path`] to find.
+    pub fn add_kernel(&mut self, kernel: Kernel) {
+        self.add(kernel.path_inside(), fs::read(kernel.path()).unwrap());
     }
 
     /// Adds a program of this machine as `path`, with the libraries that it needs.

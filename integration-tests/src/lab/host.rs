@@ -15,8 +15,7 @@ pub fn change(script: &str) -> String {
 }
 
 /// A script that turns on 2 GiB of swap in compressed memory.
-pub const ADD_SWAP: &str =
-    "for module in zsmalloc lz4_compress lz4hc_compress zram; do insmod /modules/$module.ko; done
+pub const ADD_SWAP: &str = "[ ! -e /modules/lzo-rle.ko ] || load lzo-rle; load zram
      echo 2G >/sys/block/zram0/disksize; mkswap /dev/zram0; swapon /dev/zram0";
 
 /// A script that makes the cgroup `guests`.
@@ -28,14 +27,19 @@ pub fn add_swap() {
     change(ADD_SWAP);
 }
 
-/// Turns on 1 GiB of swap on a disk that takes this long over each request.
-pub fn add_disk_swap(latency: Duration) {
+/// Adds `/dev/nullb0`, a disk of 1 GiB that takes this long over each request.
+pub fn add_slow_disk(latency: Duration) {
     change(&format!(
-        "insmod /modules/configfs.ko
-         insmod /modules/null_blk.ko gb=1 memory_backed=1 irqmode=2 completion_nsec={}
-         mkswap /dev/nullb0; swapon /dev/nullb0",
+        "xargs load </modules/null_blk.needs
+         insmod /modules/null_blk.ko gb=1 memory_backed=1 irqmode=2 completion_nsec={}",
         latency.as_nanos()
     ));
+}
+
+/// Turns on swap on such a disk.
+pub fn add_disk_swap(latency: Duration) {
+    add_slow_disk(latency);
+    change("mkswap /dev/nullb0; swapon /dev/nullb0");
 }
 
 /// How the kernel orders pages for eviction.

@@ -7,13 +7,12 @@ export PATH=/bin:/usr/bin
 /bin/busybox --install -s /bin
 mount -t sysfs sysfs /sys
 grep -q ' /dev ' /proc/mounts || mount -t devtmpfs devtmpfs /dev
-mount -t cgroup2 cgroup2 /sys/fs/cgroup
+# The options are those that systemd mounts with.
+mount -t cgroup2 -o nsdelegate,memory_recursiveprot cgroup2 /sys/fs/cgroup
 mount -t tmpfs -o size=100% tmpfs /tmp
 mount -t tmpfs tmpfs /run
 ip link set lo up
-while read -r module; do
-    insmod "/modules/$module.ko"
-done </modules/at-boot
+xargs load </modules/at-boot
 
 if [ -e /switch-to-root-disk ]; then
     mkdir /disk
@@ -21,6 +20,8 @@ if [ -e /switch-to-root-disk ]; then
     exec switch_root /disk /init
 fi
 
+# Ctrl-Alt-Del, once a test has set kernel.ctrl-alt-del to 0.
+trap 'echo "shutting down"; reboot -f' INT
 stty raw -echo
 echo "@ready"
 while read -r script; do

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-pub use self::files::{Root, kernel, packaged};
+pub use self::files::{Kernel, Root, packaged};
 pub use self::shell::Shell;
 use crate::process::Running;
 use crate::{PATIENCE, product};
@@ -19,6 +19,8 @@ use crate::{PATIENCE, product};
 const INSIDE: &str = "/in-the-lab-host";
 /// Set to `lab` to leave this machine's KVM alone.
 const KVM_CHOICE: &str = "EBB_TEST_KVM";
+/// Set to `6.1` to have lab hosts run that kernel by default.
+const KERNEL_CHOICE: &str = "EBB_TEST_LAB_KERNEL";
 
 /// Where a program in the lab host can serve [`Lab::metrics_port`].
 pub const METRICS_ADDRESS: &str = "10.0.2.15:9464";
@@ -42,12 +44,8 @@ pub struct Lab {
 
 impl Default for Lab {
     fn default() -> Self {
-        let spare =
-            ["zsmalloc", "lz4_compress", "lz4hc_compress", "zram", "tun", "configfs", "null_blk"];
-        let mut root = Root::new(&["irqbypass", "kvm", "kvm-amd"], &spare);
-        root.add(INSIDE, "");
-        root.add_program("/bin/ebb", product::binary());
-        Self { root, memory_mib: 3072, cpus: 1, metrics_port: None }
+        let is_old = std::env::var(KERNEL_CHOICE).as_deref() == Ok("6.1");
+        Self::on(if is_old { Kernel::Generic } else { Kernel::Cloud })
     }
 }
 
@@ -59,9 +57,21 @@ fn boot(qemu: &mut Command) -> Shell {
 }
 
 impl Lab {
+    /// One that runs this kernel.
+    pub fn on(kernel: Kernel) -> Self {
+        let mut root = Root::new(kernel, &["kvm-amd"], &["zram", "tun", "null_blk"]);
+        if kernel == Kernel::Generic {
+            // Its zram finds a compressor by name, and does not depend on one.
+            root.add_modules(&["lzo-rle"]);
+        }
+        root.add(INSIDE, "");
+        root.add_program("/bin/ebb", product::binary());
+        Self { root, memory_mib: 3072, cpus: 1, metrics_port: None }
+    }
+
     /// Boots it.
     pub fn start(mut self) -> Shell {
-        let network = ["failover", "net_failover", "virtio_net"];
+        let network = ["virtio_pci", "virtio_net"];
         if self.metrics_port.is_some() {
             self.root.add_modules(&network);
         }
@@ -72,7 +82,7 @@ impl Lab {
             .args(["-m", &self.memory_mib.to_string(), "-smp", &self.cpus.to_string()])
             .args(["-append", &format!("{} hugepagesz=2M", crate::linux::COMMAND_LINE)])
             .arg("-kernel")
-            .arg(kernel())
+            .arg(self.root.kernel().path())
             .arg("-initrd")
             .arg(initramfs.path());
         let Some(port) = self.metrics_port else { return boot(&mut qemu) };
@@ -82,7 +92,7 @@ impl Lab {
         qemu.args(["-netdev", &forward, "-device", "virtio-net-pci,netdev=net,romfile="]);
         let mut shell = boot(&mut qemu);
         shell.run(&format!(
-            "for module in {}; do insmod /modules/$module.ko; done
+            "load {}
              ip addr add 10.0.2.15/24 dev eth0; ip link set eth0 up; ip route add default via 10.0.2.2",
             network.join(" ")
         ));

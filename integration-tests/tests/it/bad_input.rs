@@ -21,7 +21,8 @@ pub fn refuses(command: &mut Command, status: i32, words: &[&str]) {
 #[test]
 fn a_kernel_that_cannot_boot_is_explained() {
     let folder = tempfile::tempdir().unwrap();
-    let (linux, built_in) = (fs::read(lab::kernel()).unwrap(), fs::read(guest_image()).unwrap());
+    let (linux, built_in) =
+        (fs::read(lab::Kernel::Cloud.path()).unwrap(), fs::read(guest_image()).unwrap());
     let mut for_arm = built_in.clone();
     for_arm[18] = 183;
     for (contents, cause) in [
@@ -45,7 +46,7 @@ fn a_kernel_that_cannot_boot_is_explained() {
 
     let linux = |flags: &str| {
         let mut command = ebb(&format!("run {flags}"));
-        command.arg("--kernel").arg(lab::kernel());
+        command.arg("--kernel").arg(lab::Kernel::Cloud.path());
         command
     };
     refuses(&mut linux("--memory 32M"), 1, &["32 MiB of memory is too little", "use --memory"]);

@@ -45,6 +45,7 @@ fn what_the_file_states_is_honoured_however_it_was_saved_and_flags_override_it()
             "balloon": { "amount_mib": 16, "deflate_on_oom": false, "stats_polling_interval_s": 0 },
             "logger": { "log_path": "fc.log" },
             "network-interfaces": null, "vsock": null, "pmem": [], "cpu-config": null,
+            "network_interfaces": null, "device-passthrough": [], "_comment": "for CI", "entropy": { "new": { "on": false } },
         });
         let text = format!("{file:#}\n");
         let (config, log) = effective(&mut with_file(folder.path(), text.as_bytes(), ""));
@@ -67,6 +68,9 @@ fn what_the_file_states_is_honoured_however_it_was_saved_and_flags_override_it()
         let balloon = json!({ "amount_mib": 16, "deflate_on_oom": false, "stats_polling_interval_s": 0, "free_page_hinting": false, "free_page_reporting": true });
         assert_eq!(config["balloon"], balloon);
         assert!(log.contains("logger is ignored") && log.contains("smt is ignored"), "{log}");
+        for key in ["network_interfaces", "device-passthrough", "_comment", "entropy.new"] {
+            assert!(log.contains(&format!("the unknown key {key} ")), "{log}");
+        }
 
         let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -98,8 +102,27 @@ fn what_cannot_be_honoured_or_read_is_named() {
     for (contents, status, words) in [
         ("", 1, "expected a JSON object"),
         ("{\n\"drives\": [],\n}", 1, "trailing comma at line 3"),
-        (r#"{"machine_config": {}}"#, 1, "unknown field `machine_config`"),
-        (r#"{"\u001b[31m\n": 1}"#, 1, "unknown field"),
+        (
+            r#"{"machine_config": {"vcpu_count": 2}}"#,
+            1,
+            "unknown key machine_config (did you mean machine-config?)",
+        ),
+        (
+            r#"{"device-passthrough": [{"id": "gpu"}]}"#,
+            1,
+            "cannot honour the unknown key device-passthrough",
+        ),
+        (
+            r#"{"drives": [{"num_queues": 4, "topology": {"x": true}}]}"#,
+            1,
+            "drives[0].num_queues, the unknown key drives[0].topology.x",
+        ),
+        (
+            r#"{"drives": [{"path_on_host": "a", "blk_size": 1000}]}"#,
+            2,
+            "drives[0].blk_size is 1000",
+        ),
+        (r#"{"\u001b[31m\n": 1}"#, 1, "unknown key \\u{1b}"),
         (
             r#"{"machine-config": {"mem_size_mib": "1G"}}"#,
             1,

@@ -162,7 +162,7 @@ fn promtool_accepts_the_configuration_and_each_alert_has_a_test_and_a_paragraph(
 fn every_panel_and_rule_works_on_the_suite_in_its_direct_mode() {
     let mut lab = Lab { metrics_port: Some(free_port()), ..Lab::default() };
     lab.root.add_program("/bin/overcommit", crate::overcommit::SUITE.as_ref());
-    lab.root.add_kernel();
+    lab.root.add_kernel(lab::Kernel::Cloud);
     lab.root.add(linux::INITRAMFS, linux::root_with_redis().archive());
     let (prometheus, mut shell) = (Prometheus::start(lab.metrics_port.unwrap()), lab.start());
     shell.run(&format!("{}; {}", host::ADD_SWAP, host::ADD_CGROUP));

@@ -1,6 +1,7 @@
 //! Tests on real parts. They are one program, since each program is linked and copied into lab hosts.
 
 mod bad_input;
+mod boot;
 mod built_in_guest;
 mod config_file;
 mod confinement;
@@ -11,6 +12,7 @@ mod device;
 mod driver;
 mod faults;
 mod host;
+mod limits;
 mod metrics;
 mod operator;
 mod overcommit;

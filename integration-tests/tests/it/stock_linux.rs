@@ -105,7 +105,7 @@ fn linux_inflates_deflates_gives_statistics_and_deflates_when_out_of_memory() {
         output_of(&mut ebb("balloon linux 0"));
         held(0);
 
-        guest.begin("insmod /modules/pvpanic.ko; insmod /modules/pvpanic-mmio.ko; echo c >/proc/sysrq-trigger");
+        guest.begin("load pvpanic-mmio; echo c >/proc/sysrq-trigger");
         assert_eq!(guest.monitor.wait().status, Some(3));
     });
 }

@@ -114,3 +114,62 @@ fn a_flush_is_answered_after_the_sync_and_a_full_or_failing_disk_is_an_io_error(
         output_of(&mut ebb("run --disk /tmp/a --workload burst,size=2M,hold=0,idle=0,rounds=1"));
     });
 }
+
+#[test]
+fn a_disks_options_may_be_spelled_as_people_do_and_a_path_may_have_commas() {
+    lab::with_kvm_and(&["curl"], || {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name: &str| folder.path().join(name).display().to_string();
+        ["a.img", "b,readonly"].iter().for_each(|name| fs::write(path(name), [0; 512]).unwrap());
+        for (flag, file, is_read_only) in [
+            ("a.img,readonly", "a.img", true),
+            ("a.img,RO", "a.img", true),
+            ("a.img,read-only=on,nodiscard", "a.img", true),
+            ("a.img,readonly=off", "a.img", false),
+            ("b,readonly", "b,readonly", false),
+            ("b,readonly,ro", "b,readonly", true),
+        ] {
+            let (_guest, api) = crate::control::start("spelled", &format!("--disk {}", path(flag)));
+            let drive = &api.get("/vm/config")["drives"][0];
+            assert!(
+                drive["path_on_host"] == path(file) && drive["is_read_only"] == is_read_only,
+                "{flag}: {drive}"
+            );
+        }
+        refuses(
+            ebb("run --disk").arg(path("a.img,cache=none,ro")),
+            2,
+            &["\"cache=none\" is not an option"],
+        );
+    });
+}
+
+#[test]
+fn linux_sees_a_disks_geometry_and_its_discards_make_the_image_sparse() {
+    lab::inside_with(linux::provide, || {
+        host::add_swap();
+        host::change(
+            "cd /tmp; dd if=/dev/urandom of=a bs=1M count=8; cp a b; swapoff /dev/zram0; dd if=a of=/dev/zram0 bs=1M conv=fsync",
+        );
+        let file = serde_json::json!({ "drives": [
+            { "path_on_host": "/tmp/a" },
+            { "path_on_host": "/tmp/b", "discard": false, "blk_size": 4096,
+              "topology": { "physical_block_exp": 1, "alignment_offset": 0, "min_io_size": 2, "opt_io_size": 16 } },
+            { "path_on_host": "/dev/zram0" },
+        ]});
+        fs::write("/tmp/vm.json", file.to_string()).unwrap();
+        let mut guest = linux::boot("--config-file /tmp/vm.json", "");
+        let sizes = "logical_block_size physical_block_size minimum_io_size optimal_io_size discard_max_bytes";
+        assert_eq!(
+            guest.run(&format!("cd /sys/block/vdb/queue; cat {sizes}")),
+            "4096\n8192\n8192\n65536\n0\n"
+        );
+
+        let stored = || shell("stat -c %b /tmp/a; awk '{ print $1 }' /sys/block/zram0/mm_stat");
+        assert_eq!(stored(), "16384\n8388608\n");
+        guest.run("for disk in vda vdc; do blkdiscard -o 1048576 -l 6291456 /dev/$disk; done");
+        assert_eq!(stored(), "4096\n2097152\n");
+        let kept = "head -c 1048576 /tmp/b; head -c 6291456 /dev/zero; head -c 1048576 /tmp/b";
+        shell(&format!("({kept}) | cmp - /tmp/a"));
+    });
+}

@@ -13,7 +13,7 @@ fn with_redis_disk(lab: &mut Lab) {
     initramfs.add("/switch-to-root-disk", "");
     lab.root.add(linux::INITRAMFS, initramfs.archive());
 
-    let mut disk = Root::new(&[], &["button", "evdev"]);
+    let mut disk = Root::new(lab::Kernel::Cloud, &[], &["button", "evdev"]);
     // Debian's server is this program under another name.
     disk.add_program("/bin/redis-server", &lab::program("redis-check-rdb"));
     lab.root.add("/root.ext4", disk.ext4(64));
@@ -23,7 +23,7 @@ fn with_redis_disk(lab: &mut Lab) {
 fn redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
     lab::inside_with(with_redis_disk, || {
         host::change(
-            "insmod /modules/tun.ko; tunctl -t tap0; ip addr add 192.0.2.1/24 dev tap0; ip link set tap0 up",
+            "load tun; tunctl -t tap0; ip addr add 192.0.2.1/24 dev tap0; ip link set tap0 up",
         );
         let mut guest = linux::boot(
             "--name db --memory 1G --cpus 2 --disk /root.ext4 --net tap0,mac=02:00:00:00:00:07",
@@ -83,8 +83,10 @@ fn redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
 
         crate::control::openapi::check_every_get(&Api::of("db"));
         // The guest starts to listen only after the first press.
-        guest.run("(sleep 3; insmod /modules/evdev.ko; insmod /modules/button.ko; dd if=/dev/input/event0 bs=24 count=1
-              echo pressed-and-saved >/note; poweroff -f) >/dev/null 2>&1 &");
+        guest.run(
+            "(sleep 3; load evdev button; dd if=/dev/input/event1 bs=24 count=1
+              echo pressed-and-saved >/note; poweroff -f) >/dev/null 2>&1 &",
+        );
         assert_eq!(output_of(&mut ebb("stop db --timeout 2m")), "db has shut down\n");
         guest.monitor.succeed();
         shell("grep -q pressed-and-saved /root.ext4");
@@ -95,7 +97,7 @@ fn redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
 fn trim_returns_the_page_cache_and_leaves_the_guest_as_it_was() {
     let prepare = |lab: &mut Lab| {
         linux::provide(lab);
-        lab.root.add("/data.ext4", Root::new(&[], &[]).ext4(512));
+        lab.root.add("/data.ext4", Root::new(lab::Kernel::Cloud, &[], &[]).ext4(512));
     };
     lab::inside_with(prepare, || {
         let mut guest = linux::boot("--name ci --memory 1G --disk /data.ext4", "");

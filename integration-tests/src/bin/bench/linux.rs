@@ -78,7 +78,7 @@ fn boot_under_qemu() -> Shell {
         .args(["-drive", &format!("id=disk,file={DISK},format=raw,if=none")])
         .args(["-device", "virtio-blk-device,drive=disk"])
         .args(["-append", linux::COMMAND_LINE, "-initrd", linux::INITRAMFS, "-kernel"])
-        .arg(lab::kernel());
+        .arg(lab::Kernel::Cloud.path());
     Shell::attach(Running::start(&mut qemu))
 }
 

@@ -84,7 +84,7 @@ fn run_in_lab(args: &Args, scenario: Scenario) -> Result<Vec<Run>, Box<dyn Error
     let mut lab = Lab::default();
     lab.root.add_program("/bin/overcommit", &std::env::current_exe()?);
     if scenario == Scenario::Linux {
-        lab.root.add_kernel();
+        lab.root.add_kernel(lab::Kernel::Cloud);
         lab.root.add(linux::INITRAMFS, linux::root_with_redis().archive());
     }
     let mut shell = lab.start();

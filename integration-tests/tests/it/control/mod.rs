@@ -1,6 +1,7 @@
 //! The control socket and the commands that use it, on the built-in guest.
 
 mod commands;
+mod obstacles;
 pub mod openapi;
 mod routes;
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ebb_integration_tests::lab::host::{self, Lru, prepare_for_reclaim};
+use ebb_integration_tests::lab::{Kernel, Lab};
 use ebb_integration_tests::product::run;
 use ebb_integration_tests::service::Service;
 use ebb_integration_tests::trials::cold::{BUDGET, HotCold, weights};
@@ -31,6 +32,15 @@ fn a_hot_set_is_found_and_protected_under_mglru() {
 #[test]
 fn a_hot_set_is_found_and_protected_under_the_classic_lru() {
     lab::inside(|| settles_and_backs_off(Lru::Classic));
+}
+
+/// Its MGLRU counts only recent refaults.
+#[test]
+fn a_hot_set_is_found_and_protected_on_linux_6_1() {
+    lab::inside_with(
+        |lab| *lab = Lab::on(Kernel::Generic),
+        || settles_and_backs_off(Lru::Generations),
+    );
 }
 
 #[test]

@@ -1,0 +1,268 @@
+//! How a guest starts and ends: requests at any moment, kernels without ACPI, and what the log says.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+use std::{fs, thread};
+
+use ebb_integration_tests::api::Api;
+use ebb_integration_tests::lab::{self, Kernel, Lab, Root, Shell, with_kvm, with_kvm_and};
+use ebb_integration_tests::process::{Running, output_of, shell};
+use ebb_integration_tests::product::{binary, ebb, guest_image, runtime_dir};
+use ebb_integration_tests::{MIB, eventually, linux};
+use fastrand::Rng;
+
+use crate::bad_input::{kernel_of, refuses};
+
+/// Makes random requests of the guest `noisy` while `body` runs, from the moment that its socket answers.
+fn with_noise<T>(seed: u64, mut console: Option<fs::File>, body: impl FnOnce() -> T) -> T {
+    struct SetOnDrop<'a>(&'a AtomicBool);
+    impl Drop for SetOnDrop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, SeqCst);
+        }
+    }
+    let (api, is_done, mut random) =
+        (Api::of("noisy"), &AtomicBool::new(false), Rng::with_seed(seed));
+    let noise = move || {
+        let mut answered = 0;
+        while !is_done.load(SeqCst) {
+            let mib = random.u64(..64);
+            let reply = match random.u8(..8) {
+                0 | 1 => api.send("PATCH", "/balloon", &format!(r#"{{"amount_mib": {mib}}}"#)),
+                2 => api.send(
+                    "PUT",
+                    "/ebb/v1/leases/trim",
+                    &format!(r#"{{"bytes": {}, "ttl_ms": 90}}"#, mib * MIB),
+                ),
+                3 => api.fetch("/balloon/statistics"),
+                // Nothing in the guest listens to the button.
+                4 => api.send("POST", "/ebb/v1/stop", "{}"),
+                5 => api.send("DELETE", "/ebb/v1/lazy-memory", ""),
+                6 => api.send("PATCH", "/vm", r#"{"state": "Paused"}"#).and(api.send(
+                    "PATCH",
+                    "/vm",
+                    r#"{"state": "Resumed"}"#,
+                )),
+                _ => console.as_mut().and_then(|console| {
+                    // Control characters and bytes past ASCII, so that no line is a script.
+                    let keys: Vec<_> = (0..random.u8(1..40))
+                        .map(|_| random.u8(..32) | random.u8(..2) << 7)
+                        .collect();
+                    console.write_all(&keys).ok().and(None)
+                }),
+            };
+            answered += u32::from(reply.is_some());
+            // It is at its densest at the start, when the kernel has no handlers yet.
+            thread::sleep(Duration::from_millis(random.u64(..=u64::from(answered).clamp(1, 120))));
+        }
+        answered
+    };
+    thread::scope(|scope| {
+        let (noise, stop) = (scope.spawn(noise), SetOnDrop(is_done));
+        let outcome = body();
+        drop(stop);
+        assert!(noise.join().unwrap() > 0, "no request was answered");
+        outcome
+    })
+}
+
+/// Boots a guest under noise, with a balloon target that stands from its first instruction.
+fn boot_noisily(kernel: Kernel, seed: u64) -> Shell {
+    fs::write("/tmp/vm.json", r#"{"balloon": {"amount_mib": 64, "deflate_on_oom": true}}"#)
+        .unwrap();
+    let flags = format!("--name noisy --config-file /tmp/vm.json --cpus {}", 1 + seed % 2);
+    let vmm = Running::start(&mut linux::command(kernel, Path::new(linux::INITRAMFS), &flags, ""));
+    let mut guest = with_noise(seed, Some(vmm.input()), || Shell::attach(vmm));
+    // The shell has yet to answer what was typed at it.
+    guest.monitor.send("\n");
+    guest.begin("echo alive");
+    guest.monitor.expect("@done 0 YWxpdmUK");
+    guest
+}
+
+fn balloon_works(mib: u64) {
+    let api = Api::of("noisy");
+    api.send("PATCH", "/balloon", &format!(r#"{{"amount_mib": {mib}}}"#)).unwrap();
+    eventually("the balloon", || api.status("/balloon/actual_bytes"), |&bytes| bytes == mib * MIB);
+}
+
+#[test]
+fn linux_takes_requests_and_console_input_at_any_moment_of_its_boot_a_driver_reload_and_its_shutdown()
+ {
+    lab::inside_with(linux::provide, || {
+        for seed in 0..3 {
+            let mut guest = boot_noisily(Kernel::Cloud, seed);
+            let reload = "for n in 1 2 3; do rmmod virtio_balloon virtio_mmio; load virtio_mmio virtio_balloon; done";
+            with_noise(seed + 100, None, || guest.run(reload));
+            balloon_works(100);
+            let input = guest.monitor.input();
+            guest.begin("sleep 1; poweroff -f");
+            let ended = with_noise(seed + 200, Some(input), || guest.monitor.wait());
+            assert!(
+                ended.status == Some(0) && ended.stderr.contains("the guest powered off"),
+                "{ended:?}"
+            );
+            assert!(!ended.stderr.contains("until the guest resets it"), "{ended:?}");
+        }
+    });
+}
+
+/// Linux 6.1 leaves its virtio devices running. The second kernel has no driver until it is given one.
+#[test]
+fn requests_during_and_after_a_kexec_leave_the_next_kernels_memory_alone() {
+    let prepare = |lab: &mut Lab| {
+        let mut first = linux::root_for(Kernel::Generic);
+        first.add_program("/bin/kexec", Path::new(env!("CARGO_BIN_EXE_kexec")));
+        first.add_kernel(Kernel::Cloud);
+        first.add(
+            "/second",
+            Root::new(Kernel::Cloud, &[], &["virtio_mmio", "virtio_balloon"]).archive(),
+        );
+        lab.root.add(linux::INITRAMFS, first.archive());
+        lab.root.add_kernel(Kernel::Generic);
+    };
+    lab::inside_with(prepare, || {
+        let mut guest = boot_noisily(Kernel::Generic, 4);
+        balloon_works(100);
+        guest.begin(&format!(
+            "kexec {} /second '{}'",
+            Kernel::Cloud.path().display(),
+            linux::COMMAND_LINE
+        ));
+        with_noise(5, None, || {
+            guest.monitor.expect("@ready");
+            // This covers the old rings, and the pages that were in the balloon.
+            guest.run("dd if=/dev/urandom of=/tmp/seed bs=1M count=4; for n in $(seq 85); do cp /tmp/seed /tmp/$n; done");
+            guest.run("for n in $(seq 85); do cmp /tmp/seed /tmp/$n; rm /tmp/$n; done; load virtio_mmio virtio_balloon");
+        });
+        balloon_works(80);
+        assert!(
+            !guest.monitor.log().contains("until the guest resets it"),
+            "{}",
+            guest.monitor.log()
+        );
+    });
+}
+
+#[test]
+fn linux_runs_without_acpi_or_with_noapic_and_shuts_down_on_ctrl_alt_del() {
+    let prepare = |lab: &mut Lab| {
+        lab.root.add(linux::INITRAMFS, linux::root_for(Kernel::Generic).archive());
+        lab.root.add_kernel(Kernel::Generic);
+    };
+    lab::inside_with(prepare, || {
+        let boot = |flags: &str, words| {
+            let flags = format!("--name pc --cpus 2 {flags}");
+            let mut command =
+                linux::command(Kernel::Generic, Path::new(linux::INITRAMFS), &flags, words);
+            let mut guest = Shell::attach(Running::start(&mut command));
+            assert_eq!(
+                guest.run(
+                    "cat /sys/devices/system/cpu/online; grep -c IO-APIC.*i8042 /proc/interrupts"
+                ),
+                "0-1\n1\n"
+            );
+            // The keys then become a signal to init, as on any real system.
+            guest.run("echo 0 >/proc/sys/kernel/ctrl-alt-del");
+            guest
+        };
+        let stop = |guest: Shell, timeout| {
+            assert_eq!(
+                output_of(&mut ebb(&format!("stop pc --timeout {timeout}"))),
+                "pc has shut down\n"
+            );
+            let ended = guest.monitor.wait();
+            assert!(ended.status == Some(0) && ended.stdout.contains("shutting down"), "{ended:?}");
+            assert!(ended.stderr.contains("the guest reset the machine"), "{ended:?}");
+            ended.stderr
+        };
+        let has_svm = |guest: &mut Shell| guest.run("grep ^flags /proc/cpuinfo").contains(" svm ");
+
+        // Without ACPI the keys come at once: a third of this timeout is longer than the test may take.
+        let mut guest = boot("", "acpi=off");
+        assert!(!has_svm(&mut guest) && guest.run("dmesg").contains("found SMP MP-table"));
+        stop(guest, "1h");
+
+        // This guest has ACPI, but no driver for the button.
+        let mut guest = boot("--cpu-features nested", "noapic reboot=t");
+        assert!(has_svm(&mut guest) && guest.run("ls /sys/bus/virtio/devices").contains("virtio0"));
+        assert!(stop(guest, "30s").contains("noapic is dropped"));
+
+        // Nor has it one for pvpanic, so it resets as it would for a reboot.
+        let mut command = linux::command(Kernel::Generic, Path::new("/bin/load"), "", "acpi=off");
+        let ended = Running::start(&mut command).wait();
+        assert!(
+            ended.status == Some(3) && ended.stderr.contains("crashed with a panic"),
+            "{ended:?}"
+        );
+    });
+}
+
+#[test]
+fn an_early_irq_is_no_exception_and_each_ending_is_logged() {
+    with_kvm(|| {
+        let out = |port: u16, value: u8| {
+            [&[0x66, 0xba][..], &port.to_le_bytes(), &[0xb0, value, 0xee]].concat()
+        };
+        let print = |text: &str| text.bytes().flat_map(|byte| out(0x3f8, byte)).collect::<Vec<_>>();
+        // With the UART's interrupt raised: sti; mov ecx, 1000; out 0x80, al; loop
+        let interrupted =
+            [out(0x3f9, 2), vec![0xfb, 0xb9, 0xe8, 3, 0, 0, 0xe6, 0x80, 0xe2, 0xfc]].concat();
+        for (code, status, words) in [
+            ([interrupted, out(0x600, 0x34)], 0, "INFO the guest powered off"),
+            ([print("hi"), out(0x64, 0xfe)], 0, "INFO the guest reset the machine"),
+            ([print("hi"), out(0xcf9, 6)], 0, "INFO the guest reset the machine"),
+            (
+                [Vec::new(), out(0x601, 1)],
+                1,
+                "reset before any console output, most likely after a panic",
+            ),
+            ([print("Kernel panic - not syncing: x"), out(0x64, 0xfe)], 3, "crashed with a panic"),
+        ] {
+            let kernel = kernel_of(&code.concat());
+            let ended = Running::start(ebb("run --kernel").arg(kernel.path())).wait();
+            assert!(
+                ended.status == Some(status) && ended.stderr.contains(words),
+                "{words}: {ended:?}"
+            );
+        }
+    });
+}
+
+#[test]
+fn a_kernel_may_be_compressed_and_it_and_its_initrd_may_be_pipes() {
+    with_kvm_and(&["bash", "xz", "zstd"], || {
+        let (image, folder) = (guest_image(), tempfile::tempdir().unwrap());
+        let (image, packed) = (image.path().display(), folder.path().join("vmlinux"));
+        let run = "run --cmdline ebb.workload=burst,size=2M,hold=0,idle=0,rounds=1 --kernel";
+        // The last two are as a kernel build packs them, with the size at the end.
+        for pack in [
+            "gzip",
+            "xz",
+            "zstd",
+            "xz --check=crc32 --x86 --lzma2; printf size",
+            "zstd -22 --ultra; printf size",
+        ] {
+            shell(&format!("({pack}) <{image} >{}", packed.display()));
+            assert!(output_of(ebb(run).arg(&packed)).contains("every page intact"), "{pack}");
+            let whole = fs::read(&packed).unwrap();
+            fs::write(&packed, &whole[..whole.len() / 2]).unwrap();
+            refuses(
+                ebb(run).arg(&packed),
+                1,
+                &["cannot unpack it as", pack.split(' ').next().unwrap()],
+            );
+        }
+        let script = format!(
+            "exec {} {run} <(gzip <{image}) --initrd <(head -c 300000 /dev/zero)",
+            binary().display()
+        );
+        let output = output_of(
+            Command::new("bash").args(["-c", &script]).env("EBB_RUNTIME_DIR", runtime_dir()),
+        );
+        assert!(output.contains("every page intact"), "{output}");
+    });
+}
