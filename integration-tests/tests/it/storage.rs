@@ -169,7 +169,7 @@ fn linux_sees_a_disks_geometry_and_its_discards_make_the_image_sparse() {
         assert_eq!(stored(), "16384\n8388608\n");
         guest.run("for disk in vda vdc; do blkdiscard -o 1048576 -l 6291456 /dev/$disk; done");
         assert_eq!(stored(), "4096\n2097152\n");
-        let kept = "head -c 1048576 /tmp/b; head -c 6291456 /dev/zero; head -c 1048576 /tmp/b";
+        let kept = "head -c 1048576 /tmp/b; head -c 6291456 /dev/zero; tail -c 1048576 /tmp/b";
         shell(&format!("({kept}) | cmp - /tmp/a"));
     });
 }

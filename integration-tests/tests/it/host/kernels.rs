@@ -40,6 +40,8 @@ fn offloads_despite_swappiness(parent: &Cgroup) {
 
 /// The parent is set up as the packaged slice is.
 fn the_parent_protects_only_what_is_claimed(parent: &Cgroup) {
+    // MGLRU takes a little from protected cgroups too.
+    host::change("echo n >/sys/kernel/mm/lru_gen/enabled");
     let unit = include_str!("../../../../packaging/ebb.slice");
     let fixed = unit.lines().find_map(|line| line.strip_prefix("MemoryLow=")).unwrap();
     let (idle, needy) =
