@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
-use ebb_balloon::{Balloon, Control, Offer, Tag, feature};
+use ebb_balloon::{Balloon, Control, Offer, feature};
 use ebb_memory::{Advice, Backing, Discarder, GuestRam, Options};
-use ebb_virtio::Link;
+use ebb_stats::Tag;
+use ebb_virtio::Notifiers;
+use strum::VariantArray;
 use vm_memory::{Bytes, GuestAddress};
 
 use crate::driver::{Driver, Number, RAM_BYTES, RING_BYTES};
@@ -184,21 +186,21 @@ impl Guest {
 pub fn balloon(input: &[u8]) {
     let Some((setup, steps)) = crate::script::<Setup, Step>(input) else { return };
     let backing = [Backing::Thp, Backing::Small, Backing::Memfd][usize::from(setup.backing % 3)];
-    let advice = Advice::ALL[usize::from(setup.advice) % Advice::ALL.len()];
+    let advice = Advice::VARIANTS[usize::from(setup.advice) % Advice::VARIANTS.len()];
     let Ok(ram) =
         GuestRam::new(Options { size: RAM_BYTES.into(), backing, advice, fault_around: 0 })
     else {
         return;
     };
-    let (ram, link) = (Arc::new(ram), Link::new().unwrap());
+    let (ram, notifiers) = (Arc::new(ram), Notifiers::new().unwrap());
     let device = Balloon::new(
         Discarder::new(Arc::clone(&ram)).unwrap(),
         Offer::default(),
-        Arc::clone(&link),
+        Arc::clone(&notifiers),
     );
     let mut guest = Guest {
         control: device.control(),
-        driver: Driver::new(ram, device, link),
+        driver: Driver::new(ram, device, notifiers),
         features: 0,
         is_poisoned: false,
         pages: vec![(0, false); PAGES as usize],

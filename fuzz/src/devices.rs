@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use arbitrary::Arbitrary;
 use ebb_balloon::{Balloon, Offer};
+use ebb_machine::Disk;
+use ebb_machine::devices::{Block, Entropy, Net};
 use ebb_memory::{Backing, Discarder, GuestRam, Options};
-use ebb_virtio::Link;
-use ebb_vmm::config::Disk;
-use ebb_vmm::devices::{Block, Entropy, Net};
+use ebb_virtio::Notifiers;
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_STATUS;
 
 use crate::driver::{Driver, Number, QUEUES, RAM_BYTES};
@@ -63,22 +63,24 @@ enum Step {
 pub fn devices(input: &[u8]) {
     let Some((kind, steps)) = crate::script::<Kind, Step>(input) else { return };
     let options = Options { size: RAM_BYTES.into(), backing: Backing::Small, ..Options::default() };
-    let (ram, link) = (Arc::new(GuestRam::new(options).unwrap()), Link::new().unwrap());
+    let (ram, notifiers) = (Arc::new(GuestRam::new(options).unwrap()), Notifiers::new().unwrap());
     let ((image, path), (tap, network)) = (crate::file_of(&IMAGE), UnixDatagram::pair().unwrap());
     [&tap, &network].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
     let shared = Arc::clone(&ram);
     let mut driver = match kind {
         Kind::Balloon => Driver::new(
             ram,
-            Balloon::new(Discarder::new(shared).unwrap(), Offer::default(), Arc::clone(&link)),
-            link,
+            Balloon::new(Discarder::new(shared).unwrap(), Offer::default(), Arc::clone(&notifiers)),
+            notifiers,
         ),
         Kind::Disk | Kind::ReadOnlyDisk => {
             let disk = Disk { is_read_only: kind == Kind::ReadOnlyDisk, ..Disk::new(path) };
-            Driver::new(ram, Block::open(&disk, shared, Arc::default()).unwrap(), link)
+            Driver::new(ram, Block::open(&disk, shared, Arc::default()).unwrap(), notifiers)
         }
-        Kind::Net => Driver::new(ram, Net::new(&"tap0".parse().unwrap(), tap.into(), shared), link),
-        Kind::Entropy => Driver::new(ram, Entropy(shared), link),
+        Kind::Net => {
+            Driver::new(ram, Net::new(&"tap0".parse().unwrap(), tap.into(), shared), notifiers)
+        }
+        Kind::Entropy => Driver::new(ram, Entropy(shared), notifiers),
     };
 
     driver.start(u32::MAX);

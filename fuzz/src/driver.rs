@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use arbitrary::Arbitrary;
 use ebb_memory::GuestRam;
-use ebb_virtio::{Description, Device, Fault, Link, Mmio, Ring};
+use ebb_virtio::{Description, Device, Fault, Mmio, Notifiers, Ring};
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
@@ -84,9 +84,9 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(ram: Arc<GuestRam>, device: impl Device, link: Arc<Link>) -> Self {
+    pub fn new(ram: Arc<GuestRam>, device: impl Device, notifiers: Arc<Notifiers>) -> Self {
         let lead_ms = Arc::default();
-        let mmio = Mmio::new(Hurried(device, Arc::clone(&lead_ms)), link).unwrap();
+        let mmio = Mmio::new(Hurried(device, Arc::clone(&lead_ms)), notifiers).unwrap();
         mmio.pause();
         Self { ram, mmio, lead_ms, offered: Default::default() }
     }

@@ -1,16 +1,12 @@
 //! Text and images that come from outside.
 
-use std::time::Duration;
-
-use clap::Parser;
 use ebb_api::firecracker::{BalloonUpdate, StatisticsUpdate, VmUpdate};
 use ebb_api::{Lease, Name, Overview, Status, Stop};
 use ebb_cgroup::parse;
-use ebb_memory::{Backing, GuestRam, Options};
+use ebb_control::ConfigBuilder;
+use ebb_machine::{Boot, BootFiles, Machine, MachineConfig};
+use ebb_memory::{Backing, Options};
 use ebb_metrics::Format;
-use ebb_vmm::cli::{Cli, Command};
-use ebb_vmm::config::{Boot, Config};
-use ebb_vmm::machine::{BootFiles, boot, layout};
 use serde::de::DeserializeOwned;
 
 /// A refusal goes to a terminal or a log, as one line.
@@ -20,16 +16,16 @@ fn check_refusal(message: &str) {
 }
 
 fn body<T: DeserializeOwned>(input: &[u8]) -> Option<T> {
-    ebb_vmm::json::parse(input).inspect_err(|error| check_refusal(&format!("{error:#}"))).ok()
+    ebb_control::json::parse(input).inspect_err(|error| check_refusal(&format!("{error:#}"))).ok()
 }
 
 /// The config file, the body of each request, and the replies that the service and `ebb top` read.
 pub fn json(input: &[u8]) {
     let (_file, path) = crate::file_of(input);
-    let arguments = ["ebb".as_ref(), "run".as_ref(), "--config-file".as_ref(), path.as_os_str()];
-    let Command::Run(args) = Cli::parse_from(arguments).command else { unreachable!() };
-    match Config::new(&args) {
-        Ok(config) => assert!(config.cpus > 0 && config.balloon_target.0 <= config.memory.size),
+    match ConfigBuilder::default().fill_from_file(&path).and_then(|builder| Ok(builder.build()?)) {
+        Ok(config) => assert!(
+            config.machine.cpus > 0 && config.balloon_target.0 <= config.machine.memory.size
+        ),
         Err(error) => check_refusal(&format!("{error:#}")),
     }
 
@@ -40,8 +36,7 @@ pub fn json(input: &[u8]) {
     body::<Stop>(input);
     body::<Overview>(input);
     if let Some(status) = body::<Status>(input) {
-        let page =
-            ebb_metrics::encode(vec![status.sample(Duration::from_secs(10))], Format::OpenMetrics);
+        let page = ebb_metrics::encode_guest(status, Format::OpenMetrics);
         assert!(
             page.lines().all(|line| line.starts_with("ebb_") || line.starts_with("# ")),
             "{page}"
@@ -83,13 +78,10 @@ pub fn kernel(input: &[u8]) {
     let options = Options { size: 32 << 20, backing: Backing::Small, ..Options::default() };
     let boot =
         Boot::Kernel { kernel: path.clone(), initrd: Some(path), command_line: "nokaslr".into() };
-    let (ram, slots) =
-        (GuestRam::new(options).unwrap(), layout::slots().take(2).collect::<Vec<_>>());
-    let config = Config::plain(boot, options);
-    match BootFiles::open(&config.boot)
-        .and_then(|files| boot::load(ram.memory(), &config, files, &slots))
-    {
-        Ok(loaded) => assert!(loaded.text.is_some_and(|text| text.end <= options.size)),
+    let config = MachineConfig::plain(boot, options);
+    let machine = Machine::build(&config, Box::new(std::io::sink())).unwrap();
+    match BootFiles::open(&config.boot).and_then(|files| machine.load_kernel(files)) {
+        Ok(text) => assert!(text.is_some_and(|text| text.end <= options.size)),
         Err(error) => check_refusal(&format!("{error:#}")),
     }
 }

@@ -4,10 +4,10 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
+use ebb_machine::devices::{Block, Net};
+use ebb_machine::{Disk, Interface};
 use ebb_memory::{Backing, GuestRam, Options};
-use ebb_virtio::Link;
-use ebb_vmm::config::{Disk, Interface};
-use ebb_vmm::devices::{Block, Net};
+use ebb_virtio::Notifiers;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_net::*;
 use vm_memory::{Bytes, GuestAddress};
@@ -29,7 +29,7 @@ fn clear(set_up: fn(&mut Disk), kind: u32, ranges: &[(u64, u32, u32)]) -> (u32, 
     let mut disk = Disk::new(path);
     set_up(&mut disk);
     let device = Block::open(&disk, Arc::clone(&ram), Arc::default()).unwrap();
-    let mut driver = Driver::new(ram, device, Link::new().unwrap());
+    let mut driver = Driver::new(ram, device, Notifiers::new().unwrap());
     driver.start(u32::MAX);
     let ranges = ranges.iter().flat_map(|&(sector, sectors, flags)| {
         [sector, u64::from(sectors) | u64::from(flags) << 32]
@@ -82,8 +82,11 @@ fn receive(features: &[u32], (flags, gso_type, frame_bytes): (u32, u32, usize)) 
     let ((tap, network), ram) = (UnixDatagram::pair().unwrap(), ram());
     tap.set_nonblocking(true).unwrap();
     let interface = Interface { mtu: Some(1000), .."tap0".parse().unwrap() };
-    let mut driver =
-        Driver::new(Arc::clone(&ram), Net::new(&interface, tap.into(), ram), Link::new().unwrap());
+    let mut driver = Driver::new(
+        Arc::clone(&ram),
+        Net::new(&interface, tap.into(), ram),
+        Notifiers::new().unwrap(),
+    );
     driver.start(features.iter().map(|bit| 1 << bit).sum());
     let mut packet = vec![0; 12 + frame_bytes];
     (packet[0], packet[1]) = (flags.try_into().unwrap(), gso_type.try_into().unwrap());

@@ -81,7 +81,7 @@ fn a_kernel_is_loaded_or_refused_in_one_line() {
     header
         .iter()
         .for_each(|(offset, bytes)| bzimage[*offset..][..bytes.len()].copy_from_slice(bytes));
-    [&bzimage, ebb_vmm::machine::BUILT_IN_GUEST]
+    [&bzimage, ebb_machine::BUILT_IN_GUEST]
         .iter()
         .for_each(|image| changed(crate::kernel, image, 2000));
 }

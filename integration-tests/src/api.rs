@@ -49,7 +49,7 @@ impl Api {
     /// Likewise, for any request.
     pub fn send(&self, method: &str, path: &str, body: &str) -> Option<String> {
         let (mut stream, mut reply) = (UnixStream::connect(&self.0).ok()?, String::new());
-        stream.set_read_timeout(Some(crate::PATIENCE / 4)).ok()?;
+        stream.set_read_timeout(Some(crate::TIMEOUT / 4)).ok()?;
         let request =
             format!("{method} {path} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len());
         stream.write_all(request.as_bytes()).ok()?;

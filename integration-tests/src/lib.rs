@@ -7,6 +7,7 @@ pub mod faults;
 pub mod lab;
 pub mod linux;
 pub mod peers;
+pub mod place;
 pub mod process;
 pub mod product;
 pub mod report;
@@ -24,7 +25,7 @@ pub const GIB: u64 = 1 << 30;
 
 /// How long anything may take before it counts as hung. It is no measure of speed: the lab host
 /// emulates a machine inside an emulated machine, perhaps beside another.
-pub const PATIENCE: Duration = Duration::from_secs(240);
+pub const TIMEOUT: Duration = Duration::from_secs(240);
 
 /// Reads a value until it is acceptable, and returns it.
 #[track_caller]
@@ -33,7 +34,7 @@ pub fn eventually<T: std::fmt::Debug>(
     read: impl FnMut() -> T,
     is_acceptable: impl Fn(&T) -> bool,
 ) -> T {
-    eventually_within(PATIENCE / 2, what, read, is_acceptable)
+    eventually_within(TIMEOUT / 2, what, read, is_acceptable)
 }
 
 /// Likewise, with another limit.

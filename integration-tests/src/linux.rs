@@ -3,13 +3,9 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::lab::{self, Kernel, Lab, Root, Shell};
+use crate::lab::{self, COMMAND_LINE, Kernel, Lab, Root, Shell};
 use crate::process::Running;
 use crate::product::ebb;
-
-/// Only emergencies reach the console, which carries the shell's replies.
-pub const COMMAND_LINE: &str =
-    "console=ttyS0 loglevel=1 panic=-1 mitigations=off cryptomgr.notests";
 
 /// Where a lab host has the guest's initramfs.
 pub const INITRAMFS: &str = "/guest/initramfs";
@@ -58,7 +54,7 @@ pub fn boot(arguments: &str, kernel_arguments: &str) -> Shell {
 /// Likewise with another initramfs, which a lab host must have been given as [`INITRAMFS`].
 #[track_caller]
 pub fn boot_with(root: fn() -> Root, arguments: &str, kernel_arguments: &str) -> Shell {
-    let built = (!lab::is_inside()).then(|| root().to_file());
+    let built = (!crate::place::is_in_lab()).then(|| root().to_file());
     let initramfs = built.as_ref().map_or(Path::new(INITRAMFS), |file| file.path());
     Shell::attach(Running::start(&mut command(
         Kernel::Cloud,

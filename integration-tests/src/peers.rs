@@ -1,4 +1,4 @@
-//! The built-in guest under other monitors, each set up to give memory back as well as it can.
+//! The built-in guest under other VMMs, each set up to give memory back as well as it can.
 
 use std::path::Path;
 use std::process::Command;

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use procfs::process::{MemoryMap, PageInfo, Process, VmFlags};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
-use crate::{PATIENCE, eventually};
+use crate::{TIMEOUT, eventually};
 
 /// Runs a command that must succeed, and returns its standard output.
 #[track_caller]
@@ -30,7 +30,7 @@ pub fn shell(script: &str) -> String {
     output_of(Command::new("sh").args(["-ec", script]))
 }
 
-/// Whether a monitor's mapping is guest RAM.
+/// Whether a VMM's mapping is guest RAM.
 pub fn is_guest_ram(mapping: &MemoryMap) -> bool {
     mapping.extension.vm_flags.contains(VmFlags::DD | VmFlags::WR | VmFlags::NR)
 }
@@ -120,7 +120,7 @@ impl Running {
     /// Waits for the next line of output that contains `text`.
     #[track_caller]
     pub fn expect(&mut self, text: &str) -> String {
-        self.expect_within(text, PATIENCE)
+        self.expect_within(text, TIMEOUT)
     }
 
     /// Likewise, with another limit.
@@ -168,7 +168,7 @@ impl Running {
 
     /// How many descriptors it has open.
     pub fn descriptors(&self) -> usize {
-        std::fs::read_dir(format!("/proc/{}/fd", self.pid())).map_or(0, Iterator::count)
+        std::fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
     }
 
     /// Its standard error so far.
@@ -207,18 +207,21 @@ impl Running {
 
     /// Its resident size in bytes. This is cheap enough to poll.
     pub fn resident(&self) -> u64 {
-        Process::new(self.pid()).unwrap().statm().unwrap().resident * procfs::page_size()
+        let pages = Process::new(self.pid()).unwrap().statm().unwrap().resident;
+        // A VMM that has crashed must not pass for one that has given its memory back.
+        assert!(pages > 0, "it has ended:\n{}", self.log());
+        pages * procfs::page_size()
     }
 
     /// Its anonymous and shared memory, in bytes: its resident size without its program's text.
     pub fn resident_data(&self) -> u64 {
         let status = Process::new(self.pid()).unwrap().status().unwrap();
-        (status.rssanon.unwrap_or(0) + status.rssshmem.unwrap_or(0)) << 10
+        (status.rssanon.expect("it is running") + status.rssshmem.unwrap()) << 10
     }
 
     /// What it has in swap, in bytes. This is cheap too.
     pub fn swapped(&self) -> u64 {
-        Process::new(self.pid()).unwrap().status().unwrap().vmswap.unwrap_or(0) << 10
+        Process::new(self.pid()).unwrap().status().unwrap().vmswap.expect("it is running") << 10
     }
 
     /// The CPU time that it has used.
@@ -227,9 +230,11 @@ impl Running {
         Duration::from_millis((stat.utime + stat.stime) * 1000 / procfs::ticks_per_second())
     }
 
-    /// The mappings of a monitor's guest RAM.
+    /// The mappings of a VMM's guest RAM.
     pub fn guest_ram(&self) -> Vec<MemoryMap> {
-        self.mappings().into_iter().filter(is_guest_ram).collect()
+        let ram: Vec<_> = self.mappings().into_iter().filter(is_guest_ram).collect();
+        assert!(!ram.is_empty(), "no mapping looks like guest RAM:\n{}", self.log());
+        ram
     }
 
     /// The addresses of the pages of guest RAM that are in swap.
@@ -284,7 +289,7 @@ impl Memory {
     /// The total of some mappings.
     pub fn sum(mappings: impl IntoIterator<Item = MemoryMap>) -> Self {
         mappings.into_iter().fold(Self::default(), |total, mapping| {
-            let field = |name| mapping.extension.map.get(name).copied().unwrap_or(0);
+            let field = |name| mapping.extension.map[name];
             Self {
                 resident: total.resident
                     + field("Rss")

@@ -4,12 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
+use crate::place::{checkout, is_in_lab};
 use crate::process::{Running, output_of};
-
-/// The root of the checkout.
-pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is in a workspace")
-}
 
 /// Has a command run in the checkout, as if from a shell. What Cargo sets for a test would make it
 /// rebuild crates that read the same variables.
@@ -20,13 +16,25 @@ pub fn outside_cargo(command: &mut Command) -> &mut Command {
     {
         command.env_remove(name);
     }
-    command.current_dir(root())
+    command.current_dir(checkout())
+}
+
+/// The output of `cargo metadata` for the workspace.
+pub fn cargo_metadata() -> serde_json::Value {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args([
+        "metadata",
+        "--locked",
+        "--format-version=1",
+        "--filter-platform=x86_64-unknown-linux-gnu",
+    ]);
+    serde_json::from_str(&output_of(outside_cargo(&mut cargo))).unwrap()
 }
 
 /// `$EBB_TEST_BINARY`, or the release binary, brought up to date on first use.
 pub fn binary() -> &'static Path {
     static BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
-        if crate::lab::is_inside() {
+        if is_in_lab() {
             return "/bin/ebb".into();
         }
         if let Some(path) = std::env::var_os("EBB_TEST_BINARY") {

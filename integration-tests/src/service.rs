@@ -3,10 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use ebb_reclaim::{Action, Reason};
+
 use crate::api::Api;
 use crate::process::Running;
 use crate::product::ebb;
-use crate::{MIB, PATIENCE, eventually_within, number_after};
+use crate::{MIB, TIMEOUT, eventually, eventually_within, number_after};
 
 /// A running `ebb host`, for the guests that this thread starts.
 pub struct Service {
@@ -30,29 +32,56 @@ impl Service {
         page.unwrap_or_else(|| panic!("the service does not answer:\n{}", self.process.log()))
     }
 
-    /// The sum of the series of a metric whose labels contain `labels`.
+    /// The labels and the value of each series of a metric. This waits for the metric, so that one which is
+    /// missing or misspelt fails the test, and does not count as 0.
+    #[track_caller]
+    fn series(&self, metric: &str) -> Vec<(String, f64)> {
+        let read = || {
+            let page = self.scrape();
+            let series =
+                page.lines().filter_map(|line| line.strip_prefix(metric)?.rsplit_once(' '));
+            let series = series.filter(|(labels, _)| labels.is_empty() || labels.starts_with('{'));
+            series
+                .map(|(labels, value)| (labels.to_owned(), value.parse().unwrap()))
+                .collect::<Vec<_>>()
+        };
+        eventually(metric, read, |series| !series.is_empty())
+    }
+
+    /// The sum of the series of a metric whose labels contain `labels`. This waits until there is one.
     #[track_caller]
     pub fn sum(&self, metric: &str, labels: &str) -> f64 {
-        let page = self.scrape();
-        let series = page.lines().filter_map(|line| line.strip_prefix(metric)?.rsplit_once(' '));
-        let wanted =
-            |found: &str| found.contains(labels) && (found.is_empty() || found.starts_with('{'));
-        series
-            .filter(|(found, _)| wanted(found))
-            .map(|(_, value)| value.parse::<f64>().unwrap())
-            .sum()
+        let read = || {
+            self.series(metric)
+                .into_iter()
+                .filter(|(found, _)| found.contains(labels))
+                .map(|(_, value)| value)
+                .reduce(|one, other| one + other)
+        };
+        eventually(&format!("{metric} with {labels}"), read, Option::is_some).unwrap()
     }
 
     /// How often it has decided on an action.
     #[track_caller]
-    pub fn count(&self, action: &str) -> f64 {
-        self.sum("ebb_reclaim_actions_total", &format!("action=\"{action}\""))
+    pub fn count(&self, action: Action) -> f64 {
+        self.decisions(&format!("action=\"{}\"", <&str>::from(action)))
     }
 
     /// How often it has decided on an action for one reason.
     #[track_caller]
-    pub fn count_for(&self, action: &str, reason: &str) -> f64 {
-        self.sum("ebb_reclaim_actions_total", &format!("action=\"{action}\",reason=\"{reason}\""))
+    pub fn count_for(&self, action: Action, reason: Reason) -> f64 {
+        self.decisions(&format!(
+            "action=\"{}\",reason=\"{}\"",
+            <&str>::from(action),
+            <&str>::from(reason)
+        ))
+    }
+
+    /// A decision that has never been made has no series.
+    #[track_caller]
+    fn decisions(&self, labels: &str) -> f64 {
+        let series = self.series("ebb_reclaim_actions_total").into_iter();
+        series.filter(|(found, _)| found.contains(labels)).map(|(_, value)| value).sum()
     }
 
     /// Waits for a condition, and shows the service's log if it never holds.
@@ -62,7 +91,7 @@ impl Service {
             std::thread::sleep(std::time::Duration::from_millis(150));
             (holds(), Text(self.process.log()))
         };
-        eventually_within(PATIENCE, what, read, |(holds, _)| *holds);
+        eventually_within(TIMEOUT, what, read, |(holds, _)| *holds);
     }
 }
 

@@ -9,7 +9,7 @@ use crate::lab;
 
 /// The end that types and reads the screen, and the end that a program gets.
 pub fn open() -> (File, OwnedFd) {
-    if lab::is_inside() {
+    if crate::place::is_in_lab() {
         lab::host::change(
             "[ -d /dev/pts ] || { mkdir /dev/pts; mount -t devpts devpts /dev/pts; }",
         );

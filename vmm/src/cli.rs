@@ -7,11 +7,13 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use ebb_api::Name;
+use ebb_control::{Config, ConfigBuilder};
 use ebb_host::Budget;
+use ebb_machine::arch::CpuFeature;
+use ebb_machine::{Disk, Interface, MAX_CPUS, Root, Workload};
 use ebb_memory::{Advice, Backing};
 use ebb_units::Size;
-
-use crate::config::{CpuFeature, Disk, Interface, MAX_CPUS, Workload};
+use strum::VariantArray;
 
 const ENVIRONMENT: &str = "\
 Each guest's socket is in $EBB_RUNTIME_DIR, or else in /run/ebb for root and in $XDG_RUNTIME_DIR/ebb for \
@@ -71,7 +73,7 @@ pub enum Command {
         #[arg(long, value_name = "TIME", default_value = "30s", value_parser = ebb_units::parse_time)]
         timeout: Duration,
     },
-    /// Write the built-in guest's ELF image to standard output, to run it under another monitor
+    /// Write the built-in guest's ELF image to standard output, to run it under another VMM
     GuestImage,
     /// Write a shell's completions to standard output
     Completions {
@@ -122,7 +124,7 @@ pub struct RunArgs {
     pub cpus: Option<u8>,
 
     /// CPU features that the guest gets only on request
-    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = one_of(CpuFeature::ALL, CpuFeature::name))]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = one_of::<CpuFeature>())]
     pub cpu_features: Vec<CpuFeature>,
 
     /// A raw disk image; the first is /dev/vda, and the root unless the command line says otherwise
@@ -135,11 +137,11 @@ pub struct RunArgs {
 
     /// How reported memory goes back: at once (dontneed), when the host needs it (free), or at once
     /// unless the guest keeps taking it back (auto)
-    #[arg(long, default_value = "auto", value_parser = one_of(Advice::ALL, Advice::name))]
+    #[arg(long, default_value = "auto", value_parser = one_of::<Advice>())]
     pub advice: Advice,
 
     /// What guest RAM is made of [default: thp]
-    #[arg(long, value_parser = one_of(Backing::ALL, Backing::name))]
+    #[arg(long, value_parser = one_of::<Backing>())]
     pub backing: Option<Backing>,
 
     /// With a 4 KiB backing, the most pages that one fault brings in, up to 512
@@ -162,11 +164,11 @@ pub struct RunArgs {
     #[arg(long, value_name = "PARENT")]
     pub cgroup: Option<PathBuf>,
 
-    /// Let the host evict the code of the guest's kernel and of the monitor, like other memory
+    /// Let the host evict the code of the guest's kernel and of the VMM, like other memory
     #[arg(long)]
     pub no_code_lock: bool,
 
-    /// Run without the seccomp filter and Landlock, to debug the monitor
+    /// Run without the seccomp filter and Landlock, to debug the VMM
     #[arg(long)]
     pub no_confinement: bool,
 
@@ -177,6 +179,43 @@ pub struct RunArgs {
     /// Serve Prometheus metrics at http://HOST:PORT/metrics
     #[arg(long, value_name = "HOST:PORT")]
     pub metrics_addr: Option<String>,
+}
+
+impl RunArgs {
+    /// The flags, over the config file, over the defaults.
+    pub fn config(&self) -> anyhow::Result<Config> {
+        let disks = self
+            .disk
+            .iter()
+            .enumerate()
+            .map(|(index, disk)| Disk { id: format!("disk{index}"), ..disk.clone() });
+        let flags = ConfigBuilder {
+            name: self.name.clone(),
+            workload: self.workload.clone(),
+            kernel: self.kernel.clone(),
+            initrd: self.initrd.clone(),
+            command_line: self.cmdline.clone(),
+            memory: self.memory,
+            backing: self.backing,
+            advice: Some(self.advice),
+            fault_around: Some(self.fault_around),
+            cpus: self.cpus,
+            cpu_features: self.cpu_features.clone(),
+            reporting: self.no_reporting.then_some(false),
+            min_memory: Some(self.min_memory),
+            weight: Some(self.weight),
+            locks_code: Some(!self.no_code_lock),
+            disks: disks.collect(),
+            root: (!self.disk.is_empty()).then(Root::default),
+            interfaces: self.net.clone(),
+            ..ConfigBuilder::default()
+        };
+        let merged = match &self.config_file {
+            Some(path) => flags.fill_from_file(path)?,
+            None => flags,
+        };
+        Ok(merged.build()?)
+    }
 }
 
 #[derive(Args)]
@@ -198,13 +237,14 @@ pub struct HostArgs {
     pub dry_run: bool,
 }
 
-fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
-    choices: [T; N],
-    name: fn(T) -> &'static str,
-) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(choices.map(name)).try_map(move |text| {
-        choices.into_iter().find(|&choice| name(choice) == text).ok_or(fmt::Error)
-    })
+/// Parses the name of one of an enum's variants, and lists them all in the help.
+fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantArray + Into<&'static str> + Copy + Send + Sync,
+{
+    let variants = || T::VARIANTS.iter().copied();
+    PossibleValuesParser::new(variants().map(T::into))
+        .try_map(move |text| variants().find(|&variant| variant.into() == text).ok_or(fmt::Error))
 }
 
 /// Arguments that are each valid, but cannot work together. The exit status is 2.

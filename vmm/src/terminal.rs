@@ -9,7 +9,7 @@ use rustix::process::getpgrp;
 use rustix::stdio::stdin;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr};
 
-use crate::devices::Console;
+use ebb_machine::devices::Console;
 
 /// Ctrl-], as in telnet and virsh.
 const ESCAPE: u8 = 0x1d;
@@ -133,10 +133,10 @@ pub fn forward_input(
                 _ => return,
             };
             if !is_raw {
-                console.type_in(&buffer[..length]);
+                console.send_input(&buffer[..length]);
                 console.wait_for_guest();
             } else if let Some(bytes) = keys.filter(&buffer[..length]) {
-                console.type_in(&bytes);
+                console.send_input(&bytes);
             } else {
                 return quit();
             }

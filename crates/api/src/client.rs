@@ -1,4 +1,4 @@
-//! Talking to one guest's monitor.
+//! Talking to one guest's VMM.
 
 use std::error::Error;
 use std::io;
@@ -64,7 +64,7 @@ pub enum ServiceState {
     Running(Overview),
 }
 
-/// A way to one guest. Each request has a connection of its own.
+/// A client of one guest's VMM. Each request has a connection of its own.
 pub struct Client {
     name: Name,
     socket: PathBuf,
@@ -92,7 +92,7 @@ impl Client {
         &self.name
     }
 
-    /// How the guest is.
+    /// The guest's state, memory and statistics.
     pub async fn status(&self) -> Result<Status, ClientError> {
         self.get("/ebb/v1/guest").await
     }
@@ -144,6 +144,11 @@ impl Client {
                 socket::owner(&self.socket).map(Some).ok_or(ClientError::Busy(self.name.clone()))
             }
         }
+    }
+
+    /// Whether the guest's entry in the runtime folder has outlived its VMM.
+    pub fn has_stale_socket(&self) -> bool {
+        self.socket.symlink_metadata().is_ok() && socket::is_bound(&self.socket) == Ok(false)
     }
 
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ClientError> {
@@ -237,5 +242,5 @@ async fn exchange(
 }
 
 fn lease_path(holder: Holder) -> String {
-    format!("/ebb/v1/leases/{}", holder.name())
+    format!("/ebb/v1/leases/{holder}")
 }

@@ -7,12 +7,14 @@ mod client;
 pub mod firecracker;
 mod name;
 mod overview;
+mod report;
 mod runtime;
 pub mod socket;
 mod types;
 
 pub use client::{Client, ClientError, ServiceState};
 pub use name::Name;
-pub use overview::{LastDecision, Overview, Watched};
+pub use overview::{GuestOverview, LastDecision, Overview};
+pub use report::{GuestReport, HostReport};
 pub use runtime::RuntimeDir;
 pub use types::*;

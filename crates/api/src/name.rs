@@ -8,7 +8,7 @@ const MAX_BYTES: usize = 48;
 pub struct Name(String);
 
 impl Name {
-    /// A name that no other running monitor has generated.
+    /// A name that no other running VMM has generated.
     pub fn generate() -> Self {
         Self(format!("guest-{}", std::process::id()))
     }

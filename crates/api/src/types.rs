@@ -1,9 +1,9 @@
 //! The bodies of ebb's own routes. Amounts of memory are in bytes.
 
-use std::time::Duration;
-
-use ebb_metrics::{Discards, GuestFigures, GuestSample, Residency};
+use ebb_memory::Discards;
+use ebb_stats::GuestStats;
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantArray};
 
 use crate::firecracker::State;
 
@@ -12,11 +12,11 @@ use crate::firecracker::State;
 pub struct Status {
     /// The guest's name.
     pub name: String,
-    /// The monitor's process.
+    /// The VMM's process ID.
     pub pid: u32,
     /// Running or paused.
     pub state: State,
-    /// Since the monitor started.
+    /// The time since the VMM started.
     pub uptime_seconds: u64,
     /// The number of vCPUs.
     pub cpus: u8,
@@ -24,7 +24,7 @@ pub struct Status {
     pub memory_bytes: u64,
     /// Host memory behind guest RAM, lazily freed included.
     pub resident_bytes: Option<u64>,
-    /// The part of that which the host may drop at no cost.
+    /// The part of the resident memory that the host may drop at no cost.
     pub lazy_free_bytes: Option<u64>,
     /// Whether the VMM can drop that on request. It is left out while there is none.
     pub can_drop_lazy: Option<bool>,
@@ -42,42 +42,14 @@ pub struct Status {
     pub protected_bytes: u64,
     /// What it has read from its disks, if it has any.
     pub disk_read_bytes: Option<u64>,
+    /// What it has written to its disks, if it has any.
+    pub disk_written_bytes: Option<u64>,
     /// What became of reported and ballooned memory.
     pub discards: Discards,
-    /// The balloon.
+    /// The balloon's state.
     pub balloon: BalloonStatus,
-    /// What the guest says, if it has said anything.
-    pub statistics: Option<GuestStatistics>,
-}
-
-impl Status {
-    /// Its metrics, `age` after it was given.
-    pub fn sample(&self, age: Duration) -> GuestSample {
-        let residency = || {
-            Some(Residency {
-                resident: self.resident_bytes?,
-                lazy_free: self.lazy_free_bytes?,
-                huge_pages: self.huge_page_bytes?,
-                swapped: self.swapped_bytes?,
-            })
-        };
-        GuestSample {
-            name: self.name.clone(),
-            memory: self.memory_bytes,
-            residency: residency(),
-            figures: self.statistics.map(|statistics| GuestFigures {
-                free: statistics.free_bytes,
-                available: statistics.available_bytes,
-                cache: statistics.cache_bytes,
-                age: Duration::from_millis(statistics.age_ms) + age,
-            }),
-            balloon_target: self.balloon.target_bytes,
-            balloon_actual: self.balloon.actual_bytes,
-            disk_reads: self.disk_read_bytes,
-            locked: self.locked_bytes,
-            discards: self.discards.clone(),
-        }
-    }
+    /// The guest's own statistics, if it has given any.
+    pub statistics: Option<GuestStats>,
 }
 
 /// The balloon's part of a [`Status`].
@@ -85,9 +57,9 @@ impl Status {
 pub struct BalloonStatus {
     /// What the operator asked for.
     pub operator_bytes: u64,
-    /// The largest of that and the live leases.
+    /// The effective target: the largest of the operator's value and the live leases.
     pub target_bytes: u64,
-    /// What it holds.
+    /// What the balloon holds.
     pub actual_bytes: u64,
     /// What the guest's driver agreed to, if one is running.
     pub driver: Option<Driver>,
@@ -104,25 +76,9 @@ pub struct Driver {
     pub deflate_on_oom: bool,
 }
 
-/// The guest's own figures in a [`Status`].
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct GuestStatistics {
-    /// How long ago the guest gave them.
-    pub age_ms: u64,
-    /// Unused.
-    pub free_bytes: Option<u64>,
-    /// Usable without swapping.
-    pub available_bytes: Option<u64>,
-    /// Page cache.
-    pub cache_bytes: Option<u64>,
-    /// Written to the guest's own swap, in all.
-    pub swap_out_bytes: Option<u64>,
-    /// Processes that it has killed for memory.
-    pub oom_kills: Option<u64>,
-}
-
 /// Who can hold a lease on the balloon.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub enum Holder {
     /// `ebb trim`.
     Trim,
@@ -130,20 +86,7 @@ pub enum Holder {
     Policy,
 }
 
-impl Holder {
-    /// Every holder.
-    pub const ALL: [Self; 2] = [Self::Trim, Self::Policy];
-
-    /// The name in a path.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Trim => "trim",
-            Self::Policy => "policy",
-        }
-    }
-}
-
-/// An amount that lapses unless it is renewed: a balloon target for `PUT /ebb/v1/leases/{holder}`,
+/// An amount that expires unless it is renewed: a balloon target for `PUT /ebb/v1/leases/{holder}`,
 /// and `memory.low` for `PUT /ebb/v1/protection`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -155,7 +98,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// The longest that a holder which has died can keep a guest squeezed.
+    /// This bounds how long the lease of a holder that has died stays in force.
     pub const MAX_TTL_MS: u64 = 60_000;
 }
 

@@ -1,22 +1,22 @@
-//! What the device shares with the rest of the monitor and with the driver's configuration space.
+//! What the device shares with the rest of the VMM and with the driver's configuration space.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use ebb_memory::PAGE_SIZE;
-use ebb_metrics::Discards;
-use ebb_virtio::{ConfigSpace, Link, read_config_bytes};
+use ebb_memory::{Discards, PAGE_SIZE};
+use ebb_stats::GuestStats;
+use ebb_virtio::{ConfigSpace, Notifiers, read_config_bytes};
 use parking_lot::{Condvar, Mutex};
 
-use crate::Statistics;
+use crate::protocol::feature;
 
 const ACTUAL_OFFSET: usize = 4;
 const POISON_OFFSET: usize = 12;
 
-/// The host's handle on a balloon. Nothing here waits for a discard.
+/// The VMM's handle on a balloon. Nothing here waits for a discard.
 pub struct Control {
-    link: Arc<Link>,
+    notifiers: Arc<Notifiers>,
     totals: Arc<Mutex<Discards>>,
     target_pages: AtomicU32,
     /// The configuration space as the driver has written it. Its `actual` is only ever read back.
@@ -25,14 +25,15 @@ pub struct Control {
     pub(crate) features: AtomicU64,
     pub(crate) wants_statistics: AtomicBool,
     pub(crate) wants_lazy_dropped: AtomicBool,
-    statistics: Mutex<Option<Statistics>>,
+    /// The latest, and when they arrived.
+    statistics: Mutex<Option<(GuestStats, Instant)>>,
     statistics_arrived: Condvar,
 }
 
 impl Control {
-    pub(crate) fn new(link: Arc<Link>, totals: Arc<Mutex<Discards>>) -> Self {
+    pub(crate) fn new(notifiers: Arc<Notifiers>, totals: Arc<Mutex<Discards>>) -> Self {
         Self {
-            link,
+            notifiers,
             totals,
             target_pages: AtomicU32::new(0),
             written: Mutex::default(),
@@ -49,7 +50,7 @@ impl Control {
     pub fn set_target(&self, bytes: u64) {
         let pages = u32::try_from(bytes / PAGE_SIZE).unwrap_or(u32::MAX);
         if self.target_pages.swap(pages, SeqCst) != pages {
-            self.link.config_changed();
+            self.notifiers.config_changed();
         }
     }
 
@@ -58,7 +59,7 @@ impl Control {
         u64::from(self.target_pages.load(SeqCst)) * PAGE_SIZE
     }
 
-    /// Bytes in the balloon by the host's own books, whatever the guest claims.
+    /// Bytes in the balloon according to the VMM's own ledger, whatever the guest claims.
     pub fn actual(&self) -> u64 {
         self.held.load(SeqCst)
     }
@@ -71,7 +72,7 @@ impl Control {
     /// Asks the device to drop the memory that it has freed lazily.
     pub fn drop_lazy(&self) {
         self.wants_lazy_dropped.store(true, SeqCst);
-        self.link.wake();
+        self.notifiers.wake();
     }
 
     /// What has become of reported and ballooned memory.
@@ -80,23 +81,23 @@ impl Control {
     }
 
     /// The guest's latest statistics. If they are older than `max_age`, it is asked for new ones and
-    /// given `patience` to answer. An idle guest is so left asleep until somebody wants to know.
-    pub fn statistics(&self, max_age: Duration, patience: Duration) -> Option<Statistics> {
+    /// given `timeout` to answer. So an idle guest is woken only when somebody wants to know.
+    pub fn statistics(&self, max_age: Duration, timeout: Duration) -> Option<GuestStats> {
         let asked = Instant::now();
-        let is_stale = |latest: &mut Option<Statistics>| {
-            latest.is_none_or(|latest| asked.saturating_duration_since(latest.received) > max_age)
+        let is_stale = |latest: &mut Option<(GuestStats, Instant)>| {
+            latest.is_none_or(|(_, received)| asked.saturating_duration_since(received) > max_age)
         };
         let mut latest = self.statistics.lock();
-        if is_stale(&mut latest) && self.features.load(SeqCst) & crate::feature::STATISTICS != 0 {
+        if is_stale(&mut latest) && self.features.load(SeqCst) & feature::STATISTICS != 0 {
             self.wants_statistics.store(true, SeqCst);
-            self.link.wake();
-            self.statistics_arrived.wait_while_for(&mut latest, is_stale, patience);
+            self.notifiers.wake();
+            self.statistics_arrived.wait_while_for(&mut latest, is_stale, timeout);
         }
-        *latest
+        latest.map(|(stats, received)| stats.aged(received.elapsed()))
     }
 
-    pub(crate) fn publish(&self, statistics: Statistics) {
-        *self.statistics.lock() = Some(statistics);
+    pub(crate) fn publish(&self, stats: GuestStats) {
+        *self.statistics.lock() = Some((stats, Instant::now()));
         self.statistics_arrived.notify_all();
     }
 
@@ -126,5 +127,49 @@ impl ConfigSpace for Control {
                 *byte = *value;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn control() -> Control {
+        Control::new(Notifiers::new().unwrap(), Arc::default())
+    }
+
+    fn config_space(control: &Control) -> [u32; 4] {
+        [0, 4, 8, 12].map(|offset| {
+            let mut word = [0; 4];
+            control.read(offset, &mut word);
+            u32::from_le_bytes(word)
+        })
+    }
+
+    #[test]
+    fn a_driver_writes_only_actual_and_the_poison_and_its_actual_is_not_believed() {
+        let control = control();
+        control.set_target(3 * PAGE_SIZE + 1);
+        control.write(0, &[1; 64]);
+        assert_eq!(config_space(&control), [3, 0x0101_0101, 0, 0x0101_0101]);
+        assert!(control.actual() == 0 && control.has_nonzero_poison());
+        control.forget_driver();
+        assert_eq!(config_space(&control), [3, 0, 0, 0]);
+    }
+
+    #[test]
+    fn the_guest_is_asked_only_for_stale_statistics_and_only_if_it_has_the_queue() {
+        let control = control();
+        let asks = |max_age| {
+            control.statistics(max_age, Duration::ZERO);
+            control.wants_statistics.swap(false, SeqCst)
+        };
+        assert!(!asks(Duration::ZERO));
+        control.features.store(feature::STATISTICS, SeqCst);
+        assert!(asks(Duration::MAX));
+        control.publish(GuestStats::default());
+        std::thread::sleep(Duration::from_millis(2));
+        assert!(!asks(Duration::MAX) && asks(Duration::from_millis(1)));
+        assert!(control.statistics(Duration::MAX, Duration::ZERO).unwrap().age_ms >= 2);
     }
 }

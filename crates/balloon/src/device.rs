@@ -1,29 +1,16 @@
-//! Features, queue numbers, and one turn of the device.
+//! Feature negotiation, queue numbering, and serving the queues.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use ebb_memory::{Discarder, Timing};
-use ebb_virtio::{Chain, Description, Device, Fault, Link, Ring};
+use ebb_virtio::{Chain, Description, Device, Fault, Notifiers, Ring};
 use vm_memory::GuestMemoryMmap;
 
+use crate::protocol::{MAX_DESCRIPTORS, QUEUE_SIZE, feature};
 use crate::statistics::StatisticsQueue;
 use crate::{Control, frames};
-
-/// The feature bits that the device can offer.
-pub mod feature {
-    /// The driver does not use a page until its deflation has been answered.
-    pub const MUST_TELL_HOST: u64 = 1 << 0;
-    /// The statistics queue.
-    pub const STATISTICS: u64 = 1 << 1;
-    /// The driver deflates, whatever the target, when the guest runs out of memory.
-    pub const DEFLATE_ON_OOM: u64 = 1 << 2;
-    /// The driver says what it fills free pages with.
-    pub const PAGE_POISON: u64 = 1 << 4;
-    /// The reporting queue.
-    pub const REPORTING: u64 = 1 << 5;
-}
 
 const DEVICE_ID: u32 = 5;
 const INFLATE_QUEUE: usize = 0;
@@ -31,10 +18,7 @@ const DEFLATE_QUEUE: usize = 1;
 const STATISTICS_QUEUE: usize = 2;
 /// The specification numbers five, and a driver may put the reporting queue at any of the last three.
 const QUEUES: usize = 5;
-const QUEUE_SIZE: u16 = 128;
-/// No chain may be longer than its queue.
-pub(crate) const MAX_DESCRIPTORS: usize = QUEUE_SIZE as usize;
-/// Requests that one queue is served before the others, a reset or a pause get their turn.
+/// Requests that are taken from one queue before the other queues, a reset or a pause get their turn.
 const FRAME_LISTS_PER_TURN: usize = 8;
 const REPORTS_PER_TURN: usize = 1;
 
@@ -55,7 +39,7 @@ impl Default for Offer {
     }
 }
 
-/// The device.
+/// The virtio-balloon device.
 pub struct Balloon {
     offer: Offer,
     control: Arc<Control>,
@@ -67,11 +51,11 @@ pub struct Balloon {
 }
 
 impl Balloon {
-    /// A device that gives memory back through `discarder`, and signals its driver through `link`.
-    pub fn new(discarder: Discarder, offer: Offer, link: Arc<Link>) -> Self {
+    /// A device that gives memory back through `discarder`, and signals its driver through `notifiers`.
+    pub fn new(discarder: Discarder, offer: Offer, notifiers: Arc<Notifiers>) -> Self {
         Self {
             offer,
-            control: Arc::new(Control::new(link, Arc::clone(discarder.totals()))),
+            control: Arc::new(Control::new(notifiers, Arc::clone(discarder.totals()))),
             discarder,
             statistics: None,
             reporting_queue: None,
@@ -80,7 +64,7 @@ impl Balloon {
         }
     }
 
-    /// The host's handle on it.
+    /// The handle through which the VMM controls it.
     pub fn control(&self) -> Arc<Control> {
         Arc::clone(&self.control)
     }
@@ -170,9 +154,9 @@ impl Device for Balloon {
             self.discarder.drop_lazy(now);
         }
         let more = !rings.is_empty() && self.serve_queues(rings, now)?;
-        let more = more || rings.iter_mut().any(|ring| ring.linger(self.memory()));
-        let due = if !more || self.discarder.is_behind(now) {
-            self.discarder.catch_up(now)
+        let more = more || rings.iter_mut().any(|ring| ring.busy_poll(self.memory()));
+        let due = if !more || self.discarder.has_backlog(now) {
+            self.discarder.run_due_work(now)
         } else {
             None
         };
@@ -183,5 +167,26 @@ impl Device for Balloon {
         self.discarder.deflate_all(Instant::now());
         self.control.held.store(0, SeqCst);
         self.control.forget_driver();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ebb_memory::{Backing, GuestRam, Options};
+
+    use super::*;
+
+    #[test]
+    fn optional_features_follow_the_offer_and_hinting_is_never_offered() {
+        let features = |offer| {
+            let options = Options { size: 2 << 20, backing: Backing::Small, ..Options::default() };
+            let discarder = Discarder::new(Arc::new(GuestRam::new(options).unwrap())).unwrap();
+            Balloon::new(discarder, offer, Notifiers::new().unwrap()).describe().features
+        };
+        assert_eq!(features(Offer::default()), 0b11_0111);
+        assert_eq!(
+            features(Offer { reporting: false, statistics: true, deflate_on_oom: false }),
+            0b01_0011
+        );
     }
 }

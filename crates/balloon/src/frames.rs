@@ -2,42 +2,15 @@
 
 use std::time::Instant;
 
-use ebb_memory::{Discarder, PAGE_SIZE};
-use ebb_metrics::Skip;
+use ebb_memory::{Discarder, PAGE_SIZE, Skip};
 use ebb_virtio::Chain;
-use vm_memory::{Bytes, GuestMemoryMmap};
+
+use crate::protocol::read_request;
 
 /// The most that is read of one request: 16,384 frames, or 64 times what Linux sends.
 const MAX_BYTES: usize = 64 << 10;
 
-/// Reads the device-readable buffers of a request, up to `limit` bytes. Returns `false` if that was
-/// not all of it, or it was not all in RAM.
-pub(crate) fn read_request(
-    memory: &GuestMemoryMmap,
-    chain: Chain<'_>,
-    limit: usize,
-    bytes: &mut Vec<u8>,
-) -> bool {
-    bytes.clear();
-    let mut ended = false;
-    for descriptor in chain.take(crate::device::MAX_DESCRIPTORS) {
-        let (start, len) = (bytes.len(), descriptor.len() as usize);
-        bytes.resize(limit.min(start + len), 0);
-        if descriptor.is_write_only()
-            || memory.read_slice(&mut bytes[start..], descriptor.addr()).is_err()
-        {
-            bytes.truncate(start);
-            return false;
-        }
-        if start + len > limit {
-            return false;
-        }
-        ended = !descriptor.has_next();
-    }
-    ended
-}
-
-/// What is done with a request. The vector is scratch space.
+/// A handler for a request. The vector is scratch space.
 pub(crate) type Apply = fn(&mut Discarder, Chain<'_>, &mut Vec<u8>, Instant);
 
 fn frames(bytes: &[u8]) -> impl Iterator<Item = u32> {
@@ -73,7 +46,7 @@ pub(crate) fn deflate(
     if read_request(ram.memory(), chain, MAX_BYTES, bytes) {
         discarder.deflate(frames(bytes).filter_map(|frame| ram.page(frame)), now);
     } else {
-        // The guest is about to use pages that we cannot name, so no page is safe to discard.
+        // The guest is about to use pages that we could not read the numbers of, so none is safe to discard.
         discarder.deflate_all(now);
     }
 }

@@ -8,8 +8,9 @@
 mod control;
 mod device;
 mod frames;
+mod protocol;
 mod statistics;
 
 pub use control::Control;
-pub use device::{Balloon, Offer, feature};
-pub use statistics::{Statistics, Tag};
+pub use device::{Balloon, Offer};
+pub use protocol::feature;

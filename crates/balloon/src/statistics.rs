@@ -1,64 +1,28 @@
-//! The statistics queue. The driver lends one buffer of figures, and the device hands it back
-//! whenever it wants new ones.
+//! The statistics queue. The driver queues one buffer of figures. The device holds on to it, and adds it
+//! to the used ring when it wants new ones.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Instant;
 
+use ebb_stats::{GuestStats, Tag};
 use ebb_virtio::{Fault, Ring};
 use vm_memory::GuestMemoryMmap;
 
 use crate::Control;
-use crate::frames::read_request;
+use crate::protocol::read_request;
 
 const RECORD_BYTES: usize = 10;
-/// Room for tags that do not exist yet.
+/// This leaves room for tags that do not exist yet.
 const MAX_RECORDS: usize = 64;
 
-/// A figure that a guest can give, numbered as on the wire. Amounts of memory are in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "the virtio specification defines each")]
-pub enum Tag {
-    SwapIn,
-    SwapOut,
-    MajorFaults,
-    MinorFaults,
-    FreeMemory,
-    TotalMemory,
-    AvailableMemory,
-    DiskCaches,
-    HugetlbAllocations,
-    HugetlbFailures,
-    OomKills,
-    AllocationStalls,
-    AsyncScan,
-    DirectScan,
-    AsyncReclaim,
-    DirectReclaim,
-}
-
-/// What a guest said at one moment. None of it can be trusted.
-#[derive(Clone, Copy, Debug)]
-pub struct Statistics {
-    values: [Option<u64>; 16],
-    /// When it arrived.
-    pub received: Instant,
-}
-
-impl Statistics {
-    /// A figure, if the guest gave it.
-    pub fn get(&self, tag: Tag) -> Option<u64> {
-        self.values[tag as usize]
-    }
-
-    fn parse(bytes: &[u8], received: Instant) -> Self {
-        let mut values = [None; 16];
-        for &[low, high, value @ ..] in bytes.as_chunks::<RECORD_BYTES>().0 {
-            if let Some(slot) = values.get_mut(usize::from(u16::from_le_bytes([low, high]))) {
-                *slot = Some(u64::from_le_bytes(value));
-            }
+/// Unknown tags and an incomplete last record are ignored.
+fn parse(bytes: &[u8]) -> GuestStats {
+    let mut stats = GuestStats::default();
+    for &[low, high, value @ ..] in bytes.as_chunks::<RECORD_BYTES>().0 {
+        if let Some(tag) = Tag::from_repr(u16::from_le_bytes([low, high])) {
+            stats.set(tag, u64::from_le_bytes(value));
         }
-        Self { values, received }
     }
+    stats
 }
 
 #[derive(Default)]
@@ -81,16 +45,34 @@ impl StatisticsQueue {
             control.wants_statistics.store(false, SeqCst);
             let head = chain.head_index();
             read_request(memory, chain, MAX_RECORDS * RECORD_BYTES, bytes);
-            control.publish(Statistics::parse(bytes, Instant::now()));
-            // A driver should lend only one buffer. If it lends more, the newest is kept.
+            control.publish(parse(bytes));
+            // A driver should queue only one buffer. If it queues more, the newest is kept.
             self.held.replace(head)
         } else {
             self.held.take_if(|_| control.wants_statistics.swap(false, SeqCst))
         };
         if let Some(head) = spent {
-            ring.answer(memory, head, 0)?;
-            ring.announce(memory);
+            ring.add_used(memory, head, 0)?;
+            ring.signal_used_queue(memory);
         }
         Ok(arrived)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn known_tags_are_kept_and_the_last_of_a_repeated_one_wins() {
+        let records = [(4u16, 1u64), (999, 2), (15, 3), (4, 4), (6, 5)];
+        let bytes = records
+            .map(|(tag, value)| [&tag.to_le_bytes()[..], &value.to_le_bytes()].concat())
+            .concat();
+        let stats = parse(&bytes[..bytes.len() - 1]);
+        assert_eq!(
+            (stats.free_bytes, stats.get(Tag::DirectReclaim), stats.available_bytes),
+            (Some(4), Some(3), None)
+        );
     }
 }

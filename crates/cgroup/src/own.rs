@@ -1,4 +1,4 @@
-//! The cgroup that a monitor makes for itself.
+//! The cgroup that a VMM makes for itself.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -95,7 +95,7 @@ impl Own {
         &self.origin
     }
 
-    /// Removes the cgroup of a monitor that has gone, and what others left beside it. Returns whether
+    /// Removes the cgroup of a VMM that has gone, and what others left beside it. Returns whether
     /// it is ebb's and still there.
     pub fn sweep_beside(gone: &Cgroup) -> bool {
         if let Some(parent) = gone.ancestors().nth(1).filter(|_| is_ours(&gone.0))

@@ -32,12 +32,12 @@ impl Protection {
     }
 
     /// What the operator protects, by `memory.low` or `memory.min`.
-    pub fn operators(&self) -> u64 {
-        self.operators_low().max(self.cgroup.amount("memory.min").unwrap_or(0))
+    pub fn operator_bytes(&self) -> u64 {
+        self.operator_low().max(self.cgroup.amount("memory.min").unwrap_or(0))
     }
 
     /// A value that is not the one that we wrote is the operator's, however late it was set.
-    fn operators_low(&self) -> u64 {
+    fn operator_low(&self) -> u64 {
         match (self.cgroup.amount(LOW).unwrap_or(0), self.raised) {
             (found, Some((before, written))) if found == written => before,
             (found, _) => found,
@@ -49,13 +49,13 @@ impl Protection {
         if bytes == 0 && self.raised.is_none() {
             return Ok(());
         }
-        let (operators, bytes) = (self.operators_low(), bytes / PAGE * PAGE);
-        let text = match operators.max(bytes) {
+        let (operator_low, bytes) = (self.operator_low(), bytes / PAGE * PAGE);
+        let text = match operator_low.max(bytes) {
             u64::MAX => "max".into(),
             bytes => bytes.to_string(),
         };
         self.cgroup.write(LOW, &text)?;
-        self.raised = (bytes > operators).then_some((operators, bytes));
+        self.raised = (bytes > operator_low).then_some((operator_low, bytes));
         Ok(())
     }
 }

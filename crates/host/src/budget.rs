@@ -4,9 +4,10 @@ use std::str::FromStr;
 
 use ebb_cgroup::Cgroup;
 use ebb_units::{Size, parse_percentage};
-use procfs::{Current, Meminfo};
 
-/// The guests never get this last fraction of the host's memory, whatever else has taken the rest.
+use crate::HostMemory;
+
+/// The budget shrinks so that this fraction of the host's memory stays available.
 const HOST_RESERVE_DIVISOR: u64 = 20;
 
 /// `--budget`.
@@ -34,48 +35,41 @@ impl FromStr for Budget {
     }
 }
 
-/// The host's memory at one moment, in bytes.
+/// What the guests can have at one moment, in bytes.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Capacity {
-    /// The host's own.
-    pub memory: u64,
-    /// A limit of the kernel's that all the guests are under.
-    pub limit: Option<u64>,
+    pub memory: HostMemory,
     /// What the operator allows.
     pub allowed: u64,
-    /// That, or less if other programs have left less.
+    /// The same, or less if other programs have left less.
     pub budget: u64,
 }
 
 impl Capacity {
-    /// `common` is the lowest cgroup that holds every guest, and `held` what they hold.
-    pub fn read(budget: Budget, common: Option<&Cgroup>, held: u64) -> Option<Self> {
-        let info = Meminfo::current().ok()?;
-        let limits =
-            common.into_iter().flat_map(Cgroup::ancestors).filter_map(|level| level.limit());
-        let memory = info.mem_total;
+    /// `held` is what the guests hold.
+    pub fn new(budget: Budget, memory: HostMemory, held: u64) -> Self {
         let allowed = match budget {
             Budget::Size(size) => size.0,
-            Budget::Share(millionths) => memory / 1000 * u64::from(millionths) / 1000,
+            Budget::Share(millionths) => memory.total / 1000 * u64::from(millionths) / 1000,
         };
-        let spare = held.saturating_add(info.mem_available?);
-        let left = spare.saturating_sub(info.mem_total / HOST_RESERVE_DIVISOR);
-        Some(Self { memory, limit: limits.min(), allowed, budget: allowed.min(left) })
+        let left = held
+            .saturating_add(memory.available)
+            .saturating_sub(memory.total / HOST_RESERVE_DIVISOR);
+        Self { memory, allowed, budget: allowed.min(left) }
     }
 
-    /// An amount, or the limit if that is lower.
-    pub fn limited(&self, read: fn(&Self) -> u64) -> u64 {
-        read(self).min(self.limit.unwrap_or(u64::MAX))
+    /// An amount, or the guests' cgroup limit if that is lower.
+    pub fn limited(&self, bytes: u64) -> u64 {
+        bytes.min(self.memory.limit.unwrap_or(u64::MAX))
     }
 }
 
 /// The lowest cgroup above all of these, if each is known.
-pub(crate) fn common_parent<'a>(
-    mut cgroups: impl Iterator<Item = Option<&'a Cgroup>>,
-) -> Option<Cgroup> {
+pub(crate) fn common_parent(mut cgroups: impl Iterator<Item = Option<Cgroup>>) -> Option<Cgroup> {
     let first = cgroups.next()??.ancestors().nth(1)?;
     cgroups.try_fold(first, |common, cgroup| {
-        let path = cgroup?.path();
+        let cgroup = cgroup?;
+        let path = cgroup.path();
         if path.starts_with(common.path()) {
             return Some(common);
         }

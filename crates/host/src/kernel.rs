@@ -1,29 +1,94 @@
-//! What differs between host kernels, and the settings of one that the service depends on.
+//! What the service needs of the host's kernel. None of it waits for a guest or its VMM.
 
-use std::fs;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
 
-/// The running kernel's major and minor version.
-fn version() -> (u8, u8) {
-    procfs::KernelVersion::current().map_or((u8::MAX, 0), |version| (version.major, version.minor))
+use async_trait::async_trait;
+use ebb_cgroup::Cgroup;
+use ebb_reclaim::{Faults, Reason, Swap};
+
+use crate::Gap;
+
+/// The host's kernel: Linux, or the simulator's model of it.
+pub trait Kernel: Send + Sync {
+    /// What this host lacks, whichever guests it runs.
+    fn gaps(&self) -> Vec<Gap>;
+
+    /// Whether it orders pages by generations, and not with the classic LRU.
+    fn has_mglru(&self) -> bool;
+
+    /// The host's memory, as it applies to guests under this cgroup.
+    fn memory(&self, common_parent: Option<&Cgroup>) -> Option<HostMemory>;
+
+    /// The host's swap. This is called once a second.
+    fn swap(&self) -> Swap;
+
+    /// A handle on a VMM's process.
+    fn open(&self, pid: u32) -> io::Result<Arc<dyn Process>>;
 }
 
-/// Whether `memory.reclaim` takes a swappiness, going by the version alone.
-pub(crate) fn reclaim_takes_swappiness() -> bool {
-    version() >= (6, 11)
+/// The host's memory at one moment, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HostMemory {
+    /// `MemTotal`.
+    pub total: u64,
+    /// `MemAvailable`.
+    pub available: u64,
+    /// The lowest cgroup limit that all the guests are under.
+    pub limit: Option<u64>,
 }
 
-/// Whether the kernel orders pages by generations, and not with the classic LRU.
-pub(crate) fn has_mglru() -> bool {
-    fs::read_to_string("/sys/kernel/mm/lru_gen/enabled").is_ok_and(|parts| parts.trim() != "0x0000")
+/// A VMM's process. A method that returns `None` has found that the process has ended.
+#[async_trait]
+pub trait Process: Send + Sync {
+    /// Its resident size, which is the cheapest sign that its memory has changed.
+    fn resident(&self) -> Option<u64>;
+
+    /// [`Measurement::held`] alone.
+    fn held(&self) -> Option<u64>;
+
+    /// All of its counters.
+    fn measure(&self) -> Option<Measurement>;
+
+    /// The cgroup that it had to itself at the last measurement.
+    fn cgroup(&self) -> Option<Cgroup> {
+        None
+    }
+
+    /// Moves up to this many bytes to swap, and returns how many were freed.
+    async fn reclaim(&self, bytes: u64) -> io::Result<u64>;
+
+    /// Waits until the kernel says that it has stalled on memory.
+    async fn stalled(&self) {
+        std::future::pending().await
+    }
+
+    /// Removes what it has left behind, once it has ended.
+    fn clean_up(&self) {}
 }
 
-/// MGLRU at first counted a refault only if the page was from the last generation that it had evicted.
-/// Linux 6.1 does so, and 6.12 does not. The correction for it does no harm in between.
-pub(crate) fn counts_only_recent_refaults() -> bool {
-    version() < (6, 12) && has_mglru()
-}
-
-/// With `vm.swappiness=0`, reclaim from a cgroup never touches anonymous memory.
-pub(crate) fn is_swappiness_zero() -> bool {
-    fs::read_to_string("/proc/sys/vm/swappiness").is_ok_and(|value| value.trim() == "0")
+/// The kernel's figures for one VMM's process at one moment.
+#[derive(Clone, Debug, Default)]
+pub struct Measurement {
+    /// Its anonymous, shared and hugetlb memory. The program's text is left out, since all VMMs share that.
+    pub held: u64,
+    /// What it has in swap.
+    pub swapped: u64,
+    /// The CPU time that it has used.
+    pub cpu: Duration,
+    /// Its refaults since it was first measured. They are estimated where the kernel does not count them.
+    pub faults: Faults,
+    /// The kernel's own count of its major faults.
+    pub major_faults: u64,
+    /// The refaults, activations and restores that its cgroup has counted.
+    pub workingset: Option<[u64; 3]>,
+    /// The time that its cgroup has stalled on memory.
+    pub stall: Option<Duration>,
+    /// Whether it has a cgroup to itself.
+    pub has_own_cgroup: bool,
+    /// Why it cannot be offloaded, even if there is swap.
+    pub offload_obstacle: Option<Reason>,
+    /// What the service has to do without for this guest.
+    pub gaps: Vec<Gap>,
 }

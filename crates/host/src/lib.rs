@@ -1,22 +1,26 @@
 //! The host service: finds guests, reads the kernel's signals, and carries the policy out.
 //!
-//! Each guest has a task of its own, so one that hangs delays no other. [`Service::tick`] only reads
-//! figures that the kernel gives without waiting, and divides the budget.
+//! The service reaches the outside through traits: [`Discovery`] finds guests, [`Vmm`] talks to one, and
+//! [`Kernel`] measures them. Each guest has a task of its own, so one that hangs delays no other.
 
+mod adapter;
 mod budget;
-mod carry_out;
-mod discovery;
+mod ebb;
+mod guest;
 mod kernel;
+mod linux;
 mod notices;
 mod parent;
 mod protection;
-mod record;
 mod service;
-mod signals;
-mod swap;
+mod shared;
+mod trim;
 mod watcher;
 
+pub use adapter::{Discovery, Vmm};
 pub use budget::Budget;
-pub use notices::{Gap, host_gaps};
+pub use kernel::{HostMemory, Kernel, Measurement, Process};
+pub use linux::{host_gaps, swap};
+pub use notices::Gap;
 pub use service::{Options, Service};
-pub use swap::swap;
+pub use trim::trim;

@@ -1,19 +1,16 @@
 //! What the service has to do without, and how to give it that.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::path::Path;
 
-use ebb_cgroup::ROOT;
 use parking_lot::Mutex;
 
-use crate::kernel;
-
-/// Something that is off.
+/// Something that the host or a guest lacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Gap {
     /// The host has no cgroup v2 with a memory controller.
     CgroupV2,
+    /// The kernel has no `memory.reclaim`.
+    MemoryReclaim,
     /// The host has no swap.
     Swap,
     /// The host's kernel does not measure stalls.
@@ -36,19 +33,20 @@ pub enum Gap {
     Reclaim,
     /// The service may not put a trigger on a guest's stalls.
     Trigger,
-    /// A guest's monitor may not set its own `memory.low`.
+    /// A guest's VMM may not set its own `memory.low`.
     Protection,
-    /// A guest's balloon is not safe to squeeze with.
+    /// A guest's balloon is not safe to trim with.
     Balloon,
 }
 
 impl Gap {
-    /// What is off, and what follows from that.
+    /// What is missing, and what follows from that.
     pub fn effect(self) -> &'static str {
         match self {
             Self::CgroupV2 => {
                 "there is no cgroup v2 memory controller, so nothing is offloaded or protected, and major faults stand in for refaults"
             }
+            Self::MemoryReclaim => "there is no memory.reclaim, so cold memory is not offloaded",
             Self::Swap => "there is no swap, so cold memory is not offloaded",
             Self::Psi => "there is no PSI, so stalls are only estimated from faults",
             Self::ReclaimSwappiness => {
@@ -70,10 +68,10 @@ impl Gap {
             Self::OwnCgroup => "a guest without a cgroup of its own is not offloaded or protected",
             Self::Reclaim => "memory.reclaim cannot be written, so cold memory is not offloaded",
             Self::Trigger => {
-                "memory.pressure cannot be written, so a stall is noticed only at the next look"
+                "memory.pressure cannot be written, so a stall is noticed only at the next poll"
             }
             Self::Protection => {
-                "a monitor cannot write its memory.low, so its guest is not protected from the kernel's reclaim"
+                "a VMM cannot write its memory.low, so its guest is not protected from the kernel's reclaim"
             }
             Self::Balloon => {
                 "a guest whose balloon lacks statistics or deflate-on-OOM is not trimmed"
@@ -81,10 +79,11 @@ impl Gap {
         }
     }
 
-    /// How to turn it on.
+    /// How to get it.
     pub fn remedy(self) -> &'static str {
         match self {
             Self::CgroupV2 => "boot the host with systemd.unified_cgroup_hierarchy=1",
+            Self::MemoryReclaim => "use Linux 5.19 or later",
             Self::Swap => "add zram or a swap file, with mkswap and swapon",
             Self::ReclaimSwappiness => {
                 "use Linux 6.11 or later, or start guests with --advice dontneed"
@@ -111,31 +110,15 @@ impl Gap {
     }
 }
 
-/// What is off on this host, whichever guests it runs.
-pub fn host_gaps() -> Vec<Gap> {
-    let controllers = fs::read_to_string(Path::new(ROOT).join("cgroup.controllers"));
-    let has_memory =
-        controllers.is_ok_and(|list| list.split_whitespace().any(|name| name == "memory"));
-    let checks = [
-        (Gap::CgroupV2, has_memory),
-        (Gap::Swap, rustix::system::sysinfo().totalswap > 0),
-        (Gap::Psi, fs::read("/proc/pressure/memory").is_ok()),
-        (Gap::ReclaimSwappiness, kernel::reclaim_takes_swappiness()),
-        (Gap::RefaultCounts, !kernel::counts_only_recent_refaults()),
-        (Gap::Swappiness, kernel::reclaim_takes_swappiness() || !kernel::is_swappiness_zero()),
-    ];
-    checks.into_iter().filter(|(_, is_on)| !is_on).map(|(gap, _)| gap).collect()
-}
-
-/// Says each thing once.
+/// Logs a warning about each gap, once.
 #[derive(Default)]
 pub(crate) struct Notices(Mutex<BTreeSet<Gap>>);
 
 impl Notices {
-    pub fn say(&self, gap: Gap, guest: Option<&ebb_api::Name>) {
+    pub fn warn_once(&self, gap: Gap, guest: Option<&ebb_api::Name>) {
         let mut said = self.0.lock();
         let is_implied = match gap {
-            Gap::OwnCgroup => said.contains(&Gap::CgroupV2),
+            Gap::OwnCgroup | Gap::MemoryReclaim => said.contains(&Gap::CgroupV2),
             Gap::Trigger => said.contains(&Gap::Psi),
             Gap::LazyDrop => said.contains(&Gap::ReclaimSwappiness),
             _ => false,

@@ -7,8 +7,8 @@
 
 use ebb_cgroup::{Cgroup, Protection};
 
+use crate::guest::Guest;
 use crate::notices::{Gap, Notices};
-use crate::record::Record;
 
 /// The guests protect at most this fraction of the host's memory from the host's own programs.
 const MAX_SHARE_DIVISOR: u64 = 2;
@@ -26,20 +26,20 @@ impl Parent {
 
     pub fn follow<'a>(
         &mut self,
-        guests: impl Iterator<Item = &'a Record>,
+        guests: impl Iterator<Item = &'a Guest>,
         host_memory: u64,
         notices: &Notices,
     ) {
         let below = guests.filter(|guest| {
             guest
-                .cgroup
-                .as_ref()
+                .process
+                .cgroup()
                 .is_some_and(|cgroup| cgroup.path().starts_with(self.cgroup.path()))
         });
         // The kernel takes a cgroup to claim no more than it uses.
-        let claimed: u64 = below.map(|guest| guest.protected.min(guest.signals.usage.held)).sum();
+        let claimed: u64 = below.map(|guest| guest.protected.min(guest.measurement.held)).sum();
         if self.protection.set(claimed.min(host_memory / MAX_SHARE_DIVISOR)).is_err() {
-            notices.say(Gap::ParentProtection, None);
+            notices.warn_once(Gap::ParentProtection, None);
         }
     }
 }

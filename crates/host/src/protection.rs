@@ -1,27 +1,27 @@
-//! Keeps one guest's lease on `memory.low` alive.
+//! Renews one guest's lease on `memory.low`.
 //!
-//! This runs beside the guest's looks. Those wait for page tables and for swap, and are slowest just when
-//! the guest most needs its protection. The balloon's lease is different: it should lapse without them.
+//! This runs apart from the guest's polls. Those wait for page table walks and for swap, so they are slowest just
+//! when the guest most needs its protection. The balloon's lease is renewed by the polls, because it should expire
+//! if they stop.
 
 use std::time::Duration;
 
-use ebb_api::{Client, ClientError};
+use ebb_api::{ClientError, Name};
 use ebb_reclaim::LEASE_TIME;
 use tokio::sync::watch::Receiver;
 use tokio::time::timeout;
 
-use crate::Service;
-use crate::carry_out::lease;
-use crate::notices::Gap;
+use crate::shared::Shared;
+use crate::{Gap, Vmm};
 
-const RENEWAL: Duration = Duration::from_secs(LEASE_TIME.as_secs() / 3);
+const RENEWAL_PERIOD: Duration = Duration::from_secs(LEASE_TIME.as_secs() / 3);
 
-/// Returns when the sender of `wanted` has gone, and the lease has been given up.
-pub(crate) async fn keep(service: &Service, client: &Client, mut wanted: Receiver<u64>) {
+/// Returns when the sender of `wanted` has been dropped, and the lease has been given up.
+pub(crate) async fn renew(shared: &Shared, name: &Name, vmm: &dyn Vmm, mut wanted: Receiver<u64>) {
     let (mut may_be_held, mut is_open) = (false, true);
     while is_open {
         is_open = if may_be_held {
-            !matches!(timeout(RENEWAL, wanted.changed()).await, Ok(Err(_)))
+            !matches!(timeout(RENEWAL_PERIOD, wanted.changed()).await, Ok(Err(_)))
         } else {
             wanted.changed().await.is_ok()
         };
@@ -29,19 +29,13 @@ pub(crate) async fn keep(service: &Service, client: &Client, mut wanted: Receive
         if bytes == 0 && !may_be_held {
             continue;
         }
-        let outcome = client.protect(lease(bytes)).await;
+        let outcome = vmm.lease_protection(bytes).await;
         match &outcome {
-            Err(ClientError::Refused(..)) => {
-                service.notices.say(Gap::Protection, Some(client.name()))
-            }
+            Err(ClientError::Refused(..)) => shared.notices.warn_once(Gap::Protection, Some(name)),
             Err(error) => tracing::debug!("{error}"),
             Ok(()) => {}
         }
         may_be_held = bytes > 0;
-        service.with_record(client.name(), |record| {
-            record
-                .iter_mut()
-                .for_each(|record| record.protected = outcome.as_ref().map_or(0, |()| bytes));
-        });
+        shared.with_guest(name, |guest| guest.protected = outcome.map_or(0, |()| bytes));
     }
 }

@@ -1,30 +1,31 @@
 //! The host as a whole: which guests there are, and how they share the budget.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use ebb_api::{Name, Overview, RuntimeDir};
-use ebb_cgroup::Cgroup;
-use ebb_metrics::HostSample;
-use ebb_reclaim::{Claim, Shares, Surroundings, Swap, share};
+use ebb_api::{HostReport, Name, RuntimeDir};
+use ebb_cgroup::{Cgroup, NotFound};
+use ebb_reclaim::{Claim, Decision, Shares, share};
 use ebb_units::Size;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
+use tokio::time::Instant;
 
-use crate::Budget;
 use crate::budget::{Capacity, common_parent};
-use crate::notices::{Notices, host_gaps};
+use crate::guest::Guest;
+use crate::linux::Linux;
+use crate::notices::Notices;
 use crate::parent::Parent;
-use crate::record::Record;
-use crate::swap::SwapWatch;
-use crate::{kernel, watcher};
+use crate::shared::{Shared, State};
+use crate::{Budget, Discovery, Kernel, watcher};
 
-/// A guest whose resident size has moved by this much is looked at without waiting for its turn.
+/// A guest whose resident size has changed by this much is polled at once.
 const NOTABLE_CHANGE: Size = Size::mib(4);
-/// How long guests are given to take their leases back. What is left lapses by itself.
-const PARTING_TIME: Duration = Duration::from_secs(2);
+/// How long the guests' tasks get to give up their leases. A lease that is left expires by itself.
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The service's settings.
 #[derive(Clone, Debug)]
@@ -34,207 +35,174 @@ pub struct Options {
     /// Decide and report, but change nothing.
     pub is_dry_run: bool,
     /// A cgroup above the guests, whose `memory.low` is to follow theirs.
-    pub parent: Option<Cgroup>,
+    pub parent_cgroup: Option<PathBuf>,
 }
 
 /// One host's service. It keeps nothing that it could not find out again.
 pub struct Service {
-    pub(crate) runtime: RuntimeDir,
-    pub(crate) options: Options,
-    pub(crate) notices: Notices,
-    pub(crate) started: Instant,
-    has_mglru: bool,
-    pub(crate) is_stopping: watch::Sender<bool>,
-    state: Mutex<State>,
+    discovery: Box<dyn Discovery>,
+    budget: Budget,
+    shared: Arc<Shared>,
+    ticker: Mutex<Ticker>,
 }
 
+/// What only [`Service::tick`] changes.
 #[derive(Default)]
-struct State {
-    guests: BTreeMap<Name, Guest>,
+struct Ticker {
+    tasks: BTreeMap<Name, Task>,
     parent: Option<Parent>,
-    swap_watch: SwapWatch,
-    swap: Swap,
-    capacity: Capacity,
-    shares: Shares,
+    /// What the guests held at the last tick.
     held: u64,
-    minimums: u64,
     has_warned_of_minimums: bool,
 }
 
-struct Guest {
-    task: JoinHandle<()>,
+struct Task {
+    handle: JoinHandle<()>,
     alarm: Arc<Notify>,
-    /// `None` until its process has been found.
-    record: Option<Record>,
-}
-
-impl State {
-    fn records(&self) -> impl Iterator<Item = (&Name, &Record)> {
-        self.guests.iter().filter_map(|(name, guest)| Some((name, guest.record.as_ref()?)))
-    }
 }
 
 impl Service {
     /// How often [`Self::tick`] should be called.
     pub const TICK: Duration = Duration::from_secs(1);
 
-    /// A service for the guests in `runtime`. It says what this host lacks.
-    pub fn new(runtime: RuntimeDir, options: Options) -> Arc<Self> {
+    /// The service for this Linux host, and for the ebb guests in `runtime`.
+    pub fn for_this_host(runtime: RuntimeDir, options: &Options) -> Result<Self, NotFound> {
+        Self::new(Box::new(runtime), Box::new(Linux::default()), options)
+    }
+
+    /// A service for the guests that `discovery` finds. It warns of what the host lacks.
+    pub fn new(
+        discovery: Box<dyn Discovery>,
+        kernel: Box<dyn Kernel>,
+        options: &Options,
+    ) -> Result<Self, NotFound> {
+        let parent = options.parent_cgroup.as_deref().map(Cgroup::find).transpose()?;
+        let parent = parent.filter(|_| !options.is_dry_run).map(Parent::new);
         let notices = Notices::default();
-        host_gaps().into_iter().for_each(|gap| notices.say(gap, None));
-        let parent = options.parent.clone().filter(|_| !options.is_dry_run).map(Parent::new);
-        Arc::new(Self {
-            runtime,
-            options,
+        kernel.gaps().into_iter().for_each(|gap| notices.warn_once(gap, None));
+        let shared = Arc::new(Shared {
+            has_mglru: kernel.has_mglru(),
+            kernel,
+            is_dry_run: options.is_dry_run,
             notices,
             started: Instant::now(),
-            has_mglru: kernel::has_mglru(),
             is_stopping: watch::Sender::new(false),
-            state: Mutex::new(State { parent, ..State::default() }),
+            state: Mutex::default(),
+        });
+        Ok(Self {
+            discovery,
+            budget: options.budget,
+            shared,
+            ticker: Mutex::new(Ticker { parent, ..Ticker::default() }),
         })
     }
 
-    /// Finds guests that have come and gone, and divides the budget. Returns those that have gone.
-    pub fn tick(self: &Arc<Self>) -> Vec<Name> {
-        let state = &mut *self.state.lock();
-        let gone = state.guests.extract_if(.., |_, guest| guest.task.is_finished());
+    /// Has `listener` called with each decision. It must not call back into the service.
+    pub fn on_decision(&self, listener: impl Fn(&Name, Decision) + Send + Sync + 'static) {
+        self.shared.state.lock().listener = Some(Box::new(listener));
+    }
+
+    /// Starts a task for each new guest, and divides the budget. Returns the guests that have gone. This reads
+    /// only figures that the kernel gives without waiting.
+    pub fn tick(&self) -> Vec<Name> {
+        let (ticker, state) = (&mut *self.ticker.lock(), &mut *self.shared.state.lock());
+        let gone = ticker.tasks.extract_if(.., |_, task| task.handle.is_finished());
         let gone = gone.map(|(name, _)| name).collect();
-        // A folder that cannot be read just now has the same guests as before.
-        for name in self.runtime.names().unwrap_or_default() {
-            state.guests.entry(name).or_insert_with_key(|name| {
-                let alarm = Arc::new(Notify::new());
-                let watching = watcher::watch(Arc::clone(self), name.clone(), Arc::clone(&alarm));
-                Guest { task: tokio::spawn(watching), alarm, record: None }
+        for name in self.discovery.guests() {
+            ticker.tasks.entry(name).or_insert_with_key(|name| {
+                let (vmm, alarm) = (self.discovery.connect(name), Arc::new(Notify::new()));
+                let watching =
+                    watcher::watch(Arc::clone(&self.shared), name.clone(), vmm, Arc::clone(&alarm));
+                Task { handle: tokio::spawn(watching), alarm }
             });
         }
-        state.swap = state.swap_watch.read();
-        self.divide(state);
-        if let Some(parent) = &mut state.parent {
-            let records = state.guests.values().filter_map(|guest| guest.record.as_ref());
-            parent.follow(records, state.capacity.memory, &self.notices);
+        state.swap = self.shared.kernel.swap();
+        self.divide_budget(ticker, state);
+        if let Some(parent) = &mut ticker.parent {
+            parent.follow(state.guests.values(), state.capacity.memory.total, &self.shared.notices);
+        }
+
+        let (allowed, minimums) = (state.capacity.limited(state.capacity.allowed), minimums(state));
+        if !std::mem::replace(&mut ticker.has_warned_of_minimums, minimums > allowed)
+            && minimums > allowed
+        {
+            tracing::warn!(
+                "the budget of {} is below the guests' minimums of {}, and they keep those; raise --budget, or lower their --min-memory",
+                Size(allowed),
+                Size(minimums),
+            );
         }
         gone
     }
 
-    fn divide(&self, state: &mut State) {
-        let (mut claims, mut alarms) = (Vec::new(), Vec::new());
-        (state.held, state.minimums) = (0, 0);
+    fn divide_budget(&self, ticker: &mut Ticker, state: &mut State) {
+        let (mut claims, mut changes) = (Vec::new(), Vec::new());
+        ticker.held = 0;
         for guest in state.guests.values() {
-            let Some(record) = &guest.record else { continue };
-            let resident = record.process.resident().unwrap_or(0);
-            let moved = |bytes: u64| (bytes + resident).saturating_sub(record.resident);
-            state.held += moved(record.signals.usage.held);
-            state.minimums +=
-                record.status.as_ref().map_or(0, |(status, _)| status.min_memory_bytes);
-            claims.push(Claim { demand: moved(record.claim.demand), ..record.claim });
-            alarms.push((&guest.alarm, resident.abs_diff(record.resident) >= NOTABLE_CHANGE.0));
+            // Figures from the guest's last poll are brought up to date by the change in its resident size.
+            let (resident, claim) = (guest.process.resident().unwrap_or(0), guest.estimate().claim);
+            let current = |bytes: u64| (bytes + resident).saturating_sub(guest.resident);
+            ticker.held += current(guest.measurement.held);
+            claims.push(Claim { demand: current(claim.demand), ..claim });
+            changes.push(resident.abs_diff(guest.resident));
         }
-        let common = common_parent(state.records().map(|(_, record)| record.cgroup.as_ref()));
-        let capacity = Capacity::read(self.options.budget, common.as_ref(), state.held);
-        state.capacity = capacity.unwrap_or(state.capacity);
-        let (before, now) =
-            (state.shares, share(state.capacity.budget, state.capacity.limit, &claims));
-        for (claim, (alarm, has_changed)) in claims.iter().zip(alarms) {
-            let is_pressed = |shares: Shares| {
+        let common = common_parent(state.guests.values().map(|guest| guest.process.cgroup()));
+        if let Some(memory) = self.shared.kernel.memory(common.as_ref()) {
+            state.capacity = Capacity::new(self.budget, memory, ticker.held);
+        }
+        let shares = share(state.capacity.budget, state.capacity.memory.limit, &claims);
+        let before = std::mem::replace(&mut state.shares, shares);
+
+        for ((name, claim), change) in state.guests.keys().zip(&claims).zip(changes) {
+            let is_over = |shares: Shares| {
                 shares.ceiling(claim).is_some_and(|ceiling| claim.demand > ceiling)
             };
-            let must_drop_lazy = claim.lazy >= NOTABLE_CHANGE.0 && now.is_tight && !before.is_tight;
-            if has_changed || must_drop_lazy || is_pressed(now) && !is_pressed(before) {
-                alarm.notify_one();
+            let must_drop_lazy =
+                claim.lazy >= NOTABLE_CHANGE.0 && shares.is_tight && !before.is_tight;
+            if change >= NOTABLE_CHANGE.0 || must_drop_lazy || is_over(shares) && !is_over(before) {
+                ticker.tasks.get(name).inspect(|task| task.alarm.notify_one());
             }
         }
-        state.shares = now;
-
-        let is_short = state.minimums > state.capacity.limited(|host| host.allowed);
-        if is_short && !state.has_warned_of_minimums {
-            tracing::warn!(
-                "the budget of {} is below the guests' minimums of {}, and they keep those; raise --budget, or lower their --min-memory",
-                Size(state.capacity.limited(|host| host.allowed)),
-                Size(state.minimums),
-            );
-        }
-        state.has_warned_of_minimums = is_short;
-    }
-
-    pub(crate) fn is_watching(&self, pid: u32) -> bool {
-        self.state.lock().records().any(|(_, record)| record.process.pid == pid)
-    }
-
-    pub(crate) fn surroundings(&self, claim: Option<&Claim>) -> Surroundings {
-        let state = self.state.lock();
-        Surroundings {
-            budget: state.capacity.limited(|host| host.budget),
-            ceiling: claim.and_then(|claim| state.shares.ceiling(claim)),
-            is_tight: state.shares.is_tight,
-            is_kernels: state.shares.is_kernels,
-            spares_streamers: state.shares.spares_streamers,
-            swap: state.swap,
-            has_mglru: self.has_mglru,
-            is_dry_run: self.options.is_dry_run,
-        }
-    }
-
-    /// Only a guest's own task calls this, and its entry stays for as long as that runs.
-    pub(crate) fn with_record<T>(
-        &self,
-        name: &Name,
-        act: impl FnOnce(&mut Option<Record>) -> T,
-    ) -> T {
-        let mut state = self.state.lock();
-        act(&mut state.guests.get_mut(name).expect("a guest's entry outlives its task").record)
     }
 
     /// Gives every lease up, and stops watching.
     pub async fn stop(&self) {
-        self.is_stopping.send_replace(true);
-        self.state.lock().parent = None;
-        let deadline = Instant::now() + PARTING_TIME;
-        let is_done = || self.state.lock().guests.values().all(|guest| guest.task.is_finished());
-        while !is_done() && Instant::now() < deadline {
-            tokio::time::sleep(PARTING_TIME / 100).await;
+        self.shared.is_stopping.send_replace(true);
+        let Ticker { tasks, .. } = std::mem::take(&mut *self.ticker.lock());
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        for task in tasks.into_values() {
+            let _ = tokio::time::timeout_at(deadline, task.handle).await;
         }
     }
 
-    /// The metrics as of each guest's last look. This waits for no guest.
-    pub fn sample(&self) -> HostSample {
-        let state = self.state.lock();
-        let statuses = || {
-            state
-                .records()
-                .filter_map(|(name, record)| Some((name, record.is_up, record.status.as_ref()?)))
-        };
-        let guests = statuses().filter(|(_, is_up, _)| *is_up).map(|(name, _, (status, when))| {
-            // A socket may be a link under another name, and labels must not repeat.
-            ebb_metrics::GuestSample { name: name.to_string(), ..status.sample(when.elapsed()) }
-        });
-        HostSample {
-            budget: state.capacity.limited(|host| host.budget),
-            resident: state.held,
-            minimums: state.minimums,
-            configured: statuses().map(|(_, _, (status, _))| status.memory_bytes).sum(),
-            memory: state.capacity.limited(|host| host.memory),
+    /// The host and its guests, as of each guest's last poll. This waits for no guest.
+    pub fn report(&self) -> HostReport {
+        let (resident, now) = (self.ticker.lock().held, self.shared.now());
+        let state = self.shared.state.lock();
+        let (capacity, guests) = (state.capacity, state.guests.iter());
+        HostReport {
+            budget: capacity.limited(capacity.budget),
+            resident,
+            minimums: minimums(&state),
+            configured: state
+                .guests
+                .values()
+                .filter_map(Guest::last_status)
+                .map(|status| status.memory_bytes)
+                .sum(),
+            memory: capacity.limited(capacity.memory.total),
             swap: state.swap.total,
             swap_free: state.swap.free,
-            is_dry_run: self.options.is_dry_run,
-            guests: guests.collect(),
-            policies: state
-                .records()
-                .map(|(name, record)| record.sample(name, state.shares.ceiling(&record.claim)))
+            is_dry_run: self.shared.is_dry_run,
+            guests: guests
+                .map(|(name, guest)| {
+                    guest.report(now, name, state.shares.ceiling(&guest.estimate().claim))
+                })
                 .collect(),
         }
     }
+}
 
-    /// What `ebb top` shows.
-    pub fn overview(&self) -> Overview {
-        let state = self.state.lock();
-        Overview {
-            budget_bytes: state.capacity.limited(|host| host.budget),
-            resident_bytes: state.held,
-            dry_run: self.options.is_dry_run,
-            guests: state
-                .records()
-                .map(|(name, record)| record.watched(name, state.shares.ceiling(&record.claim)))
-                .collect(),
-        }
-    }
+fn minimums(state: &State) -> u64 {
+    state.guests.values().filter_map(Guest::last_status).map(|status| status.min_memory_bytes).sum()
 }

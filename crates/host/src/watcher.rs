@@ -1,311 +1,270 @@
-//! One guest's task: look, decide, carry out, wait.
+//! One guest's task: poll, decide, carry the plan out, wait. A request that fails is made again with the next plan.
 
-use std::fs::File;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ebb_api::firecracker::State;
-use ebb_api::{Client, Name, Status};
-use ebb_cgroup::{Cgroup, Own, Swapping};
-use ebb_reclaim::{Action, Balloon, Controller, Observation, Plan, Reason};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use ebb_api::{ClientError, Name, Status};
+use ebb_reclaim::{Action, Decision, Plan};
+use ebb_units::Size;
 use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::discovery::find;
-use crate::notices::Gap;
-use crate::record::Record;
-use crate::signals::{FaultCounter, Process, Signals};
-use crate::{Service, kernel, protection};
+use crate::guest::{self, Guest, Poll};
+use crate::shared::Shared;
+use crate::{Gap, Process, Vmm, protection};
 
-/// Alarms do not bring looks closer together than this.
-const LEAST_GAP: Duration = Duration::from_millis(500);
-/// A monitor that is slower is judged by the kernel's figures alone. This is well within a lease.
-const PATIENCE: Duration = Duration::from_secs(3);
-/// More than any monitor allows.
-const MAX_GUEST: u64 = 1 << 42;
+/// How soon a guest whose process could not be found is tried again.
+const ATTACH_RETRY: Duration = Duration::from_secs(10);
+/// Alarms do not bring two polls closer together than this.
+const MIN_POLL_PERIOD: Duration = Duration::from_millis(500);
+/// A VMM that is slower is judged by the kernel's figures alone. This is well within a lease.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
+/// How often a guest at its ceiling is brought back under it.
+const CEILING_PERIOD: Duration = Duration::from_millis(100);
+/// The most that is reclaimed in one call, so that the guest and the swap are checked again soon.
+const MAX_RECLAIM: u64 = 64 << 20;
+/// Larger than any guest can be.
+const MAX_GUEST_SIZE: u64 = 1 << 42;
 
-pub(crate) struct Watcher {
-    pub service: Arc<Service>,
-    pub client: Client,
-    pub process: Arc<Process>,
-    /// Only one that the guest has to itself.
-    pub cgroup: Option<Cgroup>,
-    /// The last such, which is still known while the process ends.
-    home: Option<Cgroup>,
-    pub holds_balloon: bool,
-    /// What its `memory.low` should be.
-    pub protection: watch::Sender<u64>,
+struct Watcher<'a> {
+    shared: &'a Shared,
+    name: &'a Name,
+    vmm: &'a dyn Vmm,
+    process: Arc<dyn Process>,
+    /// What the guest's `memory.low` should be.
+    protection: watch::Sender<u64>,
+    may_hold_balloon: bool,
     was_silent: bool,
-    stalls: Option<AsyncFd<File>>,
-    may_reclaim: bool,
-    /// Whether reclaim from its cgroup can override the host's swappiness.
-    takes_swappiness: bool,
-    pub swapping: Swapping,
-    /// The monitor's last answer.
-    status: Option<Status>,
-    faults: FaultCounter,
-    controller: Option<Controller>,
-    /// The last observation, and what was done about it.
-    pub last: (Observation, Plan),
+    /// What offloading has freed since the last poll.
+    offloaded: u64,
 }
 
-pub(crate) async fn watch(service: Arc<Service>, name: Name, alarm: Arc<Notify>) {
-    let mut is_stopping = service.is_stopping.subscribe();
-    let client = Client::new(&service.runtime, name.clone());
+/// Manages a guest until it has gone or the service stops. `alarm` brings its next poll forward.
+pub(crate) async fn watch(shared: Arc<Shared>, name: Name, vmm: Arc<dyn Vmm>, alarm: Arc<Notify>) {
+    let (shared, name, vmm) = (&*shared, &name, &*vmm);
+    let mut is_stopping = shared.is_stopping.subscribe();
     let process = tokio::select! {
-        process = find(&service, &client) => process,
+        process = attach(shared, name, vmm) => process,
         _ = is_stopping.changed() => None,
     };
-    let Some(process) = process.map(Arc::new) else { return };
-    tracing::info!("{name}: found, as process {}", process.pid);
-    service.with_record(&name, |record| *record = Some(Record::new(Arc::clone(&process))));
+    let Some(process) = process else { return };
     let (protection, wanted) = watch::channel(0);
     let mut watcher = Watcher {
-        service: Arc::clone(&service),
-        client: Client::new(&service.runtime, name),
+        shared,
+        name,
+        vmm,
         process,
-        cgroup: None,
-        home: None,
-        holds_balloon: false,
         protection,
+        may_hold_balloon: false,
         was_silent: false,
-        stalls: None,
-        may_reclaim: false,
-        takes_swappiness: false,
-        swapping: Swapping::Allowed,
-        status: None,
-        faults: FaultCounter::new(kernel::counts_only_recent_refaults()),
-        controller: None,
-        last: Default::default(),
+        offloaded: 0,
     };
-    let looks = async move {
+    let polls = async move {
         tokio::select! {
-            () = watcher.run(&alarm) => watcher.part(),
-            _ = is_stopping.changed() => watcher.hold_balloon(0).await,
+            () = watcher.run(&alarm) => watcher.detach(),
+            _ = is_stopping.changed() => watcher.set_balloon(0).await,
         }
     };
-    tokio::join!(looks, protection::keep(&service, &client, wanted));
+    tokio::join!(polls, protection::renew(shared, name, vmm, wanted));
 }
 
-impl Watcher {
-    /// Returns when the guest has gone.
-    async fn run(&mut self, alarm: &Notify) {
-        loop {
-            let looked_at = tokio::time::Instant::now();
-            let Some(plan) = self.look().await else { return };
-            if !self.service.options.is_dry_run {
-                self.carry_out(&plan).await;
-            }
-            self.keep_under(plan.ceiling, looked_at + LEAST_GAP).await;
-            tokio::select! {
-                () = self.keep_under(plan.ceiling, looked_at + plan.next_look) => {}
-                // A guest at its ceiling stalls and moves all the time.
-                () = alarm.notified(), if plan.ceiling.is_none() => {}
-                () = stalled(self.stalls.as_ref()), if plan.ceiling.is_none() => {}
-            }
-        }
-    }
-
-    fn part(&mut self) {
-        tracing::info!("{}: gone", self.client.name());
-        self.service.with_record(self.client.name(), Option::take);
-        if let Some(cgroup) = self.home.take().filter(|_| !self.service.options.is_dry_run) {
-            // A killed monitor stays in its cgroup until the kernel has freed its memory.
-            let sweep = move || {
-                for _ in 0..PATIENCE.as_secs() * 10 {
-                    if !Own::sweep_beside(&cgroup) {
-                        break;
-                    }
-                    std::thread::sleep(Duration::from_millis(100));
+/// Finds the VMM's process, and adds the guest to the service. Returns `None` if the guest has gone.
+async fn attach(shared: &Shared, name: &Name, vmm: &dyn Vmm) -> Option<Arc<dyn Process>> {
+    let is_known = |pid| shared.state.lock().guests.values().any(|guest| guest.pid == pid);
+    let mut has_warned = false;
+    loop {
+        let problem = match vmm.pid().map(|pid| u32::try_from(pid?).ok()) {
+            Err(ClientError::NotRunning(_)) => return None,
+            Err(error) => Some(error.to_string()),
+            Ok(None) => Some(format!("{name} is in another PID namespace")),
+            // This is a second name for a guest.
+            Ok(Some(pid)) if is_known(pid) => None,
+            Ok(Some(pid)) => match shared.kernel.open(pid) {
+                Err(error) => Some(format!("cannot read /proc/{pid} for {name}: {error}")),
+                Ok(process) => {
+                    tracing::info!("{name}: found, as process {pid}");
+                    shared
+                        .state
+                        .lock()
+                        .guests
+                        .insert(name.clone(), Guest::new(pid, Arc::clone(&process)));
+                    return Some(process);
                 }
-            };
-            tokio::task::spawn_blocking(sweep);
-        }
-    }
-
-    pub fn record<T>(&self, act: impl FnOnce(&mut Record) -> T) -> T {
-        self.service.with_record(self.client.name(), |record| {
-            act(record.as_mut().expect("a guest has a record until it parts"))
-        })
-    }
-
-    pub fn notice(&self, gap: Gap) {
-        self.service.notices.say(gap, Some(self.client.name()));
-    }
-
-    /// `None` if the guest has gone.
-    async fn look(&mut self) -> Option<Plan> {
-        let answer = tokio::time::timeout(PATIENCE, self.client.status()).await;
-        let is_silent = answer.is_err();
-        let status = answer.ok().and_then(Result::ok).filter(is_sane);
-        // Another guest has taken the name.
-        if status.as_ref().zip(self.status.as_ref()).is_some_and(|(new, old)| new.pid != old.pid) {
-            return None;
-        }
-        self.follow_cgroup(status.is_some());
-        let resident = self.process.resident()?;
-        let signals = Signals::read(&self.process, self.cgroup.as_ref())?;
-        let is_up = status.is_some();
-        if !std::mem::replace(&mut self.was_silent, is_silent) && is_silent {
+            },
+        };
+        if let Some(problem) = problem.filter(|_| !std::mem::replace(&mut has_warned, true)) {
             tracing::warn!(
-                "{}: its monitor does not answer, so only the kernel's figures are used",
-                self.client.name()
+                "{problem}; it is left out until `ebb host` runs beside it, as root or as its user"
             );
         }
-        self.status = status.clone().or(self.status.take());
-        let seen = self.observe(&signals, status.as_ref());
+        sleep(ATTACH_RETRY).await;
+    }
+}
 
-        let now = self.service.started.elapsed();
-        let around =
-            self.service.surroundings(self.controller.as_ref().map(Controller::claim).as_ref());
-        let controller = self.controller.get_or_insert_with(|| Controller::new(now, &seen));
-        let mut plan = controller.step(now, &seen, &around);
-        // Its minimum is not known yet.
-        if self.status.is_none() {
-            plan = Plan { next_look: LEAST_GAP, ..Plan::default() };
+impl Watcher<'_> {
+    /// Returns when the guest has gone.
+    async fn run(&mut self, alarm: &Notify) {
+        let mut done = Plan::default();
+        loop {
+            let polled_at = Instant::now();
+            let Some(plan) = self.poll(&done).await else { return };
+            // A guest at its ceiling stalls and changes size all the time, so its alarms mean nothing.
+            let (next_poll, takes_alarms) = (polled_at + plan.next_poll, plan.ceiling.is_none());
+            if !self.shared.is_dry_run {
+                self.carry_out(&plan).await;
+                done = plan;
+            }
+            self.hold_ceiling(done.ceiling, polled_at + MIN_POLL_PERIOD).await;
+            let process = Arc::clone(&self.process);
+            tokio::select! {
+                biased;
+                () = alarm.notified(), if takes_alarms => {}
+                () = process.stalled(), if takes_alarms => {}
+                () = self.hold_ceiling(done.ceiling, next_poll) => {}
+            }
         }
-        let refault_rate = controller.refault_rate();
-        let (claim, working_set, shortfall) =
-            (controller.claim(), controller.working_set(), controller.shortfall());
+    }
 
-        let (before, done) = std::mem::replace(&mut self.last, (seen, plan.clone()));
-        self.record(|record| {
-            (record.is_up, record.signals, record.resident) = (is_up, signals, resident);
-            (record.claim, record.working_set, record.shortfall) = (claim, working_set, shortfall);
-            (record.refault_rate, record.cgroup) = (refault_rate, self.cgroup.clone());
-            if let Some(status) = status {
-                record.status = Some((status, Instant::now()));
-            }
-            if !around.is_dry_run {
-                credit(record, &done, &before, &seen);
-            }
-            for &decision in &plan.decisions {
-                record.note(self.client.name(), decision, around.is_dry_run);
-            }
-        });
+    fn detach(&self) {
+        tracing::info!("{}: gone", self.name);
+        self.shared.state.lock().guests.remove(self.name);
+        if !self.shared.is_dry_run {
+            self.process.clean_up();
+        }
+    }
+
+    /// Returns `None` if the guest has gone.
+    async fn poll(&mut self, done: &Plan) -> Option<Plan> {
+        let reply = timeout(STATUS_TIMEOUT, self.vmm.status()).await;
+        let is_silent = reply.is_err();
+        let status = reply.ok().and_then(Result::ok).filter(is_plausible);
+        let known_pid =
+            self.shared.with_guest(self.name, |guest| Some(guest.last_status()?.pid))?;
+        if status.as_ref().zip(known_pid).is_some_and(|(status, pid)| status.pid != pid) {
+            // Another guest has taken the name.
+            return None;
+        }
+        let (measurement, resident) = (self.process.measure()?, self.process.resident()?);
+        if !std::mem::replace(&mut self.was_silent, is_silent) && is_silent {
+            tracing::warn!(
+                "{}: its VMM does not answer, so only the kernel's figures are used",
+                self.name
+            );
+        }
+        self.warn_of_gaps(&measurement.gaps, status.as_ref());
+
+        let poll =
+            Poll { status, measurement, resident, offloaded: std::mem::take(&mut self.offloaded) };
+        let (now, host) = (self.shared.now(), self.shared.host_state(self.name));
+        let plan =
+            self.shared.with_guest(self.name, |guest| guest.update(now, poll, done, &host))?;
+        let plan = plan.unwrap_or(Plan { next_poll: MIN_POLL_PERIOD, ..Plan::default() });
+        plan.decisions.iter().for_each(|&decision| self.report(now, decision));
         Some(plan)
     }
 
-    /// The guest may be moved, or be given company, at any time.
-    fn follow_cgroup(&mut self, is_up: bool) {
-        let pid = self.process.pid;
-        let found = Cgroup::of(pid).filter(|cgroup| cgroup.holds_only(pid));
-        if found != self.cgroup {
-            self.takes_swappiness = found.as_ref().is_some_and(Cgroup::takes_swappiness);
-            self.may_reclaim =
-                found.as_ref().is_some_and(|cgroup| cgroup.may_write("memory.reclaim"));
-            let trigger = found.as_ref().and_then(|cgroup| cgroup.watch_stalls().ok());
-            // SAFETY: a `File` owns one open descriptor for life, and this one is never replaced.
-            let register =
-                |file| unsafe { AsyncFd::register_with_interest(file, Interest::PRIORITY) };
-            self.stalls = trigger.and_then(|file| register(file).ok());
-            self.home = found.clone().or(self.home.take());
-            self.cgroup = found;
-        }
-        if self.cgroup.is_none() {
-            // A monitor is outside its cgroup for a moment at its start and at its end.
-            if is_up && self.process.resident().is_some() {
-                self.notice(Gap::OwnCgroup);
-            }
-        } else if !self.may_reclaim {
-            self.notice(Gap::Reclaim);
-        } else if self.stalls.is_none() {
-            self.notice(Gap::Trigger);
-        }
+    fn warn_of_gaps(&self, of_process: &[Gap], status: Option<&Status>) {
+        // A VMM is outside its cgroup for a moment at its start and at its end, when it does not answer either.
+        let of_process =
+            of_process.iter().copied().filter(|&gap| gap != Gap::OwnCgroup || status.is_some());
+        let of_vmm = status.into_iter().flat_map(|status| {
+            let cannot_drop = status.can_drop_lazy == Some(false) && status.state == State::Running;
+            [
+                (guest::can_trim(status) == Some(false)).then_some(Gap::Balloon),
+                cannot_drop.then_some(Gap::LazyDrop),
+            ]
+        });
+        of_process
+            .chain(of_vmm.flatten())
+            .for_each(|gap| self.shared.notices.warn_once(gap, Some(self.name)));
     }
 
-    /// These settings can change at any time.
-    fn offload_obstacle(&mut self) -> Option<Reason> {
-        let Some(cgroup) = self.cgroup.as_ref().filter(|_| self.may_reclaim) else {
-            return Some(Reason::NoCgroup);
-        };
-        self.swapping =
-            if kernel::is_swappiness_zero() { Swapping::Forced } else { Swapping::Allowed };
-        let gap = if self.swapping == Swapping::Forced && !self.takes_swappiness {
-            Gap::Swappiness
-        } else if cgroup.forbids_swap() {
-            Gap::SwapLimit
+    /// Counts a decision and logs it. One that repeats the last is logged only for debugging.
+    fn report(&self, now: Duration, decision: Decision) {
+        let is_repeat =
+            self.shared.with_guest(self.name, |guest| guest.record(now, decision)) == Some(true);
+        let Decision { action, reason, bytes } = decision;
+        let would = if self.shared.is_dry_run { "would " } else { "" };
+        let line = format_args!("{}: {would}{action} ({}): {reason}", self.name, Size(bytes));
+        let labels: [&str; 2] = [action.into(), reason.into()];
+        if is_repeat && action != Action::BackOff {
+            tracing::debug!(action = %labels[0], reason = %labels[1], "{line}");
         } else {
-            return None;
-        };
-        self.notice(gap);
-        Some(Reason::SwapForbidden)
+            tracing::info!(action = %labels[0], reason = %labels[1], "{line}");
+        }
+        if let Some(listener) = &self.shared.state.lock().listener {
+            listener(self.name, decision);
+        }
     }
 
-    /// `fresh` is this look's answer, if there was one.
-    fn observe(&mut self, signals: &Signals, fresh: Option<&Status>) -> Observation {
-        let driver = fresh.and_then(|status| status.balloon.driver);
-        let is_safe = driver.is_some_and(|driver| driver.statistics && driver.deflate_on_oom);
-        if driver.is_some() && !is_safe {
-            self.notice(Gap::Balloon);
+    async fn carry_out(&mut self, plan: &Plan) {
+        let state =
+            |guest: &mut Guest| (guest.measurement.has_own_cgroup, guest.fresh_status().is_some());
+        let (has_own_cgroup, is_up) = self.shared.with_guest(self.name, state).unwrap_or_default();
+        let protect = if has_own_cgroup { plan.protect } else { 0 };
+        self.protection.send_if_modified(|wanted| std::mem::replace(wanted, protect) != protect);
+        // Requests to a VMM that has just failed to answer would only delay the rest of the plan.
+        if is_up {
+            self.set_balloon(plan.balloon).await;
+            if plan.drop_lazy {
+                succeeded(self.vmm.drop_lazy().await);
+            }
         }
-        let offload_obstacle = self.offload_obstacle();
-        let can_drop_lazy = fresh.is_none_or(|status| status.can_drop_lazy != Some(false));
-        if !can_drop_lazy {
-            self.notice(Gap::LazyDrop);
+        self.reclaim(plan.offload).await;
+    }
+
+    async fn set_balloon(&mut self, bytes: u64) {
+        // A request that fails may still have taken effect.
+        self.may_hold_balloon |= bytes > 0;
+        if self.may_hold_balloon && succeeded(self.vmm.lease_balloon(bytes).await) {
+            self.may_hold_balloon = bytes > 0;
         }
-        let known = |read: fn(&Status) -> u64| self.status.as_ref().map_or(0, read);
-        Observation {
-            size: known(|status| status.memory_bytes),
-            minimum: known(|status| status.min_memory_bytes),
-            weight: self.status.as_ref().map_or(1, |status| status.weight),
-            held: signals.usage.held,
-            lazy: fresh
-                .filter(|_| can_drop_lazy)
-                .and_then(|status| status.lazy_free_bytes)
-                .unwrap_or(0)
-                .min(signals.usage.held),
-            swapped: signals.usage.swapped,
-            faults: self.faults.update(signals),
-            stall: signals.stall.unwrap_or_default(),
-            cpu: signals.cpu,
-            disk_reads: known(|status| status.disk_read_bytes.unwrap_or(0)),
-            offloaded: self.record(|record| record.offloaded()),
-            offload_obstacle,
-            balloon: fresh
-                .filter(|status| is_safe && status.state == State::Running)
-                .and_then(balloon),
+    }
+
+    /// Keeps the guest under `ceiling` until `deadline`. No limit is set in the kernel, so none can be left behind.
+    async fn hold_ceiling(&mut self, ceiling: Option<u64>, deadline: Instant) {
+        if let Some(ceiling) = ceiling {
+            // The VMM may be dropping its lazily freed memory at this moment.
+            let limit =
+                ceiling + self.shared.with_guest(self.name, |guest| guest.lazy()).unwrap_or(0);
+            loop {
+                let (started, excess) =
+                    (Instant::now(), self.process.held().unwrap_or(0).saturating_sub(limit));
+                self.reclaim(excess).await;
+                let next = started
+                    + if excess > 2 * MAX_RECLAIM { CEILING_PERIOD / 10 } else { CEILING_PERIOD };
+                if Instant::now().max(next) >= deadline {
+                    break;
+                }
+                sleep_until(next).await;
+            }
+        }
+        sleep_until(deadline).await;
+    }
+
+    async fn reclaim(&mut self, bytes: u64) {
+        if bytes == 0 {
+            return;
+        }
+        match self.process.reclaim(bytes.min(MAX_RECLAIM)).await {
+            Ok(freed) => {
+                self.offloaded += freed;
+                self.shared
+                    .with_guest(self.name, |guest| guest.add_reclaimed(Action::Offload, freed));
+            }
+            Err(error) => tracing::debug!("{}: cannot reclaim: {error}", self.name),
         }
     }
 }
 
-/// A monitor's figures go into sums, which must not overflow.
-fn is_sane(status: &Status) -> bool {
-    status.memory_bytes <= MAX_GUEST
+fn succeeded(outcome: Result<(), ClientError>) -> bool {
+    outcome.inspect_err(|error| tracing::debug!("{error}")).is_ok()
+}
+
+/// A VMM's figures go into sums, which must not overflow.
+fn is_plausible(status: &Status) -> bool {
+    status.memory_bytes <= MAX_GUEST_SIZE
         && status.min_memory_bytes <= status.memory_bytes
         && status.balloon.actual_bytes <= status.memory_bytes
-}
-
-fn balloon(status: &Status) -> Option<Balloon> {
-    let statistics = status.statistics?;
-    Some(Balloon {
-        actual: status.balloon.actual_bytes,
-        age: Duration::from_millis(statistics.age_ms),
-        available: statistics.available_bytes?,
-        cache: statistics.cache_bytes.unwrap_or(0),
-        swap_out: statistics.swap_out_bytes.unwrap_or(0),
-        oom_kills: statistics.oom_kills.unwrap_or(0),
-    })
-}
-
-/// Counts what the monitor's part of the last plan has freed, by the kernel's figures.
-fn credit(record: &mut Record, done: &Plan, before: &Observation, after: &Observation) {
-    let fall =
-        before.held.saturating_sub(after.held).saturating_sub(after.offloaded - before.offloaded);
-    if done.drop_lazy {
-        record.add_reclaimed(Action::DropLazy, before.lazy.saturating_sub(after.lazy).min(fall));
-    } else if done.balloon > 0 {
-        record.add_reclaimed(Action::Trim, fall);
-    }
-}
-
-/// Waits for the kernel to say that the guest has stalled.
-async fn stalled(trigger: Option<&AsyncFd<File>>) {
-    if let Some(trigger) = trigger
-        && let Ok(mut event) = trigger.ready(Interest::PRIORITY).await
-    {
-        return event.clear_ready();
-    }
-    std::future::pending().await
 }

@@ -12,9 +12,10 @@ use std::time::Instant;
 
 use ebb_balloon::{Balloon, Control, Offer};
 use ebb_guest_driver::Frame;
-use ebb_memory::{Discarder, GuestRam, LOW_RAM_END, Options};
-use ebb_virtio::{Link, Mmio};
+use ebb_memory::{Discarder, GuestRam, Options};
+use ebb_virtio::{Mmio, Notifiers};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use self::hal::DmaPool;
 pub use self::hal::Hal;
@@ -37,11 +38,17 @@ pub struct Machine {
 impl Machine {
     /// Maps the RAM and starts the device.
     pub fn new(options: Options, offer: Offer) -> Result<Self, Error> {
-        let ram = Arc::new(GuestRam::new(options)?);
-        let link = Link::new()?;
-        let balloon = Balloon::new(Discarder::new(Arc::clone(&ram))?, offer, Arc::clone(&link));
+        Self::with_ram(GuestRam::new(options)?, offer)
+    }
+
+    /// Starts the device on RAM that is mapped already.
+    pub fn with_ram(ram: GuestRam, offer: Offer) -> Result<Self, Error> {
+        let ram = Arc::new(ram);
+        let notifiers = Notifiers::new()?;
+        let balloon =
+            Balloon::new(Discarder::new(Arc::clone(&ram))?, offer, Arc::clone(&notifiers));
         let control = balloon.control();
-        let mmio = Arc::new(Mmio::new(balloon, link)?);
+        let mmio = Arc::new(Mmio::new(balloon, notifiers)?);
         Ok(Self { pool: DmaPool::new(Arc::clone(&ram)), ram, control, mmio })
     }
 
@@ -60,9 +67,10 @@ impl Machine {
         self.ram.host_base()
     }
 
-    /// The frames that a guest's allocator may have: RAM below the device hole, less [`Hal`]'s pool.
+    /// The frames that a guest's allocator may have: the first region of RAM, less [`Hal`]'s pool.
     pub fn frames(&self) -> Range<Frame> {
-        let end = Frame::containing(self.ram.options().size.min(LOW_RAM_END));
+        let end =
+            self.ram.memory().iter().next().and_then(|region| Frame::containing(region.len()));
         DmaPool::END..end.unwrap_or(DmaPool::END)
     }
 
@@ -70,7 +78,7 @@ impl Machine {
     pub fn wait(&self, deadline: Option<Instant>) {
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        let interrupt = self.mmio.link().interrupt_fd();
+        let interrupt = self.mmio.notifiers().interrupt_fd();
         // Waking early is harmless, and the eventfd does not block.
         let _ = poll(&mut [PollFd::new(&interrupt, PollFlags::IN)], timeout.as_ref());
         let _ = rustix::io::read(interrupt, &mut [0; 8]);

@@ -1,20 +1,18 @@
 //! The system calls that act on guest RAM.
 //!
 //! Guest RAM is only ever accessed through volatile operations, and the guest can change it at any
-//! moment, so no call here can break an assumption of Rust's. What the guest may lose is the
-//! [`Discarder`](crate::Discarder)'s concern.
+//! moment, so no call here can break Rust's memory model. Making sure that the guest loses no data is
+//! the job of the [`Discarder`](crate::Discarder).
 
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use ebb_metrics::Method;
-use rustix::fs::{FallocateFlags, fallocate};
 use rustix::mm::{MlockFlags, mlock_with};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
-use crate::pages::{BLOCK_PAGES, Block, Run, bytes};
-use crate::{BLOCK_SIZE, GuestRam};
+use crate::pages::{BLOCK_PAGES, Block, Run};
+use crate::{BLOCK_SIZE, GuestRam, Method};
 
 /// Advice that never changes what the guest has written since it last gave a page up.
 #[derive(Clone, Copy)]
@@ -96,47 +94,46 @@ impl GuestRam {
     }
 }
 
-/// Destroys the contents of guest RAM, by whatever means really frees its backing.
-pub(crate) struct Shredder {
-    /// Our own process, for as long as `process_madvise` is not known to refuse our advice. Linux
-    /// takes it from 6.13.
+/// Makes the system calls that discard guest RAM, in batches where the kernel allows that.
+pub(crate) struct RangeDiscarder {
+    /// A pidfd for this process. It is dropped once `process_madvise` has refused to discard, as it does
+    /// before Linux 6.13.
     process: Option<OwnedFd>,
 }
 
-impl Shredder {
+impl RangeDiscarder {
     const RUNS_PER_CALL: usize = 256;
 
     pub fn new() -> Self {
         Self { process: pidfd_open(getpid(), PidfdFlags::empty()).ok() }
     }
 
-    /// The method that frees `ram` at once.
-    pub fn immediate(ram: &GuestRam) -> Method {
-        if ram.file().is_some() { Method::Remove } else { Method::DontNeed }
-    }
-
-    /// Tries every run, whatever happens to the others, and calls `failed` for each that fails.
-    pub fn shred(
+    /// Discards runs whose regions all take `method`. Every run is tried, and `failed` is called for each that fails.
+    pub fn discard_ranges(
         &mut self,
         ram: &GuestRam,
         runs: &[Run],
         method: Method,
         mut failed: impl FnMut(Run, io::Error),
     ) {
-        let advice = if method == Method::Free { libc::MADV_FREE } else { libc::MADV_DONTNEED };
+        let advice = match method {
+            Method::DontNeed => Some(libc::MADV_DONTNEED),
+            Method::Free => Some(libc::MADV_FREE),
+            Method::Remove => None,
+        };
         for runs in runs.chunks(Self::RUNS_PER_CALL) {
-            let done = if ram.file().is_none() { self.vectored(ram, runs, advice) } else { 0 };
+            let done = advice.map_or(0, |advice| self.vectored(ram, runs, advice));
             for &run in &runs[done..] {
-                Self::single(ram, run, advice).unwrap_or_else(|error| failed(run, error));
+                let outcome = match advice {
+                    Some(advice) => Self::single(ram, run, advice),
+                    None => ram.punch_holes(run),
+                };
+                outcome.unwrap_or_else(|error| failed(run, error));
             }
         }
     }
 
     fn single(ram: &GuestRam, run: Run, advice: i32) -> io::Result<()> {
-        if let Some(file) = ram.file() {
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            return Ok(fallocate(file, punch, bytes(run.start), run.bytes())?);
-        }
         match ram.madvise(run, advice) {
             // Some of it is locked.
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {

@@ -12,8 +12,8 @@ use crate::pages::Block;
 use crate::{BLOCK_SIZE, GuestRam, host};
 
 /// A block that is used and reported again within this time is freed lazily, and stays so this long.
-const PATIENCE: Millis = 15_000;
-/// How often the host's free memory is looked at, while it matters.
+const REUSE_WINDOW: Millis = 15_000;
+/// How often the host's free memory is checked, while any block is lazy.
 const CHECK_PERIOD: Millis = 1000;
 /// The most blocks that are dropped before the device gets to serve its queues again.
 const BLOCKS_PER_DROP: usize = 128;
@@ -31,7 +31,7 @@ pub(crate) struct LazyBlocks {
     history: Box<[History]>,
     /// Set while any block is lazy.
     next_check: Option<Millis>,
-    /// Whether the host had room, and until when that answer stands.
+    /// Whether the host had room, and until when that result is cached.
     room: (bool, Millis),
 }
 
@@ -43,7 +43,7 @@ impl LazyBlocks {
     /// Notes the report of a whole, resident block, and returns whether to free it lazily.
     pub fn report(&mut self, block: Block, now: Millis) -> bool {
         let lazy = now < self.history[block.0].expires && self.host_has_room(now);
-        self.history[block.0] = History { expires: now + PATIENCE, lazy };
+        self.history[block.0] = History { expires: now + REUSE_WINDOW, lazy };
         if lazy {
             self.next_check.get_or_insert(now + CHECK_PERIOD);
         }
@@ -67,7 +67,7 @@ impl LazyBlocks {
         self.next_check
     }
 
-    /// Drops the lazy blocks that have expired, or any if the host is tight, and returns them.
+    /// Drops the lazy blocks that have expired, or any if the host is short of memory, and returns them.
     pub fn drop_due(&mut self, ram: &GuestRam, now: Millis) -> Vec<Block> {
         if self.next_check.is_none_or(|due| now < due) {
             return Vec::new();

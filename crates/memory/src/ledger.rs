@@ -1,4 +1,4 @@
-//! The books on ballooned memory: which pages the balloon holds, by block.
+//! The ledger of ballooned memory: which pages the balloon holds, by block.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use crate::pages::{BLOCK_PAGES, Block, Run, merge};
 /// Zeroed storage that costs nothing until it is written, so a large guest starts no slower.
 pub(crate) fn zeroed<T: FromZeros>(len: usize) -> Box<[T]> {
     T::new_vec_zeroed(len)
-        .expect("the books are a tiny part of the RAM that was just mapped")
+        .expect("the ledger is a tiny part of the RAM that was just mapped")
         .into()
 }
 
@@ -43,12 +43,12 @@ pub(crate) struct Entry {
     pub fresh: u16,
     /// The host may be mapping it as 4 KiB pages.
     pub split: bool,
-    /// Most of it was resident when the balloon split it, so making it whole only puts that back.
+    /// Most of it was resident when the balloon split it, so collapsing it takes no more memory than it had.
     pub was_dense: bool,
     /// Its last report freed it lazily, so the host's reclaim may have split it since.
     pub was_lazy: bool,
-    /// It counts towards its section of the [`Fence`](crate::fence::Fence).
-    pub fenced: bool,
+    /// It counts towards its section of the [`NoHugePageRanges`](crate::no_huge_pages::NoHugePageRanges).
+    pub forbids_huge_pages: bool,
     queued: bool,
 }
 
@@ -58,7 +58,7 @@ pub(crate) type Millis = u64;
 pub(crate) struct Ledger {
     pages: Arc<HeldPages>,
     entries: Box<[Entry]>,
-    /// Blocks to look at again, each at most once, with the time when that is due.
+    /// Blocks to process again, each at most once, with the time when that is due.
     unsettled: VecDeque<(Millis, Block)>,
     held: usize,
 }
@@ -153,7 +153,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_books_take_under_64_kib_per_gib_at_their_fullest() {
+    fn the_ledger_takes_under_64_kib_per_gib_at_its_fullest() {
         // One block past a power of two is the worst case for a queue that doubles.
         let blocks = 8 * 512 + 1;
         let mut ledger = Ledger::new(blocks);
@@ -177,7 +177,7 @@ mod tests {
         })]
 
         #[test]
-        fn the_books_match_a_set(steps in prop::collection::vec((0..1024usize, 0..100u8), 0..2000)) {
+        fn the_ledger_matches_a_set(steps in prop::collection::vec((0..1024usize, 0..100u8), 0..2000)) {
             let (mut ledger, mut model) = (Ledger::new(2), BTreeSet::new());
             for (page, kind) in steps {
                 match kind {

@@ -1,11 +1,14 @@
 //! How guest RAM is backed and given back, and which combinations cannot work.
 
-use std::{fmt, io};
+use std::io;
+
+use strum::{Display, IntoStaticStr, VariantArray};
 
 use crate::pages::{BLOCK_PAGES, BLOCK_SIZE, PAGE_SIZE};
 
 /// What guest RAM is made of.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub enum Backing {
     /// Private memory on transparent huge pages.
     #[default]
@@ -18,33 +21,9 @@ pub enum Backing {
     Hugetlb,
 }
 
-impl Backing {
-    /// Every backing.
-    pub const ALL: [Self; 4] = [Self::Thp, Self::Small, Self::Memfd, Self::Hugetlb];
-
-    /// The name on the command line.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Thp => "thp",
-            Self::Small => "small",
-            Self::Memfd => "memfd",
-            Self::Hugetlb => "hugetlb",
-        }
-    }
-
-    pub(crate) fn is_private(self) -> bool {
-        matches!(self, Self::Thp | Self::Small)
-    }
-}
-
-impl fmt::Display for Backing {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
-
 /// How reported memory goes back. Ballooned memory always goes back at once.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub enum Advice {
     /// At once, except blocks that the guest keeps taking back.
     #[default]
@@ -55,21 +34,7 @@ pub enum Advice {
     Free,
 }
 
-impl Advice {
-    /// Every advice.
-    pub const ALL: [Self; 3] = [Self::Auto, Self::DontNeed, Self::Free];
-
-    /// The name on the command line.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::DontNeed => "dontneed",
-            Self::Free => "free",
-        }
-    }
-}
-
-/// Everything that is chosen about a guest's RAM.
+/// The settings of a guest's RAM.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Options {
     /// Bytes of RAM.
@@ -93,8 +58,10 @@ impl Options {
         if self.size == 0 || self.size > MAX_SIZE {
             Err(Error::SizeOutOfRange)
         } else if !self.size.is_multiple_of(unit) {
-            Err(Error::RaggedSize { backing: self.backing, unit_kib: unit / 1024 })
-        } else if self.advice == Advice::Free && !self.backing.is_private() {
+            Err(Error::UnalignedSize { backing: self.backing, unit_kib: unit / 1024 })
+        } else if self.advice == Advice::Free
+            && !matches!(self.backing, Backing::Thp | Backing::Small)
+        {
             Err(Error::CannotFreeLazily(self.backing))
         } else if self.fault_around as usize > BLOCK_PAGES {
             Err(Error::WindowTooLarge(self.fault_around))
@@ -113,7 +80,7 @@ pub enum Error {
     #[error("guest memory must be more than 0 and at most 1 TiB; change --memory")]
     SizeOutOfRange,
     #[error("the {backing} backing needs a multiple of {unit_kib} KiB; change --memory")]
-    RaggedSize { backing: Backing, unit_kib: u64 },
+    UnalignedSize { backing: Backing, unit_kib: u64 },
     #[error(
         "the kernel cannot free {0} memory lazily; use --advice auto, or --backing thp or small"
     )]

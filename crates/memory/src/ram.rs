@@ -3,35 +3,29 @@
 use std::ffi::c_void;
 use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
 
 use crate::advise::Hint;
 use crate::pages::{BLOCK_PAGES, Block, PAGE_BYTES, Run};
+use crate::region::{Kind, PROTECTION, Region, check_hugetlb_pool};
 use crate::{BLOCK_SIZE, Backing, Error, Options, PAGE_SIZE, Page};
-
-/// RAM stops here, to leave room for devices below 4 GiB.
-pub const LOW_RAM_END: u64 = 3 << 30;
-/// The rest of RAM starts here.
-pub const HIGH_RAM_START: u64 = 4 << 30;
 
 const BLOCK_BYTES: usize = BLOCK_PAGES * PAGE_BYTES;
 
 /// A guest's RAM.
 ///
-/// It lies in one reservation at its guest physical addresses, from a 2 MiB boundary, so a guest's
-/// huge page is also one of the host's. The rest of the reservation is inaccessible, which keeps the
+/// Its regions lie in one reservation of host address space, each at its guest physical address. The
+/// reservation starts on a 2 MiB boundary, so a huge page of the guest's is also one of the host's.
+/// The rest of the reservation is inaccessible, which keeps the
 /// kernel from merging RAM with other mappings and so mixing up their figures.
 pub struct GuestRam {
     options: Options,
     base: usize,
-    regions: Vec<Run>,
+    regions: Vec<Region>,
     memory: GuestMemoryMmap,
-    file: Option<OwnedFd>,
     /// Dropped after `memory`.
     reservation: Reservation,
 }
@@ -64,75 +58,68 @@ impl Drop for Reservation {
 }
 
 impl GuestRam {
-    /// Maps RAM. None of it is resident until it is touched.
+    /// Maps RAM as one region from address 0. None of it is resident until it is touched.
     pub fn new(options: Options) -> Result<Self, Error> {
-        options.check()?;
-        Self::map(options).map_err(|cause| match options.backing {
-            Backing::Hugetlb => Error::HugetlbPool { pages: options.size / BLOCK_SIZE, cause },
-            _ => Error::Map { mib: options.size >> 20, cause },
-        })
+        Self::with_layout(options, std::iter::once(0..options.size))
     }
 
-    fn map(options: Options) -> io::Result<Self> {
-        let low = options.size.min(LOW_RAM_END);
-        let regions = [0..low, HIGH_RAM_START..HIGH_RAM_START + options.size - low];
-        let regions: Vec<_> = regions.into_iter().filter_map(whole_pages).collect();
-        let span = regions.last().map_or(0, |last| last.end) * PAGE_BYTES;
-        let reservation = Reservation::new(span + 2 * BLOCK_BYTES)?;
+    /// Maps RAM as one region for each range of guest physical addresses. The ranges must ascend, start on
+    /// block boundaries, and add up to the size in `options`.
+    pub fn with_layout(
+        options: Options,
+        ranges: impl IntoIterator<Item = Range<u64>>,
+    ) -> Result<Self, Error> {
+        options.check()?;
+        Self::map(options, ranges.into_iter().filter_map(whole_pages)).map_err(
+            |cause| match options.backing {
+                Backing::Hugetlb => Error::HugetlbPool { pages: options.size / BLOCK_SIZE, cause },
+                _ => Error::Map { mib: options.size >> 20, cause },
+            },
+        )
+    }
 
+    fn map(options: Options, runs: impl Iterator<Item = Run>) -> io::Result<Self> {
         if options.backing == Backing::Hugetlb {
-            check_pool(options.size)?;
+            check_hugetlb_pool(options.size)?;
         }
-        let is_shared = !options.backing.is_private();
-        let file = is_shared.then(|| memory_file(options.backing, span as u64)).transpose()?;
+        let regions = runs
+            .map(|pages| Ok(Region { pages, kind: Kind::new(options.backing, pages.bytes())? }));
+        let regions: Vec<_> = regions.collect::<io::Result<_>>()?;
+        // Mapping a region replaces whatever is at its address, so this must not be left to the caller.
+        assert!(regions.is_sorted_by(|one, next| one.pages.end <= next.pages.start));
+        let span = regions.last().map_or(0, |last| last.pages.end) * PAGE_BYTES;
+        let reservation = Reservation::new(span + 2 * BLOCK_BYTES)?;
 
         let mut ram = Self {
             options,
             base: (reservation.addresses.start + 1).next_multiple_of(BLOCK_BYTES),
             regions,
             memory: GuestMemoryMmap::new(),
-            file,
             reservation,
         };
-        let views = ram.regions.iter().map(|&region| ram.map_region(region));
+        let views = ram.regions.iter().map(|region| ram.map_region(region));
         let views: Vec<_> = views.collect::<io::Result<_>>()?;
         ram.reservation.views = views.iter().map(|view| Arc::downgrade(&view.get_mmap())).collect();
         ram.memory = GuestMemoryMmap::from_regions(views).map_err(io::Error::other)?;
         Ok(ram)
     }
 
-    fn map_region(&self, region: Run) -> io::Result<GuestRegionMmap> {
-        let (start, len) = self.host_range(region);
-        let address = crate::pages::bytes(region.start);
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // A file is mapped shared: a private mapping of it would pay for each written page twice.
-        let sharing = if self.file.is_some() { MapFlags::SHARED } else { MapFlags::PRIVATE };
-        // Nothing is reserved, since hugetlb keeps the reservation of a page that was never touched
-        // even when the guest gives that page up.
-        let flags = sharing | MapFlags::NORESERVE;
-        // SAFETY: this replaces a part of our own reservation, which nothing refers to yet.
-        unsafe {
-            match &self.file {
-                Some(file) => {
-                    mm::mmap(start, len, protection, flags | MapFlags::FIXED, file, address)
-                }
-                None => mm::mmap_anonymous(start, len, protection, flags | MapFlags::FIXED),
-            }
-        }?;
+    fn map_region(&self, region: &Region) -> io::Result<GuestRegionMmap> {
+        let (start, len) = self.host_range(region.pages);
+        // SAFETY: this is a part of our own reservation, which nothing refers to yet.
+        let flags = unsafe { region.kind.map(start, len) }?;
+        // A core dump of the VMM should hold neither the guest's secrets nor gigabytes of its RAM.
+        self.hint(region.pages, Hint::DontDump)?;
+        if let Some(hint) = region.kind.page_size_hint() {
+            // A kernel without transparent huge pages refuses either hint, and gives small pages.
+            let _ = self.hint(region.pages, hint);
+        }
 
-        // A guest's secrets, and gigabytes of them, do not belong in the monitor's core dump.
-        self.hint(region, Hint::DontDump)?;
-        // A kernel without transparent huge pages refuses either hint, and gives small pages.
-        let _ = match self.options.backing {
-            Backing::Thp => self.hint(region, Hint::HugePages),
-            Backing::Small | Backing::Memfd => self.hint(region, Hint::NoHugePages),
-            Backing::Hugetlb => Ok(()),
-        };
-
-        let (protection, flags) = (protection.bits().cast_signed(), flags.bits().cast_signed());
+        let (protection, flags) = (PROTECTION.bits().cast_signed(), flags.bits().cast_signed());
         // SAFETY: the range was just mapped like this, and stays so for as long as the view lives.
         let view = unsafe { MmapRegion::build_raw(start.cast(), len, protection, flags) };
-        GuestRegionMmap::new(view.map_err(io::Error::other)?, GuestAddress(address))
+        let address = GuestAddress(crate::pages::bytes(region.pages.start));
+        GuestRegionMmap::new(view.map_err(io::Error::other)?, address)
             .ok_or_else(|| io::ErrorKind::InvalidInput.into())
     }
 
@@ -154,20 +141,20 @@ impl GuestRam {
     /// The page with this frame number, if that is RAM.
     pub fn page(&self, frame: u32) -> Option<Page> {
         let page = frame as usize;
-        self.regions.iter().any(|region| region.pages().contains(&page)).then_some(Page(page))
+        self.find_region(page).map(|_| Page(page))
     }
 
     /// The whole pages of RAM among these bytes. A range that wraps has none.
     pub(crate) fn runs_within(&self, start: GuestAddress, len: u64) -> impl Iterator<Item = Run> {
         let run = start.0.checked_add(len).and_then(|end| whole_pages(start.0..end));
-        self.regions.iter().filter_map(move |region| region.intersect(run?))
+        self.regions.iter().filter_map(move |region| region.pages.intersect(run?))
     }
 
     /// The pages of RAM in some blocks.
     pub(crate) fn runs_of(&self, blocks: Range<usize>) -> impl Iterator<Item = Run> {
         let run =
             Run { start: Block(blocks.start).first_page(), end: Block(blocks.end).first_page() };
-        self.regions.iter().filter_map(move |region| region.intersect(run))
+        self.regions.iter().filter_map(move |region| region.pages.intersect(run))
     }
 
     pub(crate) fn has_block(&self, block: Block) -> bool {
@@ -185,36 +172,28 @@ impl GuestRam {
     }
 
     pub(crate) fn end_page(&self) -> usize {
-        self.regions.last().map_or(0, |last| last.end)
+        self.regions.last().map_or(0, |last| last.pages.end)
     }
 
-    pub(crate) fn file(&self) -> Option<&OwnedFd> {
-        self.file.as_ref()
+    pub(crate) fn find_region(&self, page: usize) -> Option<&Region> {
+        self.regions.iter().find(|region| region.pages.pages().contains(&page))
+    }
+
+    /// A merged run may cross from one region into an adjacent one, which has a file of its own.
+    pub(crate) fn punch_holes(&self, run: Run) -> io::Result<()> {
+        let mut parts =
+            self.regions.iter().filter_map(|region| Some((region, region.pages.intersect(run)?)));
+        parts.try_for_each(|(region, part)| region.punch_hole(part))
+    }
+
+    /// The kind of region that a block of RAM is in. No block spans two.
+    pub(crate) fn kind(&self, block: Block) -> &Kind {
+        &self.find_region(block.first_page()).expect("the block is RAM").kind
     }
 
     pub(crate) fn host_range(&self, run: Run) -> (*mut c_void, usize) {
         let start = self.base + run.start * PAGE_BYTES;
         (std::ptr::with_exposed_provenance_mut(start), run.pages().len() * PAGE_BYTES)
-    }
-}
-
-fn memory_file(backing: Backing, len: u64) -> io::Result<OwnedFd> {
-    let mut flags = MemfdFlags::CLOEXEC;
-    flags.set(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, backing == Backing::Hugetlb);
-    let file = memfd_create("ebb-guest-ram", flags)?;
-    ftruncate(&file, len)?;
-    Ok(file)
-}
-
-/// Fails unless the hugetlb pool could supply `size` bytes just now.
-fn check_pool(size: u64) -> io::Result<()> {
-    let (file, len) =
-        (memory_file(Backing::Hugetlb, size)?, size.try_into().map_err(io::Error::other)?);
-    // SAFETY: the kernel picks the address, and the mapping is gone again before anything uses it.
-    unsafe {
-        let start =
-            mm::mmap(std::ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, &file, 0)?;
-        Ok(mm::munmap(start, len)?)
     }
 }
 

@@ -5,13 +5,25 @@ use std::io::{self, BufRead, BufReader};
 use std::os::fd::AsRawFd;
 use std::sync::LazyLock;
 
-use ebb_metrics::Residency;
 use linux_raw_sys::general::{PAGE_IS_HUGE, PAGE_IS_PRESENT, page_region, pm_scan_arg};
 
 use crate::GuestRam;
 use crate::pages::{PAGE_BYTES, Run};
 
 const PAGEMAP_SCAN: libc::Ioctl = libc::_IOWR::<pm_scan_arg>(b'f' as u32, 16);
+
+/// Host memory behind a guest's RAM, in bytes, as the host's kernel counts it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Residency {
+    /// In memory, including lazily freed pages.
+    pub resident: u64,
+    /// In memory, but the kernel may drop it at no cost.
+    pub lazy_free: u64,
+    /// In memory as huge pages.
+    pub huge_pages: u64,
+    /// In swap.
+    pub swapped: u64,
+}
 
 impl GuestRam {
     /// Whether any of a run is mapped as 4 KiB pages, or `None` before Linux 6.7.
@@ -43,11 +55,11 @@ impl GuestRam {
     /// What the host's kernel says is behind this RAM.
     ///
     /// `smaps` is read as a stream: a guest can split its RAM into two thousand mappings, and a parser
-    /// that keeps them all would let it grow the monitor by megabytes.
+    /// that keeps them all would let it grow the VMM by megabytes.
     pub fn residency(&self) -> io::Result<Residency> {
         let ours = self.host_base()..self.host_base() + self.end_page() * PAGE_BYTES;
         let mut total = Residency::default();
-        let mut is_ours = false;
+        let mut region = None;
         for line in BufReader::new(File::open("/proc/self/smaps")?).split(b'\n') {
             let line = line?;
             let line = String::from_utf8_lossy(&line);
@@ -58,21 +70,11 @@ impl GuestRam {
                 if start >= ours.end {
                     break;
                 }
-                is_ours = ours.contains(&start);
-            } else if is_ours && let Ok(kib) = value.parse::<u64>() {
-                let bytes = kib * 1024;
-                match key {
-                    "Rss:" => total.resident += bytes,
-                    "LazyFree:" => total.lazy_free += bytes,
-                    "AnonHugePages:" | "ShmemPmdMapped:" => total.huge_pages += bytes,
-                    "Swap:" => total.swapped += bytes,
-                    // The kernel leaves these out of `Rss`.
-                    "Shared_Hugetlb:" | "Private_Hugetlb:" => {
-                        total.resident += bytes;
-                        total.huge_pages += bytes;
-                    }
-                    _ => {}
-                }
+                region = start
+                    .checked_sub(ours.start)
+                    .and_then(|offset| self.find_region(offset / PAGE_BYTES));
+            } else if let Some((region, kib)) = region.zip(value.parse::<u64>().ok()) {
+                region.kind.measure(key, kib * 1024, &mut total);
             }
         }
         Ok(total)

@@ -1,23 +1,21 @@
-//! Every metric's name, help and labels, and the plain values that they are made from.
+//! Turns the figures of the other crates into Prometheus series. Every metric's name, help and labels are here.
 
 #![forbid(unsafe_code)]
 
-mod discards;
 mod encoder;
 mod guest;
 mod host;
 
-pub use discards::{Discards, Method, Skip, Source};
-pub use encoder::Format;
-pub use guest::{GuestFigures, GuestSample, Residency};
-pub use host::{HostSample, PolicySample};
+use ebb_api::{HostReport, Status};
 
-/// The metrics of some guests.
-pub fn encode(guests: Vec<GuestSample>, format: Format) -> String {
-    format.encode(guest::Guests(guests))
+pub use crate::encoder::Format;
+
+/// The metrics of one guest.
+pub fn encode_guest(guest: Status, format: Format) -> String {
+    format.encode(guest::Guest(guest))
 }
 
 /// The metrics of a host, and of all its guests.
-pub fn encode_host(host: HostSample, format: Format) -> String {
-    format.encode(host)
+pub fn encode_host(host: HostReport, format: Format) -> String {
+    format.encode(host::Host(host))
 }

@@ -1,30 +1,20 @@
+//! Exponential back-off.
+
 use std::time::Duration;
 
-use crate::tuning::{FIRST_COOLDOWN, LAST_COOLDOWN};
+use crate::tuning::{MAX_COOLDOWN, MIN_COOLDOWN};
 
-/// A rest that grows each time that it is needed, until something is gained.
+/// The length of an action's cooldowns, which doubles each time until it is reset.
 #[derive(Debug, Default)]
-pub(crate) struct Cooldown {
-    until: Duration,
-    last: Duration,
-}
+pub(crate) struct CooldownLength(Duration);
 
-impl Cooldown {
-    pub fn is_over(&self, now: Duration) -> bool {
-        now >= self.until
+impl CooldownLength {
+    pub fn next(&mut self) -> Duration {
+        self.0 = (self.0 * 2).clamp(MIN_COOLDOWN, MAX_COOLDOWN);
+        self.0
     }
 
-    /// Rests at least this long, and holds nothing against the guest.
-    pub fn pause(&mut self, now: Duration, time: Duration) {
-        self.until = self.until.max(now + time);
-    }
-
-    pub fn escalate(&mut self, now: Duration) {
-        self.last = (self.last * 2).clamp(FIRST_COOLDOWN, LAST_COOLDOWN);
-        self.pause(now, self.last);
-    }
-
-    pub fn forgive(&mut self) {
-        self.last = Duration::ZERO;
+    pub fn reset(&mut self) {
+        self.0 = Duration::ZERO;
     }
 }

@@ -1,23 +1,37 @@
-//! The reclaim policy: observations in, actions out. It has no I/O and no clock of its own.
+//! The reclaim policy: observations in, plans out. It has no I/O and no clock of its own.
 //!
-//! Each guest has a [`Controller`], which looks for its working set. [`share`] divides a tight budget
-//! between them. Every constant is in `tuning.rs`. Amounts are in bytes, and a time is the time since
-//! any fixed moment.
+//! Each guest has a [`Controller`], which runs five small state machines. `docs/host.md` draws them.
+//!
+//! | Module | Decides |
+//! |---|---|
+//! | `health` | whether reclaim has harmed the guest |
+//! | `lazy` | when lazily freed memory is dropped |
+//! | `trim` | when the balloon pushes out the page cache |
+//! | `offload` | how much cold memory goes to swap |
+//! | `ceiling` | when the guest's share of a tight budget is enforced |
+//!
+//! [`share`] divides a tight budget between the guests. Every constant is in `tuning`. Amounts are in bytes, and
+//! a time is the time since any fixed moment.
 
 #![forbid(unsafe_code)]
 
+mod ceiling;
 mod controller;
 mod cooldown;
+mod health;
+mod inflation;
+mod lazy;
 mod observation;
 mod offload;
 mod plan;
 mod share;
-mod signs;
+mod signals;
 mod trim;
 mod tuning;
 
-pub use controller::Controller;
-pub use observation::{Balloon, Faults, Observation, Surroundings, Swap};
+pub use controller::{Controller, Estimate};
+pub use inflation::{ManualStep, ManualTrim};
+pub use observation::{Balloon, Faults, HostState, Observation, Swap};
 pub use plan::{Action, Decision, Plan, Reason};
-pub use share::{Claim, Habit, Shares, share};
+pub use share::{Activity, Claim, Shares, share};
 pub use tuning::LEASE_TIME;

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use ebb_stats::GuestStats;
+
 use crate::Reason;
 use crate::tuning::*;
 
@@ -20,7 +22,7 @@ pub struct Observation {
     pub lazy: u64,
     /// What it has in the host's swap.
     pub swapped: u64,
-    /// Its totals so far.
+    /// Its refaults so far.
     pub faults: Faults,
     /// How long its cgroup has stalled on memory, in all, or 0 without PSI.
     pub stall: Duration,
@@ -28,7 +30,7 @@ pub struct Observation {
     pub cpu: Duration,
     /// Bytes that it has read from its disks.
     pub disk_reads: u64,
-    /// Bytes that offloading has freed, in all.
+    /// Bytes that offloading has freed since the last observation.
     pub offloaded: u64,
     /// Why it cannot be offloaded, even if there is swap.
     pub offload_obstacle: Option<Reason>,
@@ -49,21 +51,28 @@ pub struct Faults {
     pub major: u64,
 }
 
-/// A balloon, and what its driver says. Only `actual` and `age` can be trusted.
+/// A balloon, and the statistics that its driver has given.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Balloon {
-    /// What it holds.
+    /// What it holds, according to the VMM.
     pub actual: u64,
-    /// How long ago the guest gave the figures below.
-    pub age: Duration,
-    /// Usable without swapping.
-    pub available: u64,
-    /// Page cache, with tmpfs and locked pages.
-    pub cache: u64,
-    /// Bytes written to the guest's own swap, in all.
-    pub swap_out: u64,
-    /// Processes that it has killed for memory.
-    pub oom_kills: u64,
+    /// These are guest-controlled.
+    pub stats: GuestStats,
+}
+
+/// A figure that the guest has left out counts as 0.
+impl Balloon {
+    pub(crate) fn available(&self) -> u64 {
+        self.stats.available_bytes.unwrap_or(0)
+    }
+
+    pub(crate) fn cache(&self) -> u64 {
+        self.stats.cache_bytes.unwrap_or(0)
+    }
+
+    pub(crate) fn swap_out(&self) -> u64 {
+        self.stats.swap_out_bytes.unwrap_or(0)
+    }
 }
 
 /// The host's swap.
@@ -79,17 +88,17 @@ pub struct Swap {
 
 /// What a guest's controller knows of the rest of the host.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Surroundings {
+pub struct HostState {
     /// What all the guests may hold together.
     pub budget: u64,
     /// Whether they want nearly all of that, with their lazily freed memory.
     pub is_tight: bool,
-    /// This guest's part of it, if they want too much even without.
+    /// This guest's share of the budget, if the guests want too much even without lazily freed memory.
     pub ceiling: Option<u64>,
-    /// The kernel holds the guests to the budget, and needs only to be told whom to spare.
-    pub is_kernels: bool,
-    /// Streamers count as working.
-    pub spares_streamers: bool,
+    /// A cgroup limit holds the guests to the budget, so the policy only steers the kernel with `memory.low`.
+    pub kernel_enforces_limit: bool,
+    /// Streaming guests get the weight of working ones.
+    pub streamers_count_as_working: bool,
     /// The host's swap.
     pub swap: Swap,
     /// Whether the kernel orders pages by generations, rather than with the classic LRU.
@@ -99,22 +108,23 @@ pub struct Surroundings {
 }
 
 impl Observation {
-    /// It is never taken below this.
+    /// The guest is never taken below this.
     pub(crate) fn floor(&self) -> u64 {
-        self.minimum.saturating_add(MINIMUM_MARGIN).max(LEAST_HELD)
+        self.minimum.saturating_add(MINIMUM_MARGIN).max(MIN_HELD)
     }
 
     /// The balloon, unless the guest has stopped giving figures.
     pub(crate) fn live_balloon(&self) -> Option<Balloon> {
-        self.balloon.filter(|balloon| balloon.age < STALE)
+        self.balloon.filter(|balloon| balloon.stats.age() < MAX_STATISTICS_AGE)
     }
 }
 
-impl Surroundings {
-    /// What a guest holds above its ceiling, apart from what it has given up already.
-    pub(crate) fn excess(&self, seen: &Observation) -> u64 {
-        self.ceiling
-            .map_or(0, |ceiling| seen.held.saturating_sub(seen.lazy).saturating_sub(ceiling))
+impl HostState {
+    /// What a guest holds above its ceiling, not counting lazily freed memory.
+    pub(crate) fn excess(&self, observation: &Observation) -> u64 {
+        self.ceiling.map_or(0, |ceiling| {
+            observation.held.saturating_sub(observation.lazy).saturating_sub(ceiling)
+        })
     }
 }
 
@@ -124,11 +134,16 @@ impl Swap {
         self.free.saturating_sub(self.total / SWAP_RESERVE_DIVISOR)
     }
 
+    /// Whether memory can be offloaded to it.
+    pub fn is_usable(&self) -> bool {
+        self.obstacle().is_none()
+    }
+
     /// Why nothing should be offloaded to it.
-    pub fn obstacle(&self) -> Option<Reason> {
+    pub(crate) fn obstacle(&self) -> Option<Reason> {
         if self.total == 0 {
             Some(Reason::NoSwap)
-        } else if self.room() < LEAST_STEP {
+        } else if self.room() < MIN_STEP {
             Some(Reason::SwapFull)
         } else {
             (self.latency > SLOW_SWAP).then_some(Reason::SwapSlow)

@@ -1,8 +1,11 @@
 //! What the policy asks for, and why.
 
+use std::fmt;
 use std::time::Duration;
 
-/// What to do about one guest until the next look.
+use strum::{EnumMessage, IntoStaticStr, VariantArray};
+
+/// What to do about one guest until the next poll.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
     /// Drop its lazily freed memory.
@@ -13,11 +16,11 @@ pub struct Plan {
     pub protect: u64,
     /// Reclaim this much from its cgroup, once.
     pub offload: u64,
-    /// Reclaim whatever it comes to hold above this.
+    /// Reclaim whatever the guest holds above this, for as long as the plan stands.
     pub ceiling: Option<u64>,
-    /// How soon to look again.
-    pub next_look: Duration,
-    /// What is new in this plan.
+    /// How soon to poll the guest again.
+    pub next_poll: Duration,
+    /// What is new in this plan, for the log and the metrics. The policy never reads this back.
     pub decisions: Vec<Decision>,
 }
 
@@ -30,68 +33,86 @@ impl Plan {
 /// One thing that was decided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Decision {
-    /// What.
+    /// What is done.
     pub action: Action,
-    /// Why.
+    /// Why it is done.
     pub reason: Reason,
     /// How much memory it concerns.
     pub bytes: u64,
 }
 
-macro_rules! labelled {
-    ($(#[$doc:meta])* $name:ident { $($variant:ident = $label:literal, $meaning:literal;)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum $name { $(#[doc = $meaning] $variant,)* }
-
-        impl $name {
-            /// Every one.
-            pub const ALL: &[Self] = &[$(Self::$variant,)*];
-
-            /// Its label in metrics.
-            pub fn label(self) -> &'static str {
-                match self { $(Self::$variant => $label,)* }
-            }
-
-            /// What it means, as a part of a sentence.
-            pub fn meaning(self) -> &'static str {
-                match self { $(Self::$variant => $meaning,)* }
-            }
-        }
-    };
+/// What the policy can do. It converts to its label in metrics, and displays as a part of a sentence.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, EnumMessage, VariantArray,
+)]
+#[strum(serialize_all = "snake_case")]
+#[expect(missing_docs, reason = "the messages are the documentation")]
+pub enum Action {
+    #[strum(message = "drop lazily freed memory")]
+    DropLazy,
+    #[strum(message = "inflate the balloon")]
+    Trim,
+    #[strum(message = "release the balloon")]
+    Release,
+    #[strum(message = "offload to swap")]
+    Offload,
+    #[strum(message = "slow down")]
+    Slow,
+    #[strum(message = "back off and protect")]
+    BackOff,
+    #[strum(message = "go on protecting")]
+    Protect,
+    #[strum(message = "stop offloading")]
+    Hold,
 }
 
-labelled! {
-    /// What the policy can do.
-    Action {
-        DropLazy = "drop_lazy", "drop lazily freed memory";
-        Trim = "trim", "inflate the balloon";
-        Release = "release", "release the balloon";
-        Offload = "offload", "offload to swap";
-        Slow = "slow", "slow down";
-        BackOff = "back_off", "back off and protect";
-        Protect = "protect", "go on protecting";
-        Hold = "hold", "stop offloading";
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.get_message().unwrap_or_default())
     }
 }
 
-labelled! {
-    /// Why it does so.
-    Reason {
-        Idle = "idle", "the memory is idle";
-        Budget = "budget", "the budget is tight";
-        Done = "done", "there is no more to take";
-        Refaults = "refaults", "offloaded pages are coming back";
-        Stall = "stall", "the guest stalls on memory";
-        DiskReads = "disk_reads", "the guest is reading its files again";
-        Distress = "distress", "the guest is short of memory";
-        NoProgress = "no_progress", "the balloon has stopped moving";
-        Unresponsive = "unresponsive", "the guest is paused or gives no statistics";
-        Minimum = "minimum", "the guest is at its minimum";
-        NoCgroup = "no_cgroup", "the guest has no cgroup that can be reclaimed from";
-        SwapForbidden = "swap_forbidden", "a setting of the host keeps the guest out of swap";
-        NoSwap = "no_swap", "the host has no swap";
-        SwapFull = "swap_full", "the host's swap is nearly full";
-        SwapSlow = "swap_slow", "the host's swap is slow";
+/// Why the policy does something. It converts to its label in metrics, and displays as a part of a sentence.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, EnumMessage, VariantArray,
+)]
+#[strum(serialize_all = "snake_case")]
+#[expect(missing_docs, reason = "the messages are the documentation")]
+pub enum Reason {
+    #[strum(message = "the memory is idle")]
+    Idle,
+    #[strum(message = "the budget is tight")]
+    Budget,
+    #[strum(message = "there is no more to take")]
+    Done,
+    #[strum(message = "offloaded pages are coming back")]
+    Refaults,
+    #[strum(message = "the guest stalls on memory")]
+    Stall,
+    #[strum(message = "the guest is reading its files again")]
+    DiskReads,
+    #[strum(message = "the guest is short of memory")]
+    Distress,
+    #[strum(message = "the balloon has stopped moving")]
+    NoProgress,
+    #[strum(message = "the guest is paused or gives no statistics")]
+    Unresponsive,
+    #[strum(message = "the guest is at its minimum")]
+    Minimum,
+    #[strum(message = "the guest has no cgroup that can be reclaimed from")]
+    NoCgroup,
+    #[strum(message = "a setting of the host keeps the guest out of swap")]
+    SwapForbidden,
+    #[strum(message = "the host has no swap")]
+    NoSwap,
+    #[strum(message = "the host's swap is nearly full")]
+    SwapFull,
+    #[strum(message = "the host's swap is slow")]
+    SwapSlow,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.get_message().unwrap_or_default())
     }
 }

@@ -3,52 +3,42 @@
 use crate::tuning::*;
 
 /// What a guest does with its memory, as the host measures it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Habit {
-    /// It uses it, or has not been seen not to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum Activity {
+    /// It uses its memory. This is assumed until something else is measured.
     #[default]
     Working,
-    /// It passes through more than the whole budget could hold.
+    /// It scans through more memory than the whole budget could hold.
     Streaming,
     /// It hardly runs.
     Sleeping,
 }
 
-impl Habit {
-    /// Its name.
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Working => "working",
-            Self::Streaming => "streaming",
-            Self::Sleeping => "sleeping",
-        }
-    }
-}
-
 /// A guest's claim on the budget.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Claim {
-    /// What it gets whatever the budget.
+    /// What it gets however small the budget is.
     pub floor: u64,
     /// What it would hold if it were left alone for a moment.
     pub demand: u64,
-    /// What it holds besides, but has freed lazily.
+    /// What it holds on top of that, but has freed lazily.
     pub lazy: u64,
     /// The operator's weight.
     pub weight: u32,
     /// What it does with its memory.
-    pub habit: Habit,
-    /// It has more memory than the whole budget, and much of that keeps coming back from swap.
+    pub activity: Activity,
+    /// It has more memory than the whole budget, and refaults heavily.
     pub overflows: bool,
 }
 
 impl Claim {
-    fn ceiling(&self, level: u64, spares_streamers: bool) -> u64 {
-        let factor = match self.habit {
-            Habit::Working => WORKING_FACTOR,
-            Habit::Streaming if spares_streamers => WORKING_FACTOR,
-            Habit::Streaming => STREAMING_FACTOR,
-            Habit::Sleeping => SLEEPING_FACTOR,
+    fn ceiling(&self, level: u64, streamers_count_as_working: bool) -> u64 {
+        let factor = match self.activity {
+            Activity::Working => WORKING_FACTOR,
+            Activity::Streaming if streamers_count_as_working => WORKING_FACTOR,
+            Activity::Streaming => STREAMING_FACTOR,
+            Activity::Sleeping => SLEEPING_FACTOR,
         };
         level.saturating_mul(factor * u64::from(self.weight.max(1))).max(self.floor)
     }
@@ -59,25 +49,25 @@ impl Claim {
 pub struct Shares {
     /// Bytes for each unit of weight, or `None` if every guest can have what it wants.
     level: Option<u64>,
-    /// Whether streamers count as working.
-    pub spares_streamers: bool,
+    /// Whether streaming guests get the weight of working ones.
+    pub streamers_count_as_working: bool,
     /// Whether the guests want nearly all of the budget, with their lazily freed memory.
     pub is_tight: bool,
-    /// Whether the kernel's limit is what they are up against.
-    pub is_kernels: bool,
+    /// Whether a cgroup limit is lower than the budget, so that the kernel does the evicting.
+    pub kernel_enforces_limit: bool,
 }
 
 impl Shares {
     /// The most that a guest should hold, or `None` if the budget is not tight.
     pub fn ceiling(&self, claim: &Claim) -> Option<u64> {
-        Some(claim.ceiling(self.level?, self.spares_streamers))
+        Some(claim.ceiling(self.level?, self.streamers_count_as_working))
     }
 }
 
-/// Raises everybody's ceiling in proportion to weight until the budget is spent. What one guest does
+/// Raises every guest's ceiling in proportion to weight until the budget is spent. What one guest does
 /// not want goes to the others. Floors stand even if they alone exceed the budget.
 ///
-/// `limit` is what the kernel holds the guests to. That needs no headroom, and all of it is shared.
+/// `limit` is a cgroup limit above the guests. The kernel enforces that, so it needs no headroom.
 pub fn share(budget: u64, limit: Option<u64>, claims: &[Claim]) -> Shares {
     let with_headroom = |bytes: u64| bytes - bytes / HEADROOM_DIVISOR;
     let limit = limit.filter(|&limit| limit <= budget);
@@ -85,14 +75,20 @@ pub fn share(budget: u64, limit: Option<u64>, claims: &[Claim]) -> Shares {
     let all =
         claims.iter().flat_map(|claim| [claim.demand, claim.lazy]).fold(0, u64::saturating_add);
     let is_tight = all > with_headroom(limit.unwrap_or(budget));
-    // The less that a guest holds, the fewer of its refaults are activated. Of two that overflow alike,
-    // the one with the smaller weight would pass for a streamer, and then lose more still.
-    let spares_streamers =
-        claims.iter().any(|claim| claim.overflows && claim.habit == Habit::Working);
-    let shares = Shares { level: None, spares_streamers, is_tight, is_kernels: limit.is_some() };
+    // The less that a guest holds, the fewer of its refaults are activated. So of two alike that both overflow,
+    // the one with the smaller weight would be classed as streaming, and would then lose even more.
+    let streamers_count_as_working =
+        claims.iter().any(|claim| claim.overflows && claim.activity == Activity::Working);
+    let shares = Shares {
+        level: None,
+        streamers_count_as_working,
+        is_tight,
+        kernel_enforces_limit: limit.is_some(),
+    };
     let fits = |level| {
-        let amounts =
-            claims.iter().map(|claim| claim.ceiling(level, spares_streamers).min(claim.demand));
+        let amounts = claims
+            .iter()
+            .map(|claim| claim.ceiling(level, streamers_count_as_working).min(claim.demand));
         amounts.fold(0, u64::saturating_add) <= aim
     };
     if fits(u64::MAX) {
@@ -110,25 +106,25 @@ pub fn share(budget: u64, limit: Option<u64>, claims: &[Claim]) -> Shares {
 mod tests {
     use super::*;
 
-    /// Each claim is a floor, a demand, a weight and a habit. Amounts are in MiB.
+    /// Each claim is a floor, a demand, a weight and a activity. Amounts are in MiB.
     /// One that demands more than the budget overflows.
     fn ceilings<const N: usize>(
         budget: u64,
-        claims: [(u64, u64, u32, Habit); N],
+        claims: [(u64, u64, u32, Activity); N],
     ) -> [Option<u64>; N] {
-        let claims = claims.map(|(floor, demand, weight, habit)| Claim {
+        let claims = claims.map(|(floor, demand, weight, activity)| Claim {
             floor: floor * MIB,
             demand: demand * MIB,
             lazy: 0,
             weight,
-            habit,
+            activity,
             overflows: demand > budget,
         });
         let shares = share(budget * MIB, None, &claims);
         claims.map(|claim| shares.ceiling(&claim).map(|bytes| (bytes + MIB / 2) / MIB))
     }
 
-    use Habit::*;
+    use Activity::*;
 
     #[test]
     fn a_roomy_budget_sets_no_ceiling() {

@@ -1,230 +1,238 @@
-//! Squeezes page cache and unreported free memory out of a guest with its balloon, and lets go again.
+//! When a guest is trimmed, and when a trim ends. `inflation` has the steps in between.
 
 use std::time::Duration;
 
-use crate::cooldown::Cooldown;
-use crate::signs::Rates;
+use crate::cooldown::CooldownLength;
+use crate::inflation::{Inflation, Progress, reclaimable};
+use crate::signals::Rates;
 use crate::tuning::*;
-use crate::{Action, Balloon, Observation, Plan, Reason, Surroundings};
+use crate::{Action, Balloon, HostState, Observation, Plan, Reason};
 
 #[derive(Debug, Default)]
 pub(crate) struct Trim {
-    squeeze: Option<Squeeze>,
-    /// After a guest could not or would not give more. Not even a tight budget overrides this.
-    refused_until: Duration,
-    /// After a trim that did harm, or was not worth it.
-    rest: Cooldown,
-    /// Until when disk reads are blamed on the last trim.
-    blamed_until: Duration,
+    state: State,
+    /// No trim starts before this, not even under a tight budget.
+    blocked_until: Duration,
+    /// No trim starts before this, unless the guest is over its ceiling.
+    cooldown_until: Duration,
+    cooldown_length: CooldownLength,
+    /// Disk reads before this are attributed to the last trim.
+    reads_count_until: Duration,
     last_read_at: Duration,
-    /// What the last trim left of the cache, which is then tmpfs or locked.
-    stubborn_cache: u64,
+    /// The cache that the last trim left, which must be tmpfs or locked.
+    unevictable_cache: u64,
     /// The last trim took cache that the guest then read again.
     pub is_cache_in_use: bool,
-    /// How far the last squeeze fell short of its target.
+    /// How far the last trim's balloon fell short of its target.
     pub shortfall: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Squeeze {
-    lease: u64,
-    bite: u64,
-    /// What the balloon held at the last look.
-    actual: u64,
-    /// What it held when it last grew by enough to count, and when that was.
-    mark: u64,
-    moved_at: Duration,
-    /// What the guest had in memory and in swap at the start.
-    footprint: u64,
-    swap_out: u64,
+#[derive(Debug, Default)]
+enum State {
+    #[default]
+    Idle,
+    Inflated(Inflation),
 }
 
-fn reserve(seen: &Observation) -> u64 {
-    LEAST_RESERVE.max(seen.size / 100)
-}
-
-/// What the balloon could take. Cache includes tmpfs and locked pages, so this goes by what is available.
-fn room(seen: &Observation, balloon: &Balloon) -> u64 {
-    let unballooned = seen.size.saturating_sub(balloon.actual);
-    let room = balloon.available.min(unballooned).saturating_sub(reserve(seen));
-    // Any of it may be resident.
-    if seen.minimum > 0 { room.min(seen.held.saturating_sub(seen.floor())) } else { room }
-}
-
-/// What the host holds for the guest, less what the guest has a use for.
-pub(crate) fn gain(seen: &Observation, balloon: &Balloon) -> u64 {
-    let used = seen.size.saturating_sub(balloon.actual).saturating_sub(balloon.available);
-    let footprint = (seen.held + seen.swapped).saturating_sub(seen.lazy);
-    footprint.saturating_sub(used).min(balloon.available)
+/// What a step means for the rest of the policy.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    /// A trim is in progress, or waits only for fresh statistics.
+    pub is_active: bool,
+    /// The guest is reading again what a trim took.
+    pub has_backed_off: bool,
 }
 
 impl Trim {
-    /// [`gain`] takes the guest's own reserves for memory in use, and so misses the last of its cache.
-    fn prize(&self, seen: &Observation, balloon: &Balloon) -> u64 {
-        let cache = balloon.cache.saturating_sub(self.stubborn_cache);
-        gain(seen, balloon).max(cache).min(room(seen, balloon))
+    fn inflation(&self) -> Option<&Inflation> {
+        match &self.state {
+            State::Idle => None,
+            State::Inflated(inflation) => Some(inflation),
+        }
     }
 
     pub fn lease(&self) -> u64 {
-        self.squeeze.map_or(0, |squeeze| squeeze.lease)
+        self.inflation().map_or(0, |inflation| inflation.lease)
     }
 
-    /// What the squeeze in hand keeps from the guest.
-    pub fn taken(&self, seen: &Observation) -> u64 {
-        self.squeeze.map_or(0, |squeeze| squeeze.footprint.saturating_sub(seen.held + seen.swapped))
+    /// What the trim in progress has taken from the guest.
+    pub fn taken(&self, observation: &Observation) -> u64 {
+        self.inflation().map_or(0, |inflation| inflation.taken(observation))
     }
 
-    /// Whether the squeeze in hand has left the guest short.
-    pub fn causes_distress(&self, seen: &Observation) -> bool {
-        self.squeeze.zip(seen.balloon).is_some_and(|(squeeze, balloon)| {
-            let has_deflated = balloon.actual < squeeze.actual.min(squeeze.lease);
-            has_deflated
-                || balloon.swap_out > squeeze.swap_out
-                || balloon.available < reserve(seen) / 2
-        })
+    pub fn causes_distress(&self, observation: &Observation) -> bool {
+        let both = self.inflation().zip(observation.balloon);
+        both.is_some_and(|(inflation, balloon)| inflation.causes_distress(observation, &balloon))
     }
 
-    /// The lease goes to nothing, whatever the balloon is said to hold.
-    pub fn back_off(&mut self, now: Duration, reason: Reason, plan: &mut Plan) {
-        if let Some(squeeze) = self.squeeze.take() {
-            plan.decide(Action::Release, reason, squeeze.lease);
-            self.refused_until = now + AFTER_TRIM;
-            if matches!(reason, Reason::Distress | Reason::NoProgress) {
-                self.rest.escalate(now);
-            }
-        }
-    }
-
-    /// `is_calm` is whether the guest has neither grown nor hurt for a while. Returns whether a trim is
-    /// in hand or about to start.
+    /// `is_settled` is whether the guest has neither grown nor been harmed for a while.
     pub fn step(
         &mut self,
         now: Duration,
-        seen: &Observation,
+        observation: &Observation,
         rates: &Rates,
-        around: &Surroundings,
-        is_calm: bool,
+        host: &HostState,
+        is_settled: bool,
         plan: &mut Plan,
-    ) -> bool {
-        let Some(balloon) = seen.live_balloon() else {
-            self.back_off(now, Reason::Unresponsive, plan);
-            return false;
+    ) -> Outcome {
+        let Some(balloon) = observation.live_balloon() else {
+            self.abort(now, Reason::Unresponsive, plan);
+            return Outcome::default();
         };
-        let excess = around.excess(seen);
-        let is_reading = rates.reads > READ_TRICKLE;
+        let is_reading = rates.reads > IDLE_READ_RATE;
         if is_reading {
             self.last_read_at = now;
         }
-        let is_needed =
-            around.ceiling.is_some_and(|ceiling| seen.held + self.taken(seen) > ceiling);
-        if is_reading && !is_needed && (self.squeeze.is_some() || now < self.blamed_until) {
-            plan.decide(Action::BackOff, Reason::DiskReads, seen.held);
-            self.release(Reason::DiskReads, plan);
-            (self.blamed_until, self.is_cache_in_use) = (now, true);
-            self.rest.escalate(now);
+        let is_needed = host
+            .ceiling
+            .is_some_and(|ceiling| observation.held + self.taken(observation) > ceiling);
+        let has_backed_off = is_reading
+            && !is_needed
+            && (self.inflation().is_some() || now < self.reads_count_until);
+        if has_backed_off {
+            self.back_off_for_reads(now, observation, plan);
         }
 
-        self.stubborn_cache = self.stubborn_cache.min(balloon.cache);
-        let prize = self.prize(seen, &balloon);
-        let Some(squeeze) = &mut self.squeeze else {
-            let is_idle = is_calm && self.rest.is_over(now) && now >= self.last_read_at + CALM;
-            let is_worth_it = prize >= LEAST_TRIM.max(seen.size / TRIM_DIVISOR);
-            let is_due = is_worth_it && now >= self.refused_until && (is_idle || excess > 0);
-            if !is_worth_it {
-                self.shortfall = 0;
-            }
-            if is_due && balloon.age <= WINDOW {
-                self.inflate(now, seen, &balloon, excess, plan);
-            }
-            return is_due;
+        self.unevictable_cache = self.unevictable_cache.min(balloon.cache());
+        let is_active = if self.inflation().is_some() {
+            self.advance(now, observation, &balloon, host, is_reading, plan);
+            self.inflation().is_some()
+        } else {
+            self.start_if_due(
+                now,
+                observation,
+                &balloon,
+                host.excess(observation),
+                is_settled,
+                plan,
+            )
         };
-
-        if around.is_dry_run {
-            // Nothing more can be learnt from a balloon that was never inflated.
-            (self.squeeze, self.refused_until) = (None, now + AFTER_TRIM);
-            return false;
-        }
-        if balloon.actual > squeeze.mark
-            && balloon.actual >= squeeze.lease.min(squeeze.mark + LEAST_STEP)
-        {
-            (squeeze.mark, squeeze.moved_at) = (balloon.actual, now);
-        }
-        squeeze.actual = balloon.actual;
-        let still_for = now - squeeze.moved_at;
-        if balloon.actual < squeeze.lease {
-            if still_for >= BALLOON_PATIENCE {
-                self.shortfall = squeeze.lease - balloon.actual;
-                self.back_off(now, Reason::NoProgress, plan);
-            }
-        } else if let Some(spare) =
-            around.ceiling.filter(|_| is_reading).and_then(|ceiling| ceiling.checked_sub(seen.held))
-        {
-            // The cache is in use, so the guest gets back whatever the budget allows.
-            if spare >= DEAD_BAND {
-                squeeze.lease = squeeze.lease.saturating_sub(spare);
-                plan.decide(Action::Release, Reason::DiskReads, spare);
-                self.squeeze.take_if(|squeeze| squeeze.lease == 0);
-            }
-        } else if balloon.age <= still_for && (still_for >= WINDOW || excess > 0) {
-            if prize >= DEAD_BAND {
-                self.inflate(now, seen, &balloon, excess, plan);
-            } else if excess == 0 {
-                self.stubborn_cache = balloon.cache;
-                self.finish(now, seen, plan);
-            }
-        }
-        self.squeeze.is_some()
+        Outcome { is_active, has_backed_off }
     }
 
-    fn inflate(
+    /// Idle → Inflated. Returns whether a trim is due.
+    fn start_if_due(
         &mut self,
         now: Duration,
-        seen: &Observation,
+        observation: &Observation,
         balloon: &Balloon,
         excess: u64,
+        is_settled: bool,
         plan: &mut Plan,
-    ) {
-        let room = room(seen, balloon);
-        let doubled = self.squeeze.map_or(0, |squeeze| squeeze.bite * 2);
-        let bite = doubled.min(room / BITE_DIVISOR).max(DEAD_BAND).max(excess.min(room / 2));
-        // The guest gives its free memory before any cache.
-        let amount =
-            (balloon.available.saturating_sub(balloon.cache).saturating_add(bite)).min(room);
-        let (footprint, swap_out) =
-            self.squeeze.map_or((seen.held + seen.swapped, balloon.swap_out), |squeeze| {
-                (squeeze.footprint, squeeze.swap_out)
-            });
-        let lease = (balloon.actual + amount) / LEAST_STEP * LEAST_STEP;
-        self.squeeze = Some(Squeeze {
-            lease,
-            bite,
-            actual: balloon.actual,
-            mark: balloon.actual,
-            moved_at: now,
-            footprint,
-            swap_out,
-        });
-        self.shortfall = 0;
-        plan.decide(Action::Trim, if excess > 0 { Reason::Budget } else { Reason::Idle }, amount);
+    ) -> bool {
+        if reclaimable(observation, balloon, self.unevictable_cache)
+            < MIN_TRIM.max(observation.size / TRIM_DIVISOR)
+        {
+            self.shortfall = 0;
+            return false;
+        }
+        let is_idle = is_settled && now >= self.cooldown_until.max(self.last_read_at + SETTLE_TIME);
+        let is_due = now >= self.blocked_until && (is_idle || excess > 0);
+        if is_due && balloon.stats.age() <= WINDOW {
+            let mut inflation = Inflation::new(now, observation, balloon);
+            decide_trim(plan, excess, inflation.grow(now, observation, balloon, excess));
+            (self.state, self.shortfall) = (State::Inflated(inflation), 0);
+        }
+        is_due
     }
 
-    fn finish(&mut self, now: Duration, seen: &Observation, plan: &mut Plan) {
-        if self.taken(seen) >= LEAST_TRIM / 2 {
-            // A guest that reads its files again soon keeps the longer rest that it has earned.
-            if !std::mem::take(&mut self.is_cache_in_use) {
-                self.rest.forgive();
-            }
-            self.rest.pause(now, AFTER_TRIM);
-        } else {
-            self.rest.escalate(now);
+    /// Takes the next step of a trim in progress, or ends it.
+    fn advance(
+        &mut self,
+        now: Duration,
+        observation: &Observation,
+        balloon: &Balloon,
+        host: &HostState,
+        is_reading: bool,
+        plan: &mut Plan,
+    ) {
+        let State::Inflated(inflation) = &mut self.state else { return };
+        if host.is_dry_run {
+            // Nothing more can be learnt from a balloon that was never inflated.
+            (self.state, self.blocked_until) = (State::Idle, now + TRIM_COOLDOWN);
+            return;
         }
-        self.blamed_until = now + AFTER_TRIM;
+        let excess = host.excess(observation);
+        let spare = host
+            .ceiling
+            .filter(|_| is_reading)
+            .and_then(|ceiling| ceiling.checked_sub(observation.held));
+        match (inflation.progress(now, balloon, excess > 0), spare) {
+            (Progress::Stalled(shortfall), _) => {
+                self.shortfall = shortfall;
+                self.abort(now, Reason::NoProgress, plan);
+            }
+            (Progress::Inflating, _) | (Progress::Settling, None) | (_, Some(..DEAD_BAND)) => {}
+            // The cache is in use, so the guest gets back whatever its ceiling allows.
+            (_, Some(spare)) => {
+                inflation.lease = inflation.lease.saturating_sub(spare);
+                plan.decide(Action::Release, Reason::DiskReads, spare);
+                if inflation.lease == 0 {
+                    self.state = State::Idle;
+                }
+            }
+            (Progress::Settled, None) => {
+                if reclaimable(observation, balloon, self.unevictable_cache) >= DEAD_BAND {
+                    decide_trim(plan, excess, inflation.grow(now, observation, balloon, excess));
+                } else if excess == 0 {
+                    self.finish(now, observation, balloon, plan);
+                }
+            }
+        }
+    }
+
+    /// Inflated → Idle, with nothing left to take.
+    fn finish(
+        &mut self,
+        now: Duration,
+        observation: &Observation,
+        balloon: &Balloon,
+        plan: &mut Plan,
+    ) {
+        if self.taken(observation) >= MIN_TRIM / 2 {
+            // A guest that read its files again after the trim before keeps its longer cooldown.
+            if !std::mem::take(&mut self.is_cache_in_use) {
+                self.cooldown_length.reset();
+            }
+            self.cooldown_until = self.cooldown_until.max(now + TRIM_COOLDOWN);
+        } else {
+            self.lengthen_cooldown(now);
+        }
+        (self.unevictable_cache, self.reads_count_until) = (balloon.cache(), now + TRIM_COOLDOWN);
         self.release(Reason::Done, plan);
     }
 
-    fn release(&mut self, reason: Reason, plan: &mut Plan) {
-        if let Some(squeeze) = self.squeeze.take() {
-            plan.decide(Action::Release, reason, squeeze.lease);
+    /// Inflated → Idle, because the guest is harmed or its balloon does not follow. The lease goes to 0 at once,
+    /// whatever the balloon still holds.
+    pub fn abort(&mut self, now: Duration, reason: Reason, plan: &mut Plan) {
+        if self.inflation().is_some() {
+            self.release(reason, plan);
+            self.blocked_until = now + TRIM_COOLDOWN;
+            if matches!(reason, Reason::Distress | Reason::NoProgress) {
+                self.lengthen_cooldown(now);
+            }
         }
     }
+
+    /// Either state → Idle, because the guest needs the cache that a trim took.
+    fn back_off_for_reads(&mut self, now: Duration, observation: &Observation, plan: &mut Plan) {
+        plan.decide(Action::BackOff, Reason::DiskReads, observation.held);
+        self.release(Reason::DiskReads, plan);
+        (self.reads_count_until, self.is_cache_in_use) = (now, true);
+        self.lengthen_cooldown(now);
+    }
+
+    fn release(&mut self, reason: Reason, plan: &mut Plan) {
+        if let State::Inflated(inflation) = std::mem::take(&mut self.state) {
+            plan.decide(Action::Release, reason, inflation.lease);
+        }
+    }
+
+    fn lengthen_cooldown(&mut self, now: Duration) {
+        self.cooldown_until = self.cooldown_until.max(now + self.cooldown_length.next());
+    }
+}
+
+fn decide_trim(plan: &mut Plan, excess: u64, amount: u64) {
+    plan.decide(Action::Trim, if excess > 0 { Reason::Budget } else { Reason::Idle }, amount);
 }

@@ -9,99 +9,99 @@ const fn seconds(seconds: u64) -> Duration {
 pub(crate) const PAGE: u64 = 4096;
 pub(crate) const MIB: u64 = 1 << 20;
 
-// How often a guest is looked at. A stall, or a change in its size, brings the next look forward.
+// Polling. A PSI event, or a change in the guest's resident size, brings the next poll forward.
 
-pub(crate) const BUSY_LOOK: Duration = seconds(1);
-pub(crate) const IDLE_LOOK: Duration = seconds(10);
-/// How long the monitor keeps a lease that is not renewed.
+pub(crate) const BUSY_POLL_PERIOD: Duration = seconds(1);
+pub(crate) const IDLE_POLL_PERIOD: Duration = seconds(10);
+/// How long a VMM keeps a lease that is not renewed.
 pub const LEASE_TIME: Duration = seconds(10);
 
-// Pain. Refaults are measured as the share of the guest's memory that comes back in a second.
+// Harm. A refault rate is the fraction of the guest's memory that comes back from swap in a second.
 
-/// Rates are taken over at least this long, and a step is given this long to show its effect.
+/// Rates are measured over at least this long, and each step is given this long to show its effect.
 pub(crate) const WINDOW: Duration = seconds(2);
-/// Above this, offloading slows down.
-pub(crate) const TRICKLE: f64 = 0.0001;
-/// Above this, everything stops.
-pub(crate) const FLOOD: f64 = 0.003;
-/// A smaller guest is judged as if it had this much.
-pub(crate) const LEAST_SCALE: u64 = 64 * MIB;
-/// What a refault counts for if the kernel does not activate it.
+/// Above this refault rate, offloading slows down.
+pub(crate) const REFAULT_SLOW_RATE: f64 = 0.0001;
+/// Above this refault rate, all reclaim stops.
+pub(crate) const REFAULT_STOP_RATE: f64 = 0.003;
+/// The refault rate of a smaller guest is computed as if it held this much.
+pub(crate) const MIN_SCALE: u64 = 64 * MIB;
+/// The weight of a refault that the kernel does not activate.
 pub(crate) const SCAN_WEIGHT: f64 = 0.25;
-/// The share of its time that a guest may stall.
+/// The fraction of its time that a guest may stall on memory.
 pub(crate) const STALL_LIMIT: f64 = 0.01;
-/// The most that one refault is taken to stall for, beside the read from swap.
+/// The longest that one refault is assumed to stall for, not counting the read from swap.
 pub(crate) const FAULT_TIME: Duration = Duration::from_millis(1);
-/// Disk reads, in bytes a second, that say nothing about the guest's cache.
-pub(crate) const READ_TRICKLE: f64 = 256.0 * 1024.0;
+/// Up to this many bytes a second, disk reads are no sign that the guest misses its page cache.
+pub(crate) const IDLE_READ_RATE: f64 = 256.0 * 1024.0;
 
-// Patience.
+// Waiting.
 
-/// A guest is left alone until it has neither grown nor hurt for this long.
-pub(crate) const CALM: Duration = seconds(10);
-/// It has grown if it holds this fraction more, and at least [`DEAD_BAND`].
+/// A guest is left alone until it has neither grown nor been harmed for this long.
+pub(crate) const SETTLE_TIME: Duration = seconds(10);
+/// A guest has grown if it holds this fraction more than before, and at least [`DEAD_BAND`] more.
 pub(crate) const GROWTH_DIVISOR: u64 = 32;
 /// Smaller amounts are not worth an action.
 pub(crate) const DEAD_BAND: u64 = 8 * MIB;
-/// The first rest after a back-off. Each that follows with no gain between is twice as long.
-pub(crate) const FIRST_COOLDOWN: Duration = seconds(3 * 60);
-pub(crate) const LAST_COOLDOWN: Duration = seconds(24 * 60);
-/// The monitor keeps lazily freed memory for 15 s on purpose.
-pub(crate) const LAZY_PATIENCE: Duration = seconds(20);
+/// The cooldown after a back-off. It doubles with each further back-off that has gained nothing.
+pub(crate) const MIN_COOLDOWN: Duration = seconds(3 * 60);
+pub(crate) const MAX_COOLDOWN: Duration = seconds(24 * 60);
+/// This is longer than the 15 s for which the VMM keeps lazily freed memory on purpose.
+pub(crate) const LAZY_DROP_DELAY: Duration = seconds(20);
 
 // Trimming.
 
-/// A trim starts if it could win this fraction of the guest's size, and at least [`LEAST_TRIM`].
+/// A trim starts if it could reclaim this fraction of the guest's size, and at least [`MIN_TRIM`].
 pub(crate) const TRIM_DIVISOR: u64 = 32;
-pub(crate) const LEAST_TRIM: u64 = 32 * MIB;
-/// The guest keeps a hundredth of its size available, and at least this.
-pub(crate) const LEAST_RESERVE: u64 = 16 * MIB;
-/// Bites out of the cache start at [`DEAD_BAND`], and double up to this fraction of what is left.
-pub(crate) const BITE_DIVISOR: u64 = 4;
-/// A balloon that has not moved by [`LEAST_STEP`] for this long is stuck.
-pub(crate) const BALLOON_PATIENCE: Duration = seconds(5);
+pub(crate) const MIN_TRIM: u64 = 32 * MIB;
+/// A trim leaves a hundredth of the guest's size available, and at least this.
+pub(crate) const MIN_RESERVE: u64 = 16 * MIB;
+/// A trim's steps start at [`DEAD_BAND`], and double up to this fraction of what is left to take.
+pub(crate) const TRIM_STEP_DIVISOR: u64 = 4;
+/// A balloon that has not grown by [`MIN_STEP`] in this time is stuck.
+pub(crate) const BALLOON_STALL_TIMEOUT: Duration = seconds(5);
 /// Older statistics are not acted on.
-pub(crate) const STALE: Duration = seconds(30);
-/// The rest after a trim, during which disk reads are still blamed on it.
-pub(crate) const AFTER_TRIM: Duration = seconds(60);
-/// How long a trim may try to meet a ceiling before swap is used, whatever the guest promises.
-pub(crate) const TRIM_HEAD_START: Duration = seconds(5);
+pub(crate) const MAX_STATISTICS_AGE: Duration = seconds(30);
+/// The cooldown after a trim. Disk reads during it are still attributed to that trim.
+pub(crate) const TRIM_COOLDOWN: Duration = seconds(60);
+/// How long a trim may try to meet a ceiling before swap is used, whatever the guest's statistics say.
+pub(crate) const TRIM_GRACE_PERIOD: Duration = seconds(5);
 
 // Offloading. A step is a fraction of what the guest holds.
 
 /// One huge page, which is the least that the kernel evicts.
-pub(crate) const LEAST_STEP: u64 = 2 * MIB;
-pub(crate) const LEAST_STEP_DIVISOR: u64 = 256;
+pub(crate) const MIN_STEP: u64 = 2 * MIB;
+pub(crate) const MIN_STEP_DIVISOR: u64 = 256;
 pub(crate) const STEP_DIVISOR: u64 = 32;
 pub(crate) const TIGHT_STEP_DIVISOR: u64 = 8;
-/// The kernel's lists are in no useful order until it has been through them, so its first victims may
-/// be hot. This many back-offs before any gain are followed by only a short rest.
+/// The kernel's LRU lists are in no useful order until it has scanned them once, so the first pages that it
+/// evicts may be hot. This many back-offs before any gain get only a short cooldown.
 pub(crate) const FIRST_PASS_TRIES: u32 = 10;
 pub(crate) const FIRST_PASS_TRIES_WITH_MGLRU: u32 = 2;
-/// Steps in a row that free nothing, before offloading gives up. The classic LRU's first often does.
-pub(crate) const DRY_STEPS: u32 = 3;
+/// Offloading gives up after this many steps in a row that free nothing. The classic LRU's first often frees nothing.
+pub(crate) const MAX_EMPTY_STEPS: u32 = 3;
 /// No guest is taken below this.
-pub(crate) const LEAST_HELD: u64 = 16 * MIB;
-/// Kept above a minimum, for the monitor's own memory and the kernel's rounding to huge pages.
+pub(crate) const MIN_HELD: u64 = 16 * MIB;
+/// This is added to a guest's minimum, for the VMM's own memory and the kernel's rounding to huge pages.
 pub(crate) const MINIMUM_MARGIN: u64 = 8 * MIB;
-/// Swap is full when less than this fraction is free. The rest is the kernel's, for emergencies.
+/// Swap counts as full when less than this fraction is free. The rest is left for the kernel's own reclaim.
 pub(crate) const SWAP_RESERVE_DIVISOR: u64 = 10;
-/// Swap is slow when a read takes longer.
+/// Swap counts as slow when a read takes longer than this.
 pub(crate) const SLOW_SWAP: Duration = Duration::from_millis(25);
 
 // Sharing.
 
-/// Ceilings add up to this fraction less than the budget, since a guest grows between two looks.
+/// Ceilings add up to this fraction less than the budget, since a guest grows between two polls.
 pub(crate) const HEADROOM_DIVISOR: u64 = 20;
-/// What a weight is multiplied by.
+/// A guest's weight is multiplied by the factor for its activity.
 pub(crate) const WORKING_FACTOR: u64 = 16;
 pub(crate) const STREAMING_FACTOR: u64 = 4;
 pub(crate) const SLEEPING_FACTOR: u64 = 1;
-/// A guest has shown that it needs its memory if this fraction of that has come back from swap lately.
-pub(crate) const RECALL_DIVISOR: u64 = 8;
-/// One that has not, and uses less than this share of a CPU, sleeps.
+/// A guest has shown that it needs its memory if this fraction of it has refaulted recently.
+pub(crate) const RECENT_REFAULT_DIVISOR: u64 = 8;
+/// A guest that has not, and that uses less than this fraction of a CPU, is sleeping.
 pub(crate) const SLEEPING_CPU: f64 = 0.05;
-/// A guest streams if less than this share of its refaults is activated.
+/// A guest is streaming if less than this fraction of its refaults is activated.
 pub(crate) const STREAMING_ACTIVATIONS: f64 = 0.25;
-/// That share is an average over about this long.
-pub(crate) const HABIT_TIME: Duration = seconds(10);
+/// That fraction is averaged over about this long.
+pub(crate) const ACTIVITY_WINDOW: Duration = seconds(10);

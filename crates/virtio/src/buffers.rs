@@ -9,7 +9,7 @@ use crate::Chain;
 /// The most buffers in one request, which is also the most entries in any queue.
 pub const MAX_BUFFERS: u16 = 256;
 
-/// Pieces of guest RAM that count as one run of bytes. How a driver cuts that run up means nothing.
+/// Slices of guest RAM, read or written as one sequence of bytes however the driver has divided it.
 #[derive(Default)]
 pub struct Buffers<'m>(VecDeque<VolatileSlice<'m>>);
 
@@ -45,12 +45,12 @@ impl<'m> Request<'m> {
 }
 
 impl<'m> Buffers<'m> {
-    /// Bytes in all.
+    /// The total length in bytes.
     pub fn len(&self) -> usize {
         self.0.iter().map(VolatileSlice::len).sum()
     }
 
-    /// Whether there is no byte.
+    /// Whether the length is 0.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -56,11 +56,11 @@ pub trait Device: Send + 'static {
 
     /// Does a bounded amount of work, and returns when to be called again if nothing else happens.
     ///
-    /// It is called on activation and after every kick, and looks at all its queues. While the device
-    /// is inactive or paused, `rings` is empty.
+    /// It is called on activation and after every notification, and checks all its queues. While the
+    /// device is inactive, `rings` is empty. While it is paused, this is not called at all.
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault>;
 
-    /// A descriptor whose becoming readable should also call [`Self::serve`] just now.
+    /// A descriptor whose becoming readable should also trigger [`Self::serve`], if there is one at present.
     fn input(&self) -> Option<Arc<OwnedFd>> {
         None
     }
@@ -72,16 +72,16 @@ pub trait Device: Send + 'static {
 /// A driver's mistake after which the device cannot go on until it is reset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
-    /// See the message.
+    /// `DRIVER_OK` came without `FEATURES_OK`.
     #[error("the driver started the device without agreeing on features")]
     NotNegotiated,
-    /// See the message.
+    /// A queue's size or addresses are invalid.
     #[error("queue {0} has a bad size, or is misaligned or outside RAM")]
     BadQueue(usize),
-    /// See the message.
+    /// An available index or a descriptor index is invalid.
     #[error("queue {0} has an index that is out of range")]
     BadIndex(usize),
-    /// See the message.
+    /// A descriptor chain is malformed.
     #[error("a request lies outside RAM, never ends, or has no room for its status")]
     BadRequest,
 }

@@ -11,23 +11,23 @@ use virtio_queue::{Queue, QueueState, QueueT};
 use vm_memory::GuestMemoryMmap;
 
 use crate::worker::{State, Worker};
-use crate::{Description, Device, Fault, Link, Ring};
+use crate::{Description, Device, Fault, Notifiers, Ring};
 
 /// Bytes of address space that a device takes.
 pub const MMIO_SIZE: u32 = 0x1000;
-/// The register whose writes may be wired straight to [`Link::kick_fd`].
+/// The register whose writes may be wired straight to [`Notifiers::kick_fd`].
 pub const NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VENDOR: u32 = u32::from_le_bytes(*b"ebb ");
 const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
-/// The most turns that a pause gives a device to empty its queues.
+/// How often a pause calls [`Device::serve`] at most, to let the device empty its queues.
 const TURNS_BEFORE_PAUSE: usize = 1024;
 
 /// A device behind its registers, with the thread that serves it.
 pub struct Mmio {
     description: Description,
-    link: Arc<Link>,
+    notifiers: Arc<Notifiers>,
     registers: Mutex<Registers>,
     worker: Worker,
     has_had_driver: AtomicBool,
@@ -56,21 +56,25 @@ impl Registers {
 
 impl Mmio {
     /// Starts the device's thread.
-    pub fn new(device: impl Device, link: Arc<Link>) -> io::Result<Self> {
+    pub fn new(device: impl Device, notifiers: Arc<Notifiers>) -> io::Result<Self> {
         let mut description = device.describe();
         description.features |= VERSION_1;
         Ok(Self {
-            worker: Worker::start(description.name.clone(), Box::new(device), Arc::clone(&link))?,
+            worker: Worker::start(
+                description.name.clone(),
+                Box::new(device),
+                Arc::clone(&notifiers),
+            )?,
             registers: Mutex::new(Registers::new(&description)),
             description,
-            link,
+            notifiers,
             has_had_driver: AtomicBool::new(false),
         })
     }
 
-    /// The device's kick and interrupt.
-    pub fn link(&self) -> &Link {
-        &self.link
+    /// The device's queue notification and interrupt.
+    pub fn notifiers(&self) -> &Notifiers {
+        &self.notifiers
     }
 
     /// Whether a driver has ever started the device.
@@ -99,7 +103,7 @@ impl Mmio {
         }
     }
 
-    /// Serves what is queued, and then leaves the queues alone. Stop the vCPUs first.
+    /// Serves what is queued. After that the device does nothing until it is resumed. Stop the vCPUs first.
     pub fn pause(&self) {
         self.worker.update(|state| {
             let turns = if state.is_driver_absent() { 0 } else { TURNS_BEFORE_PAUSE };
@@ -134,11 +138,11 @@ impl Mmio {
                 registers().queue().map_or(0, |queue| queue.max_size.into())
             }
             VIRTIO_MMIO_QUEUE_READY => registers().queue().map_or(0, |queue| queue.ready.into()),
-            VIRTIO_MMIO_INTERRUPT_STATUS => self.link.causes.load(SeqCst),
+            VIRTIO_MMIO_INTERRUPT_STATUS => self.notifiers.causes.load(SeqCst),
             VIRTIO_MMIO_STATUS => {
                 let status = registers().status;
                 status
-                    | if self.link.needs_reset.load(SeqCst) {
+                    | if self.notifiers.needs_reset.load(SeqCst) {
                         VIRTIO_CONFIG_S_NEEDS_RESET
                     } else {
                         0
@@ -146,15 +150,15 @@ impl Mmio {
             }
             // All ones say that there is no shared memory region.
             VIRTIO_MMIO_SHM_LEN_LOW..=VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
-            VIRTIO_MMIO_CONFIG_GENERATION => self.link.config_generation.load(SeqCst),
+            VIRTIO_MMIO_CONFIG_GENERATION => self.notifiers.config_generation.load(SeqCst),
             _ => 0,
         }
     }
 
     fn write_register(&self, offset: u32, value: u32) {
         match offset {
-            VIRTIO_MMIO_QUEUE_NOTIFY => self.link.kick(),
-            VIRTIO_MMIO_INTERRUPT_ACK => drop(self.link.causes.fetch_and(!value, SeqCst)),
+            VIRTIO_MMIO_QUEUE_NOTIFY => self.notifiers.kick(),
+            VIRTIO_MMIO_INTERRUPT_ACK => drop(self.notifiers.causes.fetch_and(!value, SeqCst)),
             _ => self.configure(&mut self.registers.lock(), offset, value),
         }
     }
@@ -192,7 +196,7 @@ impl Mmio {
             state.rings.clear();
             state.device.reset();
             state.uses_irq = false;
-            self.link.reset();
+            self.notifiers.reset();
         });
         *registers = Registers::new(&self.description);
     }
@@ -208,8 +212,8 @@ impl Mmio {
         if added & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
             self.has_had_driver.store(true, SeqCst);
             self.worker.update(|state| {
-                state.uses_irq = self.link.is_irq_unmasked();
-                self.link.driver_ready();
+                state.uses_irq = self.notifiers.is_irq_unmasked();
+                self.notifiers.driver_ready();
                 self.activate(registers, state).unwrap_or_else(|fault| state.fail(fault));
             });
         }
@@ -222,7 +226,11 @@ impl Mmio {
         let rings = registers.queues.iter().enumerate().map(|(index, &queue)| {
             let checked =
                 || checked_queue(queue, state.device.memory()).ok_or(Fault::BadQueue(index));
-            Ok(Ring::new(index, queue.ready.then(checked).transpose()?, Arc::clone(&self.link)))
+            Ok(Ring::new(
+                index,
+                queue.ready.then(checked).transpose()?,
+                Arc::clone(&self.notifiers),
+            ))
         });
         state.rings = rings.collect::<Result<_, _>>()?;
         state.device.activate(registers.driver_features, &state.rings);

@@ -9,12 +9,12 @@ use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-use crate::{Fault, Link};
+use crate::{Fault, Notifiers};
 
-/// About what a kick and a wake-up cost, so watching in vain at worst doubles that.
-const LINGER: Duration = Duration::from_micros(30);
+/// About what a notification and a wake-up cost, so a poll that finds nothing at most doubles that.
+const BUSY_POLL_TIME: Duration = Duration::from_micros(30);
 
-/// The descriptors of one request. Their addresses are the guest's word, and not yet checked.
+/// The descriptors of one request. Addresses are guest-controlled and not yet validated.
 pub type Chain<'m> = DescriptorChain<&'m GuestMemoryMmap>;
 
 /// A queue whose rings are known to lie in RAM, or one that the driver has not set up, which is
@@ -22,15 +22,15 @@ pub type Chain<'m> = DescriptorChain<&'m GuestMemoryMmap>;
 pub struct Ring {
     index: usize,
     queue: Option<Queue>,
-    link: Arc<Link>,
-    unannounced: bool,
-    /// A request has been answered since the last [`Self::linger`] gave up.
+    notifiers: Arc<Notifiers>,
+    needs_signal: bool,
+    /// A request has been completed since the last [`Self::busy_poll`] gave up.
     is_busy: bool,
 }
 
 impl Ring {
-    pub(crate) fn new(index: usize, queue: Option<Queue>, link: Arc<Link>) -> Self {
-        Self { index, queue, link, unannounced: false, is_busy: false }
+    pub(crate) fn new(index: usize, queue: Option<Queue>, notifiers: Arc<Notifiers>) -> Self {
+        Self { index, queue, notifiers, needs_signal: false, is_busy: false }
     }
 
     /// Whether the driver has set it up.
@@ -48,35 +48,35 @@ impl Ring {
         Ok(queue.iter(memory).map_err(|_| Fault::BadIndex(self.index))?.next())
     }
 
-    /// Answers a request, into whose buffers `written` bytes were put. The driver may not notice
-    /// until [`Self::announce`].
-    pub fn answer(
+    /// Adds a request to the used ring, with the number of bytes written to its buffers. The driver may
+    /// not notice until [`Self::signal_used_queue`].
+    pub fn add_used(
         &mut self,
         memory: &GuestMemoryMmap,
         head: u16,
         written: u32,
     ) -> Result<(), Fault> {
         let Some(queue) = &mut self.queue else { return Ok(()) };
-        (self.unannounced, self.is_busy) = (true, true);
+        (self.needs_signal, self.is_busy) = (true, true);
         queue.add_used(memory, head, written).map_err(|_| Fault::BadIndex(self.index))
     }
 
-    /// Interrupts the driver if there are new answers, unless it has asked not to be.
-    pub fn announce(&mut self, memory: &GuestMemoryMmap) {
+    /// Interrupts the driver if the used ring has new entries, unless it has suppressed interrupts.
+    pub fn signal_used_queue(&mut self, memory: &GuestMemoryMmap) {
         if let Some(queue) = &self.queue
-            && std::mem::take(&mut self.unannounced)
+            && std::mem::take(&mut self.needs_signal)
         {
-            // The driver must see the answers before we read whether it wants to be told.
+            // The driver must see the used ring before we read whether it wants an interrupt.
             fence(Ordering::SeqCst);
             let flags = memory.load(GuestAddress(queue.avail_ring()), Ordering::Relaxed);
             if u32::from(u16::from_le(flags.unwrap_or(0))) & VRING_AVAIL_F_NO_INTERRUPT == 0 {
-                self.link.buffers_used();
+                self.notifiers.signal_used_queue();
             }
         }
     }
 
-    /// Answers up to `limit` requests, each with what `handle` says that it wrote, and returns
-    /// whether more may be waiting.
+    /// Completes up to `limit` requests. `handle` returns the number of bytes that it wrote for each.
+    /// Returns whether more may be waiting.
     pub fn drain<'m>(
         &mut self,
         memory: &'m GuestMemoryMmap,
@@ -86,7 +86,7 @@ impl Ring {
         self.drain_while(memory, limit, |chain| Some(handle(chain)))
     }
 
-    /// Likewise, but a request for which `handle` returns `None` stays queued, and ends the turn.
+    /// Like [`Self::drain`], but if `handle` returns `None`, that request stays queued and the call ends.
     pub fn drain_while<'m>(
         &mut self,
         memory: &'m GuestMemoryMmap,
@@ -102,19 +102,19 @@ impl Ring {
                 self.queue.iter_mut().for_each(Queue::go_to_previous_position);
                 break;
             };
-            self.answer(memory, head, written)?;
+            self.add_used(memory, head, written)?;
             served += 1;
         }
-        self.announce(memory);
+        self.signal_used_queue(memory);
         Ok(served == limit)
     }
 
-    /// If a request was just answered, watches a moment for the next, and returns whether it came.
+    /// If a request was just completed, polls the available ring briefly. Returns whether another came.
     ///
-    /// A driver with one request in flight spends most of its time on kicks and on our waking up. So
-    /// it is told not to kick until a watch comes to nothing. A device that calls this must call it
-    /// before it sleeps, and take another turn if it returns `true`.
-    pub fn linger(&mut self, memory: &GuestMemoryMmap) -> bool {
+    /// A driver with one request in flight spends most of its time on notifications and on waiting for
+    /// this thread to wake. So notifications are suppressed until a poll finds nothing. A device that uses
+    /// this must call it before each sleep, and serve its queues again if it returns `true`.
+    pub fn busy_poll(&mut self, memory: &GuestMemoryMmap) -> bool {
         static HAS_SPARE_CPU: LazyLock<bool> =
             LazyLock::new(|| sched_getaffinity(None).is_ok_and(|cpus| cpus.count() > 1));
         let Some(queue) = self.queue.as_mut().filter(|_| self.is_busy && *HAS_SPARE_CPU) else {
@@ -123,7 +123,7 @@ impl Ring {
         // The rings were checked when the driver started the device, so neither call can fail.
         let _ = queue.disable_notification(memory);
         let started = Instant::now();
-        while started.elapsed() < LINGER {
+        while started.elapsed() < BUSY_POLL_TIME {
             if has_requests(queue, memory) {
                 return true;
             }

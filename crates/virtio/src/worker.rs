@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::link::take;
-use crate::{Device, Fault, Link, Ring};
+use crate::notifiers::take;
+use crate::{Device, Fault, Notifiers, Ring};
 
 /// A guest can make faults at will, so only its first few reach the log.
 const LOGGED_FAULTS: u32 = 5;
@@ -27,21 +27,23 @@ pub(crate) struct State {
     /// Whether the driver had its IRQ unmasked when it started the device.
     pub uses_irq: bool,
     name: String,
-    link: Arc<Link>,
+    notifiers: Arc<Notifiers>,
     faults: u32,
     stopping: bool,
 }
 
 impl State {
-    /// Whether the rings may belong to a kernel that has gone. See [`Link::set_irq_probe`].
+    /// Whether the rings may belong to a kernel that has gone. See [`Notifiers::set_irq_probe`].
     pub fn is_driver_absent(&self) -> bool {
-        self.uses_irq && !self.link.is_irq_unmasked()
+        self.uses_irq && !self.notifiers.is_irq_unmasked()
     }
 
     pub fn serve(&mut self) -> Option<Instant> {
-        let rings = if self.paused { &mut [] } else { &mut self.rings[..] };
+        if self.paused {
+            return None;
+        }
         let now = Instant::now();
-        self.device.serve(rings, now).unwrap_or_else(|fault| {
+        self.device.serve(&mut self.rings, now).unwrap_or_else(|fault| {
             self.fail(fault);
             Some(now)
         })
@@ -50,8 +52,8 @@ impl State {
     /// Stops serving the queues, and asks the driver for a reset.
     pub fn fail(&mut self, fault: Fault) {
         self.rings.clear();
-        self.link.needs_reset.store(true, SeqCst);
-        self.link.config_changed();
+        self.notifiers.needs_reset.store(true, SeqCst);
+        self.notifiers.config_changed();
         if self.faults < LOGGED_FAULTS {
             self.faults += 1;
             let last =
@@ -68,7 +70,11 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub fn start(name: String, device: Box<dyn Device>, link: Arc<Link>) -> io::Result<Self> {
+    pub fn start(
+        name: String,
+        device: Box<dyn Device>,
+        notifiers: Arc<Notifiers>,
+    ) -> io::Result<Self> {
         let builder = thread::Builder::new().name(name.clone());
         let state = Arc::new(Mutex::new(State {
             device,
@@ -76,19 +82,19 @@ impl Worker {
             paused: false,
             uses_irq: false,
             name,
-            link: Arc::clone(&link),
+            notifiers: Arc::clone(&notifiers),
             faults: 0,
             stopping: false,
         }));
         let shared = Arc::clone(&state);
-        Ok(Self { state, thread: Some(builder.spawn(move || run(&shared, &link))?) })
+        Ok(Self { state, thread: Some(builder.spawn(move || run(&shared, &notifiers))?) })
     }
 
-    /// Changes the state between two turns of the device, and has it take another.
+    /// Changes the state while the device is not serving, and then wakes it.
     pub fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
         let outcome = change(&mut state);
-        state.link.wake();
+        state.notifiers.wake();
         outcome
     }
 }
@@ -102,14 +108,14 @@ impl Drop for Worker {
     }
 }
 
-fn run(state: &Mutex<State>, link: &Link) {
+fn run(state: &Mutex<State>, notifiers: &Notifiers) {
     let (mut was_kicked, mut retry) = (false, MASKED_RETRY.0);
     loop {
         let mut state = state.lock();
         if state.stopping {
             return;
         }
-        let (due, input) = if was_kicked || !state.is_driver_absent() {
+        let (due, input) = if state.paused || was_kicked || !state.is_driver_absent() {
             retry = MASKED_RETRY.0;
             let due = state.serve();
             (due, state.device.input().filter(|_| !state.paused && !state.rings.is_empty()))
@@ -121,15 +127,19 @@ fn run(state: &Mutex<State>, link: &Link) {
         MutexGuard::unlock_fair(state);
         // Work that follows on at once is still the kick's.
         let continues = was_kicked && due.is_some_and(|due| due <= Instant::now());
-        was_kicked = sleep(link, input.as_deref(), due) || continues;
+        was_kicked = sleep(notifiers, input.as_deref(), due) || continues;
     }
 }
 
 /// Returns whether the driver has kicked the device.
-fn sleep(link: &Link, input: Option<&OwnedFd>, until: Option<Instant>) -> bool {
+fn sleep(notifiers: &Notifiers, input: Option<&OwnedFd>, until: Option<Instant>) -> bool {
     let timeout = until.map(|until| until.saturating_duration_since(Instant::now()));
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-    let watched = [link.kick_fd(), link.wakeup.as_fd(), input.map_or(link.kick_fd(), AsFd::as_fd)];
+    let watched = [
+        notifiers.kick_fd(),
+        notifiers.wakeup.as_fd(),
+        input.map_or(notifiers.kick_fd(), AsFd::as_fd),
+    ];
     let mut events = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
     // Waking early is harmless, and the eventfds do not block.
     let _ = poll(&mut events[..2 + usize::from(input.is_some())], timeout.as_ref());

@@ -9,8 +9,12 @@ use std::process::Command;
 
 use cpio::NewcBuilder;
 
+use crate::place::{checkout, is_in_lab};
 use crate::process::output_of;
-use crate::product;
+
+/// The kernel parameters of a machine that boots a [`Root`]. Only emergencies reach the console, which carries the shell's replies.
+pub const COMMAND_LINE: &str =
+    "console=ttyS0 loglevel=1 panic=-1 mitigations=off cryptomgr.notests";
 
 const DIRECTORY: u32 = 0o040_755;
 const EXECUTABLE: u32 = 0o100_755;
@@ -33,7 +37,7 @@ fn find_packaged(package: &str, prefix: &str) -> Option<PathBuf> {
             false => path.file_name()?.to_str()?.starts_with(prefix).then_some(path),
         })
     }
-    find(&product::root().join("target/lab").join(package), prefix)
+    find(&checkout().join("target/lab").join(package), prefix)
 }
 
 /// One of Debian's kernels.
@@ -55,7 +59,7 @@ impl Kernel {
 
     /// Its `vmlinuz`. A lab host has that only after [`Root::add_kernel`].
     pub fn path(self) -> PathBuf {
-        if super::is_inside() { self.path_inside() } else { packaged(self.package(), "vmlinuz-") }
+        if is_in_lab() { self.path_inside() } else { packaged(self.package(), "vmlinuz-") }
     }
 
     /// Not its path outside, which a mount in the lab host may hide.
@@ -141,7 +145,7 @@ impl Root {
             fs::write(&path, contents).unwrap();
             fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
         }
-        let mut mke2fs = Command::new(super::program("mke2fs"));
+        let mut mke2fs = Command::new(program("mke2fs"));
         output_of(
             mke2fs
                 .args(["-qt", "ext4", "-b", "4096", "-d"])
@@ -154,9 +158,7 @@ impl Root {
 
     /// Adds installed programs as `/bin/NAME`.
     pub fn add_programs(&mut self, names: &[&str]) {
-        names
-            .iter()
-            .for_each(|name| self.add_program(&format!("/bin/{name}"), &super::program(name)));
+        names.iter().for_each(|name| self.add_program(&format!("/bin/{name}"), &program(name)));
     }
 
     /// As an initramfs.
@@ -178,4 +180,20 @@ impl Root {
         fs::write(&file, self.archive()).unwrap();
         file
     }
+}
+
+/// Where a program is, on this machine or in the lab host.
+#[track_caller]
+pub fn program(name: &str) -> PathBuf {
+    if ["promtool", "prometheus"].contains(&name) && !is_in_lab() {
+        // Debian 12 has both in one package.
+        let path = |package| checkout().join(format!("target/lab/{package}/usr/bin/{name}"));
+        let found = [name, "prometheus"].map(path).into_iter().find(|path| path.is_file());
+        return found.unwrap_or_else(|| panic!("{name} is missing; run integration-tests/setup"));
+    }
+    let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
+    let found = std::env::split_paths(&path)
+        .map(|directory| directory.join(name))
+        .find(|path| path.is_file());
+    found.unwrap_or_else(|| panic!("{name} is missing; run integration-tests/setup"))
 }

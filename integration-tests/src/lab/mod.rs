@@ -7,16 +7,15 @@ mod files;
 pub mod host;
 mod shell;
 
-use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-pub use self::files::{Kernel, Root, packaged};
+pub use self::files::{COMMAND_LINE, Kernel, Root, packaged, program};
 pub use self::shell::Shell;
+use crate::place::{LAB_MARKER, is_in_lab};
 use crate::process::Running;
-use crate::{PATIENCE, product};
+use crate::{TIMEOUT, product};
 
-const INSIDE: &str = "/in-the-lab-host";
 /// Set to `lab` to leave this machine's KVM alone.
 const KVM_CHOICE: &str = "EBB_TEST_KVM";
 /// Set to `6.1` to have lab hosts run that kernel by default.
@@ -24,11 +23,6 @@ const KERNEL_CHOICE: &str = "EBB_TEST_LAB_KERNEL";
 
 /// Where a program in the lab host can serve [`Lab::metrics_port`].
 pub const METRICS_ADDRESS: &str = "10.0.2.15:9464";
-
-/// Whether this process is in a lab host.
-pub fn is_inside() -> bool {
-    Path::new(INSIDE).exists()
-}
 
 /// A lab host that has not been started yet.
 pub struct Lab {
@@ -49,10 +43,20 @@ impl Default for Lab {
     }
 }
 
+/// `integration-tests/run quick` leaves tests out by their names. Without KVM, any test may need a lab host.
+fn check_test_name() {
+    let thread = std::thread::current();
+    let test = thread.name().and_then(|path| path.rsplit_once("::")).filter(|_| has_kvm());
+    assert!(
+        test.is_none_or(|(_, name)| name.starts_with("lab_")),
+        "a test that boots a lab host must be named lab_*"
+    );
+}
+
 fn boot(qemu: &mut Command) -> Shell {
     let mut shell = Shell::attach(Running::start(qemu));
     // While it runs guests, the emulated CPU can miss its timer, and then sleeps until another interrupt.
-    shell.monitor.nudge_after = Duration::from_secs(1);
+    shell.vmm.nudge_after = Duration::from_secs(1);
     shell
 }
 
@@ -64,13 +68,14 @@ impl Lab {
             // Its zram finds a compressor by name, and does not depend on one.
             root.add_modules(&["lzo-rle"]);
         }
-        root.add(INSIDE, "");
+        root.add(LAB_MARKER, "");
         root.add_program("/bin/ebb", product::binary());
         Self { root, memory_mib: 3072, cpus: 1, metrics_port: None }
     }
 
     /// Boots it.
     pub fn start(mut self) -> Shell {
+        check_test_name();
         let network = ["virtio_pci", "virtio_net"];
         if self.metrics_port.is_some() {
             self.root.add_modules(&network);
@@ -80,7 +85,7 @@ impl Lab {
         qemu.args(["-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-nodefaults", "-no-reboot"])
             .args(["-display", "none", "-serial", "stdio"])
             .args(["-m", &self.memory_mib.to_string(), "-smp", &self.cpus.to_string()])
-            .args(["-append", &format!("{} hugepagesz=2M", crate::linux::COMMAND_LINE)])
+            .args(["-append", &format!("{} hugepagesz=2M", COMMAND_LINE)])
             .arg("-kernel")
             .arg(self.root.kernel().path())
             .arg("-initrd")
@@ -103,7 +108,7 @@ impl Lab {
     #[track_caller]
     pub fn run_self(mut self, arguments: &str) -> String {
         self.root.add_program("/bin/self", &std::env::current_exe().unwrap());
-        let ended = self.start().follow(&format!("self {arguments}"), 3 * PATIENCE);
+        let ended = self.start().follow(&format!("self {arguments}"), 3 * TIMEOUT);
         assert_eq!(ended.status, Some(0), "in the lab host:\n{}{}", ended.stdout, ended.stderr);
         ended.stdout
     }
@@ -112,7 +117,7 @@ impl Lab {
 /// Runs the calling test's `body` in a lab host of its own, which `prepare` may add to.
 #[track_caller]
 pub fn inside_with(prepare: impl FnOnce(&mut Lab), body: impl FnOnce()) {
-    if is_inside() {
+    if is_in_lab() {
         return body();
     }
     let mut lab = Lab::default();
@@ -152,20 +157,4 @@ pub fn with_kvm_and(programs: &[&str], body: impl FnOnce()) {
         return body();
     }
     inside_with(|lab| lab.root.add_programs(programs), body);
-}
-
-/// Where a program is, on this machine or in the lab host.
-#[track_caller]
-pub fn program(name: &str) -> PathBuf {
-    if ["promtool", "prometheus"].contains(&name) && !is_inside() {
-        // Debian 12 has both in one package.
-        let path = |package| product::root().join(format!("target/lab/{package}/usr/bin/{name}"));
-        let found = [name, "prometheus"].map(path).into_iter().find(|path| path.is_file());
-        return found.unwrap_or_else(|| panic!("{name} is missing; run integration-tests/setup"));
-    }
-    let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
-    let found = std::env::split_paths(&path)
-        .map(|directory| directory.join(name))
-        .find(|path| path.is_file());
-    found.unwrap_or_else(|| panic!("{name} is missing; run integration-tests/setup"))
 }

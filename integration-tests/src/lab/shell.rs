@@ -3,33 +3,33 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use crate::PATIENCE;
+use crate::TIMEOUT;
 use crate::process::{Ended, Running};
 
-/// A machine that runs scripts, through the console of the monitor that it runs under.
+/// A machine that runs scripts, through the console of the VMM that it runs under.
 pub struct Shell {
-    /// The monitor.
-    pub monitor: Running,
+    /// The VMM.
+    pub vmm: Running,
 }
 
 impl Shell {
     /// Waits for a machine that boots a [`Root`](super::Root) to be ready.
     #[track_caller]
-    pub fn attach(mut monitor: Running) -> Self {
-        monitor.expect("@ready");
-        Self { monitor }
+    pub fn attach(mut vmm: Running) -> Self {
+        vmm.expect("@ready");
+        Self { vmm }
     }
 
     /// Starts a script, without waiting for it.
     pub fn begin(&mut self, script: &str) {
-        self.monitor.send(&(STANDARD.encode(script) + "\n"));
+        self.vmm.send(&(STANDARD.encode(script) + "\n"));
     }
 
     /// Runs a script, which stops at its first failing command.
     #[track_caller]
     pub fn try_run(&mut self, script: &str, limit: Duration) -> Ended {
         self.begin(script);
-        Self::outcome(&self.monitor.expect_within("@done ", limit))
+        Self::outcome(&self.vmm.expect_within("@done ", limit))
     }
 
     /// Runs a command whose standard error is passed on as it comes. `limit` is for each line.
@@ -40,7 +40,7 @@ impl Shell {
         let is_reply =
             |line: &str| line.contains("@done ") && line.ends_with(" .") && !line.starts_with("| ");
         loop {
-            match self.monitor.expect_within("", limit) {
+            match self.vmm.expect_within("", limit) {
                 line if is_reply(&line) => return Self::outcome(&line),
                 line => eprintln!("{line}"),
             }
@@ -61,7 +61,7 @@ impl Shell {
     /// Runs a script that must succeed, and returns its standard output.
     #[track_caller]
     pub fn run(&mut self, script: &str) -> String {
-        let ended = self.try_run(script, PATIENCE);
+        let ended = self.try_run(script, TIMEOUT);
         assert_eq!(ended.status, Some(0), "{script}\n{}{}", ended.stdout, ended.stderr);
         ended.stdout
     }

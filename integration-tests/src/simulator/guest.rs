@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use ebb_reclaim::{Balloon, Observation};
+use ebb_api::firecracker::State;
+use ebb_api::{BalloonStatus, Status};
+use ebb_host::Measurement;
+use ebb_stats::GuestStats;
 
 use super::lru::Pages;
 use crate::MIB;
@@ -62,7 +65,9 @@ pub(super) struct Machine {
     pub pages: Pages,
     pub cache: u64,
     pub balloon: u64,
-    pub offloaded: u64,
+    /// The two leases, in bytes.
+    pub balloon_lease: u64,
+    pub protection_lease: u64,
     filled: u64,
     cursor: u64,
     seconds: u64,
@@ -82,7 +87,8 @@ impl Machine {
             pages: Pages::new(lru, index(guest.size * PAGES_PER_MIB)),
             cache: 0,
             balloon: 0,
-            offloaded: 0,
+            balloon_lease: 0,
+            protection_lease: 0,
             filled: 0,
             cursor: 0,
             seconds: 0,
@@ -90,7 +96,7 @@ impl Machine {
             reads: 0,
             random: fastrand::Rng::with_seed(guest.size),
         };
-        machine.run(0);
+        machine.run();
         machine.resize_cache(guest.file);
         machine
     }
@@ -109,9 +115,9 @@ impl Machine {
         self.cache = cache;
     }
 
-    /// One second, with the balloon's target in MiB.
-    pub fn run(&mut self, target: u64) {
-        let guest = self.guest;
+    /// Runs for one second.
+    pub fn run(&mut self) {
+        let (guest, target) = (self.guest, self.balloon_lease / MIB);
         let used = guest.anonymous + guest.tmpfs;
         let wanted = match guest.driver {
             Driver::Absent => 0,
@@ -147,39 +153,70 @@ impl Machine {
         self.pages.resident() * 4096 + self.guest.lazy * MIB
     }
 
-    pub fn observe(&self) -> Observation {
-        let (guest, actual) = (self.guest, self.balloon * MIB);
-        let balloon = match guest.driver {
+    /// What its VMM would reply.
+    pub fn status(&self) -> Status {
+        let guest = self.guest;
+        let statistics = match guest.driver {
             Driver::Absent => None,
-            Driver::Lying => Some(Balloon {
-                actual,
-                available: u64::MAX,
-                cache: u64::MAX,
-                oom_kills: self.seconds / 30,
-                ..Balloon::default()
+            Driver::Lying => Some(GuestStats {
+                available_bytes: Some(u64::MAX),
+                cache_bytes: Some(u64::MAX),
+                oom_kills: Some(self.seconds / 30),
+                ..GuestStats::default()
             }),
-            _ => Some(Balloon {
-                actual,
-                available: (guest.size - guest.anonymous - guest.tmpfs - self.balloon) * MIB,
-                cache: (self.cache + guest.tmpfs) * MIB,
-                ..Balloon::default()
+            _ => Some(GuestStats {
+                available_bytes: Some(
+                    (guest.size - guest.anonymous - guest.tmpfs - self.balloon) * MIB,
+                ),
+                cache_bytes: Some((self.cache + guest.tmpfs) * MIB),
+                ..GuestStats::default()
             }),
         };
-        Observation {
-            size: guest.size * MIB,
-            minimum: guest.minimum * MIB,
+        let driver = statistics.map(|_| ebb_api::Driver {
+            reporting: true,
+            statistics: true,
+            deflate_on_oom: true,
+        });
+        Status {
+            name: String::new(),
+            pid: 0,
+            state: State::Running,
+            uptime_seconds: self.seconds,
+            cpus: 1,
+            memory_bytes: guest.size * MIB,
+            resident_bytes: Some(self.held()),
+            lazy_free_bytes: Some(guest.lazy * MIB),
+            can_drop_lazy: Some(true),
+            huge_page_bytes: None,
+            swapped_bytes: Some(self.pages.swapped * 4096),
+            locked_bytes: 0,
+            min_memory_bytes: guest.minimum * MIB,
             weight: guest.weight,
+            protected_bytes: self.protection_lease,
+            disk_read_bytes: Some(self.reads),
+            disk_written_bytes: None,
+            discards: Default::default(),
+            balloon: BalloonStatus {
+                operator_bytes: 0,
+                target_bytes: self.balloon_lease,
+                actual_bytes: self.balloon * MIB,
+                driver,
+            },
+            statistics,
+        }
+    }
+
+    /// What the host's kernel would say of it.
+    pub fn measure(&self) -> Measurement {
+        Measurement {
             held: self.held(),
-            lazy: guest.lazy * MIB,
             swapped: self.pages.swapped * 4096,
+            cpu: Duration::from_secs(self.busy),
             faults: self.pages.faults,
             // About what zram takes.
-            stall: Duration::from_micros(self.pages.faults.refaults * 5),
-            cpu: Duration::from_secs(self.busy),
-            disk_reads: self.reads,
-            offloaded: self.offloaded,
-            offload_obstacle: None,
-            balloon,
+            stall: Some(Duration::from_micros(self.pages.faults.refaults * 5)),
+            has_own_cgroup: true,
+            ..Measurement::default()
         }
     }
 }

@@ -1,55 +1,67 @@
-//! A deterministic host for the reclaim policy, which runs an hour in seconds.
+//! A deterministic host for the real service. Its clock is tokio's, paused, so an hour takes seconds.
 
+mod adapter;
 mod guest;
 mod lru;
 
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use ebb_reclaim::{Action, Controller, Decision, Plan, Reason, Surroundings, Swap, share};
+use ebb_api::GuestReport;
+use ebb_host::{Budget, Options, Service};
+use ebb_reclaim::{Action, Decision, Reason};
+use parking_lot::{MappedMutexGuard, Mutex};
+use tokio::runtime::Runtime;
 
+use self::adapter::{Adapter, Handle, World, index_of};
 use self::guest::Machine;
 pub use self::guest::{Driver, Guest};
 use crate::lab::host::Lru;
 use crate::{GIB, MIB};
 
-/// A guest, and the policy's dealings with it. Amounts are in MiB.
+/// A guest, and what the service has done about it. Amounts are in MiB unless they say otherwise.
 pub struct Simulated {
-    machine: Machine,
-    /// Its policy.
-    pub controller: Controller,
-    /// The last plan.
-    pub plan: Plan,
+    handle: Handle,
+    /// What the service says of it.
+    pub report: GuestReport,
     /// Each decision, with its second.
     pub decisions: Vec<(u64, Decision)>,
-    look_at: Duration,
-    /// What it held at the last look.
-    held: u64,
 }
 
 impl Simulated {
     /// What it is and does.
-    pub fn guest(&mut self) -> &mut Guest {
-        &mut self.machine.guest
+    pub fn guest(&self) -> MappedMutexGuard<'_, Guest> {
+        MappedMutexGuard::map(self.handle.machine(), |machine| &mut machine.guest)
     }
 
-    /// Host memory.
+    /// Its host memory.
     pub fn held(&self) -> u64 {
-        self.machine.held() / MIB
+        self.handle.machine().held() / MIB
     }
 
     /// Its page cache.
     pub fn cache(&self) -> u64 {
-        self.machine.cache
+        self.handle.machine().cache
     }
 
     /// What its balloon holds.
     pub fn balloon(&self) -> u64 {
-        self.machine.balloon
+        self.handle.machine().balloon
+    }
+
+    /// The service's lease on its balloon, in bytes.
+    pub fn balloon_lease(&self) -> u64 {
+        self.handle.machine().balloon_lease
+    }
+
+    /// The service's lease on its `memory.low`, in bytes.
+    pub fn protection(&self) -> u64 {
+        self.handle.machine().protection_lease
     }
 
     /// Pages that have come back from swap.
     pub fn refaults(&self) -> u64 {
-        self.machine.pages.faults.refaults
+        self.handle.machine().pages.faults.refaults
     }
 
     /// The seconds at which an action was decided on.
@@ -58,24 +70,14 @@ impl Simulated {
         decisions.map(|&(second, _)| second).collect()
     }
 
-    /// The reasons for which it was.
+    /// The reasons for which an action was decided on.
     pub fn reasons(&self, action: Action) -> Vec<Reason> {
         let decisions = self.decisions.iter().filter(|(_, decision)| decision.action == action);
         decisions.map(|(_, decision)| decision.reason).collect()
     }
-
-    fn carry_out(&mut self, is_new: bool, swap: &Swap) {
-        let (machine, plan) = (&mut self.machine, &self.plan);
-        if is_new && plan.drop_lazy {
-            machine.guest.lazy = 0;
-        }
-        let excess = plan.ceiling.map_or(0, |ceiling| machine.held().saturating_sub(ceiling));
-        let bytes = excess.max(if is_new { plan.offload } else { 0 }).min(swap.room());
-        machine.offloaded += machine.pages.evict(bytes / 4096) * 4096;
-    }
 }
 
-/// A host.
+/// A host. A test may change its budget and its swap between runs.
 pub struct Host {
     /// Its guests.
     pub guests: Vec<Simulated>,
@@ -83,39 +85,64 @@ pub struct Host {
     pub budget: u64,
     /// The size of its swap, in bytes.
     pub swap: u64,
-    /// How long a read from that takes.
+    /// How long a read from swap takes.
     pub latency: Duration,
     /// The simulated second.
     pub now: u64,
-    /// The real time that the policy took in the last second, and the guests that it looked at.
-    pub effort: (Duration, usize),
-    /// The kind of LRU that the policy is told of.
-    pub lru: Lru,
+    /// The real time that the service took in the last second.
+    pub effort: Duration,
+    adapter: Adapter,
+    service: Service,
+    decisions: mpsc::Receiver<(usize, Decision)>,
+    runtime: Runtime,
 }
 
 impl Host {
-    /// With plenty of memory and of fast swap.
+    /// A host with plenty of memory and of fast swap.
     pub fn new(lru: Lru, guests: &[Guest]) -> Self {
-        let start = |&guest| {
-            let machine = Machine::new(guest, lru);
-            Simulated {
-                controller: Controller::new(Duration::ZERO, &machine.observe()),
-                machine,
-                plan: Plan::default(),
-                decisions: Vec::new(),
-                look_at: Duration::ZERO,
-                held: 0,
-            }
+        let machines = guests.iter().map(|&guest| Machine::new(guest, lru)).collect();
+        let world = World {
+            machines,
+            memory: 0,
+            swap: 0,
+            latency: Duration::ZERO,
+            has_mglru: lru == Lru::Generations,
+        };
+        let adapter = Adapter(Arc::new(Mutex::new(world)));
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .build()
+            .unwrap();
+        // The budget is all of the host's memory, so changing that changes the budget.
+        let options =
+            Options { budget: Budget::Share(1_000_000), is_dry_run: false, parent_cgroup: None };
+        let start =
+            async { Service::new(Box::new(adapter.clone()), Box::new(adapter.clone()), &options) };
+        let (service, (sender, decisions)) = (runtime.block_on(start).unwrap(), mpsc::channel());
+        service.on_decision(move |name, decision| sender.send((index_of(name), decision)).unwrap());
+        let simulated = |index| Simulated {
+            handle: Handle(adapter.clone(), index),
+            report: GuestReport::default(),
+            decisions: Vec::new(),
         };
         Self {
-            guests: guests.iter().map(start).collect(),
+            guests: (0..guests.len()).map(simulated).collect(),
             budget: 1 << 20,
             swap: 64 * GIB,
             latency: Duration::ZERO,
             now: 0,
-            effort: (Duration::ZERO, 0),
-            lru,
+            effort: Duration::ZERO,
+            adapter,
+            service,
+            decisions,
+            runtime,
         }
+    }
+
+    /// The same host with this many bytes of swap, which takes this long over a read.
+    pub fn with_swap(self, swap: u64, latency: Duration) -> Self {
+        Self { swap, latency, ..self }
     }
 
     /// Runs for so many seconds.
@@ -133,52 +160,25 @@ impl Host {
         }
     }
 
-    fn swap(&self) -> Swap {
-        let used: u64 = self.guests.iter().map(|guest| guest.machine.pages.swapped * 4096).sum();
-        Swap { total: self.swap, free: self.swap.saturating_sub(used), latency: self.latency }
-    }
-
+    /// The guests do a second's work in an instant, and then the service runs for a second.
     fn second(&mut self) {
         self.now += 1;
-        let (now, budget, swap) = (Duration::from_secs(self.now), self.budget * MIB, self.swap());
-        for guest in &mut self.guests {
-            guest.machine.run(guest.plan.balloon / MIB);
+        {
+            let world = &mut *self.adapter.0.lock();
+            (world.memory, world.swap, world.latency) =
+                (self.budget * MIB, self.swap, self.latency);
+            world.machines.iter_mut().for_each(Machine::run);
         }
-        let observations: Vec<_> =
-            self.guests.iter().map(|guest| guest.machine.observe()).collect();
-
-        let (started, has_mglru) = (Instant::now(), self.lru == Lru::Generations);
-        let claims: Vec<_> = self.guests.iter().map(|guest| guest.controller.claim()).collect();
-        let shares = share(budget, None, &claims);
-        let looks =
-            self.guests.iter_mut().zip(&observations).zip(&claims).map(|((guest, seen), claim)| {
-                let ceiling = shares.ceiling(claim);
-                let is_alarmed = seen.held.abs_diff(guest.held) >= 4 * MIB
-                    || ceiling.is_some_and(|ceiling| seen.held > ceiling);
-                let is_due = now >= guest.look_at || is_alarmed;
-                if is_due {
-                    let around = Surroundings {
-                        budget,
-                        is_tight: shares.is_tight,
-                        is_kernels: false,
-                        spares_streamers: shares.spares_streamers,
-                        ceiling,
-                        swap,
-                        has_mglru,
-                        is_dry_run: false,
-                    };
-                    guest.plan = guest.controller.step(now, seen, &around);
-                    (guest.look_at, guest.held) = (now + guest.plan.next_look, seen.held);
-                }
-                is_due
-            });
-        let looks: Vec<_> = looks.collect();
-        self.effort = (started.elapsed(), looks.iter().filter(|&&is_new| is_new).count());
-
-        for (guest, is_new) in self.guests.iter_mut().zip(looks) {
-            let decisions = guest.plan.decisions.iter().filter(|_| is_new);
-            guest.decisions.extend(decisions.map(|&decision| (self.now, decision)));
-            guest.carry_out(is_new, &swap);
+        let (service, started) = (&self.service, Instant::now());
+        let report = self.runtime.block_on(async {
+            service.tick();
+            tokio::time::sleep(Service::TICK).await;
+            self.effort = started.elapsed();
+            service.report()
+        });
+        self.guests.iter_mut().zip(report.guests).for_each(|(guest, report)| guest.report = report);
+        for (index, decision) in self.decisions.try_iter() {
+            self.guests[index].decisions.push((self.now, decision));
         }
     }
 }

@@ -4,6 +4,8 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use ebb_reclaim::Action;
+
 use crate::MIB;
 use crate::process::Running;
 use crate::product::run;
@@ -85,7 +87,7 @@ impl HotCold {
 
     /// Lets the hot set grow, and watches for a while.
     pub fn grow(&mut self, watch: Duration) -> Figures {
-        let counts = || (self.service.count("offload"), self.service.count("back_off"));
+        let counts = || (self.service.count(Action::Offload), self.service.count(Action::BackOff));
         let (mut offloads, back_offs) = counts();
         self.guest.send("\n");
         self.guest.expect("visited");

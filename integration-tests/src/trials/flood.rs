@@ -10,12 +10,12 @@ use crate::report::Figures;
 use crate::{MIB, number_after};
 
 /// Anonymous memory beside guest RAM.
-fn own_memory(monitor: &Running) -> u64 {
-    let own = monitor.mappings().into_iter().filter(|map| !is_guest_ram(map) && map.inode == 0);
+fn own_memory(vmm: &Running) -> u64 {
+    let own = vmm.mappings().into_iter().filter(|map| !is_guest_ram(map) && map.inode == 0);
     Memory::sum(own).resident
 }
 
-/// Lets the flood run for `time`, after a start in which the monitor's buffers reach their size.
+/// Lets the flood run for `time`, after a start in which the VMM's buffers reach their size.
 pub fn flood(time: Duration) -> Figures {
     let disk = tempfile::NamedTempFile::new().unwrap();
     disk.as_file().set_len(16 * MIB).unwrap();
@@ -42,7 +42,7 @@ pub fn flood(time: Duration) -> Figures {
 
     let mut figures = Figures::default();
     figures.set(
-        "growth of the monitor's own memory, KiB",
+        "growth of the VMM's own memory, KiB",
         (own_memory(&hostile) as f64 - before as f64) / 1024.0,
     );
     figures.set("lines logged", hostile.log().lines().count() as f64);

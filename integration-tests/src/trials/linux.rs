@@ -6,6 +6,7 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use ebb_reclaim::{Action, Reason};
 use procfs::process::{MMPermissions, Process, VmFlags};
 use rustix::process::Signal;
 use serde_json::json;
@@ -63,8 +64,10 @@ impl Guest {
         let (cache, reads) = (self.meminfo("Cached"), self.api.status("/disk_read_bytes"));
         self.shell.run("touch /run/go; (while [ -e /run/go ]; do cat /data/file; sleep 1; done) >/dev/null 2>&1 &");
         let service = Service::start("");
-        service.wait_until("a back-off", || service.count_for("back_off", "disk_reads") > 0.0);
-        let trims = service.count("trim");
+        service.wait_until("a back-off", || {
+            service.count_for(Action::BackOff, Reason::DiskReads) > 0.0
+        });
+        let trims = service.count(Action::Trim);
         sleep(watch);
         self.shell.run("rm /run/go; cat /data/file >/dev/null");
         let (mut figures, lost) =
@@ -74,7 +77,7 @@ impl Guest {
             "rereading: read from disk again, MiB",
             self.api.status("/disk_read_bytes") - reads,
         );
-        figures.set("rereading: further trims", service.count("trim") - trims);
+        figures.set("rereading: further trims", service.count(Action::Trim) - trims);
         eprintln!("{}", service.process.log());
         service.process.signal(Signal::TERM);
         assert_eq!(service.process.wait().status, Some(143));
@@ -107,14 +110,15 @@ impl Guest {
     /// It does nothing, until `watch` after the service has finished a trim.
     pub fn idle(&mut self, watch: Duration) -> Figures {
         self.shell.run("cat /data/file >/dev/null");
-        let footprint =
-            |guest: &Self| guest.shell.monitor.resident() + guest.shell.monitor.swapped();
+        let footprint = |guest: &Self| guest.shell.vmm.resident() + guest.shell.vmm.swapped();
         let (cache, held) = (self.meminfo("Cached"), footprint(self));
         let (service, started) = (Service::start(""), Instant::now());
-        service.wait_until("a trim to finish", || service.count_for("release", "done") > 0.0);
+        service.wait_until("a trim to finish", || {
+            service.count_for(Action::Release, Reason::Done) > 0.0
+        });
         let mut figures = Figures::default();
         figures.set("idle: seconds to trim", started.elapsed().as_secs_f64());
-        figures.set("idle: back-offs on the way", service.count("back_off"));
+        figures.set("idle: back-offs on the way", service.count(Action::BackOff));
         service.wait_until("the release", || self.api.status("/balloon/actual_bytes") == 0);
         sleep(Duration::from_secs(3));
         eprintln!("{}", service.process.log());
@@ -135,8 +139,8 @@ impl Guest {
         let range = line.split_whitespace().next().and_then(|range| range.split_once('-')).unwrap();
         let [first, last] = <[&str; 2]>::from(range)
             .map(|address| u64::from_str_radix(address, 16).unwrap() / 4096);
-        let base = self.shell.monitor.guest_ram()[0].address.0 / 4096;
-        let map = File::open(format!("/proc/{}/pagemap", self.shell.monitor.pid())).unwrap();
+        let base = self.shell.vmm.guest_ram()[0].address.0 / 4096;
+        let map = File::open(format!("/proc/{}/pagemap", self.shell.vmm.pid())).unwrap();
         let swapped = || {
             let mut entries = vec![0; usize::try_from(last + 1 - first).unwrap() * 8];
             map.read_exact_at(&mut entries, (base + first) * 8).unwrap();
@@ -145,7 +149,7 @@ impl Guest {
         self.api.change("PATCH", "/vm", json!({ "state": "Paused" }));
         self.cgroup.evict_all();
         let evicted = swapped();
-        let has_evicted = self.shell.monitor.swapped() > 8 * MIB;
+        let has_evicted = self.shell.vmm.swapped() > 8 * MIB;
         assert!(has_evicted, "nothing was evicted:\n{}", self.cgroup.read("memory.stat"));
         self.api.change("PATCH", "/vm", json!({ "state": "Resumed" }));
         self.shell
@@ -153,9 +157,9 @@ impl Guest {
         evicted - swapped()
     }
 
-    /// Whether all the monitor's own code is locked.
-    pub fn has_locked_monitor(&self) -> bool {
-        let mappings = self.shell.monitor.mappings().into_iter();
+    /// Whether all the VMM's own code is locked.
+    pub fn has_locked_vmm(&self) -> bool {
+        let mappings = self.shell.vmm.mappings().into_iter();
         let code: Vec<_> = mappings
             .filter(|map| map.inode != 0 && map.perms.contains(MMPermissions::EXECUTE))
             .collect();
@@ -170,7 +174,7 @@ pub fn faults_on_a_disk(parent: &Path) -> Figures {
     let mut guest = Guest::boot(parent, "swapped", "");
     guest.shell.run("dd if=/dev/zero of=/tmp/data bs=1M count=32; cat /tmp/data >/dev/null");
     guest.cgroup.evict_all();
-    let process = Process::new(guest.shell.monitor.pid()).unwrap();
+    let process = Process::new(guest.shell.vmm.pid()).unwrap();
     let read = |cgroup: &Cgroup| {
         (cgroup.stall(), cgroup.stat("pgmajfault"), process.stat().unwrap().majflt)
     };

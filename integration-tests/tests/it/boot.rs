@@ -77,9 +77,9 @@ fn boot_noisily(kernel: Kernel, seed: u64) -> Shell {
     let vmm = Running::start(&mut linux::command(kernel, Path::new(linux::INITRAMFS), &flags, ""));
     let mut guest = with_noise(seed, Some(vmm.input()), || Shell::attach(vmm));
     // The shell has yet to answer what was typed at it.
-    guest.monitor.send("\n");
+    guest.vmm.send("\n");
     guest.begin("echo alive");
-    guest.monitor.expect("@done 0 YWxpdmUK");
+    guest.vmm.expect("@done 0 YWxpdmUK");
     guest
 }
 
@@ -90,7 +90,7 @@ fn balloon_works(mib: u64) {
 }
 
 #[test]
-fn linux_takes_requests_and_console_input_at_any_moment_of_its_boot_a_driver_reload_and_its_shutdown()
+fn lab_linux_takes_requests_and_console_input_at_any_moment_of_its_boot_a_driver_reload_and_its_shutdown()
  {
     lab::inside_with(linux::provide, || {
         for seed in 0..3 {
@@ -98,9 +98,9 @@ fn linux_takes_requests_and_console_input_at_any_moment_of_its_boot_a_driver_rel
             let reload = "for n in 1 2 3; do rmmod virtio_balloon virtio_mmio; load virtio_mmio virtio_balloon; done";
             with_noise(seed + 100, None, || guest.run(reload));
             balloon_works(100);
-            let input = guest.monitor.input();
+            let input = guest.vmm.input();
             guest.begin("sleep 1; poweroff -f");
-            let ended = with_noise(seed + 200, Some(input), || guest.monitor.wait());
+            let ended = with_noise(seed + 200, Some(input), || guest.vmm.wait());
             assert!(
                 ended.status == Some(0) && ended.stderr.contains("the guest powered off"),
                 "{ended:?}"
@@ -112,7 +112,7 @@ fn linux_takes_requests_and_console_input_at_any_moment_of_its_boot_a_driver_rel
 
 /// Linux 6.1 leaves its virtio devices running. The second kernel has no driver until it is given one.
 #[test]
-fn requests_during_and_after_a_kexec_leave_the_next_kernels_memory_alone() {
+fn lab_requests_during_and_after_a_kexec_leave_the_next_kernels_memory_alone() {
     let prepare = |lab: &mut Lab| {
         let mut first = linux::root_for(Kernel::Generic);
         first.add_program("/bin/kexec", Path::new(env!("CARGO_BIN_EXE_kexec")));
@@ -130,25 +130,21 @@ fn requests_during_and_after_a_kexec_leave_the_next_kernels_memory_alone() {
         guest.begin(&format!(
             "kexec {} /second '{}'",
             Kernel::Cloud.path().display(),
-            linux::COMMAND_LINE
+            lab::COMMAND_LINE
         ));
         with_noise(5, None, || {
-            guest.monitor.expect("@ready");
+            guest.vmm.expect("@ready");
             // This covers the old rings, and the pages that were in the balloon.
             guest.run("dd if=/dev/urandom of=/tmp/seed bs=1M count=4; for n in $(seq 85); do cp /tmp/seed /tmp/$n; done");
             guest.run("for n in $(seq 85); do cmp /tmp/seed /tmp/$n; rm /tmp/$n; done; load virtio_mmio virtio_balloon");
         });
         balloon_works(80);
-        assert!(
-            !guest.monitor.log().contains("until the guest resets it"),
-            "{}",
-            guest.monitor.log()
-        );
+        assert!(!guest.vmm.log().contains("until the guest resets it"), "{}", guest.vmm.log());
     });
 }
 
 #[test]
-fn linux_runs_without_acpi_or_with_noapic_and_shuts_down_on_ctrl_alt_del() {
+fn lab_linux_runs_without_acpi_or_with_noapic_and_shuts_down_on_ctrl_alt_del() {
     let prepare = |lab: &mut Lab| {
         lab.root.add(linux::INITRAMFS, linux::root_for(Kernel::Generic).archive());
         lab.root.add_kernel(Kernel::Generic);
@@ -174,7 +170,7 @@ fn linux_runs_without_acpi_or_with_noapic_and_shuts_down_on_ctrl_alt_del() {
                 output_of(&mut ebb(&format!("stop pc --timeout {timeout}"))),
                 "pc has shut down\n"
             );
-            let ended = guest.monitor.wait();
+            let ended = guest.vmm.wait();
             assert!(ended.status == Some(0) && ended.stdout.contains("shutting down"), "{ended:?}");
             assert!(ended.stderr.contains("the guest reset the machine"), "{ended:?}");
             ended.stderr
@@ -255,6 +251,16 @@ fn a_kernel_may_be_compressed_and_it_and_its_initrd_may_be_pipes() {
                 1,
                 &["cannot unpack it as", pack.split(' ').next().unwrap()],
             );
+        }
+        // Parallel compressors write several members, and pzstd a skippable frame before each.
+        for (tool, between) in
+            [("gzip", ""), ("xz", ""), ("zstd", "printf 'P*M\\030\\1\\0\\0\\0x';")]
+        {
+            let halves = format!(
+                "{between} head -c 5000 {image} | {tool}; {between} tail -c +5001 {image} | {tool}"
+            );
+            shell(&format!("({halves}; head -c 512 /dev/zero) >{}", packed.display()));
+            assert!(output_of(ebb(run).arg(&packed)).contains("every page intact"), "{tool}");
         }
         let script = format!(
             "exec {} {run} <(gzip <{image}) --initrd <(head -c 300000 /dev/zero)",

@@ -56,7 +56,7 @@ fn without_reporting_nothing_returns() {
 }
 
 #[test]
-fn auto_discards_a_first_free_and_frees_a_repeated_one_lazily() {
+fn lab_auto_discards_a_first_free_and_frees_a_repeated_one_lazily() {
     // The choice depends on how much room the host has.
     ebb_integration_tests::lab::inside(|| {
         let mut ebb = run("--workload burst,size=256M,hold=0,idle=2s");

@@ -134,6 +134,8 @@ fn what_cannot_be_honoured_or_read_is_named() {
             1,
             "cannot honour vsock, drives[0].rate_limiter",
         ),
+        (r#"{"balloon": {"freePageReporting": false}}"#, 1, "(did you mean free_page_reporting?)"),
+        (r#"{"new": {"size": 0, "enabled": true}}"#, 1, "the unknown key new"),
         (r#"{"machine-config": {"vcpu_count": 0}}"#, 2, "from 1 to 32"),
         (r#"{"balloon": {"amount_mib": 513}}"#, 2, "does not fit in 512 MiB"),
         (r#"{"drives": [{"drive_id": "a"}]}"#, 2, "drives[0] has no path_on_host"),

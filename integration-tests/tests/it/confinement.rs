@@ -1,4 +1,4 @@
-//! A monitor that its guest has taken over. A debugger plays the attacker, by making a thread call the kernel.
+//! A VMM that its guest has taken over. A debugger plays the attacker, by making a thread call the kernel.
 
 use std::ffi::c_void;
 use std::fs::{self, File};
@@ -29,13 +29,13 @@ const PATH: u64 = u64::MAX;
 /// Has a thread that is waiting in the kernel make another system call. Returns the call's result, or
 /// `None` if that raised a signal, which the thread then gets.
 fn call(
-    monitor: &Running,
+    vmm: &Running,
     thread: &str,
     number: c_long,
     arguments: [u64; 3],
     path: &str,
 ) -> Option<i64> {
-    let mut tasks = Process::new(monitor.pid()).unwrap().tasks().unwrap().map(Result::unwrap);
+    let mut tasks = Process::new(vmm.pid()).unwrap().tasks().unwrap().map(Result::unwrap);
     let id = tasks.find(|task| task.stat().unwrap().comm == thread).expect(thread).tid;
     let trace = |request, data: *mut c_void| {
         // SAFETY: the only requests that use `data` as a pointer are given a whole set of registers.
@@ -81,7 +81,7 @@ fn call(
 }
 
 #[test]
-fn an_ordinary_users_monitor_can_reach_only_its_own_files_and_dies_of_a_forbidden_call() {
+fn lab_an_ordinary_users_vmm_can_reach_only_its_own_files_and_dies_of_a_forbidden_call() {
     lab::inside(|| {
         host::add_user();
         host::change("truncate -s 1M /tmp/disk; touch /tmp/other; chown 1000 /tmp/disk /tmp/other");

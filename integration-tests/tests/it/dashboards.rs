@@ -9,11 +9,11 @@ use std::time::SystemTime;
 
 use ebb_integration_tests::lab::{self, Lab, host, program};
 use ebb_integration_tests::process::{Running, output_of};
-use ebb_integration_tests::{PATIENCE, linux, product};
+use ebb_integration_tests::{TIMEOUT, linux};
 use serde_json::Value;
 
 fn path(name: &str) -> PathBuf {
-    product::root().join("dashboards").join(name)
+    ebb_integration_tests::place::checkout().join("dashboards").join(name)
 }
 
 fn free_port() -> u16 {
@@ -159,7 +159,7 @@ fn promtool_accepts_the_configuration_and_each_alert_has_a_test_and_a_paragraph(
 }
 
 #[test]
-fn every_panel_and_rule_works_on_the_suite_in_its_direct_mode() {
+fn lab_every_panel_and_rule_works_on_the_suite_in_its_direct_mode() {
     let mut lab = Lab { metrics_port: Some(free_port()), ..Lab::default() };
     lab.root.add_program("/bin/overcommit", crate::overcommit::SUITE.as_ref());
     lab.root.add_kernel(lab::Kernel::Cloud);
@@ -173,7 +173,7 @@ fn every_panel_and_rule_works_on_the_suite_in_its_direct_mode() {
              exec overcommit {scenarios} --short --cgroup . --metrics-addr {}",
             lab::METRICS_ADDRESS
         );
-        let ended = shell.try_run(&script, 2 * PATIENCE);
+        let ended = shell.try_run(&script, 2 * TIMEOUT);
         assert_eq!(ended.status, Some(0), "{}{}", ended.stdout, ended.stderr);
         println!("{}", ended.stdout);
         shell.run("cd /sys/fs/cgroup; rmdir scope/suite-*.ebb scope");

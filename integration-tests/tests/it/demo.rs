@@ -24,7 +24,7 @@ fn the_demo_prints_plain_lines_to_a_pipe_and_ends_with_the_saving() {
 }
 
 #[test]
-fn without_kvm_run_gives_the_remedy_and_the_demo_says_so_and_goes_on() {
+fn lab_without_kvm_run_gives_the_remedy_and_the_demo_says_so_and_goes_on() {
     let mut lab = Lab::default().start();
     let script =
         "echo 'user:x:1000:1000::/:/bin/sh' >/tmp/passwd; mkdir -p /etc; cp /tmp/passwd /etc

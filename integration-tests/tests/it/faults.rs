@@ -131,16 +131,16 @@ fn clients_that_never_read_or_never_finish_are_limited_and_hold_nobody_up() {
 }
 
 #[test]
-fn a_flood_of_garbage_neither_grows_the_monitor_nor_fills_its_log() {
+fn a_flood_of_garbage_neither_grows_the_vmm_nor_fills_its_log() {
     with_kvm(|| {
         let figures = trials::flood::flood(Duration::from_secs(3));
-        assert!(figures["growth of the monitor's own memory, KiB"] <= 512.0, "{figures:?}");
+        assert!(figures["growth of the VMM's own memory, KiB"] <= 512.0, "{figures:?}");
         assert!(figures["lines logged"] <= 20.0 && figures["reported, MiB"] > 0.0, "{figures:?}");
     });
 }
 
 #[test]
-fn guests_outlive_their_cgroups_and_a_service_that_is_stopped() {
+fn lab_guests_outlive_their_cgroups_and_a_service_that_is_stopped() {
     lab::inside(|| {
         let parent = host::prepare_for_reclaim(host::Lru::Generations);
         let guests = ["moved", "stays"].map(|name| {
@@ -159,7 +159,7 @@ fn guests_outlive_their_cgroups_and_a_service_that_is_stopped() {
         service.process.expect_log("without a cgroup of its own");
         assert_eq!(service.sum("ebb_guest_up", ""), 2.0);
 
-        // Nor can a monitor that may start no more threads be killed by a request.
+        // Nor can a VMM that may start no more threads be killed by a request.
         host::change(
             "cd /sys/fs/cgroup; echo +pids >cgroup.subtree_control; echo 1 >guests/pids.max",
         );

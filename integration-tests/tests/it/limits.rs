@@ -8,7 +8,7 @@ use ebb_integration_tests::product::run;
 use ebb_integration_tests::{eventually, linux};
 
 #[test]
-fn a_limit_on_tasks_is_named_and_an_empty_hugetlb_pool_is_waited_out() {
+fn lab_a_limit_on_tasks_is_named_and_an_empty_hugetlb_pool_is_waited_out() {
     lab::inside_with(linux::provide, || {
         each_limit_on_tasks_is_named();
         an_empty_pool_is_waited_out();
@@ -42,23 +42,23 @@ fn an_empty_pool_is_waited_out() {
     // A vCPU wants the page.
     leave_no_spare_page();
     guest.begin("dd if=/dev/zero of=/tmp/fill bs=1M count=150; echo full");
-    guest.monitor.expect_log("the hugetlb pool is empty");
+    guest.vmm.expect_log("the hugetlb pool is empty");
     let busy_second = || {
-        let before = guest.monitor.cpu();
+        let before = guest.vmm.cpu();
         sleep(Duration::from_secs(1));
-        guest.monitor.cpu() - before
+        guest.vmm.cpu() - before
     };
     eventually("the guest to stop spinning", busy_second, |cpu| cpu.as_millis() < 400);
     host::set_huge_pages(256);
-    guest.monitor.expect("@done 0 ZnVsbAo=");
+    guest.vmm.expect("@done 0 ZnVsbAo=");
 
     // The disk's thread does, since the guest reads into memory that it has not touched.
     leave_no_spare_page();
     guest.begin("exec 3</dev/vda; md5sum </dev/vda >/tmp/sum");
     sleep(Duration::from_secs(3));
     host::set_huge_pages(256);
-    guest.monitor.expect("@done 0 ");
+    guest.vmm.expect("@done 0 ");
     assert_eq!(guest.run("cat /tmp/sum"), sum);
     assert_eq!(guest.run("dmesg | grep 'I/O error' || true"), "");
-    assert_eq!(guest.monitor.log().matches("the hugetlb pool is empty").count(), 1);
+    assert_eq!(guest.vmm.log().matches("the hugetlb pool is empty").count(), 1);
 }

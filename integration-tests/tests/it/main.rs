@@ -1,5 +1,6 @@
 //! Tests on real parts. They are one program, since each program is linked and copied into lab hosts.
 
+mod architecture;
 mod bad_input;
 mod boot;
 mod built_in_guest;
@@ -13,11 +14,13 @@ mod driver;
 mod faults;
 mod host;
 mod limits;
+mod machine;
 mod metrics;
 mod operator;
 mod overcommit;
 mod packaging;
 mod policy;
+mod released;
 mod stock_linux;
 mod storage;
 mod terminal;

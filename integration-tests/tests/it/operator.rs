@@ -14,7 +14,7 @@ use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
 use crate::control::start;
 
 #[test]
-fn doctor_names_each_prerequisite_that_is_taken_away() {
+fn lab_doctor_names_each_prerequisite_that_is_taken_away() {
     lab::inside(|| {
         host::add_swap();
         host::add_user();
@@ -54,7 +54,7 @@ fn doctor_names_each_prerequisite_that_is_taken_away() {
 }
 
 #[test]
-fn top_shows_live_guests_on_wide_and_narrow_screens() {
+fn lab_top_shows_live_guests_on_wide_and_narrow_screens() {
     lab::inside(|| {
         host::prepare_for_reclaim(host::Lru::Generations);
         let mut busy =

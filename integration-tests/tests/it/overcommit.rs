@@ -9,7 +9,7 @@ use ebb_integration_tests::process::{Running, output_of};
 pub const SUITE: &str = env!("CARGO_BIN_EXE_overcommit");
 
 #[test]
-fn workingset_and_zipf_keep_their_data_and_write_tables_json_and_charts() {
+fn lab_workingset_and_zipf_keep_their_data_and_write_tables_json_and_charts() {
     let out = tempfile::tempdir().unwrap();
     let tables = output_of(
         Command::new(SUITE).args(["workingset", "zipf", "--short", "--out"]).arg(out.path()),
@@ -28,7 +28,11 @@ fn workingset_and_zipf_keep_their_data_and_write_tables_json_and_charts() {
 fn a_discard_that_does_nothing_fails_the_suite() {
     let test = || {
         let out = tempfile::tempdir().unwrap();
-        let mut suite = Command::new(if lab::is_inside() { "/bin/overcommit" } else { SUITE });
+        let mut suite = Command::new(if ebb_integration_tests::place::is_in_lab() {
+            "/bin/overcommit"
+        } else {
+            SUITE
+        });
         suite.args(["runners", "--short", "--modes", "reporting", "--out"]).arg(out.path());
         assert!(!output_of(&mut suite).contains("missed"));
         let ended = Running::start(break_discards(&mut suite, 0)).wait();

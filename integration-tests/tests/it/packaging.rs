@@ -5,7 +5,6 @@ use std::process::Command;
 use ebb_integration_tests::lab::program;
 use ebb_integration_tests::process::{output_of, shell};
 use ebb_integration_tests::product::{self, outside_cargo};
-use serde_json::Value;
 
 /// None of these asks for more than that its notice is kept.
 const ALLOWED: [&str; 9] = [
@@ -30,14 +29,7 @@ fn is_allowed(licence: &str) -> bool {
 #[test]
 fn every_dependency_has_a_permissive_licence() {
     assert!(is_allowed("GPL-2.0 OR MIT") && !is_allowed("MIT AND GPL-2.0") && !is_allowed(""));
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args([
-        "metadata",
-        "--locked",
-        "--format-version=1",
-        "--filter-platform=x86_64-unknown-linux-gnu",
-    ]);
-    let metadata: Value = serde_json::from_str(&output_of(outside_cargo(&mut cargo))).unwrap();
+    let metadata = product::cargo_metadata();
     let packages = metadata["packages"].as_array().unwrap();
     assert!(packages.len() > 100);
     for package in packages {
@@ -51,7 +43,8 @@ fn the_package_has_a_working_binary_its_documents_and_units_that_systemd_accepts
     product::binary();
     let folder = tempfile::tempdir().unwrap();
     let package = output_of(outside_cargo(
-        Command::new(product::root().join("packaging/build-deb")).arg(folder.path()),
+        Command::new(ebb_integration_tests::place::checkout().join("packaging/build-deb"))
+            .arg(folder.path()),
     ));
     let root = folder.path().join("root");
     output_of(Command::new("dpkg-deb").arg("-x").arg(package.trim()).arg(&root));

@@ -1,11 +1,11 @@
-//! The reclaim policy in the simulator.
+//! The service and its policy, in the simulator.
 
 use std::time::Duration;
 
 use ebb_integration_tests::MIB;
 use ebb_integration_tests::lab::host::Lru;
 use ebb_integration_tests::simulator::{Driver, Guest, Host};
-use ebb_reclaim::{Action, Habit, Reason};
+use ebb_reclaim::{Action, Reason};
 
 const LRUS: [Lru; 2] = [Lru::Generations, Lru::Classic];
 
@@ -22,11 +22,11 @@ fn host(guests: &[Guest]) -> Host {
 }
 
 fn without_swap(guest: Guest) -> Host {
-    Host { swap: 0, ..host(&[guest]) }
+    host(&[guest]).with_swap(0, Duration::ZERO)
 }
 
-/// One that has just begun to squeeze the guest's cache out.
-fn squeezing(driver: Driver) -> Host {
+/// One that has just begun to trim the guest's cache.
+fn trimming(driver: Driver) -> Host {
     let mut host = without_swap(cached(driver));
     host.run_until(|host| host.guests[0].cache() < 380);
     host
@@ -41,7 +41,7 @@ fn a_guest_settles_at_its_hot_set_and_is_then_hardly_disturbed() {
         host.run(1800);
         let guest = &host.guests[0];
         assert!((94..=104).contains(&guest.held()), "{lru:?}: {:?}", guest.decisions);
-        assert!(guest.controller.working_set().abs_diff(96 * MIB) < 8 * MIB);
+        assert!(guest.report.working_set.abs_diff(96 * MIB) < 8 * MIB);
         assert!((guest.refaults() - before) / 30 < 96 * 256 / 100, "{lru:?}");
     }
 }
@@ -54,13 +54,13 @@ fn a_hot_set_that_triples_stops_reclaim_and_one_that_shrinks_is_found_again() {
         host.guests[0].guest().hot = 288;
         let tripled = host.now;
         host.run(123);
-        let guest = &mut host.guests[0];
+        let guest = &host.guests[0];
         assert!(guest.times(Action::Offload).iter().all(|&second| second <= tripled + 3));
         assert_eq!(
             guest.times(Action::BackOff).iter().filter(|&&second| second > tripled).count(),
             1
         );
-        assert!(guest.plan.protect >= 288 * MIB);
+        assert!(guest.protection() >= 288 * MIB);
 
         // The classic LRU at its worst offers a probe only hot pages, and the guest is then left alone.
         if lru == Lru::Generations {
@@ -93,51 +93,49 @@ fn the_cheapest_memory_goes_first() {
 }
 
 #[test]
-fn a_target_out_of_reach_is_given_up_and_its_shortfall_is_told() {
+fn a_target_out_of_reach_is_given_up_and_its_shortfall_is_reported() {
     let mut host = without_swap(cached(Driver::StuckAt(300)));
     host.run(60);
     let guest = &host.guests[0];
     assert_eq!(guest.reasons(Action::Release), [Reason::NoProgress]);
-    assert_eq!((guest.plan.balloon, guest.controller.shortfall() / MIB), (0, 268));
+    assert_eq!((guest.balloon_lease(), guest.report.shortfall / MIB), (0, 268));
 }
 
 #[test]
 fn deflation_on_oom_ends_the_lease_at_once() {
-    let mut host = squeezing(Driver::Honest);
+    let mut host = trimming(Driver::Honest);
     host.guests[0].guest().anonymous = 600;
     host.run(1);
-    assert_eq!(host.guests[0].plan.balloon, 0);
+    assert_eq!(host.guests[0].balloon_lease(), 0);
     assert_eq!(host.guests[0].reasons(Action::Release), [Reason::Distress]);
 }
 
 #[test]
 fn distress_ends_the_lease_whatever_the_balloon_still_holds() {
-    let mut host = squeezing(Driver::Clinging);
+    let mut host = trimming(Driver::Clinging);
     let balloon = host.guests[0].balloon();
     host.guests[0].guest().anonymous = 1024 - balloon - 1;
     host.run(1);
-    assert_eq!((host.guests[0].plan.balloon, host.guests[0].balloon()), (0, balloon));
+    assert_eq!((host.guests[0].balloon_lease(), host.guests[0].balloon()), (0, balloon));
 }
 
 #[test]
-fn a_cache_that_is_read_again_is_kept_and_each_back_off_is_followed_by_a_longer_rest() {
+fn a_cache_that_is_read_again_is_kept_and_each_back_off_is_followed_by_a_longer_cooldown() {
     let mut host = without_swap(Guest { rereads: true, ..cached(Driver::Honest) });
     host.run(1500);
     let guest = &host.guests[0];
     assert_eq!(guest.cache(), 400);
     assert_eq!(guest.reasons(Action::BackOff), [Reason::DiskReads; 4]);
-    let rests: Vec<_> =
+    let cooldowns: Vec<_> =
         guest.times(Action::BackOff).windows(2).map(|pair| pair[1] - pair[0]).collect();
-    assert!(rests[0] >= 180 && rests[1] >= 360 && rests[2] >= 720, "{rests:?}");
-    assert!(guest.controller.working_set() >= 464 * MIB);
+    assert!(cooldowns[0] >= 180 && cooldowns[1] >= 360 && cooldowns[2] >= 720, "{cooldowns:?}");
+    assert!(guest.report.working_set >= 464 * MIB);
 }
 
 #[test]
 fn a_small_cache_is_left_alone_and_a_large_one_goes_slowly() {
-    let mut host = Host {
-        swap: 0,
-        ..host(&[Guest { file: 24, ..cached(Driver::Honest) }, cached(Driver::Honest)])
-    };
+    let mut host = host(&[Guest { file: 24, ..cached(Driver::Honest) }, cached(Driver::Honest)])
+        .with_swap(0, Duration::ZERO);
     let mut cache = 400;
     for _ in 0..600 {
         host.run(1);
@@ -148,7 +146,7 @@ fn a_small_cache_is_left_alone_and_a_large_one_goes_slowly() {
 }
 
 /// One whose cache was offloaded before its driver was loaded, and that has begun to lose it.
-fn squeezing_from_swap(lru: Lru) -> (Host, u64) {
+fn trimming_from_swap(lru: Lru) -> (Host, u64) {
     let mut host = Host::new(lru, &[Guest { file: 400, ..busy(256, 0) }]);
     host.run_until(|host| host.guests[0].held() < 40);
     host.guests[0].guest().driver = Driver::Honest;
@@ -160,7 +158,7 @@ fn squeezing_from_swap(lru: Lru) -> (Host, u64) {
 #[test]
 fn pages_that_come_back_only_to_enter_the_balloon_do_not_stop_a_trim() {
     for lru in LRUS {
-        let (mut host, _) = squeezing_from_swap(lru);
+        let (mut host, _) = trimming_from_swap(lru);
         host.run(60);
         let guest = &host.guests[0];
         assert_eq!(guest.reasons(Action::Release), [Reason::Done], "{lru:?}");
@@ -171,7 +169,7 @@ fn pages_that_come_back_only_to_enter_the_balloon_do_not_stop_a_trim() {
 #[test]
 fn pages_that_come_back_to_be_used_stop_a_trim() {
     for lru in LRUS {
-        let (mut host, woken) = squeezing_from_swap(lru);
+        let (mut host, woken) = trimming_from_swap(lru);
         host.guests[0].guest().hot = 256;
         host.run(60);
         let guest = &host.guests[0];
@@ -198,7 +196,7 @@ fn tmpfs_is_not_taken_for_cache() {
     let mut host = without_swap(Guest { tmpfs: 800, file: 100, ..cached(Driver::Honest) });
     for _ in 0..120 {
         host.run(1);
-        assert!(host.guests[0].plan.balloon <= (1024 - 864 - 16) * MIB);
+        assert!(host.guests[0].balloon_lease() <= (1024 - 864 - 16) * MIB);
     }
     assert_eq!(host.guests[0].reasons(Action::Release), [Reason::Done]);
 }
@@ -215,7 +213,7 @@ fn nothing_takes_a_guest_below_its_minimum() {
         assert!(host.guests[0].held() >= 200 && host.guests[1].held() >= 100);
     }
     assert!(
-        host.guests.iter().all(|guest| guest.plan.protect >= guest.held() * MIB),
+        host.guests.iter().all(|guest| guest.protection() >= guest.held() * MIB),
         "{:?}",
         host.guests[0].decisions
     );
@@ -230,7 +228,7 @@ fn offloading_stops_and_says_why_once_when_swap_is_absent_full_or_slow() {
         (1024, 100, Reason::SwapSlow, 384),
     ] {
         let latency = Duration::from_millis(millis);
-        let mut host = Host { swap: swap * MIB, latency, ..host(&[busy(384, 96)]) };
+        let mut host = host(&[busy(384, 96)]).with_swap(swap * MIB, latency);
         host.run(300);
         assert_eq!(host.guests[0].reasons(Action::Hold), [reason]);
         assert!(host.guests[0].held().abs_diff(held) <= 2, "{}", host.guests[0].held());
@@ -240,7 +238,8 @@ fn offloading_stops_and_says_why_once_when_swap_is_absent_full_or_slow() {
 #[test]
 fn faults_on_a_disk_count_as_stalls_that_psi_does_not_see() {
     let latency = Duration::from_millis(10);
-    let mut host = Host { latency, ..host(&[Guest { strays: 4, ..busy(384, 96) }]) };
+    let mut host = host(&[Guest { strays: 4, ..busy(384, 96) }]);
+    host.latency = latency;
     host.run(100);
     assert_eq!(host.guests[0].reasons(Action::BackOff).last(), Some(&Reason::Stall));
 }
@@ -258,7 +257,7 @@ fn a_guest_that_lies_or_has_no_driver_gains_nothing_over_its_neighbour() {
             host.run(1);
             let [one, other] = [0, 1].map(|guest| host.guests[guest].held());
             assert!(one <= 200 && other >= 180, "{driver:?} at {}: {one} {other}", host.now);
-            assert!(host.guests[0].plan.protect <= 200 * MIB);
+            assert!(host.guests[0].protection() <= 200 * MIB);
         }
     }
 }
@@ -274,7 +273,7 @@ fn equally_busy_guests_share_by_weight() {
 }
 
 #[test]
-fn unbroken_harm_is_one_back_off_and_is_then_told_every_ten_seconds_as_the_alert_expects() {
+fn unbroken_harm_is_one_back_off_and_is_then_reported_every_ten_seconds_as_the_alert_expects() {
     let mut host = host(&[busy(384, 384)]);
     host.budget = 200;
     host.run(305);
@@ -290,14 +289,14 @@ fn a_working_set_is_kept_whole_at_the_cost_of_a_sleeper_and_a_streamer() {
         let mut host = Host::new(lru, &[busy(160, 160), busy(96, 0), busy(512, 512)]);
         host.budget = 280;
         host.run(180);
-        let habits = [0, 1, 2].map(|guest| host.guests[guest].controller.claim().habit);
-        assert_eq!(habits, [Habit::Working, Habit::Sleeping, Habit::Streaming], "{lru:?}");
+        let activities = [0, 1, 2].map(|guest| host.guests[guest].report.activity);
+        assert_eq!(activities, ["working", "sleeping", "streaming"], "{lru:?}");
         let before = host.guests[0].refaults();
         host.run(60);
         assert!(host.guests[0].refaults() - before <= 512, "{lru:?}");
         assert!(
-            host.guests[0].plan.protect >= 160 * MIB
-                && host.guests[2].plan.protect < host.guests[2].held() * MIB
+            host.guests[0].protection() >= 160 * MIB
+                && host.guests[2].protection() < host.guests[2].held() * MIB
         );
     }
 }

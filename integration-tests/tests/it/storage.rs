@@ -6,7 +6,7 @@ use std::process::Command;
 use ebb_integration_tests::lab::{self, host, with_kvm};
 use ebb_integration_tests::process::{Running, output_of, shell};
 use ebb_integration_tests::product::ebb;
-use ebb_integration_tests::{PATIENCE, linux};
+use ebb_integration_tests::{TIMEOUT, linux};
 
 use crate::bad_input::refuses;
 
@@ -41,78 +41,69 @@ fn a_missing_disk_or_tap_is_explained() {
     refuses(&mut ebb(&format!("run {}", "--disk a ".repeat(17))), 2, &["at most 16"]);
 }
 
-#[test]
 fn a_flush_is_answered_after_the_sync_and_a_full_or_failing_disk_is_an_io_error() {
-    let prepare = |lab: &mut lab::Lab| {
-        linux::provide(lab);
-        lab.root.add_programs(&["strace"]);
+    host::change(
+        "mkdir /small; mount -t tmpfs -o size=1M tmpfs /small; cd /tmp; rm -f a b; truncate -s 8M a b /small/c; yes | head -c 4096 >ro",
+    );
+    let mut guest =
+        linux::boot("--disk /tmp/a --disk /tmp/ro,ro --disk /small/c --disk /tmp/b", "");
+    let fails = |guest: &mut lab::Shell, script: &str| guest.try_run(script, TIMEOUT).stderr;
+    assert_eq!(
+        guest.run("cd /sys/block; cat vda/queue/write_cache vda/size vdb/ro vdd/serial"),
+        "write back\n16384\n1\ndisk3"
+    );
+    assert_eq!(guest.run("head -c 4 /dev/vdb"), "y\ny\n");
+    assert!(fails(&mut guest, "dd if=/dev/zero of=/dev/vdb count=1").contains("not permitted"));
+    assert!(
+        fails(&mut guest, "dd if=/dev/zero of=/dev/vdc bs=1M count=4 oflag=direct")
+            .contains("Input/output error")
+    );
+    assert_eq!(guest.vmm.log().matches("No space left").count(), 1);
+
+    let thread_of = |guest: &lab::Shell, name: &str| {
+        let tasks = procfs::process::Process::new(guest.vmm.pid()).unwrap().tasks().unwrap();
+        tasks.map(Result::unwrap).find(|task| task.stat().unwrap().comm == name).unwrap().tid
     };
-    lab::inside_with(prepare, || {
-        host::change(
-            "mkdir /small; mount -t tmpfs -o size=1M tmpfs /small; cd /tmp; truncate -s 8M a b /small/c; yes | head -c 4096 >ro",
+    let trace = |thread: i32, injection: &str| {
+        let arguments = format!(
+            "-y -o /tmp/trace -e trace=pwritev2,fdatasync,write -e inject=fdatasync:{injection} -p {thread}"
         );
-        let mut guest =
-            linux::boot("--disk /tmp/a --disk /tmp/ro,ro --disk /small/c --disk /tmp/b", "");
-        let fails = |guest: &mut lab::Shell, script: &str| guest.try_run(script, PATIENCE).stderr;
-        assert_eq!(
-            guest.run("cd /sys/block; cat vda/queue/write_cache vda/size vdb/ro vdd/serial"),
-            "write back\n16384\n1\ndisk3"
-        );
-        assert_eq!(guest.run("head -c 4 /dev/vdb"), "y\ny\n");
-        assert!(fails(&mut guest, "dd if=/dev/zero of=/dev/vdb count=1").contains("not permitted"));
+        let strace = Running::start(Command::new("strace").args(arguments.split(' ')));
+        strace.expect_log("attached");
+        strace
+    };
+    let detach = |strace: Running| {
+        strace.signal(rustix::process::Signal::INT);
+        strace.wait();
+    };
+
+    // A sync that fails once has lost data, so no later flush may succeed.
+    // strace puts another call in its place, which has to be one that the VMM may make.
+    let strace = trace(thread_of(&guest, "disk disk3"), "error=EIO:when=1:syscall=getpid");
+    for _ in 0..2 {
         assert!(
-            fails(&mut guest, "dd if=/dev/zero of=/dev/vdc bs=1M count=4 oflag=direct")
+            fails(&mut guest, "dd if=/dev/zero of=/dev/vdd bs=4k count=1 conv=fsync")
                 .contains("Input/output error")
         );
-        assert_eq!(guest.monitor.log().matches("No space left").count(), 1);
+    }
+    detach(strace);
 
-        let thread_of = |guest: &lab::Shell, name: &str| {
-            let tasks =
-                procfs::process::Process::new(guest.monitor.pid()).unwrap().tasks().unwrap();
-            tasks.map(Result::unwrap).find(|task| task.stat().unwrap().comm == name).unwrap().tid
-        };
-        let trace = |thread: i32, injection: &str| {
-            let arguments = format!(
-                "-y -o /tmp/trace -e trace=pwritev2,fdatasync,write -e inject=fdatasync:{injection} -p {thread}"
-            );
-            let strace = Running::start(Command::new("strace").args(arguments.split(' ')));
-            strace.expect_log("attached");
-            strace
-        };
-        let detach = |strace: Running| {
-            strace.signal(rustix::process::Signal::INT);
-            strace.wait();
-        };
+    // The sync is held up, and the guest's flush must wait for it.
+    let written = guest.run("head -c 65536 /dev/urandom >/tmp/data; md5sum </tmp/data");
+    let strace = trace(thread_of(&guest, "disk disk0"), "delay_exit=3s");
+    let started = std::time::Instant::now();
+    guest.run("dd if=/tmp/data of=/dev/vda bs=64k oflag=direct conv=fsync");
+    assert!(started.elapsed().as_secs() >= 3);
+    detach(strace);
+    let calls = fs::read_to_string("/tmp/trace").unwrap();
+    let names: Vec<_> = calls.lines().filter_map(|call| Some(call.split_once('(')?.0)).collect();
+    // Each `write` is the interrupt that announces an answer.
+    assert_eq!(names, ["pwritev2", "write", "fdatasync", "write"], "{calls}");
+    assert!(calls.contains("</tmp/a>)") && calls.contains("eventfd"), "{calls}");
 
-        // A sync that fails once has lost data, so no later flush may succeed.
-        // strace puts another call in its place, which has to be one that the monitor may make.
-        let strace = trace(thread_of(&guest, "disk disk3"), "error=EIO:when=1:syscall=getpid");
-        for _ in 0..2 {
-            assert!(
-                fails(&mut guest, "dd if=/dev/zero of=/dev/vdd bs=4k count=1 conv=fsync")
-                    .contains("Input/output error")
-            );
-        }
-        detach(strace);
-
-        // The sync is held up, and the guest's flush must wait for it.
-        let written = guest.run("head -c 65536 /dev/urandom >/tmp/data; md5sum </tmp/data");
-        let strace = trace(thread_of(&guest, "disk disk0"), "delay_exit=3s");
-        let started = std::time::Instant::now();
-        guest.run("dd if=/tmp/data of=/dev/vda bs=64k oflag=direct conv=fsync");
-        assert!(started.elapsed().as_secs() >= 3);
-        detach(strace);
-        let calls = fs::read_to_string("/tmp/trace").unwrap();
-        let names: Vec<_> =
-            calls.lines().filter_map(|call| Some(call.split_once('(')?.0)).collect();
-        // Each `write` is the interrupt that announces an answer.
-        assert_eq!(names, ["pwritev2", "write", "fdatasync", "write"], "{calls}");
-        assert!(calls.contains("</tmp/a>)") && calls.contains("eventfd"), "{calls}");
-
-        drop(guest);
-        assert_eq!(shell("head -c 65536 /tmp/a | md5sum"), written);
-        output_of(&mut ebb("run --disk /tmp/a --workload burst,size=2M,hold=0,idle=0,rounds=1"));
-    });
+    drop(guest);
+    assert_eq!(shell("head -c 65536 /tmp/a | md5sum"), written);
+    output_of(&mut ebb("run --disk /tmp/a --workload burst,size=2M,hold=0,idle=0,rounds=1"));
 }
 
 #[test]
@@ -145,31 +136,41 @@ fn a_disks_options_may_be_spelled_as_people_do_and_a_path_may_have_commas() {
 }
 
 #[test]
-fn linux_sees_a_disks_geometry_and_its_discards_make_the_image_sparse() {
-    lab::inside_with(linux::provide, || {
-        host::add_swap();
-        host::change(
-            "cd /tmp; dd if=/dev/urandom of=a bs=1M count=8; cp a b; swapoff /dev/zram0; dd if=a of=/dev/zram0 bs=1M conv=fsync",
-        );
-        let file = serde_json::json!({ "drives": [
-            { "path_on_host": "/tmp/a" },
-            { "path_on_host": "/tmp/b", "discard": false, "blk_size": 4096,
-              "topology": { "physical_block_exp": 1, "alignment_offset": 0, "min_io_size": 2, "opt_io_size": 16 } },
-            { "path_on_host": "/dev/zram0" },
-        ]});
-        fs::write("/tmp/vm.json", file.to_string()).unwrap();
-        let mut guest = linux::boot("--config-file /tmp/vm.json", "");
-        let sizes = "logical_block_size physical_block_size minimum_io_size optimal_io_size discard_max_bytes";
-        assert_eq!(
-            guest.run(&format!("cd /sys/block/vdb/queue; cat {sizes}")),
-            "4096\n8192\n8192\n65536\n0\n"
-        );
-
-        let stored = || shell("stat -c %b /tmp/a; awk '{ print $1 }' /sys/block/zram0/mm_stat");
-        assert_eq!(stored(), "16384\n8388608\n");
-        guest.run("for disk in vda vdc; do blkdiscard -o 1048576 -l 6291456 /dev/$disk; done");
-        assert_eq!(stored(), "4096\n2097152\n");
-        let kept = "head -c 1048576 /tmp/b; head -c 6291456 /dev/zero; tail -c 1048576 /tmp/b";
-        shell(&format!("({kept}) | cmp - /tmp/a"));
+fn lab_linux_uses_disks() {
+    let prepare = |lab: &mut lab::Lab| {
+        linux::provide(lab);
+        lab.root.add_programs(&["strace"]);
+    };
+    lab::inside_with(prepare, || {
+        linux_sees_a_disks_geometry_and_its_discards_make_the_image_sparse();
+        a_flush_is_answered_after_the_sync_and_a_full_or_failing_disk_is_an_io_error();
     });
+}
+
+fn linux_sees_a_disks_geometry_and_its_discards_make_the_image_sparse() {
+    host::add_swap();
+    host::change(
+        "cd /tmp; dd if=/dev/urandom of=a bs=1M count=8; cp a b; swapoff /dev/zram0; dd if=a of=/dev/zram0 bs=1M conv=fsync",
+    );
+    let file = serde_json::json!({ "drives": [
+        { "path_on_host": "/tmp/a" },
+        { "path_on_host": "/tmp/b", "discard": false, "blk_size": 4096,
+          "topology": { "physical_block_exp": 1, "alignment_offset": 0, "min_io_size": 2, "opt_io_size": 16 } },
+        { "path_on_host": "/dev/zram0" },
+    ]});
+    fs::write("/tmp/vm.json", file.to_string()).unwrap();
+    let mut guest = linux::boot("--config-file /tmp/vm.json", "");
+    let sizes =
+        "logical_block_size physical_block_size minimum_io_size optimal_io_size discard_max_bytes";
+    assert_eq!(
+        guest.run(&format!("cd /sys/block/vdb/queue; cat {sizes}")),
+        "4096\n8192\n8192\n65536\n0\n"
+    );
+
+    let stored = || shell("stat -c %b /tmp/a; awk '{ print $1 }' /sys/block/zram0/mm_stat");
+    assert_eq!(stored(), "16384\n8388608\n");
+    guest.run("for disk in vda vdc; do blkdiscard -o 1048576 -l 6291456 /dev/$disk; done");
+    assert_eq!(stored(), "4096\n2097152\n");
+    let kept = "head -c 1048576 /tmp/b; head -c 6291456 /dev/zero; tail -c 1048576 /tmp/b";
+    shell(&format!("({kept}) | cmp - /tmp/a"));
 }

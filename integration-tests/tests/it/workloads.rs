@@ -20,7 +20,7 @@ fn with_redis_disk(lab: &mut Lab) {
 }
 
 #[test]
-fn redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
+fn lab_redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
     lab::inside_with(with_redis_disk, || {
         host::change(
             "load tun; tunctl -t tap0; ip addr add 192.0.2.1/24 dev tap0; ip link set tap0 up",
@@ -55,11 +55,11 @@ fn redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
                 "eval \"for n = 1, 16 do redis.call('copy', 'seed', '{half}' .. n); redis.call('setrange', '{half}' .. n, 0, 1000 + n) end\" 0"
             ));
         }
-        let full = guest.monitor.resident();
+        let full = guest.vmm.resident();
         redis("eval \"for n = 1, 16 do redis.call('del', 'dropped' .. n) end\" 0");
         redis("memory purge");
         // How much more depends on where Linux has put the pages that are still in use.
-        let returned = || full.saturating_sub(guest.monitor.resident()) / MIB;
+        let returned = || full.saturating_sub(guest.vmm.resident()) / MIB;
         eventually("a quarter of that to return", returned, |&mib| mib >= 32);
         let expected = shell(
             "for n in $(seq 1001 1016); do printf $n; tail -c +5 /tmp/value; echo; done | md5sum",
@@ -88,13 +88,13 @@ fn redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
               echo pressed-and-saved >/note; poweroff -f) >/dev/null 2>&1 &",
         );
         assert_eq!(output_of(&mut ebb("stop db --timeout 2m")), "db has shut down\n");
-        guest.monitor.succeed();
+        guest.vmm.succeed();
         shell("grep -q pressed-and-saved /root.ext4");
     });
 }
 
 #[test]
-fn trim_returns_the_page_cache_and_leaves_the_guest_as_it_was() {
+fn lab_trim_returns_the_page_cache_and_leaves_the_guest_as_it_was() {
     let prepare = |lab: &mut Lab| {
         linux::provide(lab);
         lab.root.add("/data.ext4", Root::new(lab::Kernel::Cloud, &[], &[]).ext4(512));
@@ -108,14 +108,14 @@ fn trim_returns_the_page_cache_and_leaves_the_guest_as_it_was() {
         guest.run("cat /data/file >/dev/null");
         assert!(number_after::<u64>(&guest.run("cat /proc/meminfo"), "\nCached:") > 400 << 10);
 
-        let full = guest.monitor.resident();
+        let full = guest.vmm.resident();
         println!("{}", output_of(&mut ebb("trim ci")));
         assert_eq!(Api::of("ci").get("/ebb/v1/guest")["balloon"]["actual_bytes"], 0);
         // Blocks that left the balloon in pieces are made whole first, and must not undo the gain.
         std::thread::sleep(std::time::Duration::from_secs(5));
         let now = eventually(
             "80% of the cache to return",
-            || guest.monitor.resident(),
+            || guest.vmm.resident(),
             |&now| now <= full - 320 * MIB,
         );
         println!("{} MiB returned", (full - now) / MIB);
@@ -123,6 +123,6 @@ fn trim_returns_the_page_cache_and_leaves_the_guest_as_it_was() {
 
         // Nothing in this guest listens to the button.
         assert_eq!(output_of(&mut ebb("stop ci --timeout 1s")), "ci was stopped by force\n");
-        assert_eq!(guest.monitor.wait().status, Some(1));
+        assert_eq!(guest.vmm.wait().status, Some(1));
     });
 }

@@ -5,13 +5,12 @@ use std::io::Write;
 use ebb_api::Client;
 use ebb_units::Size;
 
-use super::progress::follow;
+use super::progress::{cannot_move, follow, if_stopped};
 
 pub async fn run(client: &Client, size: Size) -> anyhow::Result<()> {
     client.set_balloon(size.0.div_ceil(Size::mib(1).0).try_into().unwrap_or(u32::MAX)).await?;
-    let status = follow(client, "resizing")
-        .await
-        .map_err(|error| super::if_stopped(error.into(), "resized"))?;
+    let status =
+        follow(client, "resizing").await.map_err(|error| if_stopped(error.into(), "resized"))?;
     let (name, balloon) = (client.name(), status.balloon);
     let (holds, target, whole) =
         (Size(balloon.actual_bytes), Size(balloon.target_bytes), Size(status.memory_bytes));
@@ -26,7 +25,7 @@ pub async fn run(client: &Client, size: Size) -> anyhow::Result<()> {
         writeln!(output, "A lease keeps the target at {target} for now.")?;
     }
     if holds != target {
-        let reason = super::cannot_move(&status).unwrap_or("the guest has stopped short of it");
+        let reason = cannot_move(&status).unwrap_or("the guest has stopped short of it");
         writeln!(output, "The target of {target} stands, but {reason}.")?;
     }
     Ok(())

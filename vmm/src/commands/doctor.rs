@@ -5,12 +5,11 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use ebb_host::{Gap, host_gaps};
+use ebb_machine::{KvmError, arch};
 use ebb_units::Size;
 use rustix::process::{Resource, geteuid, getrlimit};
 
-use crate::machine::kvm;
-
-/// Enough for a distribution's bzImage and the monitor.
+/// Enough for a distribution's bzImage and the VMM.
 const MEMLOCK: Size = Size::mib(128);
 /// Enough for `ebb host` to watch 800 guests.
 const OPEN_FILES: u64 = 4096;
@@ -39,7 +38,16 @@ pub fn run() -> anyhow::Result<ExitCode> {
     let findings = [
         ("KVM", check_kvm()),
         ("huge pages", check_huge_pages()),
-        ("cgroup v2", unless(Gap::CgroupV2, check_reclaim())),
+        (
+            "cgroup v2",
+            unless(
+                Gap::CgroupV2,
+                unless(
+                    Gap::MemoryReclaim,
+                    Fine("with the memory controller and memory.reclaim".into()),
+                ),
+            ),
+        ),
         ("PSI", unless(Gap::Psi, Fine("memory stalls are measured".into()))),
         ("swap", unless(Gap::Swap, check_swap())),
         ("swappiness", unless(Gap::Swappiness, Fine("it does not keep guests out of swap".into()))),
@@ -75,24 +83,14 @@ fn setting(path: &str) -> Option<String> {
 }
 
 fn check_kvm() -> Finding {
-    let usable = kvm::open().and_then(|kvm| {
-        kvm.create_vm().map_err(|error| {
-            anyhow::anyhow!("KVM cannot create a virtual machine: {error}; stop any other hypervisor on this host")
-        })
-    });
-    let is_nested = std::arch::x86_64::__cpuid(1).ecx >> 31 != 0;
-    match usable.map_err(|error| error.to_string()) {
-        Err(message) => {
-            let (cause, remedy) =
-                message.split_once("; ").unwrap_or((&message, "see the kernel's log"));
-            Fatal(cause.into(), remedy.into())
-        }
-        Ok(_) if !kvm::has_hardware_support() => lacking(
+    match ebb_machine::probe_kvm() {
+        Err(KvmError { cause, remedy }) => Fatal(cause, remedy.into()),
+        Ok(()) if !arch::has_hardware_support() => lacking(
             "it has no VMX or SVM under it, so only the built-in guest boots",
             "use bare metal, or turn on nested virtualisation for this machine",
         ),
-        Ok(_) if is_nested => Fine("with VMX or SVM, nested in another hypervisor".into()),
-        Ok(_) => Fine("with VMX or SVM".into()),
+        Ok(()) if arch::is_nested() => Fine("with VMX or SVM, nested in another hypervisor".into()),
+        Ok(()) => Fine("with VMX or SVM".into()),
     }
 }
 
@@ -110,34 +108,22 @@ fn check_huge_pages() -> Finding {
     }
 }
 
-fn check_reclaim() -> Finding {
-    if std::path::Path::new(ebb_cgroup::ROOT).join("memory.reclaim").exists() {
-        Fine("with the memory controller and memory.reclaim".into())
-    } else {
-        lacking(
-            "there is no memory.reclaim, so cold memory is not offloaded",
-            "use Linux 5.19 or later",
-        )
-    }
-}
-
 fn check_swap() -> Finding {
     let swap = ebb_host::swap();
     let amounts = format!("{} free of {}", Size(swap.free), Size(swap.total));
-    match swap.obstacle() {
-        None => Fine(amounts),
-        Some(_) => {
-            lacking(format!("only {amounts}, so cold memory is not offloaded"), Gap::Swap.remedy())
-        }
+    if swap.is_usable() {
+        Fine(amounts)
+    } else {
+        lacking(format!("only {amounts}, so cold memory is not offloaded"), Gap::Swap.remedy())
     }
 }
 
 fn check_landlock() -> Finding {
-    if crate::confine::has_landlock() {
-        Fine("a monitor can open only its guest's files".into())
+    if ebb_control::has_landlock() {
+        Fine("a VMM can open only its guest's files".into())
     } else {
         lacking(
-            "it is off, so a monitor that its guest took over could open all its user's files",
+            "it is off, so a VMM that its guest took over could open all its user's files",
             "use Linux 5.13 or later, with landlock in its lsm= list",
         )
     }

@@ -7,40 +7,44 @@ use axum::Router;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::routing::get;
-use ebb_api::RuntimeDir;
+use ebb_api::{Overview, RuntimeDir};
+use ebb_control::http::{Json, metrics_reply};
+use ebb_control::server;
+use ebb_control::socket::{self, Claim};
 use ebb_host::{Options, Service};
 use ebb_units::Size;
 use tokio::time::MissedTickBehavior;
 
 use crate::cli::HostArgs;
-use crate::control::http::Json;
-use crate::control::socket::{self, Claim};
-use crate::control::{metrics, server};
 use crate::signals::Termination;
 
 pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     let (mut termination, runtime) = (Termination::new()?, RuntimeDir::open()?);
     let claim = Claim::for_host(&runtime)?;
-    let public = args.metrics_addr.as_deref().map(metrics::bind).transpose()?;
+    let public = args.metrics_addr.as_deref().map(server::bind_metrics).transpose()?;
     // Each guest takes five descriptors.
     crate::survey::raise_file_limit();
 
-    let parent = args.parent_cgroup.as_deref().map(ebb_cgroup::Cgroup::find).transpose()?;
-    let options = Options { budget: args.budget, is_dry_run: args.dry_run, parent };
-    let service = Service::new(runtime.clone(), options);
+    let options = Options {
+        budget: args.budget,
+        is_dry_run: args.dry_run,
+        parent_cgroup: args.parent_cgroup.clone(),
+    };
+    let service = Arc::new(Service::for_this_host(runtime.clone(), &options)?);
     service.tick();
 
     let scrape = async |State(service): State<Arc<Service>>, headers: HeaderMap| {
-        metrics::reply(&headers, |format| ebb_metrics::encode_host(service.sample(), format))
+        metrics_reply(&headers, |format| ebb_metrics::encode_host(service.report(), format))
     };
-    let overview = async |State(service): State<Arc<Service>>| Json(service.overview());
+    let overview =
+        async |State(service): State<Arc<Service>>| Json(Overview::from(service.report()));
     let router = Router::new().route("/metrics", get(scrape));
     if let Some(listener) = public {
         server::serve_tcp(listener, router.clone().with_state(Arc::clone(&service)))?;
     }
     let router = router.route("/ebb/v1/host", get(overview));
     server::serve_unix(claim.listener()?, router.with_state(Arc::clone(&service)))?;
-    let budget = Size(service.overview().budget_bytes);
+    let budget = Size(service.report().budget);
     tracing::info!("watching the guests in {:?}, with a budget of {budget}", runtime.path());
 
     let mut ticks = tokio::time::interval(Service::TICK);

@@ -7,8 +7,8 @@ use ebb_api::{Name, RuntimeDir, Status};
 use ebb_units::Size;
 use serde_json::json;
 
-use crate::control::socket::remove_if_stale;
 use crate::survey::Survey;
+use ebb_control::socket::remove_if_stale;
 
 const HEADINGS: [&str; 10] =
     ["NAME", "STATE", "PID", "CPUS", "MEMORY", "RESIDENT", "LAZY", "BALLOON", "AVAILABLE", "UP"];
@@ -30,7 +30,7 @@ pub async fn run(as_json: bool) -> anyhow::Result<()> {
     let mut output = std::io::BufWriter::new(std::io::stdout().lock());
     if as_json {
         let list = guests.iter().map(|(name, status)| match status {
-            Some(status) => crate::json::without_nulls(status),
+            Some(status) => ebb_control::json::without_nulls(status),
             None => json!({ "name": name.to_string(), "state": "Unreachable" }),
         });
         writeln!(output, "{:#}", json!(list.collect::<Vec<_>>()))?;
@@ -69,6 +69,6 @@ fn row(name: &Name, status: Option<&Status>) -> Vec<String> {
         size(status.lazy_free_bytes),
         size(Some(status.balloon.actual_bytes)),
         size(status.statistics.and_then(|statistics| statistics.available_bytes)),
-        super::age(status.uptime_seconds),
+        crate::display::age(status.uptime_seconds),
     ]
 }

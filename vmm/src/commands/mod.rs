@@ -14,8 +14,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::CommandFactory;
-use ebb_api::firecracker::State;
-use ebb_api::{Client, ClientError, RuntimeDir, Status};
+use ebb_api::{Client, RuntimeDir};
 
 use crate::cli::{Cli, Command, UsageError};
 
@@ -43,41 +42,12 @@ pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// In at most three characters, for up to 99 days.
-pub fn age(seconds: u64) -> String {
-    match seconds {
-        ..100 => format!("{seconds}s"),
-        100..6000 => format!("{}m", seconds / 60),
-        6000..172_800 => format!("{}h", seconds / 3600),
-        _ => format!("{}d", seconds / 86_400),
-    }
-}
-
-/// Why a guest's balloon will stay as it is, whatever its target.
-fn cannot_move(status: &Status) -> Option<&'static str> {
-    if status.state == State::Paused {
-        Some("the guest is paused")
-    } else {
-        status.balloon.driver.is_none().then_some("the guest has not loaded virtio_balloon")
-    }
-}
-
-/// Rewords the error of a command whose guest has stopped since the command began.
-fn if_stopped(error: anyhow::Error, being: &str) -> anyhow::Error {
-    match error.downcast_ref() {
-        Some(ClientError::NotRunning(name) | ClientError::Stopped(name)) => {
-            anyhow::anyhow!("{name} stopped while it was being {being}")
-        }
-        _ => error,
-    }
-}
-
 fn guest_image() -> anyhow::Result<()> {
     let mut output = std::io::stdout();
     if output.is_terminal() {
         anyhow::bail!(UsageError("the image is binary; redirect it to a file".into()));
     }
-    let written = output.write_all(crate::machine::BUILT_IN_GUEST).and_then(|()| output.flush());
+    let written = output.write_all(ebb_machine::BUILT_IN_GUEST).and_then(|()| output.flush());
     written.context("cannot write the image")
 }
 

@@ -2,12 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use ebb_api::firecracker::State;
 use ebb_api::{Client, ClientError, Status};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub const POLL_PERIOD: Duration = Duration::from_millis(100);
-/// A balloon that has not set a new record in this time has stopped.
-const STALL: Duration = Duration::from_secs(5);
+/// A balloon that has come no closer to its target in this time has stopped.
+const BALLOON_STALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn bar(message: &'static str, bytes: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg} [{wide_bar}] {bytes} of {total_bytes}")
@@ -19,21 +20,21 @@ pub fn bar(message: &'static str, bytes: u64) -> ProgressBar {
 }
 
 /// Notices when a distance stops shrinking.
-pub struct Watch {
+struct StallDetector {
     least: u64,
     since: Instant,
 }
 
-impl Watch {
-    pub fn new() -> Self {
+impl StallDetector {
+    fn new() -> Self {
         Self { least: u64::MAX, since: Instant::now() }
     }
 
-    pub fn has_stalled(&mut self, distance: u64) -> bool {
+    fn has_stalled(&mut self, distance: u64) -> bool {
         if distance < self.least {
             (self.least, self.since) = (distance, Instant::now());
         }
-        self.since.elapsed() >= STALL
+        self.since.elapsed() >= BALLOON_STALL_TIMEOUT
     }
 }
 
@@ -42,10 +43,10 @@ pub async fn follow(client: &Client, message: &'static str) -> Result<Status, Cl
     let distance =
         |status: &Status| status.balloon.actual_bytes.abs_diff(status.balloon.target_bytes);
     let mut status = client.status().await?;
-    let (whole, mut watch) = (distance(&status), Watch::new());
+    let (whole, mut watch) = (distance(&status), StallDetector::new());
     let bar = bar(message, whole);
     while distance(&status) > 0
-        && super::cannot_move(&status).is_none()
+        && cannot_move(&status).is_none()
         && !watch.has_stalled(distance(&status))
     {
         tokio::time::sleep(POLL_PERIOD).await;
@@ -53,4 +54,23 @@ pub async fn follow(client: &Client, message: &'static str) -> Result<Status, Cl
         bar.set_position(whole.saturating_sub(distance(&status)));
     }
     Ok(status)
+}
+
+/// Why a guest's balloon will stay as it is, whatever its target.
+pub fn cannot_move(status: &Status) -> Option<&'static str> {
+    if status.state == State::Paused {
+        Some("the guest is paused")
+    } else {
+        status.balloon.driver.is_none().then_some("the guest has not loaded virtio_balloon")
+    }
+}
+
+/// Rewords the error of a command whose guest has stopped since the command began.
+pub fn if_stopped(error: anyhow::Error, being: &str) -> anyhow::Error {
+    match error.downcast_ref() {
+        Some(ClientError::NotRunning(name) | ClientError::Stopped(name)) => {
+            anyhow::anyhow!("{name} stopped while it was being {being}")
+        }
+        _ => error,
+    }
 }

@@ -15,8 +15,10 @@ use super::progress::POLL_PERIOD;
 const PRESS_PERIOD: Duration = Duration::from_secs(2);
 /// The button alone is tried for this fraction of the timeout, and then Ctrl-Alt-Del too.
 const BUTTON_SHARE: u32 = 3;
-/// How long the monitor gets to end once it has been told to.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+/// The disks count as quiet once the guest has written nothing for this long.
+const QUIET_TIME: Duration = Duration::from_secs(1);
+/// How long the VMM gets to end once it has been told to.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
     let name = client.name();
@@ -24,7 +26,7 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
         Err(ClientError::Busy(_)) => None,
         pid => pid?,
     };
-    // From another PID namespace there is no process to watch, and the socket has to do.
+    // From another PID namespace there is no process to watch, and only the socket shows whether it has ended.
     let process =
         pid.and_then(Pid::from_raw).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
     let has_ended = || match &process {
@@ -46,8 +48,8 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
         }
         has_ended()
     };
-    // The monitor may be gone before its reply is out, or be slow to give it because its guest is
-    // writing out its disks. So only the process says how a request went.
+    // The VMM may be gone before its reply is out, or be slow to give it because its guest is
+    // writing out its disks. So the outcome is judged by whether the process ends.
     let ask = async |force: bool, limit: Duration, message| {
         let keep_asking = async {
             loop {
@@ -61,6 +63,7 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
         // does not handle the keys resets at once, without writing out its disks.
         let fall_back = async {
             tokio::time::sleep(limit / BUTTON_SHARE).await;
+            let _ = tokio::time::timeout(limit / BUTTON_SHARE, wait_for_quiet_disks(client)).await;
             loop {
                 // A VMM that was started before an upgrade may refuse this.
                 let _ = client.send_ctrl_alt_del().await;
@@ -77,8 +80,13 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
     let outcome = if !timeout.is_zero()
         && ask(false, timeout, "waiting for the guest to shut down").await?
     {
-        "has shut down"
-    } else if ask(true, EXIT_PATIENCE, "forcing it").await? {
+        // A VMM that exits by itself removes its socket.
+        if client.has_stale_socket() {
+            "was killed before it had shut down"
+        } else {
+            "has shut down"
+        }
+    } else if ask(true, EXIT_TIMEOUT, "forcing it").await? {
         "was stopped by force"
     } else {
         let process = process
@@ -87,10 +95,23 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
         pidfd_send_signal(process, Signal::KILL)
             .with_context(|| format!("{name} does not answer, and cannot be killed"))?;
         ensure!(
-            ends_within(EXIT_PATIENCE, "killing it").await,
+            ends_within(EXIT_TIMEOUT, "killing it").await,
             "{name} was killed, but is stuck in the kernel; check its disks"
         );
         "did not answer, and was killed"
     };
     Ok(writeln!(std::io::stdout(), "{name} {outcome}")?)
+}
+
+/// A guest that is writing may be shutting down already, and Ctrl-Alt-Del could cut that short.
+async fn wait_for_quiet_disks(client: &Client) {
+    let written = async || client.status().await.ok().and_then(|status| status.disk_written_bytes);
+    let mut before = written().await;
+    while before.is_some() {
+        tokio::time::sleep(QUIET_TIME).await;
+        let now = written().await;
+        if std::mem::replace(&mut before, now) == now {
+            return;
+        }
+    }
 }

@@ -13,7 +13,7 @@ use ratatui::symbols::Marker;
 use ratatui::text::{Line, Text};
 use ratatui::widgets::{self, Axis, Dataset, GraphType};
 
-use super::{EXPECTED, MEMORY, Sample};
+use super::{DURATION, MEMORY, Sample};
 
 type Series = (&'static str, Color, fn(&Sample) -> Size);
 
@@ -51,7 +51,7 @@ impl Chart {
                 .style(*colour)
                 .data(points)
         });
-        let seconds = last.time.max(EXPECTED).as_secs_f64().ceil();
+        let seconds = last.time.max(DURATION).as_secs_f64().ceil();
         let sizes = [0, MEMORY.0 / 2, MEMORY.0].map(|bytes| Size(bytes).to_string());
         let chart = widgets::Chart::new(datasets.collect())
             .x_axis(

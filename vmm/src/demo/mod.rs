@@ -1,23 +1,18 @@
 //! `ebb demo`: two guests do the same work, and only one reports its free pages.
 
 mod chart;
-mod guests;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
+use ebb_demo::{DURATION, MEMORY, Pair};
 use ebb_units::Size;
 
 use self::chart::Chart;
-use self::guests::Pair;
 use crate::signals::Termination;
 
-const MEMORY: Size = Size::mib(1024);
-const WORKLOAD: &str = "burst,size=768M,hold=1.5s,idle=3s,rounds=3";
-/// About how long that takes.
-const EXPECTED: Duration = Duration::from_secs(15);
 /// On a slow host the demo ends with what it has seen by then.
 const LIMIT: Duration = Duration::from_secs(27);
 const SAMPLE_PERIOD: Duration = Duration::from_millis(100);

@@ -1,4 +1,4 @@
-//! `ebb top`: a live table of the guests. It asks their monitors and the service, and needs no Prometheus.
+//! `ebb top`: a live table of the guests. It asks their VMMs and the service, and needs no Prometheus.
 
 mod model;
 mod view;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::time::{Duration, Instant};
 
-use ebb_api::{Client, ClientError, Name, RuntimeDir, ServiceState, Status, Watched};
+use ebb_api::{Client, ClientError, GuestOverview, Name, RuntimeDir, ServiceState, Status};
 use tokio::task::JoinHandle;
 use tokio::time::timeout_at;
 
@@ -58,7 +58,7 @@ pub struct Guest {
     /// The last request to its VMM failed or timed out.
     pub is_silent: bool,
     /// `None` without the service.
-    pub watched: Option<Watched>,
+    pub watched: Option<GuestOverview>,
     pub resident: History,
     pub working_set: History,
     /// Pages a second.

@@ -28,7 +28,7 @@ enum Column {
     Swapped,
     Balloon,
     Refaults,
-    Habit,
+    Activity,
     Decision,
     /// That of the column before it.
     Sparkline(Series),
@@ -53,7 +53,7 @@ const COLUMNS: [(Column, &str, u8); 12] = [
     (Column::Sparkline(Series::Refaults), "", 5),
     (Column::Swapped, "SWAPPED", 7),
     (Column::Balloon, "BALLOON", 9),
-    (Column::Habit, "STATE", 10),
+    (Column::Activity, "STATE", 10),
     (Column::Decision, "LAST DECISION", 4),
 ];
 
@@ -62,7 +62,7 @@ impl Column {
     fn width(self, longest_name: usize) -> usize {
         match self {
             Self::Name => longest_name.clamp(4, SHORT_NAME),
-            Self::Refaults | Self::Habit => 9,
+            Self::Refaults | Self::Activity => 9,
             Self::Decision => 24,
             Self::Sparkline(_) => SHORTEST_SPARKLINE,
             _ => 8,
@@ -83,11 +83,11 @@ impl Column {
             Self::Swapped => size(status.and_then(|status| status.swapped_bytes)),
             Self::Balloon => size(status.map(|status| status.balloon.actual_bytes)),
             Self::Refaults => figure(guest.refaults.last().map(|rate| rate.to_string())),
-            Self::Habit if status.is_some_and(|status| status.state == State::Paused) => {
+            Self::Activity if status.is_some_and(|status| status.state == State::Paused) => {
                 "paused".into()
             }
-            Self::Habit => {
-                guest.watched.as_ref().map_or("-".into(), |watched| words(&watched.habit).into())
+            Self::Activity => {
+                guest.watched.as_ref().map_or("-".into(), |watched| words(&watched.activity).into())
             }
             Self::Decision => decision(guest),
             Self::Sparkline(series) => {
@@ -126,7 +126,7 @@ fn decision(guest: &Guest) -> Line<'static> {
     };
     let text = format!(
         "{:>3} {}: {}",
-        crate::commands::age(last.age_seconds),
+        crate::display::age(last.age_seconds),
         words(&last.action),
         words(&last.reason)
     );
@@ -217,7 +217,7 @@ pub fn draw(model: &Model, first_row: usize, area: Rect, buffer: &mut Buffer) {
     }
     let columns = columns(model, area.width.into());
     let headings = columns.iter().map(|&(column, heading, _)| match column {
-        Column::Name | Column::Habit | Column::Decision => Line::from(heading),
+        Column::Name | Column::Activity | Column::Decision => Line::from(heading),
         _ => Line::from(heading).right_aligned(),
     });
     let rows = model.guests.iter().skip(shown.start).take(shown.len());

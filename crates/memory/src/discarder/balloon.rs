@@ -3,22 +3,20 @@
 
 use std::time::Instant;
 
-use ebb_metrics::{Skip, Source};
-
-use super::{Discarder, Lot};
+use super::{Batch, Discarder};
 use crate::ledger::Millis;
 use crate::pages::{Block, Run, bytes, merge};
-use crate::{Backing, Page};
+use crate::{Page, Skip, Source};
 
 /// How long a partly ballooned block is given to become whole, or to leave the balloon altogether.
-pub(super) const GRACE: Millis = 500;
+pub(super) const GRACE_PERIOD: Millis = 500;
 
 /// When ballooned pages may be discarded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Timing {
-    /// Only before their inflation is answered: the guest may reuse them before it says so.
+    /// Only before their inflation is acknowledged: the guest may reuse them before it says so.
     AtOnce,
-    /// At any time until their deflation is answered.
+    /// At any time until their deflation is acknowledged.
     UntilDeflated,
 }
 
@@ -34,9 +32,9 @@ impl Discarder {
         bytes(self.ledger.held())
     }
 
-    /// Puts pages in the balloon. [`Self::catch_up`] discards what this does not.
+    /// Puts pages in the balloon. [`Self::run_due_work`] discards what this does not.
     pub fn inflate(&mut self, pages: impl Iterator<Item = Page>, now: Instant) {
-        let due = self.advance(now) + GRACE;
+        let due = self.advance(now) + GRACE_PERIOD;
         let (mut urgent, mut repeats) = (Vec::new(), 0);
         for page in pages {
             let block = page.block();
@@ -90,9 +88,9 @@ impl Discarder {
 
     fn after_deflation(&mut self, block: Block, now: Millis) {
         if self.ledger.entry(block).held == 0 {
-            self.set_fenced(block, false);
+            self.forbid_huge_pages(block, false);
         }
-        self.ledger.settle_at(block, now + GRACE);
+        self.ledger.settle_at(block, now + GRACE_PERIOD);
     }
 
     fn is_whole(&mut self, block: Block) -> bool {
@@ -107,55 +105,60 @@ impl Discarder {
         self.discard_whole(blocks);
     }
 
-    /// Deals with a block whose grace has run out.
+    /// Discards or collapses a block whose grace period has ended.
     pub(super) fn settle(&mut self, block: Block) {
         if self.ledger.entry(block).held == 0 {
             self.restore_in_use(block);
         } else if self.is_whole(block) {
-            // It went the moment that it became whole, but a fence may have come down since.
+            // It was discarded when it became whole, but huge pages may have been allowed again since.
             if self.timing == Timing::UntilDeflated
                 && self.ledger.entry(block).split
-                && !self.fence.covers(block)
+                && !self.no_huge_pages.covers(block)
             {
                 self.discard_whole(vec![block]);
             }
         } else if self.timing == Timing::UntilDeflated {
-            // Pages that went earlier are included: if the block left the balloon in part, a fault
-            // may have brought all of it back.
+            // This includes pages that were discarded earlier: if a part of the block was deflated, a
+            // huge page fault may have brought all of it back.
             let runs = self.ledger.held_runs(block);
             self.discard_part(block, &runs);
         } else {
-            self.set_fenced(block, true);
+            self.forbid_huge_pages(block, true);
         }
     }
 
     fn discard_whole(&mut self, blocks: Vec<Block>) {
-        let mut lot = Lot::default();
+        let mut batch = Batch::default();
         for &block in &blocks {
             let run = self.ram.block_run(block);
-            lot.add(run, self.ram.presence(block).count(run));
+            batch.add(
+                self.ram.kind(block).discard_method(false),
+                run,
+                self.ram.presence(block).count(run),
+            );
             let entry = self.ledger.entry(block);
             (entry.fresh, entry.was_dense) = (0, false);
         }
-        self.discard_now(lot, Source::Balloon);
+        self.discard(batch, Source::Balloon);
         for block in blocks {
-            self.set_fenced(block, false);
+            self.forbid_huge_pages(block, false);
             self.restore_discarded(block);
         }
     }
 
     fn discard_part(&mut self, block: Block, runs: &[Run]) {
         let fresh = std::mem::take(&mut self.ledger.entry(block).fresh);
-        if self.ram.options().backing == Backing::Hugetlb {
+        if !self.ram.kind(block).can_discard_pages() {
             return self.skip(Skip::PartialHugePage, bytes(fresh.into()));
         }
-        self.set_fenced(block, true);
-        let (presence, mut lot) = (self.ram.presence(block), Lot::default());
+        self.forbid_huge_pages(block, true);
+        let (presence, mut batch) = (self.ram.presence(block), Batch::default());
         self.ledger.entry(block).was_dense |= presence.is_dense(self.ram.block_run(block));
-        runs.iter().for_each(|&run| lot.add(run, presence.count(run)));
+        let method = self.ram.kind(block).discard_method(false);
+        runs.iter().for_each(|&run| batch.add(method, run, presence.count(run)));
         if let Some(&run) = runs.iter().find(|&&run| presence.count(run) > 0) {
             self.split(block, run);
         }
-        self.discard_now(lot, Source::Balloon);
+        self.discard(batch, Source::Balloon);
     }
 }

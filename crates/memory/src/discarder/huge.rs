@@ -3,48 +3,45 @@
 
 use std::sync::LazyLock;
 
-use ebb_metrics::Method;
-
 use super::Discarder;
-use super::balloon::GRACE;
-use crate::advise::{Hint, Shredder};
+use super::balloon::GRACE_PERIOD;
+use crate::advise::{Hint, RangeDiscarder};
 use crate::pages::{BLOCK_PAGES, Block, Run};
-use crate::{BLOCK_SIZE, Backing, GuestRam, Options, Page};
+use crate::{BLOCK_SIZE, Backing, GuestRam, Method, Options, Page};
 
 impl Discarder {
-    fn uses_thp(&self) -> bool {
-        self.ram.options().backing == Backing::Thp && crate::host::has_thp()
-    }
-
-    pub(super) fn set_fenced(&mut self, block: Block, fenced: bool) {
-        if !self.uses_thp()
-            || std::mem::replace(&mut self.ledger.entry(block).fenced, fenced) == fenced
+    pub(super) fn forbid_huge_pages(&mut self, block: Block, forbids_huge_pages: bool) {
+        if !self.ram.kind(block).uses_thp()
+            || std::mem::replace(
+                &mut self.ledger.entry(block).forbids_huge_pages,
+                forbids_huge_pages,
+            ) == forbids_huge_pages
         {
             return;
         }
-        // Whatever the guest touches behind the fence comes as small pages, in the block's neighbours
-        // too, and none of them could be made whole while it stood.
-        let section = self.fence.set(&self.ram, block, fenced);
+        // While huge pages were forbidden, every block of the section faulted in as small pages, and none
+        // could be collapsed.
+        let section = self.no_huge_pages.set(&self.ram, block, forbids_huge_pages);
         for block in section.map(Block) {
             if self.ram.has_block(block) {
-                self.mend_later(block);
+                self.schedule_collapse(block);
             }
         }
     }
 
     /// Whether a block that has `resident` pages may be on small ones.
     pub(super) fn is_split(&mut self, block: Block, resident: usize) -> bool {
-        if self.uses_thp() && self.ledger.entry(block).was_lazy && resident > 0 {
+        if self.ram.kind(block).uses_thp() && self.ledger.entry(block).was_lazy && resident > 0 {
             let is_small = self.ram.has_small_pages(self.ram.block_run(block));
             self.ledger.entry(block).split |= is_small.unwrap_or(resident < BLOCK_PAGES);
         }
         self.ledger.entry(block).split
     }
 
-    /// Splits a block's huge page before `part` is discarded. Without this the part leaves the
-    /// resident size, but the kernel frees none of it until it is short of memory.
+    /// Splits a block's huge page before `part` is discarded. Otherwise the resident size
+    /// falls, but the kernel frees none of the memory until it is short of memory.
     pub(super) fn split(&mut self, block: Block, part: Run) {
-        if self.uses_thp() {
+        if self.ram.kind(block).uses_thp() {
             let _ = self.ram.hint(Page(part.start).into(), Hint::Cold);
             self.ledger.entry(block).split = true;
         }
@@ -55,7 +52,7 @@ impl Discarder {
     /// A kernel without `CONFIG_PT_RECLAIM` keeps the emptied page table, and with it the block
     /// refaults 4 KiB at a time for good. Collapsing replaces the table, but needs a page to start from.
     pub(super) fn restore_discarded(&mut self, block: Block) {
-        if !self.ledger.entry(block).split || self.fence.covers(block) {
+        if !self.ledger.entry(block).split || self.no_huge_pages.covers(block) {
             return;
         }
         self.ledger.entry(block).split = false;
@@ -63,12 +60,12 @@ impl Discarder {
             let run = self.ram.block_run(block);
             let _ = self.ram.hint(Page(run.start).into(), Hint::Populate);
             let _ = self.ram.hint(run, Hint::Collapse);
-            self.shredder.shred(&self.ram, &[run], Method::DontNeed, |_, _| {});
+            self.range_discarder.discard_ranges(&self.ram, &[run], Method::DontNeed, |_, _| {});
         }
     }
 
-    /// Gives a block that the guest has whole again its huge page back. That makes all of it resident,
-    /// so a block that is and was mostly empty is left to khugepaged, as is any on a tight host.
+    /// Collapses a block that has left the balloon. That makes all of it resident, so it is left to
+    /// khugepaged if it is and was mostly empty, or if the host is short of memory.
     pub(super) fn restore_in_use(&mut self, block: Block) {
         let (entry, run) = (*self.ledger.entry(block), self.ram.block_run(block));
         if entry.split
@@ -81,23 +78,23 @@ impl Discarder {
         }
     }
 
-    /// Notes that a block may have been split, and has it looked at once its grace has run out.
-    pub(super) fn mend_later(&mut self, block: Block) {
-        if self.uses_thp() {
+    /// Notes that a block may have been split, and schedules a collapse for the end of its grace period.
+    pub(super) fn schedule_collapse(&mut self, block: Block) {
+        if self.ram.kind(block).uses_thp() {
             self.ledger.entry(block).split = true;
-            self.ledger.settle_at(block, self.clock + GRACE);
+            self.ledger.settle_at(block, self.clock + GRACE_PERIOD);
         }
     }
 }
 
-/// Tries it once, on a block of its own: small pages, a whole discard, and then a fault.
+/// Probes for `CONFIG_PT_RECLAIM`: maps a small page, discards the whole block, and faults it in again.
 fn kernel_frees_page_tables() -> bool {
     static ANSWER: LazyLock<bool> = LazyLock::new(|| {
         let options = Options { size: BLOCK_SIZE, backing: Backing::Small, ..Options::default() };
         GuestRam::new(options).is_ok_and(|ram| {
             let (run, first) = (ram.block_run(Block(0)), Page(0).into());
             let _ = ram.hint(first, Hint::Populate).and(ram.hint(run, Hint::HugePages));
-            Shredder::new().shred(&ram, &[run], Method::DontNeed, |_, _| {});
+            RangeDiscarder::new().discard_ranges(&ram, &[run], Method::DontNeed, |_, _| {});
             ram.hint(first, Hint::Populate).is_ok()
                 && ram.presence(Block(0)).count(run) == BLOCK_PAGES
         })

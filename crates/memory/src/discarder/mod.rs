@@ -7,17 +7,17 @@ mod report;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ebb_metrics::{Discards, Method, Skip, Source};
 use parking_lot::Mutex;
+use strum::VariantArray;
 
 pub use self::balloon::Timing;
-use crate::advise::Shredder;
+use crate::advise::RangeDiscarder;
 use crate::fault_around::FaultAround;
-use crate::fence::Fence;
 use crate::lazy::LazyBlocks;
 use crate::ledger::{Ledger, Millis};
+use crate::no_huge_pages::NoHugePageRanges;
 use crate::pages::{Block, Run, bytes, merge};
-use crate::{Error, GuestRam};
+use crate::{Discards, Error, GuestRam, Method, Skip, Source};
 
 /// The most blocks that are settled before the device gets to serve its queues again.
 const BLOCKS_PER_TURN: usize = 8;
@@ -31,35 +31,33 @@ pub struct Discarder {
     ram: Arc<GuestRam>,
     totals: Arc<Mutex<Discards>>,
     epoch: Instant,
-    /// The latest time that it has been told.
+    /// The latest time that a caller has passed in.
     clock: Millis,
-    shredder: Shredder,
+    range_discarder: RangeDiscarder,
     ledger: Ledger,
     timing: Timing,
-    /// Blocks that the balloon has just come to hold whole.
+    /// Blocks whose last page has just entered the balloon.
     completed: Vec<Block>,
-    fence: Fence,
+    no_huge_pages: NoHugePageRanges,
     lazy: LazyBlocks,
     has_warned: bool,
     _fault_around: Option<FaultAround>,
 }
 
-/// Runs to discard together, and how many of their pages are resident.
+/// For each method: the runs to discard together, and how many of their pages are resident.
 #[derive(Default)]
-struct Lot {
-    runs: Vec<Run>,
-    resident: usize,
-}
+struct Batch([(Vec<Run>, usize); Method::VARIANTS.len()]);
 
-impl Lot {
-    fn add(&mut self, run: Run, resident: usize) {
-        self.runs.push(run);
-        self.resident += resident;
+impl Batch {
+    fn add(&mut self, method: Method, run: Run, resident: usize) {
+        let (runs, total) = &mut self.0[method as usize];
+        runs.push(run);
+        *total += resident;
     }
 }
 
 impl Discarder {
-    /// Takes charge of `ram`, and starts fault-around if its options ask for that.
+    /// Creates a discarder for `ram`, and starts fault-around if its options ask for that.
     pub fn new(ram: Arc<GuestRam>) -> Result<Self, Error> {
         let ledger = Ledger::new(ram.blocks());
         let fault_around = (ram.options().fault_around > 1).then(|| {
@@ -69,11 +67,11 @@ impl Discarder {
             totals: Arc::default(),
             epoch: Instant::now(),
             clock: 0,
-            shredder: Shredder::new(),
+            range_discarder: RangeDiscarder::new(),
             ledger,
             timing: Timing::AtOnce,
             completed: Vec::new(),
-            fence: Fence::new(ram.blocks()),
+            no_huge_pages: NoHugePageRanges::new(ram.blocks()),
             lazy: LazyBlocks::new(ram.blocks()),
             has_warned: false,
             _fault_around: fault_around.transpose()?,
@@ -81,7 +79,7 @@ impl Discarder {
         })
     }
 
-    /// The RAM that it is in charge of.
+    /// The guest's RAM.
     pub fn ram(&self) -> &Arc<GuestRam> {
         &self.ram
     }
@@ -91,14 +89,14 @@ impl Discarder {
         &self.totals
     }
 
-    /// Has [`Self::catch_up`] drop all that is lazily freed now, as far as the host has safe means.
+    /// Has [`Self::run_due_work`] drop all that is lazily freed now, as far as the host has safe means.
     pub fn drop_lazy(&mut self, now: Instant) {
         let now = self.advance(now);
         self.lazy.expire_all(now);
     }
 
-    /// Whether [`Self::catch_up`] should be called even though more requests are waiting.
-    pub fn is_behind(&mut self, now: Instant) -> bool {
+    /// Whether [`Self::run_due_work`] should be called even though more requests are waiting.
+    pub fn has_backlog(&mut self, now: Instant) -> bool {
         let now = self.advance(now);
         self.completed.len() >= BLOCKS_PER_DISCARD || self.next_due().is_some_and(|due| due <= now)
     }
@@ -108,7 +106,7 @@ impl Discarder {
     }
 
     /// Does a bounded amount of the work that has come due, and returns when there will be more.
-    pub fn catch_up(&mut self, now: Instant) -> Option<Instant> {
+    pub fn run_due_work(&mut self, now: Instant) -> Option<Instant> {
         let now = self.advance(now);
         self.discard_completed();
         for _ in 0..BLOCKS_PER_TURN {
@@ -116,8 +114,8 @@ impl Discarder {
             self.settle(block);
         }
         for block in self.lazy.drop_due(&self.ram, now) {
-            // Reclaim may split the lazily freed huge pages that it finds rewritten.
-            self.mend_later(block);
+            // Reclaim may split a lazily freed huge page that the guest has written to since.
+            self.schedule_collapse(block);
         }
         Some(self.epoch + Duration::from_millis(self.next_due()?))
     }
@@ -134,28 +132,27 @@ impl Discarder {
         }
     }
 
-    fn discard_now(&mut self, lot: Lot, source: Source) {
-        self.discard(lot, source, Shredder::immediate(&self.ram));
-    }
-
-    fn discard(&mut self, mut lot: Lot, source: Source, method: Method) {
-        if lot.runs.is_empty() {
-            return;
-        }
-        merge(&mut lot.runs);
-        let (started, mut stayed) = (Instant::now(), 0);
-        self.shredder.shred(&self.ram, &lot.runs, method, |run, error| {
-            let resident = run.by_block().map(|(block, part)| self.ram.presence(block).count(part));
-            stayed += resident.sum::<usize>();
-            if !std::mem::replace(&mut self.has_warned, true) {
-                tracing::warn!(
-                    "cannot give guest memory back: {error}; further failures are only counted, in \
-                     ebb_discard_skipped_bytes_total"
-                );
+    /// Discards a batch, each part by the method of its region.
+    fn discard(&mut self, batch: Batch, source: Source) {
+        for (&method, (mut runs, resident)) in Method::VARIANTS.iter().zip(batch.0) {
+            if runs.is_empty() {
+                continue;
             }
-        });
-        let freed = bytes(lot.resident.saturating_sub(stayed));
-        self.totals.lock().add_discarded(source, method, freed, started.elapsed());
-        self.skip(Skip::Failed, bytes(stayed));
+            merge(&mut runs);
+            let (started, mut stayed) = (Instant::now(), 0);
+            self.range_discarder.discard_ranges(&self.ram, &runs, method, |run, error| {
+                let resident = run.by_block().map(|(block, part)| self.ram.presence(block).count(part));
+                stayed += resident.sum::<usize>();
+                if !std::mem::replace(&mut self.has_warned, true) {
+                    tracing::warn!(
+                        "cannot give guest memory back: {error}; further failures are only counted, in \
+                         ebb_discard_skipped_bytes_total"
+                    );
+                }
+            });
+            let freed = bytes(resident.saturating_sub(stayed));
+            self.totals.lock().add_discarded(source, method, freed, started.elapsed());
+            self.skip(Skip::Failed, bytes(stayed));
+        }
     }
 }

@@ -3,36 +3,36 @@
 
 use std::time::Instant;
 
-use ebb_metrics::{Method, Skip, Source};
 use vm_memory::GuestAddress;
 
-use super::{Discarder, Lot};
+use super::{Batch, Discarder};
 use crate::advise::Presence;
 use crate::pages::{BLOCK_PAGES, Run, bytes, merge};
-use crate::{Advice, Backing};
+use crate::{Advice, Skip, Source};
 
-/// The kernel is asked about this many pages at once. A call for each block shows in a report's time.
-const PAGES_PER_LOOK: usize = 32 * BLOCK_PAGES;
+/// `mincore` is called on this many pages at once. One call for each block would slow a report measurably.
+const PAGES_PER_MINCORE: usize = 32 * BLOCK_PAGES;
 
 impl Discarder {
     /// Gives back the whole pages of RAM in some ranges, each an address and a length.
     pub fn report(&mut self, ranges: &[(GuestAddress, u32)], now: Instant) {
         let now = self.advance(now);
         let options = *self.ram.options();
-        let (mut at_once, mut lazily, mut restore) = (Lot::default(), Lot::default(), Vec::new());
+        let (mut batch, mut restore) = (Batch::default(), Vec::new());
         let mut absent = 0;
 
         let mut presence = Presence::default();
         let parts = |whole: Run| whole.by_block().map(move |(block, run)| (block, run, whole.end));
         for (block, run, end) in self.accept(ranges).into_iter().flat_map(parts) {
             let is_whole = run == self.ram.block_run(block);
-            if !is_whole && options.backing == Backing::Hugetlb {
+            if !is_whole && !self.ram.kind(block).can_discard_pages() {
                 self.skip(Skip::PartialHugePage, run.bytes());
                 continue;
             }
             if !presence.covers(run) {
-                presence =
-                    self.ram.presence_of(Run { end: end.min(run.start + PAGES_PER_LOOK), ..run });
+                presence = self
+                    .ram
+                    .presence_of(Run { end: end.min(run.start + PAGES_PER_MINCORE), ..run });
             }
             let resident = presence.count(run);
             absent += run.pages().len() - resident;
@@ -45,11 +45,11 @@ impl Discarder {
                     self.lazy.leave(block);
                     true
                 }
-                // A block that is not resident has not been used, so this says nothing of its habits.
+                // A block that is not resident has not been used, so its report is not a repeat.
                 Advice::Auto => {
                     is_whole
                         && resident > 0
-                        && options.backing.is_private()
+                        && self.ram.kind(block).can_free_lazily()
                         && self.lazy.report(block, now)
                 }
             };
@@ -60,12 +60,11 @@ impl Discarder {
             } else if !is_whole && resident > 0 {
                 self.split(block, run);
             }
-            if is_lazy { &mut lazily } else { &mut at_once }.add(run, resident);
+            batch.add(self.ram.kind(block).discard_method(is_lazy), run, resident);
         }
 
         self.skip(Skip::NotResident, bytes(absent));
-        self.discard_now(at_once, Source::Report);
-        self.discard(lazily, Source::Report, Method::Free);
+        self.discard(batch, Source::Report);
         restore.into_iter().for_each(|block| self.restore_discarded(block));
     }
 

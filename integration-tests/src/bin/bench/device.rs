@@ -23,7 +23,7 @@ pub fn peers(args: &Args) -> Section {
     let mut section = Section::new("Milliseconds to move 1 GiB");
     let (image, folder, workload) =
         (guest_image(), tempfile::tempdir().unwrap(), Probe::workload(GIB));
-    let start = |monitor| match (monitor, &args.firecracker) {
+    let start = |vmm| match (vmm, &args.firecracker) {
         ("Firecracker", Some(binary)) => Probe::start(
             &mut peers::firecracker(binary, folder.path(), image.path(), 2048, &workload),
             GIB,
@@ -31,32 +31,30 @@ pub fn peers(args: &Args) -> Section {
         ("QEMU", _) => Probe::start(&mut peers::qemu(image.path(), 2048, &workload), GIB),
         _ => Probe::under_ebb("", GIB),
     };
-    let monitors = &["ebb", "QEMU", "Firecracker"][..2 + usize::from(args.firecracker.is_some())];
+    let vmms = &["ebb", "QEMU", "Firecracker"][..2 + usize::from(args.firecracker.is_some())];
 
     for _ in section.rounds(args.rounds) {
-        for &monitor in monitors {
-            let mut probe = start(monitor);
-            section.add(FIRST_USE, monitor, probe.write());
-            section.add(REPORT, monitor, probe.discard(Discard::Report));
-            section.add(REUSE_REPORTED, monitor, probe.write());
-            section.add(IN_ORDER, monitor, probe.discard(Discard::InOrder));
+        for &vmm in vmms {
+            let mut probe = start(vmm);
+            section.add(FIRST_USE, vmm, probe.write());
+            section.add(REPORT, vmm, probe.discard(Discard::Report));
+            section.add(REUSE_REPORTED, vmm, probe.write());
+            section.add(IN_ORDER, vmm, probe.discard(Discard::InOrder));
             probe.deflate();
             let reuse = probe.write();
             // A new guest, since that one may have lost its huge pages.
-            probe = start(monitor);
+            probe = start(vmm);
             probe.write();
-            section.add(SCATTERED, monitor, probe.discard(Discard::Scattered));
-            section.add(REUSE_DEFLATED, monitor, reuse);
+            section.add(SCATTERED, vmm, probe.discard(Discard::Scattered));
+            section.add(REUSE_DEFLATED, vmm, reuse);
         }
         section.add(REPORT, "bare madvise", bare_madvise());
     }
 
     for (row, least) in [(IN_ORDER, 3.0), (SCATTERED, 30.0), (REUSE_DEFLATED, 20.0), (REPORT, 1.0)]
     {
-        let best = monitors[1..]
-            .iter()
-            .map(|peer| section.median(row, peer))
-            .fold(f64::INFINITY, f64::min);
+        let best =
+            vmms[1..].iter().map(|peer| section.median(row, peer)).fold(f64::INFINITY, f64::min);
         section.target(
             &format!("{row}: faster peer ÷ ebb"),
             best / section.median(row, "ebb"),
@@ -122,12 +120,12 @@ pub fn fault_around(args: &Args) -> Section {
             probe.discard(Discard::Report);
             section.add(REUSE, window, probe.write());
             probe.discard(Discard::Report);
-            let before = probe.monitor.memory().resident;
+            let before = probe.vmm.memory().resident;
             probe.write_sparsely();
             section.add(
                 SPARSE,
                 window,
-                (probe.monitor.memory().resident - before) as f64 / 4096.0 / 512.0,
+                (probe.vmm.memory().resident - before) as f64 / 4096.0 / 512.0,
             );
         }
     }
@@ -178,7 +176,7 @@ pub fn start_up(args: &Args) -> Section {
             let total = millis(started.elapsed());
             let in_kvm = number_after::<f64>(&guest.expect_log("KVM took"), " ") / 1e3;
             section.add(TOTAL, size, total);
-            section.add("of which KVM takes in the RAM", size, in_kvm);
+            section.add("of which KVM registers the RAM", size, in_kvm);
             section.add(OWN, size, total - in_kvm);
         }
     }

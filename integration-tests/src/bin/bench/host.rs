@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::time::{Duration, Instant};
 
 use ebb_integration_tests::process::{Running, shell};
-use ebb_integration_tests::{GIB, PATIENCE};
+use ebb_integration_tests::{GIB, TIMEOUT};
 use procfs::{CpuInfo, Current};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
@@ -71,7 +71,7 @@ pub fn warm(bytes: u64) {
 pub fn wait_for_resident(process: &Running, bytes: u64, period: Duration) {
     let started = Instant::now();
     while process.resident() > bytes {
-        let is_late = started.elapsed() > PATIENCE / 2;
+        let is_late = started.elapsed() > TIMEOUT / 2;
         assert!(
             !is_late,
             "{} bytes are still resident, not {bytes}:\n{}",

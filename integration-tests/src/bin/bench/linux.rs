@@ -1,4 +1,4 @@
-//! What the monitor itself costs: idle, under a hostile guest, and under stock Linux.
+//! What the VMM itself costs: idle, under a hostile guest, and under stock Linux.
 
 use std::fs;
 use std::process::Command;
@@ -17,7 +17,7 @@ use ebb_integration_tests::report::Section;
 pub fn idle(args: &Args) -> Section {
     const PRIVATE: &str = "private memory beside guest RAM, MiB";
     const CPU: &str = "% of a core";
-    let mut section = Section::new("An idle monitor, after serving some requests");
+    let mut section = Section::new("An idle vmm, after serving some requests");
     for _ in section.rounds(args.rounds.div_ceil(2)) {
         let mut guest = run("--name idle --memory 2G --workload burst,size=1G,hold=0,idle=1h");
         guest.expect("freed");
@@ -26,7 +26,7 @@ pub fn idle(args: &Args) -> Section {
         }
         std::thread::sleep(Duration::from_secs(2));
 
-        // Pages of the binary count, although a second monitor would share them.
+        // Pages of the binary count, although a second VMM would share them.
         let own = guest.mappings().into_iter().filter(|map| !is_guest_ram(map));
         let private = own
             .flat_map(|map| ["Private_Clean", "Private_Dirty"].map(|name| map.extension.map[name]));
@@ -57,7 +57,7 @@ pub fn flood() -> Section {
     let figures = trials::flood::flood(Duration::from_secs(60));
     section.add_all("ebb", &figures);
     for (row, most) in [
-        ("growth of the monitor's own memory, KiB", 256.0),
+        ("growth of the VMM's own memory, KiB", 256.0),
         ("lines logged", 20.0),
         ("slowest answer, ms", 100.0),
     ] {
@@ -77,14 +77,14 @@ fn boot_under_qemu() -> Shell {
         .args(["-device", "virtio-balloon-device,free-page-reporting=on"])
         .args(["-drive", &format!("id=disk,file={DISK},format=raw,if=none")])
         .args(["-device", "virtio-blk-device,drive=disk"])
-        .args(["-append", linux::COMMAND_LINE, "-initrd", linux::INITRAMFS, "-kernel"])
+        .args(["-append", lab::COMMAND_LINE, "-initrd", linux::INITRAMFS, "-kernel"])
         .arg(lab::Kernel::Cloud.path());
     Shell::attach(Running::start(&mut qemu))
 }
 
 pub fn beside_qemu(args: &Args) -> Section {
-    if !lab::is_inside() {
-        eprintln!("Booting Linux under each monitor in the lab host; this takes some minutes");
+    if !ebb_integration_tests::place::is_in_lab() {
+        eprintln!("Booting Linux under each VMM in the lab host; this takes some minutes");
         let mut lab = Lab::default();
         linux::provide(&mut lab);
         lab.root.add_programs(&["qemu-system-x86_64"]);
@@ -101,14 +101,14 @@ pub fn beside_qemu(args: &Args) -> Section {
         Section::new("Debian's kernel in the lab host, with its disk in the host's memory");
     shell(&format!("dd if=/dev/zero of={DISK} bs=1M count=256"));
     for _ in section.rounds(args.rounds) {
-        for monitor in ["ebb", "QEMU microvm"] {
+        for vmm in ["ebb", "QEMU microvm"] {
             let started = Instant::now();
-            let mut guest = if monitor == "ebb" {
+            let mut guest = if vmm == "ebb" {
                 linux::boot(&format!("--disk {DISK}"), "")
             } else {
                 boot_under_qemu()
             };
-            section.add("exec until a shell, s", monitor, started.elapsed().as_secs_f64());
+            section.add("exec until a shell, s", vmm, started.elapsed().as_secs_f64());
             for (row, units, arguments) in [
                 (
                     "read in 1 MiB, MiB/s",
@@ -128,7 +128,7 @@ pub fn beside_qemu(args: &Args) -> Section {
             ] {
                 let started = Instant::now();
                 guest.run(&format!("dd {arguments}"));
-                section.add(row, monitor, units / started.elapsed().as_secs_f64());
+                section.add(row, vmm, units / started.elapsed().as_secs_f64());
             }
         }
     }

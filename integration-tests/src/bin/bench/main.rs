@@ -63,7 +63,7 @@ enum Suite {
     Allocator,
     /// What shuffling does to a direct-mapped cache
     Cache,
-    /// What an idle monitor costs
+    /// What an idle VMM costs
     Idle,
     /// Booting Linux and using its disk, beside QEMU's microvm, in the lab host
     Linux,
@@ -109,7 +109,7 @@ impl Suite {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let args = Args::parse();
-    if ebb_integration_tests::lab::is_inside() {
+    if ebb_integration_tests::place::is_in_lab() {
         let results = match args.trial {
             Some(trial) => serde_json::to_string(&trial.run(args.classic)),
             None => serde_json::to_string(&linux::beside_qemu(&args)),

@@ -192,7 +192,7 @@ fn idle_guests(flags: &str) -> Figures {
 }
 
 pub fn cost() -> Section {
-    const STEP: &str = "one step for 1,000 simulated guests, ms";
+    const STEP: &str = "one round of polls for 1,000 simulated guests, ms";
     let mut section = Section::new("The service with 100 idle guests");
     if lab::has_kvm() {
         section.add_all("this machine", &idle_guests(""));
@@ -209,11 +209,11 @@ pub fn cost() -> Section {
     };
     let mut simulated = simulator::Host::new(Lru::Generations, &[guest; 1000]);
     simulated.budget = 20_000;
-    for _ in 0..20 {
+    // The first second finds the guests. Each is then polled every second, until it has settled.
+    simulated.run(1);
+    for _ in 0..8 {
         simulated.run(1);
-        if let (time, 1000) = simulated.effort {
-            section.add(STEP, "this machine", millis(time));
-        }
+        section.add(STEP, "this machine", millis(simulated.effort));
     }
     let goals = [
         ("% of a core", AtMost(2.0)),

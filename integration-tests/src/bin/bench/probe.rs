@@ -1,4 +1,4 @@
-//! Drives the built-in guest's `probe` workload, under any monitor.
+//! Drives the built-in guest's `probe` workload, under any VMM.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -18,7 +18,7 @@ pub enum Discard {
 
 /// Every time is in milliseconds.
 pub struct Probe {
-    pub monitor: Running,
+    pub vmm: Running,
     bytes: u64,
 }
 
@@ -27,11 +27,11 @@ impl Probe {
         format!("probe,size={bytes}B")
     }
 
-    /// `monitor` runs [`Self::workload`].
-    pub fn start(monitor: &mut Command, bytes: u64) -> Self {
-        let mut monitor = Running::start(monitor);
-        monitor.expect("probe: ready");
-        Self { monitor, bytes }
+    /// `VMM` runs [`Self::workload`].
+    pub fn start(vmm: &mut Command, bytes: u64) -> Self {
+        let mut vmm = Running::start(vmm);
+        vmm.expect("probe: ready");
+        Self { vmm, bytes }
     }
 
     /// Under ebb, with 1 GiB to spare.
@@ -45,15 +45,15 @@ impl Probe {
     }
 
     fn begin(&mut self, command: &str) -> Instant {
-        self.monitor.send(command);
-        self.monitor.expect("probe: armed");
+        self.vmm.send(command);
+        self.vmm.expect("probe: armed");
         let started = Instant::now();
-        self.monitor.send(".");
+        self.vmm.send(".");
         started
     }
 
     fn guests_time(&mut self) -> f64 {
-        number_after::<f64>(&self.monitor.expect("probe: took"), "took") / 1e3
+        number_after::<f64>(&self.vmm.expect("probe: took"), "took") / 1e3
     }
 
     fn run(&mut self, command: &str) -> f64 {
@@ -77,11 +77,11 @@ impl Probe {
     }
 
     /// The time until the guest has its last answer and the memory has left the process, all but
-    /// half a per cent that the monitor may have taken for itself.
+    /// half a per cent that the VMM may have taken for itself.
     pub fn discard(&mut self, kind: Discard) -> f64 {
-        let left = self.monitor.resident().saturating_sub(self.bytes - self.bytes / 200);
+        let left = self.vmm.resident().saturating_sub(self.bytes - self.bytes / 200);
         let started = self.begin(["r", "i", "s"][kind as usize]);
-        wait_for_resident(&self.monitor, left, Duration::from_micros(250));
+        wait_for_resident(&self.vmm, left, Duration::from_micros(250));
         millis(started.elapsed()).max(self.guests_time())
     }
 }

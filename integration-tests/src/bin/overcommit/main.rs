@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
 use ebb_integration_tests::lab::{self, Lab, host};
-use ebb_integration_tests::{PATIENCE, linux, product};
+use ebb_integration_tests::{TIMEOUT, linux, product};
 
 use crate::rig::{Limits, Mode, Rig, Run};
 use crate::scenarios::Scenario;
@@ -97,7 +97,7 @@ fn run_in_lab(args: &Args, scenario: Scenario) -> Result<Vec<Run>, Box<dyn Error
     if std::env::var_os("RUST_LOG").is_some() {
         command.insert_str(0, "RUST_LOG=info ");
     }
-    shell.follow(&command, 4 * PATIENCE);
+    shell.follow(&command, 4 * TIMEOUT);
     let mut results: serde_json::Value =
         serde_json::from_str(&shell.run("cat /tmp/out/results.json"))?;
     Ok(serde_json::from_value(results["runs"].take())?)
@@ -136,7 +136,7 @@ fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
         fs::write(args.out.join("results.json"), format!("{json}\n"))?;
         fs::write(args.out.join("results.md"), &text)?;
     }
-    if !lab::is_inside() {
+    if !ebb_integration_tests::place::is_in_lab() {
         eprintln!("The results are in {}", args.out.display());
     }
     Ok(sections.iter().all(|section| section.is_met()))

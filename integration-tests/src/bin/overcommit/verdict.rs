@@ -22,13 +22,12 @@ pub fn tabulate(scenario: Scenario, case: &Case, runs: &[&Run]) -> Section {
         let cells = section.columns().into_iter().filter_map(|column| section.figure(row, column));
         cells.flat_map(|figure| figure.samples.clone()).collect::<Vec<_>>()
     };
-    let mut targets = vec![(
-        "guests lost or wrong, in any run".to_owned(),
-        all("failed runs").iter().sum(),
-        AtMost(0.0),
-    )];
+    // A row that is missing must not pass for a total of 0. NaN meets no goal.
+    let total = |row| all(row).into_iter().reduce(|one, other| one + other).unwrap_or(f64::NAN);
+    let mut targets =
+        vec![("guests lost or wrong, in any run".to_owned(), total("failed runs"), AtMost(0.0))];
     if scenario != Scenario::Runners {
-        targets.push(("OOM kills".into(), all("OOM kills").iter().sum(), AtMost(0.0)));
+        targets.push(("OOM kills".into(), total("OOM kills"), AtMost(0.0)));
     }
     // A spread means little with fewer runs.
     let swap_ins = cell(IN, Mode::Reporting).zip(cell(IN, Mode::Service));

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use ebb_integration_tests::lab::Shell;
 use ebb_integration_tests::process::Running;
 use ebb_integration_tests::product::run;
-use ebb_integration_tests::{PATIENCE, linux};
+use ebb_integration_tests::{TIMEOUT, linux};
 use fastrand::Rng;
 
 const DIGEST: &str = "cat /dev/vda /tmp/data | md5sum; grep oom_kill /proc/vmstat";
@@ -74,14 +74,14 @@ impl Guest {
             started: Instant::now(),
             descriptors: 0,
         };
-        guest.descriptors = guest.monitor().descriptors();
+        guest.descriptors = guest.vmm().descriptors();
         guest
     }
 
-    pub fn monitor(&mut self) -> &mut Running {
+    pub fn vmm(&mut self) -> &mut Running {
         match &mut self.kind {
-            Kind::BuiltIn(monitor) => monitor,
-            Kind::Linux { shell, .. } => &mut shell.monitor,
+            Kind::BuiltIn(vmm) => vmm,
+            Kind::Linux { shell, .. } => &mut shell.vmm,
         }
     }
 
@@ -91,14 +91,14 @@ impl Guest {
 
     /// Checks that it neither hangs nor leaks.
     pub fn check_health(&mut self) {
-        let (flags, descriptors) = (self.flags.clone(), self.monitor().descriptors());
+        let (flags, descriptors) = (self.flags.clone(), self.vmm().descriptors());
         // Some are open for a moment, or belong to requests.
         assert!(
             descriptors <= self.descriptors + 8,
             "{descriptors} descriptors are open in: {flags}"
         );
         assert!(
-            self.is_linux() || self.started.elapsed() < PATIENCE + Duration::from_secs(60),
+            self.is_linux() || self.started.elapsed() < TIMEOUT + Duration::from_secs(60),
             "this hangs: {flags}"
         );
     }
@@ -114,12 +114,12 @@ impl Guest {
     pub fn finish(mut self) {
         self.check_data();
         match self.kind {
-            Kind::BuiltIn(monitor) => {
-                assert!(monitor.succeed().contains("guest: done"), "{}", self.flags)
+            Kind::BuiltIn(vmm) => {
+                assert!(vmm.succeed().contains("guest: done"), "{}", self.flags)
             }
             Kind::Linux { mut shell, .. } => {
                 shell.begin("poweroff -f");
-                shell.monitor.succeed();
+                shell.vmm.succeed();
             }
         }
     }

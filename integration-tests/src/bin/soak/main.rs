@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use clap::Parser;
 use ebb_cgroup::Own;
 use ebb_integration_tests::lab::{Lab, host};
-use ebb_integration_tests::{PATIENCE, linux};
+use ebb_integration_tests::{TIMEOUT, linux};
 
 /// Does random things to guests that check their every page, and then looks for leaks.
 #[derive(Parser)]
@@ -45,7 +45,7 @@ fn run_in_lab(args: &Args, seed: u64) -> ExitCode {
     let (seconds, no_linux) = (args.time.as_secs(), if args.no_linux { "--no-linux" } else { "" });
     let ended = shell.follow(
         &format!("soak --time {seconds} --seed {seed} --cgroup guests {no_linux}"),
-        3 * PATIENCE,
+        3 * TIMEOUT,
     );
     print!("{}", ended.stdout);
     ExitCode::from(u8::from(ended.status != Some(0)))

@@ -47,23 +47,17 @@ impl World {
         };
         guest.check_health();
         // Linux takes long to boot, so it is killed less often.
-        if !guest.monitor().has_ended()
-            && self.random.u8(..if guest.is_linux() { 60 } else { 12 }) == 0
+        if !guest.vmm().has_ended() && self.random.u8(..if guest.is_linux() { 60 } else { 12 }) == 0
         {
             guest.check_data();
-            guest.monitor().signal(if self.random.bool() { Signal::KILL } else { Signal::TERM });
-            let status =
-                eventually("the end", || guest.monitor().has_ended(), |&has_ended| has_ended);
-            assert!(
-                status && !guest.monitor().log().contains("ERROR"),
-                "{}",
-                guest.monitor().log()
-            );
+            guest.vmm().signal(if self.random.bool() { Signal::KILL } else { Signal::TERM });
+            let status = eventually("the end", || guest.vmm().has_ended(), |&has_ended| has_ended);
+            assert!(status && !guest.vmm().log().contains("ERROR"), "{}", guest.vmm().log());
             return self.count("killed");
         }
         let done = self.disturb(&mut guest);
         self.count(done);
-        if guest.monitor().has_ended() {
+        if guest.vmm().has_ended() {
             guest.finish();
             self.count("finished");
         } else {
@@ -81,7 +75,7 @@ impl World {
                 let is_slow = ["stopped giving statistics", "has not answered"]
                     .iter()
                     .any(|why| ended.stderr.contains(why));
-                assert!(guest.monitor().has_ended() || is_slow, "{words}: {ended:?}");
+                assert!(guest.vmm().has_ended() || is_slow, "{words}: {ended:?}");
             }
         };
         match self.random.u8(..11) {
@@ -101,11 +95,11 @@ impl World {
                 api.send("PATCH", "/vm", r#"{"state": "Resumed"}"#);
                 "paused"
             }
-            7 if !guest.monitor().has_ended() => {
-                guest.monitor().signal(Signal::STOP);
+            7 if !guest.vmm().has_ended() => {
+                guest.vmm().signal(Signal::STOP);
                 self.rest(4000);
-                guest.monitor().signal(Signal::CONT);
-                "monitor stopped"
+                guest.vmm().signal(Signal::CONT);
+                "VMM stopped"
             }
             8 if self.random.u8(..4) == 0 => {
                 self.service.process.signal(Signal::STOP);

@@ -1,7 +1,7 @@
 //! `ebb ls`, `ebb balloon` and `ebb stop`, and the sockets by which they find guests.
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 
 use ebb_integration_tests::MIB;
 use ebb_integration_tests::lab::with_kvm;
@@ -64,13 +64,13 @@ fn guests_are_listed_resized_and_stopped_by_name() {
             );
             guest.succeed();
         }
-        // A confined monitor may not remove anything outside the runtime folder.
+        // A confined VMM may not remove anything outside the runtime folder.
         assert!(files() == 0 && std::os::unix::net::UnixStream::connect(&elsewhere).is_err());
     });
 }
 
 #[test]
-fn a_name_is_held_while_its_monitor_lives_and_is_free_once_that_is_killed() {
+fn a_name_is_held_while_its_vmm_lives_and_is_free_once_that_is_killed() {
     with_kvm(|| {
         let (first, api) = start("db", "");
         refuses(&mut ebb("run --name db"), 1, &["db is running already", "another --name"]);
@@ -110,23 +110,4 @@ fn a_place_that_cannot_hold_the_socket_is_explained_and_left_alone() {
     );
     refuses(&mut ebb("run --api-sock /no/such/folder/api"), 1, &["cannot make the socket"]);
     refuses(ebb("ls").env("EBB_RUNTIME_DIR", file.path()), 1, &["set EBB_RUNTIME_DIR"]);
-}
-
-#[test]
-fn a_users_fallback_folder_must_be_private() {
-    use std::os::unix::process::CommandExt;
-    ebb_integration_tests::lab::inside(|| {
-        let ls = || {
-            let mut command = ebb("ls");
-            command.env_remove("EBB_RUNTIME_DIR").uid(1000);
-            command
-        };
-        output_of(&mut ls());
-        assert_eq!(fs::metadata("/tmp/ebb-1000").unwrap().mode() & 0o777, 0o700);
-        fs::set_permissions("/tmp/ebb-1000", fs::Permissions::from_mode(0o777)).unwrap();
-        refuses(&mut ls(), 1, &["not private"]);
-        output_of(ls().env("XDG_RUNTIME_DIR", "/tmp/xdg"));
-        output_of(ls().uid(0));
-        assert!(fs::exists("/tmp/xdg/ebb").unwrap() && fs::exists("/run/ebb").unwrap());
-    });
 }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Command;
 use std::time::Duration;
@@ -52,7 +53,7 @@ fn a_stopped_vmm_with_a_full_backlog_is_counted_and_can_be_killed() {
 fn a_guest_is_listed_and_stopped_while_another_client_holds_every_connection() {
     with_kvm(|| {
         let (guest, api) = start("besieged", "");
-        let _held: Vec<_> = (0..70).map(|_| UnixStream::connect(&api.0).unwrap()).collect();
+        let _held: Vec<_> = (0..300).map(|_| UnixStream::connect(&api.0).unwrap()).collect();
         assert!(output_of(&mut ebb("ls")).contains("besieged  running"));
         assert_eq!(output_of(&mut ebb("stop besieged")), "besieged has shut down\n");
         guest.succeed();
@@ -171,18 +172,39 @@ fn a_guest_that_stops_during_a_request_is_said_to_have_stopped() {
 }
 
 #[test]
-fn a_read_only_runtime_folder_and_a_locked_cgroup_are_dealt_with() {
+fn lab_awkward_runtime_folders_and_cgroups() {
     lab::inside(|| {
-        host::change("mkdir /tmp/ro; mount -t tmpfs -o ro tmpfs /tmp/ro");
-        for command in ["run", "host"] {
-            refuses(
-                ebb(command).env("EBB_RUNTIME_DIR", "/tmp/ro"),
-                1,
-                &["cannot make the socket", "Read-only", "set EBB_RUNTIME_DIR"],
-            );
-        }
-        let parent = File::open(host::cgroup("guests")).unwrap();
-        parent.lock().unwrap();
-        start("patient", "--cgroup guests");
+        a_read_only_runtime_folder_and_a_locked_cgroup_are_dealt_with();
+        a_users_fallback_folder_must_be_private();
     });
+}
+
+fn a_read_only_runtime_folder_and_a_locked_cgroup_are_dealt_with() {
+    host::change("mkdir /tmp/ro; mount -t tmpfs -o ro tmpfs /tmp/ro");
+    for command in ["run", "host"] {
+        refuses(
+            ebb(command).env("EBB_RUNTIME_DIR", "/tmp/ro"),
+            1,
+            &["cannot make the socket", "Read-only", "set EBB_RUNTIME_DIR"],
+        );
+    }
+    let parent = File::open(host::cgroup("guests")).unwrap();
+    parent.lock().unwrap();
+    start("patient", "--cgroup guests");
+}
+
+fn a_users_fallback_folder_must_be_private() {
+    use std::os::unix::process::CommandExt;
+    let ls = || {
+        let mut command = ebb("ls");
+        command.env_remove("EBB_RUNTIME_DIR").uid(1000);
+        command
+    };
+    output_of(&mut ls());
+    assert_eq!(fs::metadata("/tmp/ebb-1000").unwrap().mode() & 0o777, 0o700);
+    fs::set_permissions("/tmp/ebb-1000", fs::Permissions::from_mode(0o777)).unwrap();
+    refuses(&mut ls(), 1, &["not private"]);
+    output_of(ls().env("XDG_RUNTIME_DIR", "/tmp/xdg"));
+    output_of(ls().uid(0));
+    assert!(fs::exists("/tmp/xdg/ebb").unwrap() && fs::exists("/run/ebb").unwrap());
 }

@@ -34,7 +34,8 @@ fn firecrackers_routes_describe_the_guest_and_move_its_balloon() {
         );
 
         let is_done = |now: &serde_json::Value| {
-            now["actual_mib"] == 100 && now["free_memory"].as_u64() < Some(92 * MIB)
+            now["actual_mib"] == 100
+                && now["free_memory"].as_u64().is_some_and(|free| free < 92 * MIB)
         };
         let statistics = eventually("the balloon", || api.get("/balloon/statistics"), is_done);
         assert!(

@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 use ebb_balloon::feature;
 use ebb_integration_tests::lab::{self, host};
 use ebb_integration_tests::{MIB, eventually};
-use ebb_memory::{Advice, Backing, Discarder, GuestRam, Timing};
-use ebb_metrics::{Method, Skip, Source};
+use ebb_memory::{Advice, Backing, Discarder, GuestRam, Method, Skip, Source, Timing};
 use virtio_drivers::transport::{InterruptStatus, Transport};
 
 use super::raw::*;
@@ -20,7 +19,7 @@ fn shuffled(frames: std::ops::Range<u32>) -> Vec<u32> {
 
 /// A discarder on a clock that the test moves.
 fn discarder(mib: u64, now: Instant) -> (Arc<GuestRam>, Discarder) {
-    let ram = Arc::new(GuestRam::new(options(mib, Backing::Thp, Advice::Auto)).unwrap());
+    let ram = Arc::new(x86_ram(options(mib, Backing::Thp, Advice::Auto)));
     let mut discarder = Discarder::new(Arc::clone(&ram)).unwrap();
     discarder.reset_balloon(Timing::UntilDeflated, now);
     (ram, discarder)
@@ -28,7 +27,7 @@ fn discarder(mib: u64, now: Instant) -> (Arc<GuestRam>, Discarder) {
 
 /// Does all that comes due until `end`.
 pub fn run_until(discarder: &mut Discarder, mut now: Instant, end: Instant) {
-    while let Some(due) = discarder.catch_up(now).filter(|&due| due <= end) {
+    while let Some(due) = discarder.run_due_work(now).filter(|&due| due <= end) {
         now = now.max(due);
     }
 }
@@ -54,13 +53,13 @@ fn scattered_frames_leave_as_whole_blocks_and_come_back_as_huge_pages() {
         ram.write(blocks(0..32), 1);
         for frames in shuffled(blocks(8..24)).chunks(256) {
             discarder.inflate(frames.iter().filter_map(|&frame| ram.page(frame)), now);
-            discarder.catch_up(now);
+            discarder.run_due_work(now);
             assert!((8..24).all(|block| ram.present(blocks(block..block + 1)) % 512 == 0));
         }
         assert_eq!((ram.present(blocks(8..24)), ram.kernel().mappings), (0, 1));
         discarder.deflate(blocks(8..24).filter_map(|frame| ram.page(frame)), now);
         ram.write(blocks(8..24), 1);
-        assert_eq!(ram.kernel().huge, 64 * MIB);
+        check_huge(ram.kernel().huge, 64 * MIB);
     });
 }
 
@@ -155,11 +154,11 @@ fn pages_that_a_fault_brings_back_with_a_deflated_neighbour_leave_again() {
 fn split_blocks_get_their_huge_pages_back() {
     let mut raw = Raw::filled();
     raw.send(INFLATE, [BLOCK, 2 * BLOCK]);
-    eventually("two splits", || raw.kernel().huge, |&huge| huge == 60 * MIB);
+    wait_for_huge(&raw, 60 * MIB);
 
     // One becomes whole in the guest, one in the balloon, and a third in a report.
     raw.send(DEFLATE, [BLOCK]);
-    eventually("a collapse", || raw.kernel().huge, |&huge| huge == 62 * MIB);
+    wait_for_huge(&raw, 62 * MIB);
     assert!(raw.holds(blocks(1..2).skip(1), 1));
     raw.send(INFLATE, blocks(2..3).skip(1));
     raw.wait_until_present(blocks(2..3), 0);
@@ -168,7 +167,8 @@ fn split_blocks_get_their_huge_pages_back() {
     raw.report(blocks(3..4));
     raw.write([2 * BLOCK, 3 * BLOCK], 1);
     let memory = raw.kernel();
-    assert_eq!((memory.huge, memory.mappings), (64 * MIB, 1));
+    assert_eq!(memory.mappings, 1);
+    check_huge(memory.huge, 64 * MIB);
 }
 
 #[test]
@@ -177,7 +177,7 @@ fn a_split_block_gets_its_huge_page_back_once_it_is_whole() {
 }
 
 #[test]
-fn on_linux_6_12_stragglers_reach_free_memory_and_stay_there() {
+fn lab_on_linux_6_12_stragglers_reach_free_memory_and_stay_there() {
     lab::inside(|| {
         // This kernel keeps the page table of a block that is discarded whole.
         split_blocks_get_their_huge_pages_back();
@@ -226,7 +226,7 @@ fn a_guest_cannot_make_mappings_without_limit() {
 }
 
 #[test]
-fn blocks_that_share_a_fence_get_their_huge_pages_back_and_empty_ones_stay_empty() {
+fn blocks_that_share_a_section_get_their_huge_pages_back_and_empty_ones_stay_empty() {
     despite_the_hosts_reclaim(|| {
         let mut now = Instant::now();
         let (ram, mut discarder) = discarder(5 << 10, now);
@@ -241,7 +241,7 @@ fn blocks_that_share_a_fence_get_their_huge_pages_back_and_empty_ones_stay_empty
             // One page of each of the other blocks, which have never been used.
             ram.write(blocks(16..32).skip(1).step_by(512), 1);
         }
-        assert_eq!(ram.kernel().huge, 32 * MIB);
         assert_eq!(ram.present(blocks(16..32)), 16);
+        check_huge(ram.kernel().huge, 32 * MIB);
     });
 }

@@ -84,13 +84,13 @@ impl Guest {
 }
 
 #[test]
-fn lazy_memory_is_dropped_by_means_that_neither_lose_a_write_nor_swap() {
+fn lab_lazy_memory_is_dropped_by_means_that_neither_lose_a_write_nor_swap() {
     lab::inside(|| {
         // No swap and no cgroup: it is paged out.
         let mut guest = Guest::with_lazy_memory();
         guest.wait(15);
         guest.has_only_what_it_wrote();
-        assert_eq!(guest.discarder.catch_up(guest.now), None, "nothing is left to poll for");
+        assert_eq!(guest.discarder.run_due_work(guest.now), None, "nothing is left to poll for");
 
         Guest::race();
 
@@ -145,6 +145,6 @@ fn a_lazy_block_that_the_host_has_split_gets_its_huge_page_back_at_its_next_repo
         guest.use_and_report();
         guest.ram.write(blocks(0..1), 1);
         let memory = guest.ram.kernel();
-        assert_eq!(memory.huge, memory.resident);
+        check_huge(memory.huge, memory.resident);
     });
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use ebb_balloon::{Offer, feature};
 use ebb_integration_tests::process::Memory;
-use ebb_integration_tests::{MIB, PATIENCE, eventually};
+use ebb_integration_tests::{MIB, TIMEOUT, eventually};
 use ebb_loopback::Machine;
 use ebb_memory::{Advice, Backing, GuestRam, Options};
 use virtio_drivers::transport::{DeviceStatus, Transport};
@@ -39,12 +39,45 @@ pub fn options(mib: u64, backing: Backing, advice: Advice) -> Options {
     Options { size: mib * MIB, backing, advice, fault_around: 0 }
 }
 
-/// Runs a test that counts huge pages exactly on this machine, whose own reclaim may split one at any
-/// moment. That is rare, so it gets three tries; a fault of ebb's fails all of them.
+/// RAM as a real guest has it, with the hole below 4 GiB.
+pub fn x86_ram(options: Options) -> GuestRam {
+    GuestRam::with_layout(options, ebb_machine::arch::ram_ranges(options.size)).unwrap()
+}
+
+/// The payload of a panic for too few huge pages.
+struct HugePageLost;
+
+/// Runs a test that counts huge pages exactly on this machine, whose own reclaim may split one at any moment.
+/// That is rare, so a failure of [`check_huge`] gets three tries. Any other failure is final.
 pub fn despite_the_hosts_reclaim(test: fn()) {
-    if (0..2).all(|_| std::panic::catch_unwind(test).is_err()) {
-        test();
+    for _ in 0..3 {
+        match std::panic::catch_unwind(test) {
+            Ok(()) => return,
+            Err(payload) if payload.is::<HugePageLost>() => {}
+            Err(payload) => std::panic::resume_unwind(payload),
+        }
     }
+    panic!("there were too few huge pages, three times in a row");
+}
+
+/// Asserts that this many bytes are on huge pages. The host's reclaim can only make them fewer.
+#[track_caller]
+pub fn check_huge(bytes: u64, expected: u64) {
+    if bytes < expected {
+        eprintln!("{bytes} bytes are on huge pages, and not {expected}");
+        std::panic::panic_any(HugePageLost);
+    }
+    assert_eq!(bytes, expected);
+}
+
+/// Waits until this many bytes are on huge pages, and then checks that as [`check_huge`] does.
+#[track_caller]
+pub fn wait_for_huge(ram: &impl Pages, expected: u64) {
+    let started = Instant::now();
+    while ram.kernel().huge != expected && started.elapsed() < TIMEOUT / 8 {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    check_huge(ram.kernel().huge, expected);
 }
 
 /// A guest's view of its RAM: one word on each page.
@@ -105,7 +138,7 @@ impl Pages for Raw {
 impl Raw {
     /// A device that has not been started.
     pub fn new(options: Options) -> Self {
-        let machine = Machine::new(options, Offer::default()).unwrap();
+        let machine = Machine::with_ram(x86_ram(options), Offer::default()).unwrap();
         Self { transport: machine.transport(), machine, reporting_queue: 3, sent: [0; 5] }
     }
 
@@ -187,7 +220,7 @@ impl Raw {
     pub fn request(&mut self, queue: u16, descriptors: &[(u64, u32, u16, u16)]) {
         self.offer(queue, descriptors);
         self.transport.notify(queue);
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while !self.is_answered(queue) {
             assert!(Instant::now() < deadline, "queue {queue} was not answered");
             self.machine.wait(Some(deadline));

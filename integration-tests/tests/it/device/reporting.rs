@@ -2,8 +2,7 @@
 
 use ebb_balloon::feature;
 use ebb_integration_tests::{GIB, MIB};
-use ebb_memory::{Advice, Backing};
-use ebb_metrics::{Method, Skip, Source};
+use ebb_memory::{Advice, Backing, Method, Skip, Source};
 use virtio_drivers::transport::Transport;
 
 use super::raw::*;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use ebb_balloon::Tag;
-use ebb_integration_tests::{PATIENCE, eventually};
+use ebb_integration_tests::{TIMEOUT, eventually};
+use ebb_stats::{GuestStats, Tag};
 use virtio_drivers::transport::Transport;
 
 use super::raw::*;
@@ -23,7 +23,7 @@ fn all_sixteen_tags_are_read_from_a_buffer_that_was_queued_before_driver_ok() {
     raw.prepare(LINUX, &[0, 1, 2, 3]);
     lend(&mut raw, (0..16).rev().map(|tag| (tag, 100 + u64::from(tag))), 0);
     raw.transport.finish_init();
-    let statistics = raw.machine.control.statistics(PATIENCE, PATIENCE).unwrap();
+    let statistics = raw.machine.control.statistics(TIMEOUT, TIMEOUT).unwrap();
     #[rustfmt::skip]
     let tags = [
         SwapIn, SwapOut, MajorFaults, MinorFaults, FreeMemory, TotalMemory, AvailableMemory, DiskCaches,
@@ -37,22 +37,23 @@ fn all_sixteen_tags_are_read_from_a_buffer_that_was_queued_before_driver_ok() {
 fn short_unknown_and_missing_figures_are_left_out_and_old_ones_show_their_age() {
     let mut raw = Raw::filled();
     let control = raw.machine.control.clone();
-    assert!(control.statistics(PATIENCE, Duration::from_millis(10)).is_none());
+    assert!(control.statistics(TIMEOUT, Duration::from_millis(10)).is_none());
 
     lend(&mut raw, [(999, 1), (4, 2), (5, 3)], 1);
     raw.transport.notify(STATISTICS);
-    let first = control.statistics(PATIENCE, PATIENCE).unwrap();
+    let first = control.statistics(TIMEOUT, TIMEOUT).unwrap();
     assert_eq!([Tag::FreeMemory, Tag::TotalMemory].map(|tag| first.get(tag)), [Some(2), None]);
 
     // The guest is asked for new ones, and is slow to answer.
     let stale = control.statistics(Duration::ZERO, Duration::from_millis(10)).unwrap();
-    assert_eq!(stale.received, first.received);
+    assert!(stale.age_ms >= first.age_ms + 10);
+    assert_eq!(GuestStats { age_ms: first.age_ms, ..stale }, first);
     eventually("the buffer to come back", || raw.is_answered(STATISTICS), |&answered| answered);
     lend(&mut raw, [(5, 4)], 0);
     raw.transport.notify(STATISTICS);
     let figures = || {
         control
-            .statistics(PATIENCE, PATIENCE)
+            .statistics(TIMEOUT, TIMEOUT)
             .map(|new| [Tag::FreeMemory, Tag::TotalMemory].map(|tag| new.get(tag)))
     };
     eventually("new figures", figures, |&figures| figures == Some([None, Some(4)]));

@@ -9,6 +9,7 @@ use ebb_integration_tests::MIB;
 use ebb_integration_tests::lab::{self, host};
 use ebb_integration_tests::product::run;
 use ebb_memory::{Advice, Backing, Options};
+use strum::VariantArray;
 
 use super::raw::*;
 
@@ -107,8 +108,10 @@ fn stress_all() {
                 thread::sleep(Duration::from_millis(100));
             }
         });
-        let all = Backing::ALL.into_iter().flat_map(|backing| {
-            Advice::ALL.map(|advice| options(2 * u64::from(BLOCKS), backing, advice))
+        let all = Backing::VARIANTS.iter().copied().flat_map(|backing| {
+            Advice::VARIANTS
+                .iter()
+                .map(move |&advice| options(2 * u64::from(BLOCKS), backing, advice))
         });
         let around = Options {
             fault_around: 32,
@@ -134,12 +137,12 @@ fn stress_all() {
 }
 
 #[test]
-fn no_write_is_lost_without_swap() {
+fn lab_no_write_is_lost_without_swap() {
     lab::inside(stress_all);
 }
 
 #[test]
-fn no_write_is_lost_with_swap() {
+fn lab_no_write_is_lost_with_swap() {
     lab::inside(|| {
         host::add_swap();
         stress_all();
@@ -150,7 +153,7 @@ fn no_write_is_lost_with_swap() {
 #[test]
 fn no_write_is_lost_on_this_machines_kernel() {
     thread::scope(|scope| {
-        for (seed, advice) in (20..).zip(Advice::ALL) {
+        for (seed, advice) in (20..).zip(Advice::VARIANTS.iter().copied()) {
             scope.spawn(move || stress(options(2 * u64::from(BLOCKS), Backing::Thp, advice), seed));
         }
     });

@@ -8,7 +8,7 @@ mod threads;
 use std::time::{Duration, Instant};
 
 use ebb_guest_driver::{Allocator, Balloon, Config, DeviceError, Settings, metadata_bytes};
-use ebb_integration_tests::PATIENCE;
+use ebb_integration_tests::TIMEOUT;
 use ebb_loopback::{Hal, Machine};
 use virtio_drivers::transport::Transport;
 
@@ -51,7 +51,7 @@ impl<'a, T: Transport> Kernel<'a, T> {
     fn run_until(&mut self, is_done: impl Fn(&Self) -> bool) {
         let started = Instant::now();
         while !is_done(self) {
-            assert!(started.elapsed() < PATIENCE / 4, "stuck at {:?}", self.pages.counts());
+            assert!(started.elapsed() < TIMEOUT / 4, "stuck at {:?}", self.pages.counts());
             self.step().unwrap();
         }
     }

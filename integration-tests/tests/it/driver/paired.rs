@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use ebb_balloon::{Offer, Tag, feature};
+use ebb_balloon::{Offer, feature};
 use ebb_guest_driver::{AllocError, Config, Order, Pacing, Settings, Statistic, Usage};
-use ebb_integration_tests::{MIB, PATIENCE};
+use ebb_integration_tests::{MIB, TIMEOUT};
 use ebb_loopback::Machine;
 use ebb_memory::Options;
+use ebb_stats::Tag;
 use vm_memory::{Bytes, GuestAddress};
 
 use super::{Kernel, pages};
@@ -90,7 +91,7 @@ fn statistics_mix_the_allocators_figures_with_the_kernels() {
     let latest = || machine.control.statistics(Duration::ZERO, Duration::ZERO);
     kernel
         .run_until(|_| latest().is_some_and(|figures| figures.get(Tag::DirectReclaim) == Some(7)));
-    let figures = machine.control.statistics(PATIENCE, PATIENCE).unwrap();
+    let figures = machine.control.statistics(TIMEOUT, TIMEOUT).unwrap();
     let figures = [Tag::TotalMemory, Tag::FreeMemory, Tag::DiskCaches].map(|tag| figures.get(tag));
     assert_eq!(figures, [Some(62 * MIB), Some(58 * MIB), None]);
 }

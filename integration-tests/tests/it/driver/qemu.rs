@@ -37,22 +37,22 @@ fn the_built_in_guest_reports_inflates_and_gives_statistics_under_qemu() {
     qemu.expect("every page intact");
     eventually("the reports", || qemu.resident(), |&now| now < full - 240 * MIB);
 
-    let mut monitor = Monitor(BufReader::new(UnixStream::connect(socket).unwrap()));
-    monitor.execute("qmp_capabilities", json!({}));
+    let mut vmm = Monitor(BufReader::new(UnixStream::connect(socket).unwrap()));
+    vmm.execute("qmp_capabilities", json!({}));
     let path = "/machine/peripheral/balloon";
-    monitor.execute(
+    vmm.execute(
         "qom-set",
         json!({ "path": path, "property": "guest-stats-polling-interval", "value": 1 }),
     );
     for size in [200 * MIB + 4096, 400 * MIB] {
-        monitor.execute("balloon", json!({ "value": size }));
+        vmm.execute("balloon", json!({ "value": size }));
         eventually(
             "the new size",
-            || monitor.execute("query-balloon", json!({})),
+            || vmm.execute("query-balloon", json!({})),
             |reply| reply["actual"] == size,
         );
         let free = || {
-            monitor.execute("qom-get", json!({ "path": path, "property": "guest-stats" }))["stats"]
+            vmm.execute("qom-get", json!({ "path": path, "property": "guest-stats" }))["stats"]
                 ["stat-free-memory"]
                 .as_u64()
         };

@@ -6,7 +6,7 @@ use std::thread;
 use ebb_guest_driver::{Block, Config, Mapping, Move, Order, Settings, Usage};
 use ebb_integration_tests::MIB;
 use ebb_loopback::Machine;
-use ebb_metrics::{Method, Source};
+use ebb_memory::{Method, Source};
 use parking_lot::Mutex;
 use vm_memory::{Bytes, GuestAddress};
 

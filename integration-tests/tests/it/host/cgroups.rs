@@ -16,7 +16,7 @@ use crate::bad_input::refuses;
 use crate::control::start;
 
 #[test]
-fn a_guest_is_charged_to_its_own_cgroup_which_goes_with_it_and_no_other_is_touched() {
+fn lab_a_guest_is_charged_to_its_own_cgroup_which_goes_with_it_and_no_other_is_touched() {
     lab::inside_with(
         |lab| lab.root.add_programs(&["curl"]),
         || {

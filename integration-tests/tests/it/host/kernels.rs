@@ -10,12 +10,13 @@ use ebb_integration_tests::process::{Running, output_of};
 use ebb_integration_tests::product::{ebb, run};
 use ebb_integration_tests::service::{Cgroup, Service};
 use ebb_integration_tests::{MIB, eventually};
+use ebb_reclaim::{Action, Reason};
 use rustix::process::Signal;
 
 use crate::control::start;
 
 #[test]
-fn a_swappiness_of_0_is_overridden_and_only_guests_that_need_it_are_protected() {
+fn lab_a_swappiness_of_0_is_overridden_and_only_guests_that_need_it_are_protected() {
     lab::inside_with(
         |lab| *lab = Lab::on(Kernel::Cloud),
         || {
@@ -32,7 +33,8 @@ fn offloads_despite_swappiness(parent: &Cgroup) {
     let (guest, _) = start("idle", "--cgroup guests");
     let service = Service::start("--budget 32M");
     service.process.expect_log("memory.swap.max of 0 is not offloaded");
-    service.wait_until("the reason", || service.count_for("hold", "swap_forbidden") > 0.0);
+    service
+        .wait_until("the reason", || service.count_for(Action::Hold, Reason::SwapForbidden) > 0.0);
     fs::write(parent.0.join("memory.swap.max"), "max").unwrap();
     service.wait_until("the budget to be met", || guest.resident_data() <= 32 * MIB);
     host::change("sysctl vm.swappiness=60");
@@ -80,7 +82,7 @@ fn the_parent_protects_only_what_is_claimed(parent: &Cgroup) {
 }
 
 #[test]
-fn linux_6_1_is_explained_and_its_lazy_memory_zswap_and_btrfs_are_handled() {
+fn lab_linux_6_1_is_explained_and_its_lazy_memory_zswap_and_btrfs_are_handled() {
     let prepare = |lab: &mut Lab| {
         *lab = Lab::on(Kernel::Generic);
         lab.root.add_modules(&["crc32c_generic", "btrfs"]);
@@ -104,7 +106,8 @@ fn what_the_kernel_costs_is_said() {
     let (guest, _) = start("idle", "--cgroup guests");
     let service = Service::start("--budget 32M");
     service.process.expect_log("vm.swappiness is 0");
-    service.wait_until("the reason", || service.count_for("hold", "swap_forbidden") > 0.0);
+    service
+        .wait_until("the reason", || service.count_for(Action::Hold, Reason::SwapForbidden) > 0.0);
     host::change("sysctl vm.swappiness=1");
     service.wait_until("the budget to be met", || guest.resident_data() <= 32 * MIB);
     host::change("sysctl vm.swappiness=60");
@@ -117,7 +120,7 @@ fn lazy_memory_comes_back_without_a_drop() {
     let service = Service::start("--budget 48M");
     service.wait_until("the budget to be met", || guest.resident_data() <= 48 * MIB);
     assert!(
-        service.count("drop_lazy") == 0.0 && guest.swapped() < 16 * MIB,
+        service.count(Action::DropLazy) == 0.0 && guest.swapped() < 16 * MIB,
         "{}",
         service.process.log()
     );
@@ -155,7 +158,7 @@ fn a_swap_file_on_btrfs_has_its_disks_latency_and_zswap_hits_do_not() {
             memory.read_exact_at(&mut [0], pages.next().unwrap()).unwrap();
             cgroup.stat("pgmajfault") > before + 40
         });
-        service.count_for("back_off", "stall")
+        service.count_for(Action::BackOff, Reason::Stall)
     };
     assert_eq!([1, 0].map(stall_back_offs), [0.0, 1.0]);
 }

@@ -25,18 +25,18 @@ fn settles_and_backs_off(lru: Lru) {
 }
 
 #[test]
-fn a_hot_set_is_found_and_protected_under_mglru() {
+fn lab_a_hot_set_is_found_and_protected_under_mglru() {
     lab::inside(|| settles_and_backs_off(Lru::Generations));
 }
 
 #[test]
-fn a_hot_set_is_found_and_protected_under_the_classic_lru() {
+fn lab_a_hot_set_is_found_and_protected_under_the_classic_lru() {
     lab::inside(|| settles_and_backs_off(Lru::Classic));
 }
 
 /// Its MGLRU counts only recent refaults.
 #[test]
-fn a_hot_set_is_found_and_protected_on_linux_6_1() {
+fn lab_a_hot_set_is_found_and_protected_on_linux_6_1() {
     lab::inside_with(
         |lab| *lab = Lab::on(Kernel::Generic),
         || settles_and_backs_off(Lru::Generations),
@@ -44,7 +44,7 @@ fn a_hot_set_is_found_and_protected_on_linux_6_1() {
 }
 
 #[test]
-fn busy_guests_share_a_budget_by_weight() {
+fn lab_busy_guests_share_a_budget_by_weight() {
     lab::inside(|| {
         let figures = weights(&prepare_for_reclaim(Lru::Generations), "zipf,size=256M", 32, WATCH);
         assert!((2.4..=3.6).contains(&figures["their ratio"]), "{figures:?}");
@@ -57,7 +57,7 @@ fn busy_guests_share_a_budget_by_weight() {
 }
 
 #[test]
-fn linux_keeps_a_busy_cache_outlives_the_service_gives_up_an_idle_cache_and_keeps_its_text() {
+fn lab_linux_keeps_a_busy_cache_outlives_the_service_gives_up_an_idle_cache_and_keeps_its_text() {
     lab::inside_with(linux::provide, || {
         let mut guest =
             Guest::boot(&prepare_for_reclaim(Lru::Generations), "db", "--min-memory 32M");
@@ -74,12 +74,12 @@ fn linux_keeps_a_busy_cache_outlives_the_service_gives_up_an_idle_cache_and_keep
             "{idle:?}"
         );
         assert_eq!(idle["idle: OOM kills"], 0.0);
-        assert_eq!((guest.text_faults(), guest.has_locked_monitor()), (0, true));
+        assert_eq!((guest.text_faults(), guest.has_locked_vmm()), (0, true));
     });
 }
 
 #[test]
-fn offloading_stops_at_slow_swap_and_at_full_swap() {
+fn lab_offloading_stops_at_slow_swap_and_at_full_swap() {
     lab::inside(|| {
         host::cgroup("guests");
         host::add_disk_swap(Duration::from_millis(60));

@@ -1,0 +1,49 @@
+//! The feature bits and limits of virtio-balloon, and reading a request's buffers.
+
+use ebb_virtio::Chain;
+use vm_memory::{Bytes, GuestMemoryMmap};
+
+/// The feature bits that the device can offer.
+pub mod feature {
+    /// The driver does not use a page until its deflation has been acknowledged.
+    pub const MUST_TELL_HOST: u64 = 1 << 0;
+    /// The statistics queue.
+    pub const STATISTICS: u64 = 1 << 1;
+    /// The driver deflates, whatever the target, when the guest runs out of memory.
+    pub const DEFLATE_ON_OOM: u64 = 1 << 2;
+    /// The driver says what it fills free pages with.
+    pub const PAGE_POISON: u64 = 1 << 4;
+    /// The reporting queue.
+    pub const REPORTING: u64 = 1 << 5;
+}
+
+pub(crate) const QUEUE_SIZE: u16 = 128;
+/// No chain may be longer than its queue.
+pub(crate) const MAX_DESCRIPTORS: usize = QUEUE_SIZE as usize;
+
+/// Reads the device-readable buffers of a request, up to `limit` bytes. Returns `false` if that was
+/// not all of it, or it was not all in RAM.
+pub(crate) fn read_request(
+    memory: &GuestMemoryMmap,
+    chain: Chain<'_>,
+    limit: usize,
+    bytes: &mut Vec<u8>,
+) -> bool {
+    bytes.clear();
+    let mut ended = false;
+    for descriptor in chain.take(MAX_DESCRIPTORS) {
+        let (start, len) = (bytes.len(), descriptor.len() as usize);
+        bytes.resize(limit.min(start + len), 0);
+        if descriptor.is_write_only()
+            || memory.read_slice(&mut bytes[start..], descriptor.addr()).is_err()
+        {
+            bytes.truncate(start);
+            return false;
+        }
+        if start + len > limit {
+            return false;
+        }
+        ended = !descriptor.has_next();
+    }
+    ended
+}

@@ -1,0 +1,235 @@
+//! A configuration in the making.
+
+use std::path::{Path, PathBuf};
+
+use ebb_api::Name;
+use ebb_api::firecracker::{self, CacheType, HugePages};
+use ebb_balloon::Offer;
+use ebb_machine::arch::CpuFeature;
+use ebb_machine::{Boot, Disk, Interface, Mac, MachineConfig, Root, Topology, Workload};
+use ebb_memory::{Advice, Backing, Options};
+use ebb_units::Size;
+
+use super::{Config, InvalidConfig};
+
+const DEFAULT_MEMORY: Size = Size::mib(512);
+/// Without the sysctl, Linux from 6.7 keeps up to an eighth of its memory on per-CPU free lists, which it
+/// does not report.
+const DEFAULT_COMMAND_LINE: &str =
+    "console=ttyS0 reboot=k panic=1 sysctl.vm.percpu_pagelist_high_fraction=256";
+/// What every Linux on x86-64 takes as a logical block size.
+const BLOCK_SIZES: [u32; 4] = [512, 1024, 2048, 4096];
+/// The least that IPv4 allows.
+const MIN_MTU: u16 = 68;
+
+/// The settings that have been stated so far. `None`, or an empty list, takes the default.
+///
+/// Flags set the fields. Firecracker's JSON objects, which are both the sections of a config file and the
+/// bodies of its API requests, go through the methods. A method that fails changes nothing.
+#[derive(Clone, Default)]
+#[expect(missing_docs, reason = "each field is that of `Config` or `MachineConfig`")]
+pub struct ConfigBuilder {
+    pub name: Option<Name>,
+    /// This takes the place of a kernel.
+    pub workload: Option<Workload>,
+    pub kernel: Option<PathBuf>,
+    pub initrd: Option<PathBuf>,
+    pub command_line: Option<String>,
+    pub memory: Option<Size>,
+    pub backing: Option<Backing>,
+    pub advice: Option<Advice>,
+    pub fault_around: Option<u32>,
+    pub cpus: Option<u8>,
+    pub cpu_features: Vec<CpuFeature>,
+    pub reporting: Option<bool>,
+    pub deflate_on_oom: Option<bool>,
+    /// 0 turns statistics off.
+    pub statistics_interval: Option<u16>,
+    pub balloon_target: Option<Size>,
+    pub min_memory: Option<Size>,
+    pub weight: Option<u32>,
+    pub locks_code: Option<bool>,
+    pub disks: Vec<Disk>,
+    pub root: Option<Root>,
+    pub interfaces: Vec<Interface>,
+}
+
+impl ConfigBuilder {
+    /// Takes from a config file whatever has not been stated yet. A list of disks or of interfaces that has
+    /// been stated replaces the file's, and a workload replaces its boot source.
+    pub fn fill_from_file(self, path: &Path) -> anyhow::Result<Self> {
+        let (file, mut base) = (super::file::read(path, &self)?, Self::default());
+        base.set_boot_source(file.boot_source.unwrap_or_default());
+        base.set_machine_config(&file.machine_config.unwrap_or_default());
+        base.set_balloon(&file.balloon.unwrap_or_default());
+        file.drives.into_iter().flatten().try_for_each(|drive| base.add_drive(drive))?;
+        file.network_interfaces
+            .into_iter()
+            .flatten()
+            .try_for_each(|interface| base.add_interface(interface))?;
+        Ok(Self {
+            kernel: self.kernel.or(base.kernel),
+            initrd: self.initrd.or(base.initrd),
+            command_line: self.command_line.or(base.command_line),
+            memory: self.memory.or(base.memory),
+            backing: self.backing.or(base.backing),
+            cpus: self.cpus.or(base.cpus),
+            reporting: self.reporting.or(base.reporting),
+            deflate_on_oom: self.deflate_on_oom.or(base.deflate_on_oom),
+            statistics_interval: self.statistics_interval.or(base.statistics_interval),
+            balloon_target: self.balloon_target.or(base.balloon_target),
+            root: self.root.or(base.root),
+            disks: [self.disks, base.disks].concat(),
+            interfaces: [self.interfaces, base.interfaces].concat(),
+            ..self
+        })
+    }
+
+    /// Firecracker's `boot-source`.
+    pub fn set_boot_source(&mut self, source: firecracker::BootSource) {
+        // Firecracker's SDKs write an empty string for a path that is not set.
+        let path = |path: Option<String>| path.filter(|path| !path.is_empty()).map(Into::into);
+        (self.kernel, self.initrd) = (path(source.kernel_image_path), path(source.initrd_path));
+        self.command_line = source.boot_args;
+    }
+
+    /// Firecracker's `machine-config`.
+    pub fn set_machine_config(&mut self, machine: &firecracker::MachineConfig) {
+        (self.cpus, self.memory) =
+            (machine.vcpu_count, machine.mem_size_mib.map(|mib| Size::mib(mib.into())));
+        self.backing = machine.huge_pages.map(|pages| match pages {
+            HugePages::None => Backing::Small,
+            HugePages::Transparent => Backing::Thp,
+            HugePages::Hugetlb => Backing::Hugetlb,
+        });
+    }
+
+    /// Firecracker's `balloon`.
+    pub fn set_balloon(&mut self, balloon: &firecracker::Balloon) {
+        self.balloon_target = balloon.amount_mib.map(|mib| Size::mib(mib.into()));
+        (self.reporting, self.deflate_on_oom) =
+            (balloon.free_page_reporting, balloon.deflate_on_oom);
+        self.statistics_interval = balloon.stats_polling_interval_s;
+    }
+
+    /// One of Firecracker's `drives`. The root drive goes first, whenever it is added.
+    pub fn add_drive(&mut self, drive: firecracker::Drive) -> Result<(), InvalidConfig> {
+        let index = self.disks.len();
+        let invalid = |problem: &str| InvalidConfig(format!("drives[{index}]{problem}"));
+        let disk = Disk {
+            id: drive.drive_id.unwrap_or_else(|| format!("disk{index}")),
+            path: drive.path_on_host.ok_or(invalid(" has no path_on_host; add one"))?.into(),
+            is_read_only: drive.is_read_only.unwrap_or(false),
+            offers_flush: drive.cache_type != Some(CacheType::Unsafe),
+            offers_discard: drive.discard.unwrap_or(true),
+            block_size: drive.blk_size.filter(|&bytes| bytes > 0),
+            topology: drive.topology.map(|topology| Topology {
+                physical_block_exp: topology.physical_block_exp.unwrap_or(0),
+                alignment_offset: topology.alignment_offset.unwrap_or(0),
+                min_io_size: topology.min_io_size.unwrap_or(0),
+                opt_io_size: topology.opt_io_size.unwrap_or(0),
+            }),
+        };
+        if let Some(bytes) = disk.block_size.filter(|bytes| !BLOCK_SIZES.contains(bytes)) {
+            return Err(invalid(&format!(".blk_size is {bytes}; use one of {BLOCK_SIZES:?}")));
+        }
+        if self.disks.iter().any(|other| other.id == disk.id) {
+            return Err(InvalidConfig(format!(
+                "two drives have the drive_id {:?}; change one",
+                disk.id
+            )));
+        }
+        if drive.is_root_device != Some(true) {
+            self.disks.push(disk);
+        } else if self.root.is_some() {
+            return Err(invalid(" is a second root device; leave is_root_device on one"));
+        } else {
+            self.root = Some(Root { partuuid: drive.partuuid.filter(|uuid| !uuid.is_empty()) });
+            self.disks.insert(0, disk);
+        }
+        Ok(())
+    }
+
+    /// One of Firecracker's `network-interfaces`.
+    pub fn add_interface(
+        &mut self,
+        interface: firecracker::NetworkInterface,
+    ) -> Result<(), InvalidConfig> {
+        let index = self.interfaces.len();
+        let invalid =
+            |problem: &str| InvalidConfig(format!("network-interfaces[{index}]{problem}"));
+        let tap = interface.host_dev_name.ok_or(invalid(" has no host_dev_name; add one"))?;
+        let mac = interface.guest_mac.map_or(Ok(Mac::for_tap(&tap)), |mac| mac.parse());
+        if interface.mtu.is_some_and(|mtu| mtu < MIN_MTU) {
+            return Err(invalid(&format!(".mtu is too small; make it at least {MIN_MTU}")));
+        }
+        self.interfaces.push(Interface {
+            id: interface.iface_id.unwrap_or_else(|| tap.clone()),
+            mac: mac.map_err(|error| invalid(&format!(".guest_mac: {error}")))?,
+            mtu: interface.mtu,
+            tap,
+        });
+        Ok(())
+    }
+
+    /// Fills in the defaults, and checks the whole.
+    pub fn build(self) -> Result<Config, InvalidConfig> {
+        let size = self.memory.unwrap_or(DEFAULT_MEMORY).0;
+        let config = Config {
+            machine: MachineConfig {
+                boot: self.boot().map_err(InvalidConfig)?,
+                memory: Options {
+                    size: size.checked_next_multiple_of(Size::mib(1).0).unwrap_or(size),
+                    backing: self.backing.unwrap_or_default(),
+                    advice: self.advice.unwrap_or_default(),
+                    fault_around: self.fault_around.unwrap_or(0),
+                },
+                cpus: self.cpus.unwrap_or(1),
+                cpu_features: self.cpu_features,
+                balloon: Offer {
+                    reporting: self.reporting.unwrap_or(true),
+                    statistics: self.statistics_interval != Some(0),
+                    deflate_on_oom: self.deflate_on_oom.unwrap_or(true),
+                },
+                locks_code: self.locks_code.unwrap_or(true),
+                disks: self.disks,
+                root: self.root,
+                interfaces: self.interfaces,
+            },
+            name: self.name.unwrap_or_else(Name::generate),
+            balloon_target: self.balloon_target.unwrap_or_default(),
+            statistics_interval: self.statistics_interval.filter(|&seconds| seconds > 0),
+            min_memory: self.min_memory.unwrap_or_default(),
+            weight: self.weight.unwrap_or(1),
+        };
+        config.machine.check().map_err(InvalidConfig)?;
+        let (size, Config { balloon_target, min_memory, .. }) =
+            (Size(config.machine.memory.size), &config);
+        if *balloon_target > size {
+            Err(InvalidConfig(format!(
+                "a balloon of {balloon_target} does not fit in {size}; lower balloon.amount_mib"
+            )))
+        } else if *min_memory > size {
+            Err(InvalidConfig(format!(
+                "a minimum of {min_memory} is more than the guest's {size}; lower --min-memory"
+            )))
+        } else {
+            Ok(config)
+        }
+    }
+
+    fn boot(&self) -> Result<Boot, String> {
+        match (&self.workload, &self.kernel) {
+            (Some(workload), _) => Ok(Boot::BuiltIn(workload.clone())),
+            (None, Some(kernel)) => Ok(Boot::Kernel {
+                kernel: kernel.clone(),
+                initrd: self.initrd.clone(),
+                command_line: self.command_line.as_deref().unwrap_or(DEFAULT_COMMAND_LINE).into(),
+            }),
+            (None, None) if self.initrd.is_some() || self.command_line.is_some() => {
+                Err("an initrd and a command line are for a kernel; add --kernel".into())
+            }
+            (None, None) => Ok(Boot::BuiltIn("burst".parse()?)),
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Reading Firecracker's configuration file, and naming what ebb cannot honour in it.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use ebb_api::firecracker::{CacheType, HugePages, IoEngine, Unknown, VmConfig};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::ConfigBuilder;
+
+const MAX_BYTES: u64 = 1 << 20;
+const TOKEN_BUCKET_KEYS: [&str; 3] = ["size", "refill_time", "one_time_burst"];
+
+/// The sections that `stated` replaces are left out, and so cannot get the file refused.
+pub fn read(path: &Path, stated: &ConfigBuilder) -> anyhow::Result<VmConfig> {
+    let read = || {
+        let mut bytes = Vec::new();
+        let outcome =
+            File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+        let length = outcome.map_err(|error| anyhow!("{error}; check the path"))?;
+        ensure!(
+            length as u64 <= MAX_BYTES,
+            "it is over the limit of 1 MiB; give --config-file Firecracker's JSON"
+        );
+        // This follows a byte-order mark, which Windows writes before UTF-8 and PowerShell before UTF-16.
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!is_malformed, "it is not Unicode text; save it as UTF-8");
+        let mut config: VmConfig = crate::json::parse(text.as_bytes())?;
+        config.boot_source.take_if(|_| stated.workload.is_some());
+        config.drives.take_if(|_| !stated.disks.is_empty());
+        config.network_interfaces.take_if(|_| !stated.interfaces.is_empty());
+        review(&config, stated)?;
+        Ok(config)
+    };
+    read().with_context(|| format!("cannot use the config file {path:?}"))
+}
+
+/// Whether a setting asks for anything. For "off", tools write null, false, 0, an empty string, list or
+/// object, or a token bucket of size 0.
+fn is_set(value: &Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::Bool(is_on) => *is_on,
+        Value::Number(number) => number.as_f64() != Some(0.0),
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => items.iter().any(is_set),
+        Value::Object(fields) => {
+            let is_bucket = fields.keys().all(|key| TOKEN_BUCKET_KEYS.contains(&key.as_str()));
+            !(is_bucket && fields.get("size") == Some(&0.into())) && fields.values().any(is_set)
+        }
+    }
+}
+
+/// A key that ebb does not know.
+struct UnknownKey {
+    /// Its path, and the key that was probably meant.
+    description: String,
+    asks_for_something: bool,
+}
+
+/// The unknown keys of one object, whose path ends in a dot.
+fn unknown_in<T: Default + Serialize>(
+    path: &str,
+    object: Option<&T>,
+    unknown: fn(&T) -> &Unknown,
+) -> Vec<UnknownKey> {
+    let Ok(Value::Object(known)) = serde_json::to_value(T::default()) else { return Vec::new() };
+    let letters = |key: &str| key.replace(['-', '_'], "").to_ascii_lowercase();
+    let keys = object.into_iter().flat_map(unknown).map(|(key, value)| {
+        let meant = known.keys().find(|known| letters(known) == letters(key));
+        let hint = meant.map_or(String::new(), |known| format!(" (did you mean {known}?)"));
+        // JSON has no comments, so people write them as keys.
+        let is_comment = value.is_string()
+            && (key.starts_with(['_', '$', '#', '/'])
+                || ["comment", "description"].contains(&key.as_str()));
+        // Under a misspelt key, false or 0 may be meant to turn off a setting that is on by default.
+        let is_stated = match value {
+            Value::Array(items) => !items.is_empty(),
+            Value::Object(fields) => !fields.is_empty(),
+            other => !other.is_null(),
+        };
+        UnknownKey {
+            description: format!("the unknown key {path}{}{hint}", key.escape_debug()),
+            asks_for_something: !is_comment
+                && if meant.is_some() { is_stated } else { is_set(value) },
+        }
+    });
+    keys.collect()
+}
+
+fn unknown_keys(config: &VmConfig) -> impl Iterator<Item = UnknownKey> {
+    let mut keys = vec![
+        unknown_in("", Some(config), |it| &it.unknown),
+        unknown_in("boot-source.", config.boot_source.as_ref(), |it| &it.unknown),
+        unknown_in("machine-config.", config.machine_config.as_ref(), |it| &it.unknown),
+        unknown_in("balloon.", config.balloon.as_ref(), |it| &it.unknown),
+        unknown_in("entropy.", config.entropy.as_ref(), |it| &it.unknown),
+    ];
+    for (index, drive) in config.drives.iter().flatten().enumerate() {
+        keys.push(unknown_in(&format!("drives[{index}]."), Some(drive), |it| &it.unknown));
+        keys.push(unknown_in(
+            &format!("drives[{index}].topology."),
+            drive.topology.as_ref(),
+            |it| &it.unknown,
+        ));
+    }
+    for (index, interface) in config.network_interfaces.iter().flatten().enumerate() {
+        keys.push(unknown_in(&format!("network-interfaces[{index}]."), Some(interface), |it| {
+            &it.unknown
+        }));
+    }
+    keys.into_iter().flatten()
+}
+
+/// Refuses settings that the guest or its neighbours would miss, and warns of the rest.
+fn review(config: &VmConfig, stated: &ConfigBuilder) -> anyhow::Result<()> {
+    let mut refused = Vec::new();
+    let mut refuse =
+        |name: &str, is_stated: bool| refused.extend(is_stated.then(|| name.to_owned()));
+    let has = |setting: &Option<Value>| setting.as_ref().is_some_and(is_set);
+    let warn =
+        |is_stated: bool, note: &str| is_stated.then(|| tracing::warn!("config file: {note}"));
+
+    refuse("cpu-config", has(&config.cpu_config));
+    refuse("memory-hotplug", has(&config.memory_hotplug));
+    refuse("mmds-config", has(&config.mmds_config));
+    refuse("pmem", has(&config.pmem));
+    refuse("vsock", has(&config.vsock));
+    refuse(
+        "entropy.rate_limiter",
+        config.entropy.as_ref().is_some_and(|entropy| has(&entropy.rate_limiter)),
+    );
+    warn(has(&config.logger), "logger is ignored; logs go to standard error, filtered by RUST_LOG");
+    warn(
+        has(&config.metrics),
+        "metrics is ignored; use --metrics-addr, or GET /metrics on the socket",
+    );
+
+    if let Some(machine) = &config.machine_config {
+        refuse(
+            "machine-config.cpu_template",
+            machine.cpu_template.as_ref().is_some_and(|name| name != "None"),
+        );
+        warn(
+            machine.smt == Some(true),
+            "machine-config.smt is ignored; each vCPU is a core of its own",
+        );
+        warn(
+            machine.track_dirty_pages == Some(true),
+            "machine-config.track_dirty_pages is ignored; ebb takes no snapshots",
+        );
+        let is_small = machine.huge_pages == Some(HugePages::None) && stated.backing.is_none();
+        warn(
+            is_small,
+            "machine-config.huge_pages \"None\" makes returned memory slow to reuse; \"Transparent\" or --backing thp is faster",
+        );
+    }
+    if let Some(balloon) = &config.balloon {
+        let is_unsafe_to_trim =
+            balloon.deflate_on_oom == Some(false) || balloon.stats_polling_interval_s == Some(0);
+        warn(
+            is_unsafe_to_trim,
+            "balloon has deflate_on_oom or statistics turned off, so `ebb trim` will refuse this guest",
+        );
+        warn(
+            balloon.free_page_hinting == Some(true),
+            "balloon.free_page_hinting is ignored; ebb offers free page reporting instead",
+        );
+        warn(
+            balloon.free_page_reporting == Some(false),
+            "balloon.free_page_reporting is false, so what the guest frees stays with it",
+        );
+    }
+    for (index, drive) in config.drives.iter().flatten().enumerate() {
+        refuse(&format!("drives[{index}].rate_limiter"), has(&drive.rate_limiter));
+        refuse(&format!("drives[{index}].socket"), has(&drive.socket));
+        warn(
+            drive.io_engine == Some(IoEngine::Async),
+            &format!("drives[{index}].io_engine \"Async\" is ignored; each disk has a thread"),
+        );
+        let can_lose =
+            drive.cache_type == Some(CacheType::Unsafe) && drive.is_read_only != Some(true);
+        warn(
+            can_lose,
+            &format!(
+                "drives[{index}].cache_type \"Unsafe\" loses writes if the host crashes; \"Writeback\" does not"
+            ),
+        );
+    }
+    for (index, interface) in config.network_interfaces.iter().flatten().enumerate() {
+        refuse(
+            &format!("network-interfaces[{index}].rx_rate_limiter"),
+            has(&interface.rx_rate_limiter),
+        );
+        refuse(
+            &format!("network-interfaces[{index}].tx_rate_limiter"),
+            has(&interface.tx_rate_limiter),
+        );
+    }
+    for key in unknown_keys(config) {
+        refuse(&key.description, key.asks_for_something);
+        warn(
+            !key.asks_for_something,
+            &format!("{} asks for nothing, and is ignored", key.description),
+        );
+    }
+    if !refused.is_empty() {
+        bail!(
+            "ebb cannot honour {}; remove {} to run without",
+            refused.join(", "),
+            if refused.len() == 1 { "it" } else { "them" }
+        );
+    }
+    Ok(())
+}

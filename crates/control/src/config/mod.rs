@@ -1,0 +1,31 @@
+//! A VM's configuration, and how flags, a config file and API requests build it up.
+
+mod builder;
+mod file;
+
+use ebb_api::Name;
+use ebb_machine::MachineConfig;
+use ebb_units::Size;
+
+pub use self::builder::ConfigBuilder;
+
+/// Everything that describes a VM, checked and with its defaults filled in.
+pub struct Config {
+    /// The name of its socket, and its `vm` label in metrics.
+    pub name: Name,
+    /// Its hardware, and what that boots.
+    pub machine: MachineConfig,
+    /// What the balloon holds from the start.
+    pub balloon_target: Size,
+    /// Seconds between requests for statistics, or `None` to ask only when they are wanted.
+    pub statistics_interval: Option<u16>,
+    /// The least host memory that the policy leaves the guest.
+    pub min_memory: Size,
+    /// The guest's share of a tight budget, relative to other guests'.
+    pub weight: u32,
+}
+
+/// Settings that are each well formed, but are out of range or cannot work together.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct InvalidConfig(String);

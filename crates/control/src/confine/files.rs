@@ -1,0 +1,94 @@
+//! Landlock: the files that the VMM may open or remove.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use ebb_api::RuntimeDir;
+use ebb_cgroup::{Cgroup, Own};
+use ebb_machine::MachineConfig;
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, AddRuleError, AddRulesError, BitFlags, PathBeneath, PathFd,
+    Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError, Scope,
+};
+
+/// An older kernel enforces what it knows of this.
+const VERSION: ABI = ABI::V6;
+
+/// Whether the kernel has Landlock turned on.
+pub fn has_landlock() -> bool {
+    const ASK_FOR_VERSION: libc::c_uint = 1;
+    // SAFETY: with this flag the call reads no memory, and makes no descriptor.
+    unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_FOR_VERSION) > 0 }
+}
+
+fn grants(
+    config: &MachineConfig,
+    runtime: &RuntimeDir,
+    own: Option<&Own>,
+) -> Vec<(PathBuf, BitFlags<AccessFs>)> {
+    let (read, write) = (BitFlags::from(AccessFs::ReadFile), BitFlags::from(AccessFs::WriteFile));
+    let device = read | write | AccessFs::IoctlDev;
+    let mut grants =
+        vec![("/proc".into(), read), ("/sys".into(), read), ("/dev/kvm".into(), device)];
+    if !config.interfaces.is_empty() {
+        grants.push(("/dev/net/tun".into(), device));
+    }
+    if config.memory.fault_around > 1 {
+        grants.push(("/dev/userfaultfd".into(), device));
+    }
+    // A rule on a folder would cover all that is in it.
+    let mut file =
+        |path: &PathBuf, access| grants.extend((!path.is_dir()).then(|| (path.clone(), access)));
+    // Discarding from a block device takes an ioctl.
+    for disk in &config.disks {
+        file(&disk.path, if disk.is_read_only { read } else { device });
+    }
+    if let Some(cgroup) = Cgroup::current().filter(|cgroup| cgroup.holds_only(std::process::id())) {
+        ["memory.low", "memory.reclaim"]
+            .iter()
+            .for_each(|name| file(&cgroup.path().join(name), write));
+    }
+
+    // What it takes to clean up at the end. A rule covers all beneath its folder, so a socket that is
+    // elsewhere, perhaps beside disks, is left for the next guest to replace.
+    grants.push((runtime.path().into(), AccessFs::RemoveFile.into()));
+    if let Some(own) = own {
+        grants.push((own.origin().path().join("cgroup.procs"), write));
+        grants.extend(
+            own.cgroup().path().parent().map(|parent| (parent.into(), AccessFs::RemoveDir.into())),
+        );
+    }
+    grants
+}
+
+/// This binds the calling thread and those that it starts later, so it must come before any other.
+pub fn restrict_files(
+    config: &MachineConfig,
+    runtime: &RuntimeDir,
+    own: Option<&Own>,
+) -> anyhow::Result<()> {
+    let restrict = || {
+        let mut rules = Ruleset::default()
+            .handle_access(AccessFs::from_all(VERSION))?
+            .handle_access(AccessNet::from_all(VERSION))?
+            .scope(Scope::from_all(VERSION))?
+            .create()?;
+        for (path, access) in grants(config, runtime, own) {
+            // A file that cannot be found gets its own error when it is opened.
+            let Ok(file) = PathFd::new(path) else { continue };
+            match (&mut rules).add_rule(PathBeneath::new(file, access)) {
+                // Landlock has no rules for a pipe or a memfd, and does not restrict them either.
+                Err(RulesetError::AddRules(AddRulesError::Fs(AddRuleError::AddRuleCall {
+                    source,
+                    ..
+                }))) if source.raw_os_error() == Some(libc::EBADFD) => {}
+                outcome => drop(outcome?),
+            }
+        }
+        rules.restrict_self()
+    };
+    let status = restrict()
+        .context("cannot confine the VMM with Landlock; --no-confinement runs without")?;
+    tracing::debug!("Landlock is {:?}", status.ruleset);
+    Ok(())
+}

@@ -1,0 +1,152 @@
+//! seccomp: the system calls that the VMM may make once its guest runs.
+
+use std::collections::BTreeMap;
+use std::io::{Cursor, Write};
+use std::sync::OnceLock;
+
+use anyhow::Context;
+use libc::*;
+use linux_raw_sys::general::pm_scan_arg;
+use linux_raw_sys::ioctl::{BLKDISCARD, UFFDIO_COPY, UFFDIO_WAKE};
+use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule, TargetArch,
+};
+use syscalls::Sysno;
+
+/// With any arguments. Nothing here makes a socket or a process, runs a program, or creates a name.
+const ALLOWED: &[&[c_long]] = &[
+    // Descriptors that are open already.
+    &[
+        SYS_read,
+        SYS_write,
+        SYS_writev,
+        SYS_pread64,
+        SYS_pwrite64,
+        SYS_preadv2,
+        SYS_pwritev2,
+        SYS_lseek,
+        SYS_close,
+    ],
+    &[
+        SYS_fdatasync,
+        SYS_fallocate,
+        SYS_poll,
+        SYS_ppoll,
+        SYS_epoll_ctl,
+        SYS_epoll_wait,
+        SYS_epoll_pwait,
+    ],
+    &[SYS_accept4, SYS_recvfrom, SYS_sendto, SYS_shutdown],
+    // The kernel's figures, and cleaning up. Landlock says which paths.
+    &[SYS_fstat, SYS_newfstatat, SYS_statx, SYS_sysinfo, SYS_unlink, SYS_rmdir],
+    // The backtrace of a panic.
+    &[SYS_getcwd, SYS_readlink],
+    // Memory.
+    &[SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_process_madvise, SYS_mincore],
+    // Threads, time and signals.
+    &[SYS_futex, SYS_sched_yield, SYS_sched_getaffinity, SYS_set_robust_list, SYS_rseq, SYS_clone3],
+    &[SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep, SYS_restart_syscall, SYS_getrandom],
+    &[SYS_timer_create, SYS_timer_settime],
+    &[SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack],
+    &[SYS_getpid, SYS_gettid, SYS_getpgid, SYS_getpgrp, SYS_exit, SYS_exit_group],
+];
+
+/// The `ioctl` requests other than those to KVM.
+const REQUESTS: [Ioctl; 11] = [
+    _IOWR::<pm_scan_arg>(b'f' as u32, 16), // PAGEMAP_SCAN
+    BLKDISCARD as Ioctl,
+    UFFDIO_COPY as Ioctl,
+    UFFDIO_WAKE as Ioctl,
+    TUNSETOFFLOAD,
+    FIONBIO,
+    TIOCGPGRP,
+    TCGETS,
+    TCSETS,
+    TCGETS2,
+    TCSETS2,
+];
+
+static DIE: OnceLock<extern "C" fn(c_int)> = OnceLock::new();
+
+type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
+
+fn rules() -> Result<Rules, seccompiler::BackendError> {
+    let when = |argument, test: SeccompCmpOp, value: u64| {
+        SeccompRule::new(vec![SeccompCondition::new(
+            argument,
+            SeccompCmpArgLen::Dword,
+            test,
+            value,
+        )?])
+    };
+    let bits = |flags: c_int| u64::from(flags.cast_unsigned());
+    let without = |argument, flags| when(argument, MaskedEq(bits(flags)), 0);
+    let (us, creating) = (std::process::id().into(), O_CREAT | O_TRUNC | O_TMPFILE & !O_DIRECTORY);
+    let limited = [
+        (
+            SYS_ioctl,
+            ebb_machine::RUNTIME_IOCTLS
+                .concat()
+                .iter()
+                .chain(&REQUESTS)
+                .map(|&request| when(1, Eq, request))
+                .collect::<Result<_, _>>()?,
+        ),
+        (SYS_open, vec![without(1, creating)?]),
+        (SYS_openat, vec![without(2, creating)?]),
+        (SYS_fcntl, vec![when(1, Eq, bits(F_GETFD))?]),
+        (SYS_mmap, vec![without(2, PROT_EXEC)?]),
+        (SYS_mprotect, vec![without(2, PROT_EXEC)?]),
+        (SYS_clone, vec![when(0, MaskedEq(bits(CLONE_THREAD)), bits(CLONE_THREAD))?]),
+        (SYS_prctl, vec![when(0, Eq, bits(PR_SET_NAME))?]),
+        (SYS_tgkill, vec![when(0, Eq, us)?]),
+        (SYS_pidfd_open, vec![when(0, Eq, us)?]),
+    ];
+    Ok(ALLOWED.concat().into_iter().map(|call| (call, Vec::new())).chain(limited).collect())
+}
+
+/// Applies to every thread, present and future, and sets no_new_privs. `die` ends the process after a forbidden call.
+pub fn restrict_system_calls(die: extern "C" fn(c_int)) -> anyhow::Result<()> {
+    DIE.get_or_init(|| die);
+    let apply = |rules, otherwise, matched| {
+        let program = BpfProgram::try_from(SeccompFilter::new(
+            rules,
+            otherwise,
+            matched,
+            TargetArch::x86_64,
+        )?)?;
+        seccompiler::apply_filter_all_threads(&program)
+    };
+    vmm_sys_util::signal::register_signal_handler(SIGSYS, report_and_die)?;
+    // A filter cannot see the flags of `clone3`. Told that there is no such call, libc uses `clone`.
+    let absent = SeccompAction::Errno(ENOSYS.cast_unsigned());
+    apply(Rules::from([(SYS_clone3, Vec::new())]), SeccompAction::Allow, absent)
+        .and_then(|()| apply(rules()?, SeccompAction::Trap, SeccompAction::Allow))
+        .context("cannot confine the VMM with seccomp; --no-confinement runs without")
+}
+
+/// The kernel has refused the call already, so nothing depends on this handler but the message.
+extern "C" fn report_and_die(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
+    const FROM_SECCOMP: c_int = 1;
+    // SAFETY: the kernel passes a whole `siginfo_t`, and any bytes of it make an integer.
+    let number = unsafe {
+        let info =
+            &(*info.cast::<linux_raw_sys::general::siginfo>()).__bindgen_anon_1.__bindgen_anon_1;
+        (info.si_code == FROM_SECCOMP).then_some(info._sifields._sigsys._syscall)
+    };
+    if let Some(number) = number {
+        let name =
+            usize::try_from(number).ok().and_then(Sysno::new).map_or("unknown", |call| call.name());
+        // No lock may be taken here, and nothing allocated.
+        let mut line = Cursor::new([0; 256]);
+        let _ = writeln!(
+            line,
+            "ebb: stopped for a forbidden system call, {name} ({number}); this is a fault in ebb, or an attack by the guest"
+        );
+        let length = usize::try_from(line.position()).unwrap_or(0);
+        let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..length]);
+    }
+    DIE.get().into_iter().for_each(|die| die(signal));
+}

@@ -1,0 +1,60 @@
+//! Bodies and errors, as Firecracker's clients expect them.
+
+use axum::extract::{FromRequest, Request};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use ebb_api::firecracker::Fault;
+use ebb_metrics::Format;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// The same as Firecracker's.
+const MAX_BODY_BYTES: usize = 51_200;
+
+/// A JSON body. A request's `Content-Type` is ignored, since scripts often leave it out.
+pub struct Json<T>(pub T);
+
+impl<T: Serialize> IntoResponse for Json<T> {
+    fn into_response(self) -> Response {
+        (
+            [(header::CONTENT_TYPE, "application/json")],
+            crate::json::without_nulls(self.0).to_string(),
+        )
+            .into_response()
+    }
+}
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
+    type Rejection = Refusal;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, Refusal> {
+        let body = axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES).await;
+        let body = body.map_err(|_| {
+            Refusal(format!("the body is cut short, or over the limit of {MAX_BODY_BYTES} bytes"))
+        })?;
+        crate::json::parse(&body)
+            .map(Self)
+            .map_err(|error| Refusal(format!("the body is not valid: {error}")))
+    }
+}
+
+/// The reply to a request that was not carried out: status 400, and a `fault_message`.
+pub struct Refusal(pub String);
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (StatusCode::BAD_REQUEST, Json(Fault { fault_message: self.0 })).into_response()
+    }
+}
+
+/// The reply to a request that changes something.
+pub(crate) type Done = Result<StatusCode, Refusal>;
+
+pub(crate) const DONE: Done = Ok(StatusCode::NO_CONTENT);
+
+/// A metrics page in the format that the request asks for.
+pub fn metrics_reply(headers: &HeaderMap, encode: impl FnOnce(Format) -> String) -> Response {
+    let accept = headers.get(header::ACCEPT).and_then(|accept| accept.to_str().ok());
+    let format = Format::accepted_by(accept.unwrap_or_default());
+    ([(header::CONTENT_TYPE, format.content_type())], encode(format)).into_response()
+}

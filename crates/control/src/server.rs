@@ -1,0 +1,127 @@
+//! Serving HTTP to clients that may be many, slow or silent.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::{Request, StatusCode};
+use axum::response::IntoResponse;
+use axum::serve::Listener;
+use ebb_api::firecracker::Fault;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{Notify, Semaphore};
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+use crate::http::Json;
+
+/// The limit is per listener, so that scrapers on TCP cannot lock an operator out of the Unix socket.
+const MAX_CONNECTIONS: usize = 32;
+/// The limit on a request's first line and headers.
+const MAX_HEAD_BYTES: usize = 16 << 10;
+/// A connection is closed when it has had no request answered for this long.
+const IDLE_LIMIT: Duration = Duration::from_secs(30);
+/// How long a connection past the limit may last.
+const OVERFLOW_TIME: Duration = Duration::from_secs(2);
+
+/// Binds the address of `--metrics-addr`.
+pub fn bind_metrics(address: &str) -> anyhow::Result<std::net::TcpListener> {
+    std::net::TcpListener::bind(address).map_err(|error| {
+        let remedy = match error.kind() {
+            io::ErrorKind::AddrInUse => {
+                "stop what is using it, or give --metrics-addr another port"
+            }
+            _ => "give --metrics-addr an address of this host and a port, such as 127.0.0.1:9464",
+        };
+        anyhow::anyhow!("cannot serve metrics on {address:?}: {error}; {remedy}")
+    })
+}
+
+/// Serves `router` on a non-blocking Unix socket, in a task of its own.
+pub fn serve_unix(listener: std::os::unix::net::UnixListener, router: Router) -> io::Result<()> {
+    tokio::spawn(serve(tokio::net::UnixListener::from_std(listener)?, router));
+    Ok(())
+}
+
+/// Serves metrics on TCP, in a task of its own.
+pub fn serve_tcp(listener: std::net::TcpListener, router: Router) -> io::Result<()> {
+    tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
+    listener.set_nonblocking(true)?;
+    tokio::spawn(serve(tokio::net::TcpListener::from_std(listener)?, router));
+    Ok(())
+}
+
+async fn serve(mut listener: impl Listener, router: Router) {
+    let (regular, mut overflow) =
+        (Arc::new(Semaphore::new(MAX_CONNECTIONS)), VecDeque::<JoinHandle<_>>::new());
+    loop {
+        let (stream, _) = listener.accept().await;
+        let router = router.clone();
+        if let Ok(place) = Arc::clone(&regular).try_acquire_owned() {
+            tokio::spawn(async move { (serve_connection(stream, router).await, place) });
+        } else {
+            overflow.retain(|task| !task.is_finished());
+            if overflow.len() == MAX_CONNECTIONS {
+                overflow.pop_front().inspect(|oldest| oldest.abort());
+            }
+            overflow
+                .push_back(tokio::spawn(timeout(OVERFLOW_TIME, serve_one_request(stream, router))));
+            // An aborted connection is closed only when its task next runs.
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+async fn serve_connection(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    router: Router,
+) {
+    let (router, answered) = (TowerToHyperService::new(router), Arc::new(Notify::new()));
+    let service = service_fn(|request| {
+        let (reply, answered) = (router.call(request), Arc::clone(&answered));
+        async move { reply.await.inspect(|_| answered.notify_one()) }
+    });
+    let mut options = http1::Builder::new();
+    let connection =
+        options.max_buf_size(MAX_HEAD_BYTES).serve_connection(TokioIo::new(stream), service);
+    tokio::select! {
+        _ = connection => {}
+        () = async { while timeout(IDLE_LIMIT, answered.notified()).await.is_ok() {} } => {}
+    }
+}
+
+/// Past the limit, a connection gets one request, and only to the routes that ebb's commands and its
+/// service use. So another client that leaks connections cannot keep a guest from being stopped.
+async fn serve_one_request(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    router: Router,
+) {
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(|request: Request<Incoming>| {
+        let path = request.uri().path();
+        let reply =
+            (path.starts_with("/ebb/v1/") || path == "/actions").then(|| router.call(request));
+        async move {
+            let Some(reply) = reply else {
+                let fault_message =
+                    format!("the limit of {MAX_CONNECTIONS} connections is reached; close some");
+                return Ok((StatusCode::SERVICE_UNAVAILABLE, Json(Fault { fault_message }))
+                    .into_response());
+            };
+            reply.await
+        }
+    });
+    let mut options = http1::Builder::new();
+    let _ = options
+        .max_buf_size(MAX_HEAD_BYTES)
+        .keep_alive(false)
+        .serve_connection(TokioIo::new(stream), service)
+        .await;
+}

@@ -1,0 +1,208 @@
+//! Claiming a guest's name, by way of its socket.
+//!
+//! A name is in use while a socket is bound to its entry in the runtime folder. Binding is atomic, so
+//! taking a free name needs no lock. Removing a stale entry does: of two processes that have both found
+//! it stale, the second could otherwise remove the socket that the first has put in its place.
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use ebb_api::{Name, RuntimeDir, socket};
+
+const BACKLOG: i32 = 128;
+/// The lock is held for microseconds. A holder that keeps it this long has been suspended.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The socket, and the link to it if it is not in the runtime folder. Dropping this removes them.
+pub struct Claim {
+    paths: Vec<PathBuf>,
+    /// Keeps the socket alive until it is gone from the folder, so that it is still ours to remove.
+    listener: UnixListener,
+    /// See [`socket::owner_lock_offset`]. POSIX drops the lock when the process closes any descriptor
+    /// of the folder, so a VMM must not open the folder again.
+    _owner_lock: Option<File>,
+}
+
+impl Claim {
+    pub(crate) fn new(
+        runtime: &RuntimeDir,
+        name: &Name,
+        elsewhere: Option<&Path>,
+    ) -> anyhow::Result<Self> {
+        let entry = runtime.socket(name);
+        let name_in_use =
+            || anyhow!("a guest named {name} is running already; give this one another --name");
+        ensure!(clear(runtime, &entry, LOCK_TIMEOUT)?, name_in_use());
+        let mut claim = match elsewhere {
+            None => Self::listen(&entry, RUNTIME_REMEDY)?.ok_or_else(name_in_use)?,
+            Some(path) => Self::listen_elsewhere(runtime, path)?,
+        };
+        if !is_same_file(&entry, &claim.paths[0]) {
+            match symlink(&claim.paths[0], &entry) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => bail!(name_in_use()),
+                Err(error) => bail!("cannot make the link {entry:?}: {error}; {RUNTIME_REMEDY}"),
+                Ok(()) => claim.paths.push(entry.clone()),
+            }
+        }
+        // Without the lock the guest runs all the same, and is only harder to kill once it is stopped.
+        claim._owner_lock = lock_as_owner(runtime, &entry).ok();
+        Ok(claim)
+    }
+
+    /// Claims the runtime folder for `ebb host`.
+    pub fn for_host(runtime: &RuntimeDir) -> anyhow::Result<Self> {
+        let path = runtime.host_socket();
+        clear(runtime, &path, LOCK_TIMEOUT)?;
+        Self::listen(&path, RUNTIME_REMEDY)?.with_context(|| format!(
+            "`ebb host` is running already for {:?}; stop it, or set EBB_RUNTIME_DIR to another folder",
+            runtime.path()
+        ))
+    }
+
+    /// A handle on the listening socket.
+    pub fn listener(&self) -> io::Result<UnixListener> {
+        self.listener.try_clone()
+    }
+
+    fn listen_elsewhere(runtime: &RuntimeDir, path: &Path) -> anyhow::Result<Self> {
+        let absolute =
+            std::path::absolute(path).context("--api-sock needs the path of a socket")?;
+        // The link of a killed guest that had the same path would otherwise lead to this one.
+        for link in runtime.names()?.iter().map(|name| runtime.socket(name)) {
+            if is_same_file(&link, path)
+                || fs::read_link(&link).is_ok_and(|target| target == absolute)
+            {
+                clear(runtime, &link, LOCK_TIMEOUT)?;
+            }
+        }
+        clear(runtime, path, LOCK_TIMEOUT)?;
+        let claim =
+            Self::listen(path, "give --api-sock a path in a folder that this user can write")?;
+        let mut claim = claim.with_context(|| {
+            format!("something is listening on {path:?} already; give --api-sock another path")
+        })?;
+        claim.paths = vec![absolute];
+        Ok(claim)
+    }
+
+    /// `None` if the path is taken.
+    ///
+    /// Nobody can connect before it listens, and by then it is private: to its owner, and also to the
+    /// group of a folder that is set up for sharing, as the packaged one is.
+    fn listen(path: &Path, remedy: &str) -> anyhow::Result<Option<Self>> {
+        let listen = || {
+            let listener = UnixListener::from(socket::bind(path)?);
+            let claim = Self { paths: vec![path.into()], listener, _owner_lock: None };
+            let folder = fs::metadata(path.with_file_name("."))?.mode();
+            let is_shared =
+                folder & (libc::S_ISGID | libc::S_IWGRP) == libc::S_ISGID | libc::S_IWGRP;
+            fs::set_permissions(
+                path,
+                Permissions::from_mode(if is_shared { 0o660 } else { 0o600 }),
+            )?;
+            rustix::net::listen(&claim.listener, BACKLOG)?;
+            io::Result::Ok(claim)
+        };
+        match listen() {
+            Ok(claim) => Ok(Some(claim)),
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::InvalidFilename => bail!(
+                "{path:?} is over the limit of {} bytes for a socket; give it a shorter file name",
+                socket::MAX_ADDRESS_BYTES
+            ),
+            Err(error) => bail!("cannot make the socket {path:?}: {error}; {remedy}"),
+        }
+    }
+}
+
+const RUNTIME_REMEDY: &str = "set EBB_RUNTIME_DIR to a folder that this user can write";
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        for path in self.paths.iter().rev() {
+            // What is left behind is cleared by the next guest or listing.
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+/// Removes the entry that a killed VMM left behind, if that can be done without waiting.
+pub fn remove_if_stale(runtime: &RuntimeDir, name: &Name) {
+    // It may not be ours to remove, or not be a socket.
+    let _ = clear(runtime, &runtime.socket(name), Duration::ZERO);
+}
+
+/// Removes a stale socket, or a link to one. Returns `false` if it is in use.
+fn clear(runtime: &RuntimeDir, path: &Path, timeout: Duration) -> anyhow::Result<bool> {
+    let inode = || fs::symlink_metadata(path).map(|found| found.ino()).ok();
+    let is_bound = || socket::is_bound(path).with_context(|| format!("cannot use {path:?}"));
+    if fs::metadata(path).is_ok_and(|found| !found.file_type().is_socket()) {
+        bail!("{path:?} is in the way, and is not a socket; move it, or choose another path");
+    }
+    if inode().is_none() {
+        return Ok(true);
+    }
+    if is_bound()? {
+        return Ok(false);
+    }
+    let _lock = lock(runtime, timeout)?;
+    // Its owner may be replaced at any moment, so the file that goes must be the one that was probed.
+    let probed = inode();
+    if is_bound()? || inode() != probed {
+        return Ok(inode().is_none());
+    }
+    match probed.map_or(Ok(()), |_| fs::remove_file(path)) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => bail!(
+            "a killed guest has left the socket {path:?}, which cannot be removed: {error}; remove it as its \
+             owner, or use another folder"
+        ),
+        _ => Ok(true),
+    }
+}
+
+fn lock(runtime: &RuntimeDir, timeout: Duration) -> anyhow::Result<File> {
+    let (path, started) = (runtime.path(), Instant::now());
+    let unusable = |error| {
+        anyhow!(
+            "cannot use {path:?}: {error}; join its group, or set EBB_RUNTIME_DIR to another folder"
+        )
+    };
+    let folder = File::open(path).map_err(unusable)?;
+    loop {
+        match folder.try_lock() {
+            Ok(()) => return Ok(folder),
+            Err(TryLockError::Error(error)) => return Err(unusable(error)),
+            Err(TryLockError::WouldBlock) => ensure!(
+                started.elapsed() < timeout,
+                "cannot replace a killed guest's socket, because another process holds the lock on {path:?}; \
+                 resume or end any suspended ebb command, or use another --name"
+            ),
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn lock_as_owner(runtime: &RuntimeDir, entry: &Path) -> anyhow::Result<File> {
+    let (folder, offset) = (File::open(runtime.path())?, socket::owner_lock_offset(entry)?);
+    let byte = libc::flock {
+        l_type: libc::F_RDLCK.try_into()?,
+        l_whence: 0,
+        l_start: offset.try_into()?,
+        l_len: 1,
+        l_pid: 0,
+    };
+    // SAFETY: the command takes a pointer to this type.
+    ensure!(unsafe { libc::fcntl(folder.as_raw_fd(), libc::F_SETLK, &raw const byte) } == 0);
+    Ok(folder)
+}
+
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    let id = |path| fs::metadata(path).map(|found| (found.dev(), found.ino())).ok();
+    id(one).is_some_and(|one| Some(one) == id(other))
+}

@@ -1,0 +1,197 @@
+//! A VM that has been booted, and is running or paused.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use ebb_api::firecracker::State;
+use ebb_api::{BalloonStatus, Driver, Status};
+use ebb_balloon::feature;
+use ebb_stats::GuestStats;
+use ebb_units::Size;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::protection::ProtectionLease;
+use super::targets::Targets;
+use crate::config::Config;
+use crate::http::Refusal;
+use ebb_machine::Machine;
+
+/// Statistics older than this are asked for again when somebody wants them.
+const STATISTICS_MAX_AGE: Duration = Duration::from_millis(200);
+/// How long a reply waits for them.
+const STATISTICS_TIMEOUT: Duration = Duration::from_millis(50);
+
+/// What a request can change, beside the machine itself.
+pub(crate) struct Settings {
+    pub targets: Targets,
+    pub protection: ProtectionLease,
+    pub statistics_interval: Option<u16>,
+}
+
+/// A VM that has been booted. Every route works on this.
+pub struct Vm {
+    /// The configuration that it was booted with.
+    pub config: Config,
+    /// Its hardware.
+    pub machine: Machine,
+    started: Instant,
+    settings: Mutex<Settings>,
+    settings_changed: Notify,
+    transition: tokio::sync::Mutex<()>,
+}
+
+impl Vm {
+    /// Wraps a booted machine, and starts its timers.
+    pub(crate) fn new(config: Config, machine: Machine) -> Arc<Self> {
+        let settings = Mutex::new(Settings {
+            targets: Targets::default(),
+            protection: ProtectionLease::default(),
+            statistics_interval: config.statistics_interval,
+        });
+        let vm = Arc::new(Self {
+            config,
+            machine,
+            started: Instant::now(),
+            settings,
+            settings_changed: Notify::new(),
+            transition: tokio::sync::Mutex::new(()),
+        });
+        vm.change(|settings| settings.targets.operator = vm.config.balloon_target.0);
+        tokio::spawn(Arc::clone(&vm).run_timers());
+        vm
+    }
+
+    pub(crate) fn state(&self) -> State {
+        if self.machine.is_running() { State::Running } else { State::Paused }
+    }
+
+    pub(crate) fn operator_target(&self) -> u64 {
+        self.settings.lock().targets.operator
+    }
+
+    pub(crate) fn statistics_interval(&self) -> Option<u16> {
+        self.settings.lock().statistics_interval
+    }
+
+    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Settings) -> T) -> T {
+        let mut settings = self.settings.lock();
+        let outcome = change(&mut settings);
+        self.machine.balloon.set_target(settings.targets.effective(Instant::now()));
+        self.settings_changed.notify_one();
+        outcome
+    }
+
+    pub(crate) fn check_target(&self, bytes: u64) -> Result<u64, Refusal> {
+        let size = self.config.machine.memory.size;
+        if bytes > size {
+            let (wanted, size) = (bytes.div_ceil(Size::mib(1).0), size >> 20);
+            return Err(Refusal(format!(
+                "a balloon of {wanted} MiB is larger than the guest's {size} MiB"
+            )));
+        }
+        Ok(bytes)
+    }
+
+    /// Runs `work` where it may block: on the kernel's page tables, the guest, or a device.
+    pub(crate) async fn blocking<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> T {
+        let vm = Arc::clone(self);
+        tokio::task::spawn_blocking(move || work(&vm)).await.expect("a panic ends the process")
+    }
+
+    /// Pauses or resumes the machine, which waits for its devices. Requests are serialized, so that they
+    /// neither interleave nor use up the threads that the other routes need.
+    pub(crate) async fn transition(self: Arc<Self>, change: fn(&Machine)) {
+        // The lock must be held until the change is made, even if the client hangs up.
+        let turn = async move {
+            let _turn = self.transition.lock().await;
+            self.blocking(move |vm| change(&vm.machine)).await;
+        };
+        tokio::spawn(turn).await.expect("a panic ends the process");
+    }
+
+    /// Blocks briefly for the guest's reply.
+    pub(crate) fn statistics(&self) -> Option<GuestStats> {
+        let timeout = if self.machine.is_running() { STATISTICS_TIMEOUT } else { Duration::ZERO };
+        self.machine.balloon.statistics(STATISTICS_MAX_AGE, timeout)
+    }
+
+    /// Blocks briefly for the guest's statistics, and while the kernel walks the page tables.
+    pub(crate) fn status(&self) -> Status {
+        let (config, machine, statistics) = (&self.config, &self.machine, self.statistics());
+        let (balloon, residency) = (&machine.balloon, machine.ram.residency().ok());
+        let disks = (!config.machine.disks.is_empty()).then_some(&machine.disk_totals);
+        let mut settings = self.settings.lock();
+        Status {
+            name: config.name.to_string(),
+            pid: std::process::id(),
+            state: self.state(),
+            uptime_seconds: self.started.elapsed().as_secs(),
+            cpus: config.machine.cpus,
+            memory_bytes: config.machine.memory.size,
+            resident_bytes: residency.map(|residency| residency.resident),
+            lazy_free_bytes: residency.map(|residency| residency.lazy_free),
+            can_drop_lazy: residency
+                .filter(|residency| residency.lazy_free > 0)
+                .map(|_| machine.is_running() && ebb_memory::can_drop_lazy()),
+            huge_page_bytes: residency.map(|residency| residency.huge_pages),
+            swapped_bytes: residency.map(|residency| residency.swapped),
+            locked_bytes: machine.locked,
+            min_memory_bytes: settings
+                .protection
+                .operator_bytes()
+                .clamp(config.min_memory.0, config.machine.memory.size),
+            weight: config.weight,
+            protected_bytes: settings.protection.bytes(),
+            disk_read_bytes: disks.map(|totals| totals.read.load(Relaxed)),
+            disk_written_bytes: disks.map(|totals| totals.written.load(Relaxed)),
+            discards: balloon.discards(),
+            balloon: BalloonStatus {
+                operator_bytes: settings.targets.operator,
+                target_bytes: balloon.target(),
+                actual_bytes: balloon.actual(),
+                driver: balloon.driver_features().map(|features| Driver {
+                    reporting: features & feature::REPORTING != 0,
+                    statistics: features & feature::STATISTICS != 0,
+                    deflate_on_oom: features & feature::DEFLATE_ON_OOM != 0,
+                }),
+            },
+            statistics,
+        }
+    }
+
+    /// Lets leases expire, and asks for statistics at the interval if one was set. With neither, it
+    /// never wakes.
+    async fn run_timers(self: Arc<Self>) {
+        let mut last_asked = Instant::now();
+        loop {
+            let now = Instant::now();
+            let due = {
+                let mut settings = self.settings.lock();
+                self.machine.balloon.set_target(settings.targets.effective(now));
+                let protection_expires = settings.protection.expire(now);
+                let interval =
+                    settings.statistics_interval.map(|seconds| Duration::from_secs(seconds.into()));
+                if interval.is_some_and(|interval| now >= last_asked + interval) {
+                    self.machine.balloon.statistics(Duration::ZERO, Duration::ZERO);
+                    last_asked = now;
+                }
+                interval
+                    .map(|interval| last_asked + interval)
+                    .into_iter()
+                    .chain(settings.targets.next_expiry(now))
+                    .chain(protection_expires)
+                    .min()
+            };
+            let changed = self.settings_changed.notified();
+            match due {
+                Some(due) => tokio::time::timeout_at(due.into(), changed).await.unwrap_or(()),
+                None => changed.await,
+            }
+        }
+    }
+}

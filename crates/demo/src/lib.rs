@@ -1,0 +1,133 @@
+//! The two guests of `ebb demo`, on KVM or on threads of this process.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{anyhow, bail};
+use ebb_balloon::Offer;
+use ebb_guest::{Pages, Platform, System};
+use ebb_guest_driver::metadata_bytes;
+use ebb_machine::{Boot, BootFiles, Exit, Machine, MachineConfig, Workload};
+use ebb_memory::{Advice, GuestRam, Options};
+use ebb_units::Size;
+
+/// The size of each guest.
+pub const MEMORY: Size = Size::mib(1024);
+const WORKLOAD: &str = "burst,size=768M,hold=1.5s,idle=3s,rounds=3";
+/// About how long the workload takes.
+pub const DURATION: Duration = Duration::from_secs(15);
+
+type Ending = Pin<Box<dyn Future<Output = anyhow::Result<()>>>>;
+
+/// The guest with reporting, and the one without.
+pub struct Pair {
+    rams: [Arc<GuestRam>; 2],
+    /// Awaiting this runs both guests to their ends.
+    pub finished: Ending,
+}
+
+/// Under `auto`, bursts this close together would be freed lazily, and so still count as resident.
+const OPTIONS: Options = Options {
+    size: MEMORY.0,
+    advice: Advice::DontNeed,
+    backing: ebb_memory::Backing::Thp,
+    fault_around: 0,
+};
+
+impl Pair {
+    fn start(
+        start: impl Fn(Workload, Offer) -> anyhow::Result<(Arc<GuestRam>, Ending)>,
+    ) -> anyhow::Result<Self> {
+        let workload: Workload = WORKLOAD.parse().map_err(anyhow::Error::msg)?;
+        let start = |reporting| start(workload.clone(), Offer { reporting, ..Offer::default() });
+        let (with, without) = (start(true)?, start(false)?);
+        let finished = Box::pin(async { tokio::try_join!(with.1, without.1).map(drop) });
+        Ok(Self { rams: [with.0, without.0], finished })
+    }
+
+    /// Boots both guests on KVM.
+    pub fn on_kvm() -> anyhow::Result<Self> {
+        Self::start(|workload, balloon| {
+            let config =
+                MachineConfig { balloon, ..MachineConfig::plain(Boot::BuiltIn(workload), OPTIONS) };
+            let machine =
+                Machine::build(&config, Box::new(std::io::sink()))?.boot(BootFiles::default())?;
+            Ok((
+                Arc::clone(&machine.ram),
+                Box::pin(async move {
+                    machine.resume();
+                    match machine.exited().await {
+                        Exit::PowerOff | Exit::Reboot | Exit::SilentReset => Ok(()),
+                        Exit::Panic => bail!(
+                            "a guest failed; `ebb run --memory 1G --workload {WORKLOAD}` shows why"
+                        ),
+                        Exit::Failed(reason) => bail!(reason),
+                    }
+                }),
+            ))
+        })
+    }
+
+    /// Runs the same driver and device on threads of this process, for a host without KVM.
+    pub fn in_process() -> anyhow::Result<Self> {
+        Self::start(|workload, offer| {
+            let machine = Arc::new(
+                ebb_loopback::Machine::new(OPTIONS, offer).map_err(|error| anyhow!(error))?,
+            );
+            Ok((
+                Arc::clone(&machine.ram),
+                Box::pin(async move {
+                    tokio::task::spawn_blocking(move || run_on_thread(&machine, &workload)).await?
+                }),
+            ))
+        })
+    }
+
+    /// The host memory behind the guest with reporting, and behind the one without.
+    pub fn resident(&self) -> std::io::Result<[Size; 2]> {
+        let resident = |ram: &GuestRam| ram.residency().map(|residency| Size(residency.resident));
+        Ok([resident(&self.rams[0])?, resident(&self.rams[1])?])
+    }
+}
+
+fn run_on_thread(machine: &ebb_loopback::Machine, workload: &Workload) -> anyhow::Result<()> {
+    let mut metadata = vec![0; metadata_bytes(machine.frames())];
+    let pages = Pages::new(workload.spec.settings(0));
+    pages.add_region(machine.frames(), &mut metadata)?;
+    let (platform, device) =
+        (Thread { machine, started: Instant::now() }, Some(machine.transport()));
+    // SAFETY: the machine's frames are mapped at its direct map, and only this system uses them.
+    let mut system = unsafe {
+        System::new(platform, &pages, machine.direct_map(), device, workload.spec.config())
+    };
+    Ok(system.run(&workload.spec)?)
+}
+
+struct Thread<'a> {
+    machine: &'a ebb_loopback::Machine,
+    started: Instant,
+}
+
+impl Platform for Thread<'_> {
+    type Hal = ebb_loopback::Hal;
+    type Transport = ebb_loopback::Transport;
+
+    fn now(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    fn rest(&self, deadline: Option<Duration>) {
+        self.machine.wait(deadline.map(|deadline| self.started + deadline));
+    }
+
+    /// Reading the device's status costs nothing here.
+    fn take_interrupt(&self) -> bool {
+        true
+    }
+
+    fn print(&self, line: fmt::Arguments<'_>) {
+        tracing::debug!("{line}");
+    }
+}

@@ -1,0 +1,203 @@
+//! All that the service knows of one guest. Its task writes this, and the budget and the metrics read it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ebb_api::firecracker::State;
+use ebb_api::{GuestReport, LastDecision, Name, Status};
+use ebb_reclaim::{
+    Action, Balloon, Claim, Controller, Decision, Estimate, HostState, Observation, Plan, Reason,
+};
+
+use crate::{Measurement, Process};
+
+/// Times are since the service started.
+pub(crate) struct Guest {
+    pub pid: u32,
+    pub process: Arc<dyn Process>,
+    /// The VMM's last reply, and when it came.
+    status: Option<(Status, Duration)>,
+    /// Whether that reply is from the last poll.
+    is_up: bool,
+    pub measurement: Measurement,
+    /// [`Process::resident`] at the last poll.
+    pub resident: u64,
+    /// `None` before the first poll.
+    controller: Option<Controller>,
+    /// The lease on its `memory.low` that its VMM has accepted.
+    pub protected: u64,
+    last_decision: Option<(Decision, Duration)>,
+    decisions: BTreeMap<(Action, Reason), u64>,
+    reclaimed: BTreeMap<Action, u64>,
+}
+
+/// What one poll has found.
+pub(crate) struct Poll {
+    /// `None` if the VMM gave no usable reply.
+    pub status: Option<Status>,
+    pub measurement: Measurement,
+    pub resident: u64,
+    /// What offloading has freed since the poll before.
+    pub offloaded: u64,
+}
+
+/// Whether the guest's driver has the features without which a trim is not safe.
+pub(crate) fn can_trim(status: &Status) -> Option<bool> {
+    status.balloon.driver.map(|driver| driver.statistics && driver.deflate_on_oom)
+}
+
+/// The balloon of a running guest that can be trimmed.
+pub(crate) fn balloon(status: &Status) -> Option<Balloon> {
+    let stats = status.statistics.filter(|stats| stats.available_bytes.is_some())?;
+    let is_usable = can_trim(status)? && status.state == State::Running;
+    is_usable.then_some(Balloon { actual: status.balloon.actual_bytes, stats })
+}
+
+impl Guest {
+    pub fn new(pid: u32, process: Arc<dyn Process>) -> Self {
+        // Prometheus sees no increase in a counter that first appears at 1, so those that alerts use start at 0.
+        let back_offs = [Reason::Refaults, Reason::Stall, Reason::DiskReads, Reason::Distress];
+        let alerted = back_offs.into_iter().map(|reason| (Action::BackOff, reason)).chain([
+            (Action::Protect, Reason::Refaults),
+            (Action::Protect, Reason::Stall),
+            (Action::Release, Reason::NoProgress),
+        ]);
+        Self {
+            pid,
+            process,
+            status: None,
+            is_up: false,
+            measurement: Measurement::default(),
+            resident: 0,
+            controller: None,
+            protected: 0,
+            last_decision: None,
+            decisions: alerted.map(|decision| (decision, 0)).collect(),
+            reclaimed: [Action::DropLazy, Action::Trim, Action::Offload]
+                .map(|action| (action, 0))
+                .into(),
+        }
+    }
+
+    /// The VMM's last reply, however old.
+    pub fn last_status(&self) -> Option<&Status> {
+        self.status.as_ref().map(|(status, _)| status)
+    }
+
+    /// The VMM's reply to the last poll.
+    pub fn fresh_status(&self) -> Option<&Status> {
+        self.last_status().filter(|_| self.is_up)
+    }
+
+    pub fn estimate(&self) -> Estimate {
+        self.controller.as_ref().map(Controller::estimate).unwrap_or_default()
+    }
+
+    /// `None` before the first poll.
+    pub fn claim(&self) -> Option<Claim> {
+        Some(self.controller.as_ref()?.estimate().claim)
+    }
+
+    /// The lazily freed memory that its VMM could drop.
+    pub fn lazy(&self) -> u64 {
+        let status = self.fresh_status().filter(|status| status.can_drop_lazy != Some(false));
+        status.and_then(|status| status.lazy_free_bytes).unwrap_or(0).min(self.measurement.held)
+    }
+
+    /// Takes in a poll, and decides what to do next. `done` is the plan that was carried out since the last.
+    /// Returns `None` for a guest whose minimum is not known yet, which must be left alone.
+    pub fn update(
+        &mut self,
+        now: Duration,
+        poll: Poll,
+        done: &Plan,
+        host: &HostState,
+    ) -> Option<Plan> {
+        let (held_before, lazy_before) = (self.measurement.held, self.lazy());
+        self.is_up = poll.status.is_some();
+        self.status = poll.status.map(|status| (status, now)).or(self.status.take());
+        (self.measurement, self.resident) = (poll.measurement, poll.resident);
+
+        // What the VMM's part of the plan has freed is judged by the kernel's figures.
+        let fall = held_before.saturating_sub(self.measurement.held).saturating_sub(poll.offloaded);
+        if done.drop_lazy {
+            self.add_reclaimed(Action::DropLazy, lazy_before.saturating_sub(self.lazy()).min(fall));
+        } else if done.balloon > 0 {
+            self.add_reclaimed(Action::Trim, fall);
+        }
+
+        let observation = self.observation(poll.offloaded);
+        let controller = self.controller.get_or_insert_with(|| Controller::new(now, &observation));
+        let plan = controller.step(now, &observation, host);
+        self.status.is_some().then_some(plan)
+    }
+
+    fn observation(&self, offloaded: u64) -> Observation {
+        let (measurement, status) = (&self.measurement, self.last_status());
+        Observation {
+            size: status.map_or(0, |status| status.memory_bytes),
+            minimum: status.map_or(0, |status| status.min_memory_bytes),
+            weight: status.map_or(1, |status| status.weight),
+            held: measurement.held,
+            lazy: self.lazy(),
+            swapped: measurement.swapped,
+            faults: measurement.faults,
+            stall: measurement.stall.unwrap_or_default(),
+            cpu: measurement.cpu,
+            disk_reads: status.and_then(|status| status.disk_read_bytes).unwrap_or(0),
+            offloaded,
+            offload_obstacle: measurement.offload_obstacle,
+            balloon: self.fresh_status().and_then(balloon),
+        }
+    }
+
+    /// Counts a decision, and returns whether it repeats the last.
+    pub fn record(&mut self, now: Duration, decision: Decision) -> bool {
+        let key = (decision.action, decision.reason);
+        *self.decisions.entry(key).or_default() += 1;
+        self.last_decision
+            .replace((decision, now))
+            .is_some_and(|(last, _)| (last.action, last.reason) == key)
+    }
+
+    pub fn add_reclaimed(&mut self, action: Action, bytes: u64) {
+        *self.reclaimed.entry(action).or_default() += bytes;
+    }
+
+    pub fn report(&self, now: Duration, name: &Name, ceiling: Option<u64>) -> GuestReport {
+        let status = self.status.as_ref().filter(|_| self.is_up).map(|(status, received)| Status {
+            statistics: status.statistics.map(|stats| stats.aged(now - *received)),
+            ..status.clone()
+        });
+        let estimate = self.estimate();
+        GuestReport {
+            name: name.to_string(),
+            status,
+            workingset: self.measurement.workingset,
+            stall: self.measurement.stall,
+            major_faults: self.measurement.major_faults,
+            refault_rate: estimate.refault_rate,
+            working_set: estimate.working_set,
+            activity: estimate.claim.activity.into(),
+            ceiling,
+            protected: self.protected,
+            shortfall: estimate.shortfall,
+            last_decision: self.last_decision.map(|(decision, at)| LastDecision {
+                action: <&str>::from(decision.action).into(),
+                reason: <&str>::from(decision.reason).into(),
+                age_seconds: (now - at).as_secs(),
+            }),
+            decisions: self
+                .decisions
+                .iter()
+                .map(|(&(action, reason), &count)| (action.into(), reason.into(), count))
+                .collect(),
+            reclaimed: self
+                .reclaimed
+                .iter()
+                .map(|(&action, &bytes)| (action.into(), bytes))
+                .collect(),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! [`Kernel`] for Linux, through `/proc` and cgroup v2.
+
+mod faults;
+mod process;
+mod settings;
+mod swap;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::{fs, io};
+
+use ebb_cgroup::{Cgroup, ROOT};
+use ebb_reclaim::Swap;
+use parking_lot::Mutex;
+use procfs::{Current, Meminfo};
+
+use self::process::LinuxProcess;
+use self::swap::SwapMonitor;
+pub use self::swap::swap;
+use crate::{Gap, HostMemory, Kernel, Process};
+
+#[derive(Default)]
+pub(crate) struct Linux(Mutex<SwapMonitor>);
+
+impl Kernel for Linux {
+    fn gaps(&self) -> Vec<Gap> {
+        host_gaps()
+    }
+
+    fn has_mglru(&self) -> bool {
+        settings::has_mglru()
+    }
+
+    fn memory(&self, common_parent: Option<&Cgroup>) -> Option<HostMemory> {
+        let info = Meminfo::current().ok()?;
+        let limits =
+            common_parent.into_iter().flat_map(Cgroup::ancestors).filter_map(|level| level.limit());
+        Some(HostMemory {
+            total: info.mem_total,
+            available: info.mem_available?,
+            limit: limits.min(),
+        })
+    }
+
+    fn swap(&self) -> Swap {
+        self.0.lock().read()
+    }
+
+    fn open(&self, pid: u32) -> io::Result<Arc<dyn Process>> {
+        Ok(Arc::new(LinuxProcess::open(pid)?))
+    }
+}
+
+/// What this host lacks, whichever guests it runs.
+pub fn host_gaps() -> Vec<Gap> {
+    let controllers = fs::read_to_string(Path::new(ROOT).join("cgroup.controllers"));
+    let has_memory =
+        controllers.is_ok_and(|list| list.split_whitespace().any(|name| name == "memory"));
+    let checks = [
+        (Gap::CgroupV2, has_memory),
+        (Gap::MemoryReclaim, Path::new(ROOT).join("memory.reclaim").exists()),
+        (Gap::Swap, rustix::system::sysinfo().totalswap > 0),
+        (Gap::Psi, fs::read("/proc/pressure/memory").is_ok()),
+        (Gap::ReclaimSwappiness, settings::reclaim_takes_swappiness()),
+        (Gap::RefaultCounts, !settings::counts_only_recent_refaults()),
+        (Gap::Swappiness, settings::reclaim_takes_swappiness() || !settings::is_swappiness_zero()),
+    ];
+    checks.into_iter().filter(|(_, is_on)| !is_on).map(|(gap, _)| gap).collect()
+}

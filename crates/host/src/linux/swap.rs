@@ -1,0 +1,90 @@
+//! How much swap the host has, and how fast it answers.
+
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use ebb_reclaim::Swap;
+use procfs::process::Process;
+use rustix::fs::{major, minor};
+
+/// A latency is taken over at least this many reads, since the kernel counts whole milliseconds.
+const MIN_READS: u64 = 16;
+/// Swap that was slow gets another chance after this long with too few reads to judge it by.
+const LATENCY_MAX_AGE: Duration = Duration::from_secs(300);
+
+/// The host's swap at this moment, without its latency.
+pub fn swap() -> Swap {
+    let info = rustix::system::sysinfo();
+    let unit = u64::from(info.mem_unit);
+    Swap { total: info.totalswap * unit, free: info.freeswap * unit, latency: Duration::ZERO }
+}
+
+#[derive(Default)]
+pub(crate) struct SwapMonitor {
+    /// Reads, and milliseconds spent on them, when the present sample began.
+    start: Option<(u64, u64)>,
+    latency: Option<(Duration, Instant)>,
+}
+
+impl SwapMonitor {
+    pub fn read(&mut self) -> Swap {
+        let swap = swap();
+        if swap.total > 0 {
+            self.sample(reads_of_swap_devices());
+        }
+        let latency = self.latency.filter(|(_, when)| when.elapsed() < LATENCY_MAX_AGE);
+        latency.map_or(swap, |(latency, _)| Swap { latency, ..swap })
+    }
+
+    fn sample(&mut self, (reads, millis): (u64, u64)) {
+        let start = *self.start.get_or_insert((reads, millis));
+        match reads.checked_sub(start.0).zip(millis.checked_sub(start.1)) {
+            Some((..MIN_READS, _)) => return,
+            Some((reads, millis)) => {
+                let latency = Duration::from_micros(millis.saturating_mul(1000) / reads);
+                let smoothed = self.latency.map_or(latency, |(old, _)| (old + latency) / 2);
+                self.latency = Some((smoothed, Instant::now()));
+            }
+            // A device has been taken away.
+            None => {}
+        }
+        self.start = Some((reads, millis));
+    }
+}
+
+fn reads_of_swap_devices() -> (u64, u64) {
+    let areas = fs::read_to_string("/proc/swaps").unwrap_or_default();
+    let reads = areas.lines().skip(1).filter_map(|line| {
+        let area = PathBuf::from(unescape(line.split_whitespace().next()?));
+        reads_of(&area).or_else(|| reads_of(&mount_source(&area)?))
+    });
+    reads.fold((0, 0), |total, (reads, millis)| (total.0 + reads, total.1 + millis))
+}
+
+/// The reads of a block device, or of the one that a file is on, and the milliseconds that they took.
+fn reads_of(path: &Path) -> Option<(u64, u64)> {
+    let file = fs::metadata(path).ok()?;
+    let device = if file.file_type().is_block_device() { file.rdev() } else { file.dev() };
+    let figures =
+        fs::read_to_string(format!("/sys/dev/block/{}:{}/stat", major(device), minor(device)))
+            .ok()?;
+    let figure = |index| figures.split_whitespace().nth(index)?.parse::<u64>().ok();
+    figure(0).zip(figure(3))
+}
+
+/// The device that a file's file system is mounted from. btrfs gives its files a device number that is
+/// no block device's, and a file may also be in a folder that the service cannot enter.
+fn mount_source(file: &Path) -> Option<PathBuf> {
+    let mounts = Process::myself().ok()?.mountinfo().ok()?;
+    let above = mounts
+        .iter()
+        .filter(|mount| file.starts_with(unescape(&mount.mount_point.to_string_lossy())));
+    let mount = above.max_by_key(|mount| mount.mount_point.as_os_str().len())?;
+    Some(unescape(mount.mount_source.as_ref()?).into())
+}
+
+fn unescape(path: &str) -> String {
+    path.replace("\\040", " ")
+}

@@ -1,0 +1,45 @@
+//! A trim on an operator's request, which needs no running service.
+
+use std::time::{Duration, Instant};
+
+use ebb_api::{Client, ClientError, Holder, Status};
+use ebb_reclaim::{ManualStep, ManualTrim, Observation, Reason};
+
+use crate::ebb::lease;
+use crate::guest::balloon;
+
+const POLL_PERIOD: Duration = Duration::from_millis(100);
+
+/// Inflates the guest's balloon until its page cache is gone. The caller gives up the lease of [`Holder::Trim`]
+/// afterwards, or lets it expire. `on_progress` gets the bytes that the balloon has taken, and those still to take.
+pub async fn trim(
+    client: &Client,
+    mut status: Status,
+    mut on_progress: impl FnMut(u64, u64),
+) -> Result<(), ClientError> {
+    let (mut trim, started, initial) =
+        (ManualTrim::default(), Instant::now(), status.balloon.actual_bytes);
+    loop {
+        // The operator asks for this, so the guest's minimum does not apply.
+        let observation = Observation {
+            size: status.memory_bytes,
+            held: status.resident_bytes.unwrap_or(0),
+            swapped: status.swapped_bytes.unwrap_or(0),
+            balloon: balloon(&status),
+            ..Observation::default()
+        };
+        match trim.step(started.elapsed(), &observation) {
+            ManualStep::Hold { lease: bytes, remaining } => {
+                on_progress(status.balloon.actual_bytes.saturating_sub(initial), remaining);
+                client.lease(Holder::Trim, lease(bytes)).await?;
+            }
+            ManualStep::Release(Reason::Done) => return Ok(()),
+            ManualStep::Release(reason) => {
+                tracing::warn!("the trim ends early: {reason}");
+                return Ok(());
+            }
+        }
+        tokio::time::sleep(POLL_PERIOD).await;
+        status = client.status().await?;
+    }
+}

@@ -1,0 +1,47 @@
+//! Hands out the machine's limited resources: device addresses, IRQs and KVM memory slots.
+
+use std::iter::StepBy;
+use std::ops::{Range, RangeFrom};
+
+use anyhow::Context;
+use ebb_virtio::MMIO_SIZE;
+
+use crate::arch;
+
+/// The address of a virtio device's registers, and its IRQ.
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub address: u32,
+    pub irq: u32,
+}
+
+/// The same requests in the same order always get the same answers.
+pub struct Allocator {
+    addresses: StepBy<Range<u32>>,
+    irqs: Range<u32>,
+    memory_slots: RangeFrom<u32>,
+}
+
+impl Allocator {
+    pub fn new() -> Self {
+        Self {
+            addresses: arch::VIRTIO_ADDRESSES.step_by(MMIO_SIZE as usize),
+            irqs: arch::VIRTIO_IRQS,
+            memory_slots: 0..,
+        }
+    }
+
+    pub fn device_slot(&mut self) -> anyhow::Result<Slot> {
+        let (address, irq) = self
+            .addresses
+            .next()
+            .zip(self.irqs.next())
+            .context("the machine has no room for another device")?;
+        Ok(Slot { address, irq })
+    }
+
+    /// KVM itself refuses a slot past its limit.
+    pub fn memory_slot(&mut self) -> u32 {
+        self.memory_slots.next().unwrap_or(u32::MAX)
+    }
+}

@@ -1,0 +1,137 @@
+//! The ACPI tables of a hardware-reduced machine: its CPUs, its devices and how to turn it off.
+
+use acpi_tables::Aml;
+use acpi_tables::aml::{self, EISAName, Interrupt, Memory32Fixed, Name, Package, ResourceTemplate};
+use acpi_tables::fadt::{FADTBuilder, Flags};
+use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
+use acpi_tables::madt::{
+    EnabledStatus, IoApic, LocalInterruptController, MADT, ProcessorLocalApic,
+};
+use acpi_tables::rsdp::Rsdp;
+use acpi_tables::sdt::Sdt;
+use acpi_tables::xsdt::XSDT;
+use ebb_virtio::MMIO_SIZE;
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+
+use super::layout;
+use crate::allocator::Slot;
+
+const OEM: [u8; 6] = *b"EBB   ";
+const TABLE: [u8; 8] = *b"EBB VM  ";
+const REVISION: u32 = 1;
+const BUTTON_PRESSED: u8 = 0x80;
+const HAS_I8042: u16 = 1 << 1;
+const NO_VGA: u16 = 1 << 2;
+const NO_CMOS_CLOCK: u16 = 1 << 5;
+
+pub fn write(memory: &GuestMemoryMmap, cpus: u8, slots: &[Slot]) -> anyhow::Result<()> {
+    let mut next = layout::ACPI_TABLES + Rsdp::len() as u64;
+    let mut place = |table: &dyn Aml| {
+        let (bytes, address) = (encode(table), next.next_multiple_of(64));
+        next = address + bytes.len() as u64;
+        memory.write_slice(&bytes, GuestAddress(address)).map(|()| address)
+    };
+    let dsdt = place(&dsdt(cpus, slots))?;
+    let mut xsdt = XSDT::new(OEM, TABLE, REVISION);
+    xsdt.add_entry(place(&fadt(dsdt))?);
+    xsdt.add_entry(place(&madt(cpus))?);
+    let root = Rsdp::new(OEM, place(&xsdt)?);
+    Ok(memory.write_slice(&encode(&root), GuestAddress(layout::ACPI_TABLES))?)
+}
+
+fn encode(item: &dyn Aml) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    item.to_aml_bytes(&mut bytes);
+    bytes
+}
+
+fn fadt(dsdt: u64) -> impl Aml {
+    let port =
+        |port: u16| GAS::new(AddressSpace::SystemIo, 8, 0, AccessSize::ByteAccess, port.into());
+    let flags = [Flags::HwReducedAcpi, Flags::ResetRegSup, Flags::PwrButton, Flags::SlpButton];
+    let mut fadt = flags
+        .into_iter()
+        .fold(FADTBuilder::new(OEM, TABLE, REVISION).dsdt_64(dsdt), FADTBuilder::flag);
+    fadt.iapc_boot_arch = (HAS_I8042 | NO_VGA | NO_CMOS_CLOCK).into();
+    (fadt.reset_reg, fadt.reset_value) = (port(layout::RESET_PORT), 1);
+    (fadt.sleep_control_reg, fadt.sleep_status_reg) =
+        (port(layout::SLEEP_PORT), port(layout::SLEEP_PORT));
+    fadt.finalize()
+}
+
+fn madt(cpus: u8) -> impl Aml {
+    let mut madt =
+        MADT::new(OEM, TABLE, REVISION, LocalInterruptController::Address(layout::LOCAL_APIC));
+    (0..cpus)
+        .for_each(|id| madt.add_structure(ProcessorLocalApic::new(id, id, EnabledStatus::Enabled)));
+    madt.add_structure(IoApic::new(0, layout::IO_APIC, 0));
+    madt
+}
+
+fn dsdt(cpus: u8, slots: &[Slot]) -> impl Aml {
+    let mut dsdt = Sdt::new(*b"DSDT", 36, 6, OEM, TABLE, REVISION);
+    let mut add = |name: &str, id: &dyn Aml, number: u8, resources: Vec<&dyn Aml>| {
+        let (id, number) = (Name::new("_HID".into(), id), Name::new("_UID".into(), &number));
+        let has_resources = !resources.is_empty();
+        let resources = Name::new("_CRS".into(), &ResourceTemplate::new(resources));
+        let parts: [&dyn Aml; 3] = [&id, &number, &resources];
+        let parts = parts[..2 + usize::from(has_resources)].to_vec();
+        dsdt.append_slice(&encode(&aml::Device::new(
+            format!("\\_SB_.{name}").as_str().into(),
+            parts,
+        )));
+    };
+    let ports = |first, count| aml::IO::new(first, first, 1, count);
+
+    for id in 0..cpus {
+        add(&format!("C{id:03}"), &"ACPI0007", id, vec![]);
+    }
+    add(
+        "COM1",
+        &EISAName::new("PNP0501"),
+        0,
+        vec![&ports(layout::SERIAL_PORTS.start, 8), &edge(layout::SERIAL_IRQ)],
+    );
+    let keyboard_ports =
+        [layout::I8042_DATA_PORT, layout::I8042_COMMAND_PORT].map(|port| ports(port, 1));
+    add(
+        "PS2K",
+        &EISAName::new("PNP0303"),
+        0,
+        vec![&keyboard_ports[0], &keyboard_ports[1], &edge(layout::KEYBOARD_IRQ)],
+    );
+    add("PANI", &"QEMU0001", 0, vec![&ports(layout::PVPANIC_PORT, 1)]);
+    add("PWRB", &EISAName::new("PNP0C0C"), 0, vec![]);
+    for (number, slot) in (0..).zip(slots) {
+        let registers = Memory32Fixed::new(true, slot.address, MMIO_SIZE);
+        add(&format!("V{number:03}"), &"LNRO0005", number, vec![&registers, &edge(slot.irq)]);
+    }
+    dsdt.append_slice(&encode(&Name::new(
+        "_S5_".into(),
+        &Package::new(vec![&layout::SLEEP_TYPE_OFF, &0u8]),
+    )));
+    dsdt.append_slice(&power_button_events());
+    dsdt
+}
+
+/// A generic event device, whose one interrupt means that the power button was pressed.
+fn power_button_events() -> Vec<u8> {
+    let (button, irq) = (aml::Path::new("\\_SB_.PWRB"), edge(layout::POWER_BUTTON_IRQ));
+    encode(&aml::Device::new(
+        "\\_SB_.GED_".into(),
+        vec![
+            &Name::new("_HID".into(), &"ACPI0013"),
+            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&irq])),
+            &aml::Method::new(
+                "_EVT".into(),
+                1,
+                true,
+                vec![&aml::Notify::new(&button, &BUTTON_PRESSED)],
+            ),
+        ],
+    ))
+}
+
+fn edge(irq: u32) -> Interrupt {
+    Interrupt::new(true, true, false, false, irq)
+}

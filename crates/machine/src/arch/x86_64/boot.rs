@@ -1,0 +1,130 @@
+//! The Linux 64-bit boot protocol: the kernel, the initrd, the command line and the zero page.
+
+use std::fs::File;
+use std::io::Cursor;
+use std::ops::Range;
+
+use anyhow::{Context, ensure};
+use ebb_memory::PAGE_SIZE;
+use linux_loader::bootparam::{boot_e820_entry, boot_params};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+
+use super::kernel::{Image, Kernel, check_fit};
+use super::{acpi, cmdline, layout, mptable};
+use crate::allocator::Slot;
+use crate::{BUILT_IN_GUEST, Boot, BootFiles, MachineConfig};
+
+const E820_RAM: u32 = 1;
+const E820_RESERVED: u32 = 2;
+const UNKNOWN_LOADER: u8 = 0xff;
+/// The most that fits at [`layout::COMMAND_LINE`], whatever a kernel says that it takes.
+const MAX_COMMAND_LINE: u32 = 0xffff;
+
+/// `mov al, 0xfe; out 0x64, al; hlt`. On this kind of machine Linux reboots by jumping to the
+/// firmware, unless it is told otherwise.
+const RESET_CODE: [u8; 5] = [0xb0, 0xfe, 0xe6, 0x64, 0xf4];
+
+pub struct Loaded {
+    pub entry: u64,
+    pub is_linux: bool,
+    /// Where the kernel's code is, or `None` if it chooses that at random.
+    pub text: Option<Range<u64>>,
+}
+
+/// Writes the kernel, its initrd, its command line and the firmware tables into RAM.
+pub fn load(
+    memory: &GuestMemoryMmap,
+    config: &MachineConfig,
+    files: BootFiles,
+    slots: &[Slot],
+) -> anyhow::Result<Loaded> {
+    acpi::write(memory, config.cpus, slots)?;
+    mptable::write(memory, config.cpus)?;
+    // These go first, so that the user's parameters override them, and those after a `--` still reach init.
+    let devices =
+        slots.iter().map(|slot| format!("virtio_mmio.device=4K@{:#x}:{} ", slot.address, slot.irq));
+    let own_parameters: &str = &devices.chain([config.root_arguments()]).collect::<String>();
+    match &config.boot {
+        Boot::BuiltIn(workload) => {
+            let command_line = format!("{}{}", ebb_guest::COMMAND_LINE_KEY, workload.text);
+            let kernel = Kernel::inspect(Cursor::new(BUILT_IN_GUEST))?;
+            load_kernel(memory, kernel, None, own_parameters, &command_line)
+        }
+        Boot::Kernel { kernel: path, command_line, .. } => {
+            let command_line = cmdline::sanitize(command_line);
+            Kernel::inspect(files.kernel.context("the kernel has not been opened")?)
+                .and_then(|kernel| {
+                    load_kernel(memory, kernel, files.initrd, own_parameters, &command_line)
+                })
+                .with_context(|| format!("cannot boot {path:?}"))
+        }
+    }
+}
+
+fn load_kernel(
+    memory: &GuestMemoryMmap,
+    mut kernel: Kernel<impl Image>,
+    initrd: Option<File>,
+    own_parameters: &str,
+    command_line: &str,
+) -> anyhow::Result<Loaded> {
+    let mut params = boot_params {
+        hdr: kernel.header,
+        acpi_rsdp_addr: layout::ACPI_TABLES,
+        ..Default::default()
+    };
+    params.hdr.type_of_loader = UNKNOWN_LOADER;
+
+    let full_line = [own_parameters, command_line].concat();
+    let limit = params.hdr.cmdline_size.min(MAX_COMMAND_LINE) as usize;
+    let room = limit.saturating_sub(own_parameters.len());
+    ensure!(
+        full_line.len() <= limit,
+        "the command line has {} bytes, and this kernel has room for {room} beside the list of devices; shorten it",
+        command_line.len(),
+    );
+    ensure!(!command_line.contains('\0'), "the command line has a NUL character; remove it");
+
+    let low_ram_end = memory.iter().next().map_or(0, GuestMemoryRegion::len);
+    if let Some(mut initrd) = initrd {
+        let length = initrd.metadata()?.len();
+        let space = length.next_multiple_of(PAGE_SIZE);
+        check_fit("the kernel and its initrd", kernel.end.saturating_add(space), low_ram_end)?;
+        let top =
+            low_ram_end.min(u64::from(params.hdr.initrd_addr_max) + 1) / PAGE_SIZE * PAGE_SIZE;
+        let start = top.checked_sub(space).filter(|&start| start >= kernel.end);
+        let start =
+            start.context("the initrd is larger than this kernel accepts; use a disk instead")?;
+        (params.hdr.ramdisk_image, params.hdr.ramdisk_size) =
+            (start.try_into()?, length.try_into()?);
+        memory
+            .read_exact_volatile_from(GuestAddress(start), &mut initrd, length.try_into()?)
+            .context("cannot read the initrd")?;
+    } else {
+        check_fit("the kernel", kernel.end, low_ram_end)?;
+    }
+    kernel.load(memory)?;
+    memory.write_slice(&RESET_CODE, GuestAddress(layout::RESET_VECTOR))?;
+
+    // Fresh RAM supplies the closing zero.
+    memory.write_slice(full_line.as_bytes(), GuestAddress(layout::COMMAND_LINE))?;
+    params.hdr.cmd_line_ptr = layout::COMMAND_LINE.try_into()?;
+    describe_memory(memory, &mut params);
+    memory.write_obj(params, GuestAddress(layout::ZERO_PAGE))?;
+    let is_linux = kernel.is_bzimage();
+    let stays = !is_linux || command_line.split_whitespace().any(|word| word == "nokaslr");
+    Ok(Loaded { entry: kernel.entry, is_linux, text: stays.then_some(kernel.text) })
+}
+
+fn describe_memory(memory: &GuestMemoryMmap, params: &mut boot_params) {
+    let ram = memory.iter().map(|region| {
+        let start = region.start_addr().0;
+        (start.max(layout::FIRMWARE.end)..start + region.len(), E820_RAM)
+    });
+    let map = [(0..layout::FIRMWARE.start, E820_RAM), (layout::FIRMWARE, E820_RESERVED)];
+    for (range, kind) in map.into_iter().chain(ram) {
+        params.e820_table[usize::from(params.e820_entries)] =
+            boot_e820_entry { addr: range.start, size: range.end - range.start, r#type: kind };
+        params.e820_entries += 1;
+    }
+}

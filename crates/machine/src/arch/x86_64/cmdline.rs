@@ -1,0 +1,56 @@
+//! Kernel parameters that cannot work on this machine.
+
+/// Each of these makes Linux ignore the I/O APIC. On a hardware-reduced ACPI machine it has no PIC to
+/// fall back on, and so gets no interrupt from any device. The second word takes the place of the first.
+const REPLACEMENTS: [(&str, &str); 7] = [
+    ("noapic", ""),
+    ("nolapic", ""),
+    ("disableapic", ""),
+    ("acpi=noirq", ""),
+    ("pci=noacpi", ""),
+    ("nosmp", "maxcpus=1"),
+    ("maxcpus=0", "maxcpus=1"),
+];
+
+/// The command line without those parameters. Each one that it had gets a warning.
+pub fn sanitize(command_line: &str) -> String {
+    let (mut is_quoted, mut is_for_init) = (false, false);
+    let pieces = command_line.split_inclusive(|c: char| {
+        is_quoted ^= c == '"';
+        c.is_ascii_whitespace() && !is_quoted
+    });
+    let sanitized = pieces.map(|piece| {
+        let word = piece.trim_ascii_end();
+        is_for_init |= word == "--";
+        if word == "loglevel=0" && !is_for_init {
+            tracing::warn!("loglevel=0 hides a kernel panic, which then passes for a reboot; use loglevel=1");
+        }
+        match REPLACEMENTS.iter().find(|(harmful, _)| *harmful == word && !is_for_init) {
+            None => piece.to_owned(),
+            Some((_, replacement)) => {
+                let action = match replacement.is_empty() {
+                    true => "dropped from".into(),
+                    false => format!("replaced by {replacement} on"),
+                };
+                tracing::warn!(
+                    "{word} is {action} the kernel's command line: it turns off the I/O APIC, which every device here needs"
+                );
+                piece.replacen(word, replacement, 1)
+            }
+        }
+    });
+    sanitized.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::sanitize;
+
+    #[test]
+    fn only_whole_words_for_the_kernel_are_changed() {
+        assert_eq!(sanitize("noapic ro\tnosmp nolapic"), " ro\tmaxcpus=1 ");
+        for line in ["noapictimer x=noapic", "x=\"a noapic b\"  ro", "ro -- noapic", ""] {
+            assert_eq!(sanitize(line), line);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! What each vCPU's CPUID instruction returns. This is a pure function of the table that KVM supports,
+//! so that it can be tested for CPUs that are not at hand.
+
+mod features;
+#[cfg(test)]
+mod tests;
+mod topology;
+
+use std::ops::Range;
+
+use kvm_bindings::kvm_cpuid_entry2 as Leaf;
+use strum::VariantArray;
+
+pub use self::features::CpuFeature;
+
+const VENDOR: u32 = 0;
+const FEATURES: u32 = 1;
+const EXTENDED_FEATURES: u32 = 0x8000_0001;
+const ADDRESS_SIZES: u32 = 0x8000_0008;
+/// The brand string and the L1 and L2 caches. KVM leaves some of these empty, depending on its version.
+pub const HOST_LEAVES: Range<u32> = 0x8000_0002..0x8000_0007;
+
+/// What the host offers.
+pub struct Host {
+    /// From `KVM_GET_SUPPORTED_CPUID`.
+    pub supported: Vec<Leaf>,
+    /// The host CPU's own [`HOST_LEAVES`].
+    pub own: Vec<Leaf>,
+    pub has_deadline_timer: bool,
+}
+
+impl Host {
+    /// The width of a guest physical address.
+    pub fn address_bits(&self) -> u32 {
+        // The second field is set where the nested page tables reach less far than the CPU does.
+        let widths = find(&self.supported, ADDRESS_SIZES, 0).map(|leaf| leaf.eax.to_le_bytes());
+        widths.map_or(36, |[cpu, _, guest, _]| if guest > 0 { guest } else { cpu }.into())
+    }
+
+    pub fn offers(&self, feature: CpuFeature) -> bool {
+        features::is_offered(&self.supported, feature)
+    }
+
+    /// The table of vCPU `id` out of `cpus`. Optional features are hidden unless they are `wanted`.
+    pub fn table_for(&self, id: u8, cpus: u8, wanted: &[CpuFeature]) -> Vec<Leaf> {
+        let mut leaves = self.supported.clone();
+        for leaf in &mut leaves {
+            if leaf.function == FEATURES {
+                set(&mut leaf.ecx, 24..25, self.has_deadline_timer.into());
+                // There is a hypervisor.
+                set(&mut leaf.ecx, 31..32, 1);
+            } else if registers(leaf) == [0; 4]
+                && let Some(own) = find(&self.own, leaf.function, 0)
+            {
+                [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx] = registers(own);
+            }
+        }
+        for &feature in CpuFeature::VARIANTS {
+            if !(wanted.contains(&feature) && self.offers(feature)) {
+                features::hide(&mut leaves, feature);
+            }
+        }
+        topology::describe(leaves, id.into(), cpus.into())
+    }
+}
+
+fn find(leaves: &[Leaf], function: u32, index: u32) -> Option<&Leaf> {
+    leaves.iter().find(|leaf| (leaf.function, leaf.index) == (function, index))
+}
+
+fn registers(leaf: &Leaf) -> [u32; 4] {
+    [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]
+}
+
+fn set(register: &mut u32, bits: Range<u32>, value: u32) {
+    let mask = u32::MAX >> (32 - (bits.end - bits.start)) << bits.start;
+    *register = *register & !mask | value << bits.start & mask;
+}

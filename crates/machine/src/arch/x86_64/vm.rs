@@ -1,0 +1,137 @@
+//! The x86-specific parts of a KVM VM and of its vCPUs.
+
+use std::arch::x86_64::{__cpuid, CpuidResult};
+
+use anyhow::{Context, bail, ensure};
+use ebb_memory::GuestRam;
+use kvm_bindings::*;
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use libc::{_IO, _IOR, _IOWR, Ioctl};
+use vm_memory::GuestMemoryBackend;
+
+use super::{CpuFeature, Loaded, cpuid, irqchip, layout, registers};
+use crate::{Boot, MachineConfig};
+
+pub const RUNTIME_IOCTLS: [Ioctl; 3] = [
+    _IOWR::<kvm_irqchip>(KVMIO, 0x62), // KVM_GET_IRQCHIP
+    _IOR::<kvm_regs>(KVMIO, 0x81),     // KVM_GET_REGS
+    _IO(KVMIO, 0xad),                  // KVM_KVMCLOCK_CTRL
+];
+
+const NO_HARDWARE_SUPPORT: &str = "this host has no VMX or SVM, so its KVM emulates kernel mode, which is too \
+    slow and incomplete for stock Linux; use a host with hardware virtualisation, or the built-in guest";
+
+/// Whether the CPU has VMX or SVM. A KVM without them emulates the guest's ring 0.
+pub fn has_hardware_support() -> bool {
+    __cpuid(1).ecx & 1 << 5 != 0 || __cpuid(0x8000_0001).ecx & 1 << 2 != 0
+}
+
+/// Whether this host is itself a guest.
+pub fn is_nested() -> bool {
+    __cpuid(1).ecx >> 31 != 0
+}
+
+/// Sets a VM up as a PC, in the order that KVM requires: [`Self::new`], [`Self::set_up_vm`], [`Self::create_vcpus`].
+pub struct Platform<'a> {
+    config: &'a MachineConfig,
+    host: cpuid::Host,
+}
+
+impl<'a> Platform<'a> {
+    /// It is an error if the host lacks a CPU feature that `config` asks for.
+    pub fn new(kvm: &Kvm, config: &'a MachineConfig) -> anyhow::Result<Self> {
+        if config.cpu_features.contains(&CpuFeature::Amx) {
+            const ARCH_REQ_XCOMP_GUEST_PERM: usize = 0x1025;
+            const XFEATURE_TILE_DATA: usize = 18;
+            // If this fails, KVM does not offer AMX, which is reported below.
+            // SAFETY: the request takes its argument by value.
+            unsafe {
+                libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_GUEST_PERM, XFEATURE_TILE_DATA)
+            };
+        }
+        let supported = kvm
+            .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
+            .context("KVM_GET_SUPPORTED_CPUID failed")?;
+        let own = cpuid::HOST_LEAVES.map(|function| {
+            let CpuidResult { eax, ebx, ecx, edx } = __cpuid(function);
+            kvm_cpuid_entry2 { function, eax, ebx, ecx, edx, ..Default::default() }
+        });
+        let host = cpuid::Host {
+            supported: supported.as_slice().to_vec(),
+            own: own.collect(),
+            has_deadline_timer: kvm.check_extension(Cap::TscDeadlineTimer),
+        };
+        if let Some(missing) = config.cpu_features.iter().find(|&&feature| !host.offers(feature)) {
+            bail!("this host's KVM does not offer {missing}; remove it from --cpu-features");
+        }
+        Ok(Self { config, host })
+    }
+
+    pub fn set_up_vm(&self, vm: &VmFd) -> anyhow::Result<()> {
+        vm.set_tss_address(layout::KVM_TSS).context("KVM_SET_TSS_ADDR failed")?;
+        if !self.config.cpu_features.contains(&CpuFeature::Pmu) {
+            // AMD's first four counters have no CPUID bit to hide. Linux has this switch from 5.18.
+            let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
+            let _ = vm.enable_cap(&kvm_enable_cap {
+                cap: KVM_CAP_PMU_CAPABILITY,
+                args,
+                ..Default::default()
+            });
+        }
+        irqchip::create(vm)?;
+        // A kernel without ACPI needs the PIT to boot. It costs a kernel thread, so the built-in guest has none.
+        if let Boot::Kernel { .. } = self.config.boot {
+            let pit = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
+            vm.create_pit2(pit).context("KVM_CREATE_PIT2 failed")?;
+        }
+        Ok(())
+    }
+
+    /// The first vCPU is left at the kernel's entry point, and the others wait for the kernel to start them.
+    pub fn create_vcpus(
+        &self,
+        vm: &VmFd,
+        ram: &GuestRam,
+        kernel: &Loaded,
+    ) -> anyhow::Result<Vec<VcpuFd>> {
+        if kernel.is_linux && !has_hardware_support() {
+            tracing::warn!("the guest is unlikely to boot: {NO_HARDWARE_SUPPORT}");
+        }
+        let (bits, MachineConfig { cpus, cpu_features, .. }) =
+            (self.host.address_bits(), self.config);
+        ensure!(
+            ram.memory().last_addr().0.ilog2() < bits,
+            "this CPU gives guests {bits} address bits, too few for that much RAM; use a smaller --memory"
+        );
+        let create = |id: u8| {
+            let vcpu = vm.create_vcpu(id.into())?;
+            vcpu.set_cpuid2(&CpuId::from_entries(&self.host.table_for(id, *cpus, cpu_features))?)?;
+            registers::set_firmware_state(&vcpu)?;
+            if id == 0 {
+                registers::enter_kernel(&vcpu, ram.memory(), kernel.entry)?;
+            }
+            anyhow::Ok(vcpu)
+        };
+        (0..*cpus)
+            .map(|id| create(id).with_context(|| format!("KVM cannot create vCPU {id}")))
+            .collect()
+    }
+}
+
+pub fn explain_internal_error(vcpu: &mut VcpuFd) -> String {
+    // SAFETY: the exit reason says that this member of the union is the valid one.
+    let kind = unsafe { vcpu.get_kvm_run().__bindgen_anon_1.internal.suberror };
+    let address = vcpu.get_regs().map_or(0, |registers| registers.rip);
+    if kind != KVM_INTERNAL_ERROR_EMULATION {
+        format!(
+            "KVM hit internal error {kind} with the guest at {address:#x}; the host's kernel log may say why"
+        )
+    } else if has_hardware_support() {
+        format!(
+            "KVM cannot emulate the guest's instruction at {address:#x}: most likely the guest jumped outside \
+             its RAM or used a vector instruction on a device; check the kernel and its --memory"
+        )
+    } else {
+        format!("KVM cannot emulate the guest's instruction at {address:#x}: {NO_HARDWARE_SUPPORT}")
+    }
+}

@@ -1,0 +1,167 @@
+//! Disks and network interfaces, and their text forms in flags.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+/// What a disk tells the guest about its best I/O sizes. The unit is the logical block, and 0 gives no hint.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Topology {
+    /// The size of a physical block, as a power of two.
+    pub physical_block_exp: u8,
+    /// The offset of the first aligned physical block.
+    pub alignment_offset: u8,
+    /// The smallest efficient request.
+    pub min_io_size: u16,
+    /// The best size for sustained I/O.
+    pub opt_io_size: u32,
+}
+
+/// A virtio-blk device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Disk {
+    /// The guest sees this as its serial number.
+    pub id: String,
+    /// A raw image or a block device.
+    pub path: PathBuf,
+    /// Whether the guest is refused writes.
+    pub is_read_only: bool,
+    /// Whether the guest can flush its writes to stable storage.
+    pub offers_flush: bool,
+    /// Whether the guest may free the storage behind the image.
+    pub offers_discard: bool,
+    /// The logical block size that the guest is told, if it is to be told one.
+    pub block_size: Option<u32>,
+    /// The I/O hints that the guest is given, if any.
+    pub topology: Option<Topology>,
+}
+
+impl Disk {
+    /// A writable disk with the default settings.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self {
+            id: String::new(),
+            path: path.into(),
+            is_read_only: false,
+            offers_flush: true,
+            offers_discard: true,
+            block_size: None,
+            topology: None,
+        }
+    }
+
+    /// Applies an option, in any of its usual spellings. Returns `false` if there is no such option.
+    fn apply(&mut self, option: &str) -> bool {
+        let option = option.replace(['-', '_', ' '], "").to_ascii_lowercase();
+        let (name, is_on) = match option.split_once('=') {
+            None => (&*option, true),
+            Some((name, "on" | "true" | "yes" | "1")) => (name, true),
+            Some((name, "off" | "false" | "no" | "0")) => (name, false),
+            Some(_) => return false,
+        };
+        match name {
+            "ro" | "readonly" => self.is_read_only |= is_on,
+            "rw" | "readwrite" => self.is_read_only |= !is_on,
+            "discard" => self.offers_discard = is_on,
+            "nodiscard" => self.offers_discard = !is_on,
+            _ => return false,
+        }
+        true
+    }
+}
+
+/// `PATH[,OPTION]...`. A path may have commas of its own, so options are taken off the end only until
+/// what is left names a file. A last `,ro` or `,rw` is always an option.
+impl FromStr for Disk {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let exists = |path: &str| Path::new(path).symlink_metadata().is_ok();
+        let (mut disk, mut path) = (Self::new(""), text);
+        while let Some((rest, option)) = path.rsplit_once(',') {
+            let is_always_option = path == text && ["ro", "rw"].contains(&option);
+            if exists(path) && !is_always_option {
+                break;
+            } else if disk.apply(option) {
+                path = rest;
+            } else if path.match_indices(',').any(|(end, _)| exists(&path[..end])) {
+                return Err(format!("{option:?} is not an option of a disk; use ro or nodiscard"));
+            } else {
+                break;
+            }
+        }
+        if path.is_empty() {
+            return Err("expected the path of a raw image".into());
+        }
+        Ok(Self { path: path.into(), ..disk })
+    }
+}
+
+/// A virtio-net device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    /// Its name in the API.
+    pub id: String,
+    /// The name of the host's tap device.
+    pub tap: String,
+    /// The guest's MAC address.
+    pub mac: Mac,
+    /// The MTU that the guest is told, if any.
+    pub mtu: Option<u16>,
+}
+
+/// `TAP[,mac=MAC]`.
+impl FromStr for Interface {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (tap, mac) = match text.split_once(',') {
+            None => (text, Mac::for_tap(text)),
+            Some((tap, option)) => {
+                (tap, option.strip_prefix("mac=").ok_or("the only option is mac=MAC")?.parse()?)
+            }
+        };
+        Ok(Self { id: tap.into(), tap: tap.into(), mac, mtu: None })
+    }
+}
+
+/// A unicast MAC address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mac(pub [u8; 6]);
+
+impl Mac {
+    /// A locally administered address that is the same on every start, so that the guest keeps its
+    /// DHCP lease. It is the FNV-1a hash of the host's name and the tap's.
+    pub fn for_tap(tap: &str) -> Self {
+        let host = rustix::system::uname();
+        let bytes = host.nodename().to_bytes_with_nul().iter().chain(tap.as_bytes());
+        let hash = bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, &byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+        });
+        let [a, b, c, d, e, ..] = hash.to_le_bytes();
+        Self([0x02, a, b, c, d, e])
+    }
+}
+
+impl FromStr for Mac {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_pair =
+            |pair: &&str| pair.len() == 2 && pair.bytes().all(|digit| digit.is_ascii_hexdigit());
+        let bytes = text
+            .split([':', '-'])
+            .map(|pair| u8::from_str_radix(Some(pair).filter(is_pair)?, 16).ok());
+        match bytes.collect::<Option<Vec<_>>>().and_then(|bytes| <[u8; 6]>::try_from(bytes).ok()) {
+            Some(bytes) if bytes[0] & 1 == 0 && bytes != [0; 6] => Ok(Self(bytes)),
+            Some(_) => Err(format!("{text} is a multicast or empty address; start it with 02")),
+            None => Err(format!("{text:?} is not a MAC address such as 02:00:00:00:00:01")),
+        }
+    }
+}
+
+impl fmt::Display for Mac {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
+    }
+}

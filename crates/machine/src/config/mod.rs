@@ -1,0 +1,134 @@
+//! The description of a machine.
+
+mod devices;
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use ebb_balloon::Offer;
+use ebb_guest::Spec;
+use ebb_memory::Options;
+use ebb_units::Size;
+
+pub use self::devices::{Disk, Interface, Mac, Topology};
+use crate::arch::CpuFeature;
+
+/// The most vCPUs that a machine can have.
+pub const MAX_CPUS: u8 = 32;
+/// The most disks and interfaces together. Each takes one of the I/O APIC's IRQs.
+const MAX_DEVICES: usize = 16;
+
+/// Everything that a machine is built from.
+#[derive(Clone)]
+pub struct MachineConfig {
+    /// What it boots.
+    pub boot: Boot,
+    /// Its RAM.
+    pub memory: Options,
+    /// The number of vCPUs.
+    pub cpus: u8,
+    /// The optional CPU features that it gets.
+    pub cpu_features: Vec<CpuFeature>,
+    /// The optional features of its balloon.
+    pub balloon: Offer,
+    /// Whether the guest's kernel text and the VMM's own code are locked in memory.
+    pub locks_code: bool,
+    /// Its disks, from `/dev/vda` on.
+    pub disks: Vec<Disk>,
+    /// Set if the first disk holds the root file system.
+    pub root: Option<Root>,
+    /// Its network interfaces.
+    pub interfaces: Vec<Interface>,
+}
+
+/// What a machine boots.
+#[derive(Clone)]
+pub enum Boot {
+    /// The built-in guest.
+    BuiltIn(Workload),
+    /// A kernel from a file.
+    Kernel {
+        /// A bzImage or an ELF image.
+        kernel: PathBuf,
+        /// Its initial RAM disk.
+        initrd: Option<PathBuf>,
+        /// Its command line, as the user gave it.
+        command_line: String,
+    },
+}
+
+/// Where on the first disk the root file system is.
+#[derive(Clone, Default)]
+pub struct Root {
+    /// The partition, or `None` for the whole disk.
+    pub partuuid: Option<String>,
+}
+
+/// A workload of the built-in guest.
+#[derive(Clone)]
+pub struct Workload {
+    /// Its text without spaces, for the guest's command line.
+    pub text: String,
+    /// The parsed form of that text.
+    pub spec: Spec,
+}
+
+impl FromStr for Workload {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let spec = Spec::parse(text).map_err(|error| error.to_string())?;
+        Ok(Self { text: text.split_whitespace().collect(), spec })
+    }
+}
+
+impl MachineConfig {
+    /// A guest with one vCPU, and no device but the balloon.
+    pub fn plain(boot: Boot, memory: Options) -> Self {
+        Self {
+            boot,
+            memory,
+            cpus: 1,
+            cpu_features: Vec::new(),
+            balloon: Offer::default(),
+            locks_code: false,
+            disks: Vec::new(),
+            root: None,
+            interfaces: Vec::new(),
+        }
+    }
+
+    /// The kernel parameters that tell Linux where its root is, each followed by a space.
+    pub(crate) fn root_arguments(&self) -> String {
+        let Some((root, disk)) = self.root.as_ref().zip(self.disks.first()) else {
+            return String::new();
+        };
+        let device =
+            root.partuuid.as_ref().map_or("/dev/vda".into(), |uuid| format!("PARTUUID={uuid}"));
+        format!("root={device} {} ", if disk.is_read_only { "ro" } else { "rw" })
+    }
+
+    /// Refuses a machine that cannot be built, with a message that names the remedy.
+    pub fn check(&self) -> Result<(), String> {
+        self.memory.check().map_err(|error| error.to_string())?;
+        let (size, devices) = (Size(self.memory.size), self.disks.len() + self.interfaces.len());
+        if !(1..=MAX_CPUS).contains(&self.cpus) {
+            return Err(format!(
+                "a guest cannot have {} vCPUs; give it from 1 to {MAX_CPUS}",
+                self.cpus
+            ));
+        }
+        if devices > MAX_DEVICES {
+            return Err(format!(
+                "{devices} disks and interfaces are too many; give at most {MAX_DEVICES} in all"
+            ));
+        }
+        match &self.boot {
+            Boot::BuiltIn(workload) if size < workload.spec.memory_needed() => Err(format!(
+                "{size} of memory is too little for the workload; use --memory {}M or more, or a smaller size",
+                workload.spec.memory_needed().0.div_ceil(Size::mib(1).0),
+            )),
+            _ => Ok(()),
+        }
+    }
+}

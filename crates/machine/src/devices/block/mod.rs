@@ -1,0 +1,273 @@
+//! virtio-blk. Requests are carried out one at a time and in order, so a flush covers every write
+//! that was completed before it.
+
+mod image;
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use ebb_memory::GuestRam;
+use ebb_virtio::{Buffers, Description, Device, Fault, MAX_BUFFERS, Request, Ring};
+use virtio_bindings::virtio_blk::*;
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+use vm_memory::GuestMemoryMmap;
+
+use self::image::{Image, SECTOR_SIZE};
+use super::vectored::Direction;
+use crate::config::Disk;
+
+/// The driver is told these two limits.
+const MAX_SEGMENT_BYTES: u32 = 1 << 20;
+const MAX_SEGMENTS: u32 = MAX_BUFFERS as u32 - 2;
+/// Each completion is signalled before the next request starts, which may be a long flush.
+const REQUESTS_PER_TURN: usize = 1;
+/// The limits of a discard or write-zeroes request, which the driver is told too.
+const MAX_DISCARD_RANGES: u32 = 32;
+const MAX_DISCARD_SECTORS: u32 = 1 << 21;
+/// Zeros may have to be written out, so this is about the size of the largest write.
+const MAX_ZEROES_SECTORS: u32 = 1 << 19;
+/// A hole smaller than a block of the host's file system frees nothing.
+const DISCARD_ALIGNMENT_BYTES: u32 = 4096;
+const RANGE_BYTES: usize = 16;
+const FLUSH: u64 = 1 << VIRTIO_BLK_F_FLUSH;
+
+/// What a guest has moved to and from all its disks.
+#[derive(Default)]
+pub struct DiskTotals {
+    /// Bytes read.
+    pub read: AtomicU64,
+    /// Bytes written.
+    pub written: AtomicU64,
+}
+
+/// A virtio-blk device.
+pub struct Block {
+    ram: Arc<GuestRam>,
+    disk: Disk,
+    image: Image,
+    totals: Arc<DiskTotals>,
+    /// A driver that declines flushes is promised that each write is safe once it has completed.
+    syncs_every_write: bool,
+    has_warned: bool,
+}
+
+enum Failure {
+    BadRequest,
+    Unsupported,
+    Host(io::Error),
+}
+
+impl Block {
+    /// Opens and locks the disk's image.
+    pub fn open(disk: &Disk, ram: Arc<GuestRam>, totals: Arc<DiskTotals>) -> anyhow::Result<Self> {
+        Ok(Self {
+            ram,
+            totals,
+            image: Image::open(disk)?,
+            disk: disk.clone(),
+            syncs_every_write: false,
+            has_warned: false,
+        })
+    }
+
+    /// Returns the bytes written to the guest. The last writable byte is the status.
+    fn handle(&mut self, Request { readable, mut writable }: Request<'_>) -> usize {
+        let data_bytes = writable.len().saturating_sub(1);
+        let outcome = self.execute(readable, writable.split_off_front(data_bytes));
+        let status = match &outcome {
+            Ok(_) => VIRTIO_BLK_S_OK,
+            Err(Failure::Unsupported) => VIRTIO_BLK_S_UNSUPP,
+            Err(_) => VIRTIO_BLK_S_IOERR,
+        };
+        if let Err(Failure::Host(error)) = &outcome
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            tracing::error!(
+                "the disk {:?} failed: {error}; the guest gets I/O errors, and no more are logged",
+                self.disk.path
+            );
+        }
+        outcome.unwrap_or(0) + writable.write(&status.to_le_bytes()[..1])
+    }
+
+    fn execute(
+        &mut self,
+        mut input: Buffers<'_>,
+        mut output: Buffers<'_>,
+    ) -> Result<usize, Failure> {
+        let kind = u32::from_le_bytes(input.read().ok_or(Failure::BadRequest)?);
+        let (_reserved, sector) = input.read::<4>().zip(input.read()).ok_or(Failure::BadRequest)?;
+        let sector = u64::from_le_bytes(sector);
+        match kind {
+            VIRTIO_BLK_T_IN => {
+                let bytes = output.len();
+                self.transfer(Direction::ToGuest, output, sector)?;
+                self.totals.read.fetch_add(bytes as u64, Relaxed);
+                Ok(bytes)
+            }
+            VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES
+                if self.disk.is_read_only =>
+            {
+                Err(Failure::BadRequest)
+            }
+            VIRTIO_BLK_T_OUT => {
+                self.totals.written.fetch_add(input.len() as u64, Relaxed);
+                self.transfer(Direction::FromGuest, input, sector)?;
+                self.finish_write()
+            }
+            VIRTIO_BLK_T_DISCARD if self.disk.offers_discard => self.discard(input),
+            VIRTIO_BLK_T_WRITE_ZEROES => self.write_zeroes(input),
+            VIRTIO_BLK_T_FLUSH => self.sync(),
+            VIRTIO_BLK_T_GET_ID => {
+                let mut id = self.disk.id.clone().into_bytes();
+                id.resize(VIRTIO_BLK_ID_BYTES as usize, 0);
+                Ok(output.write(&id))
+            }
+            _ => Err(Failure::Unsupported),
+        }
+    }
+
+    fn transfer(
+        &self,
+        direction: Direction,
+        buffers: Buffers<'_>,
+        sector: u64,
+    ) -> Result<(), Failure> {
+        let is_within_limit = buffers.len() <= (MAX_SEGMENTS * MAX_SEGMENT_BYTES) as usize;
+        let offset = self.image.locate(sector, buffers.len() as u64).filter(|_| is_within_limit);
+        self.image
+            .transfer(direction, buffers, offset.ok_or(Failure::BadRequest)?)
+            .map_err(Failure::Host)
+    }
+
+    fn discard(&mut self, input: Buffers<'_>) -> Result<usize, Failure> {
+        for (bytes, _) in self.ranges(input, MAX_DISCARD_RANGES, MAX_DISCARD_SECTORS, 0)? {
+            self.image.discard(bytes).map_err(Failure::Host)?;
+        }
+        self.finish_write()
+    }
+
+    fn write_zeroes(&mut self, input: Buffers<'_>) -> Result<usize, Failure> {
+        for (bytes, flags) in
+            self.ranges(input, 1, MAX_ZEROES_SECTORS, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP)?
+        {
+            let may_unmap = flags != 0 && self.disk.offers_discard;
+            self.image.write_zeroes(bytes, may_unmap).map_err(Failure::Host)?;
+        }
+        self.finish_write()
+    }
+
+    /// The byte ranges of a discard or write-zeroes request, with their flags. All are checked before
+    /// any is acted on.
+    fn ranges(
+        &self,
+        mut input: Buffers<'_>,
+        max_ranges: u32,
+        max_sectors: u32,
+        known_flags: u32,
+    ) -> Result<Vec<(Range<u64>, u32)>, Failure> {
+        let count = input.len() / RANGE_BYTES;
+        if !input.len().is_multiple_of(RANGE_BYTES) || !(1..=max_ranges as usize).contains(&count) {
+            return Err(Failure::BadRequest);
+        }
+        let range = |_| {
+            let sector = u64::from_le_bytes(input.read().ok_or(Failure::BadRequest)?);
+            let (sectors, flags) = input.read().zip(input.read()).ok_or(Failure::BadRequest)?;
+            let (sectors, flags) = (u32::from_le_bytes(sectors), u32::from_le_bytes(flags));
+            if flags & !known_flags != 0 {
+                return Err(Failure::Unsupported);
+            }
+            let bytes = u64::from(sectors) * SECTOR_SIZE;
+            let start = self.image.locate(sector, bytes).filter(|_| sectors <= max_sectors);
+            start.map(|start| (start..start + bytes, flags)).ok_or(Failure::BadRequest)
+        };
+        (0..count).map(range).collect()
+    }
+
+    fn finish_write(&mut self) -> Result<usize, Failure> {
+        if self.syncs_every_write { self.sync() } else { Ok(0) }
+    }
+
+    fn features(&self) -> u64 {
+        let disk = &self.disk;
+        let is_writable = !disk.is_read_only;
+        let features = [
+            (VIRTIO_BLK_F_SIZE_MAX, true),
+            (VIRTIO_BLK_F_SEG_MAX, true),
+            (VIRTIO_BLK_F_RO, disk.is_read_only),
+            (VIRTIO_BLK_F_FLUSH, is_writable && disk.offers_flush),
+            (VIRTIO_BLK_F_DISCARD, is_writable && disk.offers_discard),
+            (VIRTIO_BLK_F_WRITE_ZEROES, is_writable),
+            (VIRTIO_BLK_F_BLK_SIZE, disk.block_size.is_some()),
+            (VIRTIO_BLK_F_TOPOLOGY, disk.topology.is_some()),
+        ];
+        let offered = features.into_iter().filter(|&(_, is_offered)| is_offered);
+        offered.fold(super::INDIRECT_DESCRIPTORS, |features, (bit, _)| features | 1 << bit)
+    }
+
+    fn config_space(&self) -> Vec<u8> {
+        let topology = self.disk.topology.unwrap_or_default();
+        let fields: [&[u8]; 15] = [
+            &self.image.sectors.to_le_bytes(),
+            &MAX_SEGMENT_BYTES.to_le_bytes(),
+            &MAX_SEGMENTS.to_le_bytes(),
+            // The geometry.
+            &[0; 4],
+            &self.disk.block_size.unwrap_or(0).to_le_bytes(),
+            &[topology.physical_block_exp, topology.alignment_offset],
+            &topology.min_io_size.to_le_bytes(),
+            &topology.opt_io_size.to_le_bytes(),
+            // The cache mode and the number of queues.
+            &[0; 4],
+            &MAX_DISCARD_SECTORS.to_le_bytes(),
+            &MAX_DISCARD_RANGES.to_le_bytes(),
+            &(DISCARD_ALIGNMENT_BYTES / 512).to_le_bytes(),
+            &MAX_ZEROES_SECTORS.to_le_bytes(),
+            // One range in each write-zeroes request, and whether that may leave a hole.
+            &1u32.to_le_bytes(),
+            &[self.disk.offers_discard.into()],
+        ];
+        fields.concat()
+    }
+
+    fn sync(&mut self) -> Result<usize, Failure> {
+        self.image.sync().map(|()| 0).map_err(Failure::Host)
+    }
+}
+
+impl Device for Block {
+    fn describe(&self) -> Description {
+        Description {
+            name: format!("disk {}", self.disk.id.escape_debug()),
+            id: VIRTIO_ID_BLOCK,
+            features: self.features(),
+            queue_sizes: vec![MAX_BUFFERS],
+            config: Arc::new(self.config_space()),
+        }
+    }
+
+    fn memory(&self) -> &GuestMemoryMmap {
+        self.ram.memory()
+    }
+
+    fn activate(&mut self, features: u64, _: &[Ring]) {
+        self.syncs_every_write = self.disk.offers_flush && features & FLUSH == 0;
+    }
+
+    fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
+        let [ring] = rings else { return Ok(None) };
+        let ram = Arc::clone(&self.ram);
+        // A request that cannot be read has nowhere to put an error status, so completing it could pass for success.
+        let mut is_malformed = false;
+        let more = ring.drain_while(ram.memory(), REQUESTS_PER_TURN, |chain| {
+            let request =
+                Request::new(ram.memory(), chain).filter(|request| !request.writable.is_empty());
+            is_malformed = request.is_none();
+            Some(super::used_length(self.handle(request?)))
+        })?;
+        if is_malformed { Err(Fault::BadRequest) } else { Ok(more.then_some(now)) }
+    }
+}

@@ -1,0 +1,126 @@
+//! The serial console, a 16550 UART.
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+use vm_superio::serial::NoEvents;
+use vm_superio::{Serial, Trigger};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use super::kernel_messages::{LastMessage, Scanner};
+use super::spool::Spool;
+
+/// Input that may wait for the guest to read it.
+const BACKLOG_BYTES: usize = 64 << 10;
+
+struct Irq(EventFd);
+
+impl Trigger for Irq {
+    type E = io::Error;
+
+    fn trigger(&self) -> io::Result<()> {
+        self.0.write(1)
+    }
+}
+
+struct Output {
+    scanner: Scanner,
+    spool: Spool,
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.scanner.scan(bytes);
+        self.spool.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.spool.flush()
+    }
+}
+
+struct Port {
+    uart: Serial<Irq, NoEvents, Output>,
+    empty_capacity: usize,
+    backlog: VecDeque<u8>,
+}
+
+/// The serial console.
+pub struct Console {
+    port: Mutex<Port>,
+    backlog_emptied: Condvar,
+    spool: Spool,
+}
+
+impl Console {
+    pub(crate) fn new(output: Box<dyn Write + Send>) -> io::Result<Arc<Self>> {
+        let spool = Spool::start(output)?;
+        let output = Output { scanner: Scanner::default(), spool: spool.clone() };
+        let uart = Serial::new(Irq(EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?), output);
+        let port = Mutex::new(Port {
+            empty_capacity: uart.fifo_capacity(),
+            uart,
+            backlog: VecDeque::new(),
+        });
+        Ok(Arc::new(Self { port, backlog_emptied: Condvar::new(), spool }))
+    }
+
+    pub(crate) fn interrupt(&self) -> io::Result<EventFd> {
+        self.port.lock().uart.interrupt_evt().0.try_clone()
+    }
+
+    pub(crate) fn last_message(&self) -> LastMessage {
+        self.port.lock().uart.writer().scanner.last()
+    }
+
+    pub(crate) fn read(&self, register: u8) -> u8 {
+        self.access(|port| port.uart.read(register))
+    }
+
+    pub(crate) fn write(&self, register: u8, value: u8) {
+        // The spool never fails, and a full eventfd has an interrupt pending already.
+        let _ = self.access(|port| port.uart.write(register, value));
+    }
+
+    /// Queues input for the guest. What does not fit in the backlog is dropped.
+    pub fn send_input(&self, bytes: &[u8]) {
+        self.access(|port| {
+            port.backlog.extend(bytes.iter().take(BACKLOG_BYTES - port.backlog.len()))
+        });
+    }
+
+    /// Waits until the UART has taken all the input that was queued.
+    pub fn wait_for_guest(&self) {
+        self.backlog_emptied.wait_while(&mut self.port.lock(), |port| !port.backlog.is_empty());
+    }
+
+    /// Waits a little for the guest's output to be written.
+    pub fn flush(&self) {
+        self.spool.drain();
+    }
+
+    /// Refills the UART after any access that empties it, one byte at a time. The UART clears its interrupt
+    /// on every read, so a driver that stopped reading with bytes still in the FIFO would never be told of them.
+    fn access<T>(&self, access: impl FnOnce(&mut Port) -> T) -> T {
+        let port = &mut *self.port.lock();
+        let outcome = access(port);
+        if let Some(&byte) = port.backlog.front()
+            && port.uart.fifo_capacity() == port.empty_capacity
+            && port.uart.enqueue_raw_bytes(&[byte]).is_ok_and(|taken| taken == 1)
+        {
+            port.backlog.pop_front();
+            if port.backlog.is_empty() {
+                self.backlog_emptied.notify_all();
+            }
+        }
+        outcome
+    }
+}
+
+impl Drop for Console {
+    fn drop(&mut self) {
+        self.spool.close();
+    }
+}

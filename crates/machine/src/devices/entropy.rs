@@ -1,0 +1,48 @@
+//! virtio-rng, from the host's own random numbers.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use ebb_memory::GuestRam;
+use ebb_virtio::{Description, Device, Fault, Request, Ring};
+use rustix::rand::{GetRandomFlags, getrandom};
+use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
+use vm_memory::GuestMemoryMmap;
+
+const QUEUE_SIZE: u16 = 16;
+/// A driver that wants more asks again.
+const BYTES_PER_REQUEST: usize = 256;
+
+/// A virtio-rng device.
+pub struct Entropy(pub Arc<GuestRam>);
+
+impl Device for Entropy {
+    fn describe(&self) -> Description {
+        let config = Arc::new(Vec::new());
+        Description {
+            name: "entropy".into(),
+            id: VIRTIO_ID_RNG,
+            features: 0,
+            queue_sizes: vec![QUEUE_SIZE],
+            config,
+        }
+    }
+
+    fn memory(&self) -> &GuestMemoryMmap {
+        self.0.memory()
+    }
+
+    fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
+        let [ring] = rings else { return Ok(None) };
+        let memory = self.memory();
+        let more = ring.drain(memory, QUEUE_SIZE.into(), |chain| {
+            let mut bytes = [0; BYTES_PER_REQUEST];
+            let count = getrandom(&mut bytes, GetRandomFlags::empty()).unwrap_or(0);
+            super::used_length(
+                Request::new(memory, chain)
+                    .map_or(0, |mut request| request.writable.write(&bytes[..count])),
+            )
+        })?;
+        Ok(more.then_some(now))
+    }
+}

@@ -1,0 +1,94 @@
+//! Recognises the messages that Linux prints as it ends. It prints them at every log level but 0.
+//!
+//! Any program in the guest can print the same words, so they only ever explain an ending, and never
+//! cause one.
+
+/// A panic message is followed by a backtrace. After more output than this, the guest has lived on.
+const BACKTRACE_BYTES: usize = 64 << 10;
+const TAIL_BYTES: usize = 32;
+
+const MESSAGES: [(&str, LastMessage); 4] = [
+    ("Kernel panic - not syncing", LastMessage::Panic),
+    ("reboot: Restarting system", LastMessage::Reboot),
+    ("reboot: System halted", LastMessage::Halt),
+    ("System halted instead", LastMessage::Halt),
+];
+
+/// The last significant message on a guest's console.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LastMessage {
+    /// The guest has not printed a single byte.
+    #[default]
+    Nothing,
+    /// Anything but the messages below.
+    Other,
+    /// A kernel panic.
+    Panic,
+    /// An orderly reboot.
+    Reboot,
+    /// A halt, which is all that a kernel without ACPI can do to power off.
+    Halt,
+}
+
+#[derive(Default)]
+pub struct Scanner {
+    tail: [u8; TAIL_BYTES],
+    last: LastMessage,
+    bytes_since: usize,
+    has_logged_halt: bool,
+    has_logged_panic: bool,
+}
+
+impl Scanner {
+    pub fn last(&self) -> LastMessage {
+        self.last
+    }
+
+    pub fn scan(&mut self, bytes: &[u8]) {
+        for &byte in bytes {
+            self.tail.rotate_left(1);
+            self.tail[TAIL_BYTES - 1] = byte;
+            self.bytes_since += 1;
+            match MESSAGES.iter().find(|(text, _)| self.tail.ends_with(text.as_bytes())) {
+                Some(&(_, message)) => (self.last, self.bytes_since) = (message, 0),
+                None if self.last == LastMessage::Nothing || self.bytes_since > BACKTRACE_BYTES => {
+                    self.last = LastMessage::Other;
+                }
+                None => {}
+            }
+        }
+        if self.last == LastMessage::Panic && !std::mem::replace(&mut self.has_logged_panic, true) {
+            tracing::warn!(
+                "the guest's console shows a kernel panic; without panic=1 on its command line, it hangs until `ebb stop`"
+            );
+        }
+        if self.last == LastMessage::Halt && !std::mem::replace(&mut self.has_logged_halt, true) {
+            tracing::warn!(
+                "the guest says that it has halted, and it stays so until `ebb stop`; a kernel without ACPI \
+                 cannot power off, but `reboot` ends it"
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_counts_until_an_orderly_reboot_or_much_more_output() {
+        let mut scanner = Scanner::default();
+        assert_eq!(scanner.last(), LastMessage::Nothing);
+        let panic = "[ 1.0] Kernel panic - not syncing: no init\r\nCall Trace:";
+        for (output, last) in [
+            ("x", LastMessage::Other),
+            (panic, LastMessage::Panic),
+            ("reboot: Restarting system\r\n", LastMessage::Reboot),
+            (panic, LastMessage::Panic),
+            (&"x".repeat(BACKTRACE_BYTES), LastMessage::Other),
+        ] {
+            scanner.scan(output.as_bytes());
+            assert_eq!(scanner.last(), last);
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! The devices other than the balloon, which has a crate of its own.
+
+mod block;
+mod console;
+mod entropy;
+mod kernel_messages;
+mod net;
+mod spool;
+mod vectored;
+
+pub use block::{Block, DiskTotals};
+pub use console::Console;
+pub use entropy::Entropy;
+pub(crate) use kernel_messages::LastMessage;
+pub use net::Net;
+
+/// Lets a guest's requests be spread over a table of their own, so that a large one takes one entry.
+const INDIRECT_DESCRIPTORS: u64 = 1 << virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;
+
+/// A chain has at most 4 GiB, so this loses nothing.
+fn used_length(bytes: usize) -> u32 {
+    bytes.try_into().unwrap_or(u32::MAX)
+}

@@ -1,0 +1,162 @@
+//! virtio-net on a tap device. The two share the offload header, so checksums and segmentation are
+//! left to whichever kernel handles the packet last.
+
+mod header;
+mod tap;
+
+use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ebb_memory::GuestRam;
+use ebb_virtio::{Buffers, Description, Device, Fault, MAX_BUFFERS, Request, Ring};
+use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
+use virtio_bindings::virtio_net::*;
+use vm_memory::{GuestMemoryMmap, VolatileSlice};
+
+use self::header::Negotiated;
+use super::vectored::{Direction, transfer, transfer_slices};
+use crate::config::Interface;
+
+const PACKETS_PER_TURN: usize = 64;
+/// The largest packet that segmentation offload makes, with its headers.
+const MAX_PACKET_BYTES: usize = 65_562;
+const SEND_OFFLOADS: [u32; 3] = [VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6];
+/// Each feature by which the guest takes packets that are not yet checksummed or segmented, and the tap's flag for it.
+const RECEIVE_OFFLOADS: [(u32, u32); 3] = [
+    (VIRTIO_NET_F_GUEST_CSUM, libc::TUN_F_CSUM),
+    (VIRTIO_NET_F_GUEST_TSO4, libc::TUN_F_TSO4),
+    (VIRTIO_NET_F_GUEST_TSO6, libc::TUN_F_TSO6),
+];
+
+/// A virtio-net device.
+pub struct Net {
+    ram: Arc<GuestRam>,
+    interface: Interface,
+    tap: Arc<OwnedFd>,
+    negotiated: Negotiated,
+    /// The guest has a buffer ready, and the tap has nothing for it yet.
+    awaits_packet: bool,
+    has_dropped: bool,
+    is_tap_gone: bool,
+}
+
+impl Net {
+    /// Attaches to the interface's tap device.
+    pub fn open(interface: &Interface, ram: Arc<GuestRam>) -> anyhow::Result<Self> {
+        Ok(Self::new(interface, tap::open(&interface.tap)?, ram))
+    }
+
+    /// `tap` is anything that carries packets and does not block.
+    pub fn new(interface: &Interface, tap: OwnedFd, ram: Arc<GuestRam>) -> Self {
+        let (interface, tap) = (interface.clone(), Arc::new(tap));
+        Self {
+            ram,
+            interface,
+            tap,
+            negotiated: Negotiated::default(),
+            awaits_packet: false,
+            has_dropped: false,
+            is_tap_gone: false,
+        }
+    }
+
+    /// The length of the next packet, or `None` if there was none that the guest can take. A buffer that
+    /// has no room for any packet goes back empty.
+    fn receive(&mut self, mut buffers: Buffers<'_>) -> Option<usize> {
+        let capacity = buffers.len();
+        if capacity <= header::BYTES {
+            return Some(0);
+        }
+        let mut guest_header = buffers.split_off_front(header::BYTES);
+        // The tap cuts a long packet short without saying so. One that reaches the spare byte is too long.
+        let (mut header, mut spare) = ([0; header::BYTES], [0]);
+        let [head, tail] = [&mut header[..], &mut spare].map(VolatileSlice::from);
+        let slices = [head].into_iter().chain(buffers.slices().copied()).chain([tail]);
+        match transfer_slices(&*self.tap, Direction::ToGuest, slices, None) {
+            Ok(length) => {
+                let ether_type =
+                    buffers.read::<14>().map(|[.., high, low]| u16::from_be_bytes([high, low]));
+                let frame_bytes = length.checked_sub(header::BYTES).filter(|_| length <= capacity);
+                let header = frame_bytes
+                    .and_then(|bytes| self.negotiated.header_for(header, bytes, ether_type));
+                self.has_dropped = header.is_none();
+                guest_header.write(&header?);
+                Some(length)
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                self.awaits_packet = true;
+                None
+            }
+            Err(error) if error.raw_os_error() == Some(libc::EBADFD) => {
+                tracing::warn!(
+                    "the tap device {:?} has been deleted, and the guest has lost that network",
+                    self.interface.tap
+                );
+                self.is_tap_gone = true;
+                None
+            }
+            _ => Some(0),
+        }
+    }
+}
+
+impl Device for Net {
+    fn describe(&self) -> Description {
+        let Interface { mac, mtu, .. } = self.interface;
+        let bits = SEND_OFFLOADS.into_iter().chain(RECEIVE_OFFLOADS.map(|(feature, _)| feature));
+        let bits = bits.chain([VIRTIO_NET_F_MAC]).chain(mtu.map(|_| VIRTIO_NET_F_MTU));
+        Description {
+            name: format!("net {}", self.interface.tap.escape_debug()),
+            id: VIRTIO_ID_NET,
+            features: bits.fold(super::INDIRECT_DESCRIPTORS, |features, bit| features | 1 << bit),
+            queue_sizes: vec![MAX_BUFFERS; 2],
+            // The link's status and the number of queue pairs come between the two.
+            config: Arc::new([&mac.0[..], &[0; 4], &mtu.unwrap_or(0).to_le_bytes()].concat()),
+        }
+    }
+
+    fn memory(&self) -> &GuestMemoryMmap {
+        self.ram.memory()
+    }
+
+    fn activate(&mut self, features: u64, _: &[Ring]) {
+        self.negotiated = Negotiated::new(features, self.interface.mtu);
+        let taken = RECEIVE_OFFLOADS.iter().filter(|(feature, _)| features & 1 << feature != 0);
+        // The tap refuses segmentation without checksums, which no driver may ask for.
+        let _ = tap::set_offloads(&self.tap, taken.map(|(_, flag)| flag).sum())
+            .or_else(|_| tap::set_offloads(&self.tap, 0));
+    }
+
+    fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
+        self.awaits_packet = false;
+        let [incoming, outgoing] = rings else { return Ok(None) };
+        let ram = Arc::clone(&self.ram);
+        let memory = ram.memory();
+
+        let mut more = outgoing.drain(memory, PACKETS_PER_TURN, |chain| {
+            if let Some(packet) = Request::new(memory, chain)
+                .filter(|packet| packet.readable.len() <= MAX_PACKET_BYTES)
+            {
+                // A network may drop what it cannot carry.
+                let _ = transfer(&*self.tap, Direction::FromGuest, &packet.readable, None);
+            }
+            0
+        })?;
+        if !self.is_tap_gone {
+            more |= incoming.drain_while(memory, PACKETS_PER_TURN, |chain| {
+                let length = Request::new(memory, chain)
+                    .map_or(Some(0), |request| self.receive(request.writable));
+                length.map(super::used_length)
+            })?;
+            // After a dropped packet the buffer is still queued, and the tap may have another.
+            more |= std::mem::take(&mut self.has_dropped);
+        }
+        Ok(more.then_some(now))
+    }
+
+    fn input(&self) -> Option<Arc<OwnedFd>> {
+        self.awaits_packet.then(|| Arc::clone(&self.tap))
+    }
+}

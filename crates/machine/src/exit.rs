@@ -1,0 +1,52 @@
+//! How a guest ended. Linux resets the machine both to reboot and after a panic, and the last thing
+//! that it said on its console tells the two apart.
+
+use crate::devices::LastMessage;
+
+/// What a vCPU did to end the guest.
+#[derive(Clone, Copy, Debug)]
+pub enum Event {
+    PowerOff,
+    Reset,
+    TripleFault,
+    /// Signalled through pvpanic.
+    Panic,
+}
+
+/// How a guest ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// It turned the machine off through ACPI.
+    PowerOff,
+    /// It reset the machine.
+    Reboot,
+    /// It got as far as starting a device, and then reset the machine with nothing on its console.
+    SilentReset,
+    /// Its kernel panicked.
+    Panic,
+    /// It crashed, KVM could not run it, or it was stopped by force. The text says which.
+    Failed(String),
+}
+
+impl Event {
+    pub fn classify(self, console: LastMessage, has_started_a_device: bool) -> Exit {
+        match (self, console) {
+            (Self::PowerOff, _) => Exit::PowerOff,
+            (Self::Panic, _) | (_, LastMessage::Panic) => Exit::Panic,
+            // `reboot=t` makes a triple fault on purpose.
+            (_, LastMessage::Reboot) => Exit::Reboot,
+            (Self::TripleFault, _) => Exit::Failed(
+                "the guest crashed with a triple fault; the likely cause is too little --memory, or a \
+                 kernel that is not built for x86-64 KVM guests"
+                    .into(),
+            ),
+            (Self::Reset, LastMessage::Nothing) if has_started_a_device => Exit::SilentReset,
+            (Self::Reset, LastMessage::Nothing) => Exit::Failed(
+                "the guest reset before any console output, most likely after a panic early in its boot; \
+                 add console=ttyS0 earlyprintk=ttyS0 to its command line to see why"
+                    .into(),
+            ),
+            (Self::Reset, _) => Exit::Reboot,
+        }
+    }
+}

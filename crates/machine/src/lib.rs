@@ -1,0 +1,29 @@
+//! A KVM virtual machine: RAM, devices, vCPUs, and a kernel to boot. It knows nothing of the command line or
+//! of HTTP.
+//!
+//! [`Machine::build`] maps the RAM and opens the devices. [`Unbooted::boot`] loads the kernel and creates the
+//! vCPUs, and [`Machine::resume`] starts them.
+
+mod allocator;
+pub mod arch;
+mod boot_files;
+mod bus;
+mod code_lock;
+mod config;
+pub mod devices;
+mod exit;
+mod kvm;
+mod machine;
+mod pool_wait;
+mod vcpu;
+
+pub use boot_files::BootFiles;
+pub use config::{Boot, Disk, Interface, MAX_CPUS, Mac, MachineConfig, Root, Topology, Workload};
+pub use exit::Exit;
+pub use kvm::{KvmError, RUNTIME_IOCTLS, probe_kvm};
+pub use machine::{Machine, Unbooted};
+pub use pool_wait::retry_bus_errors;
+pub use vcpu::TASK_LIMIT_REMEDY;
+
+/// The ELF image of the built-in guest, which `build.rs` makes.
+pub const BUILT_IN_GUEST: &[u8] = include_bytes!(env!("EBB_GUEST"));

@@ -1,0 +1,173 @@
+//! Building a machine, booting it, and running it.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use ebb_balloon::{Balloon, Control};
+use ebb_memory::{Discarder, GuestRam};
+use ebb_virtio::{Mmio, Notifiers};
+use kvm_ioctls::VmFd;
+
+use crate::allocator::Allocator;
+use crate::arch::{self, Platform, Ports, StateAccess, VcpuState};
+use crate::bus::Bus;
+use crate::devices::{Block, Console, DiskTotals, Entropy, Net};
+use crate::vcpu::Vcpus;
+use crate::{Boot, BootFiles, Exit, MachineConfig, code_lock, kvm};
+
+/// A machine that has its RAM and its devices, but no kernel and no vCPUs yet.
+pub struct Unbooted<'a> {
+    config: &'a MachineConfig,
+    ram: Arc<GuestRam>,
+    balloon: Arc<Control>,
+    disk_totals: Arc<DiskTotals>,
+    bus: Bus,
+    allocator: Allocator,
+}
+
+/// A machine with a kernel in it, which is running or paused.
+pub struct Machine {
+    /// The guest's RAM.
+    pub ram: Arc<GuestRam>,
+    /// The handle on its balloon.
+    pub balloon: Arc<Control>,
+    /// What it has read from and written to all its disks.
+    pub disk_totals: Arc<DiskTotals>,
+    /// Bytes of guest RAM that are locked in memory.
+    pub locked: u64,
+    vcpus: Vcpus,
+    bus: Arc<Bus>,
+    vm: Arc<VmFd>,
+}
+
+impl Unbooted<'_> {
+    /// Writes the kernel and the firmware tables into RAM. This needs no KVM. Returns the guest physical
+    /// addresses of the kernel's text, unless the kernel chooses them at random.
+    pub fn load_kernel(&self, files: BootFiles) -> anyhow::Result<Option<std::ops::Range<u64>>> {
+        Ok(self.load(files)?.text)
+    }
+
+    fn load(&self, files: BootFiles) -> anyhow::Result<arch::Loaded> {
+        let slots: Vec<_> = self.bus.virtio.iter().map(|&(slot, _)| slot).collect();
+        arch::load(self.ram.memory(), self.config, files, &slots)
+    }
+
+    /// Loads the kernel and creates the vCPUs. The machine is left paused at the kernel's first instruction.
+    pub fn boot(self, files: BootFiles) -> anyhow::Result<Machine> {
+        let kernel = self.load(files)?;
+        let Self { config, ram, balloon, disk_totals, bus, mut allocator } = self;
+
+        let kvm = kvm::open()?;
+        let platform = Platform::new(&kvm, config)?;
+        let vm = Arc::new(kvm::create_vm(&kvm)?);
+        // SAFETY: each vCPU's thread holds a reference to the RAM.
+        unsafe { kvm::register_ram(&vm, &ram, &mut allocator) }?;
+        platform.set_up_vm(&vm)?;
+        for (slot, device) in &bus.virtio {
+            kvm::register_device(&vm, device.notifiers(), *slot)?;
+        }
+        bus.ports.register_irqs(&vm)?;
+
+        let (bus, fds) = (Arc::new(bus), platform.create_vcpus(&vm, &ram, &kernel)?);
+        let vcpus =
+            Vcpus::spawn(fds, Arc::clone(&bus), Arc::clone(&ram), StateAccess::new(&kvm, &vm)?)?;
+        let locked = if config.locks_code { code_lock::lock(&ram, kernel.text) } else { 0 };
+        Ok(Machine { ram, balloon, disk_totals, locked, vcpus, bus, vm })
+    }
+}
+
+impl Machine {
+    /// Maps the RAM, opens the devices and starts their threads.
+    pub fn build(
+        config: &MachineConfig,
+        console_output: Box<dyn Write + Send>,
+    ) -> anyhow::Result<Unbooted<'_>> {
+        let ram =
+            Arc::new(GuestRam::with_layout(config.memory, arch::ram_ranges(config.memory.size))?);
+        let notifiers = Notifiers::new()?;
+        let device =
+            Balloon::new(Discarder::new(Arc::clone(&ram))?, config.balloon, Arc::clone(&notifiers));
+        let (balloon, disk_totals) = (device.control(), Arc::default());
+        let mut devices = vec![Mmio::new(device, notifiers)?];
+        for disk in &config.disks {
+            let block = Block::open(disk, Arc::clone(&ram), Arc::clone(&disk_totals))?;
+            devices.push(Mmio::new(block, Notifiers::new()?)?);
+        }
+        for interface in &config.interfaces {
+            devices.push(Mmio::new(Net::open(interface, Arc::clone(&ram))?, Notifiers::new()?)?);
+        }
+        if let Boot::Kernel { .. } = config.boot {
+            devices.push(Mmio::new(Entropy(Arc::clone(&ram)), Notifiers::new()?)?);
+        }
+
+        let mut allocator = Allocator::new();
+        let virtio = devices.into_iter().map(|device| Ok((allocator.device_slot()?, device)));
+        let virtio = virtio.collect::<anyhow::Result<_>>()?;
+        let console = Console::new(console_output)?;
+        let bus = Bus { ports: Ports::new(Arc::clone(&console))?, console, virtio };
+        Ok(Unbooted { config, ram, balloon, disk_totals, bus, allocator })
+    }
+
+    /// The guest's serial console.
+    pub fn console(&self) -> &Arc<Console> {
+        &self.bus.console
+    }
+
+    /// Starts the devices and the vCPUs, or restarts them after a pause.
+    pub fn resume(&self) {
+        self.bus.devices().for_each(Mmio::resume);
+        self.vcpus.resume();
+    }
+
+    /// Stops the vCPUs, and then the devices once they have served what was queued.
+    pub fn pause(&self) {
+        self.vcpus.pause();
+        self.bus.devices().for_each(Mmio::pause);
+    }
+
+    /// Whether the last of [`Self::resume`] and [`Self::pause`] was the former.
+    pub fn is_running(&self) -> bool {
+        self.vcpus.is_running()
+    }
+
+    /// The state of each vCPU of a paused machine.
+    pub fn vcpu_states(&self) -> anyhow::Result<Vec<VcpuState>> {
+        self.vcpus.states()
+    }
+
+    /// Sets the state of each vCPU of a paused machine.
+    pub fn set_vcpu_states(&self, states: &[VcpuState]) -> anyhow::Result<()> {
+        self.vcpus.set_states(states)
+    }
+
+    /// Presses the ACPI power button, or Ctrl-Alt-Del in a guest without ACPI. A paused guest is resumed, since
+    /// it could not shut down otherwise.
+    pub fn press_power_button(&self) {
+        self.bus.ports.press_power_button(&self.vm);
+        // Resuming waits for every device, and a disk may be in a long sync.
+        if !self.is_running() {
+            self.resume();
+        }
+    }
+
+    /// Presses Ctrl-Alt-Del on the guest's keyboard.
+    pub fn press_ctrl_alt_del(&self) {
+        self.bus.ports.press_ctrl_alt_del();
+    }
+
+    /// Ends the guest, and makes [`Self::exited`] return.
+    pub fn end(&self, exit: Exit) {
+        self.vcpus.end(exit);
+    }
+
+    /// Finishes the requests that the devices have been given, and writes out the console.
+    pub fn shut_down(&self) {
+        self.pause();
+        self.bus.console.flush();
+    }
+
+    /// Waits for the guest to end.
+    pub async fn exited(&self) -> Exit {
+        self.vcpus.exited().await
+    }
+}

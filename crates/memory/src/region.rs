@@ -1,0 +1,148 @@
+//! The kinds of region that guest memory is made of. Each has its own way to be mapped, discarded and measured.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, ftruncate, memfd_create};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::advise::Hint;
+use crate::pages::Run;
+use crate::{Backing, Method, Residency};
+
+pub(crate) const PROTECTION: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// A contiguous range of guest physical memory.
+pub(crate) struct Region {
+    pub pages: Run,
+    pub kind: Kind,
+}
+
+pub(crate) enum Kind {
+    /// Private anonymous memory, on transparent huge pages or on 4 KiB pages.
+    Anonymous { uses_thp: bool },
+    /// A memfd on 4 KiB pages. It is mapped shared, since a private mapping would hold each written page twice.
+    SharedFile(OwnedFd),
+    /// A memfd on 2 MiB pages from the hugetlb pool, mapped shared.
+    Hugetlb(OwnedFd),
+}
+
+impl Kind {
+    pub fn new(backing: Backing, bytes: u64) -> io::Result<Self> {
+        Ok(match backing {
+            Backing::Thp => Self::Anonymous { uses_thp: true },
+            Backing::Small => Self::Anonymous { uses_thp: false },
+            Backing::Memfd => Self::SharedFile(memory_file(MemfdFlags::empty(), bytes)?),
+            Backing::Hugetlb => Self::Hugetlb(hugetlb_file(bytes)?),
+        })
+    }
+
+    /// Maps the region over `len` bytes at `start`, and returns the flags that it used.
+    ///
+    /// # Safety
+    ///
+    /// The range must be the caller's own mapping, which nothing refers to.
+    pub unsafe fn map(&self, start: *mut std::ffi::c_void, len: usize) -> io::Result<MapFlags> {
+        // Nothing is reserved, because hugetlb would keep the reservation of an untouched page even
+        // after the guest has given that page up.
+        let flags = MapFlags::FIXED | MapFlags::NORESERVE;
+        let (private, shared) = (flags | MapFlags::PRIVATE, flags | MapFlags::SHARED);
+        // SAFETY: the caller allows the range to be replaced.
+        let mapped = unsafe {
+            match self {
+                Self::Anonymous { .. } => {
+                    mm::mmap_anonymous(start, len, PROTECTION, private).map(|_| private)
+                }
+                Self::SharedFile(file) | Self::Hugetlb(file) => {
+                    mm::mmap(start, len, PROTECTION, shared, file, 0).map(|_| shared)
+                }
+            }
+        };
+        Ok(mapped? - MapFlags::FIXED)
+    }
+
+    pub fn page_size_hint(&self) -> Option<Hint> {
+        match self {
+            Self::Anonymous { uses_thp: true } => Some(Hint::HugePages),
+            Self::Anonymous { uses_thp: false } | Self::SharedFile(_) => Some(Hint::NoHugePages),
+            Self::Hugetlb(_) => None,
+        }
+    }
+
+    pub fn uses_thp(&self) -> bool {
+        matches!(self, Self::Anonymous { uses_thp: true }) && crate::host::has_thp()
+    }
+
+    /// Whether the kernel can free less than a whole block of it.
+    pub fn can_discard_pages(&self) -> bool {
+        !matches!(self, Self::Hugetlb(_))
+    }
+
+    pub fn can_free_lazily(&self) -> bool {
+        matches!(self, Self::Anonymous { .. })
+    }
+
+    /// The method that really frees its memory. `MADV_DONTNEED` on a shared file would only unmap it.
+    pub fn discard_method(&self, lazily: bool) -> Method {
+        match self {
+            Self::Anonymous { .. } if lazily => Method::Free,
+            Self::Anonymous { .. } => Method::DontNeed,
+            Self::SharedFile(_) | Self::Hugetlb(_) => Method::Remove,
+        }
+    }
+
+    /// Adds one field of a mapping's entry in `smaps` to `total`.
+    pub fn measure(&self, field: &str, bytes: u64, total: &mut Residency) {
+        match (self, field) {
+            // The kernel leaves hugetlb pages out of `Rss`, and never swaps them.
+            (Self::Hugetlb(_), "Shared_Hugetlb:" | "Private_Hugetlb:") => {
+                total.resident += bytes;
+                total.huge_pages += bytes;
+            }
+            (Self::Hugetlb(_), _) => {}
+            (_, "Rss:") => total.resident += bytes,
+            (_, "Swap:") => total.swapped += bytes,
+            (Self::Anonymous { .. }, "LazyFree:") => total.lazy_free += bytes,
+            (Self::Anonymous { .. }, "AnonHugePages:")
+            | (Self::SharedFile(_), "ShmemPmdMapped:") => total.huge_pages += bytes,
+            _ => {}
+        }
+    }
+}
+
+impl Region {
+    /// Carries out [`Method::Remove`] on some of its pages.
+    pub fn punch_hole(&self, run: Run) -> io::Result<()> {
+        let (Kind::SharedFile(file) | Kind::Hugetlb(file)) = &self.kind else {
+            return Err(io::ErrorKind::Unsupported.into());
+        };
+        let offset = crate::pages::bytes(run.start - self.pages.start);
+        Ok(fallocate(
+            file,
+            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+            offset,
+            run.bytes(),
+        )?)
+    }
+}
+
+fn memory_file(flags: MemfdFlags, bytes: u64) -> io::Result<OwnedFd> {
+    let file = memfd_create("ebb-guest-ram", flags | MemfdFlags::CLOEXEC)?;
+    ftruncate(&file, bytes)?;
+    Ok(file)
+}
+
+fn hugetlb_file(bytes: u64) -> io::Result<OwnedFd> {
+    memory_file(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, bytes)
+}
+
+/// Fails unless the hugetlb pool could supply this many bytes at the moment.
+pub(crate) fn check_hugetlb_pool(bytes: u64) -> io::Result<()> {
+    let (file, len) = (hugetlb_file(bytes)?, bytes.try_into().map_err(io::Error::other)?);
+    // SAFETY: the kernel picks the address, and the mapping is gone again before anything uses it.
+    unsafe {
+        let start =
+            mm::mmap(std::ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, &file, 0)?;
+        Ok(mm::munmap(start, len)?)
+    }
+}

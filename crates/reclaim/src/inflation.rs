@@ -1,0 +1,229 @@
+//! The trim algorithm, which both `ebb host` and `ebb trim` use.
+//!
+//! The balloon is inflated in steps. The guest gives up its free memory first, and then its page cache. After
+//! each step its statistics are read again, until only a reserve is left available.
+
+use std::time::Duration;
+
+use crate::tuning::*;
+use crate::{Balloon, Observation, Reason};
+
+/// A trim in progress.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Inflation {
+    /// The balloon's target.
+    pub lease: u64,
+    /// The page cache that the last step was meant to take.
+    step: u64,
+    /// What the balloon held at the last poll.
+    actual: u64,
+    /// What it held when it last made progress, and when that was.
+    checkpoint: (u64, Duration),
+    /// What the guest had in memory and in swap at the start.
+    initial_footprint: u64,
+    initial_swap_out: u64,
+}
+
+pub(crate) enum Progress {
+    /// The balloon is on its way to the target.
+    Inflating,
+    /// It has stopped this far short of it.
+    Stalled(u64),
+    /// It is there, but the step's effect is not known yet.
+    Settling,
+    /// It is there, and the guest's statistics are from since then.
+    Settled,
+}
+
+/// What a trim leaves available to the guest.
+fn reserve(observation: &Observation) -> u64 {
+    MIN_RESERVE.max(observation.size / 100)
+}
+
+/// How much more the balloon could take. This goes by available memory, since the cache figure includes tmpfs
+/// and locked pages.
+fn room(observation: &Observation, balloon: &Balloon) -> u64 {
+    let outside_balloon = observation.size.saturating_sub(balloon.actual);
+    let room = balloon.available().min(outside_balloon).saturating_sub(reserve(observation));
+    // All that the balloon takes may be resident, and must not take the guest below its minimum.
+    if observation.minimum > 0 {
+        room.min(observation.held.saturating_sub(observation.floor()))
+    } else {
+        room
+    }
+}
+
+/// What the host holds for the guest, less what the guest is using.
+pub(crate) fn unused(observation: &Observation, balloon: &Balloon) -> u64 {
+    let used = observation.size.saturating_sub(balloon.actual).saturating_sub(balloon.available());
+    let footprint = (observation.held + observation.swapped).saturating_sub(observation.lazy);
+    footprint.saturating_sub(used).min(balloon.available())
+}
+
+/// What a trim could still return to the host. `unevictable` is the part of the cache that is known to stay.
+///
+/// [`unused`] alone would miss the last of the cache, because it counts the guest's own reserves as in use.
+pub(crate) fn reclaimable(observation: &Observation, balloon: &Balloon, unevictable: u64) -> u64 {
+    unused(observation, balloon)
+        .max(balloon.cache().saturating_sub(unevictable))
+        .min(room(observation, balloon))
+}
+
+impl Inflation {
+    /// A trim that has yet to take its first step.
+    pub fn new(now: Duration, observation: &Observation, balloon: &Balloon) -> Self {
+        Self {
+            lease: 0,
+            step: 0,
+            actual: balloon.actual,
+            checkpoint: (balloon.actual, now),
+            initial_footprint: observation.held + observation.swapped,
+            initial_swap_out: balloon.swap_out(),
+        }
+    }
+
+    /// Raises the target by one step, and returns the rise. `urgent` is memory that is wanted at once, and makes
+    /// the step up to half of what is left.
+    pub fn grow(
+        &mut self,
+        now: Duration,
+        observation: &Observation,
+        balloon: &Balloon,
+        urgent: u64,
+    ) -> u64 {
+        let room = room(observation, balloon);
+        self.step =
+            (self.step * 2).min(room / TRIM_STEP_DIVISOR).max(DEAD_BAND).max(urgent.min(room / 2));
+        // The guest gives up its free memory before any cache, so that comes on top of the step.
+        let amount =
+            balloon.available().saturating_sub(balloon.cache()).saturating_add(self.step).min(room);
+        self.lease = (balloon.actual + amount) / MIN_STEP * MIN_STEP;
+        (self.actual, self.checkpoint) = (balloon.actual, (balloon.actual, now));
+        amount
+    }
+
+    /// Unless it `is_urgent`, each step is given a window in which harm could show.
+    pub fn progress(&mut self, now: Duration, balloon: &Balloon, is_urgent: bool) -> Progress {
+        let before = self.checkpoint.0;
+        if balloon.actual > before && balloon.actual >= self.lease.min(before + MIN_STEP) {
+            self.checkpoint = (balloon.actual, now);
+        }
+        self.actual = balloon.actual;
+        let unchanged_for = now - self.checkpoint.1;
+        match self.lease.saturating_sub(balloon.actual) {
+            0 if balloon.stats.age() <= unchanged_for && (is_urgent || unchanged_for >= WINDOW) => {
+                Progress::Settled
+            }
+            0 => Progress::Settling,
+            shortfall if unchanged_for >= BALLOON_STALL_TIMEOUT => Progress::Stalled(shortfall),
+            _ => Progress::Inflating,
+        }
+    }
+
+    /// How far the guest's memory and swap have fallen since the start.
+    pub fn taken(&self, observation: &Observation) -> u64 {
+        self.initial_footprint.saturating_sub(observation.held + observation.swapped)
+    }
+
+    /// Whether the guest has deflated on OOM, has swapped, or has eaten into its reserve.
+    pub fn causes_distress(&self, observation: &Observation, balloon: &Balloon) -> bool {
+        balloon.actual < self.actual.min(self.lease)
+            || balloon.swap_out() > self.initial_swap_out
+            || balloon.available() < reserve(observation) / 2
+    }
+}
+
+/// A trim that an operator has asked for. It starts at once, takes large steps, and does not back off when the
+/// guest reads its files again.
+#[derive(Debug, Default)]
+pub struct ManualTrim(Option<Inflation>);
+
+/// What to do next in a [`ManualTrim`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ManualStep {
+    /// Hold the balloon at `lease`, and poll again.
+    Hold {
+        /// The balloon's target.
+        lease: u64,
+        /// About how much more the balloon will take.
+        remaining: u64,
+    },
+    /// Release the balloon, for this reason.
+    Release(Reason),
+}
+
+impl ManualTrim {
+    /// Decides the next step.
+    pub fn step(&mut self, now: Duration, observation: &Observation) -> ManualStep {
+        let Some(balloon) = observation.live_balloon() else {
+            return ManualStep::Release(Reason::Unresponsive);
+        };
+        let progress = match &mut self.0 {
+            None => Progress::Settled,
+            Some(inflation) if inflation.causes_distress(observation, &balloon) => {
+                return ManualStep::Release(Reason::Distress);
+            }
+            Some(inflation) => inflation.progress(now, &balloon, true),
+        };
+        let inflation = self.0.get_or_insert_with(|| Inflation::new(now, observation, &balloon));
+        match progress {
+            Progress::Stalled(_) => return ManualStep::Release(Reason::NoProgress),
+            Progress::Settled if reclaimable(observation, &balloon, 0) < DEAD_BAND => {
+                return ManualStep::Release(Reason::Done);
+            }
+            Progress::Settled => {
+                inflation.grow(now, observation, &balloon, balloon.cache() / 2);
+            }
+            Progress::Inflating | Progress::Settling => {}
+        }
+        ManualStep::Hold { lease: inflation.lease, remaining: room(observation, &balloon) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ebb_stats::GuestStats;
+
+    use super::*;
+
+    /// Trims a guest of 1 GiB that uses 100 MiB, has 400 of cache, and whose balloon holds at most `limit`.
+    /// Returns why the trim ended, the MiB that the guest then had available, and the polls that it took.
+    fn trim(limit: u64) -> (Reason, u64, u64) {
+        let (mut trim, mut actual) = (ManualTrim::default(), 0);
+        for poll in 0.. {
+            let available = 924 * MIB - actual;
+            let cache = available.min(400 * MIB);
+            let stats = GuestStats {
+                available_bytes: Some(available),
+                cache_bytes: Some(cache),
+                ..GuestStats::default()
+            };
+            let balloon = Some(Balloon { actual, stats });
+            let observation = Observation {
+                size: 1024 * MIB,
+                held: 100 * MIB + cache,
+                balloon,
+                ..Observation::default()
+            };
+            match trim.step(Duration::from_millis(100 * poll), &observation) {
+                ManualStep::Hold { lease, .. } => actual = lease.min(limit),
+                ManualStep::Release(reason) => return (reason, available / MIB, poll),
+            }
+        }
+        unreachable!()
+    }
+
+    #[test]
+    fn a_manual_trim_takes_all_but_the_reserve_in_a_few_steps() {
+        let (reason, available, polls) = trim(u64::MAX);
+        assert!(
+            reason == Reason::Done && (16..24).contains(&available) && polls < 10,
+            "{available} {polls}"
+        );
+    }
+
+    #[test]
+    fn a_manual_trim_gives_up_on_a_balloon_that_stops() {
+        assert_eq!(trim(300 * MIB), (Reason::NoProgress, 624, 51));
+    }
+}
