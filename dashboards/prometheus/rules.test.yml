@@ -1,9 +1,9 @@
 # promtool test rules rules.test.yml
-# A check lists every alert that fires, so all other series must not.
+# Each check lists every alert that fires, so it also asserts that the other series raise none.
 rule_files: [rules.yml]
 
 tests:
-  - name: saved and room
+  - name: saved memory and headroom
     interval: 1m
     input_series:
       - {series: 'ebb_guest_memory_bytes{instance="h", vm="a"}', values: 1000}
@@ -19,7 +19,7 @@ tests:
       - expr: instance:ebb_room_bytes:sum
         exp_samples: [{labels: 'instance:ebb_room_bytes:sum{instance="h"}', value: 180}]
 
-  - name: thrashing is lasting harm, and not the first tries at offloading
+  - name: thrashing means sustained pressure, not the back-offs of the first offloads
     interval: 1m
     input_series:
       - {series: 'ebb_reclaim_actions_total{instance="h", vm="a", action="protect", reason="refaults"}', values: 0+3x15 45x15}
@@ -35,7 +35,7 @@ tests:
             exp_annotations: {summary: "a on h keeps waiting for the host's swap."}
       - {alertname: EbbGuestThrashing, eval_time: 20m}
 
-  - name: a balloon is stuck if it stands still, on either side of its target
+  - name: a balloon is stuck if it does not move, above or below its target
     interval: 1m
     input_series:
       - {series: 'ebb_balloon_target_bytes{instance="h", vm="short"}', values: 104857600x10}
@@ -52,11 +52,11 @@ tests:
         eval_time: 10m
         exp_alerts:
           - exp_labels: {severity: warning, instance: h, vm: short}
-            exp_annotations: {summary: The balloon of short on h stops 100MiB from its target.}
+            exp_annotations: {summary: The balloon of short on h is stuck 100MiB from its target.}
           - exp_labels: {severity: warning, instance: h, vm: full}
-            exp_annotations: {summary: The balloon of full on h stops 50MiB from its target.}
+            exp_annotations: {summary: The balloon of full on h is stuck 50MiB from its target.}
 
-  - name: a balloon is stuck if the policy gives up on it again and again
+  - name: a balloon is stuck if the policy abandons its target repeatedly
     interval: 1m
     input_series:
       - {series: 'ebb_balloon_shortfall_bytes{instance="h", vm="a"}', values: 0 33554432x19 0 33554432x70}
@@ -71,10 +71,10 @@ tests:
         eval_time: 23m
         exp_alerts:
           - exp_labels: {severity: warning, instance: h, vm: a}
-            exp_annotations: {summary: The balloon of a on h stops 32MiB from its target.}
+            exp_annotations: {summary: The balloon of a on h is stuck 32MiB from its target.}
       - {alertname: EbbBalloonStuck, eval_time: 90m}
 
-  - name: statistics are stale well beyond an idle guest's age
+  - name: statistics are stale only when much older than an idle guest's
     interval: 1m
     input_series:
       - {series: 'ebb_guest_stats_age_seconds{instance="h", vm="a"}', values: 0+60x10}
@@ -85,7 +85,7 @@ tests:
         eval_time: 10m
         exp_alerts:
           - exp_labels: {severity: warning, instance: h, vm: a}
-            exp_annotations: {summary: a on h has given no statistics for 10m 0s.}
+            exp_annotations: {summary: a on h has sent no balloon statistics for 10m 0s.}
 
   - name: over budget, but not for a burst
     interval: 1m
@@ -102,7 +102,7 @@ tests:
         eval_time: 10m
         exp_alerts:
           - exp_labels: {severity: critical, instance: h}
-            exp_annotations: {summary: The guests on h hold 256MiB more than the budget.}
+            exp_annotations: {summary: The guests on h use 256MiB more than the budget.}
 
   - name: discards fail, and other skips do not count
     interval: 1m
@@ -115,7 +115,7 @@ tests:
         eval_time: 6m
         exp_alerts:
           - exp_labels: {severity: warning, instance: h, vm: a}
-            exp_annotations: {summary: The kernel of h refuses to take memory back from a.}
+            exp_annotations: {summary: The kernel on h is failing to discard memory of a.}
       - {alertname: EbbDiscardsFailing, eval_time: 25m}
 
   - name: swap is nearly full, but not where there is none
@@ -135,7 +135,7 @@ tests:
           - exp_labels: {severity: warning, instance: h}
             exp_annotations: {summary: Only 10% of the swap on h is free.}
 
-  - name: a monitor stays silent
+  - name: a VMM stays unresponsive
     interval: 1m
     input_series:
       - {series: 'ebb_guest_up{instance="h", vm="a"}', values: 1 0 0 0 0}
@@ -146,7 +146,7 @@ tests:
         eval_time: 4m
         exp_alerts:
           - exp_labels: {severity: warning, instance: h, vm: a}
-            exp_annotations: {summary: The monitor of a on h does not answer.}
+            exp_annotations: {summary: The VMM of a on h is not responding.}
 
   - name: the service stays down, and other jobs do not count
     interval: 1m

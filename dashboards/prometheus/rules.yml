@@ -14,8 +14,9 @@ groups:
             rate(ebb_reclaim_actions_total{action=~"back_off|protect", reason=~"refaults|stall"}[5m])
           )
 
-      # Unbroken harm is a back_off and then a protect every 10 s, so this is harm for more than half of the time.
-      # Unlike the refault and stall series, back-offs exist for guests without a cgroup too.
+      # Sustained pressure produces a back_off and then a protect every 10 s, so this rate means
+      # pressure for more than half of the time. Unlike the refault and stall series, back-offs are
+      # also counted for guests without a cgroup.
       - alert: EbbGuestThrashing
         expr: instance_vm:ebb_paging_back_offs:rate5m > 0.05
         for: 5m
@@ -23,9 +24,10 @@ groups:
         annotations:
           summary: "{{ $labels.vm }} on {{ $labels.instance }} keeps waiting for the host's swap."
 
-      # An operator's target stands, so the first half can watch it. The policy withdraws its own
-      # after 5 s, so the second half counts how often it gave up. Each retry clears the shortfall
-      # for a moment.
+      # A target set by an operator stays in place, so the first clause compares it with the actual
+      # size. The policy withdraws its own target after 5 s without progress, so the second clause
+      # counts how often that happened. max_over_time is needed because each retry briefly clears
+      # the shortfall.
       - alert: EbbBalloonStuck
         expr: |
           (
@@ -39,7 +41,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The balloon of {{ $labels.vm }} on {{ $labels.instance }} stops {{ $value | humanize1024 }}B from its target."
+          summary: "The balloon of {{ $labels.vm }} on {{ $labels.instance }} is stuck {{ $value | humanize1024 }}B from its target."
 
       # An idle guest's statistics are up to about 20 s old, and the policy ignores them from 30 s.
       - alert: EbbStatisticsStale
@@ -47,22 +49,22 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.vm }} on {{ $labels.instance }} has given no statistics for {{ $value | humanizeDuration }}."
+          summary: "{{ $labels.vm }} on {{ $labels.instance }} has sent no balloon statistics for {{ $value | humanizeDuration }}."
 
       - alert: EbbHostOverBudget
         expr: -instance:ebb_room_bytes:sum > 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "The guests on {{ $labels.instance }} hold {{ $value | humanize1024 }}B more than the budget."
+          summary: "The guests on {{ $labels.instance }} use {{ $value | humanize1024 }}B more than the budget."
 
       - alert: EbbDiscardsFailing
         expr: sum without (reason) (increase(ebb_discard_skipped_bytes_total{reason="failed"}[15m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: "The kernel of {{ $labels.instance }} refuses to take memory back from {{ $labels.vm }}."
+          summary: "The kernel on {{ $labels.instance }} is failing to discard memory of {{ $labels.vm }}."
 
-      # Offloading stops at a tenth, and this warns before then. A host without swap never matches.
+      # Offloading stops at 10% free, so this warns earlier. A host without swap never matches.
       - alert: EbbSwapNearlyFull
         expr: ebb_host_swap_free_bytes / ebb_host_swap_bytes < 0.15
         for: 10m
@@ -70,13 +72,14 @@ groups:
         annotations:
           summary: "Only {{ $value | humanizePercentage }} of the swap on {{ $labels.instance }} is free."
 
-      # These two take away series that the other alerts need, which would pass for good health.
+      # In the next two cases the series that the other alerts need are missing, so the absence of
+      # those alerts would look like good health.
       - alert: EbbMonitorNotAnswering
         expr: ebb_guest_up == 0
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "The monitor of {{ $labels.vm }} on {{ $labels.instance }} does not answer."
+          summary: "The VMM of {{ $labels.vm }} on {{ $labels.instance }} is not responding."
 
       - alert: EbbServiceDown
         expr: up{job="ebb"} == 0
