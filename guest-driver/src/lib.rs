@@ -17,7 +17,7 @@
 //! // Any `lock_api::RawMutex` will do. This one needs spin's `lock_api` feature.
 //! static PAGES: Allocator<spin::Mutex<()>> = Allocator::new(Settings::DEFAULT);
 //!
-//! // `ram` is a range of free frames. Its records are kept elsewhere: the host wipes free pages.
+//! // `ram` is a range of free frames. Its metadata lives elsewhere, as the host discards free pages.
 //! PAGES.add_region(ram.clone(), boot_alloc(metadata_bytes(ram)))?;
 //!
 //! // SAFETY: all RAM is mapped at `direct_map`, and this is the only driver.
@@ -39,7 +39,7 @@
 //!
 //! - [`Allocator`] is a buddy allocator for any number of CPUs. It keeps [pinned and movable](Usage)
 //!   pages in different pageblocks, and can [compact](Allocator::compact) the movable ones.
-//! - [`Balloon`] reports free blocks at the chosen [`Pacing`], follows the host's target, gives
+//! - [`Balloon`] reports free blocks at the chosen [`Pacing`], follows the host's target, sends
 //!   statistics, and deflates when [an allocation would fail](Allocator::allocate_or_wait).
 //!
 //! [`Hal`]: virtio_drivers::Hal

@@ -1,11 +1,11 @@
-//! Frames, orders and the blocks that they name.
+//! Page frame numbers, allocation orders and blocks.
 
 use core::fmt;
 
 /// Bytes in a page. The balloon protocol fixes this at 4 KiB on every architecture.
 pub const PAGE_SIZE: usize = 4096;
 
-/// The number of a physical page. Like the balloon protocol's, it has 32 bits, which cover 16 TiB.
+/// A page frame number (PFN). As in the balloon protocol it has 32 bits, which cover 16 TiB.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Frame(pub u32);
 
@@ -79,9 +79,9 @@ impl fmt::Display for Order {
 /// A run of pages that starts at a multiple of its size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Block {
-    /// The first page.
+    /// The block's first page frame.
     pub frame: Frame,
-    /// The size.
+    /// The block's size, as a power of two pages.
     pub order: Order,
 }
 

@@ -86,7 +86,7 @@ fn pinned_pages_keep_to_few_pageblocks_even_when_they_must_fall_back() {
     }
     assert_eq!(pageblocks(&pinned), 1);
 
-    // Movable pages take the rest, the pinned pageblock's gaps included, and then half of them leave.
+    // Fill the rest with movable pages, even in the pinned pageblock, and then free half of them.
     movable.extend(drain(&pages, Order::PAGE, MOVABLE));
     assert_eq!(pages.counts().free, 0);
     let mut random = fastrand::Rng::with_seed(1);
@@ -144,7 +144,7 @@ fn compaction_survives_an_owner_that_refuses_or_frees() {
     assert!(matches!(outcome, Compaction { moved: 40, finished: true, .. }));
     assert_eq!((pages.counts().free, pages.counts().reportable), (free + 1, 1024));
 
-    // The next round tries again what was refused.
+    // The next round retries the blocks that were refused.
     assert_eq!((outcome.refused, pages.compact(1000, |_| true).moved), (2, 20));
     assert_eq!(pages.counts().reportable, 1536);
 }

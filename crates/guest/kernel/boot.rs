@@ -17,7 +17,7 @@ pub struct BootInfo {
 ///
 /// The loader must have put a `T` there.
 unsafe fn read<T>(address: usize) -> T {
-    // SAFETY: the caller says so, and low memory is mapped.
+    // SAFETY: the caller guarantees that a `T` is there, and low memory is mapped.
     unsafe { (address as *const T).read_unaligned() }
 }
 
@@ -27,7 +27,7 @@ impl BootInfo {
     /// `data` must be the address of PVH's start info or of Linux's zero page, as `is_pvh` says, and
     /// what it points to must never be overwritten.
     pub unsafe fn new(is_pvh: bool, data: usize) -> Self {
-        // SAFETY: these are the fields' offsets in the two protocols, and the text ends with a zero.
+        // SAFETY: these are the fields' offsets in the two protocols, and the string is NUL-terminated.
         unsafe {
             let (text, map, entries, entry_bytes) = if is_pvh {
                 (read(data + 24), read(data + 40), read::<u32>(data + 48) as usize, 24)
@@ -52,7 +52,7 @@ impl BootInfo {
     pub fn ram(&self) -> impl Iterator<Item = Range<u64>> {
         (0..self.entries).filter_map(|index| {
             let entry = self.map + index * self.entry_bytes;
-            // SAFETY: `new` was promised this many entries here.
+            // SAFETY: the caller of `new` guarantees this many entries here.
             let (start, size, kind): (u64, u64, u32) =
                 unsafe { (read(entry), read(entry + 8), read(entry + 16)) };
             (kind == RAM).then_some(start..start + size)

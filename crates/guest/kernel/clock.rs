@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use crate::interrupts::{TIMER_COUNT, TIMER_START, TIMER_TICK_NANOS, halt};
 
-/// Measuring goes on until the readings' uncertainty is this small a part of the time between them.
+/// Calibration runs until the elapsed time is this many times the uncertainty of the readings.
 const PRECISION: u64 = 200;
 
 pub fn ticks() -> u64 {
@@ -26,7 +26,8 @@ struct Reading {
 }
 
 impl Reading {
-    /// The best of a few, since the host may take the CPU away during any one.
+    /// Takes the most precise of several readings, since the host may preempt the vCPU during any
+    /// one.
     fn take() -> Self {
         let readings =
             (0..8).map(|_| Self { before: ticks(), count: TIMER_COUNT.read(), after: ticks() });
@@ -39,7 +40,7 @@ impl Reading {
 }
 
 impl Clock {
-    /// Measures the counter against the APIC timer, whose rate is known.
+    /// Calibrates the TSC against the APIC timer, whose rate is known.
     pub fn calibrate() -> Self {
         TIMER_START.write(u32::MAX);
         let first = Reading::take();

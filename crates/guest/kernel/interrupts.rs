@@ -71,10 +71,10 @@ pub fn init() {
     TIMER.write(TIMER_VECTOR);
 }
 
-/// Sends an I/O APIC line to this CPU, edge-triggered.
-pub fn route_device(line: u32) {
+/// Routes an I/O APIC IRQ to this CPU, edge-triggered.
+pub fn route_device(irq: u32) {
     for (register, value) in [(0x11, 0), (0x10, DEVICE_VECTOR)] {
-        IO_SELECT.write(register + 2 * line);
+        IO_SELECT.write(register + 2 * irq);
         IO_WINDOW.write(value);
     }
 }
@@ -85,12 +85,12 @@ pub fn take_device_interrupt() -> bool {
 
 /// Returns after the next interrupt, or at once if one has come since the last halt.
 pub fn halt() {
-    // SAFETY: the protection fault's handler halts for us, and keeps every register.
+    // SAFETY: the #GP handler executes the halt in ring 0, and preserves every register.
     unsafe { asm!("hlt", options(nostack)) };
 }
 
 pub fn triple_fault() -> ! {
     set_gates(|_| 0);
-    // SAFETY: with no gate left, this ends the machine.
+    // SAFETY: with an empty IDT, this triple-faults and never returns.
     unsafe { asm!("ud2", options(noreturn)) }
 }

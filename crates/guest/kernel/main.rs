@@ -81,8 +81,8 @@ extern "C" fn start(is_pvh: u32, boot_data: u32) -> ! {
     } else {
         let pages = Pages::new(spec.settings(clock::ticks()));
         memory::hand_over(ram, &pages);
-        let device = device.map(|(transport, line)| {
-            interrupts::route_device(line);
+        let device = device.map(|(transport, irq)| {
+            interrupts::route_device(irq);
             transport
         });
         // SAFETY: RAM is mapped at its physical address, and the allocator has only unused frames.

@@ -57,7 +57,7 @@ pub fn map(boot: &BootInfo) -> Ram {
     ram
 }
 
-/// Each range keeps its own metadata at its start.
+/// Adds RAM to the allocator. The metadata of each range is taken from the start of that range.
 pub fn hand_over(ram: Ram, pages: &Pages<'static>) {
     for mut frames in ram {
         let needed = metadata_bytes(frames.clone());
@@ -68,11 +68,11 @@ pub fn hand_over(ram: Ram, pages: &Pages<'static>) {
     }
 }
 
-/// Takes whole pages off the start of some unused RAM, for good.
+/// Permanently reserves whole pages from the start of a range of unused RAM.
 fn take(frames: &mut Range<Frame>, bytes: usize) -> &'static mut [u8] {
     let start = frames.start.address();
     let end = Frame::containing(start + bytes.next_multiple_of(PAGE_SIZE) as u64);
     frames.start = end.filter(|&end| end <= frames.end).expect("RAM holds the kernel's own tables");
-    // SAFETY: the pages are mapped RAM, and have just left the only range that held them.
+    // SAFETY: the pages are mapped RAM, and were just removed from the only range that held them.
     unsafe { core::slice::from_raw_parts_mut(start as *mut u8, bytes) }
 }

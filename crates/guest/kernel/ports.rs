@@ -1,4 +1,4 @@
-//! The devices on I/O ports: the console, and the ways to stop.
+//! The devices on I/O ports: the serial console, pvpanic and the keyboard controller's reset.
 
 use core::arch::asm;
 use core::fmt;
@@ -29,7 +29,7 @@ fn read(port: u16) -> u8 {
 struct Serial;
 
 impl fmt::Write for Serial {
-    /// A virtual UART is always ready, and asking it would double the exits.
+    /// A virtual UART is always ready, and polling its status would double the VM exits.
     fn write_str(&mut self, text: &str) -> fmt::Result {
         text.bytes().for_each(|byte| write(SERIAL_DATA, byte));
         Ok(())

@@ -1,8 +1,9 @@
 //! The `probe` workload, with which the benchmark times a device rather than a driver.
 //!
-//! It moves memory as Linux would: reports of 32 blocks of 4 MiB, 256 frames to a balloon buffer, and
-//! one buffer in flight. It polls for the answers. The console drives it: a command letter, to which it
-//! says `armed`; any byte to start; then it says `took N us`.
+//! It sends requests as Linux would: reports of 32 blocks of 4 MiB, and balloon requests of 256
+//! frames, with one request in flight. It busy-polls the used ring. The benchmark controls it over
+//! the console: after a command letter it prints `armed`, any further byte starts the command, and
+//! it prints `took N us` when done.
 
 use core::time::Duration;
 

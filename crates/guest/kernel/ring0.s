@@ -59,7 +59,7 @@ set_up:
     lidt idt_pointer
     movl $TASK, %eax
     ltr %ax
-    movb $0xff, %al                 # silence both 8259s
+    movb $0xff, %al                 # mask both 8259 PICs
     outb %al, $0x21
     outb %al, $0xa1
     movl ${start}, %eax
@@ -73,8 +73,8 @@ enter_ring3:
     pushq %rax
     iretq
 
-# HLT faults in ring 3, and is carried out here. An interrupt that came since the last halt cancels
-# it, so that none is slept through.
+# HLT raises #GP in ring 3, so this handler executes it in ring 0. It skips the halt if an interrupt
+# has arrived since the last one, so that no wakeup is lost.
 .global on_protection_fault
 on_protection_fault:
     pushq %rax
@@ -92,7 +92,8 @@ on_protection_fault:
 1:  movb $0, woken
     iretq
 
-# Of the two words on top, one is the faulting address, and the other an error code or CS.
+# The top two words of the stack are the error code and RIP, or RIP and CS if the exception has no
+# error code.
 .global on_exception
 on_exception:
     popq %rdi

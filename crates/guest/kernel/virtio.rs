@@ -14,14 +14,14 @@ const REGISTER_BYTES: usize = 0x200;
 /// The driver starts once, and takes 11 pages.
 const DMA_PAGES: usize = 16;
 
-/// The devices in the `virtio_mmio.device=SIZE@0xADDRESS:LINE` words, each with its interrupt line.
+/// The devices in the `virtio_mmio.device=SIZE@0xADDRESS:IRQ` parameters, each with its IRQ.
 pub fn devices(boot: &BootInfo) -> impl Iterator<Item = (MmioTransport<'static>, u32)> {
     boot.values("virtio_mmio.device=").filter_map(|device| {
-        let (address, line) = device.split_once("@0x")?.1.split_once(':')?;
+        let (address, irq) = device.split_once("@0x")?.1.split_once(':')?;
         let registers = NonNull::new(usize::from_str_radix(address, 16).ok()? as *mut _)?;
-        // SAFETY: the monitor says that there are registers here, and each device is named once.
+        // SAFETY: the VMM declares registers at this address, and lists each device once.
         let transport = unsafe { MmioTransport::new(registers, REGISTER_BYTES) }.ok()?;
-        Some((transport, line.parse().ok()?))
+        Some((transport, irq.parse().ok()?))
     })
 }
 

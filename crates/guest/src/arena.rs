@@ -1,4 +1,4 @@
-//! A workload's memory: numbered blocks whose every page carries a stamp that can be checked.
+//! A workload's memory: numbered blocks, with a known value in every page to detect data loss.
 
 use ebb_guest_driver::{Block, Frame, Mapping, Move, Order, Usage};
 use ebb_units::Size;
@@ -6,18 +6,18 @@ use ebb_units::Size;
 use crate::system::size_of_pages;
 use crate::{Failure, Platform, System};
 
-/// The table of frames is kept in pageblocks of this many slots.
-const SLOTS_PER_SHELF: u32 = Order::PAGEBLOCK.pages() * 1024;
+/// The slot-to-frame table is stored in chunks of one pageblock, each with this many slots.
+const SLOTS_PER_CHUNK: u32 = Order::PAGEBLOCK.pages() * 1024;
 /// Enough for 1 TiB of single pages.
-const MAX_SHELVES: usize = 512;
+const MAX_CHUNKS: usize = 512;
 const VACANT: u32 = u32::MAX;
 
 pub(crate) struct Arena<'s, 'a, 'm, P: Platform> {
     pub system: &'s mut System<'a, 'm, P>,
-    shelves: [*mut u32; MAX_SHELVES],
+    table_chunks: [*mut u32; MAX_CHUNKS],
     order: Order,
     slots: u32,
-    /// Changes with every fill, so that what an earlier one left does not pass for this one's.
+    /// Incremented by every fill, so that stale data from an earlier fill fails the check.
     generation: u32,
 }
 
@@ -30,13 +30,13 @@ impl<'s, 'a, 'm, P: Platform> Arena<'s, 'a, 'm, P> {
     ) -> Result<Self, Failure> {
         let slots = u32::try_from(size.0.div_ceil(order.bytes() as u64))
             .map_err(|_| Failure::OutOfMemory)?;
-        let mut shelves = [core::ptr::null_mut(); MAX_SHELVES];
-        let needed = slots.div_ceil(SLOTS_PER_SHELF) as usize;
-        for shelf in shelves.get_mut(..needed).ok_or(Failure::OutOfMemory)? {
+        let mut table_chunks = [core::ptr::null_mut(); MAX_CHUNKS];
+        let needed = slots.div_ceil(SLOTS_PER_CHUNK) as usize;
+        for chunk in table_chunks.get_mut(..needed).ok_or(Failure::OutOfMemory)? {
             let block = system.allocate(Order::PAGEBLOCK, Usage::Pinned)?;
-            *shelf = system.pointer(block.frame);
+            *chunk = system.pointer(block.frame);
         }
-        let mut arena = Self { system, shelves, order, slots, generation: 0 };
+        let mut arena = Self { system, table_chunks, order, slots, generation: 0 };
         (0..slots).for_each(|slot| arena.set(slot, None));
         Ok(arena)
     }
@@ -74,10 +74,10 @@ impl<'s, 'a, 'm, P: Platform> Arena<'s, 'a, 'm, P> {
         })
     }
 
-    /// Frees the blocks that `doomed` picks.
-    pub fn free(&mut self, mut doomed: impl FnMut() -> bool) -> Result<(), Failure> {
+    /// Frees the blocks for which `should_free` returns true.
+    pub fn free(&mut self, mut should_free: impl FnMut() -> bool) -> Result<(), Failure> {
         self.each_slot(|arena, slot| {
-            if let Some(frame) = arena.get(slot).filter(|_| doomed()) {
+            if let Some(frame) = arena.get(slot).filter(|_| should_free()) {
                 arena.system.pages.free(Block { frame, order: arena.order })?;
                 arena.set(slot, None);
             }
@@ -92,7 +92,7 @@ impl<'s, 'a, 'm, P: Platform> Arena<'s, 'a, 'm, P> {
         self.read(frame, page).map(|()| self.write(frame, page))
     }
 
-    /// Answers the allocator's request to move a block.
+    /// Handles compaction's request to move a block, and returns whether it was moved.
     pub fn relocate(&mut self, Move { mapping, from, to, .. }: Move) -> bool {
         let is_ours = self.get(mapping.index) == Some(from.frame);
         if is_ours {
@@ -112,7 +112,7 @@ impl<'s, 'a, 'm, P: Platform> Arena<'s, 'a, 'm, P> {
         let slots_per_pageblock = (Order::PAGEBLOCK.pages() >> self.order.get()).max(1);
         for slot in 0..self.slots {
             if slot & (slots_per_pageblock - 1) == 0 {
-                self.system.tend();
+                self.system.poll_driver();
             }
             step(self, slot)?;
         }
@@ -127,7 +127,7 @@ impl<'s, 'a, 'm, P: Platform> Arena<'s, 'a, 'm, P> {
             .flat_map(move |first| (0..pages).map(move |n| (Frame(first.0 + n), slot * pages + n)))
     }
 
-    /// The host takes or leaves a page whole, so one word shows whether it was lost.
+    /// The host discards only whole pages, so one word is enough to show whether a page was lost.
     fn stamp(&self, page: u32) -> u64 {
         u64::from(self.generation) << 32 | u64::from(page)
     }
@@ -146,17 +146,17 @@ impl<'s, 'a, 'm, P: Platform> Arena<'s, 'a, 'm, P> {
 
     fn entry(&self, slot: u32) -> *mut u32 {
         assert!(slot < self.slots);
-        self.shelves[(slot / SLOTS_PER_SHELF) as usize]
-            .wrapping_add((slot % SLOTS_PER_SHELF) as usize)
+        self.table_chunks[(slot / SLOTS_PER_CHUNK) as usize]
+            .wrapping_add((slot % SLOTS_PER_CHUNK) as usize)
     }
 
     fn get(&self, slot: u32) -> Option<Frame> {
-        // SAFETY: `entry` points into a shelf of this arena, and `new` wrote every entry.
+        // SAFETY: `entry` points into this arena's table, and `new` wrote every entry.
         Some(Frame(unsafe { self.entry(slot).read() })).filter(|frame| frame.0 != VACANT)
     }
 
     fn set(&mut self, slot: u32, frame: Option<Frame>) {
-        // SAFETY: `entry` points into a shelf of this arena.
+        // SAFETY: `entry` points into this arena's table.
         unsafe { self.entry(slot).write(frame.map_or(VACANT, |frame| frame.0)) };
     }
 }

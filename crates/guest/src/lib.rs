@@ -1,7 +1,7 @@
-//! The built-in guest's workloads, and the little system that they run on.
+//! The built-in guest's workloads, and the minimal runtime that they need.
 //!
-//! The kernel in `kernel/` runs them on a virtual CPU. Where there is no KVM, the monitor runs them on
-//! a thread of its own. [`Platform`] is all that differs.
+//! The kernel in `kernel/` runs them on a vCPU. Without KVM, the VMM runs them on one of its own
+//! threads. Only the [`Platform`] differs between the two.
 
 #![cfg_attr(not(test), no_std)]
 
@@ -13,5 +13,5 @@ mod workloads;
 pub use spec::{Kind, Spec, SpecError};
 pub use system::{Failure, Pages, Platform, System};
 
-/// The word on the kernel command line that carries the [`Spec`].
+/// The kernel command line parameter that carries the [`Spec`].
 pub const COMMAND_LINE_KEY: &str = "ebb.workload=";

@@ -19,11 +19,11 @@ pub enum Kind {
     HotCold,
     /// Skewed access.
     Zipf,
-    /// Use-once access.
+    /// Sequential access to all of its memory, over and over.
     Stream,
     /// Drives the device's queues on command, for the benchmark.
     Probe,
-    /// Fills every queue with garbage, to test the monitor.
+    /// Fills every queue with garbage, to test the VMM.
     Flood,
 }
 
@@ -58,14 +58,14 @@ const KINDS: [(&str, Kind, &[&str]); 8] = [
 /// A workload with its settings.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Spec {
-    /// Which workload.
+    /// The workload to run.
     pub kind: Kind,
     /// The memory that it works on, or `None` for half of the guest's.
     pub size: Option<Size>,
     pub(crate) hot: Option<Size>,
     /// The hot set of a second phase.
     pub(crate) then: Option<Size>,
-    /// What is visited for each cue.
+    /// How much memory is accessed after each cue.
     pub(crate) stride: Option<Size>,
     pub(crate) hold: Duration,
     pub(crate) idle: Duration,
@@ -76,7 +76,7 @@ pub struct Spec {
     pub(crate) laps: u32,
     /// A line on the console ends each phase.
     pub(crate) cue: bool,
-    /// In millionths.
+    /// The share of pages that `fragment` keeps, in parts per million.
     pub(crate) keep: u32,
     pub(crate) alpha: f64,
     pub(crate) compact: bool,
@@ -109,7 +109,7 @@ impl fmt::Display for Words<'_> {
 }
 
 impl Spec {
-    /// Reads a spec. Keys that are left out take their defaults.
+    /// Parses a spec. Keys that are left out take their defaults.
     pub fn parse(text: &str) -> Result<Self, SpecError<'_>> {
         let mut parts = text.split(',').map(str::trim);
         let name = parts.next().unwrap_or_default();
@@ -193,9 +193,9 @@ impl Spec {
         Ok(())
     }
 
-    /// The least RAM in which it runs.
+    /// The minimum guest RAM that this workload needs.
     pub fn memory_needed(&self) -> Size {
-        // The allocator's records take a 340th of RAM, and the workload's own table a 1,024th.
+        // The allocator's metadata takes 1/340 of RAM, and the workload's own table 1/1,024.
         let size = self.size.unwrap_or_default().0;
         Size(size.saturating_add(size / 200).saturating_add(Size::mib(16).0))
     }

@@ -15,16 +15,16 @@ use crate::Spec;
 /// The guest's allocator.
 pub type Pages<'m> = Allocator<'m, spin::Mutex<()>>;
 
-/// What the workloads need of whatever they run on.
+/// The services that the workloads need from the kernel or process that runs them.
 pub trait Platform {
-    /// DMA memory.
+    /// Provides DMA memory for the virtqueues.
     type Hal: Hal;
-    /// The way to the balloon device.
+    /// The virtio transport of the balloon device.
     type Transport: Transport;
 
     /// The time since some fixed moment.
     fn now(&self) -> Duration;
-    /// Rests until `deadline` or an interrupt. It may return sooner.
+    /// Sleeps until `deadline` or an interrupt. It may return sooner.
     fn rest(&self, deadline: Option<Duration>);
     /// Whether the device may have interrupted since the last call.
     fn take_interrupt(&self) -> bool;
@@ -36,10 +36,10 @@ pub trait Platform {
     }
 }
 
-/// How often the console is looked at for a cue. Each look leaves the guest.
-const CUE_PERIOD: Duration = Duration::from_millis(100);
+/// How often the console is polled for a cue. Each poll causes a VM exit.
+const CUE_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Why a workload stopped short.
+/// Why a workload failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages are the documentation")]
 pub enum Failure {
@@ -53,14 +53,14 @@ pub enum Failure {
     NeedsKernel,
 }
 
-/// Everything under a workload.
+/// The runtime of a workload: the platform, the allocator and the balloon driver.
 pub struct System<'a, 'm, P: Platform> {
     pub(crate) platform: P,
     pub(crate) pages: &'a Pages<'m>,
     balloon: Option<Balloon<'a, 'm, spin::Mutex<()>, P::Hal, P::Transport>>,
     direct_map: usize,
     poll_at: Option<Duration>,
-    look_for_cue_at: Duration,
+    next_cue_poll: Duration,
 }
 
 impl<'a, 'm, P: Platform> System<'a, 'm, P> {
@@ -76,7 +76,7 @@ impl<'a, 'm, P: Platform> System<'a, 'm, P> {
         device: Option<P::Transport>,
         config: Config,
     ) -> Self {
-        // SAFETY: the caller makes the same promises.
+        // SAFETY: the caller upholds the requirements of `Balloon::new`.
         let balloon =
             device.map(|device| unsafe { Balloon::new(device, pages, direct_map, config) });
         let balloon = balloon.and_then(|balloon| {
@@ -92,12 +92,12 @@ impl<'a, 'm, P: Platform> System<'a, 'm, P> {
             balloon,
             direct_map,
             poll_at: Some(Duration::ZERO),
-            look_for_cue_at: Duration::ZERO,
+            next_cue_poll: Duration::ZERO,
         }
     }
 
-    /// Lets the driver run if it has reason to. Workloads call this at least once per 2 MiB of work.
-    pub(crate) fn tend(&mut self) {
+    /// Polls the driver if it has work to do. Workloads call this at least once per 2 MiB of work.
+    pub(crate) fn poll_driver(&mut self) {
         let Some(balloon) = &mut self.balloon else {
             self.poll_at = None;
             return;
@@ -114,9 +114,10 @@ impl<'a, 'm, P: Platform> System<'a, 'm, P> {
         }
     }
 
-    /// Lets the driver run, and then rests until it or `deadline` needs the CPU.
+    /// Polls the driver, and then sleeps until an interrupt, the driver's next deadline or
+    /// `deadline`.
     fn wait(&mut self, deadline: Option<Duration>) {
-        self.tend();
+        self.poll_driver();
         let wake = self.poll_at.into_iter().chain(deadline).min();
         if wake.is_none_or(|wake| wake > self.platform.now()) {
             self.platform.rest(wake);
@@ -130,29 +131,29 @@ impl<'a, 'm, P: Platform> System<'a, 'm, P> {
         }
     }
 
-    /// Whether the end of a line has come on the console.
+    /// Whether a cue, which is a newline on the console, has arrived.
     pub(crate) fn take_cue(&mut self) -> bool {
         let now = self.platform.now();
-        if now < self.look_for_cue_at {
+        if now < self.next_cue_poll {
             return false;
         }
-        self.look_for_cue_at = now + CUE_PERIOD;
+        self.next_cue_poll = now + CUE_POLL_INTERVAL;
         core::iter::from_fn(|| self.platform.read_console()).any(|byte| byte == b'\n')
     }
 
-    /// Rests between phases: for `time`, or until the cue if the workload takes cues.
-    pub(crate) fn interlude(&mut self, spec: &Spec, time: Duration) {
+    /// Waits between phases: for `time`, or until the next cue if `spec.cue` is set.
+    pub(crate) fn wait_between_phases(&mut self, spec: &Spec, time: Duration) {
         if !spec.cue {
             return self.sleep(time);
         }
         while !self.take_cue() {
-            self.sleep(CUE_PERIOD);
+            self.sleep(CUE_POLL_INTERVAL);
         }
     }
 
     pub(crate) fn allocate(&mut self, order: Order, usage: Usage) -> Result<Block, Failure> {
         let pages = self.pages;
-        // The driver's own poll may be what frees the memory, so the rest after it is kept short.
+        // The poll in `wait` may itself free the memory, so the sleep after it is kept short.
         let wait = || self.wait(Some(self.platform.now() + Duration::from_millis(1)));
         pages.allocate_or_wait(order, usage, wait).ok_or(Failure::OutOfMemory)
     }

@@ -1,4 +1,5 @@
-//! Sizes and times as people write them. The monitor and the built-in guest read them alike.
+//! Parsing and formatting of human-readable sizes and times, shared by the VMM and the built-in
+//! guest.
 
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
@@ -28,7 +29,7 @@ pub enum ParseError {
 const PREFIXES: [&str; 4] = ["K", "M", "G", "T"];
 
 impl Size {
-    /// So many mebibytes.
+    /// A size of `mib` mebibytes.
     pub const fn mib(mib: u64) -> Self {
         Self(mib << 20)
     }
@@ -73,7 +74,7 @@ impl fmt::Display for Size {
     }
 }
 
-/// Reads a time in `ms`, `s`, `m` or `h`. A bare number is seconds.
+/// Parses a time in `ms`, `s`, `m` or `h`. A bare number is seconds.
 pub fn parse_time(text: &str) -> Result<Duration, ParseError> {
     let (number, unit) = split(text);
     let millis = match unit {
@@ -86,7 +87,7 @@ pub fn parse_time(text: &str) -> Result<Duration, ParseError> {
     scaled(number, millis * 1000).map(Duration::from_micros).ok_or(ParseError::Time)
 }
 
-/// Reads a percentage, with its sign, as millionths.
+/// Parses a percentage such as `12.5%` into parts per million. Only 0 may omit the `%`.
 pub fn parse_percentage(text: &str) -> Result<u32, ParseError> {
     let (number, unit) = split(text);
     let millionths = scaled(number, 10_000).and_then(|value| u32::try_from(value).ok());

@@ -3,15 +3,15 @@
 use core::ops::Range;
 
 use super::compact::Buckets;
-use super::lend::Loans;
+use super::isolate::BalloonState;
 use super::list::{End, Links, List};
 use super::map::{Map, PAGEBLOCK_PAGES, State};
 use super::shuffle::Shuffler;
 use super::{FreeError, RegionError, Settings, Shuffle, Usage};
 use crate::{Block, Frame, Order};
 
-/// Pieces of a split pageblock are listed by the group that it serves. Whole pageblocks serve
-/// anyone, and are listed under `PINNED`.
+/// The free blocks of a split pageblock are listed under that pageblock's group (its migrate type,
+/// in Linux terms). Whole free pageblocks can serve either group, and are listed under `PINNED`.
 pub(super) const PINNED: u8 = 0;
 pub(super) const MOVABLE: u8 = 1;
 
@@ -39,7 +39,8 @@ impl FreeList {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Origin {
     Freed,
-    /// New memory, or a block back from the device that the host may still be backing.
+    /// A block that is not known to be reported and was not freed by its user: it comes from a
+    /// deflation, an aborted report or a migration.
     Returned,
     Reported,
 }
@@ -48,10 +49,10 @@ pub(crate) struct Buddy<'m> {
     pub(super) settings: Settings,
     pub(super) map: Map<'m>,
     pub(super) lists: [[FreeList; 2]; Order::COUNT],
-    /// For each group, a bit for each order whose list has a block.
-    stocked: [u16; 2],
+    /// For each group, a bitmap of the orders whose free list is not empty.
+    nonempty_orders: [u16; 2],
     pub(super) buckets: Buckets,
-    pub(super) loans: Loans,
+    pub(super) balloon_state: BalloonState,
     shuffler: Option<Shuffler>,
     pub(super) total: u32,
     pub(super) free: u32,
@@ -67,9 +68,9 @@ impl<'m> Buddy<'m> {
             settings,
             map: Map::new(),
             lists: [[empty; 2]; Order::COUNT],
-            stocked: [0; 2],
+            nonempty_orders: [0; 2],
             buckets: Buckets::new(),
-            loans: Loans::new(),
+            balloon_state: BalloonState::new(),
             shuffler: match settings.shuffle {
                 Some(shuffle) => Some(Shuffler::new(shuffle)),
                 None => None,
@@ -90,12 +91,13 @@ impl<'m> Buddy<'m> {
         self.map.add(frames, metadata)?;
         self.total += end - next;
 
-        // A pageblock that the region cuts can never be reported whole. Counting its missing pages
-        // as pinned keeps compaction away, and its group makes it the first home of pinned pages.
+        // A pageblock that is only partly inside the region can never be reported whole. Counting
+        // its missing pages as pinned makes compaction skip it. It stays in the `PINNED` group, so
+        // pinned allocations use it first.
         let region = self.map.region(next);
         for edge in [next, end - 1] {
             let present = region.pageblock_frames(edge);
-            let missing = small(PAGEBLOCK_PAGES - (present.end - present.start));
+            let missing = pages_as_u16(PAGEBLOCK_PAGES - (present.end - present.start));
             if missing > 0 {
                 region.prepare_split(edge);
                 let pageblock = region.pageblock(edge);
@@ -111,7 +113,7 @@ impl<'m> Buddy<'m> {
             next += order.pages();
         }
         self.shuffle();
-        self.loans.needs_poll = true;
+        self.balloon_state.needs_poll = true;
         Ok(())
     }
 
@@ -133,10 +135,10 @@ impl<'m> Buddy<'m> {
         let group = if usage == Usage::Pinned { PINNED } else { MOVABLE };
         let source = self.pick(order, group)?;
         let was_reported = self.map.page(source.frame.0).state == State::REPORTED;
-        let block = self.carve(source, order, group);
-        self.occupy(block, usage);
+        let block = self.split_off(source, order, group);
+        self.mark_allocated(block, usage);
         if source.order >= self.settings.reporting_order {
-            self.loans.note_taken(source.order, was_reported, self.reportable);
+            self.balloon_state.record_allocation(source.order, was_reported, self.reportable);
         }
         Some(block)
     }
@@ -153,15 +155,15 @@ impl<'m> Buddy<'m> {
 
     /// Returns `false`, and changes nothing, while the block's owner is being asked to move it.
     pub(super) fn set_usage(&mut self, block: Block, usage: Usage) -> Result<bool, FreeError> {
-        let is_settled = self.state_of_allocated(block)? != State::MOVING;
-        if is_settled {
-            self.unhold(block);
-            self.occupy(block, usage);
+        let can_change = self.state_of_allocated(block)? != State::MOVING;
+        if can_change {
+            self.unmark_used(block);
+            self.mark_allocated(block, usage);
         }
-        Ok(is_settled)
+        Ok(can_change)
     }
 
-    /// Checks a block that comes from outside.
+    /// Validates a caller-supplied block, and returns its state if it is allocated.
     #[inline(always)]
     fn state_of_allocated(&mut self, block: Block) -> Result<State, FreeError> {
         let frame = block.frame;
@@ -176,21 +178,23 @@ impl<'m> Buddy<'m> {
         }
     }
 
-    /// Chooses the free block that an allocation will be cut from.
+    /// Chooses the free block that an allocation will be split from.
     #[inline(always)]
     pub(super) fn pick(&mut self, order: Order, group: u8) -> Option<Block> {
         let large_enough = |orders: u16| orders >> order.0 << order.0;
-        let whole = self.stocked[usize::from(PINNED)] & u16::MAX << Order::PAGEBLOCK.0;
-        let own = large_enough(self.stocked[usize::from(group & 1)] | whole);
+        let whole = self.nonempty_orders[usize::from(PINNED)] & u16::MAX << Order::PAGEBLOCK.0;
+        let own = large_enough(self.nonempty_orders[usize::from(group & 1)] | whole);
         if own != 0 {
             return self.first(own.trailing_zeros(), group);
         }
-        let others = large_enough(self.stocked[usize::from(!group & 1)]);
+        let others = large_enough(self.nonempty_orders[usize::from(!group & 1)]);
         if group == MOVABLE {
-            // A movable page can leave again, so it takes the smallest gap and claims nothing.
+            // A movable page can be migrated out later, so it takes the smallest free block that
+            // fits and does not claim the pageblock.
             return self.first(others.trailing_zeros(), PINNED);
         }
-        // A pinned page spoils its pageblock. Claim a roomy one, so that the next ones follow it.
+        // A pinned page keeps its pageblock from being compacted. Claim the pageblock with the
+        // largest free block, so that later pinned allocations go there too.
         let block = self.first(others.checked_ilog2()?, MOVABLE)?;
         self.claim_for_pinned(block.frame.0);
         Some(block)
@@ -212,9 +216,10 @@ impl<'m> Buddy<'m> {
         self.map.pageblock(frame).group = PINNED;
     }
 
-    /// Takes the start of the free block `source` off the lists, and lists the rest anew.
+    /// Splits a block of `order` off the start of the free block `source`, and puts the remainder
+    /// back on the free lists.
     #[inline(always)]
-    pub(super) fn carve(&mut self, source: Block, order: Order, group: u8) -> Block {
+    pub(super) fn split_off(&mut self, source: Block, order: Order, group: u8) -> Block {
         let frame = source.frame.0;
         let region = self.map.region(frame);
         if source.order >= Order::PAGEBLOCK && order < Order::PAGEBLOCK {
@@ -229,89 +234,93 @@ impl<'m> Buddy<'m> {
         Block::at(frame, order)
     }
 
-    /// Records a carved block as allocated.
+    /// Marks a block from [`Self::split_off`] as allocated.
     #[inline(always)]
-    pub(super) fn occupy(&mut self, block: Block, usage: Usage) {
+    pub(super) fn mark_allocated(&mut self, block: Block, usage: Usage) {
         match usage {
-            Usage::Pinned => self.hold(block, State::PINNED),
+            Usage::Pinned => self.mark_used(block, State::PINNED),
             Usage::Movable(mapping) => {
                 self.map.page(block.frame.0).links =
                     Links { next: mapping.owner, previous: mapping.index };
-                self.hold(block, State::MOVABLE);
+                self.mark_used(block, State::MOVABLE);
             }
         }
     }
 
-    /// Gives a carved block its state, and counts it against its pageblock.
+    /// Sets the state of a block that is off the free lists, and adds it to its pageblock's counts.
     #[inline(always)]
-    pub(super) fn hold(&mut self, block: Block, state: State) {
+    pub(super) fn mark_used(&mut self, block: Block, state: State) {
         let region = self.map.region(block.frame.0);
         let page = region.page(block.frame.0);
         (page.state, page.order) = (state, block.order.0);
         if block.order < Order::PAGEBLOCK {
             let pageblock = region.pageblock(block.frame.0);
-            pageblock.used += small(block.order.pages());
+            pageblock.used += pages_as_u16(block.order.pages());
             if state != State::MOVABLE {
-                pageblock.pinned += small(block.order.pages());
+                pageblock.pinned += pages_as_u16(block.order.pages());
             }
-            self.buckets.note_change(pageblock, block.frame.0);
+            self.buckets.mark_dirty(pageblock, block.frame.0);
         }
     }
 
-    /// Undoes [`Self::hold`], and returns the group of the block's pageblock.
+    /// Undoes [`Self::mark_used`], and returns the group of the block's pageblock.
     #[inline(always)]
-    fn unhold(&mut self, Block { frame: Frame(frame), order }: Block) -> u8 {
+    fn unmark_used(&mut self, Block { frame: Frame(frame), order }: Block) -> u8 {
         let region = self.map.region(frame);
         let state = core::mem::replace(&mut region.page(frame).state, State::INNER);
         let pageblock = region.pageblock(frame);
         let group = pageblock.group;
         if order < Order::PAGEBLOCK {
-            pageblock.used -= small(order.pages());
-            if state == State::PINNED || state == State::LENT {
-                pageblock.pinned -= small(order.pages());
+            pageblock.used -= pages_as_u16(order.pages());
+            if state == State::PINNED || state == State::ISOLATED {
+                pageblock.pinned -= pages_as_u16(order.pages());
             }
-            pageblock.stuck = 0;
-            self.buckets.note_change(pageblock, frame);
+            pageblock.deferred = 0;
+            self.buckets.mark_dirty(pageblock, frame);
         }
         group
     }
 
-    /// Puts a held block back, merged with every free buddy. Buddies in another region do not count.
+    /// Returns a used block to the free lists, merging it with free buddies in the same region.
     #[inline(always)]
     pub(super) fn release(&mut self, mut block: Block, origin: Origin) {
-        let (order, group) = (block.order, self.unhold(block));
+        let (order, group) = (block.order, self.unmark_used(block));
         while block.order < Order::MAX && self.buddy_is_free(block) {
             self.unlink(block.buddy(), group);
             block = block.parent();
         }
 
-        // Only part of a merged block has been reported, so it is not marked.
-        let marked = origin == Origin::Reported && block.order == order;
-        let end = self.end_for(block, origin, marked);
-        self.link(block, group, if marked { State::REPORTED } else { State::FREE }, end);
-        if !marked && block.order >= self.settings.reporting_order {
-            self.loans.needs_poll = true;
-            self.loans.activity += u64::from(origin == Origin::Freed);
+        // Only part of a merged block has been reported, so it is not marked as reported.
+        let is_reported = origin == Origin::Reported && block.order == order;
+        let end = self.end_for(block, origin, is_reported);
+        self.link(block, group, if is_reported { State::REPORTED } else { State::FREE }, end);
+        if !is_reported && block.order >= self.settings.reporting_order {
+            self.balloon_state.needs_poll = true;
+            self.balloon_state.activity += u64::from(origin == Origin::Freed);
         }
     }
 
-    /// The one place that decides which end of its list a block goes to.
+    /// Decides whether a block goes to the head or the tail of its free list.
     #[inline(always)]
-    fn end_for(&mut self, block: Block, origin: Origin, marked: bool) -> End {
-        // A reported block is behind every unreported one in any case. Among the reported, the latest
-        // is the one that a host which frees lazily is most likely still to have.
-        if marked && self.shuffler.is_none() {
+    fn end_for(&mut self, block: Block, origin: Origin, is_reported: bool) -> End {
+        // Reported blocks have their own list, which is used after the unreported one. The most
+        // recently reported goes first, since a host that frees lazily is most likely to still have
+        // it resident.
+        if is_reported && self.shuffler.is_none() {
             return End::Head;
         }
         if origin != Origin::Freed {
             return End::Tail;
         }
-        if let Some(end) = self.shuffler.as_mut().and_then(|shuffler| shuffler.toss(block.order)) {
+        if let Some(end) =
+            self.shuffler.as_mut().and_then(|shuffler| shuffler.random_end(block.order))
+        {
             return end;
         }
-        // If the block's own buddy is freed, it will merge twice over. Give that time to happen.
+        // If the parent's buddy is free, freeing this block's buddy will merge two orders up. Put
+        // the block at the tail, so that it is more likely to stay free until then.
         let may_merge_twice = block.order.0 + 1 < Order::MAX.0;
-        if may_merge_twice && self.is_free_beside(block, block.parent().buddy()) {
+        if may_merge_twice && self.is_free_in_same_region(block, block.parent().buddy()) {
             End::Tail
         } else {
             End::Head
@@ -320,15 +329,15 @@ impl<'m> Buddy<'m> {
 
     #[inline(always)]
     fn buddy_is_free(&mut self, block: Block) -> bool {
-        self.is_free_beside(block, block.buddy())
+        self.is_free_in_same_region(block, block.buddy())
     }
 
     #[inline(always)]
-    fn is_free_beside(&mut self, block: Block, other: Block) -> bool {
+    fn is_free_in_same_region(&mut self, block: Block, other: Block) -> bool {
         let region = self.map.region(block.frame.0);
         region.holds(other) && {
             let page = region.page(other.frame.0);
-            // One branch, since which way it goes cannot be predicted.
+            // `&` rather than `&&` avoids a second unpredictable branch.
             page.state.is_free() & (page.order == other.order.0)
         }
     }
@@ -340,10 +349,10 @@ impl<'m> Buddy<'m> {
         let (page, links) = (self.map.page(frame), list.links_at(end));
         (page.state, page.order, page.links) = (state, order.0, links);
         list.attach(&mut self.map, frame, links);
-        self.stocked[index] |= 1 << order.0;
+        self.nonempty_orders[index] |= 1 << order.0;
         self.free += order.pages();
-        if let Some(tally) = self.tally(order, state) {
-            *tally += order.pages();
+        if let Some(counter) = self.counter_for(order, state) {
+            *counter += order.pages();
         }
     }
 
@@ -353,17 +362,17 @@ impl<'m> Buddy<'m> {
         let (page, lists) = (self.map.page(frame), &mut self.lists[order.index()][index]);
         let (state, links) = (core::mem::replace(&mut page.state, State::INNER), page.links);
         lists.of(state).detach(&mut self.map, links);
-        self.stocked[index] ^=
+        self.nonempty_orders[index] ^=
             u16::from(lists.unreported.len() | lists.reported.len() == 0) << order.0;
         self.free -= order.pages();
-        if let Some(tally) = self.tally(order, state) {
-            *tally -= order.pages();
+        if let Some(counter) = self.counter_for(order, state) {
+            *counter -= order.pages();
         }
         state
     }
 
     #[inline(always)]
-    fn tally(&mut self, order: Order, state: State) -> Option<&mut u32> {
+    fn counter_for(&mut self, order: Order, state: State) -> Option<&mut u32> {
         if state == State::REPORTED {
             Some(&mut self.reported)
         } else {
@@ -379,6 +388,6 @@ fn list_index(order: Order, group: u8) -> usize {
 
 #[inline(always)]
 #[expect(clippy::cast_possible_truncation, reason = "a pageblock has 512 pages")]
-fn small(pages: u32) -> u16 {
+fn pages_as_u16(pages: u32) -> u16 {
     pages as u16
 }

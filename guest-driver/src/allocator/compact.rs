@@ -26,38 +26,39 @@ pub struct Compaction {
     pub moved: u32,
     /// Blocks that their owners would not move. If there were any, a later round may do more.
     pub refused: u32,
-    /// Whether this round is over: nothing that is worth moving is left, but for what was refused.
+    /// Whether this round is over: nothing worth moving is left, except blocks that were refused.
     pub finished: bool,
 }
 
-const FILED_PER_STEP: u32 = 64;
+const DIRTY_PER_STEP: u32 = 64;
 const BUCKET_PAGES: u16 = 16;
 const BUCKETS: usize = PAGEBLOCK_PAGES as usize / BUCKET_PAGES as usize;
 /// A pageblock that is seven eighths full costs too much copying for what it frees.
 const SOURCE_BUCKETS: usize = BUCKETS * 7 / 8;
 
-/// The partly used pageblocks that hold only movable pages, sorted by how full they are. Each is
-/// listed under its first frame.
+/// The partly used pageblocks that hold only movable pages, bucketed by how full they are. A
+/// pageblock is identified by its first frame.
 pub(super) struct Buckets {
-    /// The one after the fullest has the pageblocks that were set aside.
+    /// One list per bucket, emptiest first. The extra last list holds the deferred pageblocks.
     lists: [List; BUCKETS + 1],
-    /// How many of those are due another try.
+    /// How many deferred pageblocks are due to be retried.
     retries: u32,
-    /// A frame of the latest pageblock to change, and how many are chained from it. They are filed
-    /// when compaction runs, so that allocating and freeing need not do it.
-    changed: (u32, u32),
+    /// The head (a frame in the pageblock) and the length of the list of dirty pageblocks. They are
+    /// moved to the right bucket when compaction runs, which keeps that work out of allocation and
+    /// freeing.
+    dirty: (u32, u32),
 }
 
 impl Buckets {
     pub const fn new() -> Self {
-        Self { lists: [List::EMPTY; BUCKETS + 1], retries: 0, changed: (0, 0) }
+        Self { lists: [List::EMPTY; BUCKETS + 1], retries: 0, dirty: (0, 0) }
     }
 
     #[inline]
     #[expect(clippy::cast_possible_truncation, reason = "there are 32 buckets")]
-    fn proper_bucket(pageblock: &Pageblock) -> u8 {
+    fn bucket_for(pageblock: &Pageblock) -> u8 {
         let partly_used = (1..PAGEBLOCK_PAGES).contains(&u32::from(pageblock.used));
-        match (partly_used && pageblock.pinned == 0, pageblock.stuck) {
+        match (partly_used && pageblock.pinned == 0, pageblock.deferred) {
             (false, _) => 0,
             (true, 0) => (pageblock.used / BUCKET_PAGES + 1) as u8,
             (true, _) => BUCKETS as u8 + 1,
@@ -65,27 +66,28 @@ impl Buckets {
     }
 
     #[inline(always)]
-    pub fn note_change(&mut self, pageblock: &mut Pageblock, frame: u32) {
-        if pageblock.has_changed == 0 {
-            (pageblock.has_changed, pageblock.next_changed) = (1, self.changed.0);
-            self.changed = (frame, self.changed.1 + 1);
+    pub fn mark_dirty(&mut self, pageblock: &mut Pageblock, frame: u32) {
+        if pageblock.is_dirty == 0 {
+            (pageblock.is_dirty, pageblock.next_dirty) = (1, self.dirty.0);
+            self.dirty = (frame, self.dirty.1 + 1);
         }
     }
 
-    /// Files some of the pageblocks that have changed, and returns whether that was all of them.
-    fn catch_up(&mut self, map: &mut Map<'_>) -> bool {
-        for _ in 0..self.changed.1.min(FILED_PER_STEP) {
-            let (frame, count) = self.changed;
+    /// Moves a bounded number of dirty pageblocks to the right bucket, and returns whether none is
+    /// left.
+    fn flush_dirty(&mut self, map: &mut Map<'_>) -> bool {
+        for _ in 0..self.dirty.1.min(DIRTY_PER_STEP) {
+            let (frame, count) = self.dirty;
             let pageblock = map.pageblock(frame);
-            (pageblock.has_changed, self.changed) = (0, (pageblock.next_changed, count - 1));
-            self.refile(map, frame);
+            (pageblock.is_dirty, self.dirty) = (0, (pageblock.next_dirty, count - 1));
+            self.update_bucket(map, frame);
         }
-        self.changed.1 == 0
+        self.dirty.1 == 0
     }
 
-    fn refile(&mut self, map: &mut Map<'_>, frame: u32) {
+    fn update_bucket(&mut self, map: &mut Map<'_>, frame: u32) {
         let pageblock = map.pageblock(frame);
-        let new = Self::proper_bucket(pageblock);
+        let new = Self::bucket_for(pageblock);
         let old = core::mem::replace(&mut pageblock.bucket, new);
         if old == new {
             return;
@@ -101,23 +103,23 @@ impl Buckets {
 }
 
 pub(super) enum Step {
-    Ask(Move),
-    /// The step went on keeping the buckets in order.
+    Migrate(Move),
+    /// The step was spent on maintaining the buckets.
     Skipped,
     Finished,
 }
 
 impl Buddy<'_> {
-    /// Pairs a block of the emptiest pageblock with a gap in the fullest. Pages only ever flow from
-    /// the head of the buckets towards their tail, so repeating this comes to an end.
+    /// Pairs a block in the emptiest pageblock with a free block in the fullest. Pages only move
+    /// from the head of the buckets towards the tail, so repeated calls terminate.
     pub(super) fn begin_move(&mut self) -> Step {
-        if !self.buckets.catch_up(&mut self.map) {
+        if !self.buckets.flush_dirty(&mut self.map) {
             return Step::Skipped;
         }
         if self.buckets.retries > 0 {
             self.buckets.retries -= 1;
             if let Some(frame) = self.buckets.lists[BUCKETS].peek(End::Head) {
-                self.set_aside(frame, false);
+                self.set_deferred(frame, false);
             }
             return Step::Skipped;
         }
@@ -139,22 +141,22 @@ impl Buddy<'_> {
             Some((from, targets.find_map(|target| self.map.first_block(frames(target), fits))?))
         });
         let Some((from, gap)) = pair else {
-            self.set_aside(source, true);
+            self.set_deferred(source, true);
             return Step::Skipped;
         };
 
         let page = self.map.page(from.frame.0);
         page.state = State::MOVING;
         let mapping = Mapping { owner: page.links.next, index: page.links.previous };
-        let to = self.carve(gap, from.order, MOVABLE);
-        self.occupy(to, Usage::Movable(mapping));
-        Step::Ask(Move { mapping, from, to })
+        let to = self.split_off(gap, from.order, MOVABLE);
+        self.mark_allocated(to, Usage::Movable(mapping));
+        Step::Migrate(Move { mapping, from, to })
     }
 
     pub(super) fn end_move(&mut self, Move { from, to, .. }: Move, moved: bool) {
         if !moved {
-            // Another CPU's compaction may have started to move `to`; `free` knows how to wait for
-            // that. It fails only if the owner freed a block that it refused.
+            // Another CPU's compaction may have started to move `to`, in which case `free` defers
+            // the release. It fails only if the owner freed the block that it refused.
             let _ = self.free(to);
         }
         let page = self.map.page(from.frame.0);
@@ -162,7 +164,7 @@ impl Buddy<'_> {
             self.release(from, Origin::Returned);
         } else {
             page.state = State::MOVABLE;
-            self.set_aside(from.frame.0, true);
+            self.set_deferred(from.frame.0, true);
         }
     }
 
@@ -171,8 +173,8 @@ impl Buddy<'_> {
         Step::Finished
     }
 
-    fn set_aside(&mut self, frame: u32, is_aside: bool) {
-        self.map.pageblock(frame).stuck = is_aside.into();
-        self.buckets.refile(&mut self.map, frame);
+    fn set_deferred(&mut self, frame: u32, is_deferred: bool) {
+        self.map.pageblock(frame).deferred = is_deferred.into();
+        self.buckets.update_bucket(&mut self.map, frame);
     }
 }

@@ -4,11 +4,12 @@ use crate::{Frame, Order};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum AllocError {
-    /// The device has memory that will come back: blocks are out being reported, or the balloon is
-    /// about to deflate. Let [`Balloon::poll`](crate::Balloon::poll) run, then try again.
+    /// Memory will become available: free blocks are isolated for a report in flight, or the
+    /// balloon is about to deflate. Let [`Balloon::poll`](crate::Balloon::poll) run, then try
+    /// again.
     #[error("free memory is with the balloon device; poll the driver and try again")]
     WouldBlock,
-    /// No block of that size is free, and none is on its way back.
+    /// No block of that size is free, and no report or deflation can supply one.
     #[error("out of memory")]
     OutOfMemory,
 }
@@ -26,11 +27,11 @@ pub enum FreeError {
     /// The allocation at the frame has another size.
     #[error("frame {frame} was allocated with order {allocated}, not {given}")]
     WrongOrder {
-        /// The frame given.
+        /// The frame that the caller passed.
         frame: Frame,
         /// The order that it was allocated with.
         allocated: Order,
-        /// The order given.
+        /// The order that the caller passed.
         given: Order,
     },
 }
@@ -51,9 +52,9 @@ pub enum RegionError {
     /// The metadata is shorter than [`metadata_bytes`](crate::metadata_bytes) asks for.
     #[error("the region needs {needed} bytes of metadata, but was given {given}")]
     MetadataTooSmall {
-        /// Bytes needed.
+        /// The size that the metadata must have, in bytes.
         needed: usize,
-        /// Bytes given.
+        /// The size of the caller's buffer, in bytes.
         given: usize,
     },
 }

@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, IntoBytes, KnownLayout};
 
-/// No region reaches this frame, since a range's end is exclusive.
+/// The null link. No region contains this frame, since a range's end is exclusive.
 const NONE: u32 = u32::MAX;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout)]
@@ -53,7 +53,8 @@ impl List {
         self.detach(nodes, links);
     }
 
-    /// The links of a new member. This and the next two are for callers that have its record in hand.
+    /// The links for a new node at `end`. This, `attach` and `detach` are for callers that have
+    /// already looked up the node's metadata.
     #[inline(always)]
     pub fn links_at(&self, end: End) -> Links {
         match end {
@@ -64,24 +65,25 @@ impl List {
 
     #[inline(always)]
     pub fn attach(&mut self, nodes: &mut impl Nodes, frame: u32, links: Links) {
-        self.bridge(nodes, links, frame, frame);
+        self.relink(nodes, links, frame, frame);
         self.len += 1;
     }
 
     #[inline(always)]
     pub fn detach(&mut self, nodes: &mut impl Nodes, links: Links) {
-        self.bridge(nodes, links, links.next, links.previous);
+        self.relink(nodes, links, links.next, links.previous);
         self.len -= 1;
     }
 
-    /// Points the two neighbours in `around`, or the list's own ends, at new members.
+    /// Sets the previous neighbour's `next` to `forward`, and the next neighbour's `previous` to
+    /// `backward`. Where there is no neighbour, it sets the list's head or tail instead.
     #[inline(always)]
-    fn bridge(&mut self, nodes: &mut impl Nodes, around: Links, forward: u32, backward: u32) {
-        match around.previous {
+    fn relink(&mut self, nodes: &mut impl Nodes, neighbours: Links, forward: u32, backward: u32) {
+        match neighbours.previous {
             NONE => self.head = forward,
             previous => nodes.links(previous).next = forward,
         }
-        match around.next {
+        match neighbours.next {
             NONE => self.tail = backward,
             next => nodes.links(next).previous = backward,
         }

@@ -1,4 +1,4 @@
-//! The memory map: regions, and the record that each keeps of its pages and pageblocks.
+//! The memory map: regions, and the metadata of their pages and pageblocks.
 
 use core::ops::Range;
 
@@ -12,7 +12,8 @@ pub const MAX_REGIONS: usize = 32;
 
 pub(super) const PAGEBLOCK_PAGES: u32 = Order::PAGEBLOCK.pages();
 
-/// What a page is doing. It is a plain byte so that any bytes will do as metadata.
+/// The state of a page. It is a plain byte rather than an enum, so that any bytes are valid
+/// metadata.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout)]
 #[repr(transparent)]
 pub(super) struct State(u8);
@@ -21,7 +22,7 @@ impl State {
     /// Not the first page of a block.
     pub const INNER: Self = Self(0);
     pub const FREE: Self = Self(1);
-    /// Free, and the host knows.
+    /// Free, and reported to the host.
     pub const REPORTED: Self = Self(2);
     pub const PINNED: Self = Self(3);
     /// Allocated; `links` holds the owner and the index.
@@ -29,8 +30,9 @@ impl State {
     /// Its owner is being asked to move it.
     pub const MOVING: Self = Self(5);
     pub const FREED_WHILE_MOVING: Self = Self(6);
-    /// Being reported, or in the balloon, or on its way in or out.
-    pub const LENT: Self = Self(7);
+    /// Off the free lists for the device: in a report, in the balloon, or in an inflate or deflate
+    /// request.
+    pub const ISOLATED: Self = Self(7);
 
     #[inline(always)]
     pub fn is_free(self) -> bool {
@@ -50,28 +52,28 @@ pub(super) struct Page {
 #[derive(FromBytes, IntoBytes, KnownLayout)]
 #[repr(C)]
 pub(super) struct Pageblock {
-    /// The record of the first page. Keeping it here leaves the other pages' records untouched, and
-    /// so not resident on the host, until the pageblock is first split.
+    /// The metadata of the first page. Keeping it here leaves the other pages' metadata untouched,
+    /// and so not resident on the host, until the pageblock is first split.
     first: Page,
-    /// Membership of a compaction bucket.
+    /// Links in the list of its compaction bucket.
     pub links: Links,
-    /// The next pageblock that has changed since compaction last looked, if `has_changed` is not 0.
-    pub next_changed: u32,
-    pub has_changed: u32,
+    /// The next pageblock in compaction's dirty list. Valid only if `is_dirty` is not 0.
+    pub next_dirty: u32,
+    pub is_dirty: u32,
     /// One slot of the array that the shuffle permutes.
     pub scratch: u32,
     /// Pages that are not free, counted only while the pageblock is split.
     pub used: u16,
-    /// Those of `used` that cannot be moved.
+    /// How many of the `used` pages cannot be moved.
     pub pinned: u16,
-    /// Which group of free lists its pieces go to.
+    /// The group of free lists that its free blocks go to.
     pub group: u8,
     /// One more than its compaction bucket, or 0 if it is in none.
     pub bucket: u8,
-    /// Not 0 while compaction has set it aside.
-    pub stuck: u8,
-    /// Not 0 once the records of the other pages are valid.
-    has_records: u8,
+    /// Not 0 while compaction skips this pageblock until the next round.
+    pub deferred: u8,
+    /// Not 0 once the metadata of the other pages has been initialised.
+    pages_initialised: u8,
 }
 
 /// Bytes of metadata that [`Allocator::add_region`](crate::Allocator::add_region) needs for
@@ -117,7 +119,7 @@ impl Region<'_> {
         &mut self.blocks[self.offset(frame) / PAGEBLOCK_PAGES as usize]
     }
 
-    /// The record of a page that starts a pageblock, or whose pageblock has been split.
+    /// The metadata of a page that starts a pageblock, or whose pageblock has been split.
     #[inline(always)]
     pub fn page(&mut self, frame: u32) -> &mut Page {
         if frame.is_multiple_of(PAGEBLOCK_PAGES) {
@@ -127,20 +129,21 @@ impl Region<'_> {
         }
     }
 
-    /// The record of any page, for frames that come from outside.
+    /// The metadata of any page, even if it is not initialised yet. Used for caller-supplied
+    /// frames.
     #[inline(always)]
     pub fn inspect(&mut self, frame: u32) -> Page {
-        if frame.is_multiple_of(PAGEBLOCK_PAGES) || self.pageblock(frame).has_records != 0 {
+        if frame.is_multiple_of(PAGEBLOCK_PAGES) || self.pageblock(frame).pages_initialised != 0 {
             *self.page(frame)
         } else {
             Page::new_zeroed()
         }
     }
 
-    /// Makes the records of all pages in `frame`'s pageblock valid.
+    /// Initialises the metadata of all pages in `frame`'s pageblock, if that has not been done.
     #[inline(always)]
     pub fn prepare_split(&mut self, frame: u32) {
-        if core::mem::replace(&mut self.pageblock(frame).has_records, 1) == 0 {
+        if core::mem::replace(&mut self.pageblock(frame).pages_initialised, 1) == 0 {
             let first = self.offset(frame & !(PAGEBLOCK_PAGES - 1));
             self.pages[first..first + PAGEBLOCK_PAGES as usize].zero();
         }
@@ -154,9 +157,9 @@ impl Region<'_> {
 }
 
 pub(super) struct Map<'m> {
-    /// Those that are not in use yet are empty, and come last.
+    /// Unused slots hold empty regions, and come last.
     regions: [Region<'m>; MAX_REGIONS],
-    /// The region that was found last, which is nearly always the next one wanted.
+    /// The index of the last region found, which is nearly always the next one needed.
     recent: usize,
 }
 
@@ -209,7 +212,7 @@ impl<'m> Map<'m> {
         self.regions.iter().position(|region| region.holds_frame(frame))
     }
 
-    /// The region of a frame that the allocator itself named.
+    /// The region of a frame that is known to be managed by the allocator.
     #[inline(always)]
     pub fn region(&mut self, frame: u32) -> &mut Region<'m> {
         self.find(frame).expect("the lists hold only frames of the regions")
@@ -231,7 +234,7 @@ impl<'m> Map<'m> {
         (Block::at(frame, Order(page.order)), page.state)
     }
 
-    /// The first block in `frames`, all of one split pageblock, that `wanted` accepts.
+    /// The first block in `frames` that `wanted` accepts. `frames` must lie in one split pageblock.
     pub fn first_block(
         &mut self,
         mut frames: Range<u32>,
@@ -266,7 +269,7 @@ impl Nodes for Map<'_> {
     }
 }
 
-/// The map as the home of lists of pageblocks.
+/// A view of the map whose list nodes are pageblocks rather than pages.
 pub(super) struct Pageblocks<'a, 'm>(pub &'a mut Map<'m>);
 
 impl Nodes for Pageblocks<'_, '_> {

@@ -3,7 +3,7 @@
 mod buddy;
 mod compact;
 mod error;
-pub(crate) mod lend;
+pub(crate) mod isolate;
 mod list;
 mod map;
 #[cfg(test)]
@@ -22,7 +22,7 @@ pub use self::map::{MAX_REGIONS, metadata_bytes};
 pub use self::shuffle::Shuffle;
 use crate::{Block, Frame, Order};
 
-/// How an [`Allocator`] keeps its lists.
+/// The settings of an [`Allocator`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
@@ -31,7 +31,7 @@ pub struct Settings {
     pub reporting_order: Order,
     /// Free pages that neither a report nor the balloon may take. The default is 1,024 (4 MiB).
     pub watermark: u32,
-    /// Shuffling, which is off by default.
+    /// Free list randomisation, which is off by default.
     pub shuffle: Option<Shuffle>,
 }
 
@@ -62,9 +62,9 @@ pub struct Mapping {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Usage {
-    /// It stays where it is until it is freed.
+    /// The block stays where it is until it is freed.
     Pinned,
-    /// [`Allocator::compact`] may ask its owner to move it.
+    /// [`Allocator::compact`] may ask the block's owner to move it.
     Movable(Mapping),
 }
 
@@ -72,25 +72,25 @@ pub enum Usage {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counts {
-    /// In all regions.
+    /// Pages in all regions.
     pub total: u32,
-    /// On the free lists.
+    /// Pages on the free lists.
     pub free: u32,
-    /// Free, and known to the host as free.
+    /// Free pages that have been reported to the host.
     pub reported: u32,
-    /// Free, in blocks that are large enough to report, and not yet reported.
+    /// Unreported free pages in blocks that are large enough to report.
     pub reportable: u32,
-    /// Off the lists while the device works on a report.
+    /// Pages that are isolated from the free lists for a report in flight.
     pub reporting: u32,
-    /// In the balloon, or on their way in or out.
+    /// Pages in the balloon, or in an inflate or deflate request.
     pub ballooned: u32,
 }
 
 /// A buddy allocator of physical pages.
 ///
 /// It never reads or writes the pages that it manages. `R` is the kernel's lock: if interrupt
-/// handlers allocate, it must mask interrupts. The lock is never held while the device works or while
-/// the kernel's own code runs.
+/// handlers allocate, it must mask interrupts. The lock is never held while waiting for the device
+/// or calling back into the kernel.
 pub struct Allocator<'m, R: RawMutex> {
     buddy: Mutex<R, Buddy<'m>>,
 }
@@ -101,8 +101,9 @@ impl<'m, R: RawMutex> Allocator<'m, R> {
         Self { buddy: Mutex::new(Buddy::new(settings)) }
     }
 
-    /// Adds free memory, at any time. `metadata` is [`metadata_bytes`] long, may hold anything, and
-    /// must not lie in any region. Blocks do not merge from one region into the next.
+    /// Adds a region of free memory, at any time. `metadata` must be at least [`metadata_bytes`]
+    /// long and must not lie in any region; its contents do not matter. Blocks do not merge across
+    /// regions.
     pub fn add_region(
         &self,
         frames: Range<Frame>,
@@ -116,18 +117,18 @@ impl<'m, R: RawMutex> Allocator<'m, R> {
     #[inline]
     pub fn allocate(&self, order: Order, usage: Usage) -> Result<Block, AllocError> {
         let mut buddy = self.lock();
-        buddy.allocate(order, usage).ok_or_else(|| buddy.loans.shortage(order))
+        buddy.allocate(order, usage).ok_or_else(|| buddy.balloon_state.allocation_failed(order))
     }
 
-    /// Allocates a block if one is free just now, and never makes the balloon deflate. This is for
-    /// a caller that can do without, such as one that falls back from a huge page to small ones.
+    /// Allocates a block if one is free now, and never makes the balloon deflate. This is for a
+    /// caller that has a fallback, such as using small pages instead of a huge page.
     #[inline]
     pub fn try_allocate(&self, order: Order, usage: Usage) -> Option<Block> {
         self.lock().allocate(order, usage)
     }
 
-    /// Allocates a block, and calls `wait` for as long as the only thing missing is memory that the
-    /// device will give back. `wait` polls the driver, or yields to the CPU that does.
+    /// Allocates a block, calling `wait` and retrying for as long as the allocation fails with
+    /// [`AllocError::WouldBlock`]. `wait` must poll the driver, or yield to the CPU that does.
     ///
     /// Returns `None` when memory has really run out.
     pub fn allocate_or_wait(
@@ -153,7 +154,7 @@ impl<'m, R: RawMutex> Allocator<'m, R> {
     /// Pins an allocated block, unpins it, or gives it another owner.
     ///
     /// Returns `false`, and changes nothing, while [`compact`](Self::compact) is asking its owner to
-    /// move it. The owner can refuse that, and then try again.
+    /// move it. The owner can refuse the move, and then call this again.
     pub fn set_usage(&self, block: Block, usage: Usage) -> Result<bool, FreeError> {
         self.lock().set_usage(block, usage)
     }
@@ -162,7 +163,7 @@ impl<'m, R: RawMutex> Allocator<'m, R> {
     pub fn set_watermark(&self, pages: u32) {
         let mut buddy = self.lock();
         buddy.settings.watermark = pages;
-        buddy.loans.needs_poll = true;
+        buddy.balloon_state.needs_poll = true;
     }
 
     /// Changes [`Settings::shuffle`], for a kernel that finds its entropy after making the allocator.
@@ -173,20 +174,20 @@ impl<'m, R: RawMutex> Allocator<'m, R> {
 
     /// Empties the emptiest pageblocks into the fullest, in at most `steps` steps of bounded cost.
     ///
-    /// For each block, `owner` is called without the lock. It returns `true` once it has copied the
-    /// block and switched to the copy; the allocator then frees the old one. It returns `false` if
-    /// the block is busy, or if its index does not hold [`Move::from`] because another CPU has just
-    /// freed or allocated it. A pageblock with a busy block is set aside until a call has
-    /// [finished](Compaction::finished), and the calls after that try it again.
+    /// For each block, `owner` is called without the lock held. It returns `true` once it has
+    /// copied the block and switched to the copy; the allocator then frees the old block. It
+    /// returns `false` if the block is busy, or if its index does not map to [`Move::from`] because
+    /// another CPU has just freed or allocated it. A pageblock with a busy block is skipped until a
+    /// call has [finished](Compaction::finished) the round, and later calls retry it.
     ///
-    /// A kernel that [poisons](crate::Config::poison) free pages has `owner` poison the block that
-    /// it leaves.
+    /// If the kernel [poisons](crate::Config::poison) free pages, `owner` must poison the old
+    /// block.
     pub fn compact(&self, steps: u32, mut owner: impl FnMut(Move) -> bool) -> Compaction {
         let mut outcome = Compaction::default();
         for _ in 0..steps {
             let step = self.lock().begin_move();
             match step {
-                Step::Ask(request) => {
+                Step::Migrate(request) => {
                     let moved = owner(request);
                     self.lock().end_move(request, moved);
                     if moved {
@@ -205,10 +206,10 @@ impl<'m, R: RawMutex> Allocator<'m, R> {
     /// Whether something has happened since the last [`Balloon::poll`](crate::Balloon::poll) that
     /// the driver should see: a block became reportable, or an allocation is waiting.
     pub fn needs_poll(&self) -> bool {
-        self.lock().loans.needs_poll
+        self.lock().balloon_state.needs_poll
     }
 
-    /// Where the pages are.
+    /// Returns the current page counts.
     pub fn counts(&self) -> Counts {
         let buddy = self.lock();
         Counts {
@@ -216,8 +217,8 @@ impl<'m, R: RawMutex> Allocator<'m, R> {
             free: buddy.free,
             reported: buddy.reported,
             reportable: buddy.reportable,
-            reporting: buddy.loans.reporting,
-            ballooned: buddy.loans.ballooned,
+            reporting: buddy.balloon_state.reporting,
+            ballooned: buddy.balloon_state.ballooned,
         }
     }
 

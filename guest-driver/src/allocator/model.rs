@@ -1,18 +1,18 @@
-//! Property tests that hold the allocator to a model that knows the role of every page.
+//! Property tests that check the allocator against a model which tracks the role of every page.
 
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::lend::{Batch, Scope};
+use super::isolate::{Batch, Scope};
 use super::list::End;
 use super::map::State;
 use super::*;
 
 type TestAllocator<'m> = Allocator<'m, spin::Mutex<()>>;
 
-/// Ragged edges, a hole inside one pageblock, and two regions that touch.
+/// Unaligned edges, a hole inside one pageblock, and two adjacent regions.
 const REGIONS: [Range<u32>; 4] = [3..2148, 2200..5120, 5120..7168, 20480..24577];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ enum Role {
     /// Free, and not allocated since the device acknowledged it.
     Reported,
     Allocated,
-    Lent,
+    Isolated,
 }
 
 #[derive(Clone, Debug)]
@@ -31,7 +31,7 @@ enum Action {
     Free { start: usize, stride: usize },
     BadFree { frame: u32, order: u8 },
     BeginReport(Scope),
-    EndReport { answered: bool },
+    EndReport { completed: bool },
     Inflate(u32),
     Deflate(u32),
     Compact { steps: u32, refuse_every: u32 },
@@ -50,7 +50,7 @@ fn action() -> impl Strategy<Value = Action> {
         5 => (0..8usize, 1..4usize).prop_map(|(start, stride)| Action::Free { start, stride }),
         2 => (0..8000u32, 0..=10u8).prop_map(|(frame, order)| Action::BadFree { frame, order }),
         2 => scope.prop_map(Action::BeginReport),
-        3 => prop::bool::weighted(0.8).prop_map(|answered| Action::EndReport { answered }),
+        3 => prop::bool::weighted(0.8).prop_map(|completed| Action::EndReport { completed }),
         1 => (1..3000u32).prop_map(Action::Inflate),
         1 => (1..3000u32).prop_map(Action::Deflate),
         2 => (1..200u32, 1..50u32)
@@ -74,7 +74,7 @@ fn frames(block: Block) -> Range<usize> {
     block.frame.0 as usize..(block.frame.0 + block.order.pages()) as usize
 }
 
-fn recast(roles: &mut [Role], block: Block, from: &[Role], to: Role) {
+fn change_role(roles: &mut [Role], block: Block, from: &[Role], to: Role) {
     assert!(block.frame.0.is_multiple_of(block.order.pages()), "{block:?} is misaligned");
     for role in &mut roles[frames(block)] {
         assert!(from.contains(role), "{block:?} has a page that is {role:?}, not {from:?}");
@@ -87,8 +87,8 @@ const UNUSED: &[Role] = &[Role::Free, Role::Reported];
 impl Model<'_> {
     fn apply(&mut self, action: Action) {
         let Self { allocator, roles, live, .. } = self;
-        let mut recast_all = |batch: &Batch, from: &[Role], to| {
-            batch.blocks().iter().for_each(|&block| recast(roles, block, from, to));
+        let mut change_all_roles = |batch: &Batch, from: &[Role], to| {
+            batch.blocks().iter().for_each(|&block| change_role(roles, block, from, to));
         };
         match action {
             Action::Allocate { order, movable, count } => {
@@ -98,7 +98,7 @@ impl Model<'_> {
                 let indexes: Vec<_> = live.keys().copied().skip(start).step_by(stride).collect();
                 for block in indexes.iter().filter_map(|index| live.remove(index)) {
                     allocator.free(block).unwrap();
-                    recast(roles, block, &[Role::Allocated], Role::Free);
+                    change_role(roles, block, &[Role::Allocated], Role::Free);
                     assert!(allocator.free(block).is_err(), "{block:?} was freed twice");
                 }
             }
@@ -111,35 +111,35 @@ impl Model<'_> {
             Action::BeginReport(scope) if self.report.is_none() => {
                 let mut buddy = allocator.lock();
                 let mut pass = buddy.plan(scope);
-                self.report = buddy.lend_for_report(&mut pass);
+                self.report = buddy.isolate_for_report(&mut pass);
                 if let Some(batch) = &self.report {
-                    recast_all(batch, UNUSED, Role::Lent);
+                    change_all_roles(batch, UNUSED, Role::Isolated);
                     assert!(buddy.free >= buddy.settings.watermark);
                     let least = buddy.settings.reporting_order;
                     assert!(batch.blocks().iter().all(|block| block.order >= least));
                 }
             }
             Action::BeginReport(_) => {}
-            Action::EndReport { answered } => {
+            Action::EndReport { completed } => {
                 if let Some(batch) = self.report.take() {
-                    allocator.lock().end_report(&batch, answered);
-                    let role = if answered { Role::Reported } else { Role::Free };
-                    recast_all(&batch, &[Role::Lent], role);
+                    allocator.lock().end_report(&batch, completed);
+                    let role = if completed { Role::Reported } else { Role::Free };
+                    change_all_roles(&batch, &[Role::Isolated], role);
                 }
             }
             Action::Inflate(pages) => {
                 let mut buddy = allocator.lock();
-                if let Some(batch) = buddy.lend_for_inflation(pages) {
+                if let Some(batch) = buddy.isolate_for_inflation(pages) {
                     assert!(batch.pages() <= pages);
-                    recast_all(&batch, UNUSED, Role::Lent);
+                    change_all_roles(&batch, UNUSED, Role::Isolated);
                     buddy.end_inflation(&batch);
                 }
             }
             Action::Deflate(pages) => {
                 let mut buddy = allocator.lock();
-                if let Some(batch) = buddy.lend_for_deflation(pages) {
+                if let Some(batch) = buddy.take_for_deflation(pages) {
                     assert!(batch.pages() <= pages);
-                    recast_all(&batch, &[Role::Lent], Role::Free);
+                    change_all_roles(&batch, &[Role::Isolated], Role::Free);
                     buddy.end_deflation(&batch);
                 }
             }
@@ -149,9 +149,14 @@ impl Model<'_> {
                     asked += 1;
                     assert_eq!((mapping.owner, live[&mapping.index]), (7, from));
                     let moves = asked % refuse_every != 0;
-                    recast(roles, to, UNUSED, if moves { Role::Allocated } else { Role::Free });
+                    change_role(
+                        roles,
+                        to,
+                        UNUSED,
+                        if moves { Role::Allocated } else { Role::Free },
+                    );
                     if moves {
-                        recast(roles, from, &[Role::Allocated], Role::Free);
+                        change_role(roles, from, &[Role::Allocated], Role::Free);
                         live.insert(mapping.index, to);
                     }
                     moves
@@ -175,7 +180,7 @@ impl Model<'_> {
         match self.allocator.allocate(order, usage) {
             Ok(block) => {
                 assert_eq!(block.order, order);
-                recast(&mut self.roles, block, UNUSED, Role::Allocated);
+                change_role(&mut self.roles, block, UNUSED, Role::Allocated);
                 self.live.insert(mapping.index, block);
             }
             Err(error) => {
@@ -194,7 +199,8 @@ impl Model<'_> {
         })
     }
 
-    /// Walks every list: each unused page is on exactly one, and a mark covers only reported pages.
+    /// Checks that each unused page is on exactly one free list, and that a block marked as
+    /// reported contains only reported pages.
     fn check(&self) {
         let counts = self.allocator.counts();
         let mut buddy = self.allocator.lock();
@@ -202,18 +208,18 @@ impl Model<'_> {
         let (mut free, mut reported, mut reportable) = (0, 0, 0);
         for order in Order::PAGE.up_to(Order::MAX) {
             for lists in buddy.lists[order.index()] {
-                for (list, marked) in [(lists.unreported, false), (lists.reported, true)] {
+                for (list, is_reported) in [(lists.unreported, false), (lists.reported, true)] {
                     let mut next = list.peek(End::Head);
                     for _ in 0..list.len() {
                         let (block, state) = buddy.map.block_at(next.unwrap());
-                        assert!(block.order == order && (state == State::REPORTED) == marked);
-                        let allowed = if marked { &[Role::Reported] } else { UNUSED };
-                        recast(&mut roles, block, allowed, Role::Absent);
+                        assert!(block.order == order && (state == State::REPORTED) == is_reported);
+                        let allowed = if is_reported { &[Role::Reported] } else { UNUSED };
+                        change_role(&mut roles, block, allowed, Role::Absent);
                         next = Some(buddy.map.page(block.frame.0).links.next);
                     }
                     let pages = list.len() * order.pages();
                     free += pages;
-                    if marked {
+                    if is_reported {
                         reported += pages;
                     } else if order >= buddy.settings.reporting_order {
                         reportable += pages;
@@ -223,8 +229,8 @@ impl Model<'_> {
         }
         assert!(!roles.iter().any(|role| UNUSED.contains(role)), "a free page is on no list");
         assert_eq!((counts.free, counts.reported, counts.reportable), (free, reported, reportable));
-        let lent = roles.iter().filter(|&&role| role == Role::Lent).count();
-        assert_eq!(lent, (counts.reporting + counts.ballooned) as usize);
+        let isolated = roles.iter().filter(|&&role| role == Role::Isolated).count();
+        assert_eq!(isolated, (counts.reporting + counts.ballooned) as usize);
     }
 }
 
@@ -258,7 +264,7 @@ proptest! {
             next_index: 0,
             report: None,
         };
-        let drain = [Action::EndReport { answered: true }, Action::Free { start: 0, stride: 1 }];
+        let drain = [Action::EndReport { completed: true }, Action::Free { start: 0, stride: 1 }];
         for action in [Action::AddRegion, Action::AddRegion].into_iter().chain(actions).chain(drain) {
             model.apply(action);
             model.check();
@@ -276,11 +282,12 @@ fn with_blocks(blocks: u32, test: impl FnOnce(&TestAllocator<'_>)) {
     test(&allocator);
 }
 
-/// Runs one pass against a device that answers at once, and returns the blocks that it was sent.
+/// Runs one pass in which every report completes at once, and returns the number of blocks
+/// reported.
 fn report(allocator: &TestAllocator<'_>, scope: Scope) -> usize {
     let mut buddy = allocator.lock();
     let (mut pass, mut blocks) = (buddy.plan(scope), 0);
-    while let Some(batch) = buddy.lend_for_report(&mut pass) {
+    while let Some(batch) = buddy.isolate_for_report(&mut pass) {
         blocks += batch.blocks().len();
         buddy.end_report(&batch, true);
     }
@@ -288,7 +295,7 @@ fn report(allocator: &TestAllocator<'_>, scope: Scope) -> usize {
 }
 
 #[test]
-fn allocating_splitting_and_merging_clear_the_mark() {
+fn allocating_splitting_and_merging_clear_the_reported_state() {
     with_blocks(1, |allocator| {
         report(allocator, Scope::Everything);
         assert_eq!(allocator.counts().reported, 1024);

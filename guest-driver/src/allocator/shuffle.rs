@@ -26,7 +26,7 @@ impl Shuffler {
 
     /// A random end for a block that is large enough to be shuffled.
     #[inline]
-    pub fn toss(&mut self, order: Order) -> Option<End> {
+    pub fn random_end(&mut self, order: Order) -> Option<End> {
         (order >= self.order).then(|| if self.random.bool() { End::Head } else { End::Tail })
     }
 

@@ -5,7 +5,7 @@ use core::slice;
 use lock_api::RawMutex;
 
 use super::Config;
-use crate::allocator::lend::{BATCH, Batch};
+use crate::allocator::isolate::{BATCH, Batch};
 use crate::{Allocator, Block};
 
 pub(super) struct Guest<'a, 'm, R: RawMutex> {
@@ -24,12 +24,12 @@ impl<R: RawMutex> Guest<'_, '_, R> {
     ///
     /// # Safety
     ///
-    /// The batch must be on loan from the allocator, and no other slice of it may be alive.
-    #[expect(clippy::mut_from_ref, reason = "the batch names the memory but does not hold it")]
+    /// The batch must be isolated from the free lists, and no other slice of it may be alive.
+    #[expect(clippy::mut_from_ref, reason = "the batch lists the blocks but does not contain them")]
     pub unsafe fn buffers<'b>(&self, batch: &'b Batch) -> [&'b mut [u8]; BATCH] {
         core::array::from_fn(|index| match batch.blocks().get(index) {
-            // SAFETY: `Balloon::new` was promised that the block is mapped here, and a block on loan
-            // has no other user.
+            // SAFETY: the caller of `Balloon::new` guarantees that the block is mapped here, and an
+            // isolated block has no other user.
             Some(&block) => unsafe {
                 slice::from_raw_parts_mut(self.start(block), block.order.bytes())
             },
@@ -37,10 +37,11 @@ impl<R: RawMutex> Guest<'_, '_, R> {
         })
     }
 
-    /// Frees blocks that have left the balloon, which is allowed to lose their poison.
-    pub fn take_back_from_balloon(&self, batch: &Batch) {
+    /// Frees deflated blocks. The device need not preserve ballooned pages, so they are poisoned
+    /// again.
+    pub fn free_deflated(&self, batch: &Batch) {
         if let Some(poison) = self.config.poison {
-            // SAFETY: the batch is on loan until `end_deflation` below.
+            // SAFETY: the batch is isolated until `end_deflation` below.
             for buffer in unsafe { self.buffers(batch) } {
                 buffer.as_chunks_mut().0.fill(poison.to_le_bytes());
             }

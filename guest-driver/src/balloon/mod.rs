@@ -1,8 +1,8 @@
 //! The virtio-balloon driver.
 
-mod channel;
 mod guest;
 mod pacing;
+mod queue;
 mod reporter;
 mod resizer;
 mod session;
@@ -27,11 +27,11 @@ use crate::Allocator;
 pub struct Config {
     /// When free blocks are reported, or `None` for never. The default is [`Pacing::Adaptive`].
     pub reporting: Option<Pacing>,
-    /// The value that the kernel fills free pages with, if it does. Reported pages then keep it, and
-    /// the driver writes it to pages that leave the balloon. Reporting stays off with a device that
-    /// cannot promise that.
+    /// The value that the kernel fills free pages with, if it poisons them. Reported pages then
+    /// keep that value, and the driver writes it to deflated pages. Reporting stays off if the
+    /// device does not offer `PAGE_POISON`.
     pub poison: Option<u32>,
-    /// How long the device may take over one request. The default is 30 s.
+    /// How long the device may take to complete a request. The default is 30 s.
     pub timeout: Duration,
 }
 
@@ -45,22 +45,22 @@ impl Default for Config {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum DeviceError {
-    /// The transport leads to another kind of device.
+    /// The transport belongs to another type of device.
     #[error("the device is not a balloon, but of type {0:?}")]
     NotABalloon(DeviceType),
     /// The device refused features that it had offered.
     #[error("the device refused the features that it offered")]
     FeaturesRefused,
-    /// A request went unanswered for [`Config::timeout`].
+    /// The device did not complete a request within [`Config::timeout`].
     #[error("the device did not answer in time")]
     NoAnswer,
-    /// The device answered a request that was never made.
+    /// The used ring contains a request that the driver did not submit.
     #[error("the device answered a request that was never made")]
     WrongAnswer,
-    /// The device says that it has failed.
+    /// The device has set `DEVICE_NEEDS_RESET`.
     #[error("the device asks to be reset")]
     NeedsReset,
-    /// The device ignored a reset. It may still discard the pages that it has, so they stay out of
+    /// The device ignored a reset. It may still discard the pages that it holds, so they stay out of
     /// the allocator until a later [`Balloon::reset`] succeeds.
     #[error("the device ignored a reset")]
     ResetIgnored,
@@ -71,12 +71,14 @@ pub enum DeviceError {
 
 /// The driver. It never blocks: the kernel calls [`poll`](Self::poll), and sleeps in between.
 ///
-/// An allocator has at most one driver at a time. Dropping it resets the device and gives the
-/// allocator all its pages back. Those of a device that ignores the reset are lost for good.
+/// An allocator has at most one driver at a time. Dropping the driver resets the device and returns
+/// all its pages to the allocator. If the device ignores the reset, those pages are lost
+/// permanently.
 pub struct Balloon<'a, 'm, R: RawMutex, H: Hal, T: Transport> {
     guest: Guest<'a, 'm, R>,
     transport: T,
-    /// Kept after a failure only if the device would not let go of its queues.
+    /// Kept after a failure only if the device ignored the reset, and so may still use its
+    /// virtqueues.
     session: Option<Session<H>>,
     running: bool,
     config_changed: bool,
@@ -120,8 +122,9 @@ impl<'a, 'm, R: RawMutex, H: Hal, T: Transport> Balloon<'a, 'm, R, H, T> {
     /// This is how the driver learns of a new target, so a kernel that does not use interrupts
     /// calls it from time to time.
     pub fn ack_interrupt(&mut self) {
-        // A cause that is raised between reading and clearing the other keeps the line high, and
-        // makes no new edge. Reading until nothing is left finds it; the bound is for a mad device.
+        // An interrupt status bit that is set between the read and the acknowledgement keeps the
+        // IRQ asserted, and produces no new edge. So read until the status is empty. The bound
+        // protects against a misbehaving device.
         for _ in 0..8 {
             let causes = self.transport.ack_interrupt();
             if causes.is_empty() {
@@ -131,12 +134,12 @@ impl<'a, 'm, R: RawMutex, H: Hal, T: Transport> Balloon<'a, 'm, R, H, T> {
         }
     }
 
-    /// Does what is due, and returns the time by which it wants to be called again, if any. That may
-    /// be `now`. Call it sooner after an interrupt and when [`Allocator::needs_poll`] says so. `now`
-    /// is the time since any fixed moment.
+    /// Does any pending work, and returns the deadline for the next call, if there is one. The
+    /// deadline may be `now`. Call it earlier after an interrupt, and when
+    /// [`Allocator::needs_poll`] is true. `now` is the time since any fixed moment.
     ///
     /// After an error the device has been reset and the allocator has its pages back, unless the
-    /// error is [`DeviceError::ResetIgnored`]. The driver then rests until [`reset`](Self::reset).
+    /// error is [`DeviceError::ResetIgnored`]. The driver then stays stopped until [`reset`](Self::reset).
     pub fn poll(&mut self, now: Duration) -> Result<Option<Duration>, DeviceError> {
         self.step(now).or_else(|error| self.stop().and(Err(error)))
     }
@@ -152,13 +155,13 @@ impl<'a, 'm, R: RawMutex, H: Hal, T: Transport> Balloon<'a, 'm, R, H, T> {
         Ok(())
     }
 
-    /// Sets a figure that is sent whenever the host asks for statistics. A device may expect the
-    /// same figures every time, so set each once before the first [`poll`](Self::poll).
+    /// Sets a value that is sent whenever the host asks for statistics. A device may expect the
+    /// same set of statistics every time, so set each one before the first [`poll`](Self::poll).
     pub fn set_statistic(&mut self, statistic: Statistic, value: u64) {
         self.statistics.set(statistic, value);
     }
 
-    /// Whether free blocks are being reported: the driver is running, and both sides want it.
+    /// Whether the driver is running and has negotiated free page reporting.
     pub fn is_reporting(&self) -> bool {
         self.running && self.session.as_ref().is_some_and(|session| session.reporter.is_some())
     }
@@ -168,13 +171,13 @@ impl<'a, 'm, R: RawMutex, H: Hal, T: Transport> Balloon<'a, 'm, R, H, T> {
         self.session.as_ref().map_or(0, |session| session.resizer.target())
     }
 
-    /// Pages that the device has acknowledged as reported, in all.
+    /// The total number of pages in the reports that the device has completed.
     pub fn reported_pages(&self) -> u64 {
         self.reported
     }
 
     fn step(&mut self, now: Duration) -> Result<Option<Duration>, DeviceError> {
-        let starved = self.guest.allocator.lock().begin_poll();
+        let oom_order = self.guest.allocator.lock().begin_poll();
         let Some(session) = self.session.as_mut().filter(|_| self.running) else {
             return Ok(None);
         };
@@ -186,16 +189,17 @@ impl<'a, 'm, R: RawMutex, H: Hal, T: Transport> Balloon<'a, 'm, R, H, T> {
             session.resizer.read_target(transport)?;
         }
 
-        let resize = session.resizer.poll(guest, transport, now, starved)?;
+        let resize = session.resizer.poll(guest, transport, now, oom_order)?;
         let report = match &mut session.reporter {
             Some(reporter) => reporter.poll(guest, transport, now, &mut self.reported)?,
             None => None,
         };
-        // The device keeps the last figures until it wants new ones, so there is no deadline.
-        if let Some(mailbox) = &mut session.statistics
-            && mailbox.is_free(now)?
+        // The device holds the statistics buffer until it wants new values, so there is no
+        // deadline.
+        if let Some(queue) = &mut session.statistics
+            && queue.is_free(now)?
         {
-            mailbox.send(transport, self.statistics.records(guest.allocator.counts()), None)?;
+            queue.send(transport, self.statistics.records(guest.allocator.counts()), None)?;
         }
         Ok(earliest([resize, report]))
     }
@@ -213,9 +217,9 @@ impl<'a, 'm, R: RawMutex, H: Hal, T: Transport> Balloon<'a, 'm, R, H, T> {
             return Err(DeviceError::ResetIgnored);
         }
         if let Some(session) = self.session.take() {
-            session.resizer.abandon(&self.guest);
+            session.resizer.release_pages(&self.guest);
             if let Some(reporter) = session.reporter {
-                reporter.abandon(&self.guest);
+                reporter.release_pages(&self.guest);
             }
         }
         Ok(())
@@ -227,12 +231,12 @@ impl<R: RawMutex, H: Hal, T: Transport> Drop for Balloon<'_, '_, R, H, T> {
         if self.stop().is_err() {
             // The device may still write to its rings, so they can never be reused.
             core::mem::forget(self.session.take());
-            self.guest.allocator.lock().write_off_loans();
+            self.guest.allocator.lock().leak_isolated_pages();
         }
     }
 }
 
-/// Whether a transport leads to a balloon, which virtio-drivers knows by two names.
+/// Whether a transport belongs to a balloon device, for which virtio-drivers has two device types.
 pub fn is_balloon(transport: &impl Transport) -> bool {
     matches!(transport.device_type(), DeviceType::MemoryBalloon | DeviceType::MemoryBallooning)
 }

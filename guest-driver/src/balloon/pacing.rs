@@ -1,19 +1,19 @@
-//! When a reporting pass starts, and how much it takes on.
+//! When a reporting pass starts, and how much memory it covers.
 
 use core::time::Duration;
 
-use crate::allocator::lend::{Scope, Signals};
+use crate::allocator::isolate::{Scope, Signals};
 
 /// When free blocks are reported.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Pacing {
-    /// Everything is reported as soon as the allocator has been quiet for 50 ms. That wait doubles,
-    /// up to 3.2 s, while reported blocks are being taken straight back. An allocator that is never
-    /// quiet reports only what it has not needed for 4 s.
+    /// Everything is reported as soon as the allocator has been quiet for 50 ms. That delay
+    /// doubles, up to 3.2 s, while reported blocks are being reallocated straight away. An
+    /// allocator that is never quiet reports only the memory that it has not needed for 4 s.
     #[default]
     Adaptive,
-    /// As in Linux: a pass runs 2 s after it is asked for, and covers a sixteenth of each list.
+    /// As in Linux: a pass runs 2 s after it is requested, and covers a sixteenth of each list.
     Linux,
 }
 
@@ -22,23 +22,22 @@ const MIN_QUIET: Duration = Duration::from_millis(50);
 const MAX_QUIET: Duration = Duration::from_millis(3200);
 const SURPLUS_PERIOD: Duration = Duration::from_secs(4);
 /// A pass was wasted if a quarter of its pages are allocated again within this time.
-const TRIAL: Duration = Duration::from_secs(1);
-
-/// A back-off is forgotten after this long without a pass.
-const MEMORY: Duration = Duration::from_secs(60);
+const REUSE_WINDOW: Duration = Duration::from_secs(1);
+/// The quiet period returns to its minimum after this long without a pass.
+const BACKOFF_RESET: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Decision {
     Start(Scope),
-    /// Look again at this time, or when the allocator asks.
+    /// Decide again at this time, or when the allocator needs a poll.
     Wait(Option<Duration>),
-    /// Restart the allocator's surplus watch, then decide again.
-    Watch,
+    /// Reset the allocator's surplus measurement, then decide again.
+    ResetSurplus,
 }
 
-/// A finished pass whose worth is not yet known.
+/// Tracks whether the pages of a finished pass are reused soon enough to make it wasted.
 #[derive(Clone, Copy)]
-struct Trial {
+struct ReuseCheck {
     until: Duration,
     wasted_at: u64,
 }
@@ -46,13 +45,13 @@ struct Trial {
 pub(super) struct Pacer {
     pacing: Pacing,
     quiet: Duration,
-    /// When the wait last changed.
-    judged_at: Duration,
-    /// Since when reportable blocks have been waiting.
+    /// When `quiet` was last adjusted.
+    adjusted_at: Duration,
+    /// When reportable blocks started waiting for a pass.
     requested_at: Option<Duration>,
-    /// The allocator's count, and when that was first seen.
+    /// The allocator's activity counter, and when it was first seen at that value.
     activity: (u64, Duration),
-    trial: Option<Trial>,
+    reuse_check: Option<ReuseCheck>,
 }
 
 impl Pacer {
@@ -61,29 +60,29 @@ impl Pacer {
         Self {
             pacing,
             quiet: MIN_QUIET,
-            judged_at: never,
+            adjusted_at: never,
             requested_at: None,
             activity: (u64::MAX, never),
-            trial: None,
+            reuse_check: None,
         }
     }
 
     pub fn decide(&mut self, now: Duration, signals: Signals) -> Decision {
-        self.judge(now, signals);
+        self.adjust_quiet_period(now, signals);
         if self.activity.0 != signals.activity {
             self.activity = (signals.activity, now);
         }
-        let trial_ends = self.trial.map(|trial| trial.until);
+        let check_ends = self.reuse_check.map(|reuse_check| reuse_check.until);
         let Some(since) = self.requested_at else {
             if !signals.can_report {
-                return Decision::Wait(trial_ends);
+                return Decision::Wait(check_ends);
             }
             self.requested_at = Some(now);
-            return Decision::Watch;
+            return Decision::ResetSurplus;
         };
 
-        // Blocks that came back from the device unmarked count as no activity, but must not start
-        // pass after pass.
+        // Blocks that return from the device without being marked as reported do not count as
+        // activity. The minimum delay keeps them from starting back-to-back passes.
         let quiet_at = (self.activity.1 + self.quiet).max(since + MIN_QUIET);
         let (due, scope) = match self.pacing {
             Pacing::Linux => (since + LINUX_DELAY, Scope::Sixteenth),
@@ -93,38 +92,45 @@ impl Pacer {
             Pacing::Adaptive => (since + SURPLUS_PERIOD, Scope::Surplus(signals.surplus)),
         };
         if now < due {
-            // Activity is only seen when polled, so a long wait is sampled: otherwise it could
-            // start over at its very end, for something that happened at its start.
+            // Activity is timestamped when it is polled, so poll several times during a long wait.
+            // Otherwise activity at the start of the wait would be seen only at its end, and
+            // restart it.
             let sample = (self.pacing == Pacing::Adaptive).then_some(now + self.quiet / 4);
-            return Decision::Wait(super::earliest([Some(due), sample, trial_ends]));
+            return Decision::Wait(super::earliest([Some(due), sample, check_ends]));
         }
         self.requested_at = None;
-        if signals.can_report { Decision::Start(scope) } else { Decision::Wait(trial_ends) }
+        if signals.can_report { Decision::Start(scope) } else { Decision::Wait(check_ends) }
     }
 
-    /// `retaken` is the allocator's count from when the pass began.
-    pub fn pass_ended(&mut self, now: Duration, pages: u64, retaken: u64) {
+    /// `reused` is the value of [`Signals::reused`] when the pass began.
+    pub fn pass_ended(&mut self, now: Duration, pages: u64, reused: u64) {
         if self.pacing == Pacing::Adaptive && pages > 0 {
-            self.trial = Some(Trial { until: now + TRIAL, wasted_at: retaken + pages.div_ceil(4) });
+            self.reuse_check = Some(ReuseCheck {
+                until: now + REUSE_WINDOW,
+                wasted_at: reused + pages.div_ceil(4),
+            });
         }
     }
 
-    fn judge(&mut self, now: Duration, signals: Signals) {
-        let (is_wasted, is_over) = match self.trial {
-            Some(trial) => (signals.retaken >= trial.wasted_at, now >= trial.until),
+    fn adjust_quiet_period(&mut self, now: Duration, signals: Signals) {
+        let (is_wasted, is_over) = match self.reuse_check {
+            Some(reuse_check) => {
+                (signals.reused >= reuse_check.wasted_at, now >= reuse_check.until)
+            }
             None => (false, false),
         };
-        let is_forgotten = self.requested_at.is_none() && now >= self.judged_at + MEMORY;
+        let backoff_expired =
+            self.requested_at.is_none() && now >= self.adjusted_at + BACKOFF_RESET;
         self.quiet = if is_wasted {
             MAX_QUIET.min(self.quiet * 2)
         } else if is_over {
             MIN_QUIET.max(self.quiet / 2)
-        } else if is_forgotten && self.trial.is_none() {
+        } else if backoff_expired && self.reuse_check.is_none() {
             MIN_QUIET
         } else {
             return;
         };
-        (self.trial, self.judged_at) = (None, now);
+        (self.reuse_check, self.adjusted_at) = (None, now);
     }
 }
 
@@ -132,7 +138,7 @@ impl Pacer {
 mod tests {
     use super::*;
 
-    const WAITING: Signals = Signals { can_report: true, activity: 0, retaken: 0, surplus: 0 };
+    const WAITING: Signals = Signals { can_report: true, activity: 0, reused: 0, surplus: 0 };
 
     /// Polls whenever asked to, and returns when a pass starts.
     fn next_pass(
@@ -144,7 +150,7 @@ mod tests {
             match pacer.decide(now, signals(now)) {
                 Decision::Start(scope) => return (now, scope),
                 Decision::Wait(until) => now = until.expect("work is waiting"),
-                Decision::Watch => {}
+                Decision::ResetSurplus => {}
             }
         }
     }
@@ -172,19 +178,19 @@ mod tests {
     }
 
     #[test]
-    fn the_wait_grows_while_reports_are_taken_back_and_shrinks_when_they_are_not() {
+    fn the_wait_grows_while_reported_pages_are_reused_and_shrinks_when_they_are_not() {
         let mut pacer = Pacer::new(Pacing::Adaptive);
-        let (mut now, mut retaken) = (Duration::ZERO, 0);
-        let mut round = |taken_back: u64| {
+        let (mut now, mut reused) = (Duration::ZERO, 0);
+        let mut round = |reused_pages: u64| {
             let (start, _) = next_pass(&mut pacer, now, |_| Signals {
-                retaken,
+                reused,
                 activity: now.as_secs(),
                 ..WAITING
             });
             let waited = start - now;
-            pacer.pass_ended(start, 100, retaken);
-            retaken += taken_back;
-            now = start + TRIAL;
+            pacer.pass_ended(start, 100, reused);
+            reused += reused_pages;
+            now = start + REUSE_WINDOW;
             waited.as_millis()
         };
         let waits = [100, 100, 100, 100, 100, 100, 100, 0, 10, 0].map(&mut round);
@@ -192,7 +198,7 @@ mod tests {
     }
 
     #[test]
-    fn a_long_wait_runs_from_the_last_activity_and_is_forgotten_after_a_rest() {
+    fn a_long_wait_runs_from_the_last_activity_and_resets_after_an_idle_period() {
         let mut pacer = Pacer { quiet: MAX_QUIET, ..Pacer::new(Pacing::Adaptive) };
         let stops = Duration::from_secs(3);
         let signals = |now: Duration| busy(now.min(stops));

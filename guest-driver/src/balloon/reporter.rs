@@ -7,19 +7,19 @@ use virtio_drivers::Hal;
 use virtio_drivers::transport::Transport;
 
 use super::DeviceError;
-use super::channel::Channel;
 use super::guest::Guest;
 use super::pacing::{Decision, Pacer, Pacing};
-use crate::allocator::lend::{BATCH, Batch, Pass};
+use super::queue::RequestQueue;
+use crate::allocator::isolate::{BATCH, Batch, Pass};
 
 struct Running {
     pass: Pass,
     pages: u64,
-    retaken_at_start: u64,
+    reused_at_start: u64,
 }
 
 pub(super) struct Reporter<H: Hal> {
-    channel: Channel<H, BATCH>,
+    queue: RequestQueue<H, BATCH>,
     pacer: Pacer,
     running: Option<Running>,
     batch: Option<Batch>,
@@ -28,11 +28,11 @@ pub(super) struct Reporter<H: Hal> {
 impl<H: Hal> Reporter<H> {
     pub fn new(
         transport: &mut impl Transport,
-        queue: u16,
+        index: u16,
         pacing: Pacing,
     ) -> Result<Self, DeviceError> {
-        let channel = Channel::new(transport, queue)?;
-        Ok(Self { channel, pacer: Pacer::new(pacing), running: None, batch: None })
+        let queue = RequestQueue::new(transport, index)?;
+        Ok(Self { queue, pacer: Pacer::new(pacing), running: None, batch: None })
     }
 
     /// Adds the pages that the device has acknowledged to `reported`.
@@ -43,18 +43,16 @@ impl<H: Hal> Reporter<H> {
         now: Duration,
         reported: &mut u64,
     ) -> Result<Option<Duration>, DeviceError> {
-        if self.channel.is_answered(now)?
+        if self.queue.is_completed(now)?
             && let Some(batch) = &self.batch
         {
-            // SAFETY: the batch is still on loan, and gives the same buffers as when it was sent.
-            unsafe {
-                self.channel.collect(&[], &mut guest.buffers(batch)[..batch.blocks().len()])
-            }?;
+            // SAFETY: the batch is still isolated, and gives the same buffers as when it was sent.
+            unsafe { self.queue.pop_used(&[], &mut guest.buffers(batch)[..batch.blocks().len()]) }?;
             guest.allocator.lock().end_report(batch, true);
             *reported += u64::from(batch.pages());
             self.batch = None;
-            // An allocation may be waiting for these very blocks. It gets its turn before the next
-            // batch goes out.
+            // An allocation may be waiting for these blocks. Return, so that it can run before the
+            // next batch is isolated.
             return Ok(Some(now));
         }
 
@@ -64,17 +62,17 @@ impl<H: Hal> Reporter<H> {
                 let signals = buddy.signals();
                 match self.pacer.decide(now, signals) {
                     Decision::Wait(until) => return Ok(until),
-                    Decision::Watch => buddy.watch_surplus(),
+                    Decision::ResetSurplus => buddy.reset_surplus(),
                     Decision::Start(scope) => {
                         let pass = buddy.plan(scope);
                         self.running =
-                            Some(Running { pass, pages: 0, retaken_at_start: signals.retaken });
+                            Some(Running { pass, pages: 0, reused_at_start: signals.reused });
                     }
                 }
                 continue;
             };
-            let Some(batch) = buddy.lend_for_report(&mut running.pass) else {
-                self.pacer.pass_ended(now, running.pages, running.retaken_at_start);
+            let Some(batch) = buddy.isolate_for_report(&mut running.pass) else {
+                self.pacer.pass_ended(now, running.pages, running.reused_at_start);
                 self.running = None;
                 continue;
             };
@@ -83,17 +81,17 @@ impl<H: Hal> Reporter<H> {
             running.pages += u64::from(batch.pages());
             let batch = &*self.batch.insert(batch);
             let deadline = Some(now.saturating_add(guest.config.timeout));
-            // SAFETY: the batch stays on loan until it is collected or the device has been reset.
+            // SAFETY: the batch stays isolated until it is completed or the device has been reset.
             unsafe {
                 let buffers = &mut guest.buffers(batch)[..batch.blocks().len()];
-                self.channel.send(transport, &[], buffers, deadline)
+                self.queue.send(transport, &[], buffers, deadline)
             }?;
         }
-        Ok(self.channel.deadline())
+        Ok(self.queue.deadline())
     }
 
-    /// Takes back an unanswered batch from a device that has been reset.
-    pub fn abandon<R: RawMutex>(self, guest: &Guest<'_, '_, R>) {
+    /// Puts the batch in flight back on the free lists, after the device has been reset.
+    pub fn release_pages<R: RawMutex>(self, guest: &Guest<'_, '_, R>) {
         if let Some(batch) = &self.batch {
             guest.allocator.lock().end_report(batch, false);
         }

@@ -1,4 +1,4 @@
-//! Inflating and deflating: following the host's target, and giving way when memory runs out.
+//! Inflating and deflating the balloon to follow the host's target, and deflating it on OOM.
 
 use core::time::Duration;
 
@@ -7,24 +7,24 @@ use virtio_drivers::Hal;
 use virtio_drivers::transport::Transport;
 
 use super::DeviceError;
-use super::channel::Mailbox;
 use super::guest::Guest;
+use super::queue::MessageQueue;
 use crate::Order;
-use crate::allocator::lend::Batch;
+use crate::allocator::isolate::Batch;
 
 const TARGET_OFFSET: usize = 0;
 const ACTUAL_OFFSET: usize = 4;
-/// Linux sends no more than this, so no more can be expected of a device.
+/// Linux sends at most this many frames per request, so a device may not accept more.
 const FRAMES_PER_MESSAGE: u32 = 256;
-/// How long the balloon leaves a guest alone that has no memory to spare.
-const RETRY: Duration = Duration::from_secs(1);
+/// How long inflation pauses after the guest has run short of memory.
+const INFLATE_COOLDOWN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Direction {
     Inflate,
     Deflate,
     /// A deflation for an allocation that is waiting.
-    Relieve,
+    DeflateOnOom,
 }
 
 struct Transfer {
@@ -34,12 +34,12 @@ struct Transfer {
 }
 
 pub(super) struct Resizer<H: Hal> {
-    inflate: Mailbox<H>,
-    deflate: Mailbox<H>,
+    inflate: MessageQueue<H>,
+    deflate: MessageQueue<H>,
     transfer: Option<Transfer>,
     target: u32,
     actual: u32,
-    starved: Option<Order>,
+    oom_order: Option<Order>,
     inflate_after: Duration,
 }
 
@@ -47,12 +47,12 @@ impl<H: Hal> Resizer<H> {
     pub fn new(transport: &mut impl Transport) -> Result<Self, DeviceError> {
         transport.write_config_space(ACTUAL_OFFSET, 0u32)?;
         Ok(Self {
-            inflate: Mailbox::new(transport, 0)?,
-            deflate: Mailbox::new(transport, 1)?,
+            inflate: MessageQueue::new(transport, 0)?,
+            deflate: MessageQueue::new(transport, 1)?,
             transfer: None,
             target: 0,
             actual: 0,
-            starved: None,
+            oom_order: None,
             inflate_after: Duration::ZERO,
         })
     }
@@ -66,15 +66,15 @@ impl<H: Hal> Resizer<H> {
         Ok(())
     }
 
-    /// `starved` is the order of an allocation that is waiting for the balloon.
+    /// `oom_order` is the order of an allocation that is waiting for the balloon.
     pub fn poll<R: RawMutex>(
         &mut self,
         guest: &Guest<'_, '_, R>,
         transport: &mut impl Transport,
         now: Duration,
-        starved: Option<Order>,
+        oom_order: Option<Order>,
     ) -> Result<Option<Duration>, DeviceError> {
-        self.starved = self.starved.max(starved);
+        self.oom_order = self.oom_order.max(oom_order);
         if self.transfer.is_none() {
             self.transfer = self.begin(guest, now);
         }
@@ -82,12 +82,12 @@ impl<H: Hal> Resizer<H> {
             return Ok((self.actual < self.target).then_some(self.inflate_after));
         };
 
-        let mailbox = match transfer.direction {
+        let queue = match transfer.direction {
             Direction::Inflate => &mut self.inflate,
-            Direction::Deflate | Direction::Relieve => &mut self.deflate,
+            Direction::Deflate | Direction::DeflateOnOom => &mut self.deflate,
         };
-        if !mailbox.is_free(now)? {
-            return Ok(mailbox.deadline());
+        if !queue.is_free(now)? {
+            return Ok(queue.deadline());
         }
         let pages = transfer.batch.pages();
         if transfer.sent < pages {
@@ -96,7 +96,7 @@ impl<H: Hal> Resizer<H> {
                 blocks.flat_map(|block| block.frame.0..block.frame.0 + block.order.pages());
             let frames = frames.skip(transfer.sent as usize).take(FRAMES_PER_MESSAGE as usize);
             let deadline = Some(now.saturating_add(guest.config.timeout));
-            mailbox.send(transport, frames.map(u32::to_le_bytes), deadline)?;
+            queue.send(transport, frames.map(u32::to_le_bytes), deadline)?;
             transfer.sent += FRAMES_PER_MESSAGE;
             return Ok(deadline);
         }
@@ -106,14 +106,14 @@ impl<H: Hal> Resizer<H> {
                 guest.allocator.lock().end_inflation(&transfer.batch);
                 self.actual += pages;
             }
-            Direction::Deflate | Direction::Relieve => {
-                guest.take_back_from_balloon(&transfer.batch);
+            Direction::Deflate | Direction::DeflateOnOom => {
+                guest.free_deflated(&transfer.batch);
                 self.actual -= pages;
-                // Whoever is still short after this will ask again.
-                let was_needed =
-                    self.starved.take().is_some() || transfer.direction == Direction::Relieve;
+                // An allocation that still fails after this will request another deflation.
+                let was_needed = self.oom_order.take().is_some()
+                    || transfer.direction == Direction::DeflateOnOom;
                 if was_needed {
-                    self.inflate_after = now + RETRY;
+                    self.inflate_after = now + INFLATE_COOLDOWN;
                 }
             }
         }
@@ -124,15 +124,15 @@ impl<H: Hal> Resizer<H> {
 
     fn begin<R: RawMutex>(&mut self, guest: &Guest<'_, '_, R>, now: Duration) -> Option<Transfer> {
         let excess = self.actual.saturating_sub(self.target);
-        let (direction, batch) = if let Some(order) = self.starved.take() {
+        let (direction, batch) = if let Some(order) = self.oom_order.take() {
             let pages = excess.max(order.max(Order::PAGEBLOCK).pages());
-            (Direction::Relieve, guest.allocator.lock().lend_for_deflation(pages)?)
+            (Direction::DeflateOnOom, guest.allocator.lock().take_for_deflation(pages)?)
         } else if excess > 0 {
-            (Direction::Deflate, guest.allocator.lock().lend_for_deflation(excess)?)
+            (Direction::Deflate, guest.allocator.lock().take_for_deflation(excess)?)
         } else if self.actual < self.target && now >= self.inflate_after {
-            let batch = guest.allocator.lock().lend_for_inflation(self.target - self.actual);
+            let batch = guest.allocator.lock().isolate_for_inflation(self.target - self.actual);
             if batch.is_none() {
-                self.inflate_after = now + RETRY;
+                self.inflate_after = now + INFLATE_COOLDOWN;
             }
             (Direction::Inflate, batch?)
         } else {
@@ -141,12 +141,12 @@ impl<H: Hal> Resizer<H> {
         Some(Transfer { direction, batch, sent: 0 })
     }
 
-    /// Takes every page back from a device that has been reset.
-    pub fn abandon<R: RawMutex>(self, guest: &Guest<'_, '_, R>) {
-        let next = || guest.allocator.lock().lend_for_deflation(u32::MAX);
+    /// Returns every ballooned page to the allocator, after the device has been reset.
+    pub fn release_pages<R: RawMutex>(self, guest: &Guest<'_, '_, R>) {
+        let next = || guest.allocator.lock().take_for_deflation(u32::MAX);
         let in_transit = self.transfer.map(|transfer| transfer.batch);
         for batch in in_transit.into_iter().chain(core::iter::from_fn(next)) {
-            guest.take_back_from_balloon(&batch);
+            guest.free_deflated(&batch);
         }
     }
 }

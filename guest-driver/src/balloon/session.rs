@@ -1,9 +1,10 @@
-//! Bringing the device up: features and queues, which last until the next reset.
+//! Device initialisation: the negotiated features and the virtqueues, which last until the next
+//! reset.
 
 use virtio_drivers::Hal;
 use virtio_drivers::transport::{DeviceStatus, Transport};
 
-use super::channel::Mailbox;
+use super::queue::MessageQueue;
 use super::reporter::Reporter;
 use super::resizer::Resizer;
 use super::{Config, DeviceError};
@@ -29,7 +30,7 @@ bitflags::bitflags! {
 pub(super) struct Session<H: Hal> {
     pub resizer: Resizer<H>,
     pub reporter: Option<Reporter<H>>,
-    pub statistics: Option<Mailbox<H>>,
+    pub statistics: Option<MessageQueue<H>>,
     pub deflates_on_oom: bool,
 }
 
@@ -44,7 +45,7 @@ impl<H: Hal> Session<H> {
 
         let mut wanted = Features::all() - Features::HINTING;
         wanted.set(Features::POISON, config.poison.is_some());
-        // A device that does not know about the poison would wipe it off reported pages.
+        // A device without `PAGE_POISON` would lose the poison value in reported pages.
         let keeps_poison = config.poison.is_none() || offered.contains(Features::POISON);
         wanted.set(Features::REPORTING, config.reporting.is_some() && keeps_poison);
         let features = offered & wanted;
@@ -62,7 +63,7 @@ impl<H: Hal> Session<H> {
         let resizer = Resizer::new(transport)?;
         let statistics = features.contains(Features::STATISTICS);
         let statistics =
-            statistics.then(|| Mailbox::new(transport, STATISTICS_QUEUE)).transpose()?;
+            statistics.then(|| MessageQueue::new(transport, STATISTICS_QUEUE)).transpose()?;
         let pacing = config.reporting.filter(|_| features.contains(Features::REPORTING));
         let reporter = pacing.map(|pacing| {
             let queue = reporting_queue(transport, offered);
@@ -76,7 +77,8 @@ impl<H: Hal> Session<H> {
     }
 }
 
-/// The specification gives each queue a fixed number. Most devices number only those they offer.
+/// The specification gives each virtqueue a fixed index, but most devices number only the
+/// virtqueues of the features that they offer.
 fn reporting_queue(transport: &mut impl Transport, offered: Features) -> u16 {
     if transport.max_queue_size(SPECIFIED_REPORTING_QUEUE) > 0 {
         return SPECIFIED_REPORTING_QUEUE;

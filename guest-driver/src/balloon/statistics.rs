@@ -1,4 +1,4 @@
-//! The figures that the host can ask for.
+//! The memory statistics that the driver sends to the host.
 
 use crate::{Counts, PAGE_SIZE};
 
@@ -12,11 +12,11 @@ pub enum Statistic {
     SwappedOut = 1,
     /// Page faults that needed I/O.
     MajorFaults = 2,
-    /// Page faults that did not.
+    /// Page faults that needed no I/O.
     MinorFaults = 3,
-    /// Memory that is not used for anything. The allocator's figure is sent unless this is set.
+    /// Memory that is not used for anything. The allocator's count is sent unless this is set.
     Free = 4,
-    /// All memory. The allocator's figure is sent unless this is set.
+    /// All memory. The allocator's count is sent unless this is set.
     Total = 5,
     /// Memory that could be used without swapping. Free memory is sent unless this is set.
     Available = 6,
@@ -48,7 +48,7 @@ impl Statistics {
         self.0[statistic as usize] = Some(value);
     }
 
-    /// Each known figure as the device reads it: a 16-bit tag and a 64-bit value.
+    /// Each known statistic in its wire format: a 16-bit tag and a 64-bit value.
     pub fn records(mut self, counts: Counts) -> impl Iterator<Item = [u8; 10]> {
         let free = counts.free + counts.reporting;
         let own = [

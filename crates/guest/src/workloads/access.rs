@@ -1,4 +1,4 @@
-//! Workloads that keep their memory and use it in a pattern, for the host to find the working set in.
+//! Workloads that keep their memory and access it in a pattern, to test working set detection.
 
 use core::time::Duration;
 
@@ -49,7 +49,7 @@ pub(super) fn zipf<P: Platform>(
     run(arena, spec, "zipf", [picks])
 }
 
-/// Each phase is an endless choice of pages.
+/// Each phase is an endless sequence of page numbers to access.
 fn run<P: Platform>(
     arena: &mut Arena<'_, '_, '_, P>,
     spec: &Spec,
@@ -57,19 +57,20 @@ fn run<P: Platform>(
     phases: impl IntoIterator<Item = impl Iterator<Item = u32>>,
 ) -> Result<(), Failure> {
     arena.fill()?;
-    say!(arena, "{name}: filled {}", arena.size());
-    arena.system.interlude(spec, Duration::ZERO);
+    log!(arena, "{name}: filled {}", arena.size());
+    arena.system.wait_between_phases(spec, Duration::ZERO);
     for pages in phases {
         let visits = visit(arena, spec, pages)?;
-        say!(arena, "{name}: visited {visits} pages");
+        log!(arena, "{name}: visited {visits} pages");
     }
-    arena.system.interlude(spec, Duration::ZERO);
+    arena.system.wait_between_phases(spec, Duration::ZERO);
     arena.check()?;
-    say!(arena, "{name}: every page intact");
+    log!(arena, "{name}: every page intact");
     Ok(())
 }
 
-/// Goes on until the time is up, the laps are done, or the cue comes. Returns the number of visits.
+/// Accesses pages until `time` or `laps` is reached or a cue arrives. Returns the number of
+/// accesses.
 fn visit<P: Platform>(
     arena: &mut Arena<'_, '_, '_, P>,
     spec: &Spec,
@@ -84,14 +85,14 @@ fn visit<P: Platform>(
         && !(spec.cue && spec.stride.is_none() && arena.system.take_cue())
     {
         if stride.is_some_and(|stride| visits > 0 && visits % stride == 0) {
-            say!(arena, "stride: visited {visits} pages");
-            arena.system.interlude(spec, Duration::ZERO);
+            log!(arena, "stride: visited {visits} pages");
+            arena.system.wait_between_phases(spec, Duration::ZERO);
         }
         for page in pages.by_ref().take(Order::PAGEBLOCK.pages() as usize) {
             arena.visit(page)?;
             visits += 1;
         }
-        arena.system.tend();
+        arena.system.poll_driver();
         arena.system.sleep(spec.pause);
     }
     Ok(visits)

@@ -1,4 +1,4 @@
-//! Workloads that free memory, and so give the reporter work.
+//! Workloads that free memory, to exercise free page reporting.
 
 use core::time::Duration;
 
@@ -14,17 +14,17 @@ pub(super) fn burst<P: Platform>(
     spec: &Spec,
 ) -> Result<(), Failure> {
     let size = arena.size();
-    arena.system.interlude(spec, Duration::ZERO);
+    arena.system.wait_between_phases(spec, Duration::ZERO);
     for round in (1..).take_while(|&round| spec.rounds == 0 || round <= spec.rounds) {
         let started = arena.system.platform.now();
         arena.fill()?;
         let millis = (arena.system.platform.now() - started).as_secs_f64() * 1e3;
-        say!(arena, "burst {round}: filled {size} in {millis:.1} ms");
-        arena.system.interlude(spec, spec.hold);
+        log!(arena, "burst {round}: filled {size} in {millis:.1} ms");
+        arena.system.wait_between_phases(spec, spec.hold);
         arena.check()?;
         arena.free(|| true)?;
-        say!(arena, "burst {round}: freed {size}, every page intact");
-        arena.system.interlude(spec, spec.idle);
+        log!(arena, "burst {round}: freed {size}, every page intact");
+        arena.system.wait_between_phases(spec, spec.idle);
     }
     Ok(())
 }
@@ -41,11 +41,11 @@ pub(super) fn churn<P: Platform>(
         arena.free(|| true)?;
         (now, pages) = (arena.system.platform.now(), pages + u128::from(arena.pages()));
         if (now - lap_started).as_secs() >= 1 {
-            say!(arena, "churn: {} pages/s", pages * 1_000_000 / (now - lap_started).as_micros());
+            log!(arena, "churn: {} pages/s", pages * 1_000_000 / (now - lap_started).as_micros());
             (lap_started, pages) = (now, 0);
         }
     }
-    say!(arena, "churn: stopped, having reported {} pages", arena.system.reported());
+    log!(arena, "churn: stopped, having reported {} pages", arena.system.reported());
     Ok(())
 }
 
@@ -55,7 +55,7 @@ pub(super) fn fragment<P: Platform>(
     random: &mut SmallRng,
 ) -> Result<(), Failure> {
     arena.fill()?;
-    say!(arena, "fragment: filled {}", arena.size());
+    log!(arena, "fragment: filled {}", arena.size());
     arena.system.sleep(spec.hold);
     arena.check()?;
 
@@ -65,22 +65,22 @@ pub(super) fn fragment<P: Platform>(
         kept += u32::from(keeps);
         !keeps
     })?;
-    say!(arena, "fragment: freed {} pages, kept {kept}", arena.slots() - kept);
+    log!(arena, "fragment: freed {} pages, kept {kept}", arena.slots() - kept);
 
     if spec.compact {
         let (pages, mut moved) = (arena.system.pages, 0);
         loop {
             let outcome = pages.compact(512, |request| arena.relocate(request));
             moved += outcome.moved;
-            arena.system.tend();
+            arena.system.poll_driver();
             if outcome.finished {
                 break;
             }
         }
-        say!(arena, "fragment: compacted, moving {}", size_of_pages(moved));
+        log!(arena, "fragment: compacted, moving {}", size_of_pages(moved));
     }
     arena.system.sleep(spec.idle);
     arena.check()?;
-    say!(arena, "fragment: every kept page intact");
+    log!(arena, "fragment: every kept page intact");
     Ok(())
 }

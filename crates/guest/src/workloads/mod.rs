@@ -1,7 +1,7 @@
 //! The workloads. Each prints a line as it enters a phase, which tests and benchmarks wait for.
 
 /// Prints a line on an arena's console.
-macro_rules! say {
+macro_rules! log {
     ($arena:expr, $($line:tt)*) => {
         $arena.system.platform.print(format_args!($($line)*))
     };

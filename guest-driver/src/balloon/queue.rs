@@ -1,4 +1,4 @@
-//! A virtqueue with at most one request in flight, and a deadline for its answer.
+//! A virtqueue with at most one request in flight, and a deadline for its completion.
 
 use core::marker::PhantomData;
 use core::ptr::NonNull;
@@ -12,13 +12,13 @@ use virtio_drivers::{BufferDirection, Hal, PhysAddr};
 use super::DeviceError;
 use crate::PAGE_SIZE;
 
-pub(super) struct Channel<H: Hal, const SIZE: usize> {
+pub(super) struct RequestQueue<H: Hal, const SIZE: usize> {
     queue: VirtQueue<H, SIZE>,
     index: u16,
     in_flight: Option<(u16, Option<Duration>)>,
 }
 
-impl<H: Hal, const SIZE: usize> Channel<H, SIZE> {
+impl<H: Hal, const SIZE: usize> RequestQueue<H, SIZE> {
     pub fn new(transport: &mut impl Transport, index: u16) -> Result<Self, DeviceError> {
         Ok(Self { queue: VirtQueue::new(transport, index, false, false)?, index, in_flight: None })
     }
@@ -33,7 +33,7 @@ impl<H: Hal, const SIZE: usize> Channel<H, SIZE> {
 
     /// # Safety
     ///
-    /// The buffers must stay valid and untouched until [`Self::collect`] takes them back or the device
+    /// The buffers must stay valid and untouched until [`Self::pop_used`] takes them back or the device
     /// has been reset.
     pub unsafe fn send<'a>(
         &mut self,
@@ -44,7 +44,7 @@ impl<H: Hal, const SIZE: usize> Channel<H, SIZE> {
     ) -> Result<(), DeviceError> {
         // SAFETY: the caller keeps the buffers valid for as long as the device has them.
         self.in_flight = Some((unsafe { self.queue.add(inputs, outputs) }?, deadline));
-        // The device must see the new request before we read whether it wants to be told.
+        // The device must see the new request before we read its notification suppression flag.
         fence(Ordering::SeqCst);
         if self.queue.should_notify() {
             transport.notify(self.index);
@@ -52,23 +52,23 @@ impl<H: Hal, const SIZE: usize> Channel<H, SIZE> {
         Ok(())
     }
 
-    /// Whether the request in flight has been answered. An answer that comes after the deadline
-    /// still counts if it is there when we look.
-    pub fn is_answered(&self, now: Duration) -> Result<bool, DeviceError> {
+    /// Whether the request in flight is in the used ring. A completion that arrives after the
+    /// deadline still counts if it is there when this is called.
+    pub fn is_completed(&self, now: Duration) -> Result<bool, DeviceError> {
         match (self.queue.peek_used(), self.in_flight) {
-            (Some(answer), Some((token, _))) if answer == token => Ok(true),
+            (Some(used), Some((token, _))) if used == token => Ok(true),
             (Some(_), _) => Err(DeviceError::WrongAnswer),
             (None, Some((_, Some(deadline)))) if now >= deadline => Err(DeviceError::NoAnswer),
             (None, _) => Ok(false),
         }
     }
 
-    /// Takes back the buffers of an answered request.
+    /// Pops a completed request from the used ring, which releases its buffers.
     ///
     /// # Safety
     ///
     /// The buffers must be those that were sent.
-    pub unsafe fn collect<'a>(
+    pub unsafe fn pop_used<'a>(
         &mut self,
         inputs: &'a [&'a [u8]],
         outputs: &'a mut [&'a mut [u8]],
@@ -80,46 +80,46 @@ impl<H: Hal, const SIZE: usize> Channel<H, SIZE> {
     }
 }
 
-/// A channel that carries short messages to the device from a page of its own, so that the driver
-/// can be moved while one is in flight. It must not be dropped until the device has been reset.
-pub(super) struct Mailbox<H: Hal> {
-    channel: Channel<H, 2>,
+/// A queue that copies each message into its own DMA page, so that the driver can be moved while a
+/// message is in flight. It must not be dropped until the device has been reset.
+pub(super) struct MessageQueue<H: Hal> {
+    queue: RequestQueue<H, 2>,
     page: DmaPage<H>,
     len: usize,
 }
 
-impl<H: Hal> Mailbox<H> {
+impl<H: Hal> MessageQueue<H> {
     pub fn new(transport: &mut impl Transport, index: u16) -> Result<Self, DeviceError> {
-        Ok(Self { page: DmaPage::new()?, channel: Channel::new(transport, index)?, len: 0 })
+        Ok(Self { page: DmaPage::new()?, queue: RequestQueue::new(transport, index)?, len: 0 })
     }
 
     pub fn deadline(&self) -> Option<Duration> {
-        self.channel.deadline()
+        self.queue.deadline()
     }
 
-    /// Sends `records`, of which there is at least one and at most a page.
+    /// Sends `records`. There must be at least one, and they must fit in a page.
     pub fn send<const N: usize>(
         &mut self,
         transport: &mut impl Transport,
         records: impl Iterator<Item = [u8; N]>,
         deadline: Option<Duration>,
     ) -> Result<(), DeviceError> {
-        assert!(!self.channel.is_busy(), "the device still has the page");
+        assert!(!self.queue.is_busy(), "the device still has the page");
         // SAFETY: the page is ours and initialised, and the device does not have it.
         let page = unsafe { self.page.start.as_mut() };
         let slots = page.as_chunks_mut::<N>().0.iter_mut();
         self.len = N * slots.zip(records).map(|(slot, record)| *slot = record).count();
         // SAFETY: the page is written only when nothing is in flight, and outlives the device's use.
-        unsafe { self.channel.send(transport, &[&page[..self.len]], &mut [], deadline) }
+        unsafe { self.queue.send(transport, &[&page[..self.len]], &mut [], deadline) }
     }
 
-    /// Whether the mailbox is free for the next message.
+    /// Pops the previous message if it has completed, and returns whether another can be sent.
     pub fn is_free(&mut self, now: Duration) -> Result<bool, DeviceError> {
-        if self.channel.is_answered(now)? {
+        if self.queue.is_completed(now)? {
             // SAFETY: the page is ours and initialised, and `len` has not changed since it was sent.
-            unsafe { self.channel.collect(&[&self.page.start.as_ref()[..self.len]], &mut []) }?;
+            unsafe { self.queue.pop_used(&[&self.page.start.as_ref()[..self.len]], &mut []) }?;
         }
-        Ok(!self.channel.is_busy())
+        Ok(!self.queue.is_busy())
     }
 }
 
