@@ -17,7 +17,8 @@ use crate::driver::{Driver, Number, RAM_BYTES, RING_BYTES};
 
 const PAGE: usize = 4096;
 const PAGES: u32 = RAM_BYTES / 4096;
-/// The driver's lists and statistics go in the page after its rings, and it gives up none of these.
+/// The pages for the driver's rings, plus one for its frame lists and statistics. They are never
+/// ballooned or reported.
 const OWN_PAGES: u32 = RING_BYTES / 4096 + 1;
 const REPORTING_QUEUE: u8 = 4;
 
@@ -181,8 +182,9 @@ impl Guest {
     }
 }
 
-/// The balloon's queues and statistics, under each backing and advice. No byte may change but in a whole
-/// page that the guest has given up and has not written since, and the balloon's books must be right.
+/// Fuzzes the balloon's queues and statistics, under each backing and advice. A byte may change
+/// only in a whole page that the guest has freed and not written since, and the balloon's
+/// accounting must be exact.
 pub fn balloon(input: &[u8]) {
     let Some((setup, steps)) = crate::script::<Setup, Step>(input) else { return };
     let backing = [Backing::Thp, Backing::Small, Backing::Memfd][usize::from(setup.backing % 3)];
@@ -224,7 +226,7 @@ pub fn balloon(input: &[u8]) {
             Step::Wait(millis) => guest.driver.serve(millis),
         }
     }
-    // Whatever has been put off comes due.
+    // Advance the clock so that all deferred work runs.
     [u16::MAX; 2].into_iter().for_each(|millis| guest.driver.serve(millis));
     guest.check();
 }

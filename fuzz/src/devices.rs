@@ -40,14 +40,14 @@ enum Step {
         chain: Vec<(Number, Number, u8)>,
         last_next: Option<u8>,
     },
-    /// A chain that is shaped like a disk's request, since chance seldom finds one.
+    /// A descriptor chain shaped like a virtio-blk request, which random input seldom produces.
     Request {
         kind: u8,
         sector: Number,
         data: (Number, Number),
         is_writable: bool,
     },
-    /// Likewise for a discard or a write-zeroes request, whose data is a range of the disk.
+    /// A chain shaped like a discard or write-zeroes request, whose data is a range of the disk.
     Clear {
         is_discard: bool,
         sector: Number,

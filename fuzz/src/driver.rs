@@ -49,7 +49,7 @@ impl Number {
     }
 }
 
-/// A device whose clock can be put forward.
+/// Wraps a device so that its clock can be advanced.
 struct Hurried<D>(D, Arc<AtomicU64>);
 
 impl<D: Device> Device for Hurried<D> {
@@ -75,7 +75,7 @@ impl<D: Device> Device for Hurried<D> {
     }
 }
 
-/// The device is paused but for [`Driver::serve`], so that a run can be repeated.
+/// The device is paused except during [`Driver::serve`], so that runs are reproducible.
 pub struct Driver {
     pub ram: Arc<GuestRam>,
     pub mmio: Mmio,
@@ -101,12 +101,12 @@ impl Driver {
         u32::from_le_bytes(value)
     }
 
-    /// What does not fit in RAM is left out.
+    /// Writes to guest RAM. Bytes outside RAM are dropped.
     pub fn put(&self, address: u64, bytes: &[u8]) {
         let _ = self.ram.memory().write(bytes, GuestAddress(address));
     }
 
-    /// Resets the device, and starts it with those of `features` that it offers. Returns those.
+    /// Resets the device, and starts it with the subset of `features` that it offers. Returns that subset.
     pub fn start(&mut self, features: u32) -> u32 {
         self.set(VIRTIO_MMIO_STATUS, 0);
         let features = features & self.get(VIRTIO_MMIO_DEVICE_FEATURES);
@@ -129,7 +129,8 @@ impl Driver {
         features
     }
 
-    /// Queues a chain of (address, length, flags) from entry 0. The last one's `next` is given.
+    /// Queues a chain of (address, length, flags) from descriptor 0. `last_next` sets the last
+    /// descriptor's `next`.
     pub fn offer(&mut self, queue: u8, chain: &[(u64, u32, u16)], last_next: Option<u16>) {
         let (table, chain) = (u64::from(queue) * 4096, &chain[..chain.len().min(ENTRIES.into())]);
         for (index, &(address, length, flags)) in (0u16..).zip(chain) {
@@ -155,7 +156,7 @@ impl Driver {
         used.unwrap() == self.offered[usize::from(queue)]
     }
 
-    /// Puts the clock forward, and lets the device do all that it can.
+    /// Advances the clock, and lets the device process everything that is pending.
     pub fn serve(&self, millis: u16) {
         self.lead_ms.fetch_add(millis.into(), SeqCst);
         self.mmio.resume();

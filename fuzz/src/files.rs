@@ -9,7 +9,7 @@ use ebb_memory::{Backing, Options};
 use ebb_metrics::Format;
 use serde::de::DeserializeOwned;
 
-/// A refusal goes to a terminal or a log, as one line.
+/// An error message goes to a terminal or a log, so it must be one line without control characters.
 #[track_caller]
 fn check_refusal(message: &str) {
     assert!(!message.is_empty() && !message.contains(char::is_control), "{message:?}");
@@ -47,7 +47,7 @@ pub fn json(input: &[u8]) {
     }
 }
 
-/// The readers of cgroup and PSI files. What one returns must stand in the text.
+/// Fuzzes the parsers of cgroup and PSI files. Any value that they return must appear in the input.
 pub fn cgroup(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let counts = parse::workingset(&text)

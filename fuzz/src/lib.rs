@@ -23,7 +23,7 @@ pub use crate::balloon::balloon;
 pub use crate::devices::devices;
 pub use crate::files::{cgroup, json, kernel};
 
-/// A file in memory, and a path to it that lasts as long.
+/// Creates a memfd with these contents, and a path that is valid while the file is open.
 fn file_of(contents: &[u8]) -> (File, PathBuf) {
     let mut file = File::from(memfd_create("input", MemfdFlags::CLOEXEC).unwrap());
     file.write_all(contents).unwrap();
@@ -31,7 +31,7 @@ fn file_of(contents: &[u8]) -> (File, PathBuf) {
     (file, path)
 }
 
-/// The input as one set-up and then steps, for as long as it lasts.
+/// Decodes the input as one setup value followed by steps, until the input runs out.
 fn script<'a, Setup: Arbitrary<'a>, Step: Arbitrary<'a>>(
     input: &'a [u8],
 ) -> Option<(Setup, Vec<Step>)> {

@@ -1,4 +1,4 @@
-//! Single requests whose right answer the virtio specification gives, and which Linux cannot be made to send.
+//! Tests of requests whose result the virtio specification defines, but which Linux cannot be made to send.
 
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::net::UnixDatagram;

@@ -14,7 +14,7 @@ use crate::product::runtime_dir;
 pub struct Api(pub PathBuf);
 
 impl Api {
-    /// That of a guest which this thread started.
+    /// The socket of a guest that this thread started.
     pub fn of(name: &str) -> Self {
         Self(runtime_dir().join(format!("{name}.sock")))
     }
@@ -46,7 +46,7 @@ impl Api {
         self.send("GET", path, "")
     }
 
-    /// Likewise, for any request.
+    /// Sends any request without curl, and returns the reply's body. `None` if that fails.
     pub fn send(&self, method: &str, path: &str, body: &str) -> Option<String> {
         let (mut stream, mut reply) = (UnixStream::connect(&self.0).ok()?, String::new());
         stream.set_read_timeout(Some(crate::TIMEOUT / 4)).ok()?;

@@ -9,7 +9,8 @@ use seccompiler::{
     SeccompRule, TargetArch,
 };
 
-/// Has every call that would discard memory do nothing, and return `errno`. With 0 it seems to work.
+/// Makes every system call that discards memory do nothing and return `errno`. With 0, the calls
+/// appear to succeed.
 pub fn break_discards(command: &mut Command, errno: i32) -> &mut Command {
     let rules = |argument| {
         let advice = [libc::MADV_DONTNEED, libc::MADV_DONTNEED_LOCKED, libc::MADV_FREE];

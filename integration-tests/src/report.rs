@@ -1,4 +1,4 @@
-//! Samples, the tables that they make, and the targets that they are held to.
+//! Benchmark samples, their tables, and the targets that they are checked against.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub struct Figures(Vec<(String, f64)>);
 
 impl Figures {
-    /// Adds one.
+    /// Adds a named value.
     pub fn set(&mut self, name: &str, value: f64) {
         self.0.push((name.into(), value));
     }
@@ -32,13 +32,13 @@ impl std::ops::Index<&str> for Figures {
 /// The samples of one cell.
 #[derive(Serialize, Deserialize)]
 pub struct Figure {
-    /// Its row.
+    /// The row's label.
     pub row: String,
-    /// Its column.
+    /// The column's label.
     pub column: String,
     /// The median.
     pub median: f64,
-    /// From least to greatest.
+    /// The samples, in ascending order.
     pub samples: Vec<f64>,
 }
 
@@ -46,9 +46,9 @@ pub struct Figure {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Goal {
-    /// No less.
+    /// The figure must be at least this.
     AtLeast(f64),
-    /// No more.
+    /// The figure must be at most this.
     AtMost(f64),
 }
 
@@ -63,19 +63,19 @@ struct Target {
 /// One table, and its targets.
 #[derive(Serialize, Deserialize)]
 pub struct Section {
-    /// Its heading.
+    /// The table's heading.
     pub title: String,
     figures: Vec<Figure>,
     targets: Vec<Target>,
 }
 
 impl Section {
-    /// An empty one.
+    /// Creates an empty section.
     pub fn new(title: &str) -> Self {
         Self { title: title.into(), figures: Vec::new(), targets: Vec::new() }
     }
 
-    /// Counts the rounds off on standard error.
+    /// Iterates over `count` rounds, printing progress to standard error.
     pub fn rounds(&self, count: u32) -> impl Iterator<Item = u32> + use<> {
         let title = self.title.clone();
         (0..count).inspect(move |round| eprintln!("{title}: round {} of {count}", round + 1))
@@ -117,12 +117,12 @@ impl Section {
             .median
     }
 
-    /// In the order in which they first came.
+    /// The row labels, in order of first use.
     pub fn rows(&self) -> Vec<&str> {
         self.distinct(|figure| &figure.row)
     }
 
-    /// Likewise.
+    /// The column labels, in order of first use.
     pub fn columns(&self) -> Vec<&str> {
         self.distinct(|figure| &figure.column)
     }
@@ -137,7 +137,7 @@ impl Section {
         self.targets.iter().all(|target| target.met)
     }
 
-    /// Holds a figure to a goal.
+    /// Checks a measured value against a goal, and records the result.
     pub fn target(&mut self, what: &str, measured: f64, goal: Goal) {
         let met = match goal {
             Goal::AtLeast(least) => measured >= least,
@@ -147,13 +147,13 @@ impl Section {
     }
 }
 
-/// To three significant digits, or to a whole number if that is more.
+/// Formats a value to three significant digits, or as a whole number if it has more digits than that.
 pub fn rounded(value: f64) -> String {
     let decimals = [100.0, 10.0].iter().filter(|&&bound| value.abs() < bound).count();
     if value == 0.0 { "0".into() } else { format!("{value:.decimals$}") }
 }
 
-/// As Markdown. A cell is a median, with the least and the greatest sample.
+/// Formats the section as Markdown. A cell shows the median, the minimum and the maximum.
 impl fmt::Display for Section {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let columns = self.columns();

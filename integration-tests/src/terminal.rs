@@ -7,7 +7,7 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 
 use crate::lab;
 
-/// The end that types and reads the screen, and the end that a program gets.
+/// Opens a pseudo-terminal, and returns its master and slave ends.
 pub fn open() -> (File, OwnedFd) {
     if crate::place::is_in_lab() {
         lab::host::change(

@@ -182,7 +182,7 @@ pub struct RunArgs {
 }
 
 impl RunArgs {
-    /// The flags, over the config file, over the defaults.
+    /// Builds the configuration. Flags override the config file, which overrides the defaults.
     pub fn config(&self) -> anyhow::Result<Config> {
         let disks = self
             .disk

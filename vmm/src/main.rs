@@ -20,7 +20,8 @@ use tracing_subscriber::prelude::*;
 
 use crate::cli::{Cli, Command, UsageError};
 
-/// A blocking thread is kept once it has started, because a limit on tasks may forbid another later.
+/// An effectively infinite timeout. Blocking threads are kept this long, since a task limit may
+/// prevent starting new ones.
 const FOR_EVER: std::time::Duration = std::time::Duration::from_secs(1 << 32);
 
 fn main() -> ExitCode {
@@ -42,7 +43,7 @@ fn main() -> ExitCode {
 
 fn execute(command: Command) -> anyhow::Result<ExitCode> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    // The service has at most one call waiting on the kernel for each guest, and none may queue.
+    // The service makes at most one blocking call per guest at a time, and none may wait for a free thread.
     let threads = if matches!(command, Command::Host(_)) { 4096 } else { 4 };
     let runtime =
         runtime.enable_all().max_blocking_threads(threads).thread_keep_alive(FOR_EVER).build()?;
@@ -55,7 +56,7 @@ fn start_logging() {
     let wanted = std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty());
     let filter = wanted.and_then(|filter| filter.parse().ok());
     let filter: Targets = filter.unwrap_or_default();
-    // A word that is no level, such as "warning", is read as a target, and must not silence the rest.
+    // An invalid level such as "warning" parses as a target name, and must not turn off all other logging.
     let level = filter.default_level().unwrap_or(LevelFilter::INFO);
     let filter = filter.with_default(level);
     let output = tracing_subscriber::fmt::layer()

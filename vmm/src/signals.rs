@@ -7,7 +7,8 @@ use std::task::Poll;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// Catches the signals from the moment that it is made, so that there is time to clean up.
+/// Handles the termination signals from its creation onward, so that a command can clean up before
+/// it exits.
 pub struct Termination(Vec<(u8, Signal)>);
 
 impl Termination {
@@ -25,7 +26,7 @@ impl Termination {
         streams.collect::<io::Result<_>>().map(Self)
     }
 
-    /// Waits for one, and returns the exit status that a shell expects after it.
+    /// Waits for a signal, and returns the conventional exit status of 128 plus its number.
     pub async fn received(&mut self) -> ExitCode {
         poll_fn(|context| {
             let mut streams = self.0.iter_mut();

@@ -8,13 +8,13 @@ use tokio::sync::Semaphore;
 
 /// Descriptors that the command keeps for itself.
 const RESERVED_FILES: u64 = 16;
-/// With more requests in flight, a busy host could take longer than the timeout over one.
+/// With more requests in flight, some could time out on a busy host.
 const MAX_IN_FLIGHT: u64 = 256;
 
 /// Raises the limit on open files as far as is allowed, and returns it.
 pub fn raise_file_limit() -> u64 {
     let most = getrlimit(Resource::Nofile).maximum;
-    // At worst the old limit stands.
+    // If this fails, the old limit stays in force.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
@@ -35,7 +35,7 @@ impl Survey {
         &self.runtime
     }
 
-    /// A request that waits for its turn. Its timeout starts only then.
+    /// Requests a guest's status once a concurrency slot is free. The timeout starts only then.
     pub fn status(&self, name: Name) -> impl Future<Output = Result<Status, ClientError>> + use<> {
         let (client, in_flight) = (Client::new(&self.runtime, name), Arc::clone(&self.in_flight));
         async move {

@@ -16,7 +16,7 @@ const ESCAPE: u8 = 0x1d;
 const QUIT: u8 = b'q';
 pub const HOW_TO_QUIT: &str = "press Ctrl-] and then q to end the guest";
 
-/// The signals that would end the process without running a destructor. A panic raises the first.
+/// The signals that would end the process without running destructors. A panic raises `SIGABRT`.
 const FATAL_SIGNALS: [libc::c_int; 10] = [
     libc::SIGABRT,
     libc::SIGALRM,
@@ -41,11 +41,12 @@ struct Modes {
 
 static MODES: OnceLock<Modes> = OnceLock::new();
 
-/// Every key goes to the guest, Ctrl-C too, until this is dropped.
+/// Keeps the terminal in raw mode until it is dropped, so that every key, even Ctrl-C, goes to the guest.
 pub struct RawMode(());
 
 impl RawMode {
-    /// `None` unless standard input is a terminal that is ours to change.
+    /// Enters raw mode. Returns `None` unless standard input is a terminal and this job is in the
+    /// foreground.
     pub fn enter() -> io::Result<Option<Self>> {
         if !io::stdin().is_terminal() || is_in_background() {
             return Ok(None);
@@ -53,7 +54,7 @@ impl RawMode {
         let original = tcgetattr(stdin())?;
         let mut raw = original.clone();
         raw.make_raw();
-        // Log lines still need their line feeds turned into new lines.
+        // Keep output processing, so that log lines still get LF translated to CRLF.
         raw.output_modes = original.output_modes;
         let modes = MODES.get_or_init(|| Modes { original, raw });
 
@@ -79,7 +80,7 @@ fn restore() {
     switch(|modes| &modes.original);
 }
 
-/// In the background the terminal is the shell's, and changing it would stop the process.
+/// Sets the terminal's mode, except in a background job, where that would stop the process with `SIGTTOU`.
 fn switch(mode: fn(&Modes) -> &Termios) {
     if let Some(modes) = MODES.get().filter(|_| !is_in_background()) {
         // The terminal may have hung up.
@@ -87,7 +88,7 @@ fn switch(mode: fn(&Modes) -> &Termios) {
     }
 }
 
-/// A shell puts its own mode back when a job is stopped.
+/// The `SIGCONT` handler. It re-enters raw mode, since the shell resets the terminal when a job is stopped.
 extern "C" fn enter_again(_: libc::c_int) {
     switch(|modes| &modes.raw);
 }
@@ -101,7 +102,7 @@ pub extern "C" fn restore_and_die(signal: libc::c_int) {
     }
 }
 
-/// Reading the terminal from the background would stop the whole process, guest and all.
+/// Whether this is a background job, in which reading the terminal would stop the VMM and its guest.
 fn is_in_background() -> bool {
     tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != getpgrp())
 }
@@ -124,7 +125,7 @@ pub fn forward_input(
         loop {
             let length = match io::stdin().read(&mut buffer) {
                 Ok(length @ 1..) => length,
-                // Nothing tells a running job that it is in the foreground again.
+                // A running job gets no signal when it returns to the foreground, so poll.
                 Err(_) if is_raw && is_in_background() => {
                     thread::sleep(BACKGROUND_CHECK);
                     switch(|modes| &modes.raw);
@@ -151,7 +152,8 @@ struct Keys {
 }
 
 impl Keys {
-    /// What the guest gets of these keys, or `None` to quit. The escape key twice sends it once.
+    /// Returns the bytes to forward to the guest, or `None` to quit. Pressing the escape key twice
+    /// sends it once.
     fn filter(&mut self, keys: &[u8]) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
         for &key in keys {

@@ -1,4 +1,4 @@
-//! Talking to one guest's VMM.
+//! The HTTP client for a guest's API socket.
 
 use std::error::Error;
 use std::io;
@@ -19,7 +19,7 @@ use crate::{Holder, Lease, Name, Overview, RuntimeDir, Status, Stop, socket};
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// Enough for the overview of 50,000 guests.
 const MAX_REPLY_BYTES: usize = 16 << 20;
-/// How soon a connection is tried again when the listener's backlog is full.
+/// The delay before connecting again when the listener's backlog is full.
 const CONNECT_RETRY: Duration = Duration::from_millis(100);
 
 /// Why a request failed.
@@ -47,31 +47,31 @@ pub enum ClientError {
 }
 
 impl ClientError {
-    /// Whether there is no such guest, or none any more.
+    /// Whether the guest is not running, or stopped during the request.
     pub fn is_gone(&self) -> bool {
         matches!(self, Self::NotRunning(_) | Self::Stopped(_))
     }
 }
 
-/// What came of asking `ebb host` for its overview.
+/// The result of asking `ebb host` for its overview.
 #[derive(Clone, Debug)]
 pub enum ServiceState {
     /// Nothing listens on its socket.
     NotRunning,
-    /// It is there, but gave no overview.
+    /// Its socket exists, but the request failed or timed out.
     Silent,
-    /// It answered.
+    /// It returned its overview.
     Running(Overview),
 }
 
-/// A client of one guest's VMM. Each request has a connection of its own.
+/// A client of one guest's VMM. Each request opens a new connection.
 pub struct Client {
     name: Name,
     socket: PathBuf,
 }
 
 impl Client {
-    /// The guest of this name, which need not be running.
+    /// Creates a client for the named guest, which need not be running.
     pub fn new(runtime: &RuntimeDir, name: Name) -> Self {
         Self { socket: runtime.socket(&name), name }
     }
@@ -107,22 +107,22 @@ impl Client {
         self.command(Method::PUT, &lease_path(holder), lease).await
     }
 
-    /// Gives a lease up.
+    /// Releases a balloon lease.
     pub async fn release(&self, holder: Holder) -> Result<(), ClientError> {
         self.send(Method::DELETE, &lease_path(holder), String::new()).await.map(drop)
     }
 
-    /// Takes or renews the lease on the guest's `memory.low`. An amount of 0 gives it up.
+    /// Takes or renews the lease on the guest's `memory.low`. An amount of 0 releases it.
     pub async fn protect(&self, lease: Lease) -> Result<(), ClientError> {
         self.command(Method::PUT, "/ebb/v1/protection", lease).await
     }
 
-    /// Has the guest's lazily freed memory dropped.
+    /// Asks the VMM to reclaim the guest's lazily freed (`MADV_FREE`) memory now.
     pub async fn drop_lazy(&self) -> Result<(), ClientError> {
         self.send(Method::DELETE, "/ebb/v1/lazy-memory", String::new()).await.map(drop)
     }
 
-    /// Presses the power button, or ends the guest at once.
+    /// Presses the power button. With `force`, stops the guest immediately instead.
     pub async fn stop(&self, force: bool) -> Result<(), ClientError> {
         self.command(Method::POST, "/ebb/v1/stop", Stop { force }).await
     }
@@ -133,8 +133,8 @@ impl Client {
             .await
     }
 
-    /// The process that listens on the socket, or `None` if it is in another PID namespace. This works
-    /// even if that process is stopped, and never waits.
+    /// The PID of the process that listens on the socket, or `None` if it is in another PID
+    /// namespace. This never blocks, and works even if the process is stopped.
     pub fn pid(&self) -> Result<Option<i32>, ClientError> {
         match self.try_connect()? {
             Some(stream) => {
@@ -166,7 +166,7 @@ impl Client {
         self.send(method, path, body).await.map(drop)
     }
 
-    /// `None` if the listener's backlog is full.
+    /// Returns `None` if the listener's backlog is full.
     fn try_connect(&self) -> Result<Option<UnixStream>, ClientError> {
         let name = || self.name.clone();
         match socket::connect(&self.socket) {
@@ -207,12 +207,13 @@ impl Client {
         }
     }
 
-    /// Why an exchange broke off. A VMM hangs up when it ends, and when it has too many connections.
+    /// Works out why a request was cut off. A VMM closes the connection both when it exits and when
+    /// it has too many connections.
     async fn explain(&self, error: &(dyn Error + Send + Sync + 'static)) -> ClientError {
         if error.downcast_ref().is_none_or(hyper::Error::is_parse) {
             return ClientError::Garbled(self.name.clone());
         }
-        // A process that is ending closes its sockets one after another.
+        // An exiting process closes its sockets one by one, so the listener may outlive the connection.
         for _ in 0..5 {
             if socket::is_bound(&self.socket) == Ok(false) {
                 return ClientError::Stopped(self.name.clone());
@@ -237,7 +238,7 @@ async fn exchange(
         let (head, body) = sender.send_request(request).await?.into_parts();
         Ok((head.status, Limited::new(body, MAX_REPLY_BYTES).collect().await?.to_bytes().into()))
     };
-    // The connection runs in this task, so that its descriptor is closed by the time that this returns.
+    // The connection is driven in this task, so its file descriptor is closed before this returns.
     tokio::join!(connection, reply).1
 }
 

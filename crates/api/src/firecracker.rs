@@ -1,7 +1,8 @@
 //! Firecracker's JSON: the bodies of the routes that ebb shares with it, and its configuration file.
 //!
-//! The names are Firecracker's. A `Value` is a setting that ebb has no use for but must be able to
-//! name, and `null` means the same as leaving a field out.
+//! The field names are Firecracker's. Fields of type `Value` are settings that ebb does not
+//! support, and parses only to name them in a warning or an error. `null` is the same as an omitted
+//! field.
 
 #![expect(missing_docs, reason = "Firecracker's API description documents each field")]
 
@@ -11,7 +12,7 @@ use serde_json::Value;
 /// The keys of an object that ebb does not know, with their values.
 pub type Unknown = serde_json::Map<String, Value>;
 
-/// The release whose API these follow.
+/// The Firecracker release whose API these types follow.
 pub const VERSION: &str = "1.17.0";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

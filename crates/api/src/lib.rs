@@ -1,5 +1,4 @@
-//! The control API's types, where its sockets are, and a client. `docs/openapi.json` describes the
-//! routes.
+//! The control API's types, its socket paths, and a client. `docs/openapi.json` describes the routes.
 
 #![forbid(unsafe_code)]
 

@@ -4,16 +4,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::HostReport;
 
-/// The host, as its service sees it.
+/// The state of the host, as reported by `ebb host`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Overview {
-    /// What the guests may hold together.
+    /// The limit on the total resident memory of all guests.
     pub budget_bytes: u64,
-    /// What they and their VMMs hold.
+    /// The resident memory of all guests and their VMMs.
     pub resident_bytes: u64,
-    /// Whether the service only reports.
+    /// Whether the service only logs its decisions (`--dry-run`).
     pub dry_run: bool,
-    /// In order of name.
+    /// The guests, sorted by name.
     pub guests: Vec<GuestOverview>,
 }
 
@@ -24,9 +24,9 @@ pub struct GuestOverview {
     pub name: String,
     /// The estimate of its working set.
     pub working_set_bytes: u64,
-    /// Its share of a tight budget.
+    /// The guest's share of the budget, while the budget is tight.
     pub ceiling_bytes: Option<u64>,
-    /// Pages that have come back from the host's swap in a second, lately.
+    /// The recent rate of refaults from the host's swap, in pages per second.
     pub refaults_per_second: u64,
     /// `working`, `streaming` or `sleeping`.
     #[serde(rename = "habit")]

@@ -1,5 +1,6 @@
-//! What `ebb host` knows at one moment. The metrics and the [`Overview`](crate::Overview) are both made from
-//! this. Amounts of memory are in bytes, and `None` is unknown.
+//! A snapshot of the state of `ebb host`, from which both the metrics and the
+//! [`Overview`](crate::Overview) are built. Amounts of memory are in bytes, and `None` means
+//! unknown.
 
 use std::time::Duration;
 
@@ -8,9 +9,9 @@ use crate::{LastDecision, Status};
 /// The host as a whole.
 #[derive(Clone, Debug, Default)]
 pub struct HostReport {
-    /// What its guests may hold together.
+    /// The limit on the total resident memory of all guests.
     pub budget: u64,
-    /// What the guests and their VMMs hold.
+    /// The resident memory of all guests and their VMMs.
     pub resident: u64,
     /// The sum of the guests' minimums.
     pub minimums: u64,
@@ -28,26 +29,26 @@ pub struct HostReport {
     pub guests: Vec<GuestReport>,
 }
 
-/// What the service has measured of one guest, and done to it.
+/// The service's measurements and decisions for one guest.
 #[derive(Clone, Debug, Default)]
 pub struct GuestReport {
     /// The name of the guest's socket.
     pub name: String,
-    /// The VMM's reply to the last poll, or `None` if it gave none.
+    /// The VMM's reply to the last poll, or `None` if that poll failed.
     pub status: Option<Status>,
     /// Refaults, activations and restores of anonymous pages in its cgroup.
     pub workingset: Option<[u64; 3]>,
-    /// The time that its cgroup has stalled on memory.
+    /// The total memory stall time (PSI) of the guest's cgroup.
     pub stall: Option<Duration>,
     /// The major faults of its cgroup, or else of its process.
     pub major_faults: u64,
-    /// The pages that have recently come back from swap in a second.
+    /// The recent rate of refaults from the host's swap, in pages per second.
     pub refault_rate: u64,
     /// The estimate of its working set.
     pub working_set: u64,
     /// `working`, `streaming` or `sleeping`.
     pub activity: &'static str,
-    /// Its share of a tight budget.
+    /// The guest's share of the budget, while the budget is tight.
     pub ceiling: Option<u64>,
     /// The lease on its `memory.low`.
     pub protected: u64,

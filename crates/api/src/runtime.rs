@@ -1,4 +1,4 @@
-//! The folder in which each running guest has its socket.
+//! The runtime folder, which holds the API sockets.
 
 use std::fs::{self, DirBuilder};
 use std::io;
@@ -29,7 +29,7 @@ impl RuntimeDir {
 
         let prepare = || {
             DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
-            // Anybody could have made it first.
+            // In a shared temporary folder, another user could have created this path first.
             let found = fs::symlink_metadata(&path)?;
             let is_private =
                 found.is_dir() && found.uid() == user.as_raw() && found.mode() & 0o077 == 0;
@@ -46,22 +46,22 @@ impl RuntimeDir {
         })
     }
 
-    /// Where it is.
+    /// The folder's path.
     pub fn path(&self) -> &Path {
         &self.0
     }
 
-    /// Where a guest's socket is, or a link to it.
+    /// The path of a guest's socket, or of a symlink to it.
     pub fn socket(&self, name: &Name) -> PathBuf {
         self.0.join(format!("{name}.sock"))
     }
 
-    /// Where the socket of `ebb host` is. No guest can have this name.
+    /// The path of the socket of `ebb host`. It cannot collide with a guest's name.
     pub fn host_socket(&self) -> PathBuf {
         self.0.join("_host.sock")
     }
 
-    /// The names that have a socket, in order. A socket may have outlived its guest.
+    /// The names that have a socket, sorted. A socket may be stale.
     pub fn names(&self) -> io::Result<Vec<Name>> {
         let files = fs::read_dir(&self.0).map_err(|error| {
             let message = format!(

@@ -1,4 +1,4 @@
-//! Unix sockets at paths of any length, and finding the process behind one that does not answer.
+//! Unix sockets at paths of any length, and finding the process that owns an unresponsive socket.
 
 use std::fs::{self, File};
 use std::io;
@@ -49,8 +49,8 @@ pub fn connect(path: &Path) -> rustix::io::Result<OwnedFd> {
 
 /// Whether a live process has a socket bound to `path`.
 ///
-/// The probe is a datagram socket, which a stream socket refuses by its type. So it takes no place in
-/// a backlog, and also finds a socket that does not listen yet.
+/// The probe is a datagram socket, so connecting to a stream socket fails with `EPROTOTYPE`. It
+/// therefore uses no backlog slot, and also detects a socket that is not listening yet.
 pub fn is_bound(path: &Path) -> rustix::io::Result<bool> {
     let probe = new_socket(SocketType::DGRAM)?;
     match with_address(path, |address| net::connect(&probe, address)) {
@@ -61,10 +61,11 @@ pub fn is_bound(path: &Path) -> rustix::io::Result<bool> {
     }
 }
 
-/// The byte of the runtime folder that a socket's owner holds a shared POSIX lock on.
+/// The offset in the runtime folder at which a socket's owner holds a one-byte shared POSIX lock.
 ///
-/// `SO_PEERCRED` needs a connection, and a stopped process with a full backlog takes none. The kernel
-/// names a lock's holder all the same, and drops the lock when that process ends.
+/// `SO_PEERCRED` needs a connection, which a stopped process with a full backlog cannot accept.
+/// `F_GETLK` still reports the PID of a lock's holder, and the kernel drops the lock when that
+/// process exits.
 pub fn owner_lock_offset(socket: &Path) -> io::Result<u64> {
     let file = fs::metadata(socket)?;
     Ok((file.ino() ^ file.dev().rotate_left(40)) & u64::MAX >> 2)
@@ -80,6 +81,6 @@ pub(crate) fn owner(entry: &Path) -> Option<i32> {
         offset_type: FlockOffsetType::Set,
     };
     let held = fcntl_getlk(File::open(entry.parent()?).ok()?, &query).ok()??;
-    // A lock on a wider range is some other program's.
+    // A lock on a wider range belongs to some other program.
     Some(held.pid.filter(|_| (held.start, held.length) == (query.start, 1))?.as_raw_pid())
 }

@@ -26,25 +26,26 @@ pub struct Status {
     pub resident_bytes: Option<u64>,
     /// The part of the resident memory that the host may drop at no cost.
     pub lazy_free_bytes: Option<u64>,
-    /// Whether the VMM can drop that on request. It is left out while there is none.
+    /// Whether the VMM can reclaim lazily freed memory on request. Omitted while there is no such memory.
     pub can_drop_lazy: Option<bool>,
     /// The part of the resident memory that is on huge pages.
     pub huge_page_bytes: Option<u64>,
     /// Guest RAM in the host's swap.
     pub swapped_bytes: Option<u64>,
-    /// Guest RAM that is kept out of swap, because the guest's kernel has its code there.
+    /// Guest RAM that is mlocked because it holds the guest's kernel text.
     pub locked_bytes: u64,
-    /// The policy leaves it this much: `--min-memory`, or what the operator protects in its cgroup.
+    /// The policy does not reclaim below this: the larger of `--min-memory` and the operator's
+    /// cgroup protection.
     pub min_memory_bytes: u64,
-    /// Its share of a tight budget, beside other guests'.
+    /// The guest's weight, relative to other guests, when a tight budget is divided.
     pub weight: u32,
-    /// The live lease on its cgroup's `memory.low`.
+    /// The current lease on its cgroup's `memory.low`.
     pub protected_bytes: u64,
-    /// What it has read from its disks, if it has any.
+    /// Bytes read from the guest's disks, or `None` if it has no disks.
     pub disk_read_bytes: Option<u64>,
-    /// What it has written to its disks, if it has any.
+    /// Bytes written to the guest's disks, or `None` if it has no disks.
     pub disk_written_bytes: Option<u64>,
-    /// What became of reported and ballooned memory.
+    /// Counters of discarded and skipped memory, from free page reporting and the balloon.
     pub discards: Discards,
     /// The balloon's state.
     pub balloon: BalloonStatus,
@@ -55,13 +56,13 @@ pub struct Status {
 /// The balloon's part of a [`Status`].
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct BalloonStatus {
-    /// What the operator asked for.
+    /// The target that the operator set.
     pub operator_bytes: u64,
     /// The effective target: the largest of the operator's value and the live leases.
     pub target_bytes: u64,
-    /// What the balloon holds.
+    /// The balloon's current size.
     pub actual_bytes: u64,
-    /// What the guest's driver agreed to, if one is running.
+    /// The features that the guest's driver negotiated, if a driver is running.
     pub driver: Option<Driver>,
 }
 
@@ -91,14 +92,14 @@ pub enum Holder {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Lease {
-    /// The least that the balloon should hold, or that the cgroup should protect.
+    /// The minimum balloon size, or the minimum `memory.low`.
     pub bytes: u64,
-    /// For how long, up to [`Lease::MAX_TTL_MS`].
+    /// The lease's time to live, up to [`Lease::MAX_TTL_MS`].
     pub ttl_ms: u64,
 }
 
 impl Lease {
-    /// This bounds how long the lease of a holder that has died stays in force.
+    /// The longest TTL. It bounds how long a lease stays in force after its holder dies.
     pub const MAX_TTL_MS: u64 = 60_000;
 }
 
@@ -106,7 +107,7 @@ impl Lease {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Stop {
-    /// End the guest at once, rather than press its power button.
+    /// Stop the guest immediately instead of pressing its power button.
     #[serde(default)]
     pub force: bool,
 }

@@ -1,4 +1,4 @@
-//! What the device shares with the rest of the VMM and with the driver's configuration space.
+//! Balloon state that is shared between the device thread, the rest of the VMM and the configuration space.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
@@ -14,18 +14,19 @@ use crate::protocol::feature;
 const ACTUAL_OFFSET: usize = 4;
 const POISON_OFFSET: usize = 12;
 
-/// The VMM's handle on a balloon. Nothing here waits for a discard.
+/// The VMM's handle on a balloon. No method blocks on a discard in progress.
 pub struct Control {
     notifiers: Arc<Notifiers>,
     totals: Arc<Mutex<Discards>>,
     target_pages: AtomicU32,
-    /// The configuration space as the driver has written it. Its `actual` is only ever read back.
+    /// The configuration space as the driver has written it. The VMM ignores `actual`, and stores
+    /// it only for the driver to read back.
     written: Mutex<[u8; 16]>,
     pub(crate) held: AtomicU64,
     pub(crate) features: AtomicU64,
     pub(crate) wants_statistics: AtomicBool,
     pub(crate) wants_lazy_dropped: AtomicBool,
-    /// The latest, and when they arrived.
+    /// The latest statistics, and when they arrived.
     statistics: Mutex<Option<(GuestStats, Instant)>>,
     statistics_arrived: Condvar,
 }
@@ -64,7 +65,7 @@ impl Control {
         self.held.load(SeqCst)
     }
 
-    /// The [features](crate::feature) that the driver took, or `None` if no driver is running.
+    /// The [features](crate::feature) that the driver negotiated, or `None` if no driver is running.
     pub fn driver_features(&self) -> Option<u64> {
         Some(self.features.load(SeqCst)).filter(|&features| features != 0)
     }
@@ -75,13 +76,13 @@ impl Control {
         self.notifiers.wake();
     }
 
-    /// What has become of reported and ballooned memory.
+    /// The counters of discarded and skipped memory.
     pub fn discards(&self) -> Discards {
         self.totals.lock().clone()
     }
 
-    /// The guest's latest statistics. If they are older than `max_age`, it is asked for new ones and
-    /// given `timeout` to answer. So an idle guest is woken only when somebody wants to know.
+    /// The guest's latest statistics. If they are older than `max_age`, this requests new ones and
+    /// waits up to `timeout` for them. An idle guest is therefore woken only on demand.
     pub fn statistics(&self, max_age: Duration, timeout: Duration) -> Option<GuestStats> {
         let asked = Instant::now();
         let is_stale = |latest: &mut Option<(GuestStats, Instant)>| {
@@ -105,7 +106,7 @@ impl Control {
         self.written.lock()[POISON_OFFSET..] != [0; 4]
     }
 
-    /// Forgets what the last driver said. The target is the host's, and stays.
+    /// Clears the state that the driver set. The target is set by the host, so it is kept.
     pub(crate) fn forget_driver(&self) {
         self.features.store(0, SeqCst);
         *self.written.lock() = [0; 16];

@@ -16,9 +16,10 @@ const DEVICE_ID: u32 = 5;
 const INFLATE_QUEUE: usize = 0;
 const DEFLATE_QUEUE: usize = 1;
 const STATISTICS_QUEUE: usize = 2;
-/// The specification numbers five, and a driver may put the reporting queue at any of the last three.
+/// The specification defines five queues, and a driver may put the reporting queue at any of the
+/// last three.
 const QUEUES: usize = 5;
-/// Requests that are taken from one queue before the other queues, a reset or a pause get their turn.
+/// The most requests to process from one queue before yielding to the other queues, a reset or a pause.
 const FRAME_LISTS_PER_TURN: usize = 8;
 const REPORTS_PER_TURN: usize = 1;
 
@@ -64,7 +65,7 @@ impl Balloon {
         }
     }
 
-    /// The handle through which the VMM controls it.
+    /// The handle through which the VMM controls the balloon.
     pub fn control(&self) -> Arc<Control> {
         Arc::clone(&self.control)
     }
@@ -100,7 +101,7 @@ impl Balloon {
         Ok(more)
     }
 
-    /// The buffers of a report are the free memory itself.
+    /// Handles a free page report, whose descriptors point at the free pages themselves.
     fn report(&mut self, chain: Chain<'_>, now: Instant) {
         let ranges =
             chain.take(MAX_DESCRIPTORS).map(|descriptor| (descriptor.addr(), descriptor.len()));

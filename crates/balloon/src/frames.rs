@@ -24,7 +24,7 @@ pub(crate) fn inflate(
     now: Instant,
 ) {
     let ram = discarder.ram().clone();
-    // Frames that cannot be read are not discarded, which harms nobody.
+    // Frame numbers that cannot be read are simply not discarded, which is safe.
     read_request(ram.memory(), chain, MAX_BYTES, bytes);
     let mut outside = 0;
     let pages = frames(bytes).filter_map(|frame| {
@@ -46,7 +46,8 @@ pub(crate) fn deflate(
     if read_request(ram.memory(), chain, MAX_BYTES, bytes) {
         discarder.deflate(frames(bytes).filter_map(|frame| ram.page(frame)), now);
     } else {
-        // The guest is about to use pages that we could not read the numbers of, so none is safe to discard.
+        // The guest is about to reuse pages whose frame numbers we could not read, so no ballooned
+        // page is safe to discard any more.
         discarder.deflate_all(now);
     }
 }

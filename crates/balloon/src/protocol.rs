@@ -11,7 +11,7 @@ pub mod feature {
     pub const STATISTICS: u64 = 1 << 1;
     /// The driver deflates, whatever the target, when the guest runs out of memory.
     pub const DEFLATE_ON_OOM: u64 = 1 << 2;
-    /// The driver says what it fills free pages with.
+    /// The driver reports the poison value that it fills free pages with.
     pub const PAGE_POISON: u64 = 1 << 4;
     /// The reporting queue.
     pub const REPORTING: u64 = 1 << 5;
@@ -21,8 +21,8 @@ pub(crate) const QUEUE_SIZE: u16 = 128;
 /// No chain may be longer than its queue.
 pub(crate) const MAX_DESCRIPTORS: usize = QUEUE_SIZE as usize;
 
-/// Reads the device-readable buffers of a request, up to `limit` bytes. Returns `false` if that was
-/// not all of it, or it was not all in RAM.
+/// Reads the device-readable buffers of a request, up to `limit` bytes. Returns `false` if the
+/// request is longer than that, is malformed, or lies partly outside RAM.
 pub(crate) fn read_request(
     memory: &GuestMemoryMmap,
     chain: Chain<'_>,

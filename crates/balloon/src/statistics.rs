@@ -1,5 +1,5 @@
-//! The statistics queue. The driver queues one buffer of figures. The device holds on to it, and adds it
-//! to the used ring when it wants new ones.
+//! The statistics queue. The driver queues one buffer of statistics. The device keeps the buffer,
+//! and adds it to the used ring to request an update.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -31,7 +31,7 @@ pub(crate) struct StatisticsQueue {
 }
 
 impl StatisticsQueue {
-    /// Returns whether more may be waiting.
+    /// Returns whether more buffers may be waiting.
     pub fn serve(
         &mut self,
         ring: &mut Ring,

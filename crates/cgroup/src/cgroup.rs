@@ -16,11 +16,11 @@ const SYSTEMD_HELPERS: &str = ".control";
 /// Whether reclaim may write to swap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Swapping {
-    /// As the host's swappiness has it.
+    /// Swap according to the host's `vm.swappiness`.
     Allowed,
-    /// Even though the host's swappiness is 0. Linux takes this from 6.11.
+    /// Swap even if the host's swappiness is 0. This needs Linux 6.11.
     Forced,
-    /// Only page cache and lazily freed pages go. Linux takes this from 6.11.
+    /// Reclaim only page cache and lazily freed pages. This needs Linux 6.11.
     Never,
 }
 
@@ -29,22 +29,22 @@ pub enum Swapping {
 #[error("there is no cgroup {0:?}; make it first, or name another")]
 pub struct NotFound(PathBuf);
 
-/// A cgroup. It may be removed at any moment, and its figures are then unknown.
+/// A cgroup. It may be removed at any time, after which reads return `None`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cgroup(pub(crate) PathBuf);
 
 impl Cgroup {
-    /// The one that a process is in.
+    /// The cgroup of a process.
     pub fn of(pid: u32) -> Option<Self> {
         Self::named_in(&format!("/proc/{pid}/cgroup"))
     }
 
-    /// The one that this process is in.
+    /// The cgroup of this process.
     pub fn current() -> Option<Self> {
         Self::named_in("/proc/self/cgroup")
     }
 
-    /// The one at a path that a user gave: a folder under [`ROOT`], or a path below that.
+    /// Resolves a user-supplied path, which either starts with [`ROOT`] or is relative to it.
     pub fn find(path: &Path) -> Result<Self, NotFound> {
         let below = path.strip_prefix(ROOT).or(path.strip_prefix("/")).unwrap_or(path);
         let path = Path::new(ROOT).join(below);
@@ -56,19 +56,19 @@ impl Cgroup {
         Some(Self(Path::new(ROOT).join(parse::membership(&fs::read_to_string(file).ok()?)?)))
     }
 
-    /// Its folder.
+    /// The cgroup's path in the file system.
     pub fn path(&self) -> &Path {
         &self.0
     }
 
-    /// Itself, and then each above it.
+    /// This cgroup and its ancestors, from the innermost to the root.
     pub fn ancestors(&self) -> impl Iterator<Item = Self> {
         self.0.ancestors().take_while(|level| level.starts_with(ROOT)).map(|path| Self(path.into()))
     }
 
     /// The text of one of its files.
     pub fn read(&self, file: &str) -> Option<String> {
-        // These files have no size, and reading them from a small buffer takes many calls.
+        // These files report a size of 0, so without a preallocated buffer a read takes many system calls.
         let mut text = String::with_capacity(4096);
         File::open(self.0.join(file)).ok()?.take(1 << 20).read_to_string(&mut text).ok()?;
         Some(text)
@@ -88,7 +88,7 @@ impl Cgroup {
         accessat(CWD, self.0.join(file), Access::WRITE_OK, AtFlags::EACCESS).is_ok()
     }
 
-    /// Whether the memory controller is on for it. That is never so for the root.
+    /// Whether the memory controller is enabled for this cgroup. Always `false` for the root.
     pub fn counts_memory(&self) -> bool {
         self.0.join("memory.current").exists()
     }
@@ -99,11 +99,11 @@ impl Cgroup {
         limits.min().filter(|&limit| limit < u64::MAX)
     }
 
-    /// Whether its memory figures are this process's, and reclaiming from it touches no other.
+    /// Whether `pid` is the only process here, so that the memory counters and reclaim apply to it alone.
     pub fn holds_only(&self, pid: u32) -> bool {
         let Some(members) = self.read("cgroup.procs") else { return false };
         let pid = pid.to_string();
-        // KVM puts a kernel thread of its own beside each guest, on some kernels as a process.
+        // On some kernels, KVM's per-VM kernel thread appears in the cgroup as a separate process.
         let is_kernel_thread = |other: &str| {
             fs::read(format!("/proc/{other}/cmdline")).is_ok_and(|line| line.is_empty())
         };
@@ -114,7 +114,8 @@ impl Cgroup {
                 == Some(self.0.join(SYSTEMD_HELPERS).exists().into())
     }
 
-    /// Reclaims once, and leaves no limit behind. Returns whether the kernel found all of `bytes`.
+    /// Writes to `memory.reclaim` once, which sets no lasting limit. Returns whether all of `bytes`
+    /// was reclaimed.
     pub fn reclaim(&self, bytes: u64, swapping: Swapping) -> io::Result<bool> {
         let option = match swapping {
             Swapping::Allowed => "",
@@ -128,7 +129,8 @@ impl Cgroup {
         }
     }
 
-    /// Whether this process may reclaim from it with a swappiness of its own choice.
+    /// Whether this process may write `memory.reclaim`, and the kernel accepts a `swappiness=`
+    /// argument there.
     pub fn takes_swappiness(&self) -> bool {
         self.reclaim(0, Swapping::Never).is_ok()
     }
@@ -138,7 +140,8 @@ impl Cgroup {
         self.ancestors().any(|level| level.amount("memory.swap.max") == Some(0))
     }
 
-    /// A file that polls as urgent whenever the cgroup stalls for a hundredth of its time.
+    /// Creates a PSI trigger. The file signals `POLLPRI` when the cgroup stalls on memory for 1% of
+    /// a window.
     pub fn watch_stalls(&self) -> io::Result<File> {
         let mut file =
             File::options().read(true).write(true).open(self.0.join("memory.pressure"))?;
@@ -146,7 +149,7 @@ impl Cgroup {
             let window = window.as_micros();
             file.write_all(format!("some {} {window}\0", window / 100).as_bytes())
         };
-        // Without privilege, a window is a multiple of 2 s.
+        // An unprivileged trigger's window must be a multiple of 2 s.
         arm(Duration::from_secs(1)).or_else(|_| arm(Duration::from_secs(2)))?;
         Ok(file)
     }

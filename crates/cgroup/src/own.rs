@@ -37,14 +37,16 @@ pub enum Error {
     Refused(PathBuf, io::Error),
 }
 
-/// The cgroup `NAME.ebb`, with this process in it. Dropping this leaves it and removes it.
+/// The cgroup `NAME.ebb`, which holds this process. On drop, the process moves back and the cgroup
+/// is removed.
 pub struct Own {
     cgroup: Cgroup,
     origin: Cgroup,
 }
 
 impl Own {
-    /// `parent` is a folder under [`ROOT`], a path below that, or `.` for the present cgroup.
+    /// Creates the cgroup and moves this process into it. `parent` is a path as for
+    /// [`Cgroup::find`], or `.` for the current cgroup.
     pub fn enter(parent: &Path, name: &str) -> Result<Self, Error> {
         let has_version_2 = Path::new(ROOT).join("cgroup.controllers").exists();
         let origin = Cgroup::current().filter(|_| has_version_2).ok_or(Error::NoVersion2)?;
@@ -64,7 +66,7 @@ impl Own {
         if lock.is_some() {
             remove_empty_children(&parent);
         } else {
-            // The name is ours, so an empty cgroup of that name is a killed guest's.
+            // We have claimed the guest name, so an empty cgroup of that name was left by a killed VMM.
             let _ = fs::remove_dir(&cgroup.0);
         }
         fs::create_dir(&cgroup.0).map_err(|error| match error.kind() {
@@ -72,7 +74,7 @@ impl Own {
             _ => refused(error),
         })?;
         let own = Self { cgroup, origin };
-        // This comes first, since a parent that we were in could not hand the controller down.
+        // Move first: cgroup v2 cannot enable a controller for the children of a cgroup that has processes.
         join(&own.cgroup).map_err(refused)?;
         if !has_memory("cgroup.subtree_control") {
             parent.write("cgroup.subtree_control", "+memory").map_err(|error| {
@@ -85,18 +87,18 @@ impl Own {
         Ok(own)
     }
 
-    /// The cgroup itself.
+    /// The cgroup that was created.
     pub fn cgroup(&self) -> &Cgroup {
         &self.cgroup
     }
 
-    /// The one that it came from, and goes back to.
+    /// The cgroup that this process came from, and returns to on drop.
     pub fn origin(&self) -> &Cgroup {
         &self.origin
     }
 
-    /// Removes the cgroup of a VMM that has gone, and what others left beside it. Returns whether
-    /// it is ebb's and still there.
+    /// Removes the cgroup of a VMM that has exited, and any empty sibling that ebb created. Returns
+    /// whether `gone` was created by ebb and still exists.
     pub fn sweep_beside(gone: &Cgroup) -> bool {
         if let Some(parent) = gone.ancestors().nth(1).filter(|_| is_ours(&gone.0))
             && let Ok(Some(_lock)) = lock(&parent)
@@ -109,7 +111,7 @@ impl Own {
 
 impl Drop for Own {
     fn drop(&mut self) {
-        // What stays is removed by the service, the next guest, or whoever delegated the parent.
+        // If this fails, the service, the next guest or the parent's owner removes the cgroup.
         let _ = join(&self.origin).and_then(|()| fs::remove_dir(&self.cgroup.0));
     }
 }
@@ -118,8 +120,9 @@ fn join(cgroup: &Cgroup) -> io::Result<()> {
     cgroup.write("cgroup.procs", "0")
 }
 
-/// Whoever makes or removes a child holds this, so a new one is not taken for an abandoned one. `None` if
-/// its holder seems to be suspended.
+/// Locks `parent` while a child is created or removed, so that a new, still empty child is not
+/// removed as abandoned. Returns `None` on timeout, which suggests that the lock's holder is
+/// suspended.
 fn lock(parent: &Cgroup) -> io::Result<Option<File>> {
     let (folder, started) = (File::open(&parent.0)?, Instant::now());
     while started.elapsed() < LOCK_TIMEOUT {
@@ -139,7 +142,7 @@ fn is_ours(path: &Path) -> bool {
 fn remove_empty_children(parent: &Cgroup) {
     let children = fs::read_dir(&parent.0).into_iter().flatten().flatten();
     for child in children.map(|entry| entry.path()).filter(|path| is_ours(path)) {
-        // The kernel refuses while a process is in it.
+        // This fails with `EBUSY` for a cgroup that is in use.
         let _ = fs::remove_dir(child);
     }
 }

@@ -1,15 +1,15 @@
-//! The text of cgroup and PSI files. What is missing or malformed is unknown, and never 0.
+//! Parsers for cgroup and PSI files. A missing or malformed value is `None`, never 0.
 
 use std::time::Duration;
 
-/// Counts of anonymous pages that came back after they were evicted.
+/// The `workingset_*_anon` counters, which count refaults of evicted anonymous pages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Workingset {
-    /// All of them.
+    /// All refaults.
     pub refaults: u64,
-    /// Those that came back soon enough to be activated.
+    /// Refaults that came soon enough for the page to be activated.
     pub activations: u64,
-    /// Those that had been active before.
+    /// Refaults of pages that were active before their eviction.
     pub restores: u64,
 }
 
@@ -18,7 +18,7 @@ pub fn keyed(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '))?.parse().ok()
 }
 
-/// From `memory.stat` or `/proc/vmstat`. Linux has these counters from 5.9.
+/// Parses `memory.stat` or `/proc/vmstat`. Linux has these counters from 5.9.
 pub fn workingset(text: &str) -> Option<Workingset> {
     Some(Workingset {
         refaults: keyed(text, "workingset_refault_anon")?,
@@ -27,14 +27,14 @@ pub fn workingset(text: &str) -> Option<Workingset> {
     })
 }
 
-/// From a PSI file: how long at least one task has been stalled, in all.
+/// Parses the `some` total of a PSI file: the time for which at least one task was stalled.
 pub fn stall(text: &str) -> Option<Duration> {
     let fields = text.lines().find_map(|line| line.strip_prefix("some "))?;
     let total = fields.split(' ').find_map(|field| field.strip_prefix("total="))?;
     total.parse().ok().map(Duration::from_micros)
 }
 
-/// From a file such as `memory.max`, in which `max` is `u64::MAX`.
+/// Parses a file such as `memory.max`. The word `max` becomes `u64::MAX`.
 pub fn amount(text: &str) -> Option<u64> {
     match text.trim() {
         "max" => Some(u64::MAX),
@@ -42,7 +42,8 @@ pub fn amount(text: &str) -> Option<u64> {
     }
 }
 
-/// From `/proc/PID/cgroup`: the path below the root. A cgroup outside our namespace has none.
+/// Parses `/proc/PID/cgroup` into a path relative to the root, or `None` for a cgroup outside our
+/// namespace.
 pub fn membership(text: &str) -> Option<&str> {
     let path = text.lines().find_map(|line| line.strip_prefix("0::/"))?;
     (!path.starts_with('/') && path.split('/').all(|part| part != "..")).then_some(path)

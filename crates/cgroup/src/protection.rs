@@ -1,32 +1,32 @@
-//! Raising `memory.low` for a while, and putting the operator's value back.
+//! Raising `memory.low` temporarily, and restoring the operator's value.
 
 use std::io;
 
 use crate::Cgroup;
 
 const LOW: &str = "memory.low";
-/// The kernel keeps whole pages, and what is written must read back the same.
+/// The kernel rounds to whole pages. We round first, so that the value reads back as it was written.
 const PAGE: u64 = 4096;
 
 /// The `memory.low` of a cgroup. Dropping this puts the operator's value back.
 pub struct Protection {
     cgroup: Cgroup,
-    /// The operator's value, and the larger one that stands in its place.
+    /// While `memory.low` is raised: the operator's value, and the value that we wrote.
     raised: Option<(u64, u64)>,
 }
 
 impl Protection {
-    /// For this process's cgroup. `None` unless it has that to itself.
+    /// Manages this process's cgroup. Returns `None` if other processes share it.
     pub fn new() -> Option<Self> {
         Cgroup::current().filter(|cgroup| cgroup.holds_only(std::process::id())).map(Self::of)
     }
 
-    /// For any cgroup.
+    /// Manages the given cgroup.
     pub fn of(cgroup: Cgroup) -> Self {
         Self { cgroup, raised: None }
     }
 
-    /// Whether this process is still in the cgroup, and alone.
+    /// Whether this process is still the only one in the cgroup.
     pub fn is_current(&self) -> bool {
         self.cgroup.holds_only(std::process::id())
     }
@@ -36,7 +36,7 @@ impl Protection {
         self.operator_low().max(self.cgroup.amount("memory.min").unwrap_or(0))
     }
 
-    /// A value that is not the one that we wrote is the operator's, however late it was set.
+    /// Any value other than the one that we wrote was set by the operator, possibly after our write.
     fn operator_low(&self) -> u64 {
         match (self.cgroup.amount(LOW).unwrap_or(0), self.raised) {
             (found, Some((before, written))) if found == written => before,
@@ -62,7 +62,7 @@ impl Protection {
 
 impl Drop for Protection {
     fn drop(&mut self) {
-        // This fails only if the cgroup has gone, or has been taken from us.
+        // This fails only if the cgroup was removed, or we lost write access to it.
         let _ = self.set(0);
     }
 }

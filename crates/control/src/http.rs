@@ -8,7 +8,7 @@ use ebb_metrics::Format;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// The same as Firecracker's.
+/// The same limit as Firecracker's.
 const MAX_BODY_BYTES: usize = 51_200;
 
 /// A JSON body. A request's `Content-Type` is ignored, since scripts often leave it out.

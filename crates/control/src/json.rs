@@ -5,9 +5,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-/// Parses a JSON object. An error names the field and the place, on one line.
+/// Parses a JSON object. An error is one line that names the field and its position.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
-    // serde would take an array as a structure's fields in order.
+    // serde would otherwise accept an array as a struct's fields in order.
     anyhow::ensure!(
         bytes.trim_ascii_start().starts_with(b"{"),
         "expected a JSON object, with nothing before its opening brace"

@@ -28,13 +28,13 @@ pub struct LaunchOptions {
     pub die: extern "C" fn(libc::c_int),
 }
 
-/// A VM that has its configuration and its boot files, and nothing that would need cleaning up.
+/// A VM whose configuration is checked and whose boot files are open. It holds nothing that needs cleanup.
 pub struct NotStarted {
     config: Config,
     files: BootFiles,
 }
 
-/// A VM, with the socket and the cgroup that it holds. Dropping this removes those.
+/// A booted VM with its socket and its cgroup, both of which are removed on drop.
 pub struct Instance {
     /// The VM.
     pub vm: Arc<Vm>,
@@ -52,8 +52,9 @@ impl NotStarted {
         Ok(Self { files: BootFiles::open(&config.machine.boot)?, config })
     }
 
-    /// Claims the VM's name, and boots its machine up to the first instruction. Call this before the process
-    /// has other threads, since Landlock binds only the calling thread and those that it starts later.
+    /// Claims the VM's name, and boots its machine up to the first instruction. Call this before
+    /// the process has other threads, since Landlock restricts only the calling thread and threads
+    /// started later.
     pub async fn boot(
         self,
         options: LaunchOptions,
@@ -62,7 +63,8 @@ impl NotStarted {
         let (Self { config, files }, runtime) = (self, RuntimeDir::open()?);
         let claim = Claim::new(&runtime, &config.name, options.api_socket.as_deref())?;
         let metrics = options.metrics_address.as_deref().map(server::bind_metrics).transpose()?;
-        // This comes before the RAM, because a page stays charged to the cgroup in which it was first touched.
+        // Enter the cgroup before mapping RAM, because a page stays charged to the cgroup that
+        // first touched it.
         let enter = |parent| Own::enter(parent, &config.name.to_string());
         let cgroup = options.cgroup_parent.as_deref().map(enter).transpose()?;
         if options.is_confined {
@@ -103,8 +105,8 @@ impl Instance {
         Ok(prepared)
     }
 
-    /// Stops the guest, and lets the devices finish their requests. A device that is stuck on the host can
-    /// keep this waiting.
+    /// Stops the guest, and lets the devices complete their requests. This can block for as long as
+    /// a device is stuck in host I/O.
     pub async fn shut_down(&self) {
         Arc::clone(&self.vm).transition(Machine::shut_down).await;
     }
@@ -121,7 +123,7 @@ async fn start_blocking_thread() -> anyhow::Result<()> {
     let probe = std::thread::Builder::new().spawn(rustix::thread::gettid)?;
     let task =
         PathBuf::from(format!("/proc/self/task/{}", probe.join().expect("gettid does not panic")));
-    // A thread counts against the limit until the kernel has released it, a moment after the join.
+    // A thread counts against the task limit until the kernel releases it, shortly after the join.
     let started = Instant::now();
     while task.exists() && started.elapsed() < Duration::from_secs(1) {
         std::thread::yield_now();

@@ -1,4 +1,4 @@
-//! The lease on `memory.low`. The VMM holds it, so that a service which dies leaves none behind.
+//! The lease on `memory.low`. The VMM expires it, so the protection ends even if `ebb host` dies.
 
 use std::time::Instant;
 
@@ -46,11 +46,11 @@ impl ProtectionLease {
 
     pub fn end(&mut self) {
         self.lease = None;
-        // This fails only if the cgroup has gone, or has been taken from us.
+        // This fails only if the cgroup was removed, or we lost write access to it.
         let _ = self.set(0, Instant::now());
     }
 
-    /// Ends the lease if it is due to expire, and otherwise returns when it will be.
+    /// Ends the lease if it has expired. Otherwise returns its expiry time.
     pub fn expire(&mut self, now: Instant) -> Option<Instant> {
         if self.lease?.1 <= now {
             self.end();

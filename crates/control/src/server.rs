@@ -1,4 +1,4 @@
-//! Serving HTTP to clients that may be many, slow or silent.
+//! The HTTP server, with connection limits and timeouts against slow, idle or numerous clients.
 
 use std::collections::VecDeque;
 use std::io;
@@ -26,9 +26,9 @@ use crate::http::Json;
 const MAX_CONNECTIONS: usize = 32;
 /// The limit on a request's first line and headers.
 const MAX_HEAD_BYTES: usize = 16 << 10;
-/// A connection is closed when it has had no request answered for this long.
+/// A connection is closed after this long without a completed request.
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
-/// How long a connection past the limit may last.
+/// The timeout for a connection beyond [`MAX_CONNECTIONS`].
 const OVERFLOW_TIME: Duration = Duration::from_secs(2);
 
 /// Binds the address of `--metrics-addr`.

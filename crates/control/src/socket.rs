@@ -1,4 +1,4 @@
-//! Claiming a guest's name, by way of its socket.
+//! Claiming a guest's name by binding its socket.
 //!
 //! A name is in use while a socket is bound to its entry in the runtime folder. Binding is atomic, so
 //! taking a free name needs no lock. Removing a stale entry does: of two processes that have both found
@@ -16,13 +16,13 @@ use anyhow::{Context, anyhow, bail, ensure};
 use ebb_api::{Name, RuntimeDir, socket};
 
 const BACKLOG: i32 = 128;
-/// The lock is held for microseconds. A holder that keeps it this long has been suspended.
+/// The lock is normally held for microseconds, so a timeout means that its holder is suspended.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The socket, and the link to it if it is not in the runtime folder. Dropping this removes them.
 pub struct Claim {
     paths: Vec<PathBuf>,
-    /// Keeps the socket alive until it is gone from the folder, so that it is still ours to remove.
+    /// Keeps the socket bound until its path is unlinked, so that no other process replaces it as stale.
     listener: UnixListener,
     /// See [`socket::owner_lock_offset`]. POSIX drops the lock when the process closes any descriptor
     /// of the folder, so a VMM must not open the folder again.
@@ -50,7 +50,8 @@ impl Claim {
                 Ok(()) => claim.paths.push(entry.clone()),
             }
         }
-        // Without the lock the guest runs all the same, and is only harder to kill once it is stopped.
+        // The guest can run without the lock, but `ebb stop` may then fail to find the PID of a
+        // stopped VMM.
         claim._owner_lock = lock_as_owner(runtime, &entry).ok();
         Ok(claim)
     }
@@ -73,7 +74,7 @@ impl Claim {
     fn listen_elsewhere(runtime: &RuntimeDir, path: &Path) -> anyhow::Result<Self> {
         let absolute =
             std::path::absolute(path).context("--api-sock needs the path of a socket")?;
-        // The link of a killed guest that had the same path would otherwise lead to this one.
+        // Remove stale symlinks to this path, or a killed guest's name would resolve to this guest.
         for link in runtime.names()?.iter().map(|name| runtime.socket(name)) {
             if is_same_file(&link, path)
                 || fs::read_link(&link).is_ok_and(|target| target == absolute)
@@ -91,10 +92,10 @@ impl Claim {
         Ok(claim)
     }
 
-    /// `None` if the path is taken.
+    /// Binds and listens on `path`. Returns `None` if the path is in use.
     ///
-    /// Nobody can connect before it listens, and by then it is private: to its owner, and also to the
-    /// group of a folder that is set up for sharing, as the packaged one is.
+    /// Permissions are set before `listen`, so nobody can connect early. Only the owner gets
+    /// access, plus the group if the folder is setgid and group-writable, as the packaged one is.
     fn listen(path: &Path, remedy: &str) -> anyhow::Result<Option<Self>> {
         let listen = || {
             let listener = UnixListener::from(socket::bind(path)?);
@@ -126,7 +127,7 @@ const RUNTIME_REMEDY: &str = "set EBB_RUNTIME_DIR to a folder that this user can
 impl Drop for Claim {
     fn drop(&mut self) {
         for path in self.paths.iter().rev() {
-            // What is left behind is cleared by the next guest or listing.
+            // If this fails, the next guest or `ebb ls` removes the stale entry.
             let _ = fs::remove_file(path);
         }
     }
@@ -134,7 +135,7 @@ impl Drop for Claim {
 
 /// Removes the entry that a killed VMM left behind, if that can be done without waiting.
 pub fn remove_if_stale(runtime: &RuntimeDir, name: &Name) {
-    // It may not be ours to remove, or not be a socket.
+    // This can fail if the entry belongs to another user, or is not a socket.
     let _ = clear(runtime, &runtime.socket(name), Duration::ZERO);
 }
 
@@ -152,7 +153,8 @@ fn clear(runtime: &RuntimeDir, path: &Path, timeout: Duration) -> anyhow::Result
         return Ok(false);
     }
     let _lock = lock(runtime, timeout)?;
-    // Its owner may be replaced at any moment, so the file that goes must be the one that was probed.
+    // Another process may replace the socket at any time, so check that it is still the inode that
+    // was probed.
     let probed = inode();
     if is_bound()? || inode() != probed {
         return Ok(inode().is_none());

@@ -18,12 +18,12 @@ use crate::config::Config;
 use crate::http::Refusal;
 use ebb_machine::Machine;
 
-/// Statistics older than this are asked for again when somebody wants them.
+/// Cached statistics older than this are refreshed on the next request.
 const STATISTICS_MAX_AGE: Duration = Duration::from_millis(200);
-/// How long a reply waits for them.
+/// How long a request waits for the guest to send new statistics.
 const STATISTICS_TIMEOUT: Duration = Duration::from_millis(50);
 
-/// What a request can change, beside the machine itself.
+/// The settings that the API can change at run time.
 pub(crate) struct Settings {
     pub targets: Targets,
     pub protection: ProtectionLease,
@@ -34,7 +34,7 @@ pub(crate) struct Settings {
 pub struct Vm {
     /// The configuration that it was booted with.
     pub config: Config,
-    /// Its hardware.
+    /// The virtual hardware.
     pub machine: Machine,
     started: Instant,
     settings: Mutex<Settings>,
@@ -94,7 +94,7 @@ impl Vm {
         Ok(bytes)
     }
 
-    /// Runs `work` where it may block: on the kernel's page tables, the guest, or a device.
+    /// Runs `work` on a blocking thread, since it may wait for a page table walk, the guest or a device.
     pub(crate) async fn blocking<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> T + Send + 'static,
@@ -164,8 +164,8 @@ impl Vm {
         }
     }
 
-    /// Lets leases expire, and asks for statistics at the interval if one was set. With neither, it
-    /// never wakes.
+    /// Expires leases, and polls statistics if an interval is set. With no lease and no interval,
+    /// this task never wakes.
     async fn run_timers(self: Arc<Self>) {
         let mut last_asked = Instant::now();
         loop {

@@ -24,7 +24,7 @@ type Ending = Pin<Box<dyn Future<Output = anyhow::Result<()>>>>;
 /// The guest with reporting, and the one without.
 pub struct Pair {
     rams: [Arc<GuestRam>; 2],
-    /// Awaiting this runs both guests to their ends.
+    /// Awaiting this runs both guests to completion.
     pub finished: Ending,
 }
 
@@ -122,7 +122,8 @@ impl Platform for Thread<'_> {
         self.machine.wait(deadline.map(|deadline| self.started + deadline));
     }
 
-    /// Reading the device's status costs nothing here.
+    /// Always `true`: the device's status is cheap to read in-process, so the driver may check it
+    /// every time.
     fn take_interrupt(&self) -> bool {
         true
     }

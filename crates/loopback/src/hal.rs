@@ -1,8 +1,9 @@
 //! DMA memory and address translation for drivers that run in the device's own process.
 //!
-//! `Hal`'s functions take no `self`, yet one process may hold several machines. An address says which
-//! it belongs to. A new allocation goes to the machine whose transport this thread last used, which a
-//! driver always has just done when it sets up a queue.
+//! `Hal`'s functions take no `self`, but one process may hold several machines. An existing
+//! buffer's machine is found from its address. A new allocation goes to the machine whose transport
+//! this thread used last, which is correct because a driver always uses the transport just before
+//! it allocates a queue.
 
 use std::cell::RefCell;
 use std::ptr::NonNull;
@@ -30,7 +31,7 @@ impl DmaPool {
     pub const END: Frame = Frame(512);
 
     pub fn new(ram: Arc<GuestRam>) -> Arc<Self> {
-        // Physical address 0 means failure to a driver.
+        // Page 0 is reserved, because a driver treats physical address 0 as a failed allocation.
         let pool = Arc::new(Self { ram, taken: Mutex::new(std::array::from_fn(|page| page == 0)) });
         let mut pools = POOLS.lock();
         pools.retain(|pool| pool.strong_count() > 0);

@@ -1,7 +1,7 @@
 //! The guest driver and the balloon device joined in one process, with no KVM.
 //!
-//! The memory, the rings, the registers, the device's thread and the discards are the real ones. Only
-//! the guest's CPU is missing: its part is played by whichever thread holds the [`Transport`].
+//! The memory, the rings, the registers, the device thread and the discards are the real ones. Only
+//! the vCPU is missing: the driver runs on whichever thread holds the [`Transport`].
 
 mod hal;
 mod transport;
@@ -21,12 +21,12 @@ use self::hal::DmaPool;
 pub use self::hal::Hal;
 pub use self::transport::Transport;
 
-/// Whatever kept a [`Machine`] from starting.
+/// An error from starting a [`Machine`].
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 
 /// Guest RAM with a running balloon device.
 pub struct Machine {
-    /// The RAM.
+    /// The guest's RAM.
     pub ram: Arc<GuestRam>,
     /// The host's handle on the balloon.
     pub control: Arc<Control>,
@@ -57,7 +57,7 @@ impl Machine {
         Self::new(Options { size, ..Options::default() }, Offer::default())
     }
 
-    /// The driver's way to the device. Use it with [`Hal`].
+    /// Creates the driver's transport to the device. Use it with [`Hal`].
     pub fn transport(&self) -> Transport {
         Transport::new(Arc::clone(&self.mmio), Arc::clone(&self.pool))
     }
@@ -67,7 +67,7 @@ impl Machine {
         self.ram.host_base()
     }
 
-    /// The frames that a guest's allocator may have: the first region of RAM, less [`Hal`]'s pool.
+    /// The frames available to the guest's allocator: the first region of RAM, minus [`Hal`]'s DMA pool.
     pub fn frames(&self) -> Range<Frame> {
         let end =
             self.ram.memory().iter().next().and_then(|region| Frame::containing(region.len()));

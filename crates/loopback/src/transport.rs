@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::hal::DmaPool;
 
-/// A driver's way to the balloon of a [`Machine`](crate::Machine).
+/// The virtio transport from a driver to the balloon of a [`Machine`](crate::Machine).
 pub struct Transport {
     mmio: Arc<Mmio>,
     pool: Arc<DmaPool>,

@@ -15,7 +15,7 @@ pub struct Slot {
     pub irq: u32,
 }
 
-/// The same requests in the same order always get the same answers.
+/// Allocation is deterministic: the same sequence of calls gives the same resources.
 pub struct Allocator {
     addresses: StepBy<Range<u32>>,
     irqs: Range<u32>,
@@ -40,7 +40,7 @@ impl Allocator {
         Ok(Slot { address, irq })
     }
 
-    /// KVM itself refuses a slot past its limit.
+    /// There is no limit check here, since KVM rejects a slot number that is too high.
     pub fn memory_slot(&mut self) -> u32 {
         self.memory_slots.next().unwrap_or(u32::MAX)
     }

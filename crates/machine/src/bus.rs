@@ -1,4 +1,5 @@
-//! Routes a vCPU's accesses to the devices. Where there is none, a read gives all ones and a write does nothing.
+//! Dispatches a vCPU's MMIO and port accesses to devices. Unmapped reads return all ones, and
+//! unmapped writes are ignored.
 
 use std::sync::Arc;
 
@@ -33,7 +34,8 @@ impl Bus {
         }
     }
 
-    /// How the guest has ended, judged by the event and by what the guest did before it.
+    /// Classifies the guest's exit from the event, its last console message and whether it started
+    /// a device.
     pub fn exit_for(&self, event: Event) -> Exit {
         event.classify(self.console.last_message(), self.devices().any(Mmio::has_had_driver))
     }

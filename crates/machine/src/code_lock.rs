@@ -1,4 +1,4 @@
-//! Keeps code in memory while the host evicts data.
+//! Locks code in memory with `mlock`, so that host reclaim evicts only data.
 //!
 //! To the host, a guest's kernel text is anonymous memory like any other, and a fault on it stalls the
 //! whole guest.

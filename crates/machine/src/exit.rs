@@ -1,5 +1,5 @@
-//! How a guest ended. Linux resets the machine both to reboot and after a panic, and the last thing
-//! that it said on its console tells the two apart.
+//! Classifying a guest's exit. Linux resets the machine both to reboot and after a panic, so its
+//! last console message is used to tell the two apart.
 
 use crate::devices::LastMessage;
 

@@ -29,9 +29,9 @@ pub struct Unbooted<'a> {
 pub struct Machine {
     /// The guest's RAM.
     pub ram: Arc<GuestRam>,
-    /// The handle on its balloon.
+    /// The handle that controls the balloon.
     pub balloon: Arc<Control>,
-    /// What it has read from and written to all its disks.
+    /// I/O totals over all the disks.
     pub disk_totals: Arc<DiskTotals>,
     /// Bytes of guest RAM that are locked in memory.
     pub locked: u64,
@@ -125,7 +125,7 @@ impl Machine {
         self.bus.devices().for_each(Mmio::pause);
     }
 
-    /// Whether the last of [`Self::resume`] and [`Self::pause`] was the former.
+    /// Whether the machine is running, as opposed to paused.
     pub fn is_running(&self) -> bool {
         self.vcpus.is_running()
     }
@@ -144,7 +144,7 @@ impl Machine {
     /// it could not shut down otherwise.
     pub fn press_power_button(&self) {
         self.bus.ports.press_power_button(&self.vm);
-        // Resuming waits for every device, and a disk may be in a long sync.
+        // Skip this if already running: resuming waits for every device, and a disk may be in a long sync.
         if !self.is_running() {
             self.resume();
         }

@@ -45,12 +45,13 @@ pub struct SpinDetector {
     /// The offsets of the count of all faults, and of the counts of each way to resolve one.
     taken: u64,
     resolved: Vec<u64>,
-    /// Those counts when a fault was last resolved.
+    /// The counts of taken and resolved faults when a fault was last resolved.
     baseline: (u64, u64),
 }
 
 impl SpinDetector {
-    /// Has `signal` interrupt the calling thread whenever a check is due. `None` before Linux 5.19.
+    /// Starts a CPU timer that sends `signal` to the calling thread when a check is due. Returns
+    /// `None` before Linux 5.19.
     pub fn start(vcpu: &VcpuFd, signal: libc::c_int) -> Option<Self> {
         // SAFETY: the request takes no argument.
         let fd = unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_GET_STATS_FD, 0) };

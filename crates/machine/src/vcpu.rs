@@ -1,4 +1,4 @@
-//! The vCPU threads. Each owns its KVM descriptor, and takes commands between two runs of the guest.
+//! The vCPU threads. Each owns its vCPU file descriptor, and handles commands between `KVM_RUN` calls.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -135,7 +135,7 @@ impl Vcpus {
 
 impl Drop for Vcpus {
     fn drop(&mut self) {
-        // A thread that is in the guest would never notice that its sender has gone.
+        // A thread inside `KVM_RUN` would never notice that its channel has closed.
         if self.is_running() {
             self.pause();
         }
@@ -160,7 +160,7 @@ impl Vcpu {
             } else {
                 commands.recv().map_err(TryRecvError::from)
             };
-            // A reply cannot be sent only if its receiver has stopped waiting.
+            // Sending a reply fails only if the receiver has stopped waiting.
             match command {
                 Err(TryRecvError::Empty) => drop(self.step()),
                 Err(TryRecvError::Disconnected) => return,
@@ -187,11 +187,12 @@ impl Vcpu {
         self.fd.set_kvm_immediate_exit(1);
         while !self.shared.exit.initialized() && self.step() {}
         self.fd.set_kvm_immediate_exit(0);
-        // Linux would otherwise take the pause for a soft lockup. This fails for a guest without kvmclock.
+        // Without this, Linux would report the pause as a soft lockup. It fails for a guest without
+        // kvmclock.
         let _ = self.fd.kvmclock_ctrl();
     }
 
-    /// Runs the guest until its next exit, and handles that. Returns whether it was an access to a device.
+    /// Calls `KVM_RUN` once and handles the exit. Returns whether it was an MMIO or port access.
     fn step(&mut self) -> bool {
         let bus = &self.shared.bus;
         let (is_access, exit) = match self.fd.run() {

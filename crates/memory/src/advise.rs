@@ -14,7 +14,7 @@ use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use crate::pages::{BLOCK_PAGES, Block, Run};
 use crate::{BLOCK_SIZE, GuestRam, Method};
 
-/// Advice that never changes what the guest has written since it last gave a page up.
+/// `madvise` advice that never destroys data that the guest has written.
 #[derive(Clone, Copy)]
 #[repr(i32)]
 pub(crate) enum Hint {
@@ -28,7 +28,7 @@ pub(crate) enum Hint {
     Collapse = linux_raw_sys::general::MADV_COLLAPSE.cast_signed(),
 }
 
-/// Which pages of a run are in the host's memory.
+/// Which pages of a run are resident, according to `mincore`.
 #[derive(Default)]
 pub(crate) struct Presence {
     first_page: usize,
@@ -40,12 +40,12 @@ impl Presence {
         self.first_page <= run.start && run.end <= self.first_page + self.pages.len()
     }
 
-    /// Whether the pages of a block are resident enough to be worth a huge page.
+    /// Whether at least half of a block is resident, which makes it worth a huge page.
     pub fn is_dense(&self, block: Run) -> bool {
         self.count(block) >= BLOCK_PAGES / 2
     }
 
-    /// `run` is at most a block.
+    /// Counts the resident pages of `run`, which must be no longer than a block.
     pub fn count(&self, run: Run) -> usize {
         let pages = &self.pages[run.start - self.first_page..run.end - self.first_page];
         usize::from(pages.iter().map(|flags| u16::from(flags & 1)).sum::<u16>())
@@ -57,9 +57,9 @@ impl GuestRam {
         self.madvise(run, hint as i32)
     }
 
-    /// Keeps these guest addresses out of swap, and returns how many bytes that covers. Whole blocks
-    /// are locked, which keeps their huge pages. Nothing becomes resident before it is touched, and
-    /// what the guest gives up is discarded all the same.
+    /// Locks these guest addresses with `MLOCK_ONFAULT`, and returns the number of bytes locked.
+    /// The range is rounded out to whole blocks, to keep their huge pages. Pages that the guest
+    /// frees are still discarded.
     pub fn lock(&self, addresses: Range<u64>) -> io::Result<u64> {
         let block = |number| usize::try_from(number).unwrap_or(usize::MAX).min(self.blocks());
         let blocks = block(addresses.start / BLOCK_SIZE)..block(addresses.end.div_ceil(BLOCK_SIZE));
@@ -84,7 +84,7 @@ impl GuestRam {
         self.presence_of(self.block_run(block))
     }
 
-    /// If the kernel will not say, every page counts as present.
+    /// If `mincore` fails, every page counts as resident.
     pub(crate) fn presence_of(&self, run: Run) -> Presence {
         let mut presence = Presence { first_page: run.start, pages: vec![1; run.pages().len()] };
         let (start, len) = self.host_range(run);
@@ -108,7 +108,8 @@ impl RangeDiscarder {
         Self { process: pidfd_open(getpid(), PidfdFlags::empty()).ok() }
     }
 
-    /// Discards runs whose regions all take `method`. Every run is tried, and `failed` is called for each that fails.
+    /// Discards runs with `method`, which their regions must support. Every run is tried, and
+    /// `failed` is called for each failure.
     pub fn discard_ranges(
         &mut self,
         ram: &GuestRam,
@@ -135,7 +136,7 @@ impl RangeDiscarder {
 
     fn single(ram: &GuestRam, run: Run, advice: i32) -> io::Result<()> {
         match ram.madvise(run, advice) {
-            // Some of it is locked.
+            // `EINVAL` means that part of the range is mlocked.
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
                 ram.madvise(run, libc::MADV_DONTNEED_LOCKED)
             }
@@ -143,7 +144,7 @@ impl RangeDiscarder {
         }
     }
 
-    /// Returns how many runs were done in full.
+    /// Discards runs with one `process_madvise` call. Returns how many were discarded in full.
     fn vectored(&mut self, ram: &GuestRam, runs: &[Run], advice: i32) -> usize {
         let Some(process) = self.process.as_ref().filter(|_| runs.len() > 1) else { return 0 };
         let ranges = runs.iter().map(|&run| ram.host_range(run));
@@ -157,7 +158,8 @@ impl RangeDiscarder {
             })
         };
         let Ok(mut advised) = call(&ranges) else {
-            // An empty range tells a kernel that refuses the advice from one that refuses a range.
+            // Retry with an empty range, to find out whether the kernel rejects the advice or just
+            // this range.
             if call(&[libc::iovec { iov_len: 0, ..ranges[0] }]).is_err() {
                 self.process = None;
             }

@@ -1,4 +1,4 @@
-//! What the host can spare, and what it offers for dropping lazily freed memory.
+//! Probes of the host: its available memory, THP, swap, and ways to reclaim lazily freed memory.
 
 use std::fs;
 use std::sync::LazyLock;
@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 use ebb_cgroup::Cgroup;
 use procfs::{Current, Meminfo};
 
-/// Whether a tenth of the machine's memory is available, and of every cgroup limit above us.
+/// Whether at least 10% of the host's memory is available, and 10% of each enclosing cgroup's limit
+/// is unused.
 pub(crate) fn has_room() -> bool {
     let machine = Meminfo::current()
         .is_ok_and(|info| info.mem_available.is_some_and(|spare| spare >= info.mem_total / 10));

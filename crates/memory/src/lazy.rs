@@ -1,4 +1,4 @@
-//! Which reported blocks `--advice auto` frees lazily, and when lazy blocks are dropped.
+//! Which reported blocks `--advice auto` frees lazily (`MADV_FREE`), and when those are reclaimed.
 //!
 //! The guest may write to a reported block at any time without telling us. So a lazy block is never
 //! discarded later: it is left to the kernel's reclaim, which keeps whatever has been written.
@@ -11,18 +11,19 @@ use crate::ledger::{Millis, zeroed};
 use crate::pages::Block;
 use crate::{BLOCK_SIZE, GuestRam, host};
 
-/// A block that is used and reported again within this time is freed lazily, and stays so this long.
+/// A block that is reused and reported again within this time is freed lazily. It is reclaimed
+/// after the same time.
 const REUSE_WINDOW: Millis = 15_000;
 /// How often the host's free memory is checked, while any block is lazy.
 const CHECK_PERIOD: Millis = 1000;
 /// The most blocks that are dropped before the device gets to serve its queues again.
 const BLOCKS_PER_DROP: usize = 128;
-/// A cgroup's reclaim may take its page cache before it gets to the lazy pages.
+/// `memory.reclaim` is retried, because it may reclaim page cache before the lazily freed pages.
 const RECLAIM_ROUNDS: usize = 4;
 
 #[derive(Clone, Copy, FromZeros)]
 pub(crate) struct History {
-    /// Until when another report counts as a repeat.
+    /// A report before this time counts as a repeat.
     expires: Millis,
     lazy: bool,
 }
@@ -31,7 +32,7 @@ pub(crate) struct LazyBlocks {
     history: Box<[History]>,
     /// Set while any block is lazy.
     next_check: Option<Millis>,
-    /// Whether the host had room, and until when that result is cached.
+    /// Whether the host had spare memory, and until when that result is cached.
     room: (bool, Millis),
 }
 
@@ -50,12 +51,12 @@ impl LazyBlocks {
         lazy
     }
 
-    /// Notes a block that `--advice free` leaves to the kernel, for [`Self::expire_all`] to find.
+    /// Records a block that `--advice free` freed lazily. It expires only through [`Self::expire_all`].
     pub fn leave(&mut self, block: Block) {
         self.history[block.0] = History { expires: Millis::MAX, lazy: true };
     }
 
-    /// Makes every lazy block due.
+    /// Makes every lazily freed block due for reclaim.
     pub fn expire_all(&mut self, now: Millis) {
         for history in self.history.iter_mut().filter(|history| history.lazy) {
             history.expires = now;
@@ -90,7 +91,7 @@ impl LazyBlocks {
         // Where there is swap, paging out would also evict what the guest has written since.
         if !due.is_empty() && !reclaim_through_cgroup(ram, kept * BLOCK_SIZE) && !host::has_swap() {
             for &block in &due {
-                // What is refused here is still the kernel's to take when it needs to.
+                // If this fails, the kernel can still reclaim the pages under memory pressure.
                 let _ = ram.hint(ram.block_run(block), Hint::PageOut);
             }
         }

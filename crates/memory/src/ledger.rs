@@ -39,15 +39,17 @@ impl HeldPages {
 pub(crate) struct Entry {
     /// Pages in the balloon.
     pub held: u16,
-    /// Pages that joined it since the block was last settled.
+    /// Pages added to the balloon since the block was last discarded from.
     pub fresh: u16,
-    /// The host may be mapping it as 4 KiB pages.
+    /// The host may be mapping the block as 4 KiB pages.
     pub split: bool,
-    /// Most of it was resident when the balloon split it, so collapsing it takes no more memory than it had.
+    /// The block was mostly resident when the balloon split it, so a collapse restores about its
+    /// earlier size.
     pub was_dense: bool,
-    /// Its last report freed it lazily, so the host's reclaim may have split it since.
+    /// The block's last report used `MADV_FREE`, so host reclaim may have split it since.
     pub was_lazy: bool,
-    /// It counts towards its section of the [`NoHugePageRanges`](crate::no_huge_pages::NoHugePageRanges).
+    /// The block is counted in its section of the
+    /// [`NoHugePageRanges`](crate::no_huge_pages::NoHugePageRanges).
     pub forbids_huge_pages: bool,
     queued: bool,
 }
@@ -125,7 +127,8 @@ impl Ledger {
         runs
     }
 
-    /// A block that is waiting already keeps its earlier time. Times must not go backwards.
+    /// Queues a block for processing at `due`. An already queued block keeps its earlier time.
+    /// `due` must not decrease between calls.
     pub fn settle_at(&mut self, block: Block, due: Millis) {
         if !std::mem::replace(&mut self.entry(block).queued, true) {
             self.unsettled.push_back((due, block));

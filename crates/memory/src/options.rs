@@ -6,7 +6,7 @@ use strum::{Display, IntoStaticStr, VariantArray};
 
 use crate::pages::{BLOCK_PAGES, BLOCK_SIZE, PAGE_SIZE};
 
-/// What guest RAM is made of.
+/// The kind of host memory that backs guest RAM.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "lowercase")]
 pub enum Backing {
@@ -21,16 +21,16 @@ pub enum Backing {
     Hugetlb,
 }
 
-/// How reported memory goes back. Ballooned memory always goes back at once.
+/// How reported memory is discarded. Ballooned memory is never freed lazily.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "lowercase")]
 pub enum Advice {
-    /// At once, except blocks that the guest keeps taking back.
+    /// Immediately, except that blocks which the guest keeps reusing are freed lazily.
     #[default]
     Auto,
-    /// At once.
+    /// Immediately.
     DontNeed,
-    /// When the host's kernel needs it.
+    /// Lazily, with `MADV_FREE`: the host reclaims the pages under memory pressure.
     Free,
 }
 
@@ -39,7 +39,7 @@ pub enum Advice {
 pub struct Options {
     /// Bytes of RAM.
     pub size: u64,
-    /// What it is made of.
+    /// The kind of host memory behind it.
     pub backing: Backing,
     /// How reports are handled.
     pub advice: Advice,

@@ -17,10 +17,10 @@ const BLOCK_BYTES: usize = BLOCK_PAGES * PAGE_BYTES;
 
 /// A guest's RAM.
 ///
-/// Its regions lie in one reservation of host address space, each at its guest physical address. The
-/// reservation starts on a 2 MiB boundary, so a huge page of the guest's is also one of the host's.
-/// The rest of the reservation is inaccessible, which keeps the
-/// kernel from merging RAM with other mappings and so mixing up their figures.
+/// Its regions lie in one reservation of host address space, each at the offset of its guest
+/// physical address. The base is 2 MiB aligned, so the guest's huge pages line up with the host's.
+/// The rest of the reservation is `PROT_NONE`, which keeps the kernel from merging RAM with
+/// neighbouring VMAs and mixing their counters in `smaps`.
 pub struct GuestRam {
     options: Options,
     base: usize,
@@ -85,7 +85,8 @@ impl GuestRam {
         let regions = runs
             .map(|pages| Ok(Region { pages, kind: Kind::new(options.backing, pages.bytes())? }));
         let regions: Vec<_> = regions.collect::<io::Result<_>>()?;
-        // Mapping a region replaces whatever is at its address, so this must not be left to the caller.
+        // `MAP_FIXED` silently replaces existing mappings, so overlap is checked here and not left
+        // to the caller.
         assert!(regions.is_sorted_by(|one, next| one.pages.end <= next.pages.start));
         let span = regions.last().map_or(0, |last| last.pages.end) * PAGE_BYTES;
         let reservation = Reservation::new(span + 2 * BLOCK_BYTES)?;

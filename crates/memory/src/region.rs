@@ -43,8 +43,8 @@ impl Kind {
     ///
     /// The range must be the caller's own mapping, which nothing refers to.
     pub unsafe fn map(&self, start: *mut std::ffi::c_void, len: usize) -> io::Result<MapFlags> {
-        // Nothing is reserved, because hugetlb would keep the reservation of an untouched page even
-        // after the guest has given that page up.
+        // `MAP_NORESERVE`, because hugetlb would keep the reservation for an untouched page even
+        // after the guest has freed it.
         let flags = MapFlags::FIXED | MapFlags::NORESERVE;
         let (private, shared) = (flags | MapFlags::PRIVATE, flags | MapFlags::SHARED);
         // SAFETY: the caller allows the range to be replaced.

@@ -1,4 +1,4 @@
-//! The kernel's figures for guest RAM.
+//! Measuring the resident size of guest RAM, from `smaps` and `pagemap`.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
@@ -52,7 +52,7 @@ impl GuestRam {
         (regions >= 0).then_some(regions > 0)
     }
 
-    /// What the host's kernel says is behind this RAM.
+    /// Measures the host memory behind this RAM.
     ///
     /// `smaps` is read as a stream: a guest can split its RAM into two thousand mappings, and a parser
     /// that keeps them all would let it grow the VMM by megabytes.

@@ -1,4 +1,4 @@
-//! Running totals of what became of the memory that a guest gave up.
+//! Counters for the memory that a guest has reported free or put in the balloon.
 
 use std::array::from_fn;
 use std::collections::BTreeMap;
@@ -37,20 +37,20 @@ pub enum Skip {
     NotResident,
     /// It was not a whole page of the guest's RAM.
     Invalid,
-    /// The guest gave it up twice.
+    /// The same page was reported or inflated twice.
     Duplicate,
     /// It was only a part of a hugetlb page.
     PartialHugePage,
-    /// The guest wants its poison value kept.
+    /// The page must keep the guest's poison value.
     Poisoned,
-    /// The host's kernel refused.
+    /// The discard system call failed.
     Failed,
 }
 
 /// Upper bounds, in seconds.
 const DURATION_BUCKETS: [f64; 7] = [1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, f64::INFINITY];
 
-/// The totals for one guest. They stop at their maximum, however much a guest claims to report.
+/// The counters for one guest. Byte counts saturate, so a guest's reports cannot overflow them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(from = "ByLabel", into = "ByLabel")]
 pub struct Discards {
@@ -112,7 +112,8 @@ impl Discards {
     }
 }
 
-/// The totals as JSON. They go by label, since the service may be newer than a running VMM.
+/// The JSON form of the counters. They are keyed by label, since the service may be newer than a
+/// running VMM.
 #[derive(Serialize, Deserialize)]
 struct ByLabel {
     reported_bytes: u64,

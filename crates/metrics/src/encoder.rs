@@ -78,7 +78,7 @@ impl Format {
         }
     }
 
-    /// Its media type.
+    /// The value of the `Content-Type` header.
     pub fn content_type(self) -> &'static str {
         match self {
             Self::OpenMetrics => "application/openmetrics-text; version=1.0.0; charset=utf-8",

@@ -10,13 +10,13 @@ use crate::Ring;
 
 /// The part of a device that a driver sees through registers.
 pub struct Description {
-    /// What the log and the device's thread call it.
+    /// The name used in logs and for the device's thread.
     pub name: String,
     /// The virtio device ID.
     pub id: u32,
     /// The device's own feature bits.
     pub features: u64,
-    /// The most entries that each queue takes. Each is a power of two.
+    /// The maximum size of each queue. Each is a power of two.
     pub queue_sizes: Vec<u16>,
     /// The configuration space.
     pub config: Arc<dyn ConfigSpace>,
@@ -24,7 +24,7 @@ pub struct Description {
 
 /// A device's configuration space. It is used on vCPU threads, so it must never wait for the device.
 pub trait ConfigSpace: Send + Sync {
-    /// Fills `data`, which comes zeroed, from `offset`.
+    /// Reads from `offset` into `data`, which the caller has zeroed.
     fn read(&self, offset: usize, data: &mut [u8]);
 
     /// Writes `data` at `offset`, if the driver may write there.
@@ -38,7 +38,7 @@ impl ConfigSpace for Vec<u8> {
     }
 }
 
-/// Copies as much as `space` has at `offset`.
+/// Copies bytes from `space` at `offset` into `data`, stopping at the end of either.
 pub fn read_config_bytes(space: &[u8], offset: usize, data: &mut [u8]) {
     data.iter_mut().zip(space.iter().skip(offset)).for_each(|(byte, value)| *byte = *value);
 }
@@ -51,7 +51,8 @@ pub trait Device: Send + 'static {
     /// The RAM that its rings and buffers are in.
     fn memory(&self) -> &GuestMemoryMmap;
 
-    /// The driver is ready. `rings` has one entry for each queue, whether it was set up or not.
+    /// Called when the driver sets `DRIVER_OK`. `rings` has an entry for every queue, even those
+    /// not set up.
     fn activate(&mut self, _features: u64, _rings: &[Ring]) {}
 
     /// Does a bounded amount of work, and returns when to be called again if nothing else happens.
@@ -60,7 +61,7 @@ pub trait Device: Send + 'static {
     /// device is inactive, `rings` is empty. While it is paused, this is not called at all.
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault>;
 
-    /// A descriptor whose becoming readable should also trigger [`Self::serve`], if there is one at present.
+    /// An extra file descriptor to poll, if any. [`Self::serve`] is called when it becomes readable.
     fn input(&self) -> Option<Arc<OwnedFd>> {
         None
     }
@@ -69,7 +70,7 @@ pub trait Device: Send + 'static {
     fn reset(&mut self) {}
 }
 
-/// A driver's mistake after which the device cannot go on until it is reset.
+/// A driver error that stops the device until it is reset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
     /// `DRIVER_OK` came without `FEATURES_OK`.

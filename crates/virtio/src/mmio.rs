@@ -15,7 +15,7 @@ use crate::{Description, Device, Fault, Notifiers, Ring};
 
 /// Bytes of address space that a device takes.
 pub const MMIO_SIZE: u32 = 0x1000;
-/// The register whose writes may be wired straight to [`Notifiers::kick_fd`].
+/// The offset of `QueueNotify`, which can be bound to [`Notifiers::kick_fd`] as an ioeventfd.
 pub const NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
@@ -24,7 +24,7 @@ const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 /// How often a pause calls [`Device::serve`] at most, to let the device empty its queues.
 const TURNS_BEFORE_PAUSE: usize = 1024;
 
-/// A device behind its registers, with the thread that serves it.
+/// A virtio-mmio device: its registers and its worker thread.
 pub struct Mmio {
     description: Description,
     notifiers: Arc<Notifiers>,
@@ -82,7 +82,7 @@ impl Mmio {
         self.has_had_driver.load(SeqCst)
     }
 
-    /// A read by the driver. Anything but a register or the configuration space reads as zero.
+    /// Handles an MMIO read. Anything but a register or the configuration space reads as zero.
     pub fn read(&self, offset: u64, data: &mut [u8]) {
         data.fill(0);
         let Ok(offset) = u32::try_from(offset) else { return };
@@ -93,7 +93,7 @@ impl Mmio {
         }
     }
 
-    /// A write by the driver. One that makes no sense is ignored.
+    /// Handles an MMIO write. Invalid writes are ignored.
     pub fn write(&self, offset: u64, data: &[u8]) {
         let Ok(offset) = u32::try_from(offset) else { return };
         if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
@@ -201,7 +201,7 @@ impl Mmio {
         *registers = Registers::new(&self.description);
     }
 
-    /// Only a reset clears a status bit.
+    /// Handles a nonzero write to the status register. It can only set bits; only a reset clears them.
     fn advance(&self, registers: &mut Registers, value: u32) {
         let mut added = value & 0xff & !registers.status & !VIRTIO_CONFIG_S_NEEDS_RESET;
         let features = registers.driver_features;

@@ -11,7 +11,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::{Fault, Notifiers};
 
-/// About what a notification and a wake-up cost, so a poll that finds nothing at most doubles that.
+/// About the cost of a notification and a wake-up, so an unsuccessful poll at most doubles that cost.
 const BUSY_POLL_TIME: Duration = Duration::from_micros(30);
 
 /// The descriptors of one request. Addresses are guest-controlled and not yet validated.

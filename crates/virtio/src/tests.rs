@@ -16,7 +16,7 @@ const USED: u64 = 0x2000;
 const DATA: u64 = 0x3000;
 const RAM_BYTES: usize = 0x4000;
 const FEATURE: u32 = 1 << 3;
-/// Long enough for a device thread that wrongly does something to get round to it.
+/// Long enough for a device thread to act, when a test checks that it does not.
 const QUIET_TIME: Duration = Duration::from_millis(50);
 
 /// Copies four bytes of each request into its reply, and always has a timer running.

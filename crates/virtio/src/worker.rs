@@ -13,10 +13,10 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::notifiers::take;
 use crate::{Device, Fault, Notifiers, Ring};
 
-/// A guest can make faults at will, so only its first few reach the log.
+/// A guest can cause any number of faults, so only the first few are logged.
 const LOGGED_FAULTS: u32 = 5;
-/// A guest also masks an IRQ for a moment while it handles it. So a device that finds its IRQ masked
-/// checks again after a delay, which doubles from the first of these to the second.
+/// The minimum and maximum delay before a device rechecks a masked IRQ, with exponential backoff.
+/// It must recheck because a guest also masks an IRQ briefly while handling it.
 const MASKED_RETRY: (Duration, Duration) = (Duration::from_micros(100), Duration::from_secs(1));
 
 pub(crate) struct State {
@@ -33,7 +33,7 @@ pub(crate) struct State {
 }
 
 impl State {
-    /// Whether the rings may belong to a kernel that has gone. See [`Notifiers::set_irq_probe`].
+    /// Whether the rings may belong to a kernel that kexec has replaced. See [`Notifiers::set_irq_probe`].
     pub fn is_driver_absent(&self) -> bool {
         self.uses_irq && !self.notifiers.is_irq_unmasked()
     }
@@ -63,7 +63,7 @@ impl State {
     }
 }
 
-/// Dropping this ends the thread, once the work in hand is done.
+/// The device's thread. Dropping this stops the thread after its current work.
 pub(crate) struct Worker {
     state: Arc<Mutex<State>>,
     thread: Option<JoinHandle<()>>,
@@ -125,7 +125,7 @@ fn run(state: &Mutex<State>, notifiers: &Notifiers) {
         };
         // A guest that keeps its queues full must not keep a reset or a pause waiting.
         MutexGuard::unlock_fair(state);
-        // Work that follows on at once is still the kick's.
+        // Work that continues without a sleep still counts as triggered by the kick.
         let continues = was_kicked && due.is_some_and(|due| due <= Instant::now());
         was_kicked = sleep(notifiers, input.as_deref(), due) || continues;
     }

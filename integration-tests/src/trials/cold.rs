@@ -12,7 +12,7 @@ use crate::product::run;
 use crate::report::Figures;
 use crate::service::{Cgroup, Service};
 
-/// A guest that has filled its memory, and is going through it.
+/// Starts a guest, waits until it has filled its memory, and cues it to start accessing that memory.
 fn start(parent: &Path, name: &str, flags: &str) -> Running {
     let mut guest =
         run(&format!("--name {name} --cgroup {} {flags},pause=5ms,cue=on", parent.display()));
@@ -21,19 +21,19 @@ fn start(parent: &Path, name: &str, flags: &str) -> Running {
     guest
 }
 
-/// Ends the guest's last `phases`, and has it check every page.
+/// Cues the guest through its remaining `phases`, and checks that it finds every page intact.
 fn finish(mut guest: Running, phases: usize) {
     guest.send(&"\n".repeat(phases + 1));
     assert!(guest.succeed().contains("every page intact"));
 }
 
-/// A guest with `size` MiB, of which `hot` are hot and later `then`.
+/// A guest with `size` MiB, whose hot set is `hot` MiB at first and `then` MiB later.
 pub struct HotCold {
     guest: Running,
     cgroup: Cgroup,
     service: Service,
     hot: u64,
-    /// What it holds beside the workload's memory.
+    /// The cgroup's memory use, excluding the workload's own memory.
     base: u64,
     phases: usize,
 }
@@ -55,7 +55,7 @@ impl HotCold {
         let has_shrunk = || self.cgroup.amount("memory.swap.current") > self.hot / 4;
         self.service.wait_until("the hot set to be found", || has_shrunk() && is_protected());
         figures.set("seconds to settle", started.elapsed().as_secs_f64());
-        // The last step is on its way back.
+        // Let the pages of the last reclaim step finish refaulting.
         sleep(Duration::from_secs(3));
         let before = self.cgroup.stat("workingset_refault_anon");
         figures.set_mib("refaulted until then, MiB", before * 4096);
@@ -111,7 +111,7 @@ impl HotCold {
         figures
     }
 
-    /// Has the guest check every page.
+    /// Makes the guest verify every page.
     pub fn finish(self) {
         eprintln!("{}", self.service.process.log());
         finish(self.guest, self.phases);

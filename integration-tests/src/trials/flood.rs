@@ -9,13 +9,13 @@ use crate::product::run;
 use crate::report::Figures;
 use crate::{MIB, number_after};
 
-/// Anonymous memory beside guest RAM.
+/// The VMM's resident anonymous memory, excluding guest RAM.
 fn own_memory(vmm: &Running) -> u64 {
     let own = vmm.mappings().into_iter().filter(|map| !is_guest_ram(map) && map.inode == 0);
     Memory::sum(own).resident
 }
 
-/// Lets the flood run for `time`, after a start in which the VMM's buffers reach their size.
+/// Runs the flood for `time`, after a warm-up in which the VMM's buffers reach their full size.
 pub fn flood(time: Duration) -> Figures {
     let disk = tempfile::NamedTempFile::new().unwrap();
     disk.as_file().set_len(16 * MIB).unwrap();
@@ -48,7 +48,7 @@ pub fn flood(time: Duration) -> Figures {
     figures.set("lines logged", hostile.log().lines().count() as f64);
     figures.set("slowest answer, ms", slowest.as_secs_f64() * 1e3);
     figures.set_mib("reported, MiB", api.status("/discards/reported_bytes"));
-    // Both are still at work, and the neighbour checks each page in each lap.
+    // Check that both guests are still running. The neighbour verifies every page on each pass.
     for (guest, line) in [(&mut neighbour, "pages/s"), (&mut hostile, "requests")] {
         guest.skip_output();
         guest.expect(line);

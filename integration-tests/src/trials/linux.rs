@@ -28,7 +28,7 @@ pub struct Guest {
 }
 
 impl Guest {
-    /// Boots it at a fixed address, with further flags.
+    /// Boots the guest without KASLR, with extra `flags` for `ebb run`.
     pub fn boot(parent: &Path, name: &str, flags: &str) -> Self {
         shell(&format!("truncate -s 512M /tmp/{name}"));
         let flags = format!(
@@ -39,7 +39,7 @@ impl Guest {
         Self { shell, api: Api::of(name), cgroup: Cgroup::of(parent, name), file: 0 }
     }
 
-    /// Has it read a file of this size.
+    /// Fills the guest's page cache with a file of `mib` MiB.
     pub fn fill_cache(&mut self, mib: u64) {
         self.shell.run(&format!(
             "mke2fs -b 4096 /dev/vda; mkdir /data; mount -t ext4 /dev/vda /data
@@ -59,7 +59,8 @@ impl Guest {
         bytes as f64 / self.file as f64 * 100.0
     }
 
-    /// It reads its file over and over, until `watch` after the service has tried to take it.
+    /// The guest rereads its file in a loop, until `watch` after the service has backed off from
+    /// trimming it.
     pub fn reread(&mut self, watch: Duration) -> Figures {
         let (cache, reads) = (self.meminfo("Cached"), self.api.status("/disk_read_bytes"));
         self.shell.run("touch /run/go; (while [ -e /run/go ]; do cat /data/file; sleep 1; done) >/dev/null 2>&1 &");
@@ -88,7 +89,8 @@ impl Guest {
         figures
     }
 
-    /// The service is killed while it holds both of its leases. The guest needs a minimum for that.
+    /// Kills the service while it holds both the balloon and the `memory.low` lease, and times
+    /// their expiry. The guest must have a `--min-memory`.
     pub fn outlive_service(&mut self) -> Figures {
         let (total, service) = (self.meminfo("MemTotal"), Service::start(""));
         let balloon = || self.api.status("/balloon/actual_bytes");
@@ -107,7 +109,7 @@ impl Guest {
         figures
     }
 
-    /// It does nothing, until `watch` after the service has finished a trim.
+    /// The guest stays idle until `watch` after the service has finished a trim.
     pub fn idle(&mut self, watch: Duration) -> Figures {
         self.shell.run("cat /data/file >/dev/null");
         let footprint = |guest: &Self| guest.shell.vmm.resident() + guest.shell.vmm.swapped();
@@ -133,7 +135,7 @@ impl Guest {
         figures
     }
 
-    /// Evicts all that can be, and counts the pages of kernel text that the guest then faults back.
+    /// Evicts everything evictable, and counts the pages of kernel text that the guest then refaults.
     pub fn text_faults(&mut self) -> usize {
         let line = self.shell.run("grep 'Kernel code' /proc/iomem");
         let range = line.split_whitespace().next().and_then(|range| range.split_once('-')).unwrap();

@@ -18,9 +18,9 @@ const MAPPINGS: u64 = 4096;
 
 enum Finding {
     Fine(String),
-    /// What is lost, and the remedy.
+    /// A problem that degrades ebb: its effect, and the remedy.
     Lacking(String, String),
-    /// Likewise, but no guest can run.
+    /// A problem that stops any guest from running: its cause, and the remedy.
     Fatal(String, String),
 }
 

@@ -1,4 +1,4 @@
-//! `ebb host`: runs the service, and serves what it knows.
+//! `ebb host`: runs the service, and serves its metrics and overview.
 
 use std::process::ExitCode;
 use std::sync::Arc;

@@ -15,7 +15,7 @@ const HEADINGS: [&str; 10] =
 
 pub async fn run(as_json: bool) -> anyhow::Result<()> {
     let survey = Survey::new(RuntimeDir::open()?);
-    // Many are asked at once, so that those that do not answer time out together.
+    // Requests run concurrently, so that unresponsive guests time out together.
     let ask = |name: Name| (name.clone(), tokio::spawn(survey.status(name)));
     let mut guests = Vec::new();
     for (name, request) in survey.runtime().names()?.into_iter().map(ask).collect::<Vec<_>>() {

@@ -7,7 +7,7 @@ use ebb_api::{Client, ClientError, Status};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub const POLL_PERIOD: Duration = Duration::from_millis(100);
-/// A balloon that has come no closer to its target in this time has stopped.
+/// A balloon that gets no closer to its target for this long counts as stalled.
 const BALLOON_STALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn bar(message: &'static str, bytes: u64) -> ProgressBar {
@@ -19,7 +19,7 @@ pub fn bar(message: &'static str, bytes: u64) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
-/// Notices when a distance stops shrinking.
+/// Detects when the balloon's distance from its target stops shrinking.
 struct StallDetector {
     least: u64,
     since: Instant,
@@ -56,7 +56,7 @@ pub async fn follow(client: &Client, message: &'static str) -> Result<Status, Cl
     Ok(status)
 }
 
-/// Why a guest's balloon will stay as it is, whatever its target.
+/// The reason why the balloon cannot change size at present, if there is one.
 pub fn cannot_move(status: &Status) -> Option<&'static str> {
     if status.state == State::Paused {
         Some("the guest is paused")

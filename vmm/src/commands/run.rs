@@ -13,7 +13,8 @@ use crate::terminal::{self, RawMode};
 const PANIC_STATUS: u8 = 3;
 
 pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
-    // A pipe can keep this waiting, so it comes while signals still end the process.
+    // This can block on a pipe, so it runs before the signal handlers are installed, while Ctrl-C
+    // still works.
     let vm = NotStarted::new(args.config()?)?;
     let mut termination = Termination::new()?;
     let options = LaunchOptions {

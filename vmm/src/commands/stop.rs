@@ -11,13 +11,13 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::progress::POLL_PERIOD;
 
-/// A guest that is still booting misses a press of its button.
+/// The power button is pressed repeatedly, because a guest that is still booting misses it.
 const PRESS_PERIOD: Duration = Duration::from_secs(2);
-/// The button alone is tried for this fraction of the timeout, and then Ctrl-Alt-Del too.
+/// The power button alone is tried for `timeout / BUTTON_SHARE`. After that, Ctrl-Alt-Del is sent too.
 const BUTTON_SHARE: u32 = 3;
 /// The disks count as quiet once the guest has written nothing for this long.
 const QUIET_TIME: Duration = Duration::from_secs(1);
-/// How long the VMM gets to end once it has been told to.
+/// How long to wait for the VMM to exit after a forced stop or `SIGKILL`.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
@@ -26,7 +26,8 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
         Err(ClientError::Busy(_)) => None,
         pid => pid?,
     };
-    // From another PID namespace there is no process to watch, and only the socket shows whether it has ended.
+    // In another PID namespace there is no pidfd to poll, so only the socket shows whether the VMM
+    // has exited.
     let process =
         pid.and_then(Pid::from_raw).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
     let has_ended = || match &process {
@@ -48,8 +49,8 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
         }
         has_ended()
     };
-    // The VMM may be gone before its reply is out, or be slow to give it because its guest is
-    // writing out its disks. So the outcome is judged by whether the process ends.
+    // The VMM may exit before it replies, or reply slowly while its guest flushes its disks. So
+    // success is judged by whether the process exits.
     let ask = async |force: bool, limit: Duration, message| {
         let keep_asking = async {
             loop {

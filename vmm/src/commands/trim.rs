@@ -35,7 +35,7 @@ async fn trim(client: &Client, status: &Status) -> anyhow::Result<ExitCode> {
         "cannot trim {name}: the guest does not say how much memory is available"
     );
 
-    // From here on there is a lease to give up before exiting.
+    // From here on, the lease must be released before exiting.
     let (mut termination, bar) = (Termination::new()?, bar("trimming", 0));
     let show = move |taken: u64, remaining| {
         bar.set_length(taken.saturating_add(remaining));

@@ -23,7 +23,7 @@ const SERIES: [Series; 2] = [
     ("with reporting", Color::Cyan, |sample| sample.with_reporting),
 ];
 
-/// Has the screen until it is dropped. The terminal stays in its normal mode, so Ctrl-C works.
+/// Owns the terminal's alternate screen until it is dropped. Raw mode stays off, so Ctrl-C works.
 pub struct Chart {
     terminal: Terminal<CrosstermBackend<Stdout>>,
     title: String,

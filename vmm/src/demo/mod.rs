@@ -13,7 +13,7 @@ use ebb_units::Size;
 use self::chart::Chart;
 use crate::signals::Termination;
 
-/// On a slow host the demo ends with what it has seen by then.
+/// The demo's time limit. On a slow host it ends early with the samples so far.
 const LIMIT: Duration = Duration::from_secs(27);
 const SAMPLE_PERIOD: Duration = Duration::from_millis(100);
 const SAMPLES_PER_LINE: usize = 5;

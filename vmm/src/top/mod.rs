@@ -15,12 +15,12 @@ use self::model::Model;
 use crate::signals::Termination;
 
 const PERIOD: Duration = Duration::from_secs(1);
-/// How long a frame waits for answers.
+/// How long a frame waits for replies.
 const FRAME_WAIT: Duration = Duration::from_millis(300);
-/// For output that is not a terminal.
+/// The table's width when the output is not a terminal.
 const PLAIN_WIDTH: u16 = 132;
 
-/// Has the screen and the keyboard until it is dropped.
+/// Owns the terminal, and restores it on drop.
 struct Screen(ratatui::DefaultTerminal);
 
 impl Drop for Screen {

@@ -1,4 +1,4 @@
-//! What `ebb top` knows, and has seen lately.
+//! The data behind `ebb top`: each guest's latest status and recent history.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -53,15 +53,15 @@ impl<T: Send + 'static> Pending<T> {
 
 #[derive(Default)]
 pub struct Guest {
-    /// `None` until its VMM has answered, and while it is silent.
+    /// `None` until the VMM first replies, and while it is unresponsive.
     pub status: Option<Status>,
     /// The last request to its VMM failed or timed out.
     pub is_silent: bool,
-    /// `None` without the service.
+    /// The guest's entry in the overview of `ebb host`, or `None` without the service.
     pub watched: Option<GuestOverview>,
     pub resident: History,
     pub working_set: History,
-    /// Pages a second.
+    /// Refaults, in pages per second.
     pub refaults: History,
     request: Pending<Result<Status, ClientError>>,
 }
@@ -80,7 +80,8 @@ impl Model {
         Self { survey: Survey::new(runtime), guests, service: None, request }
     }
 
-    /// Waits for answers for at most `wait`. Those that come later are used by the next refresh.
+    /// Polls every guest and the service, waiting at most `wait`. Later replies are used by the
+    /// next refresh.
     pub async fn refresh(&mut self, wait: Duration) -> io::Result<()> {
         let (runtime, deadline) = (self.survey.runtime().clone(), Instant::now() + wait);
         let names = runtime.names()?;

@@ -1,4 +1,4 @@
-//! Draws the table. Columns give way in a fixed order as the terminal narrows.
+//! Draws the table. Columns are hidden in a fixed order as the terminal narrows.
 
 use ebb_api::firecracker::State;
 use ebb_api::{Name, ServiceState};
@@ -13,10 +13,10 @@ use super::model::{Guest, HISTORY, History, Model};
 
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 const HEADER_LINES: u16 = 3;
-/// Longer names take only the room that is left when every other column has had its least.
+/// The name column grows beyond this only after every other column has its minimum width.
 const SHORT_NAME: usize = 14;
 const SHORTEST_SPARKLINE: usize = 4;
-/// A refault sparkline is drawn to at least this many pages a second, so that a trickle looks like one.
+/// The minimum scale of a refault sparkline, in pages per second, so that a low rate looks low.
 const LEAST_REFAULT_SCALE: u64 = 512;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,7 +30,7 @@ enum Column {
     Refaults,
     Activity,
     Decision,
-    /// That of the column before it.
+    /// The history of the preceding column.
     Sparkline(Series),
 }
 
@@ -41,7 +41,7 @@ enum Series {
     Refaults,
 }
 
-/// In their order on the screen, each with its heading and its rank. The highest rank goes first.
+/// The columns in display order, each with its heading and its rank. The highest rank is hidden first.
 const COLUMNS: [(Column, &str, u8); 12] = [
     (Column::Name, "NAME", 0),
     (Column::Size, "SIZE", 8),
@@ -58,7 +58,7 @@ const COLUMNS: [(Column, &str, u8); 12] = [
 ];
 
 impl Column {
-    /// The least that it can have. A fixed width keeps the table still as figures change.
+    /// The column's minimum width. Fixed widths keep the table from shifting as values change.
     fn width(self, longest_name: usize) -> usize {
         match self {
             Self::Name => longest_name.clamp(4, SHORT_NAME),
@@ -103,7 +103,7 @@ impl Column {
     }
 }
 
-/// Without as much of its middle as it takes to fit, since names tend to differ at their ends.
+/// Shortens a name to `width` by eliding its middle, since names tend to differ at their ends.
 fn shortened(name: &Name, width: usize) -> String {
     let (name, fits) =
         (name.to_string(), |text: &String| Line::from(text.as_str()).width() <= width);
@@ -115,7 +115,7 @@ fn shortened(name: &Name, width: usize) -> String {
     [name].into_iter().chain(shorter).find(fits).unwrap_or_default()
 }
 
-/// A label of the service's, as words that are safe on a terminal.
+/// Turns a label from the service into words that are safe to print on a terminal.
 fn words(label: &str) -> String {
     label.replace(|c: char| !c.is_ascii_alphanumeric(), " ")
 }

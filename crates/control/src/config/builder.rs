@@ -1,4 +1,4 @@
-//! A configuration in the making.
+//! Collecting settings from flags and JSON into a checked configuration.
 
 use std::path::{Path, PathBuf};
 
@@ -17,12 +17,12 @@ const DEFAULT_MEMORY: Size = Size::mib(512);
 /// does not report.
 const DEFAULT_COMMAND_LINE: &str =
     "console=ttyS0 reboot=k panic=1 sysctl.vm.percpu_pagelist_high_fraction=256";
-/// What every Linux on x86-64 takes as a logical block size.
+/// The logical block sizes that every x86-64 Linux accepts.
 const BLOCK_SIZES: [u32; 4] = [512, 1024, 2048, 4096];
-/// The least that IPv4 allows.
+/// The minimum MTU of IPv4.
 const MIN_MTU: u16 = 68;
 
-/// The settings that have been stated so far. `None`, or an empty list, takes the default.
+/// The settings given so far. `None`, or an empty list, selects the default.
 ///
 /// Flags set the fields. Firecracker's JSON objects, which are both the sections of a config file and the
 /// bodies of its API requests, go through the methods. A method that fails changes nothing.
@@ -30,7 +30,7 @@ const MIN_MTU: u16 = 68;
 #[expect(missing_docs, reason = "each field is that of `Config` or `MachineConfig`")]
 pub struct ConfigBuilder {
     pub name: Option<Name>,
-    /// This takes the place of a kernel.
+    /// A workload of the built-in guest, which is booted instead of a kernel.
     pub workload: Option<Workload>,
     pub kernel: Option<PathBuf>,
     pub initrd: Option<PathBuf>,
@@ -55,8 +55,8 @@ pub struct ConfigBuilder {
 }
 
 impl ConfigBuilder {
-    /// Takes from a config file whatever has not been stated yet. A list of disks or of interfaces that has
-    /// been stated replaces the file's, and a workload replaces its boot source.
+    /// Fills the unset fields from a config file. Disks or interfaces that are already set replace
+    /// the file's whole list, and a workload replaces the file's boot source.
     pub fn fill_from_file(self, path: &Path) -> anyhow::Result<Self> {
         let (file, mut base) = (super::file::read(path, &self)?, Self::default());
         base.set_boot_source(file.boot_source.unwrap_or_default());
@@ -172,7 +172,7 @@ impl ConfigBuilder {
         Ok(())
     }
 
-    /// Fills in the defaults, and checks the whole.
+    /// Fills in the defaults, and validates the configuration.
     pub fn build(self) -> Result<Config, InvalidConfig> {
         let size = self.memory.unwrap_or(DEFAULT_MEMORY).0;
         let config = Config {

@@ -1,4 +1,4 @@
-//! Reading Firecracker's configuration file, and naming what ebb cannot honour in it.
+//! Reading Firecracker's configuration file, and reporting the settings that ebb does not support.
 
 use std::fs::File;
 use std::io::Read;
@@ -14,7 +14,7 @@ use super::ConfigBuilder;
 const MAX_BYTES: u64 = 1 << 20;
 const TOKEN_BUCKET_KEYS: [&str; 3] = ["size", "refill_time", "one_time_burst"];
 
-/// The sections that `stated` replaces are left out, and so cannot get the file refused.
+/// Sections that `stated` overrides are dropped before validation, so they cannot cause an error.
 pub fn read(path: &Path, stated: &ConfigBuilder) -> anyhow::Result<VmConfig> {
     let read = || {
         let mut bytes = Vec::new();
@@ -25,7 +25,8 @@ pub fn read(path: &Path, stated: &ConfigBuilder) -> anyhow::Result<VmConfig> {
             length as u64 <= MAX_BYTES,
             "it is over the limit of 1 MiB; give --config-file Firecracker's JSON"
         );
-        // This follows a byte-order mark, which Windows writes before UTF-8 and PowerShell before UTF-16.
+        // `decode` honours a byte-order mark, which Windows writes before UTF-8 and PowerShell
+        // before UTF-16.
         let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
         ensure!(!is_malformed, "it is not Unicode text; save it as UTF-8");
         let mut config: VmConfig = crate::json::parse(text.as_bytes())?;
@@ -38,8 +39,8 @@ pub fn read(path: &Path, stated: &ConfigBuilder) -> anyhow::Result<VmConfig> {
     read().with_context(|| format!("cannot use the config file {path:?}"))
 }
 
-/// Whether a setting asks for anything. For "off", tools write null, false, 0, an empty string, list or
-/// object, or a token bucket of size 0.
+/// Whether a setting is enabled. To disable one, tools write null, false, 0, an empty string, list
+/// or object, or a token bucket of size 0.
 fn is_set(value: &Value) -> bool {
     match value {
         Value::Null => false,
@@ -61,7 +62,7 @@ struct UnknownKey {
     asks_for_something: bool,
 }
 
-/// The unknown keys of one object, whose path ends in a dot.
+/// The unknown keys of one object. `path` is the prefix for their names, such as `balloon.`.
 fn unknown_in<T: Default + Serialize>(
     path: &str,
     object: Option<&T>,
@@ -115,7 +116,7 @@ fn unknown_keys(config: &VmConfig) -> impl Iterator<Item = UnknownKey> {
     keys.into_iter().flatten()
 }
 
-/// Refuses settings that the guest or its neighbours would miss, and warns of the rest.
+/// Rejects unsupported settings that affect the guest or other guests, and warns about the harmless ones.
 fn review(config: &VmConfig, stated: &ConfigBuilder) -> anyhow::Result<()> {
     let mut refused = Vec::new();
     let mut refuse =

@@ -13,11 +13,11 @@ pub use self::builder::ConfigBuilder;
 pub struct Config {
     /// The name of its socket, and its `vm` label in metrics.
     pub name: Name,
-    /// Its hardware, and what that boots.
+    /// The virtual hardware and the boot source.
     pub machine: MachineConfig,
-    /// What the balloon holds from the start.
+    /// The initial balloon target.
     pub balloon_target: Size,
-    /// Seconds between requests for statistics, or `None` to ask only when they are wanted.
+    /// Seconds between requests for statistics, or `None` to request them only on demand.
     pub statistics_interval: Option<u16>,
     /// The least host memory that the policy leaves the guest.
     pub min_memory: Size,

@@ -11,7 +11,7 @@ use landlock::{
     Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError, Scope,
 };
 
-/// An older kernel enforces what it knows of this.
+/// The Landlock ABI to request. An older kernel enforces the subset that it supports.
 const VERSION: ABI = ABI::V6;
 
 /// Whether the kernel has Landlock turned on.
@@ -49,8 +49,9 @@ fn grants(
             .for_each(|name| file(&cgroup.path().join(name), write));
     }
 
-    // What it takes to clean up at the end. A rule covers all beneath its folder, so a socket that is
-    // elsewhere, perhaps beside disks, is left for the next guest to replace.
+    // The access needed to clean up at exit. A rule covers everything beneath its folder, so none
+    // is added for a socket outside the runtime folder, where disk images may be. The next guest
+    // replaces that socket.
     grants.push((runtime.path().into(), AccessFs::RemoveFile.into()));
     if let Some(own) = own {
         grants.push((own.origin().path().join("cgroup.procs"), write));
@@ -61,7 +62,7 @@ fn grants(
     grants
 }
 
-/// This binds the calling thread and those that it starts later, so it must come before any other.
+/// Landlock restricts only the calling thread and threads started later, so call this before starting any.
 pub fn restrict_files(
     config: &MachineConfig,
     runtime: &RuntimeDir,

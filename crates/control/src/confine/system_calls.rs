@@ -15,7 +15,7 @@ use seccompiler::{
 };
 use syscalls::Sysno;
 
-/// With any arguments. Nothing here makes a socket or a process, runs a program, or creates a name.
+/// System calls allowed with any arguments. None creates a socket, a process or a file, or runs a program.
 const ALLOWED: &[&[c_long]] = &[
     // Descriptors that are open already.
     &[
@@ -39,7 +39,7 @@ const ALLOWED: &[&[c_long]] = &[
         SYS_epoll_pwait,
     ],
     &[SYS_accept4, SYS_recvfrom, SYS_sendto, SYS_shutdown],
-    // The kernel's figures, and cleaning up. Landlock says which paths.
+    // Reading kernel statistics, and cleaning up at exit. Landlock restricts the paths.
     &[SYS_fstat, SYS_newfstatat, SYS_statx, SYS_sysinfo, SYS_unlink, SYS_rmdir],
     // The backtrace of a panic.
     &[SYS_getcwd, SYS_readlink],
@@ -120,14 +120,15 @@ pub fn restrict_system_calls(die: extern "C" fn(c_int)) -> anyhow::Result<()> {
         seccompiler::apply_filter_all_threads(&program)
     };
     vmm_sys_util::signal::register_signal_handler(SIGSYS, report_and_die)?;
-    // A filter cannot see the flags of `clone3`. Told that there is no such call, libc uses `clone`.
+    // seccomp cannot inspect the flags of `clone3`. Returning `ENOSYS` makes libc fall back to `clone`.
     let absent = SeccompAction::Errno(ENOSYS.cast_unsigned());
     apply(Rules::from([(SYS_clone3, Vec::new())]), SeccompAction::Allow, absent)
         .and_then(|()| apply(rules()?, SeccompAction::Trap, SeccompAction::Allow))
         .context("cannot confine the VMM with seccomp; --no-confinement runs without")
 }
 
-/// The kernel has refused the call already, so nothing depends on this handler but the message.
+/// The `SIGSYS` handler. The kernel has already blocked the call, so security does not depend on
+/// this running.
 extern "C" fn report_and_die(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
     const FROM_SECCOMP: c_int = 1;
     // SAFETY: the kernel passes a whole `siginfo_t`, and any bytes of it make an integer.
@@ -139,7 +140,7 @@ extern "C" fn report_and_die(signal: c_int, info: *mut siginfo_t, _: *mut c_void
     if let Some(number) = number {
         let name =
             usize::try_from(number).ok().and_then(Sysno::new).map_or("unknown", |call| call.name());
-        // No lock may be taken here, and nothing allocated.
+        // A signal handler must not take locks or allocate.
         let mut line = Cursor::new([0; 256]);
         let _ = writeln!(
             line,

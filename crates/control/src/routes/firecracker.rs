@@ -69,7 +69,7 @@ fn balloon(vm: &Vm) -> Balloon {
     Balloon {
         amount_mib: mib(vm.operator_target()),
         deflate_on_oom: Some(offer.deflate_on_oom),
-        // To a client, 0 means that statistics are off. So those that are fetched on demand show as 1.
+        // Clients read 0 as "statistics are off", so on-demand statistics are reported as an interval of 1.
         stats_polling_interval_s: Some(vm.statistics_interval().unwrap_or(offer.statistics.into())),
         free_page_hinting: Some(false),
         free_page_reporting: Some(offer.reporting),
@@ -169,7 +169,7 @@ async fn statistics(State(vm): Shared) -> Result<Json<Value>, Refusal> {
         "actual_mib": mib(actual),
     });
     for &tag in Tag::VARIANTS {
-        // Clients read these as signed, and would fail on a larger one.
+        // Clients parse these as `i64`, and would fail on a larger value.
         reply[<&str>::from(tag)] =
             figures.and_then(|figures| i64::try_from(figures.get(tag)?).ok()).into();
     }

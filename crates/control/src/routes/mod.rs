@@ -16,13 +16,13 @@ use crate::http::Refusal;
 /// A route's methods and path, as the reply to an unknown request lists them, and its handlers.
 type Route = (&'static str, &'static str, MethodRouter<Arc<Vm>>);
 
-/// For the TCP listener.
+/// The router for the TCP listener, which serves only metrics.
 pub fn metrics_only(vm: Arc<Vm>) -> Router {
     let (_, path, handlers) = metrics::route();
     Router::new().route(path, handlers).with_state(vm)
 }
 
-/// For the VM's socket.
+/// The router for the VM's API socket.
 pub fn api(vm: Arc<Vm>) -> Router {
     let routes: Vec<Route> =
         firecracker::routes().into_iter().chain(own::routes()).chain([metrics::route()]).collect();

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-/// What a disk tells the guest about its best I/O sizes. The unit is the logical block, and 0 gives no hint.
+/// A disk's I/O size hints (`VIRTIO_BLK_F_TOPOLOGY`). The unit is the logical block, and 0 means no hint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Topology {
     /// The size of a physical block, as a power of two.
@@ -24,15 +24,15 @@ pub struct Disk {
     pub id: String,
     /// A raw image or a block device.
     pub path: PathBuf,
-    /// Whether the guest is refused writes.
+    /// Whether the disk is read-only.
     pub is_read_only: bool,
     /// Whether the guest can flush its writes to stable storage.
     pub offers_flush: bool,
     /// Whether the guest may free the storage behind the image.
     pub offers_discard: bool,
-    /// The logical block size that the guest is told, if it is to be told one.
+    /// The logical block size to advertise, if any.
     pub block_size: Option<u32>,
-    /// The I/O hints that the guest is given, if any.
+    /// The I/O size hints to advertise, if any.
     pub topology: Option<Topology>,
 }
 
@@ -100,13 +100,13 @@ impl FromStr for Disk {
 /// A virtio-net device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
-    /// Its name in the API.
+    /// The `iface_id` in the API.
     pub id: String,
     /// The name of the host's tap device.
     pub tap: String,
     /// The guest's MAC address.
     pub mac: Mac,
-    /// The MTU that the guest is told, if any.
+    /// The MTU to advertise, if any.
     pub mtu: Option<u16>,
 }
 

@@ -21,9 +21,9 @@ const MAX_DEVICES: usize = 16;
 /// Everything that a machine is built from.
 #[derive(Clone)]
 pub struct MachineConfig {
-    /// What it boots.
+    /// The kernel or built-in workload to boot.
     pub boot: Boot,
-    /// Its RAM.
+    /// The size, backing and discard options of guest RAM.
     pub memory: Options,
     /// The number of vCPUs.
     pub cpus: u8,

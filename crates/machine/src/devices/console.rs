@@ -12,7 +12,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use super::kernel_messages::{LastMessage, Scanner};
 use super::spool::Spool;
 
-/// Input that may wait for the guest to read it.
+/// The most input that is buffered until the guest reads it.
 const BACKLOG_BYTES: usize = 64 << 10;
 
 struct Irq(EventFd);
@@ -96,7 +96,7 @@ impl Console {
         self.backlog_emptied.wait_while(&mut self.port.lock(), |port| !port.backlog.is_empty());
     }
 
-    /// Waits a little for the guest's output to be written.
+    /// Waits, with a timeout, for the guest's output to be written.
     pub fn flush(&self) {
         self.spool.drain();
     }

@@ -10,7 +10,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 use vm_memory::GuestMemoryMmap;
 
 const QUEUE_SIZE: u16 = 16;
-/// A driver that wants more asks again.
+/// The most bytes returned for one request. A driver that needs more sends another.
 const BYTES_PER_REQUEST: usize = 256;
 
 /// A virtio-rng device.

@@ -1,9 +1,10 @@
-//! Recognises the messages that Linux prints as it ends. It prints them at every log level but 0.
+//! Recognises the messages that Linux prints on panic, reboot and halt. They appear at every log
+//! level but 0.
 //!
-//! Any program in the guest can print the same words, so they only ever explain an ending, and never
-//! cause one.
+//! Any program in the guest can print the same text, so a message is used only to classify an exit,
+//! and never causes one.
 
-/// A panic message is followed by a backtrace. After more output than this, the guest has lived on.
+/// A panic message is followed by a backtrace. More output than this means that the guest is still running.
 const BACKTRACE_BYTES: usize = 64 << 10;
 const TAIL_BYTES: usize = 32;
 

@@ -14,10 +14,10 @@ pub use entropy::Entropy;
 pub(crate) use kernel_messages::LastMessage;
 pub use net::Net;
 
-/// Lets a guest's requests be spread over a table of their own, so that a large one takes one entry.
+/// Indirect descriptors let a request with many buffers take only one entry of the queue.
 const INDIRECT_DESCRIPTORS: u64 = 1 << virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;
 
-/// A chain has at most 4 GiB, so this loses nothing.
+/// A descriptor chain is under 4 GiB, so this never saturates.
 fn used_length(bytes: usize) -> u32 {
     bytes.try_into().unwrap_or(u32::MAX)
 }

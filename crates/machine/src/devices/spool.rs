@@ -1,5 +1,5 @@
-//! Carries the guest's console output to its reader, so that a reader that stalls or goes away cannot
-//! stop the guest for long or grow the VMM.
+//! Buffers the guest's console output, so that a stalled or closed reader can neither block the
+//! guest for long nor make the VMM's memory grow.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -51,7 +51,7 @@ impl Spool {
                 state.is_writing = true;
                 drop(state);
                 shared.drained.notify_all();
-                // A guest outlives its console.
+                // Errors are ignored, so that the guest keeps running after its console is closed.
                 let _ = output.write_all(&bytes).and_then(|()| output.flush());
             }
         })?;
@@ -64,7 +64,7 @@ impl Spool {
         self.0.filled.notify_one();
     }
 
-    /// Waits a little for everything to be written.
+    /// Waits up to [`STALL_TIMEOUT`] for all pending output to be written.
     pub fn drain(&self) {
         let is_busy = |state: &mut State| state.is_writing || !state.pending.is_empty();
         self.0.drained.wait_while_for(&mut self.0.state.lock(), is_busy, STALL_TIMEOUT);

@@ -13,7 +13,7 @@ pub enum Direction {
     FromGuest,
 }
 
-/// One system call. `offset` is `None` for a file that has no positions.
+/// Makes one `preadv2` or `pwritev2` call. `offset` is `None` for a file that is not seekable.
 pub fn transfer(
     file: impl AsFd,
     direction: Direction,
@@ -23,7 +23,7 @@ pub fn transfer(
     transfer_slices(file, direction, buffers.slices().copied(), offset)
 }
 
-/// Likewise, for slices that need not all be guest RAM.
+/// Makes one `preadv2` or `pwritev2` call on slices that need not all be guest RAM.
 pub fn transfer_slices<'m>(
     file: impl AsFd,
     direction: Direction,

@@ -1,5 +1,6 @@
-//! Ballooned memory. It arrives a page at a time and in any order, but discarding less than a block
-//! is slow and costs the huge page. So pages wait in the ledger for the rest of their block.
+//! Discarding ballooned memory. Pages arrive one at a time and in any order, but discarding part of
+//! a 2 MiB block is slow and splits its huge page. So pages are held in the ledger, for up to a
+//! grace period, until the rest of their block arrives.
 
 use std::time::Instant;
 
@@ -8,20 +9,20 @@ use crate::ledger::Millis;
 use crate::pages::{Block, Run, bytes, merge};
 use crate::{Page, Skip, Source};
 
-/// How long a partly ballooned block is given to become whole, or to leave the balloon altogether.
+/// How long to wait for a partly ballooned block to be fully inflated or fully deflated.
 pub(super) const GRACE_PERIOD: Millis = 500;
 
 /// When ballooned pages may be discarded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Timing {
-    /// Only before their inflation is acknowledged: the guest may reuse them before it says so.
+    /// Only before the inflate request completes, since the guest may reuse pages without deflating first.
     AtOnce,
-    /// At any time until their deflation is acknowledged.
+    /// At any time until the deflate request completes (`VIRTIO_BALLOON_F_MUST_TELL_HOST`).
     UntilDeflated,
 }
 
 impl Discarder {
-    /// Takes every page out of the balloon, with no further discard, and starts over.
+    /// Empties the balloon without discarding anything more, and sets the timing for a new driver.
     pub fn reset_balloon(&mut self, timing: Timing, now: Instant) {
         self.deflate_all(now);
         self.timing = timing;
@@ -32,7 +33,7 @@ impl Discarder {
         bytes(self.ledger.held())
     }
 
-    /// Puts pages in the balloon. [`Self::run_due_work`] discards what this does not.
+    /// Adds pages to the balloon. Those that are not discarded here are left to [`Self::run_due_work`].
     pub fn inflate(&mut self, pages: impl Iterator<Item = Page>, now: Instant) {
         let due = self.advance(now) + GRACE_PERIOD;
         let (mut urgent, mut repeats) = (Vec::new(), 0);
@@ -110,7 +111,8 @@ impl Discarder {
         if self.ledger.entry(block).held == 0 {
             self.restore_in_use(block);
         } else if self.is_whole(block) {
-            // It was discarded when it became whole, but huge pages may have been allowed again since.
+            // The block was discarded when it became fully ballooned, but its `MADV_NOHUGEPAGE`
+            // range may have been lifted only since.
             if self.timing == Timing::UntilDeflated
                 && self.ledger.entry(block).split
                 && !self.no_huge_pages.covers(block)

@@ -1,5 +1,5 @@
-//! Splitting transparent huge pages, and getting them back. A failure here costs speed or memory but
-//! no data, and nothing better can be done about it, so errors are not passed on.
+//! Splitting and collapsing transparent huge pages. A failure costs speed or memory but no data,
+//! and has no remedy, so errors are ignored.
 
 use std::sync::LazyLock;
 
@@ -29,7 +29,7 @@ impl Discarder {
         }
     }
 
-    /// Whether a block that has `resident` pages may be on small ones.
+    /// Whether a block with `resident` resident pages may be mapped as 4 KiB pages.
     pub(super) fn is_split(&mut self, block: Block, resident: usize) -> bool {
         if self.ram.kind(block).uses_thp() && self.ledger.entry(block).was_lazy && resident > 0 {
             let is_small = self.ram.has_small_pages(self.ram.block_run(block));
@@ -38,8 +38,8 @@ impl Discarder {
         self.ledger.entry(block).split
     }
 
-    /// Splits a block's huge page before `part` is discarded. Otherwise the resident size
-    /// falls, but the kernel frees none of the memory until it is short of memory.
+    /// Splits a block's huge page before `part` is discarded. Otherwise RSS falls, but the kernel
+    /// defers the split, and frees nothing until it is under memory pressure.
     pub(super) fn split(&mut self, block: Block, part: Run) {
         if self.ram.kind(block).uses_thp() {
             let _ = self.ram.hint(Page(part.start).into(), Hint::Cold);
@@ -49,8 +49,9 @@ impl Discarder {
 
     /// Makes sure that a block which has just been discarded whole will come back as a huge page.
     ///
-    /// A kernel without `CONFIG_PT_RECLAIM` keeps the emptied page table, and with it the block
-    /// refaults 4 KiB at a time for good. Collapsing replaces the table, but needs a page to start from.
+    /// A kernel without `CONFIG_PT_RECLAIM` keeps the empty page table, so the block would fault in
+    /// as 4 KiB pages from then on. `MADV_COLLAPSE` replaces the table, but needs at least one
+    /// resident page.
     pub(super) fn restore_discarded(&mut self, block: Block) {
         if !self.ledger.entry(block).split || self.no_huge_pages.covers(block) {
             return;

@@ -19,14 +19,14 @@ use crate::no_huge_pages::NoHugePageRanges;
 use crate::pages::{Block, Run, bytes, merge};
 use crate::{Discards, Error, GuestRam, Method, Skip, Source};
 
-/// The most blocks that are settled before the device gets to serve its queues again.
+/// The most blocks to process before the device serves its queues again.
 const BLOCKS_PER_TURN: usize = 8;
 
 /// Each discard interrupts the guest's vCPUs, which costs more than freeing a block does. So while
-/// requests keep coming, completed blocks are gathered up to this many.
+/// requests keep coming, up to this many fully ballooned blocks are batched into one discard.
 const BLOCKS_PER_DISCARD: usize = 32;
 
-/// Gives one guest's memory back. It belongs to the balloon device's thread.
+/// Returns one guest's memory to the host. The balloon device's thread owns it.
 pub struct Discarder {
     ram: Arc<GuestRam>,
     totals: Arc<Mutex<Discards>>,
@@ -89,7 +89,8 @@ impl Discarder {
         &self.totals
     }
 
-    /// Has [`Self::run_due_work`] drop all that is lazily freed now, as far as the host has safe means.
+    /// Makes the next [`Self::run_due_work`] reclaim all lazily freed memory, if the host can do so
+    /// without swapping out live pages.
     pub fn drop_lazy(&mut self, now: Instant) {
         let now = self.advance(now);
         self.lazy.expire_all(now);

@@ -1,5 +1,5 @@
-//! Reported memory. The guest may reuse it the moment that it is acknowledged, so all that is
-//! destructive happens before these functions return.
+//! Discarding memory from free page reporting. The guest may reuse the pages as soon as the request
+//! completes, so every destructive operation happens before these functions return.
 
 use std::time::Instant;
 
@@ -14,7 +14,7 @@ use crate::{Advice, Skip, Source};
 const PAGES_PER_MINCORE: usize = 32 * BLOCK_PAGES;
 
 impl Discarder {
-    /// Gives back the whole pages of RAM in some ranges, each an address and a length.
+    /// Discards the whole pages of RAM in `ranges`, each of which is an address and a length.
     pub fn report(&mut self, ranges: &[(GuestAddress, u32)], now: Instant) {
         let now = self.advance(now);
         let options = *self.ram.options();
@@ -68,13 +68,13 @@ impl Discarder {
         restore.into_iter().for_each(|block| self.restore_discarded(block));
     }
 
-    /// Counts a report whose pages must keep their contents.
+    /// Counts a report without discarding it, because its pages must keep their poison value.
     pub fn report_poisoned(&mut self, ranges: &[(GuestAddress, u32)]) {
         let runs = self.accept(ranges);
         self.skip(Skip::Poisoned, total_bytes(&runs));
     }
 
-    /// Turns the guest's ranges into runs of RAM, and counts them and what was wrong with them.
+    /// Converts guest-supplied ranges to runs of RAM, and counts the reported, invalid and duplicate bytes.
     fn accept(&self, ranges: &[(GuestAddress, u32)]) -> Vec<Run> {
         let claimed = ranges.iter().map(|&(_, len)| u64::from(len)).sum();
         let runs = ranges.iter().flat_map(|&(start, len)| self.ram.runs_within(start, len.into()));

@@ -30,10 +30,11 @@ impl FaultAround {
     }
 }
 
-/// This takes no lock, since the thread that faulted may hold any.
+/// The fault handler. It takes no locks, since the faulting thread may hold any of them.
 fn handle(ram: &GuestRam, ballooned: &HeldPages, faults: &Userfault, hangup: &PipeReader) {
     let mut windows = Windows::new(ram.options().fault_around as usize);
-    // Another block may have been reported, and must then stay returned, as must the balloon.
+    // A window stops at the end of its block, since the next block may have been reported free, and
+    // at the first ballooned page.
     let room = |page: Page| ram.block_run(page.block()).end - page.0;
     let end_of = |page: Page, window: usize| {
         let limit = page.0 + window.min(room(page));
@@ -45,8 +46,8 @@ fn handle(ram: &GuestRam, ballooned: &HeldPages, faults: &Userfault, hangup: &Pi
                 ram,
                 Run { start: page.0, end: end_of(page, windows.fault(page.0, room(page))) },
             );
-            // The next window is filled while the guest works through this one. Its first page is left
-            // out, so that a fault says when the guest has got there.
+            // Prefault the next window while the guest uses this one. Its first page stays
+            // unmapped, so that a fault signals when the guest reaches it.
             if let Some((next, window)) = windows.ahead()
                 && let Some(next) = u32::try_from(next).ok().and_then(|next| ram.page(next))
                 && end_of(next, window) > next.0 + 1

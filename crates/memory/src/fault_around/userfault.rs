@@ -20,8 +20,8 @@ const REGISTER_MODE_MISSING: u64 = 1;
 
 pub(super) struct Userfault {
     fd: OwnedFd,
-    /// Never written, so it costs no memory. Mapping the kernel's zero page in its place would only
-    /// put the faults off until the guest writes.
+    /// The source for `UFFDIO_COPY`. It is never written, so it costs no memory. `UFFDIO_ZEROPAGE`
+    /// would only postpone the faults until the guest writes.
     zeros: Box<[u8]>,
 }
 
@@ -63,7 +63,7 @@ impl Userfault {
         // SAFETY: the requests take these types. The source is as long as the range, which is guest RAM.
         unsafe {
             if self.ioctl(UFFDIO_COPY, &mut copy).is_err() && copy.copy <= 0 {
-                // The waiter finds its page there, or faults again.
+                // The faulting thread either finds its page present, or faults again.
                 let _ = self.ioctl(UFFDIO_WAKE, &mut range);
             }
         }
@@ -89,8 +89,8 @@ impl AsFd for Userfault {
     }
 }
 
-/// KVM faults in kernel mode. The system call handles that only with privilege, and the device for
-/// anyone who may open it.
+/// KVM's faults happen in kernel mode. A descriptor from `userfaultfd(2)` handles those only with
+/// privilege, but one from `/dev/userfaultfd` needs only access to the device.
 fn open() -> io::Result<OwnedFd> {
     let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK;
     // SAFETY: the descriptor is only ever used on guest RAM.

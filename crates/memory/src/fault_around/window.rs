@@ -1,12 +1,12 @@
 //! How many pages a fault brings in.
 
-/// The window of a fault that continues nothing.
+/// The window, in pages, of a fault that is not part of a sequential stream.
 const FIRST_WINDOW: usize = 4;
-/// Sequential readers that are told apart.
+/// The number of sequential streams that are tracked at once.
 const STREAMS: usize = 32;
 
-/// A stream of this many pages is read ahead of. That may fill a window that is never used, which is
-/// then at most an eighth of what was.
+/// Readahead starts once a stream has this many pages. The last window may go unused, but it is
+/// then at most an eighth of the stream.
 const LONG_STREAM: usize = 4096;
 
 #[derive(Clone, Copy)]
@@ -39,8 +39,8 @@ impl Windows {
         window.min(room)
     }
 
-    /// Where the last fault's stream will fault next and the window there, if it has run long enough
-    /// to count on that.
+    /// The page and the window of the next expected fault in the latest stream, if that stream is
+    /// long enough for readahead.
     pub fn ahead(&self) -> Option<(usize, usize)> {
         let Stream { first_page, next_page, window } = self.streams[0];
         (next_page - first_page >= LONG_STREAM).then_some((next_page, window))

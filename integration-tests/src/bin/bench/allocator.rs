@@ -75,7 +75,7 @@ pub fn speed(args: &Args) -> Section {
             });
             section.add(row, "ebb", ours);
 
-            // It gets the same largest block.
+            // The peer allocator gets the same maximum order.
             let peer = spin::Mutex::new(FrameAllocator::<11>::new());
             peer.lock().add_frame(0, GIB_PAGES as usize);
             let allocate = |order: Order| {
@@ -115,7 +115,8 @@ pub fn pass(args: &Args) -> Section {
             let mut report = || {
                 let mut spent = Duration::ZERO;
                 while pages.counts().reported < pages.counts().total {
-                    // The device works here, and not on a CPU that the driver might be timed on.
+                    // Run the device now, so that it does not compete for a CPU while the driver is
+                    // being timed.
                     machine.mmio.pause();
                     now += Duration::from_secs(4);
                     let started = Instant::now();

@@ -42,7 +42,7 @@ pub fn peers(args: &Args) -> Section {
             section.add(IN_ORDER, vmm, probe.discard(Discard::InOrder));
             probe.deflate();
             let reuse = probe.write();
-            // A new guest, since that one may have lost its huge pages.
+            // Use a new guest, since the previous one may have lost its huge pages.
             probe = start(vmm);
             probe.write();
             section.add(SCATTERED, vmm, probe.discard(Discard::Scattered));

@@ -68,8 +68,8 @@ fn pin_vcpu(guest: &Running) {
     sched_setaffinity(Pid::from_raw(vcpu.tid), &first).unwrap();
 }
 
-/// A machine's speed drifts by more than the difference that this looks for. So the four guests of a
-/// round run at once, sharing one CPU, and are compared over the same seconds.
+/// A machine's speed drifts by more than the effect being measured. So the four guests of a round
+/// run at the same time, sharing one CPU, and are compared over the same interval.
 pub fn churn(args: &Args) -> Section {
     const SIZE: u64 = 256 * MIB;
     const SECONDS: usize = 12;
@@ -98,14 +98,15 @@ pub fn churn(args: &Args) -> Section {
             let mut results = std::thread::scope(|scope| {
                 let watchers = guests.map(|(mode, mut guest)| {
                     scope.spawn(move || {
-                        // The first seconds go on touching new memory, and the last are not shared.
+                        // Skip the first seconds, which fault in new memory, and the last, when not
+                        // all guests are running.
                         let laps = (0..SECONDS - 3)
                             .map(|_| number_after::<f64>(&guest.expect("pages/s"), "churn:"));
                         let laps = laps.collect::<Vec<_>>().split_off(2);
                         let full = guest.resident();
                         let reported =
                             number_after::<f64>(&guest.expect("stopped"), "having reported");
-                        // Under `free` it is the host's to take, but stays resident.
+                        // Under `free` the memory is reclaimable, but stays resident.
                         let returns = ["dontneed", "auto"]
                             .contains(&mode)
                             .then(|| seconds_to_return(&guest, full, SIZE));

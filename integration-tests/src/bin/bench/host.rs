@@ -52,7 +52,7 @@ impl Drop for Touched {
     }
 }
 
-/// The floor: one `MADV_DONTNEED` of 1 GiB, with no guest.
+/// The baseline: one `MADV_DONTNEED` of 1 GiB, with no guest.
 pub fn bare_madvise() -> f64 {
     let memory = Touched::new(GIB);
     let started = Instant::now();
@@ -61,13 +61,13 @@ pub fn bare_madvise() -> f64 {
     millis(started.elapsed())
 }
 
-/// Uses and frees more memory than a guest is about to touch. If this machine is itself a guest, what
-/// has lain free here may have gone back to its own host, and would add that host's faults to a time.
+/// Touches and frees more memory than a guest is about to use. If this machine is itself a VM, its
+/// free memory may have been returned to its own host, whose page faults would distort the timing.
 pub fn warm(bytes: u64) {
     drop(Touched::new(bytes + GIB / 2));
 }
 
-/// Waits until the process's resident size is down to `bytes`, looking every `period`.
+/// Polls every `period` until the process's resident size is down to `bytes`.
 pub fn wait_for_resident(process: &Running, bytes: u64, period: Duration) {
     let started = Instant::now();
     while process.resident() > bytes {

@@ -21,7 +21,7 @@ const LRUS: [(Lru, &str); 2] = [(Lru::Generations, "MGLRU"), (Lru::Classic, "cla
 const MINUTE: Duration = Duration::from_secs(60);
 const IDLE_GUESTS: u32 = 100;
 
-/// What one lab host is started for.
+/// A trial that runs in its own lab host.
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Trial {
     Settle,
@@ -33,14 +33,14 @@ pub enum Trial {
 }
 
 impl Trial {
-    /// In the lab host.
+    /// Runs the trial. This is called inside the lab host.
     pub fn run(self, is_classic: bool) -> Vec<Figures> {
         let prepare = || prepare_for_reclaim(LRUS[usize::from(is_classic)].0);
         match self {
             Self::Settle | Self::Grow => {
                 let mut trial = HotCold::start(&prepare(), 384, 96, 288);
                 let figures = if matches!(self, Self::Settle) {
-                    // Long enough to include the first probe after a rest.
+                    // Long enough to include the first probe after a cooldown.
                     trial.settle(4 * MINUTE)
                 } else {
                     trial.wait_for_swap(160);
@@ -82,14 +82,14 @@ impl Trial {
         serde_json::from_str(&lab.run_self(&format!("--trial {name} {classic}"))).unwrap()
     }
 
-    /// Two lab hosts run at once.
+    /// Runs the trial under MGLRU and under the classic LRU, in two lab hosts at once.
     fn on_both(self) -> [(Vec<Figures>, &'static str); 2] {
         let runs = LRUS.map(|(lru, name)| (thread::spawn(move || self.run_in_lab(lru)), name));
         runs.map(|(run, name)| (run.join().unwrap(), name))
     }
 }
 
-/// Holds the worst of a row to each goal.
+/// Checks the worst value of each row against its goal.
 fn hold(section: &mut Section, goals: &[(&str, Goal)]) {
     for &(row, goal) in goals {
         let values = section
@@ -163,7 +163,7 @@ pub fn disk_swap() -> Section {
     section
 }
 
-/// With a scrape every 15 s.
+/// Measures the service's cost with idle guests, and a metrics scrape every 15 s.
 fn idle_guests(flags: &str) -> Figures {
     let start = |_| {
         let mut guest = run(&format!("--memory 64M --workload burst,size=2M,hold=1h {flags}"));

@@ -27,7 +27,7 @@ impl Probe {
         format!("probe,size={bytes}B")
     }
 
-    /// `VMM` runs [`Self::workload`].
+    /// Starts `vmm`, which must run [`Self::workload`], and waits until the guest is ready.
     pub fn start(vmm: &mut Command, bytes: u64) -> Self {
         let mut vmm = Running::start(vmm);
         vmm.expect("probe: ready");
@@ -76,8 +76,8 @@ impl Probe {
         self.run("d");
     }
 
-    /// The time until the guest has its last answer and the memory has left the process, all but
-    /// half a per cent that the VMM may have taken for itself.
+    /// The time until the guest's last request has completed and the memory has left the process. A
+    /// margin of 0.5% allows for the VMM's own allocations.
     pub fn discard(&mut self, kind: Discard) -> f64 {
         let left = self.vmm.resident().saturating_sub(self.bytes - self.bytes / 200);
         let started = self.begin(["r", "i", "s"][kind as usize]);

@@ -63,7 +63,8 @@ pub struct Run {
 /// The delegated cgroup, in which each run gets a child with its limit.
 pub struct Limits {
     parent: PathBuf,
-    /// This process has to stand aside for the parent to have a memory controller.
+    /// Moves this process into a child cgroup, since the parent must be empty to enable the memory
+    /// controller.
     _own: Own,
 }
 
@@ -91,7 +92,7 @@ pub struct Rig {
     cgroup: Option<Cgroup>,
     limit_mib: u64,
     pids: Mutex<Vec<i32>>,
-    /// Pages swapped in and out when the part that counts began, and when it ended.
+    /// The counts of pages swapped in and out, at the start and at the end of the measured interval.
     marks: Mutex<[Option<[u64; 2]>; 2]>,
 }
 
@@ -122,7 +123,8 @@ impl Rig {
                 });
                 samples.take_while(|_| !is_over.load(SeqCst)).collect::<Vec<_>>()
             });
-            // A guest that is killed or finds a wrong page is a result, and the panic has said which.
+            // A guest that is killed or finds a corrupt page counts as a failed run. The panic
+            // message says which.
             let outcome = catch_unwind(AssertUnwindSafe(|| (case.play)(&rig)));
             is_over.store(true, SeqCst);
             (outcome, sampler.join().unwrap())
@@ -166,12 +168,12 @@ impl Rig {
             .map(|key| parse::keyed(&own, key).unwrap_or_else(|| host::vmstat(key)))
     }
 
-    /// Leaves the swapping so far out of the figures.
+    /// Starts the interval in which swapping is counted.
     pub fn begin_counting(&self) {
         self.marks.lock().unwrap()[0] = Some(self.swap_counts());
     }
 
-    /// Leaves the rest out.
+    /// Ends the interval in which swapping is counted.
     pub fn end_counting(&self) {
         self.marks.lock().unwrap()[1] = Some(self.swap_counts());
     }
@@ -192,7 +194,8 @@ impl Rig {
         Sample { seconds, resident_mib: mib(resident), swapped_mib: mib(swapped) }
     }
 
-    /// Ends a run that no cgroup holds back, before it uses up the machine.
+    /// Without a cgroup to enforce the limit, aborts a run that exceeds it before it exhausts the
+    /// host's memory.
     pub fn check_limit(&self) {
         let is_within = self.cgroup.is_some() || self.usage().0 <= self.limit_mib * MIB;
         assert!(
@@ -211,7 +214,7 @@ impl Rig {
         flags
     }
 
-    /// Starts a built-in guest that takes cues.
+    /// Starts a built-in guest that waits for a newline on its console (a cue) before each phase.
     pub fn start(&self, name: &str, memory_mib: u64, workload: &str) -> Running {
         let flags = self.flags(name);
         let mut guest =

@@ -1,4 +1,4 @@
-//! What the guests do. They move on cue, so a scenario is the same work on any machine.
+//! The scenarios. Guests advance only when cued, so a scenario does the same work on any machine.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -40,7 +40,8 @@ fn case(name: &str, what: String, limit_mib: u64, play: impl Fn(&Rig) + Sync + '
 }
 
 impl Scenario {
-    /// The guests of these two free nothing, so their runs without reporting only repeat those with it.
+    /// The default number of runs. Guests in `Workingset` and `Zipf` free nothing, so runs without
+    /// reporting would only repeat those with it.
     pub fn rounds(self, mode: Mode) -> u32 {
         if matches!(self, Self::Workingset | Self::Zipf) && mode != Mode::NoReporting {
             5
@@ -85,7 +86,7 @@ impl Scenario {
     }
 }
 
-/// Gives a cue, and waits for the line that answers it.
+/// Cues the guest's next phase, and waits for it to print the expected text.
 fn cue(guest: &mut Running, answer: &str) {
     guest.send("\n");
     guest.expect(answer);
@@ -124,14 +125,14 @@ fn stampede(fill: u64) -> Case {
     })
 }
 
-/// Starts a guest that has filled `size` MiB, and waits to go through it.
+/// Starts a guest, and waits until it has filled `size` MiB. It then waits for a cue to access that memory.
 fn filled(rig: &Rig, name: &str, size: u64, workload: &str) -> Running {
     let mut guest = rig.start(name, size + 32, &format!("{workload},size={size}M,pause=0"));
     guest.expect("filled");
     guest
 }
 
-/// Has guests that are done check every page. That swaps all of them in, which is not counted.
+/// Makes finished guests verify every page. The swap-ins that this causes are not counted.
 fn check(rig: &Rig, guests: impl IntoIterator<Item = Running>) {
     rig.end_counting();
     for mut guest in guests {
@@ -186,7 +187,7 @@ fn stock_linux(guests: u64, cache: u64, limit: u64, rest: u64) -> Case {
                 &flags,
                 "nokaslr sysctl.vm.percpu_pagelist_high_fraction=256",
             );
-            // A disk's cache lasts for as long as something has it open.
+            // A block device's page cache is kept only while the device is open.
             let digest = guest.run(
                 "redis-server --save '' --enable-debug-command yes --daemonize yes >/dev/null
                  sleep 9999 </dev/vda >/dev/null 2>&1 &

@@ -22,7 +22,7 @@ pub fn tabulate(scenario: Scenario, case: &Case, runs: &[&Run]) -> Section {
         let cells = section.columns().into_iter().filter_map(|column| section.figure(row, column));
         cells.flat_map(|figure| figure.samples.clone()).collect::<Vec<_>>()
     };
-    // A row that is missing must not pass for a total of 0. NaN meets no goal.
+    // A missing row must not count as a total of 0, so it gives NaN, which fails every goal.
     let total = |row| all(row).into_iter().reduce(|one, other| one + other).unwrap_or(f64::NAN);
     let mut targets =
         vec![("guests lost or wrong, in any run".to_owned(), total("failed runs"), AtMost(0.0))];

@@ -92,7 +92,7 @@ impl Guest {
     /// Checks that it neither hangs nor leaks.
     pub fn check_health(&mut self) {
         let (flags, descriptors) = (self.flags.clone(), self.vmm().descriptors());
-        // Some are open for a moment, or belong to requests.
+        // Allow a margin for short-lived descriptors and requests in progress.
         assert!(
             descriptors <= self.descriptors + 8,
             "{descriptors} descriptors are open in: {flags}"
@@ -103,14 +103,14 @@ impl Guest {
         );
     }
 
-    /// Has Linux read all its data.
+    /// Makes a Linux guest read all its data, and checks the digest.
     pub fn check_data(&mut self) {
         if let Kind::Linux { shell, digest, .. } = &mut self.kind {
             assert_eq!(shell.run(DIGEST), *digest, "{}", self.flags);
         }
     }
 
-    /// Waits for it to check every page and end well.
+    /// Waits for the guest to verify every page and exit successfully.
     pub fn finish(mut self) {
         self.check_data();
         match self.kind {

@@ -1,4 +1,4 @@
-//! The random operations, and the search for leaks. Whatever is wrong is a panic.
+//! The random operations, and the leak checks. Any failure panics.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -39,7 +39,7 @@ impl World {
     fn step(&mut self, has_linux: bool) {
         let place = self.random.usize(..PLACES);
         let Some(mut guest) = self.guests[place].take() else {
-            // Names come round again, as they do in a pool of runners.
+            // Names are reused, as they are in a pool of runners.
             let name = format!("soak-{place}");
             self.guests[place] =
                 Some(Guest::start(&name, &self.cgroup, has_linux && place == 0, &mut self.random));
@@ -67,7 +67,7 @@ impl World {
 
     fn disturb(&mut self, guest: &mut Guest) -> &'static str {
         let (name, api) = (guest.name.clone(), Api::of(&guest.name));
-        // A guest may end under a command, which must then end too.
+        // The guest may exit while a command is running, and the command must then exit too.
         let command = |guest: &mut Guest, words: String| {
             let ended = Running::start(&mut ebb(&words)).wait();
             if ended.status != Some(0) {
@@ -123,7 +123,7 @@ fn names(folder: &Path) -> Vec<String> {
         .collect()
 }
 
-/// `own` is this process's cgroup. The guests' go beside it.
+/// `own` is this process's cgroup. The guests' cgroups are created as its siblings.
 pub fn soak(own: &Path, seed: u64, time: Duration, has_linux: bool) -> String {
     let (parent, service) = (own.parent().unwrap(), Service::start(BUDGET));
     let descriptors = service.process.descriptors();
@@ -139,7 +139,7 @@ pub fn soak(own: &Path, seed: u64, time: Duration, has_linux: bool) -> String {
     while started.elapsed() < time {
         world.step(has_linux);
         world.rest(500);
-        // The last service has the second half, so that a leak in it has time to show.
+        // The service is restarted only in the first half, so that a leak in it has time to show.
         if started.elapsed() < time / 2 && world.random.u8(..30) == 0 {
             world.service.process.signal(Signal::KILL);
             eventually("the end", || world.service.process.has_ended(), |&has_ended| has_ended);

@@ -17,7 +17,7 @@ use crate::{BUILT_IN_GUEST, Boot, BootFiles, MachineConfig};
 const E820_RAM: u32 = 1;
 const E820_RESERVED: u32 = 2;
 const UNKNOWN_LOADER: u8 = 0xff;
-/// The most that fits at [`layout::COMMAND_LINE`], whatever a kernel says that it takes.
+/// The most that fits at [`layout::COMMAND_LINE`], even if the kernel's `cmdline_size` is larger.
 const MAX_COMMAND_LINE: u32 = 0xffff;
 
 /// `mov al, 0xfe; out 0x64, al; hlt`. On this kind of machine Linux reboots by jumping to the
@@ -27,7 +27,7 @@ const RESET_CODE: [u8; 5] = [0xb0, 0xfe, 0xe6, 0x64, 0xf4];
 pub struct Loaded {
     pub entry: u64,
     pub is_linux: bool,
-    /// Where the kernel's code is, or `None` if it chooses that at random.
+    /// The guest physical range of the kernel text, or `None` if KASLR randomizes it.
     pub text: Option<Range<u64>>,
 }
 
@@ -106,7 +106,7 @@ fn load_kernel(
     kernel.load(memory)?;
     memory.write_slice(&RESET_CODE, GuestAddress(layout::RESET_VECTOR))?;
 
-    // Fresh RAM supplies the closing zero.
+    // New RAM is zeroed, which supplies the NUL terminator.
     memory.write_slice(full_line.as_bytes(), GuestAddress(layout::COMMAND_LINE))?;
     params.hdr.cmd_line_ptr = layout::COMMAND_LINE.try_into()?;
     describe_memory(memory, &mut params);

@@ -1,7 +1,7 @@
 //! Kernel parameters that cannot work on this machine.
 
-/// Each of these makes Linux ignore the I/O APIC. On a hardware-reduced ACPI machine it has no PIC to
-/// fall back on, and so gets no interrupt from any device. The second word takes the place of the first.
+/// Pairs of a parameter and its replacement. Each parameter makes Linux ignore the I/O APIC. On a
+/// hardware-reduced ACPI machine there is no PIC to fall back on, so no device IRQ would arrive.
 const REPLACEMENTS: [(&str, &str); 7] = [
     ("noapic", ""),
     ("nolapic", ""),
@@ -12,7 +12,7 @@ const REPLACEMENTS: [(&str, &str); 7] = [
     ("maxcpus=0", "maxcpus=1"),
 ];
 
-/// The command line without those parameters. Each one that it had gets a warning.
+/// Applies [`REPLACEMENTS`] to a command line, and logs a warning for each.
 pub fn sanitize(command_line: &str) -> String {
     let (mut is_quoted, mut is_for_init) = (false, false);
     let pieces = command_line.split_inclusive(|c: char| {

@@ -1,7 +1,7 @@
 //! The i8042 keyboard controller, with a keyboard that has one key combination: Ctrl-Alt-Del.
 //!
-//! It answers every command of a driver's probe at once, so that a boot waits for no timeout. There
-//! is no mouse port.
+//! It replies immediately to every command in a driver's probe, so that booting never waits for a
+//! timeout. There is no mouse port.
 
 use std::collections::VecDeque;
 use std::io;
@@ -23,7 +23,7 @@ const OUTPUT_RUNNING: u8 = 1;
 
 const ACK: u8 = 0xfa;
 const RESEND: u8 = 0xfe;
-/// The guest can queue replies at will. Those past this many bytes are dropped.
+/// The output buffer's size. The guest can queue any number of replies, so the excess is dropped.
 const OUTPUT_BYTES: usize = 32;
 
 /// The three keys going down and coming up again, in scan code set 2 and translated to set 1.
@@ -133,7 +133,8 @@ impl State {
             // The output port, with the A20 line on.
             0xd0 => self.send(&[OUTPUT_RUNNING | 2]),
             0xd1 => self.next_write = Target::OutputPort,
-            // A driver takes a wrong echo from the mouse port for "no mouse". No echo makes it wait.
+            // A driver treats a wrong echo from the mouse port as "no mouse", but would wait if
+            // there were none.
             0xd3 | 0xd4 => self.next_write = Target::Mouse,
             // These pulse the lines of the output port whose bits are clear.
             0xf0.. if command & OUTPUT_RUNNING == 0 => return Some(Reset),

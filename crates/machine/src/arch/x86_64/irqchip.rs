@@ -23,7 +23,7 @@ pub fn create(vm: &VmFd) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Whether the guest takes `irq`, through either kind of controller. An error counts as yes.
+/// Whether `irq` is unmasked at the I/O APIC or at a PIC. Returns `true` if the state cannot be read.
 pub fn is_unmasked(vm: &VmFd, irq: u32) -> bool {
     let irq = irq as usize;
     let at_io_apic = read(vm, KVM_IRQCHIP_IOAPIC).map_or(true, |state| {

@@ -27,13 +27,13 @@ impl<T: Read + ReadVolatile + Seek> Image for T {}
 /// A kernel that has been inspected, but not yet loaded.
 pub struct Kernel<I> {
     image: I,
-    /// Where a bzImage goes. An ELF image says that itself.
+    /// The load address of a bzImage. An ELF image has its own, in its program headers.
     bzimage_at: Option<GuestAddress>,
     pub header: setup_header,
     pub entry: u64,
     /// The end of the memory that it needs to start.
     pub end: u64,
-    /// Where its code will be. A bzImage unpacks itself somewhere in here, unless it moves.
+    /// The range of the kernel text. Without KASLR, a bzImage decompresses itself within this range.
     pub text: Range<u64>,
 }
 
@@ -129,7 +129,7 @@ impl<I: Image> Kernel<I> {
         })
     }
 
-    /// Whether it is Linux for certain.
+    /// Whether the image is a bzImage, and so certainly Linux.
     pub fn is_bzimage(&self) -> bool {
         self.bzimage_at.is_some()
     }
@@ -145,7 +145,7 @@ impl<I: Image> Kernel<I> {
     }
 }
 
-/// Refuses a guest whose RAM below the device hole ends before `needed`.
+/// Fails if RAM below the MMIO hole ends before `needed`.
 pub fn check_fit(what: &str, needed: u64, low_ram_end: u64) -> anyhow::Result<()> {
     let mib = needed.div_ceil(Size::mib(1).0);
     ensure!(

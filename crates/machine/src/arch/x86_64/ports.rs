@@ -62,7 +62,7 @@ impl Ports {
             _ if let Some(register) = serial_register(port) => self.console.read(register),
             I8042_DATA_PORT => self.i8042.read_data(),
             I8042_COMMAND_PORT => self.i8042.read_status(),
-            // All ones would mean "the clock is being updated", which Linux waits out.
+            // All ones would set the RTC's update-in-progress bit, and Linux would wait for it to clear.
             CMOS_DATA_PORT => 0,
             // The machine is awake, and no reset is in progress.
             SLEEP_PORT | CHIPSET_RESET_PORT => 0,
@@ -71,7 +71,8 @@ impl Ports {
         });
     }
 
-    /// Returns the event that ends the guest, if the write is one.
+    /// Handles a port write. Returns an event if the write powers off or resets the guest, or
+    /// reports a panic.
     pub fn write(&self, port: u16, data: &[u8]) -> Option<Event> {
         if let Some(register) = serial_register(port) {
             data.iter().for_each(|&value| self.console.write(register, value));

@@ -32,10 +32,11 @@ pub struct VcpuState {
     pub mp_state: kvm_mp_state,
 }
 
-/// What the host's KVM says about the state of its vCPUs.
+/// Gets and sets vCPU state, using the MSR list and the XSAVE size of the host's KVM.
 pub struct StateAccess {
     msrs: Vec<u32>,
-    /// With AMX it does not, and KVM would read past the end of [`VcpuState::xsave`].
+    /// Whether KVM's XSAVE area fits in [`VcpuState::xsave`]. With AMX it does not, and KVM would
+    /// read past the end.
     xsave_fits: bool,
 }
 
@@ -54,7 +55,8 @@ impl StateAccess {
         self.check_xsave()?;
         // This comes first, since it makes KVM process a pending INIT or SIPI, which changes the rest.
         let mp_state = vcpu.get_mp_state().context("KVM_GET_MP_STATE failed")?;
-        // KVM lists MSRs that a vCPU lacks with its CPUID, and stops at the first. So each is read alone.
+        // KVM's list includes MSRs that this vCPU's CPUID lacks, and `KVM_GET_MSRS` stops at the
+        // first of those. So each MSR is read separately.
         let msrs = self.msrs.iter().filter_map(|&index| {
             let mut one =
                 Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;

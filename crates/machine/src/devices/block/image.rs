@@ -69,7 +69,7 @@ impl Image {
                 bytes % SECTOR_SIZE
             );
         }
-        // This is no reason to refuse it, since a guest may have written those bytes itself.
+        // Only warn, since a guest may have written the qcow2 magic to a raw disk itself.
         let mut magic = [0; 4];
         if file.read_exact_at(&mut magic, 0).is_ok() && magic == *b"QFI\xfb" {
             tracing::warn!(
@@ -85,7 +85,7 @@ impl Image {
         })
     }
 
-    /// Where `bytes` at `sector` are in the image, if they are whole sectors inside it.
+    /// The byte offset of `sector`, or `None` unless `bytes` is a whole number of sectors within the image.
     pub fn locate(&self, sector: u64, bytes: u64) -> Option<u64> {
         let is_inside =
             sector.checked_add(bytes / SECTOR_SIZE).is_some_and(|end| end <= self.sectors);
@@ -117,7 +117,8 @@ impl Image {
         Ok(())
     }
 
-    /// Frees the storage behind some bytes. That is only a hint, so a host that cannot is no error.
+    /// Deallocates a byte range. Discard is only a hint, so it is not an error if the host does not
+    /// support it.
     pub fn discard(&self, bytes: Range<u64>) -> io::Result<()> {
         if !self.is_block_device {
             return self.try_fallocate(FallocateFlags::PUNCH_HOLE, &bytes).map(drop);
@@ -132,7 +133,7 @@ impl Image {
         was_supported(outcome).map(drop)
     }
 
-    /// Makes some bytes read as zeros, by the cheapest means that the host has.
+    /// Zeroes a byte range, with the cheapest method that the host supports.
     pub fn write_zeroes(&self, bytes: Range<u64>, may_unmap: bool) -> io::Result<()> {
         if may_unmap && self.try_fallocate(FallocateFlags::PUNCH_HOLE, &bytes)?
             || self.try_fallocate(FallocateFlags::ZERO_RANGE, &bytes)?

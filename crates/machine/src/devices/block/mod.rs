@@ -19,12 +19,12 @@ use self::image::{Image, SECTOR_SIZE};
 use super::vectored::Direction;
 use crate::config::Disk;
 
-/// The driver is told these two limits.
+/// The `size_max` and `seg_max` limits in the configuration space.
 const MAX_SEGMENT_BYTES: u32 = 1 << 20;
 const MAX_SEGMENTS: u32 = MAX_BUFFERS as u32 - 2;
 /// Each completion is signalled before the next request starts, which may be a long flush.
 const REQUESTS_PER_TURN: usize = 1;
-/// The limits of a discard or write-zeroes request, which the driver is told too.
+/// The limits of a discard or write-zeroes request, which are also in the configuration space.
 const MAX_DISCARD_RANGES: u32 = 32;
 const MAX_DISCARD_SECTORS: u32 = 1 << 21;
 /// Zeros may have to be written out, so this is about the size of the largest write.
@@ -34,7 +34,7 @@ const DISCARD_ALIGNMENT_BYTES: u32 = 4096;
 const RANGE_BYTES: usize = 16;
 const FLUSH: u64 = 1 << VIRTIO_BLK_F_FLUSH;
 
-/// What a guest has moved to and from all its disks.
+/// I/O totals over all of a guest's disks.
 #[derive(Default)]
 pub struct DiskTotals {
     /// Bytes read.
@@ -49,7 +49,7 @@ pub struct Block {
     disk: Disk,
     image: Image,
     totals: Arc<DiskTotals>,
-    /// A driver that declines flushes is promised that each write is safe once it has completed.
+    /// If the driver does not negotiate `VIRTIO_BLK_F_FLUSH`, each write must be durable when it completes.
     syncs_every_write: bool,
     has_warned: bool,
 }
@@ -260,7 +260,8 @@ impl Device for Block {
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
         let [ring] = rings else { return Ok(None) };
         let ram = Arc::clone(&self.ram);
-        // A request that cannot be read has nowhere to put an error status, so completing it could pass for success.
+        // A malformed request has no status byte to report an error in, so completing it could look
+        // like success.
         let mut is_malformed = false;
         let more = ring.drain_while(ram.memory(), REQUESTS_PER_TURN, |chain| {
             let request =

@@ -1,4 +1,4 @@
-//! The header in front of every packet, and which received packets a driver has agreed to take.
+//! The virtio-net header, and filtering of received packets by the negotiated features.
 
 use virtio_bindings::virtio_net::*;
 
@@ -25,8 +25,8 @@ impl Negotiated {
 
     /// The tap's header as the driver should see it, or `None` if the packet must be dropped.
     ///
-    /// The tap marks checksums as valid whatever its offloads are. It may also still hold packets that
-    /// were queued for an earlier driver, which took more offloads.
+    /// The tap marks checksums as valid regardless of its offload settings. It may also still hold
+    /// packets that were queued for an earlier driver, which negotiated more offloads.
     pub fn header_for(
         &self,
         mut header: [u8; BYTES],

@@ -23,7 +23,7 @@ const PACKETS_PER_TURN: usize = 64;
 /// The largest packet that segmentation offload makes, with its headers.
 const MAX_PACKET_BYTES: usize = 65_562;
 const SEND_OFFLOADS: [u32; 3] = [VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6];
-/// Each feature by which the guest takes packets that are not yet checksummed or segmented, and the tap's flag for it.
+/// Each receive offload feature, with the tap flag that enables it.
 const RECEIVE_OFFLOADS: [(u32, u32); 3] = [
     (VIRTIO_NET_F_GUEST_CSUM, libc::TUN_F_CSUM),
     (VIRTIO_NET_F_GUEST_TSO4, libc::TUN_F_TSO4),
@@ -48,7 +48,7 @@ impl Net {
         Ok(Self::new(interface, tap::open(&interface.tap)?, ram))
     }
 
-    /// `tap` is anything that carries packets and does not block.
+    /// Creates the device on `tap`, which may be any non-blocking, packet-oriented file descriptor.
     pub fn new(interface: &Interface, tap: OwnedFd, ram: Arc<GuestRam>) -> Self {
         let (interface, tap) = (interface.clone(), Arc::new(tap));
         Self {
@@ -62,15 +62,16 @@ impl Net {
         }
     }
 
-    /// The length of the next packet, or `None` if there was none that the guest can take. A buffer that
-    /// has no room for any packet goes back empty.
+    /// Reads one packet into `buffers` and returns its length, or `None` if the tap was empty or
+    /// the packet was dropped. A buffer that is too small for any packet is completed with length
+    /// 0.
     fn receive(&mut self, mut buffers: Buffers<'_>) -> Option<usize> {
         let capacity = buffers.len();
         if capacity <= header::BYTES {
             return Some(0);
         }
         let mut guest_header = buffers.split_off_front(header::BYTES);
-        // The tap cuts a long packet short without saying so. One that reaches the spare byte is too long.
+        // The tap silently truncates long packets. One that reaches the spare byte did not fit.
         let (mut header, mut spare) = ([0; header::BYTES], [0]);
         let [head, tail] = [&mut header[..], &mut spare].map(VolatileSlice::from);
         let slices = [head].into_iter().chain(buffers.slices().copied()).chain([tail]);
@@ -112,7 +113,7 @@ impl Device for Net {
             id: VIRTIO_ID_NET,
             features: bits.fold(super::INDIRECT_DESCRIPTORS, |features, bit| features | 1 << bit),
             queue_sizes: vec![MAX_BUFFERS; 2],
-            // The link's status and the number of queue pairs come between the two.
+            // The zeros between the MAC and the MTU are `status` and `max_virtqueue_pairs`.
             config: Arc::new([&mac.0[..], &[0; 4], &mtu.unwrap_or(0).to_le_bytes()].concat()),
         }
     }
@@ -124,7 +125,7 @@ impl Device for Net {
     fn activate(&mut self, features: u64, _: &[Ring]) {
         self.negotiated = Negotiated::new(features, self.interface.mtu);
         let taken = RECEIVE_OFFLOADS.iter().filter(|(feature, _)| features & 1 << feature != 0);
-        // The tap refuses segmentation without checksums, which no driver may ask for.
+        // The tap rejects TSO without checksum offload, a combination that the specification forbids too.
         let _ = tap::set_offloads(&self.tap, taken.map(|(_, flag)| flag).sum())
             .or_else(|_| tap::set_offloads(&self.tap, 0));
     }
@@ -139,7 +140,7 @@ impl Device for Net {
             if let Some(packet) = Request::new(memory, chain)
                 .filter(|packet| packet.readable.len() <= MAX_PACKET_BYTES)
             {
-                // A network may drop what it cannot carry.
+                // A packet that the tap rejects is dropped, as on a real network.
                 let _ = transfer(&*self.tap, Direction::FromGuest, &packet.readable, None);
             }
             0

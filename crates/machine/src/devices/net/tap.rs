@@ -12,7 +12,7 @@ use anyhow::{anyhow, ensure};
 pub fn open(name: &str) -> anyhow::Result<OwnedFd> {
     let create = format!("`ip tuntap add {} mode tap user $USER`", name.escape_debug());
     let c_name = CString::new(name)?;
-    // Attaching would otherwise make one, if we are root, that is down and leads nowhere.
+    // As root, `TUNSETIFF` would otherwise create a new tap that is down and unconfigured.
     // SAFETY: the name ends with a zero.
     let exists =
         name.len() < libc::IFNAMSIZ && unsafe { libc::if_nametoindex(c_name.as_ptr()) } != 0;

@@ -26,7 +26,7 @@ const EAX: usize = 0;
 const ECX: usize = 2;
 const EDX: usize = 3;
 
-/// Some bits: a leaf, a subleaf, a register and a mask.
+/// A set of CPUID bits, as (leaf, subleaf, register, mask).
 type Bits = (u32, u32, usize, u32);
 
 const VMX: Bits = (FEATURES, 0, ECX, 1 << 5);
@@ -52,7 +52,7 @@ pub(super) fn is_offered(leaves: &[Leaf], feature: CpuFeature) -> bool {
     }
 }
 
-/// Clears the bits that signal_used_queue a feature, and the leaves that describe it.
+/// Clears the bits that advertise a feature, and the leaves that describe it.
 pub(super) fn hide(leaves: &mut [Leaf], feature: CpuFeature) {
     let (bits, functions): (&[Bits], &[u32]) = match feature {
         CpuFeature::Nested => (&[VMX, SVM], &[0x8000_000a]),

@@ -32,7 +32,7 @@ pub struct Host {
 impl Host {
     /// The width of a guest physical address.
     pub fn address_bits(&self) -> u32 {
-        // The second field is set where the nested page tables reach less far than the CPU does.
+        // The guest width is nonzero when nested paging supports fewer address bits than the CPU does.
         let widths = find(&self.supported, ADDRESS_SIZES, 0).map(|leaf| leaf.eax.to_le_bytes());
         widths.map_or(36, |[cpu, _, guest, _]| if guest > 0 { guest } else { cpu }.into())
     }
@@ -47,7 +47,7 @@ impl Host {
         for leaf in &mut leaves {
             if leaf.function == FEATURES {
                 set(&mut leaf.ecx, 24..25, self.has_deadline_timer.into());
-                // There is a hypervisor.
+                // The hypervisor-present bit.
                 set(&mut leaf.ecx, 31..32, 1);
             } else if registers(leaf) == [0; 4]
                 && let Some(own) = find(&self.own, leaf.function, 0)

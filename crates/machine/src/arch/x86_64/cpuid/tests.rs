@@ -79,7 +79,7 @@ fn amd(signature: u32, rest: &[Row]) -> Host {
     host(&[&common, rest])
 }
 
-/// Each with the optional features that it offers.
+/// Each test host's name, its CPUID, and the optional features that it offers.
 fn hosts() -> Vec<(&'static str, Host, &'static [CpuFeature])> {
     let older =
         |ebx, ecx, xcr0| [(7, 0, [0, ebx, ecx, 0xac00_0400]), (0xd, 0, [xcr0, 0xa88, 0xa88, 0])];

@@ -23,7 +23,7 @@ pub(super) fn describe(host: Vec<Leaf>, id: u32, cpus: u32) -> Vec<Leaf> {
             FEATURES => {
                 // AMD counts the CPUs here, and Intel the APIC IDs that are set aside for them.
                 set(&mut leaf.ebx, 16..32, id << 8 | if is_amd { cpus } else { ids });
-                // That count is valid.
+                // The HTT bit, which marks that count as valid.
                 set(&mut leaf.edx, 28..29, (cpus > 1).into());
             }
             INTEL_CACHES | AMD_CACHES if leaf.eax & 0x1f != 0 => {
@@ -40,7 +40,7 @@ pub(super) fn describe(host: Vec<Leaf>, id: u32, cpus: u32) -> Vec<Leaf> {
                 }
                 continue;
             }
-            // The count in the first leaf is of cores, not of threads.
+            // CmpLegacy: the count in leaf 1 is of cores, not of threads.
             EXTENDED_FEATURES if is_amd => set(&mut leaf.ecx, 1..2, (cpus > 1).into()),
             ADDRESS_SIZES if is_amd => leaf.ecx = ids.ilog2() << 12 | (cpus - 1),
             AMD_TOPOLOGY => (leaf.eax, leaf.ebx, leaf.ecx) = (id, id, 0),
