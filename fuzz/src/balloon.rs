@@ -99,7 +99,7 @@ impl Guest {
     fn request(&mut self, queue: u8, chain: &[(u64, u32, u16)]) {
         self.driver.offer(queue, chain, None);
         self.driver.serve(0);
-        assert!(queue == 2 || self.driver.is_answered(queue), "queue {queue} was not answered");
+        assert!(queue == 2 || self.driver.is_completed(queue), "queue {queue} was not completed");
     }
 
     fn send(&mut self, queue: u8, bytes: &[u8]) {

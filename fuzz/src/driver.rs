@@ -50,9 +50,9 @@ impl Number {
 }
 
 /// Wraps a device so that its clock can be advanced.
-struct Hurried<D>(D, Arc<AtomicU64>);
+struct FastForward<D>(D, Arc<AtomicU64>);
 
-impl<D: Device> Device for Hurried<D> {
+impl<D: Device> Device for FastForward<D> {
     fn describe(&self) -> Description {
         self.0.describe()
     }
@@ -79,16 +79,16 @@ impl<D: Device> Device for Hurried<D> {
 pub struct Driver {
     pub ram: Arc<GuestRam>,
     pub mmio: Mmio,
-    lead_ms: Arc<AtomicU64>,
+    clock_offset_ms: Arc<AtomicU64>,
     offered: [u16; QUEUES as usize],
 }
 
 impl Driver {
     pub fn new(ram: Arc<GuestRam>, device: impl Device, notifiers: Arc<Notifiers>) -> Self {
-        let lead_ms = Arc::default();
-        let mmio = Mmio::new(Hurried(device, Arc::clone(&lead_ms)), notifiers).unwrap();
+        let clock_offset_ms = Arc::default();
+        let mmio = Mmio::new(FastForward(device, Arc::clone(&clock_offset_ms)), notifiers).unwrap();
         mmio.pause();
-        Self { ram, mmio, lead_ms, offered: Default::default() }
+        Self { ram, mmio, clock_offset_ms, offered: Default::default() }
     }
 
     fn set(&self, register: u32, value: u32) {
@@ -151,14 +151,14 @@ impl Driver {
         self.put(table + 1026, &index);
     }
 
-    pub fn is_answered(&self, queue: u8) -> bool {
+    pub fn is_completed(&self, queue: u8) -> bool {
         let used = self.ram.memory().read_obj::<u16>(GuestAddress(u64::from(queue) * 4096 + 2050));
         used.unwrap() == self.offered[usize::from(queue)]
     }
 
     /// Advances the clock, and lets the device process everything that is pending.
     pub fn serve(&self, millis: u16) {
-        self.lead_ms.fetch_add(millis.into(), SeqCst);
+        self.clock_offset_ms.fetch_add(millis.into(), SeqCst);
         self.mmio.resume();
         self.mmio.pause();
     }

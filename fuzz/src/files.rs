@@ -11,12 +11,14 @@ use serde::de::DeserializeOwned;
 
 /// An error message goes to a terminal or a log, so it must be one line without control characters.
 #[track_caller]
-fn check_refusal(message: &str) {
+fn check_error_message(message: &str) {
     assert!(!message.is_empty() && !message.contains(char::is_control), "{message:?}");
 }
 
 fn body<T: DeserializeOwned>(input: &[u8]) -> Option<T> {
-    ebb_control::json::parse(input).inspect_err(|error| check_refusal(&format!("{error:#}"))).ok()
+    ebb_control::json::parse(input)
+        .inspect_err(|error| check_error_message(&format!("{error:#}")))
+        .ok()
 }
 
 /// The config file, the body of each request, and the replies that the service and `ebb top` read.
@@ -26,7 +28,7 @@ pub fn json(input: &[u8]) {
         Ok(config) => assert!(
             config.machine.cpus > 0 && config.balloon_target.0 <= config.machine.memory.size
         ),
-        Err(error) => check_refusal(&format!("{error:#}")),
+        Err(error) => check_error_message(&format!("{error:#}")),
     }
 
     body::<BalloonUpdate>(input);
@@ -82,6 +84,6 @@ pub fn kernel(input: &[u8]) {
     let machine = Machine::build(&config, Box::new(std::io::sink())).unwrap();
     match BootFiles::open(&config.boot).and_then(|files| machine.load_kernel(files)) {
         Ok(text) => assert!(text.is_some_and(|text| text.end <= options.size)),
-        Err(error) => check_refusal(&format!("{error:#}")),
+        Err(error) => check_error_message(&format!("{error:#}")),
     }
 }

@@ -43,7 +43,7 @@ fn clear(set_up: fn(&mut Disk), kind: u32, ranges: &[(u64, u32, u32)]) -> (u32, 
         None,
     );
     driver.serve(0);
-    assert!(driver.is_answered(0));
+    assert!(driver.is_completed(0));
 
     let mut contents = [0; 32 * 512];
     image.read_exact_at(&mut contents, 0).unwrap();
@@ -93,7 +93,7 @@ fn receive(features: &[u32], (flags, gso_type, frame_bytes): (u32, u32, usize)) 
     network.send(&packet).and(network.send(&[0; 12 + 60])).unwrap();
     driver.offer(0, &[(BUFFER, 12 + 2000, WRITABLE)], None);
     driver.serve(0);
-    assert!(driver.is_answered(0));
+    assert!(driver.is_completed(0));
 
     let memory = driver.ram.memory();
     let header: [u8; 12] = memory.read_obj(GuestAddress(BUFFER)).unwrap();

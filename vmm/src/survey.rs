@@ -26,9 +26,9 @@ pub struct Survey {
 
 impl Survey {
     pub fn new(runtime: RuntimeDir) -> Self {
-        let places =
+        let permits =
             raise_file_limit().saturating_sub(RESERVED_FILES).div_ceil(2).clamp(1, MAX_IN_FLIGHT);
-        Self { runtime, in_flight: Arc::new(Semaphore::new(places.try_into().unwrap_or(1))) }
+        Self { runtime, in_flight: Arc::new(Semaphore::new(permits.try_into().unwrap_or(1))) }
     }
 
     pub fn runtime(&self) -> &RuntimeDir {
@@ -39,7 +39,7 @@ impl Survey {
     pub fn status(&self, name: Name) -> impl Future<Output = Result<Status, ClientError>> + use<> {
         let (client, in_flight) = (Client::new(&self.runtime, name), Arc::clone(&self.in_flight));
         async move {
-            let _place = in_flight.acquire().await;
+            let _permit = in_flight.acquire().await;
             client.status().await
         }
     }

@@ -107,7 +107,7 @@ impl Control {
     }
 
     /// Clears the state that the driver set. The target is set by the host, so it is kept.
-    pub(crate) fn forget_driver(&self) {
+    pub(crate) fn reset_driver_state(&self) {
         self.features.store(0, SeqCst);
         *self.written.lock() = [0; 16];
         *self.statistics.lock() = None;
@@ -154,7 +154,7 @@ mod tests {
         control.write(0, &[1; 64]);
         assert_eq!(config_space(&control), [3, 0x0101_0101, 0, 0x0101_0101]);
         assert!(control.actual() == 0 && control.has_nonzero_poison());
-        control.forget_driver();
+        control.reset_driver_state();
         assert_eq!(config_space(&control), [3, 0, 0, 0]);
     }
 

@@ -167,7 +167,7 @@ impl Device for Balloon {
     fn reset(&mut self) {
         self.discarder.deflate_all(Instant::now());
         self.control.held.store(0, SeqCst);
-        self.control.forget_driver();
+        self.control.reset_driver_state();
     }
 }
 

@@ -27,9 +27,9 @@ const MAX_CONNECTIONS: usize = 32;
 /// The limit on a request's first line and headers.
 const MAX_HEAD_BYTES: usize = 16 << 10;
 /// A connection is closed after this long without a completed request.
-const IDLE_LIMIT: Duration = Duration::from_secs(30);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The timeout for a connection beyond [`MAX_CONNECTIONS`].
-const OVERFLOW_TIME: Duration = Duration::from_secs(2);
+const OVERFLOW_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Binds the address of `--metrics-addr`.
 pub fn bind_metrics(address: &str) -> anyhow::Result<std::net::TcpListener> {
@@ -64,15 +64,17 @@ async fn serve(mut listener: impl Listener, router: Router) {
     loop {
         let (stream, _) = listener.accept().await;
         let router = router.clone();
-        if let Ok(place) = Arc::clone(&regular).try_acquire_owned() {
-            tokio::spawn(async move { (serve_connection(stream, router).await, place) });
+        if let Ok(permit) = Arc::clone(&regular).try_acquire_owned() {
+            tokio::spawn(async move { (serve_connection(stream, router).await, permit) });
         } else {
             overflow.retain(|task| !task.is_finished());
             if overflow.len() == MAX_CONNECTIONS {
                 overflow.pop_front().inspect(|oldest| oldest.abort());
             }
-            overflow
-                .push_back(tokio::spawn(timeout(OVERFLOW_TIME, serve_one_request(stream, router))));
+            overflow.push_back(tokio::spawn(timeout(
+                OVERFLOW_TIMEOUT,
+                serve_one_request(stream, router),
+            )));
             // An aborted connection is closed only when its task next runs.
             tokio::task::yield_now().await;
         }
@@ -83,17 +85,17 @@ async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     router: Router,
 ) {
-    let (router, answered) = (TowerToHyperService::new(router), Arc::new(Notify::new()));
+    let (router, completed) = (TowerToHyperService::new(router), Arc::new(Notify::new()));
     let service = service_fn(|request| {
-        let (reply, answered) = (router.call(request), Arc::clone(&answered));
-        async move { reply.await.inspect(|_| answered.notify_one()) }
+        let (reply, completed) = (router.call(request), Arc::clone(&completed));
+        async move { reply.await.inspect(|_| completed.notify_one()) }
     });
     let mut options = http1::Builder::new();
     let connection =
         options.max_buf_size(MAX_HEAD_BYTES).serve_connection(TokioIo::new(stream), service);
     tokio::select! {
         _ = connection => {}
-        () = async { while timeout(IDLE_LIMIT, answered.notified()).await.is_ok() {} } => {}
+        () = async { while timeout(IDLE_TIMEOUT, completed.notified()).await.is_ok() {} } => {}
     }
 }
 

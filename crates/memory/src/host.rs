@@ -8,23 +8,23 @@ use procfs::{Current, Meminfo};
 
 /// Whether at least 10% of the host's memory is available, and 10% of each enclosing cgroup's limit
 /// is unused.
-pub(crate) fn has_room() -> bool {
+pub(crate) fn has_spare_memory() -> bool {
     let machine = Meminfo::current()
         .is_ok_and(|info| info.mem_available.is_some_and(|spare| spare >= info.mem_total / 10));
-    let is_roomy = |level: Cgroup| {
+    let is_below_limit = |level: Cgroup| {
         level.limit().is_none_or(|limit| {
             level.amount("memory.current").is_some_and(|used| used <= limit / 10 * 9)
         })
     };
-    machine && Cgroup::current().is_none_or(|cgroup| cgroup.ancestors().all(is_roomy))
+    machine && Cgroup::current().is_none_or(|cgroup| cgroup.ancestors().all(is_below_limit))
 }
 
 pub(crate) fn has_thp() -> bool {
-    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+    static RESULT: LazyLock<bool> = LazyLock::new(|| {
         fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")
             .is_ok_and(|modes| !modes.contains("[never]"))
     });
-    *ANSWER
+    *RESULT
 }
 
 /// This process's cgroup, if lazily freed pages can be reclaimed from it without swapping others out.

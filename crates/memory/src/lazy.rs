@@ -33,17 +33,17 @@ pub(crate) struct LazyBlocks {
     /// Set while any block is lazy.
     next_check: Option<Millis>,
     /// Whether the host had spare memory, and until when that result is cached.
-    room: (bool, Millis),
+    spare_memory: (bool, Millis),
 }
 
 impl LazyBlocks {
     pub fn new(blocks: usize) -> Self {
-        Self { history: zeroed(blocks), next_check: None, room: (false, 0) }
+        Self { history: zeroed(blocks), next_check: None, spare_memory: (false, 0) }
     }
 
     /// Notes the report of a whole, resident block, and returns whether to free it lazily.
     pub fn report(&mut self, block: Block, now: Millis) -> bool {
-        let lazy = now < self.history[block.0].expires && self.host_has_room(now);
+        let lazy = now < self.history[block.0].expires && self.host_has_spare_memory(now);
         self.history[block.0] = History { expires: now + REUSE_WINDOW, lazy };
         if lazy {
             self.next_check.get_or_insert(now + CHECK_PERIOD);
@@ -52,7 +52,7 @@ impl LazyBlocks {
     }
 
     /// Records a block that `--advice free` freed lazily. It expires only through [`Self::expire_all`].
-    pub fn leave(&mut self, block: Block) {
+    pub fn record_lazy_free(&mut self, block: Block) {
         self.history[block.0] = History { expires: Millis::MAX, lazy: true };
     }
 
@@ -73,12 +73,12 @@ impl LazyBlocks {
         if self.next_check.is_none_or(|due| now < due) {
             return Vec::new();
         }
-        let tight = !self.host_has_room(now);
+        let is_host_short = !self.host_has_spare_memory(now);
         let (mut due, mut kept) = (Vec::new(), 0);
         for (index, history) in
             self.history.iter_mut().enumerate().filter(|(_, history)| history.lazy)
         {
-            if due.len() < BLOCKS_PER_DROP && (tight || now >= history.expires) {
+            if due.len() < BLOCKS_PER_DROP && (is_host_short || now >= history.expires) {
                 history.lazy = false;
                 due.push(Block(index));
             } else {
@@ -98,11 +98,11 @@ impl LazyBlocks {
         due
     }
 
-    pub fn host_has_room(&mut self, now: Millis) -> bool {
-        if now >= self.room.1 {
-            self.room = (host::has_room(), now + CHECK_PERIOD);
+    pub fn host_has_spare_memory(&mut self, now: Millis) -> bool {
+        if now >= self.spare_memory.1 {
+            self.spare_memory = (host::has_spare_memory(), now + CHECK_PERIOD);
         }
-        self.room.0
+        self.spare_memory.0
     }
 }
 

@@ -40,7 +40,7 @@ pub(crate) struct Entry {
     /// Pages in the balloon.
     pub held: u16,
     /// Pages added to the balloon since the block was last discarded from.
-    pub fresh: u16,
+    pub newly_held: u16,
     /// The host may be mapping the block as 4 KiB pages.
     pub split: bool,
     /// The block was mostly resident when the balloon split it, so a collapse restores about its
@@ -94,7 +94,7 @@ impl Ledger {
             self.held += 1;
             let entry = self.entry(page.block());
             entry.held += 1;
-            entry.fresh += 1;
+            entry.newly_held += 1;
         }
         changed
     }
@@ -106,7 +106,7 @@ impl Ledger {
             self.held -= 1;
             let entry = self.entry(page.block());
             entry.held -= 1;
-            entry.fresh = entry.fresh.min(entry.held);
+            entry.newly_held = entry.newly_held.min(entry.held);
         }
         changed
     }
@@ -117,7 +117,7 @@ impl Ledger {
         words.iter().for_each(|word| word.store(0, Relaxed));
         let entry = &mut self.entries[block.0];
         self.held -= usize::from(entry.held);
-        (entry.held, entry.fresh) = (0, 0);
+        (entry.held, entry.newly_held) = (0, 0);
     }
 
     pub fn held_runs(&self, block: Block) -> Vec<Run> {

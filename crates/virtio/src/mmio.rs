@@ -167,7 +167,7 @@ impl Mmio {
         let is_running = registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
         match offset {
             VIRTIO_MMIO_STATUS if value == 0 => self.reset(registers),
-            VIRTIO_MMIO_STATUS => self.advance(registers, value),
+            VIRTIO_MMIO_STATUS => self.set_status(registers, value),
             VIRTIO_MMIO_DEVICE_FEATURES_SEL => registers.device_features_select = value,
             VIRTIO_MMIO_DRIVER_FEATURES_SEL => registers.driver_features_select = value,
             VIRTIO_MMIO_DRIVER_FEATURES if registers.status & VIRTIO_CONFIG_S_FEATURES_OK == 0 => {
@@ -202,7 +202,7 @@ impl Mmio {
     }
 
     /// Handles a nonzero write to the status register. It can only set bits; only a reset clears them.
-    fn advance(&self, registers: &mut Registers, value: u32) {
+    fn set_status(&self, registers: &mut Registers, value: u32) {
         let mut added = value & 0xff & !registers.status & !VIRTIO_CONFIG_S_NEEDS_RESET;
         let features = registers.driver_features;
         if features & !self.description.features != 0 || features & VERSION_1 == 0 {

@@ -94,14 +94,14 @@ impl Guest {
     pub fn outlive_service(&mut self) -> Figures {
         let (total, service) = (self.meminfo("MemTotal"), Service::start(""));
         let balloon = || self.api.status("/balloon/actual_bytes");
-        service.wait_until("a squeeze", || {
+        service.wait_until("the balloon to inflate", || {
             balloon() > 256 * MIB && self.cgroup.amount("memory.low") > 0
         });
         drop(service);
         let killed = Instant::now();
         assert_eq!(self.meminfo("MemTotal"), total, "the balloon has changed the guest's size");
         let left = || (self.api.status("/balloon/actual_bytes"), self.cgroup.amount("memory.low"));
-        eventually("the leases to lapse", left, |&left| left == (0, 0));
+        eventually("the leases to expire", left, |&left| left == (0, 0));
         let mut figures = Figures::default();
         figures.set("kill -9: seconds until released", killed.elapsed().as_secs_f64());
         let limits = ["memory.min", "memory.high", "memory.max", "memory.swap.max"];

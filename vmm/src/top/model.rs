@@ -40,14 +40,14 @@ impl<T> Default for Pending<T> {
 }
 
 impl<T: Send + 'static> Pending<T> {
-    fn ask(&mut self, request: impl Future<Output = T> + Send + 'static) {
+    fn start(&mut self, request: impl Future<Output = T> + Send + 'static) {
         self.0.get_or_insert_with(|| tokio::spawn(request));
     }
 
-    async fn answer(&mut self, deadline: Instant) -> Option<T> {
-        let answer = timeout_at(deadline.into(), self.0.as_mut()?).await.ok()?;
+    async fn reply(&mut self, deadline: Instant) -> Option<T> {
+        let reply = timeout_at(deadline.into(), self.0.as_mut()?).await.ok()?;
         self.0 = None;
-        answer.ok()
+        reply.ok()
     }
 }
 
@@ -56,9 +56,9 @@ pub struct Guest {
     /// `None` until the VMM first replies, and while it is unresponsive.
     pub status: Option<Status>,
     /// The last request to its VMM failed or timed out.
-    pub is_silent: bool,
+    pub is_unresponsive: bool,
     /// The guest's entry in the overview of `ebb host`, or `None` without the service.
-    pub watched: Option<GuestOverview>,
+    pub overview: Option<GuestOverview>,
     pub resident: History,
     pub working_set: History,
     /// Refaults, in pages per second.
@@ -85,17 +85,17 @@ impl Model {
     pub async fn refresh(&mut self, wait: Duration) -> io::Result<()> {
         let (runtime, deadline) = (self.survey.runtime().clone(), Instant::now() + wait);
         let names = runtime.names()?;
-        self.request.ask(async move { Client::overview(&runtime).await });
+        self.request.start(async move { Client::overview(&runtime).await });
         self.guests.retain(|name, _| names.binary_search(name).is_ok());
         for name in &names {
             self.guests
                 .entry(name.clone())
                 .or_default()
                 .request
-                .ask(self.survey.status(name.clone()));
+                .start(self.survey.status(name.clone()));
         }
-        self.service = self.request.answer(deadline).await.or(self.service.take());
-        let watched: BTreeMap<_, _> = match &self.service {
+        self.service = self.request.reply(deadline).await.or(self.service.take());
+        let overviews: BTreeMap<_, _> = match &self.service {
             Some(ServiceState::Running(host)) => {
                 host.guests.iter().map(|guest| (&guest.name, guest)).collect()
             }
@@ -104,18 +104,22 @@ impl Model {
 
         for name in names {
             let Some(guest) = self.guests.get_mut(&name) else { continue };
-            match guest.request.answer(deadline).await {
+            match guest.request.reply(deadline).await {
                 Some(Err(error)) if error.is_gone() => {
                     self.guests.remove(&name);
                     continue;
                 }
-                Some(answer) => (guest.is_silent, guest.status) = (answer.is_err(), answer.ok()),
+                Some(reply) => (guest.is_unresponsive, guest.status) = (reply.is_err(), reply.ok()),
                 None => {}
             }
-            guest.watched = watched.get(&name.to_string()).copied().cloned();
+            guest.overview = overviews.get(&name.to_string()).copied().cloned();
             guest.resident.push(guest.status.as_ref().and_then(|status| status.resident_bytes));
-            guest.working_set.push(guest.watched.as_ref().map(|watched| watched.working_set_bytes));
-            guest.refaults.push(guest.watched.as_ref().map(|watched| watched.refaults_per_second));
+            guest
+                .working_set
+                .push(guest.overview.as_ref().map(|overview| overview.working_set_bytes));
+            guest
+                .refaults
+                .push(guest.overview.as_ref().map(|overview| overview.refaults_per_second));
         }
         Ok(())
     }

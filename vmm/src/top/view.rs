@@ -74,10 +74,12 @@ impl Column {
         let figure = |text: Option<String>| Line::from(text.unwrap_or("-".into())).right_aligned();
         let size = |bytes: Option<u64>| figure(bytes.map(|bytes| Size(bytes).to_string()));
         match self {
-            Self::Name if guest.is_silent => Line::styled(shortened(name, width), Color::Red),
+            Self::Name if guest.is_unresponsive => Line::styled(shortened(name, width), Color::Red),
             Self::Name => shortened(name, width).into(),
             Self::Size => size(status.map(|status| status.memory_bytes)),
-            Self::Resident if guest.is_silent => figure(Some("silent".into())).style(Color::Red),
+            Self::Resident if guest.is_unresponsive => {
+                figure(Some("silent".into())).style(Color::Red)
+            }
             Self::Resident => size(guest.resident.last()),
             Self::WorkingSet => size(guest.working_set.last()),
             Self::Swapped => size(status.and_then(|status| status.swapped_bytes)),
@@ -86,9 +88,10 @@ impl Column {
             Self::Activity if status.is_some_and(|status| status.state == State::Paused) => {
                 "paused".into()
             }
-            Self::Activity => {
-                guest.watched.as_ref().map_or("-".into(), |watched| words(&watched.activity).into())
-            }
+            Self::Activity => guest
+                .overview
+                .as_ref()
+                .map_or("-".into(), |overview| words(&overview.activity).into()),
             Self::Decision => decision(guest),
             Self::Sparkline(series) => {
                 let size = status.map_or(0, |status| status.memory_bytes);
@@ -121,7 +124,7 @@ fn words(label: &str) -> String {
 }
 
 fn decision(guest: &Guest) -> Line<'static> {
-    let Some(last) = guest.watched.as_ref().and_then(|watched| watched.decision.as_ref()) else {
+    let Some(last) = guest.overview.as_ref().and_then(|overview| overview.decision.as_ref()) else {
         return "-".into();
     };
     let text = format!(

@@ -33,7 +33,7 @@ pub fn read(path: &Path, stated: &ConfigBuilder) -> anyhow::Result<VmConfig> {
         config.boot_source.take_if(|_| stated.workload.is_some());
         config.drives.take_if(|_| !stated.disks.is_empty());
         config.network_interfaces.take_if(|_| !stated.interfaces.is_empty());
-        review(&config, stated)?;
+        check_supported(&config, stated)?;
         Ok(config)
     };
     read().with_context(|| format!("cannot use the config file {path:?}"))
@@ -59,7 +59,7 @@ fn is_set(value: &Value) -> bool {
 struct UnknownKey {
     /// Its path, and the key that was probably meant.
     description: String,
-    asks_for_something: bool,
+    is_enabled: bool,
 }
 
 /// The unknown keys of one object. `path` is the prefix for their names, such as `balloon.`.
@@ -85,8 +85,7 @@ fn unknown_in<T: Default + Serialize>(
         };
         UnknownKey {
             description: format!("the unknown key {path}{}{hint}", key.escape_debug()),
-            asks_for_something: !is_comment
-                && if meant.is_some() { is_stated } else { is_set(value) },
+            is_enabled: !is_comment && if meant.is_some() { is_stated } else { is_set(value) },
         }
     });
     keys.collect()
@@ -117,7 +116,7 @@ fn unknown_keys(config: &VmConfig) -> impl Iterator<Item = UnknownKey> {
 }
 
 /// Rejects unsupported settings that affect the guest or other guests, and warns about the harmless ones.
-fn review(config: &VmConfig, stated: &ConfigBuilder) -> anyhow::Result<()> {
+fn check_supported(config: &VmConfig, stated: &ConfigBuilder) -> anyhow::Result<()> {
     let mut refused = Vec::new();
     let mut refuse =
         |name: &str, is_stated: bool| refused.extend(is_stated.then(|| name.to_owned()));
@@ -202,11 +201,8 @@ fn review(config: &VmConfig, stated: &ConfigBuilder) -> anyhow::Result<()> {
         );
     }
     for key in unknown_keys(config) {
-        refuse(&key.description, key.asks_for_something);
-        warn(
-            !key.asks_for_something,
-            &format!("{} asks for nothing, and is ignored", key.description),
-        );
+        refuse(&key.description, key.is_enabled);
+        warn(!key.is_enabled, &format!("{} asks for nothing, and is ignored", key.description));
     }
     if !refused.is_empty() {
         bail!(

@@ -139,7 +139,7 @@ impl Discarder {
                 self.ram.presence(block).count(run),
             );
             let entry = self.ledger.entry(block);
-            (entry.fresh, entry.was_dense) = (0, false);
+            (entry.newly_held, entry.was_dense) = (0, false);
         }
         self.discard(batch, Source::Balloon);
         for block in blocks {
@@ -149,9 +149,9 @@ impl Discarder {
     }
 
     fn discard_part(&mut self, block: Block, runs: &[Run]) {
-        let fresh = std::mem::take(&mut self.ledger.entry(block).fresh);
+        let newly_held = std::mem::take(&mut self.ledger.entry(block).newly_held);
         if !self.ram.kind(block).can_discard_pages() {
-            return self.skip(Skip::PartialHugePage, bytes(fresh.into()));
+            return self.skip(Skip::PartialHugePage, bytes(newly_held.into()));
         }
         self.forbid_huge_pages(block, true);
         let (presence, mut batch) = (self.ram.presence(block), Batch::default());

@@ -71,7 +71,7 @@ impl Discarder {
         let (entry, run) = (*self.ledger.entry(block), self.ram.block_run(block));
         if entry.split
             && (entry.was_dense || self.ram.presence(block).is_dense(run))
-            && self.lazy.host_has_room(self.clock)
+            && self.lazy.host_has_spare_memory(self.clock)
             && self.ram.hint(run, Hint::Collapse).is_ok()
         {
             let entry = self.ledger.entry(block);
@@ -90,7 +90,7 @@ impl Discarder {
 
 /// Probes for `CONFIG_PT_RECLAIM`: maps a small page, discards the whole block, and faults it in again.
 fn kernel_frees_page_tables() -> bool {
-    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+    static RESULT: LazyLock<bool> = LazyLock::new(|| {
         let options = Options { size: BLOCK_SIZE, backing: Backing::Small, ..Options::default() };
         GuestRam::new(options).is_ok_and(|ram| {
             let (run, first) = (ram.block_run(Block(0)), Page(0).into());
@@ -100,5 +100,5 @@ fn kernel_frees_page_tables() -> bool {
                 && ram.presence(Block(0)).count(run) == BLOCK_PAGES
         })
     });
-    *ANSWER
+    *RESULT
 }

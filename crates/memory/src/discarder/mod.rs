@@ -140,10 +140,10 @@ impl Discarder {
                 continue;
             }
             merge(&mut runs);
-            let (started, mut stayed) = (Instant::now(), 0);
+            let (started, mut failed_pages) = (Instant::now(), 0);
             self.range_discarder.discard_ranges(&self.ram, &runs, method, |run, error| {
                 let resident = run.by_block().map(|(block, part)| self.ram.presence(block).count(part));
-                stayed += resident.sum::<usize>();
+                failed_pages += resident.sum::<usize>();
                 if !std::mem::replace(&mut self.has_warned, true) {
                     tracing::warn!(
                         "cannot give guest memory back: {error}; further failures are only counted, in \
@@ -151,9 +151,9 @@ impl Discarder {
                     );
                 }
             });
-            let freed = bytes(resident.saturating_sub(stayed));
+            let freed = bytes(resident.saturating_sub(failed_pages));
             self.totals.lock().add_discarded(source, method, freed, started.elapsed());
-            self.skip(Skip::Failed, bytes(stayed));
+            self.skip(Skip::Failed, bytes(failed_pages));
         }
     }
 }

@@ -23,7 +23,7 @@ impl Discarder {
 
         let mut presence = Presence::default();
         let parts = |whole: Run| whole.by_block().map(move |(block, run)| (block, run, whole.end));
-        for (block, run, end) in self.accept(ranges).into_iter().flat_map(parts) {
+        for (block, run, end) in self.validate_ranges(ranges).into_iter().flat_map(parts) {
             let is_whole = run == self.ram.block_run(block);
             if !is_whole && !self.ram.kind(block).can_discard_pages() {
                 self.skip(Skip::PartialHugePage, run.bytes());
@@ -42,7 +42,7 @@ impl Discarder {
                 _ if needs_restoring => false,
                 Advice::DontNeed => false,
                 Advice::Free => {
-                    self.lazy.leave(block);
+                    self.lazy.record_lazy_free(block);
                     true
                 }
                 // A block that is not resident has not been used, so its report is not a repeat.
@@ -70,12 +70,12 @@ impl Discarder {
 
     /// Counts a report without discarding it, because its pages must keep their poison value.
     pub fn report_poisoned(&mut self, ranges: &[(GuestAddress, u32)]) {
-        let runs = self.accept(ranges);
+        let runs = self.validate_ranges(ranges);
         self.skip(Skip::Poisoned, total_bytes(&runs));
     }
 
     /// Converts guest-supplied ranges to runs of RAM, and counts the reported, invalid and duplicate bytes.
-    fn accept(&self, ranges: &[(GuestAddress, u32)]) -> Vec<Run> {
+    fn validate_ranges(&self, ranges: &[(GuestAddress, u32)]) -> Vec<Run> {
         let claimed = ranges.iter().map(|&(_, len)| u64::from(len)).sum();
         let runs = ranges.iter().flat_map(|&(start, len)| self.ram.runs_within(start, len.into()));
         let mut runs: Vec<_> = runs.collect();

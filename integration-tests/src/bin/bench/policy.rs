@@ -90,7 +90,7 @@ impl Trial {
 }
 
 /// Checks the worst value of each row against its goal.
-fn hold(section: &mut Section, goals: &[(&str, Goal)]) {
+fn check_goals(section: &mut Section, goals: &[(&str, Goal)]) {
     for &(row, goal) in goals {
         let values = section
             .columns()
@@ -106,7 +106,7 @@ fn tabulate(title: &str, trial: Trial, goals: &[(&str, Goal)]) -> Section {
     for (all, lru) in trial.on_both() {
         all.iter().for_each(|figures| section.add_all(lru, figures));
     }
-    hold(&mut section, goals);
+    check_goals(&mut section, goals);
     section
 }
 
@@ -152,7 +152,7 @@ pub fn sharing() -> Section {
         ("both at most, MiB", AtMost(BUDGET as f64)),
         ("either at least, MiB", AtLeast(32.0)),
     ];
-    hold(&mut section, &goals);
+    check_goals(&mut section, &goals);
     section
 }
 
@@ -221,6 +221,6 @@ pub fn cost() -> Section {
         ("slowest scrape, ms", AtMost(100.0)),
         (STEP, AtMost(5.0)),
     ];
-    hold(&mut section, &goals);
+    check_goals(&mut section, &goals);
     section
 }

@@ -87,9 +87,9 @@ impl Scenario {
 }
 
 /// Cues the guest's next phase, and waits for it to print the expected text.
-fn cue(guest: &mut Running, answer: &str) {
+fn cue(guest: &mut Running, expected: &str) {
     guest.send("\n");
-    guest.expect(answer);
+    guest.expect(expected);
 }
 
 fn bursts(name: &str, guests: u64, memory: u64, fill: u64, limit: u64, turns: u64) -> Case {
@@ -116,9 +116,9 @@ fn stampede(fill: u64) -> Case {
         let workload = format!("burst,size={fill}M,rounds=2");
         let mut guests =
             [0, 1, 2, 3].map(|n| rig.start(&format!("herd-{n}"), fill + 32, &workload));
-        for answer in ["filled", "every page intact", "filled", "every page intact", "done"] {
+        for expected in ["filled", "every page intact", "filled", "every page intact", "done"] {
             guests.iter_mut().for_each(|guest| guest.send("\n"));
-            guests.iter_mut().for_each(|guest| drop(guest.expect(answer)));
+            guests.iter_mut().for_each(|guest| drop(guest.expect(expected)));
             sleep(Duration::from_secs(1));
         }
         guests.into_iter().for_each(|guest| drop(guest.succeed()));
@@ -174,7 +174,7 @@ fn zipf(alpha: f64, shrink: u64, laps: u64) -> Case {
 }
 
 /// Each guest in turn loads Redis, reads its disk and runs a job that frees its memory again.
-fn stock_linux(guests: u64, cache: u64, limit: u64, rest: u64) -> Case {
+fn stock_linux(guests: u64, cache: u64, limit: u64, idle_seconds: u64) -> Case {
     let what = format!("{guests} of 512 MiB with Redis and {cache} MiB of page cache");
     case("linux", what, limit, move |rig| {
         let start = |n| {
@@ -198,7 +198,7 @@ fn stock_linux(guests: u64, cache: u64, limit: u64, rest: u64) -> Case {
                  redis-cli debug digest",
             );
             assert!(digest.trim().len() == 40 && !digest.starts_with("00000000"), "{digest}");
-            sleep(Duration::from_secs(rest));
+            sleep(Duration::from_secs(idle_seconds));
             (guest, digest)
         };
         for (mut guest, digest) in (0..guests).map(start).collect::<Vec<_>>() {

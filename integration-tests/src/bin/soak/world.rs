@@ -16,14 +16,14 @@ use rustix::process::Signal;
 
 use crate::guests::Guest;
 
-const PLACES: usize = 4;
+const SLOTS: usize = 4;
 const BUDGET: &str = "--budget 320M";
 
 struct World {
     random: Rng,
     cgroup: String,
     service: Service,
-    guests: [Option<Guest>; PLACES],
+    guests: [Option<Guest>; SLOTS],
     counts: BTreeMap<&'static str, u64>,
 }
 
@@ -32,17 +32,17 @@ impl World {
         *self.counts.entry(what).or_default() += 1;
     }
 
-    fn rest(&mut self, most_ms: u64) {
-        sleep(Duration::from_millis(self.random.u64(..most_ms)));
+    fn sleep_up_to(&mut self, max_ms: u64) {
+        sleep(Duration::from_millis(self.random.u64(..max_ms)));
     }
 
     fn step(&mut self, has_linux: bool) {
-        let place = self.random.usize(..PLACES);
-        let Some(mut guest) = self.guests[place].take() else {
+        let slot = self.random.usize(..SLOTS);
+        let Some(mut guest) = self.guests[slot].take() else {
             // Names are reused, as they are in a pool of runners.
-            let name = format!("soak-{place}");
-            self.guests[place] =
-                Some(Guest::start(&name, &self.cgroup, has_linux && place == 0, &mut self.random));
+            let name = format!("soak-{slot}");
+            self.guests[slot] =
+                Some(Guest::start(&name, &self.cgroup, has_linux && slot == 0, &mut self.random));
             return self.count("started");
         };
         guest.check_health();
@@ -61,7 +61,7 @@ impl World {
             guest.finish();
             self.count("finished");
         } else {
-            self.guests[place] = Some(guest);
+            self.guests[slot] = Some(guest);
         }
     }
 
@@ -91,19 +91,19 @@ impl World {
             }
             5..7 => {
                 api.send("PATCH", "/vm", r#"{"state": "Paused"}"#);
-                self.rest(2000);
+                self.sleep_up_to(2000);
                 api.send("PATCH", "/vm", r#"{"state": "Resumed"}"#);
                 "paused"
             }
             7 if !guest.vmm().has_ended() => {
                 guest.vmm().signal(Signal::STOP);
-                self.rest(4000);
+                self.sleep_up_to(4000);
                 guest.vmm().signal(Signal::CONT);
                 "VMM stopped"
             }
             8 if self.random.u8(..4) == 0 => {
                 self.service.process.signal(Signal::STOP);
-                self.rest(12_000);
+                self.sleep_up_to(12_000);
                 self.service.process.signal(Signal::CONT);
                 "service stopped"
             }
@@ -138,7 +138,7 @@ pub fn soak(own: &Path, seed: u64, time: Duration, has_linux: bool) -> String {
     let (started, mut minutes) = (Instant::now(), 0);
     while started.elapsed() < time {
         world.step(has_linux);
-        world.rest(500);
+        world.sleep_up_to(500);
         // The service is restarted only in the first half, so that a leak in it has time to show.
         if started.elapsed() < time / 2 && world.random.u8(..30) == 0 {
             world.service.process.signal(Signal::KILL);

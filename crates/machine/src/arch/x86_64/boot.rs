@@ -112,8 +112,9 @@ fn load_kernel(
     describe_memory(memory, &mut params);
     memory.write_obj(params, GuestAddress(layout::ZERO_PAGE))?;
     let is_linux = kernel.is_bzimage();
-    let stays = !is_linux || command_line.split_whitespace().any(|word| word == "nokaslr");
-    Ok(Loaded { entry: kernel.entry, is_linux, text: stays.then_some(kernel.text) })
+    let has_fixed_address =
+        !is_linux || command_line.split_whitespace().any(|word| word == "nokaslr");
+    Ok(Loaded { entry: kernel.entry, is_linux, text: has_fixed_address.then_some(kernel.text) })
 }
 
 fn describe_memory(memory: &GuestMemoryMmap, params: &mut boot_params) {
