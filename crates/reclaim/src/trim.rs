@@ -165,6 +165,8 @@ impl Trim {
             (Progress::Inflating, _) | (Progress::Settling, None) | (_, Some(..DEAD_BAND)) => {}
             // The cache is in use, so the guest gets back whatever its ceiling allows.
             (_, Some(spare)) => {
+                // A balloon holds whole pages, and one that is short of its target counts as distress.
+                let spare = spare / MIN_STEP * MIN_STEP;
                 inflation.lease = inflation.lease.saturating_sub(spare);
                 plan.decide(Action::Release, Reason::DiskReads, spare);
                 if inflation.lease == 0 {

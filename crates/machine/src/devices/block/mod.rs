@@ -114,8 +114,9 @@ impl Block {
                 Err(Failure::BadRequest)
             }
             VIRTIO_BLK_T_OUT => {
-                self.totals.written.fetch_add(input.len() as u64, Relaxed);
+                let bytes = input.len();
                 self.transfer(Direction::FromGuest, input, sector)?;
+                self.totals.written.fetch_add(bytes as u64, Relaxed);
                 self.finish_write()
             }
             VIRTIO_BLK_T_DISCARD if self.disk.offers_discard => self.discard(input),
