@@ -176,7 +176,7 @@ pub fn start_up(args: &Args) -> Section {
             let total = millis(started.elapsed());
             let in_kvm = number_after::<f64>(&guest.expect_log("KVM took"), " ") / 1e3;
             section.add(TOTAL, size, total);
-            section.add("of which KVM registers the RAM", size, in_kvm);
+            section.add("of which registering the RAM with KVM", size, in_kvm);
             section.add(OWN, size, total - in_kvm);
         }
     }

@@ -4,6 +4,7 @@ mod commands;
 mod obstacles;
 pub mod openapi;
 mod routes;
+mod stop;
 
 use ebb_integration_tests::api::Api;
 use ebb_integration_tests::process::Running;

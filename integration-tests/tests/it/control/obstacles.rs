@@ -125,7 +125,7 @@ fn mock(name: &str, delay: Duration, reply: String) {
     });
 }
 
-fn http_ok(body: &str) -> String {
+pub fn http_ok(body: &str) -> String {
     format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len())
 }
 
