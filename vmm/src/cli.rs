@@ -60,7 +60,7 @@ pub enum Command {
         /// What the balloon holds, such as 512M; 0 gives the guest everything back
         size: Size,
     },
-    /// Give a guest's page cache back to the host, and leave the guest its full size
+    /// Give a guest's page cache and free memory back to the host, and leave the guest its full size
     Trim {
         /// The guest, as `ebb ls` shows it
         name: Name,

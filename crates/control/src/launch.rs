@@ -36,7 +36,7 @@ pub struct NotStarted {
 
 /// A booted VM with its socket and its cgroup, both of which are removed on drop.
 pub struct Instance {
-    /// The VM.
+    /// What the API acts on.
     pub vm: Arc<Vm>,
     options: LaunchOptions,
     _cgroup: Option<Own>,

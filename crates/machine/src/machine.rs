@@ -130,7 +130,8 @@ impl Machine {
         self.vcpus.is_running()
     }
 
-    /// The state of each vCPU of a paused machine.
+    /// The state of each vCPU of a paused machine. The seccomp filter does not allow the ioctls that this and
+    /// [`Self::set_vcpu_states`] need, so neither may be called in a confined process.
     pub fn vcpu_states(&self) -> anyhow::Result<Vec<VcpuState>> {
         self.vcpus.states()
     }

@@ -187,9 +187,7 @@ impl Vcpu {
         self.fd.set_kvm_immediate_exit(1);
         while !self.shared.exit.initialized() && self.step() {}
         self.fd.set_kvm_immediate_exit(0);
-        // Without this, Linux would report the pause as a soft lockup. It fails for a guest without
-        // kvmclock.
-        let _ = self.fd.kvmclock_ctrl();
+        arch::announce_pause(&self.fd);
     }
 
     /// Calls `KVM_RUN` once and handles the exit. Returns whether it was an MMIO or port access.

@@ -125,16 +125,20 @@ impl Inflation {
         self.initial_footprint.saturating_sub(observation.held + observation.swapped)
     }
 
-    /// Whether the guest has deflated on OOM, has swapped, or has eaten into its reserve.
-    pub fn causes_distress(&self, observation: &Observation, balloon: &Balloon) -> bool {
+    /// Whether the guest has deflated on OOM, or has eaten into its reserve.
+    fn causes_shortage(&self, observation: &Observation, balloon: &Balloon) -> bool {
         balloon.actual < self.actual.min(self.lease)
-            || balloon.swap_out() > self.initial_swap_out
             || balloon.available() < reserve(observation) / 2
+    }
+
+    /// Whether the guest is short of memory, or has swapped.
+    pub fn causes_distress(&self, observation: &Observation, balloon: &Balloon) -> bool {
+        self.causes_shortage(observation, balloon) || balloon.swap_out() > self.initial_swap_out
     }
 }
 
 /// A trim that an operator has asked for. It starts at once, takes large steps, and does not back off when the
-/// guest reads its files again.
+/// guest reads its files again or swaps.
 #[derive(Debug, Default)]
 pub struct ManualTrim(Option<Inflation>);
 
@@ -160,7 +164,7 @@ impl ManualTrim {
         };
         let progress = match &mut self.0 {
             None => Progress::Settled,
-            Some(inflation) if inflation.causes_distress(observation, &balloon) => {
+            Some(inflation) if inflation.causes_shortage(observation, &balloon) => {
                 return ManualStep::Release(Reason::Distress);
             }
             Some(inflation) => inflation.progress(now, &balloon, true),
@@ -186,7 +190,7 @@ mod tests {
 
     use super::*;
 
-    /// Trims a guest of 1 GiB that uses 100 MiB, has 400 of cache, and whose balloon holds at most `limit`.
+    /// Trims a guest of 1 GiB that uses 100 MiB, has 400 of cache, swaps a little, and whose balloon holds at most `limit`.
     /// Returns why the trim ended, the MiB that the guest then had available, and the polls that it took.
     fn trim(limit: u64) -> (Reason, u64, u64) {
         let (mut trim, mut actual) = (ManualTrim::default(), 0);
@@ -196,6 +200,7 @@ mod tests {
             let stats = GuestStats {
                 available_bytes: Some(available),
                 cache_bytes: Some(cache),
+                swap_out_bytes: Some(poll * 4096),
                 ..GuestStats::default()
             };
             let balloon = Some(Balloon { actual, stats });

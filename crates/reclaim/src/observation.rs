@@ -78,7 +78,7 @@ impl Balloon {
 /// The host's swap.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Swap {
-    /// Its size.
+    /// Its total size, used or not.
     pub total: u64,
     /// What is left of it.
     pub free: u64,

@@ -28,9 +28,9 @@ pub const METRICS_ADDRESS: &str = "10.0.2.15:9464";
 pub struct Lab {
     /// Its files. `ebb` is on its `PATH`.
     pub root: Root,
-    /// Its RAM.
+    /// The size of its RAM.
     pub memory_mib: u64,
-    /// Its CPUs.
+    /// How many CPUs it has.
     pub cpus: u8,
     /// A loopback port of this machine that leads to [`METRICS_ADDRESS`] inside.
     pub metrics_port: Option<u16>,

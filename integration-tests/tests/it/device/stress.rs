@@ -113,11 +113,11 @@ fn stress_all() {
                 .iter()
                 .map(move |&advice| options(2 * u64::from(BLOCKS), backing, advice))
         });
-        let around = Options {
+        let fault_around = Options {
             fault_around: 32,
             ..options(2 * u64::from(BLOCKS), Backing::Small, Advice::Auto)
         };
-        let all = all.filter(|options| options.check().is_ok()).chain([around]);
+        let all = all.filter(|options| options.check().is_ok()).chain([fault_around]);
         let mut threads: Vec<_> = (1..)
             .zip(all)
             .map(|(seed, options)| scope.spawn(move || stress(options, seed)))

@@ -22,5 +22,5 @@ pub(crate) use layout::{VIRTIO_ADDRESSES, VIRTIO_IRQS};
 pub(crate) use ports::Ports;
 pub(crate) use state::StateAccess;
 pub use state::VcpuState;
-pub(crate) use vm::{Platform, RUNTIME_IOCTLS, explain_internal_error};
+pub(crate) use vm::{Platform, RUNTIME_IOCTLS, announce_pause, explain_internal_error};
 pub use vm::{has_hardware_support, is_nested};

@@ -31,6 +31,12 @@ pub fn is_nested() -> bool {
     __cpuid(1).ecx >> 31 != 0
 }
 
+/// Tells the guest that this vCPU has been paused, which Linux would otherwise report as a soft lockup.
+pub fn announce_pause(vcpu: &VcpuFd) {
+    // This fails for a guest without kvmclock.
+    let _ = vcpu.kvmclock_ctrl();
+}
+
 /// Sets a VM up as a PC, in the order that KVM requires: [`Self::new`], [`Self::set_up_vm`], [`Self::create_vcpus`].
 pub struct Platform<'a> {
     config: &'a MachineConfig,
