@@ -43,12 +43,9 @@ pub(crate) struct Entry {
     pub newly_held: u16,
     /// The host may be mapping the block as 4 KiB pages.
     pub split: bool,
-    /// The block was mostly resident when the balloon split it, so a collapse restores about its
-    /// earlier size.
-    pub was_dense: bool,
     /// The block's last report used `MADV_FREE`, so host reclaim may have split it since.
     pub was_lazy: bool,
-    /// The block is counted in its section of the
+    /// A part of the block has been discarded, and must stay so. The block is counted in its section of the
     /// [`NoHugePageRanges`](crate::no_huge_pages::NoHugePageRanges).
     pub forbids_huge_pages: bool,
     queued: bool,

@@ -13,6 +13,7 @@ mod no_huge_pages;
 mod options;
 mod pages;
 mod ram;
+mod refill;
 mod region;
 mod residency;
 mod totals;

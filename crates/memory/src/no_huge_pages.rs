@@ -1,7 +1,7 @@
-//! Keeps huge pages out of blocks that are partly ballooned.
+//! Keeps huge pages out of blocks that the guest has given up only a part of.
 //!
-//! A page fault or khugepaged would otherwise fill such a block completely, including its ballooned
-//! pages. The only way to prevent that is `MADV_NOHUGEPAGE`, which splits the mapping. To bound the number
+//! A page fault or khugepaged would otherwise fill such a block completely, including the pages that were
+//! discarded. The only way to prevent that is `MADV_NOHUGEPAGE`, which splits the mapping. To bound the number
 //! of mappings that a guest can cause, the advice is applied to a fixed number of sections. A section is
 //! one block in a guest of up to 4 GiB of address space, and several in a larger one.
 
@@ -17,33 +17,55 @@ pub(crate) struct NoHugePageRanges {
     section_blocks: usize,
     /// For each section, the number of its blocks that must not have a huge page.
     counts: Vec<u32>,
+    /// The number of sections whose count is not 0.
+    covered_sections: usize,
 }
 
 impl NoHugePageRanges {
     pub fn new(blocks: usize) -> Self {
         let section_blocks = blocks.div_ceil(MAX_SECTIONS);
-        Self { section_blocks, counts: vec![0; blocks.div_ceil(section_blocks)] }
+        Self {
+            section_blocks,
+            counts: vec![0; blocks.div_ceil(section_blocks)],
+            covered_sections: 0,
+        }
     }
 
     pub fn covers(&self, block: Block) -> bool {
         self.counts[block.0 / self.section_blocks] > 0
     }
 
-    /// For each block, calls must alternate between forbidding and allowing. Returns the blocks that may
-    /// have huge pages again, if any.
+    /// The number of blocks that the advice applies to.
+    pub fn covered_blocks(&self) -> usize {
+        self.covered_sections * self.section_blocks
+    }
+
+    /// The blocks that the advice applies to. Some may lie outside RAM.
+    pub fn blocks(&self) -> impl Iterator<Item = Block> {
+        let sections = (0..self.counts.len()).filter(|&section| self.counts[section] > 0);
+        sections.flat_map(|section| self.blocks_of(section)).map(Block)
+    }
+
+    fn blocks_of(&self, section: usize) -> Range<usize> {
+        section * self.section_blocks..(section + 1) * self.section_blocks
+    }
+
+    /// For each block, calls must alternate between forbidding and allowing. Returns the blocks whose advice has
+    /// changed, if any.
     pub fn set(&mut self, ram: &GuestRam, block: Block, is_forbidden: bool) -> Range<usize> {
         let section = block.0 / self.section_blocks;
-        let blocks = section * self.section_blocks..(section + 1) * self.section_blocks;
         let was_covered = self.covers(block);
         let count = &mut self.counts[section];
         *count = if is_forbidden { *count + 1 } else { *count - 1 };
-        if self.covers(block) != was_covered {
-            for run in ram.runs_of(blocks.clone()) {
-                // If this fails, memory is wasted or slow, but none is lost.
-                let _ =
-                    ram.hint(run, if is_forbidden { Hint::NoHugePages } else { Hint::HugePages });
-            }
+        if self.covers(block) == was_covered {
+            return 0..0;
         }
-        if self.covers(block) { 0..0 } else { blocks }
+        self.covered_sections =
+            if is_forbidden { self.covered_sections + 1 } else { self.covered_sections - 1 };
+        for run in ram.runs_of(self.blocks_of(section)) {
+            // If this fails, memory is wasted or slow, but none is lost.
+            let _ = ram.hint(run, if is_forbidden { Hint::NoHugePages } else { Hint::HugePages });
+        }
+        self.blocks_of(section)
     }
 }

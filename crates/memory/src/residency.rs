@@ -3,14 +3,21 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
 use linux_raw_sys::general::{PAGE_IS_HUGE, PAGE_IS_PRESENT, page_region, pm_scan_arg};
+use zerocopy::IntoBytes;
 
 use crate::GuestRam;
 use crate::pages::{PAGE_BYTES, Run};
 
 const PAGEMAP_SCAN: libc::Ioctl = libc::_IOWR::<pm_scan_arg>(b'f' as u32, 16);
+
+/// Bits of an entry in `pagemap`.
+const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
+
+static PAGE_MAP: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/self/pagemap").ok());
 
 /// Host memory behind a guest's RAM, in bytes, as the host's kernel counts it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,10 +33,17 @@ pub struct Residency {
 }
 
 impl GuestRam {
+    /// Whether no page of a run is in memory or in swap. It is `false` if that cannot be found out.
+    pub(crate) fn is_unpopulated(&self, run: Run) -> bool {
+        let mut entries = vec![0u64; run.pages().len()];
+        let offset = self.host_range(run).0 as usize / PAGE_BYTES * size_of::<u64>();
+        let read = |file: &File| file.read_exact_at(entries.as_mut_bytes(), offset as u64).is_ok();
+        PAGE_MAP.as_ref().is_some_and(read)
+            && entries.iter().all(|entry| entry & PRESENT_OR_SWAPPED == 0)
+    }
+
     /// Whether any of a run is mapped as 4 KiB pages, or `None` before Linux 6.7.
     pub(crate) fn has_small_pages(&self, run: Run) -> Option<bool> {
-        static PAGE_MAP: LazyLock<Option<File>> =
-            LazyLock::new(|| File::open("/proc/self/pagemap").ok());
         let (start, len) = self.host_range(run);
         let mut found = page_region { start: 0, end: 0, categories: 0 };
         let mut scan = pm_scan_arg {

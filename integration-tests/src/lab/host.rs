@@ -94,3 +94,18 @@ pub fn meminfo(name: &str) -> u64 {
 pub fn vmstat(name: &str) -> u64 {
     number_after(&fs::read_to_string("/proc/vmstat").unwrap(), &format!("\n{name} "))
 }
+
+/// Makes khugepaged scan without pause, and waits until it has been through all memory a few times.
+pub fn run_khugepaged() {
+    let khugepaged = "/sys/kernel/mm/transparent_hugepage/khugepaged";
+    let set_pause =
+        |millis: u32| change(&format!("echo {millis} >{khugepaged}/scan_sleep_millisecs"));
+    let scans = || {
+        let count = std::fs::read_to_string(format!("{khugepaged}/full_scans")).unwrap();
+        count.trim().parse::<u64>().unwrap()
+    };
+    let before = scans();
+    set_pause(0);
+    crate::eventually("khugepaged to come by", scans, |&now| now > before + 3);
+    set_pause(10_000);
+}

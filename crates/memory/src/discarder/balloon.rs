@@ -88,9 +88,7 @@ impl Discarder {
     }
 
     fn after_deflation(&mut self, block: Block, now: Millis) {
-        if self.ledger.entry(block).held == 0 {
-            self.forbid_huge_pages(block, false);
-        }
+        self.allow_huge_pages_if_empty(block);
         self.ledger.settle_at(block, now + GRACE_PERIOD);
     }
 
@@ -138,8 +136,7 @@ impl Discarder {
                 run,
                 self.ram.presence(block).count(run),
             );
-            let entry = self.ledger.entry(block);
-            (entry.newly_held, entry.was_dense) = (0, false);
+            self.ledger.entry(block).newly_held = 0;
         }
         self.discard(batch, Source::Balloon);
         for block in blocks {
@@ -155,7 +152,6 @@ impl Discarder {
         }
         self.forbid_huge_pages(block, true);
         let (presence, mut batch) = (self.ram.presence(block), Batch::default());
-        self.ledger.entry(block).was_dense |= presence.is_dense(self.ram.block_run(block));
         let method = self.ram.kind(block).discard_method(false);
         runs.iter().for_each(|&run| batch.add(method, run, presence.count(run)));
         if let Some(&run) = runs.iter().find(|&&run| presence.count(run) > 0) {

@@ -19,12 +19,45 @@ impl Discarder {
         {
             return;
         }
-        // While huge pages were forbidden, every block of the section faulted in as small pages, and none
-        // could be collapsed.
+        // While huge pages are forbidden, every block of the section faults in as small pages.
         let section = self.no_huge_pages.set(&self.ram, block, forbids_huge_pages);
         for block in section.map(Block) {
-            if self.ram.has_block(block) {
+            if !self.ram.has_block(block) {
+                continue;
+            }
+            if forbids_huge_pages {
+                self.ledger.entry(block).split = true;
+            } else {
                 self.schedule_collapse(block);
+            }
+        }
+        if self.no_huge_pages.covered_blocks() > 0 {
+            self.refill.start(self.clock);
+        } else {
+            self.refill.stop();
+        }
+    }
+
+    /// Allows huge pages again in a block that holds nothing and has no page in the balloon.
+    pub(super) fn allow_huge_pages_if_empty(&mut self, block: Block) {
+        let entry = *self.ledger.entry(block);
+        if entry.forbids_huge_pages
+            && entry.held == 0
+            && self.ram.is_unpopulated(self.ram.block_run(block))
+        {
+            self.forbid_huge_pages(block, false);
+        }
+    }
+
+    /// Schedules a check of each block that the guest may have refilled with small pages.
+    pub(super) fn check_for_refills(&mut self) {
+        if !self.refill.poll(self.clock, self.no_huge_pages.covered_blocks()) {
+            return;
+        }
+        for block in self.no_huge_pages.blocks().filter(|&block| self.ram.has_block(block)) {
+            let entry = self.ledger.entry(block);
+            if entry.held == 0 && (entry.split || entry.forbids_huge_pages) {
+                self.ledger.settle_at(block, self.clock + GRACE_PERIOD);
             }
         }
     }
@@ -53,11 +86,9 @@ impl Discarder {
     /// as 4 KiB pages from then on. `MADV_COLLAPSE` replaces the table, but needs at least one
     /// resident page.
     pub(super) fn restore_discarded(&mut self, block: Block) {
-        if !self.ledger.entry(block).split || self.no_huge_pages.covers(block) {
-            return;
-        }
-        self.ledger.entry(block).split = false;
-        if !kernel_frees_page_tables() {
+        let is_covered = self.no_huge_pages.covers(block);
+        let was_split = std::mem::replace(&mut self.ledger.entry(block).split, is_covered);
+        if was_split && !is_covered && !kernel_frees_page_tables() {
             let run = self.ram.block_run(block);
             let _ = self.ram.hint(Page(run.start).into(), Hint::Populate);
             let _ = self.ram.hint(run, Hint::Collapse);
@@ -65,18 +96,38 @@ impl Discarder {
         }
     }
 
-    /// Collapses a block that has left the balloon. That makes all of it resident, so it is left to
-    /// khugepaged if it is and was mostly empty, or if the host is short of memory.
+    /// Gives a block with no page in the balloon its huge page back, if that fills in nothing which the guest
+    /// has given up. So a block that was discarded in part must be entirely resident again. Any other is left
+    /// to khugepaged if it is mostly empty, or if the host is short of memory.
     pub(super) fn restore_in_use(&mut self, block: Block) {
         let (entry, run) = (*self.ledger.entry(block), self.ram.block_run(block));
-        if entry.split
-            && (entry.was_dense || self.ram.presence(block).is_dense(run))
-            && self.lazy.host_has_spare_memory(self.clock)
-            && self.ram.hint(run, Hint::Collapse).is_ok()
-        {
-            let entry = self.ledger.entry(block);
-            (entry.split, entry.was_dense) = (false, false);
+        if !entry.split && !entry.forbids_huge_pages {
+            return;
         }
+        let presence = self.ram.presence(block);
+        match presence.count(run) {
+            0 => return self.allow_huge_pages_if_empty(block),
+            all if all == run.pages().len() => self.forbid_huge_pages(block, false),
+            _ if entry.forbids_huge_pages => return,
+            _ => {}
+        }
+        if presence.is_dense(run) && self.lazy.host_has_spare_memory(self.clock) {
+            self.ledger.entry(block).split = !self.collapse(block);
+        }
+    }
+
+    /// Returns whether the block is now a huge page.
+    fn collapse(&self, block: Block) -> bool {
+        let (run, is_covered) = (self.ram.block_run(block), self.no_huge_pages.covers(block));
+        // The advice on a section prevents a collapse, but does not split a huge page that is there.
+        if is_covered {
+            let _ = self.ram.hint(run, Hint::HugePages);
+        }
+        let is_huge = self.ram.hint(run, Hint::Collapse).is_ok();
+        if is_covered {
+            let _ = self.ram.hint(run, Hint::NoHugePages);
+        }
+        is_huge
     }
 
     /// Notes that a block may have been split, and schedules a collapse for the end of its grace period.

@@ -17,6 +17,7 @@ use crate::lazy::LazyBlocks;
 use crate::ledger::{Ledger, Millis};
 use crate::no_huge_pages::NoHugePageRanges;
 use crate::pages::{Block, Run, bytes, merge};
+use crate::refill::RefillTimer;
 use crate::{Discards, Error, GuestRam, Method, Skip, Source};
 
 /// The most blocks to process before the device serves its queues again.
@@ -39,6 +40,7 @@ pub struct Discarder {
     /// Blocks whose last page has just entered the balloon.
     completed: Vec<Block>,
     no_huge_pages: NoHugePageRanges,
+    refill: RefillTimer,
     lazy: LazyBlocks,
     has_warned: bool,
     _fault_around: Option<FaultAround>,
@@ -72,6 +74,7 @@ impl Discarder {
             timing: Timing::AtOnce,
             completed: Vec::new(),
             no_huge_pages: NoHugePageRanges::new(ram.blocks()),
+            refill: RefillTimer::default(),
             lazy: LazyBlocks::new(ram.blocks()),
             has_warned: false,
             _fault_around: fault_around.transpose()?,
@@ -103,13 +106,17 @@ impl Discarder {
     }
 
     fn next_due(&self) -> Option<Millis> {
-        self.ledger.next_due().into_iter().chain(self.lazy.next_due()).min()
+        [self.ledger.next_due(), self.refill.next_due(), self.lazy.next_due()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Does a bounded amount of the work that has come due, and returns when there will be more.
     pub fn run_due_work(&mut self, now: Instant) -> Option<Instant> {
         let now = self.advance(now);
         self.discard_completed();
+        self.check_for_refills();
         for _ in 0..BLOCKS_PER_TURN {
             let Some(block) = self.ledger.pop_due(now) else { break };
             self.settle(block);

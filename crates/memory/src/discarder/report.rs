@@ -37,9 +37,16 @@ impl Discarder {
             let resident = presence.count(run);
             absent += run.pages().len() - resident;
 
+            let splits = !is_whole && resident > 0 && self.ram.kind(block).uses_thp();
+            if splits {
+                self.forbid_huge_pages(block, true);
+            } else if is_whole && self.ledger.entry(block).held == 0 {
+                self.forbid_huge_pages(block, false);
+            }
             let needs_restoring = is_whole && self.is_split(block, resident);
             let is_lazy = match options.advice {
-                _ if needs_restoring => false,
+                // Lazily freed pages stay resident, so a split block would seem to have been refilled.
+                _ if needs_restoring || splits => false,
                 Advice::DontNeed => false,
                 Advice::Free => {
                     self.lazy.record_lazy_free(block);
@@ -53,12 +60,13 @@ impl Discarder {
                         && self.lazy.report(block, now)
                 }
             };
-            let entry = self.ledger.entry(block);
-            (entry.was_lazy, entry.was_dense) = (is_lazy, false);
+            self.ledger.entry(block).was_lazy = is_lazy;
             if needs_restoring {
                 restore.push(block);
-            } else if !is_whole && resident > 0 {
+            } else if splits {
                 self.split(block, run);
+                // The rest of the block may follow in other requests.
+                self.schedule_collapse(block);
             }
             batch.add(self.ram.kind(block).discard_method(is_lazy), run, resident);
         }

@@ -8,6 +8,7 @@ use ebb_integration_tests::lab::{self, host};
 use ebb_integration_tests::{MIB, eventually};
 use ebb_memory::{Advice, Backing, Discarder, GuestRam, Method, Skip, Source, Timing};
 use virtio_drivers::transport::{InterruptStatus, Transport};
+use vm_memory::GuestAddress;
 
 use super::raw::*;
 
@@ -156,8 +157,9 @@ fn split_blocks_get_their_huge_pages_back() {
     raw.send(INFLATE, [BLOCK, 2 * BLOCK]);
     wait_for_huge(&raw, 60 * MIB);
 
-    // One becomes whole in the guest, one in the balloon, and a third in a report.
+    // One is refilled by the guest, one becomes whole in the balloon, and a third in a report.
     raw.send(DEFLATE, [BLOCK]);
+    raw.write([BLOCK], 1);
     wait_for_huge(&raw, 62 * MIB);
     assert!(raw.holds(blocks(1..2).skip(1), 1));
     raw.send(INFLATE, blocks(2..3).skip(1));
@@ -189,19 +191,18 @@ fn lab_on_linux_6_12_stragglers_reach_free_memory_and_stay_there() {
         raw.wait_until_present(blocks(1..201), 200);
         eventually("MemFree to rise", || host::meminfo("MemFree"), |&now| now > free + 360 * 1024);
 
-        let khugepaged = "/sys/kernel/mm/transparent_hugepage/khugepaged";
-        host::change(&format!("echo 0 >{khugepaged}/scan_sleep_millisecs"));
-        let scans = || {
-            std::fs::read_to_string(format!("{khugepaged}/full_scans"))
-                .unwrap()
-                .trim()
-                .parse::<u64>()
-                .unwrap()
+        let check_after_khugepaged = |raw: &Raw, count: u32| {
+            host::run_khugepaged();
+            assert_eq!(raw.present(blocks(1..1 + count)), count as usize);
+            assert!(raw.holds(blocks(1..1 + count).step_by(512), 1));
         };
-        let before = scans();
-        eventually("khugepaged to come by", scans, |&now| now > before + 3);
-        assert_eq!(raw.present(blocks(1..201)), 200);
-        assert!(raw.holds(blocks(1..201).step_by(512), 1));
+        check_after_khugepaged(&raw, 200);
+
+        // Neither a deflation nor a report of less than a block lets the memory come back.
+        raw.send(DEFLATE, blocks(1..201).filter(|frame| frame % BLOCK != 0));
+        (201..240).for_each(|block| raw.report(block * BLOCK + 1..(block + 1) * BLOCK));
+        raw.settle();
+        check_after_khugepaged(&raw, 239);
     });
 }
 
@@ -236,12 +237,52 @@ fn blocks_that_share_a_section_get_their_huge_pages_back_and_empty_ones_stay_emp
         discarder.inflate(first_pages(0).chain(first_pages(1)), now);
         for first in [None, Some(0), Some(1)] {
             discarder.deflate(first.into_iter().flat_map(first_pages), now);
+            // The guest refills each block that it was using, except the first.
+            ram.write(
+                first
+                    .into_iter()
+                    .flat_map(|first| (first..16).step_by(2))
+                    .filter(|&block| block > 0)
+                    .map(|block| block * BLOCK),
+                1,
+            );
             run_until(&mut discarder, now, now + Duration::from_secs(2));
             now += Duration::from_secs(2);
             // One page of each of the other blocks, which have never been used.
             ram.write(blocks(16..32).skip(1).step_by(512), 1);
         }
         assert_eq!(ram.present(blocks(16..32)), 16);
-        check_huge(ram.kernel().huge, 32 * MIB);
+        assert_eq!(ram.present(blocks(0..1)), 511);
+        check_huge(ram.kernel().huge, 30 * MIB);
+    });
+}
+
+#[test]
+fn a_block_stays_split_until_the_guest_has_refilled_it() {
+    despite_the_hosts_reclaim(|| {
+        let mut now = Instant::now();
+        let (ram, mut discarder) = discarder(8, now);
+        let mut wait = |discarder: &mut Discarder| {
+            let end = now + Duration::from_secs(60);
+            run_until(discarder, std::mem::replace(&mut now, end), end);
+            end
+        };
+        ram.write(blocks(0..4), 1);
+        let pages = || (100..400).filter_map(|frame| ram.page(frame));
+        let start = wait(&mut discarder);
+        discarder.inflate(pages(), start);
+        discarder.report(&[(GuestAddress(address(BLOCK + 100)), 300 * 4096)], start);
+        let later = wait(&mut discarder);
+        discarder.deflate(pages(), later);
+
+        for (refilled, present) in [(100..100, 212), (100..300, 412), (300..400, 512)] {
+            ram.write(refilled.flat_map(|frame| [frame, BLOCK + frame]), 1);
+            wait(&mut discarder);
+            assert_eq!([0, 1].map(|block| ram.present(blocks(block..block + 1))), [present; 2]);
+            check_huge(ram.kernel().huge, if present == 512 { 8 * MIB } else { 4 * MIB });
+        }
+        assert_eq!(ram.kernel().mappings, 1);
+        let end = wait(&mut discarder);
+        assert_eq!(discarder.run_due_work(end), None, "a timer is still running");
     });
 }

@@ -1,0 +1,52 @@
+//! When to check whether the guest has refilled its split blocks.
+//!
+//! A guest does not say when it reuses a page that it has reported or deflated, so the VMM has to look. It
+//! looks only after the process has taken page faults, which keeps an idle guest cheap.
+
+use procfs::FromRead;
+use procfs::process::Stat;
+
+use crate::ledger::Millis;
+
+/// How often the count of page faults is read, while huge pages are forbidden anywhere.
+const CHECK_PERIOD: Millis = 4000;
+/// Fewer page faults than this are not worth a scan.
+const MIN_FAULTS: u64 = 64;
+
+#[derive(Default)]
+pub(crate) struct RefillTimer {
+    due: Option<Millis>,
+    /// The process's page faults at the last scan.
+    faults: u64,
+}
+
+impl RefillTimer {
+    pub fn next_due(&self) -> Option<Millis> {
+        self.due
+    }
+
+    /// Starts the timer, unless it is running.
+    pub fn start(&mut self, now: Millis) {
+        self.due.get_or_insert(now + CHECK_PERIOD);
+    }
+
+    pub fn stop(&mut self) {
+        self.due = None;
+    }
+
+    /// Returns whether the `blocks` that are being watched should be scanned now. Each of them puts the next
+    /// scan off by a millisecond, which bounds the share of a CPU that a large guest can cost.
+    pub fn poll(&mut self, now: Millis, blocks: usize) -> bool {
+        if self.due.is_none_or(|due| now < due) {
+            return false;
+        }
+        self.due = Some(now + CHECK_PERIOD + blocks as Millis);
+        let Ok(stat) = Stat::from_file("/proc/self/stat") else { return true };
+        let faults = stat.minflt + stat.majflt;
+        let has_faulted = faults >= self.faults + MIN_FAULTS;
+        if has_faulted {
+            self.faults = faults;
+        }
+        has_faulted
+    }
+}
