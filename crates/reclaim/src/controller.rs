@@ -7,8 +7,10 @@ use crate::health::Health;
 use crate::lazy::LazyDrop;
 use crate::offload::Offload;
 use crate::signals::{Rates, Signals, bytes};
+use crate::sleep::Sleep;
 use crate::trim::{Outcome, Trim};
 use crate::tuning::*;
+use crate::unevictable::Unevictable;
 use crate::{Action, Activity, Claim, HostState, Observation, Plan, Reason, inflation};
 
 /// The policy for one guest. All that it knows comes from its observations.
@@ -21,6 +23,8 @@ pub struct Controller {
     trim: Trim,
     offload: Offload,
     ceiling: Ceiling,
+    unevictable: Unevictable,
+    sleep: Sleep,
     estimate: Estimate,
 }
 
@@ -68,6 +72,8 @@ impl Controller {
             trim: Trim::default(),
             offload: Offload::default(),
             ceiling: Ceiling::default(),
+            unevictable: Unevictable::default(),
+            sleep: Sleep::default(),
             estimate: Estimate { working_set: observation.held, ..Estimate::default() },
         }
     }
@@ -84,7 +90,9 @@ impl Controller {
         self.growth.update(now, observation.held, self.offload.is_probing());
         self.health.recover(now);
         self.offload.observe(now, observation);
-        if let Some(reason) = self.harm(observation, &rates) {
+        self.sleep.step(now, rates.cpu);
+        self.end_trim_if_distressed(now, observation, &mut plan);
+        if let Some(reason) = rates.harm(observation.held) {
             self.back_off(now, reason, observation, host, &mut plan);
         }
 
@@ -98,7 +106,7 @@ impl Controller {
         if trim.has_backed_off {
             self.health.harm_by_trim(now);
         }
-        self.estimate = self.make_estimate(observation, &rates, host);
+        self.estimate = self.make_estimate(now, observation, &rates, host);
         self.enforce_ceiling(now, observation, host, trim.is_active, &mut plan);
 
         // Memory that is about to be dropped or trimmed must not be written to swap first.
@@ -129,11 +137,19 @@ impl Controller {
         now >= self.quiet_since() + SETTLE_TIME
     }
 
-    /// Why all reclaim should stop, if it should.
-    fn harm(&self, observation: &Observation, rates: &Rates) -> Option<Reason> {
-        let is_distressed =
-            self.signals.has_new_oom_kill() || self.trim.causes_distress(observation);
-        is_distressed.then_some(Reason::Distress).or(rates.harm(observation.held))
+    /// Only the balloon can make a guest short of its own memory, and only the guest says that it is. So distress
+    /// ends a trim, but neither stops offloading nor earns protection.
+    fn end_trim_if_distressed(
+        &mut self,
+        now: Duration,
+        observation: &Observation,
+        plan: &mut Plan,
+    ) {
+        let has_killed = self.trim.lease() > 0 && self.signals.has_new_oom_kill();
+        if has_killed || self.trim.causes_distress(observation) {
+            plan.decide(Action::BackOff, Reason::Distress, observation.held);
+            self.trim.abort(now, Reason::Distress, plan);
+        }
     }
 
     fn back_off(
@@ -162,19 +178,44 @@ impl Controller {
         let is_over = !host.kernel_enforces_limit
             && host.ceiling.is_some_and(|ceiling| self.estimate.claim.demand > ceiling);
         self.ceiling.step(now, is_over, is_trimming);
-        if matches!(self.ceiling, Ceiling::Enforced { .. })
+        // A guest whose floor has been raised is not over its ceiling, but the cause must still be reported.
+        let is_exempt = host.ceiling.is_some() && self.estimate.claim.floor > observation.floor();
+        let is_enforced = matches!(self.ceiling, Ceiling::Enforced { .. });
+        if (is_enforced || is_exempt)
             && !self.offload.is_blocked(observation, host, plan)
+            && is_enforced
         {
             plan.ceiling = host.ceiling.map(|ceiling| ceiling.max(observation.floor()));
             if let excess @ 1.. = host.excess(observation) {
                 plan.decide(Action::Offload, Reason::Budget, excess);
             }
         }
+        let is_offloading = plan.ceiling.is_some() && !host.is_dry_run;
+        self.unevictable.step(
+            now,
+            observation,
+            if is_offloading { host.excess(observation) } else { 0 },
+            plan,
+        );
     }
 
-    /// The claim affects other guests, so it is based only on what the host measures.
+    /// The guest's minimum, or what cannot be taken from it if that is more. The other guests make up for that.
+    fn floor(&self, now: Duration, observation: &Observation, host: &HostState) -> u64 {
+        let unevictable = if host.kernel_enforces_limit {
+            0
+        } else if host.swap.is_usable() && observation.offload_obstacle.is_none() {
+            self.unevictable.bytes
+        } else {
+            observation.held
+        };
+        let cheap = observation.lazy + self.trim.reclaimable(now, observation);
+        unevictable.min(observation.held.saturating_sub(cheap)).max(observation.floor())
+    }
+
+    /// The claim affects other guests, so the guest's statistics count only for memory that cannot be offloaded.
     fn make_estimate(
         &self,
+        now: Duration,
         observation: &Observation,
         rates: &Rates,
         host: &HostState,
@@ -183,7 +224,8 @@ impl Controller {
         let overflows = held + swapped > host.budget && self.signals.is_thrashing(held);
         let activity = if overflows && self.signals.is_scanning() {
             Activity::Streaming
-        } else if rates.cpu < SLEEPING_CPU && !self.signals.has_refaulted_recently(held) {
+        } else if matches!(self.sleep, Sleep::Asleep) && !self.signals.has_refaulted_recently(held)
+        {
             Activity::Sleeping
         } else {
             Activity::Working
@@ -197,7 +239,14 @@ impl Controller {
         let idle = balloon
             .map_or(0, |balloon| inflation::unused(observation, &balloon).saturating_sub(swapped));
         Estimate {
-            claim: Claim { floor: observation.floor(), demand, lazy, weight, activity, overflows },
+            claim: Claim {
+                floor: self.floor(now, observation, host),
+                demand,
+                lazy,
+                weight,
+                activity,
+                overflows,
+            },
             working_set: held.saturating_sub(lazy + idle) + in_one_window(rates.hot),
             refault_rate: bytes(rates.refaults) / PAGE,
             shortfall: self.trim.shortfall,

@@ -172,7 +172,7 @@ impl ManualTrim {
         let inflation = self.0.get_or_insert_with(|| Inflation::new(now, observation, &balloon));
         match progress {
             Progress::Stalled(_) => return ManualStep::Release(Reason::NoProgress),
-            Progress::Settled if reclaimable(observation, &balloon, 0) < DEAD_BAND => {
+            Progress::Settled if reclaimable(observation, &balloon, 0) < MIN_TRIM_STEP => {
                 return ManualStep::Release(Reason::Done);
             }
             Progress::Settled => {

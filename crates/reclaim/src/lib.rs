@@ -1,6 +1,6 @@
 //! The reclaim policy: observations in, plans out. It has no I/O and no clock of its own.
 //!
-//! Each guest has a [`Controller`], which runs five small state machines. `docs/host.md` draws them.
+//! Each guest has a [`Controller`], which runs six small state machines. `docs/host.md` draws them.
 //!
 //! | Module | Decides |
 //! |---|---|
@@ -9,6 +9,7 @@
 //! | `trim` | when the balloon pushes out the page cache |
 //! | `offload` | how much cold memory goes to swap |
 //! | `ceiling` | when the guest's share of a tight budget is enforced |
+//! | `sleep` | whether the guest has been idle long enough to lose weight |
 //!
 //! [`share`] divides a tight budget between the guests. Every constant is in `tuning`. Amounts are in bytes, and
 //! a time is the time since any fixed moment.
@@ -26,8 +27,10 @@ mod offload;
 mod plan;
 mod share;
 mod signals;
+mod sleep;
 mod trim;
 mod tuning;
+mod unevictable;
 
 pub use controller::{Controller, Estimate};
 pub use inflation::{ManualStep, ManualTrim};

@@ -109,11 +109,9 @@ pub(crate) struct Signals {
 
 impl Signals {
     pub fn new(now: Duration, observation: &Observation) -> Self {
-        // A guest does not count as sleeping before it has been measured.
-        let last_window = Rates { cpu: 1.0, ..Rates::default() };
         Self {
             window_start: (now, *observation),
-            last_window,
+            last_window: Rates::default(),
             averages: (0.0, 0.0),
             recent_refaults: 0.0,
             oom_kills: [None; 2],

@@ -60,6 +60,12 @@ impl Trim {
         self.inflation().map_or(0, |inflation| inflation.taken(observation))
     }
 
+    /// What a trim could take from the guest now.
+    pub fn reclaimable(&self, now: Duration, observation: &Observation) -> u64 {
+        let balloon = observation.live_balloon().filter(|_| now >= self.blocked_until);
+        balloon.map_or(0, |balloon| reclaimable(observation, &balloon, self.unevictable_cache))
+    }
+
     pub fn causes_distress(&self, observation: &Observation) -> bool {
         let both = self.inflation().zip(observation.balloon);
         both.is_some_and(|(inflation, balloon)| inflation.causes_distress(observation, &balloon))
@@ -174,7 +180,7 @@ impl Trim {
                 }
             }
             (Progress::Settled, None) => {
-                if reclaimable(observation, balloon, self.unevictable_cache) >= DEAD_BAND {
+                if reclaimable(observation, balloon, self.unevictable_cache) >= MIN_TRIM_STEP {
                     decide_trim(plan, excess, inflation.grow(now, observation, balloon, excess));
                 } else if excess == 0 {
                     self.finish(now, observation, balloon, plan);

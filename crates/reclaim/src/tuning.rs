@@ -58,6 +58,8 @@ pub(crate) const MIN_TRIM: u64 = 32 * MIB;
 pub(crate) const MIN_RESERVE: u64 = 16 * MIB;
 /// A trim's steps start at [`DEAD_BAND`], and double up to this fraction of what is left to take.
 pub(crate) const TRIM_STEP_DIVISOR: u64 = 4;
+/// A trim ends when less than this is left to take.
+pub(crate) const MIN_TRIM_STEP: u64 = 4 * MIB;
 /// A balloon that has not grown by [`MIN_STEP`] in this time is stuck.
 pub(crate) const BALLOON_STALL_TIMEOUT: Duration = seconds(5);
 /// Older statistics are not acted on.
@@ -80,6 +82,8 @@ pub(crate) const FIRST_PASS_TRIES: u32 = 10;
 pub(crate) const FIRST_PASS_TRIES_WITH_MGLRU: u32 = 2;
 /// Offloading gives up after this many steps in a row that free nothing. The classic LRU's first often frees nothing.
 pub(crate) const MAX_EMPTY_STEPS: u32 = 3;
+/// A guest over its ceiling is taken to be unevictable once offloading has freed nothing for this long.
+pub(crate) const OFFLOAD_STALL_TIMEOUT: Duration = seconds(5);
 /// No guest is taken below this.
 pub(crate) const MIN_HELD: u64 = 16 * MIB;
 /// This is added to a guest's minimum, for the VMM's own memory and the kernel's rounding to huge pages.
@@ -99,8 +103,11 @@ pub(crate) const STREAMING_FACTOR: u64 = 4;
 pub(crate) const SLEEPING_FACTOR: u64 = 1;
 /// A guest has shown that it needs its memory if this fraction of it has refaulted recently.
 pub(crate) const RECENT_REFAULT_DIVISOR: u64 = 8;
-/// A guest that has not, and that uses less than this fraction of a CPU, is sleeping.
+/// A guest that has not, and that has used less than this fraction of a CPU for [`SLEEP_DELAY`], is sleeping.
 pub(crate) const SLEEPING_CPU: f64 = 0.05;
+pub(crate) const SLEEP_DELAY: Duration = seconds(30);
+/// It stays so until it uses this fraction.
+pub(crate) const WAKING_CPU: f64 = 0.1;
 /// A guest is streaming if less than this fraction of its refaults is activated.
 pub(crate) const STREAMING_ACTIVATIONS: f64 = 0.25;
 /// That fraction is averaged over about this long.

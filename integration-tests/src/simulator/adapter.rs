@@ -120,7 +120,7 @@ impl Process for Handle {
     }
 
     async fn reclaim(&self, bytes: u64) -> io::Result<u64> {
-        let pages = bytes.min(self.0.swap().room()) / 4096;
-        Ok(self.machine().pages.evict(pages) * 4096)
+        let bytes = bytes.min(self.0.swap().room());
+        Ok(self.machine().evict(bytes))
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use ebb_api::firecracker::State;
 use ebb_api::{BalloonStatus, Status};
 use ebb_host::Measurement;
+use ebb_reclaim::Reason;
 use ebb_stats::GuestStats;
 
 use super::lru::Pages;
@@ -34,7 +35,7 @@ pub enum Driver {
 /// What a guest is and does, in MiB. A test may change it between runs.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Guest {
-    /// Its size.
+    /// The RAM that it is configured with.
     pub size: u64,
     /// `--min-memory`.
     pub minimum: u64,
@@ -54,7 +55,13 @@ pub struct Guest {
     pub tmpfs: u64,
     /// Lazily freed memory.
     pub lazy: u64,
-    /// Its driver.
+    /// Anonymous memory that the host's kernel cannot evict.
+    pub locked: u64,
+    /// Whether the service has no right to offload it.
+    pub has_no_cgroup: bool,
+    /// Whether its OOM killer ends a process every second.
+    pub is_crash_looping: bool,
+    /// Its balloon driver.
     pub driver: Driver,
 }
 
@@ -153,6 +160,12 @@ impl Machine {
         self.pages.resident() * 4096 + self.guest.lazy * MIB
     }
 
+    /// Offloads up to this many bytes, and returns how many it did.
+    pub fn evict(&mut self, bytes: u64) -> u64 {
+        let evictable = self.pages.resident().saturating_sub(self.guest.locked * PAGES_PER_MIB);
+        self.pages.evict(evictable.min(bytes / 4096)) * 4096
+    }
+
     /// What its VMM would reply.
     pub fn status(&self) -> Status {
         let guest = self.guest;
@@ -169,6 +182,7 @@ impl Machine {
                     (guest.size - guest.anonymous - guest.tmpfs - self.balloon) * MIB,
                 ),
                 cache_bytes: Some((self.cache + guest.tmpfs) * MIB),
+                oom_kills: Some(if guest.is_crash_looping { self.seconds } else { 0 }),
                 ..GuestStats::default()
             }),
         };
@@ -215,7 +229,8 @@ impl Machine {
             faults: self.pages.faults,
             // About what zram takes.
             stall: Some(Duration::from_micros(self.pages.faults.refaults * 5)),
-            has_own_cgroup: true,
+            has_own_cgroup: !self.guest.has_no_cgroup,
+            offload_obstacle: self.guest.has_no_cgroup.then_some(Reason::NoCgroup),
             ..Measurement::default()
         }
     }

@@ -316,3 +316,84 @@ fn without_swap_the_balloon_holds_a_budget_and_gives_back_when_there_is_room() {
     host.run(3);
     assert_eq!((host.guests[0].balloon(), host.guests[0].cache()), (0, 400));
 }
+
+fn total(host: &Host) -> u64 {
+    host.guests.iter().map(|guest| guest.held()).sum()
+}
+
+#[test]
+fn the_budget_is_kept_beside_a_guest_that_cannot_be_offloaded() {
+    for (stubborn, reason) in [
+        (Guest { has_no_cgroup: true, ..busy(220, 220) }, Reason::NoCgroup),
+        (Guest { locked: 220, ..busy(220, 220) }, Reason::Done),
+    ] {
+        let mut host = host(&[stubborn, busy(220, 220)]);
+        host.budget = 300;
+        host.run(15);
+        let attempts = host.guests[0].reasons(Action::Offload);
+        for _ in 0..150 {
+            host.run(1);
+            assert!(total(&host) <= 300, "{}: {:?}", total(&host), host.guests[0].decisions);
+        }
+        let later = &host.guests[0].reasons(Action::Offload)[attempts.len()..];
+        assert!(!later.contains(&Reason::Budget), "{:?}", host.guests[0].decisions);
+        assert_eq!(host.guests[0].reasons(Action::Hold)[0], reason);
+    }
+}
+
+#[test]
+fn memory_that_was_unevictable_is_tried_again_and_shared_fairly() {
+    let mut host = host(&[Guest { locked: 220, ..busy(220, 220) }, busy(220, 220)]);
+    host.budget = 300;
+    host.run(30);
+    host.guests[0].guest().locked = 0;
+    host.run(200);
+    assert_eq!([0, 1].map(|guest| host.guests[guest].held()), [142, 142]);
+}
+
+#[test]
+fn without_swap_a_cache_makes_room_for_a_guest_that_has_none() {
+    let reader = Guest { rereads: true, ..cached(Driver::Honest) };
+    let mut host = host(&[busy(300, 300), reader]).with_swap(0, Duration::ZERO);
+    host.budget = 450;
+    host.run(30);
+    for _ in 0..120 {
+        host.run(1);
+        assert!(
+            (400..=450).contains(&total(&host)),
+            "{}: {:?}",
+            total(&host),
+            host.guests[1].decisions
+        );
+    }
+}
+
+#[test]
+fn a_guests_own_oom_kills_end_a_trim_but_neither_stop_offloading_nor_earn_protection() {
+    let crashing = |guest| Guest { is_crash_looping: true, driver: Driver::Honest, ..guest };
+    let mut host = host(&[crashing(busy(384, 0)), crashing(Guest { file: 400, ..busy(64, 0) })]);
+    for _ in 0..300 {
+        host.run(1);
+        assert_eq!([0, 1].map(|guest| host.guests[guest].protection()), [0; 2]);
+    }
+    assert!(host.guests.iter().all(|guest| guest.held() < 64), "{:?}", host.guests[1].decisions);
+    assert!(host.guests[0].reasons(Action::BackOff).is_empty());
+    assert_eq!(host.guests[1].reasons(Action::Release)[0], Reason::Distress);
+}
+
+#[test]
+fn a_pause_between_two_jobs_is_not_sleep() {
+    let mut host = without_swap(busy(64, 64));
+    for (hot, seconds) in [(64, 10), (0, 25), (64, 12), (0, 25)] {
+        host.guests[0].guest().hot = hot;
+        for _ in 0..seconds {
+            host.run(1);
+            assert_eq!(host.guests[0].report.activity, "working", "at {}", host.now);
+        }
+    }
+    host.run(40);
+    assert_eq!(host.guests[0].report.activity, "sleeping");
+    host.guests[0].guest().hot = 64;
+    host.run(12);
+    assert_eq!(host.guests[0].report.activity, "working");
+}

@@ -2,7 +2,7 @@
 
 use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{self, Lab, Root, host};
-use ebb_integration_tests::process::{output_of, shell};
+use ebb_integration_tests::process::{Running, output_of, shell};
 use ebb_integration_tests::product::ebb;
 use ebb_integration_tests::{MIB, eventually, linux, number_after};
 
@@ -101,27 +101,43 @@ fn lab_trim_returns_the_page_cache_and_leaves_the_guest_as_it_was() {
     };
     lab::inside_with(prepare, || {
         let mut guest = linux::boot("--name ci --memory 1G --disk /data.ext4", "");
+        let fresh = guest.vmm.resident();
         guest.run("mkdir /data; mount /dev/vda /data; dd if=/dev/zero of=/data/file bs=1M count=400 oflag=direct
                    sleep 9999 >/dev/null 2>&1 &");
         let state = "grep MemTotal /proc/meminfo; grep oom_kill /proc/vmstat; pidof sleep";
         let before = guest.run(state);
+        let trim = |vmm: &Running| {
+            let full = vmm.resident();
+            println!("{}", output_of(&mut ebb("trim ci")));
+            assert_eq!(Api::of("ci").get("/ebb/v1/guest")["balloon"]["actual_bytes"], 0);
+            let trimmed = vmm.resident();
+            // Neither the VMM's own check for refilled blocks nor khugepaged may undo the gain.
+            std::thread::sleep(std::time::Duration::from_secs(6));
+            host::run_khugepaged();
+            let later = vmm.resident();
+            let figures = format!(
+                "fresh, full, trimmed, later: {:?} MiB",
+                [fresh, full, trimmed, later].map(|bytes| bytes / MIB)
+            );
+            println!("{figures}");
+            assert!(later <= trimmed + 8 * MIB, "{figures}");
+            (full, later)
+        };
+
+        // One file in twenty is kept, which leaves the guest hardly a whole block to report, and no cache.
+        guest.run("mkdir /small; mount -t tmpfs tmpfs /small; cd /small
+                   seq 10000 | awk '{ printf \"%16384s\", 1 >$1; close($1) }'; seq 10000 | awk 'NR % 20' | xargs rm");
+        let (full, left) = trim(&guest.vmm);
+        assert!(full >= fresh + 140 * MIB && left <= fresh + 32 * MIB, "{fresh} when fresh");
+
         guest.run("cat /data/file >/dev/null");
         assert!(number_after::<u64>(&guest.run("cat /proc/meminfo"), "\nCached:") > 400 << 10);
-
-        let full = guest.vmm.resident();
-        println!("{}", output_of(&mut ebb("trim ci")));
-        assert_eq!(Api::of("ci").get("/ebb/v1/guest")["balloon"]["actual_bytes"], 0);
-        // Blocks that left the balloon in pieces are made whole first, and must not undo the gain.
-        std::thread::sleep(std::time::Duration::from_secs(5));
-        let now = eventually(
-            "80% of the cache to return",
-            || guest.vmm.resident(),
-            |&now| now <= full - 320 * MIB,
-        );
-        println!("{} MiB returned", (full - now) / MIB);
+        let (full, left) = trim(&guest.vmm);
+        assert!(left <= full - 320 * MIB);
         assert_eq!(guest.run(state), before);
 
-        // Nothing in this guest listens to the button.
+        // Nothing in this guest listens to the button, or acts on Ctrl-Alt-Del.
+        guest.run("cd /proc/sys/kernel; echo 0 >ctrl-alt-del; pidof sleep >cad_pid");
         assert_eq!(output_of(&mut ebb("stop ci --timeout 1s")), "ci was stopped by force\n");
         assert_eq!(guest.vmm.wait().status, Some(1));
     });
