@@ -181,10 +181,9 @@ impl Controller {
         // A guest whose floor has been raised is not over its ceiling, but the cause must still be reported.
         let is_exempt = host.ceiling.is_some() && self.estimate.claim.floor > observation.floor();
         let is_enforced = matches!(self.ceiling, Ceiling::Enforced { .. });
-        if (is_enforced || is_exempt)
-            && !self.offload.is_blocked(observation, host, plan)
-            && is_enforced
-        {
+        let is_blocked =
+            (is_enforced || is_exempt) && self.offload.is_blocked(observation, host, plan);
+        if is_enforced && !is_blocked {
             plan.ceiling = host.ceiling.map(|ceiling| ceiling.max(observation.floor()));
             if let excess @ 1.. = host.excess(observation) {
                 plan.decide(Action::Offload, Reason::Budget, excess);

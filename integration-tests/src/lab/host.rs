@@ -101,7 +101,7 @@ pub fn run_khugepaged() {
     let set_pause =
         |millis: u32| change(&format!("echo {millis} >{khugepaged}/scan_sleep_millisecs"));
     let scans = || {
-        let count = std::fs::read_to_string(format!("{khugepaged}/full_scans")).unwrap();
+        let count = fs::read_to_string(format!("{khugepaged}/full_scans")).unwrap();
         count.trim().parse::<u64>().unwrap()
     };
     let before = scans();

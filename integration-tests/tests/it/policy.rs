@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ebb_integration_tests::MIB;
 use ebb_integration_tests::lab::host::Lru;
-use ebb_integration_tests::simulator::{Driver, Guest, Host};
+use ebb_integration_tests::simulator::{Driver, Guest, Host, Simulated};
 use ebb_reclaim::{Action, Reason};
 
 const LRUS: [Lru; 2] = [Lru::Generations, Lru::Classic];
@@ -318,7 +318,7 @@ fn without_swap_the_balloon_holds_a_budget_and_gives_back_when_there_is_room() {
 }
 
 fn total(host: &Host) -> u64 {
-    host.guests.iter().map(|guest| guest.held()).sum()
+    host.guests.iter().map(Simulated::held).sum()
 }
 
 #[test]

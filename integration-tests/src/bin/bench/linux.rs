@@ -17,7 +17,7 @@ use ebb_integration_tests::report::Section;
 pub fn idle(args: &Args) -> Section {
     const PRIVATE: &str = "private memory beside guest RAM, MiB";
     const CPU: &str = "% of a core";
-    let mut section = Section::new("An idle vmm, after serving some requests");
+    let mut section = Section::new("An idle VMM, after serving some requests");
     for _ in section.rounds(args.rounds.div_ceil(2)) {
         let mut guest = run("--name idle --memory 2G --workload burst,size=1G,hold=0,idle=1h");
         guest.expect("freed");
