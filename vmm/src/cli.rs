@@ -10,10 +10,12 @@ use ebb_api::Name;
 use ebb_control::{Config, ConfigBuilder};
 use ebb_host::Budget;
 use ebb_machine::arch::CpuFeature;
-use ebb_machine::{Disk, Interface, MAX_CPUS, Root, Workload};
+use ebb_machine::{Interface, MAX_CPUS, Workload};
 use ebb_memory::{Advice, Backing};
 use ebb_units::Size;
 use strum::VariantArray;
+
+use crate::storage_flags::Storage;
 
 const ENVIRONMENT: &str = "\
 Each guest's socket is in $EBB_RUNTIME_DIR, or else in /run/ebb for root and in $XDG_RUNTIME_DIR/ebb for \
@@ -127,9 +129,8 @@ pub struct RunArgs {
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = one_of::<CpuFeature>())]
     pub cpu_features: Vec<CpuFeature>,
 
-    /// A raw disk image; the first is /dev/vda, and the root unless the command line says otherwise
-    #[arg(long, value_name = "PATH[,ro][,nodiscard]")]
-    pub disk: Vec<Disk>,
+    #[command(flatten)]
+    pub storage: Storage,
 
     /// A network interface, on a tap device that exists already
     #[arg(long, value_name = "TAP[,mac=MAC]")]
@@ -184,11 +185,6 @@ pub struct RunArgs {
 impl RunArgs {
     /// Builds the configuration. Flags override the config file, which overrides the defaults.
     pub fn config(&self) -> anyhow::Result<Config> {
-        let disks = self
-            .disk
-            .iter()
-            .enumerate()
-            .map(|(index, disk)| Disk { id: format!("disk{index}"), ..disk.clone() });
         let flags = ConfigBuilder {
             name: self.name.clone(),
             workload: self.workload.clone(),
@@ -205,8 +201,9 @@ impl RunArgs {
             min_memory: Some(self.min_memory),
             weight: Some(self.weight),
             locks_code: Some(!self.no_code_lock),
-            disks: disks.collect(),
-            root: (!self.disk.is_empty()).then(Root::default),
+            disks: self.storage.disks.clone(),
+            pmem: self.storage.pmem.clone(),
+            root: self.storage.root.clone(),
             interfaces: self.net.clone(),
             ..ConfigBuilder::default()
         };

@@ -5,6 +5,7 @@ mod commands;
 mod demo;
 mod display;
 mod signals;
+mod storage_flags;
 mod survey;
 mod terminal;
 mod top;

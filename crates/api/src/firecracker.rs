@@ -6,7 +6,7 @@
 
 #![expect(missing_docs, reason = "Firecracker's API description documents each field")]
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
 /// The keys of an object that ebb does not know, with their values.
@@ -75,7 +75,8 @@ pub struct VmConfig {
     pub metrics: Option<Value>,
     pub memory_hotplug: Option<Value>,
     pub mmds_config: Option<Value>,
-    pub pmem: Option<Value>,
+    #[serde(default, deserialize_with = "list_or_disabled")]
+    pub pmem: Option<Vec<Pmem>>,
     pub vsock: Option<Value>,
     #[serde(flatten)]
     pub unknown: Unknown,
@@ -145,6 +146,27 @@ pub struct Drive {
     pub unknown: Unknown,
 }
 
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(expecting = "a JSON object")]
+pub struct Pmem {
+    pub id: Option<String>,
+    pub path_on_host: Option<String>,
+    pub root_device: Option<bool>,
+    pub read_only: Option<bool>,
+    pub rate_limiter: Option<Value>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+/// A list, or a value that tools write to disable a section: `{}`, `false`, `0` or `""`.
+fn list_or_disabled<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<Pmem>>, D::Error> {
+    let value = Value::deserialize(input)?;
+    if !value.is_array() && !is_set(&value) {
+        return Ok(None);
+    }
+    serde_json::from_value(value).map_err(serde::de::Error::custom)
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(expecting = "a JSON object")]
 pub struct Topology {
@@ -187,4 +209,22 @@ pub struct Entropy {
     pub rate_limiter: Option<Value>,
     #[serde(flatten)]
     pub unknown: Unknown,
+}
+
+const TOKEN_BUCKET_KEYS: [&str; 3] = ["size", "refill_time", "one_time_burst"];
+
+/// Whether a setting is enabled. To disable one, tools write null, false, 0, an empty string, list
+/// or object, or a token bucket of size 0.
+pub fn is_set(value: &Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::Bool(is_on) => *is_on,
+        Value::Number(number) => number.as_f64() != Some(0.0),
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => items.iter().any(is_set),
+        Value::Object(fields) => {
+            let is_bucket = fields.keys().all(|key| TOKEN_BUCKET_KEYS.contains(&key.as_str()));
+            !(is_bucket && fields.get("size") == Some(&0.into())) && fields.values().any(is_set)
+        }
+    }
 }

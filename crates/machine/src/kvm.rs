@@ -7,9 +7,9 @@ use anyhow::{Context, anyhow};
 use ebb_memory::GuestRam;
 use ebb_units::Size;
 use ebb_virtio::{NOTIFY_OFFSET, Notifiers};
-use kvm_bindings::{KVMIO, kvm_userspace_memory_region};
+use kvm_bindings::{KVM_MEM_READONLY, KVMIO, kvm_userspace_memory_region};
 use kvm_ioctls::{Cap, IoEventAddress, Kvm, NoDatamatch, VmFd};
-use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::allocator::{Allocator, Slot};
@@ -62,7 +62,8 @@ pub fn probe_kvm() -> Result<(), KvmError> {
     create_vm(&open()?).map(drop)
 }
 
-/// Gives each region of RAM a memory slot.
+/// Gives each region of RAM and each pmem image a memory slot. KVM reports a write to a read-only slot as
+/// MMIO, which the bus ignores.
 ///
 /// # Safety
 ///
@@ -73,19 +74,30 @@ pub unsafe fn register_ram(
     allocator: &mut Allocator,
 ) -> anyhow::Result<()> {
     let started = std::time::Instant::now();
-    for region in ram.memory().iter() {
+    let mut register = |region: &GuestRegionMmap, flags| {
         let region = kvm_userspace_memory_region {
             slot: allocator.memory_slot(),
-            flags: 0,
+            flags,
             guest_phys_addr: region.start_addr().0,
             memory_size: region.len(),
             userspace_addr: region.as_ptr() as u64,
         };
         // SAFETY: the regions do not overlap, and the caller keeps them mapped.
-        unsafe { vm.set_user_memory_region(region) }.map_err(|error| {
+        unsafe { vm.set_user_memory_region(region) }
+    };
+    for region in ram.memory().iter() {
+        register(region, 0).map_err(|error| {
             anyhow!(
                 "KVM cannot map {} of RAM: {error}; use a smaller --memory",
                 Size(ram.options().size)
+            )
+        })?;
+    }
+    for region in ram.pmem() {
+        register(region, KVM_MEM_READONLY).map_err(|error| {
+            anyhow!(
+                "KVM cannot map a pmem image of {} read-only: {error}; give it with --disk PATH,ro",
+                Size(region.len())
             )
         })?;
     }

@@ -18,7 +18,9 @@ mod pool_wait;
 mod vcpu;
 
 pub use boot_files::BootFiles;
-pub use config::{Boot, Disk, Interface, MAX_CPUS, Mac, MachineConfig, Root, Topology, Workload};
+pub use config::{
+    Boot, Disk, Interface, MAX_CPUS, Mac, MachineConfig, PmemImage, Root, Topology, Workload,
+};
 pub use exit::Exit;
 pub use kvm::{KvmError, RUNTIME_IOCTLS, probe_kvm};
 pub use machine::{Machine, Unbooted};

@@ -11,7 +11,7 @@ use kvm_ioctls::VmFd;
 use crate::allocator::Allocator;
 use crate::arch::{self, Platform, Ports, StateAccess, VcpuState};
 use crate::bus::Bus;
-use crate::devices::{Block, Console, DiskTotals, Entropy, Net};
+use crate::devices::{Block, Console, DiskTotals, Entropy, ImageFile, Net, Pmem, map_pmem};
 use crate::vcpu::Vcpus;
 use crate::{Boot, BootFiles, Exit, MachineConfig, code_lock, kvm};
 
@@ -21,6 +21,7 @@ pub struct Unbooted<'a> {
     ram: Arc<GuestRam>,
     balloon: Arc<Control>,
     disk_totals: Arc<DiskTotals>,
+    images: Vec<Arc<ImageFile>>,
     bus: Bus,
     allocator: Allocator,
 }
@@ -35,6 +36,7 @@ pub struct Machine {
     pub disk_totals: Arc<DiskTotals>,
     /// Bytes of guest RAM that are locked in memory.
     pub locked: u64,
+    images: Vec<Arc<ImageFile>>,
     vcpus: Vcpus,
     bus: Arc<Bus>,
     vm: Arc<VmFd>,
@@ -55,7 +57,7 @@ impl Unbooted<'_> {
     /// Loads the kernel and creates the vCPUs. The machine is left paused at the kernel's first instruction.
     pub fn boot(self, files: BootFiles) -> anyhow::Result<Machine> {
         let kernel = self.load(files)?;
-        let Self { config, ram, balloon, disk_totals, bus, mut allocator } = self;
+        let Self { config, ram, balloon, disk_totals, images, bus, mut allocator } = self;
 
         let kvm = kvm::open()?;
         let platform = Platform::new(&kvm, config)?;
@@ -72,7 +74,7 @@ impl Unbooted<'_> {
         let vcpus =
             Vcpus::spawn(fds, Arc::clone(&bus), Arc::clone(&ram), StateAccess::new(&kvm, &vm)?)?;
         let locked = if config.locks_code { code_lock::lock(&ram, kernel.text) } else { 0 };
-        Ok(Machine { ram, balloon, disk_totals, locked, vcpus, bus, vm })
+        Ok(Machine { ram, balloon, disk_totals, images, locked, vcpus, bus, vm })
     }
 }
 
@@ -82,8 +84,10 @@ impl Machine {
         config: &MachineConfig,
         console_output: Box<dyn Write + Send>,
     ) -> anyhow::Result<Unbooted<'_>> {
-        let ram =
-            Arc::new(GuestRam::with_layout(config.memory, arch::ram_ranges(config.memory.size))?);
+        let mut ram = GuestRam::with_layout(config.memory, arch::ram_ranges(config.memory.size))?;
+        let pmem = config.pmem.iter().map(|image| map_pmem(image, &mut ram));
+        let pmem: Vec<_> = pmem.collect::<anyhow::Result<_>>()?;
+        let (ram, mut images) = (Arc::new(ram), Vec::new());
         let notifiers = Notifiers::new()?;
         let device =
             Balloon::new(Discarder::new(Arc::clone(&ram))?, config.balloon, Arc::clone(&notifiers));
@@ -91,7 +95,13 @@ impl Machine {
         let mut devices = vec![Mmio::new(device, notifiers)?];
         for disk in &config.disks {
             let block = Block::open(disk, Arc::clone(&ram), Arc::clone(&disk_totals))?;
+            images.push(block.image_file());
             devices.push(Mmio::new(block, Notifiers::new()?)?);
+        }
+        for (image, (opened, addresses)) in config.pmem.iter().zip(pmem) {
+            images.push(Arc::new(opened));
+            let device = Pmem { ram: Arc::clone(&ram), id: image.id.clone(), addresses };
+            devices.push(Mmio::new(device, Notifiers::new()?)?);
         }
         for interface in &config.interfaces {
             devices.push(Mmio::new(Net::open(interface, Arc::clone(&ram))?, Notifiers::new()?)?);
@@ -105,12 +115,18 @@ impl Machine {
         let virtio = virtio.collect::<anyhow::Result<_>>()?;
         let console = Console::new(console_output)?;
         let bus = Bus { ports: Ports::new(Arc::clone(&console))?, console, virtio };
-        Ok(Unbooted { config, ram, balloon, disk_totals, bus, allocator })
+        Ok(Unbooted { config, ram, balloon, disk_totals, images, bus, allocator })
     }
 
     /// The guest's serial console.
     pub fn console(&self) -> &Arc<Console> {
         &self.bus.console
+    }
+
+    /// For each disk and pmem image, its device and inode numbers, and how many of its bytes are in the host's
+    /// page cache. An image is left out if the kernel does not say.
+    pub fn cached_images(&self) -> impl Iterator<Item = ((u64, u64), u64)> {
+        self.images.iter().filter_map(|image| Some((image.id, image.cached_bytes()?)))
     }
 
     /// Starts the devices and the vCPUs, or restarts them after a pause.

@@ -12,6 +12,7 @@ mod ledger;
 mod no_huge_pages;
 mod options;
 mod pages;
+mod pmem;
 mod ram;
 mod refill;
 mod region;

@@ -1,12 +1,13 @@
 //! The mapping behind guest RAM.
 
 use std::ffi::c_void;
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
-use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+use vm_memory::{GuestAddress, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, MmapRegion};
 
 use crate::advise::Hint;
 use crate::pages::{BLOCK_PAGES, Block, PAGE_BYTES, Run};
@@ -26,7 +27,9 @@ pub struct GuestRam {
     base: usize,
     regions: Vec<Region>,
     memory: GuestMemoryMmap,
-    /// Dropped after `memory`.
+    pmem: Vec<Arc<GuestRegionMmap>>,
+    readable: GuestMemoryMmap,
+    /// Dropped after `memory` and `readable`.
     reservation: Reservation,
 }
 
@@ -96,13 +99,27 @@ impl GuestRam {
             base: (reservation.addresses.start + 1).next_multiple_of(BLOCK_BYTES),
             regions,
             memory: GuestMemoryMmap::new(),
+            pmem: Vec::new(),
+            readable: GuestMemoryMmap::new(),
             reservation,
         };
         let views = ram.regions.iter().map(|region| ram.map_region(region));
         let views: Vec<_> = views.collect::<io::Result<_>>()?;
         ram.reservation.views = views.iter().map(|view| Arc::downgrade(&view.get_mmap())).collect();
         ram.memory = GuestMemoryMmap::from_regions(views).map_err(io::Error::other)?;
+        ram.readable = ram.memory.clone();
         Ok(ram)
+    }
+
+    /// Maps the first `bytes` of a file read-only, at a guest physical address outside RAM. Returns the
+    /// addresses that it takes, which are a whole number of blocks.
+    pub fn add_pmem(&mut self, file: &File, bytes: u64, address: u64) -> io::Result<Range<u64>> {
+        let region = crate::pmem::map(file, bytes, GuestAddress(address))?;
+        self.readable =
+            self.readable.insert_region(Arc::clone(&region)).map_err(io::Error::other)?;
+        let end = address + region.len();
+        self.pmem.push(region);
+        Ok(address..end)
     }
 
     fn map_region(&self, region: &Region) -> io::Result<GuestRegionMmap> {
@@ -132,6 +149,16 @@ impl GuestRam {
     /// Checked access to the contents.
     pub fn memory(&self) -> &GuestMemoryMmap {
         &self.memory
+    }
+
+    /// RAM and pmem. This is only for reading: a write to pmem raises SIGSEGV.
+    pub fn readable(&self) -> &GuestMemoryMmap {
+        &self.readable
+    }
+
+    /// The read-only regions that [`Self::add_pmem`] has mapped.
+    pub fn pmem(&self) -> impl Iterator<Item = &GuestRegionMmap> {
+        self.pmem.iter().map(Arc::as_ref)
     }
 
     /// The host address of guest physical address 0.

@@ -13,7 +13,7 @@ pub const MAX_BUFFERS: u16 = 256;
 #[derive(Default)]
 pub struct Buffers<'m>(VecDeque<VolatileSlice<'m>>);
 
-/// A request whose every buffer lies in RAM.
+/// A request whose every buffer lies in the guest's memory.
 pub struct Request<'m> {
     /// What the device may read.
     pub readable: Buffers<'m>,
@@ -24,12 +24,22 @@ pub struct Request<'m> {
 impl<'m> Request<'m> {
     /// `None` if the chain does not end within [`MAX_BUFFERS`], or a buffer is not in RAM.
     pub fn new(memory: &'m GuestMemoryMmap, chain: Chain<'m>) -> Option<Self> {
+        Self::with_readable(memory, memory, chain)
+    }
+
+    /// Like [`Self::new`], but the buffers that the device only reads may be anywhere in `readable`. A guest
+    /// that sends a file from a DAX mount points at pmem.
+    pub fn with_readable(
+        ram: &'m GuestMemoryMmap,
+        readable: &'m GuestMemoryMmap,
+        chain: Chain<'m>,
+    ) -> Option<Self> {
         let mut request = Self { readable: Buffers::default(), writable: Buffers::default() };
         for descriptor in chain.take(MAX_BUFFERS.into()) {
-            let side = if descriptor.is_write_only() {
-                &mut request.writable
+            let (side, memory) = if descriptor.is_write_only() {
+                (&mut request.writable, ram)
             } else {
-                &mut request.readable
+                (&mut request.readable, readable)
             };
             if descriptor.len() > 0 {
                 side.0.push_back(

@@ -6,7 +6,7 @@ use ebb_api::Name;
 use ebb_api::firecracker::{self, CacheType, HugePages};
 use ebb_balloon::Offer;
 use ebb_machine::arch::CpuFeature;
-use ebb_machine::{Boot, Disk, Interface, Mac, MachineConfig, Root, Topology, Workload};
+use ebb_machine::{Boot, Disk, Interface, Mac, MachineConfig, PmemImage, Root, Topology, Workload};
 use ebb_memory::{Advice, Backing, Options};
 use ebb_units::Size;
 
@@ -50,19 +50,21 @@ pub struct ConfigBuilder {
     pub weight: Option<u32>,
     pub locks_code: Option<bool>,
     pub disks: Vec<Disk>,
+    pub pmem: Vec<PmemImage>,
     pub root: Option<Root>,
     pub interfaces: Vec<Interface>,
 }
 
 impl ConfigBuilder {
-    /// Fills the unset fields from a config file. Disks or interfaces that are already set replace
-    /// the file's whole list, and a workload replaces the file's boot source.
+    /// Fills the unset fields from a config file. Disks, pmem images or interfaces that are already set
+    /// replace the file's whole list, and a workload replaces the file's boot source.
     pub fn fill_from_file(self, path: &Path) -> anyhow::Result<Self> {
         let (file, mut base) = (super::file::read(path, &self)?, Self::default());
         base.set_boot_source(file.boot_source.unwrap_or_default());
         base.set_machine_config(&file.machine_config.unwrap_or_default());
         base.set_balloon(&file.balloon.unwrap_or_default());
         file.drives.into_iter().flatten().try_for_each(|drive| base.add_drive(drive))?;
+        file.pmem.into_iter().flatten().try_for_each(|pmem| base.add_pmem(pmem))?;
         file.network_interfaces
             .into_iter()
             .flatten()
@@ -80,6 +82,7 @@ impl ConfigBuilder {
             balloon_target: self.balloon_target.or(base.balloon_target),
             root: self.root.or(base.root),
             disks: [self.disks, base.disks].concat(),
+            pmem: [self.pmem, base.pmem].concat(),
             interfaces: [self.interfaces, base.interfaces].concat(),
             ..self
         })
@@ -120,6 +123,7 @@ impl ConfigBuilder {
             id: drive.drive_id.unwrap_or_else(|| format!("disk{index}")),
             path: drive.path_on_host.ok_or(invalid(" has no path_on_host; add one"))?.into(),
             is_read_only: drive.is_read_only.unwrap_or(false),
+            is_direct: false,
             offers_flush: drive.cache_type != Some(CacheType::Unsafe),
             offers_discard: drive.discard.unwrap_or(true),
             block_size: drive.blk_size.filter(|&bytes| bytes > 0),
@@ -144,8 +148,39 @@ impl ConfigBuilder {
         } else if self.root.is_some() {
             return Err(invalid(" is a second root device; leave is_root_device on one"));
         } else {
-            self.root = Some(Root { partuuid: drive.partuuid.filter(|uuid| !uuid.is_empty()) });
+            self.root =
+                Some(Root::Disk { partuuid: drive.partuuid.filter(|uuid| !uuid.is_empty()) });
             self.disks.insert(0, disk);
+        }
+        Ok(())
+    }
+
+    /// One of Firecracker's `pmem` devices. The root device goes first, whenever it is added.
+    pub fn add_pmem(&mut self, pmem: firecracker::Pmem) -> Result<(), InvalidConfig> {
+        let index = self.pmem.len();
+        let invalid = |problem: &str| InvalidConfig(format!("pmem[{index}]{problem}"));
+        let image = PmemImage {
+            id: pmem.id.unwrap_or_else(|| format!("pmem{index}")),
+            path: pmem.path_on_host.ok_or(invalid(" has no path_on_host; add one"))?.into(),
+        };
+        if pmem.read_only != Some(true) {
+            return Err(invalid(
+                " is writable, and ebb's pmem is read-only; set read_only to true, or make it a drive",
+            ));
+        }
+        if self.pmem.iter().any(|other| other.id == image.id) {
+            return Err(InvalidConfig(format!(
+                "two pmem devices have the id {:?}; change one",
+                image.id
+            )));
+        }
+        if pmem.root_device != Some(true) {
+            self.pmem.push(image);
+        } else if self.root.is_some() {
+            return Err(invalid(" is a second root device; leave only one device as the root"));
+        } else {
+            self.root = Some(Root::Pmem);
+            self.pmem.insert(0, image);
         }
         Ok(())
     }
@@ -193,6 +228,7 @@ impl ConfigBuilder {
                 },
                 locks_code: self.locks_code.unwrap_or(true),
                 disks: self.disks,
+                pmem: self.pmem,
                 root: self.root,
                 interfaces: self.interfaces,
             },

@@ -5,14 +5,13 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use ebb_api::firecracker::{CacheType, HugePages, IoEngine, Unknown, VmConfig};
+use ebb_api::firecracker::{CacheType, HugePages, IoEngine, Unknown, VmConfig, is_set};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::ConfigBuilder;
 
 const MAX_BYTES: u64 = 1 << 20;
-const TOKEN_BUCKET_KEYS: [&str; 3] = ["size", "refill_time", "one_time_burst"];
 
 /// Sections that `stated` overrides are dropped before validation, so they cannot cause an error.
 pub fn read(path: &Path, stated: &ConfigBuilder) -> anyhow::Result<VmConfig> {
@@ -32,27 +31,12 @@ pub fn read(path: &Path, stated: &ConfigBuilder) -> anyhow::Result<VmConfig> {
         let mut config: VmConfig = crate::json::parse(text.as_bytes())?;
         config.boot_source.take_if(|_| stated.workload.is_some());
         config.drives.take_if(|_| !stated.disks.is_empty());
+        config.pmem.take_if(|_| !stated.pmem.is_empty());
         config.network_interfaces.take_if(|_| !stated.interfaces.is_empty());
         check_supported(&config, stated)?;
         Ok(config)
     };
     read().with_context(|| format!("cannot use the config file {path:?}"))
-}
-
-/// Whether a setting is enabled. To disable one, tools write null, false, 0, an empty string, list
-/// or object, or a token bucket of size 0.
-fn is_set(value: &Value) -> bool {
-    match value {
-        Value::Null => false,
-        Value::Bool(is_on) => *is_on,
-        Value::Number(number) => number.as_f64() != Some(0.0),
-        Value::String(text) => !text.is_empty(),
-        Value::Array(items) => items.iter().any(is_set),
-        Value::Object(fields) => {
-            let is_bucket = fields.keys().all(|key| TOKEN_BUCKET_KEYS.contains(&key.as_str()));
-            !(is_bucket && fields.get("size") == Some(&0.into())) && fields.values().any(is_set)
-        }
-    }
 }
 
 /// A key that ebb does not know.
@@ -107,6 +91,9 @@ fn unknown_keys(config: &VmConfig) -> impl Iterator<Item = UnknownKey> {
             |it| &it.unknown,
         ));
     }
+    for (index, pmem) in config.pmem.iter().flatten().enumerate() {
+        keys.push(unknown_in(&format!("pmem[{index}]."), Some(pmem), |it| &it.unknown));
+    }
     for (index, interface) in config.network_interfaces.iter().flatten().enumerate() {
         keys.push(unknown_in(&format!("network-interfaces[{index}]."), Some(interface), |it| {
             &it.unknown
@@ -127,7 +114,6 @@ fn check_supported(config: &VmConfig, stated: &ConfigBuilder) -> anyhow::Result<
     refuse("cpu-config", has(&config.cpu_config));
     refuse("memory-hotplug", has(&config.memory_hotplug));
     refuse("mmds-config", has(&config.mmds_config));
-    refuse("pmem", has(&config.pmem));
     refuse("vsock", has(&config.vsock));
     refuse(
         "entropy.rate_limiter",
@@ -189,6 +175,9 @@ fn check_supported(config: &VmConfig, stated: &ConfigBuilder) -> anyhow::Result<
                 "drives[{index}].cache_type \"Unsafe\" loses writes if the host crashes; \"Writeback\" does not"
             ),
         );
+    }
+    for (index, pmem) in config.pmem.iter().flatten().enumerate() {
+        refuse(&format!("pmem[{index}].rate_limiter"), has(&pmem.rate_limiter));
     }
     for (index, interface) in config.network_interfaces.iter().flatten().enumerate() {
         refuse(

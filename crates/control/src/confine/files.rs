@@ -43,6 +43,9 @@ fn grants(
     for disk in &config.disks {
         file(&disk.path, if disk.is_read_only { read } else { device });
     }
+    for image in &config.pmem {
+        file(&image.path, read);
+    }
     if let Some(cgroup) = Cgroup::current().filter(|cgroup| cgroup.holds_only(std::process::id())) {
         ["memory.low", "memory.reclaim"]
             .iter()

@@ -15,8 +15,8 @@ use strum::VariantArray;
 use super::Route;
 use crate::Vm;
 use crate::http::{DONE, Done, Json, Refusal};
-use ebb_machine::Boot;
 use ebb_machine::Machine;
+use ebb_machine::{Boot, Root};
 
 type Shared = State<Arc<Vm>>;
 
@@ -81,13 +81,16 @@ fn vm_config(vm: &Vm) -> VmConfig {
     let config = &vm.config.machine;
     let text = |path: &Path| path.to_string_lossy().into_owned();
     let drives = config.disks.iter().enumerate().map(|(index, disk)| {
-        let root = config.root.as_ref().filter(|_| index == 0);
+        let root = match &config.root {
+            Some(Root::Disk { partuuid }) if index == 0 => Some(partuuid),
+            _ => None,
+        };
         Drive {
             drive_id: Some(disk.id.clone()),
             path_on_host: Some(text(&disk.path)),
             is_root_device: Some(root.is_some()),
             is_read_only: Some(disk.is_read_only),
-            partuuid: root.and_then(|root| root.partuuid.clone()),
+            partuuid: root.cloned().flatten(),
             cache_type: Some(if disk.offers_flush {
                 CacheType::Writeback
             } else {
@@ -105,6 +108,13 @@ fn vm_config(vm: &Vm) -> VmConfig {
             }),
             ..Drive::default()
         }
+    });
+    let pmem = config.pmem.iter().enumerate().map(|(index, image)| Pmem {
+        id: Some(image.id.clone()),
+        path_on_host: Some(text(&image.path)),
+        root_device: Some(index == 0 && config.root == Some(Root::Pmem)),
+        read_only: Some(true),
+        ..Pmem::default()
     });
     let interfaces = config.interfaces.iter().map(|interface| NetworkInterface {
         iface_id: Some(interface.id.clone()),
@@ -128,6 +138,7 @@ fn vm_config(vm: &Vm) -> VmConfig {
         machine_config: Some(machine_config(vm)),
         balloon: Some(balloon(vm)),
         drives: Some(drives.collect()),
+        pmem: Some(pmem.collect()),
         network_interfaces: Some(interfaces.collect()),
         ..VmConfig::default()
     }

@@ -1,4 +1,4 @@
-//! Disks and network interfaces, and their text forms in flags.
+//! Disks, pmem images and network interfaces, and their text forms in flags.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -26,6 +26,8 @@ pub struct Disk {
     pub path: PathBuf,
     /// Whether the disk is read-only.
     pub is_read_only: bool,
+    /// Whether I/O bypasses the host's page cache.
+    pub is_direct: bool,
     /// Whether the guest can flush its writes to stable storage.
     pub offers_flush: bool,
     /// Whether the guest may free the storage behind the image.
@@ -43,6 +45,7 @@ impl Disk {
             id: String::new(),
             path: path.into(),
             is_read_only: false,
+            is_direct: false,
             offers_flush: true,
             offers_discard: true,
             block_size: None,
@@ -62,6 +65,7 @@ impl Disk {
         match name {
             "ro" | "readonly" => self.is_read_only |= is_on,
             "rw" | "readwrite" => self.is_read_only |= !is_on,
+            "direct" => self.is_direct = is_on,
             "discard" => self.offers_discard = is_on,
             "nodiscard" => self.offers_discard = !is_on,
             _ => return false,
@@ -85,7 +89,9 @@ impl FromStr for Disk {
             } else if disk.apply(option) {
                 path = rest;
             } else if path.match_indices(',').any(|(end, _)| exists(&path[..end])) {
-                return Err(format!("{option:?} is not an option of a disk; use ro or nodiscard"));
+                return Err(format!(
+                    "{option:?} is not an option of a disk; use ro, direct or nodiscard"
+                ));
             } else {
                 break;
             }
@@ -95,6 +101,15 @@ impl FromStr for Disk {
         }
         Ok(Self { path: path.into(), ..disk })
     }
+}
+
+/// A read-only virtio-pmem device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PmemImage {
+    /// The `id` in the API.
+    pub id: String,
+    /// A raw image.
+    pub path: PathBuf,
 }
 
 /// A virtio-net device.

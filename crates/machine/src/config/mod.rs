@@ -10,12 +10,12 @@ use ebb_guest::Spec;
 use ebb_memory::Options;
 use ebb_units::Size;
 
-pub use self::devices::{Disk, Interface, Mac, Topology};
+pub use self::devices::{Disk, Interface, Mac, PmemImage, Topology};
 use crate::arch::CpuFeature;
 
 /// The most vCPUs that a machine can have.
 pub const MAX_CPUS: u8 = 32;
-/// The most disks and interfaces together. Each takes one of the I/O APIC's IRQs.
+/// The most disks, pmem images and interfaces together. Each takes one of the I/O APIC's IRQs.
 const MAX_DEVICES: usize = 16;
 
 /// Everything that a machine is built from.
@@ -35,7 +35,9 @@ pub struct MachineConfig {
     pub locks_code: bool,
     /// Its disks, from `/dev/vda` on.
     pub disks: Vec<Disk>,
-    /// Set if the first disk holds the root file system.
+    /// Its pmem images, from `/dev/pmem0` on.
+    pub pmem: Vec<PmemImage>,
+    /// The device that holds the root file system, if any does.
     pub root: Option<Root>,
     /// Its network interfaces.
     pub interfaces: Vec<Interface>,
@@ -57,11 +59,16 @@ pub enum Boot {
     },
 }
 
-/// Where on the first disk the root file system is.
-#[derive(Clone, Default)]
-pub struct Root {
-    /// The partition, or `None` for the whole disk.
-    pub partuuid: Option<String>,
+/// Where the root file system is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Root {
+    /// On the first disk.
+    Disk {
+        /// The partition, or `None` for the whole disk.
+        partuuid: Option<String>,
+    },
+    /// On the first pmem image.
+    Pmem,
 }
 
 /// A workload of the built-in guest.
@@ -93,6 +100,7 @@ impl MachineConfig {
             balloon: Offer::default(),
             locks_code: false,
             disks: Vec::new(),
+            pmem: Vec::new(),
             root: None,
             interfaces: Vec::new(),
         }
@@ -100,18 +108,22 @@ impl MachineConfig {
 
     /// The kernel parameters that tell Linux where its root is, each followed by a space.
     pub(crate) fn root_arguments(&self) -> String {
-        let Some((root, disk)) = self.root.as_ref().zip(self.disks.first()) else {
-            return String::new();
-        };
-        let device =
-            root.partuuid.as_ref().map_or("/dev/vda".into(), |uuid| format!("PARTUUID={uuid}"));
-        format!("root={device} {} ", if disk.is_read_only { "ro" } else { "rw" })
+        match (&self.root, self.disks.first()) {
+            (Some(Root::Pmem), _) => "root=/dev/pmem0 ro rootflags=dax ".into(),
+            (Some(Root::Disk { partuuid }), Some(disk)) => {
+                let device =
+                    partuuid.as_ref().map_or("/dev/vda".into(), |uuid| format!("PARTUUID={uuid}"));
+                format!("root={device} {} ", if disk.is_read_only { "ro" } else { "rw" })
+            }
+            _ => String::new(),
+        }
     }
 
     /// Refuses a machine that cannot be built, with a message that names the remedy.
     pub fn check(&self) -> Result<(), String> {
         self.memory.check().map_err(|error| error.to_string())?;
-        let (size, devices) = (Size(self.memory.size), self.disks.len() + self.interfaces.len());
+        let (size, devices) =
+            (Size(self.memory.size), self.disks.len() + self.pmem.len() + self.interfaces.len());
         if !(1..=MAX_CPUS).contains(&self.cpus) {
             return Err(format!(
                 "a guest cannot have {} vCPUs; give it from 1 to {MAX_CPUS}",
@@ -120,7 +132,7 @@ impl MachineConfig {
         }
         if devices > MAX_DEVICES {
             return Err(format!(
-                "{devices} disks and interfaces are too many; give at most {MAX_DEVICES} in all"
+                "{devices} disks, pmem images and interfaces are too many; give at most {MAX_DEVICES} in all"
             ));
         }
         match &self.boot {

@@ -3,16 +3,21 @@
 mod block;
 mod console;
 mod entropy;
+mod image_file;
 mod kernel_messages;
 mod net;
+mod pmem;
 mod spool;
 mod vectored;
 
 pub use block::{Block, DiskTotals};
 pub use console::Console;
 pub use entropy::Entropy;
+pub(crate) use image_file::ImageFile;
 pub(crate) use kernel_messages::LastMessage;
 pub use net::Net;
+pub use pmem::Pmem;
+pub(crate) use pmem::map_pmem;
 
 /// Indirect descriptors let a request with many buffers take only one entry of the queue.
 const INDIRECT_DESCRIPTORS: u64 = 1 << virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;

@@ -47,3 +47,9 @@ pub fn ram_ranges(bytes: u64) -> [Range<u64>; 2] {
     let low = bytes.min(DEVICE_HOLE.start);
     [0..low, DEVICE_HOLE.end..DEVICE_HOLE.end.saturating_add(bytes - low)]
 }
+
+/// Where to put a pmem image, given the last address in use. Linux adds such memory in sections, which
+/// may not overlap RAM's, and 1 GiB is a multiple of their size.
+pub fn pmem_address(last_used: u64) -> u64 {
+    (last_used + 1).max(DEVICE_HOLE.end).next_multiple_of(1 << 30)
+}

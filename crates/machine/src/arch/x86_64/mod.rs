@@ -18,7 +18,7 @@ pub(crate) use boot::{Loaded, load};
 pub use cpuid::CpuFeature;
 pub(crate) use irqchip::is_unmasked;
 pub use layout::ram_ranges;
-pub(crate) use layout::{VIRTIO_ADDRESSES, VIRTIO_IRQS};
+pub(crate) use layout::{VIRTIO_ADDRESSES, VIRTIO_IRQS, pmem_address};
 pub(crate) use ports::Ports;
 pub(crate) use state::StateAccess;
 pub use state::VcpuState;

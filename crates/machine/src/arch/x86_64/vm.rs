@@ -109,6 +109,10 @@ impl<'a> Platform<'a> {
             ram.memory().last_addr().0.ilog2() < bits,
             "this CPU gives guests {bits} address bits, too few for that much RAM; use a smaller --memory"
         );
+        ensure!(
+            ram.readable().last_addr().0.ilog2() < bits,
+            "this CPU gives guests {bits} address bits, too few for the RAM and the pmem images; use smaller ones"
+        );
         let create = |id: u8| {
             let vcpu = vm.create_vcpu(id.into())?;
             vcpu.set_cpuid2(&CpuId::from_entries(&self.host.table_for(id, *cpus, cpu_features))?)?;

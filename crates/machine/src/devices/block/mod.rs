@@ -1,6 +1,7 @@
 //! virtio-blk. Requests are carried out one at a time and in order, so a flush covers every write
 //! that was completed before it.
 
+mod eviction;
 mod image;
 
 use std::io;
@@ -16,6 +17,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use vm_memory::GuestMemoryMmap;
 
 use self::image::{Image, SECTOR_SIZE};
+use super::ImageFile;
 use super::vectored::Direction;
 use crate::config::Disk;
 
@@ -71,6 +73,10 @@ impl Block {
             syncs_every_write: false,
             has_warned: false,
         })
+    }
+
+    pub(crate) fn image_file(&self) -> Arc<ImageFile> {
+        Arc::clone(&self.image.opened)
     }
 
     /// Returns the bytes written to the guest. The last writable byte is the status.
@@ -132,7 +138,7 @@ impl Block {
     }
 
     fn transfer(
-        &self,
+        &mut self,
         direction: Direction,
         buffers: Buffers<'_>,
         sector: u64,
@@ -265,11 +271,15 @@ impl Device for Block {
         // like success.
         let mut is_malformed = false;
         let more = ring.drain_while(ram.memory(), REQUESTS_PER_TURN, |chain| {
-            let request =
-                Request::new(ram.memory(), chain).filter(|request| !request.writable.is_empty());
+            let request = Request::with_readable(ram.memory(), ram.readable(), chain)
+                .filter(|request| !request.writable.is_empty());
             is_malformed = request.is_none();
             Some(super::used_length(self.handle(request?)))
         })?;
-        if is_malformed { Err(Fault::BadRequest) } else { Ok(more.then_some(now)) }
+        if is_malformed {
+            return Err(Fault::BadRequest);
+        }
+        let eviction = self.image.evict_cache(now);
+        Ok(more.then_some(now).or(eviction))
     }
 }

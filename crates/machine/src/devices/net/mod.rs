@@ -137,7 +137,7 @@ impl Device for Net {
         let memory = ram.memory();
 
         let mut more = outgoing.drain(memory, PACKETS_PER_TURN, |chain| {
-            if let Some(packet) = Request::new(memory, chain)
+            if let Some(packet) = Request::with_readable(memory, ram.readable(), chain)
                 .filter(|packet| packet.readable.len() <= MAX_PACKET_BYTES)
             {
                 // A packet that the tap rejects is dropped, as on a real network.

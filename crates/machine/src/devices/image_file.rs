@@ -1,0 +1,100 @@
+//! Opening the file behind a disk or a pmem device.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::path::Path;
+
+use anyhow::{anyhow, bail, ensure};
+use linux_raw_sys::general::{__NR_cachestat, cachestat, cachestat_range};
+
+/// An open and locked raw image.
+pub struct ImageFile {
+    pub file: File,
+    pub bytes: u64,
+    pub is_block_device: bool,
+    /// The device and inode numbers.
+    pub id: (u64, u64),
+}
+
+impl ImageFile {
+    /// `noun` is what messages call the image.
+    pub fn open(noun: &str, path: &Path, is_read_only: bool) -> anyhow::Result<Self> {
+        let unopened = |error: io::Error| {
+            let is_denied = matches!(
+                error.kind(),
+                io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem
+            );
+            let remedy = if is_denied && !is_read_only {
+                "allow writing to it, or add ,ro"
+            } else {
+                "check the path"
+            };
+            anyhow!("cannot open the {noun} {path:?}: {error}; {remedy}")
+        };
+        // The type is checked before opening, because a named pipe would wait for a writer, and Landlock refuses a folder.
+        let kind = path.metadata().map_err(unopened)?.file_type();
+        ensure!(
+            kind.is_file() || kind.is_block_device(),
+            "the {noun} {path:?} is not a file or a block device; give a raw image"
+        );
+        let mut file =
+            File::options().read(true).write(!is_read_only).open(path).map_err(unopened)?;
+        match lock(&file, is_read_only) {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                bail!(
+                    "the {noun} {path:?} is in use by a guest; stop that one, or give it to both with ,ro"
+                )
+            }
+            Err(error) => bail!(
+                "cannot lock the {noun} {path:?}: {error}; keep it on a file system that has locks"
+            ),
+        }
+        // Only warn, since a guest may have written the qcow2 magic to a raw disk itself.
+        let mut magic = [0; 4];
+        if file.read_exact_at(&mut magic, 0).is_ok() && magic == *b"QFI\xfb" {
+            tracing::warn!(
+                "{path:?} looks like qcow2, but is given to the guest as raw; `qemu-img convert -O raw` converts it"
+            );
+        }
+        let (bytes, metadata) = (file.seek(SeekFrom::End(0))?, file.metadata()?);
+        let id = (metadata.dev(), metadata.ino());
+        Ok(Self { file, bytes, is_block_device: kind.is_block_device(), id })
+    }
+
+    /// How much of the image is in the host's page cache. The kernel says from Linux 6.5, and from 6.14
+    /// only to a user who owns the file or may write to it.
+    pub fn cached_bytes(&self) -> Option<u64> {
+        let whole_file = cachestat_range { off: 0, len: 0 };
+        let mut counts = cachestat {
+            nr_cache: 0,
+            nr_dirty: 0,
+            nr_writeback: 0,
+            nr_evicted: 0,
+            nr_recently_evicted: 0,
+        };
+        let (call, fd) = (__NR_cachestat.into(), self.file.as_raw_fd());
+        // SAFETY: the call reads the first structure and fills in the second.
+        let outcome = unsafe { libc::syscall(call, fd, &raw const whole_file, &raw mut counts, 0) };
+        (outcome == 0).then(|| counts.nr_cache * ebb_memory::PAGE_SIZE)
+    }
+}
+
+/// An open file description lock, which is the kind that QEMU uses, so the two exclude each other.
+fn lock(file: &File, is_shared: bool) -> io::Result<()> {
+    let kind = if is_shared { libc::F_RDLCK } else { libc::F_WRLCK };
+    let whole_file = libc::flock {
+        l_type: kind.try_into().map_err(io::Error::other)?,
+        l_whence: 0,
+        l_start: 0,
+        l_len: 0,
+        l_pid: 0,
+    };
+    // SAFETY: the command takes a pointer to this type.
+    match unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const whole_file) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

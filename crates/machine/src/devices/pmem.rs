@@ -1,0 +1,74 @@
+//! virtio-pmem, read-only. The guest reads the image in place, so the queue only carries flushes.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{anyhow, ensure};
+use ebb_memory::GuestRam;
+use ebb_virtio::{Description, Device, Fault, Request, Ring};
+use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
+use vm_memory::{GuestMemoryBackend, GuestMemoryMmap};
+
+use super::ImageFile;
+use crate::arch;
+use crate::config::PmemImage;
+
+const QUEUE_SIZE: u16 = 64;
+const FLUSH: u32 = 0;
+const SUCCESS: u32 = 0;
+const FAILURE: u32 = u32::MAX;
+
+/// A virtio-pmem device.
+pub struct Pmem {
+    /// The guest's memory, with the image in it.
+    pub ram: Arc<GuestRam>,
+    /// The name of the device in messages.
+    pub id: String,
+    /// The guest physical addresses of the image.
+    pub addresses: Range<u64>,
+}
+
+/// Opens an image, and maps it after everything else in `ram`. Returns its guest physical addresses too.
+pub fn map_pmem(image: &PmemImage, ram: &mut GuestRam) -> anyhow::Result<(ImageFile, Range<u64>)> {
+    let path = &image.path;
+    let opened = ImageFile::open("pmem image", path, true)?;
+    ensure!(opened.bytes > 0, "the pmem image {path:?} is empty; give a raw file system image");
+    let address = arch::pmem_address(ram.readable().last_addr().0);
+    let addresses = ram.add_pmem(&opened.file, opened.bytes, address).map_err(|error| {
+        anyhow!(
+            "cannot map the pmem image {path:?}: {error}; keep it on a file system that has mmap, or use --disk"
+        )
+    })?;
+    Ok((opened, addresses))
+}
+
+impl Device for Pmem {
+    fn describe(&self) -> Description {
+        let Range { start, end } = self.addresses;
+        Description {
+            name: format!("pmem {}", self.id.escape_debug()),
+            id: VIRTIO_ID_PMEM,
+            features: 0,
+            queue_sizes: vec![QUEUE_SIZE],
+            config: Arc::new([start.to_le_bytes(), (end - start).to_le_bytes()].concat()),
+        }
+    }
+
+    fn memory(&self) -> &GuestMemoryMmap {
+        self.ram.memory()
+    }
+
+    fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
+        let [ring] = rings else { return Ok(None) };
+        let memory = self.memory();
+        let more = ring.drain(memory, QUEUE_SIZE.into(), |chain| {
+            super::used_length(Request::new(memory, chain).map_or(0, |mut request| {
+                // No write ever reaches the image, so a flush has nothing to wait for.
+                let is_flush = request.readable.read().map(u32::from_le_bytes) == Some(FLUSH);
+                request.writable.write(&if is_flush { SUCCESS } else { FAILURE }.to_le_bytes())
+            }))
+        })?;
+        Ok(more.then_some(now))
+    }
+}

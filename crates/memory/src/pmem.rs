@@ -1,0 +1,34 @@
+//! Read-only files in the guest's physical address space.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+use vm_memory::{GuestAddress, GuestRegionMmap, MmapRegion};
+
+use crate::BLOCK_SIZE;
+
+/// Maps the first `bytes` of `file` for reading, at this guest physical address. The mapping is shared,
+/// so every guest that has the file uses the same pages of the host's page cache.
+///
+/// Linux needs a whole number of blocks, so zeros follow the file. They are anonymous memory, because
+/// reading a mapped file past its end raises SIGBUS.
+pub(crate) fn map(
+    file: &File,
+    bytes: u64,
+    address: GuestAddress,
+) -> io::Result<Arc<GuestRegionMmap>> {
+    let length = |bytes: u64| usize::try_from(bytes).map_err(io::Error::other);
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    let padded = length(bytes.next_multiple_of(BLOCK_SIZE))?;
+    let region =
+        MmapRegion::build(None, padded, libc::PROT_READ, flags).map_err(io::Error::other)?;
+    let (start, flags) = (region.as_ptr().cast(), MapFlags::SHARED | MapFlags::FIXED);
+    // SAFETY: this replaces the start of a mapping that was just made, and that nothing has read.
+    // `region` unmaps both parts when it is dropped.
+    unsafe { mm::mmap(start, length(bytes)?, ProtFlags::READ, flags, file, 0) }?;
+    GuestRegionMmap::new(region, address)
+        .map(Arc::new)
+        .ok_or_else(|| io::ErrorKind::InvalidInput.into())
+}
