@@ -67,6 +67,16 @@ pub enum Command {
         /// The guest, as `ebb ls` shows it
         name: Name,
     },
+    /// Trim a guest whose job is done, and move the rest of its memory to swap; it keeps running
+    Park {
+        /// The guest, as `ebb ls` shows it
+        name: Name,
+    },
+    /// Fetch a guest's memory from swap before its next job, and have `ebb host` leave it alone for a while
+    Wake {
+        /// The guest, as `ebb ls` shows it
+        name: Name,
+    },
     /// Press a guest's power button and then Ctrl-Alt-Del, and force it off if it does not shut down
     Stop {
         /// The guest, as `ebb ls` shows it

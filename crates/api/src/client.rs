@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 
 use crate::firecracker::{Action, ActionType, BalloonUpdate, Fault};
-use crate::{Holder, Lease, Name, Overview, RuntimeDir, Status, Stop, socket};
+use crate::{FetchLimit, Holder, Lease, Moved, Name, Overview, RuntimeDir, Status, Stop, socket};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// Enough for the overview of 50,000 guests.
@@ -122,6 +122,26 @@ impl Client {
         self.send(Method::DELETE, "/ebb/v1/lazy-memory", String::new()).await.map(drop)
     }
 
+    /// Trims the guest and pages it out, and returns when that is finished.
+    pub async fn park(&self) -> Result<Moved, ClientError> {
+        self.wait_for("/ebb/v1/park").await
+    }
+
+    /// Fetches the guest's memory from swap, and returns when that is finished.
+    pub async fn wake(&self) -> Result<Moved, ClientError> {
+        self.wait_for("/ebb/v1/wake").await
+    }
+
+    /// Starts to page the guest out, without a trim.
+    pub async fn page_out(&self) -> Result<(), ClientError> {
+        self.send(Method::POST, "/ebb/v1/page-out", String::new()).await.map(drop)
+    }
+
+    /// Sets or renews the limit on what is fetched from swap.
+    pub async fn limit_fetching(&self, limit: FetchLimit) -> Result<(), ClientError> {
+        self.command(Method::PUT, "/ebb/v1/fetch-limit", limit).await
+    }
+
     /// Presses the power button. With `force`, stops the guest immediately instead.
     pub async fn stop(&self, force: bool) -> Result<(), ClientError> {
         self.command(Method::POST, "/ebb/v1/stop", Stop { force }).await
@@ -152,8 +172,27 @@ impl Client {
     }
 
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ClientError> {
-        let reply = self.send(Method::GET, path, String::new()).await?;
-        serde_json::from_slice(&reply).map_err(|_| ClientError::Garbled(self.name.clone()))
+        self.parse(&self.send(Method::GET, path, String::new()).await?)
+    }
+
+    /// Makes a request that takes as long as the guest is large. It is waited for as long as the VMM answers others.
+    async fn wait_for<T: DeserializeOwned>(&self, path: &str) -> Result<T, ClientError> {
+        let silence = async {
+            loop {
+                tokio::time::sleep(TIMEOUT).await;
+                if let Err(error @ ClientError::Silent(_)) = self.status().await {
+                    return error;
+                }
+            }
+        };
+        tokio::select! {
+            reply = self.send_without_timeout(Method::POST, path, String::new()) => self.parse(&reply?),
+            error = silence => Err(error),
+        }
+    }
+
+    fn parse<T: DeserializeOwned>(&self, reply: &[u8]) -> Result<T, ClientError> {
+        serde_json::from_slice(reply).map_err(|_| ClientError::Garbled(self.name.clone()))
     }
 
     async fn command(
@@ -181,23 +220,28 @@ impl Client {
     }
 
     async fn send(&self, method: Method, path: &str, body: String) -> Result<Vec<u8>, ClientError> {
+        let reply = tokio::time::timeout(TIMEOUT, self.send_without_timeout(method, path, body));
+        reply.await.map_err(|_| ClientError::Silent(self.name.clone()))?
+    }
+
+    async fn send_without_timeout(
+        &self,
+        method: Method,
+        path: &str,
+        body: String,
+    ) -> Result<Vec<u8>, ClientError> {
         let name = || self.name.clone();
-        let attempt = async {
-            let stream = loop {
-                match self.try_connect()? {
-                    Some(stream) => break stream,
-                    None => tokio::time::sleep(CONNECT_RETRY).await,
-                }
-            };
-            match exchange(stream, method, path, body).await {
-                Ok(reply) => Ok(reply),
-                Err(error) => Err(self.explain(&*error).await),
+        let stream = loop {
+            match self.try_connect()? {
+                Some(stream) => break stream,
+                None => tokio::time::sleep(CONNECT_RETRY).await,
             }
         };
-        match tokio::time::timeout(TIMEOUT, attempt)
-            .await
-            .map_err(|_| ClientError::Silent(name()))??
-        {
+        let reply = match exchange(stream, method, path, body).await {
+            Ok(reply) => reply,
+            Err(error) => return Err(self.explain(&*error).await),
+        };
+        match reply {
             (status, body) if status.is_success() => Ok(body),
             (StatusCode::SERVICE_UNAVAILABLE, _) => Err(ClientError::Busy(name())),
             (_, body) => Err(match serde_json::from_slice(&body) {

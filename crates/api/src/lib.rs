@@ -9,6 +9,7 @@ mod overview;
 mod report;
 mod runtime;
 pub mod socket;
+mod trim;
 mod types;
 
 pub use client::{Client, ClientError, ServiceState};

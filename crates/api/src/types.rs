@@ -45,12 +45,42 @@ pub struct Status {
     pub disk_read_bytes: Option<u64>,
     /// Bytes written to the guest's disks, or `None` if it has no disks.
     pub disk_written_bytes: Option<u64>,
+    /// The host's page cache of each of its disks and pmem images, where the kernel says.
+    #[serde(default)]
+    pub images: Vec<CachedImage>,
+    /// What `park`, `wake` and fault-around have moved.
+    #[serde(default)]
+    pub paging: PagingStatus,
     /// Counters of discarded and skipped memory, from free page reporting and the balloon.
     pub discards: Discards,
     /// The balloon's state.
     pub balloon: BalloonStatus,
     /// The guest's own statistics, if it has given any.
     pub statistics: Option<GuestStats>,
+}
+
+/// A disk or a pmem image in a [`Status`]. Guests that share a file give the same device and inode.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CachedImage {
+    /// The number of the device that the file is on.
+    pub device: u64,
+    /// The file's inode number.
+    pub inode: u64,
+    /// How much of the file is in the host's page cache.
+    pub cached_bytes: u64,
+}
+
+/// The part of a [`Status`] about moving guest RAM to swap and back.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct PagingStatus {
+    /// Whether a park, a wake or a page-out is in progress.
+    pub busy: bool,
+    /// All that has been paged out on request.
+    pub paged_out_bytes: u64,
+    /// All that has been fetched from swap ahead of the guest's faults.
+    pub fetched_bytes: u64,
+    /// The time since the last wake, unless the guest has been parked since.
+    pub woken_ms_ago: Option<u64>,
 }
 
 /// The balloon's part of a [`Status`].
@@ -101,6 +131,31 @@ pub struct Lease {
 impl Lease {
     /// The longest TTL. It bounds how long a lease stays in force after its holder dies.
     pub const MAX_TTL_MS: u64 = 60_000;
+}
+
+/// `PUT /ebb/v1/fetch-limit`: what the VMM may fetch from swap ahead of the guest's faults.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FetchLimit {
+    /// The most to fetch until the limit is set again.
+    pub bytes: u64,
+    /// Whether a burst of refaults starts a fetch. If not, only a wake does.
+    pub on_refault: bool,
+    /// The limit's time to live, up to [`Lease::MAX_TTL_MS`].
+    pub ttl_ms: u64,
+}
+
+/// The reply to `POST /ebb/v1/park` and to `POST /ebb/v1/wake`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Moved {
+    /// Host memory behind guest RAM at the start.
+    pub resident_before_bytes: Option<u64>,
+    /// The same at the end.
+    pub resident_bytes: Option<u64>,
+    /// Guest RAM in the host's swap at the end.
+    pub swapped_bytes: Option<u64>,
+    /// What was left undone, and why.
+    pub warnings: Vec<String>,
 }
 
 /// `POST /ebb/v1/stop`.

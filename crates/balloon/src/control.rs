@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use ebb_memory::{Discards, PAGE_SIZE};
+use ebb_memory::{Direction, Discards, FetchLimit, PAGE_SIZE, Paging};
 use ebb_stats::GuestStats;
 use ebb_virtio::{ConfigSpace, Notifiers, read_config_bytes};
 use parking_lot::{Condvar, Mutex};
@@ -18,6 +18,8 @@ const POISON_OFFSET: usize = 12;
 pub struct Control {
     notifiers: Arc<Notifiers>,
     totals: Arc<Mutex<Discards>>,
+    paging: Arc<Paging>,
+    pub(crate) has_paging_changed: AtomicBool,
     target_pages: AtomicU32,
     /// The configuration space as the driver has written it. The VMM ignores `actual`, and stores
     /// it only for the driver to read back.
@@ -32,10 +34,16 @@ pub struct Control {
 }
 
 impl Control {
-    pub(crate) fn new(notifiers: Arc<Notifiers>, totals: Arc<Mutex<Discards>>) -> Self {
+    pub(crate) fn new(
+        notifiers: Arc<Notifiers>,
+        totals: Arc<Mutex<Discards>>,
+        paging: Arc<Paging>,
+    ) -> Self {
         Self {
             notifiers,
             totals,
+            paging,
+            has_paging_changed: AtomicBool::new(false),
             target_pages: AtomicU32::new(0),
             written: Mutex::default(),
             held: AtomicU64::new(0),
@@ -74,6 +82,28 @@ impl Control {
     pub fn drop_lazy(&self) {
         self.wants_lazy_dropped.store(true, SeqCst);
         self.notifiers.wake();
+    }
+
+    /// Asks the device to move all of the guest's RAM to swap, or back.
+    pub fn page(&self, direction: Direction) {
+        self.paging.request(direction);
+        self.announce_paging();
+    }
+
+    /// Limits what the device fetches from swap.
+    pub fn limit_fetching(&self, limit: FetchLimit) {
+        self.paging.set_limit(limit);
+        self.announce_paging();
+    }
+
+    fn announce_paging(&self) {
+        self.has_paging_changed.store(true, SeqCst);
+        self.notifiers.wake();
+    }
+
+    /// The progress of paging.
+    pub fn paging(&self) -> &Paging {
+        &self.paging
     }
 
     /// The counters of discarded and skipped memory.
@@ -136,7 +166,7 @@ mod tests {
     use super::*;
 
     fn control() -> Control {
-        Control::new(Notifiers::new().unwrap(), Arc::default())
+        Control::new(Notifiers::new().unwrap(), Arc::default(), Arc::default())
     }
 
     fn config_space(control: &Control) -> [u32; 4] {

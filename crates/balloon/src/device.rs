@@ -56,7 +56,11 @@ impl Balloon {
     pub fn new(discarder: Discarder, offer: Offer, notifiers: Arc<Notifiers>) -> Self {
         Self {
             offer,
-            control: Arc::new(Control::new(notifiers, Arc::clone(discarder.totals()))),
+            control: Arc::new(Control::new(
+                notifiers,
+                Arc::clone(discarder.totals()),
+                Arc::clone(discarder.paging()),
+            )),
             discarder,
             statistics: None,
             reporting_queue: None,
@@ -153,6 +157,9 @@ impl Device for Balloon {
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
         if self.control.wants_lazy_dropped.swap(false, SeqCst) {
             self.discarder.drop_lazy(now);
+        }
+        if self.control.has_paging_changed.swap(false, SeqCst) {
+            self.discarder.update_paging(now);
         }
         let more = !rings.is_empty() && self.serve_queues(rings, now)?;
         let more = more || rings.iter_mut().any(|ring| ring.busy_poll(self.memory()));

@@ -79,6 +79,15 @@ impl Cgroup {
         parse::amount(&self.read(file)?)
     }
 
+    /// Its page cache that the kernel can drop without writing anything.
+    pub fn clean_cache(&self) -> u64 {
+        let stat = self.read("memory.stat").unwrap_or_default();
+        let sum =
+            |keys: [&str; 2]| keys.iter().filter_map(|key| parse::keyed(&stat, key)).sum::<u64>();
+        // Lazily freed pages are on the same lists, and are as cheap to drop.
+        sum(["active_file", "inactive_file"]).saturating_sub(sum(["file_dirty", "file_writeback"]))
+    }
+
     pub(crate) fn write(&self, file: &str, text: &str) -> io::Result<()> {
         File::options().write(true).open(self.0.join(file))?.write_all(text.as_bytes())
     }

@@ -8,6 +8,7 @@ mod confine;
 pub mod http;
 pub mod json;
 mod launch;
+mod parking;
 mod protection;
 mod routes;
 pub mod server;

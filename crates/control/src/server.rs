@@ -86,9 +86,20 @@ async fn serve_connection(
     router: Router,
 ) {
     let (router, completed) = (TowerToHyperService::new(router), Arc::new(Notify::new()));
-    let service = service_fn(|request| {
+    let service = service_fn(|request: Request<Incoming>| {
+        let is_slow = crate::routes::is_slow(request.uri().path());
         let (reply, completed) = (router.call(request), Arc::clone(&completed));
-        async move { reply.await.inspect(|_| completed.notify_one()) }
+        async move {
+            let mut reply = std::pin::pin!(reply);
+            loop {
+                match timeout(IDLE_TIMEOUT / 2, &mut reply).await {
+                    Ok(reply) => return reply.inspect(|_| completed.notify_one()),
+                    // The client is waiting for us, so it is not idle.
+                    Err(_) if is_slow => completed.notify_one(),
+                    Err(_) => {}
+                }
+            }
+        }
     });
     let mut options = http1::Builder::new();
     let connection =

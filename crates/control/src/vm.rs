@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use ebb_api::firecracker::State;
-use ebb_api::{BalloonStatus, Driver, Status};
+use ebb_api::{BalloonStatus, CachedImage, Driver, Status};
 use ebb_balloon::feature;
 use ebb_stats::GuestStats;
 use ebb_units::Size;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::parking::Parking;
 use super::protection::ProtectionLease;
 use super::targets::Targets;
 use crate::config::Config;
@@ -36,6 +37,7 @@ pub struct Vm {
     pub config: Config,
     /// The virtual hardware.
     pub machine: Machine,
+    pub(crate) parking: Parking,
     started: Instant,
     settings: Mutex<Settings>,
     settings_changed: Notify,
@@ -53,6 +55,7 @@ impl Vm {
         let vm = Arc::new(Self {
             config,
             machine,
+            parking: Parking::default(),
             started: Instant::now(),
             settings,
             settings_changed: Notify::new(),
@@ -125,6 +128,10 @@ impl Vm {
         let (config, machine, statistics) = (&self.config, &self.machine, self.statistics());
         let (balloon, residency) = (&machine.balloon, machine.ram.residency().ok());
         let disks = (!config.machine.disks.is_empty()).then_some(&machine.disk_totals);
+        let images = machine
+            .cached_images()
+            .map(|((device, inode), cached_bytes)| CachedImage { device, inode, cached_bytes })
+            .collect();
         let mut settings = self.settings.lock();
         Status {
             name: config.name.to_string(),
@@ -149,6 +156,8 @@ impl Vm {
             protected_bytes: settings.protection.bytes(),
             disk_read_bytes: disks.map(|totals| totals.read.load(Relaxed)),
             disk_written_bytes: disks.map(|totals| totals.written.load(Relaxed)),
+            images,
+            paging: self.paging_status(),
             discards: balloon.discards(),
             balloon: BalloonStatus {
                 operator_bytes: settings.targets.operator,

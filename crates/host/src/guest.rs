@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ebb_api::firecracker::State;
 use ebb_api::{GuestReport, LastDecision, Name, Status};
 use ebb_reclaim::{
-    Action, Balloon, Claim, Controller, Decision, Estimate, HostState, Observation, Plan, Reason,
+    Action, Claim, Controller, Decision, Estimate, HostState, Observation, Plan, Reason,
 };
 
 use crate::{Measurement, Process};
@@ -40,18 +39,6 @@ pub(crate) struct Poll {
     pub resident: u64,
     /// What offloading has freed since the poll before.
     pub offloaded: u64,
-}
-
-/// Whether the guest's driver has the features without which a trim is not safe.
-pub(crate) fn can_trim(status: &Status) -> Option<bool> {
-    status.balloon.driver.map(|driver| driver.statistics && driver.deflate_on_oom)
-}
-
-/// The balloon of a running guest that can be trimmed.
-pub(crate) fn balloon(status: &Status) -> Option<Balloon> {
-    let stats = status.statistics.filter(|stats| stats.available_bytes.is_some())?;
-    let is_usable = can_trim(status)? && status.state == State::Running;
-    is_usable.then_some(Balloon { actual: status.balloon.actual_bytes, stats })
 }
 
 impl Guest {
@@ -148,7 +135,7 @@ impl Guest {
             disk_reads: status.and_then(|status| status.disk_read_bytes).unwrap_or(0),
             offloaded,
             offload_obstacle: measurement.offload_obstacle,
-            balloon: self.fresh_status().and_then(balloon),
+            balloon: self.fresh_status().and_then(Status::trimmable_balloon),
         }
     }
 

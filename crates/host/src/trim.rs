@@ -3,10 +3,9 @@
 use std::time::{Duration, Instant};
 
 use ebb_api::{Client, ClientError, Holder, Status};
-use ebb_reclaim::{ManualStep, ManualTrim, Observation, Reason};
+use ebb_reclaim::{ManualStep, ManualTrim, Reason};
 
 use crate::ebb::lease;
-use crate::guest::balloon;
 
 const POLL_PERIOD: Duration = Duration::from_millis(100);
 
@@ -20,15 +19,7 @@ pub async fn trim(
     let (mut trim, started, initial) =
         (ManualTrim::default(), Instant::now(), status.balloon.actual_bytes);
     loop {
-        // The operator asks for this, so the guest's minimum does not apply.
-        let observation = Observation {
-            size: status.memory_bytes,
-            held: status.resident_bytes.unwrap_or(0),
-            swapped: status.swapped_bytes.unwrap_or(0),
-            balloon: balloon(&status),
-            ..Observation::default()
-        };
-        match trim.step(started.elapsed(), &observation) {
+        match trim.step(started.elapsed(), &status.for_manual_trim()) {
             ManualStep::Hold { lease: bytes, remaining } => {
                 on_progress(status.balloon.actual_bytes.saturating_sub(initial), remaining);
                 client.lease(Holder::Trim, lease(bytes)).await?;

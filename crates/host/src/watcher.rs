@@ -10,7 +10,7 @@ use ebb_units::Size;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::guest::{self, Guest, Poll};
+use crate::guest::{Guest, Poll};
 use crate::shared::Shared;
 use crate::{Gap, Process, Vmm, protection};
 
@@ -171,7 +171,7 @@ impl Watcher<'_> {
         let of_vmm = status.into_iter().flat_map(|status| {
             let cannot_drop = status.can_drop_lazy == Some(false) && status.state == State::Running;
             [
-                (guest::can_trim(status) == Some(false)).then_some(Gap::Balloon),
+                (status.can_trim() == Some(false)).then_some(Gap::Balloon),
                 cannot_drop.then_some(Gap::LazyDrop),
             ]
         });

@@ -24,6 +24,7 @@ pub(crate) enum Hint {
     /// On a part of a huge page, this splits it.
     Cold = libc::MADV_COLD,
     PageOut = libc::MADV_PAGEOUT,
+    WillNeed = libc::MADV_WILLNEED,
     Populate = libc::MADV_POPULATE_WRITE,
     Collapse = linux_raw_sys::general::MADV_COLLAPSE.cast_signed(),
 }

@@ -7,13 +7,17 @@ use ebb_cgroup::Cgroup;
 use procfs::{Current, Meminfo};
 
 /// Whether at least 10% of the host's memory is available, and 10% of each enclosing cgroup's limit
-/// is unused.
+/// is unused or holds only clean page cache.
 pub(crate) fn has_spare_memory() -> bool {
     let machine = Meminfo::current()
         .is_ok_and(|info| info.mem_available.is_some_and(|spare| spare >= info.mem_total / 10));
     let is_below_limit = |level: Cgroup| {
         level.limit().is_none_or(|limit| {
-            level.amount("memory.current").is_some_and(|used| used <= limit / 10 * 9)
+            let most = limit / 10 * 9;
+            // The second figure is slower to read.
+            level.amount("memory.current").is_some_and(|used| {
+                used <= most || used.saturating_sub(level.clean_cache()) <= most
+            })
         })
     };
     machine && Cgroup::current().is_none_or(|cgroup| cgroup.ancestors().all(is_below_limit))
@@ -38,6 +42,7 @@ pub fn can_drop_lazy() -> bool {
     !has_swap() || reclaimable_cgroup().is_some()
 }
 
-pub(crate) fn has_swap() -> bool {
+/// Whether the host has any swap.
+pub fn has_swap() -> bool {
     rustix::system::sysinfo().totalswap > 0
 }

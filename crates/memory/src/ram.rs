@@ -189,6 +189,11 @@ impl GuestRam {
         self.runs_of(block.0..block.0 + 1).next().is_some()
     }
 
+    /// The first block of RAM whose number is at least `first`.
+    pub(crate) fn block_from(&self, first: usize) -> Option<Block> {
+        self.runs_of(first..self.blocks()).next().map(|run| Page(run.start).block())
+    }
+
     pub(crate) fn block_run(&self, block: Block) -> Run {
         let start = block.first_page();
         Run { start, end: self.end_page().min(start + BLOCK_PAGES) }

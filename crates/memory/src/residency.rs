@@ -15,7 +15,8 @@ use crate::pages::{PAGE_BYTES, Run};
 const PAGEMAP_SCAN: libc::Ioctl = libc::_IOWR::<pm_scan_arg>(b'f' as u32, 16);
 
 /// Bits of an entry in `pagemap`.
-const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
+const PRESENT: u64 = 1 << 63;
+const SWAPPED: u64 = 1 << 62;
 
 static PAGE_MAP: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/self/pagemap").ok());
 
@@ -32,14 +33,40 @@ pub struct Residency {
     pub swapped: u64,
 }
 
+/// The entries in `pagemap` for a run of pages.
+pub(crate) struct PageMap {
+    first_page: usize,
+    entries: Vec<u64>,
+}
+
+impl PageMap {
+    /// The number of pages that are mapped. Unlike `mincore`, this leaves out the swap cache.
+    pub fn resident(&self) -> usize {
+        self.entries.iter().filter(|&entry| entry & PRESENT != 0).count()
+    }
+
+    pub fn swapped_runs(&self) -> impl Iterator<Item = Run> {
+        let mut end = self.first_page;
+        let alike = self.entries.chunk_by(|one, next| one & SWAPPED == next & SWAPPED);
+        alike.filter_map(move |entries| {
+            end += entries.len();
+            (entries[0] & SWAPPED != 0).then_some(Run { start: end - entries.len(), end })
+        })
+    }
+}
+
 impl GuestRam {
-    /// Whether no page of a run is in memory or in swap. It is `false` if that cannot be found out.
-    pub(crate) fn is_unpopulated(&self, run: Run) -> bool {
+    pub(crate) fn page_map(&self, run: Run) -> Option<PageMap> {
         let mut entries = vec![0u64; run.pages().len()];
         let offset = self.host_range(run).0 as usize / PAGE_BYTES * size_of::<u64>();
-        let read = |file: &File| file.read_exact_at(entries.as_mut_bytes(), offset as u64).is_ok();
-        PAGE_MAP.as_ref().is_some_and(read)
-            && entries.iter().all(|entry| entry & PRESENT_OR_SWAPPED == 0)
+        PAGE_MAP.as_ref()?.read_exact_at(entries.as_mut_bytes(), offset as u64).ok()?;
+        Some(PageMap { first_page: run.start, entries })
+    }
+
+    /// Whether no page of a run is in memory or in swap. It is `false` if that cannot be found out.
+    pub(crate) fn is_unpopulated(&self, run: Run) -> bool {
+        self.page_map(run)
+            .is_some_and(|map| map.entries.iter().all(|entry| entry & (PRESENT | SWAPPED) == 0))
     }
 
     /// Whether any of a run is mapped as 4 KiB pages, or `None` before Linux 6.7.

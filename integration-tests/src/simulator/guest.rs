@@ -192,6 +192,8 @@ impl Machine {
             deflate_on_oom: true,
         });
         Status {
+            images: Vec::new(),
+            paging: ebb_api::PagingStatus::default(),
             name: String::new(),
             pid: 0,
             state: State::Running,

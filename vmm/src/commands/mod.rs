@@ -4,6 +4,7 @@ mod balloon;
 mod doctor;
 mod host;
 mod ls;
+mod park;
 mod progress;
 mod run;
 mod stop;
@@ -29,6 +30,8 @@ pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Trim { name } => return trim::run(&client(name)?).await,
         Command::Ls { json } => ls::run(json).await?,
         Command::Balloon { name, size } => balloon::run(&client(name)?, size).await?,
+        Command::Park { name } => park::park(&client(name)?).await?,
+        Command::Wake { name } => park::wake(&client(name)?).await?,
         Command::Stop { name, timeout } => stop::run(&client(name)?, timeout).await?,
         Command::GuestImage => guest_image()?,
         Command::Completions { shell } => {

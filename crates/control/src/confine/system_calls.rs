@@ -42,7 +42,7 @@ const ALLOWED: &[&[c_long]] = &[
     ],
     &[SYS_accept4, SYS_recvfrom, SYS_sendto, SYS_shutdown],
     // Reading kernel statistics, and cleaning up at exit. Landlock restricts the paths.
-    &[SYS_fstat, SYS_newfstatat, SYS_statx, SYS_sysinfo, SYS_getrusage, SYS_unlink, SYS_rmdir],
+    &[SYS_fstat, SYS_newfstatat, SYS_statx, SYS_sysinfo, SYS_unlink, SYS_rmdir],
     // The backtrace of a panic.
     &[SYS_getcwd, SYS_readlink],
     // Memory.

@@ -10,6 +10,7 @@ use axum::Router;
 use axum::http::{Method, Uri};
 use axum::routing::MethodRouter;
 
+pub(crate) use self::own::is_slow;
 use crate::Vm;
 use crate::http::Refusal;
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use axum::extract::State;
 use axum::http::Uri;
 use axum::routing::{delete, get, post, put};
-use ebb_api::{Holder, Lease, Status, Stop};
+use ebb_api::{FetchLimit, Holder, Lease, Moved, Status, Stop};
 use strum::VariantArray;
 
 use super::Route;
@@ -15,12 +15,24 @@ use crate::http::{DONE, Done, Json, Refusal};
 use ebb_machine::Boot;
 use ebb_machine::{Exit, Machine};
 
-pub fn routes() -> [Route; 5] {
+const PARK: &str = "/ebb/v1/park";
+const WAKE: &str = "/ebb/v1/wake";
+
+/// Whether a request for this path takes as long as the guest is large. None of these waits for the client.
+pub fn is_slow(path: &str) -> bool {
+    [PARK, WAKE].contains(&path)
+}
+
+pub fn routes() -> [Route; 9] {
     [
         ("GET", "/ebb/v1/guest", get(status)),
         ("PUT|DELETE", "/ebb/v1/leases/{holder}", put(lease).delete(release)),
         ("PUT", "/ebb/v1/protection", put(protect)),
         ("DELETE", "/ebb/v1/lazy-memory", delete(drop_lazy)),
+        ("POST", PARK, post(park)),
+        ("POST", WAKE, post(wake)),
+        ("POST", "/ebb/v1/page-out", post(page_out)),
+        ("PUT", "/ebb/v1/fetch-limit", put(limit_fetching)),
         ("POST", "/ebb/v1/stop", post(stop)),
     ]
 }
@@ -37,30 +49,54 @@ fn holder(uri: &Uri) -> Result<Holder, Refusal> {
     })
 }
 
-fn expires(lease: Lease) -> Result<Instant, Refusal> {
-    if lease.ttl_ms > Lease::MAX_TTL_MS {
+fn expires(ttl_ms: u64) -> Result<Instant, Refusal> {
+    if ttl_ms > Lease::MAX_TTL_MS {
         return Err(Refusal(format!(
             "ttl_ms is over the limit of {}; renew the lease instead",
             Lease::MAX_TTL_MS
         )));
     }
-    Ok(Instant::now() + Duration::from_millis(lease.ttl_ms))
+    Ok(Instant::now() + Duration::from_millis(ttl_ms))
 }
 
 async fn lease(State(vm): State<Arc<Vm>>, uri: Uri, Json(lease): Json<Lease>) -> Done {
-    let (holder, bytes, expires) = (holder(&uri)?, vm.check_target(lease.bytes)?, expires(lease)?);
+    let (holder, bytes, expires) =
+        (holder(&uri)?, vm.check_target(lease.bytes)?, expires(lease.ttl_ms)?);
     vm.change(|settings| settings.targets.set_lease(holder, Some((bytes, expires))));
     DONE
 }
 
 async fn protect(State(vm): State<Arc<Vm>>, Json(lease): Json<Lease>) -> Done {
-    let expires = expires(lease)?;
+    let expires = expires(lease.ttl_ms)?;
     vm.change(|settings| settings.protection.set(lease.bytes, expires))?;
     DONE
 }
 
 async fn drop_lazy(State(vm): State<Arc<Vm>>) -> Done {
     vm.machine.balloon.drop_lazy();
+    DONE
+}
+
+async fn park(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, Refusal> {
+    vm.park().await.map(Json)
+}
+
+async fn wake(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, Refusal> {
+    vm.wake().await.map(Json)
+}
+
+async fn page_out(State(vm): State<Arc<Vm>>) -> Done {
+    vm.start_page_out()?;
+    DONE
+}
+
+async fn limit_fetching(State(vm): State<Arc<Vm>>, Json(limit): Json<FetchLimit>) -> Done {
+    let FetchLimit { bytes, on_refault, ttl_ms } = limit;
+    vm.machine.balloon.limit_fetching(ebb_memory::FetchLimit {
+        bytes,
+        on_refault,
+        expires: expires(ttl_ms)?,
+    });
     DONE
 }
 

@@ -3,6 +3,7 @@
 mod balloon;
 mod huge;
 mod report;
+mod swap;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,6 +12,7 @@ use parking_lot::Mutex;
 use strum::VariantArray;
 
 pub use self::balloon::Timing;
+use self::swap::Pager;
 use crate::advise::RangeDiscarder;
 use crate::fault_around::FaultAround;
 use crate::lazy::LazyBlocks;
@@ -18,7 +20,7 @@ use crate::ledger::{Ledger, Millis};
 use crate::no_huge_pages::NoHugePageRanges;
 use crate::pages::{Block, Run, bytes, merge};
 use crate::refill::RefillTimer;
-use crate::{Discards, Error, GuestRam, Method, Skip, Source};
+use crate::{Discards, Error, GuestRam, Method, Paging, Skip, Source};
 
 /// The most blocks to process before the device serves its queues again.
 const BLOCKS_PER_TURN: usize = 8;
@@ -42,6 +44,8 @@ pub struct Discarder {
     no_huge_pages: NoHugePageRanges,
     refill: RefillTimer,
     lazy: LazyBlocks,
+    paging: Arc<Paging>,
+    pager: Pager,
     has_warned: bool,
     _fault_around: Option<FaultAround>,
 }
@@ -76,6 +80,8 @@ impl Discarder {
             no_huge_pages: NoHugePageRanges::new(ram.blocks()),
             refill: RefillTimer::default(),
             lazy: LazyBlocks::new(ram.blocks()),
+            paging: Arc::default(),
+            pager: Pager::default(),
             has_warned: false,
             _fault_around: fault_around.transpose()?,
             ram,
@@ -92,6 +98,11 @@ impl Discarder {
         &self.totals
     }
 
+    /// The handle for requests to page the guest out or in.
+    pub fn paging(&self) -> &Arc<Paging> {
+        &self.paging
+    }
+
     /// Makes the next [`Self::run_due_work`] reclaim all lazily freed memory, if the host can do so
     /// without swapping out live pages.
     pub fn drop_lazy(&mut self, now: Instant) {
@@ -106,15 +117,20 @@ impl Discarder {
     }
 
     fn next_due(&self) -> Option<Millis> {
-        [self.ledger.next_due(), self.refill.next_due(), self.lazy.next_due()]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.ledger.next_due(),
+            self.refill.next_due(),
+            self.lazy.next_due(),
+            self.pager.next_due(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// Does a bounded amount of the work that has come due, and returns when there will be more.
     pub fn run_due_work(&mut self, now: Instant) -> Option<Instant> {
-        let now = self.advance(now);
+        let (instant, now) = (now, self.advance(now));
         self.discard_completed();
         self.check_for_refills();
         for _ in 0..BLOCKS_PER_TURN {
@@ -125,6 +141,7 @@ impl Discarder {
             // Reclaim may split a lazily freed huge page that the guest has written to since.
             self.schedule_collapse(block);
         }
+        self.run_pager(instant);
         Some(self.epoch + Duration::from_millis(self.next_due()?))
     }
 

@@ -1,0 +1,187 @@
+//! Parking a guest whose job is done, and waking it for the next.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ebb_api::{Holder, Moved, PagingStatus};
+use ebb_memory::{Backing, Direction};
+use ebb_reclaim::{LEASE_TIME, ManualStep, ManualTrim, Reason};
+use parking_lot::Mutex;
+use strum::VariantArray;
+use tokio::sync::{Notify, Semaphore};
+use tokio::time::{sleep, timeout};
+
+use crate::Vm;
+use crate::http::Refusal;
+
+const POLL_PERIOD: Duration = Duration::from_millis(50);
+/// A guest can inflate as slowly as it likes, so a park's trim gets this long, and as long again for each 16 GiB.
+const TRIM_TIMEOUT: Duration = Duration::from_secs(60);
+/// A balloon that has not shrunk for this long is not waited for.
+const DEFLATE_TIMEOUT: Duration = Duration::from_secs(2);
+/// A wake leaves less than this in swap without comment. Pages in the balloon may be among it.
+const NOTABLE_SWAP: u64 = 4 << 20;
+
+pub(crate) struct Parking {
+    /// Held by the park or wake that is in progress.
+    turn: Arc<Semaphore>,
+    /// Interrupts a park.
+    wake_requested: Notify,
+    woken_at: Mutex<Option<Instant>>,
+}
+
+impl Default for Parking {
+    fn default() -> Self {
+        let turn = Arc::new(Semaphore::new(1));
+        Self { turn, wake_requested: Notify::new(), woken_at: Mutex::default() }
+    }
+}
+
+/// What was left undone, or why nothing could be done.
+type Outcome = Result<Vec<String>, Refusal>;
+
+impl Vm {
+    pub(crate) fn paging_status(&self) -> PagingStatus {
+        let (paging, woken_at) = (self.machine.balloon.paging(), *self.parking.woken_at.lock());
+        let (paged, millis) =
+            (paging.paged(), |at: Instant| at.elapsed().as_millis().try_into().ok());
+        PagingStatus {
+            busy: paging.is_busy() || self.parking.turn.available_permits() == 0,
+            paged_out_bytes: paged.out,
+            fetched_bytes: paged.fetched,
+            woken_ms_ago: woken_at.and_then(millis),
+        }
+    }
+
+    /// Trims the guest, and pages out what is left.
+    pub(crate) async fn park(self: Arc<Self>) -> Result<Moved, Refusal> {
+        self.in_turn(async |vm| {
+            *vm.parking.woken_at.lock() = None;
+            let outcome = tokio::select! {
+                outcome = vm.trim_and_page_out() => outcome,
+                () = vm.parking.wake_requested.notified() => Err(Refusal("a wake has interrupted the park".into())),
+            };
+            vm.change(|settings| settings.targets.set_lease(Holder::Trim, None));
+            outcome
+        })
+        .await
+    }
+
+    /// Ends any trim, and fetches the guest's memory from swap.
+    pub(crate) async fn wake(self: Arc<Self>) -> Result<Moved, Refusal> {
+        self.require_running()?;
+        self.parking.wake_requested.notify_waiters();
+        let mut moved = self
+            .in_turn(async |vm| {
+                *vm.parking.woken_at.lock() = Some(Instant::now());
+                for &holder in Holder::VARIANTS {
+                    vm.change(|settings| settings.targets.set_lease(holder, None));
+                }
+                vm.page(Direction::In).await?;
+                vm.wait_for_deflation().await;
+                Ok(Vec::new())
+            })
+            .await?;
+        if moved.swapped_bytes.is_some_and(|swapped| swapped >= NOTABLE_SWAP) {
+            moved.warnings.push(
+                "some memory stays in swap, because the host or its budget has no room for it"
+                    .into(),
+            );
+        }
+        Ok(moved)
+    }
+
+    /// Starts a page-out, unless that would undo a wake that is in progress.
+    pub(crate) fn start_page_out(&self) -> Result<(), Refusal> {
+        self.require_running()?;
+        if self.parking.turn.available_permits() == 0 {
+            return Err(Refusal("a park or a wake is in progress; try again after it".into()));
+        }
+        self.machine.balloon.page(Direction::Out);
+        Ok(())
+    }
+
+    /// Runs `work` after any other park or wake. Once it has started, it goes on even if the client hangs up.
+    async fn in_turn<F>(
+        self: Arc<Self>,
+        work: impl FnOnce(Arc<Self>) -> F,
+    ) -> Result<Moved, Refusal>
+    where
+        F: Future<Output = Outcome> + Send + 'static,
+    {
+        let turn = Arc::clone(&self.parking.turn).acquire_owned().await;
+        self.require_running()?;
+        let measure = || self.blocking(|vm| vm.machine.ram.residency().ok());
+        let (before, work) = (measure().await, work(Arc::clone(&self)));
+        let (outcome, _turn) =
+            tokio::spawn(async { (work.await, turn) }).await.expect("a panic ends the process");
+        let (warnings, after) = (outcome?, measure().await);
+        Ok(Moved {
+            resident_before_bytes: before.map(|residency| residency.resident),
+            resident_bytes: after.map(|residency| residency.resident),
+            swapped_bytes: after.map(|residency| residency.swapped),
+            warnings,
+        })
+    }
+
+    fn require_running(&self) -> Result<(), Refusal> {
+        let refusal = || Refusal("the guest is paused; resume it first".into());
+        self.machine.is_running().then_some(()).ok_or_else(refusal)
+    }
+
+    async fn trim_and_page_out(self: &Arc<Self>) -> Outcome {
+        let memory = self.config.machine.memory;
+        let time = TRIM_TIMEOUT * u32::try_from(1 + (memory.size >> 34)).unwrap_or(u32::MAX);
+        let mut warnings = Vec::new();
+        match timeout(time, self.trim()).await {
+            Ok(Reason::Done) => {}
+            Ok(reason) => warnings.push(format!("the trim is incomplete, because {reason}")),
+            Err(_) => warnings.push(format!("the trim is incomplete after {} s", time.as_secs())),
+        }
+        // Deflating touches the guest's record of each page, which would bring those straight back from swap.
+        self.change(|settings| settings.targets.set_lease(Holder::Trim, None));
+        self.wait_for_deflation().await;
+        self.page(Direction::Out).await?;
+        if memory.backing == Backing::Hugetlb {
+            warnings.push("nothing is offloaded, because hugetlb pages cannot be swapped".into());
+        } else if !ebb_memory::has_swap() {
+            warnings.push(format!("nothing is offloaded, because {}", Reason::NoSwap));
+        }
+        Ok(warnings)
+    }
+
+    async fn trim(self: &Arc<Self>) -> Reason {
+        let (mut trim, started) = (ManualTrim::default(), Instant::now());
+        loop {
+            let status = self.blocking(Self::status).await;
+            match trim.step(started.elapsed(), &status.for_manual_trim()) {
+                ManualStep::Release(reason) => return reason,
+                ManualStep::Hold { lease, .. } => {
+                    let lease = Some((lease, Instant::now() + LEASE_TIME));
+                    self.change(|settings| settings.targets.set_lease(Holder::Trim, lease));
+                }
+            }
+            sleep(POLL_PERIOD).await;
+        }
+    }
+
+    async fn wait_for_deflation(&self) {
+        let balloon = &self.machine.balloon;
+        let (mut least, mut since) = (balloon.actual(), Instant::now());
+        while balloon.actual() > balloon.target() && since.elapsed() < DEFLATE_TIMEOUT {
+            sleep(POLL_PERIOD).await;
+            if balloon.actual() + ebb_memory::BLOCK_SIZE <= least {
+                (least, since) = (balloon.actual(), Instant::now());
+            }
+        }
+    }
+
+    async fn page(&self, direction: Direction) -> Result<(), Refusal> {
+        self.machine.balloon.page(direction);
+        while self.machine.balloon.paging().is_busy() {
+            self.require_running()?;
+            sleep(POLL_PERIOD / 5).await;
+        }
+        Ok(())
+    }
+}

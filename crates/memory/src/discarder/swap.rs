@@ -1,0 +1,174 @@
+//! Paging guest RAM out, and fetching it back by the block. Neither changes what the guest reads, and a failure
+//! only leaves a page where it was, so errors are ignored.
+
+use std::time::{Duration, Instant};
+
+use super::Discarder;
+use crate::advise::Hint;
+use crate::ledger::Millis;
+use crate::pages::{Block, Run, bytes};
+use crate::refaults::RefaultWatch;
+use crate::{Direction, host};
+
+/// How long to work before the device serves its queues again. A block that has been started is finished.
+const TURN: Duration = Duration::from_millis(10);
+/// A burst of refaults earns a fetch of this many times its size.
+const FETCH_FACTOR: u64 = 16;
+/// After a burst, the next is not looked for until a millisecond has passed for this many blocks. That bounds the
+/// share of a CPU that a large guest can spend on surveys.
+const BLOCKS_PER_MILLISECOND: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Pager {
+    task: Option<Task>,
+    watch: RefaultWatch,
+    /// The guest was paged out on request and has not been fetched whole, so it is watched even with no limit set.
+    is_paged_out: bool,
+}
+
+enum Task {
+    /// Moves every block from `next` on.
+    Sweep { direction: Direction, next: usize },
+    /// Finds the blocks that are in swap, and how many pages of each are resident.
+    Survey { next: usize, found: Vec<(usize, Block)>, credit: u64 },
+    /// Fetches those blocks, from the last, until the credit is spent.
+    FetchAround { blocks: Vec<(usize, Block)>, credit: u64 },
+}
+
+impl Pager {
+    pub fn next_due(&self) -> Option<Millis> {
+        if self.task.is_some() { Some(0) } else { self.watch.next_due() }
+    }
+}
+
+impl Discarder {
+    /// Takes up a new request or limit from [`Self::paging`]. [`Self::run_due_work`] does the work.
+    pub fn update_paging(&mut self, now: Instant) {
+        let mut shared = self.paging.0.lock();
+        if let Some(direction) = shared.request.take() {
+            shared.is_serving = true;
+            self.pager.task = Some(Task::Sweep { direction, next: 0 });
+        }
+        drop(shared);
+        if self.pager.watch.next_due().is_none() && self.fetches_on_refault(now) {
+            let now = self.advance(now);
+            self.pager.watch.restart(now);
+        }
+    }
+
+    fn fetches_on_refault(&self, now: Instant) -> bool {
+        self.paging.limit(now).map_or(self.pager.is_paged_out, |limit| limit.on_refault)
+    }
+
+    pub(super) fn run_pager(&mut self, now: Instant) {
+        if self.pager.task.is_none() && self.pager.next_due().is_some_and(|due| due <= self.clock) {
+            self.watch_for_refaults(now);
+        }
+        if self.pager.task.is_none() {
+            return;
+        }
+        let (started, has_spare_memory) = (Instant::now(), host::has_spare_memory());
+        while started.elapsed() < TURN
+            && let Some(task) = self.pager.task.take()
+        {
+            let limit = self.paging.limit(now).map_or(u64::MAX, |limit| limit.bytes);
+            self.pager.task = self.step(task, has_spare_memory && limit > 0);
+        }
+    }
+
+    fn watch_for_refaults(&mut self, now: Instant) {
+        let (burst, is_allowed) = (self.pager.watch.poll(self.clock), self.fetches_on_refault(now));
+        if let Some(burst) = burst.filter(|_| is_allowed) {
+            let credit = burst * FETCH_FACTOR;
+            self.pager.task = Some(Task::Survey { next: 0, found: Vec::new(), credit });
+        } else if !is_allowed && !self.pager.is_paged_out {
+            self.pager.watch.stop();
+        }
+    }
+
+    /// Deals with one block, and returns what is left to do.
+    fn step(&mut self, task: Task, may_fetch: bool) -> Option<Task> {
+        match task {
+            Task::Sweep { direction, next } => {
+                let is_allowed = may_fetch || direction == Direction::Out;
+                let Some(block) = self.ram.block_from(next).filter(|_| is_allowed) else {
+                    self.finish_sweep(direction, is_allowed);
+                    return None;
+                };
+                match direction {
+                    Direction::Out => self.page_out(block),
+                    Direction::In => _ = self.fetch(block),
+                }
+                Some(Task::Sweep { direction, next: block.0 + 1 })
+            }
+            Task::Survey { next, mut found, credit } if may_fetch => {
+                let Some(block) = self.ram.block_from(next) else {
+                    // The blocks that the guest has touched most are fetched first.
+                    found.sort_unstable();
+                    return Some(Task::FetchAround { blocks: found, credit });
+                };
+                let pages = self.ram.page_map(self.ram.block_run(block));
+                let in_swap = pages.filter(|pages| pages.swapped_runs().next().is_some());
+                found.extend(in_swap.map(|pages| (pages.resident(), block)));
+                Some(Task::Survey { next: block.0 + 1, found, credit })
+            }
+            Task::FetchAround { mut blocks, credit: credit @ 1.. }
+                if may_fetch && !blocks.is_empty() =>
+            {
+                let credit = credit.saturating_sub(self.fetch(blocks.pop()?.1));
+                Some(Task::FetchAround { blocks, credit })
+            }
+            Task::Survey { .. } | Task::FetchAround { .. } => {
+                let pause = self.ram.blocks() / BLOCKS_PER_MILLISECOND;
+                self.pager.watch.restart(self.clock + pause as Millis);
+                None
+            }
+        }
+    }
+
+    fn finish_sweep(&mut self, direction: Direction, is_complete: bool) {
+        self.paging.0.lock().is_serving = false;
+        self.pager.is_paged_out = direction == Direction::Out || !is_complete;
+        match direction {
+            Direction::Out => self.pager.watch.start_after_page_out(self.clock),
+            Direction::In => self.pager.watch.restart(self.clock),
+        }
+    }
+
+    /// The kernel refuses to page out a block that is locked.
+    fn page_out(&mut self, block: Block) {
+        let run = self.ram.block_run(block);
+        let mapped = |this: &Self| this.ram.page_map(run).map_or(0, |pages| pages.resident());
+        let before = mapped(self);
+        if before > 0 && self.ram.hint(run, Hint::PageOut).is_ok() {
+            self.ledger.entry(block).split |= self.ram.kind(block).uses_thp();
+            let moved = bytes(before.saturating_sub(mapped(self)));
+            self.paging.0.lock().paged.out += moved;
+        }
+    }
+
+    /// Maps all of a block that is in swap, and returns how much that was. Pages that the guest has given up stay
+    /// discarded, so only a block that has none gets a huge page.
+    fn fetch(&mut self, block: Block) -> u64 {
+        let run = self.ram.block_run(block);
+        // This starts all the reads at once. It is also all that can be done for a shared file, whose pages in
+        // swap have no entry in the page map.
+        let _ = self.ram.hint(run, Hint::WillNeed);
+        let Some(pages) = self.ram.page_map(run) else { return 0 };
+        let swapped: Vec<_> = pages.swapped_runs().collect();
+        for &run in &swapped {
+            let _ = self.ram.hint(run, Hint::Populate);
+        }
+        let fetched = swapped.into_iter().map(Run::bytes).sum();
+        self.paging.add_fetched(fetched);
+        if fetched + bytes(pages.resident()) == run.bytes() && self.ledger.entry(block).held == 0 {
+            self.ledger.entry(block).split |= fetched > 0 && self.ram.kind(block).uses_thp();
+            self.restore_in_use(block);
+            // A collapse fails if the guest faults on the block at that moment, so it gets a second try.
+            if self.ledger.entry(block).split {
+                self.schedule_collapse(block);
+            }
+        }
+        fetched
+    }
+}
