@@ -3,9 +3,11 @@
 //! Whatever goes wrong here is a panic that carries the output so far.
 
 pub mod api;
+pub mod debian;
 pub mod faults;
 pub mod lab;
 pub mod linux;
+pub mod page_cache;
 pub mod peers;
 pub mod place;
 pub mod process;

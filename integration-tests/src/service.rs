@@ -32,6 +32,14 @@ impl Service {
         page.unwrap_or_else(|| panic!("the service does not answer:\n{}", self.process.log()))
     }
 
+    /// Reads a metric that has no labels. Any thread may call the result.
+    pub fn reader_of(&self, metric: &str) -> impl Fn() -> Option<f64> + Sync + use<> {
+        let (api, prefix) = (Api::of("_host"), format!("{metric} "));
+        move || {
+            api.fetch("/metrics")?.lines().find_map(|line| line.strip_prefix(&prefix)?.parse().ok())
+        }
+    }
+
     /// The labels and the value of each series of a metric. This waits for the metric, so that one which is
     /// missing or misspelt fails the test, and does not count as 0.
     #[track_caller]

@@ -138,6 +138,11 @@ impl Root {
 
     /// As an ext4 image of `mib`.
     pub fn ext4(&self, mib: u64) -> Vec<u8> {
+        fs::read(self.ext4_file(mib)).unwrap()
+    }
+
+    /// Likewise, in a sparse file.
+    pub fn ext4_file(&self, mib: u64) -> tempfile::NamedTempFile {
         let (tree, image) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
         for (path, contents) in &self.0 {
             let path = tree.path().join(path.strip_prefix("/").unwrap());
@@ -153,7 +158,7 @@ impl Root {
                 .arg(image.path())
                 .arg(format!("{mib}M")),
         );
-        fs::read(image).unwrap()
+        image
     }
 
     /// Adds installed programs as `/bin/NAME`.

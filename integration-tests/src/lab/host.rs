@@ -90,6 +90,14 @@ pub fn meminfo(name: &str) -> u64 {
     number_after(&fs::read_to_string("/proc/meminfo").unwrap(), &format!("{name}:"))
 }
 
+/// The RAM that all zram devices take up.
+pub fn zram_bytes() -> u64 {
+    let devices = fs::read_dir("/sys/block").unwrap().flatten();
+    let figures =
+        devices.filter_map(|device| fs::read_to_string(device.path().join("mm_stat")).ok());
+    figures.map(|line| line.split_whitespace().nth(2).unwrap().parse::<u64>().unwrap()).sum()
+}
+
 /// A counter of `/proc/vmstat`.
 pub fn vmstat(name: &str) -> u64 {
     number_after(&fs::read_to_string("/proc/vmstat").unwrap(), &format!("\n{name} "))

@@ -34,6 +34,8 @@ pub struct Lab {
     pub cpus: u8,
     /// A loopback port of this machine that leads to [`METRICS_ADDRESS`] inside.
     pub metrics_port: Option<u16>,
+    /// The size of a disk that holds its files. Without one they take up its RAM, and have no page cache.
+    pub disk_mib: Option<u64>,
 }
 
 impl Default for Lab {
@@ -70,7 +72,7 @@ impl Lab {
         }
         root.add(LAB_MARKER, "");
         root.add_program("/bin/ebb", product::binary());
-        Self { root, memory_mib: 3072, cpus: 1, metrics_port: None }
+        Self { root, memory_mib: 3072, cpus: 1, metrics_port: None, disk_mib: None }
     }
 
     /// Boots it.
@@ -80,16 +82,25 @@ impl Lab {
         if self.metrics_port.is_some() {
             self.root.add_modules(&network);
         }
+        let disk = self.disk_mib.map(|mib| self.root.ext4_file(mib));
+        if disk.is_some() {
+            self.root = Root::new(self.root.kernel(), &["virtio_pci", "virtio_blk", "ext4"], &[]);
+            self.root.add("/switch-to-root-disk", "");
+        }
         let initramfs = self.root.to_file();
         let mut qemu = Command::new("qemu-system-x86_64");
         qemu.args(["-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-nodefaults", "-no-reboot"])
             .args(["-display", "none", "-serial", "stdio"])
             .args(["-m", &self.memory_mib.to_string(), "-smp", &self.cpus.to_string()])
-            .args(["-append", &format!("{} hugepagesz=2M", COMMAND_LINE)])
+            .args(["-append", &format!("{} hugepagesz=2M root=/dev/vda", COMMAND_LINE)])
             .arg("-kernel")
             .arg(self.root.kernel().path())
             .arg("-initrd")
             .arg(initramfs.path());
+        if let Some(disk) = &disk {
+            let drive = format!("if=virtio,format=raw,cache=unsafe,file={}", disk.path().display());
+            qemu.args(["-drive", &drive]);
+        }
         let Some(port) = self.metrics_port else { return boot(&mut qemu) };
         // With `restrict`, this is the only way in, and there is none out.
         let forward =

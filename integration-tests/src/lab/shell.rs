@@ -29,6 +29,12 @@ impl Shell {
     #[track_caller]
     pub fn try_run(&mut self, script: &str, limit: Duration) -> Ended {
         self.begin(script);
+        self.finish(limit)
+    }
+
+    /// Waits for the script that [`Self::begin`] has started.
+    #[track_caller]
+    pub fn finish(&mut self, limit: Duration) -> Ended {
         Self::outcome(&self.vmm.expect_within("@done ", limit))
     }
 

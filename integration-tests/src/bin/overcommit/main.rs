@@ -1,6 +1,7 @@
 //! The overcommit suite: how many more guests fit, and what they pay for it.
 
 mod chart;
+mod ci;
 mod rig;
 mod scenarios;
 mod verdict;
@@ -14,6 +15,7 @@ use clap::{Parser, ValueEnum};
 use ebb_integration_tests::lab::{self, Lab, host};
 use ebb_integration_tests::{TIMEOUT, linux, product};
 
+use crate::ci::Setup;
 use crate::rig::{Limits, Mode, Rig, Run};
 use crate::scenarios::Scenario;
 
@@ -33,6 +35,14 @@ pub struct Args {
     /// What to compare, with commas between [default: all three]
     #[arg(long, value_delimiter = ',')]
     modes: Vec<Mode>,
+
+    /// What ci and density compare, with commas between [default: all that can run]
+    #[arg(long, value_delimiter = ',')]
+    setups: Vec<Setup>,
+
+    /// A Firecracker binary for ci and density to measure too
+    #[arg(long, value_name = "FILE")]
+    firecracker: Option<PathBuf>,
 
     /// Runs of each mode [default: 5 where a target needs the spread, and otherwise 1]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
@@ -78,41 +88,54 @@ fn run_here(args: &Args, scenario: Scenario, limits: Option<&Limits>) -> Vec<Run
     runs
 }
 
-/// Has this very program run the scenario in a lab host, as an operator would on a real one.
-fn run_in_lab(args: &Args, scenario: Scenario) -> Result<Vec<Run>, Box<dyn Error>> {
+/// Has this very program run a scenario in a lab host, as an operator would on a real one. Returns its JSON.
+fn lab_results(
+    mut lab: Lab,
+    scenario: Scenario,
+    flags: &str,
+) -> Result<serde_json::Value, Box<dyn Error>> {
     eprintln!("Starting a lab host for {}", name(scenario));
-    let mut lab = Lab::default();
     lab.root.add_program("/bin/overcommit", &std::env::current_exe()?);
+    let mut shell = lab.start();
+    shell.run(&format!("{}; {}", host::ADD_SWAP, host::ADD_CGROUP));
+    let log = if std::env::var_os("RUST_LOG").is_some() { "RUST_LOG=info" } else { "" };
+    let command = format!("{log} overcommit {} --cgroup guests --out /out {flags}", name(scenario));
+    shell.follow(&command, 4 * TIMEOUT);
+    Ok(serde_json::from_str(&shell.run("cat /out/results.json"))?)
+}
+
+fn run_in_lab(args: &Args, scenario: Scenario) -> Result<Vec<Run>, Box<dyn Error>> {
+    let mut lab = Lab::default();
     if scenario == Scenario::Linux {
         lab.root.add_kernel(lab::Kernel::Cloud);
         lab.root.add(linux::INITRAMFS, linux::root_with_redis().archive());
     }
-    let mut shell = lab.start();
-    shell.run(&format!("{}; {}", host::ADD_SWAP, host::ADD_CGROUP));
-    let mut command = format!("overcommit {} --cgroup guests --out /tmp/out", name(scenario));
-    command.extend(args.modes.iter().map(|&mode| format!(" --modes {}", name(mode))));
-    command.extend(args.rounds.map(|rounds| format!(" --rounds {rounds}")));
-    command.extend(args.full_size.then_some(" --full-size"));
-    command.extend(args.short.then_some(" --short"));
-    if std::env::var_os("RUST_LOG").is_some() {
-        command.insert_str(0, "RUST_LOG=info ");
-    }
-    shell.follow(&command, 4 * TIMEOUT);
-    let mut results: serde_json::Value =
-        serde_json::from_str(&shell.run("cat /tmp/out/results.json"))?;
-    Ok(serde_json::from_value(results["runs"].take())?)
+    let mut flags: String =
+        args.modes.iter().map(|&mode| format!(" --modes {}", name(mode))).collect();
+    flags.extend(args.rounds.map(|rounds| format!(" --rounds {rounds}")));
+    flags.extend(args.full_size.then_some(" --full-size"));
+    flags.extend(args.short.then_some(" --short"));
+    Ok(serde_json::from_value(lab_results(lab, scenario, &flags)?["runs"].take())?)
 }
 
 fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
     fs::create_dir_all(&args.out)
         .map_err(|error| format!("cannot make {:?}: {error}", args.out))?;
+    if let Some(binary) = args.firecracker.as_ref().filter(|binary| !binary.is_file()) {
+        return Err(format!("{binary:?} is not a file; give --firecracker its binary").into());
+    }
     product::binary();
     let limits = args.cgroup.as_deref().map(Limits::new).transpose()?;
     let (mut text, mut sections, mut all_runs) = (String::new(), Vec::new(), Vec::new());
     for &scenario in
         if args.scenarios.is_empty() { Scenario::value_variants() } else { &args.scenarios }
     {
+        let shown = sections.len();
         let runs = match scenario {
+            Scenario::Ci | Scenario::Density => {
+                sections.push(ci::run(args, scenario, limits.as_ref())?);
+                Vec::new()
+            }
             Scenario::Runners if lab::has_kvm() => run_here(args, scenario, None),
             _ if limits.is_some() => run_here(args, scenario, limits.as_ref()),
             Scenario::Runners if !args.short => {
@@ -125,12 +148,13 @@ fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
             if runs.is_empty() {
                 return Err(format!("{} has none of those --modes", case.name).into());
             }
-            let section = verdict::tabulate(scenario, &case, &runs);
-            println!("{section}");
-            text += &format!("{section}\n");
             chart::draw(&case, &runs, &args.out.join(format!("{}.svg", case.name)))?;
-            sections.push(section);
+            sections.push(verdict::tabulate(scenario, &case, &runs));
         }
+        let tables: String =
+            sections[shown..].iter().map(|section| format!("{section}\n")).collect();
+        print!("{tables}");
+        text += &tables;
         all_runs.extend(runs);
         let json = serde_json::json!({ "sections": sections, "runs": all_runs });
         fs::write(args.out.join("results.json"), format!("{json}\n"))?;

@@ -79,11 +79,24 @@ impl Limits {
         Ok(Self { parent: own.cgroup().path().parent().unwrap().into(), _own: own })
     }
 
-    fn make(&self, mib: u64) -> Cgroup {
+    /// Makes the cgroup for one run.
+    pub fn make(&self, limit_mib: Option<u64>) -> Cgroup {
         let cgroup = Cgroup(self.parent.join(format!("overcommit-{}", std::process::id())));
         fs::create_dir(&cgroup.0).unwrap();
-        fs::write(cgroup.0.join("memory.max"), (mib * MIB).to_string()).unwrap();
+        if let Some(mib) = limit_mib {
+            fs::write(cgroup.0.join("memory.max"), (mib * MIB).to_string()).unwrap();
+        }
         cgroup
+    }
+
+    /// Removes it, once its guests have ended.
+    pub fn remove(cgroup: &Cgroup) {
+        let remove = || {
+            let children = fs::read_dir(&cgroup.0).unwrap().flatten();
+            children.for_each(|child| drop(fs::remove_dir(child.path())));
+            fs::remove_dir(&cgroup.0)
+        };
+        eventually("the cgroup to empty", remove, Result::is_ok).unwrap();
     }
 }
 
@@ -99,7 +112,7 @@ pub struct Rig {
 impl Rig {
     /// Without `limits` there is no cgroup, and the limit is only watched.
     pub fn run(args: &Args, case: &Case, mode: Mode, limits: Option<&Limits>) -> Run {
-        let cgroup = limits.map(|limits| limits.make(case.limit_mib));
+        let cgroup = limits.map(|limits| limits.make(Some(case.limit_mib)));
         let rig = Self {
             mode,
             cgroup,
@@ -153,12 +166,7 @@ impl Rig {
             "OOM kills",
             parse::keyed(&cgroup.read("memory.events"), "oom_kill").unwrap() as f64,
         );
-        let remove = || {
-            let children = fs::read_dir(&cgroup.0).unwrap().flatten();
-            children.for_each(|child| drop(fs::remove_dir(child.path())));
-            fs::remove_dir(&cgroup.0)
-        };
-        eventually("the cgroup to empty", remove, Result::is_ok).unwrap();
+        Limits::remove(cgroup);
     }
 
     /// A cgroup has these counters from Linux 6.13. Before that they are the whole host's.

@@ -12,6 +12,10 @@ use crate::rig::{Mode, Rig};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Scenario {
+    /// Debian guests run a real job, idle, and run it again, under ebb and its peers
+    Ci,
+    /// 16 such guests take turns at the job, with eight times the memory that there is
+    Density,
     /// Guests that fill and free in turn, with four times the memory that there is
     Bursts,
     /// The same at full size, which needs no cgroup or swap: 32 guests of 2 GiB in 8 GiB
@@ -59,6 +63,8 @@ impl Scenario {
         let (is_short, shrink) = (args.short, if args.full_size { 1 } else { 2 });
         let pick = |short: u64, full: u64| if is_short { short } else { full };
         match self {
+            // These compare VMMs and not modes.
+            Self::Ci | Self::Density => Vec::new(),
             Self::Bursts => vec![bursts(
                 "bursts",
                 pick(4, 8),

@@ -1,0 +1,153 @@
+//! Guests of one setup on one image, each in a cgroup, and the kernel's figures for them.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ebb_cgroup::parse;
+use ebb_integration_tests::lab::{Kernel, Shell, host};
+use ebb_integration_tests::process::{Running, output_of};
+use ebb_integration_tests::product::ebb;
+use ebb_integration_tests::service::Cgroup;
+use ebb_integration_tests::{TIMEOUT, debian, linux, number_after, page_cache, place};
+
+use super::setup::{Parts, Setup};
+
+const JOB_TIMEOUT: Duration = Duration::from_secs(2 * TIMEOUT.as_secs());
+
+/// What the guests cost together, by the kernel's figures.
+pub struct Meter {
+    pub cgroup: Cgroup,
+    image: PathBuf,
+    initial_pool: u64,
+}
+
+impl Meter {
+    /// The RAM that zram has taken since the start. zswap is charged to the cgroups.
+    pub fn pool(&self) -> u64 {
+        host::zram_bytes().saturating_sub(self.initial_pool)
+    }
+
+    /// The cgroups and the pool.
+    pub fn total(&self) -> u64 {
+        self.cgroup.amount("memory.current") + self.pool()
+    }
+
+    /// The host's page cache of the image.
+    pub fn image(&self) -> u64 {
+        page_cache::cached(&self.image)
+    }
+
+    pub fn major_faults(&self) -> u64 {
+        self.cgroup.stat("pgmajfault")
+    }
+
+    pub fn oom_kills(&self) -> u64 {
+        parse::keyed(&self.cgroup.read("memory.events"), "oom_kill").unwrap()
+    }
+}
+
+pub struct Guest {
+    name: String,
+    shell: Shell,
+    pub cgroup: Cgroup,
+}
+
+impl Guest {
+    pub fn begin_job(&mut self) {
+        self.shell.begin(debian::JOB);
+    }
+
+    #[track_caller]
+    pub fn finish_job(&mut self) {
+        let ended = self.shell.finish(JOB_TIMEOUT);
+        assert!(
+            ended.status == Some(0) && ended.stdout.contains("passed"),
+            "the job failed: {ended:?}"
+        );
+    }
+
+    /// Runs `ebb park` or `ebb wake` on it.
+    pub fn tell(&self, command: &str) {
+        eprint!("{}", output_of(&mut ebb(&format!("{command} {}", self.name))));
+    }
+
+    /// The size of its own page cache.
+    pub fn cache(&mut self) -> u64 {
+        let meminfo = self.shell.run("cat /proc/meminfo");
+        ["\nBuffers:", "\nCached:"].iter().map(|key| number_after::<u64>(&meminfo, key) << 10).sum()
+    }
+
+    /// What its VMM has had the host read from disk.
+    pub fn host_reads(&self) -> u64 {
+        let io = fs::read_to_string(format!("/proc/{}/io", self.shell.vmm.pid())).unwrap();
+        number_after(&io, "\nread_bytes:")
+    }
+}
+
+/// Starts guests.
+pub struct Fleet<'a> {
+    pub setup: Setup,
+    pub meter: Meter,
+    firecracker: Option<&'a Path>,
+    initramfs: PathBuf,
+    folder: tempfile::TempDir,
+}
+
+impl<'a> Fleet<'a> {
+    /// `cgroup` is an empty one, for the guests' own. Their scratch disks go in `folder`.
+    pub fn new(setup: Setup, cgroup: Cgroup, folder: &Path, firecracker: Option<&'a Path>) -> Self {
+        fs::write(cgroup.0.join("cgroup.subtree_control"), "+memory").unwrap();
+        if setup == Setup::EbbNoSwap {
+            fs::write(cgroup.0.join("memory.swap.max"), "0").unwrap();
+        }
+        let (folder, image) = (tempfile::tempdir_in(folder).unwrap(), debian::image());
+        let initramfs = folder.path().join("initramfs");
+        let archive = if place::is_in_lab() {
+            fs::read(linux::INITRAMFS).unwrap()
+        } else {
+            debian::root().archive()
+        };
+        fs::write(&initramfs, archive).unwrap();
+        // The image is charged to the guests. The kernel and the VMM's program are read here first, so they are not.
+        page_cache::evict(&image);
+        page_cache::load(&Kernel::Cloud.path());
+        let meter = Meter { cgroup, image, initial_pool: host::zram_bytes() };
+        Self { setup, meter, firecracker, initramfs, folder }
+    }
+
+    /// Boots these guests at the same time.
+    pub fn boot(&self, numbers: std::ops::Range<usize>) -> Vec<Guest> {
+        let started: Vec<_> =
+            numbers.map(|number| self.start(format!("runner-{number}"))).collect();
+        let attach = |(name, cgroup, vmm)| {
+            let mut shell = Shell::attach(vmm);
+            shell.run(&debian::mount(self.setup.has_pmem()));
+            Guest { name, shell, cgroup }
+        };
+        started.into_iter().map(attach).collect()
+    }
+
+    fn start(&self, name: String) -> (String, Cgroup, Running) {
+        let (scratch, cgroup) =
+            (self.folder.path().join(&name), Cgroup(self.meter.cgroup.0.join(&name)));
+        debian::make_scratch_disk(&scratch);
+        page_cache::evict(&scratch);
+        let parts = Parts {
+            name: &name,
+            initramfs: &self.initramfs,
+            image: &self.meter.image,
+            scratch: &scratch,
+        };
+        let mut command = self.setup.command(&parts, self.firecracker);
+        page_cache::load_program(Path::new(command.get_program()));
+
+        fs::create_dir(&cgroup.0).unwrap();
+        let members = File::options().write(true).open(cgroup.0.join("cgroup.procs")).unwrap();
+        // SAFETY: this makes one system call, which is safe between fork and exec.
+        unsafe { command.pre_exec(move || (&members).write_all(b"0")) };
+        (name, cgroup, Running::start(&mut command))
+    }
+}

@@ -1,0 +1,122 @@
+//! The `ci` and `density` scenarios: Debian guests run a real job from one shared image, under ebb and its peers.
+
+mod fleet;
+mod setup;
+mod trial;
+mod verdict;
+
+use std::error::Error;
+use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use clap::ValueEnum;
+use ebb_integration_tests::lab::Lab;
+use ebb_integration_tests::report::{Figures, Section};
+use ebb_integration_tests::{debian, place};
+
+use self::fleet::Fleet;
+pub use self::setup::Setup;
+use self::trial::Size;
+use crate::rig::Limits;
+use crate::scenarios::Scenario;
+use crate::{Args, lab_results, name};
+
+/// All the RAM of the host in `density`.
+const DENSITY_HOST_MIB: u64 = 2048;
+/// The RAM of the lab host in `ci`, where memory is not short.
+const CI_HOST_MIB: u64 = 4096;
+
+fn size(args: &Args, scenario: Scenario) -> Size {
+    let (guests, idle, watch) = match (scenario == Scenario::Density, args.short) {
+        (true, true) => (2, 0, 0),
+        (true, false) => (16, 0, 0),
+        (false, true) => (2, 60, 15),
+        (false, false) => (4, 120, 60),
+    };
+    Size { guests, idle: Duration::from_secs(idle), watch: Duration::from_secs(watch) }
+}
+
+fn setups(args: &Args, scenario: Scenario) -> Result<Vec<Setup>, &'static str> {
+    let can_run = |setup: &Setup| !setup.is_firecracker() || args.firecracker.is_some();
+    if !args.setups.is_empty() {
+        let can_run = args.setups.iter().all(can_run);
+        return can_run.then(|| args.setups.clone()).ok_or("give --firecracker its binary");
+    }
+    if args.short {
+        return Ok(vec![Setup::EbbPmem]);
+    }
+    let is_wanted = |&setup: &Setup| scenario == Scenario::Ci || setup != Setup::EbbNoSwap;
+    Ok(Setup::value_variants().iter().copied().filter(can_run).filter(is_wanted).collect())
+}
+
+/// Runs a scenario with each setup, under `limits` if there are any, and otherwise in a new lab host each time.
+pub fn run(
+    args: &Args,
+    scenario: Scenario,
+    limits: Option<&Limits>,
+) -> Result<Section, Box<dyn Error>> {
+    let (setups, guests) = (setups(args, scenario)?, size(args, scenario).guests);
+    let mut section = Section::new(&if scenario == Scenario::Density {
+        format!(
+            "density: {guests} Debian guests of 1 GiB take turns at a job, in {DENSITY_HOST_MIB} MiB"
+        )
+    } else {
+        format!("ci: {guests} Debian guests of 1 GiB run a job, idle, and run it again")
+    });
+    for _ in section.rounds(args.rounds.unwrap_or(1)) {
+        for &setup in &setups {
+            let figures = match limits {
+                Some(limits) => run_here(args, scenario, setup, limits),
+                None => run_in_lab(args, scenario, setup)?,
+            };
+            section.add_all(setup.title(), &figures);
+        }
+    }
+    verdict::add_targets(&mut section, &setups, scenario == Scenario::Density);
+    Ok(section)
+}
+
+fn run_here(args: &Args, scenario: Scenario, setup: Setup, limits: &Limits) -> Figures {
+    let (size, is_density) = (size(args, scenario), scenario == Scenario::Density);
+    // A lab host has only that much RAM in all.
+    let limit = (is_density && !place::is_in_lab()).then_some(DENSITY_HOST_MIB);
+    let fleet = Fleet::new(setup, limits.make(limit), &args.out, args.firecracker.as_deref());
+    let (mut figures, mut passed) = (Figures::default(), 0);
+    // A guest that is killed, hangs or fails its job ends the trial. The panic message says which.
+    let _ = catch_unwind(AssertUnwindSafe(|| {
+        if is_density {
+            trial::take_turns(&fleet, size.guests, &mut passed, &mut figures);
+        } else {
+            trial::job_idle_job(&fleet, size, &mut figures);
+            passed = size.guests;
+        }
+    }));
+    figures.set(trial::JOBS_FAILED, (size.guests - passed) as f64);
+    figures.set(trial::OOM_KILLS, fleet.meter.oom_kills() as f64);
+    Limits::remove(&fleet.meter.cgroup);
+    figures
+}
+
+fn run_in_lab(args: &Args, scenario: Scenario, setup: Setup) -> Result<Figures, Box<dyn Error>> {
+    let memory_mib = if scenario == Scenario::Density { DENSITY_HOST_MIB } else { CI_HOST_MIB };
+    let (mut lab, mut flags) =
+        (Lab { memory_mib, ..Lab::default() }, format!("--setups {}", name(setup)));
+    debian::provide(&mut lab);
+    if let Some(binary) = args.firecracker.as_ref().filter(|_| setup.is_firecracker()) {
+        lab.root.add_program("/bin/firecracker", binary);
+        flags += " --firecracker /bin/firecracker";
+    } else if !setup.is_ebb() {
+        lab.root.add_programs(&["qemu-system-x86_64"]);
+        for file in ["seabios/bios-256k.bin", "qemu/kvmvapic.bin", "qemu/linuxboot_dma.bin"] {
+            let path = format!("/usr/share/{file}");
+            lab.root.add(&path, fs::read(&path)?);
+        }
+    }
+    flags.extend(args.short.then_some(" --short"));
+    let mut results = lab_results(lab, scenario, &flags)?;
+    let section: Section = serde_json::from_value(results["sections"][0].take())?;
+    let mut figures = Figures::default();
+    section.rows().iter().for_each(|row| figures.set(row, section.median(row, setup.title())));
+    Ok(figures)
+}

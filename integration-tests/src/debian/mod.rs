@@ -1,0 +1,85 @@
+//! A read-only Debian image with gcc and Python, and the CI job that guests run from it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::lab::{self, Kernel, Lab, Root};
+use crate::linux;
+use crate::place::{checkout, is_in_lab};
+use crate::process::shell;
+
+/// Where a lab host has the image.
+const IMAGE: &str = "/guest/debian.img";
+/// The size of a lab host's disk, which is a sparse file.
+const LAB_DISK_MIB: u64 = 16 << 10;
+
+/// A script that runs the job once the image has been mounted. It prints "passed".
+pub const JOB: &str = "chroot /image /job";
+
+/// The image. It is made from the packages that `integration-tests/setup` has unpacked, and kept until the job
+/// or the way to make it changes.
+pub fn image() -> PathBuf {
+    if is_in_lab() {
+        return IMAGE.into();
+    }
+    let (folder, job) = (checkout().join("target/lab"), include_str!("job.sh"));
+    let script = format!(
+        "cp -a '{}/debian' root; cd root
+         mkdir -p bin work dev; cp '{}' bin/busybox; cp ../job job; chmod +x job
+         mkdir -p ../sources/tree; gzip -cdf usr/share/doc/zlib1g-dev/examples/zpipe.c* >../sources/zpipe.c
+         find usr/lib -name '*.a' -type f -exec cp {{}} ../sources/tree \\;
+         cp usr/include/*.h usr/lib/python3.*/*.py usr/lib/gcc/*/*/lto1 ../sources/tree
+         tar -cf sources.tar -C ../sources .
+         {} -qt ext4 -b 4096 -O ^has_journal -d . ../image 512M",
+        folder.display(),
+        lab::packaged("busybox", "busybox").display(),
+        lab::program("mke2fs").display(),
+    );
+    let (image, stamp) = (folder.join("debian.img"), folder.join("debian.stamp"));
+    let lock = fs::File::create(folder.join("debian.lock")).unwrap();
+    lock.lock().unwrap();
+    if fs::read_to_string(&stamp).ok() != Some(format!("{script}{job}")) {
+        let work = tempfile::tempdir_in(&folder).unwrap();
+        fs::write(work.path().join("job"), job).unwrap();
+        shell(&format!("cd '{}'; {script}", work.path().display()));
+        fs::rename(work.path().join("image"), &image).unwrap();
+        fs::write(stamp, format!("{script}{job}")).unwrap();
+    }
+    image
+}
+
+/// A guest's initramfs, with drivers for the disks and pmem of each VMM.
+pub fn root() -> Root {
+    let drivers =
+        ["virtio_mmio", "virtio_pci", "virtio_balloon", "virtio_blk", "nd_pmem", "virtio_pmem"];
+    Root::new(Kernel::Cloud, &drivers, &[])
+}
+
+/// Gives a lab host a disk, the image, and what a guest boots from.
+pub fn provide(lab: &mut Lab) {
+    linux::provide(lab);
+    lab.root.add(linux::INITRAMFS, root().archive());
+    lab.root.add(IMAGE, fs::read(image()).unwrap());
+    lab.root.add_program("/bin/mkfs.ext4", &lab::program("mke2fs"));
+    lab.disk_mib = Some(LAB_DISK_MIB);
+}
+
+/// Makes an empty scratch disk.
+pub fn make_scratch_disk(path: &Path) {
+    let (mkfs, path) = (lab::program("mkfs.ext4"), path.display());
+    shell(&format!(
+        "{} -qF -b 4096 -O extent,sparse_super,dir_index -N 4096 '{path}' 512M",
+        mkfs.display()
+    ));
+}
+
+/// A script that mounts the image, from pmem or from the first disk, and the scratch disk.
+pub fn mount(is_pmem: bool) -> String {
+    let (image, options, scratch) =
+        if is_pmem { ("pmem0", "ro,dax", "vda") } else { ("vda", "ro", "vdb") };
+    format!(
+        "until [ -e /dev/{image} ] && [ -e /dev/{scratch} ]; do sleep 0.1; done
+         mkdir /image; mount -t ext4 -o {options} /dev/{image} /image
+         mount -t ext4 /dev/{scratch} /image/work; mount --bind /dev /image/dev"
+    )
+}
