@@ -77,6 +77,14 @@ pub enum Command {
         /// The guest, as `ebb ls` shows it
         name: Name,
     },
+    /// Show what `ebb host` has decided about a guest, with the figures that led to it
+    Why {
+        /// The guest, as `ebb ls` shows it
+        name: Name,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Press a guest's power button and then Ctrl-Alt-Del, and force it off if it does not shut down
     Stop {
         /// The guest, as `ebb ls` shows it
@@ -227,7 +235,7 @@ impl RunArgs {
 
 #[derive(Args)]
 pub struct HostArgs {
-    /// What the guests may hold together: a size, or a share of the host's memory
+    /// The RAM that the guests may cost together: a size, or a share of the host's memory
     #[arg(long, value_name = "SIZE|PERCENT", default_value = "90%")]
     pub budget: Budget,
 

@@ -1,8 +1,10 @@
 //! Asking every guest on the host for its status, however many there are.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ebb_api::{Client, ClientError, Name, RuntimeDir, Status};
+use ebb_api::{Charge, Client, ClientError, Name, RuntimeDir, Status};
+use ebb_host::Charges;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Semaphore;
 
@@ -33,6 +35,20 @@ impl Survey {
 
     pub fn runtime(&self) -> &RuntimeDir {
         &self.runtime
+    }
+
+    /// What each of these guests costs, where this user can see its process, and what they cost together.
+    pub fn charges<'a>(
+        &self,
+        guests: impl Iterator<Item = (&'a Name, &'a Status)>,
+    ) -> (BTreeMap<Name, Charge>, u64) {
+        let measure = |(name, status): (&Name, &'a Status)| {
+            let pid = Client::new(&self.runtime, name.clone()).pid().ok()??;
+            Some((name.clone(), (ebb_host::usage_of(pid.try_into().ok()?)?, &status.images[..])))
+        };
+        let (names, usage): (Vec<_>, Vec<_>) = guests.filter_map(measure).unzip();
+        let charges = Charges::new(&usage, ebb_host::pool());
+        (names.into_iter().zip(charges.guests).collect(), charges.total)
     }
 
     /// Requests a guest's status once a concurrency slot is free. The timeout starts only then.

@@ -14,7 +14,9 @@ use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 
 use crate::firecracker::{Action, ActionType, BalloonUpdate, Fault};
-use crate::{FetchLimit, Holder, Lease, Moved, Name, Overview, RuntimeDir, Status, Stop, socket};
+use crate::{
+    Explanation, FetchLimit, Holder, Lease, Moved, Name, Overview, RuntimeDir, Status, Stop, socket,
+};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// Enough for the overview of 50,000 guests.
@@ -76,11 +78,24 @@ impl Client {
         Self { socket: runtime.socket(&name), name }
     }
 
+    fn service(runtime: &RuntimeDir) -> Self {
+        Self { name: "host".parse().expect("a valid name"), socket: runtime.host_socket() }
+    }
+
+    /// Asks `ebb host` what it has decided about a guest.
+    pub async fn explanation(
+        runtime: &RuntimeDir,
+        guest: &Name,
+    ) -> Result<Explanation, ClientError> {
+        let guest = guest.to_string();
+        let guest =
+            percent_encoding::utf8_percent_encode(&guest, percent_encoding::NON_ALPHANUMERIC);
+        Self::service(runtime).get(&format!("/ebb/v1/guests/{guest}/decisions")).await
+    }
+
     /// Asks `ebb host` for its overview.
     pub async fn overview(runtime: &RuntimeDir) -> ServiceState {
-        let service =
-            Self { name: "host".parse().expect("a valid name"), socket: runtime.host_socket() };
-        match service.get("/ebb/v1/host").await {
+        match Self::service(runtime).get("/ebb/v1/host").await {
             Ok(overview) => ServiceState::Running(overview),
             Err(error) if error.is_gone() => ServiceState::NotRunning,
             Err(_) => ServiceState::Silent,

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod explanation;
 pub mod firecracker;
 mod name;
 mod overview;
@@ -13,8 +14,9 @@ mod trim;
 mod types;
 
 pub use client::{Client, ClientError, ServiceState};
+pub use explanation::{Comparison, Explanation, PastDecision};
 pub use name::Name;
 pub use overview::{GuestOverview, LastDecision, Overview};
-pub use report::{GuestReport, HostReport};
+pub use report::{Charge, GuestReport, HostReport};
 pub use runtime::RuntimeDir;
 pub use types::*;

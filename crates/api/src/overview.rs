@@ -7,10 +7,13 @@ use crate::HostReport;
 /// The state of the host, as reported by `ebb host`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Overview {
-    /// The limit on the total resident memory of all guests.
+    /// The limit on all the RAM that the guests cost.
     pub budget_bytes: u64,
     /// The resident memory of all guests and their VMMs.
     pub resident_bytes: u64,
+    /// All the RAM that the guests cost, with what they share counted once.
+    #[serde(default)]
+    pub charged_bytes: u64,
     /// Whether the service only logs its decisions (`--dry-run`).
     pub dry_run: bool,
     /// The guests, sorted by name.
@@ -59,6 +62,7 @@ impl From<HostReport> for Overview {
         Self {
             budget_bytes: host.budget,
             resident_bytes: host.resident,
+            charged_bytes: host.charged,
             dry_run: host.is_dry_run,
             guests: guests.collect(),
         }

@@ -4,15 +4,21 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{LastDecision, Status};
 
 /// The host as a whole.
 #[derive(Clone, Debug, Default)]
 pub struct HostReport {
-    /// The limit on the total resident memory of all guests.
+    /// The limit on all the RAM that the guests cost.
     pub budget: u64,
     /// The resident memory of all guests and their VMMs.
     pub resident: u64,
+    /// All the RAM that the guests cost, with what they share counted once.
+    pub charged: u64,
+    /// Guests that the host's OOM killer has ended.
+    pub oom_killed: u64,
     /// The sum of the guests' minimums.
     pub minimums: u64,
     /// The sum of the guests' sizes.
@@ -29,6 +35,17 @@ pub struct HostReport {
     pub guests: Vec<GuestReport>,
 }
 
+/// What one guest costs its host.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Charge {
+    /// All of it: its RAM, its VMM, kernel memory, its part of compressed swap, and `host_cache_bytes`.
+    pub charged_bytes: u64,
+    /// The host's page cache of its files. An image that several guests use is divided equally between them.
+    pub host_cache_bytes: u64,
+    /// The host's page cache of the images that other guests use too, undivided.
+    pub shared_bytes: u64,
+}
+
 /// The service's measurements and decisions for one guest.
 #[derive(Clone, Debug, Default)]
 pub struct GuestReport {
@@ -36,6 +53,8 @@ pub struct GuestReport {
     pub name: String,
     /// The VMM's reply to the last poll, or `None` if that poll failed.
     pub status: Option<Status>,
+    /// What it costs the host.
+    pub charge: Charge,
     /// Refaults, activations and restores of anonymous pages in its cgroup.
     pub workingset: Option<[u64; 3]>,
     /// The total memory stall time (PSI) of the guest's cgroup.

@@ -20,6 +20,8 @@ pub enum Swapping {
     Allowed,
     /// Swap even if the host's swappiness is 0. This needs Linux 6.11.
     Forced,
+    /// Swap in preference to dropping page cache. This needs Linux 6.11.
+    Preferred,
     /// Reclaim only page cache and lazily freed pages. This needs Linux 6.11.
     Never,
 }
@@ -130,6 +132,7 @@ impl Cgroup {
             Swapping::Allowed => "",
             // The kernel's default.
             Swapping::Forced => " swappiness=60",
+            Swapping::Preferred => " swappiness=200",
             Swapping::Never => " swappiness=0",
         };
         match self.write("memory.reclaim", &format!("{bytes}{option}")) {

@@ -1,9 +1,14 @@
 //! What the service needs of a kind of VMM.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use ebb_api::{ClientError, Name, Status};
+use ebb_reclaim::FetchLimit;
+
+/// How long a VMM keeps a [`FetchLimit`] that is not set again.
+pub const FETCH_LIMIT_TIME: Duration = Duration::from_secs(60);
 
 /// Finds the guests on a host.
 pub trait Discovery: Send + Sync {
@@ -33,4 +38,13 @@ pub trait Vmm: Send + Sync {
 
     /// Has the guest's lazily freed memory dropped.
     async fn drop_lazy(&self) -> Result<(), ClientError>;
+
+    /// Has all of the guest moved to swap, without waiting for that.
+    async fn page_out(&self) -> Result<(), ClientError>;
+
+    /// Limits what is fetched from swap for [`FETCH_LIMIT_TIME`], or with `None` lifts the limit.
+    async fn limit_fetching(&self, limit: Option<FetchLimit>) -> Result<(), ClientError>;
+
+    /// Whether the VMM has ended without cleaning up.
+    fn was_killed(&self) -> bool;
 }

@@ -5,10 +5,15 @@ use std::str::FromStr;
 use ebb_cgroup::Cgroup;
 use ebb_units::{Size, parse_percentage};
 
-use crate::HostMemory;
+use crate::{Charges, HostMemory};
 
 /// The budget shrinks so that this fraction of the host's memory stays available.
 const HOST_RESERVE_DIVISOR: u64 = 20;
+/// Guests make room for the host's cache of their images, up to this fraction of the budget. More is dropped.
+const CACHE_DIVISOR: u64 = 8;
+/// Guests keep this fraction of the budget whatever else they cost. Offloading memory that does not compress fills
+/// zram as fast as it empties the guests, so without a bound they would be left with nothing.
+const MIN_HELD_DIVISOR: u64 = 2;
 
 /// `--budget`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,19 +48,30 @@ pub(crate) struct Capacity {
     pub allowed: u64,
     /// The same, or less if other programs have left less.
     pub budget: u64,
+    /// The part of that for the guests' own memory, once the kernel's, zram's and some page cache is taken off.
+    pub for_held: u64,
+    /// The page cache that has to go for the budget to be kept.
+    pub excess_cache: u64,
 }
 
 impl Capacity {
-    /// `held` is what the guests hold.
-    pub fn new(budget: Budget, memory: HostMemory, held: u64) -> Self {
+    /// `held` is the part of `charges` that is the guests' own memory.
+    pub fn new(budget: Budget, memory: HostMemory, held: u64, charges: &Charges) -> Self {
         let allowed = match budget {
             Budget::Size(size) => size.0,
             Budget::Share(millionths) => memory.total / 1000 * u64::from(millionths) / 1000,
         };
-        let left = held
+        // The host counts page cache as available.
+        let pinned = charges.total.saturating_sub(charges.cache).max(held);
+        let left = pinned
             .saturating_add(memory.available)
             .saturating_sub(memory.total / HOST_RESERVE_DIVISOR);
-        Self { memory, allowed, budget: allowed.min(left) }
+        let budget = allowed.min(left);
+        let kept_cache = charges.cache.min(budget / CACHE_DIVISOR);
+        let for_held =
+            budget.saturating_sub(pinned - held + kept_cache).max(budget / MIN_HELD_DIVISOR);
+        let excess_cache = charges.total.saturating_sub(budget).min(charges.cache - kept_cache);
+        Self { memory, allowed, budget, for_held, excess_cache }
     }
 
     /// An amount, or the guests' cgroup limit if that is lower.
@@ -64,11 +80,10 @@ impl Capacity {
     }
 }
 
-/// The lowest cgroup above all of these, if each is known.
-pub(crate) fn common_parent(mut cgroups: impl Iterator<Item = Option<Cgroup>>) -> Option<Cgroup> {
-    let first = cgroups.next()??.ancestors().nth(1)?;
+/// The lowest cgroup above all of these.
+pub(crate) fn common_parent(mut cgroups: impl Iterator<Item = Cgroup>) -> Option<Cgroup> {
+    let first = cgroups.next()?.ancestors().nth(1)?;
     cgroups.try_fold(first, |common, cgroup| {
-        let cgroup = cgroup?;
         let path = cgroup.path();
         if path.starts_with(common.path()) {
             return Some(common);
@@ -80,6 +95,20 @@ pub(crate) fn common_parent(mut cgroups: impl Iterator<Item = Option<Cgroup>>) -
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_guests_cost_beside_their_own_memory_comes_off_the_budget() {
+        let capacity = |held, other, cache| {
+            let memory = HostMemory { total: 10_000, available: 8000, limit: None };
+            let charges = Charges { total: held + other + cache, cache, ..Charges::default() };
+            let capacity = Capacity::new(Budget::Size(Size(800)), memory, held, &charges);
+            (capacity.for_held, capacity.excess_cache)
+        };
+        assert_eq!(capacity(500, 50, 30), (720, 0));
+        assert_eq!(capacity(200, 50, 500), (650, 0), "a large cache stays while there is room");
+        assert_eq!(capacity(600, 50, 500), (650, 350));
+        assert_eq!(capacity(600, 700, 0), (400, 0));
+    }
 
     #[test]
     fn a_budget_is_a_size_or_a_share() {

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use ebb_api::{Client, ClientError, Holder, Lease, Name, RuntimeDir, Status};
-use ebb_reclaim::LEASE_TIME;
+use ebb_reclaim::{FetchLimit, LEASE_TIME};
 
-use crate::{Discovery, Vmm};
+use crate::{Discovery, FETCH_LIMIT_TIME, Vmm};
 
 impl Discovery for RuntimeDir {
     fn guests(&self) -> Vec<Name> {
@@ -46,5 +46,20 @@ impl Vmm for Client {
 
     async fn drop_lazy(&self) -> Result<(), ClientError> {
         Self::drop_lazy(self).await
+    }
+
+    async fn page_out(&self) -> Result<(), ClientError> {
+        Self::page_out(self).await
+    }
+
+    async fn limit_fetching(&self, limit: Option<FetchLimit>) -> Result<(), ClientError> {
+        let ttl_ms = limit.map_or(0, |_| FETCH_LIMIT_TIME.as_secs() * 1000);
+        let FetchLimit { bytes, on_refault } =
+            limit.unwrap_or(FetchLimit { bytes: 0, on_refault: false });
+        Self::limit_fetching(self, ebb_api::FetchLimit { bytes, on_refault, ttl_ms }).await
+    }
+
+    fn was_killed(&self) -> bool {
+        self.has_stale_socket()
     }
 }

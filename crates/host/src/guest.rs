@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ebb_api::{GuestReport, LastDecision, Name, Status};
+use ebb_api::{CachedImage, Charge, Explanation, GuestReport, LastDecision, Name, Status};
 use ebb_reclaim::{
-    Action, Claim, Controller, Decision, Estimate, HostState, Observation, Plan, Reason,
+    Action, Claim, Controller, Decision, Estimate, HostState, Observation, Paging, Plan, Reason,
 };
 
-use crate::{Measurement, Process};
+use crate::history::{History, comparison};
+use crate::{Measurement, Process, Usage};
 
 /// Times are since the service started.
 pub(crate) struct Guest {
@@ -26,7 +27,11 @@ pub(crate) struct Guest {
     controller: Option<Controller>,
     /// The lease on its `memory.low` that its VMM has accepted.
     pub protected: u64,
-    last_decision: Option<(Decision, Duration)>,
+    /// The `oom_score_adj` that the service has given it.
+    pub oom_score: Option<u16>,
+    /// What it cost at the last tick.
+    pub charge: Charge,
+    history: History,
     decisions: BTreeMap<(Action, Reason), u64>,
     reclaimed: BTreeMap<Action, u64>,
 }
@@ -59,11 +64,19 @@ impl Guest {
             resident: 0,
             controller: None,
             protected: 0,
-            last_decision: None,
+            oom_score: None,
+            charge: Charge::default(),
+            history: History::default(),
             decisions: alerted.map(|decision| (decision, 0)).collect(),
-            reclaimed: [Action::DropLazy, Action::Trim, Action::Offload]
-                .map(|action| (action, 0))
-                .into(),
+            reclaimed: [
+                Action::DropLazy,
+                Action::Trim,
+                Action::Offload,
+                Action::Park,
+                Action::DropCache,
+            ]
+            .map(|action| (action, 0))
+            .into(),
         }
     }
 
@@ -75,6 +88,16 @@ impl Guest {
     /// The VMM's reply to the last poll.
     pub fn fresh_status(&self) -> Option<&Status> {
         self.last_status().filter(|_| self.is_up)
+    }
+
+    /// Its usage at the last poll, brought up to date by its present [`Process::resident`], and its images.
+    pub fn usage(&self, resident: u64) -> (Usage, &[CachedImage]) {
+        let usage = self.measurement.usage;
+        let total = (usage.total + resident).saturating_sub(self.resident);
+        let has_changed = resident.abs_diff(self.resident) >= 1 << 20;
+        let swapped =
+            has_changed.then(|| self.process.swapped()).flatten().unwrap_or(usage.swapped);
+        (Usage { total, swapped, ..usage }, self.last_status().map_or(&[], |status| &status.images))
     }
 
     pub fn estimate(&self) -> Estimate {
@@ -102,6 +125,9 @@ impl Guest {
         host: &HostState,
     ) -> Option<Plan> {
         let (held_before, lazy_before) = (self.measurement.held, self.lazy());
+        let paged_out =
+            |guest: &Self| guest.last_status().map(|status| status.paging.paged_out_bytes);
+        let paged_out_before = paged_out(self);
         self.is_up = poll.status.is_some();
         self.status = poll.status.map(|status| (status, now)).or(self.status.take());
         (self.measurement, self.resident) = (poll.measurement, poll.resident);
@@ -112,6 +138,8 @@ impl Guest {
             self.add_reclaimed(Action::DropLazy, lazy_before.saturating_sub(self.lazy()).min(fall));
         } else if done.balloon > 0 {
             self.add_reclaimed(Action::Trim, fall);
+        } else if paged_out_before.is_some() && paged_out(self) > paged_out_before {
+            self.add_reclaimed(Action::Park, fall);
         }
 
         let observation = self.observation(poll.offloaded);
@@ -128,11 +156,22 @@ impl Guest {
             weight: status.map_or(1, |status| status.weight),
             held: measurement.held,
             lazy: self.lazy(),
-            swapped: measurement.swapped,
+            swapped: measurement.usage.swapped,
             faults: measurement.faults,
             stall: measurement.stall.unwrap_or_default(),
             cpu: measurement.cpu,
             disk_reads: status.and_then(|status| status.disk_read_bytes).unwrap_or(0),
+            disk_writes: status.and_then(|status| status.disk_written_bytes).unwrap_or(0),
+            cache: measurement.usage.cache,
+            shared_cache: measurement.usage.cache.min(self.charge.shared_bytes),
+            paging: Paging {
+                is_busy: self.fresh_status().is_some_and(|status| status.paging.busy),
+                paged_out: status.map_or(0, |status| status.paging.paged_out_bytes),
+                woken_ago: self
+                    .fresh_status()
+                    .and_then(|status| status.paging.woken_ms_ago)
+                    .map(Duration::from_millis),
+            },
             offloaded,
             offload_obstacle: measurement.offload_obstacle,
             balloon: self.fresh_status().and_then(Status::trimmable_balloon),
@@ -141,18 +180,30 @@ impl Guest {
 
     /// Counts a decision, and returns whether it repeats the last.
     pub fn record(&mut self, now: Duration, decision: Decision) -> bool {
-        let key = (decision.action, decision.reason);
-        *self.decisions.entry(key).or_default() += 1;
-        self.last_decision
-            .replace((decision, now))
-            .is_some_and(|(last, _)| (last.action, last.reason) == key)
+        *self.decisions.entry((decision.action, decision.reason)).or_default() += 1;
+        self.history.record(now, decision)
+    }
+
+    pub fn explain(&self, now: Duration, is_dry_run: bool) -> Explanation {
+        Explanation {
+            activity: <&str>::from(self.estimate().claim.activity).into(),
+            dry_run: is_dry_run,
+            checks: self.controller.iter().flat_map(Controller::checks).map(comparison).collect(),
+            decisions: self.history.report(now),
+        }
     }
 
     pub fn add_reclaimed(&mut self, action: Action, bytes: u64) {
         *self.reclaimed.entry(action).or_default() += bytes;
     }
 
-    pub fn report(&self, now: Duration, name: &Name, ceiling: Option<u64>) -> GuestReport {
+    pub fn report(
+        &self,
+        now: Duration,
+        name: &Name,
+        ceiling: Option<u64>,
+        charge: Charge,
+    ) -> GuestReport {
         let status = self.status.as_ref().filter(|_| self.is_up).map(|(status, received)| Status {
             statistics: status.statistics.map(|stats| stats.aged(now - *received)),
             ..status.clone()
@@ -161,6 +212,7 @@ impl Guest {
         GuestReport {
             name: name.to_string(),
             status,
+            charge,
             workingset: self.measurement.workingset,
             stall: self.measurement.stall,
             major_faults: self.measurement.major_faults,
@@ -170,7 +222,7 @@ impl Guest {
             ceiling,
             protected: self.protected,
             shortfall: estimate.shortfall,
-            last_decision: self.last_decision.map(|(decision, at)| LastDecision {
+            last_decision: self.history.last().map(|(decision, at)| LastDecision {
                 action: <&str>::from(decision.action).into(),
                 reason: <&str>::from(decision.reason).into(),
                 age_seconds: (now - at).as_secs(),

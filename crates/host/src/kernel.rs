@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use ebb_cgroup::Cgroup;
 use ebb_reclaim::{Faults, Reason, Swap};
 
-use crate::Gap;
+use crate::{Gap, Pool, Usage};
 
 /// The host's kernel: Linux, or the simulator's model of it.
 pub trait Kernel: Send + Sync {
@@ -23,6 +23,12 @@ pub trait Kernel: Send + Sync {
 
     /// The host's swap. This is called once a second.
     fn swap(&self) -> Swap;
+
+    /// zram's own memory.
+    fn pool(&self) -> Pool;
+
+    /// How many processes its OOM killer has ended since it booted.
+    fn oom_kills(&self) -> u64;
 
     /// A handle on a VMM's process.
     fn open(&self, pid: u32) -> io::Result<Arc<dyn Process>>;
@@ -42,22 +48,36 @@ pub struct HostMemory {
 /// A VMM's process. A method that returns `None` has found that the process has ended.
 #[async_trait]
 pub trait Process: Send + Sync {
-    /// Its resident size, which is the cheapest sign that its memory has changed.
+    /// What its cgroup is charged, or else its resident size. This is the cheapest sign that its memory has changed.
     fn resident(&self) -> Option<u64>;
 
     /// [`Measurement::held`] alone.
     fn held(&self) -> Option<u64>;
 
+    /// [`Usage::swapped`] alone.
+    fn swapped(&self) -> Option<u64>;
+
     /// All of its counters.
     fn measure(&self) -> Option<Measurement>;
 
-    /// The cgroup that it had to itself at the last measurement.
+    /// The cgroup that it was in at the last measurement, which it may share with others.
     fn cgroup(&self) -> Option<Cgroup> {
         None
     }
 
     /// Moves up to this many bytes to swap, and returns how many were freed.
     async fn reclaim(&self, bytes: u64) -> io::Result<u64>;
+
+    /// Drops up to this many bytes of page cache from its cgroup, and returns how many were freed.
+    async fn drop_cache(&self, bytes: u64) -> io::Result<u64>;
+
+    /// Sets its `oom_score_adj`, unless an operator has made that negative. `None` restores the original.
+    fn set_oom_score(&self, score: Option<u16>) -> io::Result<()>;
+
+    /// Whether the OOM killer has ended it, or `None` if it has left no cgroup that says.
+    fn was_oom_killed(&self) -> Option<bool> {
+        None
+    }
 
     /// Waits until the kernel says that it has stalled on memory.
     async fn stalled(&self) {
@@ -73,8 +93,8 @@ pub trait Process: Send + Sync {
 pub struct Measurement {
     /// Its anonymous, shared and hugetlb memory. The program's text is left out, since all VMMs share that.
     pub held: u64,
-    /// What it has in swap.
-    pub swapped: u64,
+    /// All that the kernel charges to it.
+    pub usage: Usage,
     /// The CPU time that it has used.
     pub cpu: Duration,
     /// Its refaults since it was first measured. They are estimated where the kernel does not count them.

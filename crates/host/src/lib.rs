@@ -5,22 +5,27 @@
 
 mod adapter;
 mod budget;
+mod charge;
 mod ebb;
 mod guest;
+mod history;
 mod kernel;
 mod linux;
 mod notices;
+mod oom;
 mod parent;
 mod protection;
 mod service;
 mod shared;
 mod trim;
+mod warnings;
 mod watcher;
 
-pub use adapter::{Discovery, Vmm};
+pub use adapter::{Discovery, FETCH_LIMIT_TIME, Vmm};
 pub use budget::Budget;
+pub use charge::{Charges, Pool, Usage};
 pub use kernel::{HostMemory, Kernel, Measurement, Process};
-pub use linux::{host_gaps, swap};
+pub use linux::{host_gaps, pool, swap, usage_of};
 pub use notices::Gap;
 pub use service::{Options, Service};
 pub use trim::trim;

@@ -37,6 +37,8 @@ pub enum Gap {
     Protection,
     /// A guest's balloon is not safe to trim with.
     Balloon,
+    /// The service may not set a guest's `oom_score_adj`.
+    OomScore,
 }
 
 impl Gap {
@@ -76,6 +78,9 @@ impl Gap {
             Self::Balloon => {
                 "a guest whose balloon lacks statistics or deflate-on-OOM is not trimmed"
             }
+            Self::OomScore => {
+                "a guest's oom_score_adj cannot be written, so the OOM killer ignores its weight and minimum"
+            }
         }
     }
 
@@ -105,6 +110,7 @@ impl Gap {
                 "use Linux 5.19 or later, and run `ebb host` as root or as the guests' user"
             }
             Self::Trigger => "run `ebb host` as root, or as the guests' user on Linux 6.5 or later",
+            Self::OomScore => "run `ebb host` as root, or as the guests' user",
             Self::Balloon => "turn both on in its config file",
         }
     }

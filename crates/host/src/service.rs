@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ebb_api::{HostReport, Name, RuntimeDir};
+use ebb_api::{Explanation, HostReport, Name, RuntimeDir};
 use ebb_cgroup::{Cgroup, NotFound};
 use ebb_reclaim::{Claim, Decision, Shares, share};
 use ebb_units::Size;
@@ -20,7 +20,8 @@ use crate::linux::Linux;
 use crate::notices::Notices;
 use crate::parent::Parent;
 use crate::shared::{Shared, State};
-use crate::{Budget, Discovery, Kernel, watcher};
+use crate::warnings::BudgetWarnings;
+use crate::{Budget, Charges, Discovery, Kernel, oom, watcher};
 
 /// A guest whose resident size has changed by this much is polled at once.
 const NOTABLE_CHANGE: Size = Size::mib(4);
@@ -53,7 +54,7 @@ struct Ticker {
     parent: Option<Parent>,
     /// What the guests held at the last tick.
     held: u64,
-    has_warned_of_minimums: bool,
+    warnings: BudgetWarnings,
 }
 
 struct Task {
@@ -117,62 +118,100 @@ impl Service {
             });
         }
         state.swap = self.shared.kernel.swap();
-        self.divide_budget(ticker, state);
+        let charged = self.divide_budget(ticker, state);
         if let Some(parent) = &mut ticker.parent {
             parent.follow(state.guests.values(), state.capacity.memory.total, &self.shared.notices);
         }
-
-        let (allowed, minimums) = (state.capacity.limited(state.capacity.allowed), minimums(state));
-        if !std::mem::replace(&mut ticker.has_warned_of_minimums, minimums > allowed)
-            && minimums > allowed
-        {
-            tracing::warn!(
-                "the budget of {} is below the guests' minimums of {}, and they keep those; raise --budget, or lower their --min-memory",
-                Size(allowed),
-                Size(minimums),
-            );
+        if !self.shared.is_dry_run {
+            oom::steer(state, &self.shared.notices);
         }
+        state.kills.sample(self.shared.now(), &*self.shared.kernel);
+        ticker.warnings.check(self.shared.now(), state, charged);
         gone
     }
 
-    fn divide_budget(&self, ticker: &mut Ticker, state: &mut State) {
+    /// Each guest's present [`Process::resident`](crate::Process::resident), and what they all cost.
+    fn charges(&self, state: &State) -> (Vec<u64>, Charges) {
+        let resident: Vec<_> =
+            state.guests.values().map(|guest| guest.process.resident().unwrap_or(0)).collect();
+        let usage: Vec<_> = state
+            .guests
+            .values()
+            .zip(&resident)
+            .map(|(guest, &resident)| guest.usage(resident))
+            .collect();
+        let charges = Charges::new(&usage, self.shared.kernel.pool());
+        (resident, charges)
+    }
+
+    /// Returns what the guests cost.
+    fn divide_budget(&self, ticker: &mut Ticker, state: &mut State) -> u64 {
         let (mut claims, mut changes) = (Vec::new(), Vec::new());
-        ticker.held = 0;
-        for guest in state.guests.values() {
+        let (resident, charges) = self.charges(state);
+        (ticker.held, state.cgroup_cache) = (0, 0);
+        for ((guest, resident), &charge) in
+            state.guests.values_mut().zip(resident).zip(&charges.guests)
+        {
             // Figures from the guest's last poll are brought up to date by the change in its resident size.
-            let (resident, claim) = (guest.process.resident().unwrap_or(0), guest.estimate().claim);
+            let claim = guest.estimate().claim;
             let current = |bytes: u64| (bytes + resident).saturating_sub(guest.resident);
             ticker.held += current(guest.measurement.held);
+            state.cgroup_cache += guest.measurement.usage.cache;
             claims.push(Claim { demand: current(claim.demand), ..claim });
             changes.push(resident.abs_diff(guest.resident));
+            guest.charge = charge;
         }
-        let common = common_parent(state.guests.values().map(|guest| guest.process.cgroup()));
-        if let Some(memory) = self.shared.kernel.memory(common.as_ref()) {
-            state.capacity = Capacity::new(self.budget, memory, ticker.held);
+        // A guest with no cgroup of its own may have been started anywhere, and must not hide the others' limit.
+        let own = state.guests.values().filter(|guest| guest.measurement.has_own_cgroup);
+        let common = common_parent(own.filter_map(|guest| guest.process.cgroup()));
+        if let Some(mut memory) = self.shared.kernel.memory(common.as_ref()) {
+            // What such a guest holds outside that limit comes on top of it.
+            let is_outside = |guest: &&Guest| {
+                let both = guest.process.cgroup().zip(common.as_ref());
+                both.is_some_and(|(cgroup, common)| !cgroup.path().starts_with(common.path()))
+            };
+            let outside: u64 =
+                state.guests.values().filter(is_outside).map(|guest| guest.measurement.held).sum();
+            memory.limit = memory.limit.map(|limit| limit + outside);
+            state.capacity = Capacity::new(self.budget, memory, ticker.held, &charges);
         }
-        let shares = share(state.capacity.budget, state.capacity.memory.limit, &claims);
+        let shares = share(state.capacity.for_held, state.capacity.memory.limit, &claims);
         let before = std::mem::replace(&mut state.shares, shares);
 
-        for ((name, claim), change) in state.guests.keys().zip(&claims).zip(changes) {
+        for (((name, guest), claim), change) in state.guests.iter().zip(&claims).zip(changes) {
             let is_over = |shares: Shares| {
                 shares.ceiling(claim).is_some_and(|ceiling| claim.demand > ceiling)
             };
             let must_drop_lazy =
                 claim.lazy >= NOTABLE_CHANGE.0 && shares.is_tight && !before.is_tight;
-            if change >= NOTABLE_CHANGE.0 || must_drop_lazy || is_over(shares) && !is_over(before) {
+            let has_news = change.max(state.excess_cache(guest)) >= NOTABLE_CHANGE.0;
+            if has_news || must_drop_lazy || is_over(shares) && !is_over(before) {
                 ticker.tasks.get(name).inspect(|task| task.alarm.notify_one());
             }
         }
+        charges.total
     }
 
     /// Gives every lease up, and stops watching.
     pub async fn stop(&self) {
         self.shared.is_stopping.send_replace(true);
         let Ticker { tasks, .. } = std::mem::take(&mut *self.ticker.lock());
+        for guest in
+            self.shared.state.lock().guests.values().filter(|guest| guest.oom_score.is_some())
+        {
+            // If this fails, so did the change that it undoes.
+            let _ = guest.process.set_oom_score(None);
+        }
         let deadline = Instant::now() + STOP_TIMEOUT;
         for task in tasks.into_values() {
             let _ = tokio::time::timeout_at(deadline, task.handle).await;
         }
+    }
+
+    /// What has been decided about a guest and why, or `None` if the service does not know it.
+    pub fn explain(&self, name: &Name) -> Option<Explanation> {
+        self.shared
+            .with_guest(name, |guest| guest.explain(self.shared.now(), self.shared.is_dry_run))
     }
 
     /// The host and its guests, as of each guest's last poll. This waits for no guest.
@@ -180,10 +219,13 @@ impl Service {
         let (resident, now) = (self.ticker.lock().held, self.shared.now());
         let state = self.shared.state.lock();
         let (capacity, guests) = (state.capacity, state.guests.iter());
+        let (_, charges) = self.charges(&state);
         HostReport {
             budget: capacity.limited(capacity.budget),
             resident,
-            minimums: minimums(&state),
+            charged: charges.total,
+            oom_killed: state.kills.guests,
+            minimums: state.minimums(),
             configured: state
                 .guests
                 .values()
@@ -195,14 +237,11 @@ impl Service {
             swap_free: state.swap.free,
             is_dry_run: self.shared.is_dry_run,
             guests: guests
-                .map(|(name, guest)| {
-                    guest.report(now, name, state.shares.ceiling(&guest.estimate().claim))
+                .zip(charges.guests)
+                .map(|((name, guest), charge)| {
+                    guest.report(now, name, state.shares.ceiling(&guest.estimate().claim), charge)
                 })
                 .collect(),
         }
     }
-}
-
-fn minimums(state: &State) -> u64 {
-    state.guests.values().filter_map(Guest::last_status).map(|status| status.min_memory_bytes).sum()
 }

@@ -11,8 +11,10 @@ use tokio::time::Instant;
 
 use crate::Kernel;
 use crate::budget::Capacity;
+use crate::charge::scaled;
 use crate::guest::Guest;
 use crate::notices::Notices;
+use crate::oom::Kills;
 
 pub(crate) type Listener = Box<dyn Fn(&Name, Decision) + Send + Sync>;
 
@@ -33,7 +35,27 @@ pub(crate) struct State {
     pub swap: Swap,
     pub capacity: Capacity,
     pub shares: Shares,
+    /// The page cache in all the guests' cgroups.
+    pub cgroup_cache: u64,
+    pub kills: Kills,
     pub listener: Option<Listener>,
+}
+
+impl State {
+    /// The sum of the guests' minimums.
+    pub fn minimums(&self) -> u64 {
+        self.guests
+            .values()
+            .filter_map(Guest::last_status)
+            .map(|status| status.min_memory_bytes)
+            .sum()
+    }
+
+    /// A guest's part of the page cache that has to go.
+    pub fn excess_cache(&self, guest: &Guest) -> u64 {
+        let own = guest.measurement.usage.cache;
+        scaled(self.capacity.excess_cache, own, self.cgroup_cache).min(own)
+    }
 }
 
 impl Shared {
@@ -51,7 +73,9 @@ impl Shared {
         let state = self.state.lock();
         let claim = state.guests.get(name).and_then(Guest::claim);
         HostState {
-            budget: state.capacity.limited(state.capacity.budget),
+            budget: state.capacity.limited(state.capacity.for_held),
+            room: state.shares.room(&claim.unwrap_or_default()),
+            excess_cache: state.guests.get(name).map_or(0, |guest| state.excess_cache(guest)),
             ceiling: claim.and_then(|claim| state.shares.ceiling(&claim)),
             is_tight: state.shares.is_tight,
             kernel_enforces_limit: state.shares.kernel_enforces_limit,

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use ebb_api::firecracker::State;
 use ebb_api::{ClientError, Name, Status};
-use ebb_reclaim::{Action, Decision, Plan};
+use ebb_reclaim::{Action, Decision, FetchLimit, Plan};
 use ebb_units::Size;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::guest::{Guest, Poll};
 use crate::shared::Shared;
-use crate::{Gap, Process, Vmm, protection};
+use crate::{FETCH_LIMIT_TIME, Gap, Process, Vmm, history, protection};
 
 /// How soon a guest whose process could not be found is tried again.
 const ATTACH_RETRY: Duration = Duration::from_secs(10);
@@ -35,6 +35,8 @@ struct Watcher<'a> {
     /// What the guest's `memory.low` should be.
     protection: watch::Sender<u64>,
     may_hold_balloon: bool,
+    /// The fetch limit that the VMM was last given, what it had fetched by then, and when to renew the limit.
+    fetch_limit: Option<((FetchLimit, u64), Instant)>,
     was_silent: bool,
     /// What offloading has freed since the last poll.
     offloaded: u64,
@@ -57,13 +59,17 @@ pub(crate) async fn watch(shared: Arc<Shared>, name: Name, vmm: Arc<dyn Vmm>, al
         process,
         protection,
         may_hold_balloon: false,
+        fetch_limit: None,
         was_silent: false,
         offloaded: 0,
     };
     let polls = async move {
         tokio::select! {
             () = watcher.run(&alarm) => watcher.detach(),
-            _ = is_stopping.changed() => watcher.set_balloon(0).await,
+            _ = is_stopping.changed() => {
+                watcher.set_balloon(0).await;
+                watcher.limit_fetching(None).await;
+            }
         }
     };
     tokio::join!(polls, protection::renew(shared, name, vmm, wanted));
@@ -127,8 +133,21 @@ impl Watcher<'_> {
     }
 
     fn detach(&self) {
-        tracing::info!("{}: gone", self.name);
-        self.shared.state.lock().guests.remove(self.name);
+        let mut state = self.shared.state.lock();
+        let held = state.guests.remove(self.name).map_or(0, |guest| guest.measurement.held);
+        let is_likely =
+            || self.vmm.was_killed() && state.kills.has_unexplained(&*self.shared.kernel);
+        if self.process.was_oom_killed().unwrap_or_else(is_likely) {
+            state.kills.add_guest();
+            tracing::error!(
+                "{}: ended by the host's OOM killer, when last seen holding {}; add swap, or run fewer guests",
+                self.name,
+                Size(held)
+            );
+        } else {
+            tracing::info!("{}: gone", self.name);
+        }
+        drop(state);
         if !self.shared.is_dry_run {
             self.process.clean_up();
         }
@@ -184,9 +203,9 @@ impl Watcher<'_> {
     fn report(&self, now: Duration, decision: Decision) {
         let is_repeat =
             self.shared.with_guest(self.name, |guest| guest.record(now, decision)) == Some(true);
-        let Decision { action, reason, bytes } = decision;
+        let Decision { action, reason, .. } = decision;
         let would = if self.shared.is_dry_run { "would " } else { "" };
-        let line = format_args!("{}: {would}{action} ({}): {reason}", self.name, Size(bytes));
+        let line = format_args!("{}: {would}{}", self.name, history::describe(decision));
         let labels: [&str; 2] = [action.into(), reason.into()];
         if is_repeat && action != Action::BackOff {
             tracing::debug!(action = %labels[0], reason = %labels[1], "{line}");
@@ -210,6 +229,14 @@ impl Watcher<'_> {
             if plan.drop_lazy {
                 succeeded(self.vmm.drop_lazy().await);
             }
+            self.limit_fetching(plan.fetch).await;
+            if plan.page_out {
+                succeeded(self.vmm.page_out().await);
+            }
+        }
+        if plan.drop_cache > 0 {
+            let freed = self.process.drop_cache(plan.drop_cache).await;
+            self.count_reclaimed(Action::DropCache, freed);
         }
         self.reclaim(plan.offload).await;
     }
@@ -219,6 +246,18 @@ impl Watcher<'_> {
         self.may_hold_balloon |= bytes > 0;
         if self.may_hold_balloon && succeeded(self.vmm.lease_balloon(bytes).await) {
             self.may_hold_balloon = bytes > 0;
+        }
+    }
+
+    /// The VMM counts the limit down as it fetches, so it is set again after that too.
+    async fn limit_fetching(&mut self, limit: Option<FetchLimit>) {
+        let fetched = |guest: &mut Guest| Some(guest.last_status()?.paging.fetched_bytes);
+        let wanted = limit.zip(self.shared.with_guest(self.name, fetched).flatten());
+        let is_due = self.fetch_limit.is_some_and(|(_, due)| Instant::now() >= due);
+        if (is_due || wanted != self.fetch_limit.map(|(given, _)| given))
+            && succeeded(self.vmm.limit_fetching(limit).await)
+        {
+            self.fetch_limit = wanted.zip(Some(Instant::now() + FETCH_LIMIT_TIME * 2 / 3));
         }
     }
 
@@ -247,14 +286,16 @@ impl Watcher<'_> {
         if bytes == 0 {
             return;
         }
-        match self.process.reclaim(bytes.min(MAX_RECLAIM)).await {
-            Ok(freed) => {
-                self.offloaded += freed;
-                self.shared
-                    .with_guest(self.name, |guest| guest.add_reclaimed(Action::Offload, freed));
-            }
-            Err(error) => tracing::debug!("{}: cannot reclaim: {error}", self.name),
-        }
+        let freed = self.process.reclaim(bytes.min(MAX_RECLAIM)).await;
+        self.offloaded += self.count_reclaimed(Action::Offload, freed);
+    }
+
+    fn count_reclaimed(&self, action: Action, freed: std::io::Result<u64>) -> u64 {
+        let freed = freed
+            .inspect_err(|error| tracing::debug!("{}: cannot reclaim: {error}", self.name))
+            .unwrap_or(0);
+        self.shared.with_guest(self.name, |guest| guest.add_reclaimed(action, freed));
+        freed
     }
 }
 
@@ -266,5 +307,6 @@ fn succeeded(outcome: Result<(), ClientError>) -> bool {
 fn is_plausible(status: &Status) -> bool {
     status.memory_bytes <= MAX_GUEST_SIZE
         && status.min_memory_bytes <= status.memory_bytes
+        && status.images.iter().all(|image| image.cached_bytes <= MAX_GUEST_SIZE)
         && status.balloon.actual_bytes <= status.memory_bytes
 }

@@ -53,6 +53,14 @@ const SINGLE: &[(&str, &str, Read)] = &[
     ("ebb_guest_disk_read_bytes", "What the guest has read from its disks.", |guest| {
         guest.disk_read_bytes.map(Value::Counter)
     }),
+    ("ebb_guest_paged_out_bytes", "Guest RAM that parks have moved to swap.", |guest| {
+        Some(Value::Counter(guest.paging.paged_out_bytes))
+    }),
+    (
+        "ebb_guest_fetched_bytes",
+        "Guest RAM that was fetched from swap ahead of its faults.",
+        |guest| Some(Value::Counter(guest.paging.fetched_bytes)),
+    ),
     ("ebb_balloon_target_bytes", "Memory that the balloon is asked to hold.", |guest| {
         Some(Value::Gauge(guest.balloon.target_bytes))
     }),

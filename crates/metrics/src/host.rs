@@ -11,11 +11,22 @@ use crate::encoder::{Value, family};
 type Family<T> = (&'static str, &'static str, fn(&T) -> Option<Value>);
 
 const HOST: &[Family<HostReport>] = &[
-    ("ebb_host_budget_bytes", "Memory that the guests may hold together.", |host| {
+    ("ebb_host_budget_bytes", "RAM that the guests may cost together.", |host| {
         Some(Value::Gauge(host.budget))
     }),
     ("ebb_host_resident_bytes", "Memory that the guests and their VMMs hold.", |host| {
         Some(Value::Gauge(host.resident))
+    }),
+    (
+        "ebb_host_charged_bytes",
+        "All the RAM that the guests cost, with shared memory counted once.",
+        |host| Some(Value::Gauge(host.charged)),
+    ),
+    ("ebb_host_headroom_bytes", "What is left of the budget for more guests.", |host| {
+        Some(Value::Gauge(host.budget.saturating_sub(host.charged)))
+    }),
+    ("ebb_guest_oom_killed", "Guests that the host's OOM killer has ended.", |host| {
+        Some(Value::Counter(host.oom_killed))
     }),
     ("ebb_host_minimum_bytes", "Sum of the guests' minimums.", |host| {
         Some(Value::Gauge(host.minimums))
@@ -43,6 +54,17 @@ const HOST: &[Family<HostReport>] = &[
 const GUEST: &[Family<GuestReport>] = &[
     ("ebb_guest_up", "1 if the guest's VMM answers.", |guest| {
         Some(Value::Gauge(guest.status.is_some().into()))
+    }),
+    (
+        "ebb_guest_charged_bytes",
+        "All the RAM that the guest costs, with its part of what is shared.",
+        |guest| Some(Value::Gauge(guest.charge.charged_bytes)),
+    ),
+    ("ebb_guest_host_cache_bytes", "The guest's part of the host's page cache.", |guest| {
+        Some(Value::Gauge(guest.charge.host_cache_bytes))
+    }),
+    ("ebb_guest_shared_bytes", "Host page cache of images that other guests use too.", |guest| {
+        Some(Value::Gauge(guest.charge.shared_bytes))
     }),
     ("ebb_workingset_refault_anon", "Pages that came back from the host's swap.", |guest| {
         Some(Value::Counter(guest.workingset?[0]))

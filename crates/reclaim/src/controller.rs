@@ -3,15 +3,19 @@
 use std::time::Duration;
 
 use crate::ceiling::Ceiling;
+use crate::evidence::Facts;
 use crate::health::Health;
 use crate::lazy::LazyDrop;
 use crate::offload::Offload;
+use crate::park::Park;
 use crate::signals::{Rates, Signals, bytes};
 use crate::sleep::Sleep;
 use crate::trim::{Outcome, Trim};
 use crate::tuning::*;
 use crate::unevictable::Unevictable;
-use crate::{Action, Activity, Claim, HostState, Observation, Plan, Reason, inflation};
+use crate::{
+    Action, Activity, Claim, Evidence, FetchLimit, HostState, Observation, Plan, Reason, inflation,
+};
 
 /// The policy for one guest. All that it knows comes from its observations.
 #[derive(Debug)]
@@ -22,10 +26,12 @@ pub struct Controller {
     lazy: LazyDrop,
     trim: Trim,
     offload: Offload,
+    park: Park,
     ceiling: Ceiling,
     unevictable: Unevictable,
     sleep: Sleep,
     estimate: Estimate,
+    checks: [Option<Evidence>; 6],
 }
 
 /// What the policy makes of a guest's memory use.
@@ -71,6 +77,8 @@ impl Controller {
             lazy: LazyDrop::default(),
             trim: Trim::default(),
             offload: Offload::default(),
+            park: Park::new(observation),
+            checks: Default::default(),
             ceiling: Ceiling::default(),
             unevictable: Unevictable::default(),
             sleep: Sleep::default(),
@@ -85,23 +93,34 @@ impl Controller {
 
     /// Decides what to do about the guest until the next poll.
     pub fn step(&mut self, now: Duration, observation: &Observation, host: &HostState) -> Plan {
-        let mut plan = Plan::default();
-        let rates = self.signals.update(now, observation, &host.swap, self.trim.lease());
+        let (mut plan, lease) = (Plan::default(), self.trim.lease());
+
+        let rates = self.signals.update(now, observation, &host.swap, lease);
         self.growth.update(now, observation.held, self.offload.is_probing());
         self.health.recover(now);
         self.offload.observe(now, observation);
-        self.sleep.step(now, rates.cpu);
+        self.sleep.step(now, observation, &rates);
+        self.park.observe(now, observation, self.sleep.is_awake());
+        self.trim.yield_to_wake(now, observation, &mut plan);
         self.end_trim_if_distressed(now, observation, &mut plan);
-        if let Some(reason) = rates.harm(observation.held) {
+        if let Some(reason) =
+            rates.harm(observation.held).filter(|_| lease > 0 || !self.may_refault())
+        {
             self.back_off(now, reason, observation, host, &mut plan);
         }
 
         self.lazy.step(now, observation, host, self.quiet_since(), &mut plan);
+        if host.excess_cache >= MIN_STEP {
+            plan.drop_cache = host.excess_cache;
+            plan.decide(Action::DropCache, Reason::Budget, host.excess_cache);
+        }
         // No new trim starts until the drop has shown what is left.
         let trim = if plan.drop_lazy && self.trim.lease() == 0 {
             Outcome::default()
         } else {
-            self.trim.step(now, observation, &rates, host, self.is_settled(now), &mut plan)
+            // A trim can make the guest touch memory that it never had, which is not growth.
+            let is_idle = self.sleep.is_asleep() && (self.is_settled(now) || lease > 0);
+            self.trim.step(now, observation, &rates, host, is_idle, &mut plan)
         };
         if trim.has_backed_off {
             self.health.harm_by_trim(now);
@@ -110,22 +129,105 @@ impl Controller {
         self.enforce_ceiling(now, observation, host, trim.is_active, &mut plan);
 
         // Memory that is about to be dropped or trimmed must not be written to swap first.
-        let is_quiet = self.is_settled(now) && !trim.is_active && !plan.drop_lazy;
-        if is_quiet && host.excess(observation) == 0 {
-            self.offload.step(now, observation, &rates, host, &mut plan);
+        let is_quiet = self.is_settled(now)
+            && !trim.is_active
+            && !plan.drop_lazy
+            && !observation.paging.is_busy;
+        let awaits_deflation = self.trim.is_deflating(now, observation);
+        if is_quiet && host.excess(observation) == 0 && !awaits_deflation {
+            self.use_swap(now, observation, &rates, host, &mut plan);
         } else {
             self.offload.interrupt();
         }
 
         plan.balloon = self.trim.lease();
         plan.protect = self.protection(now, observation, host);
-        let is_busy = !is_quiet
-            || plan.balloon > 0
+        plan.fetch = self.fetch_limit(now, observation, host);
+        plan.next_poll = self.next_poll(now, !is_quiet || awaits_deflation, &plan);
+
+        let facts = Facts {
+            observation,
+            rates: &rates,
+            host,
+            idle_time: self.sleep.idle_time(now),
+            quiet_time: now.saturating_sub(self.quiet_since()),
+            reclaimable: self.trim.reclaimable(now, observation),
+            lease,
+        };
+        for decision in &mut plan.decisions {
+            decision.evidence = facts.evidence(decision.action, decision.reason);
+        }
+        self.checks = facts.checks();
+        plan
+    }
+
+    /// Parks a guest that sleeps, and offloads one that works in steps. One that has only paused is left alone.
+    fn use_swap(
+        &mut self,
+        now: Duration,
+        observation: &Observation,
+        rates: &Rates,
+        host: &HostState,
+        plan: &mut Plan,
+    ) {
+        let may_park = self.sleep.is_asleep()
+            && !self.park.declines(now, observation)
+            && host.offload_obstacle(observation).is_none()
+            && host.swap.room() >= observation.held;
+        if may_park {
+            self.park.step(now, observation, plan);
+        }
+        let awaits_trim = self.trim.reclaimable(now, observation) >= observation.min_trim()
+            && now < self.quiet_since() + JOB_TIME;
+        let is_spared = host.ceiling.is_none() && (awaits_trim || self.sleep.may_sleep_soon(now));
+
+        if may_park || is_spared || observation.is_woken() || self.park.expects_refaults() {
+            self.offload.interrupt();
+        } else {
+            self.offload.step(now, observation, rates, host, plan);
+        }
+    }
+
+    /// Whether the guest has been parked, and is free to take its memory back.
+    fn may_refault(&self) -> bool {
+        self.park.expects_refaults() && !matches!(self.ceiling, Ceiling::Enforced { .. })
+    }
+
+    /// Fetching would hide the refaults that a probe looks for, and would work against a ceiling.
+    fn fetch_limit(
+        &self,
+        now: Duration,
+        observation: &Observation,
+        host: &HostState,
+    ) -> Option<FetchLimit> {
+        let is_unlimited = host.ceiling.is_none() && !self.offload.has_stepped_recently(now);
+
+        (observation.swapped >= MIN_STEP).then_some(FetchLimit {
+            bytes: host.room.min(observation.size) / DEAD_BAND * DEAD_BAND,
+            on_refault: is_unlimited || self.may_refault(),
+        })
+    }
+
+    fn next_poll(&self, now: Duration, is_changing: bool, plan: &Plan) -> Duration {
+        let is_busy = is_changing
+            || plan.page_out
             || plan.ceiling.is_some()
             || matches!(self.ceiling, Ceiling::Grace { .. })
             || self.offload.is_probing();
-        plan.next_poll = if is_busy { BUSY_POLL_PERIOD } else { IDLE_POLL_PERIOD };
-        plan
+        if plan.balloon > 0 && self.sleep.is_asleep() {
+            TRIM_POLL_PERIOD
+        } else if is_busy || plan.balloon > 0 {
+            BUSY_POLL_PERIOD
+        } else {
+            self.sleep.due().map_or(IDLE_POLL_PERIOD, |due| {
+                (due - now).clamp(BUSY_POLL_PERIOD, IDLE_POLL_PERIOD)
+            })
+        }
+    }
+
+    /// The figures that decide whether anything is done next, as of the last step.
+    pub fn checks(&self) -> impl Iterator<Item = Evidence> {
+        self.checks.into_iter().flatten()
     }
 
     /// When the guest last grew or was harmed.
@@ -180,29 +282,25 @@ impl Controller {
         self.ceiling.step(now, is_over, is_trimming);
         // A guest whose floor has been raised is not over its ceiling, but the cause must still be reported.
         let is_exempt = host.ceiling.is_some() && self.estimate.claim.floor > observation.floor();
+        let excess = host.excess(observation);
         let is_enforced = matches!(self.ceiling, Ceiling::Enforced { .. });
         let is_blocked =
             (is_enforced || is_exempt) && self.offload.is_blocked(observation, host, plan);
         if is_enforced && !is_blocked {
             plan.ceiling = host.ceiling.map(|ceiling| ceiling.max(observation.floor()));
-            if let excess @ 1.. = host.excess(observation) {
+            if excess > 0 {
                 plan.decide(Action::Offload, Reason::Budget, excess);
             }
         }
         let is_offloading = plan.ceiling.is_some() && !host.is_dry_run;
-        self.unevictable.step(
-            now,
-            observation,
-            if is_offloading { host.excess(observation) } else { 0 },
-            plan,
-        );
+        self.unevictable.step(now, observation, if is_offloading { excess } else { 0 }, plan);
     }
 
     /// The guest's minimum, or what cannot be taken from it if that is more. The other guests make up for that.
     fn floor(&self, now: Duration, observation: &Observation, host: &HostState) -> u64 {
         let unevictable = if host.kernel_enforces_limit {
             0
-        } else if host.swap.is_usable() && observation.offload_obstacle.is_none() {
+        } else if host.offload_obstacle(observation).is_none() {
             self.unevictable.bytes
         } else {
             observation.held
@@ -223,15 +321,14 @@ impl Controller {
         let overflows = held + swapped > host.budget && self.signals.is_thrashing(held);
         let activity = if overflows && self.signals.is_scanning() {
             Activity::Streaming
-        } else if matches!(self.sleep, Sleep::Asleep) && !self.signals.has_refaulted_recently(held)
-        {
+        } else if self.sleep.is_asleep() && !self.signals.has_refaulted_recently(held) {
             Activity::Sleeping
         } else {
             Activity::Working
         };
         let in_one_window = |rate: f64| bytes(rate * WINDOW.as_secs_f64()).min(swapped);
         let missed_cache =
-            if rates.reads > IDLE_READ_RATE { self.trim.taken(observation) } else { 0 };
+            if rates.reads > IDLE_DISK_RATE { self.trim.taken(observation) } else { 0 };
         let demand = held.saturating_sub(lazy) + in_one_window(rates.refaults) + missed_cache;
 
         let balloon = observation.live_balloon().filter(|_| !self.trim.is_cache_in_use);

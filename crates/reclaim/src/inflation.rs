@@ -13,14 +13,15 @@ use crate::{Balloon, Observation, Reason};
 pub(crate) struct Inflation {
     /// The balloon's target.
     pub lease: u64,
-    /// The page cache that the last step was meant to take.
-    step: u64,
+    pub started: Duration,
     /// What the balloon held at the last poll.
     actual: u64,
     /// What it held when it last made progress, and when that was.
     checkpoint: (u64, Duration),
     /// What the guest had in memory and in swap at the start.
     initial_footprint: u64,
+    /// What the balloon held at the start, for an operator.
+    pub initial_balloon: u64,
     initial_swap_out: u64,
 }
 
@@ -35,16 +36,11 @@ pub(crate) enum Progress {
     Settled,
 }
 
-/// What a trim leaves available to the guest.
-fn reserve(observation: &Observation) -> u64 {
-    MIN_RESERVE.max(observation.size / 100)
-}
-
 /// How much more the balloon could take. This goes by available memory, since the cache figure includes tmpfs
 /// and locked pages.
 fn room(observation: &Observation, balloon: &Balloon) -> u64 {
     let outside_balloon = observation.size.saturating_sub(balloon.actual);
-    let room = balloon.available().min(outside_balloon).saturating_sub(reserve(observation));
+    let room = balloon.available().min(outside_balloon).saturating_sub(observation.reserve());
     // All that the balloon takes may be resident, and must not take the guest below its minimum.
     if observation.minimum > 0 {
         room.min(observation.held.saturating_sub(observation.floor()))
@@ -74,29 +70,29 @@ impl Inflation {
     pub fn new(now: Duration, observation: &Observation, balloon: &Balloon) -> Self {
         Self {
             lease: 0,
-            step: 0,
+            started: now,
             actual: balloon.actual,
             checkpoint: (balloon.actual, now),
             initial_footprint: observation.held + observation.swapped,
+            initial_balloon: balloon.actual,
             initial_swap_out: balloon.swap_out(),
         }
     }
 
-    /// Raises the target by one step, and returns the rise. `urgent` is memory that is wanted at once, and makes
-    /// the step up to half of what is left.
+    /// Raises the target by one step, and returns the rise. The step takes `wanted` from the cache, or half of what
+    /// is left if that is less.
     pub fn grow(
         &mut self,
         now: Duration,
         observation: &Observation,
         balloon: &Balloon,
-        urgent: u64,
+        wanted: u64,
     ) -> u64 {
         let room = room(observation, balloon);
-        self.step =
-            (self.step * 2).min(room / TRIM_STEP_DIVISOR).max(DEAD_BAND).max(urgent.min(room / 2));
+        let step = wanted.min(room / 2).max(DEAD_BAND);
         // The guest gives up its free memory before any cache, so that comes on top of the step.
         let amount =
-            balloon.available().saturating_sub(balloon.cache()).saturating_add(self.step).min(room);
+            balloon.available().saturating_sub(balloon.cache()).saturating_add(step).min(room);
         self.lease = (balloon.actual + amount) / MIN_STEP * MIN_STEP;
         (self.actual, self.checkpoint) = (balloon.actual, (balloon.actual, now));
         amount
@@ -128,7 +124,7 @@ impl Inflation {
     /// Whether the guest has deflated on OOM, or has eaten into its reserve.
     fn causes_shortage(&self, observation: &Observation, balloon: &Balloon) -> bool {
         balloon.actual < self.actual.min(self.lease)
-            || balloon.available() < reserve(observation) / 2
+            || balloon.available() < observation.reserve() / 2
     }
 
     /// Whether the guest is short of memory, or has swapped.
@@ -137,8 +133,8 @@ impl Inflation {
     }
 }
 
-/// A trim that an operator has asked for. It starts at once, takes large steps, and does not back off when the
-/// guest reads its files again or swaps.
+/// A trim that an operator has asked for. It starts at once, and does not back off when the guest reads its files
+/// again or swaps.
 #[derive(Debug, Default)]
 pub struct ManualTrim(Option<Inflation>);
 

@@ -30,12 +30,31 @@ pub struct Observation {
     pub cpu: Duration,
     /// Bytes that it has read from its disks.
     pub disk_reads: u64,
+    /// Bytes that it has written to them.
+    pub disk_writes: u64,
+    /// The host's page cache that is charged to its cgroup.
+    pub cache: u64,
+    /// The part of that which may be of images that other guests use too.
+    pub shared_cache: u64,
+    /// What its VMM says of parks and wakes.
+    pub paging: Paging,
     /// Bytes that offloading has freed since the last observation.
     pub offloaded: u64,
     /// Why it cannot be offloaded, even if there is swap.
     pub offload_obstacle: Option<Reason>,
     /// `None` unless it is running, with statistics and deflate-on-OOM.
     pub balloon: Option<Balloon>,
+}
+
+/// Parks and wakes, by the policy or by an operator.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Paging {
+    /// Whether one is in progress.
+    pub is_busy: bool,
+    /// All that parks have paged out.
+    pub paged_out: u64,
+    /// The time since the last wake, unless a park has followed it.
+    pub woken_ago: Option<Duration>,
 }
 
 /// Counts of pages that came back from the host's swap.
@@ -95,6 +114,10 @@ pub struct HostState {
     pub is_tight: bool,
     /// This guest's share of the budget, if the guests want too much even without lazily freed memory.
     pub ceiling: Option<u64>,
+    /// What this guest could take on at once, if it were working.
+    pub room: u64,
+    /// This guest's part of the host page cache that the budget has no room for.
+    pub excess_cache: u64,
     /// A cgroup limit holds the guests to the budget, so the policy only steers the kernel with `memory.low`.
     pub kernel_enforces_limit: bool,
     /// Streaming guests get the weight of working ones.
@@ -113,6 +136,21 @@ impl Observation {
         self.minimum.saturating_add(MINIMUM_MARGIN).max(MIN_HELD)
     }
 
+    /// Whether it has been told to expect work.
+    pub(crate) fn is_woken(&self) -> bool {
+        self.paging.woken_ago.is_some_and(|age| age < WAKE_GRACE_PERIOD)
+    }
+
+    /// The least that is worth a trim.
+    pub(crate) fn min_trim(&self) -> u64 {
+        MIN_TRIM.max(self.size / TRIM_DIVISOR)
+    }
+
+    /// What a trim leaves available to the guest.
+    pub(crate) fn reserve(&self) -> u64 {
+        MIN_RESERVE.max(self.size / 100)
+    }
+
     /// The balloon, unless the guest has stopped giving figures.
     pub(crate) fn live_balloon(&self) -> Option<Balloon> {
         self.balloon.filter(|balloon| balloon.stats.age() < MAX_STATISTICS_AGE)
@@ -120,6 +158,11 @@ impl Observation {
 }
 
 impl HostState {
+    /// Why none of a guest can go to swap.
+    pub(crate) fn offload_obstacle(&self, observation: &Observation) -> Option<Reason> {
+        self.swap.obstacle().or(observation.offload_obstacle)
+    }
+
     /// What a guest holds above its ceiling, not counting lazily freed memory.
     pub(crate) fn excess(&self, observation: &Observation) -> u64 {
         self.ceiling.map_or(0, |ceiling| {

@@ -11,7 +11,7 @@ use crate::{Action, HostState, Observation, Plan, Reason};
 pub(crate) struct Offload {
     state: State,
     cooldown_length: CooldownLength,
-    last_step_at: Duration,
+    last_step_at: Option<Duration>,
     /// What the guest held when a probe last reached its working set, or 0 if none has.
     working_set_floor: u64,
     /// The back-offs since then that got only a short cooldown.
@@ -57,6 +57,11 @@ impl Offload {
         self.working_set_floor > 0 && self.is_cooling_down()
     }
 
+    /// Whether refaults at this time may be the answer to a step.
+    pub fn has_stepped_recently(&self, now: Duration) -> bool {
+        self.last_step_at.is_some_and(|then| now < then + SETTLE_TIME)
+    }
+
     /// Takes in a new observation. CoolingDown → Idle, once the time is up.
     pub fn observe(&mut self, now: Duration, observation: &Observation) {
         match &mut self.state {
@@ -77,7 +82,7 @@ impl Offload {
     pub fn back_off(&mut self, now: Duration, observation: &Observation, host: &HostState) {
         let State::Probing(probe) = self.state else {
             // No recent step explains the harm, so the guest has come to need what was offloaded earlier.
-            if now >= self.last_step_at + SETTLE_TIME && observation.swapped > DEAD_BAND {
+            if !self.has_stepped_recently(now) && observation.swapped > DEAD_BAND {
                 self.cool_down(now + MIN_COOLDOWN);
             }
             return;
@@ -101,7 +106,11 @@ impl Offload {
         host: &HostState,
         plan: &mut Plan,
     ) -> bool {
-        let obstacle = match host.swap.obstacle().or(observation.offload_obstacle) {
+        let obstacle = match host.offload_obstacle(observation) {
+            // Reclaim from a cgroup cannot be told to leave its page cache alone.
+            None if observation.shared_cache >= DEAD_BAND && host.ceiling.is_none() => {
+                Some(Reason::SharedCache)
+            }
             None if observation.held < observation.floor() + MIN_STEP => {
                 Some(if observation.minimum > 0 { Reason::Minimum } else { Reason::Done })
             }
@@ -139,7 +148,9 @@ impl Offload {
         let first =
             |step| Probe { initial_held: held, held, step, has_freed: false, empty_steps: 0 };
         let probe = match (self.state, rates.should_slow_down(held)) {
-            (State::Probing(_), _) if now < self.last_step_at + WINDOW => return,
+            (State::Probing(_), _) if self.last_step_at.is_some_and(|then| now < then + WINDOW) => {
+                return;
+            }
             (State::Probing(last), true) if last.step <= min_step + min_step / 4 => {
                 plan.decide(Action::Hold, Reason::Refaults, held);
                 return self.back_off(now, observation, host);
@@ -172,7 +183,7 @@ impl Offload {
         };
         plan.offload = probe.step.min(held - observation.floor()).min(host.swap.room());
         plan.decide(Action::Offload, Reason::Idle, plan.offload);
-        (self.state, self.last_step_at) = (State::Probing(probe), now);
+        (self.state, self.last_step_at) = (State::Probing(probe), Some(now));
     }
 
     /// Whether the guest has memory that the kernel has yet to scan, so that hot pages may be evicted first.

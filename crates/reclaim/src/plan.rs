@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use strum::{EnumMessage, IntoStaticStr, VariantArray};
 
+use crate::Evidence;
+
 /// What to do about one guest until the next poll.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
@@ -16,6 +18,12 @@ pub struct Plan {
     pub protect: u64,
     /// Reclaim this much from its cgroup, once.
     pub offload: u64,
+    /// Have its VMM page all of it out.
+    pub page_out: bool,
+    /// Drop this much of the host's page cache from its cgroup, once.
+    pub drop_cache: u64,
+    /// What its VMM may fetch from swap, or `None` if there is too little there to matter.
+    pub fetch: Option<FetchLimit>,
     /// Reclaim whatever the guest holds above this, for as long as the plan stands.
     pub ceiling: Option<u64>,
     /// How soon to poll the guest again.
@@ -26,8 +34,50 @@ pub struct Plan {
 
 impl Plan {
     pub(crate) fn decide(&mut self, action: Action, reason: Reason, bytes: u64) {
-        self.decisions.push(Decision { action, reason, bytes });
+        let amount = match (action, reason) {
+            (Action::Offload, Reason::Budget)
+            | (Action::DropLazy | Action::DropCache | Action::Park, _) => Amount::Target,
+            (Action::Trim | Action::Offload | Action::Slow, _) => Amount::Step,
+            (Action::Release, _) => Amount::Total,
+            (Action::BackOff | Action::Protect | Action::Hold, _) => Amount::Held,
+        };
+        self.decisions.push(Decision { action, reason, bytes, amount, evidence: None });
     }
+
+    /// For an action that is otherwise done all at once.
+    pub(crate) fn decide_step(&mut self, action: Action, reason: Reason, bytes: u64) {
+        self.decisions.push(Decision {
+            action,
+            reason,
+            bytes,
+            amount: Amount::Step,
+            evidence: None,
+        });
+    }
+}
+
+/// A limit on what a VMM fetches from swap ahead of its guest's faults.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FetchLimit {
+    /// The most to fetch.
+    pub bytes: u64,
+    /// Whether a burst of refaults starts a fetch. If not, only a wake does.
+    pub on_refault: bool,
+}
+
+/// What the bytes of a [`Decision`] are. It converts to the words that logs use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Amount {
+    /// What the action aims to free, in all.
+    Target,
+    /// One step of several.
+    Step,
+    /// All that the balloon was asked to hold.
+    Total,
+    /// All that the guest holds.
+    #[strum(serialize = "total held")]
+    Held,
 }
 
 /// One thing that was decided.
@@ -39,6 +89,10 @@ pub struct Decision {
     pub reason: Reason,
     /// How much memory it concerns.
     pub bytes: u64,
+    /// What that amount is.
+    pub amount: Amount,
+    /// The figure that led to it, unless the reason is a setting or a request.
+    pub evidence: Option<Evidence>,
 }
 
 /// What the policy can do. It converts to its label in metrics, and displays as a part of a sentence.
@@ -56,6 +110,10 @@ pub enum Action {
     Release,
     #[strum(message = "offload to swap")]
     Offload,
+    #[strum(message = "page out to swap")]
+    Park,
+    #[strum(message = "drop the host's page cache")]
+    DropCache,
     #[strum(message = "slow down")]
     Slow,
     #[strum(message = "back off and protect")]
@@ -85,6 +143,14 @@ pub enum Reason {
     Budget,
     #[strum(message = "there is no more to take")]
     Done,
+    #[strum(message = "the guest fits in its share of the budget")]
+    Fits,
+    #[strum(message = "the guest is busy, and there is room for it")]
+    Busy,
+    #[strum(message = "the guest has been woken")]
+    Woken,
+    #[strum(message = "that would evict an image that other guests use")]
+    SharedCache,
     #[strum(message = "offloaded pages are coming back")]
     Refaults,
     #[strum(message = "the guest stalls on memory")]

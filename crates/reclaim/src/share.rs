@@ -49,6 +49,8 @@ impl Claim {
 pub struct Shares {
     /// Bytes for each unit of weight, or `None` if every guest can have what it wants.
     level: Option<u64>,
+    /// What is left of the budget when every guest has what it wants.
+    spare: u64,
     /// Whether streaming guests get the weight of working ones.
     pub streamers_count_as_working: bool,
     /// Whether the guests want nearly all of the budget, with their lazily freed memory.
@@ -61,6 +63,12 @@ impl Shares {
     /// The most that a guest should hold, or `None` if the budget is not tight.
     pub fn ceiling(&self, claim: &Claim) -> Option<u64> {
         Some(claim.ceiling(self.level?, self.streamers_count_as_working))
+    }
+
+    /// What a guest could take on at once, if it were working.
+    pub fn room(&self, claim: &Claim) -> u64 {
+        let ceiling = self.ceiling(&Claim { activity: Activity::Working, ..*claim });
+        ceiling.map_or(self.spare, |ceiling| ceiling.saturating_sub(claim.demand))
     }
 }
 
@@ -81,6 +89,7 @@ pub fn share(budget: u64, limit: Option<u64>, claims: &[Claim]) -> Shares {
         claims.iter().any(|claim| claim.overflows && claim.activity == Activity::Working);
     let shares = Shares {
         level: None,
+        spare: aim.saturating_sub(all),
         streamers_count_as_working,
         is_tight,
         kernel_enforces_limit: limit.is_some(),

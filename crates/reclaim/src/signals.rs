@@ -19,6 +19,8 @@ pub(crate) struct Rates {
     pub cpu: f64,
     /// Bytes read from its disks.
     pub reads: f64,
+    /// Bytes written to them.
+    pub writes: f64,
 }
 
 impl Rates {
@@ -39,6 +41,7 @@ impl Rates {
             stall: time(|observation| observation.stall).max(waits),
             cpu: time(|observation| observation.cpu),
             reads: count(|observation| observation.disk_reads),
+            writes: count(|observation| observation.disk_writes),
         }
     }
 
@@ -62,13 +65,18 @@ impl Rates {
             stall: self.stall.max(other.stall),
             cpu: self.cpu.max(other.cpu),
             reads: self.reads.max(other.reads),
+            writes: self.writes.max(other.writes),
         }
     }
 
-    /// The share of the guest's memory that comes back in a second, with scans counting for less.
+    /// Bytes that come back in a second, with scans counting for less.
+    pub fn weighted_refaults(&self) -> f64 {
+        self.hot + (self.refaults - self.hot).max(0.0) * SCAN_WEIGHT
+    }
+
+    /// The same, as a share of the guest's memory.
     fn refault_pressure(&self, held: u64) -> f64 {
-        let scans = (self.refaults - self.hot).max(0.0);
-        (self.hot + scans * SCAN_WEIGHT) / held.max(MIN_SCALE) as f64
+        self.weighted_refaults() / held.max(MIN_SCALE) as f64
     }
 
     pub fn should_slow_down(&self, held: u64) -> bool {

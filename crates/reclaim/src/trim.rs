@@ -18,7 +18,8 @@ pub(crate) struct Trim {
     cooldown_length: CooldownLength,
     /// Disk reads before this are attributed to the last trim.
     reads_count_until: Duration,
-    last_read_at: Duration,
+    /// The last time that it held a lease, and what the balloon held before that trim.
+    last_inflated: Option<(Duration, u64)>,
     /// The cache that the last trim left, which must be tmpfs or locked.
     unevictable_cache: u64,
     /// The last trim took cache that the guest then read again.
@@ -66,29 +67,46 @@ impl Trim {
         balloon.map_or(0, |balloon| reclaimable(observation, &balloon, self.unevictable_cache))
     }
 
+    /// Whether the balloon is still on its way down from a trim. Deflating touches the guest's record of each page,
+    /// which would bring those straight back from swap.
+    pub fn is_deflating(&self, now: Duration, observation: &Observation) -> bool {
+        let both = self.last_inflated.zip(observation.balloon);
+        both.is_some_and(|((then, before), balloon)| {
+            balloon.actual > before && now < then + SETTLE_TIME
+        })
+    }
+
     pub fn causes_distress(&self, observation: &Observation) -> bool {
         let both = self.inflation().zip(observation.balloon);
         both.is_some_and(|(inflation, balloon)| inflation.causes_distress(observation, &balloon))
     }
 
-    /// `is_settled` is whether the guest has neither grown nor been harmed for a while.
+    /// Inflated → Idle, if a wake has taken the lease away. What a woken guest reads is no verdict on the last trim.
+    pub fn yield_to_wake(&mut self, now: Duration, observation: &Observation, plan: &mut Plan) {
+        let Some(age) = observation.paging.woken_ago.filter(|_| observation.is_woken()) else {
+            return;
+        };
+        self.reads_count_until = now;
+        if self.inflation().is_some_and(|inflation| age <= now - inflation.started) {
+            self.release(Reason::Woken, plan);
+        }
+    }
+
+    /// `is_idle` is whether the guest sleeps, and has neither grown nor been harmed for a while.
     pub fn step(
         &mut self,
         now: Duration,
         observation: &Observation,
         rates: &Rates,
         host: &HostState,
-        is_settled: bool,
+        is_idle: bool,
         plan: &mut Plan,
     ) -> Outcome {
         let Some(balloon) = observation.live_balloon() else {
             self.abort(now, Reason::Unresponsive, plan);
             return Outcome::default();
         };
-        let is_reading = rates.reads > IDLE_READ_RATE;
-        if is_reading {
-            self.last_read_at = now;
-        }
+        let is_reading = rates.reads > IDLE_DISK_RATE;
         let is_needed = host
             .ceiling
             .is_some_and(|ceiling| observation.held + self.taken(observation) > ceiling);
@@ -100,19 +118,18 @@ impl Trim {
         }
 
         self.unevictable_cache = self.unevictable_cache.min(balloon.cache());
+        let demand = Demand { excess: host.excess(observation), is_idle, is_reading };
         let is_active = if self.inflation().is_some() {
-            self.advance(now, observation, &balloon, host, is_reading, plan);
+            self.advance(now, observation, &balloon, host, demand, plan);
             self.inflation().is_some()
         } else {
-            self.start_if_due(
-                now,
-                observation,
-                &balloon,
-                host.excess(observation),
-                is_settled,
-                plan,
-            )
+            // An operator's park has a trim of its own.
+            !observation.paging.is_busy
+                && self.start_if_due(now, observation, &balloon, demand, plan)
         };
+        if let Some(inflation) = self.inflation() {
+            self.last_inflated = Some((now, inflation.initial_balloon));
+        }
         Outcome { is_active, has_backed_off }
     }
 
@@ -122,21 +139,18 @@ impl Trim {
         now: Duration,
         observation: &Observation,
         balloon: &Balloon,
-        excess: u64,
-        is_settled: bool,
+        demand: Demand,
         plan: &mut Plan,
     ) -> bool {
-        if reclaimable(observation, balloon, self.unevictable_cache)
-            < MIN_TRIM.max(observation.size / TRIM_DIVISOR)
-        {
+        if reclaimable(observation, balloon, self.unevictable_cache) < observation.min_trim() {
             self.shortfall = 0;
             return false;
         }
-        let is_idle = is_settled && now >= self.cooldown_until.max(self.last_read_at + SETTLE_TIME);
-        let is_due = now >= self.blocked_until && (is_idle || excess > 0);
+        let is_due = now >= self.blocked_until
+            && (demand.is_idle && now >= self.cooldown_until || demand.excess > 0);
         if is_due && balloon.stats.age() <= WINDOW {
             let mut inflation = Inflation::new(now, observation, balloon);
-            decide_trim(plan, excess, inflation.grow(now, observation, balloon, excess));
+            demand.grow(&mut inflation, now, observation, balloon, plan);
             (self.state, self.shortfall) = (State::Inflated(inflation), 0);
         }
         is_due
@@ -149,7 +163,7 @@ impl Trim {
         observation: &Observation,
         balloon: &Balloon,
         host: &HostState,
-        is_reading: bool,
+        demand: Demand,
         plan: &mut Plan,
     ) {
         let State::Inflated(inflation) = &mut self.state else { return };
@@ -158,12 +172,12 @@ impl Trim {
             (self.state, self.blocked_until) = (State::Idle, now + TRIM_COOLDOWN);
             return;
         }
-        let excess = host.excess(observation);
+        let is_wanted = demand.excess > 0 || demand.is_idle;
         let spare = host
             .ceiling
-            .filter(|_| is_reading)
+            .filter(|_| demand.is_reading)
             .and_then(|ceiling| ceiling.checked_sub(observation.held));
-        match (inflation.progress(now, balloon, excess > 0), spare) {
+        match (inflation.progress(now, balloon, is_wanted), spare) {
             (Progress::Stalled(shortfall), _) => {
                 self.shortfall = shortfall;
                 self.abort(now, Reason::NoProgress, plan);
@@ -174,16 +188,24 @@ impl Trim {
                 // A balloon holds whole pages, and one that is short of its target counts as distress.
                 let spare = spare / MIN_STEP * MIN_STEP;
                 inflation.lease = inflation.lease.saturating_sub(spare);
-                plan.decide(Action::Release, Reason::DiskReads, spare);
+                plan.decide_step(Action::Release, Reason::DiskReads, spare);
                 if inflation.lease == 0 {
                     self.state = State::Idle;
                 }
             }
             (Progress::Settled, None) => {
-                if reclaimable(observation, balloon, self.unevictable_cache) >= MIN_TRIM_STEP {
-                    decide_trim(plan, excess, inflation.grow(now, observation, balloon, excess));
-                } else if excess == 0 {
-                    self.finish(now, observation, balloon, plan);
+                let has_more =
+                    reclaimable(observation, balloon, self.unevictable_cache) >= MIN_TRIM_STEP;
+                match (has_more, is_wanted) {
+                    (true, true) => demand.grow(inflation, now, observation, balloon, plan),
+                    (true, false) => self.release(
+                        if host.ceiling.is_some() { Reason::Fits } else { Reason::Busy },
+                        plan,
+                    ),
+                    (false, _) if demand.excess == 0 => {
+                        self.finish(now, observation, balloon, plan)
+                    }
+                    (false, _) => {}
                 }
             }
         }
@@ -241,6 +263,27 @@ impl Trim {
     }
 }
 
-fn decide_trim(plan: &mut Plan, excess: u64, amount: u64) {
-    plan.decide(Action::Trim, if excess > 0 { Reason::Budget } else { Reason::Idle }, amount);
+/// Why a trim is wanted, or is not.
+#[derive(Clone, Copy)]
+struct Demand {
+    /// What the guest holds above its ceiling.
+    excess: u64,
+    is_idle: bool,
+    is_reading: bool,
+}
+
+impl Demand {
+    /// An idle guest gives up all that it can, and a busy one only its excess.
+    fn grow(
+        self,
+        inflation: &mut Inflation,
+        now: Duration,
+        observation: &Observation,
+        balloon: &Balloon,
+        plan: &mut Plan,
+    ) {
+        let wanted = if self.is_idle { self.excess.max(balloon.cache() / 2) } else { self.excess };
+        let reason = if self.excess > 0 { Reason::Budget } else { Reason::Idle };
+        plan.decide(Action::Trim, reason, inflation.grow(now, observation, balloon, wanted));
+    }
 }

@@ -11,6 +11,7 @@ pub(crate) const MIB: u64 = 1 << 20;
 
 // Polling. A PSI event, or a change in the guest's resident size, brings the next poll forward.
 
+pub(crate) const TRIM_POLL_PERIOD: Duration = Duration::from_millis(500);
 pub(crate) const BUSY_POLL_PERIOD: Duration = seconds(1);
 pub(crate) const IDLE_POLL_PERIOD: Duration = seconds(10);
 /// How long a VMM keeps a lease that is not renewed.
@@ -32,8 +33,8 @@ pub(crate) const SCAN_WEIGHT: f64 = 0.25;
 pub(crate) const STALL_LIMIT: f64 = 0.01;
 /// The longest that one refault is assumed to stall for, not counting the read from swap.
 pub(crate) const FAULT_TIME: Duration = Duration::from_millis(1);
-/// Up to this many bytes a second, disk reads are no sign that the guest misses its page cache.
-pub(crate) const IDLE_READ_RATE: f64 = 256.0 * 1024.0;
+/// Up to this many bytes a second, a guest's disks are idle, and its reads are no sign that it misses its cache.
+pub(crate) const IDLE_DISK_RATE: f64 = 256.0 * 1024.0;
 
 // Waiting.
 
@@ -56,8 +57,6 @@ pub(crate) const TRIM_DIVISOR: u64 = 32;
 pub(crate) const MIN_TRIM: u64 = 32 * MIB;
 /// A trim leaves a hundredth of the guest's size available, and at least this.
 pub(crate) const MIN_RESERVE: u64 = 16 * MIB;
-/// A trim's steps start at [`DEAD_BAND`], and double up to this fraction of what is left to take.
-pub(crate) const TRIM_STEP_DIVISOR: u64 = 4;
 /// A trim ends when less than this is left to take.
 pub(crate) const MIN_TRIM_STEP: u64 = 4 * MIB;
 /// A balloon that has not grown by [`MIN_STEP`] in this time is stuck.
@@ -68,6 +67,17 @@ pub(crate) const MAX_STATISTICS_AGE: Duration = seconds(30);
 pub(crate) const TRIM_COOLDOWN: Duration = seconds(60);
 /// How long a trim may try to meet a ceiling before swap is used, whatever the guest's statistics say.
 pub(crate) const TRIM_GRACE_PERIOD: Duration = seconds(5);
+
+// Parking.
+
+/// A sleeping guest is parked if it holds this much more than its last park left.
+pub(crate) const MIN_PARK: u64 = 16 * MIB;
+/// A park that ends sooner than this was not worth it, and starts a cooldown.
+pub(crate) const SHORT_PARK: Duration = seconds(45);
+/// How long a guest may refault after a park without that counting as harm.
+pub(crate) const WAKING_TIME: Duration = seconds(20);
+/// How long a guest is left alone after `ebb wake`, unless it is over its ceiling.
+pub(crate) const WAKE_GRACE_PERIOD: Duration = seconds(120);
 
 // Offloading. A step is a fraction of what the guest holds.
 
@@ -82,6 +92,9 @@ pub(crate) const FIRST_PASS_TRIES: u32 = 10;
 pub(crate) const FIRST_PASS_TRIES_WITH_MGLRU: u32 = 2;
 /// Offloading gives up after this many steps in a row that free nothing. The classic LRU's first often frees nothing.
 pub(crate) const MAX_EMPTY_STEPS: u32 = 3;
+/// A guest is cheaper to trim and park once its job is done. So while there is room, it is not offloaded for this
+/// long after it has slept, or after it has grown with a cache worth trimming.
+pub(crate) const JOB_TIME: Duration = seconds(3 * 60);
 /// A guest over its ceiling is taken to be unevictable once offloading has freed nothing for this long.
 pub(crate) const OFFLOAD_STALL_TIMEOUT: Duration = seconds(5);
 /// No guest is taken below this.
@@ -103,7 +116,8 @@ pub(crate) const STREAMING_FACTOR: u64 = 4;
 pub(crate) const SLEEPING_FACTOR: u64 = 1;
 /// A guest has shown that it needs its memory if this fraction of it has refaulted recently.
 pub(crate) const RECENT_REFAULT_DIVISOR: u64 = 8;
-/// A guest that has not, and that has used less than this fraction of a CPU for [`SLEEP_DELAY`], is sleeping.
+/// A guest sleeps once its disks have been idle, and it has used less than this fraction of a CPU, for
+/// [`SLEEP_DELAY`].
 pub(crate) const SLEEPING_CPU: f64 = 0.05;
 pub(crate) const SLEEP_DELAY: Duration = seconds(30);
 /// It stays so until it uses this fraction.

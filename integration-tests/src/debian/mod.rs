@@ -28,7 +28,7 @@ pub fn image() -> PathBuf {
          mkdir -p bin work dev; cp '{}' bin/busybox; cp ../job job; chmod +x job
          mkdir -p ../sources/tree; gzip -cdf usr/share/doc/zlib1g-dev/examples/zpipe.c* >../sources/zpipe.c
          find usr/lib -name '*.a' -type f -exec cp {{}} ../sources/tree \\;
-         cp usr/include/*.h usr/lib/python3.*/*.py usr/lib/gcc/*/*/lto1 ../sources/tree
+         cp usr/include/*.h usr/lib/python3.*/*.py usr/lib/gcc/*/*/lto1 usr/lib/gcc/*/*/cc1 ../sources/tree
          tar -cf sources.tar -C ../sources .
          {} -qt ext4 -b 4096 -O ^has_journal -d . ../image 512M",
         folder.display(),

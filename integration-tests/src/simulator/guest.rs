@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use ebb_api::firecracker::State;
-use ebb_api::{BalloonStatus, Status};
-use ebb_host::Measurement;
-use ebb_reclaim::Reason;
+use ebb_api::{BalloonStatus, CachedImage, PagingStatus, Status};
+use ebb_host::{Measurement, Usage};
+use ebb_reclaim::{FetchLimit, Reason};
 use ebb_stats::GuestStats;
 
 use super::lru::Pages;
@@ -57,6 +57,12 @@ pub struct Guest {
     pub lazy: u64,
     /// Anonymous memory that the host's kernel cannot evict.
     pub locked: u64,
+    /// The percentage of a CPU that it uses. By default that is 100 if it sweeps or rereads, and otherwise 0.
+    pub cpu: Option<u64>,
+    /// What it writes to its disk each second.
+    pub writes: u64,
+    /// Host page cache that is charged to it, of an image that all the guests with such a cache share.
+    pub image: u64,
     /// Whether the service has no right to offload it.
     pub has_no_cgroup: bool,
     /// Whether its OOM killer ends a process every second.
@@ -75,10 +81,15 @@ pub(super) struct Machine {
     /// The two leases, in bytes.
     pub balloon_lease: u64,
     pub protection_lease: u64,
+    pub fetch_limit: Option<FetchLimit>,
+    pub oom_score: Option<u16>,
+    paged_out: u64,
+    woken_at: Option<u64>,
     filled: u64,
     cursor: u64,
     seconds: u64,
-    busy: u64,
+    cpu: Duration,
+    written: u64,
     reads: u64,
     random: fastrand::Rng,
 }
@@ -99,7 +110,12 @@ impl Machine {
             filled: 0,
             cursor: 0,
             seconds: 0,
-            busy: 0,
+            cpu: Duration::ZERO,
+            written: 0,
+            paged_out: 0,
+            woken_at: None,
+            fetch_limit: None,
+            oom_score: None,
             reads: 0,
             random: fastrand::Rng::with_seed(guest.size),
         };
@@ -153,7 +169,9 @@ impl Machine {
             self.pages.touch(index(self.random.u64(..guest.anonymous * PAGES_PER_MIB)));
         }
         self.seconds += 1;
-        self.busy += u64::from(guest.hot > 0 || guest.rereads);
+        let percent = guest.cpu.unwrap_or(if guest.hot > 0 || guest.rereads { 100 } else { 0 });
+        self.cpu += Duration::from_millis(percent * 10);
+        self.written += guest.writes * MIB;
     }
 
     pub fn held(&self) -> u64 {
@@ -164,6 +182,17 @@ impl Machine {
     pub fn evict(&mut self, bytes: u64) -> u64 {
         let evictable = self.pages.resident().saturating_sub(self.guest.locked * PAGES_PER_MIB);
         self.pages.evict(evictable.min(bytes / 4096)) * 4096
+    }
+
+    /// Moves as much of it to swap as there is `room` for.
+    pub fn page_out(&mut self, room: u64) {
+        self.paged_out += self.evict(room);
+    }
+
+    /// What `ebb wake` does.
+    pub fn wake(&mut self) {
+        (self.balloon_lease, self.woken_at) = (0, Some(self.seconds));
+        self.touch(0..self.filled);
     }
 
     /// What its VMM would reply.
@@ -192,8 +221,16 @@ impl Machine {
             deflate_on_oom: true,
         });
         Status {
-            images: Vec::new(),
-            paging: ebb_api::PagingStatus::default(),
+            images: Vec::from_iter((guest.image > 0).then_some(CachedImage {
+                device: 1,
+                inode: 1,
+                cached_bytes: guest.image * MIB,
+            })),
+            paging: PagingStatus {
+                paged_out_bytes: self.paged_out,
+                woken_ms_ago: self.woken_at.map(|then| (self.seconds - then) * 1000),
+                ..PagingStatus::default()
+            },
             name: String::new(),
             pid: 0,
             state: State::Running,
@@ -210,7 +247,7 @@ impl Machine {
             weight: guest.weight,
             protected_bytes: self.protection_lease,
             disk_read_bytes: Some(self.reads),
-            disk_written_bytes: None,
+            disk_written_bytes: Some(self.written),
             discards: Default::default(),
             balloon: BalloonStatus {
                 operator_bytes: 0,
@@ -226,8 +263,12 @@ impl Machine {
     pub fn measure(&self) -> Measurement {
         Measurement {
             held: self.held(),
-            swapped: self.pages.swapped * 4096,
-            cpu: Duration::from_secs(self.busy),
+            usage: Usage {
+                total: self.held() + self.guest.image * MIB,
+                cache: self.guest.image * MIB,
+                swapped: self.pages.swapped * 4096,
+            },
+            cpu: self.cpu,
             faults: self.pages.faults,
             // About what zram takes.
             stall: Some(Duration::from_micros(self.pages.faults.refaults * 5)),

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use ebb_api::GuestReport;
 use ebb_host::{Budget, Options, Service};
-use ebb_reclaim::{Action, Decision, Reason};
+use ebb_reclaim::{Action, Decision, FetchLimit, Reason};
 use parking_lot::{MappedMutexGuard, Mutex};
 use tokio::runtime::Runtime;
 
@@ -59,6 +59,21 @@ impl Simulated {
         self.handle.machine().protection_lease
     }
 
+    /// What the service lets its VMM fetch from swap.
+    pub fn fetch_limit(&self) -> Option<FetchLimit> {
+        self.handle.machine().fetch_limit
+    }
+
+    /// The `oom_score_adj` that the service has given it.
+    pub fn oom_score(&self) -> Option<u16> {
+        self.handle.machine().oom_score
+    }
+
+    /// Does what `ebb wake` does.
+    pub fn wake(&self) {
+        self.handle.machine().wake();
+    }
+
     /// Pages that have come back from swap.
     pub fn refaults(&self) -> u64 {
         self.handle.machine().pages.faults.refaults
@@ -85,6 +100,12 @@ pub struct Host {
     pub budget: u64,
     /// The size of its swap, in bytes.
     pub swap: u64,
+    /// `memory.max` above the guests, in MiB.
+    pub limit: Option<u64>,
+    /// The percentage of what is in swap that it takes up in RAM, as in zram.
+    pub compressed: u64,
+    /// What the service says that the guests cost, in MiB.
+    pub charged: u64,
     /// How long a read from swap takes.
     pub latency: Duration,
     /// The simulated second.
@@ -104,6 +125,8 @@ impl Host {
         let world = World {
             machines,
             memory: 0,
+            limit: None,
+            compressed: 0,
             swap: 0,
             latency: Duration::ZERO,
             has_mglru: lru == Lru::Generations,
@@ -130,6 +153,9 @@ impl Host {
             guests: (0..guests.len()).map(simulated).collect(),
             budget: 1 << 20,
             swap: 64 * GIB,
+            limit: None,
+            compressed: 0,
+            charged: 0,
             latency: Duration::ZERO,
             now: 0,
             effort: Duration::ZERO,
@@ -167,7 +193,10 @@ impl Host {
             let world = &mut *self.adapter.0.lock();
             (world.memory, world.swap, world.latency) =
                 (self.budget * MIB, self.swap, self.latency);
+            (world.limit, world.compressed) =
+                (self.limit.map(|limit| limit * MIB), self.compressed);
             world.machines.iter_mut().for_each(Machine::run);
+            world.enforce_limit();
         }
         let (service, started) = (&self.service, Instant::now());
         let report = self.runtime.block_on(async {
@@ -176,6 +205,7 @@ impl Host {
             self.effort = started.elapsed();
             service.report()
         });
+        self.charged = report.charged / MIB;
         self.guests.iter_mut().zip(report.guests).for_each(|(guest, report)| guest.report = report);
         for (index, decision) in self.decisions.try_iter() {
             self.guests[index].decisions.push((self.now, decision));

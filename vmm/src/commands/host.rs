@@ -4,11 +4,11 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::State;
+use axum::extract::{Path, State};
 use axum::http::HeaderMap;
 use axum::routing::get;
 use ebb_api::{Overview, RuntimeDir};
-use ebb_control::http::{Json, metrics_reply};
+use ebb_control::http::{Json, Refusal, metrics_reply};
 use ebb_control::server;
 use ebb_control::socket::{self, Claim};
 use ebb_host::{Options, Service};
@@ -22,7 +22,7 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     let (mut termination, runtime) = (Termination::new()?, RuntimeDir::open()?);
     let claim = Claim::for_host(&runtime)?;
     let public = args.metrics_addr.as_deref().map(server::bind_metrics).transpose()?;
-    // Each guest takes five descriptors.
+    // Each guest takes six descriptors.
     crate::survey::raise_file_limit();
 
     let options = Options {
@@ -38,11 +38,21 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     };
     let overview =
         async |State(service): State<Arc<Service>>| Json(Overview::from(service.report()));
+    let decisions = async |State(service): State<Arc<Service>>, Path(name): Path<String>| {
+        let explanation = name.parse().ok().and_then(|name| service.explain(&name));
+        explanation.map(Json).ok_or_else(|| {
+            Refusal(format!(
+                "`ebb host` does not watch {name:?}; try again in a second, or see its log"
+            ))
+        })
+    };
     let router = Router::new().route("/metrics", get(scrape));
     if let Some(listener) = public {
         server::serve_tcp(listener, router.clone().with_state(Arc::clone(&service)))?;
     }
-    let router = router.route("/ebb/v1/host", get(overview));
+    let router = router
+        .route("/ebb/v1/host", get(overview))
+        .route("/ebb/v1/guests/{name}/decisions", get(decisions));
     server::serve_unix(claim.listener()?, router.with_state(Arc::clone(&service)))?;
     let budget = Size(service.report().budget);
     tracing::info!("watching the guests in {:?}, with a budget of {budget}", runtime.path());

@@ -3,15 +3,35 @@
 use std::io::Write;
 
 use ebb_api::firecracker::State;
-use ebb_api::{Name, RuntimeDir, Status};
+use ebb_api::{Charge, Name, RuntimeDir, Status};
 use ebb_units::Size;
 use serde_json::json;
 
 use crate::survey::Survey;
 use ebb_control::socket::remove_if_stale;
 
-const HEADINGS: [&str; 10] =
-    ["NAME", "STATE", "PID", "CPUS", "MEMORY", "RESIDENT", "LAZY", "BALLOON", "AVAILABLE", "UP"];
+const HEADINGS: [&str; 12] = [
+    "NAME",
+    "STATE",
+    "PID",
+    "CPUS",
+    "MEMORY",
+    "RESIDENT",
+    "LAZY",
+    "BALLOON",
+    "AVAILABLE",
+    "UP",
+    "SWAPPED",
+    "CHARGED",
+];
+
+#[derive(serde::Serialize)]
+struct Listed<'a> {
+    #[serde(flatten)]
+    status: &'a Status,
+    #[serde(flatten)]
+    charge: Option<&'a Charge>,
+}
 
 pub async fn run(as_json: bool) -> anyhow::Result<()> {
     let survey = Survey::new(RuntimeDir::open()?);
@@ -27,16 +47,20 @@ pub async fn run(as_json: bool) -> anyhow::Result<()> {
         }
     }
 
+    let (charges, _) =
+        survey.charges(guests.iter().filter_map(|(name, status)| Some((name, status.as_ref()?))));
     let mut output = std::io::BufWriter::new(std::io::stdout().lock());
     if as_json {
         let list = guests.iter().map(|(name, status)| match status {
-            Some(status) => ebb_control::json::without_nulls(status),
+            Some(status) => {
+                ebb_control::json::without_nulls(&Listed { status, charge: charges.get(name) })
+            }
             None => json!({ "name": name.to_string(), "state": "Unreachable" }),
         });
         writeln!(output, "{:#}", json!(list.collect::<Vec<_>>()))?;
         return Ok(output.flush()?);
     }
-    let rows = guests.iter().map(|(name, status)| row(name, status.as_ref()));
+    let rows = guests.iter().map(|(name, status)| row(name, status.as_ref(), charges.get(name)));
     let rows: Vec<_> = [HEADINGS.map(String::from).to_vec()].into_iter().chain(rows).collect();
     let width = |column| {
         rows.iter()
@@ -56,7 +80,7 @@ pub async fn run(as_json: bool) -> anyhow::Result<()> {
     Ok(output.flush()?)
 }
 
-fn row(name: &Name, status: Option<&Status>) -> Vec<String> {
+fn row(name: &Name, status: Option<&Status>, charge: Option<&Charge>) -> Vec<String> {
     let Some(status) = status else { return vec![name.to_string(), "unreachable".into()] };
     let size = |bytes: Option<u64>| bytes.map_or("-".into(), |bytes| Size(bytes).to_string());
     vec![
@@ -70,5 +94,7 @@ fn row(name: &Name, status: Option<&Status>) -> Vec<String> {
         size(Some(status.balloon.actual_bytes)),
         size(status.statistics.and_then(|statistics| statistics.available_bytes)),
         crate::display::age(status.uptime_seconds),
+        size(status.swapped_bytes),
+        size(charge.map(|charge| charge.charged_bytes)),
     ]
 }

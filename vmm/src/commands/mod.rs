@@ -9,6 +9,7 @@ mod progress;
 mod run;
 mod stop;
 mod trim;
+mod why;
 
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
@@ -32,6 +33,7 @@ pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Balloon { name, size } => balloon::run(&client(name)?, size).await?,
         Command::Park { name } => park::park(&client(name)?).await?,
         Command::Wake { name } => park::wake(&client(name)?).await?,
+        Command::Why { name, json } => why::run(name, json).await?,
         Command::Stop { name, timeout } => stop::run(&client(name)?, timeout).await?,
         Command::GuestImage => guest_image()?,
         Command::Completions { shell } => {

@@ -59,7 +59,7 @@ pub struct Guest {
     pub is_unresponsive: bool,
     /// The guest's entry in the overview of `ebb host`, or `None` without the service.
     pub overview: Option<GuestOverview>,
-    pub resident: History,
+    pub charged: History,
     pub working_set: History,
     /// Refaults, in pages per second.
     pub refaults: History,
@@ -69,6 +69,8 @@ pub struct Guest {
 pub struct Model {
     survey: Survey,
     pub guests: BTreeMap<Name, Guest>,
+    /// What the guests that have a figure cost together.
+    pub charged: u64,
     /// `None` until the first request to it has ended.
     pub service: Option<ServiceState>,
     request: Pending<ServiceState>,
@@ -77,7 +79,7 @@ pub struct Model {
 impl Model {
     pub fn new(runtime: RuntimeDir) -> Self {
         let (guests, request) = Default::default();
-        Self { survey: Survey::new(runtime), guests, service: None, request }
+        Self { survey: Survey::new(runtime), guests, charged: 0, service: None, request }
     }
 
     /// Polls every guest and the service, waiting at most `wait`. Later replies are used by the
@@ -113,13 +115,20 @@ impl Model {
                 None => {}
             }
             guest.overview = overviews.get(&name.to_string()).copied().cloned();
-            guest.resident.push(guest.status.as_ref().and_then(|status| status.resident_bytes));
+
             guest
                 .working_set
                 .push(guest.overview.as_ref().map(|overview| overview.working_set_bytes));
             guest
                 .refaults
                 .push(guest.overview.as_ref().map(|overview| overview.refaults_per_second));
+        }
+        let answered =
+            self.guests.iter().filter_map(|(name, guest)| Some((name, guest.status.as_ref()?)));
+        let (charges, total) = self.survey.charges(answered);
+        self.charged = total;
+        for (name, guest) in &mut self.guests {
+            guest.charged.push(charges.get(name).map(|charge| charge.charged_bytes));
         }
         Ok(())
     }

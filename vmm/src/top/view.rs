@@ -23,6 +23,7 @@ const LEAST_REFAULT_SCALE: u64 = 512;
 enum Column {
     Name,
     Size,
+    Charged,
     Resident,
     WorkingSet,
     Swapped,
@@ -36,22 +37,23 @@ enum Column {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Series {
-    Resident,
+    Charged,
     WorkingSet,
     Refaults,
 }
 
 /// The columns in display order, each with its heading and its rank. The highest rank is hidden first.
-const COLUMNS: [(Column, &str, u8); 12] = [
+const COLUMNS: [(Column, &str, u8); 13] = [
     (Column::Name, "NAME", 0),
     (Column::Size, "SIZE", 8),
-    (Column::Resident, "RESIDENT", 0),
-    (Column::Sparkline(Series::Resident), "", 1),
+    (Column::Charged, "CHARGED", 0),
+    (Column::Sparkline(Series::Charged), "", 1),
     (Column::WorkingSet, "WORKING", 2),
-    (Column::Sparkline(Series::WorkingSet), "", 6),
+    (Column::Sparkline(Series::WorkingSet), "", 7),
     (Column::Refaults, "REFAULT/S", 3),
-    (Column::Sparkline(Series::Refaults), "", 5),
-    (Column::Swapped, "SWAPPED", 7),
+    (Column::Sparkline(Series::Refaults), "", 6),
+    (Column::Resident, "RESIDENT", 11),
+    (Column::Swapped, "SWAPPED", 5),
     (Column::Balloon, "BALLOON", 9),
     (Column::Activity, "STATE", 10),
     (Column::Decision, "LAST DECISION", 4),
@@ -77,10 +79,11 @@ impl Column {
             Self::Name if guest.is_unresponsive => Line::styled(shortened(name, width), Color::Red),
             Self::Name => shortened(name, width).into(),
             Self::Size => size(status.map(|status| status.memory_bytes)),
-            Self::Resident if guest.is_unresponsive => {
+            Self::Charged if guest.is_unresponsive => {
                 figure(Some("silent".into())).style(Color::Red)
             }
-            Self::Resident => size(guest.resident.last()),
+            Self::Charged => size(guest.charged.last()),
+            Self::Resident => size(status.and_then(|status| status.resident_bytes)),
             Self::WorkingSet => size(guest.working_set.last()),
             Self::Swapped => size(status.and_then(|status| status.swapped_bytes)),
             Self::Balloon => size(status.map(|status| status.balloon.actual_bytes)),
@@ -96,7 +99,7 @@ impl Column {
             Self::Sparkline(series) => {
                 let size = status.map_or(0, |status| status.memory_bytes);
                 let (history, scale, colour) = match series {
-                    Series::Resident => (&guest.resident, size, Color::Cyan),
+                    Series::Charged => (&guest.charged, size, Color::Cyan),
                     Series::WorkingSet => (&guest.working_set, size, Color::Green),
                     Series::Refaults => (&guest.refaults, LEAST_REFAULT_SCALE, Color::Yellow),
                 };
@@ -155,7 +158,7 @@ fn columns(model: &Model, width: usize) -> Vec<(Column, &'static str, usize)> {
     let up_to = |rank| COLUMNS.into_iter().filter(move |column| column.2 <= rank);
     let needed =
         |rank| up_to(rank).map(|(column, ..)| column.width(longest_name) + 1).sum::<usize>() - 1;
-    let rank = (0..=10).rfind(|&rank| needed(rank) <= width).unwrap_or(0);
+    let rank = (0..=11).rfind(|&rank| needed(rank) <= width).unwrap_or(0);
     let is_sparkline = |column| matches!(column, Column::Sparkline(_));
     let sparklines = up_to(rank).filter(|column| is_sparkline(column.0)).count().max(1);
     let spare = width.saturating_sub(needed(rank));
@@ -173,21 +176,20 @@ fn columns(model: &Model, width: usize) -> Vec<(Column, &'static str, usize)> {
 }
 
 fn summary(model: &Model, shown: std::ops::Range<usize>) -> [String; 2] {
-    let statuses = model.guests.values().filter_map(|guest| guest.status.as_ref());
+    let measured = model.guests.values().filter(|guest| guest.charged.last().is_some());
     let known: Vec<_> =
-        statuses.filter_map(|status| Some((status.memory_bytes, status.resident_bytes?))).collect();
-    let total =
-        |read: fn(&(u64, u64)) -> u64| Size(known.iter().map(read).fold(0, u64::saturating_add));
-    let (size, resident) = (total(|guest| guest.0), total(|guest| guest.1));
+        measured.filter_map(|guest| Some(guest.status.as_ref()?.memory_bytes)).collect();
+    let (size, charged) =
+        (Size(known.iter().copied().fold(0, u64::saturating_add)), Size(model.charged));
     let count = model.guests.len();
     let guests = format!("{count} guest{}", if count == 1 { "" } else { "s" });
-    let hold = if known.len() == 1 { "holds" } else { "hold" };
+    let cost = if known.len() == 1 { "costs" } else { "cost" };
     let guests = match (count, known.len()) {
         (0, _) => "No guest is running".into(),
         (_, 0) => format!("{guests}, with no figures"),
-        (_, known) if known == count => format!("{guests} of {size} {hold} {resident}"),
+        (_, known) if known == count => format!("{guests} of {size} {cost} {charged}"),
         (_, known) => format!(
-            "{guests}: {known} of {size} {hold} {resident}, and {} with no figures",
+            "{guests}: {known} of {size} {cost} {charged}, and {} with no figures",
             count - known
         ),
     };
@@ -199,9 +201,9 @@ fn summary(model: &Model, shown: std::ops::Range<usize>) -> [String; 2] {
         Some(ServiceState::Silent) => "`ebb host` does not answer".into(),
         Some(ServiceState::Running(host)) => {
             let dry_run = if host.dry_run { " (dry run)" } else { "" };
-            let left = match host.budget_bytes.checked_sub(host.resident_bytes) {
+            let left = match host.budget_bytes.checked_sub(host.charged_bytes) {
                 Some(left) => format!("{} left", Size(left)),
-                None => format!("{} over", Size(host.resident_bytes - host.budget_bytes)),
+                None => format!("{} over", Size(host.charged_bytes - host.budget_bytes)),
             };
             format!("Budget {}, {left}{dry_run}", Size(host.budget_bytes))
         }

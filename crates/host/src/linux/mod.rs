@@ -4,20 +4,22 @@ mod faults;
 mod process;
 mod settings;
 mod swap;
+mod usage;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::{fs, io};
 
-use ebb_cgroup::{Cgroup, ROOT};
+use ebb_cgroup::{Cgroup, ROOT, parse};
 use ebb_reclaim::Swap;
 use parking_lot::Mutex;
 use procfs::{Current, Meminfo};
 
 use self::process::LinuxProcess;
 use self::swap::SwapMonitor;
-pub use self::swap::swap;
-use crate::{Gap, HostMemory, Kernel, Process};
+pub use self::swap::{pool, swap};
+pub use self::usage::usage_of;
+use crate::{Gap, HostMemory, Kernel, Pool, Process};
 
 #[derive(Default)]
 pub(crate) struct Linux(Mutex<SwapMonitor>);
@@ -44,6 +46,15 @@ impl Kernel for Linux {
 
     fn swap(&self) -> Swap {
         self.0.lock().read()
+    }
+
+    fn pool(&self) -> Pool {
+        pool()
+    }
+
+    fn oom_kills(&self) -> u64 {
+        parse::keyed(&fs::read_to_string("/proc/vmstat").unwrap_or_default(), "oom_kill")
+            .unwrap_or(0)
     }
 
     fn open(&self, pid: u32) -> io::Result<Arc<dyn Process>> {

@@ -9,6 +9,8 @@ use ebb_reclaim::Swap;
 use procfs::process::Process;
 use rustix::fs::{major, minor};
 
+use crate::Pool;
+
 /// A latency is taken over at least this many reads, since the kernel counts whole milliseconds.
 const MIN_READS: u64 = 16;
 /// Swap that was slow gets another chance after this long with too few reads to judge it by.
@@ -19,6 +21,22 @@ pub fn swap() -> Swap {
     let info = rustix::system::sysinfo();
     let unit = u64::from(info.mem_unit);
     Swap { total: info.totalswap * unit, free: info.freeswap * unit, latency: Duration::ZERO }
+}
+
+/// zram's own memory at this moment.
+pub fn pool() -> Pool {
+    let Swap { total, free, .. } = swap();
+    if total == free {
+        return Pool::default();
+    }
+    let memory_of = |area: PathBuf| {
+        let figures =
+            fs::read_to_string(Path::new("/sys/block").join(area.file_name()?).join("mm_stat"))
+                .ok()?;
+        figures.split_whitespace().nth(2)?.parse::<u64>().ok()
+    };
+    let devices = areas().into_iter().filter(|area| area.starts_with("/dev"));
+    Pool { bytes: devices.filter_map(memory_of).sum(), swapped: total.saturating_sub(free) }
 }
 
 #[derive(Default)]
@@ -54,12 +72,20 @@ impl SwapMonitor {
     }
 }
 
+/// The devices and files that the host swaps to.
+fn areas() -> Vec<PathBuf> {
+    let table = fs::read_to_string("/proc/swaps").unwrap_or_default();
+    table
+        .lines()
+        .skip(1)
+        .filter_map(|line| Some(unescape(line.split_whitespace().next()?).into()))
+        .collect()
+}
+
 fn reads_of_swap_devices() -> (u64, u64) {
-    let areas = fs::read_to_string("/proc/swaps").unwrap_or_default();
-    let reads = areas.lines().skip(1).filter_map(|line| {
-        let area = PathBuf::from(unescape(line.split_whitespace().next()?));
-        reads_of(&area).or_else(|| reads_of(&mount_source(&area)?))
-    });
+    let reads = areas()
+        .into_iter()
+        .filter_map(|area| reads_of(&area).or_else(|| reads_of(&mount_source(&area)?)));
     reads.fold((0, 0), |total, (reads, millis)| (total.0 + reads, total.1 + millis))
 }
 

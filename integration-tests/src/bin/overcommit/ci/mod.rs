@@ -11,7 +11,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use clap::ValueEnum;
-use ebb_integration_tests::lab::Lab;
+use ebb_integration_tests::lab::{self, Lab};
 use ebb_integration_tests::report::{Figures, Section};
 use ebb_integration_tests::{debian, place};
 
@@ -107,7 +107,8 @@ fn run_in_lab(args: &Args, scenario: Scenario, setup: Setup) -> Result<Figures, 
         lab.root.add_program("/bin/firecracker", binary);
         flags += " --firecracker /bin/firecracker";
     } else if !setup.is_ebb() {
-        lab.root.add_programs(&["qemu-system-x86_64"]);
+        // QEMU looks for its firmware relative to itself.
+        lab.root.add_program("/usr/bin/qemu-system-x86_64", &lab::program("qemu-system-x86_64"));
         for file in ["seabios/bios-256k.bin", "qemu/kvmvapic.bin", "qemu/linuxboot_dma.bin"] {
             let path = format!("/usr/share/{file}");
             lab.root.add(&path, fs::read(&path)?);

@@ -1,0 +1,54 @@
+//! Warns when the budget cannot be kept.
+
+use std::time::Duration;
+
+use ebb_units::Size;
+
+use crate::shared::State;
+
+/// Reclaim gets this long to bring the guests back within the budget.
+const PATIENCE: Duration = Duration::from_secs(15);
+const REPEAT_PERIOD: Duration = Duration::from_secs(300);
+
+#[derive(Default)]
+pub(crate) struct BudgetWarnings {
+    has_warned_of_minimums: bool,
+    over_since: Option<Duration>,
+    quiet_until: Duration,
+}
+
+impl BudgetWarnings {
+    pub fn check(&mut self, now: Duration, state: &State, charged: u64) {
+        let capacity = state.capacity;
+        let (allowed, minimums) = (capacity.limited(capacity.allowed), state.minimums());
+        if !std::mem::replace(&mut self.has_warned_of_minimums, minimums > allowed)
+            && minimums > allowed
+        {
+            tracing::warn!(
+                "the budget of {} is below the guests' minimums of {}, and they keep those; raise --budget, or lower their --min-memory",
+                Size(allowed),
+                Size(minimums),
+            );
+        }
+
+        // The kernel keeps a limit by itself for as long as it can swap, and zram is not charged to that.
+        let is_over = !state.shares.kernel_enforces_limit && charged > capacity.budget;
+        self.over_since = self.over_since.or(Some(now)).filter(|_| is_over);
+        let problem = if state.shares.is_tight && !state.swap.is_usable() {
+            "there is no usable swap, so the OOM killer may end a guest if they grow; add swap, or stop a guest"
+        } else if self.over_since.is_some_and(|since| now >= since + PATIENCE)
+            && !self.has_warned_of_minimums
+        {
+            "reclaim is not bringing that down; raise --budget or stop a guest, and see `ebb why`"
+        } else {
+            return;
+        };
+        if now >= self.quiet_until {
+            self.quiet_until = now + REPEAT_PERIOD;
+            let (charged, budget) = (Size(charged), Size(capacity.limited(capacity.budget)));
+            tracing::warn!(
+                "the budget cannot be kept: the guests cost {charged} of {budget}, and {problem}"
+            );
+        }
+    }
+}
