@@ -12,7 +12,7 @@ tests:
       - {series: 'ebb_guest_resident_bytes{instance="h", vm="b"}', values: 400}
       - {series: 'ebb_guest_memory_bytes{instance="h", vm="unmeasured"}', values: 9000}
       - {series: 'ebb_host_budget_bytes{instance="h"}', values: 900}
-      - {series: 'ebb_host_resident_bytes{instance="h"}', values: 720}
+      - {series: 'ebb_host_charged_bytes{instance="h"}', values: 720}
     promql_expr_test:
       - expr: instance:ebb_saved_bytes:sum
         exp_samples: [{labels: 'instance:ebb_saved_bytes:sum{instance="h"}', value: 800}]
@@ -91,11 +91,11 @@ tests:
     interval: 1m
     input_series:
       - {series: 'ebb_host_budget_bytes{instance="h"}', values: 1073741824x10}
-      - {series: 'ebb_host_resident_bytes{instance="h"}', values: 1342177280x10}
+      - {series: 'ebb_host_charged_bytes{instance="h"}', values: 1342177280x10}
       - {series: 'ebb_host_budget_bytes{instance="burst"}', values: 1000x10}
-      - {series: 'ebb_host_resident_bytes{instance="burst"}', values: 950x7 1200x2}
+      - {series: 'ebb_host_charged_bytes{instance="burst"}', values: 950x7 1200x2}
       - {series: 'ebb_host_budget_bytes{instance="exact"}', values: 1000x10}
-      - {series: 'ebb_host_resident_bytes{instance="exact"}', values: 1000x10}
+      - {series: 'ebb_host_charged_bytes{instance="exact"}', values: 1000x10}
     alert_rule_test:
       - {alertname: EbbHostOverBudget, eval_time: 4m}
       - alertname: EbbHostOverBudget
@@ -134,6 +134,20 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: h}
             exp_annotations: {summary: Only 10% of the swap on h is free.}
+
+  - name: the OOM killer ends a guest, and a restart of the service is no kill
+    interval: 1m
+    input_series:
+      - {series: 'ebb_guest_oom_killed_total{instance="h"}', values: 0x3 1x25}
+      - {series: 'ebb_guest_oom_killed_total{instance="restarted"}', values: 2x3 0x25}
+    alert_rule_test:
+      - {alertname: EbbGuestOomKilled, eval_time: 3m}
+      - alertname: EbbGuestOomKilled
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: h}
+            exp_annotations: {summary: The OOM killer on h has ended a guest.}
+      - {alertname: EbbGuestOomKilled, eval_time: 25m}
 
   - name: a VMM stays unresponsive
     interval: 1m

@@ -6,7 +6,7 @@ groups:
         expr: sum without (vm) (ebb_guest_memory_bytes - ebb_guest_resident_bytes)
 
       - record: instance:ebb_room_bytes:sum
-        expr: ebb_host_budget_bytes - ebb_host_resident_bytes
+        expr: ebb_host_budget_bytes - ebb_host_charged_bytes
 
       - record: instance_vm:ebb_paging_back_offs:rate5m
         expr: |
@@ -57,6 +57,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The guests on {{ $labels.instance }} use {{ $value | humanize1024 }}B more than the budget."
+
+      - alert: EbbGuestOomKilled
+        expr: increase(ebb_guest_oom_killed_total[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The OOM killer on {{ $labels.instance }} has ended a guest."
 
       - alert: EbbDiscardsFailing
         expr: sum without (reason) (increase(ebb_discard_skipped_bytes_total{reason="failed"}[15m])) > 0

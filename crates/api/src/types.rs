@@ -45,6 +45,9 @@ pub struct Status {
     pub disk_read_bytes: Option<u64>,
     /// Bytes written to the guest's disks, or `None` if it has no disks.
     pub disk_written_bytes: Option<u64>,
+    /// The CPU time that the VMM has spent on answering its API, which is no sign that the guest is busy.
+    #[serde(default)]
+    pub api_cpu_ms: u64,
     /// The host's page cache of each of its disks and pmem images, where the kernel says.
     #[serde(default)]
     pub images: Vec<CachedImage>,

@@ -15,6 +15,8 @@ use crate::Vm;
 use crate::http::Refusal;
 
 const POLL_PERIOD: Duration = Duration::from_millis(50);
+/// How often the guest is checked for a shortage during a long step of a trim.
+const STEP_POLL_PERIOD: Duration = Duration::from_secs(1);
 /// A guest can inflate as slowly as it likes, so a park's trim gets this long, and as long again for each 16 GiB.
 const TRIM_TIMEOUT: Duration = Duration::from_secs(60);
 /// A balloon that has not shrunk for this long is not waited for.
@@ -153,7 +155,7 @@ impl Vm {
     async fn trim(self: &Arc<Self>) -> Reason {
         let (mut trim, started) = (ManualTrim::default(), Instant::now());
         loop {
-            let status = self.blocking(Self::status).await;
+            let status = self.status().await;
             match trim.step(started.elapsed(), &status.for_manual_trim()) {
                 ManualStep::Release(reason) => return reason,
                 ManualStep::Hold { lease, .. } => {
@@ -161,7 +163,12 @@ impl Vm {
                     self.change(|settings| settings.targets.set_lease(Holder::Trim, lease));
                 }
             }
+            // A status takes CPU time that the guest could use, and says little until the step is done.
+            let (balloon, due) = (&self.machine.balloon, Instant::now() + STEP_POLL_PERIOD);
             sleep(POLL_PERIOD).await;
+            while balloon.actual() < balloon.target() && Instant::now() < due {
+                sleep(POLL_PERIOD).await;
+            }
         }
     }
 
@@ -180,7 +187,7 @@ impl Vm {
         self.machine.balloon.page(direction);
         while self.machine.balloon.paging().is_busy() {
             self.require_running()?;
-            sleep(POLL_PERIOD / 5).await;
+            sleep(POLL_PERIOD).await;
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! A VM that has been booted, and is running or paused.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use ebb_api::firecracker::State;
@@ -10,6 +10,7 @@ use ebb_balloon::feature;
 use ebb_stats::GuestStats;
 use ebb_units::Size;
 use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::Notify;
 
 use super::parking::Parking;
@@ -38,6 +39,8 @@ pub struct Vm {
     /// The virtual hardware.
     pub machine: Machine,
     pub(crate) parking: Parking,
+    /// The CPU time that [`Self::status`] has taken, in microseconds.
+    status_cpu_us: AtomicU64,
     started: Instant,
     settings: Mutex<Settings>,
     settings_changed: Notify,
@@ -56,6 +59,7 @@ impl Vm {
             config,
             machine,
             parking: Parking::default(),
+            status_cpu_us: AtomicU64::new(0),
             started: Instant::now(),
             settings,
             settings_changed: Notify::new(),
@@ -123,8 +127,19 @@ impl Vm {
         self.machine.balloon.statistics(STATISTICS_MAX_AGE, timeout)
     }
 
+    /// Call this on the thread that serves the API, whose CPU time it includes.
+    pub(crate) async fn status(self: &Arc<Self>) -> Status {
+        let measure = |vm: &Self| {
+            let (before, status) = (thread_cpu_us(), vm.measure());
+            vm.status_cpu_us.fetch_add(thread_cpu_us() - before, Relaxed);
+            status
+        };
+        let status = self.blocking(measure).await;
+        Status { api_cpu_ms: (thread_cpu_us() + self.status_cpu_us.load(Relaxed)) / 1000, ..status }
+    }
+
     /// Blocks briefly for the guest's statistics, and while the kernel walks the page tables.
-    pub(crate) fn status(&self) -> Status {
+    fn measure(&self) -> Status {
         let (config, machine, statistics) = (&self.config, &self.machine, self.statistics());
         let (balloon, residency) = (&machine.balloon, machine.ram.residency().ok());
         let disks = (!config.machine.disks.is_empty()).then_some(&machine.disk_totals);
@@ -156,6 +171,7 @@ impl Vm {
             protected_bytes: settings.protection.bytes(),
             disk_read_bytes: disks.map(|totals| totals.read.load(Relaxed)),
             disk_written_bytes: disks.map(|totals| totals.written.load(Relaxed)),
+            api_cpu_ms: 0,
             images,
             paging: self.paging_status(),
             discards: balloon.discards(),
@@ -203,4 +219,9 @@ impl Vm {
             }
         }
     }
+}
+
+fn thread_cpu_us() -> u64 {
+    let time = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    time.as_micros().try_into().unwrap_or(u64::MAX)
 }

@@ -159,7 +159,9 @@ impl Guest {
             swapped: measurement.usage.swapped,
             faults: measurement.faults,
             stall: measurement.stall.unwrap_or_default(),
-            cpu: measurement.cpu,
+            cpu: measurement.cpu.saturating_sub(Duration::from_millis(
+                status.map_or(0, |status| status.api_cpu_ms),
+            )),
             disk_reads: status.and_then(|status| status.disk_read_bytes).unwrap_or(0),
             disk_writes: status.and_then(|status| status.disk_written_bytes).unwrap_or(0),
             cache: measurement.usage.cache,

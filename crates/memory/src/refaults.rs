@@ -3,14 +3,22 @@
 //! The process's count of major faults would miss those that KVM serves in a kernel thread. So refaults are
 //! measured as memory that has both left swap and become resident.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
+
 use procfs::FromRead;
 use procfs::process::Status;
 
 use crate::ledger::Millis;
 
-const CHECK_PERIOD: Millis = 100;
+/// How often the guest is checked while it is refaulting, and while it is not.
+const BUSY_PERIOD: Millis = 100;
+const QUIET_PERIOD: Millis = 250;
 /// An idle guest takes back what its timers and daemons use in the first moments after a page-out.
 const SETTLE_TIME: Millis = 3000;
+/// A smaller change in the resident size is not worth a sample.
+const NOTABLE_PAGES: u64 = 32;
 /// Refaults are a burst once they add up to this much.
 const BURST_BYTES: u64 = 2 << 20;
 /// This fraction of that sum is forgotten at each check.
@@ -30,8 +38,18 @@ impl Sample {
     }
 }
 
+/// This process's resident pages. That costs a small part of what a [`Sample`] does.
+fn resident_pages() -> Option<u64> {
+    static STATM: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/self/statm").ok());
+    let mut text = [0; 128];
+    let length = STATM.as_ref()?.read_at(&mut text, 0).ok()?;
+    str::from_utf8(&text[..length]).ok()?.split(' ').nth(1)?.parse().ok()
+}
+
 #[derive(Default)]
 pub(crate) struct RefaultWatch {
+    /// [`resident_pages`] at the last sample.
+    resident_pages: Option<u64>,
     due: Option<Millis>,
     last: Option<Sample>,
     recent: u64,
@@ -59,11 +77,20 @@ impl RefaultWatch {
     /// Returns the size of a burst, if there has been one. The watch stops when too little is left in swap for that.
     pub fn poll(&mut self, now: Millis) -> Option<u64> {
         self.due.filter(|&due| now >= due)?;
+        let pages = resident_pages();
+        if pages
+            .zip(self.resident_pages)
+            .is_some_and(|(pages, before)| pages.abs_diff(before) < NOTABLE_PAGES)
+        {
+            (self.due, self.recent) = (Some(now + QUIET_PERIOD), self.recent / 2);
+            return None;
+        }
+        self.resident_pages = pages;
         let Some(sample) = Sample::take().filter(|sample| sample.swapped >= BURST_BYTES) else {
             self.stop();
             return None;
         };
-        self.due = Some(now + CHECK_PERIOD);
+        self.due = Some(now + BUSY_PERIOD);
         self.add(sample)
     }
 

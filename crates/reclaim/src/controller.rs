@@ -214,7 +214,7 @@ impl Controller {
             || plan.ceiling.is_some()
             || matches!(self.ceiling, Ceiling::Grace { .. })
             || self.offload.is_probing();
-        if plan.balloon > 0 && self.sleep.is_asleep() {
+        if plan.balloon > 0 && self.sleep.is_asleep() && self.trim.outstanding() < SHORT_TRIM_STEP {
             TRIM_POLL_PERIOD
         } else if is_busy || plan.balloon > 0 {
             BUSY_POLL_PERIOD

@@ -1,7 +1,8 @@
 //! The trim algorithm, which both `ebb host` and `ebb trim` use.
 //!
 //! The balloon is inflated in steps. The guest gives up its free memory first, and then its page cache. After
-//! each step its statistics are read again, until only a reserve is left available.
+//! each step its statistics are read again, until only a reserve is left available. A last step takes the cache
+//! that Linux leaves out of that figure.
 
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ pub(crate) struct Inflation {
     pub lease: u64,
     pub started: Duration,
     /// What the balloon held at the last poll.
-    actual: u64,
+    pub actual: u64,
     /// What it held when it last made progress, and when that was.
     checkpoint: (u64, Duration),
     /// What the guest had in memory and in swap at the start.
@@ -23,6 +24,8 @@ pub(crate) struct Inflation {
     /// What the balloon held at the start, for an operator.
     pub initial_balloon: u64,
     initial_swap_out: u64,
+    /// Whether the last step has been started.
+    pub is_ending: bool,
 }
 
 pub(crate) enum Progress {
@@ -65,11 +68,26 @@ pub(crate) fn reclaimable(observation: &Observation, balloon: &Balloon, unevicta
         .min(room(observation, balloon))
 }
 
+/// About how much page cache a guest can still evict, once its available memory is down to the reserve.
+///
+/// Linux keeps its free memory at the low watermark by then. It counts as available only half of the cache, or all
+/// but that watermark's worth, and takes off the gap to the high watermark, which is about a quarter as large.
+fn last_of_cache(balloon: &Balloon) -> Option<u64> {
+    let (available, watermark) = (balloon.available(), balloon.stats.free_bytes?);
+    Some(
+        available
+            .saturating_add(available.min(watermark))
+            .saturating_add(watermark / 4)
+            .min(balloon.cache()),
+    )
+}
+
 impl Inflation {
     /// A trim that has yet to take its first step.
     pub fn new(now: Duration, observation: &Observation, balloon: &Balloon) -> Self {
         Self {
             lease: 0,
+            is_ending: false,
             started: now,
             actual: balloon.actual,
             checkpoint: (balloon.actual, now),
@@ -93,6 +111,32 @@ impl Inflation {
         // The guest gives up its free memory before any cache, so that comes on top of the step.
         let amount =
             balloon.available().saturating_sub(balloon.cache()).saturating_add(step).min(room);
+        self.raise(now, balloon, amount)
+    }
+
+    /// Starts the last step and returns its size, unless it has been taken or would gain too little. It leaves half
+    /// of the reserve as cache, so the balloon must be released as soon as it is done.
+    pub fn end(
+        &mut self,
+        now: Duration,
+        observation: &Observation,
+        balloon: &Balloon,
+    ) -> Option<u64> {
+        let outside_balloon = observation.size.saturating_sub(balloon.actual);
+        let amount = last_of_cache(balloon)?
+            .min(outside_balloon / 2)
+            .saturating_sub(observation.reserve() / 2);
+        let is_at_reserve = room(observation, balloon) < MIN_TRIM_STEP;
+        let is_above_minimum =
+            observation.minimum == 0 || observation.held >= observation.floor() + amount;
+        if self.is_ending || !is_at_reserve || !is_above_minimum || amount < MIN_TRIM_STEP {
+            return None;
+        }
+        self.is_ending = true;
+        Some(self.raise(now, balloon, amount))
+    }
+
+    fn raise(&mut self, now: Duration, balloon: &Balloon, amount: u64) -> u64 {
         self.lease = (balloon.actual + amount) / MIN_STEP * MIN_STEP;
         (self.actual, self.checkpoint) = (balloon.actual, (balloon.actual, now));
         amount
@@ -111,6 +155,8 @@ impl Inflation {
                 Progress::Settled
             }
             0 => Progress::Settling,
+            // The size of the last step is only an estimate.
+            _ if self.is_ending && unchanged_for >= BUSY_POLL_PERIOD => Progress::Settled,
             shortfall if unchanged_for >= BALLOON_STALL_TIMEOUT => Progress::Stalled(shortfall),
             _ => Progress::Inflating,
         }
@@ -124,7 +170,7 @@ impl Inflation {
     /// Whether the guest has deflated on OOM, or has eaten into its reserve.
     fn causes_shortage(&self, observation: &Observation, balloon: &Balloon) -> bool {
         balloon.actual < self.actual.min(self.lease)
-            || balloon.available() < observation.reserve() / 2
+            || !self.is_ending && balloon.available() < observation.reserve() / 2
     }
 
     /// Whether the guest is short of memory, or has swapped.
@@ -168,8 +214,12 @@ impl ManualTrim {
         let inflation = self.0.get_or_insert_with(|| Inflation::new(now, observation, &balloon));
         match progress {
             Progress::Stalled(_) => return ManualStep::Release(Reason::NoProgress),
-            Progress::Settled if reclaimable(observation, &balloon, 0) < MIN_TRIM_STEP => {
-                return ManualStep::Release(Reason::Done);
+            Progress::Settled
+                if inflation.is_ending || reclaimable(observation, &balloon, 0) < MIN_TRIM_STEP =>
+            {
+                if inflation.end(now, observation, &balloon).is_none() {
+                    return ManualStep::Release(Reason::Done);
+                }
             }
             Progress::Settled => {
                 inflation.grow(now, observation, &balloon, balloon.cache() / 2);
@@ -221,6 +271,37 @@ mod tests {
             reason == Reason::Done && (16..24).contains(&available) && polls < 10,
             "{available} {polls}"
         );
+    }
+
+    /// Trims a guest that counts its available memory as Linux does, with a low watermark of 55 MiB. It has `tmpfs`,
+    /// and 200 MiB of other cache. Returns the MiB that are left of that.
+    fn trim_linux(tmpfs: u64) -> u64 {
+        let (mut trim, mut actual) = (ManualTrim::default(), 0);
+        for poll in 0.. {
+            let spare = 924 - tmpfs - actual / MIB;
+            let cache = (spare - 55).min(200);
+            let stats = GuestStats {
+                available_bytes: Some((spare - (cache / 2).min(55)).saturating_sub(66) * MIB),
+                free_bytes: Some((spare - cache) * MIB),
+                cache_bytes: Some((cache + tmpfs) * MIB),
+                ..GuestStats::default()
+            };
+            let balloon = Some(Balloon { actual, stats });
+            let observation = Observation { size: 1024 * MIB, balloon, ..Observation::default() };
+            match trim.step(Duration::from_millis(100 * poll), &observation) {
+                ManualStep::Hold { lease, .. } => actual = lease,
+                ManualStep::Release(Reason::Done) => return cache,
+                ManualStep::Release(reason) => panic!("{reason}"),
+            }
+        }
+        unreachable!()
+    }
+
+    #[test]
+    fn the_last_step_takes_cache_that_linux_does_not_count_as_available_but_no_tmpfs() {
+        for tmpfs in [0, 400] {
+            assert!((8..=20).contains(&trim_linux(tmpfs)), "{}", trim_linux(tmpfs));
+        }
     }
 
     #[test]

@@ -11,7 +11,7 @@ use crate::{Action, HostState, Observation, Plan, Reason};
 pub(crate) struct Offload {
     state: State,
     cooldown_length: CooldownLength,
-    last_step_at: Option<Duration>,
+    last_step_at: Duration,
     /// What the guest held when a probe last reached its working set, or 0 if none has.
     working_set_floor: u64,
     /// The back-offs since then that got only a short cooldown.
@@ -59,7 +59,7 @@ impl Offload {
 
     /// Whether refaults at this time may be the answer to a step.
     pub fn has_stepped_recently(&self, now: Duration) -> bool {
-        self.last_step_at.is_some_and(|then| now < then + SETTLE_TIME)
+        now < self.last_step_at + SETTLE_TIME
     }
 
     /// Takes in a new observation. CoolingDown → Idle, once the time is up.
@@ -148,7 +148,7 @@ impl Offload {
         let first =
             |step| Probe { initial_held: held, held, step, has_freed: false, empty_steps: 0 };
         let probe = match (self.state, rates.should_slow_down(held)) {
-            (State::Probing(_), _) if self.last_step_at.is_some_and(|then| now < then + WINDOW) => {
+            (State::Probing(_), _) if now < self.last_step_at + WINDOW => {
                 return;
             }
             (State::Probing(last), true) if last.step <= min_step + min_step / 4 => {
@@ -183,7 +183,7 @@ impl Offload {
         };
         plan.offload = probe.step.min(held - observation.floor()).min(host.swap.room());
         plan.decide(Action::Offload, Reason::Idle, plan.offload);
-        (self.state, self.last_step_at) = (State::Probing(probe), Some(now));
+        (self.state, self.last_step_at) = (State::Probing(probe), now);
     }
 
     /// Whether the guest has memory that the kernel has yet to scan, so that hot pages may be evicted first.

@@ -56,6 +56,11 @@ impl Trim {
         self.inflation().map_or(0, |inflation| inflation.lease)
     }
 
+    /// What the balloon has yet to take in this step.
+    pub fn outstanding(&self) -> u64 {
+        self.inflation().map_or(0, |inflation| inflation.lease.saturating_sub(inflation.actual))
+    }
+
     /// What the trim in progress has taken from the guest.
     pub fn taken(&self, observation: &Observation) -> u64 {
         self.inflation().map_or(0, |inflation| inflation.taken(observation))
@@ -177,10 +182,13 @@ impl Trim {
             .ceiling
             .filter(|_| demand.is_reading)
             .and_then(|ceiling| ceiling.checked_sub(observation.held));
-        match (inflation.progress(now, balloon, is_wanted), spare) {
+        match (inflation.progress(now, balloon, is_wanted || inflation.is_ending), spare) {
             (Progress::Stalled(shortfall), _) => {
                 self.shortfall = shortfall;
                 self.abort(now, Reason::NoProgress, plan);
+            }
+            (Progress::Settled, _) if inflation.is_ending => {
+                self.finish(now, observation, balloon, plan)
             }
             (Progress::Inflating, _) | (Progress::Settling, None) | (_, Some(..DEAD_BAND)) => {}
             // The cache is in use, so the guest gets back whatever its ceiling allows.

@@ -11,6 +11,7 @@ pub(crate) const MIB: u64 = 1 << 20;
 
 // Polling. A PSI event, or a change in the guest's resident size, brings the next poll forward.
 
+/// For a sleeping guest whose balloon has less than [`SHORT_TRIM_STEP`] to go.
 pub(crate) const TRIM_POLL_PERIOD: Duration = Duration::from_millis(500);
 pub(crate) const BUSY_POLL_PERIOD: Duration = seconds(1);
 pub(crate) const IDLE_POLL_PERIOD: Duration = seconds(10);
@@ -57,6 +58,7 @@ pub(crate) const TRIM_DIVISOR: u64 = 32;
 pub(crate) const MIN_TRIM: u64 = 32 * MIB;
 /// A trim leaves a hundredth of the guest's size available, and at least this.
 pub(crate) const MIN_RESERVE: u64 = 16 * MIB;
+pub(crate) const SHORT_TRIM_STEP: u64 = 64 * MIB;
 /// A trim ends when less than this is left to take.
 pub(crate) const MIN_TRIM_STEP: u64 = 4 * MIB;
 /// A balloon that has not grown by [`MIN_STEP`] in this time is stuck.

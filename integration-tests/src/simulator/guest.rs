@@ -231,6 +231,7 @@ impl Machine {
                 woken_ms_ago: self.woken_at.map(|then| (self.seconds - then) * 1000),
                 ..PagingStatus::default()
             },
+            api_cpu_ms: 0,
             name: String::new(),
             pid: 0,
             state: State::Running,

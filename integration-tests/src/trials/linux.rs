@@ -59,17 +59,14 @@ impl Guest {
         bytes as f64 / self.file as f64 * 100.0
     }
 
-    /// The guest rereads its file in a loop, until `watch` after the service has backed off from
-    /// trimming it.
+    /// The guest rereads its file in a loop, for `watch` longer than it takes an idle guest to be trimmed.
     pub fn reread(&mut self, watch: Duration) -> Figures {
         let (cache, reads) = (self.meminfo("Cached"), self.api.status("/disk_read_bytes"));
-        self.shell.run("touch /run/go; (while [ -e /run/go ]; do cat /data/file; sleep 1; done) >/dev/null 2>&1 &");
+        self.shell.run(
+            "touch /run/go; (while [ -e /run/go ]; do cat /data/file; done) >/dev/null 2>&1 &",
+        );
         let service = Service::start("");
-        service.wait_until("a back-off", || {
-            service.count_for(Action::BackOff, Reason::DiskReads) > 0.0
-        });
-        let trims = service.count(Action::Trim);
-        sleep(watch);
+        sleep(Duration::from_secs(35) + watch);
         self.shell.run("rm /run/go; cat /data/file >/dev/null");
         let (mut figures, lost) =
             (Figures::default(), cache.saturating_sub(self.meminfo("Cached")));
@@ -78,7 +75,7 @@ impl Guest {
             "rereading: read from disk again, MiB",
             self.api.status("/disk_read_bytes") - reads,
         );
-        figures.set("rereading: further trims", service.count(Action::Trim) - trims);
+        figures.set("rereading: trims", service.count(Action::Trim));
         eprintln!("{}", service.process.log());
         service.process.signal(Signal::TERM);
         assert_eq!(service.process.wait().status, Some(143));

@@ -19,6 +19,7 @@ mod metrics;
 mod operator;
 mod overcommit;
 mod packaging;
+mod pmem;
 mod policy;
 mod released;
 mod stock_linux;

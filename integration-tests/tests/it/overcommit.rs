@@ -44,3 +44,10 @@ fn a_discard_that_does_nothing_fails_the_suite() {
     }
     lab::inside_with(|lab| lab.root.add_program("/bin/overcommit", SUITE.as_ref()), test);
 }
+
+#[test]
+fn lab_debian_guests_run_a_job_and_then_cost_little() {
+    let out = tempfile::tempdir().unwrap();
+    let tables = output_of(Command::new(SUITE).args(["ci", "--short", "--out"]).arg(out.path()));
+    assert!(tables.contains("| ebb, pmem: each guest beside the image, MiB | ≤ 64 |"), "{tables}");
+}

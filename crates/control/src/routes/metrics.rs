@@ -16,6 +16,6 @@ pub fn route() -> Route {
 }
 
 async fn metrics(State(vm): State<Arc<Vm>>, headers: HeaderMap) -> Response {
-    let status = vm.blocking(Vm::status).await;
+    let status = vm.status().await;
     metrics_reply(&headers, |format| ebb_metrics::encode_guest(status, format))
 }

@@ -38,7 +38,7 @@ pub fn routes() -> [Route; 9] {
 }
 
 async fn status(State(vm): State<Arc<Vm>>) -> Json<Status> {
-    Json(vm.blocking(Vm::status).await)
+    Json(vm.status().await)
 }
 
 fn holder(uri: &Uri) -> Result<Holder, Refusal> {

@@ -5,9 +5,16 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, bail, ensure};
 use linux_raw_sys::general::{__NR_cachestat, cachestat, cachestat_range};
+use parking_lot::Mutex;
+
+/// Counting an image's cached pages takes as long as there are many. A count is used for this many times as long as
+/// it took, up to [`MAX_COUNT_AGE`].
+const COUNT_AGE_FACTOR: u32 = 200;
+const MAX_COUNT_AGE: Duration = Duration::from_secs(60);
 
 /// An open and locked raw image.
 pub struct ImageFile {
@@ -16,6 +23,8 @@ pub struct ImageFile {
     pub is_block_device: bool,
     /// The device and inode numbers.
     pub id: (u64, u64),
+    /// The last count of cached bytes, and when it expires.
+    count: Mutex<Option<(Option<u64>, Instant)>>,
 }
 
 impl ImageFile {
@@ -61,12 +70,29 @@ impl ImageFile {
         }
         let (bytes, metadata) = (file.seek(SeekFrom::End(0))?, file.metadata()?);
         let id = (metadata.dev(), metadata.ino());
-        Ok(Self { file, bytes, is_block_device: kind.is_block_device(), id })
+        Ok(Self {
+            file,
+            bytes,
+            is_block_device: kind.is_block_device(),
+            id,
+            count: Mutex::default(),
+        })
     }
 
     /// How much of the image is in the host's page cache. The kernel says from Linux 6.5, and from 6.14
     /// only to a user who owns the file or may write to it.
     pub fn cached_bytes(&self) -> Option<u64> {
+        let (mut count, started) = (self.count.lock(), Instant::now());
+        if count.is_none_or(|(_, expires)| started >= expires) {
+            *count = Some((
+                self.count_cached_bytes(),
+                started + MAX_COUNT_AGE.min(started.elapsed() * COUNT_AGE_FACTOR),
+            ));
+        }
+        count.and_then(|(bytes, _)| bytes)
+    }
+
+    fn count_cached_bytes(&self) -> Option<u64> {
         let whole_file = cachestat_range { off: 0, len: 0 };
         let mut counts = cachestat {
             nr_cache: 0,

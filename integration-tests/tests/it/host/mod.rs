@@ -2,5 +2,7 @@
 
 mod cgroups;
 mod kernels;
+mod oom;
+mod parking;
 mod reclaim;
 mod service;

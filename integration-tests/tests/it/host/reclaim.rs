@@ -64,7 +64,7 @@ fn lab_linux_keeps_a_busy_cache_outlives_the_service_gives_up_an_idle_cache_and_
         guest.fill_cache(200);
         let busy = guest.reread(Duration::from_secs(2));
         assert!(
-            busy["rereading: cache kept, %"] > 95.0 && busy["rereading: further trims"] == 0.0,
+            busy["rereading: cache kept, %"] > 95.0 && busy["rereading: trims"] == 0.0,
             "{busy:?}"
         );
         guest.outlive_service();

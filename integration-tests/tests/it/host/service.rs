@@ -4,11 +4,12 @@ use std::os::unix::net::UnixListener;
 
 use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{program, with_kvm, with_kvm_and};
-use ebb_integration_tests::process::{Running, shell};
+use ebb_integration_tests::process::{Running, output_of, shell};
 use ebb_integration_tests::product::{ebb, run, runtime_dir};
 use ebb_integration_tests::service::Service;
 use ebb_integration_tests::{MIB, number_after};
 use rustix::process::Signal;
+use serde_json::Value;
 
 use crate::bad_input::refuses;
 use crate::control::start;
@@ -98,5 +99,27 @@ fn lazy_and_unreported_memory_come_back_while_other_guests_hang() {
             frail.resident() > 128 * MIB && Api::of("frail").status("/balloon/target_bytes") == 0
         );
         assert_eq!(Api::of("unreported").status("/balloon/operator_bytes"), 0);
+    });
+}
+
+#[test]
+fn why_gives_each_decision_with_its_figure_and_its_threshold() {
+    with_kvm(|| {
+        let _guest = wasteful("sécond+", "--no-reporting");
+        refuses(&mut ebb("why sécond+"), 1, &["`ebb host` is not running"]);
+        let service = Service::start("--budget 64M");
+        service.process.expect_log("sécond+: inflate the balloon (step ");
+        refuses(&mut ebb("why absent"), 1, &["no guest named absent"]);
+
+        let text = output_of(&mut ebb("why sécond+"));
+        assert!(
+            text.contains("use of a CPU: ") && text.contains("the budget is tight (memory held: "),
+            "{text}"
+        );
+        let json: Value = serde_json::from_str(&output_of(&mut ebb("why sécond+ --json"))).unwrap();
+        let decisions = json["decisions"].as_array().unwrap();
+        let trim = decisions.iter().find(|decision| decision["action"] == "trim").unwrap();
+        let figure = |name: &str| trim["evidence"][name].as_u64().unwrap();
+        assert!(figure("threshold") <= 64 * MIB && figure("value") > figure("threshold"), "{json}");
     });
 }

@@ -76,16 +76,12 @@ fn a_working_set_is_kept_whole_at_the_cost_of_a_sleeper_and_a_streamer() {
     for lru in LRUS {
         let mut host = Host::new(lru, &[busy(160, 160), busy(96, 0), busy(512, 512)]);
         host.budget = 280;
-        host.run(240);
+        host.run(180);
         let activities = [0, 1, 2].map(|guest| host.guests[guest].report.activity);
         assert_eq!(activities, ["working", "sleeping", "streaming"], "{lru:?}");
         let before = host.guests[0].refaults();
         host.run(60);
-        assert!(
-            host.guests[0].refaults() - before <= 512,
-            "{lru:?}: {:?}",
-            host.guests[0].decisions
-        );
+        assert!(host.guests[0].refaults() - before <= 512, "{lru:?}");
         assert!(
             host.guests[0].protection() >= 160 * MIB
                 && host.guests[2].protection() < host.guests[2].held() * MIB
