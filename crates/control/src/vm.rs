@@ -10,7 +10,6 @@ use ebb_balloon::feature;
 use ebb_stats::GuestStats;
 use ebb_units::Size;
 use parking_lot::Mutex;
-use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::Notify;
 
 use super::parking::Parking;
@@ -221,7 +220,10 @@ impl Vm {
     }
 }
 
+/// This goes through libc, since rustix looks for the vDSO with a call that the seccomp filter forbids.
 fn thread_cpu_us() -> u64 {
-    let time = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-    time.as_micros().try_into().unwrap_or(u64::MAX)
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call fills in the structure that it is given.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
+    (time.tv_sec * 1_000_000 + time.tv_nsec / 1000).cast_unsigned()
 }

@@ -210,9 +210,14 @@ impl Trim {
                         if host.ceiling.is_some() { Reason::Fits } else { Reason::Busy },
                         plan,
                     ),
-                    (false, _) if demand.excess == 0 => {
-                        self.finish(now, observation, balloon, plan)
-                    }
+                    (false, _) if demand.excess == 0 => match demand
+                        .is_idle
+                        .then(|| inflation.end(now, observation, balloon))
+                        .flatten()
+                    {
+                        Some(amount) => plan.decide(Action::Trim, Reason::Idle, amount),
+                        None => self.finish(now, observation, balloon, plan),
+                    },
                     (false, _) => {}
                 }
             }

@@ -138,7 +138,7 @@ fn vm_config(vm: &Vm) -> VmConfig {
         machine_config: Some(machine_config(vm)),
         balloon: Some(balloon(vm)),
         drives: Some(drives.collect()),
-        pmem: Some(pmem.collect()),
+        pmem: (!config.pmem.is_empty()).then(|| pmem.collect()),
         network_interfaces: Some(interfaces.collect()),
         ..VmConfig::default()
     }

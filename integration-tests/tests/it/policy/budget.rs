@@ -207,7 +207,7 @@ fn under_the_kernels_limit_the_policy_only_steers() {
     for lru in LRUS {
         let mut host = Host::new(lru, &[busy(200, 200), busy(200, 0)]);
         host.limit = Some(256);
-        host.run(120);
+        host.run(180);
         let before = host.guests[0].refaults();
         host.run(60);
         assert!(
