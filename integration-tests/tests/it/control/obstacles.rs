@@ -147,7 +147,7 @@ fn slow_guests_are_waited_for_past_the_limit_on_files_and_unknown_is_never_zero(
         assert_eq!(limited("ls").matches("running").count(), 41);
         let frame = limited("top");
         assert!(
-            frame.starts_with("41 guests of 10.3 GiB hold") && frame.contains("Budget 1 GiB"),
+            frame.starts_with("41 guests of 10.3 GiB cost") && frame.contains("Budget 1 GiB"),
             "{frame}"
         );
 
@@ -155,7 +155,7 @@ fn slow_guests_are_waited_for_past_the_limit_on_files_and_unknown_is_never_zero(
         mock("other", Duration::ZERO, "220 this is no HTTP\r\n".into());
         let frame = limited("top");
         assert!(
-            frame.starts_with("41 guests: 40 of 10 GiB hold")
+            frame.starts_with("41 guests: 40 of 10 GiB cost")
                 && frame.contains("and 1 with no figures"),
             "{frame}"
         );
