@@ -87,7 +87,7 @@ tests:
           - exp_labels: {severity: warning, instance: h, vm: a}
             exp_annotations: {summary: a on h has sent no balloon statistics for 10m 0s.}
 
-  - name: over budget, but not for a burst
+  - name: over budget, but not for a burst or for page cache
     interval: 1m
     input_series:
       - {series: 'ebb_host_budget_bytes{instance="h"}', values: 1073741824x10}
@@ -95,7 +95,10 @@ tests:
       - {series: 'ebb_host_budget_bytes{instance="burst"}', values: 1000x10}
       - {series: 'ebb_host_charged_bytes{instance="burst"}', values: 950x7 1200x2}
       - {series: 'ebb_host_budget_bytes{instance="exact"}', values: 1000x10}
-      - {series: 'ebb_host_charged_bytes{instance="exact"}', values: 1000x10}
+      - {series: 'ebb_host_charged_bytes{instance="exact"}', values: 1500x10}
+      - {series: 'ebb_guest_host_cache_bytes{instance="exact", vm="a"}', values: 500x10}
+      - {series: 'ebb_guest_host_cache_bytes{instance="burst", vm="a"}', values: 0x10}
+      - {series: 'ebb_guest_host_cache_bytes{instance="h", vm="a"}', values: 0x10}
     alert_rule_test:
       - {alertname: EbbHostOverBudget, eval_time: 4m}
       - alertname: EbbHostOverBudget

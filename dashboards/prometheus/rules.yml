@@ -51,8 +51,9 @@ groups:
         annotations:
           summary: "{{ $labels.vm }} on {{ $labels.instance }} has sent no balloon statistics for {{ $value | humanizeDuration }}."
 
+      # Page cache is left out, since the kernel drops that before the host runs short.
       - alert: EbbHostOverBudget
-        expr: -instance:ebb_room_bytes:sum > 0
+        expr: -instance:ebb_room_bytes:sum - sum without (vm) (ebb_guest_host_cache_bytes) > 0
         for: 5m
         labels: {severity: critical}
         annotations:

@@ -8,7 +8,7 @@ use ebb_memory::{Backing, Direction};
 use ebb_reclaim::{LEASE_TIME, ManualStep, ManualTrim, Reason};
 use parking_lot::Mutex;
 use strum::VariantArray;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::Vm;
@@ -17,8 +17,8 @@ use crate::http::Refusal;
 const POLL_PERIOD: Duration = Duration::from_millis(50);
 /// How often the guest is checked for a shortage during a long step of a trim.
 const STEP_POLL_PERIOD: Duration = Duration::from_secs(1);
-/// A guest can inflate as slowly as it likes, so a park's trim gets this long, and as long again for each 16 GiB.
-const TRIM_TIMEOUT: Duration = Duration::from_secs(60);
+/// A guest can move its balloon as slowly as it likes, so that gets this long, and as long again for each 16 GiB.
+const BALLOON_TIMEOUT: Duration = Duration::from_secs(60);
 /// A balloon that has not shrunk for this long is not waited for.
 const DEFLATE_TIMEOUT: Duration = Duration::from_secs(2);
 /// A wake leaves less than this in swap without comment. Pages in the balloon may be among it.
@@ -27,15 +27,15 @@ const NOTABLE_SWAP: u64 = 4 << 20;
 pub(crate) struct Parking {
     /// Held by the park or wake that is in progress.
     turn: Arc<Semaphore>,
-    /// Interrupts a park.
-    wake_requested: Notify,
+    /// Interrupts the parks that were requested before it, whether or not they have had their turn.
+    wake_requested: watch::Sender<()>,
     woken_at: Mutex<Option<Instant>>,
 }
 
 impl Default for Parking {
     fn default() -> Self {
         let turn = Arc::new(Semaphore::new(1));
-        Self { turn, wake_requested: Notify::new(), woken_at: Mutex::default() }
+        Self { turn, wake_requested: watch::Sender::new(()), woken_at: Mutex::default() }
     }
 }
 
@@ -57,22 +57,37 @@ impl Vm {
 
     /// Trims the guest, and pages out what is left.
     pub(crate) async fn park(self: Arc<Self>) -> Result<Moved, Refusal> {
-        self.in_turn(async |vm| {
-            *vm.parking.woken_at.lock() = None;
-            let outcome = tokio::select! {
-                outcome = vm.trim_and_page_out() => outcome,
-                () = vm.parking.wake_requested.notified() => Err(Refusal("a wake has interrupted the park".into())),
-            };
-            vm.change(|settings| settings.targets.set_lease(Holder::Trim, None));
-            outcome
-        })
-        .await
+        let (mut wakes, backing) =
+            (self.parking.wake_requested.subscribe(), self.config.machine.memory.backing);
+        let mut moved = self
+            .in_turn(async move |vm| {
+                *vm.parking.woken_at.lock() = None;
+                let outcome = tokio::select! {
+                    biased;
+                    _ = wakes.changed() => Err(Refusal("a wake has interrupted the park".into())),
+                    outcome = vm.trim_and_page_out() => outcome,
+                };
+                vm.change(|settings| settings.targets.set_lease(Holder::Trim, None));
+                outcome
+            })
+            .await?;
+        let obstacle = if backing == Backing::Hugetlb {
+            "hugetlb pages cannot be swapped".into()
+        } else if !ebb_memory::has_swap() {
+            Reason::NoSwap.to_string()
+        } else if moved.swapped_bytes == Some(0) {
+            "swap is full, or the guest's cgroup may not use it".into()
+        } else {
+            return Ok(moved);
+        };
+        moved.warnings.push(format!("nothing is offloaded, because {obstacle}"));
+        Ok(moved)
     }
 
     /// Ends any trim, and fetches the guest's memory from swap.
     pub(crate) async fn wake(self: Arc<Self>) -> Result<Moved, Refusal> {
         self.require_running()?;
-        self.parking.wake_requested.notify_waiters();
+        self.parking.wake_requested.send_replace(());
         let mut moved = self
             .in_turn(async |vm| {
                 *vm.parking.woken_at.lock() = Some(Instant::now());
@@ -131,9 +146,13 @@ impl Vm {
         self.machine.is_running().then_some(()).ok_or_else(refusal)
     }
 
+    fn balloon_timeout(&self) -> Duration {
+        BALLOON_TIMEOUT
+            * u32::try_from(1 + (self.config.machine.memory.size >> 34)).unwrap_or(u32::MAX)
+    }
+
     async fn trim_and_page_out(self: &Arc<Self>) -> Outcome {
-        let memory = self.config.machine.memory;
-        let time = TRIM_TIMEOUT * u32::try_from(1 + (memory.size >> 34)).unwrap_or(u32::MAX);
+        let time = self.balloon_timeout();
         let mut warnings = Vec::new();
         match timeout(time, self.trim()).await {
             Ok(Reason::Done) => {}
@@ -144,11 +163,6 @@ impl Vm {
         self.change(|settings| settings.targets.set_lease(Holder::Trim, None));
         self.wait_for_deflation().await;
         self.page(Direction::Out).await?;
-        if memory.backing == Backing::Hugetlb {
-            warnings.push("nothing is offloaded, because hugetlb pages cannot be swapped".into());
-        } else if !ebb_memory::has_swap() {
-            warnings.push(format!("nothing is offloaded, because {}", Reason::NoSwap));
-        }
         Ok(warnings)
     }
 
@@ -175,7 +189,10 @@ impl Vm {
     async fn wait_for_deflation(&self) {
         let balloon = &self.machine.balloon;
         let (mut least, mut since) = (balloon.actual(), Instant::now());
-        while balloon.actual() > balloon.target() && since.elapsed() < DEFLATE_TIMEOUT {
+        let deadline = since + self.balloon_timeout();
+        while balloon.actual() > balloon.target()
+            && Instant::now() < deadline.min(since + DEFLATE_TIMEOUT)
+        {
             sleep(POLL_PERIOD).await;
             if balloon.actual() + ebb_memory::BLOCK_SIZE <= least {
                 (least, since) = (balloon.actual(), Instant::now());

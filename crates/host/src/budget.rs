@@ -55,8 +55,15 @@ pub(crate) struct Capacity {
 }
 
 impl Capacity {
-    /// `held` is the part of `charges` that is the guests' own memory.
-    pub fn new(budget: Budget, memory: HostMemory, held: u64, charges: &Charges) -> Self {
+    /// `held` is the part of `charges` that is the guests' own memory, and `droppable` the page cache that the
+    /// service may drop. The rest of that is left to the kernel, and the droppable part does not make up for it.
+    pub fn new(
+        budget: Budget,
+        memory: HostMemory,
+        held: u64,
+        droppable: u64,
+        charges: &Charges,
+    ) -> Self {
         let allowed = match budget {
             Budget::Size(size) => size.0,
             Budget::Share(millionths) => memory.total / 1000 * u64::from(millionths) / 1000,
@@ -70,7 +77,9 @@ impl Capacity {
         let kept_cache = charges.cache.min(budget / CACHE_DIVISOR);
         let for_held =
             budget.saturating_sub(pinned - held + kept_cache).max(budget / MIN_HELD_DIVISOR);
-        let excess_cache = charges.total.saturating_sub(budget).min(charges.cache - kept_cache);
+        let further_cache = droppable.min(charges.cache - kept_cache);
+        let excess_cache =
+            (pinned + kept_cache + further_cache).saturating_sub(budget).min(further_cache);
         Self { memory, allowed, budget, for_held, excess_cache }
     }
 
@@ -98,16 +107,26 @@ mod tests {
 
     #[test]
     fn what_guests_cost_beside_their_own_memory_comes_off_the_budget() {
-        let capacity = |held, other, cache| {
+        let capacity = |held, other, cache, droppable| {
             let memory = HostMemory { total: 10_000, available: 8000, limit: None };
             let charges = Charges { total: held + other + cache, cache, ..Charges::default() };
-            let capacity = Capacity::new(Budget::Size(Size(800)), memory, held, &charges);
+            let capacity =
+                Capacity::new(Budget::Size(Size(800)), memory, held, droppable, &charges);
             (capacity.for_held, capacity.excess_cache)
         };
-        assert_eq!(capacity(500, 50, 30), (720, 0));
-        assert_eq!(capacity(200, 50, 500), (650, 0), "a large cache stays while there is room");
-        assert_eq!(capacity(600, 50, 500), (650, 350));
-        assert_eq!(capacity(600, 700, 0), (400, 0));
+        assert_eq!(capacity(500, 50, 30, 30), (720, 0));
+        assert_eq!(
+            capacity(200, 50, 500, 500),
+            (650, 0),
+            "a large cache stays while there is room"
+        );
+        assert_eq!(capacity(600, 50, 500, 500), (650, 350));
+        assert_eq!(
+            capacity(600, 50, 500, 30),
+            (650, 0),
+            "a shared image pushes out no other cache"
+        );
+        assert_eq!(capacity(600, 700, 0, 0), (400, 0));
     }
 
     #[test]

@@ -100,6 +100,11 @@ impl Guest {
         (Usage { total, swapped, ..usage }, self.last_status().map_or(&[], |status| &status.images))
     }
 
+    /// The page cache in its cgroup, less the images that other guests use too.
+    pub fn droppable_cache(&self) -> u64 {
+        self.measurement.usage.cache.saturating_sub(self.charge.shared_bytes)
+    }
+
     pub fn estimate(&self) -> Estimate {
         self.controller.as_ref().map(Controller::estimate).unwrap_or_default()
     }

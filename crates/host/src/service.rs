@@ -144,11 +144,11 @@ impl Service {
         (resident, charges)
     }
 
-    /// Returns what the guests cost.
+    /// Returns what the guests cost without page cache, which the kernel can always drop.
     fn divide_budget(&self, ticker: &mut Ticker, state: &mut State) -> u64 {
         let (mut claims, mut changes) = (Vec::new(), Vec::new());
         let (resident, charges) = self.charges(state);
-        (ticker.held, state.cgroup_cache) = (0, 0);
+        (ticker.held, state.droppable_cache) = (0, 0);
         for ((guest, resident), &charge) in
             state.guests.values_mut().zip(resident).zip(&charges.guests)
         {
@@ -156,10 +156,10 @@ impl Service {
             let claim = guest.estimate().claim;
             let current = |bytes: u64| (bytes + resident).saturating_sub(guest.resident);
             ticker.held += current(guest.measurement.held);
-            state.cgroup_cache += guest.measurement.usage.cache;
             claims.push(Claim { demand: current(claim.demand), ..claim });
             changes.push(resident.abs_diff(guest.resident));
             guest.charge = charge;
+            state.droppable_cache += guest.droppable_cache();
         }
         // A guest with no cgroup of its own may have been started anywhere, and must not hide the others' limit.
         let own = state.guests.values().filter(|guest| guest.measurement.has_own_cgroup);
@@ -173,7 +173,8 @@ impl Service {
             let outside: u64 =
                 state.guests.values().filter(is_outside).map(|guest| guest.measurement.held).sum();
             memory.limit = memory.limit.map(|limit| limit + outside);
-            state.capacity = Capacity::new(self.budget, memory, ticker.held, &charges);
+            state.capacity =
+                Capacity::new(self.budget, memory, ticker.held, state.droppable_cache, &charges);
         }
         let shares = share(state.capacity.for_held, state.capacity.memory.limit, &claims);
         let before = std::mem::replace(&mut state.shares, shares);
@@ -189,7 +190,7 @@ impl Service {
                 ticker.tasks.get(name).inspect(|task| task.alarm.notify_one());
             }
         }
-        charges.total
+        charges.total.saturating_sub(charges.cache)
     }
 
     /// Gives every lease up, and stops watching.

@@ -35,8 +35,8 @@ pub(crate) struct State {
     pub swap: Swap,
     pub capacity: Capacity,
     pub shares: Shares,
-    /// The page cache in all the guests' cgroups.
-    pub cgroup_cache: u64,
+    /// The sum of [`Guest::droppable_cache`].
+    pub droppable_cache: u64,
     pub kills: Kills,
     pub listener: Option<Listener>,
 }
@@ -53,8 +53,8 @@ impl State {
 
     /// A guest's part of the page cache that has to go.
     pub fn excess_cache(&self, guest: &Guest) -> u64 {
-        let own = guest.measurement.usage.cache;
-        scaled(self.capacity.excess_cache, own, self.cgroup_cache).min(own)
+        let own = guest.droppable_cache();
+        scaled(self.capacity.excess_cache, own, self.droppable_cache).min(own)
     }
 }
 

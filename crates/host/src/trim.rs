@@ -32,5 +32,13 @@ pub async fn trim(
         }
         tokio::time::sleep(POLL_PERIOD).await;
         status = client.status().await?;
+        if status
+            .paging
+            .woken_ms_ago
+            .is_some_and(|age| Duration::from_millis(age) < started.elapsed())
+        {
+            tracing::warn!("the trim ends early: {}", Reason::Woken);
+            return Ok(());
+        }
     }
 }

@@ -18,6 +18,7 @@ pub(crate) struct BudgetWarnings {
 }
 
 impl BudgetWarnings {
+    /// `charged` is without page cache.
     pub fn check(&mut self, now: Duration, state: &State, charged: u64) {
         let capacity = state.capacity;
         let (allowed, minimums) = (capacity.limited(capacity.allowed), state.minimums());

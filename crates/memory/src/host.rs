@@ -42,6 +42,12 @@ pub fn can_drop_lazy() -> bool {
     !has_swap() || reclaimable_cgroup().is_some()
 }
 
+/// Whether the host's swap has room for a block.
+pub(crate) fn has_free_swap() -> bool {
+    let info = rustix::system::sysinfo();
+    info.freeswap.saturating_mul(info.mem_unit.into()) >= crate::BLOCK_SIZE
+}
+
 /// Whether the host has any swap.
 pub fn has_swap() -> bool {
     rustix::system::sysinfo().totalswap > 0

@@ -54,17 +54,39 @@ fn room(observation: &Observation, balloon: &Balloon) -> u64 {
 
 /// What the host holds for the guest, less what the guest is using.
 pub(crate) fn unused(observation: &Observation, balloon: &Balloon) -> u64 {
-    let used = observation.size.saturating_sub(balloon.actual).saturating_sub(balloon.available());
+    // Linux leaves its watermarks out of the available memory, though they are free.
+    let spare = balloon.available().max(balloon.stats.free_bytes.unwrap_or(0));
+    let used = observation.size.saturating_sub(balloon.actual).saturating_sub(spare);
     let footprint = (observation.held + observation.swapped).saturating_sub(observation.lazy);
-    footprint.saturating_sub(used).min(balloon.available())
+    footprint.saturating_sub(used).min(spare)
 }
 
-/// What a trim could still return to the host. `unevictable` is the part of the cache that is known to stay.
+/// What the last trim could not take, and the next will not.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Leftover {
+    /// This must be tmpfs or locked.
+    cache: u64,
+    /// See [`unused`]. This is mostly the guest's reserve of free memory.
+    unused: u64,
+}
+
+impl Leftover {
+    pub fn of(observation: &Observation, balloon: &Balloon) -> Self {
+        Self { cache: balloon.cache(), unused: unused(observation, balloon) }
+    }
+
+    pub fn min(self, other: Self) -> Self {
+        Self { cache: self.cache.min(other.cache), unused: self.unused.min(other.unused) }
+    }
+}
+
+/// What a trim could still return to the host.
 ///
 /// [`unused`] alone would miss the last of the cache, because it counts the guest's own reserves as in use.
-pub(crate) fn reclaimable(observation: &Observation, balloon: &Balloon, unevictable: u64) -> u64 {
+pub(crate) fn reclaimable(observation: &Observation, balloon: &Balloon, leftover: Leftover) -> u64 {
     unused(observation, balloon)
-        .max(balloon.cache().saturating_sub(unevictable))
+        .saturating_sub(leftover.unused)
+        .max(balloon.cache().saturating_sub(leftover.cache))
         .min(room(observation, balloon))
 }
 
@@ -215,7 +237,8 @@ impl ManualTrim {
         match progress {
             Progress::Stalled(_) => return ManualStep::Release(Reason::NoProgress),
             Progress::Settled
-                if inflation.is_ending || reclaimable(observation, &balloon, 0) < MIN_TRIM_STEP =>
+                if inflation.is_ending
+                    || reclaimable(observation, &balloon, Leftover::default()) < MIN_TRIM_STEP =>
             {
                 if inflation.end(now, observation, &balloon).is_none() {
                     return ManualStep::Release(Reason::Done);

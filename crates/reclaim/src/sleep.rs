@@ -3,9 +3,11 @@
 
 use std::time::Duration;
 
-use crate::Observation;
+use ebb_stats::Tag;
+
 use crate::signals::Rates;
 use crate::tuning::*;
+use crate::{Balloon, Observation};
 
 #[derive(Debug, Default)]
 pub(crate) struct Sleep {
@@ -15,6 +17,8 @@ pub(crate) struct Sleep {
     /// Until then, the CPU time that is measured may be that of a trim or a page-out.
     excused_until: Duration,
     last_asleep: Option<Duration>,
+    /// The guest's own count of its page faults at the last poll, and when it gave that.
+    faults: Option<(u64, Duration)>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,7 +40,10 @@ impl Sleep {
         if std::mem::replace(&mut self.moved, moved) != moved || observation.paging.is_busy {
             self.excused_until = now + 2 * WINDOW;
         }
-        let is_wanted = rates.reads + rates.writes > IDLE_DISK_RATE || observation.is_woken();
+        let has_started_a_job = self.is_faulting(now, observation) && now < self.excused_until;
+        let is_wanted = rates.reads + rates.writes > IDLE_DISK_RATE
+            || observation.is_woken()
+            || has_started_a_job;
         self.state = match self.state {
             _ if is_wanted => State::Awake,
             State::Asleep { .. } if rates.cpu < WAKING_CPU || now < self.excused_until => {
@@ -50,6 +57,18 @@ impl Sleep {
         if self.is_asleep() {
             self.last_asleep = Some(now);
         }
+    }
+
+    /// Programs that start or grow take page faults in the guest, and its balloon takes none.
+    fn is_faulting(&mut self, now: Duration, observation: &Observation) -> bool {
+        let sample = observation.balloon.and_then(|Balloon { stats, .. }| {
+            Some((stats.get(Tag::MinorFaults)?, now.saturating_sub(stats.age())))
+        });
+        let both = std::mem::replace(&mut self.faults, sample).zip(sample);
+        both.is_some_and(|((before, then), (count, at))| {
+            let time = at.saturating_sub(then).max(BUSY_POLL_PERIOD);
+            count.saturating_sub(before) as f64 > WAKING_FAULT_RATE * time.as_secs_f64()
+        })
     }
 
     /// Whether the guest is in a pause, or has not been up for long.
@@ -80,5 +99,32 @@ impl Sleep {
             State::Awake => Duration::ZERO,
             State::Pausing { since } | State::Asleep { since } => now - since,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ebb_stats::GuestStats;
+
+    use super::*;
+
+    #[test]
+    fn a_job_that_starts_during_a_trim_wakes_the_guest_and_the_trim_does_not() {
+        let mut sleep = Sleep::default();
+        let mut is_asleep = |second, cpu, actual, faults| {
+            let mut stats = GuestStats::default();
+            stats.set(Tag::MinorFaults, faults);
+            let observation =
+                Observation { balloon: Some(Balloon { actual, stats }), ..Observation::default() };
+            sleep.step(
+                Duration::from_secs(second),
+                &observation,
+                &Rates { cpu, ..Rates::default() },
+            );
+            sleep.is_asleep()
+        };
+        assert!(!is_asleep(0, 0.0, 0, 0) && is_asleep(30, 0.0, 0, 0));
+        assert!(is_asleep(31, 1.0, 100 * MIB, 500));
+        assert!(!is_asleep(32, 1.0, 200 * MIB, 9000));
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::cooldown::CooldownLength;
-use crate::inflation::{Inflation, Progress, reclaimable};
+use crate::inflation::{Inflation, Leftover, Progress, reclaimable};
 use crate::signals::Rates;
 use crate::tuning::*;
 use crate::{Action, Balloon, HostState, Observation, Plan, Reason};
@@ -20,8 +20,7 @@ pub(crate) struct Trim {
     reads_count_until: Duration,
     /// The last time that it held a lease, and what the balloon held before that trim.
     last_inflated: Option<(Duration, u64)>,
-    /// The cache that the last trim left, which must be tmpfs or locked.
-    unevictable_cache: u64,
+    leftover: Leftover,
     /// The last trim took cache that the guest then read again.
     pub is_cache_in_use: bool,
     /// How far the last trim's balloon fell short of its target.
@@ -69,7 +68,7 @@ impl Trim {
     /// What a trim could take from the guest now.
     pub fn reclaimable(&self, now: Duration, observation: &Observation) -> u64 {
         let balloon = observation.live_balloon().filter(|_| now >= self.blocked_until);
-        balloon.map_or(0, |balloon| reclaimable(observation, &balloon, self.unevictable_cache))
+        balloon.map_or(0, |balloon| reclaimable(observation, &balloon, self.leftover))
     }
 
     /// Whether the balloon is still on its way down from a trim. Deflating touches the guest's record of each page,
@@ -122,7 +121,7 @@ impl Trim {
             self.back_off_for_reads(now, observation, plan);
         }
 
-        self.unevictable_cache = self.unevictable_cache.min(balloon.cache());
+        self.leftover = self.leftover.min(Leftover::of(observation, &balloon));
         let demand = Demand { excess: host.excess(observation), is_idle, is_reading };
         let is_active = if self.inflation().is_some() {
             self.advance(now, observation, &balloon, host, demand, plan);
@@ -147,7 +146,7 @@ impl Trim {
         demand: Demand,
         plan: &mut Plan,
     ) -> bool {
-        if reclaimable(observation, balloon, self.unevictable_cache) < observation.min_trim() {
+        if reclaimable(observation, balloon, self.leftover) < observation.min_trim() {
             self.shortfall = 0;
             return false;
         }
@@ -202,8 +201,7 @@ impl Trim {
                 }
             }
             (Progress::Settled, None) => {
-                let has_more =
-                    reclaimable(observation, balloon, self.unevictable_cache) >= MIN_TRIM_STEP;
+                let has_more = reclaimable(observation, balloon, self.leftover) >= MIN_TRIM_STEP;
                 match (has_more, is_wanted) {
                     (true, true) => demand.grow(inflation, now, observation, balloon, plan),
                     (true, false) => self.release(
@@ -241,7 +239,8 @@ impl Trim {
         } else {
             self.lengthen_cooldown(now);
         }
-        (self.unevictable_cache, self.reads_count_until) = (balloon.cache(), now + TRIM_COOLDOWN);
+        (self.leftover, self.reads_count_until) =
+            (Leftover::of(observation, balloon), now + TRIM_COOLDOWN);
         self.release(Reason::Done, plan);
     }
 

@@ -54,8 +54,8 @@ pub(crate) const LAZY_DROP_DELAY: Duration = seconds(20);
 // Trimming.
 
 /// A trim starts if it could reclaim this fraction of the guest's size, and at least [`MIN_TRIM`].
-pub(crate) const TRIM_DIVISOR: u64 = 32;
-pub(crate) const MIN_TRIM: u64 = 32 * MIB;
+pub(crate) const TRIM_DIVISOR: u64 = 64;
+pub(crate) const MIN_TRIM: u64 = 16 * MIB;
 /// A trim leaves a hundredth of the guest's size available, and at least this.
 pub(crate) const MIN_RESERVE: u64 = 16 * MIB;
 pub(crate) const SHORT_TRIM_STEP: u64 = 64 * MIB;
@@ -124,6 +124,8 @@ pub(crate) const SLEEPING_CPU: f64 = 0.05;
 pub(crate) const SLEEP_DELAY: Duration = seconds(30);
 /// It stays so until it uses this fraction.
 pub(crate) const WAKING_CPU: f64 = 0.1;
+/// A trim hides a guest's own use of its CPU. Then this many of its own page faults in a second wake it.
+pub(crate) const WAKING_FAULT_RATE: f64 = 2000.0;
 /// A guest is streaming if less than this fraction of its refaults is activated.
 pub(crate) const STREAMING_ACTIVATIONS: f64 = 0.25;
 /// That fraction is averaged over about this long.

@@ -48,6 +48,7 @@ fn the_first_disk_or_pmem_image_is_the_root_and_a_mapped_image_has_no_writer() {
         let (_guest, api) = start("mapped", &format!("--config-file {}", config.path().display()));
         assert_eq!(api.get("/vm/config")["pmem"][0]["id"], "tools");
         refuses(&mut ebb(&format!("run --disk {path}")), 1, &["in use by a guest"]);
+        refuses(&mut ebb(&format!("run --pmem {path},ro")), 1, &["leave out ,ro"]);
     });
 }
 

@@ -54,7 +54,7 @@ impl ImageFile {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 bail!(
-                    "the {noun} {path:?} is in use by a guest; stop that one, or give it to both with ,ro"
+                    "the {noun} {path:?} is in use by a guest, or is given twice; stop that guest, or give it to both with ,ro"
                 )
             }
             Err(error) => bail!(

@@ -29,10 +29,18 @@ pub struct Pmem {
     pub addresses: Range<u64>,
 }
 
+/// The same limit as for RAM, since KVM may allocate tables for every page.
+const MAX_BYTES: u64 = 1 << 40;
+
 /// Opens an image, and maps it after everything else in `ram`. Returns its guest physical addresses too.
 pub fn map_pmem(image: &PmemImage, ram: &mut GuestRam) -> anyhow::Result<(ImageFile, Range<u64>)> {
     let path = &image.path;
+    ensure!(
+        path.exists() || !path.as_os_str().as_encoded_bytes().ends_with(b",ro"),
+        "there is no pmem image {path:?}; pmem is always read-only, so leave out ,ro"
+    );
     let opened = ImageFile::open("pmem image", path, true)?;
+    ensure!(opened.bytes <= MAX_BYTES, "the pmem image {path:?} is larger than 1 TiB; use --disk");
     ensure!(opened.bytes > 0, "the pmem image {path:?} is empty; give a raw file system image");
     let address = arch::pmem_address(ram.readable().last_addr().0);
     let addresses = ram.add_pmem(&opened.file, opened.bytes, address).map_err(|error| {

@@ -90,7 +90,11 @@ impl Discarder {
     fn step(&mut self, task: Task, may_fetch: bool) -> Option<Task> {
         match task {
             Task::Sweep { direction, next } => {
-                let is_allowed = may_fetch || direction == Direction::Out;
+                // With no swap to go to, a page-out would only split huge pages.
+                let is_allowed = match direction {
+                    Direction::Out => host::has_free_swap(),
+                    Direction::In => may_fetch,
+                };
                 let Some(block) = self.ram.block_from(next).filter(|_| is_allowed) else {
                     self.finish_sweep(direction, is_allowed);
                     return None;
@@ -144,6 +148,10 @@ impl Discarder {
             self.ledger.entry(block).split |= self.ram.kind(block).uses_thp();
             let moved = bytes(before.saturating_sub(mapped(self)));
             self.paging.0.lock().paged.out += moved;
+            // A cgroup's limit on swap stops the pages only after the kernel has split them.
+            if moved == 0 && bytes(before) == run.bytes() {
+                self.schedule_collapse(block);
+            }
         }
     }
 

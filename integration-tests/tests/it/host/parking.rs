@@ -46,6 +46,7 @@ fn lab_every_backing_keeps_its_data_through_a_park_and_a_wake() {
             ended.status == Some(0) && ended.stderr.contains("the host has no swap"),
             "{ended:?}"
         );
+        assert!(Api::of("job").status("/huge_page_bytes") >= 48 * MIB, "nothing is split in vain");
         drop(guest);
 
         host::add_swap();

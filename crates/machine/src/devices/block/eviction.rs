@@ -26,6 +26,12 @@ pub struct Eviction {
 }
 
 impl Eviction {
+    /// An image that has just been copied is in the cache already, so the first request starts the timer even if
+    /// it is direct.
+    pub fn of_new_image() -> Self {
+        Self { is_newly_used: true, ..Self::default() }
+    }
+
     pub fn add(&mut self, bytes: u64) {
         self.bytes += bytes;
         self.is_newly_used = true;

@@ -46,7 +46,7 @@ impl Image {
         }
         Ok(Self {
             direct: disk.is_direct.then(|| open_direct(disk, &opened)).transpose()?,
-            eviction: (disk.is_direct || !disk.is_read_only).then(Eviction::default),
+            eviction: (!disk.is_read_only).then(Eviction::of_new_image),
             path: path.clone(),
             sectors: opened.bytes / SECTOR_SIZE,
             opened: Arc::new(opened),
