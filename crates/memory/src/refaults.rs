@@ -21,7 +21,10 @@ const SETTLE_TIME: Millis = 3000;
 const NOTABLE_PAGES: u64 = 32;
 /// Refaults are a burst once they add up to this much.
 const BURST_BYTES: u64 = 2 << 20;
-/// This fraction of that sum is forgotten at each check.
+/// An idle guest's housekeeping can make one small burst. So a burst counts only if it is twice that size, or comes
+/// within this long of another.
+const FOLLOW_UP_TIME: Millis = 3000;
+/// This fraction of the refaults so far is forgotten at each check.
 const FADING_DIVISOR: u64 = 8;
 
 /// This process's anonymous memory, in bytes.
@@ -53,6 +56,7 @@ pub(crate) struct RefaultWatch {
     due: Option<Millis>,
     last: Option<Sample>,
     recent: u64,
+    last_burst: Option<Millis>,
 }
 
 impl RefaultWatch {
@@ -65,9 +69,9 @@ impl RefaultWatch {
         self.restart(now + SETTLE_TIME);
     }
 
-    /// Forgets all that has happened before `due`.
+    /// Forgets the refaults before `due`.
     pub fn restart(&mut self, due: Millis) {
-        *self = Self { due: Some(due), ..Self::default() };
+        *self = Self { due: Some(due), last_burst: self.last_burst, ..Self::default() };
     }
 
     pub fn stop(&mut self) {
@@ -91,7 +95,12 @@ impl RefaultWatch {
             return None;
         };
         self.due = Some(now + BUSY_PERIOD);
-        self.add(sample)
+        self.add(sample).filter(|&burst| self.counts(now, burst))
+    }
+
+    fn counts(&mut self, now: Millis, burst: u64) -> bool {
+        let previous = self.last_burst.replace(now);
+        burst >= 2 * BURST_BYTES || previous.is_some_and(|then| now < then + FOLLOW_UP_TIME)
     }
 
     fn add(&mut self, sample: Sample) -> Option<u64> {
@@ -123,5 +132,15 @@ mod tests {
         assert_eq!(first_burst(128, 128), None, "a trickle");
         assert_eq!(first_burst(0, 4096), None, "swapped memory that the guest frees");
         assert_eq!(first_burst(4096, 0), None, "new memory");
+    }
+
+    #[test]
+    fn a_small_burst_counts_only_soon_after_another() {
+        let mut watch = RefaultWatch::default();
+        let bursts = [(0, 2), (10_000, 3), (11_000, 2), (20_000, 4)];
+        assert_eq!(
+            bursts.map(|(now, mib)| watch.counts(now, mib << 20)),
+            [false, false, true, true]
+        );
     }
 }

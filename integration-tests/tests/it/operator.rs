@@ -116,7 +116,7 @@ fn lab_top_shows_live_guests_on_wide_and_narrow_screens() {
         let text = shows(&["1 guest of", "Budget 40 MiB", "offload: budget", "█"], &["stopped"]);
         println!("{text}");
         resize(40);
-        println!("{}", shows(&["busy", "RESIDENT", "WORKING"], &["BALLOON", "DECISION"]));
+        println!("{}", shows(&["busy", "CHARGED", "WORKING"], &["BALLOON", "DECISION"]));
 
         (&keyboard).write_all(b"q").unwrap();
         assert!(top.wait().unwrap().success() && modes() == original);

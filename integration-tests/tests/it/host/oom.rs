@@ -17,14 +17,15 @@ fn lab_a_stampede_without_swap_spares_the_guest_within_its_minimum_and_the_kill_
     let prepare = |lab: &mut lab::Lab| lab.root.add_programs(&["curl"]);
     lab::inside_with(prepare, || {
         let parent = host::cgroup("guests");
-        fs::write(parent.join("memory.max"), "200M").unwrap();
+        fs::write(parent.join("memory.max"), "400M").unwrap();
         let start = |name: &str, flags: &str, size: &str| {
             let mut guest =
                 run(&format!("--name {name} {flags} --workload burst,size={size},rounds=1,cue=on"));
             guest.expect("to allocate");
             guest
         };
-        let mut large = start("large", "--cgroup guests --weight 9 --min-memory 170M", "150M");
+        let mut large =
+            start("large", "--cgroup guests --weight 9 --memory 512M --min-memory 370M", "350M");
         let mut small = start("small", "--cgroup guests", "100M");
         // This one must not hide the others' limit.
         let outside = start("outside", "--weight 9", "2M");
@@ -32,7 +33,7 @@ fn lab_a_stampede_without_swap_spares_the_guest_within_its_minimum_and_the_kill_
         service.wait_until("the scores", || {
             [&large, &small, &outside].map(score) == ["0", "1000", "500"]
         });
-        assert!(service.sum("ebb_host_budget_bytes", "") < 220e6);
+        assert!(service.sum("ebb_host_budget_bytes", "") < 430e6);
 
         large.send("\n");
         large.expect("filled");
@@ -43,7 +44,7 @@ fn lab_a_stampede_without_swap_spares_the_guest_within_its_minimum_and_the_kill_
         service.process.expect_log("outside: gone");
         assert_eq!(service.sum("ebb_guest_oom_killed_total", ""), 1.0);
 
-        let mut late = start("late", "--cgroup guests", "30M");
+        let mut late = start("late", "--cgroup guests", "26M");
         late.send("\n");
         service.process.expect_log("the budget cannot be kept");
         service.wait_until("its score", || score(&late) == "1000");

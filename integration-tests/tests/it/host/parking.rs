@@ -54,7 +54,12 @@ fn lab_every_backing_keeps_its_data_through_a_park_and_a_wake() {
             let (mut guest, api) = (filled(backing), Api::of("job"));
             let swap_used = || (host::meminfo("SwapTotal") - host::meminfo("SwapFree")) << 10;
             output_of(&mut ebb("park job"));
-            assert!(guest.resident() < 8 * MIB && swap_used() >= 48 * MIB, "{backing}");
+            assert!(
+                guest.resident_data() < 8 * MIB && swap_used() >= 48 * MIB,
+                "{backing}: {} {}",
+                guest.resident_data(),
+                swap_used()
+            );
 
             api.change(
                 "PUT",
@@ -63,7 +68,7 @@ fn lab_every_backing_keeps_its_data_through_a_park_and_a_wake() {
             );
             let ended = Running::start(&mut ebb("wake job")).wait();
             assert!(
-                ended.stderr.contains("no room") && guest.resident() < 20 * MIB,
+                ended.stderr.contains("no room") && guest.resident_data() < 20 * MIB,
                 "{backing}: {ended:?}"
             );
             api.change(
@@ -72,7 +77,7 @@ fn lab_every_backing_keeps_its_data_through_a_park_and_a_wake() {
                 json!({ "bytes": 0, "on_refault": false, "ttl_ms": 0 }),
             );
             output_of(&mut ebb("wake job"));
-            assert!(guest.resident() >= 48 * MIB && guest.swapped() < MIB, "{backing}");
+            assert!(guest.resident_data() >= 48 * MIB && guest.swapped() < MIB, "{backing}");
             assert_eq!(api.status("/huge_page_bytes") >= 48 * MIB, backing == "thp");
             guest.send("\n\n");
             assert!(guest.succeed().contains("every page intact"), "{backing}");
@@ -88,7 +93,7 @@ fn lab_parked_linux_gets_its_memory_back_by_the_block_but_not_for_a_few_touches(
         let (api, cgroup) = (Api::of("job"), Cgroup::of(&parent, "job"));
         guest.run("yes | head -c 100000000 >/tmp/data");
         output_of(&mut ebb("park job"));
-        assert!(guest.vmm.resident() < 24 * MIB, "{}", guest.vmm.resident());
+        assert!(guest.vmm.resident_data() < 24 * MIB, "{}", guest.vmm.resident_data());
         // The shell needs some of the kernel back.
         guest.run("dd if=/tmp/data bs=4k count=1");
         sleep(SETTLE_TIME);

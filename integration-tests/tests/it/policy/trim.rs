@@ -51,7 +51,7 @@ fn a_cache_that_is_read_again_is_kept_and_each_back_off_is_followed_by_a_longer_
 
 #[test]
 fn a_small_cache_is_left_alone_and_a_large_one_goes_in_seconds() {
-    let mut host = host(&[Guest { file: 24, ..cached(Driver::Honest) }, cached(Driver::Honest)])
+    let mut host = host(&[Guest { file: 12, ..cached(Driver::Honest) }, cached(Driver::Honest)])
         .with_swap(0, Duration::ZERO);
     host.run(600);
     let (cache, trimmed) = (host.guests[1].cache(), &host.guests[1]);

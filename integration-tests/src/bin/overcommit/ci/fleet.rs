@@ -80,7 +80,7 @@ impl Guest {
         ["\nBuffers:", "\nCached:"].iter().map(|key| number_after::<u64>(&meminfo, key) << 10).sum()
     }
 
-    /// What its VMM has had the host read from disk.
+    /// What its VMM has had the host read from disk, and from swap.
     pub fn host_reads(&self) -> u64 {
         let io = fs::read_to_string(format!("/proc/{}/io", self.shell.vmm.pid())).unwrap();
         number_after(&io, "\nread_bytes:")
