@@ -84,10 +84,11 @@ impl Cgroup {
     /// Its page cache that the kernel can drop without writing anything.
     pub fn clean_cache(&self) -> u64 {
         let stat = self.read("memory.stat").unwrap_or_default();
-        let sum =
-            |keys: [&str; 2]| keys.iter().filter_map(|key| parse::keyed(&stat, key)).sum::<u64>();
-        // Lazily freed pages are on the same lists, and are as cheap to drop.
-        sum(["active_file", "inactive_file"]).saturating_sub(sum(["file_dirty", "file_writeback"]))
+        let amount = |key| parse::keyed(&stat, key).unwrap_or(0);
+        // The lists hold lazily freed pages too, and `file` includes locked ones.
+        let on_lists = amount("active_file") + amount("inactive_file");
+        let cache = amount("file").saturating_sub(amount("shmem")).min(on_lists);
+        cache.saturating_sub(amount("file_dirty") + amount("file_writeback"))
     }
 
     pub(crate) fn write(&self, file: &str, text: &str) -> io::Result<()> {
