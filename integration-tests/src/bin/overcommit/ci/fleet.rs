@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -12,6 +13,7 @@ use ebb_integration_tests::process::{Running, output_of};
 use ebb_integration_tests::product::ebb;
 use ebb_integration_tests::service::Cgroup;
 use ebb_integration_tests::{TIMEOUT, debian, linux, number_after, page_cache, place};
+use rustix::fs::{major, minor};
 
 use super::setup::{Parts, Setup};
 
@@ -38,6 +40,16 @@ impl Meter {
     /// The host's page cache of the image.
     pub fn image(&self) -> u64 {
         page_cache::cached(&self.image)
+    }
+
+    /// All that the host has read from the block device that holds the image, or `None` if there is no such device.
+    /// A process's own count would include its reads from swap.
+    pub fn disk_reads(&self) -> Option<u64> {
+        let device = self.image.metadata().ok()?.dev();
+        let stat =
+            fs::read_to_string(format!("/sys/dev/block/{}:{}/stat", major(device), minor(device)))
+                .ok()?;
+        Some(stat.split_ascii_whitespace().nth(2)?.parse::<u64>().ok()? * 512)
     }
 
     pub fn major_faults(&self) -> u64 {
@@ -78,12 +90,6 @@ impl Guest {
     pub fn cache(&mut self) -> u64 {
         let meminfo = self.shell.run("cat /proc/meminfo");
         ["\nBuffers:", "\nCached:"].iter().map(|key| number_after::<u64>(&meminfo, key) << 10).sum()
-    }
-
-    /// What its VMM has had the host read from disk, and from swap.
-    pub fn host_reads(&self) -> u64 {
-        let io = fs::read_to_string(format!("/proc/{}/io", self.shell.vmm.pid())).unwrap();
-        number_after(&io, "\nread_bytes:")
     }
 }
 

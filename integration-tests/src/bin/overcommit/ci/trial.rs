@@ -115,8 +115,8 @@ fn measure_jobs(fleet: &Fleet<'_>, guests: &mut [Guest], size: Size, figures: &m
         let on_host = meter.cgroup.stat("file") - meter.cgroup.stat("shmem");
         mib(in_guests + on_host.saturating_sub(meter.image()))
     };
-    let host_reads = |guests: &[Guest]| guests.iter().map(Guest::host_reads).sum::<u64>();
-    let (cache, reads) = (other_cache(guests), host_reads(guests));
+    let host_reads = || meter.disk_reads().map_or(f64::NAN, mib);
+    let (cache, reads) = (other_cache(guests), host_reads());
     record("first job, all guests at once, s", run_jobs(guests));
     let ended = Instant::now();
     record("the host's whole cost as the job ends, MiB", mib(meter.total()));
@@ -133,7 +133,7 @@ fn measure_jobs(fleet: &Fleet<'_>, guests: &mut [Guest], size: Size, figures: &m
     record(IMAGE, mib(image));
     record("of that zram, MiB", mib(meter.pool()));
     record(EACH, mib(total - image) / count);
-    record(HOST_READS, mib(host_reads(guests) - reads));
+    record(HOST_READS, host_reads() - reads);
     sleep(size.watch);
     record(
         IDLE_FAULTS,
