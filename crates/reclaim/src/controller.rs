@@ -119,7 +119,9 @@ impl Controller {
             Outcome::default()
         } else {
             // A trim can make the guest touch memory that it never had, which is not growth.
-            let is_idle = self.sleep.is_asleep() && (self.is_settled(now) || lease > 0);
+            let is_settled = self.is_settled(now) || lease > 0;
+            // In a parked guest, it would fetch from swap all that it touches.
+            let is_idle = self.sleep.is_asleep() && is_settled && !self.park.expects_refaults();
             self.trim.step(now, observation, &rates, host, is_idle, &mut plan)
         };
         if trim.has_backed_off {

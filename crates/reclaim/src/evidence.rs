@@ -179,9 +179,7 @@ impl Facts<'_> {
             (_, Reason::Unresponsive) => {
                 time(Measure::StatisticsAge, observation.balloon?.stats.age(), MAX_STATISTICS_AGE)
             }
-            (_, Reason::SharedCache) => {
-                of(Measure::SharedCache, observation.shared_cache, DEAD_BAND)
-            }
+            (_, Reason::SharedCache) => of(Measure::SharedCache, observation.shared_cache, 0),
             (_, Reason::NoSwap | Reason::SwapFull) => {
                 of(Measure::SwapRoom, host.swap.room(), MIN_STEP)
             }

@@ -75,8 +75,9 @@ impl Leftover {
         Self { cache: balloon.cache(), unused: unused(observation, balloon) }
     }
 
-    pub fn min(self, other: Self) -> Self {
-        Self { cache: self.cache.min(other.cache), unused: self.unused.min(other.unused) }
+    /// The guest may delete from its tmpfs.
+    pub fn follow(&mut self, balloon: &Balloon) {
+        self.cache = self.cache.min(balloon.cache());
     }
 }
 

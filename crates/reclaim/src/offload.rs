@@ -108,7 +108,7 @@ impl Offload {
     ) -> bool {
         let obstacle = match host.offload_obstacle(observation) {
             // Reclaim from a cgroup cannot be told to leave its page cache alone.
-            None if observation.shared_cache >= DEAD_BAND && host.ceiling.is_none() => {
+            None if observation.shared_cache > 0 && host.ceiling.is_none() => {
                 Some(Reason::SharedCache)
             }
             None if observation.held < observation.floor() + MIN_STEP => {

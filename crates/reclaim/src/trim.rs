@@ -121,7 +121,7 @@ impl Trim {
             self.back_off_for_reads(now, observation, plan);
         }
 
-        self.leftover = self.leftover.min(Leftover::of(observation, &balloon));
+        self.leftover.follow(&balloon);
         let demand = Demand { excess: host.excess(observation), is_idle, is_reading };
         let is_active = if self.inflation().is_some() {
             self.advance(now, observation, &balloon, host, demand, plan);

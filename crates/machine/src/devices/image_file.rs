@@ -92,6 +92,12 @@ impl ImageFile {
         count.and_then(|(bytes, _)| bytes)
     }
 
+    /// This only advises. Dirty pages stay until the writeback that it starts is over.
+    pub(super) fn evict_cache(&self) {
+        let _ = rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed);
+        *self.count.lock() = None;
+    }
+
     fn count_cached_bytes(&self) -> Option<u64> {
         let whole_file = cachestat_range { off: 0, len: 0 };
         let mut counts = cachestat {

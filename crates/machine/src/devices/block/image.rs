@@ -58,8 +58,7 @@ impl Image {
     pub fn evict_cache(&mut self, now: Instant) -> Option<Instant> {
         let eviction = self.eviction.as_mut()?;
         if eviction.take_due(now) {
-            // This only advises. Dirty pages stay until the writeback that it starts is over.
-            let _ = rustix::fs::fadvise(&self.opened.file, 0, None, rustix::fs::Advice::DontNeed);
+            self.opened.evict_cache();
         }
         eviction.next_due()
     }

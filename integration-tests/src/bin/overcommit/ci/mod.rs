@@ -34,7 +34,12 @@ fn size(args: &Args, scenario: Scenario) -> Size {
         (false, true) => (2, 60, 15),
         (false, false) => (4, 120, 60),
     };
-    Size { guests, idle: Duration::from_secs(idle), watch: Duration::from_secs(watch) }
+    Size {
+        guests,
+        idle: Duration::from_secs(idle),
+        watch: Duration::from_secs(watch),
+        awaits_parking: args.short,
+    }
 }
 
 fn setups(args: &Args, scenario: Scenario) -> Result<Vec<Setup>, &'static str> {
@@ -73,7 +78,7 @@ pub fn run(
             section.add_all(setup.title(), &figures);
         }
     }
-    verdict::add_targets(&mut section, &setups, scenario == Scenario::Density);
+    verdict::add_targets(&mut section, &setups, scenario == Scenario::Density, args.short);
     Ok(section)
 }
 

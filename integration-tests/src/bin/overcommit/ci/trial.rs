@@ -37,6 +37,8 @@ pub struct Size {
     pub idle: Duration,
     /// How long the idle guests' faults are then counted.
     pub watch: Duration,
+    /// Whether the measurement also waits for the service to park the guests, so that a slow machine passes too.
+    pub awaits_parking: bool,
 }
 
 /// Records a figure, and shows it at once, since a trial takes minutes.
@@ -128,6 +130,10 @@ fn measure_jobs(fleet: &Fleet<'_>, guests: &mut [Guest], size: Size, figures: &m
     }
 
     sleep(size.idle.saturating_sub(ended.elapsed()));
+    if size.awaits_parking && setup.has_service() && setup != Setup::EbbNoSwap {
+        let largest = || guests.iter().map(|guest| guest.cgroup.stat("anon")).max();
+        eventually("the guests to be parked", largest, |&bytes| bytes < Some(24 * MIB));
+    }
     let (total, image, faults) = (meter.total(), meter.image(), meter.major_faults());
     record(TOTAL, mib(total));
     record(IMAGE, mib(image));

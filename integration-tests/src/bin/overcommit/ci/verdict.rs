@@ -7,7 +7,7 @@ use super::setup::Setup;
 use super::trial::*;
 
 /// A figure that a setup has failed to give is NaN, which misses every goal.
-pub fn add_targets(section: &mut Section, setups: &[Setup], is_density: bool) {
+pub fn add_targets(section: &mut Section, setups: &[Setup], is_density: bool, is_short: bool) {
     let cell = |row, setup: Setup| {
         section.figure(row, setup.title()).map_or(f64::NAN, |figure| figure.median)
     };
@@ -24,7 +24,10 @@ pub fn add_targets(section: &mut Section, setups: &[Setup], is_density: bool) {
         if is_density {
             continue;
         }
-        add(IDLE_FAULTS, cell(IDLE_FAULTS), 500.0);
+        // A short run counts from the moment of the park, when a guest takes back what its timers use.
+        if !is_short {
+            add(IDLE_FAULTS, cell(IDLE_FAULTS), 500.0);
+        }
         if setup.has_service() {
             add(CHARGE_ERROR, cell(CHARGE_ERROR), 5.0);
         } else {
