@@ -119,9 +119,8 @@ impl Controller {
             Outcome::default()
         } else {
             // A trim can make the guest touch memory that it never had, which is not growth.
-            let is_settled = self.is_settled(now) || lease > 0;
-            // In a parked guest, it would fetch from swap all that it touches.
-            let is_idle = self.sleep.is_asleep() && is_settled && !self.park.expects_refaults();
+            let is_idle =
+                self.sleep.is_asleep() && (lease > 0 || self.is_worth_a_trim(now, observation));
             self.trim.step(now, observation, &rates, host, is_idle, &mut plan)
         };
         if trim.has_backed_off {
@@ -161,6 +160,14 @@ impl Controller {
         }
         self.checks = facts.checks();
         plan
+    }
+
+    /// A trim brings a part of a parked guest back from swap, so there it must gain more.
+    fn is_worth_a_trim(&self, now: Duration, observation: &Observation) -> bool {
+        let is_large = || {
+            self.trim.reclaimable(now, observation) >= PARKED_TRIM_FACTOR * observation.min_trim()
+        };
+        self.is_settled(now) && (!self.park.expects_refaults() || is_large())
     }
 
     /// Parks a guest that sleeps, and offloads one that works in steps. One that has only paused is left alone.

@@ -56,6 +56,8 @@ pub(crate) const LAZY_DROP_DELAY: Duration = seconds(20);
 /// A trim starts if it could reclaim this fraction of the guest's size, and at least [`MIN_TRIM`].
 pub(crate) const TRIM_DIVISOR: u64 = 64;
 pub(crate) const MIN_TRIM: u64 = 16 * MIB;
+/// In a parked guest it must be this many times as much.
+pub(crate) const PARKED_TRIM_FACTOR: u64 = 4;
 /// A trim leaves a hundredth of the guest's size available, and at least this.
 pub(crate) const MIN_RESERVE: u64 = 16 * MIB;
 pub(crate) const SHORT_TRIM_STEP: u64 = 64 * MIB;
