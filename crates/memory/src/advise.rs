@@ -46,6 +46,10 @@ impl Presence {
         self.count(block) >= BLOCK_PAGES / 2
     }
 
+    pub fn resident_runs(&self) -> impl Iterator<Item = Run> {
+        Run::matching(self.first_page, &self.pages, |flags| flags & 1 != 0)
+    }
+
     /// Counts the resident pages of `run`, which must be no longer than a block.
     pub fn count(&self, run: Run) -> usize {
         let pages = &self.pages[run.start - self.first_page..run.end - self.first_page];

@@ -39,6 +39,19 @@ pub(crate) struct Run {
 }
 
 impl Run {
+    /// The runs of pages whose entries match, given one entry for each page from `first_page` on.
+    pub fn matching<T>(
+        first_page: usize,
+        entries: &[T],
+        matches: fn(&T) -> bool,
+    ) -> impl Iterator<Item = Self> {
+        let mut end = first_page;
+        entries.chunk_by(move |one, next| matches(one) == matches(next)).filter_map(move |alike| {
+            end += alike.len();
+            matches(&alike[0]).then_some(Self { start: end - alike.len(), end })
+        })
+    }
+
     pub fn pages(self) -> Range<usize> {
         self.start..self.end
     }

@@ -46,12 +46,7 @@ impl PageMap {
     }
 
     pub fn swapped_runs(&self) -> impl Iterator<Item = Run> {
-        let mut end = self.first_page;
-        let alike = self.entries.chunk_by(|one, next| one & SWAPPED == next & SWAPPED);
-        alike.filter_map(move |entries| {
-            end += entries.len();
-            (entries[0] & SWAPPED != 0).then_some(Run { start: end - entries.len(), end })
-        })
+        Run::matching(self.first_page, &self.entries, |entry| entry & SWAPPED != 0)
     }
 }
 

@@ -8,6 +8,7 @@ use crate::advise::Hint;
 use crate::ledger::Millis;
 use crate::pages::{Block, Run, bytes};
 use crate::refaults::RefaultWatch;
+use crate::region::Kind;
 use crate::{Direction, host};
 
 /// How long to work before the device serves its queues again. A block that has been started is finished.
@@ -155,14 +156,28 @@ impl Discarder {
         }
     }
 
+    /// A shared file's pages in swap have no entry in the page map, so they are found once they have been read.
+    /// Those that a disk has yet to deliver stay in the swap cache.
+    fn map_swap_cache(&mut self, block: Block, mapped: usize) -> u64 {
+        let presence = self.ram.presence(block);
+        for run in presence.resident_runs() {
+            let _ = self.ram.hint(run, Hint::Populate);
+        }
+        let fetched = bytes(presence.count(self.ram.block_run(block)).saturating_sub(mapped));
+        self.paging.add_fetched(fetched);
+        fetched
+    }
+
     /// Maps all of a block that is in swap, and returns how much that was. Pages that the guest has given up stay
     /// discarded, so only a block that has none gets a huge page.
     fn fetch(&mut self, block: Block) -> u64 {
         let run = self.ram.block_run(block);
-        // This starts all the reads at once. It is also all that can be done for a shared file, whose pages in
-        // swap have no entry in the page map.
+        // This starts all the reads at once.
         let _ = self.ram.hint(run, Hint::WillNeed);
         let Some(pages) = self.ram.page_map(run) else { return 0 };
+        if matches!(self.ram.kind(block), Kind::SharedFile(_)) {
+            return self.map_swap_cache(block, pages.resident());
+        }
         let swapped: Vec<_> = pages.swapped_runs().collect();
         for &run in &swapped {
             let _ = self.ram.hint(run, Hint::Populate);

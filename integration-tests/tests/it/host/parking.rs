@@ -105,7 +105,7 @@ fn lab_parked_linux_gets_its_memory_back_by_the_block_but_not_for_a_few_touches(
         assert!(guest.vmm.swapped() > 90 * MIB);
 
         let faults = cgroup.stat("pgmajfault");
-        guest.run("cat /tmp/data >/dev/null");
+        guest.run("dd if=/tmp/data of=/dev/null bs=64k");
         let faults = cgroup.stat("pgmajfault") - faults;
         assert!(faults < 100_000_000 / 4096 / 3, "{faults}");
         eventually("huge pages", || api.status("/huge_page_bytes"), |&huge| huge > 48 * MIB);
