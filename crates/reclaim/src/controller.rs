@@ -99,12 +99,12 @@ impl Controller {
         self.growth.update(now, observation.held, self.offload.is_probing());
         self.health.recover(now);
         self.offload.observe(now, observation);
-        self.sleep.step(now, observation, &rates);
+        self.sleep.step(now, observation, &rates, lease);
         self.park.observe(now, observation, self.sleep.is_awake());
         self.trim.yield_to_wake(now, observation, &mut plan);
         self.end_trim_if_distressed(now, observation, &mut plan);
         if let Some(reason) =
-            rates.harm(observation.held).filter(|_| lease > 0 || !self.may_refault())
+            rates.harm(observation.held).filter(|&reason| self.minds(reason, lease))
         {
             self.back_off(now, reason, observation, host, &mut plan);
         }
@@ -119,8 +119,8 @@ impl Controller {
             Outcome::default()
         } else {
             // A trim can make the guest touch memory that it never had, which is not growth.
-            let is_idle =
-                self.sleep.is_asleep() && (lease > 0 || self.is_worth_a_trim(now, observation));
+            let is_idle = self.sleep.is_asleep() && (lease > 0 || self.is_settled(now));
+            self.trim.is_parked = self.park.expects_refaults();
             self.trim.step(now, observation, &rates, host, is_idle, &mut plan)
         };
         if trim.has_backed_off {
@@ -162,14 +162,6 @@ impl Controller {
         plan
     }
 
-    /// A trim brings a part of a parked guest back from swap, so there it must gain more.
-    fn is_worth_a_trim(&self, now: Duration, observation: &Observation) -> bool {
-        let is_large = || {
-            self.trim.reclaimable(now, observation) >= PARKED_TRIM_FACTOR * observation.min_trim()
-        };
-        self.is_settled(now) && (!self.park.expects_refaults() || is_large())
-    }
-
     /// Parks a guest that sleeps, and offloads one that works in steps. One that has only paused is left alone.
     fn use_swap(
         &mut self,
@@ -194,6 +186,15 @@ impl Controller {
             self.offload.interrupt();
         } else {
             self.offload.step(now, observation, rates, host, plan);
+        }
+    }
+
+    /// Whether a sign of harm is one. While a guest with no work is trimmed, only its balloon's driver can stall.
+    fn minds(&self, reason: Reason, lease: u64) -> bool {
+        if lease > 0 {
+            reason != Reason::Stall || self.sleep.is_awake()
+        } else {
+            !self.may_refault()
         }
     }
 
@@ -315,7 +316,9 @@ impl Controller {
             observation.held
         };
         let cheap = observation.lazy + self.trim.reclaimable(now, observation);
-        unevictable.min(observation.held.saturating_sub(cheap)).max(observation.floor())
+        let floor =
+            unevictable.min(observation.held.saturating_sub(cheap)).max(observation.floor());
+        floor.max(self.park.floor(observation))
     }
 
     /// The claim affects other guests, so the guest's statistics count only for memory that cannot be offloaded.

@@ -41,6 +41,15 @@ impl Park {
         !matches!(self.state, State::Unparked)
     }
 
+    /// What a parked guest has taken back is what its timers and daemons use, so offloading it would gain nothing.
+    pub fn floor(&self, observation: &Observation) -> u64 {
+        if matches!(self.state, State::Parked { .. }) {
+            observation.held.min(PARKED_FLOOR)
+        } else {
+            0
+        }
+    }
+
     /// Whether it has a reason not to park the guest that offloading in steps does not have.
     pub fn declines(&self, now: Duration, observation: &Observation) -> bool {
         observation.minimum > 0 || now < self.cooldown_until

@@ -16,6 +16,8 @@ pub(crate) struct Sleep {
     moved: (u64, u64),
     /// Until then, the CPU time that is measured may be that of a trim or a page-out.
     excused_until: Duration,
+    /// Whether the policy's own trim is the cause of that. Only then does a pause go on through it.
+    is_trimmed: bool,
     last_asleep: Option<Duration>,
     /// The guest's own count of its page faults at the last poll, and when it gave that.
     faults: Option<(u64, Duration)>,
@@ -34,22 +36,23 @@ enum State {
 }
 
 impl Sleep {
-    pub fn step(&mut self, now: Duration, observation: &Observation, rates: &Rates) {
+    pub fn step(&mut self, now: Duration, observation: &Observation, rates: &Rates, lease: u64) {
         let moved =
             (observation.balloon.map_or(0, |balloon| balloon.actual), observation.paging.paged_out);
         if std::mem::replace(&mut self.moved, moved) != moved || observation.paging.is_busy {
             self.excused_until = now + 2 * WINDOW;
         }
-        let has_started_a_job = self.is_faulting(now, observation) && now < self.excused_until;
+        let is_excused = now < self.excused_until;
+        self.is_trimmed = is_excused && (self.is_trimmed || lease > 0);
+        let has_started_a_job = self.is_faulting(now, observation) && is_excused;
         let is_wanted = rates.reads + rates.writes > IDLE_DISK_RATE
             || observation.is_woken()
             || has_started_a_job;
         self.state = match self.state {
             _ if is_wanted => State::Awake,
-            State::Asleep { .. } if rates.cpu < WAKING_CPU || now < self.excused_until => {
-                self.state
-            }
-            _ if rates.cpu >= SLEEPING_CPU => State::Awake,
+            State::Asleep { .. } if rates.cpu < WAKING_CPU || is_excused => self.state,
+            State::Awake if rates.cpu >= SLEEPING_CPU => State::Awake,
+            _ if rates.cpu >= SLEEPING_CPU && !self.is_trimmed => State::Awake,
             State::Pausing { since } if now >= since + SLEEP_DELAY => State::Asleep { since },
             State::Pausing { .. } => self.state,
             State::Awake | State::Asleep { .. } => State::Pausing { since: now },
@@ -120,6 +123,7 @@ mod tests {
                 Duration::from_secs(second),
                 &observation,
                 &Rates { cpu, ..Rates::default() },
+                actual,
             );
             sleep.is_asleep()
         };

@@ -23,6 +23,8 @@ pub(crate) struct Trim {
     leftover: Leftover,
     /// The last trim took cache that the guest then read again.
     pub is_cache_in_use: bool,
+    /// A trim brings a part of a parked guest back from swap, so there it must gain more.
+    pub is_parked: bool,
     /// How far the last trim's balloon fell short of its target.
     pub shortfall: u64,
 }
@@ -146,7 +148,8 @@ impl Trim {
         demand: Demand,
         plan: &mut Plan,
     ) -> bool {
-        if reclaimable(observation, balloon, self.leftover) < observation.min_trim() {
+        let least = observation.min_trim() * if self.is_parked { PARKED_TRIM_FACTOR } else { 1 };
+        if reclaimable(observation, balloon, self.leftover) < least {
             self.shortfall = 0;
             return false;
         }

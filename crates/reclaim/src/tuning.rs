@@ -76,6 +76,8 @@ pub(crate) const TRIM_GRACE_PERIOD: Duration = seconds(5);
 
 /// A sleeping guest is parked if it holds this much more than its last park left.
 pub(crate) const MIN_PARK: u64 = 16 * MIB;
+/// Under a tight budget a parked guest keeps up to this much.
+pub(crate) const PARKED_FLOOR: u64 = 32 * MIB;
 /// A park that ends sooner than this was not worth it, and starts a cooldown.
 pub(crate) const SHORT_PARK: Duration = seconds(45);
 /// How long a guest may refault after a park without that counting as harm.

@@ -91,7 +91,7 @@ fn lab_parked_linux_gets_its_memory_back_by_the_block_but_not_for_a_few_touches(
         let parent = host::prepare_for_reclaim(host::Lru::Generations);
         let mut guest = linux::boot("--name job --memory 384M --cgroup guests", "");
         let (api, cgroup) = (Api::of("job"), Cgroup::of(&parent, "job"));
-        guest.run("yes | head -c 100000000 >/tmp/data");
+        let sum = guest.run("yes | head -c 100000000 | tee /tmp/data | md5sum");
         output_of(&mut ebb("park job"));
         assert!(guest.vmm.resident_data() < 24 * MIB, "{}", guest.vmm.resident_data());
         // The shell needs some of the kernel back.
@@ -105,10 +105,9 @@ fn lab_parked_linux_gets_its_memory_back_by_the_block_but_not_for_a_few_touches(
         assert!(guest.vmm.swapped() > 90 * MIB);
 
         let faults = cgroup.stat("pgmajfault");
-        guest.run("dd if=/tmp/data of=/dev/null bs=64k");
+        assert_eq!(guest.run("md5sum </tmp/data"), sum);
         let faults = cgroup.stat("pgmajfault") - faults;
         assert!(faults < 100_000_000 / 4096 / 3, "{faults}");
         eventually("huge pages", || api.status("/huge_page_bytes"), |&huge| huge > 48 * MIB);
-        assert_eq!(guest.run("tr -d 'y\\n' </tmp/data | wc -c"), "0\n");
     });
 }

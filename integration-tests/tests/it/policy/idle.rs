@@ -131,3 +131,16 @@ fn every_decision_has_its_figure_on_the_right_side_of_its_threshold() {
     }
     assert!(host.guests[0].decisions.len() >= 3);
 }
+
+#[test]
+fn a_tight_budget_leaves_a_parked_guest_what_its_timers_use() {
+    let mut host = host(&[Guest { cpu: Some(1), ..runner() }, busy(256, 256)]);
+    host.run(90);
+    host.guests[0].guest().hot = 22;
+    host.run(60);
+    let decisions = host.guests[0].decisions.len();
+    host.budget = 250;
+    host.run(60);
+    assert_eq!(host.guests[0].decisions[decisions..], []);
+    assert!(host.guests[0].held() >= 22 && host.guests[1].held() < 228);
+}

@@ -96,7 +96,7 @@ pub fn job_idle_job(fleet: &Fleet<'_>, size: Size, figures: &mut Figures) {
     if !setup.has_service() {
         return measure_jobs(fleet, &mut guests, size, figures);
     }
-    let service = Service::start("");
+    let Logged(service) = &Logged(Service::start(""));
     let is_known = || service.scrape().matches("\nebb_guest_up{").count();
     eventually("the service to find the guests", is_known, |&known| known == size.guests);
     sleep(2 * SAMPLE_PERIOD);
@@ -106,7 +106,6 @@ pub fn job_idle_job(fleet: &Fleet<'_>, size: Size, figures: &mut Figures) {
         || measure_jobs(fleet, &mut guests, size, figures),
     );
     record(figures, setup, CHARGE_ERROR, error);
-    show_log(&service);
 }
 
 fn measure_jobs(fleet: &Fleet<'_>, guests: &mut [Guest], size: Size, figures: &mut Figures) {
@@ -166,7 +165,7 @@ fn measure_jobs(fleet: &Fleet<'_>, guests: &mut [Guest], size: Size, figures: &m
 /// The guests boot, and then take turns at the job, two at a time. `passed` counts the jobs that have passed.
 pub fn take_turns(fleet: &Fleet<'_>, count: usize, passed: &mut usize, figures: &mut Figures) {
     let (setup, meter) = (fleet.setup, &fleet.meter);
-    let service = setup.has_service().then(|| Service::start(""));
+    let _service = setup.has_service().then(|| Logged(Service::start("")));
     let pairs = (0..count).step_by(2).map(|first| fleet.boot(first..first + 2));
     let mut guests: Vec<_> = pairs.flatten().collect();
     let (faults, mut seconds) = (meter.major_faults(), 0.0);
@@ -188,11 +187,15 @@ pub fn take_turns(fleet: &Fleet<'_>, count: usize, passed: &mut usize, figures: 
     record("major faults", (meter.major_faults() - faults) as f64);
     record("the host's whole cost at its peak, MiB", peak);
     record("the host's whole cost at the end, MiB", mib(meter.total()));
-    service.inspect(show_log);
 }
 
-fn show_log(service: &Service) {
-    if std::env::var_os("RUST_LOG").is_some() {
-        eprintln!("{}", service.process.log());
+/// With `RUST_LOG` set, this shows the service's log when a trial ends or fails.
+struct Logged(Service);
+
+impl Drop for Logged {
+    fn drop(&mut self) {
+        if std::env::var_os("RUST_LOG").is_some() {
+            eprintln!("{}", self.0.process.log());
+        }
     }
 }
