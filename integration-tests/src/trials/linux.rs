@@ -13,10 +13,15 @@ use serde_json::json;
 
 use crate::api::Api;
 use crate::lab::{Shell, host};
-use crate::process::shell;
+use crate::process::{output_of, shell};
+use crate::product::ebb;
 use crate::report::Figures;
 use crate::service::{Cgroup, Service};
 use crate::{MIB, eventually, linux, number_after};
+
+/// Writes 160 MiB of small files and keeps one in twenty. That leaves hardly a whole block to report, and no cache.
+pub const FRAGMENT: &str = "mkdir /small; mount -t tmpfs tmpfs /small; cd /small
+    seq 10000 | awk '{ printf \"%16384s\", 1 >$1; close($1) }'; seq 10000 | awk 'NR % 20' | xargs rm";
 
 /// A guest of 1 GiB, with a disk.
 pub struct Guest {
@@ -164,6 +169,37 @@ impl Guest {
             .collect();
         !code.is_empty() && code.iter().all(|map| map.extension.vm_flags.contains(VmFlags::LO))
     }
+}
+
+/// Trims a fragmented guest and one with 400 MiB of cache, and then watches them while khugepaged scans without pause.
+pub fn after_a_trim(parent: &Path, watch: Duration) -> Vec<Figures> {
+    let trimmed = |name, fill: fn(&mut Guest)| {
+        let (mut guest, mut figures) = (Guest::boot(parent, name, ""), Figures::default());
+        sleep(Duration::from_secs(8));
+        let fresh = guest.shell.vmm.resident();
+        figures.set_mib("fresh, MiB", fresh);
+        fill(&mut guest);
+        figures.set_mib("before the trim, MiB", guest.shell.vmm.resident());
+        output_of(&mut ebb(&format!("trim {name}")));
+        let left = guest.shell.vmm.resident();
+        figures.set_mib("after it, MiB", left);
+        (guest, figures, fresh, left)
+    };
+    let guests = [
+        trimmed("fragmented", |guest| _ = guest.shell.run(FRAGMENT)),
+        trimmed("cached", |guest| guest.fill_cache(400)),
+    ];
+    let started = Instant::now();
+    while started.elapsed() < watch {
+        host::run_khugepaged();
+    }
+    let finish = |(guest, mut figures, fresh, left): (Guest, Figures, u64, u64)| {
+        let now = guest.shell.vmm.resident();
+        figures.set_mib("growth since, MiB", now.saturating_sub(left));
+        figures.set_mib("over a fresh guest in the end, MiB", now.saturating_sub(fresh));
+        figures
+    };
+    guests.map(finish).into()
 }
 
 /// What the host can see while a guest reads its memory back from swap on a disk.

@@ -4,7 +4,7 @@ use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{self, Lab, Root, host};
 use ebb_integration_tests::process::{Running, output_of, shell};
 use ebb_integration_tests::product::ebb;
-use ebb_integration_tests::{MIB, eventually, linux, number_after};
+use ebb_integration_tests::{MIB, eventually, linux, number_after, trials};
 
 fn with_redis_disk(lab: &mut Lab) {
     linux::provide(lab);
@@ -124,9 +124,7 @@ fn lab_trim_returns_the_page_cache_and_leaves_the_guest_as_it_was() {
             (full, later)
         };
 
-        // One file in twenty is kept, which leaves the guest hardly a whole block to report, and no cache.
-        guest.run("mkdir /small; mount -t tmpfs tmpfs /small; cd /small
-                   seq 10000 | awk '{ printf \"%16384s\", 1 >$1; close($1) }'; seq 10000 | awk 'NR % 20' | xargs rm");
+        guest.run(trials::linux::FRAGMENT);
         let (full, left) = trim(&guest.vmm);
         assert!(full >= fresh + 140 * MIB && left <= fresh + 32 * MIB, "{fresh} when fresh");
 

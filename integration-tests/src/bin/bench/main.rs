@@ -73,6 +73,8 @@ enum Suite {
     Growth,
     /// `ebb host` with a Linux guest's page cache and kernel text, in the lab host
     PageCache,
+    /// Whether what `ebb trim` has returned stays returned, in the lab host
+    Trim,
     /// `ebb host` dividing a budget by weight, in the lab host
     Sharing,
     /// What PSI sees of faults on swap that is on a disk, in the lab host
@@ -98,6 +100,7 @@ impl Suite {
             Self::HotSet => vec![policy::hot_set()],
             Self::Growth => vec![policy::growth()],
             Self::PageCache => vec![policy::page_cache()],
+            Self::Trim => vec![policy::trim()],
             Self::Sharing => vec![policy::sharing()],
             Self::DiskSwap => vec![policy::disk_swap()],
             Self::Service => vec![policy::cost()],

@@ -13,7 +13,7 @@ use ebb_integration_tests::report::{Figures, Goal, Section};
 use ebb_integration_tests::service::Service;
 use ebb_integration_tests::simulator::{self, Driver};
 use ebb_integration_tests::trials::cold::{BUDGET, HotCold, weights};
-use ebb_integration_tests::trials::linux::{Guest, faults_on_a_disk};
+use ebb_integration_tests::trials::linux::{Guest, after_a_trim, faults_on_a_disk};
 
 use crate::host::millis;
 
@@ -27,6 +27,7 @@ pub enum Trial {
     Settle,
     Grow,
     Cache,
+    Trim,
     Weights,
     Disk,
     Idle,
@@ -62,6 +63,7 @@ impl Trial {
                 all.push(text);
                 all
             }
+            Self::Trim => after_a_trim(&host::cgroup("guests"), 5 * MINUTE),
             Self::Weights => {
                 let parent = prepare();
                 ["zipf,size=256M", "stream,size=300M"]
@@ -125,6 +127,19 @@ pub fn growth() -> Section {
         ("further back-offs", AtMost(2.0)),
     ];
     tabulate("The hot set triples in mid-reclaim", Trial::Grow, &goals)
+}
+
+pub fn trim() -> Section {
+    let mut section = Section::new("Stock Linux, 5 minutes after ebb trim");
+    for (figures, name) in
+        Trial::Trim.run_in_lab(Lru::Generations).iter().zip(["fragmented", "cached"])
+    {
+        section.add_all(name, figures);
+    }
+    let goals =
+        [("growth since, MiB", AtMost(8.0)), ("over a fresh guest in the end, MiB", AtMost(32.0))];
+    check_goals(&mut section, &goals);
+    section
 }
 
 pub fn page_cache() -> Section {
