@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ebb_api::firecracker::State;
 use ebb_api::{CachedImage, Charge, Explanation, GuestReport, LastDecision, Name, Status};
 use ebb_reclaim::{
     Action, Claim, Controller, Decision, Estimate, HostState, Observation, Paging, Plan, Reason,
@@ -172,6 +173,9 @@ impl Guest {
             cache: measurement.usage.cache,
             shared_cache: measurement.usage.cache.min(self.charge.shared_bytes),
             paging: Paging {
+                is_available: self
+                    .fresh_status()
+                    .is_some_and(|status| status.state == State::Running),
                 is_busy: self.fresh_status().is_some_and(|status| status.paging.busy),
                 paged_out: status.map_or(0, |status| status.paging.paged_out_bytes),
                 woken_ago: self

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ebb_api::firecracker::State;
 use ebb_api::{ClientError, Name, Status};
-use ebb_reclaim::{Action, Decision, FetchLimit, Plan};
+use ebb_reclaim::{Action, Decision, FetchLimit, LEASE_TIME, Plan};
 use ebb_units::Size;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -20,6 +20,8 @@ const ATTACH_RETRY: Duration = Duration::from_secs(10);
 const MIN_POLL_PERIOD: Duration = Duration::from_millis(500);
 /// A VMM that is slower is judged by the kernel's figures alone. This is well within a lease.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
+/// One that is being trimmed gets longer, since a late reply on a busy host would end the trim.
+const TRIM_STATUS_TIMEOUT: Duration = Duration::from_secs(6);
 /// How often a guest at its ceiling is brought back under it.
 const CEILING_PERIOD: Duration = Duration::from_millis(100);
 /// The most that is reclaimed in one call, so that the guest and the swap are checked again soon.
@@ -34,6 +36,8 @@ struct Watcher<'a> {
     process: Arc<dyn Process>,
     /// What the guest's `memory.low` should be.
     protection: watch::Sender<u64>,
+    /// The lease on its balloon that was last asked for.
+    balloon: u64,
     may_hold_balloon: bool,
     /// The fetch limit that the VMM was last given, what it had fetched by then, and when to renew the limit.
     fetch_limit: Option<((FetchLimit, u64), Instant)>,
@@ -58,6 +62,7 @@ pub(crate) async fn watch(shared: Arc<Shared>, name: Name, vmm: Arc<dyn Vmm>, al
         vmm,
         process,
         protection,
+        balloon: 0,
         may_hold_balloon: false,
         fetch_limit: None,
         was_silent: false,
@@ -155,7 +160,9 @@ impl Watcher<'_> {
 
     /// Returns `None` if the guest has gone.
     async fn poll(&mut self, done: &Plan) -> Option<Plan> {
-        let reply = timeout(STATUS_TIMEOUT, self.vmm.status()).await;
+        let patience =
+            if self.balloon > 0 && !self.was_silent { TRIM_STATUS_TIMEOUT } else { STATUS_TIMEOUT };
+        let reply = timeout(patience, self.vmm.status()).await;
         let is_silent = reply.is_err();
         let status = reply.ok().and_then(Result::ok).filter(is_plausible);
         let known_pid =
@@ -242,6 +249,7 @@ impl Watcher<'_> {
     }
 
     async fn set_balloon(&mut self, bytes: u64) {
+        self.balloon = bytes;
         // A request that fails may still have taken effect.
         self.may_hold_balloon |= bytes > 0;
         if self.may_hold_balloon && succeeded(self.vmm.lease_balloon(bytes).await) {
@@ -286,7 +294,19 @@ impl Watcher<'_> {
         if bytes == 0 {
             return;
         }
-        let freed = self.process.reclaim(bytes.min(MAX_RECLAIM)).await;
+        // On a busy host this can take longer than a lease lasts.
+        let keep_balloon = async {
+            loop {
+                sleep(LEASE_TIME / 4).await;
+                if self.balloon > 0 && !self.was_silent {
+                    succeeded(self.vmm.lease_balloon(self.balloon).await);
+                }
+            }
+        };
+        let freed = tokio::select! {
+            freed = self.process.reclaim(bytes.min(MAX_RECLAIM)) => freed,
+            never = keep_balloon => never,
+        };
         self.offloaded += self.count_reclaimed(Action::Offload, freed);
     }
 

@@ -119,7 +119,10 @@ impl Controller {
             Outcome::default()
         } else {
             // A trim can make the guest touch memory that it never had, which is not growth.
-            let is_idle = self.sleep.is_asleep() && (lease > 0 || self.is_settled(now));
+            let is_asleep = self.sleep.is_asleep() && (lease > 0 || self.is_settled(now));
+            // Most of a trim's cost is in taking the free memory first, so one that cannot wait takes all it can.
+            let is_urgent = lease > 0 || host.excess(observation) > 0;
+            let is_idle = is_asleep || is_urgent && !self.sleep.is_awake();
             self.trim.is_parked = self.park.expects_refaults();
             self.trim.step(now, observation, &rates, host, is_idle, &mut plan)
         };

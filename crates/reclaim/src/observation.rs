@@ -49,6 +49,8 @@ pub struct Observation {
 /// Parks and wakes, by the policy or by an operator.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Paging {
+    /// Whether the VMM runs and answers, and so could page its guest out.
+    pub is_available: bool,
     /// Whether one is in progress.
     pub is_busy: bool,
     /// All that parks have paged out.

@@ -52,7 +52,7 @@ impl Park {
 
     /// Whether it has a reason not to park the guest that offloading in steps does not have.
     pub fn declines(&self, now: Duration, observation: &Observation) -> bool {
-        observation.minimum > 0 || now < self.cooldown_until
+        !observation.paging.is_available || observation.minimum > 0 || now < self.cooldown_until
     }
 
     pub fn observe(&mut self, now: Duration, observation: &Observation, is_awake: bool) {

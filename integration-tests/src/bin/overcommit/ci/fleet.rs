@@ -17,7 +17,8 @@ use rustix::fs::{major, minor};
 
 use super::setup::{Parts, Setup};
 
-const JOB_TIMEOUT: Duration = Duration::from_secs(2 * TIMEOUT.as_secs());
+/// A job that takes longer has hung. Alone in the lab host it takes a quarter of a minute.
+const JOB_TIMEOUT: Duration = Duration::from_secs(5 * TIMEOUT.as_secs());
 
 /// What the guests cost together, by the kernel's figures.
 pub struct Meter {
