@@ -21,8 +21,9 @@ const SETTLE_TIME: Millis = 3000;
 const NOTABLE_PAGES: u64 = 32;
 /// Refaults are a burst once they add up to this much.
 const BURST_BYTES: u64 = 2 << 20;
-/// An idle guest's housekeeping can make one small burst. So a burst counts only if it is twice that size, or comes
-/// within this long of another.
+/// A Linux guest reports and compacts its free memory for about this long after a trim, which can make a small burst.
+const HOUSEKEEPING_TIME: Millis = 45_000;
+/// Until then a burst counts only if it is twice the least size, or comes within this long of another.
 const FOLLOW_UP_TIME: Millis = 3000;
 /// This fraction of the refaults so far is forgotten at each check.
 const FADING_DIVISOR: u64 = 8;
@@ -57,6 +58,7 @@ pub(crate) struct RefaultWatch {
     last: Option<Sample>,
     recent: u64,
     last_burst: Option<Millis>,
+    housekeeping_until: Millis,
 }
 
 impl RefaultWatch {
@@ -67,11 +69,12 @@ impl RefaultWatch {
     /// Starts afresh, once a guest that has just been paged out has settled.
     pub fn start_after_page_out(&mut self, now: Millis) {
         self.restart(now + SETTLE_TIME);
+        self.housekeeping_until = now + HOUSEKEEPING_TIME;
     }
 
     /// Forgets the refaults before `due`.
     pub fn restart(&mut self, due: Millis) {
-        *self = Self { due: Some(due), last_burst: self.last_burst, ..Self::default() };
+        (self.due, self.resident_pages, self.last, self.recent) = (Some(due), None, None, 0);
     }
 
     pub fn stop(&mut self) {
@@ -100,7 +103,9 @@ impl RefaultWatch {
 
     fn counts(&mut self, now: Millis, burst: u64) -> bool {
         let previous = self.last_burst.replace(now);
-        burst >= 2 * BURST_BYTES || previous.is_some_and(|then| now < then + FOLLOW_UP_TIME)
+        now >= self.housekeeping_until
+            || burst >= 2 * BURST_BYTES
+            || previous.is_some_and(|then| now < then + FOLLOW_UP_TIME)
     }
 
     fn add(&mut self, sample: Sample) -> Option<u64> {
@@ -135,12 +140,13 @@ mod tests {
     }
 
     #[test]
-    fn a_small_burst_counts_only_soon_after_another() {
+    fn soon_after_a_page_out_a_small_burst_counts_only_if_it_follows_another() {
         let mut watch = RefaultWatch::default();
-        let bursts = [(0, 2), (10_000, 3), (11_000, 2), (20_000, 4)];
+        watch.start_after_page_out(0);
+        let bursts = [(0, 2), (10_000, 3), (11_000, 2), (20_000, 4), (60_000, 2)];
         assert_eq!(
             bursts.map(|(now, mib)| watch.counts(now, mib << 20)),
-            [false, false, true, true]
+            [false, false, true, true, true]
         );
     }
 }

@@ -8,12 +8,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ebb_cgroup::parse;
+use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{Kernel, Shell, host};
 use ebb_integration_tests::process::{Running, output_of};
 use ebb_integration_tests::product::ebb;
 use ebb_integration_tests::service::Cgroup;
 use ebb_integration_tests::{TIMEOUT, debian, linux, number_after, page_cache, place};
 use rustix::fs::{major, minor};
+use serde_json::json;
 
 use super::setup::{Parts, Setup};
 
@@ -85,6 +87,12 @@ impl Guest {
     /// Runs `ebb park` or `ebb wake` on it.
     pub fn tell(&self, command: &str) {
         eprint!("{}", output_of(&mut ebb(&format!("{command} {}", self.name))));
+    }
+
+    /// Makes it come back from swap one fault at a time.
+    pub fn forbid_fetching(&self) {
+        let limit = json!({ "bytes": 0, "on_refault": false, "ttl_ms": 60_000 });
+        Api::of(&self.name).change("PUT", "/ebb/v1/fetch-limit", limit);
     }
 
     /// The size of its own page cache.

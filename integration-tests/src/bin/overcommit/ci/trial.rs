@@ -21,6 +21,7 @@ pub const HOST_READS: &str = "read from the host's disk, MiB";
 pub const PARK_TIME: &str = "the longest park, s";
 pub const COLD_FAULTS: &str = "second job: major faults";
 pub const WOKEN_FAULTS: &str = "second job after a wake: major faults";
+pub const UNFETCHED_FAULTS: &str = "second job with fetching off: major faults";
 pub const CHARGE_ERROR: &str = "largest error of ebb_host_charged_bytes, %";
 pub const JOBS_FAILED: &str = "jobs that failed or never ran";
 pub const OOM_KILLS: &str = "OOM kills";
@@ -159,6 +160,11 @@ fn measure_jobs(fleet: &Fleet<'_>, guests: &mut [Guest], size: Size, figures: &m
         let (seconds, faults) = second_job(&mut guests[1]);
         record("second job after a wake, s", seconds);
         record(WOKEN_FAULTS, faults);
+    }
+    // The service would set the limit again.
+    if let Some(guest) = guests.get_mut(2).filter(|_| setup == Setup::EbbPark) {
+        guest.forbid_fetching();
+        record(UNFETCHED_FAULTS, second_job(guest).1);
     }
 }
 

@@ -33,6 +33,15 @@ pub fn add_targets(section: &mut Section, setups: &[Setup], is_density: bool, is
         } else {
             add(PARK_TIME, cell(PARK_TIME), 15.0);
         }
+        if setup == Setup::EbbPark && !is_short {
+            for (row, most) in [(COLD_FAULTS, 1.0 / 3.0), (WOKEN_FAULTS, 0.1)] {
+                add(
+                    &format!("{row}, over those with fetching off"),
+                    cell(row) / cell(UNFETCHED_FAULTS),
+                    most,
+                );
+            }
+        }
         if setup.has_pmem() {
             add(OWN_CACHE, cell(OWN_CACHE), 16.0);
         }
