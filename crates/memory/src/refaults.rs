@@ -21,6 +21,9 @@ const SETTLE_TIME: Millis = 3000;
 const NOTABLE_PAGES: u64 = 32;
 /// Refaults are a burst once they add up to this much.
 const BURST_BYTES: u64 = 2 << 20;
+/// A job in a trimmed guest uses mostly new memory, and refaults little at a time. So after a page-out, this fraction
+/// of the guest's growth counts as refaults.
+const GROWTH_DIVISOR: u64 = 4;
 /// A Linux guest reports and compacts its free memory for about this long after a trim, which can make a small burst.
 const HOUSEKEEPING_TIME: Millis = 45_000;
 /// Until then a burst counts only if it is twice the least size, or comes within this long of another.
@@ -58,7 +61,8 @@ pub(crate) struct RefaultWatch {
     last: Option<Sample>,
     recent: u64,
     last_burst: Option<Millis>,
-    housekeeping_until: Millis,
+    /// `None` unless the guest has been paged out whole.
+    housekeeping_until: Option<Millis>,
 }
 
 impl RefaultWatch {
@@ -69,7 +73,7 @@ impl RefaultWatch {
     /// Starts afresh, once a guest that has just been paged out has settled.
     pub fn start_after_page_out(&mut self, now: Millis) {
         self.restart(now + SETTLE_TIME);
-        self.housekeeping_until = now + HOUSEKEEPING_TIME;
+        self.housekeeping_until = Some(now + HOUSEKEEPING_TIME);
     }
 
     /// Forgets the refaults before `due`.
@@ -103,7 +107,7 @@ impl RefaultWatch {
 
     fn counts(&mut self, now: Millis, burst: u64) -> bool {
         let previous = self.last_burst.replace(now);
-        now >= self.housekeeping_until
+        self.housekeeping_until.is_none_or(|until| now >= until)
             || burst >= 2 * BURST_BYTES
             || previous.is_some_and(|then| now < then + FOLLOW_UP_TIME)
     }
@@ -112,7 +116,13 @@ impl RefaultWatch {
         let last = self.last.replace(sample)?;
         let left_swap = last.swapped.saturating_sub(sample.swapped);
         self.recent -= self.recent / FADING_DIVISOR;
-        self.recent += left_swap.min(sample.resident.saturating_sub(last.resident));
+        let refaulted = left_swap.min(sample.resident.saturating_sub(last.resident));
+        self.recent += refaulted;
+        if self.housekeeping_until.is_some() {
+            // A fall counts against it, since a guest may zero each page on its way into the balloon.
+            let with_new = self.recent + (sample.resident - refaulted) / GROWTH_DIVISOR;
+            self.recent = with_new.saturating_sub(last.resident / GROWTH_DIVISOR);
+        }
         (self.recent >= BURST_BYTES).then(|| std::mem::take(&mut self.recent))
     }
 }
@@ -137,6 +147,19 @@ mod tests {
         assert_eq!(first_burst(128, 128), None, "a trickle");
         assert_eq!(first_burst(0, 4096), None, "swapped memory that the guest frees");
         assert_eq!(first_burst(4096, 0), None, "new memory");
+    }
+
+    #[test]
+    fn after_a_page_out_lasting_growth_is_a_burst_too() {
+        let has_burst = |sizes: [u64; 6]| {
+            let mut watch = RefaultWatch::default();
+            watch.start_after_page_out(0);
+            sizes
+                .into_iter()
+                .any(|mib| watch.add(Sample { resident: mib << 20, swapped: 1 << 30 }).is_some())
+        };
+        assert!(has_burst([8, 10, 14, 18, 18, 18]));
+        assert!(!has_burst([8, 12, 8, 12, 8, 12]));
     }
 
     #[test]

@@ -136,7 +136,12 @@ impl Discarder {
         self.pager.is_paged_out = direction == Direction::Out || !is_complete;
         match direction {
             Direction::Out => self.pager.watch.start_after_page_out(self.clock),
-            Direction::In => self.pager.watch.restart(self.clock),
+            Direction::In => {
+                if is_complete {
+                    self.pager.watch.stop();
+                }
+                self.pager.watch.restart(self.clock);
+            }
         }
     }
 
