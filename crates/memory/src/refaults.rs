@@ -21,8 +21,8 @@ const SETTLE_TIME: Millis = 3000;
 const NOTABLE_PAGES: u64 = 32;
 /// Refaults are a burst once they add up to this much.
 const BURST_BYTES: u64 = 2 << 20;
-/// A job in a trimmed guest uses mostly new memory, and refaults little at a time. So after a page-out, this fraction
-/// of the guest's growth counts as refaults.
+/// A job in a trimmed guest uses mostly new memory, and refaults little at a time. So once a paged-out guest has done
+/// its housekeeping, this fraction of its growth counts as refaults.
 const GROWTH_DIVISOR: u64 = 4;
 /// A Linux guest reports and compacts its free memory for about this long after a trim, which can make a small burst.
 const HOUSEKEEPING_TIME: Millis = 45_000;
@@ -102,7 +102,7 @@ impl RefaultWatch {
             return None;
         };
         self.due = Some(now + BUSY_PERIOD);
-        self.add(sample).filter(|&burst| self.counts(now, burst))
+        self.add(now, sample).filter(|&burst| self.counts(now, burst))
     }
 
     fn counts(&mut self, now: Millis, burst: u64) -> bool {
@@ -112,13 +112,13 @@ impl RefaultWatch {
             || previous.is_some_and(|then| now < then + FOLLOW_UP_TIME)
     }
 
-    fn add(&mut self, sample: Sample) -> Option<u64> {
+    fn add(&mut self, now: Millis, sample: Sample) -> Option<u64> {
         let last = self.last.replace(sample)?;
         let left_swap = last.swapped.saturating_sub(sample.swapped);
         self.recent -= self.recent / FADING_DIVISOR;
         let refaulted = left_swap.min(sample.resident.saturating_sub(last.resident));
         self.recent += refaulted;
-        if self.housekeeping_until.is_some() {
+        if self.housekeeping_until.is_some_and(|until| now >= until) {
             // A fall counts against it, since a guest may zero each page on its way into the balloon.
             let with_new = self.recent + (sample.resident - refaulted) / GROWTH_DIVISOR;
             self.recent = with_new.saturating_sub(last.resident / GROWTH_DIVISOR);
@@ -136,7 +136,7 @@ mod tests {
         let mut watch = RefaultWatch::default();
         (0..100).find_map(|check| {
             let swapped = (1 << 40) - ((check * left_swap) << 10);
-            watch.add(Sample { resident: (check * resident) << 10, swapped })
+            watch.add(0, Sample { resident: (check * resident) << 10, swapped })
         })
     }
 
@@ -151,15 +151,16 @@ mod tests {
 
     #[test]
     fn after_a_page_out_lasting_growth_is_a_burst_too() {
-        let has_burst = |sizes: [u64; 6]| {
+        let has_burst = |now, sizes: [u64; 6]| {
             let mut watch = RefaultWatch::default();
             watch.start_after_page_out(0);
-            sizes
-                .into_iter()
-                .any(|mib| watch.add(Sample { resident: mib << 20, swapped: 1 << 30 }).is_some())
+            sizes.into_iter().any(|mib| {
+                watch.add(now, Sample { resident: mib << 20, swapped: 1 << 30 }).is_some()
+            })
         };
-        assert!(has_burst([8, 10, 14, 18, 18, 18]));
-        assert!(!has_burst([8, 12, 8, 12, 8, 12]));
+        assert!(has_burst(60_000, [8, 10, 14, 18, 18, 18]));
+        assert!(!has_burst(10_000, [8, 10, 14, 18, 18, 18]));
+        assert!(!has_burst(60_000, [8, 12, 8, 12, 8, 12]));
     }
 
     #[test]
