@@ -18,8 +18,7 @@ pub(crate) struct Trim {
     cooldown_length: CooldownLength,
     /// Disk reads before this are attributed to the last trim.
     reads_count_until: Duration,
-    /// The last time that it held a lease, and what the balloon held before that trim.
-    last_inflated: Option<(Duration, u64)>,
+    deflation: Option<Deflation>,
     leftover: Leftover,
     /// The last trim took cache that the guest then read again.
     pub is_cache_in_use: bool,
@@ -34,6 +33,15 @@ enum State {
     #[default]
     Idle,
     Inflated(Inflation),
+}
+
+/// The balloon's way down from the last trim.
+#[derive(Clone, Copy, Debug)]
+struct Deflation {
+    /// What the balloon held before that trim.
+    end: u64,
+    /// What it held when it last made progress, and when that was.
+    checkpoint: (u64, Duration),
 }
 
 /// What a step means for the rest of the policy.
@@ -76,9 +84,8 @@ impl Trim {
     /// Whether the balloon is still on its way down from a trim. Deflating touches the guest's record of each page,
     /// which would bring those straight back from swap.
     pub fn is_deflating(&self, now: Duration, observation: &Observation) -> bool {
-        let both = self.last_inflated.zip(observation.balloon);
-        both.is_some_and(|((then, before), balloon)| {
-            balloon.actual > before && now < then + SETTLE_TIME
+        self.deflation.zip(observation.balloon).is_some_and(|(deflation, balloon)| {
+            balloon.actual > deflation.end && now < deflation.checkpoint.1 + SETTLE_TIME
         })
     }
 
@@ -133,8 +140,13 @@ impl Trim {
             !observation.paging.is_busy
                 && self.start_if_due(now, observation, &balloon, demand, plan)
         };
+        let checkpoint = (balloon.actual, now);
         if let Some(inflation) = self.inflation() {
-            self.last_inflated = Some((now, inflation.initial_balloon));
+            self.deflation = Some(Deflation { end: inflation.initial_balloon, checkpoint });
+        } else if let Some(deflation) = &mut self.deflation
+            && balloon.actual + DEAD_BAND <= deflation.checkpoint.0
+        {
+            deflation.checkpoint = checkpoint;
         }
         Outcome { is_active, has_backed_off }
     }

@@ -24,6 +24,8 @@ pub enum Driver {
     Honest,
     /// It inflates no further than this many MiB.
     StuckAt(u64),
+    /// It deflates by this many MiB a second.
+    SlowToDeflate(u64),
     /// It never deflates when it is told to.
     Clinging,
     /// It claims a huge cache and ever more OOM kills, and inflates a MiB a second.
@@ -146,6 +148,7 @@ impl Machine {
             Driver::Absent => 0,
             Driver::Honest => target,
             Driver::StuckAt(most) => target.min(most),
+            Driver::SlowToDeflate(rate) => target.max(self.balloon.saturating_sub(rate)),
             Driver::Clinging => target.max(self.balloon),
             Driver::Lying => target.min(self.balloon + 1),
             Driver::Eager => self.balloon + 1,

@@ -144,3 +144,15 @@ fn a_tight_budget_leaves_a_parked_guest_what_its_timers_use() {
     assert_eq!(host.guests[0].decisions[decisions..], []);
     assert!(host.guests[0].held() >= 22 && host.guests[1].held() < 228);
 }
+
+#[test]
+fn a_park_waits_for_a_balloon_that_is_still_deflating_but_not_for_one_that_has_stopped() {
+    for (rate, is_empty) in [(10, true), (0, false)] {
+        let mut host = host(&[Guest { driver: Driver::SlowToDeflate(rate), ..runner() }]);
+        while host.guests[0].times(Action::Park).is_empty() {
+            assert!(host.now < 200, "{rate}");
+            work(&mut host, 1, 1);
+        }
+        assert_eq!(host.guests[0].balloon() == 0, is_empty);
+    }
+}
