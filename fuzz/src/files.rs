@@ -1,6 +1,8 @@
 //! Text and images that come from outside.
 
-use ebb_api::firecracker::{BalloonUpdate, StatisticsUpdate, VmUpdate};
+use ebb_api::firecracker::{
+    BalloonUpdate, DriveUpdate, InterfaceUpdate, Logger, StatisticsUpdate, VmUpdate,
+};
 use ebb_api::{Lease, Name, Overview, Status, Stop};
 use ebb_cgroup::parse;
 use ebb_control::ConfigBuilder;
@@ -11,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 /// An error message goes to a terminal or a log, so it must be one line without control characters.
 #[track_caller]
-fn check_error_message(message: &str) {
+pub fn check_error_message(message: &str) {
     assert!(!message.is_empty() && !message.contains(char::is_control), "{message:?}");
 }
 
@@ -34,6 +36,9 @@ pub fn json(input: &[u8]) {
     body::<BalloonUpdate>(input);
     body::<StatisticsUpdate>(input);
     body::<VmUpdate>(input);
+    body::<DriveUpdate>(input);
+    body::<InterfaceUpdate>(input);
+    body::<Logger>(input);
     body::<Lease>(input);
     body::<Stop>(input);
     body::<Overview>(input);
@@ -81,7 +86,7 @@ pub fn kernel(input: &[u8]) {
     let boot =
         Boot::Kernel { kernel: path.clone(), initrd: Some(path), command_line: "nokaslr".into() };
     let config = MachineConfig::plain(boot, options);
-    let machine = Machine::build(&config, Box::new(std::io::sink())).unwrap();
+    let machine = Machine::build(&config, Default::default()).unwrap();
     match BootFiles::open(&config.boot).and_then(|files| machine.load_kernel(files)) {
         Ok(text) => assert!(text.is_some_and(|text| text.end <= options.size)),
         Err(error) => check_error_message(&format!("{error:#}")),

@@ -10,6 +10,8 @@ mod files;
 mod requests;
 #[cfg(test)]
 mod seeded;
+mod setup;
+mod vsock;
 
 use std::fs::File;
 use std::io::Write;
@@ -22,6 +24,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 pub use crate::balloon::balloon;
 pub use crate::devices::devices;
 pub use crate::files::{cgroup, json, kernel};
+pub use crate::setup::setup;
+pub use crate::vsock::vsock;
 
 /// Creates a memfd with these contents, and a path that is valid while the file is open.
 fn file_of(contents: &[u8]) -> (File, PathBuf) {

@@ -84,7 +84,7 @@ fn receive(features: &[u32], (flags, gso_type, frame_bytes): (u32, u32, usize)) 
     let interface = Interface { mtu: Some(1000), .."tap0".parse().unwrap() };
     let mut driver = Driver::new(
         Arc::clone(&ram),
-        Net::new(&interface, tap.into(), ram),
+        Net::new(&interface, tap.into(), ram, Arc::default()),
         Notifiers::new().unwrap(),
     );
     driver.start(features.iter().map(|bit| 1 << bit).sum());

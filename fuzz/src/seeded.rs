@@ -58,6 +58,16 @@ fn devices_survive_any_registers_and_rings() {
 }
 
 #[test]
+fn vsock_survives_any_guest_and_any_host_program() {
+    random_scripts(crate::vsock, 300);
+}
+
+#[test]
+fn a_request_before_the_boot_takes_effect_whole_or_not_at_all() {
+    random_scripts(crate::setup, 200);
+}
+
+#[test]
 fn json_is_read_or_refused_in_one_line() {
     changed_seeds(crate::json, "json");
 }

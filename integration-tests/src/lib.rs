@@ -5,6 +5,7 @@
 pub mod api;
 pub mod debian;
 pub mod faults;
+pub mod firecracker;
 pub mod lab;
 pub mod linux;
 pub mod page_cache;
@@ -17,6 +18,7 @@ pub mod service;
 pub mod simulator;
 pub mod terminal;
 pub mod trials;
+pub mod vsock;
 
 use std::time::{Duration, Instant};
 

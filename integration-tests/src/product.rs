@@ -57,6 +57,14 @@ pub fn binary() -> &'static Path {
     &BINARY
 }
 
+/// `$EBB_TEST_STATIC_BINARY`, or the static binary that goes into the package, brought up to date.
+pub fn static_binary() -> PathBuf {
+    std::env::var_os("EBB_TEST_STATIC_BINARY").map(PathBuf::from).unwrap_or_else(|| {
+        let mut script = Command::new(checkout().join("packaging/build-static"));
+        output_of(outside_cargo(&mut script)).trim_end().into()
+    })
+}
+
 /// A runtime folder of the calling thread's own, so that a test sees only its own guests.
 pub fn runtime_dir() -> PathBuf {
     thread_local! {

@@ -10,11 +10,12 @@ use ebb_api::Name;
 use ebb_control::{Config, ConfigBuilder};
 use ebb_host::Budget;
 use ebb_machine::arch::CpuFeature;
-use ebb_machine::{Interface, MAX_CPUS, Workload};
+use ebb_machine::{Interface, MAX_CPUS, Vsock, Workload};
 use ebb_memory::{Advice, Backing};
 use ebb_units::Size;
 use strum::VariantArray;
 
+use crate::firecracker::FirecrackerArgs;
 use crate::storage_flags::Storage;
 
 const ENVIRONMENT: &str = "\
@@ -43,6 +44,8 @@ pub enum Command {
     /// Run a guest, with its console on standard input and output
     #[command(after_long_help = EXIT_STATUS)]
     Run(Box<RunArgs>),
+    /// Stand in for Firecracker, with its flags and its API; ebb does the same under any name that contains "firecracker"
+    Firecracker(Box<FirecrackerArgs>),
     /// Reclaim idle memory from this host's guests, and keep them within a budget
     Host(HostArgs),
     /// List the running guests
@@ -154,6 +157,10 @@ pub struct RunArgs {
     #[arg(long, value_name = "TAP[,mac=MAC]")]
     pub net: Vec<Interface>,
 
+    /// A vsock device: host programs connect to this Unix socket, and the guest's connections go to PATH_PORT
+    #[arg(long, value_name = "PATH")]
+    pub vsock: Option<PathBuf>,
+
     /// How reported memory goes back: at once (dontneed), when the host needs it (free), or at once
     /// unless the guest keeps taking it back (auto)
     #[arg(long, default_value = "auto", value_parser = one_of::<Advice>())]
@@ -223,6 +230,7 @@ impl RunArgs {
             pmem: self.storage.pmem.clone(),
             root: self.storage.root.clone(),
             interfaces: self.net.clone(),
+            vsock: self.vsock.clone().map(|path| Vsock { cid: Vsock::FIRST_CID, path }),
             ..ConfigBuilder::default()
         };
         let merged = match &self.config_file {

@@ -4,6 +4,7 @@ mod cli;
 mod commands;
 mod demo;
 mod display;
+mod firecracker;
 mod signals;
 mod storage_flags;
 mod survey;
@@ -26,8 +27,21 @@ use crate::cli::{Cli, Command, UsageError};
 const FOR_EVER: std::time::Duration = std::time::Duration::from_secs(1 << 32);
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    start_logging();
+    let arguments = firecracker::arguments();
+    let cli = match Cli::try_parse_from(&arguments) {
+        Ok(cli) => cli,
+        Err(error)
+            if error.use_stderr() && arguments.get(1).is_some_and(|it| it == "firecracker") =>
+        {
+            let _ = error.print();
+            return ExitCode::from(firecracker::USAGE_STATUS);
+        }
+        Err(error) => error.exit(),
+    };
+    match &cli.command {
+        Command::Firecracker(args) => firecracker::start_logging(&args.id),
+        _ => start_logging(),
+    }
     execute(cli.command).unwrap_or_else(|error| {
         if error
             .downcast_ref::<std::io::Error>()

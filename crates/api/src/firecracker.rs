@@ -1,11 +1,15 @@
 //! Firecracker's JSON: the bodies of the routes that ebb shares with it, and its configuration file.
 //!
 //! The field names are Firecracker's. Fields of type `Value` are settings that ebb does not
-//! support, and parses only to name them in a warning or an error. `null` is the same as an omitted
+//! support, or that only `ebb firecracker` does. `null` is the same as an omitted
 //! field.
 
 #![expect(missing_docs, reason = "Firecracker's API description documents each field")]
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
@@ -46,7 +50,9 @@ pub struct Action {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ActionType {
+    InstanceStart,
     SendCtrlAltDel,
+    FlushMetrics,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -59,6 +65,78 @@ pub struct BalloonUpdate {
 #[serde(deny_unknown_fields)]
 pub struct StatisticsUpdate {
     pub stats_polling_interval_s: u16,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DriveUpdate {
+    pub drive_id: String,
+    pub path_on_host: Option<String>,
+    pub rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PmemUpdate {
+    pub id: String,
+    pub rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct InterfaceUpdate {
+    pub iface_id: String,
+    pub rx_rate_limiter: Option<RateLimiter>,
+    pub tx_rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct RateLimiter {
+    pub bandwidth: Option<TokenBucket>,
+    pub ops: Option<TokenBucket>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct TokenBucket {
+    pub size: u64,
+    pub one_time_burst: Option<u64>,
+    /// In milliseconds.
+    pub refill_time: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct Vsock {
+    pub vsock_id: Option<String>,
+    pub guest_cid: u32,
+    pub uds_path: String,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Serial {
+    pub serial_out_path: Option<PathBuf>,
+    pub rate_limiter: Option<TokenBucket>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct Logger {
+    pub log_path: Option<PathBuf>,
+    pub level: Option<String>,
+    pub show_level: Option<bool>,
+    pub show_log_origin: Option<bool>,
+    pub module: Option<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(expecting = "a JSON object")]
+pub struct Metrics {
+    pub metrics_path: PathBuf,
+    pub emit_id: Option<bool>,
+    pub properties: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -75,9 +153,10 @@ pub struct VmConfig {
     pub metrics: Option<Value>,
     pub memory_hotplug: Option<Value>,
     pub mmds_config: Option<Value>,
-    #[serde(default, deserialize_with = "list_or_disabled")]
+    #[serde(default, deserialize_with = "or_disabled")]
     pub pmem: Option<Vec<Pmem>>,
-    pub vsock: Option<Value>,
+    #[serde(default, deserialize_with = "or_disabled")]
+    pub vsock: Option<Vsock>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -140,7 +219,8 @@ pub struct Drive {
     pub discard: Option<bool>,
     pub blk_size: Option<u32>,
     pub topology: Option<Topology>,
-    pub rate_limiter: Option<Value>,
+    #[serde(default, deserialize_with = "or_disabled")]
+    pub rate_limiter: Option<RateLimiter>,
     pub socket: Option<Value>,
     #[serde(flatten)]
     pub unknown: Unknown,
@@ -153,18 +233,21 @@ pub struct Pmem {
     pub path_on_host: Option<String>,
     pub root_device: Option<bool>,
     pub read_only: Option<bool>,
-    pub rate_limiter: Option<Value>,
+    #[serde(default, deserialize_with = "or_disabled")]
+    pub rate_limiter: Option<RateLimiter>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
 
-/// A list, or a value that tools write to disable a section: `{}`, `false`, `0` or `""`.
-fn list_or_disabled<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<Pmem>>, D::Error> {
+/// A `T`, or a value that tools write to disable one. See [`is_set`].
+fn or_disabled<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    input: D,
+) -> Result<Option<T>, D::Error> {
     let value = Value::deserialize(input)?;
-    if !value.is_array() && !is_set(&value) {
-        return Ok(None);
+    match Option::<T>::deserialize(&value) {
+        Err(_) if !is_set(&value) => Ok(None),
+        outcome => outcome.map_err(serde::de::Error::custom),
     }
-    serde_json::from_value(value).map_err(serde::de::Error::custom)
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -197,8 +280,10 @@ pub struct NetworkInterface {
     pub host_dev_name: Option<String>,
     pub guest_mac: Option<String>,
     pub mtu: Option<u16>,
-    pub rx_rate_limiter: Option<Value>,
-    pub tx_rate_limiter: Option<Value>,
+    #[serde(default, deserialize_with = "or_disabled")]
+    pub rx_rate_limiter: Option<RateLimiter>,
+    #[serde(default, deserialize_with = "or_disabled")]
+    pub tx_rate_limiter: Option<RateLimiter>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -206,7 +291,8 @@ pub struct NetworkInterface {
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(expecting = "a JSON object")]
 pub struct Entropy {
-    pub rate_limiter: Option<Value>,
+    #[serde(default, deserialize_with = "or_disabled")]
+    pub rate_limiter: Option<RateLimiter>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }

@@ -1,5 +1,7 @@
 //! Bodies and errors, as Firecracker's clients expect them.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -8,8 +10,8 @@ use ebb_metrics::Format;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// The same limit as Firecracker's.
-const MAX_BODY_BYTES: usize = 51_200;
+/// The limit on a request's body, for the whole process. The default is Firecracker's.
+pub static MAX_BODY_BYTES: AtomicUsize = AtomicUsize::new(51_200);
 
 /// A JSON body. A request's `Content-Type` is ignored, since scripts often leave it out.
 pub struct Json<T>(pub T);
@@ -28,9 +30,10 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
     type Rejection = Refusal;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Refusal> {
-        let body = axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES).await;
+        let limit = MAX_BODY_BYTES.load(Relaxed);
+        let body = axum::body::to_bytes(request.into_body(), limit).await;
         let body = body.map_err(|_| {
-            Refusal(format!("the body is cut short, or over the limit of {MAX_BODY_BYTES} bytes"))
+            Refusal(format!("the body is cut short, or over the limit of {limit} bytes"))
         })?;
         crate::json::parse(&body)
             .map(Self)
@@ -40,6 +43,12 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
 
 /// The reply to a request that was not carried out: status 400, and a `fault_message`.
 pub struct Refusal(pub String);
+
+impl From<anyhow::Error> for Refusal {
+    fn from(error: anyhow::Error) -> Self {
+        Self(format!("{error:#}"))
+    }
+}
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {

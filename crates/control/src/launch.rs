@@ -7,12 +7,17 @@ use std::time::{Duration, Instant};
 
 use ebb_api::RuntimeDir;
 use ebb_cgroup::Own;
-use ebb_machine::{BootFiles, Machine, TASK_LIMIT_REMEDY};
+use ebb_machine::devices::attach_tap;
+use ebb_machine::{Backends, BootFiles, Machine, TASK_LIMIT_REMEDY};
 use ebb_memory::Backing;
 use ebb_units::Size;
 
-use crate::socket::Claim;
+use crate::confine::Threads;
+use crate::socket::{Access, Claim};
 use crate::{Config, Vm, confine, routes, server};
+
+/// Ends the process on a fatal signal that this crate handles first. It must be async-signal-safe.
+pub type Die = extern "C" fn(libc::c_int);
 
 /// How the process around a VM is set up.
 pub struct LaunchOptions {
@@ -24,8 +29,8 @@ pub struct LaunchOptions {
     pub cgroup_parent: Option<PathBuf>,
     /// Whether to apply Landlock and seccomp.
     pub is_confined: bool,
-    /// Ends the process on a fatal signal that this crate handles first. It must be async-signal-safe.
-    pub die: extern "C" fn(libc::c_int),
+    /// See [`Die`].
+    pub die: Die,
 }
 
 /// A VM whose configuration is checked and whose boot files are open. It holds nothing that needs cleanup.
@@ -34,21 +39,20 @@ pub struct NotStarted {
     files: BootFiles,
 }
 
-/// A booted VM with its socket and its cgroup, both of which are removed on drop.
+/// A booted VM with its sockets and its cgroup, which are removed on drop.
 pub struct Instance {
     /// What the API acts on.
     pub vm: Arc<Vm>,
-    options: LaunchOptions,
+    uses_seccomp: bool,
+    die: Die,
     _cgroup: Option<Own>,
-    _claim: Claim,
+    _claims: Vec<Claim>,
 }
 
 impl NotStarted {
     /// Opens the kernel and the initrd. If one is a pipe, this blocks until its writer has finished.
     pub fn new(config: Config) -> anyhow::Result<Self> {
-        // A write past `ulimit -f` is then an I/O error, and does not end the process.
-        // SAFETY: ignoring a signal runs no code.
-        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+        survive_file_size_limit();
         Ok(Self { files: BootFiles::open(&config.machine.boot)?, config })
     }
 
@@ -61,6 +65,9 @@ impl NotStarted {
         console_output: Box<dyn Write + Send>,
     ) -> anyhow::Result<Instance> {
         let (Self { config, files }, runtime) = (self, RuntimeDir::open()?);
+        let listen =
+            |vsock: &ebb_machine::Vsock| Claim::at(&vsock.path, "--vsock", Access::Private);
+        let vsock = config.machine.vsock.as_ref().map(listen).transpose()?;
         let claim = Claim::new(&runtime, &config.name, options.api_socket.as_deref())?;
         let metrics = options.metrics_address.as_deref().map(server::bind_metrics).transpose()?;
         // Enter the cgroup before mapping RAM, because a page stays charged to the cgroup that
@@ -68,38 +75,56 @@ impl NotStarted {
         let enter = |parent| Own::enter(parent, &config.name.to_string());
         let cgroup = options.cgroup_parent.as_deref().map(enter).transpose()?;
         if options.is_confined {
-            confine::restrict_files(&config.machine, &runtime, cgroup.as_ref())?;
+            confine::restrict_files(
+                &config.machine,
+                Some(&runtime),
+                cgroup.as_ref(),
+                Threads::All,
+            )?;
         }
 
-        start_blocking_thread().await.map_err(explain_task_limit)?;
+        start_blocking_thread().await?;
+        let taps =
+            config.machine.interfaces.iter().map(|interface| attach_tap(&interface.tap, false));
+        let backends = Backends {
+            console: console_output,
+            taps: taps.collect::<anyhow::Result<_>>()?,
+            vsock: vsock.as_ref().map(Claim::vsock_host).transpose()?,
+        };
         let machine =
-            Machine::build(&config.machine, console_output).and_then(|machine| machine.boot(files));
-        let machine = machine.map_err(explain_task_limit)?;
-        let (memory, cpus) = (Size(config.machine.memory.size), config.machine.cpus);
-        tracing::info!(
-            "starting {} with {memory} and {cpus} vCPU{}",
-            config.name,
-            if cpus == 1 { "" } else { "s" }
-        );
-
-        let vm = Vm::new(config, machine);
+            Machine::build(&config.machine, backends).and_then(|machine| machine.boot(files));
+        let vm = Vm::new(config, machine.map_err(explain_task_limit)?, None);
         server::serve_unix(claim.listener()?, routes::api(Arc::clone(&vm)))?;
         if let Some(listener) = metrics {
             server::serve_tcp(listener, routes::metrics_only(Arc::clone(&vm)))?;
         }
-        Ok(Instance { vm, options, _cgroup: cgroup, _claim: claim })
+        let claims = [claim].into_iter().chain(vsock).collect();
+        Ok(Instance::new(vm, options.is_confined, options.die, cgroup, claims))
     }
 }
 
 impl Instance {
+    pub(crate) fn new(
+        vm: Arc<Vm>,
+        uses_seccomp: bool,
+        die: Die,
+        cgroup: Option<Own>,
+        claims: Vec<Claim>,
+    ) -> Self {
+        let (memory, cpus) = (Size(vm.config.machine.memory.size), vm.config.machine.cpus);
+        let plural = if cpus == 1 { "" } else { "s" };
+        tracing::info!("starting {} with {memory} and {cpus} vCPU{plural}", vm.config.name);
+        Self { vm, uses_seccomp, die, _cgroup: cgroup, _claims: claims }
+    }
+
     /// Runs `prepare`, which is the last chance to do what seccomp forbids, and then starts the guest.
     pub fn start<T>(&self, prepare: impl FnOnce(&Arc<Vm>) -> io::Result<T>) -> anyhow::Result<T> {
         let prepared = prepare(&self.vm).map_err(|error| explain_task_limit(error.into()))?;
         if self.vm.config.machine.memory.backing == Backing::Hugetlb {
-            ebb_machine::retry_bus_errors(&self.vm.machine.ram, self.options.die)?;
+            ebb_machine::retry_bus_errors(&self.vm.machine.ram, self.die)?;
         }
-        if self.options.is_confined {
-            confine::restrict_system_calls(self.options.die)?;
+        if self.uses_seccomp {
+            confine::restrict_system_calls(&self.vm.config.machine, self.die)?;
         }
         self.vm.machine.resume();
         Ok(prepared)
@@ -109,6 +134,7 @@ impl Instance {
     /// a device is stuck in host I/O.
     pub async fn shut_down(&self) {
         Arc::clone(&self.vm).transition(Machine::shut_down).await;
+        self.vm.flush_metrics();
     }
 }
 
@@ -118,9 +144,16 @@ impl Drop for Instance {
     }
 }
 
+/// Makes a write past `ulimit -f` an I/O error, which does not end the process.
+pub(crate) fn survive_file_size_limit() {
+    // SAFETY: ignoring a signal runs no code.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}
+
 /// tokio panics if it needs a blocking thread, has none, and cannot start one. So one is started now, and kept.
-async fn start_blocking_thread() -> anyhow::Result<()> {
-    let probe = std::thread::Builder::new().spawn(rustix::thread::gettid)?;
+pub(crate) async fn start_blocking_thread() -> anyhow::Result<()> {
+    let probe = std::thread::Builder::new().spawn(rustix::thread::gettid);
+    let probe = probe.map_err(|error| explain_task_limit(error.into()))?;
     let task =
         PathBuf::from(format!("/proc/self/task/{}", probe.join().expect("gettid does not panic")));
     // A thread counts against the task limit until the kernel releases it, shortly after the join.
@@ -132,7 +165,7 @@ async fn start_blocking_thread() -> anyhow::Result<()> {
 }
 
 /// While a guest is set up, `EAGAIN` means that a thread could not be started.
-fn explain_task_limit(error: anyhow::Error) -> anyhow::Error {
+pub(crate) fn explain_task_limit(error: anyhow::Error) -> anyhow::Error {
     match error.root_cause().downcast_ref::<io::Error>() {
         Some(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
             anyhow::anyhow!("cannot start a thread: {cause}; {TASK_LIMIT_REMEDY}")

@@ -1,10 +1,12 @@
 //! A VM's configuration and life cycle, and the HTTP API over it. It knows nothing of the command line.
 //!
 //! A [`ConfigBuilder`] gathers settings into a [`Config`]. From that a VM goes through [`NotStarted`] to an
-//! [`Instance`], whose [`Vm`] is running or paused.
+//! [`Instance`], whose [`Vm`] is running or paused. [`firecracker`] is the other way to an instance.
 
 pub mod config;
 mod confine;
+mod devices;
+pub mod firecracker;
 pub mod http;
 pub mod json;
 mod launch;
@@ -18,5 +20,5 @@ mod vm;
 
 pub use config::{Config, ConfigBuilder};
 pub use confine::has_landlock;
-pub use launch::{Instance, LaunchOptions, NotStarted};
+pub use launch::{Die, Instance, LaunchOptions, NotStarted};
 pub use vm::Vm;

@@ -60,7 +60,7 @@ impl Vm {
         let (mut wakes, backing) =
             (self.parking.wake_requested.subscribe(), self.config.machine.memory.backing);
         let mut moved = self
-            .in_turn(async move |vm| {
+            .move_memory(async move |vm| {
                 *vm.parking.woken_at.lock() = None;
                 let outcome = tokio::select! {
                     biased;
@@ -89,7 +89,7 @@ impl Vm {
         self.require_running()?;
         self.parking.wake_requested.send_replace(());
         let mut moved = self
-            .in_turn(async |vm| {
+            .move_memory(async |vm| {
                 *vm.parking.woken_at.lock() = Some(Instant::now());
                 for &holder in Holder::VARIANTS {
                     vm.change(|settings| settings.targets.set_lease(holder, None));
@@ -119,7 +119,7 @@ impl Vm {
     }
 
     /// Runs `work` after any other park or wake. Once it has started, it goes on even if the client hangs up.
-    async fn in_turn<F>(
+    async fn move_memory<F>(
         self: Arc<Self>,
         work: impl FnOnce(Arc<Self>) -> F,
     ) -> Result<Moved, Refusal>

@@ -14,10 +14,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use ebb_api::{Name, RuntimeDir, socket};
+use ebb_machine::devices::vsock;
 
 const BACKLOG: i32 = 128;
 /// The lock is normally held for microseconds, so a timeout means that its holder is suspended.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Who may connect to a socket.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    /// Its owner, plus the group if the folder is setgid and group-writable, as the packaged one is.
+    Private,
+    /// Whoever the umask allows, as with Firecracker.
+    ByUmask,
+}
 
 /// The socket, and the link to it if it is not in the runtime folder. Dropping this removes them.
 pub struct Claim {
@@ -38,9 +48,11 @@ impl Claim {
         let entry = runtime.socket(name);
         let name_in_use =
             || anyhow!("a guest named {name} is running already; give this one another --name");
-        ensure!(clear(runtime, &entry, LOCK_TIMEOUT)?, name_in_use());
+        ensure!(clear(runtime.path(), &entry, LOCK_TIMEOUT)?, name_in_use());
         let mut claim = match elsewhere {
-            None => Self::listen(&entry, RUNTIME_REMEDY)?.ok_or_else(name_in_use)?,
+            None => {
+                Self::listen(&entry, RUNTIME_REMEDY, Access::Private)?.ok_or_else(name_in_use)?
+            }
             Some(path) => Self::listen_elsewhere(runtime, path)?,
         };
         if !is_same_file(&entry, &claim.paths[0]) {
@@ -56,11 +68,43 @@ impl Claim {
         Ok(claim)
     }
 
+    /// Returns `None` if the name is in use.
+    pub(crate) fn if_free(runtime: &RuntimeDir, name: &Name) -> anyhow::Result<Option<Self>> {
+        let entry = runtime.socket(name);
+        clear(runtime.path(), &entry, LOCK_TIMEOUT)?;
+        let claim = Self::listen(&entry, RUNTIME_REMEDY, Access::Private)?;
+        Ok(claim.map(|mut claim| {
+            claim._owner_lock = lock_as_owner(runtime, &entry).ok();
+            claim
+        }))
+    }
+
+    /// A socket that has no entry in the runtime folder. `setting` is where the user gave its path.
+    pub(crate) fn at(path: &Path, setting: &str, access: Access) -> anyhow::Result<Self> {
+        ensure!(path.file_name().is_some(), "{setting} needs the path of a socket");
+        clear(&path.with_file_name("."), path, LOCK_TIMEOUT)?;
+        let remedy = format!("give {setting} a path in a folder that this user can write");
+        Self::listen(path, &remedy, access)?.with_context(|| {
+            format!("something is listening on {path:?} already; give {setting} another path")
+        })
+    }
+
+    /// The host's side of a vsock device on this socket.
+    pub(crate) fn vsock_host(&self) -> io::Result<vsock::Host> {
+        let stem = self.paths[0].clone().into_os_string();
+        let connect = move |port: u32| {
+            let mut path = stem.clone();
+            path.push(format!("_{port}"));
+            Ok(socket::connect(path.as_ref())?)
+        };
+        Ok(vsock::Host { listener: self.listener()?, connect: Box::new(connect) })
+    }
+
     /// Claims the runtime folder for `ebb host`.
     pub fn for_host(runtime: &RuntimeDir) -> anyhow::Result<Self> {
         let path = runtime.host_socket();
-        clear(runtime, &path, LOCK_TIMEOUT)?;
-        Self::listen(&path, RUNTIME_REMEDY)?.with_context(|| format!(
+        clear(runtime.path(), &path, LOCK_TIMEOUT)?;
+        Self::listen(&path, RUNTIME_REMEDY, Access::Private)?.with_context(|| format!(
             "`ebb host` is running already for {:?}; stop it, or set EBB_RUNTIME_DIR to another folder",
             runtime.path()
         ))
@@ -79,12 +123,15 @@ impl Claim {
             if is_same_file(&link, path)
                 || fs::read_link(&link).is_ok_and(|target| target == absolute)
             {
-                clear(runtime, &link, LOCK_TIMEOUT)?;
+                clear(runtime.path(), &link, LOCK_TIMEOUT)?;
             }
         }
-        clear(runtime, path, LOCK_TIMEOUT)?;
-        let claim =
-            Self::listen(path, "give --api-sock a path in a folder that this user can write")?;
+        clear(runtime.path(), path, LOCK_TIMEOUT)?;
+        let claim = Self::listen(
+            path,
+            "give --api-sock a path in a folder that this user can write",
+            Access::Private,
+        )?;
         let mut claim = claim.with_context(|| {
             format!("something is listening on {path:?} already; give --api-sock another path")
         })?;
@@ -94,19 +141,20 @@ impl Claim {
 
     /// Binds and listens on `path`. Returns `None` if the path is in use.
     ///
-    /// Permissions are set before `listen`, so nobody can connect early. Only the owner gets
-    /// access, plus the group if the folder is setgid and group-writable, as the packaged one is.
-    fn listen(path: &Path, remedy: &str) -> anyhow::Result<Option<Self>> {
+    /// Permissions are set before `listen`, so nobody can connect early.
+    fn listen(path: &Path, remedy: &str, access: Access) -> anyhow::Result<Option<Self>> {
         let listen = || {
             let listener = UnixListener::from(socket::bind(path)?);
             let claim = Self { paths: vec![path.into()], listener, _owner_lock: None };
             let folder = fs::metadata(path.with_file_name("."))?.mode();
             let is_shared =
                 folder & (libc::S_ISGID | libc::S_IWGRP) == libc::S_ISGID | libc::S_IWGRP;
-            fs::set_permissions(
-                path,
-                Permissions::from_mode(if is_shared { 0o660 } else { 0o600 }),
-            )?;
+            if access == Access::Private {
+                fs::set_permissions(
+                    path,
+                    Permissions::from_mode(if is_shared { 0o660 } else { 0o600 }),
+                )?;
+            }
             rustix::net::listen(&claim.listener, BACKLOG)?;
             io::Result::Ok(claim)
         };
@@ -136,11 +184,11 @@ impl Drop for Claim {
 /// Removes the entry that a killed VMM left behind, if that can be done without waiting.
 pub fn remove_if_stale(runtime: &RuntimeDir, name: &Name) {
     // This can fail if the entry belongs to another user, or is not a socket.
-    let _ = clear(runtime, &runtime.socket(name), Duration::ZERO);
+    let _ = clear(runtime.path(), &runtime.socket(name), Duration::ZERO);
 }
 
-/// Removes a stale socket, or a link to one. Returns `false` if it is in use.
-fn clear(runtime: &RuntimeDir, path: &Path, timeout: Duration) -> anyhow::Result<bool> {
+/// Removes a stale socket, or a link to one, under the lock of `folder`. Returns `false` if it is in use.
+fn clear(folder: &Path, path: &Path, timeout: Duration) -> anyhow::Result<bool> {
     let inode = || fs::symlink_metadata(path).map(|found| found.ino()).ok();
     let is_bound = || socket::is_bound(path).with_context(|| format!("cannot use {path:?}"));
     if fs::metadata(path).is_ok_and(|found| !found.file_type().is_socket()) {
@@ -152,7 +200,7 @@ fn clear(runtime: &RuntimeDir, path: &Path, timeout: Duration) -> anyhow::Result
     if is_bound()? {
         return Ok(false);
     }
-    let _lock = lock(runtime, timeout)?;
+    let _lock = lock(folder, timeout)?;
     // Another process may replace the socket at any time, so check that it is still the inode that
     // was probed.
     let probed = inode();
@@ -168,8 +216,8 @@ fn clear(runtime: &RuntimeDir, path: &Path, timeout: Duration) -> anyhow::Result
     }
 }
 
-fn lock(runtime: &RuntimeDir, timeout: Duration) -> anyhow::Result<File> {
-    let (path, started) = (runtime.path(), Instant::now());
+fn lock(path: &Path, timeout: Duration) -> anyhow::Result<File> {
+    let started = Instant::now();
     let unusable = |error| {
         anyhow!(
             "cannot use {path:?}: {error}; join its group, or set EBB_RUNTIME_DIR to another folder"

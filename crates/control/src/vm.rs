@@ -16,8 +16,9 @@ use super::parking::Parking;
 use super::protection::ProtectionLease;
 use super::targets::Targets;
 use crate::config::Config;
+use crate::firecracker::MetricsFile;
 use crate::http::Refusal;
-use ebb_machine::Machine;
+use ebb_machine::{Machine, MachineConfig};
 
 /// Cached statistics older than this are refreshed on the next request.
 const STATISTICS_MAX_AGE: Duration = Duration::from_millis(200);
@@ -29,6 +30,8 @@ pub(crate) struct Settings {
     pub targets: Targets,
     pub protection: ProtectionLease,
     pub statistics_interval: Option<u16>,
+    /// The devices' current images and rate limits.
+    pub machine: MachineConfig,
 }
 
 /// A VM that has been booted. Every route works on this.
@@ -38,6 +41,7 @@ pub struct Vm {
     /// The virtual hardware.
     pub machine: Machine,
     pub(crate) parking: Parking,
+    metrics_file: Option<MetricsFile>,
     /// The CPU time that [`Self::status`] has taken, in microseconds.
     status_cpu_us: AtomicU64,
     started: Instant,
@@ -48,16 +52,22 @@ pub struct Vm {
 
 impl Vm {
     /// Wraps a booted machine, and starts its timers.
-    pub(crate) fn new(config: Config, machine: Machine) -> Arc<Self> {
+    pub(crate) fn new(
+        config: Config,
+        machine: Machine,
+        metrics_file: Option<MetricsFile>,
+    ) -> Arc<Self> {
         let settings = Mutex::new(Settings {
             targets: Targets::default(),
             protection: ProtectionLease::default(),
             statistics_interval: config.statistics_interval,
+            machine: config.machine.clone(),
         });
         let vm = Arc::new(Self {
             config,
             machine,
             parking: Parking::default(),
+            metrics_file,
             status_cpu_us: AtomicU64::new(0),
             started: Instant::now(),
             settings,
@@ -66,6 +76,9 @@ impl Vm {
         });
         vm.change(|settings| settings.targets.operator = vm.config.balloon_target.0);
         tokio::spawn(Arc::clone(&vm).run_timers());
+        if vm.metrics_file.is_some() {
+            tokio::spawn(MetricsFile::flush_regularly(Arc::clone(&vm)));
+        }
         vm
     }
 
@@ -73,12 +86,19 @@ impl Vm {
         if self.machine.is_running() { State::Running } else { State::Paused }
     }
 
-    pub(crate) fn operator_target(&self) -> u64 {
-        self.settings.lock().targets.operator
+    /// The configuration, with what the API has changed since the boot.
+    pub(crate) fn current_config(&self) -> Config {
+        let settings = self.settings.lock();
+        Config {
+            machine: settings.machine.clone(),
+            balloon_target: Size(settings.targets.operator),
+            statistics_interval: settings.statistics_interval,
+            ..self.config.clone()
+        }
     }
 
-    pub(crate) fn statistics_interval(&self) -> Option<u16> {
-        self.settings.lock().statistics_interval
+    pub(crate) fn flush_metrics(&self) {
+        self.metrics_file.iter().for_each(|file| file.write(&self.machine));
     }
 
     pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Settings) -> T) -> T {
@@ -109,15 +129,23 @@ impl Vm {
         tokio::task::spawn_blocking(move || work(&vm)).await.expect("a panic ends the process")
     }
 
-    /// Pauses or resumes the machine, which waits for its devices. Requests are serialized, so that they
+    /// Makes a change that waits for the machine's devices. Such changes are serialized, so that they
     /// neither interleave nor use up the threads that the other routes need.
-    pub(crate) async fn transition(self: Arc<Self>, change: fn(&Machine)) {
+    pub(crate) async fn in_turn<T: Send + 'static>(
+        self: Arc<Self>,
+        change: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> T {
         // The lock must be held until the change is made, even if the client hangs up.
         let turn = async move {
             let _turn = self.transition.lock().await;
-            self.blocking(move |vm| change(&vm.machine)).await;
+            self.blocking(change).await
         };
-        tokio::spawn(turn).await.expect("a panic ends the process");
+        tokio::spawn(turn).await.expect("a panic ends the process")
+    }
+
+    /// Pauses or resumes the machine.
+    pub(crate) async fn transition(self: Arc<Self>, change: fn(&Machine)) {
+        self.in_turn(move |vm| change(&vm.machine)).await;
     }
 
     /// Blocks briefly for the guest's reply.

@@ -52,8 +52,7 @@ impl Pair {
         Self::start(|workload, balloon| {
             let config =
                 MachineConfig { balloon, ..MachineConfig::plain(Boot::BuiltIn(workload), OPTIONS) };
-            let machine =
-                Machine::build(&config, Box::new(std::io::sink()))?.boot(BootFiles::default())?;
+            let machine = Machine::build(&config, Default::default())?.boot(BootFiles::default())?;
             Ok((
                 Arc::clone(&machine.ram),
                 Box::pin(async move {

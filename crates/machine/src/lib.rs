@@ -19,11 +19,12 @@ mod vcpu;
 
 pub use boot_files::BootFiles;
 pub use config::{
-    Boot, Disk, Interface, MAX_CPUS, Mac, MachineConfig, PmemImage, Root, Topology, Workload,
+    Boot, Disk, Interface, MAX_CPUS, Mac, MachineConfig, PmemImage, RateLimit, Root, TokenBucket,
+    Topology, Vsock, Workload,
 };
 pub use exit::Exit;
 pub use kvm::{KvmError, RUNTIME_IOCTLS, probe_kvm};
-pub use machine::{Machine, Unbooted};
+pub use machine::{Backends, Machine, Unbooted};
 pub use pool_wait::retry_bus_errors;
 pub use vcpu::TASK_LIMIT_REMEDY;
 

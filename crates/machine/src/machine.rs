@@ -1,19 +1,45 @@
 //! Building a machine, booting it, and running it.
 
 use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::sync::Arc;
 
+use anyhow::Context;
 use ebb_balloon::{Balloon, Control};
 use ebb_memory::{Discarder, GuestRam};
 use ebb_virtio::{Mmio, Notifiers};
 use kvm_ioctls::VmFd;
+use parking_lot::Mutex;
 
 use crate::allocator::Allocator;
 use crate::arch::{self, Platform, Ports, StateAccess, VcpuState};
 use crate::bus::Bus;
-use crate::devices::{Block, Console, DiskTotals, Entropy, ImageFile, Net, Pmem, map_pmem};
+use crate::devices::{
+    Block, Console, DiskTotals, Entropy, ImageFile, Net, NetTotals, Pmem, RateLimiter, map_pmem,
+    vsock,
+};
 use crate::vcpu::Vcpus;
-use crate::{Boot, BootFiles, Exit, MachineConfig, code_lock, kvm};
+use crate::{Boot, BootFiles, Exit, MachineConfig, RateLimit, code_lock, kvm};
+
+/// The index of the first disk on the bus, after the balloon. The pmem images and then the interfaces follow.
+const FIRST_DISK: usize = 1;
+
+/// The host's ends of the devices that have no image.
+pub struct Backends {
+    /// Where the serial console's output goes.
+    pub console: Box<dyn Write + Send>,
+    /// A tap for each interface.
+    pub taps: Vec<OwnedFd>,
+    /// The sockets of the vsock device.
+    pub vsock: Option<vsock::Host>,
+}
+
+impl Default for Backends {
+    fn default() -> Self {
+        Self { console: Box::new(std::io::sink()), taps: Vec::new(), vsock: None }
+    }
+}
 
 /// A machine that has its RAM and its devices, but no kernel and no vCPUs yet.
 pub struct Unbooted<'a> {
@@ -21,6 +47,7 @@ pub struct Unbooted<'a> {
     ram: Arc<GuestRam>,
     balloon: Arc<Control>,
     disk_totals: Arc<DiskTotals>,
+    net_totals: Arc<NetTotals>,
     images: Vec<Arc<ImageFile>>,
     bus: Bus,
     allocator: Allocator,
@@ -34,9 +61,12 @@ pub struct Machine {
     pub balloon: Arc<Control>,
     /// I/O totals over all the disks.
     pub disk_totals: Arc<DiskTotals>,
+    /// Totals over all the interfaces.
+    pub net_totals: Arc<NetTotals>,
     /// Bytes of guest RAM that are locked in memory.
     pub locked: u64,
-    images: Vec<Arc<ImageFile>>,
+    /// Those of the disks, and then those of the pmem devices.
+    images: Mutex<Vec<Arc<ImageFile>>>,
     vcpus: Vcpus,
     bus: Arc<Bus>,
     vm: Arc<VmFd>,
@@ -57,7 +87,8 @@ impl Unbooted<'_> {
     /// Loads the kernel and creates the vCPUs. The machine is left paused at the kernel's first instruction.
     pub fn boot(self, files: BootFiles) -> anyhow::Result<Machine> {
         let kernel = self.load(files)?;
-        let Self { config, ram, balloon, disk_totals, images, bus, mut allocator } = self;
+        let Self { config, ram, balloon, disk_totals, net_totals, images, bus, mut allocator } =
+            self;
 
         let kvm = kvm::open()?;
         let platform = Platform::new(&kvm, config)?;
@@ -74,16 +105,14 @@ impl Unbooted<'_> {
         let vcpus =
             Vcpus::spawn(fds, Arc::clone(&bus), Arc::clone(&ram), StateAccess::new(&kvm, &vm)?)?;
         let locked = if config.locks_code { code_lock::lock(&ram, kernel.text) } else { 0 };
-        Ok(Machine { ram, balloon, disk_totals, images, locked, vcpus, bus, vm })
+        let images = Mutex::new(images);
+        Ok(Machine { ram, balloon, disk_totals, net_totals, images, locked, vcpus, bus, vm })
     }
 }
 
 impl Machine {
     /// Maps the RAM, opens the devices and starts their threads.
-    pub fn build(
-        config: &MachineConfig,
-        console_output: Box<dyn Write + Send>,
-    ) -> anyhow::Result<Unbooted<'_>> {
+    pub fn build(config: &MachineConfig, backends: Backends) -> anyhow::Result<Unbooted<'_>> {
         let mut ram = GuestRam::with_layout(config.memory, arch::ram_ranges(config.memory.size))?;
         let pmem = config.pmem.iter().map(|image| map_pmem(image, &mut ram));
         let pmem: Vec<_> = pmem.collect::<anyhow::Result<_>>()?;
@@ -103,19 +132,28 @@ impl Machine {
             let device = Pmem { ram: Arc::clone(&ram), id: image.id.clone(), addresses };
             devices.push(Mmio::new(device, Notifiers::new()?)?);
         }
+        let (net_totals, mut taps) = (Arc::default(), backends.taps.into_iter());
         for interface in &config.interfaces {
-            devices.push(Mmio::new(Net::open(interface, Arc::clone(&ram))?, Notifiers::new()?)?);
+            let tap = taps.next().context("an interface has no tap")?;
+            let device = Net::new(interface, tap, Arc::clone(&ram), Arc::clone(&net_totals));
+            devices.push(Mmio::new(device, Notifiers::new()?)?);
         }
         if let Boot::Kernel { .. } = config.boot {
-            devices.push(Mmio::new(Entropy(Arc::clone(&ram)), Notifiers::new()?)?);
+            let device = Entropy(Arc::clone(&ram), RateLimiter::new(config.entropy_limit));
+            devices.push(Mmio::new(device, Notifiers::new()?)?);
+        }
+        if let Some(settings) = &config.vsock {
+            let host = backends.vsock.context("the vsock device has no socket")?;
+            let device = vsock::Device::new(settings.cid, host, Arc::clone(&ram))?;
+            devices.push(Mmio::new(device, Notifiers::new()?)?);
         }
 
         let mut allocator = Allocator::new();
         let virtio = devices.into_iter().map(|device| Ok((allocator.device_slot()?, device)));
         let virtio = virtio.collect::<anyhow::Result<_>>()?;
-        let console = Console::new(console_output)?;
+        let console = Console::new(backends.console)?;
         let bus = Bus { ports: Ports::new(Arc::clone(&console))?, console, virtio };
-        Ok(Unbooted { config, ram, balloon, disk_totals, images, bus, allocator })
+        Ok(Unbooted { config, ram, balloon, disk_totals, net_totals, images, bus, allocator })
     }
 
     /// The guest's serial console.
@@ -126,7 +164,31 @@ impl Machine {
     /// For each disk and pmem image, its device and inode numbers, and how many of its bytes are in the host's
     /// page cache. An image is left out if the kernel does not say.
     pub fn cached_images(&self) -> impl Iterator<Item = ((u64, u64), u64)> {
-        self.images.iter().filter_map(|image| Some((image.id, image.cached_bytes()?)))
+        let images = self.images.lock().clone();
+        images.into_iter().filter_map(|image| Some((image.id, image.cached_bytes()?)))
+    }
+
+    /// Gives a disk another image, and tells the guest its size. The image is opened on the calling thread.
+    pub fn replace_image(&self, disk: usize, path: &Path) -> anyhow::Result<()> {
+        let device = &self.bus.virtio[FIRST_DISK + disk].1;
+        let replace = |block: &mut Block| block.replace_image(path).map(|()| block.image_file());
+        let image = device.update(replace).context("that device is not a disk")??;
+        self.images.lock()[disk] = image;
+        device.notifiers().config_changed();
+        Ok(())
+    }
+
+    /// Changes the rate limit of a disk.
+    pub fn limit_disk(&self, disk: usize, limit: RateLimit) {
+        self.bus.virtio[FIRST_DISK + disk].1.update(|block: &mut Block| block.limiter.set(limit));
+    }
+
+    /// Changes the rate limits of an interface.
+    pub fn limit_interface(&self, interface: usize, rx: RateLimit, tx: RateLimit) {
+        let index = FIRST_DISK + self.images.lock().len() + interface;
+        self.bus.virtio[index]
+            .1
+            .update(|net: &mut Net| (net.rx_limiter.set(rx), net.tx_limiter.set(tx)));
     }
 
     /// Starts the devices and the vCPUs, or restarts them after a pause.

@@ -9,8 +9,14 @@ use procfs::{Current, Meminfo};
 /// Whether at least 10% of the host's memory is available, and 10% of each enclosing cgroup's limit
 /// is unused or holds only clean page cache.
 pub(crate) fn has_spare_memory() -> bool {
-    let machine = Meminfo::current()
-        .is_ok_and(|info| info.mem_available.is_some_and(|spare| spare >= info.mem_total / 10));
+    let machine = match Meminfo::current() {
+        Ok(info) => info.mem_available.is_some_and(|spare| spare >= info.mem_total / 10),
+        // A jail has no /proc. This leaves out the page cache, so it errs towards a shortage.
+        Err(_) => {
+            let info = rustix::system::sysinfo();
+            info.freeram >= info.totalram / 10
+        }
+    };
     let is_below_limit = |level: Cgroup| {
         level.limit().is_none_or(|limit| {
             let most = limit / 10 * 9;
@@ -25,8 +31,11 @@ pub(crate) fn has_spare_memory() -> bool {
 
 pub(crate) fn has_thp() -> bool {
     static RESULT: LazyLock<bool> = LazyLock::new(|| {
-        fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")
-            .is_ok_and(|modes| !modes.contains("[never]"))
+        match fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled") {
+            Ok(modes) => !modes.contains("[never]"),
+            // A jail has no /sys. Taking care of huge pages that are not there costs only time.
+            Err(_) => !std::path::Path::new("/sys/kernel/mm").exists(),
+        }
     });
     *RESULT
 }

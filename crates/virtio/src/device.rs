@@ -1,9 +1,11 @@
 //! What a device supplies to a transport.
 
+use std::any::Any;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use vm_memory::GuestMemoryMmap;
 
 use crate::Ring;
@@ -38,13 +40,20 @@ impl ConfigSpace for Vec<u8> {
     }
 }
 
+/// One that the device rewrites.
+impl ConfigSpace for Mutex<Vec<u8>> {
+    fn read(&self, offset: usize, data: &mut [u8]) {
+        read_config_bytes(&self.lock(), offset, data);
+    }
+}
+
 /// Copies bytes from `space` at `offset` into `data`, stopping at the end of either.
 pub fn read_config_bytes(space: &[u8], offset: usize, data: &mut [u8]) {
     data.iter_mut().zip(space.iter().skip(offset)).for_each(|(byte, value)| *byte = *value);
 }
 
 /// The part of a device that does the work, on a thread of its own.
-pub trait Device: Send + 'static {
+pub trait Device: Any + Send {
     /// Called once, before anything else.
     fn describe(&self) -> Description;
 

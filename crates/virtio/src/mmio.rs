@@ -1,5 +1,6 @@
 //! The registers of a modern (version 2) virtio-mmio device.
 
+use std::any::Any;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -117,6 +118,11 @@ impl Mmio {
             }
             state.paused = true;
         });
+    }
+
+    /// Changes the device between two batches of its work, on the calling thread. Returns `None` if it is not a `D`.
+    pub fn update<D: Device, T>(&self, change: impl FnOnce(&mut D) -> T) -> Option<T> {
+        self.worker.update(|state| (&mut *state.device as &mut dyn Any).downcast_mut().map(change))
     }
 
     /// Ends a pause.

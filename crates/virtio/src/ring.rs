@@ -48,6 +48,11 @@ impl Ring {
         Ok(queue.iter(memory).map_err(|_| Fault::BadIndex(self.index))?.next())
     }
 
+    /// Undoes the last [`Self::pop`] that has not been undone yet.
+    pub fn put_back(&mut self) {
+        self.queue.iter_mut().for_each(Queue::go_to_previous_position);
+    }
+
     /// Adds a request to the used ring, with the number of bytes written to its buffers. The driver may
     /// not notice until [`Self::signal_used_queue`].
     pub fn add_used(
@@ -99,7 +104,7 @@ impl Ring {
         {
             let head = chain.head_index();
             let Some(written) = handle(chain) else {
-                self.queue.iter_mut().for_each(Queue::go_to_previous_position);
+                self.put_back();
                 break;
             };
             self.add_used(memory, head, written)?;
@@ -133,7 +138,8 @@ impl Ring {
         queue.enable_notification(memory).unwrap_or(false)
     }
 
-    pub(crate) fn has_requests(&self, memory: &GuestMemoryMmap) -> bool {
+    /// Whether the driver has queued a request that has not been taken.
+    pub fn has_requests(&self, memory: &GuestMemoryMmap) -> bool {
         self.queue.as_ref().is_some_and(|queue| has_requests(queue, memory))
     }
 }

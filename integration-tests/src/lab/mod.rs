@@ -134,8 +134,10 @@ pub fn inside_with(prepare: impl FnOnce(&mut Lab), body: impl FnOnce()) {
     let mut lab = Lab::default();
     prepare(&mut lab);
     let thread = std::thread::current();
-    let output =
-        lab.run_self(&format!("--exact --nocapture {}", thread.name().expect("a test's thread")));
+    let output = lab.run_self(&format!(
+        "--exact --nocapture --include-ignored {}",
+        thread.name().expect("a test's thread")
+    ));
     assert!(
         output.contains("test result: ok. 1 passed"),
         "the test did not run in the lab host:\n{output}"

@@ -63,11 +63,11 @@ fn what_the_file_states_is_honoured_however_it_was_saved_and_flags_override_it()
         );
         assert_eq!(
             config["machine-config"],
-            json!({ "vcpu_count": 2, "mem_size_mib": 129, "huge_pages": "None", "smt": false, "track_dirty_pages": false })
+            json!({ "vcpu_count": 2, "mem_size_mib": 129, "huge_pages": "None", "smt": true, "track_dirty_pages": false })
         );
         let balloon = json!({ "amount_mib": 16, "deflate_on_oom": false, "stats_polling_interval_s": 0, "free_page_hinting": false, "free_page_reporting": true });
         assert_eq!(config["balloon"], balloon);
-        assert!(log.contains("logger is ignored") && log.contains("smt is ignored"), "{log}");
+        assert!(log.contains("logger is ignored"), "{log}");
         for key in ["network_interfaces", "device-passthrough", "_comment", "entropy.new"] {
             assert!(log.contains(&format!("the unknown key {key} ")), "{log}");
         }
@@ -77,6 +77,9 @@ fn what_the_file_states_is_honoured_however_it_was_saved_and_flags_override_it()
         for saved in [windows.as_bytes(), &utf16, config.to_string().as_bytes()] {
             assert_eq!(effective(&mut with_file(folder.path(), saved, "")).0, config);
         }
+
+        let (odd, log) = effective(&mut with_file(folder.path(), text.as_bytes(), "--cpus 3"));
+        assert!(odd["machine-config"]["smt"] == false && log.contains("smt is ignored"), "{log}");
 
         let flags = "--memory 64M --cpus 1 --backing thp --disk other.img --no-reporting";
         let (config, _) = effective(&mut with_file(folder.path(), text.as_bytes(), flags));
@@ -130,9 +133,15 @@ fn what_cannot_be_honoured_or_read_is_named() {
         ),
         (r#"{"balloon": {}, "balloon": {}}"#, 1, "duplicate field"),
         (
-            r#"{"vsock": {"guest_cid": 3}, "drives": [{"rate_limiter": {"ops": {"size": 5}}}]}"#,
+            r#"{"mmds-config": {"version": "V2"}, "drives": [{"socket": "vhost.sock"}]}"#,
             1,
-            "cannot honour vsock, drives[0].rate_limiter",
+            "cannot honour mmds-config, drives[0].socket",
+        ),
+        (r#"{"vsock": {"guest_cid": 3}}"#, 1, "vsock: missing field `uds_path`"),
+        (
+            r#"{"drives": [{"rate_limiter": {"ops": {"size": 5}}}]}"#,
+            1,
+            "drives[0].rate_limiter: missing field `refill_time`",
         ),
         (r#"{"balloon": {"freePageReporting": false}}"#, 1, "(did you mean free_page_reporting?)"),
         (r#"{"new": {"size": 0, "enabled": true}}"#, 1, "the unknown key new"),

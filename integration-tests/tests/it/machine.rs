@@ -15,7 +15,7 @@ fn a_paused_guests_vcpu_state_is_read_and_set_whole() {
             cpus: 2,
             ..MachineConfig::plain(boot, Options { size: 64 * MIB, ..Options::default() })
         };
-        let machine = Machine::build(&config, Box::new(std::io::sink()))
+        let machine = Machine::build(&config, Default::default())
             .unwrap()
             .boot(BootFiles::default())
             .unwrap();

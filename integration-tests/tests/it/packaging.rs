@@ -49,12 +49,14 @@ fn the_package_has_a_working_binary_its_documents_and_units_that_systemd_accepts
     let root = folder.path().join("root");
     output_of(Command::new("dpkg-deb").arg("-x").arg(package.trim()).arg(&root));
     assert!(
-        output_of(Command::new("dpkg-deb").args(["-f", package.trim(), "Depends"]))
-            .contains("libc6")
+        output_of(Command::new("dpkg-deb").args(["-f", package.trim(), "Built-Using"]))
+            .contains("glibc")
     );
 
     let in_root = |script: &str| shell(&format!("cd '{}'; {script}", root.display()));
     assert!(in_root("usr/bin/ebb --version").starts_with("ebb "));
+    assert!(in_root("usr/lib/ebb/firecracker --version").starts_with("Firecracker v1."));
+    assert!(in_root("ldd usr/lib/ebb/firecracker").contains("statically linked"));
     for (file, text) in [
         ("man/man1/ebb.1.gz", "ebb\\-host"),
         ("man/man1/ebb-run.1.gz", "\\-\\-min\\-memory"),

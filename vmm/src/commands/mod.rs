@@ -6,7 +6,7 @@ mod host;
 mod ls;
 mod park;
 mod progress;
-mod run;
+pub mod run;
 mod stop;
 mod trim;
 mod why;
@@ -25,6 +25,7 @@ pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Demo => return crate::demo::run().await,
         Command::Run(args) => return run::run(&args).await,
+        Command::Firecracker(args) => return crate::firecracker::run(&args).await,
         Command::Host(args) => return host::run(&args).await,
         Command::Top => return crate::top::run().await,
         Command::Doctor => return doctor::run(),

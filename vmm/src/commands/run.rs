@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use ebb_control::{LaunchOptions, NotStarted, Vm};
+use ebb_control::{Instance, LaunchOptions, NotStarted, Vm};
 use ebb_machine::{Boot, Exit};
 
 use crate::cli::RunArgs;
@@ -16,7 +16,7 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
     // This can block on a pipe, so it runs before the signal handlers are installed, while Ctrl-C
     // still works.
     let vm = NotStarted::new(args.config()?)?;
-    let mut termination = Termination::new()?;
+    let termination = Termination::new()?;
     let options = LaunchOptions {
         api_socket: args.api_sock.clone(),
         metrics_address: args.metrics_addr.clone(),
@@ -26,7 +26,16 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
     };
     let instance = vm.boot(options, Box::new(std::io::stdout())).await?;
     let raw_mode = instance.start(attach_console)?;
+    supervise(&instance, raw_mode, termination, ExitCode::from(PANIC_STATUS)).await
+}
 
+/// Waits for the guest to end or for a signal, and returns the exit status.
+pub async fn supervise(
+    instance: &Instance,
+    raw_mode: Option<RawMode>,
+    mut termination: Termination,
+    panic_status: ExitCode,
+) -> anyhow::Result<ExitCode> {
     let outcome = tokio::select! {
         exit = instance.vm.machine.exited() => Ok(exit),
         status = termination.received() => Err(status),
@@ -38,7 +47,7 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
     }
     drop(raw_mode);
     match outcome {
-        Ok(exit) => report(exit),
+        Ok(exit) => report(exit, panic_status),
         Err(status) => {
             tracing::info!("the guest was ended by a signal to ebb");
             Ok(status)
@@ -47,7 +56,7 @@ pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
 }
 
 /// Logs how the guest ended, and returns the exit status for that.
-fn report(exit: Exit) -> anyhow::Result<ExitCode> {
+fn report(exit: Exit, panic_status: ExitCode) -> anyhow::Result<ExitCode> {
     match exit {
         Exit::PowerOff => tracing::info!("the guest powered off"),
         Exit::Reboot => tracing::info!("the guest reset the machine, which ends it"),
@@ -57,14 +66,14 @@ fn report(exit: Exit) -> anyhow::Result<ExitCode> {
         ),
         Exit::Panic => {
             tracing::error!("the guest crashed with a panic; its console says why");
-            return Ok(ExitCode::from(PANIC_STATUS));
+            return Ok(panic_status);
         }
         Exit::Failed(reason) => anyhow::bail!(reason),
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn attach_console(vm: &Arc<Vm>) -> std::io::Result<Option<RawMode>> {
+pub fn attach_console(vm: &Arc<Vm>) -> std::io::Result<Option<RawMode>> {
     // The built-in guest has no use for Ctrl-C, so that stays a signal.
     let is_interactive = matches!(vm.config.machine.boot, Boot::Kernel { .. });
     let raw_mode = if is_interactive { RawMode::enter()? } else { None };

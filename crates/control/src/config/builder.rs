@@ -6,11 +6,14 @@ use ebb_api::Name;
 use ebb_api::firecracker::{self, CacheType, HugePages};
 use ebb_balloon::Offer;
 use ebb_machine::arch::CpuFeature;
-use ebb_machine::{Boot, Disk, Interface, Mac, MachineConfig, PmemImage, Root, Topology, Workload};
+use ebb_machine::{
+    Boot, Disk, Interface, Mac, MachineConfig, PmemImage, RateLimit, Root, Topology, Vsock,
+    Workload,
+};
 use ebb_memory::{Advice, Backing, Options};
 use ebb_units::Size;
 
-use super::{Config, InvalidConfig};
+use super::{Config, InvalidConfig, rate_limit};
 
 const DEFAULT_MEMORY: Size = Size::mib(512);
 /// Without the sysctl, Linux from 6.7 keeps up to an eighth of its memory on per-CPU free lists, which it
@@ -30,6 +33,8 @@ const MIN_MTU: u16 = 68;
 #[expect(missing_docs, reason = "each field is that of `Config` or `MachineConfig`")]
 pub struct ConfigBuilder {
     pub name: Option<Name>,
+    pub firecracker_id: Option<String>,
+    pub tracks_dirty_pages: bool,
     /// A workload of the built-in guest, which is booted instead of a kernel.
     pub workload: Option<Workload>,
     pub kernel: Option<PathBuf>,
@@ -40,6 +45,7 @@ pub struct ConfigBuilder {
     pub advice: Option<Advice>,
     pub fault_around: Option<u32>,
     pub cpus: Option<u8>,
+    pub has_smt: bool,
     pub cpu_features: Vec<CpuFeature>,
     pub reporting: Option<bool>,
     pub deflate_on_oom: Option<bool>,
@@ -53,6 +59,8 @@ pub struct ConfigBuilder {
     pub pmem: Vec<PmemImage>,
     pub root: Option<Root>,
     pub interfaces: Vec<Interface>,
+    pub vsock: Option<Vsock>,
+    pub entropy_limit: RateLimit,
 }
 
 impl ConfigBuilder {
@@ -61,7 +69,15 @@ impl ConfigBuilder {
     pub fn fill_from_file(self, path: &Path) -> anyhow::Result<Self> {
         let (file, mut base) = (super::file::read(path, &self)?, Self::default());
         base.set_boot_source(file.boot_source.unwrap_or_default());
-        base.set_machine_config(&file.machine_config.unwrap_or_default());
+        base.update_machine_config(&file.machine_config.unwrap_or_default());
+        file.vsock.into_iter().for_each(|vsock| base.set_vsock(vsock));
+        let cpus = self.cpus.or(base.cpus);
+        if base.has_smt && cpus.is_some_and(|cpus| cpus > 1 && !cpus.is_multiple_of(2)) {
+            tracing::warn!(
+                "config file: machine-config.smt is ignored, since the number of vCPUs is odd"
+            );
+            base.has_smt = false;
+        }
         base.set_balloon(&file.balloon.unwrap_or_default());
         file.drives.into_iter().flatten().try_for_each(|drive| base.add_drive(drive))?;
         file.pmem.into_iter().flatten().try_for_each(|pmem| base.add_pmem(pmem))?;
@@ -75,7 +91,10 @@ impl ConfigBuilder {
             command_line: self.command_line.or(base.command_line),
             memory: self.memory.or(base.memory),
             backing: self.backing.or(base.backing),
-            cpus: self.cpus.or(base.cpus),
+            cpus,
+            has_smt: base.has_smt,
+            vsock: self.vsock.or(base.vsock),
+            entropy_limit: rate_limit::new(file.entropy.and_then(|entropy| entropy.rate_limiter)),
             reporting: self.reporting.or(base.reporting),
             deflate_on_oom: self.deflate_on_oom.or(base.deflate_on_oom),
             statistics_interval: self.statistics_interval.or(base.statistics_interval),
@@ -96,15 +115,23 @@ impl ConfigBuilder {
         self.command_line = source.boot_args;
     }
 
-    /// Firecracker's `machine-config`.
-    pub fn set_machine_config(&mut self, machine: &firecracker::MachineConfig) {
-        (self.cpus, self.memory) =
-            (machine.vcpu_count, machine.mem_size_mib.map(|mib| Size::mib(mib.into())));
-        self.backing = machine.huge_pages.map(|pages| match pages {
+    /// Firecracker's `machine-config`. What it omits stays as it is.
+    pub fn update_machine_config(&mut self, machine: &firecracker::MachineConfig) {
+        let backing = machine.huge_pages.map(|pages| match pages {
             HugePages::None => Backing::Small,
             HugePages::Transparent => Backing::Thp,
             HugePages::Hugetlb => Backing::Hugetlb,
         });
+        self.backing = backing.or(self.backing);
+        self.cpus = machine.vcpu_count.or(self.cpus);
+        self.memory = machine.mem_size_mib.map(|mib| Size::mib(mib.into())).or(self.memory);
+        self.has_smt = machine.smt.unwrap_or(self.has_smt);
+        self.tracks_dirty_pages = machine.track_dirty_pages.unwrap_or(self.tracks_dirty_pages);
+    }
+
+    /// Firecracker's `vsock`.
+    pub fn set_vsock(&mut self, vsock: firecracker::Vsock) {
+        self.vsock = Some(Vsock { cid: vsock.guest_cid, path: vsock.uds_path.into() });
     }
 
     /// Firecracker's `balloon`.
@@ -126,6 +153,7 @@ impl ConfigBuilder {
             is_direct: false,
             offers_flush: drive.cache_type != Some(CacheType::Unsafe),
             offers_discard: drive.discard.unwrap_or(true),
+            rate_limit: rate_limit::new(drive.rate_limiter),
             block_size: drive.blk_size.filter(|&bytes| bytes > 0),
             topology: drive.topology.map(|topology| Topology {
                 physical_block_exp: topology.physical_block_exp.unwrap_or(0),
@@ -202,6 +230,8 @@ impl ConfigBuilder {
             id: interface.iface_id.unwrap_or_else(|| tap.clone()),
             mac: mac.map_err(|error| invalid(&format!(".guest_mac: {error}")))?,
             mtu: interface.mtu,
+            rx_limit: rate_limit::new(interface.rx_rate_limiter),
+            tx_limit: rate_limit::new(interface.tx_rate_limiter),
             tap,
         });
         Ok(())
@@ -220,6 +250,7 @@ impl ConfigBuilder {
                     fault_around: self.fault_around.unwrap_or(0),
                 },
                 cpus: self.cpus.unwrap_or(1),
+                has_smt: self.has_smt,
                 cpu_features: self.cpu_features,
                 balloon: Offer {
                     reporting: self.reporting.unwrap_or(true),
@@ -231,8 +262,12 @@ impl ConfigBuilder {
                 pmem: self.pmem,
                 root: self.root,
                 interfaces: self.interfaces,
+                vsock: self.vsock,
+                entropy_limit: self.entropy_limit,
             },
             name: self.name.unwrap_or_else(Name::generate),
+            firecracker_id: self.firecracker_id,
+            tracks_dirty_pages: self.tracks_dirty_pages,
             balloon_target: self.balloon_target.unwrap_or_default(),
             statistics_interval: self.statistics_interval.filter(|&seconds| seconds > 0),
             min_memory: self.min_memory.unwrap_or_default(),

@@ -13,8 +13,11 @@ use super::ConfigBuilder;
 
 const MAX_BYTES: u64 = 1 << 20;
 
-/// Sections that `stated` overrides are dropped before validation, so they cannot cause an error.
-pub fn read(path: &Path, stated: &ConfigBuilder) -> anyhow::Result<VmConfig> {
+/// Reads the file, and passes its contents to `take`. An error from either names the file.
+pub fn read_with<T>(
+    path: &Path,
+    take: impl FnOnce(VmConfig) -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
     let read = || {
         let mut bytes = Vec::new();
         let outcome =
@@ -28,15 +31,24 @@ pub fn read(path: &Path, stated: &ConfigBuilder) -> anyhow::Result<VmConfig> {
         // before UTF-16.
         let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
         ensure!(!is_malformed, "it is not Unicode text; save it as UTF-8");
-        let mut config: VmConfig = crate::json::parse(text.as_bytes())?;
+        take(crate::json::parse(text.as_bytes())?)
+    };
+    read().with_context(|| format!("cannot use the config file {path:?}"))
+}
+
+/// Reads the file of `ebb run`. Sections that `stated` overrides are dropped before validation, so they cannot
+/// cause an error.
+pub fn read(path: &Path, stated: &ConfigBuilder) -> anyhow::Result<VmConfig> {
+    read_with(path, |mut config| {
         config.boot_source.take_if(|_| stated.workload.is_some());
         config.drives.take_if(|_| !stated.disks.is_empty());
         config.pmem.take_if(|_| !stated.pmem.is_empty());
         config.network_interfaces.take_if(|_| !stated.interfaces.is_empty());
+        // Tools write a vsock of zeros and empty strings for none.
+        config.vsock.take_if(|vsock| vsock.guest_cid == 0 && vsock.uds_path.is_empty());
         check_supported(&config, stated)?;
         Ok(config)
-    };
-    read().with_context(|| format!("cannot use the config file {path:?}"))
+    })
 }
 
 /// A key that ebb does not know.
@@ -114,11 +126,6 @@ fn check_supported(config: &VmConfig, stated: &ConfigBuilder) -> anyhow::Result<
     refuse("cpu-config", has(&config.cpu_config));
     refuse("memory-hotplug", has(&config.memory_hotplug));
     refuse("mmds-config", has(&config.mmds_config));
-    refuse("vsock", has(&config.vsock));
-    refuse(
-        "entropy.rate_limiter",
-        config.entropy.as_ref().is_some_and(|entropy| has(&entropy.rate_limiter)),
-    );
     warn(has(&config.logger), "logger is ignored; logs go to standard error, filtered by RUST_LOG");
     warn(
         has(&config.metrics),
@@ -129,10 +136,6 @@ fn check_supported(config: &VmConfig, stated: &ConfigBuilder) -> anyhow::Result<
         refuse(
             "machine-config.cpu_template",
             machine.cpu_template.as_ref().is_some_and(|name| name != "None"),
-        );
-        warn(
-            machine.smt == Some(true),
-            "machine-config.smt is ignored; each vCPU is a core of its own",
         );
         warn(
             machine.track_dirty_pages == Some(true),
@@ -161,7 +164,6 @@ fn check_supported(config: &VmConfig, stated: &ConfigBuilder) -> anyhow::Result<
         );
     }
     for (index, drive) in config.drives.iter().flatten().enumerate() {
-        refuse(&format!("drives[{index}].rate_limiter"), has(&drive.rate_limiter));
         refuse(&format!("drives[{index}].socket"), has(&drive.socket));
         warn(
             drive.io_engine == Some(IoEngine::Async),
@@ -174,19 +176,6 @@ fn check_supported(config: &VmConfig, stated: &ConfigBuilder) -> anyhow::Result<
             &format!(
                 "drives[{index}].cache_type \"Unsafe\" loses writes if the host crashes; \"Writeback\" does not"
             ),
-        );
-    }
-    for (index, pmem) in config.pmem.iter().flatten().enumerate() {
-        refuse(&format!("pmem[{index}].rate_limiter"), has(&pmem.rate_limiter));
-    }
-    for (index, interface) in config.network_interfaces.iter().flatten().enumerate() {
-        refuse(
-            &format!("network-interfaces[{index}].rx_rate_limiter"),
-            has(&interface.rx_rate_limiter),
-        );
-        refuse(
-            &format!("network-interfaces[{index}].tx_rate_limiter"),
-            has(&interface.tx_rate_limiter),
         );
     }
     for key in unknown_keys(config) {

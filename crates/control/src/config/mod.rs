@@ -1,7 +1,9 @@
 //! A VM's configuration, and how flags, a config file and API requests build it up.
 
 mod builder;
-mod file;
+pub mod describe;
+pub(crate) mod file;
+pub(crate) mod rate_limit;
 
 use ebb_api::Name;
 use ebb_machine::MachineConfig;
@@ -10,9 +12,14 @@ use ebb_units::Size;
 pub use self::builder::ConfigBuilder;
 
 /// Everything that describes a VM, checked and with its defaults filled in.
+#[derive(Clone)]
 pub struct Config {
     /// The name of its socket, and its `vm` label in metrics.
     pub name: Name,
+    /// The `--id` of a VM of `ebb firecracker`.
+    pub firecracker_id: Option<String>,
+    /// Firecracker's `track_dirty_pages`, which is only reported back.
+    pub tracks_dirty_pages: bool,
     /// The virtual hardware and the boot source.
     pub machine: MachineConfig,
     /// The initial balloon target.

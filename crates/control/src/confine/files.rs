@@ -12,7 +12,18 @@ use landlock::{
 };
 
 /// The Landlock ABI to request. An older kernel enforces the subset that it supports.
-const VERSION: ABI = ABI::V6;
+const VERSION: ABI = ABI::V9;
+
+/// The threads that a ruleset is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Threads {
+    /// The whole process.
+    All,
+    /// The vCPUs and the devices.
+    Machine,
+    /// Those that serve Firecracker's API, which can give a drive any other image.
+    Api,
+}
 
 /// Whether the kernel has Landlock turned on.
 pub fn has_landlock() -> bool {
@@ -23,8 +34,9 @@ pub fn has_landlock() -> bool {
 
 fn grants(
     config: &MachineConfig,
-    runtime: &RuntimeDir,
+    runtime: Option<&RuntimeDir>,
     own: Option<&Own>,
+    threads: Threads,
 ) -> Vec<(PathBuf, BitFlags<AccessFs>)> {
     let (read, write) = (BitFlags::from(AccessFs::ReadFile), BitFlags::from(AccessFs::WriteFile));
     let device = read | write | AccessFs::IoctlDev;
@@ -35,6 +47,14 @@ fn grants(
     }
     if config.memory.fault_around > 1 {
         grants.push(("/dev/userfaultfd".into(), device));
+    }
+    // The guest's connections go to sockets beside this one, which may not exist yet.
+    if let Some(vsock) = config.vsock.as_ref().filter(|_| threads != Threads::Api) {
+        grants.push((vsock.path.with_file_name("."), AccessFs::ResolveUnix.into()));
+    }
+    if threads == Threads::Api && !config.disks.is_empty() {
+        let is_read_only = config.disks.iter().all(|disk| disk.is_read_only);
+        grants.push(("/".into(), if is_read_only { read } else { device }));
     }
     // A rule on a folder would cover all that is in it.
     let mut file =
@@ -55,7 +75,7 @@ fn grants(
     // The access needed to clean up at exit. A rule covers everything beneath its folder, so none
     // is added for a socket outside the runtime folder, where disk images may be. The next guest
     // replaces that socket.
-    grants.push((runtime.path().into(), AccessFs::RemoveFile.into()));
+    grants.extend(runtime.map(|runtime| (runtime.path().into(), AccessFs::RemoveFile.into())));
     if let Some(own) = own {
         grants.push((own.origin().path().join("cgroup.procs"), write));
         grants.extend(
@@ -68,16 +88,23 @@ fn grants(
 /// Landlock restricts only the calling thread and threads started later, so call this before starting any.
 pub fn restrict_files(
     config: &MachineConfig,
-    runtime: &RuntimeDir,
+    runtime: Option<&RuntimeDir>,
     own: Option<&Own>,
+    threads: Threads,
 ) -> anyhow::Result<()> {
+    // The API's threads signal the vCPUs. Some kernels forbid that across rulesets, even within a process.
+    let scopes = if threads == Threads::Api {
+        Scope::AbstractUnixSocket.into()
+    } else {
+        Scope::from_all(VERSION)
+    };
     let restrict = || {
         let mut rules = Ruleset::default()
             .handle_access(AccessFs::from_all(VERSION))?
             .handle_access(AccessNet::from_all(VERSION))?
-            .scope(Scope::from_all(VERSION))?
+            .scope(scopes)?
             .create()?;
-        for (path, access) in grants(config, runtime, own) {
+        for (path, access) in grants(config, runtime, own, threads) {
             // A file that cannot be found gets its own error when it is opened.
             let Ok(file) = PathFd::new(path) else { continue };
             match (&mut rules).add_rule(PathBeneath::new(file, access)) {

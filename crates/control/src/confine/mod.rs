@@ -3,5 +3,5 @@
 mod files;
 mod system_calls;
 
-pub use self::files::{has_landlock, restrict_files};
+pub use self::files::{Threads, has_landlock, restrict_files};
 pub use self::system_calls::restrict_system_calls;

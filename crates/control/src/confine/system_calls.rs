@@ -5,6 +5,8 @@ use std::io::{Cursor, Write};
 use std::sync::OnceLock;
 
 use anyhow::Context;
+use ebb_machine::MachineConfig;
+use ebb_memory::Backing;
 use libc::*;
 use linux_raw_sys::general::pm_scan_arg;
 use linux_raw_sys::ioctl::{BLKDISCARD, UFFDIO_COPY, UFFDIO_WAKE};
@@ -15,7 +17,9 @@ use seccompiler::{
 };
 use syscalls::Sysno;
 
-/// System calls allowed with any arguments. None creates a socket, a process or a file, or runs a program.
+use crate::Die;
+
+/// System calls that every machine may make with any arguments. None creates a socket, a process or a file, or runs a program.
 const ALLOWED: &[&[c_long]] = &[
     // Descriptors that are open already.
     &[
@@ -29,17 +33,7 @@ const ALLOWED: &[&[c_long]] = &[
         SYS_lseek,
         SYS_close,
     ],
-    &[
-        SYS_fdatasync,
-        SYS_fallocate,
-        SYS_fadvise64,
-        Sysno::cachestat as c_long,
-        SYS_poll,
-        SYS_ppoll,
-        SYS_epoll_ctl,
-        SYS_epoll_wait,
-        SYS_epoll_pwait,
-    ],
+    &[SYS_poll, SYS_ppoll, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait],
     &[SYS_accept4, SYS_recvfrom, SYS_sendto, SYS_shutdown],
     // Reading kernel statistics, and cleaning up at exit. Landlock restricts the paths.
     &[SYS_fstat, SYS_newfstatat, SYS_statx, SYS_sysinfo, SYS_unlink, SYS_rmdir],
@@ -55,13 +49,9 @@ const ALLOWED: &[&[c_long]] = &[
     &[SYS_getpid, SYS_gettid, SYS_getpgid, SYS_getpgrp, SYS_exit, SYS_exit_group],
 ];
 
-/// The `ioctl` requests other than those to KVM.
-const REQUESTS: [Ioctl; 11] = [
+/// The `ioctl` requests of every machine, other than those to KVM.
+const REQUESTS: [Ioctl; 7] = [
     _IOWR::<pm_scan_arg>(b'f' as u32, 16), // PAGEMAP_SCAN
-    BLKDISCARD as Ioctl,
-    UFFDIO_COPY as Ioctl,
-    UFFDIO_WAKE as Ioctl,
-    TUNSETOFFLOAD,
     FIONBIO,
     TIOCGPGRP,
     TCGETS,
@@ -70,11 +60,11 @@ const REQUESTS: [Ioctl; 11] = [
     TCSETS2,
 ];
 
-static DIE: OnceLock<extern "C" fn(c_int)> = OnceLock::new();
+static DIE: OnceLock<Die> = OnceLock::new();
 
 type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
 
-fn rules() -> Result<Rules, seccompiler::BackendError> {
+fn rules(config: &MachineConfig) -> Result<Rules, seccompiler::BackendError> {
     let when = |argument, test: SeccompCmpOp, value: u64| {
         SeccompRule::new(vec![SeccompCondition::new(
             argument,
@@ -86,19 +76,41 @@ fn rules() -> Result<Rules, seccompiler::BackendError> {
     let bits = |flags: c_int| u64::from(flags.cast_unsigned());
     let without = |argument, flags| when(argument, MaskedEq(bits(flags)), 0);
     let (us, creating) = (std::process::id().into(), O_CREAT | O_TRUNC | O_TMPFILE & !O_DIRECTORY);
+    let (mut calls, mut commands) = (ALLOWED.concat(), vec![F_GETFD]);
+    let mut requests = [&ebb_machine::RUNTIME_IOCTLS.concat()[..], &REQUESTS].concat();
+    if !config.disks.is_empty() || !config.pmem.is_empty() {
+        calls.push(Sysno::cachestat as c_long);
+    }
+    if !config.disks.is_empty() {
+        // To lock the image that a request swaps in.
+        commands.push(F_OFD_SETLK);
+    }
+    if config.disks.iter().any(|disk| !disk.is_read_only) {
+        calls.extend([SYS_fdatasync, SYS_fallocate, SYS_fadvise64]);
+        requests.push(BLKDISCARD.into());
+    }
+    if config.memory.backing == Backing::Memfd {
+        calls.push(SYS_fallocate);
+    }
+    if !config.interfaces.is_empty() {
+        requests.push(TUNSETOFFLOAD);
+    }
+    if config.memory.fault_around > 1 {
+        requests.extend([UFFDIO_COPY, UFFDIO_WAKE].map(Ioctl::from));
+    }
+    let mut sockets = None;
+    if config.vsock.is_some() {
+        calls.push(SYS_connect);
+        sockets = Some((SYS_socket, vec![when(0, Eq, bits(AF_UNIX))?]));
+    }
+    let second_is_any = |values: Vec<u64>| {
+        values.into_iter().map(|value| when(1, Eq, value)).collect::<Result<_, _>>()
+    };
     let limited = [
-        (
-            SYS_ioctl,
-            ebb_machine::RUNTIME_IOCTLS
-                .concat()
-                .iter()
-                .chain(&REQUESTS)
-                .map(|&request| when(1, Eq, request))
-                .collect::<Result<_, _>>()?,
-        ),
+        (SYS_ioctl, second_is_any(requests)?),
+        (SYS_fcntl, second_is_any(commands.into_iter().map(bits).collect())?),
         (SYS_open, vec![without(1, creating)?]),
         (SYS_openat, vec![without(2, creating)?]),
-        (SYS_fcntl, vec![when(1, Eq, bits(F_GETFD))?]),
         (SYS_mmap, vec![without(2, PROT_EXEC)?]),
         (SYS_mprotect, vec![without(2, PROT_EXEC)?]),
         (SYS_clone, vec![when(0, MaskedEq(bits(CLONE_THREAD)), bits(CLONE_THREAD))?]),
@@ -106,11 +118,11 @@ fn rules() -> Result<Rules, seccompiler::BackendError> {
         (SYS_tgkill, vec![when(0, Eq, us)?]),
         (SYS_pidfd_open, vec![when(0, Eq, us)?]),
     ];
-    Ok(ALLOWED.concat().into_iter().map(|call| (call, Vec::new())).chain(limited).collect())
+    Ok(calls.into_iter().map(|call| (call, Vec::new())).chain(limited).chain(sockets).collect())
 }
 
 /// Applies to every thread, present and future, and sets no_new_privs. `die` ends the process after a forbidden call.
-pub fn restrict_system_calls(die: extern "C" fn(c_int)) -> anyhow::Result<()> {
+pub fn restrict_system_calls(config: &MachineConfig, die: Die) -> anyhow::Result<()> {
     DIE.get_or_init(|| die);
     let apply = |rules, otherwise, matched| {
         let program = BpfProgram::try_from(SeccompFilter::new(
@@ -125,7 +137,7 @@ pub fn restrict_system_calls(die: extern "C" fn(c_int)) -> anyhow::Result<()> {
     // seccomp cannot inspect the flags of `clone3`. Returning `ENOSYS` makes libc fall back to `clone`.
     let absent = SeccompAction::Errno(ENOSYS.cast_unsigned());
     apply(Rules::from([(SYS_clone3, Vec::new())]), SeccompAction::Allow, absent)
-        .and_then(|()| apply(rules()?, SeccompAction::Trap, SeccompAction::Allow))
+        .and_then(|()| apply(rules(config)?, SeccompAction::Trap, SeccompAction::Allow))
         .context("cannot confine the VMM with seccomp; --no-confinement runs without")
 }
 

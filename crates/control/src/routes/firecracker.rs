@@ -1,153 +1,94 @@
 //! The routes that Firecracker serves for a running guest.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use axum::extract::State;
+use axum::http::Uri;
 use axum::routing::{get, patch, put};
 use ebb_api::firecracker::*;
-use ebb_memory::{Backing, PAGE_SIZE};
+use ebb_machine::Machine;
+use ebb_memory::PAGE_SIZE;
 use ebb_stats::Tag;
 use ebb_units::Size;
 use serde_json::{Value, json};
 use strum::VariantArray;
 
-use super::Route;
+use super::{Route, check_id, version};
 use crate::Vm;
+use crate::config::describe::{self, mib};
 use crate::http::{DONE, Done, Json, Refusal};
-use ebb_machine::Machine;
-use ebb_machine::{Boot, Root};
 
 type Shared = State<Arc<Vm>>;
 
 const NO_STATISTICS: &str =
     "statistics were turned off at the start, by a stats_polling_interval_s of 0";
 
-pub fn routes() -> [Route; 8] {
+pub fn routes() -> [Route; 11] {
     [
-        ("GET", "/", get(instance)),
-        ("GET", "/version", get(async || Json(json!({ "firecracker_version": VERSION })))),
-        ("GET", "/machine-config", get(async |State(vm): Shared| Json(machine_config(&vm)))),
-        ("GET", "/vm/config", get(async |State(vm): Shared| Json(vm_config(&vm)))),
+        (
+            "GET",
+            "/",
+            get(async |State(vm): Shared| Json(describe::instance(&vm.config, vm.state()))),
+        ),
+        ("GET", "/version", get(version)),
+        (
+            "GET",
+            "/machine-config",
+            get(async |State(vm): Shared| Json(describe::machine_config(&vm.config))),
+        ),
+        (
+            "GET",
+            "/vm/config",
+            get(async |State(vm): Shared| Json(describe::vm_config(&vm.current_config()))),
+        ),
         ("PUT", "/actions", put(act)),
         ("PATCH", "/vm", patch(set_state)),
         (
             "GET|PATCH",
             "/balloon",
-            get(async |State(vm): Shared| Json(balloon(&vm))).patch(set_balloon),
+            get(async |State(vm): Shared| Json(describe::balloon(&vm.current_config())))
+                .patch(set_balloon),
         ),
         ("GET|PATCH", "/balloon/statistics", get(statistics).patch(set_interval)),
+        ("PATCH", "/drives/{id}", patch(update_drive)),
+        ("PATCH", "/pmem/{id}", patch(update_pmem)),
+        ("PATCH", "/network-interfaces/{id}", patch(update_interface)),
     ]
-}
-
-async fn instance(State(vm): Shared) -> Json<Value> {
-    let (id, version) = (vm.config.name.to_string(), env!("CARGO_PKG_VERSION"));
-    Json(json!({ "app_name": "ebb", "id": id, "state": vm.state(), "vmm_version": version }))
-}
-
-fn mib(bytes: u64) -> Option<u32> {
-    (bytes >> 20).try_into().ok()
-}
-
-fn machine_config(vm: &Vm) -> MachineConfig {
-    MachineConfig {
-        vcpu_count: Some(vm.config.machine.cpus),
-        mem_size_mib: mib(vm.config.machine.memory.size),
-        huge_pages: Some(match vm.config.machine.memory.backing {
-            Backing::Thp => HugePages::Transparent,
-            Backing::Small | Backing::Memfd => HugePages::None,
-            Backing::Hugetlb => HugePages::Hugetlb,
-        }),
-        smt: Some(false),
-        track_dirty_pages: Some(false),
-        ..MachineConfig::default()
-    }
-}
-
-fn balloon(vm: &Vm) -> Balloon {
-    let offer = vm.config.machine.balloon;
-    Balloon {
-        amount_mib: mib(vm.operator_target()),
-        deflate_on_oom: Some(offer.deflate_on_oom),
-        // Clients read 0 as "statistics are off", so on-demand statistics are reported as an interval of 1.
-        stats_polling_interval_s: Some(vm.statistics_interval().unwrap_or(offer.statistics.into())),
-        free_page_hinting: Some(false),
-        free_page_reporting: Some(offer.reporting),
-        ..Balloon::default()
-    }
-}
-
-fn vm_config(vm: &Vm) -> VmConfig {
-    let config = &vm.config.machine;
-    let text = |path: &Path| path.to_string_lossy().into_owned();
-    let drives = config.disks.iter().enumerate().map(|(index, disk)| {
-        let root = match &config.root {
-            Some(Root::Disk { partuuid }) if index == 0 => Some(partuuid),
-            _ => None,
-        };
-        Drive {
-            drive_id: Some(disk.id.clone()),
-            path_on_host: Some(text(&disk.path)),
-            is_root_device: Some(root.is_some()),
-            is_read_only: Some(disk.is_read_only),
-            partuuid: root.cloned().flatten(),
-            cache_type: Some(if disk.offers_flush {
-                CacheType::Writeback
-            } else {
-                CacheType::Unsafe
-            }),
-            io_engine: Some(IoEngine::Sync),
-            discard: (!disk.offers_discard).then_some(false),
-            blk_size: disk.block_size,
-            topology: disk.topology.map(|topology| Topology {
-                physical_block_exp: Some(topology.physical_block_exp),
-                alignment_offset: Some(topology.alignment_offset),
-                min_io_size: Some(topology.min_io_size),
-                opt_io_size: Some(topology.opt_io_size),
-                ..Topology::default()
-            }),
-            ..Drive::default()
-        }
-    });
-    let pmem = config.pmem.iter().enumerate().map(|(index, image)| Pmem {
-        id: Some(image.id.clone()),
-        path_on_host: Some(text(&image.path)),
-        root_device: Some(index == 0 && config.root == Some(Root::Pmem)),
-        read_only: Some(true),
-        ..Pmem::default()
-    });
-    let interfaces = config.interfaces.iter().map(|interface| NetworkInterface {
-        iface_id: Some(interface.id.clone()),
-        host_dev_name: Some(interface.tap.clone()),
-        guest_mac: Some(interface.mac.to_string()),
-        mtu: interface.mtu,
-        ..NetworkInterface::default()
-    });
-    let boot_source = match &config.boot {
-        Boot::BuiltIn(_) => None,
-        Boot::Kernel { kernel, initrd, command_line } => Some(BootSource {
-            kernel_image_path: Some(text(kernel)),
-            initrd_path: initrd.as_deref().map(text),
-            boot_args: Some(command_line.clone()),
-            ..BootSource::default()
-        }),
-    };
-    VmConfig {
-        entropy: boot_source.is_some().then(Entropy::default),
-        boot_source,
-        machine_config: Some(machine_config(vm)),
-        balloon: Some(balloon(vm)),
-        drives: Some(drives.collect()),
-        pmem: (!config.pmem.is_empty()).then(|| pmem.collect()),
-        network_interfaces: Some(interfaces.collect()),
-        ..VmConfig::default()
-    }
 }
 
 async fn act(State(vm): Shared, Json(action): Json<Action>) -> Done {
     match action.action_type {
+        ActionType::InstanceStart => return Err(super::refusals::too_late("InstanceStart")),
         ActionType::SendCtrlAltDel => vm.machine.press_ctrl_alt_del(),
+        ActionType::FlushMetrics => vm.flush_metrics(),
     }
+    DONE
+}
+
+async fn update_drive(State(vm): Shared, uri: Uri, Json(update): Json<DriveUpdate>) -> Done {
+    check_id(&uri, "drive_id", &update.drive_id)?;
+    vm.in_turn(|vm| vm.update_drive(update)).await?;
+    DONE
+}
+
+/// A read-only image has no I/O to limit.
+async fn update_pmem(State(vm): Shared, uri: Uri, Json(update): Json<PmemUpdate>) -> Done {
+    check_id(&uri, "id", &update.id)?;
+    crate::devices::find(
+        "pmem device",
+        &update.id,
+        vm.config.machine.pmem.iter().map(|image| &image.id),
+    )?;
+    DONE
+}
+
+async fn update_interface(
+    State(vm): Shared,
+    uri: Uri,
+    Json(update): Json<InterfaceUpdate>,
+) -> Done {
+    check_id(&uri, "iface_id", &update.iface_id)?;
+    vm.in_turn(move |vm| vm.update_interface(&update)).await?;
     DONE
 }
 

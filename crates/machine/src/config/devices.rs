@@ -1,8 +1,52 @@
-//! Disks, pmem images and network interfaces, and their text forms in flags.
+//! The settings of each kind of device, and their text forms in flags.
 
 use std::fmt;
+use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::time::Duration;
+
+/// The settings of a token bucket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TokenBucket {
+    /// The tokens that it holds.
+    pub size: NonZeroU64,
+    /// Further tokens, which are spent first and never come back.
+    pub one_time_burst: u64,
+    /// How long it takes to fill from empty.
+    pub refill_time: Duration,
+}
+
+impl TokenBucket {
+    /// `None` if the size or the time is 0, which means no limit.
+    pub fn new(size: u64, one_time_burst: u64, refill_time: Duration) -> Option<Self> {
+        let size = NonZeroU64::new(size).filter(|_| !refill_time.is_zero())?;
+        Some(Self { size, one_time_burst, refill_time })
+    }
+}
+
+/// A limit on a device, or on one direction of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RateLimit {
+    /// A token is a byte.
+    pub bytes: Option<TokenBucket>,
+    /// A token is a request or a packet.
+    pub requests: Option<TokenBucket>,
+}
+
+/// A virtio-vsock device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Vsock {
+    /// The guest's address.
+    pub cid: u32,
+    /// The Unix socket that host programs connect to. The guest's connections go to this path plus `_PORT`.
+    pub path: PathBuf,
+}
+
+impl Vsock {
+    /// The addresses below this are the hypervisor's, the loopback and the host's.
+    pub const FIRST_CID: u32 = 3;
+}
 
 /// A disk's I/O size hints (`VIRTIO_BLK_F_TOPOLOGY`). The unit is the logical block, and 0 means no hint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,6 +80,8 @@ pub struct Disk {
     pub block_size: Option<u32>,
     /// The I/O size hints to advertise, if any.
     pub topology: Option<Topology>,
+    /// The limit on its reads and writes together.
+    pub rate_limit: RateLimit,
 }
 
 impl Disk {
@@ -50,6 +96,7 @@ impl Disk {
             offers_discard: true,
             block_size: None,
             topology: None,
+            rate_limit: RateLimit::default(),
         }
     }
 
@@ -123,6 +170,10 @@ pub struct Interface {
     pub mac: Mac,
     /// The MTU to advertise, if any.
     pub mtu: Option<u16>,
+    /// The limit on what the guest receives.
+    pub rx_limit: RateLimit,
+    /// The limit on what it sends.
+    pub tx_limit: RateLimit,
 }
 
 /// `TAP[,mac=MAC]`.
@@ -136,7 +187,8 @@ impl FromStr for Interface {
                 (tap, option.strip_prefix("mac=").ok_or("the only option is mac=MAC")?.parse()?)
             }
         };
-        Ok(Self { id: tap.into(), tap: tap.into(), mac, mtu: None })
+        let (rx_limit, tx_limit) = Default::default();
+        Ok(Self { id: tap.into(), tap: tap.into(), mac, mtu: None, rx_limit, tx_limit })
     }
 }
 

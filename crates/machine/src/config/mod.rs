@@ -10,12 +10,12 @@ use ebb_guest::Spec;
 use ebb_memory::Options;
 use ebb_units::Size;
 
-pub use self::devices::{Disk, Interface, Mac, PmemImage, Topology};
+pub use self::devices::{Disk, Interface, Mac, PmemImage, RateLimit, TokenBucket, Topology, Vsock};
 use crate::arch::CpuFeature;
 
 /// The most vCPUs that a machine can have.
 pub const MAX_CPUS: u8 = 32;
-/// The most disks, pmem images and interfaces together. Each takes one of the I/O APIC's IRQs.
+/// The most disks, pmem images, interfaces and vsock devices together. Each takes one of the I/O APIC's IRQs.
 const MAX_DEVICES: usize = 16;
 
 /// Everything that a machine is built from.
@@ -27,6 +27,8 @@ pub struct MachineConfig {
     pub memory: Options,
     /// The number of vCPUs.
     pub cpus: u8,
+    /// Whether each core has two of the vCPUs, and not one.
+    pub has_smt: bool,
     /// The optional CPU features that it gets.
     pub cpu_features: Vec<CpuFeature>,
     /// The optional features of its balloon.
@@ -41,6 +43,10 @@ pub struct MachineConfig {
     pub root: Option<Root>,
     /// Its network interfaces.
     pub interfaces: Vec<Interface>,
+    /// Its vsock device.
+    pub vsock: Option<Vsock>,
+    /// The limit on its entropy device.
+    pub entropy_limit: RateLimit,
 }
 
 /// What a machine boots.
@@ -96,6 +102,7 @@ impl MachineConfig {
             boot,
             memory,
             cpus: 1,
+            has_smt: false,
             cpu_features: Vec::new(),
             balloon: Offer::default(),
             locks_code: false,
@@ -103,6 +110,8 @@ impl MachineConfig {
             pmem: Vec::new(),
             root: None,
             interfaces: Vec::new(),
+            vsock: None,
+            entropy_limit: RateLimit::default(),
         }
     }
 
@@ -122,17 +131,27 @@ impl MachineConfig {
     /// Refuses a machine that cannot be built, with a message that names the remedy.
     pub fn check(&self) -> Result<(), String> {
         self.memory.check().map_err(|error| error.to_string())?;
-        let (size, devices) =
-            (Size(self.memory.size), self.disks.len() + self.pmem.len() + self.interfaces.len());
+        let size = Size(self.memory.size);
+        let devices =
+            self.disks.len() + self.pmem.len() + self.interfaces.len() + self.vsock.iter().len();
         if !(1..=MAX_CPUS).contains(&self.cpus) {
             return Err(format!(
                 "a guest cannot have {} vCPUs; give it from 1 to {MAX_CPUS}",
                 self.cpus
             ));
         }
+        if self.has_smt && self.cpus > 1 && !self.cpus.is_multiple_of(2) {
+            return Err(format!("smt needs 1 vCPU or an even number, and not {}", self.cpus));
+        }
+        if let Some(Vsock { cid: cid @ (..Vsock::FIRST_CID | u32::MAX), .. }) = self.vsock {
+            return Err(format!(
+                "the guest_cid {cid} is reserved; use one from {}",
+                Vsock::FIRST_CID
+            ));
+        }
         if devices > MAX_DEVICES {
             return Err(format!(
-                "{devices} disks, pmem images and interfaces are too many; give at most {MAX_DEVICES} in all"
+                "{devices} disks, pmem images, interfaces and vsock devices are too many; give at most {MAX_DEVICES} in all"
             ));
         }
         match &self.boot {

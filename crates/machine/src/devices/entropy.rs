@@ -9,12 +9,14 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 use vm_memory::GuestMemoryMmap;
 
+use super::RateLimiter;
+
 const QUEUE_SIZE: u16 = 16;
 /// The most bytes returned for one request. A driver that needs more sends another.
 const BYTES_PER_REQUEST: usize = 256;
 
 /// A virtio-rng device.
-pub struct Entropy(pub Arc<GuestRam>);
+pub struct Entropy(pub Arc<GuestRam>, pub RateLimiter);
 
 impl Device for Entropy {
     fn describe(&self) -> Description {
@@ -34,15 +36,18 @@ impl Device for Entropy {
 
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
         let [ring] = rings else { return Ok(None) };
-        let memory = self.memory();
-        let more = ring.drain(memory, QUEUE_SIZE.into(), |chain| {
-            let mut bytes = [0; BYTES_PER_REQUEST];
-            let count = getrandom(&mut bytes, GetRandomFlags::empty()).unwrap_or(0);
-            super::used_length(
-                Request::new(memory, chain)
-                    .map_or(0, |mut request| request.writable.write(&bytes[..count])),
-            )
+        let (memory, limiter, mut blocked_until) = (self.0.memory(), &mut self.1, None);
+        let more = ring.drain_while(memory, QUEUE_SIZE.into(), |chain| {
+            blocked_until = limiter.blocked_until(now);
+            blocked_until.is_none().then(|| {
+                let mut bytes = [0; BYTES_PER_REQUEST];
+                let count = getrandom(&mut bytes, GetRandomFlags::empty()).unwrap_or(0);
+                let written = Request::new(memory, chain)
+                    .map_or(0, |mut request| request.writable.write(&bytes[..count]));
+                limiter.charge(written);
+                super::used_length(written)
+            })
         })?;
-        Ok(more.then_some(now))
+        Ok(more.then_some(now).or(blocked_until))
     }
 }

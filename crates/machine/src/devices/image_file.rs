@@ -27,6 +27,11 @@ pub struct ImageFile {
     count: Mutex<Option<(Option<u64>, Instant)>>,
 }
 
+/// Checks that an image can be opened and locked now. `noun` is what messages call it.
+pub fn check_image(noun: &str, path: &Path, is_read_only: bool) -> anyhow::Result<()> {
+    ImageFile::open(noun, path, is_read_only).map(drop)
+}
+
 impl ImageFile {
     /// `noun` is what messages call the image.
     pub fn open(noun: &str, path: &Path, is_read_only: bool) -> anyhow::Result<Self> {

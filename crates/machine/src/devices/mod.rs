@@ -7,17 +7,21 @@ mod image_file;
 mod kernel_messages;
 mod net;
 mod pmem;
+mod rate_limiter;
 mod spool;
 mod vectored;
+pub mod vsock;
 
 pub use block::{Block, DiskTotals};
 pub use console::Console;
 pub use entropy::Entropy;
 pub(crate) use image_file::ImageFile;
+pub use image_file::check_image;
 pub(crate) use kernel_messages::LastMessage;
-pub use net::Net;
+pub use net::{Net, NetTotals, attach_tap};
 pub use pmem::Pmem;
 pub(crate) use pmem::map_pmem;
+pub use rate_limiter::RateLimiter;
 
 /// Indirect descriptors let a request with many buffers take only one entry of the queue.
 const INDIRECT_DESCRIPTORS: u64 = 1 << virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{self, Lab, Shell};
 use ebb_integration_tests::process::{Running, is_guest_ram, shell};
-use ebb_integration_tests::product::run;
-use ebb_integration_tests::{MIB, linux, trials};
+use ebb_integration_tests::product::{self, run};
+use ebb_integration_tests::{MIB, firecracker, linux, trials};
+use serde_json::json;
 
 use crate::Args;
 use ebb_integration_tests::report::Goal::AtMost;
@@ -17,20 +18,39 @@ use ebb_integration_tests::report::Section;
 pub fn idle(args: &Args) -> Section {
     const PRIVATE: &str = "private memory beside guest RAM, MiB";
     const CPU: &str = "% of a core";
-    let mut section = Section::new("An idle VMM, after serving some requests");
-    for _ in section.rounds(args.rounds.div_ceil(2)) {
-        let mut guest = run("--name idle --memory 2G --workload burst,size=1G,hold=0,idle=1h");
+    const COLUMNS: [&str; 2] = ["ebb run", "ebb firecracker"];
+    let mut section = Section::new("An idle VMM beside a second, after serving some requests");
+    let (image, folder) = (product::guest_image(), tempfile::tempdir().unwrap());
+    let start = |column: &str, name: &str| {
+        let (workload, socket) = ("burst,size=1G,hold=0,idle=1h", folder.path().join(name));
+        let (mut guest, api) = if column == COLUMNS[0] {
+            (run(&format!("--name {name} --memory 2G --workload {workload}")), Api::of(name))
+        } else {
+            let (guest, api) = firecracker::start(&mut product::ebb("firecracker"), &socket);
+            api.change("PUT", "/machine-config", json!({ "vcpu_count": 1, "mem_size_mib": 2048 }));
+            api.change("PUT", "/boot-source", firecracker::built_in(image.path(), workload));
+            api.change(
+                "PUT",
+                "/vsock",
+                json!({ "guest_cid": 3, "uds_path": socket.with_extension("v") }),
+            );
+            firecracker::boot(&api);
+            (guest, api)
+        };
         guest.expect("freed");
         for path in ["/metrics", "/vm/config", "/ebb/v1/guest"].repeat(10) {
-            Api::of("idle").get(path);
+            api.get(path);
         }
+        guest
+    };
+    for column in section.rounds(args.rounds.div_ceil(2)).flat_map(|_| COLUMNS) {
+        let (guest, _second) = (start(column, "idle"), start(column, "second"));
         std::thread::sleep(Duration::from_secs(2));
 
-        // Pages of the binary count, although a second VMM would share them.
         let own = guest.mappings().into_iter().filter(|map| !is_guest_ram(map));
         let private = own
             .flat_map(|map| ["Private_Clean", "Private_Dirty"].map(|name| map.extension.map[name]));
-        section.add(PRIVATE, "ebb", private.sum::<u64>() as f64 / MIB as f64);
+        section.add(PRIVATE, column, private.sum::<u64>() as f64 / MIB as f64);
 
         let nanos = || {
             let tasks = procfs::process::Process::new(guest.pid()).unwrap().tasks().unwrap();
@@ -44,10 +64,16 @@ pub fn idle(args: &Args) -> Section {
         std::thread::sleep(Duration::from_secs(10));
         let earlier = |tid| before.iter().find(|task| task.0 == tid).map_or(0, |task| task.1);
         let used: u64 = nanos().into_iter().map(|(tid, total)| total - earlier(tid)).sum();
-        section.add(CPU, "ebb", used as f64 / started.elapsed().as_nanos() as f64 * 100.0);
+        section.add(CPU, column, used as f64 / started.elapsed().as_nanos() as f64 * 100.0);
     }
-    section.target(PRIVATE, section.median(PRIVATE, "ebb"), AtMost(5.0));
-    section.target(CPU, section.median(CPU, "ebb"), AtMost(0.1));
+    for column in COLUMNS {
+        section.target(
+            &format!("{column}: {PRIVATE}"),
+            section.median(PRIVATE, column),
+            AtMost(2.0),
+        );
+        section.target(&format!("{column}: {CPU}"), section.median(CPU, column), AtMost(0.1));
+    }
     section
 }
 

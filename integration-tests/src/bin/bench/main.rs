@@ -4,6 +4,7 @@ mod allocator;
 mod chart;
 mod device;
 mod driver;
+mod firecracker;
 mod host;
 mod linux;
 mod policy;
@@ -67,6 +68,10 @@ enum Suite {
     Idle,
     /// Booting Linux and using its disk, beside QEMU's microvm, in the lab host
     Linux,
+    /// The time to a guest's first output under `ebb firecracker`, beside Firecracker
+    Launch,
+    /// vsock's throughput beside Firecracker's, and 1 GiB through it, in the lab host
+    Vsock,
     /// `ebb host` finding a hot set, in the lab host
     HotSet,
     /// `ebb host` backing off when a hot set triples, in the lab host
@@ -97,6 +102,8 @@ impl Suite {
             Self::Allocator => vec![allocator::speed(args), allocator::pass(args)],
             Self::Idle => vec![linux::idle(args)],
             Self::Linux => vec![linux::beside_qemu(args)],
+            Self::Launch => vec![firecracker::start_up(args)],
+            Self::Vsock => vec![firecracker::vsock(args)],
             Self::HotSet => vec![policy::hot_set()],
             Self::Growth => vec![policy::growth()],
             Self::PageCache => vec![policy::page_cache()],
@@ -115,6 +122,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     if ebb_integration_tests::place::is_in_lab() {
         let results = match args.trial {
             Some(trial) => serde_json::to_string(&trial.run(args.classic)),
+            None if args.suites == [Suite::Vsock] => {
+                serde_json::to_string(&firecracker::vsock(&args))
+            }
             None => serde_json::to_string(&linux::beside_qemu(&args)),
         };
         println!("{}", results?);

@@ -7,7 +7,10 @@ use ebb_integration_tests::number_after;
 use ebb_integration_tests::process::Running;
 use ebb_integration_tests::product::ebb;
 
-use crate::host::{millis, wait_for_resident, warm};
+use crate::host::{millis, warm};
+
+/// Several times as long as the slowest peer takes.
+const GIVE_UP_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
 pub enum Discard {
@@ -20,6 +23,7 @@ pub enum Discard {
 pub struct Probe {
     pub vmm: Running,
     bytes: u64,
+    is_ebb: bool,
 }
 
 impl Probe {
@@ -31,7 +35,7 @@ impl Probe {
     pub fn start(vmm: &mut Command, bytes: u64) -> Self {
         let mut vmm = Running::start(vmm);
         vmm.expect("probe: ready");
-        Self { vmm, bytes }
+        Self { vmm, bytes, is_ebb: false }
     }
 
     /// Under ebb, with 1 GiB to spare.
@@ -41,7 +45,7 @@ impl Probe {
             (bytes >> 20) + 1024,
             Self::workload(bytes)
         );
-        Self::start(&mut ebb(&flags), bytes)
+        Self { is_ebb: true, ..Self::start(&mut ebb(&flags), bytes) }
     }
 
     fn begin(&mut self, command: &str) -> Instant {
@@ -81,7 +85,21 @@ impl Probe {
     pub fn discard(&mut self, kind: Discard) -> f64 {
         let left = self.vmm.resident().saturating_sub(self.bytes - self.bytes / 200);
         let started = self.begin(["r", "i", "s"][kind as usize]);
-        wait_for_resident(&self.vmm, left, Duration::from_micros(250));
+        while self.vmm.resident() > left {
+            if started.elapsed() > GIVE_UP_TIME {
+                assert!(
+                    !self.is_ebb,
+                    "{} bytes are resident:\n{}",
+                    self.vmm.resident(),
+                    self.vmm.log()
+                );
+                eprintln!(
+                    "khugepaged has refilled some of a peer's memory, so only the guest's time counts"
+                );
+                return self.guests_time();
+            }
+            std::thread::sleep(Duration::from_micros(250));
+        }
         millis(started.elapsed()).max(self.guests_time())
     }
 }

@@ -30,7 +30,7 @@ fn firecrackers_routes_describe_the_guest_and_move_its_balloon() {
         assert_eq!(api.get("/balloon"), balloon);
         assert_eq!(
             api.get("/vm/config"),
-            json!({ "machine-config": machine, "balloon": balloon, "drives": [], "network-interfaces": [] })
+            json!({ "machine-config": machine, "balloon": balloon, "drives": [], "network-interfaces": [], "pmem": [] })
         );
 
         let is_done = |now: &serde_json::Value| {
@@ -126,7 +126,11 @@ fn a_bad_request_gets_a_fault_message_and_changes_nothing() {
                 "cannot be turned off",
             ),
             ("PATCH", "/vm", r#"{"state": "paused"}"#, "expected `Paused` or `Resumed`"),
-            ("PUT", "/balloon", "{}", "Invalid request method and/or path: PUT /balloon."),
+            ("POST", "/balloon", "{}", "Invalid request method and/or path: POST /balloon."),
+            ("PUT", "/balloon", "{}", "PUT /balloon is not supported after starting"),
+            ("GET", "/mmds", "", "does not support MMDS"),
+            ("PATCH", "/drives/a", r#"{"drive_id": "a"}"#, "no drive \"a\""),
+            ("PATCH", "/drives/a", r#"{"drive_id": "b"}"#, "make them the same"),
             ("PUT", "/ebb/v1/leases/me", r#"{"bytes": 1, "ttl_ms": 1}"#, "use trim or policy"),
             ("PUT", "/ebb/v1/leases/%ff", r#"{"bytes": 1, "ttl_ms": 1}"#, "use trim or policy"),
             ("PUT", "/ebb/v1/leases/trim", r#"{"bytes": 1, "ttl_ms": 60001}"#, "limit of 60000"),

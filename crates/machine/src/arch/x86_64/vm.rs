@@ -103,7 +103,7 @@ impl<'a> Platform<'a> {
         if kernel.is_linux && !has_hardware_support() {
             tracing::warn!("the guest is unlikely to boot: {NO_HARDWARE_SUPPORT}");
         }
-        let (bits, MachineConfig { cpus, cpu_features, .. }) =
+        let (bits, MachineConfig { cpus, has_smt, cpu_features, .. }) =
             (self.host.address_bits(), self.config);
         ensure!(
             ram.memory().last_addr().0.ilog2() < bits,
@@ -115,7 +115,12 @@ impl<'a> Platform<'a> {
         );
         let create = |id: u8| {
             let vcpu = vm.create_vcpu(id.into())?;
-            vcpu.set_cpuid2(&CpuId::from_entries(&self.host.table_for(id, *cpus, cpu_features))?)?;
+            vcpu.set_cpuid2(&CpuId::from_entries(&self.host.table_for(
+                id,
+                *cpus,
+                *has_smt,
+                cpu_features,
+            ))?)?;
             registers::set_firmware_state(&vcpu)?;
             if id == 0 {
                 registers::enter_kernel(&vcpu, ram.memory(), kernel.entry)?;

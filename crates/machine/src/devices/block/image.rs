@@ -1,7 +1,7 @@
 //! A raw disk image on the host.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
@@ -52,6 +52,20 @@ impl Image {
             opened: Arc::new(opened),
             has_lost_writes: false,
         })
+    }
+
+    /// Switches to the image of `disk`. If that is the same file, only its size is read again.
+    pub fn replace(&mut self, disk: &Disk) -> anyhow::Result<()> {
+        if disk.path.metadata().is_ok_and(|found| (found.dev(), found.ino()) == self.opened.id) {
+            self.sectors = (&self.opened.file).seek(SeekFrom::End(0))? / SECTOR_SIZE;
+            return Ok(());
+        }
+        let mut old = std::mem::replace(self, Self::open(disk)?);
+        if !disk.is_read_only && disk.offers_flush {
+            // The guest's next flush must also answer for what it wrote to the old image.
+            self.has_lost_writes = !old.has_lost_writes && old.sync().is_err();
+        }
+        Ok(())
     }
 
     /// Drops the host's cache of the image if that is due, and returns when to call this again.

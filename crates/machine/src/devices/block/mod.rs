@@ -6,19 +6,21 @@ mod image;
 
 use std::io;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use ebb_memory::GuestRam;
 use ebb_virtio::{Buffers, Description, Device, Fault, MAX_BUFFERS, Request, Ring};
+use parking_lot::Mutex;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use vm_memory::GuestMemoryMmap;
 
 use self::image::{Image, SECTOR_SIZE};
-use super::ImageFile;
 use super::vectored::Direction;
+use super::{ImageFile, RateLimiter};
 use crate::config::Disk;
 
 /// The `size_max` and `seg_max` limits in the configuration space.
@@ -51,6 +53,8 @@ pub struct Block {
     disk: Disk,
     image: Image,
     totals: Arc<DiskTotals>,
+    config: Arc<Mutex<Vec<u8>>>,
+    pub(crate) limiter: RateLimiter,
     /// If the driver does not negotiate `VIRTIO_BLK_F_FLUSH`, each write must be durable when it completes.
     syncs_every_write: bool,
     has_warned: bool,
@@ -65,14 +69,27 @@ enum Failure {
 impl Block {
     /// Opens and locks the disk's image.
     pub fn open(disk: &Disk, ram: Arc<GuestRam>, totals: Arc<DiskTotals>) -> anyhow::Result<Self> {
-        Ok(Self {
+        let block = Self {
             ram,
             totals,
             image: Image::open(disk)?,
             disk: disk.clone(),
+            config: Arc::default(),
+            limiter: RateLimiter::new(disk.rate_limit),
             syncs_every_write: false,
             has_warned: false,
-        })
+        };
+        *block.config.lock() = block.config_space();
+        Ok(block)
+    }
+
+    /// Serves another image from the next request on, or the same one at its new size.
+    pub(crate) fn replace_image(&mut self, path: &Path) -> anyhow::Result<()> {
+        let disk = Disk { path: path.into(), ..self.disk.clone() };
+        self.image.replace(&disk)?;
+        (self.disk, self.has_warned) = (disk, false);
+        *self.config.lock() = self.config_space();
+        Ok(())
     }
 
     pub(crate) fn image_file(&self) -> Arc<ImageFile> {
@@ -107,6 +124,11 @@ impl Block {
         let kind = u32::from_le_bytes(input.read().ok_or(Failure::BadRequest)?);
         let (_reserved, sector) = input.read::<4>().zip(input.read()).ok_or(Failure::BadRequest)?;
         let sector = u64::from_le_bytes(sector);
+        self.limiter.charge(match kind {
+            VIRTIO_BLK_T_IN => output.len(),
+            VIRTIO_BLK_T_OUT => input.len(),
+            _ => 0,
+        });
         match kind {
             VIRTIO_BLK_T_IN => {
                 let bytes = output.len();
@@ -252,7 +274,7 @@ impl Device for Block {
             id: VIRTIO_ID_BLOCK,
             features: self.features(),
             queue_sizes: vec![MAX_BUFFERS],
-            config: Arc::new(self.config_space()),
+            config: self.config.clone(),
         }
     }
 
@@ -269,8 +291,12 @@ impl Device for Block {
         let ram = Arc::clone(&self.ram);
         // A malformed request has no status byte to report an error in, so completing it could look
         // like success.
-        let mut is_malformed = false;
+        let (mut is_malformed, mut blocked_until) = (false, None);
         let more = ring.drain_while(ram.memory(), REQUESTS_PER_TURN, |chain| {
+            blocked_until = self.limiter.blocked_until(now);
+            if blocked_until.is_some() {
+                return None;
+            }
             let request = Request::with_readable(ram.memory(), ram.readable(), chain)
                 .filter(|request| !request.writable.is_empty());
             is_malformed = request.is_none();
@@ -280,6 +306,6 @@ impl Device for Block {
             return Err(Fault::BadRequest);
         }
         let eviction = self.image.evict_cache(now);
-        Ok(more.then_some(now).or(eviction))
+        Ok(more.then_some(now).into_iter().chain(blocked_until).chain(eviction).min())
     }
 }

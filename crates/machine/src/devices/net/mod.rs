@@ -7,6 +7,7 @@ mod tap;
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use ebb_memory::GuestRam;
@@ -16,6 +17,8 @@ use virtio_bindings::virtio_net::*;
 use vm_memory::{GuestMemoryMmap, VolatileSlice};
 
 use self::header::Negotiated;
+pub use self::tap::attach as attach_tap;
+use super::RateLimiter;
 use super::vectored::{Direction, transfer, transfer_slices};
 use crate::config::Interface;
 
@@ -30,11 +33,23 @@ const RECEIVE_OFFLOADS: [(u32, u32); 3] = [
     (VIRTIO_NET_F_GUEST_TSO6, libc::TUN_F_TSO6),
 ];
 
+/// Totals over all of a guest's interfaces.
+#[derive(Default)]
+pub struct NetTotals {
+    /// Bytes that the guest has received.
+    pub received: AtomicU64,
+    /// Bytes that it has sent.
+    pub sent: AtomicU64,
+}
+
 /// A virtio-net device.
 pub struct Net {
     ram: Arc<GuestRam>,
     interface: Interface,
     tap: Arc<OwnedFd>,
+    totals: Arc<NetTotals>,
+    pub(crate) rx_limiter: RateLimiter,
+    pub(crate) tx_limiter: RateLimiter,
     negotiated: Negotiated,
     /// The guest has a buffer ready, and the tap has nothing for it yet.
     awaits_packet: bool,
@@ -43,16 +58,19 @@ pub struct Net {
 }
 
 impl Net {
-    /// Attaches to the interface's tap device.
-    pub fn open(interface: &Interface, ram: Arc<GuestRam>) -> anyhow::Result<Self> {
-        Ok(Self::new(interface, tap::open(&interface.tap)?, ram))
-    }
-
     /// Creates the device on `tap`, which may be any non-blocking, packet-oriented file descriptor.
-    pub fn new(interface: &Interface, tap: OwnedFd, ram: Arc<GuestRam>) -> Self {
+    pub fn new(
+        interface: &Interface,
+        tap: OwnedFd,
+        ram: Arc<GuestRam>,
+        totals: Arc<NetTotals>,
+    ) -> Self {
         let (interface, tap) = (interface.clone(), Arc::new(tap));
         Self {
             ram,
+            totals,
+            rx_limiter: RateLimiter::new(interface.rx_limit),
+            tx_limiter: RateLimiter::new(interface.tx_limit),
             interface,
             tap,
             negotiated: Negotiated::default(),
@@ -84,6 +102,8 @@ impl Net {
                     .and_then(|bytes| self.negotiated.header_for(header, bytes, ether_type));
                 self.has_dropped = header.is_none();
                 guest_header.write(&header?);
+                self.rx_limiter.charge(length);
+                self.totals.received.fetch_add(length as u64, Relaxed);
                 Some(length)
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
@@ -136,17 +156,28 @@ impl Device for Net {
         let ram = Arc::clone(&self.ram);
         let memory = ram.memory();
 
-        let mut more = outgoing.drain(memory, PACKETS_PER_TURN, |chain| {
+        let (mut tx_blocked_until, mut rx_blocked_until) = (None, None);
+        let mut more = outgoing.drain_while(memory, PACKETS_PER_TURN, |chain| {
+            tx_blocked_until = self.tx_limiter.blocked_until(now);
+            if tx_blocked_until.is_some() {
+                return None;
+            }
             if let Some(packet) = Request::with_readable(memory, ram.readable(), chain)
                 .filter(|packet| packet.readable.len() <= MAX_PACKET_BYTES)
             {
                 // A packet that the tap rejects is dropped, as on a real network.
                 let _ = transfer(&*self.tap, Direction::FromGuest, &packet.readable, None);
+                self.tx_limiter.charge(packet.readable.len());
+                self.totals.sent.fetch_add(packet.readable.len() as u64, Relaxed);
             }
-            0
+            Some(0)
         })?;
         if !self.is_tap_gone {
             more |= incoming.drain_while(memory, PACKETS_PER_TURN, |chain| {
+                rx_blocked_until = self.rx_limiter.blocked_until(now);
+                if rx_blocked_until.is_some() {
+                    return None;
+                }
                 let length = Request::new(memory, chain)
                     .map_or(Some(0), |request| self.receive(request.writable));
                 length.map(super::used_length)
@@ -154,7 +185,7 @@ impl Device for Net {
             // After a dropped packet the buffer is still queued, and the tap may have another.
             more |= std::mem::take(&mut self.has_dropped);
         }
-        Ok(more.then_some(now))
+        Ok(more.then_some(now).into_iter().chain(tx_blocked_until).chain(rx_blocked_until).min())
     }
 
     fn input(&self) -> Option<Arc<OwnedFd>> {

@@ -8,15 +8,18 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{anyhow, ensure};
 
-/// Attaches to a tap device that exists already.
-pub fn open(name: &str) -> anyhow::Result<OwnedFd> {
+/// Attaches to a tap device. With `may_create`, a missing one is made if this user has the right, and lasts
+/// until it is closed.
+pub fn attach(name: &str, may_create: bool) -> anyhow::Result<OwnedFd> {
     let create = format!("`ip tuntap add {} mode tap user $USER`", name.escape_debug());
-    let c_name = CString::new(name)?;
-    // As root, `TUNSETIFF` would otherwise create a new tap that is down and unconfigured.
+    let c_name = CString::new(name).ok().filter(|_| (1..libc::IFNAMSIZ).contains(&name.len()));
+    // As root, `TUNSETIFF` creates a missing tap, which is down and unconfigured.
     // SAFETY: the name ends with a zero.
-    let exists =
-        name.len() < libc::IFNAMSIZ && unsafe { libc::if_nametoindex(c_name.as_ptr()) } != 0;
-    ensure!(exists, "there is no tap device {name:?}; make it with {create}");
+    let exists = |name: CString| unsafe { libc::if_nametoindex(name.as_ptr()) } != 0;
+    ensure!(
+        c_name.is_some_and(|name| may_create || exists(name)),
+        "there is no tap device {name:?}; make it with {create}"
+    );
 
     let tap =
         File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");

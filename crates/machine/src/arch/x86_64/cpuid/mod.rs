@@ -42,7 +42,7 @@ impl Host {
     }
 
     /// The table of vCPU `id` out of `cpus`. Optional features are hidden unless they are `wanted`.
-    pub fn table_for(&self, id: u8, cpus: u8, wanted: &[CpuFeature]) -> Vec<Leaf> {
+    pub fn table_for(&self, id: u8, cpus: u8, has_smt: bool, wanted: &[CpuFeature]) -> Vec<Leaf> {
         let mut leaves = self.supported.clone();
         for leaf in &mut leaves {
             if leaf.function == FEATURES {
@@ -60,7 +60,7 @@ impl Host {
                 features::hide(&mut leaves, feature);
             }
         }
-        topology::describe(leaves, id.into(), cpus.into())
+        topology::describe(leaves, id.into(), cpus.into(), if has_smt && cpus > 1 { 2 } else { 1 })
     }
 }
 

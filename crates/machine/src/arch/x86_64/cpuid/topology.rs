@@ -1,4 +1,4 @@
-//! The topology that a guest sees: one socket, with one thread on each of its cores.
+//! The topology that a guest sees: one socket, with one or two threads on each of its cores.
 
 use kvm_bindings::KVM_CPUID_FLAG_SIGNIFCANT_INDEX;
 
@@ -11,12 +11,13 @@ const AMD_CACHES: u32 = 0x8000_001d;
 const AMD_TOPOLOGY: u32 = 0x8000_001e;
 const AMD_TOPOLOGY_V2: u32 = 0x8000_0026;
 
-/// Replaces the host's topology with that of vCPU `id` out of `cpus`.
-pub(super) fn describe(host: Vec<Leaf>, id: u32, cpus: u32) -> Vec<Leaf> {
+/// Replaces the host's topology with that of vCPU `id` out of `cpus`, of which each core has `threads`.
+pub(super) fn describe(host: Vec<Leaf>, id: u32, cpus: u32, threads: u32) -> Vec<Leaf> {
     let ids = cpus.next_power_of_two();
     // "AuthenticAMD" or "HygonGenuine".
     let is_amd = find(&host, VENDOR, 0)
         .is_some_and(|leaf| matches!(&leaf.ebx.to_le_bytes(), b"Auth" | b"Hygo"));
+    let has_amd_topology = find(&host, AMD_TOPOLOGY, 0).is_some();
     let mut leaves = Vec::new();
     for mut leaf in host {
         match leaf.function {
@@ -29,21 +30,27 @@ pub(super) fn describe(host: Vec<Leaf>, id: u32, cpus: u32) -> Vec<Leaf> {
             INTEL_CACHES | AMD_CACHES if leaf.eax & 0x1f != 0 => {
                 let is_shared = leaf.eax >> 5 & 7 >= 3;
                 let sharers = if leaf.function == INTEL_CACHES { ids } else { cpus };
-                set(&mut leaf.eax, 14..26, if is_shared { sharers - 1 } else { 0 });
+                set(&mut leaf.eax, 14..26, if is_shared { sharers } else { threads } - 1);
                 if leaf.function == INTEL_CACHES {
-                    set(&mut leaf.eax, 26..32, ids - 1);
+                    set(&mut leaf.eax, 26..32, ids / threads - 1);
                 }
             }
             TOPOLOGY | TOPOLOGY_V2 => {
                 if leaf.index == 0 {
-                    leaves.extend(levels(leaf.function, id, cpus));
+                    leaves.extend(levels(leaf.function, id, cpus, threads));
                 }
                 continue;
             }
             // CmpLegacy: the count in leaf 1 is of cores, not of threads.
-            EXTENDED_FEATURES if is_amd => set(&mut leaf.ecx, 1..2, (cpus > 1).into()),
+            EXTENDED_FEATURES if is_amd => {
+                set(&mut leaf.ecx, 1..2, (cpus > 1).into());
+                // TOPOEXT, without which Linux does not look for threads in AMD's own leaf.
+                leaf.ecx |= u32::from(threads > 1 && has_amd_topology) << 22;
+            }
             ADDRESS_SIZES if is_amd => leaf.ecx = ids.ilog2() << 12 | (cpus - 1),
-            AMD_TOPOLOGY => (leaf.eax, leaf.ebx, leaf.ecx) = (id, id, 0),
+            AMD_TOPOLOGY => {
+                (leaf.eax, leaf.ebx, leaf.ecx) = (id, ((threads - 1) << 8) | (id / threads), 0)
+            }
             AMD_TOPOLOGY_V2 => continue,
             _ => {}
         }
@@ -53,9 +60,9 @@ pub(super) fn describe(host: Vec<Leaf>, id: u32, cpus: u32) -> Vec<Leaf> {
 }
 
 /// The thread level, the core level, and the end of the list.
-fn levels(function: u32, id: u32, cpus: u32) -> [Leaf; 3] {
-    [(0, 0, 1, 1), (1, cpus.next_power_of_two().ilog2(), cpus, 2), (2, 0, 0, 0)].map(
-        |(index, id_bits, count, kind)| Leaf {
+fn levels(function: u32, id: u32, cpus: u32, threads: u32) -> [Leaf; 3] {
+    [(0, threads.ilog2(), threads, 1), (1, cpus.next_power_of_two().ilog2(), cpus, 2), (2, 0, 0, 0)]
+        .map(|(index, id_bits, count, kind)| Leaf {
             function,
             index,
             flags: KVM_CPUID_FLAG_SIGNIFCANT_INDEX,
@@ -64,6 +71,5 @@ fn levels(function: u32, id: u32, cpus: u32) -> [Leaf; 3] {
             ecx: kind << 8 | index,
             edx: id,
             ..Default::default()
-        },
-    )
+        })
 }

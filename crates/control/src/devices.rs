@@ -1,0 +1,59 @@
+//! Changes to the devices of a VM that has been booted. Each waits for its device, and they must be made in turn.
+
+use std::path::PathBuf;
+
+use ebb_api::firecracker::{DriveUpdate, InterfaceUpdate};
+
+use crate::Vm;
+use crate::config::rate_limit::updated;
+use crate::http::Refusal;
+
+/// The index of a device among those of its kind.
+pub fn find<'a>(
+    kind: &str,
+    id: &str,
+    ids: impl Iterator<Item = &'a String>,
+) -> Result<usize, Refusal> {
+    let ids: Vec<_> = ids.collect();
+    let index = ids.iter().position(|other| *other == id);
+    index.ok_or_else(|| Refusal(format!("there is no {kind} {id:?}; the guest has {ids:?}")))
+}
+
+impl Vm {
+    pub(crate) fn update_drive(&self, update: DriveUpdate) -> Result<(), Refusal> {
+        let disks = self.current_config().machine.disks;
+        let index = find("drive", &update.drive_id, disks.iter().map(|disk| &disk.id))?;
+        if update.path_on_host.is_none() && update.rate_limiter.is_none() {
+            return Err(Refusal("give path_on_host, rate_limiter or both".into()));
+        }
+        let mut disk = disks[index].clone();
+        if let Some(path) = update.path_on_host.map(PathBuf::from) {
+            let hint = match self.config.firecracker_id {
+                Some(_) => "",
+                None => {
+                    " (a confined guest of `ebb run` can open only the images that it started with)"
+                }
+            };
+            let outcome = self.machine.replace_image(index, &path);
+            outcome.map_err(|error| Refusal(format!("{error:#}{hint}")))?;
+            disk.path = path;
+        }
+        disk.rate_limit = updated(disk.rate_limit, update.rate_limiter);
+        self.machine.limit_disk(index, disk.rate_limit);
+        self.change(|settings| settings.machine.disks[index] = disk);
+        Ok(())
+    }
+
+    pub(crate) fn update_interface(&self, update: &InterfaceUpdate) -> Result<(), Refusal> {
+        let ids = self.config.machine.interfaces.iter().map(|interface| &interface.id);
+        let index = find("interface", &update.iface_id, ids)?;
+        let (rx, tx) = self.change(|settings| {
+            let interface = &mut settings.machine.interfaces[index];
+            interface.rx_limit = updated(interface.rx_limit, update.rx_rate_limiter);
+            interface.tx_limit = updated(interface.tx_limit, update.tx_rate_limiter);
+            (interface.rx_limit, interface.tx_limit)
+        });
+        self.machine.limit_interface(index, rx, tx);
+        Ok(())
+    }
+}

@@ -1,0 +1,63 @@
+//! Firecracker's metrics file: a line of JSON at each flush, with the counts since the line before.
+
+use std::fs::File;
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, SystemTime};
+
+use ebb_api::firecracker::Metrics;
+use ebb_machine::Machine;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::open_output;
+use crate::Vm;
+
+const PERIOD: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct MetricsFile {
+    file: Arc<File>,
+    /// The fields that every line has.
+    labels: Value,
+    /// The totals at the last line that was written.
+    totals: Arc<Mutex<[u64; 4]>>,
+}
+
+impl MetricsFile {
+    pub fn open(settings: Metrics, id: Option<&str>) -> anyhow::Result<Self> {
+        let id = id.filter(|_| settings.emit_id == Some(true));
+        Ok(Self {
+            file: Arc::new(open_output("metrics file", &settings.metrics_path)?),
+            labels: crate::json::without_nulls(
+                json!({ "id": id, "properties": settings.properties }),
+            ),
+            totals: Arc::default(),
+        })
+    }
+
+    /// If the file is full, the counts go into the next line.
+    pub fn write(&self, machine: &Machine) {
+        let (disks, net, mut before) =
+            (&machine.disk_totals, &machine.net_totals, self.totals.lock());
+        let totals = [&disks.read, &disks.written, &net.received, &net.sent]
+            .map(|total| total.load(Relaxed));
+        let [read, written, received, sent] = std::array::from_fn(|n| totals[n] - before[n]);
+        let mut line = self.labels.clone();
+        line["utc_timestamp_ms"] =
+            json!(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis());
+        line["block"] = json!({ "read_bytes": read, "write_bytes": written });
+        line["net"] = json!({ "rx_bytes_count": received, "tx_bytes_count": sent });
+        if (&*self.file).write_all(format!("{line}\n").as_bytes()).is_ok() {
+            *before = totals;
+        }
+    }
+
+    pub async fn flush_regularly(vm: Arc<Vm>) {
+        loop {
+            vm.flush_metrics();
+            tokio::time::sleep(PERIOD).await;
+        }
+    }
+}

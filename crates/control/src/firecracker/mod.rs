@@ -1,0 +1,40 @@
+//! A VM that is configured and started through Firecracker's API.
+//!
+//! Requests change a [`Setup`], and a [`Launcher`] boots it when the client asks.
+
+mod launcher;
+mod metrics_file;
+mod output;
+mod setup;
+mod strict;
+
+pub use self::launcher::Launcher;
+pub(crate) use self::metrics_file::MetricsFile;
+pub use self::output::open_output;
+pub use self::setup::Setup;
+
+/// A feature of Firecracker's that ebb does not have.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say what each is")]
+pub enum Lack {
+    #[error("ebb does not support MMDS; pass the data on a drive, in boot_args or over vsock")]
+    Mmds,
+    #[error("ebb does not support CPU templates; leave out cpu_template and cpu-config")]
+    CpuTemplates,
+    #[error("ebb does not support vhost-user drives; give path_on_host in place of socket")]
+    VhostUser,
+    #[error(
+        "ebb does not support memory hotplug; start the guest at its full size, since it costs only what it uses"
+    )]
+    MemoryHotplug,
+    #[error("ebb does not support free page hinting; free page reporting is on by default")]
+    Hinting,
+    #[error("ebb does not support snapshots")]
+    Snapshots,
+    #[error("ebb does not support PCI or device hotplug; its devices are on virtio-mmio")]
+    DeviceHotplug,
+    #[error(
+        "ebb does not support a custom seccomp filter; leave out --seccomp-filter to get its own"
+    )]
+    SeccompFilter,
+}

@@ -1,0 +1,314 @@
+//! The settings of a VM that has not been started, and the host resources that it holds already.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use ebb_api::firecracker::*;
+use ebb_machine::devices::{RateLimiter, attach_tap, check_image};
+use ebb_machine::{Backends, RateLimit, Root};
+
+use super::output::Limited;
+use super::strict::{check_fields, device_id};
+use super::{Lack, MetricsFile, open_output};
+use crate::config::{file, rate_limit};
+use crate::socket::{Access, Claim};
+use crate::{Config, ConfigBuilder, json};
+
+/// What the requests before the boot have set. A method that fails changes nothing.
+///
+/// Each request opens the files that it names, so that a mistake is reported by the request that made it.
+pub struct Setup {
+    builder: ConfigBuilder,
+    /// By name. A tap that did not exist lasts only while it is held.
+    taps: BTreeMap<String, OwnedFd>,
+    pub(super) vsock: Option<Claim>,
+    console: Option<File>,
+    console_limit: RateLimit,
+    pub(super) metrics: Option<MetricsFile>,
+    configure_log: fn(Logger) -> anyhow::Result<()>,
+}
+
+/// Removes the device at `index`, if any, and returns the index.
+fn remove<T>(devices: &mut Vec<T>, index: Option<usize>) -> Option<usize> {
+    index.inspect(|&index| drop(devices.remove(index)))
+}
+
+/// Moves the last device to where the one that it replaces was, so the guest's names for them stay the same.
+fn keep_place<T>(devices: &mut [T], index: Option<usize>) {
+    index.into_iter().for_each(|index| devices[index..].rotate_right(1));
+}
+
+#[expect(missing_docs, reason = "each `set_` is Firecracker's PUT, and `update_` its PATCH")]
+impl Setup {
+    /// `configure_log` carries out `PUT /logger`.
+    pub fn new(id: String, configure_log: fn(Logger) -> anyhow::Result<()>) -> Self {
+        // Without a kernel, even an empty path, the built-in guest would be configured.
+        let (firecracker_id, kernel) = (Some(id), Some("".into()));
+        Self {
+            builder: ConfigBuilder { firecracker_id, kernel, ..ConfigBuilder::default() },
+            taps: BTreeMap::new(),
+            vsock: None,
+            console: None,
+            console_limit: RateLimit::default(),
+            metrics: None,
+            configure_log,
+        }
+    }
+
+    pub fn config(&self) -> anyhow::Result<Config> {
+        Ok(self.builder.clone().build()?)
+    }
+
+    /// The builder after a change, if that leaves a valid configuration.
+    fn changed(
+        &self,
+        change: impl FnOnce(&mut ConfigBuilder) -> anyhow::Result<()>,
+    ) -> anyhow::Result<ConfigBuilder> {
+        let mut builder = self.builder.clone();
+        change(&mut builder)?;
+        builder.clone().build()?;
+        Ok(builder)
+    }
+
+    fn change(&mut self, change: impl FnOnce(&mut ConfigBuilder)) -> anyhow::Result<()> {
+        self.builder = self.changed(|builder| {
+            change(builder);
+            Ok(())
+        })?;
+        Ok(())
+    }
+
+    /// Makes the request for each section of a config file.
+    pub fn load_file(&mut self, path: &Path) -> anyhow::Result<()> {
+        file::read_with(path, |config| self.load(config))
+    }
+
+    fn load(&mut self, config: VmConfig) -> anyhow::Result<()> {
+        let lacks = [
+            (&config.mmds_config, Lack::Mmds),
+            (&config.cpu_config, Lack::CpuTemplates),
+            (&config.memory_hotplug, Lack::MemoryHotplug),
+        ];
+        if let Some((_, lack)) =
+            lacks.iter().find(|(section, _)| section.as_ref().is_some_and(is_set))
+        {
+            bail!(*lack);
+        }
+        if let Some(logger) = config.logger {
+            self.set_logger(json::parse(logger.to_string().as_bytes()).context("logger")?)?;
+        }
+        if let Some(metrics) = config.metrics {
+            self.set_metrics(json::parse(metrics.to_string().as_bytes()).context("metrics")?)?;
+        }
+        for key in config.unknown.keys() {
+            tracing::warn!("config file: the unknown section {key:?} is ignored");
+        }
+        config.machine_config.into_iter().try_for_each(|it| self.set_machine_config(it))?;
+        config.boot_source.into_iter().try_for_each(|it| self.set_boot_source(it))?;
+        config.drives.into_iter().flatten().try_for_each(|it| self.set_drive(it))?;
+        config.pmem.into_iter().flatten().try_for_each(|it| self.set_pmem(it))?;
+        config
+            .network_interfaces
+            .into_iter()
+            .flatten()
+            .try_for_each(|it| self.set_interface(it))?;
+        config.balloon.into_iter().try_for_each(|it| self.set_balloon(it))?;
+        config.vsock.into_iter().try_for_each(|it| self.set_vsock(it))?;
+        config.entropy.into_iter().try_for_each(|it| self.set_entropy(it))
+    }
+
+    pub fn set_machine_config(&mut self, machine: MachineConfig) -> anyhow::Result<()> {
+        let required = [
+            ("vcpu_count", machine.vcpu_count.is_some()),
+            ("mem_size_mib", machine.mem_size_mib.is_some()),
+        ];
+        check_machine_config(&machine, &required)?;
+        self.change(|builder| {
+            (builder.backing, builder.has_smt, builder.tracks_dirty_pages) = Default::default();
+            builder.update_machine_config(&machine);
+        })
+    }
+
+    pub fn update_machine_config(&mut self, machine: MachineConfig) -> anyhow::Result<()> {
+        check_machine_config(&machine, &[])?;
+        ensure!(
+            json::without_nulls(&machine) != serde_json::json!({}),
+            "the body is empty; give a field to change"
+        );
+        self.change(|builder| builder.update_machine_config(&machine))
+    }
+
+    pub fn set_boot_source(&mut self, source: BootSource) -> anyhow::Result<()> {
+        let has_kernel = source.kernel_image_path.as_ref().is_some_and(|path| !path.is_empty());
+        check_fields("boot-source", &source.unknown, &[("kernel_image_path", has_kernel)])?;
+        let initrd = source.initrd_path.as_ref().filter(|path| !path.is_empty());
+        source.kernel_image_path.iter().try_for_each(|path| check_boot_file("kernel", path))?;
+        initrd.into_iter().try_for_each(|path| check_boot_file("initrd", path))?;
+        self.change(|builder| builder.set_boot_source(source))
+    }
+
+    pub fn set_balloon(&mut self, balloon: Balloon) -> anyhow::Result<()> {
+        let required = [
+            ("amount_mib", balloon.amount_mib.is_some()),
+            ("deflate_on_oom", balloon.deflate_on_oom.is_some()),
+        ];
+        check_fields("the balloon", &balloon.unknown, &required)?;
+        ensure!(balloon.free_page_hinting != Some(true), Lack::Hinting);
+        self.change(|builder| builder.set_balloon(&balloon))
+    }
+
+    pub fn set_drive(&mut self, drive: Drive) -> anyhow::Result<()> {
+        let id = device_id("drive_id", drive.drive_id.as_ref())?;
+        ensure!(!drive.socket.as_ref().is_some_and(is_set), Lack::VhostUser);
+        let required = [
+            ("is_root_device", drive.is_root_device.is_some()),
+            ("path_on_host", drive.path_on_host.is_some()),
+        ];
+        check_fields("the drive", &drive.unknown, &required)?;
+        let (path, is_root) =
+            (drive.path_on_host.clone().unwrap_or_default(), drive.is_root_device == Some(true));
+        check_image("disk", path.as_ref(), drive.is_read_only == Some(true))?;
+        self.builder = self.changed(|builder| {
+            let index = builder.disks.iter().position(|disk| disk.id == id);
+            let index = remove(&mut builder.disks, index);
+            builder.root.take_if(|root| index == Some(0) && matches!(root, Root::Disk { .. }));
+            builder.add_drive(drive)?;
+            keep_place(&mut builder.disks, index.filter(|_| !is_root));
+            Ok(())
+        })?;
+        Ok(())
+    }
+
+    pub fn set_pmem(&mut self, pmem: Pmem) -> anyhow::Result<()> {
+        let id = device_id("id", pmem.id.as_ref())?;
+        check_fields(
+            "the pmem device",
+            &pmem.unknown,
+            &[("path_on_host", pmem.path_on_host.is_some())],
+        )?;
+        check_image("pmem image", pmem.path_on_host.as_deref().unwrap_or_default().as_ref(), true)?;
+        let is_root = pmem.root_device == Some(true);
+        self.builder = self.changed(|builder| {
+            let index = builder.pmem.iter().position(|image| image.id == id);
+            let index = remove(&mut builder.pmem, index);
+            builder.root.take_if(|root| index == Some(0) && *root == Root::Pmem);
+            builder.add_pmem(pmem)?;
+            keep_place(&mut builder.pmem, index.filter(|_| !is_root));
+            Ok(())
+        })?;
+        Ok(())
+    }
+
+    pub fn set_interface(&mut self, interface: NetworkInterface) -> anyhow::Result<()> {
+        let id = device_id("iface_id", interface.iface_id.as_ref())?;
+        check_fields(
+            "the interface",
+            &interface.unknown,
+            &[("host_dev_name", interface.host_dev_name.is_some())],
+        )?;
+        let tap = interface.host_dev_name.clone().unwrap_or_default();
+        let builder = self.changed(|builder| {
+            let index = builder.interfaces.iter().position(|other| other.id == id);
+            let index = remove(&mut builder.interfaces, index);
+            builder.add_interface(interface)?;
+            if let [others @ .., new] = &builder.interfaces[..]
+                && let Some(other) =
+                    others.iter().find(|other| other.tap == tap || other.mac == new.mac)
+            {
+                bail!(
+                    "the interface {:?} has that host_dev_name or guest_mac already; change one",
+                    other.id
+                );
+            }
+            keep_place(&mut builder.interfaces, index);
+            Ok(())
+        })?;
+        if !self.taps.contains_key(&tap) {
+            self.taps.insert(tap.clone(), attach_tap(&tap, true)?);
+        }
+        self.taps
+            .retain(|name, _| builder.interfaces.iter().any(|interface| interface.tap == *name));
+        self.builder = builder;
+        Ok(())
+    }
+
+    pub fn set_vsock(&mut self, vsock: Vsock) -> anyhow::Result<()> {
+        let path = std::path::PathBuf::from(&vsock.uds_path);
+        let builder = self.changed(|builder| {
+            builder.set_vsock(vsock);
+            Ok(())
+        })?;
+        if self.builder.vsock.as_ref().is_none_or(|old| old.path != path) {
+            self.vsock = Some(Claim::at(&path, "uds_path", Access::ByUmask)?);
+        }
+        self.builder = builder;
+        Ok(())
+    }
+
+    pub fn set_entropy(&mut self, entropy: Entropy) -> anyhow::Result<()> {
+        check_fields("the entropy device", &entropy.unknown, &[])?;
+        self.change(|builder| builder.entropy_limit = rate_limit::new(entropy.rate_limiter))
+    }
+
+    pub fn set_serial(&mut self, serial: Serial) -> anyhow::Result<()> {
+        let open = |path| open_output("serial output", path);
+        self.console = serial.serial_out_path.as_deref().map(open).transpose()?;
+        self.console_limit.bytes = serial.rate_limiter.and_then(rate_limit::bucket);
+        Ok(())
+    }
+
+    pub fn set_logger(&mut self, logger: Logger) -> anyhow::Result<()> {
+        (self.configure_log)(logger)
+    }
+
+    pub fn set_metrics(&mut self, metrics: Metrics) -> anyhow::Result<()> {
+        ensure!(
+            self.metrics.is_none(),
+            "the metrics file is set already, and can be set only once"
+        );
+        self.metrics = Some(MetricsFile::open(metrics, self.builder.firecracker_id.as_deref())?);
+        Ok(())
+    }
+
+    /// Whether the console is on standard input and output.
+    pub(super) fn uses_stdio(&self) -> bool {
+        self.console.is_none()
+    }
+
+    /// Duplicates of the descriptors that the machine needs, so a boot that fails can be tried again.
+    pub(super) fn backends(&self) -> anyhow::Result<Backends> {
+        let console: Box<dyn Write + Send> = match &self.console {
+            Some(file) => Box::new(file.try_clone()?),
+            None => Box::new(std::io::stdout()),
+        };
+        let taps =
+            self.builder.interfaces.iter().map(|interface| self.taps[&interface.tap].try_clone());
+        Ok(Backends {
+            console: Box::new(Limited(console, RateLimiter::new(self.console_limit))),
+            taps: taps.collect::<Result<_, _>>()?,
+            vsock: self.vsock.as_ref().map(Claim::vsock_host).transpose()?,
+        })
+    }
+}
+
+fn check_machine_config(machine: &MachineConfig, required: &[(&str, bool)]) -> anyhow::Result<()> {
+    check_fields("machine-config", &machine.unknown, required)?;
+    ensure!(machine.cpu_template.as_ref().is_none_or(|name| name == "None"), Lack::CpuTemplates);
+    Ok(())
+}
+
+/// A pipe is refused, since reading it would hold up the API.
+fn check_boot_file(what: &str, path: &str) -> anyhow::Result<()> {
+    let unopened = |error| {
+        anyhow!("cannot open the {what} {path:?}: {error}; check the path and its permissions")
+    };
+    ensure!(
+        std::fs::metadata(path).map_err(unopened)?.is_file(),
+        "the {what} {path:?} is not a regular file; give the file itself"
+    );
+    File::open(path).map(drop).map_err(unopened)
+}

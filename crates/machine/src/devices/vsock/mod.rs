@@ -1,0 +1,177 @@
+//! virtio-vsock, with Unix sockets on the host's side. This file moves packets through the queues.
+
+mod connection;
+pub mod packet;
+mod switch;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ebb_memory::GuestRam;
+use ebb_virtio::{Buffers, Description, Fault, MAX_BUFFERS, Request, Ring};
+use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
+use vm_memory::GuestMemoryMmap;
+use zerocopy::IntoBytes;
+
+use self::connection::Connection;
+use self::packet::{HEADER_BYTES, Header, Operation};
+use self::switch::Switch;
+pub use self::switch::{Host, MAX_CONNECTIONS};
+use super::used_length;
+
+/// The most packets taken from the guest in a batch, and the most reads of host sockets.
+const STEPS_PER_TURN: usize = 32;
+/// Linux's receive buffers are 4 KiB each, so one read of a socket fills many.
+const SLICES_PER_READ: usize = 64;
+const MAX_PAYLOAD_BYTES: usize = 64 << 10;
+
+/// A virtio-vsock device.
+pub struct Device {
+    ram: Arc<GuestRam>,
+    cid: u64,
+    switch: Switch,
+}
+
+/// A buffer that the guest has offered for a packet.
+struct Slot<'m> {
+    head: u16,
+    header: Buffers<'m>,
+    payload: Buffers<'m>,
+}
+
+/// The guest's receive queue.
+struct Inbox<'a, 'm> {
+    ring: &'a mut Ring,
+    memory: &'m GuestMemoryMmap,
+    cid: u64,
+}
+
+impl<'m> Inbox<'_, 'm> {
+    /// Takes a buffer, of which at most `limit` bytes will be used for data.
+    fn take(&mut self, limit: usize) -> Result<Option<Slot<'m>>, Fault> {
+        let Some(chain) = self.ring.pop(self.memory)? else { return Ok(None) };
+        let head = chain.head_index();
+        let buffers = Request::new(self.memory, chain).map(|request| request.writable);
+        let mut buffers =
+            buffers.filter(|buffers| buffers.len() > HEADER_BYTES).ok_or(Fault::BadRequest)?;
+        let header = buffers.split_off_front(HEADER_BYTES);
+        let payload = buffers.split_off_front(limit.min(MAX_PAYLOAD_BYTES));
+        Ok(Some(Slot { head, header, payload }))
+    }
+
+    fn complete(&mut self, mut slot: Slot<'m>, header: Header) -> Result<(), Fault> {
+        slot.header.write(Header { dst_cid: self.cid.into(), ..header }.as_bytes());
+        self.ring.add_used(self.memory, slot.head, used_length(HEADER_BYTES) + header.len.get())
+    }
+
+    fn send_control(&mut self, header: impl FnOnce() -> Header) -> Result<(), Fault> {
+        self.take(0)?.map_or(Ok(()), |slot| self.complete(slot, header()))
+    }
+
+    fn send_data(&mut self, connection: &mut Connection) -> Result<(), Fault> {
+        let (mut slots, mut slices, mut credit) = (Vec::new(), 0, connection.credit());
+        while credit > 0
+            && slices < SLICES_PER_READ
+            && let Some(slot) = self.take(credit)?
+        {
+            credit -= slot.payload.len();
+            slices += slot.payload.slices().count();
+            slots.push(slot);
+        }
+        if slots.is_empty() {
+            return Ok(());
+        }
+        let mut left =
+            connection.read(slots.iter().flat_map(|slot| slot.payload.slices().copied()));
+        for slot in slots {
+            let length = left.min(slot.payload.len());
+            left -= length;
+            match length {
+                0 => self.ring.put_back(),
+                _ => self.complete(slot, connection.send(Operation::Data, used_length(length)))?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Device {
+    /// `cid` is the guest's address.
+    pub fn new(cid: u32, host: Host, ram: Arc<GuestRam>) -> std::io::Result<Self> {
+        Ok(Self { ram, cid: cid.into(), switch: Switch::new(host)? })
+    }
+
+    /// Sends the guest what is waiting for it. Returns whether it could take more of that at once.
+    fn deliver(&mut self, ring: &mut Ring) -> Result<bool, Fault> {
+        let (memory, switch) = (self.ram.memory(), &mut self.switch);
+        let mut inbox = Inbox { ring, memory, cid: self.cid };
+        for _ in 0..STEPS_PER_TURN {
+            if !inbox.ring.has_requests(memory) {
+                return Ok(false);
+            }
+            if let Some(reset) = switch.resets.pop_front() {
+                inbox.send_control(|| reset)?;
+                continue;
+            }
+            let Some(token) = switch.ready.pop_front() else { return Ok(false) };
+            let Some(connection) = switch.connections.get_mut(&token) else { continue };
+            match connection.next_operation() {
+                Some(Operation::Data) => inbox.send_data(connection)?,
+                Some(operation) => inbox.send_control(|| connection.send(operation, 0))?,
+                None => {}
+            }
+            switch.settle(token);
+        }
+        Ok(true)
+    }
+}
+
+impl ebb_virtio::Device for Device {
+    fn describe(&self) -> Description {
+        Description {
+            name: "vsock".into(),
+            id: VIRTIO_ID_VSOCK,
+            features: super::INDIRECT_DESCRIPTORS,
+            queue_sizes: vec![MAX_BUFFERS; 3],
+            config: Arc::new(self.cid.to_le_bytes().to_vec()),
+        }
+    }
+
+    fn memory(&self) -> &GuestMemoryMmap {
+        self.ram.memory()
+    }
+
+    fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
+        let [incoming, outgoing, _events] = rings else { return Ok(None) };
+        let (ram, switch) = (Arc::clone(&self.ram), &mut self.switch);
+        let memory = ram.memory();
+        switch.poll(now);
+        let mut more = outgoing.drain_while(memory, STEPS_PER_TURN, |chain| {
+            switch.takes_packets().then(|| {
+                // A packet with no header, or with another guest's address, cannot be answered.
+                if let Some(Request { mut readable, .. }) =
+                    Request::with_readable(memory, ram.readable(), chain)
+                    && let Some(bytes) = readable.read::<HEADER_BYTES>()
+                    && let header @ Header { .. } = zerocopy::transmute!(bytes)
+                    && header.src_cid.get() == self.cid
+                {
+                    switch.receive(header, readable, now);
+                }
+                0
+            })
+        })?;
+        let was_blocked = !switch.takes_packets();
+        more |= self.deliver(incoming)? || was_blocked && self.switch.takes_packets();
+        incoming.signal_used_queue(memory);
+        Ok(more.then_some(now).or(self.switch.retry))
+    }
+
+    fn input(&self) -> Option<Arc<OwnedFd>> {
+        Some(Arc::clone(&self.switch.epoll))
+    }
+
+    fn reset(&mut self) {
+        self.switch.reset();
+    }
+}
