@@ -3,6 +3,8 @@
 use std::future::poll_fn;
 use std::io;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::task::Poll;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -24,6 +26,15 @@ impl Termination {
             ))
         });
         streams.collect::<io::Result<_>>().map(Self)
+    }
+
+    /// A flag that the handlers set, before any task has had a chance to run.
+    pub fn flag(&self) -> io::Result<Arc<AtomicBool>> {
+        let flag = Arc::<AtomicBool>::default();
+        for &(number, _) in &self.0 {
+            signal_hook::flag::register(number.into(), Arc::clone(&flag))?;
+        }
+        Ok(flag)
     }
 
     /// Waits for a signal, and returns the conventional exit status of 128 plus its number.

@@ -133,8 +133,9 @@ pub async fn run(args: &FirecrackerArgs) -> anyhow::Result<ExitCode> {
         )?;
         return Ok(ExitCode::SUCCESS);
     }
-    let launcher = Launcher::new(setup(args)?, (!args.no_api).then_some(&args.api_sock))?;
-    let mut termination = Termination::new()?;
+    let (setup, mut termination) = (setup(args)?, Termination::new()?);
+    let socket = (!args.no_api).then_some(args.api_sock.as_path());
+    let launcher = Launcher::new(setup, socket, termination.flag()?)?;
     let start = launcher.start(
         args.config_file.is_some(),
         !args.no_seccomp,

@@ -6,6 +6,7 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, ensure};
@@ -37,12 +38,16 @@ impl Launcher {
     /// The ID of a VM that was given none.
     pub const DEFAULT_ID: &str = "anonymous-instance";
 
-    /// Starts to serve the API on `socket`, if there is one.
-    pub fn new(setup: Setup, socket: Option<&Path>) -> anyhow::Result<Self> {
+    /// Starts to serve the API on `socket`, if there is one. Every request is refused once `is_ending` is set.
+    pub fn new(
+        setup: Setup,
+        socket: Option<&Path>,
+        is_ending: Arc<AtomicBool>,
+    ) -> anyhow::Result<Self> {
         survive_file_size_limit();
         let (sender, starts) = mpsc::channel(1);
         let setup = Mutex::new(Some(setup));
-        let stage = Arc::new(Stage { setup, starts: sender, booted: OnceLock::new() });
+        let stage = Arc::new(Stage { setup, starts: sender, booted: OnceLock::new(), is_ending });
         let socket =
             socket.map(|path| Claim::at(path, "--api-sock", Access::ByUmask)).transpose()?;
         if let Some(socket) = &socket {
@@ -76,6 +81,10 @@ impl Launcher {
             }
         };
 
+        if !uses_seccomp {
+            // The Go SDK passes this flag unless its user has asked for seccomp.
+            tracing::warn!("--no-seccomp has turned off the filter on the VMM's system calls");
+        }
         let (runtime, entry) = listing.unzip();
         confine::restrict_files(&config.machine, runtime.as_ref(), None, Threads::Api)?;
         start_blocking_thread().await?;

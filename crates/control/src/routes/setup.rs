@@ -1,5 +1,6 @@
 //! The routes that Firecracker serves before the boot.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use axum::Router;
@@ -31,6 +32,8 @@ pub struct Stage {
     pub starts: mpsc::Sender<StartRequest>,
     /// The routes of the booted VM, which then take over.
     pub booted: OnceLock<Router>,
+    /// A signal has come. It ends Firecracker at once, so a client expects its next request to fail.
+    pub is_ending: Arc<AtomicBool>,
 }
 
 type Shared = State<Arc<Stage>>;
@@ -41,6 +44,9 @@ impl Stage {
         let before = super::router(routes(), &super::after_boot(), too_early, Arc::clone(&self));
         Router::new().fallback(async move |request: Request| {
             drop(self.setup.lock().await);
+            if self.is_ending.load(SeqCst) {
+                return Ok(Refusal("the VMM is shutting down".into()).into_response());
+            }
             let router = self.booted.get().unwrap_or(&before).clone();
             TowerToHyperService::new(router).call(request).await
         })

@@ -55,6 +55,7 @@ fn a_start_that_fails_can_be_tried_again_with_other_files_and_ends_confined() {
             api.send("PUT", "/actions", r#"{"action_type": "FlushMetrics"}"#).unwrap();
         }
         vmm.signal(Signal::TERM);
+        assert_eq!(api.send("PATCH", "/vm", r#"{"state": "Resumed"}"#), None);
         assert_eq!(vmm.wait().status, Some(143));
     });
 }
