@@ -41,6 +41,11 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
     }
 }
 
+/// Call this before refusing a request unread. A client that is still writing would get a broken pipe, and no reply.
+pub(crate) async fn discard_body(request: Request) {
+    let _ = axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES.load(Relaxed)).await;
+}
+
 /// The reply to a request that was not carried out: status 400, and a `fault_message`.
 pub struct Refusal(pub String);
 

@@ -89,6 +89,21 @@ impl Claim {
         })
     }
 
+    /// Moves a claim from [`Self::at`] to `path`, unless its socket is there already.
+    pub(crate) fn move_to(
+        &mut self,
+        path: &Path,
+        setting: &str,
+        access: Access,
+    ) -> anyhow::Result<()> {
+        if !is_same_file(&self.paths[0], path) {
+            let mut old = std::mem::replace(self, Self::at(path, setting, access)?);
+            // If the old socket had been removed, its path may now be the new one's.
+            old.paths.retain(|old| !is_same_file(old, path));
+        }
+        Ok(())
+    }
+
     /// The host's side of a vsock device on this socket.
     pub(crate) fn vsock_host(&self) -> io::Result<vsock::Host> {
         let stem = self.paths[0].clone().into_os_string();

@@ -100,6 +100,15 @@ fn the_guest_gets_no_more_than_its_credit() {
 }
 
 #[test]
+fn a_guest_with_a_small_buffer_gets_credit_before_it_has_sent_that_much() {
+    let mut rig = Rig::new();
+    let _peer = rig.connect(10);
+    let data = Header { buf_alloc: 2048.into(), len: 1024.into(), ..header(10, PORT, Data as u16) };
+    rig.send(data, &[0; 1024]);
+    assert_eq!(rig.expect(CreditUpdate).0.fwd_cnt.get(), 1024);
+}
+
+#[test]
 fn each_side_can_go_on_sending_after_the_other_has_finished() {
     let mut rig = Rig::new();
     let stream = rig.call(b"connect 10\r\nearly");

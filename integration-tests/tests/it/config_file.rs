@@ -161,7 +161,8 @@ fn what_cannot_be_honoured_or_read_is_named() {
     ] {
         refuses(&mut with_file(folder.path(), contents.as_bytes(), ""), status, &[words]);
     }
-    let replaced = br#"{"drives": [{"socket": "vhost.sock"}]}"#;
+    let replaced =
+        br#"{"drives": [{"socket": "vhost.sock", "rate_limiter": {"ops": {"size": 5}}}]}"#;
     refuses(
         &mut with_file(folder.path(), replaced, "--disk missing"),
         1,

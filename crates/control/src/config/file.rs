@@ -13,9 +13,10 @@ use super::ConfigBuilder;
 
 const MAX_BYTES: u64 = 1 << 20;
 
-/// Reads the file, and passes its contents to `take`. An error from either names the file.
+/// Reads the file, and passes all but its `ignored` sections to `take`. An error from either names the file.
 pub fn read_with<T>(
     path: &Path,
+    ignored: &[&str],
     take: impl FnOnce(VmConfig) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
     let read = || {
@@ -31,7 +32,12 @@ pub fn read_with<T>(
         // before UTF-16.
         let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
         ensure!(!is_malformed, "it is not Unicode text; save it as UTF-8");
-        take(crate::json::parse(text.as_bytes())?)
+        let mut sections: Unknown = crate::json::parse(text.as_bytes())?;
+        // Rewriting the text loses the positions in its errors, so that is done only when it must be.
+        match ignored.iter().filter_map(|&name| sections.remove(name)).count() {
+            0 => take(crate::json::parse(text.as_bytes())?),
+            _ => take(crate::json::parse(&serde_json::to_vec(&sections)?)?),
+        }
     };
     read().with_context(|| format!("cannot use the config file {path:?}"))
 }
@@ -39,11 +45,16 @@ pub fn read_with<T>(
 /// Reads the file of `ebb run`. Sections that `stated` overrides are dropped before validation, so they cannot
 /// cause an error.
 pub fn read(path: &Path, stated: &ConfigBuilder) -> anyhow::Result<VmConfig> {
-    read_with(path, |mut config| {
-        config.boot_source.take_if(|_| stated.workload.is_some());
-        config.drives.take_if(|_| !stated.disks.is_empty());
-        config.pmem.take_if(|_| !stated.pmem.is_empty());
-        config.network_interfaces.take_if(|_| !stated.interfaces.is_empty());
+    let overrides = [
+        ("boot-source", stated.workload.is_some()),
+        ("drives", !stated.disks.is_empty()),
+        ("pmem", !stated.pmem.is_empty()),
+        ("network-interfaces", !stated.interfaces.is_empty()),
+        ("vsock", stated.vsock.is_some()),
+    ];
+    let ignored: Vec<_> =
+        overrides.iter().filter(|(_, is_stated)| *is_stated).map(|(name, _)| *name).collect();
+    read_with(path, &ignored, |mut config| {
         // Tools write a vsock of zeros and empty strings for none.
         config.vsock.take_if(|vsock| vsock.guest_cid == 0 && vsock.uds_path.is_empty());
         check_supported(&config, stated)?;

@@ -18,6 +18,9 @@ use crate::config::{file, rate_limit};
 use crate::socket::{Access, Claim};
 use crate::{Config, ConfigBuilder, json};
 
+/// The most that Linux takes on x86-64.
+const MAX_BOOT_ARGS_BYTES: usize = 2047;
+
 /// What the requests before the boot have set. A method that fails changes nothing.
 ///
 /// Each request opens the files that it names, so that a mistake is reported by the request that made it.
@@ -84,7 +87,7 @@ impl Setup {
 
     /// Makes the request for each section of a config file.
     pub fn load_file(&mut self, path: &Path) -> anyhow::Result<()> {
-        file::read_with(path, |config| self.load(config))
+        file::read_with(path, &[], |config| self.load(config))
     }
 
     fn load(&mut self, config: VmConfig) -> anyhow::Result<()> {
@@ -145,6 +148,10 @@ impl Setup {
     pub fn set_boot_source(&mut self, source: BootSource) -> anyhow::Result<()> {
         let has_kernel = source.kernel_image_path.as_ref().is_some_and(|path| !path.is_empty());
         check_fields("boot-source", &source.unknown, &[("kernel_image_path", has_kernel)])?;
+        ensure!(
+            source.boot_args.as_ref().is_none_or(|text| text.len() <= MAX_BOOT_ARGS_BYTES),
+            "boot_args is over the limit of {MAX_BOOT_ARGS_BYTES} bytes; shorten it"
+        );
         let initrd = source.initrd_path.as_ref().filter(|path| !path.is_empty());
         source.kernel_image_path.iter().try_for_each(|path| check_boot_file("kernel", path))?;
         initrd.into_iter().try_for_each(|path| check_boot_file("initrd", path))?;
@@ -242,8 +249,9 @@ impl Setup {
             builder.set_vsock(vsock);
             Ok(())
         })?;
-        if self.builder.vsock.as_ref().is_none_or(|old| old.path != path) {
-            self.vsock = Some(Claim::at(&path, "uds_path", Access::ByUmask)?);
+        match &mut self.vsock {
+            Some(claim) => claim.move_to(&path, "uds_path", Access::ByUmask)?,
+            none => *none = Some(Claim::at(&path, "uds_path", Access::ByUmask)?),
         }
         self.builder = builder;
         Ok(())

@@ -9,6 +9,7 @@ mod setup;
 use std::sync::Arc;
 
 use axum::Router;
+use axum::extract::Request;
 use axum::http::{Method, Uri};
 use axum::routing::MethodRouter;
 use serde_json::{Value, json};
@@ -16,7 +17,7 @@ use serde_json::{Value, json};
 pub(crate) use self::own::is_slow;
 pub(crate) use self::setup::{Stage, StartRequest};
 use crate::Vm;
-use crate::http::{Json, Refusal};
+use crate::http::{Json, Refusal, discard_body};
 
 /// A route's methods and path, as the reply to an unknown request lists them, and its handlers.
 type Route<S = Vm> = (&'static str, &'static str, MethodRouter<Arc<S>>);
@@ -47,7 +48,8 @@ fn router<S: Send + Sync + 'static, Other>(
         routes.iter().map(|(methods, path, _)| format!("{methods} {path}")).collect();
     let other: Vec<_> = other.iter().map(|&(methods, path, _)| (methods, path)).collect();
     let known = Arc::new((listing.join(", "), other));
-    let unknown = async move |method: Method, uri: Uri| {
+    let unknown = async move |method: Method, uri: Uri, unread: Request| {
+        discard_body(unread).await;
         let (listing, other) = &*known;
         let request = format!("{method} {}", uri.path());
         let is_route = |&(methods, path): &(&str, &str)| {

@@ -20,7 +20,7 @@ use super::{Route, check_id, version};
 use crate::Config;
 use crate::config::describe;
 use crate::firecracker::Setup;
-use crate::http::{DONE, Done, Json, Refusal};
+use crate::http::{DONE, Done, Json, Refusal, discard_body};
 
 /// An `InstanceStart`, in the form of the channel for its reply.
 pub type StartRequest = oneshot::Sender<Result<(), Refusal>>;
@@ -45,6 +45,7 @@ impl Stage {
         Router::new().fallback(async move |request: Request| {
             drop(self.setup.lock().await);
             if self.is_ending.load(SeqCst) {
+                discard_body(request).await;
                 return Ok(Refusal("the VMM is shutting down".into()).into_response());
             }
             let router = self.booted.get().unwrap_or(&before).clone();

@@ -76,8 +76,13 @@ impl RateLimiter {
 
     /// Charges for one request.
     pub fn charge(&mut self, bytes: usize) {
-        self.bytes.iter_mut().for_each(|bucket| bucket.charge(bytes as u64));
+        self.charge_bytes(bytes as u64);
         self.requests.iter_mut().for_each(|bucket| bucket.charge(1));
+    }
+
+    /// Adds to the charge for the last request.
+    pub fn charge_bytes(&mut self, bytes: u64) {
+        self.bytes.iter_mut().for_each(|bucket| bucket.charge(bytes));
     }
 }
 

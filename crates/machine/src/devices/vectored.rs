@@ -46,10 +46,10 @@ pub fn transfer_slices<'m>(
     usize::try_from(moved).map_err(|_| io::Error::last_os_error())
 }
 
-/// Touches each page of `buffers`. Where a system call fails with `EFAULT` because the hugetlb pool is
+/// Touches each page of `slices`. Where a system call fails with `EFAULT` because the hugetlb pool is
 /// empty, this waits for a page instead.
-pub fn fault_in(buffers: &Buffers<'_>) {
-    for slice in buffers.slices() {
+pub fn fault_in<'m>(slices: impl Iterator<Item = VolatileSlice<'m>>) {
+    for slice in slices {
         for offset in (0..slice.len()).step_by(4096).chain([slice.len() - 1]) {
             let _ = slice.load::<u8>(offset, Ordering::Relaxed);
         }

@@ -41,6 +41,8 @@ pub fn start_up(args: &Args) -> Section {
             let text = json!({ "boot-source": source, "drives": [], "machine-config": machine });
             std::fs::write(&config, text.to_string()).unwrap();
             for (name, mut vmm) in vmms(args) {
+                // Firecracker would log to the console, in the middle of the guest's line.
+                vmm.args(["--level", "Error"]);
                 vmm.arg("--config-file").arg(&config).arg("--api-sock").arg(&socket);
                 let started = Instant::now();
                 let mut guest = Running::start(&mut vmm);

@@ -1,6 +1,8 @@
 //! From the first request to a running guest that ebb's commands can find.
 
 use std::fs;
+use std::io::Write;
+use std::os::unix::net::UnixStream;
 
 use ebb_integration_tests::eventually;
 use ebb_integration_tests::firecracker::{boot, built_in};
@@ -58,6 +60,18 @@ fn a_start_that_fails_can_be_tried_again_with_other_files_and_ends_confined() {
         assert_eq!(api.send("PATCH", "/vm", r#"{"state": "Resumed"}"#), None);
         assert_eq!(vmm.wait().status, Some(143));
     });
+}
+
+#[test]
+fn a_refusal_waits_for_the_body_and_keeps_the_connection() {
+    let folder = tempfile::tempdir().unwrap();
+    let (_vmm, api) = start(&folder.path().join("api.sock"), "");
+    let mut stream = UnixStream::connect(&api.0).unwrap();
+    stream.write_all(b"PUT /mmds HTTP/1.1\r\ncontent-length: 2\r\n\r\n").unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    stream.write_all(b"{}GET /version HTTP/1.1\r\nconnection: close\r\n\r\n").unwrap();
+    let replies = std::io::read_to_string(stream).unwrap();
+    assert!(replies.contains("MMDS") && replies.contains("firecracker_version"), "{replies}");
 }
 
 #[test]

@@ -126,7 +126,7 @@ impl Image {
                 }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) if error.raw_os_error() == Some(libc::EFAULT) && !has_faulted_in => {
-                    fault_in(&buffers);
+                    fault_in(buffers.slices().copied());
                     has_faulted_in = true;
                 }
                 Err(error) => return Err(error),

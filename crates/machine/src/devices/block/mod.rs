@@ -149,6 +149,8 @@ impl Block {
             }
             VIRTIO_BLK_T_DISCARD if self.disk.offers_discard => self.discard(input),
             VIRTIO_BLK_T_WRITE_ZEROES => self.write_zeroes(input),
+            // The seccomp filter allows a sync only if a disk is writable.
+            VIRTIO_BLK_T_FLUSH if self.disk.is_read_only => Ok(0),
             VIRTIO_BLK_T_FLUSH => self.sync(),
             VIRTIO_BLK_T_GET_ID => {
                 let mut id = self.disk.id.clone().into_bytes();
@@ -183,6 +185,7 @@ impl Block {
         for (bytes, flags) in
             self.ranges(input, 1, MAX_ZEROES_SECTORS, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP)?
         {
+            self.limiter.charge_bytes(bytes.end - bytes.start);
             let may_unmap = flags != 0 && self.disk.offers_discard;
             self.image.write_zeroes(bytes, may_unmap).map_err(Failure::Host)?;
         }

@@ -10,7 +10,7 @@ use ebb_virtio::Buffers;
 use vm_memory::VolatileSlice;
 
 use super::packet::*;
-use crate::devices::vectored::{Direction, transfer, transfer_slices};
+use crate::devices::vectored::{Direction, fault_in, transfer, transfer_slices};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
@@ -24,6 +24,10 @@ pub enum Phase {
 
 /// The guest has broken the protocol, and the connection must be reset.
 pub struct Violation;
+
+fn is_fault(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EFAULT)
+}
 
 pub struct Connection {
     stream: UnixStream,
@@ -138,28 +142,30 @@ impl Connection {
             let outcome = transfer(&self.stream, Direction::FromGuest, &data, None);
             data.split_off_front(self.count_written(outcome, data.len()));
         }
-        if !data.is_empty() {
-            self.unwritten.reserve_exact(self.window as usize - self.unwritten.len());
+        if data.is_empty() {
+            return;
         }
+        self.unwritten.reserve_exact(self.window as usize - self.unwritten.len());
         for slice in data.slices() {
             let mut bytes = vec![0; slice.len()];
             slice.copy_to(&mut bytes);
             self.unwritten.extend(bytes);
         }
+        self.flush();
     }
 
     /// Returns how many of the `offered` bytes are done with. If the host reads no more, that is all of them.
     fn count_written(&mut self, outcome: io::Result<usize>, offered: usize) -> usize {
         let count = match outcome {
             Ok(count) => count,
-            Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
+            // After a fault the data is copied, which waits for a page of hugetlb.
+            Err(error) if error.kind() == ErrorKind::WouldBlock || is_fault(&error) => 0,
             Err(_) => {
                 self.host_shutdown |= SHUTDOWN_RECEIVE;
                 offered
             }
         };
         self.forwarded += crate::devices::used_length(count);
-        self.owes_credit_update |= (self.forwarded - self.announced).0 >= self.window / 4;
         count
     }
 
@@ -209,8 +215,14 @@ impl Connection {
             Phase::Open if self.has_input() && !self.has_asked_for_credit => {
                 Some(Operation::CreditRequest)
             }
-            Phase::Open => self.owes_credit_update.then_some(Operation::CreditUpdate),
+            Phase::Open => self.needs_credit_update().then_some(Operation::CreditUpdate),
         }
+    }
+
+    /// Linux sends no more than its own buffer holds, whatever credit it has, and never asks for an update.
+    fn needs_credit_update(&self) -> bool {
+        self.owes_credit_update
+            || (self.forwarded - self.announced).0 > self.window.min(self.guest_window) / 4
     }
 
     /// Once the guest has stopped receiving, the end of the host's data is never read, so it is assumed.
@@ -220,9 +232,10 @@ impl Connection {
     }
 
     /// Reads from the socket into the guest's buffers, which must not be empty. Returns the bytes read.
-    pub fn read<'m>(&mut self, buffers: impl Iterator<Item = VolatileSlice<'m>>) -> usize {
-        match transfer_slices(&self.stream, Direction::ToGuest, buffers, None) {
+    pub fn read(&mut self, buffers: &[VolatileSlice<'_>]) -> usize {
+        match transfer_slices(&self.stream, Direction::ToGuest, buffers.iter().copied(), None) {
             Ok(count @ 1..) => return count,
+            Err(error) if is_fault(&error) => fault_in(buffers.iter().copied()),
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.is_readable = false,
             _ => self.host_shutdown |= SHUTDOWN_SEND,
         }

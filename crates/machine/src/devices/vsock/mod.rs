@@ -82,8 +82,9 @@ impl<'m> Inbox<'_, 'm> {
         if slots.is_empty() {
             return Ok(());
         }
-        let mut left =
-            connection.read(slots.iter().flat_map(|slot| slot.payload.slices().copied()));
+        let buffers: Vec<_> =
+            slots.iter().flat_map(|slot| slot.payload.slices().copied()).collect();
+        let mut left = connection.read(&buffers);
         for slot in slots {
             let length = left.min(slot.payload.len());
             left -= length;
