@@ -5,8 +5,9 @@ use ebb_api::firecracker::{
 };
 use ebb_api::{Lease, Name, Overview, Status, Stop};
 use ebb_cgroup::parse;
-use ebb_control::ConfigBuilder;
-use ebb_machine::{Boot, BootFiles, Machine, MachineConfig};
+use ebb_control::snapshot::Snapshot;
+use ebb_control::{Config, ConfigBuilder};
+use ebb_machine::{Boot, BootFiles, Machine, MachineConfig, Saved, Source};
 use ebb_memory::{Backing, Options};
 use ebb_metrics::Format;
 use serde::de::DeserializeOwned;
@@ -90,5 +91,31 @@ pub fn kernel(input: &[u8]) {
     match BootFiles::open(&config.boot).and_then(|files| machine.load_kernel(files)) {
         Ok(text) => assert!(text.is_some_and(|text| text.end <= options.size)),
         Err(error) => check_error_message(&format!("{error:#}")),
+    }
+}
+
+/// A state file, as it is and with its checksum put right. One that is accepted has its memory mapped, and is
+/// restored if there is KVM. Its images and sockets are left out, so that no path in it is opened.
+pub fn snapshot(input: &[u8]) {
+    const HEADER_BYTES: usize = 24;
+    const MAX_RAM: u64 = 1 << 30;
+    let decode = |bytes: &[u8]| {
+        Snapshot::decode(bytes).inspect_err(|error| check_error_message(&format!("{error:#}")))
+    };
+    let reframed = || decode(&Snapshot::frame(input.get(HEADER_BYTES..).unwrap_or_default()));
+    let Ok(snapshot) = decode(input).or_else(|_| reframed()) else { return };
+    let Config { machine, .. } = snapshot.clone_config();
+    let (memory, mut state) = (crate::file_of(&[]).0, snapshot.machine);
+    if machine.memory.size <= MAX_RAM {
+        memory.set_len(machine.memory.size).unwrap();
+        let boot = Boot::BuiltIn("burst".parse().unwrap());
+        let config =
+            MachineConfig { cpus: machine.cpus, ..MachineConfig::plain(boot, machine.memory) };
+        state.images.clear();
+        state.devices.truncate(1);
+        let source = Source::Snapshot(Box::new(Saved { state, memory, catches_up: true }));
+        if let Err(error) = Machine::new(&config, Default::default(), source) {
+            check_error_message(&format!("{error:#}"));
+        }
     }
 }

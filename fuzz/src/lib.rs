@@ -23,7 +23,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 pub use crate::balloon::balloon;
 pub use crate::devices::devices;
-pub use crate::files::{cgroup, json, kernel};
+pub use crate::files::{cgroup, json, kernel, snapshot};
 pub use crate::setup::setup;
 pub use crate::vsock::vsock;
 

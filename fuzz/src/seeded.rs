@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
+use ebb_control::snapshot::{FORMAT_VERSION, Snapshot};
 use fastrand::Rng;
+use serde_json::Value;
 
 const WORDS: [&[u8]; 8] =
     [b"0", b"-1", b"18446744073709551615", b"null", b"\\u001b\\n", b"\"", b"..", &[0xff; 8]];
@@ -70,6 +72,37 @@ fn a_request_before_the_boot_takes_effect_whole_or_not_at_all() {
 #[test]
 fn json_is_read_or_refused_in_one_line() {
     changed_seeds(crate::json, "json");
+}
+
+#[test]
+fn a_state_file_is_restored_or_refused_in_one_line() {
+    changed_seeds(crate::snapshot, "snapshot");
+}
+
+/// Each seed is a state file of a released format. Every field of it must survive being read and written again.
+#[test]
+fn every_released_state_format_is_read_whole() {
+    fn contains(new: &Value, old: &Value) -> bool {
+        match (new, old) {
+            (Value::Object(new), Value::Object(old)) => {
+                old.iter().all(|(key, old)| new.get(key).is_some_and(|new| contains(new, old)))
+            }
+            (Value::Array(new), Value::Array(old)) => {
+                new.len() == old.len() && new.iter().zip(old).all(|(new, old)| contains(new, old))
+            }
+            _ => new == old,
+        }
+    }
+    let json = |file: &[u8]| serde_json::from_slice::<Value>(&file[24..]).unwrap();
+    for version in 1..=FORMAT_VERSION {
+        let file = std::fs::read(format!(
+            "{}/seeds/snapshot/format-{version}",
+            env!("CARGO_MANIFEST_DIR")
+        ))
+        .unwrap();
+        let written = Snapshot::decode(&file).unwrap().encode().unwrap();
+        assert!(contains(&json(&written), &json(&file)), "format {version}");
+    }
 }
 
 #[test]

@@ -1,7 +1,8 @@
 // This program takes a guest through its life with firecracker-go-sdk, as an orchestrator would.
 //
 // The guest's console is on standard input and output, and progress goes to standard error. Once the guest
-// has started, the program waits for SIGUSR1. It then resizes, pauses, resumes and stops the guest.
+// has started, the program waits for SIGUSR1. It then resizes, pauses, saves, resumes and stops the
+// guest. Last, it loads the snapshot into another VMM.
 package main
 
 import (
@@ -17,8 +18,6 @@ import (
 	sdk "github.com/firecracker-microvm/firecracker-go-sdk"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 )
-
-const balloonMib = 64
 
 var (
 	binary   = flag.String("binary", "firecracker", "the VMM")
@@ -66,7 +65,17 @@ func configure() sdk.Config {
 	return config
 }
 
-func resize(ctx context.Context, machine *sdk.Machine) {
+func start(ctx context.Context, config sdk.Config, options ...sdk.Opt) *sdk.Machine {
+	command := sdk.VMCommandBuilder{}.WithBin(*binary).WithSocketPath(config.SocketPath).
+		AddArgs("--id", config.VMID).WithStdin(os.Stdin).WithStdout(os.Stdout).WithStderr(os.Stderr).Build(ctx)
+	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	machine, err := sdk.NewMachine(ctx, config, append(options, sdk.WithProcessRunner(command))...)
+	must(err)
+	must(machine.Start(ctx))
+	return machine
+}
+
+func resize(ctx context.Context, machine *sdk.Machine, balloonMib int64) {
 	must(machine.UpdateBalloon(ctx, balloonMib))
 	for {
 		statistics, err := machine.GetBalloonStats(ctx)
@@ -91,20 +100,17 @@ func main() {
 	signal.Notify(proceed, syscall.SIGUSR1)
 
 	ctx, config := context.Background(), configure()
-	command := sdk.VMCommandBuilder{}.WithBin(*binary).WithSocketPath(config.SocketPath).
-		AddArgs("--id", config.VMID).WithStdin(os.Stdin).WithStdout(os.Stdout).WithStderr(os.Stderr).Build(ctx)
-	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	machine, err := sdk.NewMachine(ctx, config, sdk.WithProcessRunner(command))
-	must(err)
-	must(machine.Start(ctx))
+	machine := start(ctx, config)
 	pid, err := machine.PID()
 	must(err)
 	log.Print("sdk: started process ", pid)
 
 	<-proceed
-	resize(ctx, machine)
+	resize(ctx, machine, 64)
 	must(machine.PauseVM(ctx))
 	logState(ctx, machine)
+	memory, state := filepath.Join(*folder, "memory"), filepath.Join(*folder, "state")
+	must(machine.CreateSnapshot(ctx, memory, state))
 	must(machine.ResumeVM(ctx))
 	logState(ctx, machine)
 	if *graceful {
@@ -113,4 +119,11 @@ func main() {
 		must(machine.StopVMM())
 	}
 	log.Print("sdk: ended with ", machine.Wait(ctx))
+
+	config = sdk.Config{VMID: "clone", SocketPath: filepath.Join(*folder, "clone.sock"), DisableValidation: true}
+	clone := start(ctx, config, sdk.WithSnapshot(memory, state))
+	must(clone.ResumeVM(ctx))
+	resize(ctx, clone, 0)
+	must(clone.StopVMM())
+	log.Print("sdk: clone ended with ", clone.Wait(ctx))
 }

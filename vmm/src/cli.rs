@@ -7,10 +7,11 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use ebb_api::Name;
+use ebb_control::snapshot::folder::Overrides;
 use ebb_control::{Config, ConfigBuilder};
 use ebb_host::Budget;
 use ebb_machine::arch::CpuFeature;
-use ebb_machine::{Interface, MAX_CPUS, Vsock, Workload};
+use ebb_machine::{Disk, Interface, MAX_CPUS, Mac, Vsock, Workload};
 use ebb_memory::{Advice, Backing};
 use ebb_units::Size;
 use strum::VariantArray;
@@ -80,6 +81,16 @@ pub enum Command {
         /// The guest, as `ebb ls` shows it
         name: Name,
     },
+    /// Pause a guest, save its live memory, its devices and its writable disks, and let it go on
+    Snapshot {
+        /// The guest, as `ebb ls` shows it
+        name: Name,
+        /// Where the snapshot goes; an earlier one there is replaced
+        folder: PathBuf,
+        /// Trim the guest first, which leaves out its page cache and the free memory that it has not reported
+        #[arg(long)]
+        trim: bool,
+    },
     /// Show what `ebb host` has decided about a guest, with the figures that led to it
     Why {
         /// The guest, as `ebb ls` shows it
@@ -134,6 +145,14 @@ pub struct RunArgs {
     #[arg(long, value_name = "FILE")]
     pub config_file: Option<PathBuf>,
 
+    /// Start a clone from the folder that `ebb snapshot` wrote. --net and --vsock replace its taps and its socket, and
+    /// each --disk is a new file for one of its writable disks
+    #[arg(long, value_name = "FOLDER", conflicts_with_all = [
+        "kernel", "initrd", "cmdline", "workload", "config_file", "memory", "cpus", "cpu_features", "pmem", "advice",
+        "backing", "fault_around", "no_reporting",
+    ])]
+    pub restore: Option<PathBuf>,
+
     /// The guest's name, and its `vm` label in metrics [default: a generated one]
     #[arg(long)]
     pub name: Option<Name>,
@@ -178,13 +197,13 @@ pub struct RunArgs {
     #[arg(long)]
     pub no_reporting: bool,
 
-    /// The least host memory that `ebb host` leaves this guest
-    #[arg(long, value_name = "SIZE", default_value = "0")]
-    pub min_memory: Size,
+    /// The least host memory that `ebb host` leaves this guest [default: 0]
+    #[arg(long, value_name = "SIZE")]
+    pub min_memory: Option<Size>,
 
-    /// This guest's share of a tight budget, beside other guests', from 1 to 10000
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=10_000))]
-    pub weight: u32,
+    /// This guest's share of a tight budget, beside other guests', from 1 to 10000 [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    pub weight: Option<u32>,
 
     /// Make the guest a cgroup of its own under this one; "." is the one that ebb starts in
     #[arg(long, value_name = "PARENT")]
@@ -208,6 +227,27 @@ pub struct RunArgs {
 }
 
 impl RunArgs {
+    /// What a clone has of its own.
+    pub fn overrides(&self) -> Result<Overrides, UsageError> {
+        let is_plain = |disk: &Disk| *disk == Disk { id: disk.id.clone(), ..Disk::new(&disk.path) };
+        if !self.storage.disks.iter().all(is_plain)
+            || self.net.iter().any(|net| net.mac != Mac::for_tap(&net.tap))
+        {
+            return Err(UsageError(
+                "a clone's devices are as they were saved; give --disk and --net no options".into(),
+            ));
+        }
+        Ok(Overrides {
+            name: self.name.clone(),
+            disks: self.storage.disks.iter().map(|disk| disk.path.clone()).collect(),
+            taps: self.net.iter().map(|interface| interface.tap.clone()).collect(),
+            vsock: self.vsock.clone(),
+            min_memory: self.min_memory,
+            weight: self.weight,
+            locks_code: self.no_code_lock.then_some(false),
+        })
+    }
+
     /// Builds the configuration. Flags override the config file, which overrides the defaults.
     pub fn config(&self) -> anyhow::Result<Config> {
         let flags = ConfigBuilder {
@@ -223,8 +263,8 @@ impl RunArgs {
             cpus: self.cpus,
             cpu_features: self.cpu_features.clone(),
             reporting: self.no_reporting.then_some(false),
-            min_memory: Some(self.min_memory),
-            weight: Some(self.weight),
+            min_memory: self.min_memory,
+            weight: self.weight,
             locks_code: Some(!self.no_code_lock),
             disks: self.storage.disks.clone(),
             pmem: self.storage.pmem.clone(),

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Limited};
+use hyper::upgrade::Upgraded;
 use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use rustix::io::Errno;
@@ -23,6 +24,9 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REPLY_BYTES: usize = 16 << 20;
 /// The delay before connecting again when the listener's backlog is full.
 const CONNECT_RETRY: Duration = Duration::from_millis(100);
+
+/// What the connection of `POST /ebb/v1/snapshot` is upgraded to.
+pub const SNAPSHOT_PROTOCOL: &str = "ebb-snapshot";
 
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
@@ -184,6 +188,28 @@ impl Client {
     /// Whether the guest's entry in the runtime folder has outlived its VMM.
     pub fn has_stale_socket(&self) -> bool {
         self.socket.symlink_metadata().is_ok() && socket::is_bound(&self.socket) == Ok(false)
+    }
+
+    /// Has the guest paused and its snapshot sent. The guest goes on when this connection is closed.
+    pub async fn snapshot_stream(&self) -> Result<TokioIo<Upgraded>, ClientError> {
+        let name = || self.name.clone();
+        let stream = self.try_connect()?.ok_or_else(|| ClientError::Busy(name()))?;
+        let upgrade = async {
+            let request = Request::post("/ebb/v1/snapshot").header("host", "localhost");
+            let request =
+                request.header("connection", "upgrade").header("upgrade", SNAPSHOT_PROTOCOL);
+            let (mut sender, connection) =
+                hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.ok()?;
+            tokio::spawn(connection.with_upgrades());
+            hyper::upgrade::on(sender.send_request(request.body(String::new()).ok()?).await.ok()?)
+                .await
+                .ok()
+        };
+        let upgraded = tokio::time::timeout(TIMEOUT, upgrade)
+            .await
+            .map_err(|_| ClientError::Silent(name()))?;
+        let cause = "its VMM is from before snapshots, or has too many connections";
+        upgraded.map(TokioIo::new).ok_or_else(|| ClientError::Refused(name(), cause.into()))
     }
 
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ClientError> {

@@ -116,6 +116,70 @@ pub struct Vsock {
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
+pub struct CreateSnapshot {
+    pub snapshot_type: Option<SnapshotType>,
+    pub snapshot_path: PathBuf,
+    pub mem_file_path: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum SnapshotType {
+    Full,
+    Diff,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LoadSnapshot {
+    pub snapshot_path: PathBuf,
+    pub mem_file_path: Option<PathBuf>,
+    pub mem_backend: Option<MemoryBackend>,
+    pub resume_vm: Option<bool>,
+    pub network_overrides: Option<Vec<NetworkOverride>>,
+    pub vsock_override: Option<VsockOverride>,
+    pub clock_realtime: Option<bool>,
+    pub huge_pages: Option<ClonePages>,
+    pub track_dirty_pages: Option<bool>,
+    pub enable_diff_snapshots: Option<bool>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MemoryBackend {
+    pub backend_type: BackendType,
+    pub backend_path: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum BackendType {
+    File,
+    Uffd,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NetworkOverride {
+    pub iface_id: String,
+    pub host_dev_name: String,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct VsockOverride {
+    pub uds_path: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum ClonePages {
+    Snapshot,
+    None,
+    Transparent,
+    #[serde(rename = "2M")]
+    Hugetlb,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Serial {
     pub serial_out_path: Option<PathBuf>,
     pub rate_limiter: Option<TokenBucket>,

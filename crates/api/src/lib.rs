@@ -13,7 +13,7 @@ pub mod socket;
 mod trim;
 mod types;
 
-pub use client::{Client, ClientError, ServiceState};
+pub use client::{Client, ClientError, SNAPSHOT_PROTOCOL, ServiceState};
 pub use explanation::{Comparison, Explanation, PastDecision};
 pub use name::Name;
 pub use overview::{GuestOverview, LastDecision, Overview};

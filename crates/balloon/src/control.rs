@@ -23,7 +23,7 @@ pub struct Control {
     target_pages: AtomicU32,
     /// The configuration space as the driver has written it. The VMM ignores `actual`, and stores
     /// it only for the driver to read back.
-    written: Mutex<[u8; 16]>,
+    pub(crate) written: Mutex<[u8; 16]>,
     pub(crate) held: AtomicU64,
     pub(crate) features: AtomicU64,
     pub(crate) wants_statistics: AtomicBool,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
-use ebb_memory::{Discarder, Timing};
+use ebb_memory::{BalloonedPages, Discarder, Timing};
 use ebb_virtio::{Chain, Description, Device, Fault, Notifiers, Ring};
 use vm_memory::GuestMemoryMmap;
 
@@ -24,7 +24,7 @@ const FRAME_LISTS_PER_TURN: usize = 8;
 const REPORTS_PER_TURN: usize = 1;
 
 /// Which of the optional features the device offers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Offer {
     /// Free page reporting.
     pub reporting: bool,
@@ -37,6 +37,23 @@ pub struct Offer {
 impl Default for Offer {
     fn default() -> Self {
         Self { reporting: true, statistics: true, deflate_on_oom: true }
+    }
+}
+
+/// A balloon's part of a snapshot.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct BalloonState {
+    config_space: [u8; 16],
+    held_statistics_buffer: Option<u16>,
+    ledger: BalloonedPages,
+    /// Whether the guest tells the device before it reuses a page in the ledger.
+    must_tell_host: bool,
+}
+
+impl BalloonState {
+    /// The pages whose contents the guest has no use for.
+    pub fn unused_pages(&self) -> Option<&BalloonedPages> {
+        self.must_tell_host.then_some(&self.ledger)
     }
 }
 
@@ -72,6 +89,24 @@ impl Balloon {
     /// The handle through which the VMM controls the balloon.
     pub fn control(&self) -> Arc<Control> {
         Arc::clone(&self.control)
+    }
+
+    /// The device must be paused.
+    pub fn state(&mut self) -> BalloonState {
+        BalloonState {
+            config_space: *self.control.written.lock(),
+            held_statistics_buffer: self.statistics.as_ref().and_then(|queue| queue.held),
+            ledger: self.discarder.ballooned_pages(),
+            must_tell_host: self.discarder.is_balloon_unused(),
+        }
+    }
+
+    /// Call this after the transport has been restored.
+    pub fn restore(&mut self, state: &BalloonState) {
+        *self.control.written.lock() = state.config_space;
+        self.statistics.iter_mut().for_each(|queue| queue.held = state.held_statistics_buffer);
+        self.discarder.restore_ballooned(&state.ledger, Instant::now());
+        self.control.held.store(self.discarder.ballooned(), SeqCst);
     }
 
     /// Returns whether more requests may be waiting.
@@ -145,6 +180,7 @@ impl Device for Balloon {
             if has(feature::MUST_TELL_HOST) { Timing::UntilDeflated } else { Timing::AtOnce };
         self.discarder.reset_balloon(timing, Instant::now());
         self.honours_poison = has(feature::PAGE_POISON);
+        self.discarder.expect_zeros(self.honours_poison);
         self.statistics = has(feature::STATISTICS).then(StatisticsQueue::default);
         // Linux numbers only the queues that it negotiated, and other drivers follow the
         // specification. Either way the reporting queue is the last that was set up.

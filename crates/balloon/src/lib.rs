@@ -12,5 +12,5 @@ mod protocol;
 mod statistics;
 
 pub use control::Control;
-pub use device::{Balloon, Offer};
+pub use device::{Balloon, BalloonState, Offer};
 pub use protocol::feature;

@@ -27,7 +27,7 @@ fn parse(bytes: &[u8]) -> GuestStats {
 
 #[derive(Default)]
 pub(crate) struct StatisticsQueue {
-    held: Option<u16>,
+    pub held: Option<u16>,
 }
 
 impl StatisticsQueue {

@@ -28,9 +28,9 @@ impl Vm {
         }
         let mut disk = disks[index].clone();
         if let Some(path) = update.path_on_host.map(PathBuf::from) {
-            let hint = match self.config.firecracker_id {
-                Some(_) => "",
-                None => {
+            let hint = match self.may_use_any_file {
+                true => "",
+                false => {
                     " (a confined guest of `ebb run` can open only the images that it started with)"
                 }
             };

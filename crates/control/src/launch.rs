@@ -1,18 +1,19 @@
 //! Taking a VM from its configuration to a running, confined process that serves its API.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ebb_api::RuntimeDir;
 use ebb_cgroup::Own;
 use ebb_machine::devices::attach_tap;
-use ebb_machine::{Backends, BootFiles, Machine, TASK_LIMIT_REMEDY};
+use ebb_machine::{Backends, BootFiles, Machine, Source, TASK_LIMIT_REMEDY};
 use ebb_memory::Backing;
 use ebb_units::Size;
 
 use crate::confine::Threads;
+use crate::snapshot::folder::{self, NamedCopies, Overrides};
 use crate::socket::{Access, Claim};
 use crate::{Config, Vm, confine, routes, server};
 
@@ -33,10 +34,11 @@ pub struct LaunchOptions {
     pub die: Die,
 }
 
-/// A VM whose configuration is checked and whose boot files are open. It holds nothing that needs cleanup.
+/// A VM whose configuration is checked and whose boot files or snapshot are open.
 pub struct NotStarted {
     config: Config,
-    files: BootFiles,
+    source: Source,
+    copies: NamedCopies,
 }
 
 /// A booted VM with its sockets and its cgroup, which are removed on drop.
@@ -53,7 +55,15 @@ impl NotStarted {
     /// Opens the kernel and the initrd. If one is a pipe, this blocks until its writer has finished.
     pub fn new(config: Config) -> anyhow::Result<Self> {
         survive_file_size_limit();
-        Ok(Self { files: BootFiles::open(&config.machine.boot)?, config })
+        let source = Source::Boot(BootFiles::open(&config.machine.boot)?);
+        Ok(Self { config, source, copies: NamedCopies::default() })
+    }
+
+    /// Opens the folder of a snapshot, and copies its writable disks.
+    pub fn from_snapshot(folder: &Path, overrides: Overrides) -> anyhow::Result<Self> {
+        survive_file_size_limit();
+        let (config, saved, copies) = folder::open(folder, overrides)?;
+        Ok(Self { config, source: Source::Snapshot(Box::new(saved)), copies })
     }
 
     /// Claims the VM's name, and boots its machine up to the first instruction. Call this before
@@ -64,7 +74,7 @@ impl NotStarted {
         options: LaunchOptions,
         console_output: Box<dyn Write + Send>,
     ) -> anyhow::Result<Instance> {
-        let (Self { config, files }, runtime) = (self, RuntimeDir::open()?);
+        let (Self { config, source, copies }, runtime) = (self, RuntimeDir::open()?);
         let listen =
             |vsock: &ebb_machine::Vsock| Claim::at(&vsock.path, "--vsock", Access::Private);
         let vsock = config.machine.vsock.as_ref().map(listen).transpose()?;
@@ -74,6 +84,11 @@ impl NotStarted {
         // first touched it.
         let enter = |parent| Own::enter(parent, &config.name.to_string());
         let cgroup = options.cgroup_parent.as_deref().map(enter).transpose()?;
+        let taps =
+            config.machine.interfaces.iter().map(|interface| attach_tap(&interface.tap, false));
+        let taps = taps.collect::<anyhow::Result<_>>()?;
+        // Landlock would not let them be removed.
+        copies.keep();
         if options.is_confined {
             confine::restrict_files(
                 &config.machine,
@@ -84,16 +99,13 @@ impl NotStarted {
         }
 
         start_blocking_thread().await?;
-        let taps =
-            config.machine.interfaces.iter().map(|interface| attach_tap(&interface.tap, false));
         let backends = Backends {
             console: console_output,
-            taps: taps.collect::<anyhow::Result<_>>()?,
+            taps,
             vsock: vsock.as_ref().map(Claim::vsock_host).transpose()?,
         };
-        let machine =
-            Machine::build(&config.machine, backends).and_then(|machine| machine.boot(files));
-        let vm = Vm::new(config, machine.map_err(explain_task_limit)?, None);
+        let machine = Machine::new(&config.machine, backends, source);
+        let vm = Vm::new(config, machine.map_err(explain_task_limit)?, None, !options.is_confined);
         server::serve_unix(claim.listener()?, routes::api(Arc::clone(&vm)))?;
         if let Some(listener) = metrics {
             server::serve_tcp(listener, routes::metrics_only(Arc::clone(&vm)))?;
@@ -119,14 +131,23 @@ impl Instance {
 
     /// Runs `prepare`, which is the last chance to do what seccomp forbids, and then starts the guest.
     pub fn start<T>(&self, prepare: impl FnOnce(&Arc<Vm>) -> io::Result<T>) -> anyhow::Result<T> {
+        let prepared = self.confine(prepare)?;
+        self.vm.machine.resume();
+        Ok(prepared)
+    }
+
+    /// Like [`Self::start`], but leaves the guest paused.
+    pub(crate) fn confine<T>(
+        &self,
+        prepare: impl FnOnce(&Arc<Vm>) -> io::Result<T>,
+    ) -> anyhow::Result<T> {
         let prepared = prepare(&self.vm).map_err(|error| explain_task_limit(error.into()))?;
         if self.vm.config.machine.memory.backing == Backing::Hugetlb {
             ebb_machine::retry_bus_errors(&self.vm.machine.ram, self.die)?;
         }
         if self.uses_seccomp {
-            confine::restrict_system_calls(&self.vm.config.machine, self.die)?;
+            confine::restrict_system_calls(&self.vm.config, self.die)?;
         }
-        self.vm.machine.resume();
         Ok(prepared)
     }
 

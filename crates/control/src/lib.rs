@@ -14,6 +14,7 @@ mod parking;
 mod protection;
 mod routes;
 pub mod server;
+pub mod snapshot;
 pub mod socket;
 mod targets;
 mod vm;

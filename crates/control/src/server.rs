@@ -102,8 +102,10 @@ async fn serve_connection(
         }
     });
     let mut options = http1::Builder::new();
-    let connection =
-        options.max_buf_size(MAX_HEAD_BYTES).serve_connection(TokioIo::new(stream), service);
+    let connection = options
+        .max_buf_size(MAX_HEAD_BYTES)
+        .serve_connection(TokioIo::new(stream), service)
+        .with_upgrades();
     tokio::select! {
         _ = connection => {}
         () = async { while timeout(IDLE_TIMEOUT, completed.notified()).await.is_ok() {} } => {}

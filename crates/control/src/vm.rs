@@ -42,6 +42,8 @@ pub struct Vm {
     pub machine: Machine,
     pub(crate) parking: Parking,
     metrics_file: Option<MetricsFile>,
+    /// Whether the API's threads may open and create the files that a request names.
+    pub(crate) may_use_any_file: bool,
     /// The CPU time that [`Self::status`] has taken, in microseconds.
     status_cpu_us: AtomicU64,
     started: Instant,
@@ -56,6 +58,7 @@ impl Vm {
         config: Config,
         machine: Machine,
         metrics_file: Option<MetricsFile>,
+        may_use_any_file: bool,
     ) -> Arc<Self> {
         let settings = Mutex::new(Settings {
             targets: Targets::default(),
@@ -68,6 +71,7 @@ impl Vm {
             machine,
             parking: Parking::default(),
             metrics_file,
+            may_use_any_file,
             status_cpu_us: AtomicU64::new(0),
             started: Instant::now(),
             settings,

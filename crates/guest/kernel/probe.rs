@@ -40,6 +40,8 @@ struct Probe<'a> {
     reports: Queue,
     ram: &'a Ram,
     windows: usize,
+    /// The number of windows at the start that the commands leave alone.
+    kept: usize,
 }
 
 pub fn run(
@@ -68,7 +70,7 @@ pub fn run(
     let bytes = spec.size.unwrap_or_default().0;
     let windows =
         usize::try_from(bytes.div_ceil(Frame(WINDOW_PAGES).address())).unwrap_or(usize::MAX);
-    let mut probe = Probe { transport, inflate, deflate, reports, ram, windows };
+    let mut probe = Probe { transport, inflate, deflate, reports, ram, windows, kept: 0 };
     assert!(probe.windows().count() == windows, "the guest has too little memory for that size");
 
     let mut shuffled: [u16; WINDOW_PAGES as usize] =
@@ -88,6 +90,7 @@ pub fn run(
         match command {
             b'w' => probe.write(1),
             b'p' => probe.write(Order::PAGEBLOCK.pages() as usize),
+            b'k' => probe.kept += 1,
             b'r' => probe.report()?,
             b'i' => probe.send_frames(true, |n| n)?,
             b's' => probe.send_frames(true, |n| shuffled[n as usize].into())?,
@@ -105,7 +108,7 @@ impl<'a> Probe<'a> {
             let first = frames.start.0.next_multiple_of(BLOCK_PAGES);
             (first..frames.end.0.saturating_sub(WINDOW_PAGES - 1)).step_by(WINDOW_PAGES as usize)
         });
-        aligned.take(self.windows)
+        aligned.take(self.windows).skip(self.kept)
     }
 
     fn write(&self, stride: usize) {

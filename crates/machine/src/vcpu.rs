@@ -175,7 +175,9 @@ impl Vcpu {
                     drop(reply.send(self.shared.state_access.get(&self.fd)))
                 }
                 Ok(Command::SetState(state, reply)) => {
-                    drop(reply.send(self.shared.state_access.set(&self.fd, &state)))
+                    let outcome = self.shared.state_access.set(&self.fd, &state);
+                    arch::announce_pause(&self.fd);
+                    drop(reply.send(outcome));
                 }
             }
         }

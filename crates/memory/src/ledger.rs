@@ -117,6 +117,13 @@ impl Ledger {
         (entry.held, entry.newly_held) = (0, 0);
     }
 
+    /// A bit for each of a block's pages, or `None` if the balloon holds none of them.
+    pub fn bitmap(&self, block: Block) -> Option<[u64; BLOCK_PAGES / 64]> {
+        let words = &self.pages.0[block.first_page() / 64..];
+        (self.entries[block.0].held > 0)
+            .then(|| std::array::from_fn(|index| words[index].load(Relaxed)))
+    }
+
     pub fn held_runs(&self, block: Block) -> Vec<Run> {
         let pages = (block.first_page()..block.first_page() + BLOCK_PAGES).map(Page);
         let mut runs = pages.filter(|&page| self.pages.contains(page)).map(Run::from).collect();

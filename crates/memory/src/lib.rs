@@ -4,6 +4,7 @@
 //! how it goes back. No other crate advises the kernel about guest RAM.
 
 mod advise;
+mod clone;
 mod discarder;
 mod fault_around;
 mod host;
@@ -19,6 +20,7 @@ mod refaults;
 mod refill;
 mod region;
 mod residency;
+mod save;
 mod totals;
 
 pub use discarder::{Discarder, Timing};
@@ -28,4 +30,5 @@ pub use pages::{BLOCK_SIZE, PAGE_SIZE, Page};
 pub use paging::{Direction, FetchLimit, Paged, Paging};
 pub use ram::GuestRam;
 pub use residency::Residency;
+pub use save::BalloonedPages;
 pub use totals::{Discards, Method, Skip, Source};

@@ -7,7 +7,19 @@ use strum::{Display, IntoStaticStr, VariantArray};
 use crate::pages::{BLOCK_PAGES, BLOCK_SIZE, PAGE_SIZE};
 
 /// The kind of host memory that backs guest RAM.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, IntoStaticStr, VariantArray)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Display,
+    IntoStaticStr,
+    VariantArray,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 #[strum(serialize_all = "lowercase")]
 pub enum Backing {
     /// Private memory on transparent huge pages.
@@ -22,7 +34,19 @@ pub enum Backing {
 }
 
 /// How reported memory is discarded. Ballooned memory is never freed lazily.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, IntoStaticStr, VariantArray)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Display,
+    IntoStaticStr,
+    VariantArray,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 #[strum(serialize_all = "lowercase")]
 pub enum Advice {
     /// Immediately, except that blocks which the guest keeps reusing are freed lazily.
@@ -35,7 +59,7 @@ pub enum Advice {
 }
 
 /// The settings of a guest's RAM.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Options {
     /// Bytes of RAM.
     pub size: u64,

@@ -4,12 +4,14 @@ use std::ffi::c_void;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
+use parking_lot::Mutex;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, MmapRegion};
 
 use crate::advise::Hint;
+use crate::clone::FileRuns;
 use crate::pages::{BLOCK_PAGES, Block, PAGE_BYTES, Run};
 use crate::region::{Kind, PROTECTION, Region, check_hugetlb_pool};
 use crate::{BLOCK_SIZE, Backing, Error, Options, PAGE_SIZE, Page};
@@ -26,6 +28,8 @@ pub struct GuestRam {
     options: Options,
     base: usize,
     regions: Vec<Region>,
+    /// Set in a clone.
+    pub(crate) file_runs: OnceLock<Mutex<FileRuns>>,
     memory: GuestMemoryMmap,
     pmem: Vec<Arc<GuestRegionMmap>>,
     readable: GuestMemoryMmap,
@@ -98,6 +102,7 @@ impl GuestRam {
             options,
             base: (reservation.addresses.start + 1).next_multiple_of(BLOCK_BYTES),
             regions,
+            file_runs: OnceLock::new(),
             memory: GuestMemoryMmap::new(),
             pmem: Vec::new(),
             readable: GuestMemoryMmap::new(),
@@ -180,8 +185,14 @@ impl GuestRam {
 
     /// The pages of RAM in some blocks.
     pub(crate) fn runs_of(&self, blocks: Range<usize>) -> impl Iterator<Item = Run> {
-        let run =
-            Run { start: Block(blocks.start).first_page(), end: Block(blocks.end).first_page() };
+        self.runs_in(Run {
+            start: Block(blocks.start).first_page(),
+            end: Block(blocks.end).first_page(),
+        })
+    }
+
+    /// The pages of RAM in a run that may reach outside it.
+    pub(crate) fn runs_in(&self, run: Run) -> impl Iterator<Item = Run> {
         self.regions.iter().filter_map(move |region| region.pages.intersect(run))
     }
 
@@ -221,6 +232,9 @@ impl GuestRam {
 
     /// The kind of region that a block of RAM is in. No block spans two.
     pub(crate) fn kind(&self, block: Block) -> &Kind {
+        if self.is_from_file(self.block_run(block)) {
+            return &Kind::PrivateFile;
+        }
         &self.find_region(block.first_page()).expect("the block is RAM").kind
     }
 

@@ -25,6 +25,8 @@ pub(crate) enum Kind {
     SharedFile(OwnedFd),
     /// A memfd on 2 MiB pages from the hugetlb pool, mapped shared.
     Hugetlb(OwnedFd),
+    /// A block of an anonymous region, some of which is mapped from a snapshot. See [`crate::clone`].
+    PrivateFile,
 }
 
 impl Kind {
@@ -50,7 +52,7 @@ impl Kind {
         // SAFETY: the caller allows the range to be replaced.
         let mapped = unsafe {
             match self {
-                Self::Anonymous { .. } => {
+                Self::Anonymous { .. } | Self::PrivateFile => {
                     mm::mmap_anonymous(start, len, PROTECTION, private).map(|_| private)
                 }
                 Self::SharedFile(file) | Self::Hugetlb(file) => {
@@ -65,7 +67,7 @@ impl Kind {
         match self {
             Self::Anonymous { uses_thp: true } => Some(Hint::HugePages),
             Self::Anonymous { uses_thp: false } | Self::SharedFile(_) => Some(Hint::NoHugePages),
-            Self::Hugetlb(_) => None,
+            Self::Hugetlb(_) | Self::PrivateFile => None,
         }
     }
 
@@ -86,7 +88,7 @@ impl Kind {
     pub fn discard_method(&self, lazily: bool) -> Method {
         match self {
             Self::Anonymous { .. } if lazily => Method::Free,
-            Self::Anonymous { .. } => Method::DontNeed,
+            Self::Anonymous { .. } | Self::PrivateFile => Method::DontNeed,
             Self::SharedFile(_) | Self::Hugetlb(_) => Method::Remove,
         }
     }
@@ -100,7 +102,10 @@ impl Kind {
                 total.huge_pages += bytes;
             }
             (Self::Hugetlb(_), _) => {}
-            (_, "Rss:") => total.resident += bytes,
+            // `Rss` would include a snapshot's page cache, which is not any one clone's.
+            (Self::Anonymous { .. }, "Anonymous:") | (Self::SharedFile(_), "Rss:") => {
+                total.resident += bytes
+            }
             (_, "Swap:") => total.swapped += bytes,
             (Self::Anonymous { .. }, "LazyFree:") => total.lazy_free += bytes,
             (Self::Anonymous { .. }, "AnonHugePages:")

@@ -17,6 +17,7 @@ const PAGEMAP_SCAN: libc::Ioctl = libc::_IOWR::<pm_scan_arg>(b'f' as u32, 16);
 /// Bits of an entry in `pagemap`.
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
+const FILE: u64 = 1 << 61;
 
 static PAGE_MAP: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/self/pagemap").ok());
 
@@ -43,6 +44,15 @@ impl PageMap {
     /// The number of pages that are mapped. Unlike `mincore`, this leaves out the swap cache.
     pub fn resident(&self) -> usize {
         self.entries.iter().filter(|&entry| entry & PRESENT != 0).count()
+    }
+
+    pub fn populated_runs(&self) -> impl Iterator<Item = Run> {
+        Run::matching(self.first_page, &self.entries, |entry| entry & (PRESENT | SWAPPED) != 0)
+    }
+
+    /// The pages that are mapped, and are not page cache.
+    pub fn private_runs(&self) -> impl Iterator<Item = Run> {
+        Run::matching(self.first_page, &self.entries, |entry| entry & (PRESENT | FILE) == PRESENT)
     }
 
     pub fn swapped_runs(&self) -> impl Iterator<Item = Run> {

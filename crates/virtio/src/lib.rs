@@ -14,6 +14,6 @@ mod worker;
 
 pub use buffers::{Buffers, MAX_BUFFERS, Request};
 pub use device::{ConfigSpace, Description, Device, Fault, read_config_bytes};
-pub use mmio::{MMIO_SIZE, Mmio, NOTIFY_OFFSET};
+pub use mmio::{MMIO_SIZE, Mmio, MmioState, NOTIFY_OFFSET};
 pub use notifiers::Notifiers;
 pub use ring::{Chain, Ring};

@@ -107,7 +107,7 @@ impl Notifiers {
         self.raise(VIRTIO_MMIO_INT_VRING);
     }
 
-    fn raise(&self, cause: u32) {
+    pub(crate) fn raise(&self, cause: u32) {
         self.causes.fetch_or(cause, SeqCst);
         signal(&self.interrupt);
     }

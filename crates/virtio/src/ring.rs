@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::sched_getaffinity;
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
-use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
+use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueState, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::{Fault, Notifiers};
@@ -36,6 +36,32 @@ impl Ring {
     /// Whether the driver has set it up.
     pub fn is_ready(&self) -> bool {
         self.queue.is_some()
+    }
+
+    pub(crate) fn state(&self) -> Option<QueueState> {
+        self.queue.as_ref().map(Queue::state)
+    }
+
+    /// A snapshot may have been taken while [`Self::busy_poll`] had notifications suppressed. This makes the next
+    /// one end that.
+    pub(crate) fn assume_busy(&mut self) {
+        self.is_busy = true;
+    }
+
+    /// Tells the driver whether to notify the device of new buffers. Returns whether one is waiting that it is wanted for.
+    pub fn want_notifications(&mut self, memory: &GuestMemoryMmap, is_wanted: bool) -> bool {
+        let Some(queue) = &mut self.queue else { return false };
+        if is_wanted {
+            queue.enable_notification(memory).unwrap_or(false)
+        } else {
+            let _ = queue.disable_notification(memory);
+            false
+        }
+    }
+
+    /// The number of requests that the driver has ever queued, modulo 65,536.
+    pub fn offered(&self, memory: &GuestMemoryMmap) -> Option<u16> {
+        Some(self.queue.as_ref()?.avail_idx(memory, Ordering::Acquire).ok()?.0)
     }
 
     pub(crate) fn disable(&mut self) {
@@ -122,13 +148,15 @@ impl Ring {
     pub fn busy_poll(&mut self, memory: &GuestMemoryMmap) -> bool {
         static HAS_SPARE_CPU: LazyLock<bool> =
             LazyLock::new(|| sched_getaffinity(None).is_ok_and(|cpus| cpus.count() > 1));
-        let Some(queue) = self.queue.as_mut().filter(|_| self.is_busy && *HAS_SPARE_CPU) else {
+        let Some(queue) = self.queue.as_mut().filter(|_| self.is_busy) else {
             return false;
         };
         // The rings were checked when the driver started the device, so neither call can fail.
-        let _ = queue.disable_notification(memory);
+        if *HAS_SPARE_CPU {
+            let _ = queue.disable_notification(memory);
+        }
         let started = Instant::now();
-        while started.elapsed() < BUSY_POLL_TIME {
+        while *HAS_SPARE_CPU && started.elapsed() < BUSY_POLL_TIME {
             if has_requests(queue, memory) {
                 return true;
             }

@@ -92,7 +92,6 @@ fn the_guest_gets_no_more_than_its_credit() {
     rig.accepted.try_recv().unwrap().1.write_all(b"hello").unwrap();
     assert_eq!(rig.expect(Data).1, b"hel");
     assert_eq!(rig.expect(Shutdown).0.flags.get(), SHUTDOWN_RECEIVE);
-    rig.expect(CreditRequest);
     assert!(rig.receive(4096).is_none());
     rig.send(credit(CreditUpdate, 3), b"");
     assert_eq!(rig.expect(Data).1, b"lo");

@@ -23,6 +23,7 @@ mod packaging;
 mod pmem;
 mod policy;
 mod released;
+mod snapshot;
 mod stock_linux;
 mod storage;
 mod terminal;

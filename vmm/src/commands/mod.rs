@@ -7,6 +7,7 @@ mod ls;
 mod park;
 mod progress;
 pub mod run;
+mod snapshot;
 mod stop;
 mod trim;
 mod why;
@@ -30,6 +31,9 @@ pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Top => return crate::top::run().await,
         Command::Doctor => return doctor::run(),
         Command::Trim { name } => return trim::run(&client(name)?).await,
+        Command::Snapshot { name, folder, trim } => {
+            return snapshot::run(&client(name)?, &folder, trim).await;
+        }
         Command::Ls { json } => ls::run(json).await?,
         Command::Balloon { name, size } => balloon::run(&client(name)?, size).await?,
         Command::Park { name } => park::park(&client(name)?).await?,

@@ -15,7 +15,10 @@ const PANIC_STATUS: u8 = 3;
 pub async fn run(args: &RunArgs) -> anyhow::Result<ExitCode> {
     // This can block on a pipe, so it runs before the signal handlers are installed, while Ctrl-C
     // still works.
-    let vm = NotStarted::new(args.config()?)?;
+    let vm = match &args.restore {
+        Some(folder) => NotStarted::from_snapshot(folder, args.overrides()?)?,
+        None => NotStarted::new(args.config()?)?,
+    };
     let termination = Termination::new()?;
     let options = LaunchOptions {
         api_socket: args.api_sock.clone(),

@@ -12,6 +12,7 @@ use anyhow::bail;
 use clap::Args;
 use ebb_api::firecracker::{Logger, Metrics, VERSION};
 use ebb_control::firecracker::{Lack, Launcher, Setup};
+use ebb_control::snapshot::{FORMAT_VERSION, Snapshot};
 
 pub use self::log::start_logging;
 use crate::commands::run::{attach_console, supervise};
@@ -76,6 +77,14 @@ pub struct FirecrackerArgs {
     #[arg(long)]
     version: bool,
 
+    /// Print the format version of the snapshots that this writes
+    #[arg(long)]
+    snapshot_version: bool,
+
+    /// Check a state file, and print its format version
+    #[arg(long, value_name = "FILE")]
+    describe_snapshot: Option<PathBuf>,
+
     // These have no effect. The jailer adds the first three.
     #[arg(long, hide = true)]
     start_time_us: Option<u64>,
@@ -95,10 +104,6 @@ pub struct FirecrackerArgs {
     seccomp_filter: Option<PathBuf>,
     #[arg(long, hide = true)]
     enable_pci: bool,
-    #[arg(long, hide = true)]
-    snapshot_version: bool,
-    #[arg(long, hide = true)]
-    describe_snapshot: Option<PathBuf>,
 
     /// Firecracker ignores what follows a `--`.
     #[arg(last = true, hide = true)]
@@ -133,6 +138,11 @@ pub async fn run(args: &FirecrackerArgs) -> anyhow::Result<ExitCode> {
         )?;
         return Ok(ExitCode::SUCCESS);
     }
+    if args.snapshot_version || args.describe_snapshot.is_some() {
+        args.describe_snapshot.as_deref().map(Snapshot::read).transpose()?;
+        writeln!(std::io::stdout(), "v{FORMAT_VERSION}.0.0")?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let (setup, mut termination) = (setup(args)?, Termination::new()?);
     let socket = (!args.no_api).then_some(args.api_sock.as_path());
     let launcher = Launcher::new(setup, socket, termination.flag()?)?;
@@ -155,7 +165,6 @@ fn setup(args: &FirecrackerArgs) -> anyhow::Result<Setup> {
         (args.metadata.is_some(), Lack::Mmds),
         (args.seccomp_filter.is_some(), Lack::SeccompFilter),
         (args.enable_pci, Lack::DeviceHotplug),
-        (args.snapshot_version || args.describe_snapshot.is_some(), Lack::Snapshots),
     ];
     if let Some((_, lack)) = refused.into_iter().find(|&(is_given, _)| is_given) {
         bail!(lack);

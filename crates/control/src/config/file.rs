@@ -150,7 +150,7 @@ fn check_supported(config: &VmConfig, stated: &ConfigBuilder) -> anyhow::Result<
         );
         warn(
             machine.track_dirty_pages == Some(true),
-            "machine-config.track_dirty_pages is ignored; ebb takes no snapshots",
+            "machine-config.track_dirty_pages is ignored; ebb takes no Diff snapshots",
         );
         let is_small = machine.huge_pages == Some(HugePages::None) && stated.backing.is_none();
         warn(

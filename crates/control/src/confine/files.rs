@@ -21,7 +21,7 @@ pub enum Threads {
     All,
     /// The vCPUs and the devices.
     Machine,
-    /// Those that serve Firecracker's API, which can give a drive any other image.
+    /// Those that serve Firecracker's API, whose requests can name any file for a drive or a snapshot.
     Api,
 }
 
@@ -52,9 +52,9 @@ fn grants(
     if let Some(vsock) = config.vsock.as_ref().filter(|_| threads != Threads::Api) {
         grants.push((vsock.path.with_file_name("."), AccessFs::ResolveUnix.into()));
     }
-    if threads == Threads::Api && !config.disks.is_empty() {
-        let is_read_only = config.disks.iter().all(|disk| disk.is_read_only);
-        grants.push(("/".into(), if is_read_only { read } else { device }));
+    if threads == Threads::Api {
+        let replace = AccessFs::MakeReg | AccessFs::RemoveFile | AccessFs::ReadDir;
+        grants.push(("/".into(), device | replace));
     }
     // A rule on a folder would cover all that is in it.
     let mut file =

@@ -5,7 +5,6 @@ use std::io::{Cursor, Write};
 use std::sync::OnceLock;
 
 use anyhow::Context;
-use ebb_machine::MachineConfig;
 use ebb_memory::Backing;
 use libc::*;
 use linux_raw_sys::general::pm_scan_arg;
@@ -17,7 +16,7 @@ use seccompiler::{
 };
 use syscalls::Sysno;
 
-use crate::Die;
+use crate::{Config, Die};
 
 /// System calls that every machine may make with any arguments. None creates a socket, a process or a file, or runs a program.
 const ALLOWED: &[&[c_long]] = &[
@@ -36,7 +35,15 @@ const ALLOWED: &[&[c_long]] = &[
     &[SYS_poll, SYS_ppoll, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait],
     &[SYS_accept4, SYS_recvfrom, SYS_sendto, SYS_shutdown],
     // Reading kernel statistics, and cleaning up at exit. Landlock restricts the paths.
-    &[SYS_fstat, SYS_newfstatat, SYS_statx, SYS_sysinfo, SYS_unlink, SYS_rmdir],
+    &[
+        SYS_fstat,
+        SYS_newfstatat,
+        SYS_statx,
+        SYS_sysinfo,
+        Sysno::cachestat as c_long,
+        SYS_unlink,
+        SYS_rmdir,
+    ],
     // The backtrace of a panic.
     &[SYS_getcwd, SYS_readlink],
     // Memory.
@@ -64,7 +71,8 @@ static DIE: OnceLock<Die> = OnceLock::new();
 
 type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
 
-fn rules(config: &MachineConfig) -> Result<Rules, seccompiler::BackendError> {
+fn rules(vm: &Config) -> Result<Rules, seccompiler::BackendError> {
+    let config = &vm.machine;
     let when = |argument, test: SeccompCmpOp, value: u64| {
         SeccompRule::new(vec![SeccompCondition::new(
             argument,
@@ -75,11 +83,14 @@ fn rules(config: &MachineConfig) -> Result<Rules, seccompiler::BackendError> {
     };
     let bits = |flags: c_int| u64::from(flags.cast_unsigned());
     let without = |argument, flags| when(argument, MaskedEq(bits(flags)), 0);
-    let (us, creating) = (std::process::id().into(), O_CREAT | O_TRUNC | O_TMPFILE & !O_DIRECTORY);
+    let us = std::process::id().into();
     let (mut calls, mut commands) = (ALLOWED.concat(), vec![F_GETFD]);
     let mut requests = [&ebb_machine::RUNTIME_IOCTLS.concat()[..], &REQUESTS].concat();
-    if !config.disks.is_empty() || !config.pmem.is_empty() {
-        calls.push(Sysno::cachestat as c_long);
+    let mut creating = O_CREAT | O_TRUNC | O_TMPFILE & !O_DIRECTORY;
+    if vm.firecracker_id.is_some() {
+        // To write a snapshot.
+        calls.extend([SYS_fsync, SYS_rename, SYS_renameat2]);
+        creating &= !O_CREAT;
     }
     if !config.disks.is_empty() {
         // To lock the image that a request swaps in.
@@ -122,7 +133,7 @@ fn rules(config: &MachineConfig) -> Result<Rules, seccompiler::BackendError> {
 }
 
 /// Applies to every thread, present and future, and sets no_new_privs. `die` ends the process after a forbidden call.
-pub fn restrict_system_calls(config: &MachineConfig, die: Die) -> anyhow::Result<()> {
+pub fn restrict_system_calls(config: &Config, die: Die) -> anyhow::Result<()> {
     DIE.get_or_init(|| die);
     let apply = |rules, otherwise, matched| {
         let program = BpfProgram::try_from(SeccompFilter::new(

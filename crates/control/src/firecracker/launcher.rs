@@ -10,11 +10,13 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, ensure};
+use ebb_api::firecracker::LoadSnapshot;
 use ebb_api::{Name, RuntimeDir};
-use ebb_machine::{Boot, BootFiles, Machine};
+use ebb_machine::devices::attach_tap;
+use ebb_machine::{Backends, Boot, BootFiles, Machine, Source, Vsock};
 use tokio::sync::{Mutex, mpsc};
 
-use super::Setup;
+use super::{Setup, load};
 use crate::confine::{self, Threads};
 use crate::launch::{Instance, explain_task_limit, start_blocking_thread, survive_file_size_limit};
 use crate::routes::{self, Stage, StartRequest};
@@ -31,8 +33,15 @@ pub struct Launcher {
     socket: Option<Claim>,
 }
 
-/// A machine that is ready to run, with its entry in the runtime folder if it has one.
-struct Built(Config, Machine, Option<(RuntimeDir, Claim)>);
+/// A machine that is ready to run.
+struct Built {
+    config: Config,
+    machine: Machine,
+    /// Its entry in the runtime folder.
+    listing: Option<(RuntimeDir, Claim)>,
+    /// The socket of a clone's vsock device.
+    vsock: Option<Claim>,
+}
 
 impl Launcher {
     /// The ID of a VM that was given none.
@@ -56,7 +65,7 @@ impl Launcher {
         Ok(Self { stage, starts, socket })
     }
 
-    /// Starts the guest: now if `at_once`, and otherwise at the first `InstanceStart` that succeeds.
+    /// Starts the guest: now if `at_once`, and otherwise at the first `InstanceStart` or load that succeeds.
     ///
     /// `prepare` is as for [`Instance::start`], and is told whether the console is on standard output.
     pub async fn start<T>(
@@ -66,17 +75,18 @@ impl Launcher {
         die: Die,
         prepare: impl FnOnce(&Arc<Vm>, bool) -> io::Result<T>,
     ) -> anyhow::Result<(Instance, T)> {
-        let (Built(config, machine, listing), setup, request, _lock) = loop {
+        let (Built { config, machine, listing, vsock }, setup, request, _lock) = loop {
             let request = if at_once { None } else { self.starts.recv().await };
             let mut lock = self.stage.setup.lock().await;
             let setup = lock.take().context("the guest has started already")?;
-            match (build(&setup), request) {
+            let snapshot = request.as_ref().and_then(|request| request.snapshot.as_ref());
+            match (build(&setup, snapshot), request) {
                 (Ok(built), request) => break (built, setup, request, lock),
                 (Err(error), None) => return Err(error),
                 (Err(error), Some(request)) => {
                     *lock = Some(setup);
                     tracing::error!("cannot start the guest: {error:#}");
-                    drop(request.send(Err(error.into())));
+                    drop(request.reply.send(Err(error.into())));
                 }
             }
         };
@@ -88,31 +98,54 @@ impl Launcher {
         let (runtime, entry) = listing.unzip();
         confine::restrict_files(&config.machine, runtime.as_ref(), None, Threads::Api)?;
         start_blocking_thread().await?;
-        let (uses_stdio, vm) = (setup.uses_stdio(), Vm::new(config, machine, setup.metrics));
+        let (uses_stdio, vm) = (setup.uses_stdio(), Vm::new(config, machine, setup.metrics, true));
         let router = self.stage.booted.get_or_init(|| routes::api(Arc::clone(&vm)));
         if let Some(entry) = &entry {
             server::serve_unix(entry.listener()?, router.clone())?;
         }
-        let claims = [entry, self.socket, setup.vsock].into_iter().flatten().collect();
+        let claims = [entry, self.socket, setup.vsock, vsock].into_iter().flatten().collect();
         let instance = Instance::new(vm, uses_seccomp, die, None, claims);
-        let prepared = instance.start(|vm| prepare(vm, uses_stdio))?;
+        let prepared = instance.confine(|vm| prepare(vm, uses_stdio))?;
+        let snapshot = request.as_ref().and_then(|request| request.snapshot.as_ref());
+        if snapshot.is_none_or(|snapshot| snapshot.resume_vm == Some(true)) {
+            instance.vm.machine.resume();
+        }
         // The client may have hung up.
-        drop(request.map(|request| request.send(Ok(()))));
+        drop(request.map(|request| request.reply.send(Ok(()))));
         Ok((instance, prepared))
     }
 }
 
-fn build(setup: &Setup) -> anyhow::Result<Built> {
+fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<Built> {
     let mut config = setup.config()?;
-    ensure!(
-        matches!(&config.machine.boot, Boot::Kernel { kernel, .. } if kernel != Path::new("")),
-        "the guest has no kernel; give it a boot-source"
-    );
-    let (files, backends) = (BootFiles::open(&config.machine.boot)?, setup.backends()?);
+    let (backends, source, vsock) = if let Some(request) = snapshot {
+        ensure!(
+            !setup.has_machine(),
+            "a snapshot cannot be loaded once the machine has been configured; start a new VMM, and set only its logger, metrics and serial"
+        );
+        let (clone, saved) = load::open(request)?;
+        config = Config { firecracker_id: config.firecracker_id, ..clone };
+        let taps =
+            config.machine.interfaces.iter().map(|interface| attach_tap(&interface.tap, true));
+        let listen = |vsock: &Vsock| Claim::at(&vsock.path, "vsock_override", Access::ByUmask);
+        let vsock = config.machine.vsock.as_ref().map(listen).transpose()?;
+        let backends = Backends {
+            console: setup.console()?,
+            taps: taps.collect::<anyhow::Result<_>>()?,
+            vsock: vsock.as_ref().map(Claim::vsock_host).transpose()?,
+        };
+        (backends, Source::Snapshot(Box::new(saved)), vsock)
+    } else {
+        ensure!(
+            matches!(&config.machine.boot, Boot::Kernel { kernel, .. } if kernel != Path::new("")),
+            "the guest has no kernel; give it a boot-source"
+        );
+        (setup.backends()?, Source::Boot(BootFiles::open(&config.machine.boot)?), None)
+    };
     let listing = list(&mut config);
     let build = || {
         confine::restrict_files(&config.machine, None, None, Threads::Machine)?;
-        Machine::build(&config.machine, backends)?.boot(files)
+        Machine::new(&config.machine, backends, source)
     };
     let machine = std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().spawn_scoped(scope, build)?;
@@ -120,7 +153,7 @@ fn build(setup: &Setup) -> anyhow::Result<Built> {
     });
     let machine = machine.map_err(explain_task_limit)?;
     let listing = listing.inspect_err(|error| tracing::warn!("{error:#}")).ok();
-    Ok(Built(config, machine, listing))
+    Ok(Built { config, machine, listing, vsock })
 }
 
 /// Gives the VM a name that is free, and a socket in the runtime folder, where ebb's commands look for it.

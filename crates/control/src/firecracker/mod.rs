@@ -3,6 +3,7 @@
 //! Requests change a [`Setup`], and a [`Launcher`] boots it when the client asks.
 
 mod launcher;
+mod load;
 mod metrics_file;
 mod output;
 mod setup;
@@ -29,8 +30,12 @@ pub enum Lack {
     MemoryHotplug,
     #[error("ebb does not support free page hinting; free page reporting is on by default")]
     Hinting,
-    #[error("ebb does not support snapshots")]
-    Snapshots,
+    #[error("ebb does not support Diff snapshots; a Full one holds only live memory")]
+    DiffSnapshots,
+    #[error("ebb does not support the Uffd backend; use File, which is loaded on demand too")]
+    Uffd,
+    #[error("ebb does not support hugetlb for a clone; leave out huge_pages")]
+    HugetlbClones,
     #[error("ebb does not support PCI or device hotplug; its devices are on virtio-mmio")]
     DeviceHotplug,
     #[error(

@@ -14,7 +14,7 @@ use ebb_machine::{Backends, RateLimit, Root};
 use super::output::Limited;
 use super::strict::{check_fields, device_id};
 use super::{Lack, MetricsFile, open_output};
-use crate::config::{file, rate_limit};
+use crate::config::{describe, file, rate_limit};
 use crate::socket::{Access, Claim};
 use crate::{Config, ConfigBuilder, json};
 
@@ -287,16 +287,28 @@ impl Setup {
         self.console.is_none()
     }
 
-    /// Duplicates of the descriptors that the machine needs, so a boot that fails can be tried again.
-    pub(super) fn backends(&self) -> anyhow::Result<Backends> {
+    pub(super) fn console(&self) -> anyhow::Result<Box<dyn Write + Send>> {
         let console: Box<dyn Write + Send> = match &self.console {
             Some(file) => Box::new(file.try_clone()?),
             None => Box::new(std::io::stdout()),
         };
+        Ok(Box::new(Limited(console, RateLimiter::new(self.console_limit))))
+    }
+
+    /// Whether any request has set a part of the machine.
+    pub(super) fn has_machine(&self) -> bool {
+        let describe = |setup: &Self| {
+            setup.config().ok().map(|config| json::without_nulls(describe::vm_config(&config)))
+        };
+        describe(self) != describe(&Self::new(String::new(), self.configure_log))
+    }
+
+    /// Duplicates of the descriptors that the machine needs, so a boot that fails can be tried again.
+    pub(super) fn backends(&self) -> anyhow::Result<Backends> {
         let taps =
             self.builder.interfaces.iter().map(|interface| self.taps[&interface.tap].try_clone());
         Ok(Backends {
-            console: Box::new(Limited(console, RateLimiter::new(self.console_limit))),
+            console: self.console()?,
             taps: taps.collect::<Result<_, _>>()?,
             vsock: self.vsock.as_ref().map(Claim::vsock_host).transpose()?,
         })

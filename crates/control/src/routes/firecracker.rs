@@ -16,14 +16,17 @@ use strum::VariantArray;
 use super::{Route, check_id, version};
 use crate::Vm;
 use crate::config::describe::{self, mib};
+use crate::firecracker::Lack;
 use crate::http::{DONE, Done, Json, Refusal};
+use crate::snapshot::files;
 
 type Shared = State<Arc<Vm>>;
 
+pub const CREATE_SNAPSHOT: &str = "/snapshot/create";
 const NO_STATISTICS: &str =
     "statistics were turned off at the start, by a stats_polling_interval_s of 0";
 
-pub fn routes() -> [Route; 11] {
+pub fn routes() -> [Route; 12] {
     [
         (
             "GET",
@@ -50,6 +53,7 @@ pub fn routes() -> [Route; 11] {
                 .patch(set_balloon),
         ),
         ("GET|PATCH", "/balloon/statistics", get(statistics).patch(set_interval)),
+        ("PUT", CREATE_SNAPSHOT, put(create_snapshot)),
         ("PATCH", "/drives/{id}", patch(update_drive)),
         ("PATCH", "/pmem/{id}", patch(update_pmem)),
         ("PATCH", "/network-interfaces/{id}", patch(update_interface)),
@@ -62,6 +66,19 @@ async fn act(State(vm): Shared, Json(action): Json<Action>) -> Done {
         ActionType::SendCtrlAltDel => vm.machine.press_ctrl_alt_del(),
         ActionType::FlushMetrics => vm.flush_metrics(),
     }
+    DONE
+}
+
+async fn create_snapshot(State(vm): Shared, Json(request): Json<CreateSnapshot>) -> Done {
+    if request.snapshot_type == Some(SnapshotType::Diff) {
+        return Err(Refusal(Lack::DiffSnapshots.to_string()));
+    }
+    if !vm.may_use_any_file {
+        return Err(Refusal(
+            "a confined guest of `ebb run` cannot create files; use `ebb snapshot`".into(),
+        ));
+    }
+    vm.in_turn(move |vm| files::create(vm, &request.snapshot_path, &request.mem_file_path)).await?;
     DONE
 }
 

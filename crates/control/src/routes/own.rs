@@ -3,15 +3,19 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::extract::State;
-use axum::http::Uri;
+use axum::extract::{Request, State};
+use axum::http::header::{CONNECTION, UPGRADE};
+use axum::http::{StatusCode, Uri};
+use axum::response::IntoResponse;
 use axum::routing::{delete, get, post, put};
-use ebb_api::{FetchLimit, Holder, Lease, Moved, Status, Stop};
+use ebb_api::{FetchLimit, Holder, Lease, Moved, SNAPSHOT_PROTOCOL, Status, Stop};
+use hyper_util::rt::TokioIo;
 use strum::VariantArray;
 
 use super::Route;
 use crate::Vm;
-use crate::http::{DONE, Done, Json, Refusal};
+use crate::http::{DONE, Done, Json, Refusal, discard_body};
+use crate::snapshot::stream;
 use ebb_machine::Boot;
 use ebb_machine::{Exit, Machine};
 
@@ -20,10 +24,10 @@ const WAKE: &str = "/ebb/v1/wake";
 
 /// Whether a request for this path takes as long as the guest is large. None of these waits for the client.
 pub fn is_slow(path: &str) -> bool {
-    [PARK, WAKE].contains(&path)
+    [PARK, WAKE, super::firecracker::CREATE_SNAPSHOT].contains(&path)
 }
 
-pub fn routes() -> [Route; 9] {
+pub fn routes() -> [Route; 10] {
     [
         ("GET", "/ebb/v1/guest", get(status)),
         ("PUT|DELETE", "/ebb/v1/leases/{holder}", put(lease).delete(release)),
@@ -33,6 +37,7 @@ pub fn routes() -> [Route; 9] {
         ("POST", WAKE, post(wake)),
         ("POST", "/ebb/v1/page-out", post(page_out)),
         ("PUT", "/ebb/v1/fetch-limit", put(limit_fetching)),
+        ("POST", "/ebb/v1/snapshot", post(snapshot)),
         ("POST", "/ebb/v1/stop", post(stop)),
     ]
 }
@@ -83,6 +88,25 @@ async fn park(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, Refusal> {
 
 async fn wake(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, Refusal> {
     vm.wake().await.map(Json)
+}
+
+async fn snapshot(
+    State(vm): State<Arc<Vm>>,
+    mut request: Request,
+) -> Result<impl IntoResponse, Refusal> {
+    if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != SNAPSHOT_PROTOCOL) {
+        discard_body(request).await;
+        return Err(Refusal(format!(
+            "this route needs the header Upgrade: {SNAPSHOT_PROTOCOL}; use `ebb snapshot`"
+        )));
+    }
+    let upgrade = hyper::upgrade::on(&mut request);
+    tokio::spawn(async move {
+        if let Ok(connection) = upgrade.await {
+            vm.in_turn(|vm| stream::send(vm, TokioIo::new(connection))).await;
+        }
+    });
+    Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, SNAPSHOT_PROTOCOL)]))
 }
 
 async fn page_out(State(vm): State<Arc<Vm>>) -> Done {

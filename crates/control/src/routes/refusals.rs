@@ -23,7 +23,6 @@ pub fn unsupported(method: &Method, path: &str) -> Option<Refusal> {
         ["cpu-config"] => Lack::CpuTemplates,
         ["hotplug", "memory"] => Lack::MemoryHotplug,
         ["balloon", "hinting", ..] => Lack::Hinting,
-        ["snapshot", ..] => Lack::Snapshots,
         ["drives" | "pmem" | "network-interfaces", _] if method == Method::DELETE => {
             Lack::DeviceHotplug
         }

@@ -8,7 +8,7 @@ use axum::extract::{Request, State};
 use axum::http::Uri;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, put};
-use ebb_api::firecracker::{Action, ActionType, Drive, NetworkInterface, Pmem};
+use ebb_api::firecracker::{Action, ActionType, Drive, LoadSnapshot, NetworkInterface, Pmem};
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 use serde::Serialize;
@@ -22,8 +22,11 @@ use crate::config::describe;
 use crate::firecracker::Setup;
 use crate::http::{DONE, Done, Json, Refusal, discard_body};
 
-/// An `InstanceStart`, in the form of the channel for its reply.
-pub type StartRequest = oneshot::Sender<Result<(), Refusal>>;
+/// An `InstanceStart`, or a request to load a snapshot.
+pub struct StartRequest {
+    pub snapshot: Option<LoadSnapshot>,
+    pub reply: oneshot::Sender<Result<(), Refusal>>,
+}
 
 /// The state of an API socket that is opened before the boot.
 pub struct Stage {
@@ -118,6 +121,11 @@ pub fn routes() -> Vec<Route<Stage>> {
         ("PUT", "/logger", set(Setup::set_logger)),
         ("PUT", "/metrics", set(Setup::set_metrics)),
         ("PUT", "/actions", put(act)),
+        (
+            "PUT",
+            "/snapshot/load",
+            put(async |State(stage): Shared, Json(body)| start(&stage, Some(body)).await),
+        ),
     ]
 }
 
@@ -125,9 +133,13 @@ async fn act(State(stage): Shared, Json(action): Json<Action>) -> Done {
     if action.action_type != ActionType::InstanceStart {
         return Err(too_early(&format!("{:?}", action.action_type)));
     }
-    let (request, reply) = oneshot::channel();
+    start(&stage, None).await
+}
+
+async fn start(stage: &Stage, snapshot: Option<LoadSnapshot>) -> Done {
+    let (reply, outcome) = oneshot::channel();
     // Once the guest has started, this drops the request.
-    let _ = stage.starts.send(request).await;
-    reply.await.map_err(|_| too_late("InstanceStart"))??;
+    let _ = stage.starts.send(StartRequest { snapshot, reply }).await;
+    outcome.await.map_err(|_| too_late("that request"))??;
     DONE
 }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
-use vm_superio::serial::NoEvents;
+use vm_superio::serial::{NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
@@ -47,6 +47,19 @@ struct Port {
     backlog: VecDeque<u8>,
 }
 
+/// The UART's registers in a snapshot. Input that the guest has not read is not saved.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub(crate) struct UartState {
+    divisor: [u8; 2],
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+}
+
 /// The serial console.
 pub struct Console {
     port: Mutex<Port>,
@@ -69,6 +82,42 @@ impl Console {
 
     pub(crate) fn interrupt(&self) -> io::Result<EventFd> {
         self.port.lock().uart.interrupt_evt().0.try_clone()
+    }
+
+    pub(crate) fn state(&self) -> UartState {
+        const DATA_READY: u8 = 1;
+        const RECEIVE_INTERRUPT: u8 = 1 << 2;
+        let state = self.port.lock().uart.state();
+        UartState {
+            divisor: [state.baud_divisor_low, state.baud_divisor_high],
+            interrupt_enable: state.interrupt_enable,
+            interrupt_identification: state.interrupt_identification & !RECEIVE_INTERRUPT,
+            line_control: state.line_control,
+            line_status: state.line_status & !DATA_READY,
+            modem_control: state.modem_control,
+            modem_status: state.modem_status,
+            scratch: state.scratch,
+        }
+    }
+
+    pub(crate) fn restore(&self, saved: &UartState) -> anyhow::Result<()> {
+        let state = SerialState {
+            baud_divisor_low: saved.divisor[0],
+            baud_divisor_high: saved.divisor[1],
+            interrupt_enable: saved.interrupt_enable,
+            interrupt_identification: saved.interrupt_identification,
+            line_control: saved.line_control,
+            line_status: saved.line_status,
+            modem_control: saved.modem_control,
+            modem_status: saved.modem_status,
+            scratch: saved.scratch,
+            in_buffer: Vec::new(),
+        };
+        let output = Output { scanner: Scanner::default(), spool: self.spool.clone() };
+        let uart = Serial::from_state(&state, Irq(self.interrupt()?), NoEvents, output);
+        self.port.lock().uart =
+            uart.map_err(|error| anyhow::anyhow!("cannot restore the UART: {error:?}"))?;
+        Ok(())
     }
 
     pub(crate) fn last_message(&self) -> LastMessage {

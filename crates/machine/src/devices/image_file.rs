@@ -53,8 +53,7 @@ impl ImageFile {
             kind.is_file() || kind.is_block_device(),
             "the {noun} {path:?} is not a file or a block device; give a raw image"
         );
-        let mut file =
-            File::options().read(true).write(!is_read_only).open(path).map_err(unopened)?;
+        let file = File::options().read(true).write(!is_read_only).open(path).map_err(unopened)?;
         match lock(&file, is_read_only) {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
@@ -73,12 +72,17 @@ impl ImageFile {
                 "{path:?} looks like qcow2, but is given to the guest as raw; `qemu-img convert -O raw` converts it"
             );
         }
+        Ok(Self::new(file)?)
+    }
+
+    /// A file that is open already.
+    pub fn new(mut file: File) -> io::Result<Self> {
         let (bytes, metadata) = (file.seek(SeekFrom::End(0))?, file.metadata()?);
         let id = (metadata.dev(), metadata.ino());
         Ok(Self {
             file,
             bytes,
-            is_block_device: kind.is_block_device(),
+            is_block_device: metadata.file_type().is_block_device(),
             id,
             count: Mutex::default(),
         })

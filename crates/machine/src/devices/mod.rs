@@ -3,6 +3,7 @@
 mod block;
 mod console;
 mod entropy;
+mod fingerprint;
 mod image_file;
 mod kernel_messages;
 mod net;
@@ -14,7 +15,9 @@ pub mod vsock;
 
 pub use block::{Block, DiskTotals};
 pub use console::Console;
+pub(crate) use console::UartState;
 pub use entropy::Entropy;
+pub use fingerprint::Fingerprint;
 pub(crate) use image_file::ImageFile;
 pub use image_file::check_image;
 pub(crate) use kernel_messages::LastMessage;

@@ -1,6 +1,7 @@
 //! Decides when and how memory that the guest gives up goes back to the host.
 
 mod balloon;
+mod clone;
 mod huge;
 mod report;
 mod swap;
@@ -39,6 +40,8 @@ pub struct Discarder {
     range_discarder: RangeDiscarder,
     ledger: Ledger,
     timing: Timing,
+    /// The driver expects a page that it has given up to read as zeros.
+    expects_zeros: bool,
     /// Blocks whose last page has just entered the balloon.
     completed: Vec<Block>,
     no_huge_pages: NoHugePageRanges,
@@ -76,6 +79,7 @@ impl Discarder {
             range_discarder: RangeDiscarder::new(),
             ledger,
             timing: Timing::AtOnce,
+            expects_zeros: false,
             completed: Vec::new(),
             no_huge_pages: NoHugePageRanges::new(ram.blocks()),
             refill: RefillTimer::default(),
@@ -165,6 +169,7 @@ impl Discarder {
             }
             merge(&mut runs);
             let (started, mut failed_pages) = (Instant::now(), 0);
+            let runs = self.detach_from_snapshot(runs);
             self.range_discarder.discard_ranges(&self.ram, &runs, method, |run, error| {
                 let resident = run.by_block().map(|(block, part)| self.ram.presence(block).count(part));
                 failed_pages += resident.sum::<usize>();

@@ -150,7 +150,14 @@ impl Discarder {
         let run = self.ram.block_run(block);
         let mapped = |this: &Self| this.ram.page_map(run).map_or(0, |pages| pages.resident());
         let before = mapped(self);
-        if before > 0 && self.ram.hint(run, Hint::PageOut).is_ok() {
+        // Other clones use a snapshot's page cache too.
+        let runs = match self.ram.kind(block) {
+            Kind::PrivateFile => {
+                self.ram.page_map(run).iter().flat_map(|pages| pages.private_runs()).collect()
+            }
+            _ => vec![run],
+        };
+        if before > 0 && runs.iter().all(|&run| self.ram.hint(run, Hint::PageOut).is_ok()) {
             self.ledger.entry(block).split |= self.ram.kind(block).uses_thp();
             let moved = bytes(before.saturating_sub(mapped(self)));
             self.paging.0.lock().paged.out += moved;
@@ -177,8 +184,10 @@ impl Discarder {
     /// discarded, so only a block that has none gets a huge page.
     fn fetch(&mut self, block: Block) -> u64 {
         let run = self.ram.block_run(block);
-        // This starts all the reads at once.
-        let _ = self.ram.hint(run, Hint::WillNeed);
+        // This starts all the reads at once. In a snapshot it would also read the holes.
+        if !self.ram.is_from_file(run) {
+            let _ = self.ram.hint(run, Hint::WillNeed);
+        }
         let Some(pages) = self.ram.page_map(run) else { return 0 };
         if matches!(self.ram.kind(block), Kind::SharedFile(_)) {
             return self.map_swap_cache(block, pages.resident());

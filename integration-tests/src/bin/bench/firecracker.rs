@@ -18,10 +18,10 @@ use serde_json::json;
 use crate::Args;
 use crate::host::millis;
 
-const PEER: &str = "Firecracker";
+pub const PEER: &str = "Firecracker";
 
 /// Each VMM's name and command.
-fn vmms(args: &Args) -> impl Iterator<Item = (&'static str, Command)> {
+pub fn vmms(args: &Args) -> impl Iterator<Item = (&'static str, Command)> {
     let peer = args.firecracker.as_ref().map(|binary| (PEER, Command::new(binary)));
     [("ebb", ebb("firecracker"))].into_iter().chain(peer)
 }

@@ -9,6 +9,7 @@ mod host;
 mod linux;
 mod policy;
 mod probe;
+mod snapshot;
 
 use std::fs;
 use std::path::PathBuf;
@@ -72,6 +73,10 @@ enum Suite {
     Launch,
     /// vsock's throughput beside Firecracker's, and 1 GiB through it, in the lab host
     Vsock,
+    /// Creating and loading a snapshot, beside Firecracker
+    Snapshot,
+    /// What each of 500 clones costs
+    Clones,
     /// `ebb host` finding a hot set, in the lab host
     HotSet,
     /// `ebb host` backing off when a hot set triples, in the lab host
@@ -104,6 +109,8 @@ impl Suite {
             Self::Linux => vec![linux::beside_qemu(args)],
             Self::Launch => vec![firecracker::start_up(args)],
             Self::Vsock => vec![firecracker::vsock(args)],
+            Self::Snapshot => vec![snapshot::beside_firecracker(args)],
+            Self::Clones => vec![snapshot::many_clones(args)],
             Self::HotSet => vec![policy::hot_set()],
             Self::Growth => vec![policy::growth()],
             Self::PageCache => vec![policy::page_cache()],

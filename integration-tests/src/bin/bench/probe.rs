@@ -76,6 +76,17 @@ impl Probe {
         self.run("p");
     }
 
+    /// Takes over a clone of a probe.
+    pub fn resume(vmm: Running, bytes: u64) -> Self {
+        Self { vmm, bytes, is_ebb: false }
+    }
+
+    /// Makes later commands leave the first `bytes` alone, which must be a multiple of 64 MiB.
+    pub fn keep(&mut self, bytes: u64) {
+        (0..bytes >> 26).for_each(|_| _ = self.run("k"));
+        self.bytes -= bytes;
+    }
+
     pub fn deflate(&mut self) {
         self.run("d");
     }

@@ -36,11 +36,11 @@ pub struct Args {
     #[arg(long, value_delimiter = ',')]
     modes: Vec<Mode>,
 
-    /// What ci and density compare, with commas between [default: all that can run]
+    /// What ci, density and clones compare, with commas between [default: all that can run]
     #[arg(long, value_delimiter = ',')]
     setups: Vec<Setup>,
 
-    /// A Firecracker binary for ci and density to measure too
+    /// A Firecracker binary for ci, density and clones to measure too
     #[arg(long, value_name = "FILE")]
     firecracker: Option<PathBuf>,
 
@@ -132,7 +132,7 @@ fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
     {
         let shown = sections.len();
         let runs = match scenario {
-            Scenario::Ci | Scenario::Density => {
+            Scenario::Ci | Scenario::Density | Scenario::Clones => {
                 sections.push(ci::run(args, scenario, limits.as_ref())?);
                 Vec::new()
             }

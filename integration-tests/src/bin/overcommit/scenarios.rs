@@ -16,6 +16,8 @@ pub enum Scenario {
     Ci,
     /// 16 such guests take turns at the job, with eight times the memory that there is
     Density,
+    /// 32 clones of such a guest take turns at the job, in 1 GiB with no swap
+    Clones,
     /// Guests that fill and free in turn, with four times the memory that there is
     Bursts,
     /// The same at full size, which needs no cgroup or swap: 32 guests of 2 GiB in 8 GiB
@@ -64,7 +66,7 @@ impl Scenario {
         let pick = |short: u64, full: u64| if is_short { short } else { full };
         match self {
             // These compare VMMs and not modes.
-            Self::Ci | Self::Density => Vec::new(),
+            Self::Ci | Self::Density | Self::Clones => Vec::new(),
             Self::Bursts => vec![bursts(
                 "bursts",
                 pick(4, 8),

@@ -1,12 +1,14 @@
 //! The soak's guests.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use ebb_integration_tests::lab::Shell;
 use ebb_integration_tests::process::Running;
 use ebb_integration_tests::product::run;
-use ebb_integration_tests::{TIMEOUT, linux};
+use ebb_integration_tests::{TIMEOUT, eventually, linux};
 use fastrand::Rng;
+use rustix::process::Signal;
 
 const DIGEST: &str = "cat /dev/vda /tmp/data | md5sum; grep oom_kill /proc/vmstat";
 
@@ -78,6 +80,18 @@ impl Guest {
         guest
     }
 
+    /// Replaces it with a clone from a snapshot, under the same name.
+    pub fn restore(&mut self, folder: &Path, cgroup: &str) {
+        self.vmm().signal(Signal::TERM);
+        eventually("the end", || self.vmm().has_ended(), |&has_ended| has_ended);
+        let flags =
+            format!("--name {} --cgroup {cgroup} --restore {}", self.name, folder.display());
+        *self.vmm() = run(&flags);
+        self.vmm().expect_log("starting");
+        self.flags += " (restored)";
+        (self.started, self.descriptors) = (Instant::now(), self.vmm().descriptors());
+    }
+
     pub fn vmm(&mut self) -> &mut Running {
         match &mut self.kind {
             Kind::BuiltIn(vmm) => vmm,
@@ -115,7 +129,9 @@ impl Guest {
         self.check_data();
         match self.kind {
             Kind::BuiltIn(vmm) => {
-                assert!(vmm.succeed().contains("guest: done"), "{}", self.flags)
+                // A clone may have been saved after its last words.
+                let is_clone = self.flags.ends_with("(restored)");
+                assert!(vmm.succeed().contains("guest: done") || is_clone, "{}", self.flags)
             }
             Kind::Linux { mut shell, .. } => {
                 shell.begin("poweroff -f");

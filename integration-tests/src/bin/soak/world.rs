@@ -78,7 +78,7 @@ impl World {
                 assert!(guest.vmm().has_ended() || is_slow, "{words}: {ended:?}");
             }
         };
-        match self.random.u8(..11) {
+        match self.random.u8(..13) {
             0..3 => {
                 let most = guest.memory_mib / if guest.is_linux() { 2 } else { 3 };
                 let mib = self.random.u64(..most) * u64::from(self.random.u8(..3) > 0);
@@ -106,6 +106,18 @@ impl World {
                 self.sleep_up_to(12_000);
                 self.service.process.signal(Signal::CONT);
                 "service stopped"
+            }
+            11.. => {
+                let folder = tempfile::tempdir().unwrap();
+                command(guest, format!("snapshot {name} {}", folder.path().display()));
+                if guest.vmm().has_ended()
+                    || !folder.path().join("state").exists()
+                    || self.random.u8(..3) == 0
+                {
+                    return "saved";
+                }
+                guest.restore(folder.path(), &self.cgroup);
+                "restored"
             }
             _ => {
                 guest.check_data();

@@ -113,9 +113,9 @@ fn the_file_and_the_server_have_the_same_routes_and_bodies() {
                 body = media["example"].to_string();
             }
             let reply = api.request(method, &path, &body);
-            // A tap takes privilege, so this guest has none.
-            let lacks_device = path.starts_with("/network-interfaces");
-            assert!(reply.0 < 300 || lacks_device, "{method} {path}: {reply:?}");
+            // This guest has no tap, and may not create files. curl cannot take a snapshot's stream.
+            let is_refused = path.starts_with("/network-interfaces") || path.contains("/snapshot");
+            assert!(reply.0 < 300 || is_refused, "{method} {path}: {reply:?}");
             check_reply(&description, operation, reply, &path);
         }
         guest.succeed();

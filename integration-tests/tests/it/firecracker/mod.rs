@@ -17,12 +17,12 @@ use ebb_integration_tests::product::ebb;
 /// A workload that fills some memory, and then waits.
 const HOLDING: &str = "burst,size=8M,hold=1h";
 
-fn start(socket: &Path, flags: &str) -> (Running, Api) {
+pub fn start(socket: &Path, flags: &str) -> (Running, Api) {
     firecracker::start(&mut ebb(&format!("firecracker {flags}")), socket)
 }
 
 #[track_caller]
-fn refused(api: &Api, request: &str, body: serde_json::Value, cause: &str) {
+pub fn refused(api: &Api, request: &str, body: serde_json::Value, cause: &str) {
     let (method, path) = request.split_once(' ').unwrap();
     let (status, reply) = api.request(method, path, &body.to_string());
     let message = reply["fault_message"].as_str().unwrap_or_default();

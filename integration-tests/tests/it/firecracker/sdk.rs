@@ -41,12 +41,13 @@ fn finish(program: Running, outcome: &str) {
     let steps: Vec<_> =
         ended.stderr.lines().filter_map(|line| Some(line.split_once("sdk: ")?.1)).collect();
     assert_eq!(steps[1..4], ["resized", "Paused", "Running"], "{ended:?}");
+    assert_eq!(steps.iter().filter(|&&step| step == "resized").count(), 2, "the clone: {ended:?}");
     assert!(ended.status == Some(0) && ended.stderr.contains(outcome), "{ended:?}");
     assert!(ended.stderr.contains("[job:main:INFO] starting job"), "the log FIFO: {ended:?}");
 }
 
 #[test]
-fn the_sdk_configures_starts_resizes_pauses_resumes_and_stops_a_guest() {
+fn the_sdk_configures_starts_resizes_pauses_saves_resumes_and_stops_a_guest() {
     let body = || {
         let (folder, image) = (tempfile::tempdir().unwrap(), guest_image());
         let workload = format!("ebb.workload={HOLDING}");

@@ -19,7 +19,8 @@ use crate::allocator::Slot;
 const OEM: [u8; 6] = *b"EBB   ";
 const TABLE: [u8; 8] = *b"EBB VM  ";
 const REVISION: u32 = 1;
-const BUTTON_PRESSED: u8 = 0x80;
+/// The notification for a press of the button, and for a new generation ID.
+const CHANGED: u8 = 0x80;
 const HAS_I8042: u16 = 1 << 1;
 const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_CLOCK: u16 = 1 << 5;
@@ -31,6 +32,7 @@ pub fn write(memory: &GuestMemoryMmap, cpus: u8, slots: &[Slot]) -> anyhow::Resu
         next = address + bytes.len() as u64;
         memory.write_slice(&bytes, GuestAddress(address)).map(|()| address)
     };
+    write_generation_id(memory)?;
     let dsdt = place(&dsdt(cpus, slots))?;
     let mut xsdt = XSDT::new(OEM, TABLE, REVISION);
     xsdt.add_entry(place(&fadt(dsdt))?);
@@ -110,23 +112,49 @@ fn dsdt(cpus: u8, slots: &[Slot]) -> impl Aml {
         "_S5_".into(),
         &Package::new(vec![&layout::SLEEP_TYPE_OFF, &0u8]),
     )));
-    dsdt.append_slice(&power_button_events());
+    dsdt.append_slice(&generation_counter());
+    dsdt.append_slice(&events());
     dsdt
 }
 
-/// A generic event device, whose one interrupt means that the power button was pressed.
-fn power_button_events() -> Vec<u8> {
-    let (button, irq) = (aml::Path::new("\\_SB_.PWRB"), edge(layout::POWER_BUTTON_IRQ));
+/// Linux reseeds its random numbers when it is told that this has changed.
+pub fn write_generation_id(memory: &GuestMemoryMmap) -> anyhow::Result<()> {
+    let mut id = [0; 16];
+    rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())?;
+    Ok(memory.write_slice(&id, GuestAddress(layout::GENERATION_ID.into()))?)
+}
+
+/// The VMGenID device.
+fn generation_counter() -> Vec<u8> {
+    encode(&aml::Device::new(
+        "\\_SB_.VGEN".into(),
+        vec![
+            &Name::new("_HID".into(), &"VMGENCTR"),
+            &Name::new("_CID".into(), &"VM_Gen_Counter"),
+            &Name::new("_DDN".into(), &"VM_Gen_Counter"),
+            &Name::new("ADDR".into(), &Package::new(vec![&layout::GENERATION_ID, &0u32])),
+        ],
+    ))
+}
+
+/// A generic event device, with an interrupt for the power button and one for the generation ID.
+fn events() -> Vec<u8> {
+    let (button, counter) = (aml::Path::new("\\_SB_.PWRB"), aml::Path::new("\\_SB_.VGEN"));
+    let irqs = [layout::POWER_BUTTON_IRQ, layout::GENERATION_IRQ];
+    let is_irq = irqs.each_ref().map(|irq| aml::Equal::new(&aml::Arg(0), irq));
     encode(&aml::Device::new(
         "\\_SB_.GED_".into(),
         vec![
             &Name::new("_HID".into(), &"ACPI0013"),
-            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&irq])),
+            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&edge(irqs[0]), &edge(irqs[1])])),
             &aml::Method::new(
                 "_EVT".into(),
                 1,
                 true,
-                vec![&aml::Notify::new(&button, &BUTTON_PRESSED)],
+                vec![
+                    &aml::If::new(&is_irq[0], vec![&aml::Notify::new(&button, &CHANGED)]),
+                    &aml::If::new(&is_irq[1], vec![&aml::Notify::new(&counter, &CHANGED)]),
+                ],
             ),
         ],
     ))

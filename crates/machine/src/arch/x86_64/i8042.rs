@@ -38,7 +38,8 @@ pub struct I8042 {
     interrupt: EventFd,
 }
 
-struct State {
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct State {
     config: u8,
     next_write: Target,
     is_scanning: bool,
@@ -46,6 +47,7 @@ struct State {
 }
 
 /// What a write to the data port goes to.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 enum Target {
     Keyboard,
     KeyboardParameter,
@@ -67,6 +69,14 @@ impl I8042 {
 
     pub fn interrupt(&self) -> &EventFd {
         &self.interrupt
+    }
+
+    pub fn state(&self) -> State {
+        self.state.lock().clone()
+    }
+
+    pub fn restore(&self, saved: &State) {
+        self.access(|state| *state = saved.clone());
     }
 
     pub fn read_status(&self) -> u8 {

@@ -38,6 +38,12 @@ pub fn is_unmasked(vm: &VmFd, irq: u32) -> bool {
         })
 }
 
+/// The state of both PICs and of the I/O APIC.
+pub fn states(vm: &VmFd) -> anyhow::Result<Vec<kvm_irqchip>> {
+    let chips = PICS.into_iter().chain([KVM_IRQCHIP_IOAPIC]);
+    chips.map(|chip_id| read(vm, chip_id).context("KVM_GET_IRQCHIP failed")).collect()
+}
+
 fn read(vm: &VmFd, chip_id: u32) -> Result<kvm_irqchip, kvm_ioctls::Error> {
     let mut state = kvm_irqchip { chip_id, ..Default::default() };
     vm.get_irqchip(&mut state).map(|()| state)

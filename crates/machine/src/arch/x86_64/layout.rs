@@ -10,6 +10,8 @@ pub const PAGE_TABLES: u64 = 0x9000;
 pub const COMMAND_LINE: u64 = 0x2_0000;
 /// Reserved, as on a PC. A kernel looks for the ACPI root pointer in its upper part.
 pub const FIRMWARE: Range<u64> = 0x9_fc00..0x10_0000;
+/// The 16 bytes of the VM generation ID, in a page of their own.
+pub const GENERATION_ID: u32 = 0xd_f000;
 pub const ACPI_TABLES: u64 = 0xe_0000;
 /// A kernel looks for the MP floating pointer from here up.
 pub const MP_TABLE: u32 = 0xf_0000;
@@ -38,6 +40,7 @@ pub const CHIPSET_RESET_PORT: u16 = 0xcf9;
 pub const SLEEP_TYPE_OFF: u8 = 5;
 
 pub const KEYBOARD_IRQ: u32 = 1;
+pub const GENERATION_IRQ: u32 = 3;
 pub const SERIAL_IRQ: u32 = 4;
 pub const POWER_BUTTON_IRQ: u32 = 5;
 pub const VIRTIO_IRQS: Range<u32> = 6..24;

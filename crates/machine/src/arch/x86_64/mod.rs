@@ -11,6 +11,7 @@ mod layout;
 mod mptable;
 mod ports;
 mod registers;
+mod snapshot;
 mod state;
 mod vm;
 
@@ -20,6 +21,7 @@ pub(crate) use irqchip::is_unmasked;
 pub use layout::ram_ranges;
 pub(crate) use layout::{VIRTIO_ADDRESSES, VIRTIO_IRQS, pmem_address};
 pub(crate) use ports::Ports;
+pub(crate) use snapshot::{CpuModel, PlatformState};
 pub(crate) use state::StateAccess;
 pub use state::VcpuState;
 pub(crate) use vm::{Platform, RUNTIME_IOCTLS, announce_pause, explain_internal_error};

@@ -18,9 +18,10 @@ const SLEEP_ENABLE: u8 = 1 << 5;
 const CHIPSET_RESET_CPU: u8 = 1 << 2;
 
 pub struct Ports {
-    console: Arc<Console>,
-    i8042: I8042,
+    pub(super) console: Arc<Console>,
+    pub(super) i8042: I8042,
     power_button: EventFd,
+    pub(super) new_generation: EventFd,
 }
 
 impl Ports {
@@ -29,6 +30,7 @@ impl Ports {
             console,
             i8042: I8042::new()?,
             power_button: EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?,
+            new_generation: EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?,
         })
     }
 
@@ -37,6 +39,7 @@ impl Ports {
             (&self.console.interrupt()?, SERIAL_IRQ),
             (self.i8042.interrupt(), KEYBOARD_IRQ),
             (&self.power_button, POWER_BUTTON_IRQ),
+            (&self.new_generation, GENERATION_IRQ),
         ];
         irqs.into_iter()
             .try_for_each(|(event, irq)| vm.register_irqfd(event, irq))

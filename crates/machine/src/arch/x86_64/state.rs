@@ -10,14 +10,14 @@ const MTRRS: [std::ops::Range<u32>; 5] =
     [0x200..0x210, 0x250..0x251, 0x258..0x25a, 0x268..0x270, 0x2ff..0x300];
 
 /// The state of one vCPU, as KVM gives it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct VcpuState {
     /// The general-purpose registers.
     pub regs: kvm_regs,
     /// The segment and control registers.
     pub sregs: kvm_sregs,
     /// The x87, SSE and AVX registers.
-    pub xsave: Box<[u32; 1024]>,
+    pub xsave: Vec<u32>,
     /// The extended control registers.
     pub xcrs: kvm_xcrs,
     /// The debug registers.
@@ -65,7 +65,7 @@ impl StateAccess {
         Ok(VcpuState {
             regs: vcpu.get_regs().context("KVM_GET_REGS failed")?,
             sregs: vcpu.get_sregs().context("KVM_GET_SREGS failed")?,
-            xsave: Box::new(vcpu.get_xsave().context("KVM_GET_XSAVE failed")?.region),
+            xsave: vcpu.get_xsave().context("KVM_GET_XSAVE failed")?.region.into(),
             xcrs: vcpu.get_xcrs().context("KVM_GET_XCRS failed")?,
             debug_regs: vcpu.get_debug_regs().context("KVM_GET_DEBUGREGS failed")?,
             lapic: vcpu.get_lapic().context("KVM_GET_LAPIC failed")?,
@@ -82,7 +82,8 @@ impl StateAccess {
         vcpu.set_mp_state(state.mp_state).context("KVM_SET_MP_STATE failed")?;
         vcpu.set_regs(&state.regs).context("KVM_SET_REGS failed")?;
         vcpu.set_sregs(&state.sregs).context("KVM_SET_SREGS failed")?;
-        let xsave = kvm_xsave { region: *state.xsave, ..Default::default() };
+        let region = state.xsave[..].try_into().context("the XSAVE area has the wrong size")?;
+        let xsave = kvm_xsave { region, ..Default::default() };
         // SAFETY: KVM reads no more than this structure, as was just checked.
         unsafe { vcpu.set_xsave(&xsave) }.context("KVM_SET_XSAVE failed")?;
         vcpu.set_xcrs(&state.xcrs).context("KVM_SET_XCRS failed")?;

@@ -9,13 +9,24 @@ use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use libc::{_IO, _IOR, _IOWR, Ioctl};
 use vm_memory::GuestMemoryBackend;
 
-use super::{CpuFeature, Loaded, cpuid, irqchip, layout, registers};
+use super::{CpuFeature, CpuModel, Loaded, cpuid, irqchip, layout, registers};
 use crate::{Boot, MachineConfig};
 
-pub const RUNTIME_IOCTLS: [Ioctl; 3] = [
+pub const RUNTIME_IOCTLS: [Ioctl; 13] = [
     _IOWR::<kvm_irqchip>(KVMIO, 0x62), // KVM_GET_IRQCHIP
     _IOR::<kvm_regs>(KVMIO, 0x81),     // KVM_GET_REGS
     _IO(KVMIO, 0xad),                  // KVM_KVMCLOCK_CTRL
+    // The rest only read state, for a snapshot.
+    _IOR::<kvm_clock_data>(KVMIO, 0x7c),
+    _IOR::<kvm_sregs>(KVMIO, 0x83),
+    _IOWR::<kvm_msrs>(KVMIO, 0x88),
+    _IOR::<kvm_lapic_state>(KVMIO, 0x8e),
+    _IOR::<kvm_mp_state>(KVMIO, 0x98),
+    _IOR::<kvm_pit_state2>(KVMIO, 0x9f),
+    _IOR::<kvm_vcpu_events>(KVMIO, 0x9f),
+    _IOR::<kvm_debugregs>(KVMIO, 0xa1),
+    _IOR::<kvm_xsave>(KVMIO, 0xa4),
+    _IOR::<kvm_xcrs>(KVMIO, 0xa6),
 ];
 
 const NO_HARDWARE_SUPPORT: &str = "this host has no VMX or SVM, so its KVM emulates kernel mode, which is too \
@@ -93,18 +104,18 @@ impl<'a> Platform<'a> {
         Ok(())
     }
 
-    /// The first vCPU is left at the kernel's entry point, and the others wait for the kernel to start them.
-    pub fn create_vcpus(
+    fn tables(&self) -> Vec<Vec<kvm_cpuid_entry2>> {
+        let MachineConfig { cpus, has_smt, cpu_features, .. } = self.config;
+        (0..*cpus).map(|id| self.host.table_for(id, *cpus, *has_smt, cpu_features)).collect()
+    }
+
+    fn create(
         &self,
         vm: &VmFd,
         ram: &GuestRam,
-        kernel: &Loaded,
+        tables: &[Vec<kvm_cpuid_entry2>],
     ) -> anyhow::Result<Vec<VcpuFd>> {
-        if kernel.is_linux && !has_hardware_support() {
-            tracing::warn!("the guest is unlikely to boot: {NO_HARDWARE_SUPPORT}");
-        }
-        let (bits, MachineConfig { cpus, has_smt, cpu_features, .. }) =
-            (self.host.address_bits(), self.config);
+        let bits = self.host.address_bits();
         ensure!(
             ram.memory().last_addr().0.ilog2() < bits,
             "this CPU gives guests {bits} address bits, too few for that much RAM; use a smaller --memory"
@@ -113,23 +124,60 @@ impl<'a> Platform<'a> {
             ram.readable().last_addr().0.ilog2() < bits,
             "this CPU gives guests {bits} address bits, too few for the RAM and the pmem images; use smaller ones"
         );
-        let create = |id: u8| {
-            let vcpu = vm.create_vcpu(id.into())?;
-            vcpu.set_cpuid2(&CpuId::from_entries(&self.host.table_for(
-                id,
-                *cpus,
-                *has_smt,
-                cpu_features,
-            ))?)?;
+        let create = |id, table| {
+            let vcpu = vm.create_vcpu(id)?;
+            vcpu.set_cpuid2(&CpuId::from_entries(table)?)?;
             registers::set_firmware_state(&vcpu)?;
-            if id == 0 {
-                registers::enter_kernel(&vcpu, ram.memory(), kernel.entry)?;
-            }
             anyhow::Ok(vcpu)
         };
-        (0..*cpus)
-            .map(|id| create(id).with_context(|| format!("KVM cannot create vCPU {id}")))
+        let vcpus = (0..).zip(tables);
+        vcpus
+            .map(|(id, table)| {
+                create(id, table).with_context(|| format!("KVM cannot create vCPU {id}"))
+            })
             .collect()
+    }
+
+    /// The first vCPU is left at the kernel's entry point, and the others wait for the kernel to start them.
+    pub fn create_vcpus(
+        &self,
+        vm: &VmFd,
+        ram: &GuestRam,
+        kernel: &Loaded,
+    ) -> anyhow::Result<(Vec<VcpuFd>, CpuModel)> {
+        if kernel.is_linux && !has_hardware_support() {
+            tracing::warn!("the guest is unlikely to boot: {NO_HARDWARE_SUPPORT}");
+        }
+        let cpuid = self.tables();
+        let vcpus = self.create(vm, ram, &cpuid)?;
+        registers::enter_kernel(&vcpus[0], ram.memory(), kernel.entry)
+            .context("KVM cannot create vCPU 0")?;
+        let tsc_khz = vcpus[0].get_tsc_khz().unwrap_or(0);
+        Ok((vcpus, CpuModel { cpuid, tsc_khz }))
+    }
+
+    /// Creates vCPUs of a snapshot's model, if this host can run that.
+    pub fn recreate_vcpus(
+        &self,
+        vm: &VmFd,
+        ram: &GuestRam,
+        model: &CpuModel,
+    ) -> anyhow::Result<(Vec<VcpuFd>, CpuModel)> {
+        /// Hosts measure the same TSC a little differently at each boot. KVM has the same tolerance.
+        const TOLERANCE_PPM: u64 = 250;
+        let offered = self.tables();
+        ensure!(model.cpuid.len() == offered.len(), "it has the wrong number of CPUID tables");
+        cpuid::compatibility::check(&model.cpuid[0], &offered[0])?;
+        let (vcpus, khz) = (self.create(vm, ram, &model.cpuid)?, model.tsc_khz);
+        let own = vcpus[0].get_tsc_khz().unwrap_or(0);
+        if khz > 0 && u64::from(own.abs_diff(khz)) * 1_000_000 > u64::from(khz) * TOLERANCE_PPM {
+            vcpus.iter().try_for_each(|vcpu| vcpu.set_tsc_khz(khz)).with_context(|| {
+                format!(
+                    "its TSC ran at {khz} kHz, and KVM cannot scale this host's {own} kHz to that"
+                )
+            })?;
+        }
+        Ok((vcpus, model.clone()))
     }
 }
 

@@ -45,7 +45,6 @@ pub struct Connection {
     guest_forwarded: Wrapping<u32>,
     guest_window: u32,
     owes_credit_update: bool,
-    has_asked_for_credit: bool,
     /// The socket's events are edge-triggered, so this stays set until a read finds nothing.
     is_readable: bool,
     /// The shutdown flags of each side, and those of the host's that the guest has been sent.
@@ -68,7 +67,6 @@ impl Connection {
             guest_forwarded: Wrapping(0),
             guest_window: 0,
             owes_credit_update: false,
-            has_asked_for_credit: false,
             is_readable: true,
             guest_shutdown: 0,
             host_shutdown: 0,
@@ -94,7 +92,6 @@ impl Connection {
     pub fn take_credit(&mut self, header: &Header) {
         (self.guest_window, self.guest_forwarded) =
             (header.buf_alloc.get(), Wrapping(header.fwd_cnt.get()));
-        self.has_asked_for_credit &= self.credit() == 0;
     }
 
     /// How much more the guest has room for.
@@ -212,9 +209,6 @@ impl Connection {
             Phase::AwaitsResponse => None,
             Phase::Open if self.has_input() && self.credit() > 0 => Some(Operation::Data),
             Phase::Open if untold != 0 => Some(Operation::Shutdown),
-            Phase::Open if self.has_input() && !self.has_asked_for_credit => {
-                Some(Operation::CreditRequest)
-            }
             Phase::Open => self.needs_credit_update().then_some(Operation::CreditUpdate),
         }
     }
@@ -248,7 +242,6 @@ impl Connection {
             Operation::Request => self.phase = Phase::AwaitsResponse,
             Operation::Response => self.phase = Phase::Open,
             Operation::Shutdown => self.told_shutdown = self.shutdown_flags(),
-            Operation::CreditRequest => self.has_asked_for_credit = true,
             _ => self.sent += length,
         }
         (self.announced, self.owes_credit_update) = (self.forwarded, false);

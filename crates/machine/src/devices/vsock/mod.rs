@@ -6,7 +6,7 @@ mod switch;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ebb_memory::GuestRam;
 use ebb_virtio::{Buffers, Description, Fault, MAX_BUFFERS, Request, Ring};
@@ -26,11 +26,28 @@ const STEPS_PER_TURN: usize = 32;
 const SLICES_PER_READ: usize = 64;
 const MAX_PAYLOAD_BYTES: usize = 64 << 10;
 
+/// The event that makes a driver drop its connections, and keep its listeners.
+const TRANSPORT_RESET: u32 = 0;
+const RESET_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The reset of a clone's transport.
+#[derive(Clone, Copy)]
+enum TransportReset {
+    Due,
+    /// The driver queues another event buffer once it has dropped its connections. One that was made before then
+    /// would be dropped too, so no packet moves until that happens, or until the deadline.
+    Sent {
+        offered: Option<u16>,
+        deadline: Instant,
+    },
+}
+
 /// A virtio-vsock device.
 pub struct Device {
     ram: Arc<GuestRam>,
     cid: u64,
     switch: Switch,
+    transport_reset: Option<TransportReset>,
 }
 
 /// A buffer that the guest has offered for a packet.
@@ -100,7 +117,38 @@ impl<'m> Inbox<'_, 'm> {
 impl Device {
     /// `cid` is the guest's address.
     pub fn new(cid: u32, host: Host, ram: Arc<GuestRam>) -> std::io::Result<Self> {
-        Ok(Self { ram, cid: cid.into(), switch: Switch::new(host)? })
+        Ok(Self { ram, cid: cid.into(), switch: Switch::new(host)?, transport_reset: None })
+    }
+
+    /// Tells a clone that the connections in its snapshot are gone.
+    pub(crate) fn reset_transport(&mut self) {
+        self.switch.skip_ports();
+        self.transport_reset = Some(TransportReset::Due);
+    }
+
+    /// Returns when to stop waiting, if the reset is still in progress.
+    fn advance_reset(&mut self, events: &mut Ring, now: Instant) -> Result<Option<Instant>, Fault> {
+        let memory = self.ram.memory();
+        if let Some(TransportReset::Due) = self.transport_reset {
+            let offered = events.offered(memory);
+            events.drain(memory, 1, |chain| {
+                let event = TRANSPORT_RESET.to_le_bytes();
+                used_length(
+                    Request::new(memory, chain).map_or(0, |mut it| it.writable.write(&event)),
+                )
+            })?;
+            self.transport_reset =
+                Some(TransportReset::Sent { offered, deadline: now + RESET_TIMEOUT });
+        }
+        match self.transport_reset {
+            Some(TransportReset::Sent { offered, deadline })
+                if now < deadline && events.offered(memory) == offered =>
+            {
+                return Ok(Some(deadline));
+            }
+            _ => self.transport_reset = None,
+        }
+        Ok(None)
     }
 
     /// Sends the guest what is waiting for it. Returns whether it could take more of that at once.
@@ -144,7 +192,10 @@ impl ebb_virtio::Device for Device {
     }
 
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
-        let [incoming, outgoing, _events] = rings else { return Ok(None) };
+        let [incoming, outgoing, events] = rings else { return Ok(None) };
+        if let Some(deadline) = self.advance_reset(events, now)? {
+            return Ok(Some(deadline));
+        }
         let (ram, switch) = (Arc::clone(&self.ram), &mut self.switch);
         let memory = ram.memory();
         switch.poll(now);
@@ -164,15 +215,19 @@ impl ebb_virtio::Device for Device {
         })?;
         let was_blocked = !switch.takes_packets();
         more |= self.deliver(incoming)? || was_blocked && self.switch.takes_packets();
+        // New receive buffers are of no interest until there is something to put in them.
+        let has_backlog = !self.switch.ready.is_empty() || !self.switch.resets.is_empty();
+        more |= incoming.want_notifications(memory, has_backlog);
         incoming.signal_used_queue(memory);
         Ok(more.then_some(now).or(self.switch.retry))
     }
 
     fn input(&self) -> Option<Arc<OwnedFd>> {
-        Some(Arc::clone(&self.switch.epoll))
+        self.transport_reset.is_none().then(|| Arc::clone(&self.switch.epoll))
     }
 
     fn reset(&mut self) {
         self.switch.reset();
+        self.transport_reset = None;
     }
 }

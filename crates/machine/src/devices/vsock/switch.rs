@@ -255,6 +255,14 @@ impl Switch {
         }
     }
 
+    /// Moves on to other ports. A clone's programs may still hold sockets on those that its parent used last.
+    pub fn skip_ports(&mut self) {
+        let mut random = [0; 4];
+        let _ = rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty());
+        self.last_port =
+            HOST_PORTS.start + u32::from_ne_bytes(random) % (HOST_PORTS.end - HOST_PORTS.start);
+    }
+
     /// Ends every connection that the guest has. What it has sent is still written out.
     pub fn reset(&mut self) {
         self.connections.values_mut().for_each(|connection| connection.shut_down(SHUTDOWN_BOTH));

@@ -5,19 +5,20 @@ use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use ebb_cgroup::parse;
 use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{Kernel, Shell, host};
-use ebb_integration_tests::process::{Running, output_of};
+use ebb_integration_tests::process::{Running, output_of, shell};
 use ebb_integration_tests::product::ebb;
 use ebb_integration_tests::service::Cgroup;
-use ebb_integration_tests::{TIMEOUT, debian, linux, number_after, page_cache, place};
+use ebb_integration_tests::{TIMEOUT, debian, eventually, linux, number_after, page_cache, place};
 use rustix::fs::{major, minor};
 use serde_json::json;
 
-use super::setup::{Parts, Setup};
+use super::setup::{Parts, SCRATCH, SOCKET, Setup};
 
 /// A job that takes longer has hung. Alone in the lab host it takes a quarter of a minute.
 const JOB_TIMEOUT: Duration = Duration::from_secs(5 * TIMEOUT.as_secs());
@@ -118,7 +119,8 @@ impl<'a> Fleet<'a> {
         if setup == Setup::EbbNoSwap {
             fs::write(cgroup.0.join("memory.swap.max"), "0").unwrap();
         }
-        let (folder, image) = (tempfile::tempdir_in(folder).unwrap(), debian::image());
+        let (folder, image) =
+            (tempfile::tempdir_in(folder.canonicalize().unwrap()).unwrap(), debian::image());
         let initramfs = folder.path().join("initramfs");
         let archive = if place::is_in_lab() {
             fs::read(linux::INITRAMFS).unwrap()
@@ -146,8 +148,7 @@ impl<'a> Fleet<'a> {
     }
 
     fn start(&self, name: String) -> (String, Cgroup, Running) {
-        let (scratch, cgroup) =
-            (self.folder.path().join(&name), Cgroup(self.meter.cgroup.0.join(&name)));
+        let scratch = self.make_folder(&name).join(SCRATCH);
         debian::make_scratch_disk(&scratch);
         page_cache::evict(&scratch);
         let parts = Parts {
@@ -156,7 +157,75 @@ impl<'a> Fleet<'a> {
             image: &self.meter.image,
             scratch: &scratch,
         };
-        let mut command = self.setup.command(&parts, self.firecracker);
+        let command = self.setup.command(&parts, self.firecracker);
+        self.launch(name, command)
+    }
+
+    fn make_folder(&self, name: &str) -> PathBuf {
+        let folder = self.folder.path().join(name);
+        fs::create_dir(&folder).unwrap();
+        folder
+    }
+
+    /// Saves a guest and ends it. Returns its folder, which then has the snapshot.
+    pub fn save(&self, guest: Guest) -> PathBuf {
+        let folder = self.folder.path().join(&guest.name);
+        if self.setup.is_ebb() {
+            eprint!(
+                "{}",
+                output_of(
+                    ebb(&format!("snapshot --trim {}", guest.name)).arg(folder.join("snapshot"))
+                )
+            );
+        } else {
+            let api = Api(folder.join(SOCKET));
+            api.change("PATCH", "/vm", json!({ "state": "Paused" }));
+            api.change(
+                "PUT",
+                "/snapshot/create",
+                json!({ "snapshot_path": "state", "mem_file_path": "memory" }),
+            );
+        }
+        drop(guest);
+        // The clones are charged for what they read of these.
+        let memory = folder.join(if self.setup.is_ebb() { "snapshot/memory" } else { "memory" });
+        [&memory, &self.meter.image].iter().for_each(|file| page_cache::evict(file));
+        folder
+    }
+
+    /// Starts a clone from what [`Self::save`] has returned.
+    pub fn restore(&self, saved: &Path, number: usize) -> Guest {
+        let name = format!("clone-{number}");
+        let folder = self.make_folder(&name);
+        let (name, cgroup, vmm) = match self.firecracker.filter(|_| self.setup.is_firecracker()) {
+            None => {
+                let mut command = ebb(&format!("run --name {name} --restore"));
+                command.arg(saved.join("snapshot"));
+                self.launch(name, command)
+            }
+            Some(binary) => {
+                shell(&format!("cp {:?} {folder:?}", saved.join(SCRATCH)));
+                let mut command = Command::new(binary);
+                command.args(["--api-sock", SOCKET, "--level", "Error"]);
+                let (started, api) = (self.launch(name, command), Api(folder.join(SOCKET)));
+                eventually("its socket", || api.0.exists(), |&exists| exists);
+                let (state, memory) = (saved.join("state"), saved.join("memory"));
+                api.change(
+                    "PUT",
+                    "/snapshot/load",
+                    json!({ "snapshot_path": state, "mem_file_path": memory, "resume_vm": true }),
+                );
+                started
+            }
+        };
+        let mut shell = Shell { vmm };
+        shell.run("true");
+        Guest { name, shell, cgroup }
+    }
+
+    fn launch(&self, name: String, mut command: Command) -> (String, Cgroup, Running) {
+        let cgroup = Cgroup(self.meter.cgroup.0.join(&name));
+        command.current_dir(self.folder.path().join(&name));
         page_cache::load_program(Path::new(command.get_program()));
 
         fs::create_dir(&cgroup.0).unwrap();

@@ -22,17 +22,25 @@ use crate::rig::Limits;
 use crate::scenarios::Scenario;
 use crate::{Args, lab_results, name};
 
-/// All the RAM of the host in `density`.
-const DENSITY_HOST_MIB: u64 = 2048;
-/// The RAM of the lab host in `ci`, where memory is not short.
+/// The RAM of the lab host where memory is not short.
 const CI_HOST_MIB: u64 = 4096;
 
+/// All the RAM of the host, if that is short. Firecracker's clones get room, so that their cost can be measured.
+fn host_mib(scenario: Scenario, is_ebb: bool) -> Option<u64> {
+    match scenario {
+        Scenario::Density => Some(2048),
+        Scenario::Clones if is_ebb => Some(1024),
+        _ => None,
+    }
+}
+
 fn size(args: &Args, scenario: Scenario) -> Size {
-    let (guests, idle, watch) = match (scenario == Scenario::Density, args.short) {
-        (true, true) => (2, 0, 0),
-        (true, false) => (16, 0, 0),
-        (false, true) => (2, 60, 15),
-        (false, false) => (4, 120, 60),
+    let (guests, idle, watch) = match (scenario, args.short) {
+        (Scenario::Density | Scenario::Clones, true) => (2, 0, 0),
+        (Scenario::Density, false) => (16, 0, 0),
+        (Scenario::Clones, false) => (32, 0, 0),
+        (_, true) => (2, 60, 15),
+        (_, false) => (4, 120, 60),
     };
     Size {
         guests,
@@ -44,6 +52,11 @@ fn size(args: &Args, scenario: Scenario) -> Size {
 
 fn setups(args: &Args, scenario: Scenario) -> Result<Vec<Setup>, &'static str> {
     let can_run = |setup: &Setup| !setup.is_firecracker() || args.firecracker.is_some();
+    if scenario == Scenario::Clones
+        && !args.setups.iter().all(|setup| setup.is_ebb() || setup.is_firecracker())
+    {
+        return Err("clones has no setup for QEMU");
+    }
     if !args.setups.is_empty() {
         let can_run = args.setups.iter().all(can_run);
         return can_run.then(|| args.setups.clone()).ok_or("give --firecracker its binary");
@@ -51,7 +64,11 @@ fn setups(args: &Args, scenario: Scenario) -> Result<Vec<Setup>, &'static str> {
     if args.short {
         return Ok(vec![Setup::EbbPmem]);
     }
-    let is_wanted = |&setup: &Setup| scenario == Scenario::Ci || setup != Setup::EbbNoSwap;
+    let is_wanted = |&setup: &Setup| match scenario {
+        Scenario::Ci => true,
+        Scenario::Clones => matches!(setup, Setup::EbbPmem | Setup::FirecrackerBest),
+        _ => setup != Setup::EbbNoSwap,
+    };
     Ok(Setup::value_variants().iter().copied().filter(can_run).filter(is_wanted).collect())
 }
 
@@ -62,12 +79,15 @@ pub fn run(
     limits: Option<&Limits>,
 ) -> Result<Section, Box<dyn Error>> {
     let (setups, guests) = (setups(args, scenario)?, size(args, scenario).guests);
-    let mut section = Section::new(&if scenario == Scenario::Density {
-        format!(
-            "density: {guests} Debian guests of 1 GiB take turns at a job, in {DENSITY_HOST_MIB} MiB"
-        )
-    } else {
-        format!("ci: {guests} Debian guests of 1 GiB run a job, idle, and run it again")
+    let limit = host_mib(scenario, true).unwrap_or_default();
+    let mut section = Section::new(&match scenario {
+        Scenario::Density => {
+            format!("density: {guests} Debian guests of 1 GiB take turns at a job, in {limit} MiB")
+        }
+        Scenario::Clones => format!(
+            "clones: {guests} clones of a Debian guest of 1 GiB take turns at a job, under ebb in {limit} MiB"
+        ),
+        _ => format!("ci: {guests} Debian guests of 1 GiB run a job, idle, and run it again"),
     });
     for _ in section.rounds(args.rounds.unwrap_or(1)) {
         for &setup in &setups {
@@ -78,20 +98,22 @@ pub fn run(
             section.add_all(setup.title(), &figures);
         }
     }
-    verdict::add_targets(&mut section, &setups, scenario == Scenario::Density, args.short);
+    verdict::add_targets(&mut section, &setups, scenario != Scenario::Ci, args.short);
     Ok(section)
 }
 
 fn run_here(args: &Args, scenario: Scenario, setup: Setup, limits: &Limits) -> Figures {
-    let (size, is_density) = (size(args, scenario), scenario == Scenario::Density);
+    let size = size(args, scenario);
     // A lab host has only that much RAM in all.
-    let limit = (is_density && !place::is_in_lab()).then_some(DENSITY_HOST_MIB);
+    let limit = host_mib(scenario, setup.is_ebb()).filter(|_| !place::is_in_lab());
     let fleet = Fleet::new(setup, limits.make(limit), &args.out, args.firecracker.as_deref());
     let (mut figures, mut passed) = (Figures::default(), 0);
     // A guest that is killed, hangs or fails its job ends the trial. The panic message says which.
     let _ = catch_unwind(AssertUnwindSafe(|| {
-        if is_density {
+        if scenario == Scenario::Density {
             trial::take_turns(&fleet, size.guests, &mut passed, &mut figures);
+        } else if scenario == Scenario::Clones {
+            trial::clones(&fleet, size.guests, &mut passed, &mut figures);
         } else {
             trial::job_idle_job(&fleet, size, &mut figures);
             passed = size.guests;
@@ -104,7 +126,7 @@ fn run_here(args: &Args, scenario: Scenario, setup: Setup, limits: &Limits) -> F
 }
 
 fn run_in_lab(args: &Args, scenario: Scenario, setup: Setup) -> Result<Figures, Box<dyn Error>> {
-    let memory_mib = if scenario == Scenario::Density { DENSITY_HOST_MIB } else { CI_HOST_MIB };
+    let memory_mib = host_mib(scenario, setup.is_ebb()).unwrap_or(CI_HOST_MIB);
     let (mut lab, mut flags) =
         (Lab { memory_mib, ..Lab::default() }, format!("--setups {}", name(setup)));
     debian::provide(&mut lab);

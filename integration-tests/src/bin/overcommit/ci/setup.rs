@@ -32,6 +32,10 @@ pub enum Setup {
     QemuBest,
 }
 
+/// The names of these in a guest's folder.
+pub const SCRATCH: &str = "scratch";
+pub const SOCKET: &str = "socket";
+
 /// What one guest is made of.
 pub struct Parts<'a> {
     pub name: &'a str,
@@ -118,10 +122,13 @@ impl Setup {
             config["pmem"] =
                 json!([{ "id": "image", "path_on_host": parts.image, "read_only": true }]);
         }
+        // A clone has a copy under the same name, in a folder of its own.
+        config["drives"].as_array_mut().unwrap().last_mut().unwrap()["path_on_host"] =
+            SCRATCH.into();
         let path = parts.scratch.with_extension("json");
         std::fs::write(&path, config.to_string()).unwrap();
         let mut firecracker = Command::new(binary);
-        firecracker.args(["--no-api", "--level", "Error", "--config-file"]).arg(path);
+        firecracker.args(["--api-sock", SOCKET, "--level", "Error", "--config-file"]).arg(path);
         firecracker
     }
 

@@ -195,6 +195,43 @@ pub fn take_turns(fleet: &Fleet<'_>, count: usize, passed: &mut usize, figures: 
     record("the host's whole cost at the end, MiB", mib(meter.total()));
 }
 
+/// One guest runs the job and is saved. Its clones all start, and then run the job one at a time.
+pub fn clones(fleet: &Fleet<'_>, count: usize, passed: &mut usize, figures: &mut Figures) {
+    let (setup, meter) = (fleet.setup, &fleet.meter);
+    std::fs::write(meter.cgroup.0.join("memory.swap.max"), "0").unwrap();
+    let mut parent = fleet.boot(0..1);
+    run_jobs(&mut parent);
+    sleep(BOOT_SETTLE_TIME);
+    let saved = fleet.save(parent.remove(0));
+    let mut record = |name, value| record(figures, setup, name, value);
+    let shared = || meter.cgroup.stat("file");
+    let each = || mib(meter.total().saturating_sub(shared())) / count as f64;
+
+    let mut guests: Vec<_> = (0..count).map(|number| fleet.restore(&saved, number)).collect();
+    record("each clone's own memory after resuming, MiB", each());
+    record("page cache then, MiB", mib(shared()));
+    let mut seconds = 0.0;
+    let peak = largest_during(
+        || mib(meter.total()),
+        || {
+            for guest in guests.chunks_mut(1) {
+                seconds += run_jobs(guest);
+                *passed += 1;
+                eprintln!(
+                    "{}: {passed} jobs in {seconds:.0} s, with {:.0} MiB of the clones' own",
+                    setup.title(),
+                    each() * count as f64
+                );
+            }
+        },
+    );
+    sleep(BOOT_SETTLE_TIME);
+    record("each clone's own memory after the job, MiB", each());
+    record("page cache at the end, MiB", mib(shared()));
+    record("the host's whole cost at its peak, MiB", peak);
+    record("all jobs, s", seconds);
+}
+
 /// With `RUST_LOG` set, this shows the service's log when a trial ends or fails.
 struct Logged(Service);
 

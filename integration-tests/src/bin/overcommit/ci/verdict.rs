@@ -1,4 +1,4 @@
-//! The targets of the `ci` and `density` scenarios.
+//! The targets of the `ci`, `density` and `clones` scenarios.
 
 use ebb_integration_tests::report::Goal::AtMost;
 use ebb_integration_tests::report::Section;
@@ -7,7 +7,7 @@ use super::setup::Setup;
 use super::trial::*;
 
 /// A figure that a setup has failed to give is NaN, which misses every goal.
-pub fn add_targets(section: &mut Section, setups: &[Setup], is_density: bool, is_short: bool) {
+pub fn add_targets(section: &mut Section, setups: &[Setup], takes_turns: bool, is_short: bool) {
     let cell = |row, setup: Setup| {
         section.figure(row, setup.title()).map_or(f64::NAN, |figure| figure.median)
     };
@@ -21,7 +21,7 @@ pub fn add_targets(section: &mut Section, setups: &[Setup], is_density: bool, is
         };
         add(JOBS_FAILED, cell(JOBS_FAILED), 0.0);
         add(OOM_KILLS, cell(OOM_KILLS), 0.0);
-        if is_density {
+        if takes_turns {
             continue;
         }
         // A short run counts from the moment of the park, when a guest takes back what its timers use.

@@ -1,6 +1,7 @@
 //! What each vCPU's CPUID instruction returns. This is a pure function of the table that KVM supports,
 //! so that it can be tested for CPUs that are not at hand.
 
+pub mod compatibility;
 mod features;
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,7 @@
 //! The registers of a modern (version 2) virtio-mmio device.
 
+mod state;
+
 use std::any::Any;
 use std::io;
 use std::sync::Arc;
@@ -11,6 +13,7 @@ use virtio_bindings::virtio_mmio::*;
 use virtio_queue::{Queue, QueueState, QueueT};
 use vm_memory::GuestMemoryMmap;
 
+pub use self::state::MmioState;
 use crate::worker::{State, Worker};
 use crate::{Description, Device, Fault, Notifiers, Ring};
 

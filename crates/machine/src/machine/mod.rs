@@ -1,6 +1,9 @@
 //! Building a machine, booting it, and running it.
 
+mod snapshot;
+
 use std::io::Write;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,11 +12,12 @@ use anyhow::Context;
 use ebb_balloon::{Balloon, Control};
 use ebb_memory::{Discarder, GuestRam};
 use ebb_virtio::{Mmio, Notifiers};
-use kvm_ioctls::VmFd;
+use kvm_ioctls::{VcpuFd, VmFd};
 use parking_lot::Mutex;
 
+pub use self::snapshot::{MachineState, Saved, Source};
 use crate::allocator::Allocator;
-use crate::arch::{self, Platform, Ports, StateAccess, VcpuState};
+use crate::arch::{self, CpuModel, Platform, Ports, StateAccess, VcpuState};
 use crate::bus::Bus;
 use crate::devices::{
     Block, Console, DiskTotals, Entropy, ImageFile, Net, NetTotals, Pmem, RateLimiter, map_pmem,
@@ -67,6 +71,10 @@ pub struct Machine {
     pub locked: u64,
     /// Those of the disks, and then those of the pmem devices.
     images: Mutex<Vec<Arc<ImageFile>>>,
+    /// The file that a clone's live memory is mapped from.
+    memory_file: Option<Arc<ImageFile>>,
+    text: Option<Range<u64>>,
+    cpu: CpuModel,
     vcpus: Vcpus,
     bus: Arc<Bus>,
     vm: Arc<VmFd>,
@@ -75,7 +83,7 @@ pub struct Machine {
 impl Unbooted<'_> {
     /// Writes the kernel and the firmware tables into RAM. This needs no KVM. Returns the guest physical
     /// addresses of the kernel's text, unless the kernel chooses them at random.
-    pub fn load_kernel(&self, files: BootFiles) -> anyhow::Result<Option<std::ops::Range<u64>>> {
+    pub fn load_kernel(&self, files: BootFiles) -> anyhow::Result<Option<Range<u64>>> {
         Ok(self.load(files)?.text)
     }
 
@@ -87,9 +95,23 @@ impl Unbooted<'_> {
     /// Loads the kernel and creates the vCPUs. The machine is left paused at the kernel's first instruction.
     pub fn boot(self, files: BootFiles) -> anyhow::Result<Machine> {
         let kernel = self.load(files)?;
+        self.assemble(kernel.text.clone(), |platform, vm, ram| {
+            platform.create_vcpus(vm, ram, &kernel)
+        })
+    }
+
+    /// Creates the KVM machine. `text` is the guest physical range of the kernel's code, if that is known.
+    fn assemble(
+        self,
+        text: Option<Range<u64>>,
+        create_vcpus: impl FnOnce(
+            &Platform<'_>,
+            &VmFd,
+            &GuestRam,
+        ) -> anyhow::Result<(Vec<VcpuFd>, CpuModel)>,
+    ) -> anyhow::Result<Machine> {
         let Self { config, ram, balloon, disk_totals, net_totals, images, bus, mut allocator } =
             self;
-
         let kvm = kvm::open()?;
         let platform = Platform::new(&kvm, config)?;
         let vm = Arc::new(kvm::create_vm(&kvm)?);
@@ -101,12 +123,25 @@ impl Unbooted<'_> {
         }
         bus.ports.register_irqs(&vm)?;
 
-        let (bus, fds) = (Arc::new(bus), platform.create_vcpus(&vm, &ram, &kernel)?);
+        let (bus, (fds, cpu)) = (Arc::new(bus), create_vcpus(&platform, &vm, &ram)?);
         let vcpus =
             Vcpus::spawn(fds, Arc::clone(&bus), Arc::clone(&ram), StateAccess::new(&kvm, &vm)?)?;
-        let locked = if config.locks_code { code_lock::lock(&ram, kernel.text) } else { 0 };
+        let locked = if config.locks_code { code_lock::lock(&ram, text.clone()) } else { 0 };
         let images = Mutex::new(images);
-        Ok(Machine { ram, balloon, disk_totals, net_totals, images, locked, vcpus, bus, vm })
+        Ok(Machine {
+            ram,
+            balloon,
+            disk_totals,
+            net_totals,
+            images,
+            memory_file: None,
+            locked,
+            text,
+            cpu,
+            vcpus,
+            bus,
+            vm,
+        })
     }
 }
 
@@ -161,11 +196,14 @@ impl Machine {
         &self.bus.console
     }
 
-    /// For each disk and pmem image, its device and inode numbers, and how many of its bytes are in the host's
+    /// For each disk, pmem image and memory file, its device and inode numbers, and how many of its bytes are in the host's
     /// page cache. An image is left out if the kernel does not say.
     pub fn cached_images(&self) -> impl Iterator<Item = ((u64, u64), u64)> {
         let images = self.images.lock().clone();
-        images.into_iter().filter_map(|image| Some((image.id, image.cached_bytes()?)))
+        images
+            .into_iter()
+            .chain(self.memory_file.clone())
+            .filter_map(|image| Some((image.id, image.cached_bytes()?)))
     }
 
     /// Gives a disk another image, and tells the guest its size. The image is opened on the calling thread.
@@ -208,13 +246,12 @@ impl Machine {
         self.vcpus.is_running()
     }
 
-    /// The state of each vCPU of a paused machine. The seccomp filter does not allow the ioctls that this and
-    /// [`Self::set_vcpu_states`] need, so neither may be called in a confined process.
+    /// The state of each vCPU of a paused machine.
     pub fn vcpu_states(&self) -> anyhow::Result<Vec<VcpuState>> {
         self.vcpus.states()
     }
 
-    /// Sets the state of each vCPU of a paused machine.
+    /// Sets the state of each vCPU of a paused machine. The seccomp filter does not allow this.
     pub fn set_vcpu_states(&self, states: &[VcpuState]) -> anyhow::Result<()> {
         self.vcpus.set_states(states)
     }

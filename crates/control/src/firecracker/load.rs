@@ -1,0 +1,47 @@
+//! `PUT /snapshot/load`.
+
+use anyhow::{Context, bail, ensure};
+use ebb_api::firecracker::{BackendType, ClonePages, LoadSnapshot};
+use ebb_machine::Saved;
+use ebb_memory::Backing;
+
+use super::Lack;
+use crate::Config;
+use crate::snapshot::Snapshot;
+
+/// Opens the files, and returns the configuration of the clone.
+pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, Saved)> {
+    let memory = match (&request.mem_file_path, &request.mem_backend) {
+        (None, Some(backend)) if backend.backend_type == BackendType::Uffd => bail!(Lack::Uffd),
+        (None, Some(backend)) => &backend.backend_path,
+        (Some(path), None) => path,
+        _ => bail!("give one of mem_backend and mem_file_path"),
+    };
+    ensure!(request.huge_pages != Some(ClonePages::Hugetlb), Lack::HugetlbClones);
+    let snapshot = Snapshot::read(&request.snapshot_path)?;
+    let saved = snapshot.with_memory(memory, request.clock_realtime == Some(true))?;
+    let mut config = snapshot.clone_config();
+    config.tracks_dirty_pages =
+        request.track_dirty_pages.or(request.enable_diff_snapshots) == Some(true);
+    let machine = &mut config.machine;
+    match request.huge_pages {
+        Some(ClonePages::None) => machine.memory.backing = Backing::Small,
+        Some(ClonePages::Transparent) => machine.memory.backing = Backing::Thp,
+        _ => {}
+    }
+    for change in request.network_overrides.iter().flatten() {
+        let interface =
+            machine.interfaces.iter_mut().find(|interface| interface.id == change.iface_id);
+        let interface = interface
+            .with_context(|| format!("the snapshot has no interface {:?}", change.iface_id))?;
+        interface.tap.clone_from(&change.host_dev_name);
+    }
+    if let Some(change) = &request.vsock_override {
+        let vsock = machine
+            .vsock
+            .as_mut()
+            .context("the snapshot has no vsock device; leave out vsock_override")?;
+        vsock.path.clone_from(&change.uds_path);
+    }
+    Ok((config, saved))
+}

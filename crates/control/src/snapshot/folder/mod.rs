@@ -1,0 +1,15 @@
+//! The folder that `ebb snapshot` writes and `ebb run --restore` reads: both files, and a copy of each writable disk.
+
+mod restore;
+mod save;
+
+pub use self::restore::Overrides;
+pub(crate) use self::restore::{NamedCopies, open};
+pub use self::save::save;
+
+const STATE: &str = "state";
+const MEMORY: &str = "memory";
+
+fn disk_name(index: usize) -> String {
+    format!("disk{index}.img")
+}

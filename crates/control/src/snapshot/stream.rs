@@ -1,0 +1,86 @@
+//! `POST /ebb/v1/snapshot`: a snapshot on a connection that has been upgraded from HTTP.
+//!
+//! The VMM pauses the guest, and sends frames of an offset, a length and that many bytes. Those are the parts of the
+//! memory file, until the offset is [`STATE`] or [`FAILURE`]. The guest stays paused while the client copies its
+//! disks, and sends a byte now and then, which is echoed. It goes on when the client hangs up or falls silent.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::runtime::Handle;
+use tokio::time::timeout;
+
+use super::Snapshot;
+use super::files::MAX_STATE_BYTES;
+use crate::Vm;
+
+/// The frame is the state file, or an error message.
+const STATE: u64 = u64::MAX;
+const FAILURE: u64 = u64::MAX - 1;
+/// A client that stalls for this long no longer keeps the guest paused.
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+pub const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
+
+/// Call this on a blocking thread, in its turn.
+pub fn send(vm: &Vm, mut stream: impl AsyncRead + AsyncWrite + Unpin) {
+    let (runtime, was_running) = (Handle::current(), vm.machine.is_running());
+    let mut write = |offset: u64, bytes: &[u8]| {
+        let frame = async {
+            stream
+                .write_all([offset, bytes.len() as u64].map(u64::to_le_bytes).as_flattened())
+                .await?;
+            stream.write_all(bytes).await
+        };
+        runtime.block_on(async { timeout(STALL_TIMEOUT, frame).await })?
+    };
+    vm.machine.pause();
+    let outcome = match Snapshot::take(vm, &mut write).and_then(|snapshot| snapshot.encode()) {
+        Ok(state) => write(STATE, &state),
+        Err(error) => write(FAILURE, format!("{error:#}").as_bytes()),
+    };
+    let echo = async {
+        while let Ok(Ok(byte)) = timeout(STALL_TIMEOUT, stream.read_u8()).await {
+            timeout(STALL_TIMEOUT, stream.write_u8(byte)).await??;
+        }
+        io::Result::Ok(())
+    };
+    // An error means that the client has gone.
+    let _ = outcome.and_then(|()| runtime.block_on(echo));
+    if was_running {
+        vm.machine.resume();
+    }
+}
+
+/// Passes each part of the memory file to `write`, and returns the state.
+pub async fn receive(
+    stream: &mut (impl AsyncRead + Unpin),
+    mut write: impl FnMut(u64, &[u8]) -> anyhow::Result<()>,
+) -> anyhow::Result<Snapshot> {
+    let mut bytes = Vec::new();
+    loop {
+        let (offset, length) = (
+            stream.read_u64_le().await.map_err(cut_off)?,
+            stream.read_u64_le().await.map_err(cut_off)?,
+        );
+        ensure!(length <= MAX_STATE_BYTES, "the VMM has sent a frame of {length} bytes");
+        bytes.resize(length.try_into()?, 0);
+        stream.read_exact(&mut bytes).await.map_err(cut_off)?;
+        match offset {
+            STATE => return Snapshot::decode(&bytes),
+            FAILURE => bail!("{}", String::from_utf8_lossy(&bytes).replace(char::is_control, " ")),
+            _ => write(offset, &bytes)?,
+        }
+    }
+}
+
+/// Succeeds if the guest is still paused, and keeps it so.
+pub async fn heartbeat(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> anyhow::Result<()> {
+    stream.write_u8(0).await.map_err(cut_off)?;
+    stream.read_u8().await.map(drop).map_err(cut_off)
+}
+
+fn cut_off(error: io::Error) -> anyhow::Error {
+    anyhow::anyhow!("its VMM has stopped, or has given up waiting for this command ({error})")
+}

@@ -1,0 +1,49 @@
+//! Whether a guest that was saved on one CPU can go on under another.
+
+use anyhow::{bail, ensure};
+
+use super::{EXTENDED_FEATURES, FEATURES, Leaf, VENDOR, find, registers};
+
+/// The registers that list features, as (leaf, subleaf, index from EAX to EDX).
+const FEATURE_REGISTERS: [(u32, u32, usize); 12] = [
+    (FEATURES, 0, 2),
+    (FEATURES, 0, 3),
+    (7, 0, 1),
+    (7, 0, 2),
+    (7, 0, 3),
+    (7, 1, 0),
+    // The components of the XSAVE area, and its instructions.
+    (0xd, 0, 0),
+    (0xd, 1, 0),
+    (0xd, 1, 2),
+    // KVM's own features.
+    (0x4000_0001, 0, 0),
+    (EXTENDED_FEATURES, 0, 2),
+    (EXTENDED_FEATURES, 0, 3),
+];
+const REMEDY: &str = "restore it on the kind of CPU and kernel that saved it";
+
+/// `offered` is the table that the same machine would get if it booted here.
+pub fn check(saved: &[Leaf], offered: &[Leaf]) -> anyhow::Result<()> {
+    let read = |table, function, index| find(table, function, index).map_or([0; 4], registers);
+    let vendor = |table| {
+        let [_, b, c, d] = read(table, VENDOR, 0).map(u32::to_le_bytes);
+        [b, d, c].as_flattened().escape_ascii().to_string()
+    };
+    let (theirs, ours) = (vendor(saved), vendor(offered));
+    ensure!(
+        theirs == ours,
+        "it was saved on a CPU from {theirs}, and this one is from {ours}; {REMEDY}"
+    );
+    for (function, index, register) in FEATURE_REGISTERS {
+        let missing =
+            read(saved, function, index)[register] & !read(offered, function, index)[register];
+        if missing != 0 {
+            let name = ["EAX", "EBX", "ECX", "EDX"][register];
+            bail!(
+                "this CPU lacks features that the guest has: CPUID leaf {function:#x}, subleaf {index}, {name} bits {missing:#x}; {REMEDY}"
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,72 @@
+//! Snapshots that cannot be restored.
+
+use std::fs;
+
+use ebb_integration_tests::lab::with_kvm;
+use ebb_integration_tests::product::ebb;
+use serde_json::Value;
+
+use super::{filled, save};
+use crate::bad_input::refuses;
+
+const HEADER_BYTES: usize = 24;
+
+fn edited(state: &[u8], edit: impl FnOnce(&mut Value)) -> Vec<u8> {
+    let mut json = serde_json::from_slice(&state[HEADER_BYTES..]).unwrap();
+    edit(&mut json);
+    let body = json.to_string().into_bytes();
+    [&state[..12], &crc32fast::hash(&body).to_le_bytes(), &(body.len() as u64).to_le_bytes(), &body]
+        .concat()
+}
+
+/// Sets the bits of a byte in the first vCPU's entry for a CPUID leaf.
+fn claim(state: &[u8], leaf: u8, byte: usize) -> Vec<u8> {
+    edited(state, |json| {
+        let entries = json["machine"]["platform"]["cpu"]["cpuid"][0].as_array_mut().unwrap();
+        entries.iter_mut().find(|entry| entry[0] == leaf && entry[3] == 0).unwrap()[byte] =
+            0xff.into();
+    })
+}
+
+#[test]
+fn a_damaged_or_foreign_snapshot_is_refused_with_its_cause() {
+    with_kvm(|| {
+        let (work, _parent) = (tempfile::tempdir().unwrap(), filled("--name parent"));
+        let (folder, other) = (work.path().join("saved"), work.path().join("other"));
+        [&folder, &other].iter().for_each(|folder| save("parent", folder));
+        let refused = |cause| refuses(ebb("run --restore").arg(&folder), 1, &[cause]);
+        let state = fs::read(folder.join("state")).unwrap();
+        let with_byte =
+            |index: usize, value| [&state[..index], &[value], &state[index + 1..]].concat();
+        for (contents, cause) in [
+            (Vec::new(), "truncated"),
+            (state[..1000].to_vec(), "truncated"),
+            (with_byte(1000, b'!'), "checksum is wrong"),
+            (with_byte(8, 2), "format version 2, and this ebb reads up to 1"),
+            (b"#!/bin/sh\necho".to_vec(), "not a state file"),
+            (0x0710_1984_8664_0000_u64.to_le_bytes().repeat(4), "Firecracker's"),
+            (fs::read(other.join("state")).unwrap(), "from another snapshot"),
+            (claim(&state, 0, 16), "was saved on a CPU from"),
+            // Bit 10 of EDX is reserved.
+            (claim(&state, 1, 25), "this CPU lacks features"),
+            (
+                edited(&state, |json| json["machine"]["live_blocks"][0]["end"] = 9999.into()),
+                "does not fit the RAM",
+            ),
+            (edited(&state, |json| json["config"]["cpus"] = 0.into()), "0 vCPUs"),
+        ] {
+            fs::write(folder.join("state"), contents).unwrap();
+            refused(cause);
+        }
+        fs::write(folder.join("state"), state).unwrap();
+        fs::File::options()
+            .write(true)
+            .open(folder.join("memory"))
+            .unwrap()
+            .set_len(1 << 20)
+            .unwrap();
+        refused("it is truncated");
+        fs::remove_file(folder.join("memory")).unwrap();
+        refused("cannot use the memory file");
+    });
+}

@@ -1,0 +1,186 @@
+//! `ebb snapshot` and `ebb run --restore`, on the built-in guest.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+
+use ebb_integration_tests::api::Api;
+use ebb_integration_tests::lab::{with_kvm, with_kvm_and};
+use ebb_integration_tests::process::{output_of, shell};
+use ebb_integration_tests::product::{ebb, run};
+use ebb_integration_tests::{MIB, eventually};
+
+use super::{filled, finish, restore, save};
+use crate::bad_input::refuses;
+
+#[test]
+fn the_file_has_only_live_memory_and_a_clone_shares_that_and_gives_it_back() {
+    with_kvm(|| {
+        for backing in ["thp", "small", "memfd"] {
+            let (temporary, parent) = (
+                tempfile::tempdir().unwrap(),
+                filled(&format!("--name parent --backing {backing}")),
+            );
+            let (folder, dense) = (temporary.path().join("saved"), temporary.path().join("dense"));
+            save("parent", &folder);
+            let (memory, contents) = (
+                folder.join("memory").metadata().unwrap(),
+                fs::read(folder.join("memory")).unwrap(),
+            );
+            assert!(
+                (64 * MIB..70 * MIB).contains(&(memory.blocks() * 512)),
+                "{backing}: {}",
+                memory.blocks()
+            );
+            assert_eq!(memory.mode() & 0o777, 0o600);
+            finish(parent);
+
+            fs::create_dir(&dense).unwrap();
+            fs::copy(folder.join("state"), dense.join("state")).unwrap();
+            fs::write(dense.join("memory"), &contents).unwrap();
+            for source in [&folder, &dense] {
+                let (mut clone, api) = (restore(source, "--name clone"), Api::of("clone"));
+                assert!(clone.resident_data() < 8 * MIB && api.status("/resident_bytes") < 4 * MIB);
+                assert!(
+                    api.status("/images/0/inode")
+                        == source.join("memory").metadata().unwrap().ino()
+                );
+                clone.send("\n");
+                clone.expect("burst 1: freed 64 MiB, every page intact");
+                let is_mapped = |clone: &ebb_integration_tests::process::Running| {
+                    let files = clone
+                        .mappings()
+                        .into_iter()
+                        .filter(|map| format!("{:?}", map.pathname).contains("/memory"));
+                    files.map(|map| map.address.1 - map.address.0).sum::<u64>()
+                };
+                eventually(
+                    "the file to be unmapped",
+                    || is_mapped(&clone),
+                    |&bytes| bytes <= 8 * MIB,
+                );
+                clone.send("\n");
+                clone.expect("burst 2: filled");
+                assert_eq!(
+                    api.status("/huge_page_bytes") >= 56 * MIB,
+                    backing != "small",
+                    "{backing}"
+                );
+                finish(clone);
+            }
+            assert!(fs::read(folder.join("memory")).unwrap() == contents);
+        }
+    });
+}
+
+#[test]
+fn a_clone_is_saved_over_its_own_snapshot_with_its_balloon_and_runs_on() {
+    with_kvm_and(&["curl"], || {
+        let (folder, _parent) = (tempfile::tempdir().unwrap(), filled("--name parent --weight 5"));
+        output_of(&mut ebb("balloon parent 101M"));
+        Api::of("parent").get("/balloon/statistics");
+        save("parent", folder.path());
+        let first = restore(folder.path(), "--name first");
+        save("first", folder.path());
+
+        let (second, api) = (restore(folder.path(), "--name second"), Api::of("second"));
+        assert_eq!((api.status("/balloon/actual_bytes"), api.status("/weight")), (101 * MIB, 5));
+        for mib in [150, 0] {
+            output_of(&mut ebb(&format!("balloon second {mib}M")));
+            assert_eq!(api.status("/balloon/actual_bytes"), mib * MIB);
+        }
+        let is_fresh = |now: &serde_json::Value| now["free_memory"].as_u64() > Some(150 * MIB);
+        eventually("statistics", || api.get("/balloon/statistics"), is_fresh);
+        [first, second].into_iter().for_each(finish);
+    });
+}
+
+/// The guest is always in the middle of something: a write to its console, a report, or a page freed lazily.
+#[test]
+fn a_busy_guest_is_saved_at_any_moment_without_a_wrong_page() {
+    with_kvm(|| {
+        let folder = tempfile::tempdir().unwrap();
+        let mut guest = run(
+            "--name g0 --memory 128M --advice free --workload burst,size=24M,hold=5ms,idle=60ms",
+        );
+        guest.expect("burst 3: freed");
+        for generation in 1..=12 {
+            std::thread::sleep(std::time::Duration::from_millis(generation * 7));
+            save(&format!("g{}", generation - 1), folder.path());
+            guest = restore(folder.path(), &format!("--name g{generation}"));
+            guest.expect("every page intact");
+            guest.expect("every page intact");
+        }
+    });
+}
+
+#[test]
+fn each_clone_has_its_own_copy_of_a_writable_disk_and_a_changed_image_is_refused() {
+    with_kvm(|| {
+        let work = tempfile::tempdir().unwrap();
+        let (path, folder) = (|name| work.path().join(name), work.path().join("saved"));
+        shell(&format!(
+            "cd {:?}; echo old >disk; truncate -s 1G disk; truncate -s 1M base",
+            work.path()
+        ));
+        let _parent = filled(&format!(
+            "--name parent --disk {},ro --disk {}",
+            path("base").display(),
+            path("disk").display()
+        ));
+        save("parent", &folder);
+        fs::write(path("disk"), "new").unwrap();
+
+        let own = format!("--disk {}", path("own").display());
+        let _clones = [restore(&folder, "--name unnamed"), restore(&folder, &own)];
+        let copy = path("own").metadata().unwrap();
+        assert!(copy.len() == 1 << 30 && copy.blocks() < 1024);
+        assert_eq!(shell(&format!("head -c 3 {:?}", path("own"))), "old");
+        save("unnamed", &path("again"));
+        assert_eq!(shell(&format!("head -c 3 {:?}", path("again/disk1.img"))), "old");
+
+        let refused = |flags: &str, cause| {
+            refuses(ebb(&format!("run {flags} --restore")).arg(&folder), 1, &[cause])
+        };
+        refused(&own, "--disk names a new file");
+        refused("--vsock v", "no vsock device");
+        for image in [path("base"), folder.join("disk1.img")] {
+            shell(&format!("echo x | dd of={image:?} bs=1k seek=900 conv=notrunc"));
+            refused("", &*format!("{image:?} has changed").leak());
+        }
+    });
+}
+
+#[test]
+fn a_snapshot_that_fails_leaves_the_guest_running_and_the_last_one_whole() {
+    with_kvm_and(&["curl"], || {
+        let (work, parent, api) =
+            (tempfile::tempdir().unwrap(), filled("--name parent"), Api::of("parent"));
+        let folder = work.path().join("saved");
+        save("parent", &folder);
+        let state = fs::read(folder.join("state")).unwrap();
+
+        let mut limited = ebb("snapshot parent");
+        let limit = rustix::process::Rlimit { current: Some(MIB), maximum: None };
+        // SAFETY: this makes one system call, which is safe between fork and exec.
+        unsafe {
+            std::os::unix::process::CommandExt::pre_exec(&mut limited, move || {
+                Ok(rustix::process::setrlimit(rustix::process::Resource::Fsize, limit)?)
+            })
+        };
+        refuses(limited.arg(&folder), 1, &["cannot write to", "File too large"]);
+        assert_eq!(fs::read_dir(work.path()).unwrap().count(), 1);
+        refuses(ebb("snapshot parent").arg(work.path()), 1, &["no part of a snapshot"]);
+
+        // A command that is killed in the middle.
+        let mut stream = UnixStream::connect(&api.0).unwrap();
+        stream.write_all(b"POST /ebb/v1/snapshot HTTP/1.1\r\nconnection: upgrade\r\nupgrade: ebb-snapshot\r\n\r\n").unwrap();
+        stream.read_exact(&mut [0; 4096]).unwrap();
+        assert_eq!(api.get("/")["state"], "Paused");
+        drop(stream);
+        finish(parent);
+        assert!(fs::read(folder.join("state")).unwrap() == state);
+        finish(restore(&folder, ""));
+    });
+}

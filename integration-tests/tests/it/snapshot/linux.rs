@@ -1,0 +1,123 @@
+//! Clones of stock Linux.
+
+use std::io::Read;
+use std::path::Path;
+
+use ebb_integration_tests::api::Api;
+use ebb_integration_tests::lab::{self, Lab, Shell, host};
+use ebb_integration_tests::process::output_of;
+use ebb_integration_tests::product::ebb;
+use ebb_integration_tests::service::Service;
+use ebb_integration_tests::vsock::{self, Port, check_echo, connect};
+use ebb_integration_tests::{MIB, eventually, linux, number_after, page_cache};
+
+use super::{filled, finish, restore, save};
+
+/// Keeps both vCPUs and the disk busy until there is a file `/tmp/stop`, and checks its results.
+const JOB: &str = "cd /tmp; sum=$(md5sum <data)
+    check() { until [ -e stop ]; do [ \"$($1 | md5sum)\" = \"$sum\" ] || touch wrong; done; }
+    through_disk() { dd if=data of=/dev/vda bs=1M oflag=direct; dd if=/dev/vda bs=1M count=2 iflag=direct; }
+    (check through_disk & check 'cat data'; wait; touch done) >/dev/null 2>&1 &";
+
+#[test]
+fn lab_clones_of_linux_finish_its_job_with_their_own_disk_tap_vsock_and_random_numbers() {
+    let prepare = |lab: &mut Lab| {
+        vsock::provide(lab, Path::new(env!("CARGO_BIN_EXE_vsock")));
+        lab.cpus = 2;
+    };
+    lab::inside_with(prepare, || {
+        host::change(
+            "load tun; for n in 0 1 2; do tunctl -t tap$n; done; truncate -s 16M /tmp/disk",
+        );
+        // With `init_on_free`, Linux counts on reported pages reading as zeros.
+        let flags = "--name parent --cpus 2 --disk /tmp/disk --net tap0 --vsock /tmp/v0";
+        let mut parent = linux::boot(flags, "init_on_free=1 page_reporting.page_reporting_order=0");
+        vsock::serve(&mut parent);
+        parent.run(
+            "ip addr add 10.0.0.2/24 dev eth0; ip link set eth0 up; head -c 2097152 /dev/urandom >/tmp/data
+             yes | head -c 60000000 >/tmp/large; cat /proc/sys/kernel/random/uuid",
+        );
+        output_of(&mut ebb("balloon parent 101M"));
+        let mut open = connect(Path::new("/tmp/v0"), Port::Echo).unwrap();
+        eprintln!("{}", parent.run("dmesg | grep -B12 'Call Trace' || true")); // TEMP
+        // Only what Linux logs from here on is of interest.
+        parent.run("dmesg -c >/dev/null");
+        parent.run(JOB);
+        let uptime = |guest: &mut Shell| {
+            number_after::<f64>(&guest.run("echo up $(cat /proc/uptime)"), "up")
+        };
+        let before = uptime(&mut parent);
+        save("parent", Path::new("/tmp/saved"));
+        check_echo(&open, 1, 1);
+        drop(parent);
+        assert_eq!(open.read(&mut [0]).unwrap(), 0);
+
+        let numbers = [1, 2].map(|n| {
+            let flags = format!("--name clone{n} --net tap{n} --vsock /tmp/v{n}");
+            let (mut clone, api) = (Shell { vmm: restore(Path::new("/tmp/saved"), &flags) }, Api::of(&format!("clone{n}")));
+            check_echo(&connect(Path::new(&format!("/tmp/v{n}")), Port::Echo).unwrap(), n, 4);
+            let number = clone.run("head -c 16 /dev/urandom | md5sum");
+            assert!(clone.run("dmesg").contains("crng reseeded due to virtual machine fork"));
+            assert!(uptime(&mut clone) >= before);
+            clone.run("cd /tmp; sleep 2; touch stop; until [ -e done ]; do sleep 0.2; done; [ ! -e wrong ]");
+            // Only the listeners' threads are left, and the main one.
+            let threads = || clone.run("ls /proc/$(pidof vsock)/task | wc -l");
+            eventually("the parent's connection to be reset", threads, |count| count == "4\n");
+
+            host::change(&format!("ip addr add 10.0.0.1/24 dev tap{n}; ip link set tap{n} up"));
+            clone.run("ping -c 1 -W 20 10.0.0.1");
+            host::change(&format!("ip addr flush dev tap{n}"));
+            assert_eq!(api.status("/balloon/actual_bytes"), 101 * MIB);
+            output_of(&mut ebb(&format!("balloon clone{n} 0")));
+            eventually("statistics", || api.get("/balloon/statistics"), |now| now["actual_mib"] == 0 && now["free_memory"].is_u64());
+
+            let reported = api.status("/discards/reported_bytes");
+            clone.run("dd if=/dev/zero of=/tmp/large bs=1M count=57 conv=notrunc; rm /tmp/large");
+            let private = api.status("/resident_bytes");
+            eventually("its copies to be freed", || api.status("/resident_bytes"), |&now| now + 40 * MIB < private);
+            assert!(api.status("/discards/reported_bytes") > reported && clone.vmm.mappings().len() < 8000);
+            clone.run("yes | head -c 30000000 >/tmp/again; ! dmesg | grep -E 'BUG|Call Trace'");
+            clone.begin("poweroff -f");
+            assert_eq!(clone.vmm.wait().status, Some(0));
+            number
+        });
+        assert_ne!(numbers[0], numbers[1]);
+    });
+}
+
+#[test]
+fn lab_swapped_memory_is_saved_and_what_clones_share_is_counted_once_and_not_paged_out() {
+    lab::inside_with(
+        |lab| lab.disk_mib = Some(1024),
+        || {
+            host::prepare_for_reclaim(host::Lru::Generations);
+            let (folder, parent) = (Path::new("/saved"), filled("--name parent"));
+            output_of(&mut ebb("park parent"));
+            assert!(parent.swapped() > 60 * MIB);
+            save("parent", folder);
+            drop(parent);
+
+            let clones =
+                ["a", "b"].map(|name| restore(folder, &format!("--name {name} --cgroup guests")));
+            // This reads all of its memory.
+            save("a", Path::new("/again"));
+            output_of(&mut ebb("park a"));
+            assert!(page_cache::cached(&folder.join("memory")) >= 64 * MIB);
+            let service = Service::start("");
+            let figure = |name: &str| {
+                let page = service.scrape();
+                page.contains(name).then(|| number_after::<f64>(&page, name) / MIB as f64)
+            };
+            let shared = eventually(
+                "the service",
+                || figure("\nebb_guest_shared_bytes{vm=\"b\"}"),
+                |now| *now >= Some(64.0),
+            );
+            assert!(
+                figure("\nebb_guest_charged_bytes{vm=\"b\"}")
+                    < shared.map(|shared| shared / 2.0 + 12.0)
+            );
+            clones.into_iter().for_each(finish);
+        },
+    );
+}
