@@ -1,6 +1,6 @@
 //! A guest's control socket, through curl.
 
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
@@ -48,11 +48,17 @@ impl Api {
 
     /// Sends any request without curl, and returns the reply's body. `None` if that fails.
     pub fn send(&self, method: &str, path: &str, body: &str) -> Option<String> {
-        let (mut stream, mut reply) = (UnixStream::connect(&self.0).ok()?, String::new());
+        let mut stream = UnixStream::connect(&self.0).ok()?;
         stream.set_read_timeout(Some(crate::TIMEOUT / 4)).ok()?;
         let request =
             format!("{method} {path} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len());
         stream.write_all(request.as_bytes()).ok()?;
+        let (mut stream, mut reply) = (BufReader::new(stream), String::new());
+        stream.read_line(&mut reply).ok()?;
+        // Firecracker keeps the connection open.
+        if reply.contains(" 204 ") {
+            return Some(String::new());
+        }
         stream.read_to_string(&mut reply).ok()?;
         let (head, body) = reply.split_once("\r\n\r\n")?;
         head.starts_with("HTTP/1.0 2").then(|| body.into())

@@ -7,6 +7,7 @@ pub mod debian;
 pub mod faults;
 pub mod firecracker;
 pub mod lab;
+pub mod libvirt;
 pub mod linux;
 pub mod page_cache;
 pub mod peers;

@@ -5,10 +5,28 @@ use std::process::Command;
 
 use serde_json::json;
 
+use crate::lab::{self, Lab};
+
+/// Gives a lab host QEMU, which looks for its firmware relative to itself.
+pub fn provide_qemu(lab: &mut Lab) {
+    lab.root.add_program("/usr/bin/qemu-system-x86_64", &lab::program("qemu-system-x86_64"));
+    for file in [
+        "seabios/bios-256k.bin",
+        "seabios/bios.bin",
+        "seabios/bios-microvm.bin",
+        "qemu/kvmvapic.bin",
+        "qemu/linuxboot_dma.bin",
+        "qemu/pvh.bin",
+    ] {
+        let path = format!("/usr/share/{file}");
+        lab.root.add(&path, std::fs::read(&path).expect(&path));
+    }
+}
+
 /// QEMU's microvm with a reporting balloon, whose ID is `balloon`. Its RAM is on transparent huge
 /// pages by default.
 pub fn qemu(image: &Path, memory_mib: u64, workload: &str) -> Command {
-    let accelerator = if crate::lab::has_kvm() { ["kvm", "host"] } else { ["tcg", "max"] };
+    let accelerator = if lab::has_kvm() { ["kvm", "host"] } else { ["tcg", "max"] };
     let mut qemu = Command::new("qemu-system-x86_64");
     qemu.args(["-accel", accelerator[0], "-cpu", accelerator[1], "-M", "microvm,acpi=off"])
         .args(["-global", "virtio-mmio.force-legacy=false", "-nodefaults", "-no-reboot"])

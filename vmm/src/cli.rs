@@ -9,7 +9,7 @@ use clap::{Args, Parser, Subcommand};
 use ebb_api::Name;
 use ebb_control::snapshot::folder::Overrides;
 use ebb_control::{Config, ConfigBuilder};
-use ebb_host::Budget;
+use ebb_host::{Budget, Rules, Source};
 use ebb_machine::arch::CpuFeature;
 use ebb_machine::{Disk, Interface, MAX_CPUS, Mac, Vsock, Workload};
 use ebb_memory::{Advice, Backing};
@@ -57,8 +57,8 @@ pub enum Command {
     },
     /// Watch the guests' memory, and what `ebb host` does about it
     Top,
-    /// Check that this host has what ebb needs, and say how to get the rest
-    Doctor,
+    /// Check that this host and its managed guests have what ebb needs, and say how to get the rest
+    Doctor(ManageArgs),
     /// Set how much of a guest's memory its balloon holds
     Balloon {
         /// The guest, as `ebb ls` shows it
@@ -295,9 +295,35 @@ pub struct HostArgs {
     #[arg(long, value_name = "CGROUP")]
     pub parent_cgroup: Option<PathBuf>,
 
-    /// Log and count decisions, but carry none out
+    #[command(flatten)]
+    pub managed: ManageArgs,
+
+    /// Log and count decisions and sum up what could be saved, but change nothing
     #[arg(long)]
     pub dry_run: bool,
+
+    /// Undo what a service that was killed has changed in other VMMs' guests, and exit
+    #[arg(long, exclusive = true)]
+    pub undo: bool,
+}
+
+#[derive(Args)]
+pub struct ManageArgs {
+    /// Include the guests of another VMM: libvirt[=URI], or qemu=GLOB, firecracker=GLOB or cloud-hypervisor=GLOB with a glob of their sockets; may be repeated
+    #[arg(long, value_name = "VMM[=WHERE]")]
+    pub manage: Vec<Source>,
+
+    /// A TOML file with weights, minimums and exclusions for those guests, by name
+    #[arg(long, value_name = "FILE", requires = "manage")]
+    pub config_file: Option<PathBuf>,
+}
+
+impl ManageArgs {
+    pub fn rules(&self) -> Result<Rules, UsageError> {
+        let Some(path) = &self.config_file else { return Ok(Rules::default()) };
+        let rules = ebb_control::config::read_text(path).and_then(|text| text.parse());
+        rules.map_err(|error| UsageError(format!("cannot use the config file {path:?}: {error:#}")))
+    }
 }
 
 /// Parses the name of one of an enum's variants, and lists them all in the help.

@@ -1,5 +1,8 @@
 //! Text that more than one command shows.
 
+use ebb_api::Status;
+use ebb_api::firecracker::State;
+
 /// An age in at most three characters, for up to 99 days.
 pub fn age(seconds: u64) -> String {
     match seconds {
@@ -7,5 +10,18 @@ pub fn age(seconds: u64) -> String {
         100..6000 => format!("{}m", seconds / 60),
         6000..172_800 => format!("{}h", seconds / 3600),
         _ => format!("{}d", seconds / 86_400),
+    }
+}
+
+/// Another program's text, made safe for a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+pub fn state(status: &Status) -> &'static str {
+    match &status.managed {
+        Some(managed) if managed.migrating => "migrating",
+        _ if status.state == State::Paused => "paused",
+        _ => "running",
     }
 }

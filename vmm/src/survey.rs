@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ebb_api::{Charge, Client, ClientError, Name, RuntimeDir, Status};
+use ebb_api::{Charge, Client, ClientError, GuestOverview, Name, Overview, RuntimeDir, Status};
 use ebb_host::Charges;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Semaphore;
@@ -12,6 +12,19 @@ use tokio::sync::Semaphore;
 const RESERVED_FILES: u64 = 16;
 /// With more requests in flight, some could time out on a busy host.
 const MAX_IN_FLIGHT: u64 = 256;
+
+/// With more guests than this, those that sleep are not woken for their figures if `ebb host` has some.
+const MANY_GUESTS: usize = 64;
+
+/// The guests whose figures are taken from the service's last poll, and not asked for.
+pub fn from_service(host: &Overview) -> BTreeMap<Name, &GuestOverview> {
+    let is_asleep = |guest: &GuestOverview| guest.activity == "sleeping" && guest.status.is_some();
+    let guests = host
+        .guests
+        .iter()
+        .filter(|guest| guest.managed || host.guests.len() > MANY_GUESTS && is_asleep(guest));
+    guests.filter_map(|guest| Some((guest.name.parse().ok()?, guest))).collect()
+}
 
 /// Raises the limit on open files as far as is allowed, and returns it.
 pub fn raise_file_limit() -> u64 {
@@ -49,6 +62,12 @@ impl Survey {
         let (names, usage): (Vec<_>, Vec<_>) = guests.filter_map(measure).unzip();
         let charges = Charges::new(&usage, ebb_host::pool());
         (names.into_iter().zip(charges.guests).collect(), charges.total)
+    }
+
+    /// The present status of a guest that the service manages, if it can be had.
+    pub fn managed_status(&self, name: Name) -> impl Future<Output = Option<Status>> + use<> {
+        let runtime = self.runtime.clone();
+        async move { Client::find(&runtime, name).await.status().await.ok() }
     }
 
     /// Requests a guest's status once a concurrency slot is free. The timeout starts only then.

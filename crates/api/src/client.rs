@@ -5,7 +5,6 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use http_body_util::{BodyExt, Limited};
 use hyper::upgrade::Upgraded;
 use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::TokioIo;
@@ -15,13 +14,15 @@ use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 
 use crate::firecracker::{Action, ActionType, BalloonUpdate, Fault};
+use crate::http::exchange;
 use crate::{
-    Explanation, FetchLimit, Holder, Lease, Moved, Name, Overview, RuntimeDir, Status, Stop, socket,
+    Explanation, FetchLimit, Holder, Lease, Moved, Name, Overview, RuntimeDir, Status, Stop,
+    VmmKind, socket,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// Enough for the overview of 50,000 guests.
-const MAX_REPLY_BYTES: usize = 16 << 20;
+/// Enough for the overview of 30,000 guests.
+const MAX_REPLY_BYTES: usize = 64 << 20;
 /// The delay before connecting again when the listener's backlog is full.
 const CONNECT_RETRY: Duration = Duration::from_millis(100);
 
@@ -74,16 +75,49 @@ pub enum ServiceState {
 pub struct Client {
     name: Name,
     socket: PathBuf,
+    /// The VMM of a guest that is reached through `ebb host`.
+    managed: Option<VmmKind>,
 }
 
 impl Client {
     /// Creates a client for the named guest, which need not be running.
     pub fn new(runtime: &RuntimeDir, name: Name) -> Self {
-        Self { socket: runtime.socket(&name), name }
+        Self { socket: runtime.socket(&name), name, managed: None }
+    }
+
+    /// Likewise, but a guest of another VMM is found too, and is then reached through `ebb host`.
+    pub async fn find(runtime: &RuntimeDir, name: Name) -> Self {
+        let own = Self::new(runtime, name);
+        if socket::is_bound(&own.socket) != Ok(false) {
+            return own;
+        }
+        match Self::service(runtime).get::<VmmKind>(&format!("{}/vmm", guest_path(&own.name))).await
+        {
+            Ok(vmm) => Self { socket: runtime.host_socket(), managed: Some(vmm), ..own },
+            // No such guest is managed, or the service cannot say.
+            Err(_) => own,
+        }
+    }
+
+    /// The guest's VMM, unless that is ebb.
+    pub fn managed(&self) -> Option<VmmKind> {
+        self.managed
+    }
+
+    /// `ebb host` has a VMM's routes under the path of each guest that it manages.
+    fn route(&self, path: &str) -> String {
+        match path.strip_prefix("/ebb/v1").filter(|_| self.managed.is_some()) {
+            Some(rest) => guest_path(&self.name) + rest,
+            None => path.into(),
+        }
     }
 
     fn service(runtime: &RuntimeDir) -> Self {
-        Self { name: "host".parse().expect("a valid name"), socket: runtime.host_socket() }
+        Self {
+            name: "host".parse().expect("a valid name"),
+            socket: runtime.host_socket(),
+            managed: None,
+        }
     }
 
     /// Asks `ebb host` what it has decided about a guest.
@@ -91,10 +125,7 @@ impl Client {
         runtime: &RuntimeDir,
         guest: &Name,
     ) -> Result<Explanation, ClientError> {
-        let guest = guest.to_string();
-        let guest =
-            percent_encoding::utf8_percent_encode(&guest, percent_encoding::NON_ALPHANUMERIC);
-        Self::service(runtime).get(&format!("/ebb/v1/guests/{guest}/decisions")).await
+        Self::service(runtime).get(&format!("{}/decisions", guest_path(guest))).await
     }
 
     /// Asks `ebb host` for its overview.
@@ -278,7 +309,7 @@ impl Client {
                 None => tokio::time::sleep(CONNECT_RETRY).await,
             }
         };
-        let reply = match exchange(stream, method, path, body).await {
+        let reply = match exchange(stream, method, &self.route(path), body, MAX_REPLY_BYTES).await {
             Ok(reply) => reply,
             Err(error) => return Err(self.explain(&*error).await),
         };
@@ -309,22 +340,12 @@ impl Client {
     }
 }
 
-async fn exchange(
-    stream: UnixStream,
-    method: Method,
-    path: &str,
-    body: String,
-) -> Result<(StatusCode, Vec<u8>), Box<dyn Error + Send + Sync>> {
-    let request = Request::builder().method(method).uri(path).header("host", "localhost");
-    let request = request.header("content-type", "application/json").body(body)?;
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    let reply = async move {
-        let (head, body) = sender.send_request(request).await?.into_parts();
-        Ok((head.status, Limited::new(body, MAX_REPLY_BYTES).collect().await?.to_bytes().into()))
-    };
-    // The connection is driven in this task, so its file descriptor is closed before this returns.
-    tokio::join!(connection, reply).1
+fn guest_path(name: &Name) -> String {
+    let name = name.to_string();
+    format!(
+        "/ebb/v1/guests/{}",
+        percent_encoding::utf8_percent_encode(&name, percent_encoding::NON_ALPHANUMERIC)
+    )
 }
 
 fn lease_path(holder: Holder) -> String {

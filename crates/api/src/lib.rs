@@ -5,6 +5,8 @@
 mod client;
 mod explanation;
 pub mod firecracker;
+pub mod http;
+mod managed;
 mod name;
 mod overview;
 mod report;
@@ -15,6 +17,7 @@ mod types;
 
 pub use client::{Client, ClientError, SNAPSHOT_PROTOCOL, ServiceState};
 pub use explanation::{Comparison, Explanation, PastDecision};
+pub use managed::{Managed, Missing, VmmKind};
 pub use name::Name;
 pub use overview::{GuestOverview, LastDecision, Overview};
 pub use report::{Charge, GuestReport, HostReport};

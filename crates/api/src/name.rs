@@ -12,13 +12,26 @@ impl Name {
     pub fn generate() -> Self {
         Self(format!("guest-{}", std::process::id()))
     }
+
+    /// The nearest name to what another program calls a guest. If `taken` such names are in use, it ends in a number.
+    pub fn from_any(text: &str, taken: u32) -> Self {
+        let suffix = if taken == 0 { String::new() } else { format!("@{}", u64::from(taken) + 1) };
+        let mut name = text
+            .trim_start_matches(|c: char| !c.is_alphanumeric())
+            .replace(|c| !is_allowed(c), "_");
+        name.truncate(name.floor_char_boundary(MAX_BYTES - suffix.len()));
+        Self(if name.is_empty() { "guest".into() } else { name } + &suffix)
+    }
+}
+
+fn is_allowed(c: char) -> bool {
+    c.is_alphanumeric() || "-_.@+".contains(c)
 }
 
 impl FromStr for Name {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_allowed = |c: char| c.is_alphanumeric() || "-_.@+".contains(c);
         if let Some(other) = text.chars().find(|&c| !is_allowed(c)) {
             Err(format!("a name cannot contain {other:?}; use letters, digits and - _ . @ +"))
         } else if !text.starts_with(char::is_alphanumeric) {

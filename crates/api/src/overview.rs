@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::HostReport;
+use crate::{Charge, HostReport, Status};
 
 /// The state of the host, as reported by `ebb host`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -36,6 +36,13 @@ pub struct GuestOverview {
     pub activity: String,
     /// What the policy last decided.
     pub decision: Option<LastDecision>,
+    /// Its status at the last poll, unless that failed. A guest that sleeps is polled only every 2 minutes.
+    pub status: Option<Status>,
+    /// What it costs the host.
+    pub charge: Option<Charge>,
+    /// Whether another VMM runs it.
+    #[serde(default)]
+    pub managed: bool,
 }
 
 /// A decision in an [`Overview`]. The action and the reason are the labels of the metrics.
@@ -58,6 +65,9 @@ impl From<HostReport> for Overview {
             refaults_per_second: guest.refault_rate,
             activity: guest.activity.into(),
             decision: guest.last_decision,
+            status: guest.status,
+            charge: Some(guest.charge),
+            managed: guest.vmm.is_some(),
         });
         Self {
             budget_bytes: host.budget,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{LastDecision, Status};
+use crate::{LastDecision, Status, VmmKind};
 
 /// The host as a whole.
 #[derive(Clone, Debug, Default)]
@@ -51,6 +51,8 @@ pub struct Charge {
 pub struct GuestReport {
     /// The name of the guest's socket.
     pub name: String,
+    /// Its VMM, unless that is ebb.
+    pub vmm: Option<VmmKind>,
     /// The VMM's reply to the last poll, or `None` if that poll failed.
     pub status: Option<Status>,
     /// What it costs the host.
@@ -71,6 +73,10 @@ pub struct GuestReport {
     pub ceiling: Option<u64>,
     /// The lease on its `memory.low`.
     pub protected: u64,
+    /// About how much a trim would return to the host.
+    pub trimmable: u64,
+    /// About how much a park would then move to swap.
+    pub parkable: u64,
     /// How far its balloon fell short of the policy's last target.
     pub shortfall: u64,
     /// The policy's most recent decision.

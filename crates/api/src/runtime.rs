@@ -17,6 +17,15 @@ impl RuntimeDir {
     /// `$EBB_RUNTIME_DIR`, else `/run/ebb` for root, else `$XDG_RUNTIME_DIR/ebb`, else a private
     /// folder under the temporary one. It is made if it is missing.
     pub fn open() -> io::Result<Self> {
+        Self::find(true)
+    }
+
+    /// The same folder, if it is there and can be used.
+    pub fn existing() -> Option<Self> {
+        Self::find(false).ok()
+    }
+
+    fn find(makes_it: bool) -> io::Result<Self> {
         let variable =
             |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let user = geteuid();
@@ -28,7 +37,9 @@ impl RuntimeDir {
             chosen.unwrap_or_else(|| std::env::temp_dir().join(format!("ebb-{}", user.as_raw())));
 
         let prepare = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+            if makes_it {
+                DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+            }
             // In a shared temporary folder, another user could have created this path first.
             let found = fs::symlink_metadata(&path)?;
             let is_private =

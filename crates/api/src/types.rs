@@ -1,10 +1,13 @@
 //! The bodies of ebb's own routes. Amounts of memory are in bytes.
 
+use std::time::Duration;
+
 use ebb_memory::Discards;
 use ebb_stats::GuestStats;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
+use crate::Managed;
 use crate::firecracker::State;
 
 /// `GET /ebb/v1/guest`.
@@ -60,6 +63,15 @@ pub struct Status {
     pub balloon: BalloonStatus,
     /// The guest's own statistics, if it has given any.
     pub statistics: Option<GuestStats>,
+    /// `None` for a guest of ebb's own VMM.
+    pub managed: Option<Managed>,
+}
+
+impl Status {
+    /// The name of its VMM, as `--manage` and the metrics have it.
+    pub fn vmm(&self) -> &'static str {
+        self.managed.as_ref().map_or("ebb", |managed| managed.vmm.into())
+    }
 }
 
 /// A disk or a pmem image in a [`Status`]. Guests that share a file give the same device and inode.
@@ -134,6 +146,17 @@ pub struct Lease {
 impl Lease {
     /// The longest TTL. It bounds how long a lease stays in force after its holder dies.
     pub const MAX_TTL_MS: u64 = 60_000;
+
+    /// A `ttl_ms` as a time, or why it is refused.
+    pub fn ttl(ttl_ms: u64) -> Result<Duration, String> {
+        if ttl_ms > Self::MAX_TTL_MS {
+            return Err(format!(
+                "ttl_ms is over the limit of {}; renew the lease instead",
+                Self::MAX_TTL_MS
+            ));
+        }
+        Ok(Duration::from_millis(ttl_ms))
+    }
 }
 
 /// `PUT /ebb/v1/fetch-limit`: what the VMM may fetch from swap ahead of the guest's faults.

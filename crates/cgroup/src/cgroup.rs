@@ -126,6 +126,29 @@ impl Cgroup {
                 == Some(self.0.join(SYSTEMD_HELPERS).exists().into())
     }
 
+    /// The cgroup whose memory is that of `pid` alone, given that the process is in this one.
+    pub fn owned_by(self, pid: u32) -> Option<Self> {
+        // libvirt puts a guest's threads, and its helper processes, in threaded children of a cgroup for the guest.
+        let is_libvirts = self.0.ends_with("emulator")
+            && self.read("cgroup.type").is_some_and(|kind| kind.trim() == "threaded");
+        let own = if is_libvirts {
+            self.ancestors().nth(1).filter(Self::counts_memory)?
+        } else {
+            self.holds_only(pid).then_some(self)?
+        };
+        // Under systemd that is in turn the only child of a scope, whose `memory.low` caps its own.
+        let is_scope = |parent: &Self| {
+            own.0.ends_with("libvirt") && parent.0.extension().is_some_and(|end| end == "scope")
+        };
+        let scope = own.ancestors().nth(1).filter(is_scope);
+        Some(scope.unwrap_or(own))
+    }
+
+    /// Sets its `memory.low`.
+    pub fn set_low(&self, bytes: u64) -> io::Result<()> {
+        self.write("memory.low", &if bytes == u64::MAX { "max".into() } else { bytes.to_string() })
+    }
+
     /// Writes to `memory.reclaim` once, which sets no lasting limit. Returns whether all of `bytes`
     /// was reclaimed.
     pub fn reclaim(&self, bytes: u64, swapping: Swapping) -> io::Result<bool> {

@@ -50,11 +50,7 @@ impl Protection {
             return Ok(());
         }
         let (operator_low, bytes) = (self.operator_low(), bytes / PAGE * PAGE);
-        let text = match operator_low.max(bytes) {
-            u64::MAX => "max".into(),
-            bytes => bytes.to_string(),
-        };
-        self.cgroup.write(LOW, &text)?;
+        self.cgroup.set_low(operator_low.max(bytes))?;
         self.raised = (bytes > operator_low).then_some((operator_low, bytes));
         Ok(())
     }

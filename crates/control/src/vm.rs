@@ -217,6 +217,7 @@ impl Vm {
                 }),
             },
             statistics,
+            managed: None,
         }
     }
 

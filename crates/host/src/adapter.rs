@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use ebb_api::{ClientError, Name, Status};
+use ebb_api::{ClientError, Name, Status, VmmKind};
 use ebb_reclaim::FetchLimit;
 
 /// How long a VMM keeps a [`FetchLimit`] that is not set again.
@@ -47,4 +47,19 @@ pub trait Vmm: Send + Sync {
 
     /// Whether the VMM has ended without cleaning up.
     fn was_killed(&self) -> bool;
+
+    /// Which VMM it is, unless it is ebb.
+    fn kind(&self) -> Option<VmmKind> {
+        None
+    }
+
+    /// Stands in for [`Process::set_oom_score`](crate::Process::set_oom_score), where the change has to be recorded.
+    fn set_oom_score(&self, _score: Option<u16>) -> Option<anyhow::Result<()>> {
+        None
+    }
+
+    /// Whether the guest is no longer this service's to manage, though it may be running.
+    fn is_withdrawn(&self) -> bool {
+        false
+    }
 }

@@ -11,12 +11,15 @@ use ebb_reclaim::{
 };
 
 use crate::history::{History, comparison};
-use crate::{Measurement, Process, Usage};
+use crate::{Measurement, Process, Usage, Vmm};
 
 /// Times are since the service started.
 pub(crate) struct Guest {
     pub pid: u32,
     pub process: Arc<dyn Process>,
+    pub vmm: Arc<dyn Vmm>,
+    /// [`Process::cpu`] when the tick last read it.
+    pub cpu: Duration,
     /// The VMM's last reply, and when it came.
     status: Option<(Status, Duration)>,
     /// Whether that reply is from the last poll.
@@ -48,7 +51,7 @@ pub(crate) struct Poll {
 }
 
 impl Guest {
-    pub fn new(pid: u32, process: Arc<dyn Process>) -> Self {
+    pub fn new(pid: u32, process: Arc<dyn Process>, vmm: Arc<dyn Vmm>) -> Self {
         // Prometheus sees no increase in a counter that first appears at 1, so those that alerts use start at 0.
         let back_offs = [Reason::Refaults, Reason::Stall, Reason::DiskReads, Reason::Distress];
         let alerted = back_offs.into_iter().map(|reason| (Action::BackOff, reason)).chain([
@@ -58,7 +61,9 @@ impl Guest {
         ]);
         Self {
             pid,
+            cpu: process.cpu().unwrap_or_default(),
             process,
+            vmm,
             status: None,
             is_up: false,
             measurement: Measurement::default(),
@@ -104,6 +109,14 @@ impl Guest {
     /// The page cache in its cgroup, less the images that other guests use too.
     pub fn droppable_cache(&self) -> u64 {
         self.measurement.usage.cache.saturating_sub(self.charge.shared_bytes)
+    }
+
+    /// Returns whether its `oom_score_adj` could be set. `None` restores the original.
+    pub fn set_oom_score(&self, score: Option<u16>) -> bool {
+        self.vmm
+            .set_oom_score(score)
+            .unwrap_or_else(|| Ok(self.process.set_oom_score(score)?))
+            .is_ok()
     }
 
     pub fn estimate(&self) -> Estimate {
@@ -173,9 +186,9 @@ impl Guest {
             cache: measurement.usage.cache,
             shared_cache: measurement.usage.cache.min(self.charge.shared_bytes),
             paging: Paging {
-                is_available: self
-                    .fresh_status()
-                    .is_some_and(|status| status.state == State::Running),
+                is_available: self.fresh_status().is_some_and(|status| {
+                    status.state == State::Running && status.obstacle().is_none()
+                }),
                 is_busy: self.fresh_status().is_some_and(|status| status.paging.busy),
                 paged_out: status.map_or(0, |status| status.paging.paged_out_bytes),
                 woken_ago: self
@@ -184,7 +197,8 @@ impl Guest {
                     .map(Duration::from_millis),
             },
             offloaded,
-            offload_obstacle: measurement.offload_obstacle,
+            offload_obstacle: status.and_then(Status::obstacle).or(measurement.offload_obstacle),
+            balloon_obstacle: self.fresh_status().and_then(Status::balloon_obstacle),
             balloon: self.fresh_status().and_then(Status::trimmable_balloon),
         }
     }
@@ -217,13 +231,17 @@ impl Guest {
     ) -> GuestReport {
         let status = self.status.as_ref().filter(|_| self.is_up).map(|(status, received)| Status {
             statistics: status.statistics.map(|stats| stats.aged(now - *received)),
+            uptime_seconds: status.uptime_seconds.saturating_add((now - *received).as_secs()),
             ..status.clone()
         });
         let estimate = self.estimate();
         GuestReport {
             name: name.to_string(),
+            vmm: self.vmm.kind(),
             status,
             charge,
+            trimmable: estimate.trimmable,
+            parkable: estimate.parkable,
             workingset: self.measurement.workingset,
             stall: self.measurement.stall,
             major_faults: self.measurement.major_faults,

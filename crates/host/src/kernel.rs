@@ -51,6 +51,9 @@ pub trait Process: Send + Sync {
     /// What its cgroup is charged, or else its resident size. This is the cheapest sign that its memory has changed.
     fn resident(&self) -> Option<u64>;
 
+    /// The CPU time that it has used. This is the cheapest sign that it is at work.
+    fn cpu(&self) -> Option<Duration>;
+
     /// [`Measurement::held`] alone.
     fn held(&self) -> Option<u64>;
 

@@ -35,6 +35,8 @@ pub enum Gap {
     Trigger,
     /// A guest's VMM may not set its own `memory.low`.
     Protection,
+    /// The service may not set the `memory.low` of another VMM's guest.
+    ManagedProtection,
     /// A guest's balloon is not safe to trim with.
     Balloon,
     /// The service may not set a guest's `oom_score_adj`.
@@ -75,6 +77,9 @@ impl Gap {
             Self::Protection => {
                 "a VMM cannot write its memory.low, so its guest is not protected from the kernel's reclaim"
             }
+            Self::ManagedProtection => {
+                "memory.low cannot be written, so a managed guest is not protected from the kernel's reclaim"
+            }
             Self::Balloon => {
                 "a guest whose balloon lacks statistics or deflate-on-OOM is not trimmed"
             }
@@ -110,6 +115,7 @@ impl Gap {
                 "use Linux 5.19 or later, and run `ebb host` as root or as the guests' user"
             }
             Self::Trigger => "run `ebb host` as root, or as the guests' user on Linux 6.5 or later",
+            Self::ManagedProtection => "run `ebb host` as root",
             Self::OomScore => "run `ebb host` as root, or as the guests' user",
             Self::Balloon => "turn both on in its config file",
         }

@@ -27,9 +27,7 @@ pub(crate) fn steer(state: &mut State, notices: &Notices) {
     let is_steering = scores.iter().any(|&score| score > 0);
     for ((name, guest), score) in state.guests.iter_mut().zip(scores) {
         let score = is_steering.then_some(score);
-        if std::mem::replace(&mut guest.oom_score, score) != score
-            && guest.process.set_oom_score(score).is_err()
-        {
+        if std::mem::replace(&mut guest.oom_score, score) != score && !guest.set_oom_score(score) {
             notices.warn_once(Gap::OomScore, Some(name));
         }
     }

@@ -31,6 +31,10 @@ pub(crate) async fn renew(shared: &Shared, name: &Name, vmm: &dyn Vmm, mut wante
         }
         let outcome = vmm.lease_protection(bytes).await;
         match &outcome {
+            Err(error) if vmm.kind().is_some() => {
+                tracing::debug!("{error}");
+                shared.notices.warn_once(Gap::ManagedProtection, Some(name));
+            }
             Err(ClientError::Refused(..)) => shared.notices.warn_once(Gap::Protection, Some(name)),
             Err(error) => tracing::debug!("{error}"),
             Ok(()) => {}

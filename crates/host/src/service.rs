@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ebb_api::{Explanation, HostReport, Name, RuntimeDir};
+use ebb_api::{Explanation, HostReport, Name};
 use ebb_cgroup::{Cgroup, NotFound};
-use ebb_reclaim::{Claim, Decision, Shares, share};
+use ebb_reclaim::{Activity, Claim, Decision, Shares, WAKING_CPU, share};
 use ebb_units::Size;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -21,10 +21,12 @@ use crate::notices::Notices;
 use crate::parent::Parent;
 use crate::shared::{Shared, State};
 use crate::warnings::BudgetWarnings;
-use crate::{Budget, Charges, Discovery, Kernel, oom, watcher};
+use crate::{Budget, Charges, Discovery, Kernel, Manager, oom, watcher};
 
 /// A guest whose resident size has changed by this much is polled at once.
 const NOTABLE_CHANGE: Size = Size::mib(4);
+/// A sleeping guest's CPU time is read at one tick in so many.
+const CPU_CHECK_TICKS: u32 = 5;
 /// How long the guests' tasks get to give up their leases. A lease that is left expires by itself.
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -55,6 +57,7 @@ struct Ticker {
     /// What the guests held at the last tick.
     held: u64,
     warnings: BudgetWarnings,
+    count: u32,
 }
 
 struct Task {
@@ -62,13 +65,32 @@ struct Task {
     alarm: Arc<Notify>,
 }
 
+impl Ticker {
+    /// A sleeping guest is seldom polled, so this has it polled if it has started to work, or has gone.
+    fn notice_work(&self, state: &mut State) {
+        let is_due = self.count.is_multiple_of(CPU_CHECK_TICKS);
+        for (name, guest) in &mut state.guests {
+            let has_news = guest.vmm.is_withdrawn()
+                || is_due
+                    && guest.process.cpu().is_none_or(|cpu| {
+                        let used = cpu.saturating_sub(std::mem::replace(&mut guest.cpu, cpu));
+                        guest.estimate().claim.activity == Activity::Sleeping
+                            && used >= (Service::TICK * CPU_CHECK_TICKS).mul_f64(WAKING_CPU)
+                    });
+            if has_news {
+                self.tasks.get(name).inspect(|task| task.alarm.notify_one());
+            }
+        }
+    }
+}
+
 impl Service {
     /// How often [`Self::tick`] should be called.
     pub const TICK: Duration = Duration::from_secs(1);
 
-    /// The service for this Linux host, and for the ebb guests in `runtime`.
-    pub fn for_this_host(runtime: RuntimeDir, options: &Options) -> Result<Self, NotFound> {
-        Self::new(Box::new(runtime), Box::new(Linux::default()), options)
+    /// The service for this Linux host, and for the guests that `manager` finds.
+    pub fn for_this_host(manager: Arc<Manager>, options: &Options) -> Result<Self, NotFound> {
+        Self::new(Box::new(manager), Box::new(Linux::default()), options)
     }
 
     /// A service for the guests that `discovery` finds. It warns of what the host lacks.
@@ -117,6 +139,8 @@ impl Service {
                 Task { handle: tokio::spawn(watching), alarm }
             });
         }
+        ticker.count += 1;
+        ticker.notice_work(state);
         state.swap = self.shared.kernel.swap();
         let charged = self.divide_budget(ticker, state);
         if let Some(parent) = &mut ticker.parent {
@@ -183,10 +207,12 @@ impl Service {
             let is_over = |shares: Shares| {
                 shares.ceiling(claim).is_some_and(|ceiling| claim.demand > ceiling)
             };
-            let must_drop_lazy =
-                claim.lazy >= NOTABLE_CHANGE.0 && shares.is_tight && !before.is_tight;
+            // Lazily freed memory must then be dropped, and fetching from swap limited.
+            let is_newly_tight = shares.is_tight
+                && !before.is_tight
+                && claim.lazy.max(guest.measurement.usage.swapped) >= NOTABLE_CHANGE.0;
             let has_news = change.max(state.excess_cache(guest)) >= NOTABLE_CHANGE.0;
-            if has_news || must_drop_lazy || is_over(shares) && !is_over(before) {
+            if has_news || is_newly_tight || is_over(shares) && !is_over(before) {
                 ticker.tasks.get(name).inspect(|task| task.alarm.notify_one());
             }
         }
@@ -201,7 +227,7 @@ impl Service {
             self.shared.state.lock().guests.values().filter(|guest| guest.oom_score.is_some())
         {
             // If this fails, so did the change that it undoes.
-            let _ = guest.process.set_oom_score(None);
+            guest.set_oom_score(None);
         }
         let deadline = Instant::now() + STOP_TIMEOUT;
         for task in tasks.into_values() {

@@ -48,10 +48,10 @@ struct Watcher<'a> {
 
 /// Manages a guest until it has gone or the service stops. `alarm` brings its next poll forward.
 pub(crate) async fn watch(shared: Arc<Shared>, name: Name, vmm: Arc<dyn Vmm>, alarm: Arc<Notify>) {
-    let (shared, name, vmm) = (&*shared, &name, &*vmm);
+    let (shared, name, handle, vmm) = (&*shared, &name, &vmm, &*vmm);
     let mut is_stopping = shared.is_stopping.subscribe();
     let process = tokio::select! {
-        process = attach(shared, name, vmm) => process,
+        process = attach(shared, name, handle) => process,
         _ = is_stopping.changed() => None,
     };
     let Some(process) = process else { return };
@@ -81,7 +81,7 @@ pub(crate) async fn watch(shared: Arc<Shared>, name: Name, vmm: Arc<dyn Vmm>, al
 }
 
 /// Finds the VMM's process, and adds the guest to the service. Returns `None` if the guest has gone.
-async fn attach(shared: &Shared, name: &Name, vmm: &dyn Vmm) -> Option<Arc<dyn Process>> {
+async fn attach(shared: &Shared, name: &Name, vmm: &Arc<dyn Vmm>) -> Option<Arc<dyn Process>> {
     let is_known = |pid| shared.state.lock().guests.values().any(|guest| guest.pid == pid);
     let mut has_warned = false;
     loop {
@@ -95,11 +95,10 @@ async fn attach(shared: &Shared, name: &Name, vmm: &dyn Vmm) -> Option<Arc<dyn P
                 Err(error) => Some(format!("cannot read /proc/{pid} for {name}: {error}")),
                 Ok(process) => {
                     tracing::info!("{name}: found, as process {pid}");
-                    shared
-                        .state
-                        .lock()
-                        .guests
-                        .insert(name.clone(), Guest::new(pid, Arc::clone(&process)));
+                    shared.state.lock().guests.insert(
+                        name.clone(),
+                        Guest::new(pid, Arc::clone(&process), Arc::clone(vmm)),
+                    );
                     return Some(process);
                 }
             },
@@ -160,6 +159,9 @@ impl Watcher<'_> {
 
     /// Returns `None` if the guest has gone.
     async fn poll(&mut self, done: &Plan) -> Option<Plan> {
+        if self.vmm.is_withdrawn() {
+            return None;
+        }
         let patience =
             if self.balloon > 0 && !self.was_silent { TRIM_STATUS_TIMEOUT } else { STATUS_TIMEOUT };
         let reply = timeout(patience, self.vmm.status()).await;
@@ -191,6 +193,11 @@ impl Watcher<'_> {
     }
 
     fn warn_of_gaps(&self, of_process: &[Gap], status: Option<&Status>) {
+        if self.vmm.kind().is_some() {
+            // The remedies for its settings depend on its VMM, and `ebb doctor` has those.
+            let of_host = of_process.iter().filter(|&&gap| gap != Gap::OwnCgroup);
+            return of_host.for_each(|&gap| self.shared.notices.warn_once(gap, Some(self.name)));
+        }
         // A VMM is outside its cgroup for a moment at its start and at its end, when it does not answer either.
         let of_process =
             of_process.iter().copied().filter(|&gap| gap != Gap::OwnCgroup || status.is_some());

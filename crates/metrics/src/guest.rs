@@ -3,7 +3,7 @@
 use std::fmt;
 
 use ebb_api::Status;
-use ebb_memory::{Method, Skip, Source};
+use ebb_memory::{Discards, Method, Skip, Source};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use strum::VariantArray;
@@ -68,14 +68,19 @@ const SINGLE: &[(&str, &str, Read)] = &[
         Some(Value::Gauge(guest.balloon.actual_bytes))
     }),
     ("ebb_reported_bytes", "Memory that the guest has reported free.", |guest| {
-        Some(Value::Counter(guest.discards.reported()))
+        Some(Value::Counter(discards(guest)?.reported()))
     }),
     ("ebb_discard_duration_seconds", "Time that the host's kernel took over a discard.", |guest| {
-        let (sum, buckets) =
-            (guest.discards.time().as_secs_f64(), guest.discards.duration_buckets());
+        let discards = discards(guest)?;
+        let (sum, buckets) = (discards.time().as_secs_f64(), discards.duration_buckets());
         Some(Value::Histogram { sum, buckets })
     }),
 ];
+
+/// Only ebb's own VMM counts these.
+fn discards(guest: &Status) -> Option<&Discards> {
+    guest.managed.is_none().then_some(&guest.discards)
+}
 
 #[derive(Debug)]
 pub(crate) struct Guest(pub Status);
@@ -94,6 +99,15 @@ pub(crate) fn write(guests: &[(&str, &Status)], mut encoder: DescriptorEncoder<'
         family(&mut encoder, name, help, series)?;
     }
 
+    let info = guests().map(|(vm, guest)| (vec![vm, ("vmm", guest.vmm())], Value::Gauge(1)));
+    family(
+        &mut encoder,
+        "ebb_guest_info",
+        "1, with the VMM that runs the guest as a label.",
+        info,
+    )?;
+
+    let guests = || guests().filter(|(_, guest)| discards(guest).is_some());
     let discarded = guests().flat_map(|(vm, guest)| {
         Source::VARIANTS.iter().flat_map(move |&source| {
             Method::VARIANTS.iter().map(move |&method| {

@@ -64,7 +64,7 @@ const GUEST: &[Family<GuestReport>] = &[
         Some(Value::Gauge(guest.charge.host_cache_bytes))
     }),
     ("ebb_guest_shared_bytes", "Host page cache of images that other guests use too.", |guest| {
-        Some(Value::Gauge(guest.charge.shared_bytes))
+        guest.vmm.is_none().then_some(Value::Gauge(guest.charge.shared_bytes))
     }),
     ("ebb_workingset_refault_anon", "Pages that came back from the host's swap.", |guest| {
         Some(Value::Counter(guest.workingset?[0]))

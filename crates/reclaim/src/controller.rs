@@ -7,6 +7,7 @@ use crate::evidence::Facts;
 use crate::health::Health;
 use crate::lazy::LazyDrop;
 use crate::offload::Offload;
+use crate::pace::Pace;
 use crate::park::Park;
 use crate::signals::{Rates, Signals, bytes};
 use crate::sleep::Sleep;
@@ -30,6 +31,7 @@ pub struct Controller {
     ceiling: Ceiling,
     unevictable: Unevictable,
     sleep: Sleep,
+    pace: Pace,
     estimate: Estimate,
     checks: [Option<Evidence>; 6],
 }
@@ -45,6 +47,10 @@ pub struct Estimate {
     pub refault_rate: u64,
     /// How far the balloon fell short of the last target that the policy gave up on.
     pub shortfall: u64,
+    /// About how much a trim would return to the host.
+    pub trimmable: u64,
+    /// About how much a park would then move to swap, if the guest sleeps.
+    pub parkable: u64,
 }
 
 /// When a guest last grew.
@@ -82,6 +88,7 @@ impl Controller {
             ceiling: Ceiling::default(),
             unevictable: Unevictable::default(),
             sleep: Sleep::default(),
+            pace: Pace::default(),
             estimate: Estimate { working_set: observation.held, ..Estimate::default() },
         }
     }
@@ -102,6 +109,7 @@ impl Controller {
         self.sleep.step(now, observation, &rates, lease);
         self.park.observe(now, observation, self.sleep.is_awake());
         self.trim.yield_to_wake(now, observation, &mut plan);
+        self.trim.watch_gain(observation, self.sleep.is_awake(), &mut plan);
         self.end_trim_if_distressed(now, observation, &mut plan);
         if let Some(reason) =
             rates.harm(observation.held).filter(|&reason| self.minds(reason, lease))
@@ -147,7 +155,10 @@ impl Controller {
         plan.balloon = self.trim.lease();
         plan.protect = self.protection(now, observation, host);
         plan.fetch = self.fetch_limit(now, observation, host);
-        plan.next_poll = self.next_poll(now, !is_quiet || awaits_deflation, &plan);
+        let period = self.next_poll(now, !is_quiet || awaits_deflation, &plan);
+        // A fetch limit has to be renewed.
+        let is_calm = self.sleep.is_asleep() && plan.decisions.is_empty() && plan.fetch.is_none();
+        plan.next_poll = self.pace.next_poll(now, period, is_calm);
 
         let facts = Facts {
             observation,
@@ -215,7 +226,8 @@ impl Controller {
     ) -> Option<FetchLimit> {
         let is_unlimited = host.ceiling.is_none() && !self.offload.has_stepped_recently(now);
 
-        (observation.swapped >= MIN_STEP).then_some(FetchLimit {
+        let has_room = is_unlimited && !host.is_tight && host.room / 2 >= observation.swapped;
+        (observation.swapped >= MIN_STEP && !has_room).then_some(FetchLimit {
             bytes: host.room.min(observation.size) / DEAD_BAND * DEAD_BAND,
             on_refault: is_unlimited || self.may_refault(),
         })
@@ -349,7 +361,15 @@ impl Controller {
         let balloon = observation.live_balloon().filter(|_| !self.trim.is_cache_in_use);
         let idle = balloon
             .map_or(0, |balloon| inflation::unused(observation, &balloon).saturating_sub(swapped));
+        let trimmable = balloon
+            .map_or(0, |balloon| inflation::reclaimable(observation, &balloon, Default::default()))
+            .min(held.saturating_sub(lazy));
+        let may_park = self.sleep.is_asleep() && host.offload_obstacle(observation).is_none();
+        let parkable =
+            held.saturating_sub(lazy + trimmable + observation.floor().max(PARKED_FLOOR));
         Estimate {
+            trimmable,
+            parkable: if may_park { parkable.min(host.swap.room()) } else { 0 },
             claim: Claim {
                 floor: self.floor(now, observation, host),
                 demand,

@@ -184,7 +184,18 @@ impl Facts<'_> {
                 of(Measure::SwapRoom, host.swap.room(), MIN_STEP)
             }
             (_, Reason::SwapSlow) => time(Measure::SwapLatency, host.swap.latency, SLOW_SWAP),
-            (_, Reason::NoCgroup | Reason::SwapForbidden | Reason::Woken) => return None,
+            (_, Reason::Refilled) => {
+                of(Measure::Reclaimable, self.reclaimable, observation.min_trim())
+            }
+            (
+                _,
+                Reason::NoCgroup
+                | Reason::SwapForbidden
+                | Reason::Woken
+                | Reason::Operator
+                | Reason::Migrating
+                | Reason::Pinned,
+            ) => return None,
         })
     }
 }

@@ -225,7 +225,9 @@ impl ManualTrim {
     /// Decides the next step.
     pub fn step(&mut self, now: Duration, observation: &Observation) -> ManualStep {
         let Some(balloon) = observation.live_balloon() else {
-            return ManualStep::Release(Reason::Unresponsive);
+            return ManualStep::Release(
+                observation.balloon_obstacle.unwrap_or(Reason::Unresponsive),
+            );
         };
         let progress = match &mut self.0 {
             None => Progress::Settled,

@@ -44,6 +44,8 @@ pub struct Observation {
     pub offload_obstacle: Option<Reason>,
     /// `None` unless it is running, with statistics and deflate-on-OOM.
     pub balloon: Option<Balloon>,
+    /// Why there is no `balloon`, if the guest is running and has those.
+    pub balloon_obstacle: Option<Reason>,
 }
 
 /// Parks and wakes, by the policy or by an operator.

@@ -22,7 +22,7 @@ pub struct Plan {
     pub page_out: bool,
     /// Drop this much of the host's page cache from its cgroup, once.
     pub drop_cache: u64,
-    /// What its VMM may fetch from swap, or `None` if there is too little there to matter.
+    /// What its VMM may fetch from swap, or `None` for no limit.
     pub fetch: Option<FetchLimit>,
     /// Reclaim whatever the guest holds above this, for as long as the plan stands.
     pub ceiling: Option<u64>,
@@ -39,7 +39,9 @@ impl Plan {
             | (Action::DropLazy | Action::DropCache | Action::Park, _) => Amount::Target,
             (Action::Trim | Action::Offload | Action::Slow, _) => Amount::Step,
             (Action::Release, _) => Amount::Total,
-            (Action::BackOff | Action::Protect | Action::Hold, _) => Amount::Held,
+            (Action::BackOff | Action::Protect | Action::Hold | Action::SkipTrim, _) => {
+                Amount::Held
+            }
         };
         self.decisions.push(Decision { action, reason, bytes, amount, evidence: None });
     }
@@ -114,6 +116,8 @@ pub enum Action {
     Park,
     #[strum(message = "drop the host's page cache")]
     DropCache,
+    #[strum(message = "stop trimming")]
+    SkipTrim,
     #[strum(message = "slow down")]
     Slow,
     #[strum(message = "back off and protect")]
@@ -149,6 +153,14 @@ pub enum Reason {
     Busy,
     #[strum(message = "the guest has been woken")]
     Woken,
+    #[strum(message = "the operator has set the balloon")]
+    Operator,
+    #[strum(message = "the guest is being migrated or saved")]
+    Migrating,
+    #[strum(message = "the guest's memory is locked, passed through or on hugetlb pages")]
+    Pinned,
+    #[strum(message = "the host has filled in what the last trim returned")]
+    Refilled,
     #[strum(message = "that would evict an image that other guests use")]
     SharedCache,
     #[strum(message = "offloaded pages are coming back")]

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::cooldown::CooldownLength;
 use crate::inflation::{Inflation, Leftover, Progress, reclaimable};
+use crate::refill::Refill;
 use crate::signals::Rates;
 use crate::tuning::*;
 use crate::{Action, Balloon, HostState, Observation, Plan, Reason};
@@ -20,6 +21,7 @@ pub(crate) struct Trim {
     reads_count_until: Duration,
     deflation: Option<Deflation>,
     leftover: Leftover,
+    refill: Refill,
     /// The last trim took cache that the guest then read again.
     pub is_cache_in_use: bool,
     /// A trim brings a part of a parked guest back from swap, so there it must gain more.
@@ -89,6 +91,14 @@ impl Trim {
         })
     }
 
+    /// Notices if the host fills in what the last trim has returned.
+    pub fn watch_gain(&mut self, observation: &Observation, is_awake: bool, plan: &mut Plan) {
+        let balloon = observation.live_balloon().filter(|_| self.inflation().is_none());
+        if balloon.is_some_and(|balloon| self.refill.observe(observation, &balloon, is_awake)) {
+            plan.decide(Action::SkipTrim, Reason::Refilled, observation.held);
+        }
+    }
+
     pub fn causes_distress(&self, observation: &Observation) -> bool {
         let both = self.inflation().zip(observation.balloon);
         both.is_some_and(|(inflation, balloon)| inflation.causes_distress(observation, &balloon))
@@ -116,7 +126,7 @@ impl Trim {
         plan: &mut Plan,
     ) -> Outcome {
         let Some(balloon) = observation.live_balloon() else {
-            self.abort(now, Reason::Unresponsive, plan);
+            self.abort(now, observation.balloon_obstacle.unwrap_or(Reason::Unresponsive), plan);
             return Outcome::default();
         };
         let is_reading = rates.reads > IDLE_DISK_RATE;
@@ -166,7 +176,8 @@ impl Trim {
             return false;
         }
         let is_due = now >= self.blocked_until
-            && (demand.is_idle && now >= self.cooldown_until || demand.excess > 0);
+            && (demand.is_idle && now >= self.cooldown_until && !self.refill.is_refilled()
+                || demand.excess > 0);
         if is_due && balloon.stats.age() <= WINDOW {
             let mut inflation = Inflation::new(now, observation, balloon);
             demand.grow(&mut inflation, now, observation, balloon, plan);
@@ -254,6 +265,7 @@ impl Trim {
         } else {
             self.lengthen_cooldown(now);
         }
+        self.refill = Refill::after_trim(self.taken(observation), observation, balloon);
         (self.leftover, self.reads_count_until) =
             (Leftover::of(observation, balloon), now + TRIM_COOLDOWN);
         self.release(Reason::Done, plan);

@@ -9,12 +9,15 @@ const fn seconds(seconds: u64) -> Duration {
 pub(crate) const PAGE: u64 = 4096;
 pub(crate) const MIB: u64 = 1 << 20;
 
-// Polling. A PSI event, or a change in the guest's resident size, brings the next poll forward.
+// Polling. A PSI event, or a change in the guest's resident size or CPU use, brings the next poll forward.
 
 /// For a sleeping guest whose balloon has less than [`SHORT_TRIM_STEP`] to go.
 pub(crate) const TRIM_POLL_PERIOD: Duration = Duration::from_millis(500);
 pub(crate) const BUSY_POLL_PERIOD: Duration = seconds(1);
 pub(crate) const IDLE_POLL_PERIOD: Duration = seconds(10);
+/// A guest that has slept for this long with nothing to decide is polled less often, down to [`CALM_POLL_PERIOD`].
+pub(crate) const CALM_DELAY: Duration = seconds(60);
+pub(crate) const CALM_POLL_PERIOD: Duration = seconds(120);
 /// How long a VMM keeps a lease that is not renewed.
 pub const LEASE_TIME: Duration = seconds(10);
 
@@ -127,7 +130,7 @@ pub(crate) const RECENT_REFAULT_DIVISOR: u64 = 8;
 pub(crate) const SLEEPING_CPU: f64 = 0.05;
 pub(crate) const SLEEP_DELAY: Duration = seconds(30);
 /// It stays so until it uses this fraction.
-pub(crate) const WAKING_CPU: f64 = 0.1;
+pub const WAKING_CPU: f64 = 0.1;
 /// A trim hides a guest's own use of its CPU. Then this many of its own page faults in a second wake it.
 pub(crate) const WAKING_FAULT_RATE: f64 = 2000.0;
 /// A guest is streaming if less than this fraction of its refaults is activated.

@@ -127,13 +127,30 @@ impl Root {
 
     /// Adds a program of this machine as `path`, with the libraries that it needs.
     pub fn add_program(&mut self, path: &str, program: &Path) {
+        self.add_linked(Path::new(path), program, Path::new("/"));
+    }
+
+    /// Adds a program or a library of an unpacked package at its path there, with the libraries that it needs.
+    pub fn add_packaged(&mut self, package: &str, path: &str) {
+        let tree = checkout().join("target/lab").join(package);
+        self.add_linked(&Path::new("/").join(path), &tree.join(path), &tree);
+    }
+
+    fn add_linked(&mut self, path: &Path, program: &Path, tree: &Path) {
         self.add(path, fs::read(program).unwrap());
-        let listing =
-            String::from_utf8(Command::new("ldd").arg(program).output().unwrap().stdout).unwrap();
-        listing
-            .split_whitespace()
-            .filter(|word| word.starts_with('/'))
-            .for_each(|library| self.add(library, fs::read(library).unwrap()));
+        let folders =
+            ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|folder| tree.join(folder));
+        let mut ldd = Command::new("ldd");
+        ldd.arg(program).env("LD_LIBRARY_PATH", std::env::join_paths(folders).unwrap());
+        let listing = String::from_utf8(ldd.output().unwrap().stdout).unwrap();
+        for library in
+            listing.split_whitespace().filter(|word| word.starts_with('/')).map(Path::new)
+        {
+            self.add(
+                Path::new("/").join(library.strip_prefix(tree).unwrap_or(library)),
+                fs::read(library).unwrap(),
+            );
+        }
     }
 
     /// As an ext4 image of `mib`.

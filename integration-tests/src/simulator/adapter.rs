@@ -155,6 +155,10 @@ impl Process for Handle {
         Some(self.machine().measure().usage.total)
     }
 
+    fn cpu(&self) -> Option<Duration> {
+        Some(self.machine().measure().cpu)
+    }
+
     fn held(&self) -> Option<u64> {
         Some(self.machine().held())
     }

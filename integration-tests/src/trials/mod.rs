@@ -3,3 +3,4 @@
 pub mod cold;
 pub mod flood;
 pub mod linux;
+pub mod managed;

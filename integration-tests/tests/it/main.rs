@@ -16,6 +16,7 @@ mod firecracker;
 mod host;
 mod limits;
 mod machine;
+mod managed;
 mod metrics;
 mod operator;
 mod overcommit;

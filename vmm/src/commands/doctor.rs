@@ -4,10 +4,14 @@ use std::fs;
 use std::io::Write;
 use std::process::ExitCode;
 
-use ebb_host::{Gap, host_gaps};
+use ebb_api::{Client, RuntimeDir, ServiceState};
+use ebb_host::{Gap, Manager, host_gaps};
 use ebb_machine::{KvmError, arch};
 use ebb_units::Size;
 use rustix::process::{Resource, geteuid, getrlimit};
+
+use crate::cli::ManageArgs;
+use crate::display::printable;
 
 /// Enough for a distribution's bzImage and the VMM.
 const MEMLOCK: Size = Size::mib(128);
@@ -30,8 +34,8 @@ fn lacking(effect: impl Into<String>, remedy: impl Into<String>) -> Finding {
     Lacking(effect.into(), remedy.into())
 }
 
-pub fn run() -> anyhow::Result<ExitCode> {
-    let gaps = host_gaps();
+pub async fn run(args: &ManageArgs) -> anyhow::Result<ExitCode> {
+    let (gaps, guests) = (host_gaps(), check_guests(args).await?);
     let unless = |gap: Gap, otherwise: Finding| {
         if gaps.contains(&gap) { lacking(gap.effect(), gap.remedy()) } else { otherwise }
     };
@@ -62,6 +66,9 @@ pub fn run() -> anyhow::Result<ExitCode> {
         ("open files", check_open_files()),
         ("mappings", check_mappings()),
     ];
+    let refill = (!guests.is_empty()).then(|| ("khugepaged", check_khugepaged()));
+    let findings = findings.into_iter().chain(refill).map(|(what, finding)| (what.into(), finding));
+    let findings: Vec<_> = findings.chain(guests).collect();
     let mut output = std::io::stdout().lock();
     for (what, finding) in &findings {
         let (verdict, text, remedy) = match finding {
@@ -76,6 +83,52 @@ pub fn run() -> anyhow::Result<ExitCode> {
     }
     let has_failed = findings.iter().any(|(_, finding)| matches!(finding, Fatal(..)));
     Ok(ExitCode::from(u8::from(has_failed)))
+}
+
+/// The guests that `--manage` names, or else those that a running `ebb host` manages.
+async fn check_guests(args: &ManageArgs) -> anyhow::Result<Vec<(String, Finding)>> {
+    let mut guests = Manager::survey(&args.manage, &args.rules()?).await;
+    if args.manage.is_empty()
+        && let Some(runtime) = RuntimeDir::existing()
+        && let ServiceState::Running(host) = Client::overview(&runtime).await
+    {
+        let managed = host.guests.into_iter().filter(|guest| guest.managed);
+        guests.extend(managed.map(|guest| {
+            (guest.name, guest.status.ok_or(anyhow::anyhow!("its VMM does not answer")))
+        }));
+    }
+    let mut findings = Vec::new();
+    for (name, status) in guests {
+        let mut add = |finding| findings.push((printable(&name), finding));
+        match status.map(|status| status.managed) {
+            Ok(Some(managed)) if managed.missing.is_empty() => {
+                add(Fine(format!("runs under {}, and lacks nothing", managed.vmm)))
+            }
+            Ok(managed) => {
+                for missing in managed.into_iter().flat_map(|managed| managed.missing) {
+                    add(lacking(printable(&missing.effect), printable(&missing.remedy)));
+                }
+            }
+            Err(error) => add(lacking(
+                printable(&format!("{error:#}")),
+                "check that it runs, and that --manage names the right VMM and place",
+            )),
+        }
+    }
+    Ok(findings)
+}
+
+fn check_khugepaged() -> Finding {
+    const PATH: &str = "/sys/kernel/mm/transparent_hugepage/khugepaged/max_ptes_none";
+    match setting(PATH).as_deref() {
+        None | Some("0") => {
+            Fine("it does not fill in what other VMMs' balloons have returned".into())
+        }
+        Some(_) => lacking(
+            "it fills in a part of what other VMMs' balloons have returned",
+            format!("echo 0 >{PATH}"),
+        ),
+    }
 }
 
 fn setting(path: &str) -> Option<String> {
@@ -156,7 +209,7 @@ fn check_open_files() -> Finding {
     match getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX) {
         limit @ OPEN_FILES.. => Fine(format!("up to {limit}")),
         limit => lacking(
-            format!("{limit} is few for `ebb host`, which takes five for each guest"),
+            format!("{limit} is few for `ebb host`, which takes six for each guest"),
             format!(
                 "raise the hard limit to {OPEN_FILES} in /etc/security/limits.conf, or with LimitNOFILE= in a unit"
             ),

@@ -1,16 +1,22 @@
 //! `ebb ls`.
 
+use std::collections::BTreeMap;
 use std::io::Write;
+use std::time::Duration;
 
-use ebb_api::firecracker::State;
-use ebb_api::{Charge, Name, RuntimeDir, Status};
+use ebb_api::{Charge, Client, Name, Overview, RuntimeDir, ServiceState, Status};
 use ebb_units::Size;
 use serde_json::json;
+use tokio::time::timeout;
 
-use crate::survey::Survey;
+use crate::survey::{self, Survey};
 use ebb_control::socket::remove_if_stale;
 
-const HEADINGS: [&str; 12] = [
+const SERVICE_TIMEOUT: Duration = Duration::from_secs(3);
+/// Up to this many guests of other VMMs are asked anew, each on a connection to `ebb host`.
+const FEW_MANAGED: usize = 16;
+
+const HEADINGS: [&str; 13] = [
     "NAME",
     "STATE",
     "PID",
@@ -23,6 +29,7 @@ const HEADINGS: [&str; 12] = [
     "UP",
     "SWAPPED",
     "CHARGED",
+    "VMM",
 ];
 
 #[derive(serde::Serialize)]
@@ -35,20 +42,46 @@ struct Listed<'a> {
 
 pub async fn run(as_json: bool) -> anyhow::Result<()> {
     let survey = Survey::new(RuntimeDir::open()?);
+    let overview = timeout(SERVICE_TIMEOUT, Client::overview(survey.runtime())).await;
+    let host = match overview.unwrap_or(ServiceState::Silent) {
+        ServiceState::Running(host) => host,
+        ServiceState::NotRunning => Overview::default(),
+        ServiceState::Silent => {
+            tracing::warn!("`ebb host` does not answer, so guests of other VMMs are left out");
+            Overview::default()
+        }
+    };
+    let (mut known, names) = (survey::from_service(&host), survey.runtime().names()?);
+    known.retain(|name, guest| guest.managed || names.binary_search(name).is_ok());
+
     // Requests run concurrently, so that unresponsive guests time out together.
     let ask = |name: Name| (name.clone(), tokio::spawn(survey.status(name)));
-    let mut guests = Vec::new();
-    for (name, request) in survey.runtime().names()?.into_iter().map(ask).collect::<Vec<_>>() {
+    let requests: Vec<_> =
+        names.into_iter().filter(|name| !known.contains_key(name)).map(ask).collect();
+    let managed: Vec<_> =
+        known.iter().filter(|(_, guest)| guest.managed).map(|(name, _)| name).collect();
+    let ask = |&name: &&Name| (name.clone(), tokio::spawn(survey.managed_status(name.clone())));
+    let managed: Vec<_> =
+        managed.iter().filter(|_| managed.len() <= FEW_MANAGED).map(ask).collect();
+    let mut guests = BTreeMap::new();
+    for (name, request) in requests {
         match request.await? {
             Err(error) if error.is_gone() => remove_if_stale(survey.runtime(), &name),
             outcome => {
-                guests.push((name, outcome.inspect_err(|error| tracing::warn!("{error}")).ok()))
+                _ = guests.insert(name, outcome.inspect_err(|error| tracing::warn!("{error}")).ok())
             }
         }
     }
-
-    let (charges, _) =
+    let (mut charges, _) =
         survey.charges(guests.iter().filter_map(|(name, status)| Some((name, status.as_ref()?))));
+    for (name, guest) in known {
+        charges.extend(guest.charge.map(|charge| (name.clone(), charge)));
+        guests.insert(name, guest.status.clone());
+    }
+    for (name, request) in managed {
+        guests.insert(name, request.await?);
+    }
+
     let mut output = std::io::BufWriter::new(std::io::stdout().lock());
     if as_json {
         let list = guests.iter().map(|(name, status)| match status {
@@ -85,7 +118,7 @@ fn row(name: &Name, status: Option<&Status>, charge: Option<&Charge>) -> Vec<Str
     let size = |bytes: Option<u64>| bytes.map_or("-".into(), |bytes| Size(bytes).to_string());
     vec![
         name.to_string(),
-        if status.state == State::Paused { "paused" } else { "running" }.into(),
+        crate::display::state(status).into(),
         status.pid.to_string(),
         status.cpus.to_string(),
         size(Some(status.memory_bytes)),
@@ -96,5 +129,6 @@ fn row(name: &Name, status: Option<&Status>, charge: Option<&Charge>) -> Vec<Str
         crate::display::age(status.uptime_seconds),
         size(status.swapped_bytes),
         size(charge.map(|charge| charge.charged_bytes)),
+        status.vmm().into(),
     ]
 }

@@ -22,24 +22,38 @@ use ebb_api::{Client, RuntimeDir};
 use crate::cli::{Cli, Command, UsageError};
 
 pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
-    let client = |name| RuntimeDir::open().map(|runtime| Client::new(&runtime, name));
+    let client = async |name| anyhow::Ok(Client::find(&RuntimeDir::open()?, name).await);
+    let own_client = async |name, instead: &str| {
+        let client = client(name).await?;
+        match client.managed() {
+            Some(vmm) => anyhow::bail!(
+                "{} runs under {vmm}, so {instead} with that VMM's own tools",
+                client.name()
+            ),
+            None => Ok(client),
+        }
+    };
     match command {
         Command::Demo => return crate::demo::run().await,
         Command::Run(args) => return run::run(&args).await,
         Command::Firecracker(args) => return crate::firecracker::run(&args).await,
         Command::Host(args) => return host::run(&args).await,
         Command::Top => return crate::top::run().await,
-        Command::Doctor => return doctor::run(),
-        Command::Trim { name } => return trim::run(&client(name)?).await,
+        Command::Doctor(args) => return doctor::run(&args).await,
+        Command::Trim { name } => return trim::run(&client(name).await?).await,
         Command::Snapshot { name, folder, trim } => {
-            return snapshot::run(&client(name)?, &folder, trim).await;
+            return snapshot::run(&own_client(name, "save it").await?, &folder, trim).await;
         }
         Command::Ls { json } => ls::run(json).await?,
-        Command::Balloon { name, size } => balloon::run(&client(name)?, size).await?,
-        Command::Park { name } => park::park(&client(name)?).await?,
-        Command::Wake { name } => park::wake(&client(name)?).await?,
-        Command::Why { name, json } => why::run(name, json).await?,
-        Command::Stop { name, timeout } => stop::run(&client(name)?, timeout).await?,
+        Command::Balloon { name, size } => {
+            balloon::run(&own_client(name, "set its balloon").await?, size).await?
+        }
+        Command::Park { name } => park::park(&client(name).await?).await?,
+        Command::Wake { name } => park::wake(&client(name).await?).await?,
+        Command::Why { name, json } => why::run(&client(name).await?, json).await?,
+        Command::Stop { name, timeout } => {
+            stop::run(&own_client(name, "stop it").await?, timeout).await?
+        }
         Command::GuestImage => guest_image()?,
         Command::Completions { shell } => {
             // The generator would panic on a closed pipe.

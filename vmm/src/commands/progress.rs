@@ -60,6 +60,12 @@ pub async fn follow(client: &Client, message: &'static str) -> Result<Status, Cl
 pub fn cannot_move(status: &Status) -> Option<&'static str> {
     if status.state == State::Paused {
         Some("the guest is paused")
+    } else if status.managed.is_some() {
+        status
+            .balloon
+            .driver
+            .is_none()
+            .then_some("the guest has no balloon, or has not loaded virtio_balloon")
     } else {
         status.balloon.driver.is_none().then_some("the guest has not loaded virtio_balloon")
     }

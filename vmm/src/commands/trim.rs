@@ -25,9 +25,17 @@ async fn trim(client: &Client, status: &Status) -> anyhow::Result<ExitCode> {
     if let Some(reason) = cannot_move(status) {
         bail!("cannot trim {name}: {reason}");
     }
+    if let Some(reason) = status.balloon_obstacle() {
+        bail!("cannot trim {name}: {reason}");
+    }
+    let remedy = if status.managed.is_some() {
+        "`ebb doctor` has the line to add"
+    } else {
+        "turn both on in its config file"
+    };
     ensure!(
-        status.balloon.driver.is_some_and(|driver| driver.statistics && driver.deflate_on_oom),
-        "cannot trim {name} safely: its balloon lacks statistics or deflate_on_oom; turn both on in its config file"
+        status.can_trim() == Some(true),
+        "cannot trim {name} safely: its balloon lacks statistics or deflate_on_oom; {remedy}"
     );
     let before = fresh_status(client).await?;
     ensure!(

@@ -3,14 +3,14 @@
 use std::io::Write;
 
 use anyhow::bail;
-use ebb_api::{Client, ClientError, Name, RuntimeDir};
+use ebb_api::{Client, ClientError, RuntimeDir};
 
-use crate::display::age;
+use crate::display::{age, printable};
 
-pub async fn run(name: Name, as_json: bool) -> anyhow::Result<()> {
-    let runtime = RuntimeDir::open()?;
-    Client::new(&runtime, name.clone()).pid()?;
-    let explanation = match Client::explanation(&runtime, &name).await {
+pub async fn run(client: &Client, as_json: bool) -> anyhow::Result<()> {
+    let (runtime, name) = (RuntimeDir::open()?, client.name());
+    client.pid()?;
+    let explanation = match Client::explanation(&runtime, name).await {
         Ok(explanation) => explanation,
         Err(error) if error.is_gone() => {
             bail!("`ebb host` is not running, so nothing decides about {name}; start it")
@@ -46,8 +46,4 @@ pub async fn run(name: Name, as_json: bool) -> anyhow::Result<()> {
         )?;
     }
     Ok(())
-}
-
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }

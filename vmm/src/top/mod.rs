@@ -10,11 +10,14 @@ use std::time::Duration;
 use ebb_api::RuntimeDir;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
 
 use self::model::Model;
 use crate::signals::Termination;
 
 const PERIOD: Duration = Duration::from_secs(1);
+/// The period is that much longer for each so many guests.
+const GUESTS_PER_PERIOD: usize = 300;
 /// How long a frame waits for replies.
 const FRAME_WAIT: Duration = Duration::from_millis(300);
 /// The table's width when the output is not a terminal.
@@ -48,8 +51,11 @@ pub async fn run() -> anyhow::Result<ExitCode> {
     std::thread::spawn(move || {
         while event::read().is_ok_and(|event| sender.blocking_send(event).is_ok()) {}
     });
-    let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + PERIOD, PERIOD);
-    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let next_refresh = |model: &Model| {
+        Instant::now()
+            + PERIOD * u32::try_from(1 + model.guests.len() / GUESTS_PER_PERIOD).unwrap_or(1)
+    };
+    let mut due = next_refresh(&model);
     let (mut first_row, mut page) = (0usize, 0);
     loop {
         screen.0.draw(|frame| {
@@ -58,7 +64,10 @@ pub async fn run() -> anyhow::Result<ExitCode> {
             view::draw(&model, first_row, frame.area(), frame.buffer_mut());
         })?;
         tokio::select! {
-            _ = ticks.tick() => model.refresh(FRAME_WAIT).await?,
+            () = sleep_until(due) => {
+                due = next_refresh(&model);
+                model.refresh(FRAME_WAIT).await?;
+            }
             status = termination.received() => return Ok(status),
             event = events.recv() => {
                 let Some(event) = event else { return Ok(ExitCode::SUCCESS) };

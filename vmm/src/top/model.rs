@@ -8,7 +8,9 @@ use ebb_api::{Client, ClientError, GuestOverview, Name, RuntimeDir, ServiceState
 use tokio::task::JoinHandle;
 use tokio::time::timeout_at;
 
-use crate::survey::Survey;
+use crate::survey::{self, Survey};
+
+const FIRST_OVERVIEW_WAIT: Duration = Duration::from_secs(1);
 
 /// The longest sparkline.
 pub const HISTORY: usize = 30;
@@ -86,17 +88,34 @@ impl Model {
     /// next refresh.
     pub async fn refresh(&mut self, wait: Duration) -> io::Result<()> {
         let (runtime, deadline) = (self.survey.runtime().clone(), Instant::now() + wait);
-        let names = runtime.names()?;
+        let mut names = runtime.names()?;
         self.request.start(async move { Client::overview(&runtime).await });
+        // On a host with many guests, the first overview says which of them need not be asked.
+        let patience = if self.service.is_none() {
+            deadline.max(Instant::now() + FIRST_OVERVIEW_WAIT)
+        } else {
+            deadline
+        };
+        self.service = self.request.reply(patience).await.or(self.service.take());
+        let deadline = Instant::now() + wait;
+        let known = match &self.service {
+            Some(ServiceState::Running(host)) => survey::from_service(host),
+            _ => BTreeMap::new(),
+        };
+        names.extend(known.iter().filter(|(_, guest)| guest.managed).map(|(name, _)| name.clone()));
+        names.sort();
+        names.dedup();
         self.guests.retain(|name, _| names.binary_search(name).is_ok());
         for name in &names {
-            self.guests
-                .entry(name.clone())
-                .or_default()
-                .request
-                .start(self.survey.status(name.clone()));
+            let guest = self.guests.entry(name.clone()).or_default();
+            match known.get(name) {
+                Some(known) => {
+                    (guest.is_unresponsive, guest.status, guest.request) =
+                        (known.status.is_none(), known.status.clone(), Pending::default())
+                }
+                None => guest.request.start(self.survey.status(name.clone())),
+            }
         }
-        self.service = self.request.reply(deadline).await.or(self.service.take());
         let overviews: BTreeMap<_, _> = match &self.service {
             Some(ServiceState::Running(host)) => {
                 host.guests.iter().map(|guest| (&guest.name, guest)).collect()
@@ -123,10 +142,16 @@ impl Model {
                 .refaults
                 .push(guest.overview.as_ref().map(|overview| overview.refaults_per_second));
         }
-        let answered =
-            self.guests.iter().filter_map(|(name, guest)| Some((name, guest.status.as_ref()?)));
-        let (charges, total) = self.survey.charges(answered);
-        self.charged = total;
+        let asked = self.guests.iter().filter(|(name, _)| !known.contains_key(name));
+        let (mut charges, total) = self
+            .survey
+            .charges(asked.filter_map(|(name, guest)| Some((name, guest.status.as_ref()?))));
+        charges
+            .extend(known.iter().filter_map(|(name, guest)| Some((name.clone(), guest.charge?))));
+        self.charged = match &self.service {
+            Some(ServiceState::Running(host)) if !known.is_empty() => host.charged_bytes,
+            _ => total,
+        };
         for (name, guest) in &mut self.guests {
             guest.charged.push(charges.get(name).map(|charge| charge.charged_bytes));
         }

@@ -1,6 +1,5 @@
 //! Draws the table. Columns are hidden in a fixed order as the terminal narrows.
 
-use ebb_api::firecracker::State;
 use ebb_api::{Name, ServiceState};
 use ebb_units::Size;
 use ratatui::buffer::Buffer;
@@ -88,8 +87,11 @@ impl Column {
             Self::Swapped => size(status.and_then(|status| status.swapped_bytes)),
             Self::Balloon => size(status.map(|status| status.balloon.actual_bytes)),
             Self::Refaults => figure(guest.refaults.last().map(|rate| rate.to_string())),
-            Self::Activity if status.is_some_and(|status| status.state == State::Paused) => {
-                "paused".into()
+            Self::Activity
+                if let Some(state @ ("paused" | "migrating")) =
+                    status.map(crate::display::state) =>
+            {
+                state.into()
             }
             Self::Activity => guest
                 .overview

@@ -13,6 +13,22 @@ use super::ConfigBuilder;
 
 const MAX_BYTES: u64 = 1 << 20;
 
+/// The text of a config file of any kind.
+pub fn read_text(path: &Path) -> anyhow::Result<String> {
+    let mut bytes = Vec::new();
+    let outcome =
+        File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+    let length = outcome.map_err(|error| anyhow!("{error}; check the path"))?;
+    ensure!(
+        length as u64 <= MAX_BYTES,
+        "it is over the limit of 1 MiB; check that it is the right file"
+    );
+    // `decode` honours a byte-order mark, which Windows writes before UTF-8 and PowerShell before UTF-16.
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "it is not Unicode text; save it as UTF-8");
+    Ok(text.into_owned())
+}
+
 /// Reads the file, and passes all but its `ignored` sections to `take`. An error from either names the file.
 pub fn read_with<T>(
     path: &Path,
@@ -20,18 +36,7 @@ pub fn read_with<T>(
     take: impl FnOnce(VmConfig) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
     let read = || {
-        let mut bytes = Vec::new();
-        let outcome =
-            File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-        let length = outcome.map_err(|error| anyhow!("{error}; check the path"))?;
-        ensure!(
-            length as u64 <= MAX_BYTES,
-            "it is over the limit of 1 MiB; give --config-file Firecracker's JSON"
-        );
-        // `decode` honours a byte-order mark, which Windows writes before UTF-8 and PowerShell
-        // before UTF-16.
-        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-        ensure!(!is_malformed, "it is not Unicode text; save it as UTF-8");
+        let text = read_text(path)?;
         let mut sections: Unknown = crate::json::parse(text.as_bytes())?;
         // Rewriting the text loses the positions in its errors, so that is done only when it must be.
         match ignored.iter().filter_map(|&name| sections.remove(name)).count() {

@@ -10,6 +10,7 @@ use ebb_machine::MachineConfig;
 use ebb_units::Size;
 
 pub use self::builder::ConfigBuilder;
+pub use self::file::read_text;
 
 /// Everything that describes a VM, checked and with its defaults filled in.
 #[derive(Clone)]

@@ -1,7 +1,7 @@
 //! ebb's own routes.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use axum::extract::{Request, State};
 use axum::http::header::{CONNECTION, UPGRADE};
@@ -19,12 +19,10 @@ use crate::snapshot::stream;
 use ebb_machine::Boot;
 use ebb_machine::{Exit, Machine};
 
-const PARK: &str = "/ebb/v1/park";
-const WAKE: &str = "/ebb/v1/wake";
-
 /// Whether a request for this path takes as long as the guest is large. None of these waits for the client.
 pub fn is_slow(path: &str) -> bool {
-    [PARK, WAKE, super::firecracker::CREATE_SNAPSHOT].contains(&path)
+    // `ebb host` has the first two under each managed guest's path.
+    ["/park", "/wake", super::firecracker::CREATE_SNAPSHOT].iter().any(|end| path.ends_with(end))
 }
 
 pub fn routes() -> [Route; 10] {
@@ -33,8 +31,8 @@ pub fn routes() -> [Route; 10] {
         ("PUT|DELETE", "/ebb/v1/leases/{holder}", put(lease).delete(release)),
         ("PUT", "/ebb/v1/protection", put(protect)),
         ("DELETE", "/ebb/v1/lazy-memory", delete(drop_lazy)),
-        ("POST", PARK, post(park)),
-        ("POST", WAKE, post(wake)),
+        ("POST", "/ebb/v1/park", post(park)),
+        ("POST", "/ebb/v1/wake", post(wake)),
         ("POST", "/ebb/v1/page-out", post(page_out)),
         ("PUT", "/ebb/v1/fetch-limit", put(limit_fetching)),
         ("POST", "/ebb/v1/snapshot", post(snapshot)),
@@ -55,13 +53,7 @@ fn holder(uri: &Uri) -> Result<Holder, Refusal> {
 }
 
 fn expires(ttl_ms: u64) -> Result<Instant, Refusal> {
-    if ttl_ms > Lease::MAX_TTL_MS {
-        return Err(Refusal(format!(
-            "ttl_ms is over the limit of {}; renew the lease instead",
-            Lease::MAX_TTL_MS
-        )));
-    }
-    Ok(Instant::now() + Duration::from_millis(ttl_ms))
+    Ok(Instant::now() + Lease::ttl(ttl_ms).map_err(Refusal)?)
 }
 
 async fn lease(State(vm): State<Arc<Vm>>, uri: Uri, Json(lease): Json<Lease>) -> Done {

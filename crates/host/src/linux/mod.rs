@@ -16,9 +16,11 @@ use parking_lot::Mutex;
 use procfs::{Current, Meminfo};
 
 use self::process::LinuxProcess;
+pub(crate) use self::process::read;
 use self::swap::SwapMonitor;
 pub use self::swap::{pool, swap};
 pub use self::usage::usage_of;
+pub(crate) use self::usage::{held, swapped};
 use crate::{Gap, HostMemory, Kernel, Pool, Process};
 
 #[derive(Default)]

@@ -82,17 +82,18 @@ impl OwnCgroup {
     }
 }
 
-pub(super) fn read<T: FromRead>(mut file: &File) -> Option<T> {
+pub(crate) fn read<T: FromRead>(mut file: &File) -> Option<T> {
     let mut bytes = Vec::with_capacity(4096);
     file.rewind().and_then(|()| file.take(u64::MAX).read_to_end(&mut bytes)).ok()?;
     // A process's name is in these files, and need not be UTF-8.
     T::from_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
 }
 
-fn read_amount(file: &File) -> Option<u64> {
-    let mut text = [0; 32];
+/// One of the first numbers in a file, in a single system call.
+fn read_number(file: &File, index: usize) -> Option<u64> {
+    let mut text = [0; 64];
     let length = file.read_at(&mut text, 0).ok()?;
-    parse::amount(str::from_utf8(&text[..length]).ok()?)
+    parse::amount(str::from_utf8(&text[..length]).ok()?.split(' ').nth(index)?)
 }
 
 fn oom_kills(cgroup: &Cgroup) -> Option<u64> {
@@ -126,7 +127,8 @@ impl LinuxProcess {
     /// The process may change cgroup at any time, or others may join it.
     fn follow_cgroup(&self, tracked: &mut Tracked) {
         tracked.member_of = Cgroup::of(self.pid);
-        let found = tracked.member_of.clone().filter(|cgroup| cgroup.holds_only(self.pid));
+        let found = tracked.member_of.clone().and_then(|cgroup| cgroup.owned_by(self.pid));
+        tracked.member_of = found.clone().or(tracked.member_of.take());
         if found.as_ref() != tracked.cgroup.as_ref().map(|own| &own.cgroup) {
             let counted = |cgroup: &Cgroup| (cgroup.clone(), oom_kills(cgroup).unwrap_or(0));
             tracked.last_cgroup = found.as_ref().map(counted).or(tracked.last_cgroup.take());
@@ -138,12 +140,23 @@ impl LinuxProcess {
 #[async_trait]
 impl Process for LinuxProcess {
     fn resident(&self) -> Option<u64> {
-        let own = |tracked: &Tracked| read_amount(tracked.cgroup.as_ref()?.current.as_ref()?);
+        let own = |tracked: &Tracked| read_number(tracked.cgroup.as_ref()?.current.as_ref()?, 0);
         if let Some(charged) = own(&self.tracked.lock()) {
             return Some(charged);
         }
-        let pages = read::<StatM>(&self.statm)?.resident;
+        let pages = read_number(&self.statm, 1)?;
         (pages > 0).then_some(pages * procfs::page_size())
+    }
+
+    fn cpu(&self) -> Option<Duration> {
+        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        // SAFETY: each call writes only to the one value that it is given.
+        let is_read = unsafe {
+            libc::clock_getcpuclockid(self.pid.try_into().ok()?, &raw mut clock) == 0
+                && libc::clock_gettime(clock, &raw mut time) == 0
+        };
+        is_read
+            .then_some(Duration::new(time.tv_sec.try_into().ok()?, time.tv_nsec.try_into().ok()?))
     }
 
     fn held(&self) -> Option<u64> {

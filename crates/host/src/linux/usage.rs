@@ -8,18 +8,18 @@ use crate::Usage;
 /// The usage of the VMM with this process ID.
 pub fn usage_of(pid: u32) -> Option<Usage> {
     let status = super::process::read(&std::fs::File::open(format!("/proc/{pid}/status")).ok()?)?;
-    let own = Cgroup::of(pid).filter(|cgroup| cgroup.holds_only(pid));
+    let own = Cgroup::of(pid).and_then(|cgroup| cgroup.owned_by(pid));
     let stat = own.as_ref().and_then(|cgroup| cgroup.read("memory.stat"));
     usage(&status, own.as_ref().zip(stat.as_deref()))
 }
 
 /// Its anonymous, shared and hugetlb memory.
-pub(super) fn held(status: &Status) -> Option<u64> {
+pub(crate) fn held(status: &Status) -> Option<u64> {
     Some((status.rssanon? + status.rssshmem? + status.hugetlbpages.unwrap_or(0)) << 10)
 }
 
 /// The process's own figure leaves out a memfd backing.
-pub(super) fn swapped(status: &Status, own: Option<&Cgroup>) -> Option<u64> {
+pub(crate) fn swapped(status: &Status, own: Option<&Cgroup>) -> Option<u64> {
     Some(
         (status.vmswap? << 10)
             .max(own.and_then(|cgroup| cgroup.amount("memory.swap.current")).unwrap_or(0)),

@@ -7,9 +7,11 @@ mod driver;
 mod firecracker;
 mod host;
 mod linux;
+mod managed;
 mod policy;
 mod probe;
 mod snapshot;
+mod watching;
 
 use std::fs;
 use std::path::PathBuf;
@@ -29,6 +31,14 @@ pub struct Args {
     /// A Firecracker binary to measure too
     #[arg(long, value_name = "FILE")]
     firecracker: Option<PathBuf>,
+
+    /// A Cloud Hypervisor binary, for the suite `managed`
+    #[arg(long, value_name = "FILE")]
+    cloud_hypervisor: Option<PathBuf>,
+
+    /// The VMMs of the suite `managed` [default: all that are at hand]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    peers: Vec<ebb_integration_tests::trials::managed::Peer>,
 
     /// Samples of each figure
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
@@ -91,6 +101,10 @@ enum Suite {
     DiskSwap,
     /// What `ebb host` itself costs
     Service,
+    /// What `ebb host`, `ebb top` and `ebb ls` cost with 1,000 idle guests
+    Watching,
+    /// `ebb host --manage` with libvirt, Firecracker and Cloud Hypervisor, in the lab host
+    Managed,
     /// A guest that floods its queues with garbage for a minute
     Flood,
 }
@@ -118,6 +132,8 @@ impl Suite {
             Self::Sharing => vec![policy::sharing()],
             Self::DiskSwap => vec![policy::disk_swap()],
             Self::Service => vec![policy::cost()],
+            Self::Watching => vec![watching::cost()],
+            Self::Managed => vec![managed::peers(args)],
             Self::Flood => vec![linux::flood()],
             Self::Cache => vec![allocator::cache()],
         }
@@ -129,6 +145,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     if ebb_integration_tests::place::is_in_lab() {
         let results = match args.trial {
             Some(trial) => serde_json::to_string(&trial.run(args.classic)),
+            None if args.suites == [Suite::Managed] => {
+                serde_json::to_string(&managed::trial(args.peers[0]))
+            }
             None if args.suites == [Suite::Vsock] => {
                 serde_json::to_string(&firecracker::vsock(&args))
             }

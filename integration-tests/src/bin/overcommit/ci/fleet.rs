@@ -135,6 +135,15 @@ impl<'a> Fleet<'a> {
         Self { setup, meter, firecracker, initramfs, folder }
     }
 
+    /// The flags of `ebb host` for these guests.
+    pub fn service_flags(&self) -> String {
+        let vmm = if self.setup.is_firecracker() { "firecracker" } else { "qemu" };
+        let sockets = self.folder.path().join("*").join(SOCKET);
+        self.setup
+            .unmanaged()
+            .map_or(String::new(), |_| format!("--manage {vmm}={}", sockets.display()))
+    }
+
     /// Boots these guests at the same time.
     pub fn boot(&self, numbers: std::ops::Range<usize>) -> Vec<Guest> {
         let started: Vec<_> =

@@ -6,14 +6,13 @@ mod trial;
 mod verdict;
 
 use std::error::Error;
-use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use clap::ValueEnum;
-use ebb_integration_tests::lab::{self, Lab};
+use ebb_integration_tests::lab::Lab;
 use ebb_integration_tests::report::{Figures, Section};
-use ebb_integration_tests::{debian, place};
+use ebb_integration_tests::{debian, peers, place};
 
 use self::fleet::Fleet;
 pub use self::setup::Setup;
@@ -62,12 +61,16 @@ fn setups(args: &Args, scenario: Scenario) -> Result<Vec<Setup>, &'static str> {
         return can_run.then(|| args.setups.clone()).ok_or("give --firecracker its binary");
     }
     if args.short {
-        return Ok(vec![Setup::EbbPmem]);
+        return Ok(vec![if scenario == Scenario::Clones {
+            Setup::EbbBest
+        } else {
+            Setup::EbbPmem
+        }]);
     }
     let is_wanted = |&setup: &Setup| match scenario {
-        Scenario::Ci => true,
-        Scenario::Clones => matches!(setup, Setup::EbbPmem | Setup::FirecrackerBest),
-        _ => setup != Setup::EbbNoSwap,
+        Scenario::Ci => setup != Setup::EbbBest,
+        Scenario::Clones => matches!(setup, Setup::EbbBest | Setup::FirecrackerBest),
+        _ => !matches!(setup, Setup::EbbNoSwap | Setup::EbbBest) && setup.unmanaged().is_none(),
     };
     Ok(Setup::value_variants().iter().copied().filter(can_run).filter(is_wanted).collect())
 }
@@ -134,12 +137,7 @@ fn run_in_lab(args: &Args, scenario: Scenario, setup: Setup) -> Result<Figures, 
         lab.root.add_program("/bin/firecracker", binary);
         flags += " --firecracker /bin/firecracker";
     } else if !setup.is_ebb() {
-        // QEMU looks for its firmware relative to itself.
-        lab.root.add_program("/usr/bin/qemu-system-x86_64", &lab::program("qemu-system-x86_64"));
-        for file in ["seabios/bios-256k.bin", "qemu/kvmvapic.bin", "qemu/linuxboot_dma.bin"] {
-            let path = format!("/usr/share/{file}");
-            lab.root.add(&path, fs::read(&path)?);
-        }
+        peers::provide_qemu(&mut lab);
     }
     flags.extend(args.short.then_some(" --short"));
     let mut results = lab_results(lab, scenario, &flags)?;

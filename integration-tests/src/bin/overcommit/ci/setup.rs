@@ -22,6 +22,8 @@ pub enum Setup {
     EbbNoSwap,
     /// `ebb park` after each job, with the image on --pmem and without `ebb host`
     EbbPark,
+    /// For `clones`: the image on --pmem, and single pages reported
+    EbbBest,
     /// Firecracker with its defaults
     Firecracker,
     /// The same with the image on pmem, and single pages reported
@@ -30,6 +32,10 @@ pub enum Setup {
     Qemu,
     /// The same with the image on pmem, single pages reported, no huge pages, and a direct scratch disk
     QemuBest,
+    /// Firecracker with its defaults and balloon statistics, under `ebb host --manage`
+    FirecrackerManaged,
+    /// QEMU with its defaults and deflate-on-OOM, under `ebb host --manage`
+    QemuManaged,
 }
 
 /// The names of these in a guest's folder.
@@ -51,6 +57,9 @@ impl Setup {
             Self::EbbPmem => "ebb, pmem",
             Self::EbbNoSwap => "ebb, no swap",
             Self::EbbPark => "ebb park, pmem",
+            Self::EbbBest => "ebb, tuned",
+            Self::FirecrackerManaged => "Firecracker, managed",
+            Self::QemuManaged => "QEMU, managed",
             Self::Firecracker => "Firecracker",
             Self::FirecrackerBest => "Firecracker, tuned",
             Self::Qemu => "QEMU",
@@ -59,15 +68,24 @@ impl Setup {
     }
 
     pub fn is_ebb(self) -> bool {
-        self.has_service() || self == Self::EbbPark
+        matches!(self, Self::Ebb | Self::EbbPmem | Self::EbbNoSwap | Self::EbbPark | Self::EbbBest)
     }
 
     pub fn has_service(self) -> bool {
-        matches!(self, Self::Ebb | Self::EbbPmem | Self::EbbNoSwap)
+        matches!(self, Self::Ebb | Self::EbbPmem | Self::EbbNoSwap) || self.unmanaged().is_some()
+    }
+
+    /// For a peer under `ebb host`, the same peer alone.
+    pub fn unmanaged(self) -> Option<Self> {
+        match self {
+            Self::FirecrackerManaged => Some(Self::Firecracker),
+            Self::QemuManaged => Some(Self::Qemu),
+            _ => None,
+        }
     }
 
     pub fn is_firecracker(self) -> bool {
-        matches!(self, Self::Firecracker | Self::FirecrackerBest)
+        matches!(self, Self::Firecracker | Self::FirecrackerBest | Self::FirecrackerManaged)
     }
 
     pub fn is_tuned_peer(self) -> bool {
@@ -75,14 +93,14 @@ impl Setup {
     }
 
     pub fn has_pmem(self) -> bool {
-        self.is_tuned_peer() || matches!(self, Self::EbbPmem | Self::EbbPark)
+        self.is_tuned_peer() || matches!(self, Self::EbbPmem | Self::EbbPark | Self::EbbBest)
     }
 
     /// The command that runs a guest, with its console on standard input and output.
     pub fn command(self, parts: &Parts<'_>, firecracker: Option<&Path>) -> Command {
         // This is in ebb's default command line. Without it a guest keeps free pages back from reporting.
         let mut kernel_arguments = "sysctl.vm.percpu_pagelist_high_fraction=256".to_owned();
-        if self.is_tuned_peer() {
+        if self.is_tuned_peer() || self == Self::EbbBest {
             kernel_arguments += " page_reporting.page_reporting_order=0";
         }
         let command_line = format!("{COMMAND_LINE} {kernel_arguments}");
@@ -122,6 +140,9 @@ impl Setup {
             config["pmem"] =
                 json!([{ "id": "image", "path_on_host": parts.image, "read_only": true }]);
         }
+        if self == Self::FirecrackerManaged {
+            config["balloon"]["stats_polling_interval_s"] = 60.into();
+        }
         // A clone has a copy under the same name, in a folder of its own.
         config["drives"].as_array_mut().unwrap().last_mut().unwrap()["path_on_host"] =
             SCRATCH.into();
@@ -137,7 +158,14 @@ impl Setup {
         let mut qemu = Command::new("qemu-system-x86_64");
         qemu.args(["-accel", "kvm", "-cpu", "host", "-nodefaults", "-no-reboot"])
             .args(["-display", "none", "-serial", "stdio", "-append", command_line])
-            .args(["-device", "virtio-balloon-pci,free-page-reporting=on"])
+            .args([
+                "-device",
+                &format!(
+                    "virtio-balloon-pci,free-page-reporting=on,deflate-on-oom={}",
+                    self == Self::QemuManaged
+                ),
+            ])
+            .args(["-qmp", &format!("unix:{SOCKET},server=on,wait=off")])
             .arg("-kernel")
             .arg(Kernel::Cloud.path())
             .arg("-initrd")

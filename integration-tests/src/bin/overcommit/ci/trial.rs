@@ -97,7 +97,7 @@ pub fn job_idle_job(fleet: &Fleet<'_>, size: Size, figures: &mut Figures) {
     if !setup.has_service() {
         return measure_jobs(fleet, &mut guests, size, figures);
     }
-    let Logged(service) = &Logged(Service::start(""));
+    let Logged(service) = &Logged(Service::start(&fleet.service_flags()));
     let is_known = || service.scrape().matches("\nebb_guest_up{").count();
     eventually("the service to find the guests", is_known, |&known| known == size.guests);
     sleep(2 * SAMPLE_PERIOD);
@@ -171,7 +171,7 @@ fn measure_jobs(fleet: &Fleet<'_>, guests: &mut [Guest], size: Size, figures: &m
 /// The guests boot, and then take turns at the job, two at a time. `passed` counts the jobs that have passed.
 pub fn take_turns(fleet: &Fleet<'_>, count: usize, passed: &mut usize, figures: &mut Figures) {
     let (setup, meter) = (fleet.setup, &fleet.meter);
-    let _service = setup.has_service().then(|| Logged(Service::start("")));
+    let _service = setup.has_service().then(|| Logged(Service::start(&fleet.service_flags())));
     let pairs = (0..count).step_by(2).map(|first| fleet.boot(first..first + 2));
     let mut guests: Vec<_> = pairs.flatten().collect();
     let (faults, mut seconds) = (meter.major_faults(), 0.0);

@@ -55,5 +55,16 @@ pub fn add_targets(section: &mut Section, setups: &[Setup], takes_turns: bool, i
             add("each guest, over the better tuned peer's", cell(EACH) / peer, 0.5)
         });
     }
+    for &setup in setups {
+        if let Some(alone) =
+            setup.unmanaged().filter(|alone| setups.contains(alone) && !takes_turns)
+        {
+            targets.push((
+                format!("{}: each guest, over its cost alone", setup.title()),
+                cell(EACH, setup) / cell(EACH, alone),
+                AtMost(0.5),
+            ));
+        }
+    }
     targets.into_iter().for_each(|(what, measured, goal)| section.target(&what, measured, goal));
 }

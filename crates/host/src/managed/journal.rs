@@ -1,0 +1,125 @@
+//! The record of what the service has changed in other VMMs' guests. Each change is recorded before it is made.
+//!
+//! The records are in the runtime folder, which does not outlast a reboot. Nor do the guests.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use ebb_api::RuntimeDir;
+use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
+
+use super::monitor::Endpoint;
+
+/// A setting that the service has changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Change {
+    /// The operator's value.
+    pub original: u64,
+    pub written: u64,
+    /// The value before the last write. It is the same as `written` once that write is known to have happened.
+    previous: u64,
+}
+
+impl Change {
+    /// A write that is about to be made, after an earlier one or over the `original`.
+    pub fn after(earlier: Option<Self>, original: u64, written: u64) -> Self {
+        Self { original, written, previous: earlier.map_or(original, |earlier| earlier.written) }
+    }
+
+    /// What is left to undo once the write has been made.
+    pub fn confirmed(self) -> Option<Self> {
+        (self.written != self.original).then_some(Self { previous: self.written, ..self })
+    }
+
+    pub fn is_confirmed(self) -> bool {
+        self.previous == self.written
+    }
+
+    /// Whether this value may be the service's. Any other is one that the operator has set since.
+    pub fn explains(self, value: u64) -> bool {
+        value == self.written || value == self.previous
+    }
+}
+
+/// All that is changed in one guest.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Changes {
+    pub balloon: Option<Change>,
+    pub statistics_period: Option<Change>,
+    /// With the path of its cgroup.
+    pub memory_low: Option<(PathBuf, Change)>,
+    pub oom_score: Option<Change>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub endpoint: Endpoint,
+    pub pid: u32,
+    /// In clock ticks since boot. This tells the VMM from a later process with the same ID.
+    pub start_time: u64,
+    pub changes: Changes,
+}
+
+/// The folder of the records. The service may be root, and others may write to the runtime folder, so this is
+/// checked once and then reached through its descriptor.
+pub(super) struct Journal(File);
+
+impl Journal {
+    /// Returns `None` if there is no folder yet, unless `is_needed` has it made.
+    pub fn open(runtime: &RuntimeDir, is_needed: bool) -> anyhow::Result<Option<Self>> {
+        let user = rustix::process::geteuid().as_raw();
+        let path = runtime.path().join(format!("_changes-{user}"));
+        if !is_needed && path.symlink_metadata().is_err() {
+            return Ok(None);
+        }
+        let open = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+            let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let folder = File::from(rustix::fs::open(&path, flags, Mode::empty())?);
+            let found = folder.metadata()?;
+            ensure!(
+                found.uid() == user && found.mode() & 0o077 == 0,
+                "it is not private to this user; remove it"
+            );
+            Ok(Some(Self(folder)))
+        };
+        open().with_context(|| format!("cannot record changes to guests in {path:?}"))
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
+    }
+
+    /// Replaces a guest's record whole. One with no changes is removed.
+    pub fn save(&self, record: &Record) -> io::Result<()> {
+        let path = self.path(&format!("{}-{}.json", record.pid, record.start_time));
+        if record.changes == Changes::default() {
+            return fs::remove_file(path);
+        }
+        let part = path.with_extension("part");
+        fs::write(&part, serde_json::to_vec(record)?)?;
+        fs::rename(part, path)
+    }
+
+    pub fn records(&self) -> io::Result<Vec<Record>> {
+        let mut records = Vec::new();
+        for entry in fs::read_dir(self.path(""))? {
+            let path = entry?.path();
+            if path.extension().is_some_and(|extension| extension == "json") {
+                match serde_json::from_slice(&fs::read(&path)?) {
+                    Ok(record) => records.push(record),
+                    Err(error) => tracing::warn!(
+                        "cannot undo the changes recorded in {:?}: {error}",
+                        path.canonicalize()?
+                    ),
+                }
+            }
+        }
+        Ok(records)
+    }
+}

@@ -1,0 +1,174 @@
+//! Another VMM's process: its figures, and moving its guest's RAM to swap and back.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::PathBuf;
+
+use anyhow::Context;
+use ebb_cgroup::{Cgroup, parse};
+use procfs::process::{FDPermissions, FDTarget, MMPermissions, MMapPath, Process, Status};
+use procfs::{Current, ProcResult, Uptime};
+use rustix::fs::{Advice, FileType, Mode, OFlags};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::linux::{held, swapped};
+
+/// A smaller mapping is the VMM's own.
+const MIN_RAM_MAPPING: u64 = 32 << 20;
+/// The kernel advises at most 2 GiB in one call.
+const MAX_ADVICE: usize = 256 << 20;
+
+pub(super) struct VmmProcess {
+    pub pid: u32,
+    /// In clock ticks since boot.
+    pub start_time: u64,
+    proc: Process,
+    pidfd: AsyncFd<OwnedFd>,
+}
+
+/// Amounts are in bytes.
+pub(super) struct Figures {
+    pub resident: u64,
+    pub swapped: u64,
+    pub locked: u64,
+    pub hugetlb: u64,
+    pub uptime_seconds: u64,
+    /// The CPU time of its main thread, which serves QMP and runs no vCPU.
+    pub main_thread_ms: u64,
+    /// All that it has read and written by system calls, which includes its guest's network traffic.
+    pub io: Option<(u64, u64)>,
+}
+
+impl VmmProcess {
+    pub fn open(pid: u32) -> anyhow::Result<Self> {
+        let open = || {
+            let raw = i32::try_from(pid)?;
+            let pidfd =
+                pidfd_open(Pid::from_raw(raw).context("it is no process")?, PidfdFlags::empty())?;
+            let proc = Process::new(raw)?;
+            // SAFETY: an `OwnedFd` owns one open descriptor for life, and this one is never replaced.
+            let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }
+                .map_err(io::Error::from)?;
+            anyhow::Ok(Self { pid, start_time: proc.stat()?.starttime, proc, pidfd })
+        };
+        open().with_context(|| format!("cannot use its process {pid}"))
+    }
+
+    /// Waits until it has ended.
+    pub async fn ended(&self) {
+        // This fails only when the runtime is shutting down.
+        let _ = self.pidfd.readable().await;
+    }
+
+    pub fn own_cgroup(&self) -> Option<Cgroup> {
+        Cgroup::of(self.pid)?.owned_by(self.pid)
+    }
+
+    pub fn figures(&self) -> Option<Figures> {
+        let status: Status = crate::linux::read(&self.proc.open_relative("status").ok()?)?;
+        let main = self.proc.task_main_thread().and_then(|thread| thread.stat()).ok()?;
+        let cgroup = self.own_cgroup();
+        // What a wake has read stays in the swap cache until the guest touches it.
+        let fetched = cgroup
+            .as_ref()
+            .and_then(|cgroup| parse::keyed(&cgroup.read("memory.stat")?, "swapcached"))
+            .unwrap_or(0);
+        let (ticks, swapped) = (procfs::ticks_per_second(), swapped(&status, cgroup.as_ref())?);
+        Some(Figures {
+            resident: held(&status)? + fetched.min(swapped),
+            swapped: swapped.saturating_sub(fetched),
+            locked: status.vmlck?.max(status.vmpin?) << 10,
+            hugetlb: status.hugetlbpages.unwrap_or(0) << 10,
+            uptime_seconds: Uptime::current()
+                .ok()?
+                .uptime_duration()
+                .as_secs()
+                .saturating_sub(self.start_time / ticks),
+            main_thread_ms: (main.utime + main.stime) * 1000 / ticks,
+            io: self.proc.io().ok().map(|io| (io.rchar, io.wchar)),
+        })
+    }
+
+    /// The files that it has open, each with its descriptor and whether that may write.
+    fn files(&self) -> impl Iterator<Item = (PathBuf, i32, bool)> {
+        self.proc.fd().into_iter().flatten().flatten().filter_map(|file| {
+            let is_writable = file.mode().contains(FDPermissions::WRITE);
+            if let FDTarget::Path(path) = file.target {
+                Some((path, file.fd, is_writable))
+            } else {
+                None
+            }
+        })
+    }
+
+    /// Whether a host device is passed through to its guest, which pins all of the guest's RAM.
+    pub fn has_passthrough(&self) -> bool {
+        self.files().any(|(path, ..)| path.starts_with("/dev/vfio"))
+    }
+
+    fn guest_ram(&self) -> ProcResult<Vec<Range<u64>>> {
+        let mappings = self.proc.maps()?.into_iter().filter(|mapping| {
+            let is_memory = match &mapping.pathname {
+                MMapPath::Path(path) => ["/memfd:", "/dev/zero", "/dev/shm/"]
+                    .iter()
+                    .any(|start| path.to_string_lossy().starts_with(start)),
+                MMapPath::Anonymous | MMapPath::Other(_) => true,
+                _ => false,
+            };
+            is_memory && mapping.perms.contains(MMPermissions::WRITE)
+        });
+        let ranges = mappings.map(|mapping| mapping.address.0..mapping.address.1);
+        Ok(ranges.filter(|range| range.end - range.start >= MIN_RAM_MAPPING).collect())
+    }
+
+    /// Gives the kernel `advice` on its guest's RAM, for as long as `goes_on` allows. This blocks.
+    pub fn advise(&self, advice: libc::c_int, goes_on: impl Fn() -> bool) -> anyhow::Result<()> {
+        for range in self.guest_ram()? {
+            let (start, end) = (usize::try_from(range.start)?, usize::try_from(range.end)?);
+            for address in (start..end).step_by(MAX_ADVICE).take_while(|_| goes_on()) {
+                let part = libc::iovec {
+                    iov_base: std::ptr::without_provenance_mut(address),
+                    iov_len: MAX_ADVICE.min(end - address),
+                };
+                // SAFETY: the kernel only reads the one `iovec`. Its address is in the other process, and the kernel
+                // takes no advice for that which would change the memory's contents.
+                let outcome = unsafe {
+                    libc::syscall(
+                        libc::SYS_process_madvise,
+                        self.pidfd.as_raw_fd(),
+                        &raw const part,
+                        1,
+                        advice,
+                        0,
+                    )
+                };
+                if outcome < 0 {
+                    return Err(io::Error::last_os_error()).context("process_madvise failed; it needs Linux 5.10, and `ebb host` running as root");
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops the host's clean cache of the files that it writes. No other guest can be using those.
+    pub fn drop_disk_cache(&self) {
+        let drop_cache = |descriptor| {
+            // Opening a device or a FIFO could have effects, so the kind of file is checked first.
+            let link = format!("/proc/{}/fd/{descriptor}", self.pid);
+            let handle = rustix::fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            if FileType::from_raw_mode(rustix::fs::fstat(&handle)?.st_mode).is_file() {
+                let file = File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))?;
+                rustix::fs::fadvise(file, 0, None, Advice::DontNeed)?;
+            }
+            io::Result::Ok(())
+        };
+        for (_, descriptor, _) in self.files().filter(|&(.., is_writable)| is_writable) {
+            // The file may have been closed since.
+            let _ = drop_cache(descriptor);
+        }
+    }
+}

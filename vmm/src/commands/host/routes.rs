@@ -1,0 +1,80 @@
+//! The routes of `ebb host`. Under each managed guest's path are those that an ebb guest's own VMM would serve.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{FromRequestParts, Path, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode};
+use axum::routing::{get, post, put};
+use ebb_api::{Holder, Lease, Overview};
+use ebb_control::http::{Json, Refusal, metrics_reply};
+use ebb_host::{ManagedGuest, Manager, Service, Vmm};
+
+pub fn metrics(service: &Arc<Service>) -> Router {
+    let scrape = async |State(service): State<Arc<Service>>, headers: HeaderMap| {
+        metrics_reply(&headers, |format| ebb_metrics::encode_host(service.report(), format))
+    };
+    Router::new().route("/metrics", get(scrape)).with_state(Arc::clone(service))
+}
+
+pub fn api(service: &Arc<Service>, manager: &Arc<Manager>) -> Router {
+    let overview =
+        async |State(service): State<Arc<Service>>| Json(Overview::from(service.report()));
+    let decisions = async |State(service): State<Arc<Service>>, Path(name): Path<String>| {
+        let explanation = name.parse().ok().and_then(|name| service.explain(&name));
+        explanation.map(Json).ok_or_else(|| {
+            Refusal(format!(
+                "`ebb host` does not watch {name:?}; try again in a second, or see its log"
+            ))
+        })
+    };
+    let own = Router::new()
+        .route("/ebb/v1/host", get(overview))
+        .route("/ebb/v1/guests/{name}/decisions", get(decisions));
+    metrics(service)
+        .merge(own.with_state(Arc::clone(service)))
+        .merge(managed().with_state(Arc::clone(manager)))
+}
+
+/// The managed guest that a request's path names.
+struct Guest(Arc<ManagedGuest>);
+
+impl FromRequestParts<Arc<Manager>> for Guest {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(
+        parts: &mut Parts,
+        manager: &Arc<Manager>,
+    ) -> Result<Self, Refusal> {
+        let name = Path::<String>::from_request_parts(parts, manager)
+            .await
+            .map(|Path(name)| name)
+            .unwrap_or_default();
+        let guest = name.parse().ok().and_then(|name| manager.guest(&name));
+        guest.map(Self).ok_or_else(|| {
+            Refusal(format!("`ebb host` manages no guest of another VMM that is named {name:?}"))
+        })
+    }
+}
+
+fn managed() -> Router<Arc<Manager>> {
+    let status = async |Guest(guest): Guest| {
+        ManagedGuest::status(&guest).await.map(Json).map_err(Refusal::from)
+    };
+    let park = async |Guest(guest): Guest| guest.park().await.map(Json).map_err(Refusal::from);
+    let wake = async |Guest(guest): Guest| guest.wake().await.map(Json).map_err(Refusal::from);
+    let lease = async |Guest(guest): Guest, Json(lease): Json<Lease>| set_lease(&guest, lease);
+    let release = async |Guest(guest): Guest| set_lease(&guest, Lease { bytes: 0, ttl_ms: 0 });
+    Router::new()
+        .route("/ebb/v1/guests/{name}/vmm", get(async |Guest(guest): Guest| Json(guest.kind())))
+        .route("/ebb/v1/guests/{name}/guest", get(status))
+        .route("/ebb/v1/guests/{name}/leases/trim", put(lease).delete(release))
+        .route("/ebb/v1/guests/{name}/park", post(park))
+        .route("/ebb/v1/guests/{name}/wake", post(wake))
+}
+
+fn set_lease(guest: &ManagedGuest, lease: Lease) -> Result<StatusCode, Refusal> {
+    guest.lease(Holder::Trim, lease.bytes, Lease::ttl(lease.ttl_ms).map_err(Refusal)?)?;
+    Ok(StatusCode::NO_CONTENT)
+}
