@@ -43,7 +43,7 @@ groups:
         annotations:
           summary: "The balloon of {{ $labels.vm }} on {{ $labels.instance }} is stuck {{ $value | humanize1024 }}B from its target."
 
-      # An idle guest's statistics are up to about 20 s old, and the policy ignores them from 30 s.
+      # A sleeping guest is asked for statistics every 2 minutes, which ends this condition before it has held for long.
       - alert: EbbStatisticsStale
         expr: ebb_guest_stats_age_seconds > 60
         for: 5m

@@ -11,6 +11,9 @@ use crate::process::{Running, output_of};
 /// Gives a lab host libvirtd, virsh and QEMU.
 pub fn provide(lab: &mut Lab) {
     provide_qemu(lab);
+    // libvirt probes QEMU with this.
+    let module = "/usr/lib/x86_64-linux-gnu/qemu/accel-tcg-x86_64.so";
+    lab.root.add_program(module, module.as_ref());
     for file in [
         "usr/sbin/libvirtd",
         "usr/bin/virsh",
@@ -44,7 +47,7 @@ pub fn provide(lab: &mut Lab) {
 /// Starts the daemon, and waits until it answers.
 pub fn start() -> Running {
     host::change(
-        "mkdir -p /var/lib /var/log /var/cache; echo +cpu +memory >/sys/fs/cgroup/cgroup.subtree_control",
+        "mkdir -p /var/lib /var/log /var/cache; ln -sfn /run /var/run; echo +cpu +memory >/sys/fs/cgroup/cgroup.subtree_control",
     );
     let daemon = Running::start(&mut Command::new("/usr/sbin/libvirtd"));
     let answer = || (Command::new("virsh").arg("list").output().unwrap(), daemon.log());

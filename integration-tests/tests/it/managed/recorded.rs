@@ -127,12 +127,10 @@ fn a_firecracker_guests_lease_expires_survives_no_kill_and_yields_to_the_operato
 fn a_cloud_hypervisor_guest_is_listed_and_never_squeezed() {
     let (replay, _service) =
         Replay::start("cloud-hypervisor", include_str!("cloud-hypervisor.json"));
+    replay.replies.lock().unwrap()["/api/v1/vm.counters"]["_disk0"]["read_bytes"] = 4096.into();
     let guest = &listed()[0];
     assert_eq!([&guest["state"], &guest["memory_bytes"]], [&json!("Running"), &json!(1024 * MIB)]);
-    assert_eq!(
-        guest["disk_read_bytes"],
-        replay.replies.lock().unwrap()["/api/v1/vm.counters"]["_disk0"]["read_bytes"]
-    );
+    assert_eq!(guest["disk_read_bytes"], 4096);
     refuses(&mut ebb("trim job-1"), 1, &["lacks statistics"]);
     assert!(output_of(&mut ebb("doctor")).contains("Cloud Hypervisor has none"));
     replay.replies.lock().unwrap()["/api/v1/vm.info"]["state"] = "Paused".into();
