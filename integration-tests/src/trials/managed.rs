@@ -154,13 +154,10 @@ impl Guest {
     /// What its balloon holds, and the period of its statistics, by the VMM's own tools.
     pub fn balloon(&self) -> (u64, u64) {
         if self.peer == Peer::Libvirt {
-            let xml = virsh("dumpxml db");
-            let period = if xml.contains("<stats period") {
-                number_after(&xml, "<stats period='")
-            } else {
-                0
-            };
-            return (GIB - (number_after::<u64>(&xml, "<currentMemory unit='KiB'>") << 10), period);
+            let xml = virsh("dumpxml db").replace(['\'', '<', '>'], " ");
+            let period =
+                if xml.contains("stats period") { number_after(&xml, "stats period=") } else { 0 };
+            return (GIB - (number_after::<u64>(&xml, "currentMemory unit= KiB") << 10), period);
         }
         let balloon = Api("/tmp/db.sock".into()).get("/balloon");
         (

@@ -19,6 +19,7 @@ pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, Saved)> {
     };
     ensure!(request.huge_pages != Some(ClonePages::Hugetlb), Lack::HugetlbClones);
     let snapshot = Snapshot::read(&request.snapshot_path)?;
+    snapshot.check_disks_are_copies(&request.snapshot_path)?;
     let saved = snapshot.with_memory(memory, request.clock_realtime == Some(true))?;
     let mut config = snapshot.clone_config();
     config.tracks_dirty_pages =

@@ -62,6 +62,15 @@ impl Drop for Partial {
 
 /// Saves a paused VM. Files that are at these paths are replaced and never written to, so their clones run on.
 pub fn create(vm: &Vm, state_path: &Path, memory_path: &Path) -> anyhow::Result<()> {
+    ensure!(!vm.machine.is_running(), "the guest is running; pause it first");
+    // A kill between the last two steps below has left the earlier memory file under its partial name.
+    let leftover = partial(memory_path)?;
+    if leftover.exists()
+        && Snapshot::read(state_path).is_ok_and(|earlier| earlier.open_memory(&leftover).is_ok())
+    {
+        fs::rename(&leftover, memory_path)
+            .with_context(|| format!("cannot rename {leftover:?}"))?;
+    }
     let (mut state, memory) = (Partial::create(state_path)?, Partial::create(memory_path)?);
     // Creating the second would have unlinked the first.
     ensure!(state.0.metadata()?.nlink() > 0, "the two files need different paths");

@@ -10,6 +10,7 @@ mod format;
 pub(crate) mod stream;
 
 use std::io;
+use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use ebb_machine::{MachineConfig, MachineState};
@@ -31,6 +32,9 @@ pub struct Snapshot {
     statistics_interval_s: Option<u16>,
     min_memory_bytes: u64,
     weight: u32,
+    /// Whether `ebb snapshot` wrote it. The paths of its writable disks are then relative to its folder.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_in_folder: bool,
     /// The machine's state.
     pub machine: MachineState,
 }
@@ -38,7 +42,6 @@ pub struct Snapshot {
 impl Snapshot {
     /// Saves a paused VM. `write` gets the parts of the memory file that are not holes.
     fn take(vm: &Vm, mut write: impl FnMut(u64, &[u8]) -> io::Result<()>) -> anyhow::Result<Self> {
-        ensure!(!vm.machine.is_running(), "the guest is running; pause it first");
         let (config, mut id) = (vm.current_config(), [0; 16]);
         rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())?;
         let machine = vm.machine.save(&config.machine, &mut write)?;
@@ -50,8 +53,29 @@ impl Snapshot {
             statistics_interval_s: config.statistics_interval,
             min_memory_bytes: config.min_memory.0,
             weight: config.weight,
+            is_in_folder: false,
             machine,
         })
+    }
+
+    /// The paths of its disks and pmem images, in the order of their fingerprints.
+    fn image_paths(&self) -> impl Iterator<Item = &PathBuf> {
+        let pmem = self.config.pmem.iter().map(|image| &image.path);
+        self.config.disks.iter().map(|disk| &disk.path).chain(pmem)
+    }
+
+    /// Refuses a load that would write to the disks in the snapshot's own folder. `path` is that of its state file.
+    pub(crate) fn check_disks_are_copies(&self, path: &Path) -> anyhow::Result<()> {
+        for disk in self.config.disks.iter().filter(|disk| self.is_in_folder && !disk.is_read_only)
+        {
+            let found = disk.path.canonicalize().ok();
+            ensure!(
+                found.is_some() && found != path.with_file_name(&disk.path).canonicalize().ok(),
+                "`ebb snapshot` has made it, so its disk {:?} must first be copied to a working directory of the clone's own; or use `ebb run --restore`",
+                disk.path
+            );
+        }
+        Ok(())
     }
 
     /// The configuration of a clone. Its memory is private, whatever the parent's was.

@@ -26,14 +26,20 @@ pub const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 /// Call this on a blocking thread, in its turn.
 pub fn send(vm: &Vm, mut stream: impl AsyncRead + AsyncWrite + Unpin) {
     let (runtime, was_running) = (Handle::current(), vm.machine.is_running());
+    let mut has_stalled = false;
     let mut write = |offset: u64, bytes: &[u8]| {
+        if has_stalled {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
         let frame = async {
             stream
                 .write_all([offset, bytes.len() as u64].map(u64::to_le_bytes).as_flattened())
                 .await?;
             stream.write_all(bytes).await
         };
-        runtime.block_on(async { timeout(STALL_TIMEOUT, frame).await })?
+        runtime
+            .block_on(async { timeout(STALL_TIMEOUT, frame).await })
+            .inspect_err(|_| has_stalled = true)?
     };
     vm.machine.pause();
     let outcome = match Snapshot::take(vm, &mut write).and_then(|snapshot| snapshot.encode()) {

@@ -35,7 +35,9 @@ pub use self::source::Source;
 use crate::{Discovery, Vmm};
 
 const SCAN_PERIOD: Duration = Duration::from_secs(2);
-/// An endpoint that keeps failing is tried less and less often, down to this.
+/// An endpoint whose guest has not been started, or is not for this task, is tried less and less often, down to this.
+const MAX_WAIT_PERIOD: Duration = Duration::from_secs(8);
+/// The same for one that keeps failing.
 const MAX_RETRY_PERIOD: Duration = Duration::from_secs(30);
 /// How long undoing may take. It is longer than a balloon is given to show whose target it follows.
 const UNDO_TIMEOUT: Duration = Duration::from_secs(25);
@@ -229,7 +231,7 @@ impl Manager {
         while is_listed.has_changed().is_ok() {
             match find(&endpoint).await {
                 Ok(Some(found)) => {
-                    (pause, has_warned) = (SCAN_PERIOD, false);
+                    (pause, has_warned) = (MAX_WAIT_PERIOD.min(pause * 2), false);
                     if let Some(guest) = self.adopt(&endpoint, &given, found.process) {
                         let missing =
                             guest.describe(&found.reading, 0).and_then(|status| status.managed);
@@ -240,9 +242,10 @@ impl Manager {
                             );
                         }
                         self.keep(&guest, found.monitor).await;
+                        pause = SCAN_PERIOD;
                     }
                 }
-                Ok(None) => pause = SCAN_PERIOD,
+                Ok(None) => pause = MAX_WAIT_PERIOD.min(pause * 2),
                 Err(error) if error.is::<Stale>() => pause = SCAN_PERIOD,
                 // A VMM that is starting or ending fails once.
                 Err(error) => {

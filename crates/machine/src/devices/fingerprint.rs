@@ -38,6 +38,11 @@ impl Fingerprint {
         })
     }
 
+    /// Whether it was taken of this very file.
+    pub fn is_of(&self, file: &File) -> io::Result<bool> {
+        Self::of(file).map(|now| (now.inode, now.created) == (self.inode, self.created))
+    }
+
     /// Refuses `file`, which is at `path`, unless it is the same image or seems to be a copy of it.
     pub fn check(&self, file: &File, path: &Path) -> anyhow::Result<()> {
         let now = Self::of(file).with_context(|| format!("cannot read {path:?}"))?;
@@ -45,7 +50,7 @@ impl Fingerprint {
         ensure!(
             (now.bytes, now.head_crc32) == (self.bytes, self.head_crc32)
                 && !(is_same_file && now.modified != self.modified),
-            "the image {path:?} has changed since the snapshot; remove it, and put a copy from that moment in its place"
+            "the image {path:?} has changed since the snapshot; take a new snapshot, or put a copy of the image from that moment in its place"
         );
         Ok(())
     }

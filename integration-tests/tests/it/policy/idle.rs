@@ -67,11 +67,8 @@ fn a_sleeping_guest_is_trimmed_and_parked_once_and_its_next_job_is_no_harm() {
             work(&mut host, 1, 90);
             assert!(host.guests[0].held() < 16 && host.guests[0].balloon() == 0);
             host.run(1200);
-            assert!(
-                host.guests[0]
-                    .fetch_limit()
-                    .is_some_and(|limit| limit.on_refault && limit.bytes > 128 * MIB)
-            );
+            // With so much room, a limit would never bind, and renewing one would wake the VMM.
+            assert_eq!(host.guests[0].fetch_limit(), None);
             assert_eq!(host.guests[0].times(Action::Park).len(), parks);
             work(&mut host, 100, 15);
         }

@@ -149,6 +149,34 @@ fn each_clone_has_its_own_copy_of_a_writable_disk_and_a_changed_image_is_refused
             shell(&format!("echo x | dd of={image:?} bs=1k seek=900 conv=notrunc"));
             refused("", &*format!("{image:?} has changed").leak());
         }
+        refused(&format!("--disk {}", path("retry").display()), "has changed");
+        assert!(!path("retry").exists());
+    });
+}
+
+#[test]
+fn a_snapshot_never_replaces_a_disk_that_is_not_its_own() {
+    with_kvm(|| {
+        let work = tempfile::tempdir().unwrap();
+        let path = |name| work.path().join(name);
+        shell(&format!("cd {:?}; mkdir vm empty; truncate -s 1M vm/disk0.img", work.path()));
+        let _parent = filled(&format!("--name parent --disk {}", path("vm/disk0.img").display()));
+        let refused = |name, folder, cause| {
+            refuses(ebb(&format!("snapshot {name}")).arg(path(folder)), 1, &[cause])
+        };
+        refused("parent", "vm", "no part of a snapshot");
+        refuses(ebb("snapshot parent .").current_dir(path("empty")), 1, &["working directory"]);
+
+        save("parent", &path("saved"));
+        let _direct =
+            filled(&format!("--name direct --disk {}", path("saved/disk0.img").display()));
+        refused("direct", "saved", "the guest uses");
+        shell(&format!(
+            "cd {:?}; echo x | dd of=saved/disk0.img conv=notrunc; mv vm/disk0.img moved; cp moved vm/disk0.img",
+            work.path()
+        ));
+        refused("parent", "saved", "has changed since");
+        refused("parent", "other", "no longer the file");
     });
 }
 

@@ -70,6 +70,12 @@ pub fn open(folder: &Path, own: Overrides) -> anyhow::Result<(Config, Saved, Nam
     config.min_memory = own.min_memory.unwrap_or(config.min_memory);
     let size = Size(machine.memory.size);
     ensure!(config.min_memory <= size, "--min-memory is more than the guest's {size}; lower it");
+    // The machine checks these too, but by then a copy could no longer be removed.
+    let images = snapshot.image_paths().zip(&snapshot.machine.images);
+    for (path, fingerprint) in images.filter(|(path, _)| path.is_absolute()) {
+        let file = File::open(path).with_context(|| format!("cannot open the image {path:?}"))?;
+        fingerprint.check(&file, path)?;
+    }
     let copies = copy_disks(folder, &snapshot, &mut config.machine, own.disks)?;
     Ok((config, saved, copies))
 }

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, ensure};
 use ebb_api::Client;
 use ebb_machine::devices::Fingerprint;
 
@@ -21,6 +21,36 @@ fn is_part_of_a_snapshot(name: &OsString) -> bool {
         .any(|part| *name == *part)
 }
 
+/// What is in the folder will be deleted, so that must be a snapshot as it was written, and nothing else.
+fn check_replaceable(folder: &Path) -> anyhow::Result<()> {
+    ensure!(
+        std::env::current_dir().ok().as_deref() != Some(folder),
+        "{folder:?} is the working directory, which would be replaced; name a folder in it"
+    );
+    let entries = match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        entries => entries.with_context(|| format!("cannot use {folder:?}"))?,
+    };
+    let earlier = Snapshot::read(&folder.join(STATE)).ok().filter(|earlier| earlier.is_in_folder);
+    for entry in entries {
+        let (name, path) = entry.map(|entry| (entry.file_name(), entry.path()))?;
+        let is_part = earlier.as_ref().is_some_and(|earlier| {
+            let mut disks = earlier.config.disks.iter().zip(&earlier.machine.images);
+            let is_unchanged = |fingerprint: &Fingerprint| {
+                File::open(&path).is_ok_and(|file| fingerprint.check(&file, &path).is_ok())
+            };
+            name == STATE
+                || name == MEMORY
+                || disks.any(|(disk, fingerprint)| disk.path == name && is_unchanged(fingerprint))
+        });
+        ensure!(
+            is_part,
+            "{folder:?} holds {name:?}, which is no part of a snapshot or has changed since; choose a new or empty folder"
+        );
+    }
+    Ok(())
+}
+
 /// The folder under its partial name, which is locked. What has that name is removed on drop.
 struct Partial {
     path: PathBuf,
@@ -29,18 +59,7 @@ struct Partial {
 
 impl Partial {
     fn create(folder: &Path) -> anyhow::Result<Self> {
-        match fs::read_dir(folder) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            entries => {
-                let entries = entries.with_context(|| format!("cannot use {folder:?}"))?;
-                let mut names = entries.filter_map(Result::ok).map(|entry| entry.file_name());
-                if let Some(other) = names.find(|name| !is_part_of_a_snapshot(name)) {
-                    bail!(
-                        "{folder:?} holds {other:?}, which is no part of a snapshot; choose a new or empty folder"
-                    );
-                }
-            }
-        }
+        check_replaceable(folder)?;
         let path = partial(folder)?;
         let create = || {
             DirBuilder::new()
@@ -104,11 +123,23 @@ pub async fn save(
     };
     let mut snapshot = stream::receive(&mut connection, write).await?;
     resolve_paths(&mut snapshot, pid)?;
+    snapshot.is_in_folder = true;
+    if let Some(image) = snapshot
+        .image_paths()
+        .find(|path| path.canonicalize().is_ok_and(|path| path.starts_with(folder)))
+    {
+        anyhow::bail!("the guest uses {image:?}, which would be replaced; choose another folder");
+    }
     let mut files = vec![memory];
     let disks = snapshot.config.disks.iter_mut().zip(&mut snapshot.machine.images).enumerate();
     for (index, (disk, fingerprint)) in disks.filter(|(_, (disk, _))| !disk.is_read_only) {
         let from = File::open(&disk.path)
             .with_context(|| format!("cannot open the disk {:?}", disk.path))?;
+        ensure!(
+            fingerprint.is_of(&from)?,
+            "{:?} is no longer the file that the guest uses; put that back",
+            disk.path
+        );
         fingerprint.check(&from, &disk.path)?;
         let to = partial.create_file(&disk_name(index))?;
         let mut copy =
