@@ -74,7 +74,7 @@ pub struct GuestReport {
     /// The lease on its `memory.low`.
     pub protected: u64,
     /// About how much a trim would return to the host.
-    pub trimmable: u64,
+    pub trimmable: Option<u64>,
     /// About how much a park would then move to swap.
     pub parkable: u64,
     /// How far its balloon fell short of the policy's last target.

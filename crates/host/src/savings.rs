@@ -8,24 +8,28 @@ pub fn savings(host: &HostReport) -> Vec<String> {
     let amounts = |trim, park| {
         format!("{} by trimming and {} by moving sleeping memory to swap", Size(trim), Size(park))
     };
-    let savers =
-        host.guests.iter().filter(|guest| guest.trimmable + guest.parkable >= Size::mib(1).0);
+    let savers = host
+        .guests
+        .iter()
+        .filter(|guest| guest.trimmable.unwrap_or(0) + guest.parkable >= Size::mib(1).0);
     let mut lines: Vec<_> = savers
         .map(|guest| {
-            format!("{}: could give up {}", guest.name, amounts(guest.trimmable, guest.parkable))
+            format!(
+                "{}: could give up {}",
+                guest.name,
+                amounts(guest.trimmable.unwrap_or(0), guest.parkable)
+            )
         })
         .collect();
     let sum = |read: fn(&GuestReport) -> u64| host.guests.iter().map(read).sum::<u64>();
-    let (trim, park) = (sum(|guest| guest.trimmable), sum(|guest| guest.parkable));
+    let (trim, park) = (sum(|guest| guest.trimmable.unwrap_or(0)), sum(|guest| guest.parkable));
     let mut total = format!(
         "the guests cost {}, and could give up {}: {}",
         Size(host.charged),
         Size(trim + park),
         amounts(trim, park)
     );
-    let unknown = sum(|guest| {
-        guest.status.as_ref().and_then(|status| status.trimmable_balloon()).is_none().into()
-    });
+    let unknown = sum(|guest| guest.trimmable.is_none().into());
     if unknown > 0 {
         total += &format!(
             "; {unknown} of {} give no current statistics or cannot be trimmed, so a trim of those is not counted",

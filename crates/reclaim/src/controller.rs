@@ -47,8 +47,8 @@ pub struct Estimate {
     pub refault_rate: u64,
     /// How far the balloon fell short of the last target that the policy gave up on.
     pub shortfall: u64,
-    /// About how much a trim would return to the host.
-    pub trimmable: u64,
+    /// About how much a trim would return to the host, or `None` without a balloon and current statistics.
+    pub trimmable: Option<u64>,
     /// About how much a park would then move to swap, if the guest sleeps.
     pub parkable: u64,
 }
@@ -368,7 +368,7 @@ impl Controller {
         let parkable =
             held.saturating_sub(lazy + trimmable + observation.floor().max(PARKED_FLOOR));
         Estimate {
-            trimmable,
+            trimmable: observation.live_balloon().map(|_| trimmable),
             parkable: if may_park { parkable.min(host.swap.room()) } else { 0 },
             claim: Claim {
                 floor: self.floor(now, observation, host),

@@ -15,7 +15,7 @@ pub(super) enum Pinned {
 const LIBVIRT_BALLOON: &str =
     "<memballoon model='virtio' autodeflate='on' freePageReporting='on'/>";
 const QEMU_BALLOON: &str = "-device virtio-balloon,deflate-on-oom=on,free-page-reporting=on";
-const FIRECRACKER_BALLOON: &str = r#""balloon": {"amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 60, "free_page_reporting": true}"#;
+const FIRECRACKER_BALLOON: &str = r#""balloon": {"amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 10, "free_page_reporting": true}"#;
 const CLOUD_HYPERVISOR_BALLOON: &str = "--balloon size=0,deflate_on_oom=on,free_page_reporting=on";
 
 pub(super) fn missing(

@@ -76,11 +76,18 @@ pub(super) struct Latest {
     pub outcome: Result<Reading, String>,
     /// The operator's target for the balloon.
     pub operator: u64,
+    /// The keeper has ended.
+    pub is_last: bool,
 }
 
 impl ManagedGuest {
     pub(super) fn new(name: Name, rule: Rule, process: VmmProcess, changed: Changed) -> Self {
-        let latest = Latest { started: Instant::now(), outcome: Err(String::new()), operator: 0 };
+        let latest = Latest {
+            started: Instant::now(),
+            outcome: Err(String::new()),
+            operator: 0,
+            is_last: false,
+        };
         Self {
             name,
             vmm: changed.endpoint().kind(),
@@ -118,10 +125,8 @@ impl ManagedGuest {
     pub async fn status(&self) -> anyhow::Result<Status> {
         let (asked, mut latest) = (Instant::now(), self.latest.subscribe());
         self.wish(|wishes| wishes.asked = Some(asked));
-        let Latest { outcome, operator, .. } = tokio::select! {
-            latest = latest.wait_for(|latest| latest.started >= asked) => latest?.clone(),
-            () = self.process.ended() => anyhow::bail!("it has stopped"),
-        };
+        let Latest { outcome, operator, .. } =
+            latest.wait_for(|latest| latest.started >= asked || latest.is_last).await?.clone();
         self.describe(&outcome.map_err(anyhow::Error::msg)?, operator).context("it has stopped")
     }
 

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::guest::{Latest, ManagedGuest};
 use super::journal::{Change, Changes};
-use super::monitor::{Balloon, Monitor, Reading, in_time};
+use super::monitor::{Balloon, Monitor, Reading, Replaced, in_time};
 use super::squeeze::{Squeeze, Step};
 
 /// How often a balloon is read while a write waits for it.
@@ -36,7 +36,7 @@ struct Keeper<'a> {
     is_waiting: bool,
 }
 
-/// Returns when the VMM has ended, or the guest is being given up and nothing is left to undo.
+/// Returns when the VMM has ended or has been replaced, or the guest is being given up and nothing is left to undo.
 pub(super) async fn keep(guest: &ManagedGuest, monitor: Box<dyn Monitor>) {
     let started = Instant::now();
     let mut keeper = Keeper {
@@ -54,6 +54,10 @@ pub(super) async fn keep(guest: &ManagedGuest, monitor: Box<dyn Monitor>) {
         () = keeper.run() => {}
     }
     guest.wishes.lock().is_leaving = true;
+    guest.latest.send_modify(|latest| {
+        (latest.is_last, latest.outcome) =
+            (true, Err("it has stopped, or is managed under another name now".into()))
+    });
     // A cgroup can outlive its process. All else has either been undone or has gone.
     let forget = |()| guest.changed.record(|changes| *changes = Changes::default());
     if let Err(error) = guest.changed.protect(None, 0).and_then(forget) {
@@ -77,7 +81,20 @@ impl Keeper<'_> {
                 }
             }
             let started = Instant::now();
-            let outcome = self.step().await.map_err(|error| format!("{error:#}"));
+            let outcome = self.step().await;
+            if let Err(error) = &outcome
+                && error.is::<Replaced>()
+            {
+                let is_inflated = guest.changed.get().balloon.is_some();
+                tracing::warn!(
+                    "{}: given up, because {error}{}",
+                    guest.name,
+                    if is_inflated { "; its balloon stays inflated" } else { "" }
+                );
+                // If this fails, so did the change that it undoes.
+                return drop(guest.changed.set_oom_score(None));
+            }
+            let outcome = outcome.map_err(|error| format!("{error:#}"));
             if let Err(error) = &outcome
                 && !std::mem::replace(&mut has_warned, true)
             {
@@ -85,7 +102,12 @@ impl Keeper<'_> {
             }
             has_warned &= outcome.is_err();
             let due = self.next_step(outcome.is_err());
-            guest.latest.send_replace(Latest { started, outcome, operator: self.squeeze.operator });
+            guest.latest.send_replace(Latest {
+                started,
+                outcome,
+                operator: self.squeeze.operator,
+                is_last: false,
+            });
             tokio::select! {
                 () = guest.wishes_changed.notified() => {}
                 () = sleep_until(due.unwrap_or(started)), if due.is_some() => {}
@@ -175,10 +197,11 @@ impl Keeper<'_> {
 
     async fn steer_balloon(&mut self, reading: &Reading, balloon: &Balloon) -> anyhow::Result<()> {
         let ManagedGuest { name, changed, wishes, .. } = self.guest;
-        // A target would go along with a migrating guest, to a host where nothing undoes it.
+        // A target would go along with a guest that migrates, or is paused for a snapshot, and nothing would undo it there.
         let is_safe = balloon.has_deflate_on_oom
             && balloon.statistics.is_some()
             && !reading.is_migrating
+            && !reading.is_paused
             && balloon.actual <= reading.size;
         let wanted = if is_safe { wishes.lock().balloon().min(reading.size) } else { 0 };
         let balloon = Balloon { actual: balloon.actual.min(reading.size), ..*balloon };

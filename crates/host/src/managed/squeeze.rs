@@ -39,6 +39,8 @@ pub(super) struct Squeeze {
     seen: Option<(u64, Duration)>,
     /// Since when a write has been waiting for a verdict.
     waiting_since: Option<Duration>,
+    /// The last of our targets that it has reached.
+    reached: Option<u64>,
     /// The operator's target, as far as it is known.
     pub operator: u64,
 }
@@ -58,8 +60,11 @@ impl Squeeze {
         let (rested, is_marked) = (now - since, actual % MIB == MARK);
         let is_ours = match (change, balloon.target) {
             (Some(change), Some(target)) => Some(change.explains(target)),
-            (Some(change), None) if actual == change.written => Some(true),
-            (Some(change), None) if rested >= REST_TIME => Self::infer(balloon, change, rested),
+            (Some(change), None) if actual == change.written => {
+                self.reached = Some(actual);
+                Some(true)
+            }
+            (Some(change), None) if rested >= REST_TIME => self.infer(balloon, change, rested),
             (Some(_), None) => None,
             (None, Some(target)) => {
                 self.operator = target;
@@ -98,7 +103,7 @@ impl Squeeze {
         if is_done {
             Step::Nothing
         } else if is_ours.is_some() || target == self.operator && is_overdue() {
-            self.waiting_since = None;
+            (self.waiting_since, self.reached) = (None, None);
             Step::Set(Change::after(change, self.operator, target))
         } else {
             Step::Wait
@@ -106,7 +111,7 @@ impl Squeeze {
     }
 
     /// Whether a balloon that rests short of our target, or beyond it, still has that target.
-    fn infer(balloon: &Balloon, change: Change, rested: Duration) -> Option<bool> {
+    fn infer(&self, balloon: &Balloon, change: Change, rested: Duration) -> Option<bool> {
         let actual = balloon.actual;
         if actual % MIB == MARK || change.explains(actual) {
             return Some(true);
@@ -115,7 +120,8 @@ impl Squeeze {
         let statistics =
             balloon.statistics.filter(|statistics| statistics.age() + REST_TIME <= rested)?;
         let is_short = statistics.available_bytes.is_none_or(|available| available < SHORTAGE);
-        Some(is_short && actual < change.written && !actual.is_multiple_of(MIB))
+        let may_be_inflating = self.reached != Some(change.written) && actual < change.written;
+        Some(is_short && may_be_inflating && !actual.is_multiple_of(MIB))
     }
 }
 
@@ -208,6 +214,15 @@ mod tests {
                 assert_eq!((rig.target, rig.squeeze.operator), (operator, operator), "{polls}");
             }
         }
+    }
+
+    #[test]
+    fn an_odd_target_is_the_operators_even_in_a_guest_that_is_short_of_memory() {
+        let [mut rig, _] = rigs(0);
+        rig.run(40, 1000);
+        rig.target = 990 * MIB + 8192;
+        rig.run(40, 0);
+        assert_eq!((rig.target, rig.has_yielded), (990 * MIB + 8192, true));
     }
 
     #[test]

@@ -123,7 +123,7 @@ fn qemu_guests_come_and_go_under_safe_names_and_the_commands_cover_them() {
         qmp(&socket, "stop", json!({}));
         refuses(&mut ebb("park web"), 1, &["paused"]);
 
-        drop(web);
+        // The first is still there when the second takes its socket.
         let web = wasteful(&socket, true);
         eventually("its namesake", listed, |guests| {
             guests.iter().any(|guest| guest["name"] == "web" && guest["pid"] == web.pid())

@@ -145,7 +145,7 @@ fn each_clone_has_its_own_copy_of_a_writable_disk_and_a_changed_image_is_refused
         };
         refused(&own, "--disk names a new file");
         refused("--vsock v", "no vsock device");
-        for image in [path("base"), folder.join("disk1.img")] {
+        for image in [folder.join("disk1.img"), path("base")] {
             shell(&format!("echo x | dd of={image:?} bs=1k seek=900 conv=notrunc"));
             refused("", &*format!("{image:?} has changed").leak());
         }

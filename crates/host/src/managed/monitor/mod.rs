@@ -117,7 +117,7 @@ struct Socket {
 impl Socket {
     fn connect(&self) -> anyhow::Result<UnixStream> {
         let stream = connect(&self.path)?;
-        ensure!(peer(&stream)? == self.pid, "another process has taken over {:?}", self.path);
+        ensure!(peer(&stream)? == self.pid, Replaced);
         Ok(stream)
     }
 }
@@ -126,6 +126,11 @@ impl Socket {
 #[derive(Debug, thiserror::Error)]
 #[error("nothing is listening on {0:?}")]
 pub(super) struct Stale(PathBuf);
+
+/// The VMM can no longer be reached.
+#[derive(Debug, thiserror::Error)]
+#[error("another VMM has taken its place")]
+pub(super) struct Replaced;
 
 fn connect(path: &Path) -> anyhow::Result<UnixStream> {
     match ebb_api::socket::connect(path) {

@@ -11,7 +11,7 @@ use ebb_stats::{GuestStats, Tag};
 use serde::{Deserialize, Serialize};
 
 use self::rpc::{Connection, Decoder, Encoder, Procedure};
-use super::{Balloon, Monitor, Reading, age_ms};
+use super::{Balloon, Monitor, Reading, Replaced, age_ms};
 
 const LIST_ACTIVE: u32 = 1;
 const AFFECT_LIVE: u32 = 1;
@@ -208,7 +208,7 @@ impl Libvirt {
         &self,
         calls: impl AsyncFnOnce(&mut Connection) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        ensure!(self.daemon.pid_of(&self.domain)? == self.pid, "it has been restarted");
+        ensure!(self.daemon.pid_of(&self.domain)? == self.pid, Replaced);
         self.daemon.call(calls).await
     }
 }
