@@ -18,7 +18,7 @@ use crate::process::{Running, output_of, shell};
 use crate::product::ebb;
 use crate::report::Figures;
 use crate::service::{Cgroup, Service};
-use crate::{GIB, MIB, debian, eventually, linux, number_after};
+use crate::{GIB, MIB, TIMEOUT, debian, eventually, eventually_within, linux, number_after};
 
 const CACHE_MIB: u64 = 400;
 const COLD_MIB: u64 = 96;
@@ -227,9 +227,18 @@ impl Guest {
         }
         let percent = |bytes: u64| bytes as f64 / (CACHE_MIB * MIB) as f64 * 100.0;
         if self.peer != Peer::CloudHypervisor {
-            service.wait_until("a trim to finish", || {
-                service.count_for(Action::Release, Reason::Done) > 0.0
+            // QEMU's balloon takes over 2 minutes for this in the lab host.
+            let releases = || {
+                (
+                    sleep(Duration::from_secs(2)),
+                    service.count_for(Action::Release, Reason::Done),
+                    service.process.log(),
+                )
+            };
+            eventually_within(2 * TIMEOUT, "a trim to finish", releases, |&(_, count, _)| {
+                count > 0.0
             });
+            eprintln!("The guest has been trimmed");
             service
                 .wait_until("the release", || service.sum("ebb_balloon_actual_bytes", "db") == 0.0);
             figures.set("idle: seconds until it is trimmed", started.elapsed().as_secs_f64());

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use ebb_integration_tests::report::{Figures, rounded};
 use ebb_integration_tests::service::Service;
-use ebb_integration_tests::{MIB, eventually};
+use ebb_integration_tests::{MIB, TIMEOUT, eventually, eventually_within};
 
 use super::fleet::{Fleet, Guest, Meter};
 use super::setup::Setup;
@@ -15,6 +15,7 @@ pub const FRESH: &str = "each guest when fresh, MiB";
 pub const TOTAL: &str = "the host's whole cost when idle, MiB";
 pub const IMAGE: &str = "of that the image, MiB";
 pub const EACH: &str = "each guest beside the image, MiB";
+pub const PARKED: &str = "each guest a minute after that, MiB";
 pub const IDLE_FAULTS: &str = "major faults of an idle guest in a minute";
 pub const OWN_CACHE: &str = "page cache that the job leaves for each guest, MiB";
 pub const HOST_READS: &str = "read from the host's disk, MiB";
@@ -146,6 +147,21 @@ fn measure_jobs(fleet: &Fleet<'_>, guests: &mut [Guest], size: Size, figures: &m
         (meter.major_faults() - faults) as f64 / count * 60.0 / size.watch.as_secs_f64(),
     );
     record("each guest after that, MiB", mib(meter.total() - meter.image()) / count);
+
+    // The peers' balloons are slow, so in the lab host their trims are still going on.
+    if setup.unmanaged().is_some() {
+        let is_parked =
+            |guest: &Guest| guest.cgroup.amount("memory.swap.current") > guest.cgroup.stat("anon");
+        eventually_within(
+            5 * TIMEOUT,
+            "the guests to be parked",
+            || (sleep(SAMPLE_PERIOD), guests.iter().all(is_parked)).1,
+            |&all| all,
+        );
+        record("seconds from the job until all are parked", ended.elapsed().as_secs_f64());
+        sleep(size.watch);
+        record(PARKED, mib(meter.total() - meter.image()) / count);
+    }
 
     let second_job = |guest: &mut Guest| {
         let faults = guest.cgroup.stat("pgmajfault");

@@ -59,11 +59,13 @@ pub fn add_targets(section: &mut Section, setups: &[Setup], takes_turns: bool, i
         if let Some(alone) =
             setup.unmanaged().filter(|alone| setups.contains(alone) && !takes_turns)
         {
-            targets.push((
-                format!("{}: each guest, over its cost alone", setup.title()),
-                cell(EACH, setup) / cell(EACH, alone),
-                AtMost(0.5),
-            ));
+            for (row, when) in [(EACH, "each guest"), (PARKED, "each guest once parked")] {
+                targets.push((
+                    format!("{}: {when}, over its cost alone", setup.title()),
+                    cell(row, setup) / cell(EACH, alone),
+                    AtMost(0.5),
+                ));
+            }
         }
     }
     targets.into_iter().for_each(|(what, measured, goal)| section.target(&what, measured, goal));
