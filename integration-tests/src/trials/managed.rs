@@ -1,6 +1,7 @@
 //! Stock Linux under other VMMs, managed by `ebb host`.
 
 use std::fs;
+use std::os::fd::IntoRawFd;
 use std::path::Path;
 use std::process::Command;
 use std::thread::sleep;
@@ -18,7 +19,9 @@ use crate::process::{Running, output_of, shell};
 use crate::product::ebb;
 use crate::report::Figures;
 use crate::service::{Cgroup, Service};
-use crate::{GIB, MIB, TIMEOUT, debian, eventually, eventually_within, linux, number_after};
+use crate::{
+    GIB, MIB, TIMEOUT, debian, eventually, eventually_within, linux, number_after, terminal,
+};
 
 const CACHE_MIB: u64 = 400;
 const COLD_MIB: u64 = 96;
@@ -109,7 +112,14 @@ impl Guest {
             Peer::CloudHypervisor => {
                 let flags = "cloud-hypervisor --api-socket /tmp/db.sock --memory size=1G --serial tty --console off --disk path=/tmp/disk,image_type=raw
                      --balloon size=0,deflate_on_oom=on,free_page_reporting=on --initramfs";
-                let mut command = in_cgroup(&flags.split_whitespace().collect::<Vec<_>>());
+                // It takes console input only from a terminal.
+                let (keyboard, terminal) = terminal::open();
+                let [keyboard, terminal] = [keyboard.into(), terminal]
+                    .map(|end| rustix::io::dup(end).unwrap().into_raw_fd());
+                let script =
+                    format!("exec 99<&0; cat <&99 >&{keyboard} & exec \"$@\" <&{terminal}");
+                let words = ["sh", "-c", &script, "sh"].into_iter().chain(flags.split_whitespace());
+                let mut command = in_cgroup(&words.collect::<Vec<_>>());
                 command.args([linux::INITRAMFS, "--cmdline", COMMAND_LINE, "--kernel"]).arg(kernel);
                 command
             }
@@ -247,6 +257,11 @@ impl Guest {
                 percent(self.full.saturating_sub(self.footprint())),
             );
         }
+        // It scans at full speed here, and at its usual pace otherwise.
+        let before = self.footprint();
+        host::run_khugepaged();
+        figures
+            .set_mib("idle: refilled by khugepaged, MiB", self.footprint().saturating_sub(before));
         sleep(watch);
         figures.set(
             "idle: cache back with the host in the end, %",
@@ -289,24 +304,5 @@ impl Guest {
         assert_eq!(service.process.wait().status, Some(143));
         sleep(Duration::from_secs(2));
         assert_eq!(self.balloon().0, 50 * MIB);
-    }
-
-    /// Trims it by hand, and measures how much of that is left after khugepaged has been through it.
-    pub fn refill(&mut self) -> Figures {
-        self.shell.run(READ_DISK);
-        let (service, before, mut figures) =
-            (Service::start(&self.flags()), self.footprint(), Figures::default());
-        service.wait_until("the guest", || service.sum("ebb_guest_up", "db") == 1.0);
-        output_of(&mut ebb("trim db"));
-        service.process.signal(Signal::TERM);
-        service.process.wait();
-        let trimmed = self.footprint();
-        host::run_khugepaged();
-        figures.set_mib("ebb trim: returned, MiB", before.saturating_sub(trimmed));
-        figures.set_mib(
-            "ebb trim: refilled by khugepaged at full speed, MiB",
-            self.footprint().saturating_sub(trimmed),
-        );
-        figures
     }
 }

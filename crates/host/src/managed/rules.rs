@@ -7,6 +7,7 @@ use ebb_units::Size;
 use glob::Pattern;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
+use unicode_normalization::UnicodeNormalization;
 
 /// The same limit as for `ebb run --weight`.
 const MAX_WEIGHT: u32 = 10_000;
@@ -57,7 +58,7 @@ fn weight<'a, D: Deserializer<'a>>(input: D) -> Result<u32, D::Error> {
 fn parsed<'a, D: Deserializer<'a>, T: FromStr<Err: std::fmt::Display>>(
     input: D,
 ) -> Result<T, D::Error> {
-    String::deserialize(input)?.parse().map_err(Error::custom)
+    String::deserialize(input)?.nfc().collect::<String>().parse().map_err(Error::custom)
 }
 
 impl FromStr for Rules {
@@ -75,7 +76,9 @@ impl FromStr for Rules {
 impl Rules {
     /// The rule for a guest that has any of these names.
     pub(super) fn find(&self, names: &[&str]) -> Rule {
-        let matches = |rule: &&Rule| names.iter().any(|name| rule.name.matches(name));
+        let matches = |rule: &&Rule| {
+            names.iter().any(|name| rule.name.matches(&name.nfc().collect::<String>()))
+        };
         self.guest.iter().find(matches).cloned().unwrap_or_default()
     }
 }
@@ -93,6 +96,12 @@ mod tests {
             found.map(|rule| (rule.exclude, rule.weight, rule.min_memory)),
             [(true, 1, Size(0)), (false, 3, Size::mib(1024)), (false, 1, Size(0))]
         );
+    }
+
+    #[test]
+    fn an_accent_matches_however_it_is_encoded() {
+        let rules: Rules = "[[guest]]\nname = 'we\u{301}b'\nexclude = true".parse().unwrap();
+        assert!(rules.find(&["w\u{e9}b"]).exclude && rules.find(&["we\u{301}b"]).exclude);
     }
 
     #[test]

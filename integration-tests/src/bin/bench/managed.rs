@@ -22,7 +22,7 @@ pub fn trial(peer: Peer) -> Vec<Figures> {
         return all;
     }
     guest.outlive_service();
-    all.extend([guest.idle(Duration::from_secs(180)), guest.refill()]);
+    all.push(guest.idle(Duration::from_secs(180)));
     guest.override_a_trim();
     all
 }
