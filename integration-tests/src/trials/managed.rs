@@ -116,8 +116,9 @@ impl Guest {
                 let (keyboard, terminal) = terminal::open();
                 let [keyboard, terminal] = [keyboard.into(), terminal]
                     .map(|end| rustix::io::dup(end).unwrap().into_raw_fd());
-                let script =
-                    format!("exec 99<&0; cat <&99 >&{keyboard} & exec \"$@\" <&{terminal}");
+                let script = format!(
+                    "exec 99<&0; sh -c 'echo 0 >/sys/fs/cgroup/cgroup.procs; exec cat' <&99 >&{keyboard} & exec \"$@\" <&{terminal}"
+                );
                 let words = ["sh", "-c", &script, "sh"].into_iter().chain(flags.split_whitespace());
                 let mut command = in_cgroup(&words.collect::<Vec<_>>());
                 command.args([linux::INITRAMFS, "--cmdline", COMMAND_LINE, "--kernel"]).arg(kernel);

@@ -317,6 +317,9 @@ impl Discovery for Arc<Manager> {
     }
 
     fn connect(&self, name: &Name) -> Arc<dyn Vmm> {
-        self.guest(name).map_or_else(|| self.runtime.connect(name), |guest| guest)
+        match self.guest(name) {
+            Some(guest) => guest,
+            None => self.runtime.connect(name),
+        }
     }
 }

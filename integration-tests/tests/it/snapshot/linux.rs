@@ -39,7 +39,13 @@ fn lab_clones_of_linux_finish_its_job_with_their_own_disk_tap_vsock_and_random_n
         );
         output_of(&mut ebb("balloon parent 101M"));
         let mut open = connect(Path::new("/tmp/v0"), Port::Echo).unwrap();
-        eprintln!("{}", parent.run("dmesg | grep -B12 'Call Trace' || true")); // TEMP
+        // Whatever else Linux logs as it boots, it must not complain of ebb's ACPI tables.
+        assert_eq!(
+            parent.run(
+                "dmesg | grep -E 'ACPI (BIOS )?(Error|Warning)|WARNING.*(acpi|vmgenid)' || true"
+            ),
+            ""
+        );
         // Only what Linux logs from here on is of interest.
         parent.run("dmesg -c >/dev/null");
         parent.run(JOB);

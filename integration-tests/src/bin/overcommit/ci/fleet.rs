@@ -1,7 +1,7 @@
 //! Guests of one setup on one image, each in a cgroup, and the kernel's figures for them.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -11,11 +11,11 @@ use std::time::Duration;
 use ebb_cgroup::parse;
 use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{Kernel, Shell, host};
-use ebb_integration_tests::process::{Running, output_of, shell};
+use ebb_integration_tests::process::{Running, output_of};
 use ebb_integration_tests::product::ebb;
 use ebb_integration_tests::service::Cgroup;
 use ebb_integration_tests::{TIMEOUT, debian, eventually, linux, number_after, page_cache, place};
-use rustix::fs::{major, minor};
+use rustix::fs::{SeekFrom, major, minor, seek};
 use serde_json::json;
 
 use super::setup::{Parts, SCRATCH, SOCKET, Setup};
@@ -100,6 +100,19 @@ impl Guest {
     pub fn cache(&mut self) -> u64 {
         let meminfo = self.shell.run("cat /proc/meminfo");
         ["\nBuffers:", "\nCached:"].iter().map(|key| number_after::<u64>(&meminfo, key) << 10).sum()
+    }
+}
+
+/// The lab host's `cp` would fill in the holes.
+fn copy_sparse(from: &Path, to: &Path) {
+    let (from, mut to, mut end) = (File::open(from).unwrap(), File::create(to).unwrap(), 0);
+    to.set_len(from.metadata().unwrap().len()).unwrap();
+    while let Ok(start) = seek(&from, SeekFrom::Data(end)) {
+        end = seek(&from, SeekFrom::Hole(start)).unwrap();
+        for file in [&from, &to] {
+            seek(file, SeekFrom::Start(start)).unwrap();
+        }
+        io::copy(&mut (&from).take(end - start), &mut to).unwrap();
     }
 }
 
@@ -213,7 +226,7 @@ impl<'a> Fleet<'a> {
                 self.launch(name, command)
             }
             Some(binary) => {
-                shell(&format!("cp {:?} {folder:?}", saved.join(SCRATCH)));
+                copy_sparse(&saved.join(SCRATCH), &folder.join(SCRATCH));
                 let mut command = Command::new(binary);
                 command.args(["--api-sock", SOCKET, "--level", "Error"]);
                 let (started, api) = (self.launch(name, command), Api(folder.join(SOCKET)));
