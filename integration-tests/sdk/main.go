@@ -10,6 +10,7 @@ import (
 	"flag"
 	"log"
 	"os"
+	"os/exec"
 	"os/signal"
 	"path/filepath"
 	"syscall"
@@ -111,6 +112,10 @@ func main() {
 	logState(ctx, machine)
 	memory, state := filepath.Join(*folder, "memory"), filepath.Join(*folder, "state")
 	must(machine.CreateSnapshot(ctx, memory, state))
+	// The guest goes on writing to its disk, and the clone needs that as it is now.
+	if *root != "" {
+		must(exec.Command("cp", *root, *root+".saved").Run())
+	}
 	must(machine.ResumeVM(ctx))
 	logState(ctx, machine)
 	if *graceful {
@@ -120,6 +125,9 @@ func main() {
 	}
 	log.Print("sdk: ended with ", machine.Wait(ctx))
 
+	if *root != "" {
+		must(os.Rename(*root+".saved", *root))
+	}
 	config = sdk.Config{VMID: "clone", SocketPath: filepath.Join(*folder, "clone.sock"), DisableValidation: true}
 	clone := start(ctx, config, sdk.WithSnapshot(memory, state))
 	must(clone.ResumeVM(ctx))

@@ -17,6 +17,7 @@ pub fn provide_qemu(lab: &mut Lab) {
         "qemu/kvmvapic.bin",
         "qemu/linuxboot_dma.bin",
         "qemu/pvh.bin",
+        "qemu/qboot.rom",
     ] {
         let path = format!("/usr/share/{file}");
         lab.root.add(&path, std::fs::read(&path).expect(&path));

@@ -89,7 +89,9 @@ impl Lab {
         }
         let initramfs = self.root.to_file();
         let mut qemu = Command::new("qemu-system-x86_64");
-        qemu.args(["-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-nodefaults", "-no-reboot"])
+        // With a thread for each CPU, QEMU can miss that Linux has patched its own code, which then panics.
+        let accelerator = if self.cpus > 1 { "tcg,thread=single" } else { "tcg" };
+        qemu.args(["-accel", accelerator, "-cpu", "EPYC,+svm,+npt", "-nodefaults", "-no-reboot"])
             .args(["-display", "none", "-serial", "stdio"])
             .args(["-m", &self.memory_mib.to_string(), "-smp", &self.cpus.to_string()])
             .args(["-append", &format!("{} hugepagesz=2M root=/dev/vda", COMMAND_LINE)])

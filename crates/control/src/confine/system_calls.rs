@@ -100,7 +100,7 @@ fn rules(vm: &Config) -> Result<Rules, seccompiler::BackendError> {
         calls.extend([SYS_fdatasync, SYS_fallocate, SYS_fadvise64]);
         requests.push(BLKDISCARD.into());
     }
-    if config.memory.backing == Backing::Memfd {
+    if matches!(config.memory.backing, Backing::Memfd | Backing::Hugetlb) {
         calls.push(SYS_fallocate);
     }
     if !config.interfaces.is_empty() {
