@@ -55,10 +55,19 @@ fn check_test_name() {
     );
 }
 
-fn boot(qemu: &mut Command) -> Shell {
+fn boot(qemu: &mut Command, cpus: u8) -> Shell {
     let mut shell = Shell::attach(Running::start(qemu));
     // While it runs guests, the emulated CPU can miss its timer, and then sleeps until another interrupt.
     shell.vmm.nudge_after = Duration::from_secs(1);
+    // Linux patches its scheduler when the first VM starts and the last ends. QEMU can miss that on another CPU, which
+    // then panics. So a VM that never ends is started while there is only one.
+    if cpus > 1 {
+        shell.run(
+            "ebb run --cpus 2 --memory 64M --workload burst,size=2M,hold=1h </dev/null >/run/first-vm 2>&1 &
+             until grep -q filled /run/first-vm; do kill -0 $!; sleep 0.2; done
+             for cpu in /sys/devices/system/cpu/cpu[1-9]*; do echo 1 >$cpu/online; done",
+        );
+    }
     shell
 }
 
@@ -89,12 +98,10 @@ impl Lab {
         }
         let initramfs = self.root.to_file();
         let mut qemu = Command::new("qemu-system-x86_64");
-        // With a thread for each CPU, QEMU can miss that Linux has patched its own code, which then panics.
-        let accelerator = if self.cpus > 1 { "tcg,thread=single" } else { "tcg" };
-        qemu.args(["-accel", accelerator, "-cpu", "EPYC,+svm,+npt", "-nodefaults", "-no-reboot"])
+        qemu.args(["-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-nodefaults", "-no-reboot"])
             .args(["-display", "none", "-serial", "stdio"])
             .args(["-m", &self.memory_mib.to_string(), "-smp", &self.cpus.to_string()])
-            .args(["-append", &format!("{} hugepagesz=2M root=/dev/vda", COMMAND_LINE)])
+            .args(["-append", &format!("{} hugepagesz=2M maxcpus=1 root=/dev/vda", COMMAND_LINE)])
             .arg("-kernel")
             .arg(self.root.kernel().path())
             .arg("-initrd")
@@ -103,6 +110,7 @@ impl Lab {
             let drive = format!("if=virtio,format=raw,cache=unsafe,file={}", disk.path().display());
             qemu.args(["-drive", &drive]);
         }
+        let boot = |qemu| boot(qemu, self.cpus);
         let Some(port) = self.metrics_port else { return boot(&mut qemu) };
         // With `restrict`, this is the only way in, and there is none out.
         let forward =
