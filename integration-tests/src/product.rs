@@ -73,13 +73,19 @@ pub fn runtime_dir() -> PathBuf {
     FOLDER.with(|folder| folder.path().to_owned())
 }
 
+/// An image cache of the calling thread's own. In the lab host it is on the root disk, since `/tmp` is in RAM.
+pub fn cache_dir() -> PathBuf {
+    if is_in_lab() { "/cache".into() } else { runtime_dir().join("cache") }
+}
+
 /// `ebb` with these space-separated arguments.
 pub fn ebb(arguments: &str) -> Command {
     let mut command = Command::new(binary());
     command
         .args(arguments.split_whitespace())
         .env_remove("RUST_LOG")
-        .env("EBB_RUNTIME_DIR", runtime_dir());
+        .env("EBB_RUNTIME_DIR", runtime_dir())
+        .env("EBB_CACHE_DIR", cache_dir());
     command
 }
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use ebb_api::Name;
+use ebb_control::ConfigBuilder;
 use ebb_control::snapshot::folder::Overrides;
-use ebb_control::{Config, ConfigBuilder};
 use ebb_host::{Budget, Rules, Source};
 use ebb_machine::arch::CpuFeature;
 use ebb_machine::{Disk, Interface, MAX_CPUS, Mac, Vsock, Workload};
@@ -16,19 +16,24 @@ use ebb_memory::{Advice, Backing};
 use ebb_units::Size;
 use strum::VariantArray;
 
+use crate::commands::image::ImageCommand;
 use crate::firecracker::FirecrackerArgs;
+use crate::job::{CommandFlags, ImageFlags, NetworkFlags};
 use crate::storage_flags::Storage;
 
 const ENVIRONMENT: &str = "\
 Each guest's socket is in $EBB_RUNTIME_DIR, or else in /run/ebb for root and in $XDG_RUNTIME_DIR/ebb for \
-others. RUST_LOG filters the log, which goes to standard error.
+others. Images are cached in $EBB_CACHE_DIR, or else in ~/.cache/ebb. RUST_LOG filters the log, which goes to standard error.
 
 The package's units take their flags from /etc/default/ebb-host and /etc/ebb/NAME.conf. Its manual is in \
 /usr/share/doc/ebb.";
 
 const EXIT_STATUS: &str = "\
-The exit status is 0 when the guest powers off or reboots, 2 for bad usage, 3 when the guest panics, \
-128 + N after signal N, and otherwise 1.";
+With --image or a command, the exit status is the command's, or 125 if ebb has failed, 126 if the command \
+cannot be run, and 127 if it is not found.
+
+Otherwise it is 0 when the guest powers off or reboots, 2 for bad usage, 3 when the guest panics, \
+128 + N after signal N, and 1 for any other failure.";
 
 /// Runs virtual machines that give their free memory back to the host.
 #[derive(Parser)]
@@ -42,9 +47,27 @@ pub struct Cli {
 pub enum Command {
     /// Watch the host's memory under two guests, one of which reports its free pages
     Demo,
-    /// Run a guest, with its console on standard input and output
+    /// Run a command in a container image, or a guest with its console on standard input and output
     #[command(after_long_help = EXIT_STATUS)]
     Run(Box<RunArgs>),
+    /// Run a command in a guest of `ebb run --image`, or in a clone of one
+    Exec {
+        /// The guest, as `ebb ls` shows it
+        name: Name,
+        #[command(flatten)]
+        command: CommandFlags,
+    },
+    /// Print the end of a guest's console, and of its output if it is detached
+    Logs {
+        /// The guest, which may have ended if it was detached
+        name: Name,
+        /// Go on until the guest ends
+        #[arg(long, short)]
+        follow: bool,
+    },
+    /// List, fill or prune the cache of converted images
+    #[command(subcommand)]
+    Image(ImageCommand),
     /// Stand in for Firecracker, with its flags and its API; ebb does the same under any name that contains "firecracker"
     Firecracker(Box<FirecrackerArgs>),
     /// Reclaim idle memory from this host's guests, and keep them within a budget
@@ -70,6 +93,9 @@ pub enum Command {
     Trim {
         /// The guest, as `ebb ls` shows it
         name: Name,
+        /// Use the balloon, even if the guest has ebb's init to do it
+        #[arg(long)]
+        balloon: bool,
     },
     /// Trim a guest whose job is done, and move the rest of its memory to swap; it keeps running
     Park {
@@ -124,7 +150,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct RunArgs {
-    /// A bzImage, or an ELF kernel that may be compressed with gzip, xz or zstd [default: the built-in guest]
+    /// A bzImage, or an ELF kernel that may be compressed with gzip, xz or zstd [default: the host's with --image, or else the built-in guest]
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
 
@@ -132,7 +158,7 @@ pub struct RunArgs {
     #[arg(long, value_name = "FILE")]
     pub initrd: Option<PathBuf>,
 
-    /// The kernel's command line [default: "console=ttyS0 reboot=k panic=1
+    /// The kernel's command line, or with --image what is added to it [default: "console=ttyS0 reboot=k panic=1
     /// sysctl.vm.percpu_pagelist_high_fraction=256"]
     #[arg(long, value_name = "TEXT")]
     pub cmdline: Option<String>,
@@ -157,7 +183,7 @@ pub struct RunArgs {
     #[arg(long)]
     pub name: Option<Name>,
 
-    /// The guest's RAM, such as 512M or 1.5G [default: 512M]
+    /// The guest's RAM, such as 512M or 1.5G [default: 512M, or 1G with --image]
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Size>,
 
@@ -224,9 +250,27 @@ pub struct RunArgs {
     /// Serve Prometheus metrics at http://HOST:PORT/metrics
     #[arg(long, value_name = "HOST:PORT")]
     pub metrics_addr: Option<String>,
+
+    /// Print the guest's name once it is ready, and leave it running; `ebb logs` has its output
+    #[arg(long, short)]
+    pub detach: bool,
+
+    #[command(flatten)]
+    pub image: ImageFlags,
+
+    #[command(flatten)]
+    pub command: CommandFlags,
+
+    #[command(flatten)]
+    pub network: NetworkFlags,
 }
 
 impl RunArgs {
+    /// Whether its output and its exit status are those of a command in the guest.
+    pub fn is_job(&self) -> bool {
+        self.image.image.is_some() || !self.command.command.is_empty()
+    }
+
     /// What a clone has of its own.
     pub fn overrides(&self) -> Result<Overrides, UsageError> {
         let is_plain = |disk: &Disk| *disk == Disk { id: disk.id.clone(), ..Disk::new(&disk.path) };
@@ -248,8 +292,8 @@ impl RunArgs {
         })
     }
 
-    /// Builds the configuration. Flags override the config file, which overrides the defaults.
-    pub fn config(&self) -> anyhow::Result<Config> {
+    /// Gathers the settings. Flags override the config file, which overrides the defaults.
+    pub fn config(&self) -> anyhow::Result<ConfigBuilder> {
         let flags = ConfigBuilder {
             name: self.name.clone(),
             workload: self.workload.clone(),
@@ -273,11 +317,10 @@ impl RunArgs {
             vsock: self.vsock.clone().map(|path| Vsock { cid: Vsock::FIRST_CID, path }),
             ..ConfigBuilder::default()
         };
-        let merged = match &self.config_file {
-            Some(path) => flags.fill_from_file(path)?,
-            None => flags,
-        };
-        Ok(merged.build()?)
+        match &self.config_file {
+            Some(path) => flags.fill_from_file(path),
+            None => Ok(flags),
+        }
     }
 }
 

@@ -39,15 +39,28 @@ impl Termination {
 
     /// Waits for a signal, and returns the conventional exit status of 128 plus its number.
     pub async fn received(&mut self) -> ExitCode {
+        ExitCode::from(128 + self.next().await)
+    }
+
+    /// Waits for a signal, and returns its number.
+    pub async fn next(&mut self) -> u8 {
         poll_fn(|context| {
             let mut streams = self.0.iter_mut();
             let number = streams.find_map(|(number, stream)| {
                 stream.poll_recv(context).is_ready().then_some(*number)
             });
-            number.map_or(Poll::Pending, |number| Poll::Ready(ExitCode::from(128 + number)))
+            number.map_or(Poll::Pending, Poll::Ready)
         })
         .await
     }
+}
+
+/// A signal has ended a command that has something to say about that.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Interrupted {
+    pub signal: u8,
+    pub message: &'static str,
 }
 
 fn is_ignored(number: i32) -> bool {

@@ -41,21 +41,30 @@ struct Modes {
 
 static MODES: OnceLock<Modes> = OnceLock::new();
 
+/// What a terminal in raw mode does with a line feed in the output.
+pub enum Newlines {
+    /// It adds a carriage return, which log lines need.
+    Translated,
+    /// Nothing, since a terminal in the guest has done that.
+    Raw,
+}
+
 /// Keeps the terminal in raw mode until it is dropped, so that every key, even Ctrl-C, goes to the guest.
 pub struct RawMode(());
 
 impl RawMode {
     /// Enters raw mode. Returns `None` unless standard input is a terminal and this job is in the
     /// foreground.
-    pub fn enter() -> io::Result<Option<Self>> {
-        if !io::stdin().is_terminal() || is_in_background() {
+    pub fn enter(newlines: Newlines) -> io::Result<Option<Self>> {
+        if !has_keyboard() {
             return Ok(None);
         }
         let original = tcgetattr(stdin())?;
         let mut raw = original.clone();
         raw.make_raw();
-        // Keep output processing, so that log lines still get LF translated to CRLF.
-        raw.output_modes = original.output_modes;
+        if let Newlines::Translated = newlines {
+            raw.output_modes = original.output_modes;
+        }
         let modes = MODES.get_or_init(|| Modes { original, raw });
 
         let handlers = FATAL_SIGNALS.map(|signal| (signal, restore_and_die as Handler));
@@ -107,12 +116,39 @@ fn is_in_background() -> bool {
     tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != getpgrp())
 }
 
-/// Feeds standard input to the guest, on a thread of its own. In raw mode the escape key works, and
-/// calls `quit`. Otherwise every byte goes through, no faster than the guest reads.
+/// Whether standard input is a terminal, and this job is in its foreground.
+pub fn has_keyboard() -> bool {
+    io::stdin().is_terminal() && !is_in_background()
+}
+
+/// Feeds standard input to the guest's console. In raw mode the escape key works, and calls `quit`.
+/// Otherwise every byte goes through, no faster than the guest reads.
 pub fn forward_input(
     console: Arc<Console>,
     is_raw: bool,
-    quit: impl FnOnce() + Send + 'static,
+    quit: impl Fn() + Send + 'static,
+) -> io::Result<()> {
+    let mut keys = Keys::default();
+    read_input(is_raw, 1024, move |input| {
+        if !is_raw {
+            console.send_input(input);
+            console.wait_for_guest();
+        } else if let Some(bytes) = keys.filter(input) {
+            console.send_input(&bytes);
+        } else {
+            quit();
+            return false;
+        }
+        true
+    })
+}
+
+/// Reads standard input on a thread of its own, up to `limit` bytes at a time, until it ends or `take` returns
+/// `false`. A job that starts in the background reads nothing.
+pub fn read_input(
+    is_raw: bool,
+    limit: usize,
+    mut take: impl FnMut(&[u8]) -> bool + Send + 'static,
 ) -> io::Result<()> {
     if is_in_background() {
         return Ok(());
@@ -121,40 +157,32 @@ pub fn forward_input(
     // SAFETY: ignoring a signal runs no code.
     unsafe { libc::signal(libc::SIGTTIN, libc::SIG_IGN) };
     let forward = move || {
-        let (mut buffer, mut keys) = ([0; 1024], Keys::default());
+        let mut buffer = vec![0; limit];
         loop {
-            let length = match io::stdin().read(&mut buffer) {
-                Ok(length @ 1..) => length,
+            match io::stdin().read(&mut buffer) {
+                Ok(length @ 1..) if take(&buffer[..length]) => {}
                 // A running job gets no signal when it returns to the foreground, so poll.
                 Err(_) if is_raw && is_in_background() => {
                     thread::sleep(BACKGROUND_CHECK);
                     switch(|modes| &modes.raw);
-                    continue;
                 }
                 _ => return,
-            };
-            if !is_raw {
-                console.send_input(&buffer[..length]);
-                console.wait_for_guest();
-            } else if let Some(bytes) = keys.filter(&buffer[..length]) {
-                console.send_input(&bytes);
-            } else {
-                return quit();
             }
         }
     };
     thread::Builder::new().name("console-in".into()).spawn(forward).map(drop)
 }
 
+/// Finds the escape key in what is typed.
 #[derive(Default)]
-struct Keys {
+pub struct Keys {
     is_escaped: bool,
 }
 
 impl Keys {
     /// Returns the bytes to forward to the guest, or `None` to quit. Pressing the escape key twice
     /// sends it once.
-    fn filter(&mut self, keys: &[u8]) -> Option<Vec<u8>> {
+    pub fn filter(&mut self, keys: &[u8]) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
         for &key in keys {
             match (std::mem::take(&mut self.is_escaped), key) {

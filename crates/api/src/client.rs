@@ -29,6 +29,9 @@ const CONNECT_RETRY: Duration = Duration::from_millis(100);
 /// What the connection of `POST /ebb/v1/snapshot` is upgraded to.
 pub const SNAPSHOT_PROTOCOL: &str = "ebb-snapshot";
 
+/// What the connection of `POST /ebb/v1/vsock` is upgraded to.
+pub const VSOCK_PROTOCOL: &str = "ebb-vsock";
+
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages are the documentation")]
@@ -72,6 +75,7 @@ pub enum ServiceState {
 }
 
 /// A client of one guest's VMM. Each request opens a new connection.
+#[derive(Clone)]
 pub struct Client {
     name: Name,
     socket: PathBuf,
@@ -172,6 +176,11 @@ impl Client {
         self.send(Method::DELETE, "/ebb/v1/lazy-memory", String::new()).await.map(drop)
     }
 
+    /// Has the VMM trim the guest, and returns when that is finished.
+    pub async fn trim(&self) -> Result<Moved, ClientError> {
+        self.wait_for("/ebb/v1/trim").await
+    }
+
     /// Trims the guest and pages it out, and returns when that is finished.
     pub async fn park(&self) -> Result<Moved, ClientError> {
         self.wait_for("/ebb/v1/park").await
@@ -223,12 +232,22 @@ impl Client {
 
     /// Has the guest paused and its snapshot sent. The guest goes on when this connection is closed.
     pub async fn snapshot_stream(&self) -> Result<TokioIo<Upgraded>, ClientError> {
+        self.upgrade("/ebb/v1/snapshot", SNAPSHOT_PROTOCOL).await.map(TokioIo::new)
+    }
+
+    /// A new connection to the guest's vsock device, which awaits the line `CONNECT PORT`.
+    pub async fn vsock(&self) -> Result<UnixStream, ClientError> {
+        let parts =
+            self.upgrade("/ebb/v1/vsock", VSOCK_PROTOCOL).await?.downcast::<TokioIo<UnixStream>>();
+        Ok(parts.map_err(|_| ClientError::Garbled(self.name.clone()))?.io.into_inner())
+    }
+
+    async fn upgrade(&self, path: &str, protocol: &str) -> Result<Upgraded, ClientError> {
         let name = || self.name.clone();
         let stream = self.try_connect()?.ok_or_else(|| ClientError::Busy(name()))?;
         let upgrade = async {
-            let request = Request::post("/ebb/v1/snapshot").header("host", "localhost");
-            let request =
-                request.header("connection", "upgrade").header("upgrade", SNAPSHOT_PROTOCOL);
+            let request = Request::post(path).header("host", "localhost");
+            let request = request.header("connection", "upgrade").header("upgrade", protocol);
             let (mut sender, connection) =
                 hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.ok()?;
             tokio::spawn(connection.with_upgrades());
@@ -239,8 +258,8 @@ impl Client {
         let upgraded = tokio::time::timeout(TIMEOUT, upgrade)
             .await
             .map_err(|_| ClientError::Silent(name()))?;
-        let cause = "its VMM is from before snapshots, or has too many connections";
-        upgraded.map(TokioIo::new).ok_or_else(|| ClientError::Refused(name(), cause.into()))
+        let cause = "its VMM is from an older ebb, or has too many connections";
+        upgraded.ok_or_else(|| ClientError::Refused(name(), cause.into()))
     }
 
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ClientError> {

@@ -15,7 +15,7 @@ pub mod socket;
 mod trim;
 mod types;
 
-pub use client::{Client, ClientError, SNAPSHOT_PROTOCOL, ServiceState};
+pub use client::{Client, ClientError, SNAPSHOT_PROTOCOL, ServiceState, VSOCK_PROTOCOL};
 pub use explanation::{Comparison, Explanation, PastDecision};
 pub use managed::{Managed, Missing, VmmKind};
 pub use name::Name;

@@ -67,6 +67,11 @@ impl RuntimeDir {
         self.0.join(format!("{name}.sock"))
     }
 
+    /// The path of a guest's log.
+    pub fn log(&self, name: &Name) -> PathBuf {
+        self.0.join(format!("{name}.ebb-log"))
+    }
+
     /// The path of the socket of `ebb host`. It cannot collide with a guest's name.
     pub fn host_socket(&self) -> PathBuf {
         self.0.join("_host.sock")

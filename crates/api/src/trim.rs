@@ -11,6 +11,11 @@ impl Status {
         self.balloon.driver.map(|driver| driver.statistics && driver.deflate_on_oom)
     }
 
+    /// Whether the guest can be trimmed without its balloon.
+    pub fn can_trim_itself(&self) -> bool {
+        self.has_init && self.balloon.driver.is_some_and(|driver| driver.reporting)
+    }
+
     /// Why nothing can be taken from the guest at present.
     pub fn obstacle(&self) -> Option<Reason> {
         let managed = self.managed.as_ref()?;

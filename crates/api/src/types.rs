@@ -63,6 +63,9 @@ pub struct Status {
     pub balloon: BalloonStatus,
     /// The guest's own statistics, if it has given any.
     pub statistics: Option<GuestStats>,
+    /// Whether it runs ebb's init, as a guest of `--image` does.
+    #[serde(default)]
+    pub has_init: bool,
     /// `None` for a guest of ebb's own VMM.
     pub managed: Option<Managed>,
 }
@@ -88,7 +91,7 @@ pub struct CachedImage {
 /// The part of a [`Status`] about moving guest RAM to swap and back.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct PagingStatus {
-    /// Whether a park, a wake or a page-out is in progress.
+    /// Whether a park, a wake, a page-out or the VMM's own trim is in progress.
     pub busy: bool,
     /// All that has been paged out on request.
     pub paged_out_bytes: u64,
@@ -171,7 +174,7 @@ pub struct FetchLimit {
     pub ttl_ms: u64,
 }
 
-/// The reply to `POST /ebb/v1/park` and to `POST /ebb/v1/wake`.
+/// The reply to `POST /ebb/v1/trim`, `POST /ebb/v1/park` and `POST /ebb/v1/wake`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Moved {
     /// Host memory behind guest RAM at the start.

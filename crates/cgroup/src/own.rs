@@ -87,6 +87,23 @@ impl Own {
         Ok(own)
     }
 
+    /// Like [`Self::enter`], for a guest whose user has named no parent. The cgroup goes beside the current one,
+    /// unless the process would then escape a limit, or a service manager that is to stop it.
+    pub fn enter_if_allowed(name: &str) -> Option<Self> {
+        let current = Cgroup::current()?;
+        let parent = current.ancestors().nth(1).unwrap_or(current.clone());
+        let is_limited =
+            ["memory.max", "memory.high", "memory.swap.max", "cpu.max", "cpuset.cpus", "io.max"]
+                .iter()
+                .filter_map(|file| current.read(file))
+                .any(|value| !value.starts_with("max") && !value.trim().is_empty());
+        let is_held = is_limited || current.0.extension().is_some_and(|kind| kind == "service");
+        let is_needed = !current.counts_memory() || !current.holds_only(std::process::id());
+        let has_memory =
+            parent.read("cgroup.subtree_control")?.split_whitespace().any(|name| name == "memory");
+        (is_needed && !is_held && has_memory).then(|| Self::enter(&parent.0, name).ok())?
+    }
+
     /// The cgroup that was created.
     pub fn cgroup(&self) -> &Cgroup {
         &self.cgroup

@@ -1,6 +1,6 @@
 //! Taking a VM from its configuration to a running, confined process that serves its API.
 
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,6 +13,7 @@ use ebb_memory::Backing;
 use ebb_units::Size;
 
 use crate::confine::Threads;
+use crate::console_log::{self, ConsoleLog};
 use crate::snapshot::folder::{self, NamedCopies, Overrides};
 use crate::socket::{Access, Claim};
 use crate::{Config, Vm, confine, routes, server};
@@ -34,6 +35,15 @@ pub struct LaunchOptions {
     pub die: Die,
 }
 
+/// Where a guest's console output goes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ConsoleOutput {
+    /// To standard output.
+    Stdout,
+    /// To a [`ConsoleLog`], which is removed when the guest ends unless it is kept.
+    Log,
+}
+
 /// A VM whose configuration is checked and whose boot files or snapshot are open.
 pub struct NotStarted {
     config: Config,
@@ -45,6 +55,8 @@ pub struct NotStarted {
 pub struct Instance {
     /// What the API acts on.
     pub vm: Arc<Vm>,
+    /// What `ebb logs` reads.
+    pub log: Option<Arc<ConsoleLog>>,
     uses_seccomp: bool,
     die: Die,
     _cgroup: Option<Own>,
@@ -66,24 +78,38 @@ impl NotStarted {
         Ok(Self { config, source: Source::Snapshot(Box::new(saved)), copies })
     }
 
+    /// What it will be booted with.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
     /// Claims the VM's name, and boots its machine up to the first instruction. Call this before
     /// the process has other threads, since Landlock restricts only the calling thread and threads
     /// started later.
     pub async fn boot(
         self,
         options: LaunchOptions,
-        console_output: Box<dyn Write + Send>,
+        console_output: ConsoleOutput,
     ) -> anyhow::Result<Instance> {
         let (Self { config, source, copies }, runtime) = (self, RuntimeDir::open()?);
         let listen =
             |vsock: &ebb_machine::Vsock| Claim::at(&vsock.path, "--vsock", Access::Private);
-        let vsock = config.machine.vsock.as_ref().map(listen).transpose()?;
+        let vsock =
+            config.machine.vsock.as_ref().filter(|vsock| vsock.has_socket() || !config.has_init);
+        let vsock = vsock.map(listen).transpose()?;
         let claim = Claim::new(&runtime, &config.name, options.api_socket.as_deref())?;
+        console_log::remove_old(&runtime, &config.name);
+        let log = (console_output == ConsoleOutput::Log)
+            .then(|| ConsoleLog::create(&runtime, &config.name))
+            .transpose()?;
         let metrics = options.metrics_address.as_deref().map(server::bind_metrics).transpose()?;
         // Enter the cgroup before mapping RAM, because a page stays charged to the cgroup that
         // first touched it.
         let enter = |parent| Own::enter(parent, &config.name.to_string());
         let cgroup = options.cgroup_parent.as_deref().map(enter).transpose()?;
+        let cgroup = cgroup.or_else(|| {
+            config.has_init.then(|| Own::enter_if_allowed(&config.name.to_string()))?
+        });
         let taps =
             config.machine.interfaces.iter().map(|interface| attach_tap(&interface.tap, false));
         let taps = taps.collect::<anyhow::Result<_>>()?;
@@ -100,9 +126,9 @@ impl NotStarted {
 
         start_blocking_thread().await?;
         let backends = Backends {
-            console: console_output,
+            console: log.as_ref().map_or(Box::new(io::stdout()), ConsoleLog::writer),
             taps,
-            vsock: vsock.as_ref().map(Claim::vsock_host).transpose()?,
+            vsock: Some(vsock.as_ref().map(Claim::vsock_host).transpose()?.unwrap_or_default()),
         };
         let machine = Machine::new(&config.machine, backends, source);
         let vm = Vm::new(config, machine.map_err(explain_task_limit)?, None, !options.is_confined);
@@ -111,7 +137,9 @@ impl NotStarted {
             server::serve_tcp(listener, routes::metrics_only(Arc::clone(&vm)))?;
         }
         let claims = [claim].into_iter().chain(vsock).collect();
-        Ok(Instance::new(vm, options.is_confined, options.die, cgroup, claims))
+        let mut instance = Instance::new(vm, options.is_confined, options.die, cgroup, claims);
+        instance.log = log;
+        Ok(instance)
     }
 }
 
@@ -126,7 +154,7 @@ impl Instance {
         let (memory, cpus) = (Size(vm.config.machine.memory.size), vm.config.machine.cpus);
         let plural = if cpus == 1 { "" } else { "s" };
         tracing::info!("starting {} with {memory} and {cpus} vCPU{plural}", vm.config.name);
-        Self { vm, uses_seccomp, die, _cgroup: cgroup, _claims: claims }
+        Self { vm, log: None, uses_seccomp, die, _cgroup: cgroup, _claims: claims }
     }
 
     /// Runs `prepare`, which is the last chance to do what seccomp forbids, and then starts the guest.
@@ -162,11 +190,12 @@ impl Instance {
 impl Drop for Instance {
     fn drop(&mut self) {
         self.vm.change(|settings| settings.protection.end());
+        self.log.iter().for_each(|log| log.remove_unless_kept());
     }
 }
 
 /// Makes a write past `ulimit -f` an I/O error, which does not end the process.
-pub(crate) fn survive_file_size_limit() {
+pub fn survive_file_size_limit() {
     // SAFETY: ignoring a signal runs no code.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }

@@ -5,9 +5,11 @@
 
 pub mod config;
 mod confine;
+pub mod console_log;
 mod devices;
 pub mod firecracker;
 pub mod http;
+pub mod init;
 pub mod json;
 mod launch;
 mod parking;
@@ -17,9 +19,12 @@ pub mod server;
 pub mod snapshot;
 pub mod socket;
 mod targets;
+mod trim;
 mod vm;
 
 pub use config::{Config, ConfigBuilder};
 pub use confine::has_landlock;
-pub use launch::{Die, Instance, LaunchOptions, NotStarted};
+pub use launch::{
+    ConsoleOutput, Die, Instance, LaunchOptions, NotStarted, survive_file_size_limit,
+};
 pub use vm::Vm;

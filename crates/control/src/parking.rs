@@ -5,22 +5,16 @@ use std::time::{Duration, Instant};
 
 use ebb_api::{Holder, Moved, PagingStatus};
 use ebb_memory::{Backing, Direction};
-use ebb_reclaim::{LEASE_TIME, ManualStep, ManualTrim, Reason};
+use ebb_reclaim::Reason;
 use parking_lot::Mutex;
 use strum::VariantArray;
 use tokio::sync::{Semaphore, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use crate::Vm;
 use crate::http::Refusal;
 
-const POLL_PERIOD: Duration = Duration::from_millis(50);
-/// How often the guest is checked for a shortage during a long step of a trim.
-const STEP_POLL_PERIOD: Duration = Duration::from_secs(1);
-/// A guest can move its balloon as slowly as it likes, so that gets this long, and as long again for each 16 GiB.
-const BALLOON_TIMEOUT: Duration = Duration::from_secs(60);
-/// A balloon that has not shrunk for this long is not waited for.
-const DEFLATE_TIMEOUT: Duration = Duration::from_secs(2);
+pub(crate) const POLL_PERIOD: Duration = Duration::from_millis(50);
 /// A wake leaves less than this in swap without comment. Pages in the balloon may be among it.
 const NOTABLE_SWAP: u64 = 4 << 20;
 
@@ -55,22 +49,20 @@ impl Vm {
         }
     }
 
+    /// Trims the guest, unless a wake interrupts that.
+    pub(crate) async fn trim(self: Arc<Self>) -> Result<Moved, Refusal> {
+        self.until_woken("trim", async |vm| Ok(vm.trim_now().await)).await
+    }
+
     /// Trims the guest, and pages out what is left.
     pub(crate) async fn park(self: Arc<Self>) -> Result<Moved, Refusal> {
-        let (mut wakes, backing) =
-            (self.parking.wake_requested.subscribe(), self.config.machine.memory.backing);
-        let mut moved = self
-            .move_memory(async move |vm| {
-                *vm.parking.woken_at.lock() = None;
-                let outcome = tokio::select! {
-                    biased;
-                    _ = wakes.changed() => Err(Refusal("a wake has interrupted the park".into())),
-                    outcome = vm.trim_and_page_out() => outcome,
-                };
-                vm.change(|settings| settings.targets.set_lease(Holder::Trim, None));
-                outcome
-            })
-            .await?;
+        let backing = self.config.machine.memory.backing;
+        let park = async |vm: Arc<Self>| {
+            *vm.parking.woken_at.lock() = None;
+            let warnings = vm.trim_now().await;
+            vm.page(Direction::Out).await.map(|()| warnings)
+        };
+        let mut moved = self.until_woken("park", park).await?;
         let obstacle = if backing == Backing::Hugetlb {
             "hugetlb pages cannot be swapped".into()
         } else if !ebb_memory::has_swap() {
@@ -112,10 +104,34 @@ impl Vm {
     pub(crate) fn start_page_out(&self) -> Result<(), Refusal> {
         self.require_running()?;
         if self.parking.turn.available_permits() == 0 {
-            return Err(Refusal("a park or a wake is in progress; try again after it".into()));
+            return Err(Refusal(
+                "a trim, a park or a wake is in progress; try again after it".into(),
+            ));
         }
         self.machine.balloon.page(Direction::Out);
         Ok(())
+    }
+
+    /// Runs `work`, which may hold the trim's lease. A wake ends it.
+    async fn until_woken<F>(
+        self: Arc<Self>,
+        noun: &'static str,
+        work: impl FnOnce(Arc<Self>) -> F + Send + 'static,
+    ) -> Result<Moved, Refusal>
+    where
+        F: Future<Output = Outcome> + Send + 'static,
+    {
+        let mut wakes = self.parking.wake_requested.subscribe();
+        self.move_memory(move |vm| async move {
+            let outcome = tokio::select! {
+                biased;
+                _ = wakes.changed() => Err(Refusal(format!("a wake has interrupted the {noun}"))),
+                outcome = work(Arc::clone(&vm)) => outcome,
+            };
+            vm.change(|settings| settings.targets.set_lease(Holder::Trim, None));
+            outcome
+        })
+        .await
     }
 
     /// Runs `work` after any other park or wake. Once it has started, it goes on even if the client hangs up.
@@ -144,60 +160,6 @@ impl Vm {
     fn require_running(&self) -> Result<(), Refusal> {
         let refusal = || Refusal("the guest is paused; resume it first".into());
         self.machine.is_running().then_some(()).ok_or_else(refusal)
-    }
-
-    fn balloon_timeout(&self) -> Duration {
-        BALLOON_TIMEOUT
-            * u32::try_from(1 + (self.config.machine.memory.size >> 34)).unwrap_or(u32::MAX)
-    }
-
-    async fn trim_and_page_out(self: &Arc<Self>) -> Outcome {
-        let time = self.balloon_timeout();
-        let mut warnings = Vec::new();
-        match timeout(time, self.trim()).await {
-            Ok(Reason::Done) => {}
-            Ok(reason) => warnings.push(format!("the trim is incomplete, because {reason}")),
-            Err(_) => warnings.push(format!("the trim is incomplete after {} s", time.as_secs())),
-        }
-        // Deflating touches the guest's record of each page, which would bring those straight back from swap.
-        self.change(|settings| settings.targets.set_lease(Holder::Trim, None));
-        self.wait_for_deflation().await;
-        self.page(Direction::Out).await?;
-        Ok(warnings)
-    }
-
-    async fn trim(self: &Arc<Self>) -> Reason {
-        let (mut trim, started) = (ManualTrim::default(), Instant::now());
-        loop {
-            let status = self.status().await;
-            match trim.step(started.elapsed(), &status.for_manual_trim()) {
-                ManualStep::Release(reason) => return reason,
-                ManualStep::Hold { lease, .. } => {
-                    let lease = Some((lease, Instant::now() + LEASE_TIME));
-                    self.change(|settings| settings.targets.set_lease(Holder::Trim, lease));
-                }
-            }
-            // A status takes CPU time that the guest could use, and says little until the step is done.
-            let (balloon, due) = (&self.machine.balloon, Instant::now() + STEP_POLL_PERIOD);
-            sleep(POLL_PERIOD).await;
-            while balloon.actual() < balloon.target() && Instant::now() < due {
-                sleep(POLL_PERIOD).await;
-            }
-        }
-    }
-
-    async fn wait_for_deflation(&self) {
-        let balloon = &self.machine.balloon;
-        let (mut least, mut since) = (balloon.actual(), Instant::now());
-        let deadline = since + self.balloon_timeout();
-        while balloon.actual() > balloon.target()
-            && Instant::now() < deadline.min(since + DEFLATE_TIMEOUT)
-        {
-            sleep(POLL_PERIOD).await;
-            if balloon.actual() + ebb_memory::BLOCK_SIZE <= least {
-                (least, since) = (balloon.actual(), Instant::now());
-            }
-        }
     }
 
     async fn page(&self, direction: Direction) -> Result<(), Refusal> {

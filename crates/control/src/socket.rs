@@ -112,7 +112,7 @@ impl Claim {
             path.push(format!("_{port}"));
             Ok(socket::connect(path.as_ref())?)
         };
-        Ok(vsock::Host { listener: self.listener()?, connect: Box::new(connect) })
+        Ok(vsock::Host { listener: Some(self.listener()?), connect: Box::new(connect) })
     }
 
     /// Claims the runtime folder for `ebb host`.
@@ -161,14 +161,8 @@ impl Claim {
         let listen = || {
             let listener = UnixListener::from(socket::bind(path)?);
             let claim = Self { paths: vec![path.into()], listener, _owner_lock: None };
-            let folder = fs::metadata(path.with_file_name("."))?.mode();
-            let is_shared =
-                folder & (libc::S_ISGID | libc::S_IWGRP) == libc::S_ISGID | libc::S_IWGRP;
             if access == Access::Private {
-                fs::set_permissions(
-                    path,
-                    Permissions::from_mode(if is_shared { 0o660 } else { 0o600 }),
-                )?;
+                fs::set_permissions(path, Permissions::from_mode(private_mode(path)?))?;
             }
             rustix::net::listen(&claim.listener, BACKLOG)?;
             io::Result::Ok(claim)
@@ -183,6 +177,13 @@ impl Claim {
             Err(error) => bail!("cannot make the socket {path:?}: {error}; {remedy}"),
         }
     }
+}
+
+/// The mode that gives a file at `path` the access of [`Access::Private`].
+pub(crate) fn private_mode(path: &Path) -> io::Result<u32> {
+    let (folder, shared) =
+        (fs::metadata(path.with_file_name("."))?.mode(), libc::S_ISGID | libc::S_IWGRP);
+    Ok(if folder & shared == shared { 0o660 } else { 0o600 })
 }
 
 const RUNTIME_REMEDY: &str = "set EBB_RUNTIME_DIR to a folder that this user can write";

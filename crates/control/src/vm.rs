@@ -217,6 +217,7 @@ impl Vm {
                 }),
             },
             statistics,
+            has_init: config.has_init,
             managed: None,
         }
     }

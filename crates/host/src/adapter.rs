@@ -36,6 +36,9 @@ pub trait Vmm: Send + Sync {
     /// Has the guest's `memory.low` be at least this much.
     async fn lease_protection(&self, bytes: u64) -> Result<(), ClientError>;
 
+    /// Has a guest that [can](Status::can_trim_itself) trim itself, without waiting for that.
+    fn start_trim(&self) {}
+
     /// Has the guest's lazily freed memory dropped.
     async fn drop_lazy(&self) -> Result<(), ClientError>;
 

@@ -44,6 +44,18 @@ impl Vmm for Client {
         self.protect(lease(bytes)).await
     }
 
+    fn start_trim(&self) {
+        let client = self.clone();
+        tokio::spawn(async move {
+            match client.trim().await {
+                Ok(moved) => moved.warnings.iter().for_each(|warning| {
+                    tracing::info!("{}: {}", client.name(), warning.escape_debug())
+                }),
+                Err(error) => tracing::debug!("{error}"),
+            }
+        });
+    }
+
     async fn drop_lazy(&self) -> Result<(), ClientError> {
         Self::drop_lazy(self).await
     }

@@ -147,6 +147,8 @@ impl Guest {
         let paged_out =
             |guest: &Self| guest.last_status().map(|status| status.paging.paged_out_bytes);
         let paged_out_before = paged_out(self);
+        let was_trimming =
+            self.last_status().is_some_and(|status| status.can_trim_itself() && status.paging.busy);
         self.is_up = poll.status.is_some();
         self.status = poll.status.map(|status| (status, now)).or(self.status.take());
         (self.measurement, self.resident) = (poll.measurement, poll.resident);
@@ -159,6 +161,8 @@ impl Guest {
             self.add_reclaimed(Action::Trim, fall);
         } else if paged_out_before.is_some() && paged_out(self) > paged_out_before {
             self.add_reclaimed(Action::Park, fall);
+        } else if done.trim_by_init || was_trimming {
+            self.add_reclaimed(Action::Trim, fall);
         }
 
         let observation = self.observation(poll.offloaded);
@@ -189,6 +193,7 @@ impl Guest {
                 is_available: self.fresh_status().is_some_and(|status| {
                     status.state == State::Running && status.obstacle().is_none()
                 }),
+                can_trim_itself: self.fresh_status().is_some_and(Status::can_trim_itself),
                 is_busy: self.fresh_status().is_some_and(|status| status.paging.busy),
                 paged_out: status.map_or(0, |status| status.paging.paged_out_bytes),
                 woken_ago: self

@@ -240,6 +240,9 @@ impl Watcher<'_> {
         // Requests to a VMM that has just failed to answer would only delay the rest of the plan.
         if is_up {
             self.set_balloon(plan.balloon).await;
+            if plan.trim_by_init {
+                self.vmm.start_trim();
+            }
             if plan.drop_lazy {
                 succeeded(self.vmm.drop_lazy().await);
             }

@@ -29,4 +29,4 @@ pub use pool_wait::retry_bus_errors;
 pub use vcpu::TASK_LIMIT_REMEDY;
 
 /// The ELF image of the built-in guest, which `build.rs` makes.
-pub const BUILT_IN_GUEST: &[u8] = include_bytes!(env!("EBB_GUEST"));
+pub const BUILT_IN_GUEST: &[u8] = include_bytes!(env!("EBB_EMBEDDED"));

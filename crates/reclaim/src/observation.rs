@@ -53,6 +53,8 @@ pub struct Observation {
 pub struct Paging {
     /// Whether the VMM runs and answers, and so could page its guest out.
     pub is_available: bool,
+    /// Whether the guest's init can trim it, without the balloon. The VMM is busy while it does.
+    pub can_trim_itself: bool,
     /// Whether one is in progress.
     pub is_busy: bool,
     /// All that parks have paged out.

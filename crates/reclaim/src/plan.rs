@@ -14,6 +14,8 @@ pub struct Plan {
     pub drop_lazy: bool,
     /// The lease on its balloon, or 0 for none.
     pub balloon: u64,
+    /// Have its init trim it.
+    pub trim_by_init: bool,
     /// The lease on its `memory.low`, or 0 for none.
     pub protect: u64,
     /// Reclaim this much from its cgroup, once.
@@ -36,7 +38,9 @@ impl Plan {
     pub(crate) fn decide(&mut self, action: Action, reason: Reason, bytes: u64) {
         let amount = match (action, reason) {
             (Action::Offload, Reason::Budget)
-            | (Action::DropLazy | Action::DropCache | Action::Park, _) => Amount::Target,
+            | (Action::DropLazy | Action::DropCache | Action::Park | Action::TrimByInit, _) => {
+                Amount::Target
+            }
             (Action::Trim | Action::Offload | Action::Slow, _) => Amount::Step,
             (Action::Release, _) => Amount::Total,
             (Action::BackOff | Action::Protect | Action::Hold | Action::SkipTrim, _) => {
@@ -108,6 +112,8 @@ pub enum Action {
     DropLazy,
     #[strum(message = "inflate the balloon")]
     Trim,
+    #[strum(message = "have the guest drop its page cache")]
+    TrimByInit,
     #[strum(message = "release the balloon")]
     Release,
     #[strum(message = "offload to swap")]

@@ -35,6 +35,12 @@ enum State {
     #[default]
     Idle,
     Inflated(Inflation),
+    /// The guest's init has been asked to do it.
+    Delegated {
+        started: Duration,
+        /// What the guest then had in memory and in swap.
+        footprint: u64,
+    },
 }
 
 /// The balloon's way down from the last trim.
@@ -58,7 +64,7 @@ pub(crate) struct Outcome {
 impl Trim {
     fn inflation(&self) -> Option<&Inflation> {
         match &self.state {
-            State::Idle => None,
+            State::Idle | State::Delegated { .. } => None,
             State::Inflated(inflation) => Some(inflation),
         }
     }
@@ -74,7 +80,13 @@ impl Trim {
 
     /// What the trim in progress has taken from the guest.
     pub fn taken(&self, observation: &Observation) -> u64 {
-        self.inflation().map_or(0, |inflation| inflation.taken(observation))
+        match &self.state {
+            State::Idle => 0,
+            State::Inflated(inflation) => inflation.taken(observation),
+            State::Delegated { footprint, .. } => {
+                footprint.saturating_sub(observation.held + observation.swapped)
+            }
+        }
     }
 
     /// What a trim could take from the guest now.
@@ -145,6 +157,12 @@ impl Trim {
         let is_active = if self.inflation().is_some() {
             self.advance(now, observation, &balloon, host, demand, plan);
             self.inflation().is_some()
+        } else if let State::Delegated { started, .. } = self.state {
+            let is_running = observation.paging.is_busy || now < started + WINDOW;
+            if !is_running {
+                self.finish(now, observation, &balloon, plan);
+            }
+            is_running
         } else {
             // An operator's park has a trim of its own.
             !observation.paging.is_busy
@@ -161,7 +179,7 @@ impl Trim {
         Outcome { is_active, has_backed_off }
     }
 
-    /// Idle → Inflated. Returns whether a trim is due.
+    /// Idle → Inflated or Delegated. Returns whether a trim is due.
     fn start_if_due(
         &mut self,
         now: Duration,
@@ -171,14 +189,25 @@ impl Trim {
         plan: &mut Plan,
     ) -> bool {
         let least = observation.min_trim() * if self.is_parked { PARKED_TRIM_FACTOR } else { 1 };
-        if reclaimable(observation, balloon, self.leftover) < least {
+        let amount = reclaimable(observation, balloon, self.leftover);
+        if amount < least {
             self.shortfall = 0;
             return false;
         }
         let is_due = now >= self.blocked_until
             && (demand.is_idle && now >= self.cooldown_until && !self.refill.is_refilled()
                 || demand.excess > 0);
-        if is_due && balloon.stats.age() <= WINDOW {
+        // An init drops all the cache, and only the balloon can stop at a ceiling or at a minimum.
+        if is_due
+            && observation.paging.can_trim_itself
+            && demand.excess == 0
+            && observation.minimum == 0
+        {
+            plan.trim_by_init = true;
+            plan.decide(Action::TrimByInit, Reason::Idle, amount);
+            let footprint = observation.held + observation.swapped;
+            (self.state, self.shortfall) = (State::Delegated { started: now, footprint }, 0);
+        } else if is_due && balloon.stats.age() <= WINDOW {
             let mut inflation = Inflation::new(now, observation, balloon);
             demand.grow(&mut inflation, now, observation, balloon, plan);
             (self.state, self.shortfall) = (State::Inflated(inflation), 0);
@@ -248,7 +277,7 @@ impl Trim {
         }
     }
 
-    /// Inflated → Idle, with nothing left to take.
+    /// Inflated or Delegated → Idle, with nothing left to take.
     fn finish(
         &mut self,
         now: Duration,

@@ -70,8 +70,11 @@ impl Rig {
         let options =
             Options { size: RAM_BYTES.into(), backing: Backing::Small, ..Options::default() };
         let ram = Arc::new(GuestRam::new(options).unwrap());
-        let device =
-            Device::new(CID, Host { listener, connect: Box::new(connect) }, Arc::clone(&ram));
+        let device = Device::new(
+            CID,
+            Host { listener: Some(listener), connect: Box::new(connect) },
+            Arc::clone(&ram),
+        );
         let driver = Driver::new(ram, device.unwrap(), Notifiers::new().unwrap());
         let mut rig = Self { driver, accepted, is_backlog_full, address, has_offered: false };
         rig.reset();

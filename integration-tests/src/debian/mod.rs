@@ -25,12 +25,13 @@ pub fn image() -> PathBuf {
     let (folder, job) = (checkout().join("target/lab"), include_str!("job.sh"));
     let script = format!(
         "cp -a '{}/debian' root; cd root
-         mkdir -p bin work dev; cp '{}' bin/busybox; cp ../job job; chmod +x job
+         mkdir -p bin work dev run; cp '{}' bin/busybox; cp ../job job; chmod +x job
          mkdir -p ../sources/tree; gzip -cdf usr/share/doc/zlib1g-dev/examples/zpipe.c* >../sources/zpipe.c
          find usr/lib -name '*.a' -type f -exec cp {{}} ../sources/tree \\;
          cp usr/include/*.h usr/lib/python3.*/*.py usr/lib/gcc/*/*/lto1 usr/lib/gcc/*/*/cc1 ../sources/tree
          tar -cf sources.tar -C ../sources .
-         {} -qt ext4 -b 4096 -O ^has_journal -d . ../image 512M",
+         {} -qt ext4 -b 4096 -O ^has_journal -d . ../image 512M
+         ln -s busybox bin/sh; tar -cf ../archive --owner=0 --group=0 .",
         folder.display(),
         lab::packaged("busybox", "busybox").display(),
         lab::program("mke2fs").display(),
@@ -43,9 +44,22 @@ pub fn image() -> PathBuf {
         fs::write(work.path().join("job"), job).unwrap();
         shell(&format!("cd '{}'; {script}", work.path().display()));
         fs::rename(work.path().join("image"), &image).unwrap();
+        fs::rename(work.path().join("archive"), image.with_extension("tar")).unwrap();
         fs::write(stamp, format!("{script}{job}")).unwrap();
     }
     image
+}
+
+/// The same files in a tar archive, for `--image`. The job is `/job` there.
+pub fn archive() -> PathBuf {
+    image().with_extension("tar")
+}
+
+/// Gives a lab host a disk, the archive, and its own kernel's package.
+pub fn provide_archive(lab: &mut Lab) {
+    lab.root.install_kernel(lab.root.kernel());
+    lab.root.add(Path::new(IMAGE).with_extension("tar"), fs::read(archive()).unwrap());
+    lab.disk_mib = Some(LAB_DISK_MIB);
 }
 
 /// A guest's initramfs, with drivers for the disks and pmem of each VMM.

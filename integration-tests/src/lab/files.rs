@@ -16,6 +16,9 @@ use crate::process::output_of;
 pub const COMMAND_LINE: &str =
     "console=ttyS0 loglevel=1 panic=-1 mitigations=off cryptomgr.notests";
 
+/// The script that a [`Shell`](super::Shell) talks to.
+pub const SERVE: &str = include_str!("serve.sh");
+
 const DIRECTORY: u32 = 0o040_755;
 const EXECUTABLE: u32 = 0o100_755;
 
@@ -84,7 +87,10 @@ impl Root {
         let busybox = fs::read(packaged("busybox", "busybox")).unwrap();
         root.add("/bin/busybox", busybox);
         root.add("/bin/load", include_str!("load.sh"));
-        root.add("/init", include_str!("init.sh").replacen("/bin/sh", "/bin/busybox sh", 1));
+        root.add(
+            "/init",
+            include_str!("init.sh").replacen("/bin/sh", "/bin/busybox sh", 1) + SERVE,
+        );
         root.add("/modules/at-boot", at_boot.join("\n"));
         root.add_modules(&[at_boot, spare].concat());
         root
@@ -123,6 +129,23 @@ impl Root {
     /// Adds a kernel, for [`Kernel::path`] to find.
     pub fn add_kernel(&mut self, kernel: Kernel) {
         self.add(kernel.path_inside(), fs::read(kernel.path()).unwrap());
+    }
+
+    /// Adds a kernel and the modules that a guest of `ebb run --image` may need, where its package installs them.
+    pub fn install_kernel(&mut self, kernel: Kernel) {
+        let tree = checkout().join("target/lab").join(kernel.package());
+        let wanted = "vmlinuz- modules.builtin virtio nd_ libnvdimm vsock vmw_vsock erofs overlay.ko ext4.ko jbd2 mbcache crc16 libcrc32c crc32c_generic failover net_failover rng-core";
+        for path in
+            output_of(Command::new("find").arg(&tree).args(["-type", "f"])).lines().map(Path::new)
+        {
+            let name = path.file_name().unwrap().to_str().unwrap();
+            if wanted.split(' ').any(|prefix| name.starts_with(prefix)) {
+                self.add(
+                    Path::new("/").join(path.strip_prefix(&tree).unwrap()),
+                    fs::read(path).unwrap(),
+                );
+            }
+        }
     }
 
     /// Adds a program of this machine as `path`, with the libraries that it needs.

@@ -1,6 +1,6 @@
 #!/bin/sh
-# The first process of the lab host and of its Linux guests: sets the machine up, and then runs the
-# scripts that arrive on the console, one to a line. Both directions are in base64.
+# The first process of the lab host and of its Linux guests: sets the machine up. serve.sh is
+# appended to it.
 export PATH=/bin:/usr/bin
 /bin/busybox mkdir -p /proc /sys /dev /tmp /run
 /bin/busybox mount -t proc proc /proc
@@ -23,10 +23,3 @@ fi
 # Ctrl-Alt-Del, once a test has set kernel.ctrl-alt-del to 0.
 trap 'echo "shutting down"; reboot -f' INT
 stty raw -echo
-echo "@ready"
-while read -r script; do
-    [ -n "$script" ] || continue
-    echo "$script" | base64 -d >/run/script
-    sh -e /run/script </dev/null >/run/stdout 2>/run/stderr
-    echo "@done $? $(base64 -w 0 /run/stdout) $(base64 -w 0 /run/stderr) ."
-done

@@ -10,7 +10,7 @@ mod shell;
 use std::process::Command;
 use std::time::Duration;
 
-pub use self::files::{COMMAND_LINE, Kernel, Root, packaged, program};
+pub use self::files::{COMMAND_LINE, Kernel, Root, SERVE, packaged, program};
 pub use self::shell::Shell;
 use crate::place::{LAB_MARKER, is_in_lab};
 use crate::process::Running;

@@ -235,6 +235,7 @@ impl Machine {
                 ..PagingStatus::default()
             },
             api_cpu_ms: 0,
+            has_init: false,
             managed: None,
             name: String::new(),
             pid: 0,

@@ -14,6 +14,7 @@ mod driver;
 mod faults;
 mod firecracker;
 mod host;
+mod image;
 mod limits;
 mod machine;
 mod managed;

@@ -2,10 +2,13 @@
 
 mod balloon;
 mod doctor;
+mod exec;
 mod host;
+pub mod image;
+mod logs;
 mod ls;
 mod park;
-mod progress;
+pub mod progress;
 pub mod run;
 mod snapshot;
 mod stop;
@@ -20,8 +23,9 @@ use clap::CommandFactory;
 use ebb_api::{Client, RuntimeDir};
 
 use crate::cli::{Cli, Command, UsageError};
+use crate::detach::Parent;
 
-pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
+pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result<ExitCode> {
     let client = async |name| anyhow::Ok(Client::find(&RuntimeDir::open()?, name).await);
     let own_client = async |name, instead: &str| {
         let client = client(name).await?;
@@ -35,12 +39,19 @@ pub async fn execute(command: Command) -> anyhow::Result<ExitCode> {
     };
     match command {
         Command::Demo => return crate::demo::run().await,
-        Command::Run(args) => return run::run(&args).await,
+        Command::Run(args) => return run::run(&args, parent).await,
+        Command::Exec { name, command } => {
+            return exec::run(&own_client(name, "run a command in it").await?, &command).await;
+        }
+        Command::Logs { name, follow } => {
+            logs::run(&own_client(name, "read its console").await?, follow).await?
+        }
+        Command::Image(command) => image::run(command).await?,
         Command::Firecracker(args) => return crate::firecracker::run(&args).await,
         Command::Host(args) => return host::run(&args).await,
         Command::Top => return crate::top::run().await,
         Command::Doctor(args) => return doctor::run(&args).await,
-        Command::Trim { name } => return trim::run(&client(name).await?).await,
+        Command::Trim { name, balloon } => return trim::run(&client(name).await?, balloon).await,
         Command::Snapshot { name, folder, trim } => {
             return snapshot::run(&own_client(name, "save it").await?, &folder, trim).await;
         }

@@ -14,7 +14,7 @@ use crate::signals::Termination;
 
 pub async fn run(client: &Client, folder: &Path, trims: bool) -> anyhow::Result<ExitCode> {
     if trims {
-        let status = super::trim::run(client).await?;
+        let status = super::trim::run(client, false).await?;
         if status != ExitCode::SUCCESS {
             return Ok(status);
         }

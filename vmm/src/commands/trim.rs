@@ -1,4 +1,4 @@
-//! `ebb trim`: pushes the guest's page cache out with the balloon, and then deflates it again.
+//! `ebb trim`: has the guest's init drop its page cache, or else pushes that out with the balloon.
 //!
 //! The balloon's target is a lease, so the guest is released even if this command is killed.
 
@@ -15,12 +15,23 @@ use crate::signals::Termination;
 
 const STATISTICS_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub async fn run(client: &Client) -> anyhow::Result<ExitCode> {
+pub async fn run(client: &Client, uses_balloon: bool) -> anyhow::Result<ExitCode> {
     let status = client.status().await?;
-    trim(client, &status).await.map_err(|error| if_stopped(error, "trimmed"))
+    let outcome = match status.can_trim_itself() && !uses_balloon {
+        true => by_init(client, &status).await,
+        false => by_balloon(client, &status).await,
+    };
+    outcome.map_err(|error| if_stopped(error, "trimmed"))
 }
 
-async fn trim(client: &Client, status: &Status) -> anyhow::Result<ExitCode> {
+async fn by_init(client: &Client, before: &Status) -> anyhow::Result<ExitCode> {
+    for warning in client.trim().await?.warnings {
+        tracing::warn!("{}: {}", client.name(), warning.escape_debug());
+    }
+    report(client, before, &client.status().await?)
+}
+
+async fn by_balloon(client: &Client, status: &Status) -> anyhow::Result<ExitCode> {
     let name = client.name();
     if let Some(reason) = cannot_move(status) {
         bail!("cannot trim {name}: {reason}");
@@ -62,8 +73,12 @@ async fn trim(client: &Client, status: &Status) -> anyhow::Result<ExitCode> {
         after = async { follow(client, "deflating").await?; fresh_status(client).await } => after?,
         status = termination.received() => return Ok(status),
     };
+    report(client, &before, &after)
+}
 
-    let change = |read: fn(&Status) -> Option<u64>| match read(&before).zip(read(&after)) {
+fn report(client: &Client, before: &Status, after: &Status) -> anyhow::Result<ExitCode> {
+    let name = client.name();
+    let change = |read: fn(&Status) -> Option<u64>| match read(before).zip(read(after)) {
         Some((before, after)) => format!("went from {} to {}", Size(before), Size(after)),
         None => "is unknown".into(),
     };

@@ -20,6 +20,10 @@ const DEFAULT_MEMORY: Size = Size::mib(512);
 /// does not report.
 const DEFAULT_COMMAND_LINE: &str =
     "console=ttyS0 reboot=k panic=1 sysctl.vm.percpu_pagelist_high_fraction=256";
+/// A job's needs are not known, and what it leaves unused costs little.
+const DEFAULT_MEMORY_WITH_INIT: Size = Size::mib(1024);
+/// These shorten the boot, since each byte on the console is an exit to the VMM.
+const PARAMETERS_WITH_INIT: &str = "quiet panic=-1 cryptomgr.notests";
 /// The logical block sizes that every x86-64 Linux accepts.
 const BLOCK_SIZES: [u32; 4] = [512, 1024, 2048, 4096];
 /// The minimum MTU of IPv4.
@@ -35,6 +39,7 @@ pub struct ConfigBuilder {
     pub name: Option<Name>,
     pub firecracker_id: Option<String>,
     pub tracks_dirty_pages: bool,
+    pub has_init: bool,
     /// A workload of the built-in guest, which is booted instead of a kernel.
     pub workload: Option<Workload>,
     pub kernel: Option<PathBuf>,
@@ -105,6 +110,19 @@ impl ConfigBuilder {
             interfaces: [self.interfaces, base.interfaces].concat(),
             ..self
         })
+    }
+
+    /// Makes it a guest that runs ebb's init, which is in `initramfs`. A command line that is set already is added to the default.
+    pub fn set_image(&mut self, initramfs: PathBuf, image: PathBuf, scratch: PathBuf) {
+        let added = self.command_line.take().unwrap_or_default();
+        self.command_line = Some(format!("{DEFAULT_COMMAND_LINE} {PARAMETERS_WITH_INIT} {added}"));
+        (self.has_init, self.initrd, self.root) = (true, Some(initramfs), None);
+        self.memory.get_or_insert(DEFAULT_MEMORY_WITH_INIT);
+        self.vsock.get_or_insert(Vsock { cid: Vsock::FIRST_CID, path: PathBuf::new() });
+        self.pmem.insert(0, PmemImage { id: "image".into(), path: image });
+        // Nothing on it outlives the guest, so nothing needs to reach stable storage.
+        self.disks
+            .insert(0, Disk { id: "scratch".into(), offers_flush: false, ..Disk::new(scratch) });
     }
 
     /// Firecracker's `boot-source`.
@@ -268,6 +286,7 @@ impl ConfigBuilder {
             name: self.name.unwrap_or_else(Name::generate),
             firecracker_id: self.firecracker_id,
             tracks_dirty_pages: self.tracks_dirty_pages,
+            has_init: self.has_init,
             balloon_target: self.balloon_target.unwrap_or_default(),
             statistics_interval: self.statistics_interval.filter(|&seconds| seconds > 0),
             min_memory: self.min_memory.unwrap_or_default(),

@@ -23,6 +23,8 @@ pub struct Config {
     pub tracks_dirty_pages: bool,
     /// The virtual hardware and the boot source.
     pub machine: MachineConfig,
+    /// Whether the guest runs ebb's init. Its first pmem image is then its root, and its first disk its scratch disk.
+    pub has_init: bool,
     /// The initial balloon target.
     pub balloon_target: Size,
     /// Seconds between requests for statistics, or `None` to request them only on demand.

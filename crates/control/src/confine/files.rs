@@ -49,7 +49,9 @@ fn grants(
         grants.push(("/dev/userfaultfd".into(), device));
     }
     // The guest's connections go to sockets beside this one, which may not exist yet.
-    if let Some(vsock) = config.vsock.as_ref().filter(|_| threads != Threads::Api) {
+    if let Some(vsock) =
+        config.vsock.as_ref().filter(|vsock| vsock.has_socket() && threads != Threads::Api)
+    {
         grants.push((vsock.path.with_file_name("."), AccessFs::ResolveUnix.into()));
     }
     if threads == Threads::Api {

@@ -32,6 +32,8 @@ const ALLOWED: &[&[c_long]] = &[
         SYS_lseek,
         SYS_close,
     ],
+    // Detaching from the terminal.
+    &[SYS_dup2, SYS_setsid],
     &[SYS_poll, SYS_ppoll, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait],
     &[SYS_accept4, SYS_recvfrom, SYS_sendto, SYS_shutdown],
     // Reading kernel statistics, and cleaning up at exit. Landlock restricts the paths.
@@ -57,10 +59,11 @@ const ALLOWED: &[&[c_long]] = &[
 ];
 
 /// The `ioctl` requests of every machine, other than those to KVM.
-const REQUESTS: [Ioctl; 7] = [
+const REQUESTS: [Ioctl; 8] = [
     _IOWR::<pm_scan_arg>(b'f' as u32, 16), // PAGEMAP_SCAN
     FIONBIO,
     TIOCGPGRP,
+    TIOCGWINSZ,
     TCGETS,
     TCSETS,
     TCGETS2,
@@ -109,10 +112,13 @@ fn rules(vm: &Config) -> Result<Rules, seccompiler::BackendError> {
     if config.memory.fault_around > 1 {
         requests.extend([UFFDIO_COPY, UFFDIO_WAKE].map(Ioctl::from));
     }
-    let mut sockets = None;
-    if config.vsock.is_some() {
+    let mut sockets = Vec::new();
+    if config.vsock.as_ref().is_some_and(ebb_machine::Vsock::has_socket) {
         calls.push(SYS_connect);
-        sockets = Some((SYS_socket, vec![when(0, Eq, bits(AF_UNIX))?]));
+        sockets.push((SYS_socket, vec![when(0, Eq, bits(AF_UNIX))?]));
+    }
+    if vm.has_init {
+        sockets.push((SYS_socketpair, vec![when(0, Eq, bits(AF_UNIX))?]));
     }
     let second_is_any = |values: Vec<u64>| {
         values.into_iter().map(|value| when(1, Eq, value)).collect::<Result<_, _>>()

@@ -1,16 +1,18 @@
 //! ebb's own routes.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::extract::{Request, State};
 use axum::http::header::{CONNECTION, UPGRADE};
 use axum::http::{StatusCode, Uri};
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
-use ebb_api::{FetchLimit, Holder, Lease, Moved, SNAPSHOT_PROTOCOL, Status, Stop};
+use ebb_api::{FetchLimit, Holder, Lease, Moved, SNAPSHOT_PROTOCOL, Status, Stop, VSOCK_PROTOCOL};
+use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use strum::VariantArray;
+use tokio::time::timeout;
 
 use super::Route;
 use crate::Vm;
@@ -19,23 +21,30 @@ use crate::snapshot::stream;
 use ebb_machine::Boot;
 use ebb_machine::{Exit, Machine};
 
+/// How long the init is asked to shut down. Like a power button, this does nothing in a guest that is still booting.
+const SHUT_DOWN_TIMEOUT: Duration = Duration::from_secs(2);
+
 /// Whether a request for this path takes as long as the guest is large. None of these waits for the client.
 pub fn is_slow(path: &str) -> bool {
     // `ebb host` has the first two under each managed guest's path.
-    ["/park", "/wake", super::firecracker::CREATE_SNAPSHOT].iter().any(|end| path.ends_with(end))
+    ["/park", "/wake", "/ebb/v1/trim", super::firecracker::CREATE_SNAPSHOT]
+        .iter()
+        .any(|end| path.ends_with(end))
 }
 
-pub fn routes() -> [Route; 10] {
+pub fn routes() -> [Route; 12] {
     [
         ("GET", "/ebb/v1/guest", get(status)),
         ("PUT|DELETE", "/ebb/v1/leases/{holder}", put(lease).delete(release)),
         ("PUT", "/ebb/v1/protection", put(protect)),
         ("DELETE", "/ebb/v1/lazy-memory", delete(drop_lazy)),
+        ("POST", "/ebb/v1/trim", post(trim)),
         ("POST", "/ebb/v1/park", post(park)),
         ("POST", "/ebb/v1/wake", post(wake)),
         ("POST", "/ebb/v1/page-out", post(page_out)),
         ("PUT", "/ebb/v1/fetch-limit", put(limit_fetching)),
         ("POST", "/ebb/v1/snapshot", post(snapshot)),
+        ("POST", "/ebb/v1/vsock", post(vsock)),
         ("POST", "/ebb/v1/stop", post(stop)),
     ]
 }
@@ -74,6 +83,10 @@ async fn drop_lazy(State(vm): State<Arc<Vm>>) -> Done {
     DONE
 }
 
+async fn trim(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, Refusal> {
+    vm.trim().await.map(Json)
+}
+
 async fn park(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, Refusal> {
     vm.park().await.map(Json)
 }
@@ -82,23 +95,50 @@ async fn wake(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, Refusal> {
     vm.wake().await.map(Json)
 }
 
-async fn snapshot(
-    State(vm): State<Arc<Vm>>,
+/// Switches the connection to `protocol`, which `command` speaks, and then hands it to `serve`.
+async fn upgrade<F: Future<Output = ()> + Send>(
     mut request: Request,
-) -> Result<impl IntoResponse, Refusal> {
-    if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != SNAPSHOT_PROTOCOL) {
+    protocol: &'static str,
+    command: &str,
+    serve: impl FnOnce(Upgraded) -> F + Send + 'static,
+) -> Result<Response, Refusal> {
+    if request.headers().get(UPGRADE).is_none_or(|wanted| wanted != protocol) {
         discard_body(request).await;
         return Err(Refusal(format!(
-            "this route needs the header Upgrade: {SNAPSHOT_PROTOCOL}; use `ebb snapshot`"
+            "this route needs the header Upgrade: {protocol}; use `{command}`"
         )));
     }
     let upgrade = hyper::upgrade::on(&mut request);
     tokio::spawn(async move {
         if let Ok(connection) = upgrade.await {
-            vm.in_turn(|vm| stream::send(vm, TokioIo::new(connection))).await;
+            serve(connection).await;
         }
     });
-    Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, SNAPSHOT_PROTOCOL)]))
+    Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, protocol)])
+        .into_response())
+}
+
+async fn snapshot(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, Refusal> {
+    let send = move |connection| vm.in_turn(|vm| stream::send(vm, TokioIo::new(connection)));
+    upgrade(request, SNAPSHOT_PROTOCOL, "ebb snapshot", send).await
+}
+
+async fn vsock(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, Refusal> {
+    if vm.config.machine.vsock.is_none() {
+        discard_body(request).await;
+        return Err(Refusal("the guest has no vsock device".into()));
+    }
+    let hand_over = move |connection: Upgraded| async move {
+        // Bytes that came before the reply cannot be put back on the socket.
+        let parts = connection
+            .downcast::<TokioIo<tokio::net::UnixStream>>()
+            .ok()
+            .filter(|parts| parts.read_buf.is_empty());
+        if let Some(stream) = parts.and_then(|parts| parts.io.into_inner().into_std().ok()) {
+            vm.machine.adopt_vsock(stream);
+        }
+    };
+    upgrade(request, VSOCK_PROTOCOL, "ebb exec", hand_over).await
 }
 
 async fn page_out(State(vm): State<Arc<Vm>>) -> Done {
@@ -127,6 +167,15 @@ async fn stop(State(vm): State<Arc<Vm>>, Json(stop): Json<Stop>) -> Done {
         // The built-in guest has nothing to save, and no driver for the button.
         Boot::BuiltIn(_) => vm.machine.end(Exit::PowerOff),
         _ if stop.force => vm.machine.end(Exit::Failed("the guest was stopped by force".into())),
+        _ if vm.config.has_init => {
+            if !vm.machine.is_running() {
+                Arc::clone(&vm).transition(Machine::resume).await;
+            }
+            // The init powers off without a reply.
+            tokio::spawn(async move {
+                timeout(SHUT_DOWN_TIMEOUT, vm.call_init(&ebb_init::Request::ShutDown)).await.is_ok()
+            });
+        }
         _ => vm.transition(Machine::press_power_button).await,
     }
     DONE

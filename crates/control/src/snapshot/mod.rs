@@ -35,6 +35,9 @@ pub struct Snapshot {
     /// Whether `ebb snapshot` wrote it. The paths of its writable disks are then relative to its folder.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_in_folder: bool,
+    /// See [`Config::has_init`]. In a folder, the path of its root image is relative too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_init: bool,
     /// The machine's state.
     pub machine: MachineState,
 }
@@ -54,6 +57,7 @@ impl Snapshot {
             min_memory_bytes: config.min_memory.0,
             weight: config.weight,
             is_in_folder: false,
+            has_init: config.has_init,
             machine,
         })
     }
@@ -89,6 +93,7 @@ impl Snapshot {
             name: ebb_api::Name::generate(),
             firecracker_id: None,
             tracks_dirty_pages: false,
+            has_init: self.has_init,
             balloon_target: Size(self.balloon_target_bytes.min(machine.memory.size)),
             statistics_interval: self.statistics_interval_s.filter(|&seconds| seconds > 0),
             min_memory: Size(self.min_memory_bytes.min(machine.memory.size)),

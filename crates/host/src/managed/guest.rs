@@ -162,6 +162,7 @@ impl ManagedGuest {
             disk_read_bytes: disk_io.map(|(read, _)| read),
             disk_written_bytes: disk_io.map(|(_, written)| written),
             api_cpu_ms: figures.main_thread_ms,
+            has_init: false,
             images: Vec::new(),
             paging: self.parking.status(),
             discards: Default::default(),

@@ -40,12 +40,18 @@ pub struct Vsock {
     /// The guest's address.
     pub cid: u32,
     /// The Unix socket that host programs connect to. The guest's connections go to this path plus `_PORT`.
+    /// It is empty for a device that is there only for ebb's init.
     pub path: PathBuf,
 }
 
 impl Vsock {
     /// The addresses below this are the hypervisor's, the loopback and the host's.
     pub const FIRST_CID: u32 = 3;
+
+    /// Whether [`Self::path`] is set.
+    pub fn has_socket(&self) -> bool {
+        !self.path.as_os_str().is_empty()
+    }
 }
 
 /// A disk's I/O size hints (`VIRTIO_BLK_F_TOPOLOGY`). The unit is the logical block, and 0 means no hint.

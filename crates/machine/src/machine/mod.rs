@@ -5,6 +5,7 @@ mod snapshot;
 use std::io::Write;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -227,6 +228,13 @@ impl Machine {
         self.bus.virtio[index]
             .1
             .update(|net: &mut Net| (net.rx_limiter.set(rx), net.tx_limiter.set(tx)));
+    }
+
+    /// Treats a socket as if it had connected to the vsock device's own. Without that device, it is closed.
+    pub fn adopt_vsock(&self, stream: UnixStream) {
+        if let Some((_, last)) = self.bus.virtio.last() {
+            last.update(|device: &mut vsock::Device| device.adopt(stream));
+        }
     }
 
     /// Starts the devices and the vCPUs, or restarts them after a pause.

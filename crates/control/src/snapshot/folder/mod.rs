@@ -9,6 +9,8 @@ pub use self::save::save;
 
 const STATE: &str = "state";
 const MEMORY: &str = "memory";
+/// The root image of a guest that runs ebb's init.
+const IMAGE: &str = "image";
 
 fn disk_name(index: usize) -> String {
     format!("disk{index}.img")

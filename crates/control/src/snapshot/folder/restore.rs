@@ -47,7 +47,10 @@ impl Drop for NamedCopies {
 }
 
 pub fn open(folder: &Path, own: Overrides) -> anyhow::Result<(Config, Saved, NamedCopies)> {
-    let snapshot = Snapshot::read(&folder.join(STATE))?;
+    let mut snapshot = Snapshot::read(&folder.join(STATE))?;
+    if let Some(image) = snapshot.config.pmem.first_mut().filter(|_| snapshot.has_init) {
+        image.path = std::path::absolute(folder.join(&image.path))?;
+    }
     let (mut config, saved) =
         (snapshot.clone_config(), snapshot.with_memory(&folder.join(MEMORY), false)?);
     let machine = &mut config.machine;
@@ -88,19 +91,22 @@ fn copy_disks(
 ) -> anyhow::Result<NamedCopies> {
     let disks = config.disks.iter_mut().zip(&snapshot.machine.images);
     let writable: Vec<_> = disks.filter(|(disk, _)| !disk.is_read_only).collect();
+    // A scratch disk is not the user's to keep.
+    let scratch_disks = usize::from(snapshot.has_init);
+    let users_disks = writable.len().saturating_sub(scratch_disks);
     ensure!(
-        paths.is_empty() || paths.len() == writable.len(),
-        "the snapshot has {} writable disks, and --disk names {} files",
-        writable.len(),
+        paths.is_empty() || paths.len() == users_disks,
+        "the snapshot has {users_disks} writable disks, and --disk names {} files",
         paths.len()
     );
     let (mut paths, mut copies) = (paths.into_iter(), NamedCopies::default());
-    for (disk, fingerprint) in writable {
+    for (index, (disk, fingerprint)) in writable.into_iter().enumerate() {
         let source = folder.join(&disk.path);
         let from =
             File::open(&source).with_context(|| format!("cannot open the disk {source:?}"))?;
         fingerprint.check(&from, &source)?;
-        let named = paths.next();
+        let is_scratch = index < scratch_disks;
+        let named = if is_scratch { None } else { paths.next() };
         let to = match &named {
             Some(path) => create_private(path)
                 .map_err(|error| anyhow!("cannot create the disk {path:?}: {error}; with --restore, --disk names a new file"))?,
@@ -109,10 +115,12 @@ fn copy_disks(
         copies.0.extend(named.clone());
         disk_copy::copy(&from, &to).with_context(|| format!("cannot copy the disk {source:?}"))?;
         disk.path = named.unwrap_or_else(|| {
-            tracing::info!(
-                "what the clone writes to its disk {:?} is gone when it ends; --disk keeps it",
-                disk.id
-            );
+            if !is_scratch {
+                tracing::info!(
+                    "what the clone writes to its disk {:?} is gone when it ends; --disk keeps it",
+                    disk.id
+                );
+            }
             // The descriptor stays open, as the file's only name.
             format!("/proc/self/fd/{}", to.into_raw_fd()).into()
         });

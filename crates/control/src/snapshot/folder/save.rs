@@ -10,12 +10,12 @@ use anyhow::{Context, anyhow, ensure};
 use ebb_api::Client;
 use ebb_machine::devices::Fingerprint;
 
-use super::{MEMORY, STATE, disk_name};
+use super::{IMAGE, MEMORY, STATE, disk_name};
 use crate::snapshot::files::{create_private, exchange, partial, sync_folder_of};
 use crate::snapshot::{Snapshot, disk_copy, stream};
 
 fn is_part_of_a_snapshot(name: &OsString) -> bool {
-    [STATE.into(), MEMORY.into()]
+    [STATE.into(), MEMORY.into(), IMAGE.into()]
         .into_iter()
         .chain((0..16).map(disk_name))
         .any(|part| *name == *part)
@@ -41,6 +41,7 @@ fn check_replaceable(folder: &Path) -> anyhow::Result<()> {
             };
             name == STATE
                 || name == MEMORY
+                || name == IMAGE && earlier.has_init
                 || disks.any(|(disk, fingerprint)| disk.path == name && is_unchanged(fingerprint))
         });
         ensure!(
@@ -84,6 +85,19 @@ impl Partial {
         }
     }
 
+    /// The cache may be pruned, so a snapshot has the image too. With a hard link, clones still share its pages with
+    /// the guests that boot from it.
+    fn keep_image(&self, path: &Path, fingerprint: &Fingerprint) -> anyhow::Result<File> {
+        let from = File::open(path)?;
+        fingerprint.check(&from, path)?;
+        if fs::hard_link(path, self.path.join(IMAGE)).is_ok() {
+            return Ok(from);
+        }
+        let to = self.create_file(IMAGE)?;
+        disk_copy::copy(&from, &to)?;
+        Ok(to)
+    }
+
     fn create_file(&self, name: &str) -> anyhow::Result<File> {
         create_private(&self.path.join(name))
             .with_context(|| format!("cannot create {name} in {:?}", self.path))
@@ -124,8 +138,11 @@ pub async fn save(
     let mut snapshot = stream::receive(&mut connection, write).await?;
     resolve_paths(&mut snapshot, pid)?;
     snapshot.is_in_folder = true;
+    let root_image = snapshot.config.pmem.first_mut().filter(|_| snapshot.has_init);
+    let root_image = root_image.map(|image| std::mem::replace(&mut image.path, IMAGE.into()));
     if let Some(image) = snapshot
         .image_paths()
+        .filter(|path| path.is_absolute())
         .find(|path| path.canonicalize().is_ok_and(|path| path.starts_with(folder)))
     {
         anyhow::bail!("the guest uses {image:?}, which would be replaced; choose another folder");
@@ -160,6 +177,18 @@ pub async fn save(
     }
     // The guest need not wait for the disk.
     drop(connection);
+    if let Some(path) = root_image {
+        let fingerprint = snapshot
+            .machine
+            .images
+            .get(snapshot.config.disks.len())
+            .context("the guest's state lacks its image")?;
+        files.push(
+            partial
+                .keep_image(&path, fingerprint)
+                .with_context(|| format!("cannot put the image {path:?} in {folder:?}"))?,
+        );
+    }
 
     let mut state = partial.create_file(STATE)?;
     state.write_all(&snapshot.encode()?).map_err(unwritten)?;
@@ -173,7 +202,8 @@ fn resolve_paths(snapshot: &mut Snapshot, pid: i32) -> anyhow::Result<()> {
     let (process, config) = (Path::new("/proc").join(pid.to_string()), &mut snapshot.config);
     let disks = config.disks.iter_mut().map(|disk| &mut disk.path);
     let pmem = config.pmem.iter_mut().map(|image| &mut image.path);
-    for path in disks.chain(pmem).chain(config.vsock.as_mut().map(|vsock| &mut vsock.path)) {
+    let vsock = config.vsock.as_mut().filter(|vsock| vsock.has_socket());
+    for path in disks.chain(pmem).chain(vsock.map(|vsock| &mut vsock.path)) {
         if let Ok(rest) = path.strip_prefix("/proc/self") {
             *path = process.join(rest);
         } else if path.is_relative() {

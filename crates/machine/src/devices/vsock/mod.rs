@@ -151,6 +151,10 @@ impl Device {
         Ok(None)
     }
 
+    pub(crate) fn adopt(&mut self, stream: std::os::unix::net::UnixStream) {
+        self.switch.adopt(stream);
+    }
+
     /// Sends the guest what is waiting for it. Returns whether it could take more of that at once.
     fn deliver(&mut self, ring: &mut Ring) -> Result<bool, Fault> {
         let (memory, switch) = (self.ram.memory(), &mut self.switch);

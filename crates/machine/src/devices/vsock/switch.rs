@@ -41,10 +41,17 @@ const LISTENER: Token = 0;
 
 /// The host's side of a vsock device.
 pub struct Host {
-    /// A non-blocking socket that host programs connect to.
-    pub listener: UnixListener,
+    /// A non-blocking socket that host programs connect to, unless they all come through [`Machine::adopt_vsock`](crate::Machine::adopt_vsock).
+    pub listener: Option<UnixListener>,
     /// Connects to the socket for a port, without blocking.
     pub connect: Box<dyn Fn(u32) -> io::Result<OwnedFd> + Send>,
+}
+
+impl Default for Host {
+    /// No socket, and nothing that the guest can connect to.
+    fn default() -> Self {
+        Self { listener: None, connect: Box::new(|_| Err(ErrorKind::ConnectionRefused.into())) }
+    }
 }
 
 pub struct Switch {
@@ -71,7 +78,9 @@ impl Switch {
     pub fn new(host: Host) -> io::Result<Self> {
         let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
         let events = EventFlags::IN | EventFlags::ET;
-        epoll::add(&epoll, &host.listener, EventData::new_u64(LISTENER), events)?;
+        if let Some(listener) = &host.listener {
+            epoll::add(&epoll, listener, EventData::new_u64(LISTENER), events)?;
+        }
         Ok(Self {
             host,
             epoll,
@@ -121,23 +130,26 @@ impl Switch {
 
     fn accept(&mut self, now: Instant) {
         for _ in 0..MAX_CONNECTIONS {
-            if !self.has_callers || !self.takes_packets() {
-                return;
-            }
-            match self.host.listener.accept() {
-                // Closing it tells the program that there is no room.
-                Ok(_) if self.is_full() => {}
-                Ok((stream, _)) => {
-                    if let Ok(token) = self.watch(&stream) {
-                        self.greetings.insert(token, (stream, Vec::new()));
-                    }
-                }
+            let is_wanted = self.has_callers && self.takes_packets();
+            let Some(listener) = self.host.listener.as_ref().filter(|_| is_wanted) else { return };
+            match listener.accept() {
+                Ok((stream, _)) => self.adopt(stream),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.has_callers = false,
                 // The process is out of descriptors.
                 Err(_) => break,
             }
         }
         self.retry.get_or_insert(now + RETRY_PERIOD);
+    }
+
+    /// Takes a host program's socket, on which it has yet to say which port it wants. If there is no room, closing the
+    /// socket tells it so.
+    pub fn adopt(&mut self, stream: UnixStream) {
+        if !self.is_full()
+            && let Ok(token) = self.watch(&stream)
+        {
+            self.greetings.insert(token, (stream, Vec::new()));
+        }
     }
 
     fn watch(&mut self, stream: &UnixStream) -> io::Result<Token> {

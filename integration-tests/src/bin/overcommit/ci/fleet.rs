@@ -68,12 +68,13 @@ impl Meter {
 pub struct Guest {
     name: String,
     shell: Shell,
+    job: &'static str,
     pub cgroup: Cgroup,
 }
 
 impl Guest {
     pub fn begin_job(&mut self) {
-        self.shell.begin(debian::JOB);
+        self.shell.begin(self.job);
     }
 
     #[track_caller]
@@ -132,8 +133,11 @@ impl<'a> Fleet<'a> {
         if setup == Setup::EbbNoSwap {
             fs::write(cgroup.0.join("memory.swap.max"), "0").unwrap();
         }
-        let (folder, image) =
-            (tempfile::tempdir_in(folder.canonicalize().unwrap()).unwrap(), debian::image());
+        let folder = tempfile::tempdir_in(folder.canonicalize().unwrap()).unwrap();
+        let image = match setup {
+            Setup::EbbImage => output_of(ebb("image add").arg(debian::archive())).trim_end().into(),
+            _ => debian::image(),
+        };
         let initramfs = folder.path().join("initramfs");
         let archive = if place::is_in_lab() {
             fs::read(linux::INITRAMFS).unwrap()
@@ -141,9 +145,15 @@ impl<'a> Fleet<'a> {
             debian::root().archive()
         };
         fs::write(&initramfs, archive).unwrap();
-        // The image is charged to the guests. The kernel and the VMM's program are read here first, so they are not.
+        // The image is charged to the guests. The kernel, its modules and the VMM's program are read here first, so they are not.
         page_cache::evict(&image);
         page_cache::load(&Kernel::Cloud.path());
+        if setup == Setup::EbbImage {
+            let run =
+                ebb("run --image").arg(debian::archive()).args(["--", "sh", "-c", ":"]).status();
+            assert!(run.unwrap().success());
+            page_cache::evict(&image);
+        }
         let meter = Meter { cgroup, image, initial_pool: host::zram_bytes() };
         Self { setup, meter, firecracker, initramfs, folder }
     }
@@ -157,14 +167,20 @@ impl<'a> Fleet<'a> {
             .map_or(String::new(), |_| format!("--manage {vmm}={}", sockets.display()))
     }
 
+    fn job(&self) -> &'static str {
+        if self.setup == Setup::EbbImage { "/job" } else { debian::JOB }
+    }
+
     /// Boots these guests at the same time.
     pub fn boot(&self, numbers: std::ops::Range<usize>) -> Vec<Guest> {
         let started: Vec<_> =
             numbers.map(|number| self.start(format!("runner-{number}"))).collect();
         let attach = |(name, cgroup, vmm)| {
             let mut shell = Shell::attach(vmm);
-            shell.run(&debian::mount(self.setup.has_pmem()));
-            Guest { name, shell, cgroup }
+            if self.setup != Setup::EbbImage {
+                shell.run(&debian::mount(self.setup.has_pmem()));
+            }
+            Guest { name, shell, job: self.job(), cgroup }
         };
         started.into_iter().map(attach).collect()
     }
@@ -242,7 +258,7 @@ impl<'a> Fleet<'a> {
         };
         let mut shell = Shell { vmm };
         shell.run("true");
-        Guest { name, shell, cgroup }
+        Guest { name, shell, job: self.job(), cgroup }
     }
 
     fn launch(&self, name: String, mut command: Command) -> (String, Cgroup, Running) {

@@ -51,10 +51,10 @@ fn size(args: &Args, scenario: Scenario) -> Size {
 
 fn setups(args: &Args, scenario: Scenario) -> Result<Vec<Setup>, &'static str> {
     let can_run = |setup: &Setup| !setup.is_firecracker() || args.firecracker.is_some();
-    if scenario == Scenario::Clones
-        && !args.setups.iter().all(|setup| setup.is_ebb() || setup.is_firecracker())
-    {
-        return Err("clones has no setup for QEMU");
+    let can_clone =
+        |&setup: &Setup| setup.is_ebb() && setup != Setup::EbbImage || setup.is_firecracker();
+    if scenario == Scenario::Clones && !args.setups.iter().all(can_clone) {
+        return Err("clones has no setup for QEMU or for --image");
     }
     if !args.setups.is_empty() {
         let can_run = args.setups.iter().all(can_run);
@@ -133,6 +133,9 @@ fn run_in_lab(args: &Args, scenario: Scenario, setup: Setup) -> Result<Figures, 
     let (mut lab, mut flags) =
         (Lab { memory_mib, ..Lab::default() }, format!("--setups {}", name(setup)));
     debian::provide(&mut lab);
+    if setup == Setup::EbbImage {
+        debian::provide_archive(&mut lab);
+    }
     if let Some(binary) = args.firecracker.as_ref().filter(|_| setup.is_firecracker()) {
         lab.root.add_program("/bin/firecracker", binary);
         flags += " --firecracker /bin/firecracker";

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::process::Command;
 
 use clap::ValueEnum;
-use ebb_integration_tests::lab::{COMMAND_LINE, Kernel};
-use ebb_integration_tests::linux;
+use ebb_integration_tests::lab::{COMMAND_LINE, Kernel, SERVE};
+use ebb_integration_tests::{debian, linux, product};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -18,6 +18,8 @@ pub enum Setup {
     Ebb,
     /// The same, with the image on --pmem
     EbbPmem,
+    /// `ebb run --image` and `ebb host`, with no other flag
+    EbbImage,
     /// The defaults, and no swap
     EbbNoSwap,
     /// `ebb park` after each job, with the image on --pmem and without `ebb host`
@@ -55,6 +57,7 @@ impl Setup {
         match self {
             Self::Ebb => "ebb",
             Self::EbbPmem => "ebb, pmem",
+            Self::EbbImage => "ebb, --image",
             Self::EbbNoSwap => "ebb, no swap",
             Self::EbbPark => "ebb park, pmem",
             Self::EbbBest => "ebb, tuned",
@@ -68,11 +71,20 @@ impl Setup {
     }
 
     pub fn is_ebb(self) -> bool {
-        matches!(self, Self::Ebb | Self::EbbPmem | Self::EbbNoSwap | Self::EbbPark | Self::EbbBest)
+        matches!(
+            self,
+            Self::Ebb
+                | Self::EbbPmem
+                | Self::EbbImage
+                | Self::EbbNoSwap
+                | Self::EbbPark
+                | Self::EbbBest
+        )
     }
 
     pub fn has_service(self) -> bool {
-        matches!(self, Self::Ebb | Self::EbbPmem | Self::EbbNoSwap) || self.unmanaged().is_some()
+        matches!(self, Self::Ebb | Self::EbbPmem | Self::EbbImage | Self::EbbNoSwap)
+            || self.unmanaged().is_some()
     }
 
     /// For a peer under `ebb host`, the same peer alone.
@@ -93,7 +105,8 @@ impl Setup {
     }
 
     pub fn has_pmem(self) -> bool {
-        self.is_tuned_peer() || matches!(self, Self::EbbPmem | Self::EbbPark | Self::EbbBest)
+        self.is_tuned_peer()
+            || matches!(self, Self::EbbPmem | Self::EbbImage | Self::EbbPark | Self::EbbBest)
     }
 
     /// The command that runs a guest, with its console on standard input and output.
@@ -105,6 +118,11 @@ impl Setup {
         }
         let command_line = format!("{COMMAND_LINE} {kernel_arguments}");
         match firecracker {
+            _ if self == Self::EbbImage => {
+                let mut ebb = product::ebb(&format!("run --name {} --image", parts.name));
+                ebb.arg(debian::archive()).args(["--", "sh", "-c", SERVE]);
+                ebb
+            }
             _ if self.is_ebb() => self.ebb(parts, &kernel_arguments),
             Some(binary) if self.is_firecracker() => self.firecracker(binary, parts, &command_line),
             _ => self.qemu(parts, &command_line),

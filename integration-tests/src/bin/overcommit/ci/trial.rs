@@ -131,7 +131,7 @@ fn measure_jobs(fleet: &Fleet<'_>, guests: &mut [Guest], size: Size, figures: &m
     }
 
     sleep(size.idle.saturating_sub(ended.elapsed()));
-    if size.awaits_parking && matches!(setup, Setup::Ebb | Setup::EbbPmem) {
+    if size.awaits_parking && matches!(setup, Setup::Ebb | Setup::EbbPmem | Setup::EbbImage) {
         let largest = || guests.iter().map(|guest| guest.cgroup.stat("anon")).max();
         eventually("the guests to be parked", largest, |&bytes| bytes < Some(24 * MIB));
     }

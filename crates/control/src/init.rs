@@ -1,0 +1,118 @@
+//! The host's side of a connection to ebb's init. All that comes from it is guest-controlled.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::ensure;
+use ebb_init::{
+    CANNOT_RUN, CHUNK_BYTES, Input, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, NOT_FOUND, OWN_FAILURE,
+    PORT, Reply, Request, decode, encode,
+};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+
+use crate::Vm;
+
+/// An init that is not ready hangs up, and is called again after this.
+const RETRY_PERIOD: Duration = Duration::from_millis(20);
+const MAX_MESSAGE_CHARS: usize = 2000;
+/// The error for a message that is not expected.
+pub const GARBLED: &str = "the guest does not answer as ebb's init does";
+
+/// The init's refusal of a request.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Failed {
+    /// The exit status for it.
+    pub status: u8,
+    message: String,
+}
+
+/// A connection whose request has been accepted.
+pub struct Channel {
+    /// What the init sends.
+    pub replies: Replies,
+    /// What it is sent.
+    pub inputs: Inputs,
+}
+
+/// The receiving half of a [`Channel`].
+pub struct Replies(OwnedReadHalf, Vec<u8>);
+
+/// The sending half of a [`Channel`].
+pub struct Inputs(OwnedWriteHalf);
+
+impl Replies {
+    /// `None` once the init has hung up. A [`Reply::Failed`] becomes the error [`Failed`].
+    pub async fn next(&mut self) -> anyhow::Result<Option<Reply>> {
+        let Self(socket, received) = self;
+        loop {
+            match decode(received, MAX_MESSAGE_BYTES).map_err(|_| anyhow::anyhow!(GARBLED))? {
+                Some(Reply::Failed { status, message }) => anyhow::bail!(Failed {
+                    status: if [CANNOT_RUN, NOT_FOUND].contains(&status) {
+                        status
+                    } else {
+                        OWN_FAILURE
+                    },
+                    message: message
+                        .chars()
+                        .filter(|c| !c.is_control())
+                        .take(MAX_MESSAGE_CHARS)
+                        .collect(),
+                }),
+                Some(reply) => return Ok(Some(reply)),
+                None => received.reserve(CHUNK_BYTES),
+            }
+            if socket.read_buf(received).await.unwrap_or(0) == 0 {
+                return Ok(None);
+            }
+        }
+    }
+}
+
+impl Inputs {
+    /// This waits for as long as the guest does not read.
+    pub async fn send(&mut self, input: &Input) -> io::Result<()> {
+        self.0.write_all(&encode(input)).await
+    }
+}
+
+/// Makes a request, once the init is ready for it. That may be never. `connect` gives a new connection to the
+/// guest's vsock device.
+pub async fn call<F>(connect: impl Fn() -> F, request: &Request) -> anyhow::Result<Channel>
+where
+    F: Future<Output = anyhow::Result<UnixStream>>,
+{
+    let request = encode(request);
+    ensure!(
+        request.len() <= MAX_REQUEST_BYTES,
+        "the command and its environment are longer than Linux allows"
+    );
+    let opening = [format!("CONNECT {PORT}\n").as_bytes(), &request].concat();
+    loop {
+        let (mut reader, mut writer) = connect().await?.into_split();
+        if writer.write_all(&opening).await.is_ok() {
+            // The device's own answer is one short line.
+            while reader.read_u8().await.is_ok_and(|byte| byte != b'\n') {}
+            let mut replies = Replies(reader, Vec::new());
+            if let Some(reply) = replies.next().await? {
+                ensure!(reply == Reply::Done, GARBLED);
+                return Ok(Channel { replies, inputs: Inputs(writer) });
+            }
+        }
+        tokio::time::sleep(RETRY_PERIOD).await;
+    }
+}
+
+impl Vm {
+    /// [`call`], from within the VMM.
+    pub async fn call_init(&self, request: &Request) -> anyhow::Result<Channel> {
+        let connect = async || {
+            let (ours, devices) = UnixStream::pair()?;
+            self.machine.adopt_vsock(devices.into_std()?);
+            Ok(ours)
+        };
+        call(connect, request).await
+    }
+}

@@ -1,0 +1,315 @@
+//! The folder of converted images. Its files are named by a hash, and by what they are:
+//!
+//! - `KEY.erofs` is an image, and `KEY.json` its settings. That one's time is when the image was last used.
+//! - `STAMP.stamp` is a symbolic link whose text is a key.
+//! - `KEY.lock` is held during a conversion, and `KEY.pull` is skopeo's folder.
+//!
+//! A file gets its name only when it is whole, so a conversion that ends early leaves nothing.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, anyhow};
+use ebb_units::Size;
+use rustix::fs::{Advice, AtFlags, CWD, fadvise, linkat};
+use serde::{Deserialize, Serialize};
+
+use crate::convert::Unpacked;
+use crate::store::Unwritten;
+use crate::{Progress, Settings, scratch};
+
+const LOCK_POLL_PERIOD: Duration = Duration::from_millis(50);
+
+pub type Hash = [u8; 32];
+
+/// The cache of one user.
+pub struct Cache(PathBuf);
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    source: String,
+    settings: Settings,
+}
+
+/// A converted image. It is not pruned while this exists.
+pub struct Image {
+    /// Its key, in hexadecimal.
+    pub id: String,
+    /// Its EROFS file.
+    pub path: PathBuf,
+    /// What it says of the command to run.
+    pub settings: Settings,
+    _in_use: File,
+}
+
+/// An image in the cache's listing.
+pub struct Entry {
+    /// Its key, in hexadecimal.
+    pub id: String,
+    /// What it was first converted from, as the user gave that.
+    pub source: String,
+    /// The storage that it takes.
+    pub bytes: u64,
+    /// When a guest was last started from it.
+    pub last_used: SystemTime,
+    /// Whether a guest that was booted from it is running.
+    pub is_in_use: bool,
+}
+
+impl Cache {
+    /// `$EBB_CACHE_DIR`, else `ebb` in `$XDG_CACHE_HOME` or in `~/.cache`. It is made if it is missing.
+    pub fn open() -> anyhow::Result<Self> {
+        let variable =
+            |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let usual = || {
+            Some(
+                variable("XDG_CACHE_HOME")
+                    .or_else(|| Some(std::env::home_dir()?.join(".cache")))?
+                    .join("ebb"),
+            )
+        };
+        Self::at(
+            &variable("EBB_CACHE_DIR")
+                .or_else(usual)
+                .context("this user has no home for the image cache; set EBB_CACHE_DIR")?,
+        )
+    }
+
+    /// The cache in this folder.
+    pub fn at(path: &Path) -> anyhow::Result<Self> {
+        let cache = Self(std::path::absolute(path)?);
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(path)
+            .map_err(|error| cache.unwritable(&error))?;
+        Ok(cache)
+    }
+
+    /// Its folder.
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub(crate) fn unwritable(&self, error: &io::Error) -> anyhow::Error {
+        let remedy = match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                "free some space, as `ebb image prune` does, or set EBB_CACHE_DIR to another disk"
+            }
+            _ => "set EBB_CACHE_DIR to a folder on a local disk that this user can write",
+        };
+        anyhow!("cannot write to the image cache {:?}: {error}; {remedy}", self.0)
+    }
+
+    fn file(&self, id: &str, extension: &str) -> PathBuf {
+        self.0.join(format!("{id}.{extension}"))
+    }
+
+    pub(crate) fn pull_folder(&self, key: &Hash) -> PathBuf {
+        self.file(&hex::encode(key), "pull")
+    }
+
+    pub(crate) fn unnamed_file(&self) -> Result<File, Unwritten> {
+        File::options()
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_TMPFILE)
+            .mode(0o600)
+            .open(&self.0)
+            .map_err(Unwritten)
+    }
+
+    /// An empty file system in a file that has no name, and so is gone when it is closed.
+    pub fn scratch_disk(&self, size: Size) -> anyhow::Result<File> {
+        let file = self.unnamed_file().map_err(|error| self.unwritable(&error.0))?;
+        scratch::format(&file, size).map_err(|error| match error.downcast_ref() {
+            Some(cause) => {
+                self.unwritable(cause).context(format!("cannot make a scratch disk of {size}"))
+            }
+            None => error,
+        })?;
+        Ok(file)
+    }
+
+    /// Keeps a prune from starting.
+    pub(crate) fn hold(&self, progress: &dyn Progress) -> anyhow::Result<File> {
+        let folder = File::open(&self.0).map_err(Unwritten)?;
+        wait_for(|| folder.try_lock_shared(), "waiting for a prune", progress).map(|()| folder)
+    }
+
+    fn record(&self, id: &str) -> Option<(Record, File)> {
+        let file = File::open(self.file(id, "json")).ok()?;
+        Some((serde_json::from_reader(io::BufReader::new(&file)).ok()?, file))
+    }
+
+    fn get(&self, id: &str) -> Option<Image> {
+        let ((record, record_file), path) = (self.record(id)?, self.file(id, "erofs"));
+        let file = File::open(&path).ok()?;
+        file.lock_shared().ok()?;
+        let _ = record_file.set_modified(SystemTime::now());
+        Some(Image { id: id.into(), path, settings: record.settings, _in_use: file })
+    }
+
+    pub(crate) fn by_stamp(&self, stamp: &Hash) -> Option<Image> {
+        self.get(self.file(&hex::encode(stamp), "stamp").read_link().ok()?.to_str()?)
+    }
+
+    /// If this fails, the source is only read again next time.
+    pub(crate) fn set_stamp(&self, stamp: &Hash, key: &Hash) {
+        let path = self.file(&hex::encode(stamp), "stamp");
+        let _ = (fs::remove_file(&path), symlink(hex::encode(key), &path));
+    }
+
+    /// Of several processes that want one new image, one converts it and the others wait.
+    pub(crate) fn get_or_add(
+        &self,
+        key: &Hash,
+        source: &str,
+        progress: &dyn Progress,
+        convert: impl FnOnce() -> anyhow::Result<(Unpacked, Settings)>,
+    ) -> anyhow::Result<Image> {
+        let id = hex::encode(key);
+        if let Some(image) = self.get(&id) {
+            return Ok(image);
+        }
+        let lock = Lock::take(self.file(&id, "lock"), progress)?;
+        if let Some(image) = self.get(&id) {
+            return Ok(image);
+        }
+        let (files, settings) = convert()?;
+        let (image, mut record) = (files.into_image(key)?, self.unnamed_file()?);
+        record
+            .write_all(&serde_json::to_vec(&Record { source: source.into(), settings })?)
+            .map_err(Unwritten)?;
+        image.sync_all().and_then(|()| record.sync_all()).map_err(Unwritten)?;
+        // Guests read back the part that they use, and the rest would only take up the host's memory.
+        let _ = fadvise(&image, 0, None, Advice::DontNeed);
+        progress.advance(0)?;
+        self.name(&image, &id, "erofs").and_then(|()| self.name(&record, &id, "json")).map_err(
+            |error| {
+                let _ = fs::remove_file(self.file(&id, "erofs"));
+                Unwritten(error)
+            },
+        )?;
+        drop(lock);
+        self.get(&id).context("it was removed from the cache as soon as it was added")
+    }
+
+    fn name(&self, file: &File, id: &str, extension: &str) -> io::Result<()> {
+        let path = self.file(id, extension);
+        // One of the two files may be left of a damaged entry.
+        let _ = fs::remove_file(&path);
+        Ok(linkat(
+            CWD,
+            format!("/proc/self/fd/{}", file.as_raw_fd()),
+            CWD,
+            &path,
+            AtFlags::SYMLINK_FOLLOW,
+        )?)
+    }
+
+    /// The hash and the extension of each file that is the cache's own.
+    fn files(&self) -> anyhow::Result<Vec<(String, String)>> {
+        let entries = fs::read_dir(&self.0)
+            .with_context(|| format!("cannot list the image cache {:?}", self.0))?;
+        let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        let parts = names.filter_map(|name| {
+            name.split_once('.').map(|(id, extension)| (id.to_owned(), extension.to_owned()))
+        });
+        Ok(parts.filter(|(id, _)| hex::decode_to_slice(id, &mut Hash::default()).is_ok()).collect())
+    }
+
+    /// Its images, the most recently used first.
+    pub fn list(&self) -> anyhow::Result<Vec<Entry>> {
+        let entry = |id: String| {
+            let ((record, record_file), image) =
+                (self.record(&id)?, File::open(self.file(&id, "erofs")).ok()?);
+            let (bytes, last_used) = (
+                image.metadata().ok()?.blocks() * 512,
+                record_file.metadata().ok()?.modified().ok()?,
+            );
+            Some(Entry {
+                id,
+                source: record.source,
+                bytes,
+                last_used,
+                is_in_use: image.try_lock().is_err(),
+            })
+        };
+        let ids = self.files()?.into_iter().filter(|(_, extension)| extension == "erofs");
+        let mut entries: Vec<_> = ids.filter_map(|(id, _)| entry(id)).collect();
+        entries.sort_by_key(|entry| std::cmp::Reverse(entry.last_used));
+        Ok(entries)
+    }
+
+    /// Removes the images that no guest uses or has used in `age`, and what killed processes have left. Returns those images.
+    pub fn prune(&self, age: Duration, progress: &dyn Progress) -> anyhow::Result<Vec<Entry>> {
+        let folder = File::open(&self.0)?;
+        wait_for(|| folder.try_lock(), "waiting for a conversion", progress)?;
+        let is_wanted =
+            |entry: &Entry| entry.is_in_use || entry.last_used.elapsed().unwrap_or_default() < age;
+        let (kept, removed): (Vec<_>, _) = self.list()?.into_iter().partition(is_wanted);
+        let is_kept = |id: &Path| kept.iter().any(|entry| *id == *entry.id);
+        for (id, extension) in self.files()? {
+            let path = self.file(&id, &extension);
+            match &*extension {
+                "erofs" | "json" if is_kept(id.as_ref()) => Ok(()),
+                "stamp" if path.read_link().is_ok_and(|key| is_kept(&key)) => Ok(()),
+                "erofs" | "json" | "stamp" | "lock" => fs::remove_file(&path),
+                "pull" => fs::remove_dir_all(&path),
+                _ => Ok(()),
+            }
+            .with_context(|| format!("cannot remove {path:?}"))?;
+        }
+        Ok(removed)
+    }
+}
+
+/// A locked file, which is removed on drop.
+struct Lock {
+    path: PathBuf,
+    _file: File,
+}
+
+impl Lock {
+    fn take(path: PathBuf, progress: &dyn Progress) -> anyhow::Result<Self> {
+        loop {
+            let file = File::create(&path).map_err(Unwritten)?;
+            wait_for(|| file.try_lock(), "waiting for another conversion of it", progress)?;
+            // The last holder has removed the file, so others may be locking a new one.
+            if file.metadata()?.nlink() > 0 {
+                return Ok(Self { path, _file: file });
+            }
+        }
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+/// This polls, so that `progress` can end the wait.
+fn wait_for(
+    lock: impl Fn() -> Result<(), TryLockError>,
+    step: &str,
+    progress: &dyn Progress,
+) -> anyhow::Result<()> {
+    let mut step = Some(step);
+    loop {
+        match lock() {
+            Ok(()) => return Ok(()),
+            Err(TryLockError::Error(error)) => return Err(Unwritten(error).into()),
+            Err(TryLockError::WouldBlock) => {
+                step.take().into_iter().for_each(|step| progress.begin(step, 0))
+            }
+        }
+        progress.advance(0)?;
+        std::thread::sleep(LOCK_POLL_PERIOD);
+    }
+}

@@ -1,0 +1,101 @@
+//! Adding a folder of the host to a tree.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{File, Metadata};
+use std::io::Read;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use rustix::fs::{major, minor};
+use walkdir::WalkDir;
+
+use crate::convert::{Counted, Progress};
+use crate::store::Store;
+use crate::tree::{Attributes, Kind, Node, Tree};
+
+/// Everything in `root`, in order. A mount point, and the folder with the metadata `skipped`, come without their contents.
+pub fn list(root: &Path, skipped: &Metadata) -> anyhow::Result<Vec<(PathBuf, Metadata)>> {
+    let mut entries = WalkDir::new(root).same_file_system(true).sort_by_file_name().into_iter();
+    let mut found = Vec::new();
+    while let Some(entry) = entries.next() {
+        let unreadable = |error: walkdir::Error| {
+            let path = error.path().unwrap_or(root).to_owned();
+            anyhow::anyhow!(
+                "cannot read {path:?}: {}; pack the folder with tar, as a user who can",
+                std::io::Error::from(error).kind()
+            )
+        };
+        let entry = entry.map_err(unreadable)?;
+        let metadata = entry.metadata().map_err(unreadable)?;
+        if (metadata.dev(), metadata.ino()) == (skipped.dev(), skipped.ino()) {
+            entries.skip_current_dir();
+        } else if metadata.mode() & libc::S_IFMT != libc::S_IFSOCK {
+            found.push((entry.into_path(), metadata));
+        }
+    }
+    Ok(found)
+}
+
+pub fn open(path: &Path) -> anyhow::Result<impl Read> {
+    let file =
+        File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
+    file.with_context(|| format!("cannot read {path:?}"))
+}
+
+pub fn extended_attributes(path: &Path) -> Vec<(Vec<u8>, Vec<u8>)> {
+    let names = xattr::list(path).into_iter().flatten();
+    names
+        .filter_map(|name| Some((name.as_bytes().into(), xattr::get(path, &name).ok()??)))
+        .collect()
+}
+
+/// `entries` are from [`list`]. What belongs to the owner of the folder itself belongs to root in the image, so
+/// that an ordinary user can make one.
+pub fn add(
+    tree: &mut Tree,
+    store: &mut Store,
+    entries: &[(PathBuf, Metadata)],
+    progress: &dyn Progress,
+) -> anyhow::Result<()> {
+    let (root, owner) = entries.first().context("it is the cache itself")?;
+    let mut first_names = HashMap::new();
+    for (path, metadata) in entries {
+        let name = path.strip_prefix(root)?.as_os_str().as_bytes();
+        let mut add = || {
+            if !metadata.is_dir() && metadata.nlink() > 1 {
+                let first = *first_names.entry(metadata.ino()).or_insert(name);
+                if first != name {
+                    return tree.link(name, first);
+                }
+            }
+            let kind = match metadata.mode() & libc::S_IFMT {
+                libc::S_IFDIR => Kind::Folder(BTreeMap::new()),
+                libc::S_IFREG => {
+                    Kind::File(store.add(Counted(open(path)?, progress), metadata.len())?)
+                }
+                libc::S_IFLNK => Kind::Symlink(path.read_link()?.into_os_string().into_vec()),
+                format => Kind::Special {
+                    format,
+                    major: major(metadata.rdev()),
+                    minor: minor(metadata.rdev()),
+                },
+            };
+            let mapped = |id, owners| if id == owners { 0 } else { id };
+            let attributes = Attributes {
+                mode: metadata.mode() & 0o7777,
+                uid: mapped(metadata.uid(), owner.uid()),
+                gid: mapped(metadata.gid(), owner.gid()),
+                modified: (
+                    metadata.mtime().try_into().unwrap_or(0),
+                    metadata.mtime_nsec().try_into()?,
+                ),
+                extended: extended_attributes(path),
+            };
+            tree.add(name, Node { kind, attributes })
+        };
+        add().with_context(|| format!("at {:?}", String::from_utf8_lossy(name)))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,27 @@
+//! What a guest needs to run a container image. `docs/images.md` is the user's view.
+//!
+//! A [`Source`] is converted once into an EROFS file in the [`Cache`]. Its files' data is written out as it is
+//! read, and only their metadata is held in memory, so no path in an archive is ever used on the host. A [`Kernel`]
+//! gives the initramfs, and [`Cache::scratch_disk`] the disk that the guest writes to.
+
+mod cache;
+mod compression;
+mod convert;
+mod erofs;
+mod folder;
+mod initramfs;
+mod kernel;
+mod layer;
+mod manifest;
+mod registry;
+mod scratch;
+mod source;
+mod store;
+mod tree;
+
+pub use cache::{Cache, Entry, Image};
+pub use convert::Progress;
+pub use kernel::Kernel;
+pub use manifest::Settings;
+pub use scratch::{MAX_SCRATCH, MIN_SCRATCH};
+pub use source::Source;

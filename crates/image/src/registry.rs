@@ -1,0 +1,145 @@
+//! Pulling an image from a registry with skopeo, which has the user's credentials, mirrors and trust policy.
+
+use std::io::{ErrorKind, Read, Seek};
+use std::net::IpAddr;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{anyhow, ensure};
+use ebb_units::Size;
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use sha2::{Digest, Sha256};
+use walkdir::WalkDir;
+
+use crate::Progress;
+use crate::store::too_large;
+
+const POLL_PERIOD: Duration = Duration::from_millis(20);
+/// Only the end of skopeo's standard error is quoted.
+const MAX_QUOTED_BYTES: usize = 1000;
+
+/// `[HOST/]NAME[:TAG][@DIGEST]`.
+pub struct Reference(pub String);
+
+impl Reference {
+    /// As with Docker, a registry on loopback needs no TLS.
+    fn is_on_loopback(&self) -> bool {
+        let Some((host, _)) = self.0.split_once('/') else { return false };
+        let host =
+            host.rsplit_once(':').filter(|_| !host.ends_with(']')).map_or(host, |(host, _)| host);
+        host == "localhost"
+            || host
+                .trim_matches(['[', ']'])
+                .parse()
+                .is_ok_and(|address: IpAddr| address.is_loopback())
+    }
+
+    /// Without its tag and its digest.
+    fn repository(&self) -> &str {
+        let name = self.0.split('@').next().unwrap_or_default();
+        name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(name, |(name, _)| name)
+    }
+
+    /// The digest that it names now.
+    pub fn resolve(&self, progress: &dyn Progress) -> anyhow::Result<String> {
+        if let Some((_, digest)) = self.0.split_once('@') {
+            return Ok(digest.into());
+        }
+        let mut inspect = Command::new("skopeo");
+        inspect
+            .args(["inspect", "--raw"])
+            .args(self.is_on_loopback().then_some("--tls-verify=false"));
+        let manifest =
+            run(inspect.arg(format!("docker://{}", self.0)), || Ok(progress.advance(0)?))?;
+        Ok(format!("sha256:{}", hex::encode(Sha256::digest(manifest))))
+    }
+
+    /// Makes `folder` an OCI image layout.
+    pub fn pull(
+        &self,
+        digest: &str,
+        folder: &Path,
+        limit: Size,
+        progress: &dyn Progress,
+    ) -> anyhow::Result<()> {
+        let mut copy = Command::new("skopeo");
+        copy.args([
+            "--override-os=linux",
+            "--override-arch=amd64",
+            "copy",
+            "--quiet",
+            "--remove-signatures",
+        ]);
+        copy.args(self.is_on_loopback().then_some("--src-tls-verify=false"));
+        // A colon in the folder's path would start a tag.
+        copy.arg(format!("docker://{}@{digest}", self.repository()))
+            .arg("oci:.:image")
+            .current_dir(folder);
+        progress.begin("pulling", 0);
+        let mut shown = 0;
+        let watch = || {
+            let files =
+                WalkDir::new(folder).into_iter().filter_map(|entry| entry.ok()?.metadata().ok());
+            let bytes = files.map(|metadata| metadata.len()).sum::<u64>().max(shown);
+            ensure!(bytes <= limit.0, too_large(limit));
+            Ok(progress.advance(bytes - std::mem::replace(&mut shown, bytes))?)
+        };
+        run(&mut copy, watch).map(drop)
+    }
+}
+
+/// Returns the standard output. The program is killed if `watch` fails, or if ebb dies.
+fn run(
+    command: &mut Command,
+    mut watch: impl FnMut() -> anyhow::Result<()>,
+) -> anyhow::Result<Vec<u8>> {
+    let capture = || anyhow::Ok(std::fs::File::from(memfd_create("skopeo", MemfdFlags::CLOEXEC)?));
+    let (output, error) = (capture()?, capture()?);
+    command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(error.try_clone()?);
+    // SAFETY: this makes one system call, which is safe between fork and exec.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+    let mut child = command.spawn().map_err(|error| match error.kind() {
+        ErrorKind::NotFound => anyhow!("pulling from a registry needs skopeo; install that package, or give an archive from `docker save`"),
+        _ => anyhow!("cannot run skopeo: {error}"),
+    })?;
+    let status = loop {
+        if let Err(error) = watch() {
+            let _ = (child.kill(), child.wait());
+            return Err(error);
+        }
+        match child.try_wait()? {
+            Some(status) => break status,
+            None => std::thread::sleep(POLL_PERIOD),
+        }
+    };
+    let (mut wanted, mut bytes) = (if status.success() { output } else { error }, Vec::new());
+    wanted.rewind().and_then(|()| wanted.read_to_end(&mut bytes))?;
+    let end = String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(MAX_QUOTED_BYTES)..]);
+    ensure!(status.success(), "skopeo has failed: {}", end.trim().replace(char::is_control, " "));
+    Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Reference;
+
+    #[test]
+    fn only_a_loopback_host_goes_without_tls_and_a_port_is_no_tag() {
+        for (text, repository, is_on_loopback) in [
+            ("debian:12", "debian", false),
+            ("localhost:5000", "localhost", false),
+            ("localhost:5000/job", "localhost:5000/job", true),
+            ("[::1]:5000/a/job:1@sha256:00", "[::1]:5000/a/job", true),
+            ("127.0.0.1.example/job:1", "127.0.0.1.example/job", false),
+        ] {
+            let reference = Reference(text.into());
+            assert_eq!(
+                (reference.repository(), reference.is_on_loopback()),
+                (repository, is_on_loopback)
+            );
+        }
+    }
+}

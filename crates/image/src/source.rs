@@ -1,0 +1,247 @@
+//! Where an image comes from, and how it is recognised in the cache.
+//!
+//! An image's key is a hash of its source's contents. A stamp is a hash of what is cheap to learn of a source, such
+//! as its files' inodes and times. The cache remembers the key for each stamp, so a source is not read twice.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{anyhow, ensure};
+use ebb_units::Size;
+use sha2::{Digest, Sha256};
+
+use crate::cache::{Cache, Hash, Image};
+use crate::convert::{Converter, Counted, Hashed, Progress};
+use crate::folder;
+use crate::registry::Reference;
+use crate::store::{Unwritten, too_large};
+
+/// This is part of every key. Change it when a source would convert to other bytes than before.
+const CONVERSION_VERSION: &str = "1";
+/// A file that was changed more recently could change again, and keep its times.
+const CLOCK_GRAIN_SECONDS: u64 = 2;
+
+/// A folder, an archive, or a reference to a registry.
+pub struct Source {
+    /// What the user gave, for messages and for the cache's listing.
+    name: String,
+    place: Place,
+}
+
+enum Place {
+    Path(PathBuf),
+    Registry(Reference),
+}
+
+impl Source {
+    /// Text that names no file is a reference only if it looks like one, so that a mistyped path pulls nothing.
+    pub fn parse(text: &OsStr) -> anyhow::Result<Self> {
+        let (name, path) = (text.to_string_lossy().into_owned(), Path::new(text));
+        let is_archive =
+            [".tar", ".tgz", ".gz", ".xz", ".zst"].iter().any(|end| name.ends_with(end));
+        let has_host =
+            name.split_once('/').is_some_and(|(host, _)| host.contains('.') || host == "localhost");
+        let is_reference = name.starts_with(char::is_alphanumeric)
+            && !is_archive
+            && (has_host || name.contains([':', '@']));
+        let place = match (name.strip_prefix("docker://"), path.metadata()) {
+            (Some(reference), _) => Place::Registry(Reference(reference.into())),
+            (None, Ok(_)) => Place::Path(path.into()),
+            (None, Err(_)) if is_reference => Place::Registry(Reference(name.clone())),
+            (None, Err(error)) => anyhow::bail!(
+                "cannot open the image {path:?}: {error}; give a folder, an archive, or a registry's NAME:TAG"
+            ),
+        };
+        Ok(Self { name, place })
+    }
+
+    /// Finds the image in the cache, or else converts it. `limit` is the most that it may unpack to.
+    pub fn image(
+        &self,
+        cache: &Cache,
+        limit: Size,
+        progress: &dyn Progress,
+    ) -> anyhow::Result<Image> {
+        let converter = Converter { cache, limit, progress };
+        let outcome = cache.hold(progress).and_then(|_hold| match &self.place {
+            Place::Path(path) if path.is_dir() => self.of_folder(&converter, &path.canonicalize()?),
+            Place::Path(path) => self.of_archive(&converter, File::open(path)?),
+            Place::Registry(reference) => self.of_registry(&converter, reference),
+        });
+        outcome.map_err(|error| match error.downcast_ref() {
+            Some(Unwritten(cause)) => cache.unwritable(cause),
+            None => error.context(format!("cannot use the image {:?}", self.name)),
+        })
+    }
+
+    fn of_archive(&self, converter: &Converter<'_>, file: File) -> anyhow::Result<Image> {
+        let Converter { cache, progress, limit } = *converter;
+        let file = &if file.metadata()?.is_file() { file } else { spool(converter, file)? };
+        let survey = || anyhow::Ok(vec![(PathBuf::new(), file.metadata()?)]);
+        let key = |_: &_, hash: &mut Sha256| {
+            let bytes = file.metadata()?.len();
+            ensure!(bytes <= limit.0, too_large(limit));
+            progress.begin("reading", bytes);
+            hash_contents(Counted(file, progress), hash)?;
+            Ok((&*file).rewind()?)
+        };
+        self.of_files(cache, progress, survey, key, |_| converter.archive(file))
+    }
+
+    fn of_folder(&self, converter: &Converter<'_>, root: &Path) -> anyhow::Result<Image> {
+        let Converter { cache, progress, limit } = *converter;
+        let survey = || folder::list(root, &cache.path().metadata()?);
+        let key = |entries: &[(PathBuf, Metadata)], hash: &mut Sha256| {
+            let files = entries.iter().filter(|(_, metadata)| metadata.is_file());
+            let inodes: std::collections::HashMap<_, _> =
+                files.map(|(_, metadata)| (metadata.ino(), metadata.len())).collect();
+            let bytes = inodes.values().fold(0, |sum: u64, &bytes| sum.saturating_add(bytes));
+            ensure!(bytes <= limit.0, too_large(limit));
+            progress.begin("reading", bytes);
+            let mut first_names = std::collections::HashMap::new();
+            for (path, found) in entries {
+                let name = path.strip_prefix(root)?;
+                let first = *first_names.entry((found.dev(), found.ino())).or_insert(name);
+                let (target, attributes) =
+                    (path.read_link().ok(), folder::extended_attributes(path));
+                let numbers = (
+                    found.mode(),
+                    found.uid(),
+                    found.gid(),
+                    found.rdev(),
+                    found.mtime(),
+                    found.mtime_nsec(),
+                );
+                hash.update(format!(
+                    "{:?}",
+                    (
+                        name,
+                        first,
+                        target,
+                        attributes,
+                        numbers,
+                        found.is_file().then_some(found.len())
+                    )
+                ));
+                if found.is_file() && first == name {
+                    hash_contents(Counted(folder::open(path)?, progress), hash)?;
+                }
+            }
+            Ok(())
+        };
+        self.of_files(cache, progress, survey, key, |entries| converter.folder(root, entries))
+    }
+
+    /// `survey` lists the source's files, `key` hashes their contents, and `convert` unpacks them.
+    fn of_files(
+        &self,
+        cache: &Cache,
+        progress: &dyn Progress,
+        survey: impl Fn() -> anyhow::Result<Vec<(PathBuf, Metadata)>>,
+        key: impl FnOnce(&[(PathBuf, Metadata)], &mut Sha256) -> anyhow::Result<()>,
+        convert: impl FnOnce(
+            &[(PathBuf, Metadata)],
+        ) -> anyhow::Result<(crate::convert::Unpacked, crate::Settings)>,
+    ) -> anyhow::Result<Image> {
+        let (started, entries) =
+            (SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs(), survey()?);
+        let stamp = stamp(&entries);
+        if let Some(image) = cache.by_stamp(&stamp) {
+            return Ok(image);
+        }
+        let mut hash = Sha256::new_with_prefix(CONVERSION_VERSION);
+        key(&entries, &mut hash)?;
+        let key = hash.finalize().into();
+        let image = cache.get_or_add(&key, &self.name, progress, || {
+            let converted = convert(&entries)?;
+            ensure!(
+                self::stamp(&survey()?) == stamp,
+                "it changed while it was being converted; try again"
+            );
+            Ok(converted)
+        })?;
+        if entries.iter().all(|(_, found)| {
+            found.nlink() > 0 && found.ctime().cast_unsigned() + CLOCK_GRAIN_SECONDS <= started
+        }) {
+            cache.set_stamp(&stamp, &key);
+        }
+        Ok(image)
+    }
+
+    fn of_registry(
+        &self,
+        converter: &Converter<'_>,
+        reference: &Reference,
+    ) -> anyhow::Result<Image> {
+        let Converter { cache, progress, limit } = *converter;
+        let hash = |text: &str| -> Hash {
+            Sha256::digest([CONVERSION_VERSION, "registry", text].join(" ")).into()
+        };
+        let stamp = hash(&reference.0);
+        let digest = match reference.resolve(progress) {
+            Ok(digest) => digest,
+            Err(error) => {
+                progress.advance(0)?;
+                let image = cache.by_stamp(&stamp).ok_or_else(|| anyhow!("{error:#}"))?;
+                tracing::warn!(
+                    "using the image that was last pulled as {:?}, because {error:#}",
+                    self.name
+                );
+                return Ok(image);
+            }
+        };
+        let key = hash(&digest);
+        let image = cache.get_or_add(&key, &self.name, progress, || {
+            let folder = PullFolder(cache.pull_folder(&key));
+            let _ = fs::remove_dir_all(&folder.0);
+            fs::create_dir(&folder.0).map_err(Unwritten)?;
+            reference.pull(&digest, &folder.0, limit, progress)?;
+            converter.folder(&folder.0, &[])
+        })?;
+        cache.set_stamp(&stamp, &key);
+        Ok(image)
+    }
+}
+
+/// This is removed on drop. If ebb is killed, the next pull of the image or a prune removes it.
+struct PullFolder(PathBuf);
+
+impl Drop for PullFolder {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+fn stamp(entries: &[(PathBuf, Metadata)]) -> Hash {
+    let mut hash = Sha256::new_with_prefix(CONVERSION_VERSION);
+    for (path, found) in entries {
+        hash.update(path.as_os_str().as_bytes());
+        let times = (found.mtime(), found.mtime_nsec(), found.ctime(), found.ctime_nsec());
+        hash.update(format!("\0{:?}", (found.dev(), found.ino(), found.len(), times)));
+    }
+    hash.finalize().into()
+}
+
+fn hash_contents(input: impl Read, hash: &mut Sha256) -> io::Result<()> {
+    io::copy(&mut io::BufReader::with_capacity(128 << 10, Hashed(input, hash)), &mut io::sink())
+        .map(drop)
+}
+
+/// Copies a pipe, which can be read only once.
+fn spool(converter: &Converter<'_>, pipe: File) -> anyhow::Result<File> {
+    converter.progress.begin("reading", 0);
+    let (mut pipe, mut copy) = (Counted(pipe, converter.progress), converter.cache.unnamed_file()?);
+    let (mut buffer, mut total) = (vec![0; 64 << 10], 0);
+    while let count @ 1.. = pipe.read(&mut buffer)? {
+        total += count as u64;
+        ensure!(total <= converter.limit.0, too_large(converter.limit));
+        copy.write_all(&buffer[..count]).map_err(Unwritten)?;
+    }
+    copy.rewind()?;
+    Ok(copy)
+}

@@ -1,0 +1,112 @@
+//! The file that an image's data goes to as it is read, each file's from a block of its own.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+
+use anyhow::{bail, ensure};
+use ebb_units::Size;
+
+pub const BLOCK: u64 = 4096;
+const CHUNK_BYTES: usize = 256 << 10;
+
+/// Where one file's data is.
+#[derive(Clone, Copy, Default)]
+pub struct Extent {
+    pub start: u64,
+    pub bytes: u64,
+}
+
+/// A failure to write to the cache, which is no fault of the source's.
+#[derive(Debug)]
+pub struct Unwritten(pub io::Error);
+
+impl std::fmt::Display for Unwritten {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::error::Error for Unwritten {}
+
+pub struct Store {
+    pub file: File,
+    /// The first free byte, which starts a block. Block 0 is left for the superblock.
+    pub end: u64,
+    limit: Size,
+    buffer: Vec<u8>,
+}
+
+pub fn too_large(limit: Size) -> String {
+    format!("it unpacks to more than the limit of {limit}; raise --image-limit if that is expected")
+}
+
+impl Store {
+    pub fn new(file: File, limit: Size) -> Self {
+        Self { file, end: BLOCK, limit, buffer: vec![0; CHUNK_BYTES] }
+    }
+
+    /// Adds a file of `bytes`. Runs of zeros become holes.
+    pub fn add(&mut self, mut data: impl Read, bytes: u64) -> anyhow::Result<Extent> {
+        ensure!(bytes <= self.limit.0.saturating_sub(self.end), too_large(self.limit));
+        let start = self.end;
+        for offset in (0..bytes).step_by(CHUNK_BYTES) {
+            let chunk = &mut self.buffer[..chunk_length(bytes - offset)];
+            match data.read_exact(chunk) {
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                    bail!("it is cut short")
+                }
+                outcome => outcome?,
+            }
+            if chunk.iter().fold(0, |bits, byte| bits | byte) != 0 {
+                self.file.write_all_at(chunk, start + offset).map_err(Unwritten)?;
+            }
+        }
+        self.end += bytes.next_multiple_of(BLOCK);
+        Ok(Extent { start, bytes })
+    }
+
+    /// Makes the file as long as its contents, which may end in a hole.
+    pub fn seal(&self) -> Result<(), Unwritten> {
+        self.file.set_len(self.end).map_err(Unwritten)
+    }
+
+    /// Reads an extent, once the store is sealed.
+    pub fn reader(&self, extent: Extent) -> impl Read {
+        ExtentReader(&self.file, extent)
+    }
+
+    /// Keeps only `live`, and closes the gaps that replaced and deleted files have left.
+    pub fn compact(&mut self, mut live: Vec<&mut Extent>) -> Result<(), Unwritten> {
+        self.seal()?;
+        live.sort_by_key(|extent| extent.start);
+        self.end = BLOCK;
+        for extent in live {
+            let length = extent.bytes.next_multiple_of(BLOCK);
+            for offset in (0..length).step_by(CHUNK_BYTES).take_while(|_| extent.start != self.end)
+            {
+                let chunk = &mut self.buffer[..chunk_length(length - offset)];
+                self.file.read_exact_at(chunk, extent.start + offset).map_err(Unwritten)?;
+                self.file.write_all_at(chunk, self.end + offset).map_err(Unwritten)?;
+            }
+            (extent.start, self.end) = (self.end, self.end + length);
+        }
+        self.seal()
+    }
+}
+
+fn chunk_length(left: u64) -> usize {
+    usize::try_from(left).map_or(CHUNK_BYTES, |left| left.min(CHUNK_BYTES))
+}
+
+struct ExtentReader<'a>(&'a File, Extent);
+
+impl Read for ExtentReader<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Self(file, left) = self;
+        let length = buffer.len().min(chunk_length(left.bytes));
+        let count = file.read_at(&mut buffer[..length], left.start)?;
+        *left = Extent { start: left.start + count as u64, bytes: left.bytes - count as u64 };
+        Ok(count)
+    }
+}

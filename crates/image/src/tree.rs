@@ -1,0 +1,255 @@
+//! An image's folders and the metadata of its files. A path is resolved within the tree, as under `chroot`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, bail, ensure};
+use ebb_units::Size;
+
+use crate::store::Extent;
+
+/// An index into [`Tree::nodes`].
+pub type Id = usize;
+pub const ROOT: Id = 0;
+
+/// The limit on the tree's own memory. It allows about a million files.
+const MAX_METADATA: Size = Size::mib(320);
+/// About what a name and its node cost, beside their text.
+const NODE_BYTES: usize = 256;
+/// Linux's limits.
+const MAX_NAME_BYTES: usize = 255;
+const MAX_PATH_BYTES: usize = 4095;
+const MAX_LINKS_FOLLOWED: u32 = 40;
+
+#[derive(Clone, Default)]
+pub struct Attributes {
+    /// Without the file's type.
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    /// Seconds since the Unix epoch, and nanoseconds.
+    pub modified: (u64, u32),
+    /// Extended attributes, by name.
+    pub extended: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Child {
+    pub id: Id,
+    /// The last layer that named it, or anything in it.
+    layer: u32,
+}
+
+pub enum Kind {
+    Folder(BTreeMap<Vec<u8>, Child>),
+    File(Extent),
+    Symlink(Vec<u8>),
+    /// A device or a pipe, with its `S_IFMT` bits.
+    Special {
+        format: u32,
+        major: u32,
+        minor: u32,
+    },
+}
+
+pub struct Node {
+    pub kind: Kind,
+    pub attributes: Attributes,
+}
+
+impl Node {
+    /// A folder that an archive uses, and does not list.
+    fn implied_folder() -> Self {
+        Self {
+            kind: Kind::Folder(BTreeMap::new()),
+            attributes: Attributes { mode: 0o755, ..Attributes::default() },
+        }
+    }
+
+    pub fn children(&self) -> Option<&BTreeMap<Vec<u8>, Child>> {
+        if let Kind::Folder(children) = &self.kind { Some(children) } else { None }
+    }
+}
+
+pub struct Tree {
+    /// Nodes that have been replaced or deleted stay here, but cannot be reached from the root.
+    pub nodes: Vec<Node>,
+    /// The layer that is being added.
+    pub layer: u32,
+    metadata_bytes: usize,
+}
+
+impl Default for Tree {
+    fn default() -> Self {
+        Self { nodes: vec![Node::implied_folder()], layer: 0, metadata_bytes: 0 }
+    }
+}
+
+fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
+}
+
+/// The folder of an entry, and its name. The root has none.
+pub fn split(path: &[u8]) -> anyhow::Result<Option<(Vec<u8>, &[u8])>> {
+    ensure!(path.len() <= MAX_PATH_BYTES, "its path is longer than {MAX_PATH_BYTES} bytes");
+    ensure!(
+        names(path).all(|name| name != b".."),
+        "its path has `..` in it, which could lead out of the image"
+    );
+    let mut names: Vec<_> = names(path).collect();
+    Ok(names.pop().map(|name| (names.join(&b'/'), name)))
+}
+
+impl Tree {
+    fn children_mut(&mut self, folder: Id) -> &mut BTreeMap<Vec<u8>, Child> {
+        let Kind::Folder(children) = &mut self.nodes[folder].kind else {
+            unreachable!("callers pass a folder")
+        };
+        children
+    }
+
+    /// Counts an entry against the limit on metadata, whether or not it stays.
+    pub fn charge(&mut self, bytes: usize) -> anyhow::Result<()> {
+        self.metadata_bytes += NODE_BYTES + bytes;
+        ensure!(
+            self.metadata_bytes as u64 <= MAX_METADATA.0,
+            "the image has over {MAX_METADATA} of metadata, which is the limit and allows about a million files"
+        );
+        Ok(())
+    }
+
+    fn put(&mut self, folder: Id, name: &[u8], id: Id) -> anyhow::Result<Id> {
+        ensure!(
+            name.len() <= MAX_NAME_BYTES && !name.contains(&0),
+            "a name in it is longer than {MAX_NAME_BYTES} bytes, or has a NUL byte"
+        );
+        self.charge(name.len())?;
+        let layer = self.layer;
+        self.children_mut(folder).insert(name.into(), Child { id, layer });
+        Ok(id)
+    }
+
+    fn push(&mut self, node: Node) -> Id {
+        self.nodes.push(node);
+        self.nodes.len() - 1
+    }
+
+    /// Follows every link in `path`. If `creates`, missing folders are made, and the others join the current layer.
+    fn walk(&mut self, path: &[u8], creates: bool) -> anyhow::Result<Option<Id>> {
+        let mut pending: Vec<Vec<u8>> = names(path).rev().map(Vec::from).collect();
+        let (mut trail, mut current, mut links, layer) = (Vec::new(), ROOT, 0, self.layer);
+        while let Some(name) = pending.pop() {
+            if name == b".." {
+                current = trail.pop().unwrap_or(ROOT);
+                continue;
+            }
+            let Kind::Folder(children) = &mut self.nodes[current].kind else { return Ok(None) };
+            let id = match children.get_mut(&name) {
+                Some(child) => {
+                    child.layer = if creates { layer } else { child.layer };
+                    child.id
+                }
+                None if creates => {
+                    let folder = self.push(Node::implied_folder());
+                    self.put(current, &name, folder)?
+                }
+                None => return Ok(None),
+            };
+            let Kind::Symlink(target) = &self.nodes[id].kind else {
+                trail.push(std::mem::replace(&mut current, id));
+                continue;
+            };
+            links += 1;
+            ensure!(links <= MAX_LINKS_FOLLOWED, "its path leads through a loop of symbolic links");
+            if target.starts_with(b"/") {
+                (trail, current) = (Vec::new(), ROOT);
+            }
+            pending.extend(names(target).rev().map(Vec::from));
+        }
+        Ok(Some(current))
+    }
+
+    /// The data of the regular file that `path` leads to.
+    pub fn file(&mut self, path: &[u8]) -> Option<Extent> {
+        let id = self.walk(path, false).ok()??;
+        if let Kind::File(extent) = self.nodes[id].kind { Some(extent) } else { None }
+    }
+
+    /// The folder that `path` leads to. It is made if it is missing.
+    pub fn folder(&mut self, path: &[u8]) -> anyhow::Result<Id> {
+        let id = self.walk(path, true)?.filter(|&id| self.nodes[id].children().is_some());
+        id.context("its path leads through a file that is not a folder")
+    }
+
+    fn child(&self, folder: Id, name: &[u8]) -> Option<Child> {
+        self.nodes[folder].children()?.get(name).copied()
+    }
+
+    /// Adds a node, or replaces what has its path. A folder that is there already keeps its contents.
+    pub fn add(&mut self, path: &[u8], node: Node) -> anyhow::Result<()> {
+        let mut bytes: usize = node
+            .attributes
+            .extended
+            .iter()
+            .map(|(name, value)| 64 + name.len() + value.len())
+            .sum();
+        if let Kind::Symlink(target) = &node.kind {
+            ensure!(
+                (1..=MAX_PATH_BYTES).contains(&target.len()),
+                "it is a symbolic link whose target is empty or too long"
+            );
+            bytes += target.len();
+        }
+        self.metadata_bytes += bytes;
+        let Some((folder, name)) = split(path)? else {
+            ensure!(node.children().is_some(), "it would replace the root with a file");
+            self.nodes[ROOT].attributes = node.attributes;
+            return self.charge(0);
+        };
+        let folder = self.folder(&folder)?;
+        let id = match self.child(folder, name) {
+            Some(Child { id, .. }) if node.children().and(self.nodes[id].children()).is_some() => {
+                self.nodes[id].attributes = node.attributes;
+                id
+            }
+            _ => self.push(node),
+        };
+        self.put(folder, name, id).map(drop)
+    }
+
+    /// Adds a hard link to a file that is in the tree already.
+    pub fn link(&mut self, path: &[u8], target: &[u8]) -> anyhow::Result<()> {
+        let quoted = String::from_utf8_lossy(target);
+        let found =
+            match split(target).with_context(|| format!("it is a hard link to {quoted:?}"))? {
+                Some((folder, name)) => {
+                    self.walk(&folder, false)?.and_then(|folder| self.child(folder, name))
+                }
+                None => None,
+            };
+        let found = found.filter(|child| self.nodes[child.id].children().is_none());
+        let (Some(found), Some((folder, name))) = (found, split(path)?) else {
+            bail!("it is a hard link to {quoted:?}, which is no file of the image");
+        };
+        let folder = self.folder(&folder)?;
+        self.put(folder, name, found.id).map(drop)
+    }
+
+    /// Removes what earlier layers have put at `name` in `folder`, or with `None` anywhere in `folder`.
+    pub fn remove_earlier(&mut self, folder: Id, name: Option<&[u8]>) {
+        let layer = self.layer;
+        let mut pending = match name.map(|name| (name, self.child(folder, name))) {
+            None => vec![folder],
+            Some((_, Some(child))) if child.layer == layer => vec![child.id],
+            Some((name, _)) => {
+                self.children_mut(folder).remove(name);
+                return;
+            }
+        };
+        while let Some(id) = pending.pop() {
+            if let Kind::Folder(children) = &mut self.nodes[id].kind {
+                children.retain(|_, child| child.layer == layer);
+                pending.extend(children.values().map(|child| child.id));
+            }
+        }
+    }
+}

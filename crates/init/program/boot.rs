@@ -1,0 +1,109 @@
+//! From the initramfs to the guest's root: the image on pmem, under an overlay on the scratch disk.
+
+use alloc::format;
+use core::ffi::CStr;
+
+use rustix::fs::{Gid, Mode, OFlags, Uid, chmod, chown, mkdir, open, stat, symlink, unlink};
+use rustix::io::{Errno, Result};
+use rustix::mount::{MountFlags, mount, mount_move};
+use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit};
+use rustix::system::{RebootCommand, finit_module, reboot};
+
+use crate::failure::{Explain, Outcome};
+use crate::system;
+
+const DEVICE_TIMEOUT_MS: u32 = 60_000;
+const DEVICE_POLL_MS: u32 = 2;
+
+/// The host has numbered them in an order that works. A driver that is missing is reported where it is needed.
+pub fn load_modules() {
+    for path in (0..).map(|number| format!("/modules/{number}")) {
+        let Ok(file) = open(&path, OFlags::CLOEXEC, Mode::empty()) else { return };
+        if let Err(failure) = finit_module(file, c"", 0).cannot(&format!("load {path}")) {
+            system::log(&failure.message);
+        }
+        // The initramfs stays in RAM.
+        let _ = unlink(&path);
+    }
+}
+
+fn mount_at(
+    source: &str,
+    target: &str,
+    kind: &str,
+    flags: MountFlags,
+    options: &CStr,
+) -> Outcome<()> {
+    let _ = mkdir(target, Mode::from(0o755));
+    match mount(source, target, kind, flags, options) {
+        Err(Errno::NODEV) => Err(format!(
+            "the kernel has no {kind} file system; give --modules, or another --kernel"
+        )
+        .into()),
+        outcome => outcome.cannot(&format!("mount {kind} on {target}")),
+    }
+}
+
+fn wait_for_device(path: &str, drivers: &str) -> Outcome<()> {
+    for _ in 0..DEVICE_TIMEOUT_MS / DEVICE_POLL_MS {
+        // The node appears a moment before the device can be opened.
+        if open(path, OFlags::CLOEXEC, Mode::empty()).is_ok() {
+            return Ok(());
+        }
+        system::sleep_ms(DEVICE_POLL_MS);
+    }
+    Err(format!("{path} has not appeared; the kernel needs {drivers}, built in or in --modules")
+        .into())
+}
+
+pub fn mount_root() -> Outcome<()> {
+    let plain = MountFlags::empty();
+    mount_at("devtmpfs", "/dev", "devtmpfs", plain, c"")?;
+    wait_for_device("/dev/vda", "virtio_blk")?;
+    // Discarding gives the host back the storage and the cache of deleted files.
+    mount_at("/dev/vda", "/scratch", "ext4", plain, c"discard,no_prefetch_block_bitmaps")?;
+    wait_for_device("/dev/pmem0", "virtio_pmem and nd_pmem")?;
+    mount_at("/dev/pmem0", "/image", "erofs", MountFlags::RDONLY, c"dax=always")?;
+    make_layer().cannot("write to the scratch disk")?;
+    let layers =
+        c"lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,index=on";
+    mount_at("overlay", "/overlay", "overlay", plain, layers)?;
+    let switch = chdir("/overlay").and_then(|()| mount_move(".", "/")).and_then(|()| chroot("."));
+    switch.and_then(|()| chdir("/")).cannot("switch to the image")?;
+    furnish()
+}
+
+/// The overlay's root takes its owner and mode from the upper layer.
+fn make_layer() -> Result<()> {
+    let root = stat("/image")?;
+    mkdir("/scratch/work", Mode::RWXU)?;
+    mkdir("/scratch/upper", Mode::RWXU)?;
+    chown("/scratch/upper", Some(Uid::from_raw(root.st_uid)), Some(Gid::from_raw(root.st_gid)))?;
+    chmod("/scratch/upper", Mode::from_raw_mode(root.st_mode))
+}
+
+/// Adds what programs expect of any Linux system.
+fn furnish() -> Outcome<()> {
+    let no_programs = MountFlags::NOSUID | MountFlags::NOEXEC;
+    for (kind, target, flags, options) in [
+        ("proc", "/proc", no_programs, c""),
+        ("sysfs", "/sys", no_programs, c""),
+        ("devtmpfs", "/dev", MountFlags::NOSUID, c""),
+        ("devpts", "/dev/pts", no_programs, c"gid=5,mode=620,ptmxmode=666"),
+        ("tmpfs", "/dev/shm", MountFlags::NOSUID | MountFlags::NODEV, c""),
+    ] {
+        mount_at(kind, target, kind, flags, options)?;
+    }
+    // Few jobs need the rest, so a kernel or an image that does not allow it is no error.
+    let _ = mount_at("cgroup2", "/sys/fs/cgroup", "cgroup2", no_programs, c"");
+    for (name, number) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        let _ = symlink(format!("/proc/self/fd{number}"), format!("/dev/{name}"));
+    }
+    let _ = mkdir("/tmp", Mode::RWXU).and_then(|()| chmod("/tmp", Mode::from(0o1777)));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(512 << 10) });
+    // Ctrl-Alt-Del then signals the init, and does not reset the machine.
+    let _ = reboot(RebootCommand::CadOff);
+    // Sessions inherit this, so that they outlive a command that runs out of memory.
+    let _ = system::write_file("/proc/self/oom_score_adj", b"-1000");
+    Ok(())
+}

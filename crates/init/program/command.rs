@@ -1,0 +1,195 @@
+//! Starting a command, with its user, its environment, and pipes or a terminal.
+
+use alloc::collections::BTreeMap;
+use alloc::ffi::CString;
+use alloc::string::String;
+use alloc::vec::Vec;
+use alloc::{format, vec};
+
+use ebb_init::{
+    CANNOT_RUN, Context, MAX_MESSAGE_BYTES, NOT_FOUND, Reply, Run, WindowSize, decode, encode,
+};
+use rustix::buffer::spare_capacity;
+use rustix::fd::OwnedFd;
+use rustix::fs::{Mode, fchown, mkdir, stat};
+use rustix::io::{Errno, Result, fcntl_dupfd_cloexec, ioctl_fionbio, read};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{Pid, chdir, ioctl_tiocsctty, setsid};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+use rustix::termios::{Winsize, tcsetwinsize};
+use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
+
+use crate::failure::{Explain, Failure, Outcome, describe};
+use crate::system;
+use crate::users::User;
+
+const DEFAULT_PATH: &[u8] = b"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// A command that is running, and the session's non-blocking ends of its streams.
+pub struct Command {
+    pub pid: Pid,
+    /// With a terminal, this is its master.
+    pub input: Option<OwnedFd>,
+    /// Its standard output and its standard error.
+    pub outputs: [Option<OwnedFd>; 2],
+}
+
+/// One standard stream.
+struct Stream {
+    ours: Option<OwnedFd>,
+    theirs: OwnedFd,
+}
+
+pub fn resize(terminal: &OwnedFd, size: WindowSize) -> Result<()> {
+    tcsetwinsize(
+        terminal,
+        Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 },
+    )
+}
+
+fn open_streams(run: &Run, user: &User) -> Result<[Stream; 3]> {
+    let pipe = || pipe_with(PipeFlags::CLOEXEC);
+    let output = || pipe().map(|(reader, writer)| Stream { ours: Some(reader), theirs: writer });
+    let streams = match run.terminal {
+        None => [
+            pipe().map(|(reader, writer)| Stream { ours: Some(writer), theirs: reader })?,
+            output()?,
+            output()?,
+        ],
+        Some(size) => {
+            let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+            let master = openpt(flags)?;
+            unlockpt(&master).and_then(|()| resize(&master, size))?;
+            let terminal = || {
+                Ok(Stream {
+                    ours: Some(fcntl_dupfd_cloexec(&master, 0)?),
+                    theirs: ioctl_tiocgptpeer(&master, flags)?,
+                })
+            };
+            let error = if run.has_error_on_terminal {
+                Stream { ours: None, ..terminal()? }
+            } else {
+                output()?
+            };
+            [terminal()?, terminal()?, error]
+        }
+    };
+    for stream in &streams {
+        stream.ours.iter().try_for_each(|ours| ioctl_fionbio(ours, true))?;
+        // This lets the user open /dev/stdout and the like.
+        fchown(&stream.theirs, Some(user.uid), None)?;
+    }
+    Ok(streams)
+}
+
+pub fn start(run: &Run, defaults: &Context) -> Outcome<Command> {
+    let user =
+        User::find(if run.context.user.is_empty() { &defaults.user } else { &run.context.user })?;
+    let streams = open_streams(run, &user).cannot("open the command's streams")?;
+    // The child writes why it has failed to this pipe, which a successful exec closes.
+    let (reader, writer) = pipe_with(PipeFlags::CLOEXEC).cannot("open a pipe")?;
+    let Some(pid) = system::fork().cannot("start a process")? else {
+        let Err(failure) = become_command(run, defaults, &user, &streams);
+        let _ = system::write_all(&writer, &encode(&Reply::from(failure)));
+        system::exit(1)
+    };
+    drop(writer);
+    let mut report = Vec::with_capacity(MAX_MESSAGE_BYTES);
+    while let Ok(1..) = read(&reader, spare_capacity(&mut report)) {}
+    if let Ok(Some(Reply::Failed { status, message })) = decode(&mut report, MAX_MESSAGE_BYTES) {
+        return Err(Failure { status, message });
+    }
+    let [input, output, error] = streams.map(|stream| stream.ours);
+    Ok(Command { pid, input, outputs: [output, error] })
+}
+
+/// A part of a message. It is cut short, since an argument can be longer than a message may be.
+fn quoted(bytes: &[u8]) -> String {
+    format!("{:?}", String::from_utf8_lossy(&bytes[..bytes.len().min(1024)]))
+}
+
+fn become_command(
+    run: &Run,
+    defaults: &Context,
+    user: &User,
+    streams: &[Stream; 3],
+) -> Outcome<core::convert::Infallible> {
+    let [input, output, error] = streams.each_ref().map(|stream| &stream.theirs);
+    let attach = || {
+        setsid()?;
+        run.terminal.iter().try_for_each(|_| ioctl_tiocsctty(input))?;
+        dup2_stdin(input).and(dup2_stdout(output)).and(dup2_stderr(error))?;
+        system::write_file("/proc/self/oom_score_adj", b"0")
+            .or(Ok(()))
+            .and(system::block_signals(0))
+    };
+    attach().cannot("attach the command's streams")?;
+    // A relative directory continues from the image's.
+    for directory in
+        [&defaults.directory, &run.context.directory].into_iter().filter(|path| !path.is_empty())
+    {
+        let ends = (1..=directory.len())
+            .filter(|&end| directory.get(end).is_none_or(|&byte| byte == b'/'));
+        for end in ends {
+            let _ = mkdir(&directory[..end], Mode::from(0o755));
+        }
+        chdir(&directory[..])
+            .cannot(&format!("enter the working directory {}", quoted(directory)))?;
+    }
+    let switched = set_thread_groups(&user.groups).and_then(|()| set_thread_gid(user.gid));
+    switched.and_then(|()| set_thread_uid(user.uid)).cannot("become the command's user")?;
+
+    let home = format!("HOME={}", user.home);
+    let given = defaults.environment.iter().chain(&run.context.environment).map(Vec::as_slice);
+    let pairs = [DEFAULT_PATH, home.as_bytes()].into_iter().chain(given);
+    let variables: BTreeMap<_, _> =
+        pairs.map(|pair| (pair.split(|&byte| byte == b'=').next(), pair)).collect();
+    let search_path = variables[&Some(&b"PATH"[..])].get("PATH=".len()..).unwrap_or_default();
+    let environment = c_strings(variables.values().copied())?;
+    let arguments = c_strings(run.arguments.iter().map(Vec::as_slice))?;
+    Err(execute(&arguments, &environment, search_path))
+}
+
+fn c_strings<'a>(strings: impl Iterator<Item = &'a [u8]>) -> Outcome<Vec<CString>> {
+    strings
+        .map(|bytes| {
+            CString::new(bytes).map_err(|_| format!("{} has a NUL byte", quoted(bytes)).into())
+        })
+        .collect()
+}
+
+/// Tries each place where the program may be. Unlike `execvp`, this never hands a file to a shell.
+fn execute(arguments: &[CString], environment: &[CString], search_path: &[u8]) -> Failure {
+    let program = arguments.first().map_or(&[][..], |program| program.as_bytes());
+    let is_path = program.contains(&b'/') || program.is_empty();
+    let in_folder =
+        |folder: &[u8]| [if folder.is_empty() { b"." } else { folder }, b"/", program].concat();
+    let paths = if is_path {
+        vec![program.into()]
+    } else {
+        search_path.split(|&byte| byte == b':').map(in_folder).collect()
+    };
+    let place =
+        if is_path { String::new() } else { format!(", whose PATH is {}", quoted(search_path)) };
+    let mut failure = Failure {
+        status: NOT_FOUND,
+        message: format!("there is no command {} in the guest{place}", quoted(program)),
+    };
+    for path in paths
+        .into_iter()
+        .filter(|path| stat(&path[..]).is_ok())
+        .filter_map(|path| CString::new(path).ok())
+    {
+        let cause = match system::execute(&path, arguments, environment) {
+            Errno::NOENT => "the interpreter or the dynamic linker that it names is missing",
+            Errno::NOEXEC => "it is neither an x86-64 program nor a script that starts with #!",
+            error => describe(error),
+        };
+        failure = Failure {
+            status: CANNOT_RUN,
+            message: format!("cannot run {}: {cause}", quoted(path.as_bytes())),
+        };
+    }
+    failure
+}

@@ -1,0 +1,43 @@
+//! Why a request has failed, in words for the user.
+
+use alloc::format;
+use alloc::string::String;
+
+use ebb_init::{OWN_FAILURE, Reply};
+use rustix::io::Errno;
+
+pub struct Failure {
+    pub status: u8,
+    pub message: String,
+}
+
+pub type Outcome<T> = Result<T, Failure>;
+
+impl From<String> for Failure {
+    fn from(message: String) -> Self {
+        Self { status: OWN_FAILURE, message }
+    }
+}
+
+impl From<Failure> for Reply {
+    fn from(Failure { status, message }: Failure) -> Self {
+        Self::Failed { status, message }
+    }
+}
+
+pub fn describe(error: Errno) -> &'static str {
+    let known = syscalls::Errno::new(error.raw_os_error()).name_and_description();
+    known.map_or("unknown error", |(_, description)| description)
+}
+
+pub trait Explain<T> {
+    /// `action` follows the word "cannot". A remedy may follow it, after a semicolon.
+    fn cannot(self, action: &str) -> Outcome<T>;
+}
+
+impl<T> Explain<T> for rustix::io::Result<T> {
+    fn cannot(self, action: &str) -> Outcome<T> {
+        let (action, remedy) = action.split_at(action.rfind("; ").unwrap_or(action.len()));
+        self.map_err(|error| format!("cannot {action}: {}{remedy}", describe(error)).into())
+    }
+}

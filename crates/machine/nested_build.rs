@@ -1,0 +1,34 @@
+//! Builds a freestanding program of the workspace, for a crate that embeds it.
+//!
+//! That takes a Cargo run of its own: the program needs other code generation flags, and must not get the
+//! `std` features that the VMM turns on in the crates that they share.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+const TARGET: &str = "x86_64-unknown-linux-gnu";
+
+/// Builds the one binary that `feature` turns on, and sets `EBB_EMBEDDED` to its path. `inputs` are its sources.
+pub fn build(package: &str, feature: &str, binary: &str, inputs: &[&str]) {
+    let variable = |name| PathBuf::from(env::var_os(name).expect("Cargo sets this"));
+    let target_dir = variable("OUT_DIR").join("guest");
+    let status = Command::new(variable("CARGO"))
+        .args(["build", "--locked", "--package", package, "--features", feature, "--profile=guest"])
+        .args(["--target", TARGET, "--target-dir"])
+        .arg(&target_dir)
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Crelocation-model=static")
+        .env("CARGO_BUILD_BUILD_DIR", &target_dir)
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()
+        .expect("Cargo can be run");
+    assert!(status.success(), "{package} failed to build");
+
+    println!(
+        "cargo::rustc-env=EBB_EMBEDDED={}",
+        target_dir.join(TARGET).join("guest").join(binary).display()
+    );
+    for input in inputs.iter().chain(&["Cargo.toml", "Cargo.lock"]) {
+        println!("cargo::rerun-if-changed=../../{input}");
+    }
+}

@@ -1,0 +1,109 @@
+//! The cache: one conversion for each image, nothing half made, and pruning.
+
+use std::fs;
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use ebb_integration_tests::eventually;
+use ebb_integration_tests::process::{Running, output_of};
+use ebb_integration_tests::product::{self, cache_dir, ebb};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use super::archives::Item::File;
+use super::archives::{saved, tar};
+use super::{add, cache_files, outcome};
+
+fn listing() -> Vec<Value> {
+    serde_json::from_str(&output_of(&mut ebb("image ls --json"))).unwrap()
+}
+
+#[test]
+fn an_image_is_known_by_its_contents_and_is_converted_once() {
+    let bytes = tar(&[("file", File(&vec![1; 32 << 20]))]);
+    let (source, copy) = (saved(&bytes), saved(&bytes));
+    let racers =
+        [&source, &copy, &source].map(|file| Running::start(ebb("image add").arg(file.path())));
+    let ended = racers.map(Running::wait);
+    assert!(
+        ended.iter().all(|one| one.status == Some(0) && one.stdout == ended[0].stdout),
+        "{ended:?}"
+    );
+    assert_eq!(
+        ended.iter().filter(|one| one.stderr.contains("converting")).count(),
+        1,
+        "{ended:?}"
+    );
+
+    let piped = outcome(
+        Command::new("sh")
+            .arg("-c")
+            .arg("cat \"$1\" | \"$0\" image add /dev/stdin")
+            .arg(product::binary())
+            .arg(copy.path())
+            .env("EBB_CACHE_DIR", cache_dir()),
+    );
+    assert_eq!((&*piped.stdout, &*piped.stderr, listing().len()), (&*ended[0].stdout, "", 1));
+
+    fs::write(&source, tar(&[("file", File(&vec![2; 32 << 20]))])).unwrap();
+    assert_ne!(add(source.path()).to_str(), Some(ended[0].stdout.trim_end()));
+}
+
+#[test]
+fn a_prune_spares_what_is_in_use_or_recent_and_files_that_are_not_the_caches() {
+    let folder = tempfile::tempdir().unwrap();
+    let [used, idle] = ["used", "idle\x1b[2J"].map(|name| {
+        fs::write(folder.path().join(name), tar(&[(name, File(b""))])).unwrap();
+        add(&folder.path().join(name))
+    });
+    fs::write(cache_dir().join("notes.json"), "").unwrap();
+    let guest = fs::File::open(&used).unwrap();
+    guest.lock_shared().unwrap();
+    let table = output_of(&mut ebb("image ls"));
+    assert!(table.contains("in use") && table.contains("idle [2J"), "{table}");
+
+    output_of(&mut ebb("image prune --keep 1h"));
+    assert_eq!(listing().len(), 2);
+    assert!(output_of(&mut ebb("image prune")).contains("idle [2J"));
+    assert!(used.exists() && !idle.exists());
+    guest.unlock().unwrap();
+    output_of(&mut ebb("image prune"));
+    assert_eq!(cache_files(), ["json"]);
+}
+
+#[test]
+fn a_conversion_that_is_interrupted_or_cannot_write_leaves_nothing() {
+    let bytes = tar(&[("file", File(&vec![1; 4 << 20]))]);
+    for (signal, status, message) in
+        [(Signal::INT, Some(130), "interrupted"), (Signal::KILL, None, "")]
+    {
+        let mut child = ebb("image add /dev/stdin")
+            .stdin(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut input = child.stdin.take().unwrap();
+        input.write_all(&bytes[..2 << 20]).unwrap();
+        kill_process(Pid::from_child(&child), signal).unwrap();
+        eventually("it to end", || child.try_wait().unwrap(), Option::is_some);
+        let ended = child.wait_with_output().unwrap();
+        assert!(
+            ended.status.code() == status
+                && String::from_utf8_lossy(&ended.stderr).contains(message),
+            "{ended:?}"
+        );
+        assert_eq!(cache_files(), [""; 0]);
+    }
+
+    let (source, mut limited) = (saved(&bytes), Command::new("sh"));
+    limited
+        .args(["-c", "ulimit -f 1000; exec \"$0\" image add \"$1\""])
+        .arg(product::binary())
+        .arg(source.path());
+    let ended = outcome(limited.env("EBB_CACHE_DIR", cache_dir()));
+    assert!(
+        ended.status == Some(1) && ended.stderr.contains("cannot write to the image cache"),
+        "{ended:?}"
+    );
+    assert_eq!(cache_files(), [""; 0]);
+}

@@ -1,0 +1,9 @@
+//! Guests that run ebb's init: making one from an image, and following a command in it.
+
+mod flags;
+pub mod image;
+mod life;
+pub mod session;
+
+pub use self::flags::{CommandFlags, ImageFlags, ImageLimit, NetworkFlags};
+pub use self::life::{Job, supervise};

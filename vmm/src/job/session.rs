@@ -1,0 +1,154 @@
+//! Carrying a command's streams, signals and exit status between this process and the init.
+
+use std::cell::Cell;
+use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use ebb_control::console_log::ConsoleLog;
+use ebb_control::init::{Channel, GARBLED};
+use ebb_init::{CHUNK_BYTES, INPUT_WINDOW, Input, Reply, Run, WindowSize};
+use rustix::termios::tcgetwinsize;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Notify, mpsc};
+
+use crate::signals::{Interrupted, Termination};
+use crate::terminal::{self, Keys, Newlines, RawMode};
+
+/// A command, or a hostile guest, can ignore signals. So ebb gives up on it at the third.
+const SIGNALS_PASSED_ON: u32 = 2;
+
+/// Where a command's standard streams lead.
+#[derive(Clone)]
+pub enum Streams {
+    /// To this process's.
+    Standard,
+    /// Both outputs go to the log. The input is empty, and ends unless the command `awaits_input`.
+    Log { log: Arc<ConsoleLog>, awaits_input: bool },
+}
+
+fn window_size() -> WindowSize {
+    let size = tcgetwinsize(io::stdout()).ok();
+    WindowSize {
+        rows: size.map_or(0, |size| size.ws_row),
+        columns: size.map_or(0, |size| size.ws_col),
+    }
+}
+
+impl Streams {
+    /// Gives a command a terminal, if it has a user at one.
+    pub fn describe(&self, mut run: Run) -> Run {
+        if matches!(self, Self::Standard) && terminal::has_keyboard() && io::stdout().is_terminal()
+        {
+            let kind = std::env::var("TERM").unwrap_or("xterm".into());
+            run.context.environment.insert(0, format!("TERM={kind}").into());
+            (run.terminal, run.has_error_on_terminal) =
+                (Some(window_size()), io::stderr().is_terminal());
+        }
+        run
+    }
+
+    /// This blocks for as long as the reader does.
+    fn write(&self, is_error: bool, bytes: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Log { log, .. } => log.writer().write_all(bytes),
+            Self::Standard if is_error => io::stderr().write_all(bytes),
+            Self::Standard => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+        }
+    }
+}
+
+/// Reads standard input on a thread. An item of `None` means that the user has pressed the keys to quit.
+fn read_input(is_raw: bool) -> io::Result<mpsc::Receiver<Option<Vec<u8>>>> {
+    let ((sender, receiver), mut keys) = (mpsc::channel(1), Keys::default());
+    terminal::read_input(is_raw, CHUNK_BYTES, move |bytes| {
+        sender.blocking_send(if is_raw { keys.filter(bytes) } else { Some(bytes.into()) }).is_ok()
+    })?;
+    Ok(receiver)
+}
+
+/// Returns the exit status of the command that `run` has started.
+pub async fn follow(
+    channel: Channel,
+    run: &Run,
+    streams: Streams,
+    termination: &mut Termination,
+) -> anyhow::Result<u8> {
+    let Channel { mut replies, mut inputs } = channel;
+    let raw_mode = run.terminal.map(|_| RawMode::enter(Newlines::Raw)).transpose()?.flatten();
+    // Signals have a queue of their own, so that they do not wait behind input.
+    let ((data, mut queued_data), (control, mut queued_control)) =
+        (mpsc::channel(1), mpsc::channel(16));
+    let (in_flight, acknowledged) = (Cell::new(0), Notify::new());
+
+    let receive = async {
+        loop {
+            let (is_error, bytes) =
+                match replies.next().await?.context("the connection to the guest was lost")? {
+                    Reply::Output(bytes) => (false, bytes),
+                    Reply::Error(bytes) => (true, bytes),
+                    Reply::Exited(status) => return Ok(status),
+                    Reply::Consumed(bytes) => {
+                        in_flight.set(usize::saturating_sub(in_flight.get(), bytes));
+                        acknowledged.notify_one();
+                        continue;
+                    }
+                    Reply::Done | Reply::Failed { .. } => bail!(GARBLED),
+                };
+            let streams = streams.clone();
+            tokio::task::spawn_blocking(move || streams.write(is_error, &bytes))
+                .await?
+                .context("cannot write the command's output")?;
+        }
+    };
+    let feed = async {
+        if let Streams::Standard = streams {
+            let mut chunks = read_input(raw_mode.is_some())?;
+            while let Some(chunk) = chunks.recv().await {
+                let chunk = chunk.context("the command was left from the keyboard")?;
+                while in_flight.get() + chunk.len() > INPUT_WINDOW {
+                    acknowledged.notified().await;
+                }
+                in_flight.set(in_flight.get() + chunk.len());
+                let _ = data.send(Input::Data(chunk)).await;
+            }
+        }
+        if !matches!(streams, Streams::Log { awaits_input: true, .. }) {
+            let _ = data.send(Input::End).await;
+        }
+        std::future::pending().await
+    };
+    let pass_signals = async {
+        let (mut resized, mut count) = (signal(SignalKind::window_change())?, 0);
+        // The window may have changed while the guest was booting.
+        let _ = run.terminal.map(|_| control.try_send(Input::Resize(window_size())));
+        loop {
+            let _ = control.try_send(tokio::select! {
+                _ = resized.recv(), if run.terminal.is_some() => Input::Resize(window_size()),
+                signal = termination.next() => {
+                    count += 1;
+                    if count > SIGNALS_PASSED_ON {
+                        bail!(Interrupted { signal, message: "the command has not ended after three signals, and was left" });
+                    }
+                    Input::Signal(signal.into())
+                }
+            });
+        }
+    };
+    let send = async {
+        loop {
+            let input = tokio::select! {
+                Some(input) = queued_control.recv() => input,
+                Some(input) = queued_data.recv() => input,
+            };
+            // If the guest has hung up, its last replies are still to be read.
+            let _ = inputs.send(&input).await;
+        }
+    };
+    tokio::select! {
+        outcome = receive => outcome,
+        outcome = feed => outcome,
+        outcome = pass_signals => outcome,
+        never = send => never,
+    }
+}
