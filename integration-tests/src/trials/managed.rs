@@ -102,7 +102,7 @@ impl Guest {
                 in_cgroup(&[
                     "firecracker",
                     "--level",
-                    "Warning",
+                    "Off",
                     "--api-sock",
                     "/tmp/db.sock",
                     "--config-file",

@@ -6,6 +6,7 @@ mod device;
 mod driver;
 mod firecracker;
 mod host;
+mod image;
 mod linux;
 mod managed;
 mod policy;
@@ -87,6 +88,8 @@ enum Suite {
     Snapshot,
     /// What each of 500 clones costs
     Clones,
+    /// `ebb run --image`: the time to a job's first output, and its init's trim beside the balloon's, in the lab host
+    Image,
     /// `ebb host` finding a hot set, in the lab host
     HotSet,
     /// `ebb host` backing off when a hot set triples, in the lab host
@@ -125,6 +128,7 @@ impl Suite {
             Self::Vsock => vec![firecracker::vsock(args)],
             Self::Snapshot => vec![snapshot::beside_firecracker(args)],
             Self::Clones => vec![snapshot::many_clones(args)],
+            Self::Image => image::in_lab(args),
             Self::HotSet => vec![policy::hot_set()],
             Self::Growth => vec![policy::growth()],
             Self::PageCache => vec![policy::page_cache()],
@@ -148,6 +152,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             None if args.suites == [Suite::Managed] => {
                 serde_json::to_string(&managed::trial(args.peers[0]))
             }
+            None if args.suites == [Suite::Image] => serde_json::to_string(&image::trials(&args)),
             None if args.suites == [Suite::Vsock] => {
                 serde_json::to_string(&firecracker::vsock(&args))
             }

@@ -44,7 +44,7 @@ fn links_that_point_out_of_an_archive_lead_to_its_own_root() {
 
 #[test]
 fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
-    let (whole, data) = (tar(&[("file", File(&[1; 2048]))]), [b'x'; 2 << 20]);
+    let (whole, data) = (tar(&[("file", File(&[1; 2048]))]), vec![b'x'; 2 << 20]);
     let only_header = |kind, bytes| header("huge", kind, bytes, "").as_bytes().to_vec();
     let image = |change: &dyn Fn(&mut serde_json::Value)| {
         docker_archive(std::slice::from_ref(&whole), change)
@@ -71,10 +71,7 @@ fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
         (whole[..1500].into(), "cut short"),
         (whole[..2560].into(), "cut short"),
         (only_header(EntryType::Regular, 1 << 40), "limit of 16 GiB"),
-        (
-            [only_header(EntryType::GNULongName, 1 << 40), data.into()].concat(),
-            "too much that is not",
-        ),
+        ([only_header(EntryType::GNULongName, 1 << 40), data].concat(), "too much that is not"),
         (
             tar(&[("bin", Symlink("usr/bin")), ("usr/bin/sh", File(&arm_program))]),
             "another architecture",

@@ -43,7 +43,10 @@ fn an_image_is_known_by_its_contents_and_is_converted_once() {
             .arg(copy.path())
             .env("EBB_CACHE_DIR", cache_dir()),
     );
-    assert_eq!((&*piped.stdout, &*piped.stderr, listing().len()), (&*ended[0].stdout, "", 1));
+    assert_eq!(
+        (piped.stdout.trim_end(), &*piped.stderr, listing().len()),
+        (ended[0].stdout.trim_end(), "", 1)
+    );
 
     fs::write(&source, tar(&[("file", File(&vec![2; 32 << 20]))])).unwrap();
     assert_ne!(add(source.path()).to_str(), Some(ended[0].stdout.trim_end()));

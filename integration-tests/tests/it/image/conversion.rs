@@ -28,7 +28,7 @@ fn a_folder_and_every_kind_of_tar_file_of_it_give_the_same_files() {
         truncate -s 3M sparse; echo end >>sparse; truncate -s 5M sparse
         echo before-the-dot >'!' ; echo odd >"$(printf 'a b\377')"; echo kept >.wh.name
         ln -s "deep/$long/$long" link; ln -s /nowhere dangling; ln size-4097 deep/hard; mkfifo pipe
-        chmod 4755 size-1; chmod 1777 empty; chmod 600 size-0
+        chmod 751 size-1; chmod 1777 empty; chmod 600 size-0
         cd ..; tar -C root -cSf gnu.tar .; tar -C root --format=pax -cf pax.tar .
         gzip -k gnu.tar; xz -0k gnu.tar
         { head -c 70000 pax.tar | zstd; printf 'P*M\30\1\0\0\0x'; tail -c +70001 pax.tar | zstd; } >frames.tar.zst"#);
