@@ -52,13 +52,14 @@ fn inside(guest: &str, script: &str) -> String {
 fn lab_an_ordinary_user_runs_jobs_from_a_debian_image_with_the_packaged_binary() {
     let prepare = |lab: &mut lab::Lab| {
         debian::provide_archive(lab);
+        lab.root.add_program("/sbin/ip", &lab::program("ip"));
         lab.root.add_program("/bin/ebb", &product::static_binary());
     };
     lab::inside_with(prepare, || {
         log_in();
         one_command_runs_a_job();
         host::change(
-            "mkdir -p /dev/net; load tun; tunctl -t tap0; chmod 666 /dev/net/tun; ip addr add 10.9.0.1/24 dev tap0; ip link set tap0 up",
+            "mkdir -p /dev/net; load tun; /sbin/ip tuntap add tap0 mode tap user 1000; chmod 666 /dev/net/tun; ip addr add 10.9.0.1/24 dev tap0; ip link set tap0 up",
         );
         let flags = "--name box --env A=default --net tap0 --ip 10.9.0.2/24 --gateway 10.9.0.1 --dns 10.9.0.1";
         let started =
