@@ -29,6 +29,7 @@ pub enum Forked {
 
 /// Call this while the process has one thread.
 pub fn fork() -> anyhow::Result<Forked> {
+    close_inherited();
     let ((mut reader, pipe), null) =
         (io::pipe()?, File::options().read(true).write(true).open("/dev/null")?);
     // SAFETY: there is no other thread, so the child's copy of the memory is consistent.
@@ -50,6 +51,22 @@ pub fn fork() -> anyhow::Result<Forked> {
     ))
 }
 
+/// A guest that kept its caller's lock or pipe open would hold the caller up. A descriptor that an argument names is needed.
+fn close_inherited() {
+    let arguments: Vec<_> =
+        std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let open: Vec<i32> =
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for fd in open
+        .into_iter()
+        .filter(|fd| *fd > 2 && !arguments.iter().any(|word| word.contains(&format!("/fd/{fd}"))))
+    {
+        // SAFETY: this process has opened nothing yet but the listing, which is closed already.
+        unsafe { libc::close(fd) };
+    }
+}
+
 impl Parent {
     /// Leaves the terminal and the standard streams, and has the parent print the guest's name.
     pub fn release(mut self, instance: &Instance) -> anyhow::Result<()> {
@@ -57,7 +74,7 @@ impl Parent {
         dup2_stdin(&self.null).and(dup2_stdout(&self.null)).and(dup2_stderr(&self.null))?;
         // If the parent has been killed, nobody knows of this guest, and the error ends it.
         self.pipe.write_all(instance.vm.config.name.to_string().as_bytes())?;
-        if let Some(log) = &instance.log {
+        if let Some(log) = instance.log() {
             LOG.get_or_init(|| Arc::clone(log)).keep();
         }
         Ok(())

@@ -45,6 +45,11 @@ fn main() -> ExitCode {
         }
         Err(error) if error.use_stderr() && asks_for_a_job(&arguments) => {
             let _ = error.print();
+            if error.kind() == clap::error::ErrorKind::UnknownArgument
+                && !arguments.iter().any(|word| word == "--")
+            {
+                let _ = writeln!(std::io::stderr(), "A command for the guest goes after `--`.");
+            }
             return ExitCode::from(OWN_FAILURE);
         }
         Err(error) => error.exit(),

@@ -1,10 +1,12 @@
 //! Standard input as the guest's keyboard.
 
 use std::io::{self, IsTerminal, Read};
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::getpgrp;
 use rustix::stdio::stdin;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr};
@@ -166,11 +168,23 @@ pub fn read_input(
                     thread::sleep(BACKGROUND_CHECK);
                     switch(|modes| &modes.raw);
                 }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    wait_until_ready(stdin(), PollFlags::IN)
+                }
+                // A terminal that has hung up gives `EIO`.
+                Err(error) if error.raw_os_error() != Some(libc::EIO) => {
+                    return tracing::warn!("cannot read standard input: {error}");
+                }
                 _ => return,
             }
         }
     };
     thread::Builder::new().name("console-in".into()).spawn(forward).map(drop)
+}
+
+/// Another process that shares a standard stream may have made it non-blocking.
+pub fn wait_until_ready(stream: BorrowedFd<'_>, flags: PollFlags) {
+    let _ = poll(&mut [PollFd::new(&stream, flags)], None);
 }
 
 /// Finds the escape key in what is typed.

@@ -37,7 +37,7 @@ fn piece(position: u64, wanted: u64) -> (u64, usize) {
 }
 
 impl ConsoleLog {
-    pub(crate) fn create(runtime: &RuntimeDir, name: &Name) -> anyhow::Result<Arc<Self>> {
+    pub(crate) fn create(runtime: &RuntimeDir, name: &Name) -> anyhow::Result<Owner> {
         let path = runtime.log(name);
         let file = File::options()
             .read(true)
@@ -46,7 +46,12 @@ impl ConsoleLog {
             .mode(crate::socket::private_mode(&path)?)
             .open(&path);
         let file = file.with_context(|| format!("cannot create the log {path:?}"))?;
-        Ok(Arc::new(Self { file, path, written: Mutex::new(0), is_kept: AtomicBool::new(false) }))
+        Ok(Owner(Arc::new(Self {
+            file,
+            path,
+            written: Mutex::new(0),
+            is_kept: AtomicBool::new(false),
+        })))
     }
 
     /// Adds to it. What a full disk has no room for is lost, and the guest goes on.
@@ -76,10 +81,15 @@ impl ConsoleLog {
     pub fn keep(&self) {
         self.is_kept.store(true, Relaxed);
     }
+}
 
-    pub(crate) fn remove_unless_kept(&self) {
-        if !self.is_kept.load(Relaxed) {
-            let _ = fs::remove_file(&self.path);
+/// Removes a log on drop, unless that is kept.
+pub(crate) struct Owner(pub Arc<ConsoleLog>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if !self.0.is_kept.load(Relaxed) {
+            let _ = fs::remove_file(&self.0.path);
         }
     }
 }

@@ -1,6 +1,8 @@
 //! The host's side of a connection to ebb's init. All that comes from it is guest-controlled.
 
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -16,6 +18,7 @@ use crate::Vm;
 
 /// An init that is not ready hangs up, and is called again after this.
 const RETRY_PERIOD: Duration = Duration::from_millis(20);
+const SHUT_DOWN_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_MESSAGE_CHARS: usize = 2000;
 /// The error for a message that is not expected.
 pub const GARBLED: &str = "the guest does not answer as ebb's init does";
@@ -114,5 +117,22 @@ impl Vm {
             Ok(ours)
         };
         call(connect, request).await
+    }
+
+    /// Asks the init to end every process and power off. Like a power button, this does nothing in a guest that is still booting.
+    pub fn ask_init_to_shut_down(self: &Arc<Self>) {
+        self.is_stopping.store(true, Relaxed);
+        let vm = Arc::clone(self);
+        // The init does not reply.
+        tokio::spawn(async move {
+            tokio::time::timeout(SHUT_DOWN_TIMEOUT, vm.call_init(&Request::ShutDown)).await.is_ok()
+        });
+    }
+
+    /// Whether the guest has work to finish after its command has ended: a shutdown that was asked for, or writing out a
+    /// disk other than its scratch disk.
+    pub fn must_power_off(&self) -> bool {
+        self.is_stopping.load(Relaxed)
+            || self.config.machine.disks.iter().skip(1).any(|disk| !disk.is_read_only)
     }
 }

@@ -55,8 +55,7 @@ pub struct NotStarted {
 pub struct Instance {
     /// What the API acts on.
     pub vm: Arc<Vm>,
-    /// What `ebb logs` reads.
-    pub log: Option<Arc<ConsoleLog>>,
+    log: Option<console_log::Owner>,
     uses_seccomp: bool,
     die: Die,
     _cgroup: Option<Own>,
@@ -126,7 +125,7 @@ impl NotStarted {
 
         start_blocking_thread().await?;
         let backends = Backends {
-            console: log.as_ref().map_or(Box::new(io::stdout()), ConsoleLog::writer),
+            console: log.as_ref().map_or(Box::new(io::stdout()), |log| log.0.writer()),
             taps,
             vsock: Some(vsock.as_ref().map(Claim::vsock_host).transpose()?.unwrap_or_default()),
         };
@@ -155,6 +154,11 @@ impl Instance {
         let plural = if cpus == 1 { "" } else { "s" };
         tracing::info!("starting {} with {memory} and {cpus} vCPU{plural}", vm.config.name);
         Self { vm, log: None, uses_seccomp, die, _cgroup: cgroup, _claims: claims }
+    }
+
+    /// What `ebb logs` reads.
+    pub fn log(&self) -> Option<&Arc<ConsoleLog>> {
+        self.log.as_ref().map(|log| &log.0)
     }
 
     /// Runs `prepare`, which is the last chance to do what seccomp forbids, and then starts the guest.
@@ -190,7 +194,6 @@ impl Instance {
 impl Drop for Instance {
     fn drop(&mut self) {
         self.vm.change(|settings| settings.protection.end());
-        self.log.iter().for_each(|log| log.remove_unless_kept());
     }
 }
 

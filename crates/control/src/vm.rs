@@ -1,7 +1,7 @@
 //! A VM that has been booted, and is running or paused.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use ebb_api::firecracker::State;
@@ -46,6 +46,8 @@ pub struct Vm {
     pub(crate) may_use_any_file: bool,
     /// The CPU time that [`Self::status`] has taken, in microseconds.
     status_cpu_us: AtomicU64,
+    /// Whether its init has been asked to shut down.
+    pub(crate) is_stopping: AtomicBool,
     started: Instant,
     settings: Mutex<Settings>,
     settings_changed: Notify,
@@ -73,6 +75,7 @@ impl Vm {
             metrics_file,
             may_use_any_file,
             status_cpu_us: AtomicU64::new(0),
+            is_stopping: AtomicBool::new(false),
             started: Instant::now(),
             settings,
             settings_changed: Notify::new(),

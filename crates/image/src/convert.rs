@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use crate::compression::decompressed;
 use crate::layer::{self, Whiteouts};
-use crate::manifest::{self, Files, Settings};
+use crate::manifest::{self, DOCKER_MANIFEST, Files, Settings};
 use crate::store::Store;
 use crate::tree::{ROOT, Tree};
 use crate::{Cache, erofs, folder};
@@ -151,12 +151,28 @@ impl Converter<'_> {
 }
 
 impl Unpacked {
-    /// A root file system does not state its architecture, so its programs are asked.
+    /// Refuses what is not meant as a root file system. One does not state its architecture, so its programs are asked.
     fn into_root(mut self) -> anyhow::Result<(Self, Settings)> {
-        ensure!(
-            self.tree.nodes[ROOT].children().is_some_and(|children| !children.is_empty()),
-            "it holds no files"
-        );
+        let names: Vec<_> = self.tree.nodes[ROOT]
+            .children()
+            .into_iter()
+            .flat_map(|children| children.keys().cloned())
+            .collect();
+        ensure!(!names.is_empty(), "it holds no files");
+        if !names.iter().any(|name| [&b"bin"[..], b"etc", b"usr"].contains(&&name[..])) {
+            ensure!(
+                self.open(DOCKER_MANIFEST).is_err(),
+                "its {DOCKER_MANIFEST} is damaged, or is not that of `docker save`; save it again, or have skopeo copy it to oci-archive:FILE"
+            );
+            if let [name] = &names[..]
+                && self.tree.file(&[name, &b"/bin/sh"[..]].concat()).is_some()
+            {
+                let name = String::from_utf8_lossy(name);
+                anyhow::bail!(
+                    "its root file system is inside the folder {name:?}; pack that with `tar -C FOLDER -c .`, or give the folder itself"
+                );
+            }
+        }
         for program in COMMON_PROGRAMS {
             let mut head = [0; 20];
             if self.open(program).is_ok_and(|(mut file, _)| file.read_exact(&mut head).is_ok())

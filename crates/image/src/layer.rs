@@ -1,19 +1,24 @@
 //! Adding a tar stream to a tree.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 
-use anyhow::{Context, anyhow, bail};
-use tar::{Archive, Entry, EntryType};
+use anyhow::{Context, anyhow, bail, ensure};
+use tar::{Archive, Entry, EntryType, Header};
 
+use crate::pax;
 use crate::store::Store;
 use crate::tree::{self, Attributes, Kind, Node, Tree};
 
 /// The limit on an entry's headers, which the tar crate reads into memory.
-const MAX_HEADER_BYTES: u64 = 1 << 20;
+const MAX_HEADER_BYTES: usize = 1 << 20;
+/// Anything past this that is not a file's data counts as metadata.
+const USUAL_HEADER_BYTES: usize = 4096;
 /// The limit on what follows the last entry.
 const MAX_PADDING_BYTES: u64 = 64 << 20;
+
+const TOO_MUCH: &str = "it has too much that is not a file's data";
 
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
 const OPAQUE_MARKER: &[u8] = b".wh..opq";
@@ -27,18 +32,42 @@ pub enum Whiteouts {
     Keep,
 }
 
-/// A reader that fails once it has given its allowance.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+/// What the tar crate has read.
+#[derive(Default)]
+struct Tap {
+    position: Cell<u64>,
+    /// Between two entries' data, the bytes themselves.
+    headers: RefCell<Option<Vec<u8>>>,
+}
 
-impl<R: Read> Read for Rationed<'_, R> {
+struct Tapped<'a, R>(R, &'a Tap);
+
+impl<R: Read> Read for Tapped<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.0.read(buffer)?;
-        let left = self.1.get().checked_sub(count as u64);
-        self.1.set(
-            left.ok_or_else(|| io::Error::other("it has too much that is not a file's data"))?,
-        );
+        let (count, tap) = (self.0.read(buffer)?, self.1);
+        tap.position.set(tap.position.get() + count as u64);
+        match &mut *tap.headers.borrow_mut() {
+            Some(headers) if headers.len() + count > MAX_HEADER_BYTES => {
+                return Err(io::Error::other(TOO_MUCH));
+            }
+            Some(headers) => headers.extend(&buffer[..count]),
+            None => {}
+        }
         Ok(count)
     }
+}
+
+/// The tar crate's errors quote raw bytes of the header.
+fn damaged(error: io::Error) -> anyhow::Error {
+    let cause: String = error.to_string().chars().take(80).collect();
+    anyhow!("it is not a tar file, or is damaged: {}", cause.escape_debug())
+}
+
+/// Reads what is left of something that has no use, and returns its length.
+fn skip(input: impl Read, limit: u64) -> anyhow::Result<u64> {
+    let bytes = io::copy(&mut input.take(limit + 1), &mut io::sink()).map_err(damaged)?;
+    ensure!(bytes <= limit, TOO_MUCH);
+    Ok(bytes)
 }
 
 /// Reads `input` to its end, where a compressed stream has its checksum.
@@ -48,29 +77,38 @@ pub fn add(
     input: impl Read,
     whiteouts: Whiteouts,
 ) -> anyhow::Result<()> {
-    let allowance = Cell::new(MAX_HEADER_BYTES);
-    let mut archive = Archive::new(Rationed(input, &allowance));
-    // The tar crate's errors quote raw bytes of the header.
-    let damaged = |error: io::Error| {
-        anyhow!(
-            "it is not a tar file, or is damaged: {}",
-            error.to_string().chars().take(80).collect::<String>().escape_debug()
-        )
-    };
-    for entry in archive.entries()? {
-        let mut entry = entry.map_err(damaged)?;
-        allowance.set(entry.size().saturating_add(MAX_HEADER_BYTES));
-        let path = entry.path_bytes().into_owned();
-        add_entry(tree, store, &mut entry, &path, whiteouts).with_context(|| {
+    let tap = Tap::default();
+    let mut archive = Archive::new(Tapped(input, &tap));
+    let mut entries = archive.entries()?;
+    loop {
+        let padding = usize::try_from(tap.position.get().wrapping_neg() % 512)?;
+        tap.headers.replace(Some(Vec::new()));
+        let (entry, headers) = (entries.next(), tap.headers.take().unwrap_or_default());
+        let Some(mut entry) = entry.transpose().map_err(damaged)? else { break };
+        let records = pax::records(headers.get(padding..).unwrap_or_default())?;
+        let path =
+            find(&records, "path").map_or_else(|| entry.path_bytes().into_owned(), Vec::from);
+        let mut add = || {
+            add_entry(tree, store, &mut entry, &path, &records, whiteouts)?;
+            let unused = usize::try_from(skip(&mut entry, MAX_HEADER_BYTES as u64)?)?;
+            (headers.len() + unused)
+                .checked_sub(USUAL_HEADER_BYTES)
+                .map_or(Ok(()), |extra| tree.charge(extra))
+        };
+        add().with_context(|| {
             format!("at {:?}", String::from_utf8_lossy(&path[..path.len().min(256)]))
         })?;
-        allowance.set(MAX_HEADER_BYTES);
     }
-    allowance.set(MAX_PADDING_BYTES);
-    let padding = io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(damaged)?;
     // The end of an archive is two blocks of zeros, and the tar crate has read one. Some layers have neither.
-    anyhow::ensure!(padding > 0 || whiteouts == Whiteouts::Apply, "it is empty, or is cut short");
+    let padding = skip(archive.into_inner(), MAX_PADDING_BYTES)?;
+    ensure!(padding > 0 || whiteouts == Whiteouts::Apply, "it is empty, or is cut short");
     Ok(())
+}
+
+type Records<'a> = [(&'a [u8], &'a [u8])];
+
+fn find<'a>(records: &Records<'a>, wanted: &str) -> Option<&'a [u8]> {
+    records.iter().rfind(|(key, _)| *key == wanted.as_bytes()).map(|&(_, value)| value)
 }
 
 fn add_entry(
@@ -78,17 +116,21 @@ fn add_entry(
     store: &mut Store,
     entry: &mut Entry<'_, impl Read>,
     path: &[u8],
+    records: &Records<'_>,
     whiteouts: Whiteouts,
 ) -> anyhow::Result<()> {
     if let Some((folder, name)) = tree::split(path)?.filter(|_| whiteouts == Whiteouts::Apply)
         && let Some(hidden) = name.strip_prefix(WHITEOUT_PREFIX)
     {
-        let folder = tree.folder(&folder)?;
-        tree.remove_earlier(folder, Some(hidden).filter(|&name| name != OPAQUE_MARKER));
-        return tree.charge(0);
+        return tree.remove_earlier(&folder, Some(hidden).filter(|&name| name != OPAQUE_MARKER));
     }
-    let (header, target) =
-        (entry.header().clone(), entry.link_name_bytes().unwrap_or_default().into_owned());
+    ensure!(
+        records.iter().all(|(key, _)| !key.starts_with(b"GNU.sparse.")),
+        "it is a sparse file in the pax format; make the archive without --sparse"
+    );
+    let header = entry.header().clone();
+    let target = find(records, "linkpath")
+        .map_or_else(|| entry.link_name_bytes().unwrap_or_default().into_owned(), Vec::from);
     let device = |format| {
         let (major, minor) =
             (header.device_major()?.unwrap_or(0), header.device_minor()?.unwrap_or(0));
@@ -97,14 +139,12 @@ fn add_entry(
     let kind = match header.entry_type() {
         EntryType::Link => return tree.link(path, &target),
         // A comment, as `git archive` writes it.
-        EntryType::XGlobalHeader => {
-            return tree.charge(usize::try_from(entry.size())?.min(1 << 30));
-        }
+        EntryType::XGlobalHeader => return tree.charge(0),
         EntryType::Directory => Kind::Folder(BTreeMap::new()),
         EntryType::Regular if path.ends_with(b"/") => Kind::Folder(BTreeMap::new()),
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
             let bytes = entry.size();
-            Kind::File(store.add(&mut *entry, bytes)?)
+            Kind::File(store.add(entry, bytes)?)
         }
         EntryType::Symlink => Kind::Symlink(target),
         EntryType::Char => device(libc::S_IFCHR)?,
@@ -112,29 +152,24 @@ fn add_entry(
         EntryType::Fifo => Kind::Special { format: libc::S_IFIFO, major: 0, minor: 0 },
         other => bail!("it has the unknown tar type {:?}", char::from(other.as_byte())),
     };
-    tree.add(path, Node { kind, attributes: attributes(entry)? })
+    tree.add(path, Node { kind, attributes: attributes(&header, records)? })
 }
 
-fn attributes(entry: &mut Entry<'_, impl Read>) -> anyhow::Result<Attributes> {
-    let header = entry.header();
-    // Some tools leave these fields blank.
-    let id = |id: io::Result<u64>| {
-        u32::try_from(id.unwrap_or(0)).context("its owner's number is too large")
+fn attributes(header: &Header, records: &Records<'_>) -> anyhow::Result<Attributes> {
+    let id = |key, in_header: io::Result<u64>| {
+        let stated = find(records, key).and_then(|text| str::from_utf8(text).ok()?.parse().ok());
+        // Some tools leave the header's fields blank.
+        u32::try_from(stated.or(in_header.ok()).unwrap_or(0))
+            .context("its owner's number is too large")
     };
-    let mut attributes = Attributes {
+    let extended = |&(key, value): &(&[u8], &[u8])| {
+        Some((key.strip_prefix(b"SCHILY.xattr.")?.into(), value.into()))
+    };
+    Ok(Attributes {
         mode: header.mode()? & 0o7777,
-        uid: id(header.uid())?,
-        gid: id(header.gid())?,
+        uid: id("uid", header.uid())?,
+        gid: id("gid", header.gid())?,
         modified: (header.mtime().unwrap_or(0), 0),
-        extended: Vec::new(),
-    };
-    for record in entry.pax_extensions()?.into_iter().flatten() {
-        let record = record?;
-        if let Some(name) = record.key_bytes().strip_prefix(b"SCHILY.xattr.") {
-            attributes.extended.push((name.into(), record.value_bytes().into()));
-        } else if record.key_bytes().starts_with(b"GNU.sparse.") {
-            bail!("it is a sparse file in the pax format; make the archive without --sparse");
-        }
-    }
-    Ok(attributes)
+        extended: records.iter().filter_map(extended).collect(),
+    })
 }

@@ -13,6 +13,7 @@ mod initramfs;
 mod kernel;
 mod layer;
 mod manifest;
+mod pax;
 mod registry;
 mod scratch;
 mod source;

@@ -7,9 +7,9 @@ use anyhow::{Context, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-const DOCKER_MANIFEST: &str = "manifest.json";
+pub const DOCKER_MANIFEST: &str = "manifest.json";
 /// The file that marks an OCI image layout.
-const OCI_MARKER: &str = "oci-layout";
+pub const OCI_MARKER: &str = "oci-layout";
 const OCI_INDEX: &str = "index.json";
 const MAX_JSON_BYTES: u64 = 4 << 20;
 /// An index may list indexes, and a hostile one itself.
@@ -134,7 +134,10 @@ pub fn read(files: &mut impl Files) -> anyhow::Result<Option<Manifest>> {
         } else {
             others.insert(config.platform.name());
         }
-        ensure!(ours.len() <= 1, "it holds more than one image; save just the one to run");
+        ensure!(
+            ours.len() <= 1,
+            "it holds more than one image; save just the one to run, as `skopeo copy oci:FOLDER:TAG oci-archive:FILE` does"
+        );
     }
     let Some((parts, config)) = ours.pop() else {
         ensure!(!others.is_empty(), "it holds no image");

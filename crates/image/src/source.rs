@@ -18,6 +18,7 @@ use sha2::{Digest, Sha256};
 use crate::cache::{Cache, Hash, Image};
 use crate::convert::{Converter, Counted, Hashed, Progress};
 use crate::folder;
+use crate::manifest::OCI_MARKER;
 use crate::registry::Reference;
 use crate::store::{Unwritten, too_large};
 
@@ -41,11 +42,19 @@ enum Place {
 impl Source {
     /// Text that names no file is a reference only if it looks like one, so that a mistyped path pulls nothing.
     pub fn parse(text: &OsStr) -> anyhow::Result<Self> {
+        let text = if text == "-" { OsStr::new("/dev/stdin") } else { text };
         let (name, path) = (text.to_string_lossy().into_owned(), Path::new(text));
+        if let Some((folder, _)) = name.rsplit_once(':').filter(|_| !path.exists()) {
+            ensure!(
+                !Path::new(folder).join(OCI_MARKER).exists(),
+                "the image {name:?} has a tag, which ebb takes only for a registry; give the folder alone, or have skopeo copy it to oci-archive:FILE"
+            );
+        }
         let is_archive =
             [".tar", ".tgz", ".gz", ".xz", ".zst"].iter().any(|end| name.ends_with(end));
-        let has_host =
-            name.split_once('/').is_some_and(|(host, _)| host.contains('.') || host == "localhost");
+        let has_host = name.split_once('/').is_some_and(|(host, _)| {
+            (host.contains('.') || host == "localhost") && !Path::new(host).exists()
+        });
         let is_reference = name.starts_with(char::is_alphanumeric)
             && !is_archive
             && (has_host || name.contains([':', '@']));

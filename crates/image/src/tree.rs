@@ -15,6 +15,9 @@ pub const ROOT: Id = 0;
 const MAX_METADATA: Size = Size::mib(320);
 /// About what a name and its node cost, beside their text.
 const NODE_BYTES: usize = 256;
+/// How many names each entry may cause to be looked at, on average. Without this, long links would make a small archive slow.
+const STEPS_PER_ENTRY: usize = 64;
+const INITIAL_STEPS: usize = 1 << 22;
 /// Linux's limits.
 const MAX_NAME_BYTES: usize = 255;
 const MAX_PATH_BYTES: usize = 4095;
@@ -76,11 +79,27 @@ pub struct Tree {
     /// The layer that is being added.
     pub layer: u32,
     metadata_bytes: usize,
+    steps_left: usize,
+}
+
+/// How a path is followed.
+#[derive(Clone, Copy, PartialEq)]
+enum Walk {
+    Find,
+    /// Missing folders are made, and the others join the current layer.
+    Create,
+    /// Likewise, but a symbolic link ends the walk.
+    CreateWithoutLinks,
 }
 
 impl Default for Tree {
     fn default() -> Self {
-        Self { nodes: vec![Node::implied_folder()], layer: 0, metadata_bytes: 0 }
+        Self {
+            nodes: vec![Node::implied_folder()],
+            layer: 0,
+            metadata_bytes: 0,
+            steps_left: INITIAL_STEPS,
+        }
     }
 }
 
@@ -110,10 +129,17 @@ impl Tree {
     /// Counts an entry against the limit on metadata, whether or not it stays.
     pub fn charge(&mut self, bytes: usize) -> anyhow::Result<()> {
         self.metadata_bytes += NODE_BYTES + bytes;
+        self.steps_left += STEPS_PER_ENTRY;
         ensure!(
             self.metadata_bytes as u64 <= MAX_METADATA.0,
             "the image has over {MAX_METADATA} of metadata, which is the limit and allows about a million files"
         );
+        Ok(())
+    }
+
+    fn take_steps(&mut self, count: usize) -> anyhow::Result<()> {
+        let left = self.steps_left.checked_sub(count);
+        self.steps_left = left.context("the image's links or whiteouts take too long to follow")?;
         Ok(())
     }
 
@@ -133,11 +159,12 @@ impl Tree {
         self.nodes.len() - 1
     }
 
-    /// Follows every link in `path`. If `creates`, missing folders are made, and the others join the current layer.
-    fn walk(&mut self, path: &[u8], creates: bool) -> anyhow::Result<Option<Id>> {
+    fn walk(&mut self, path: &[u8], walk: Walk) -> anyhow::Result<Option<Id>> {
+        let creates = walk != Walk::Find;
         let mut pending: Vec<Vec<u8>> = names(path).rev().map(Vec::from).collect();
         let (mut trail, mut current, mut links, layer) = (Vec::new(), ROOT, 0, self.layer);
         while let Some(name) = pending.pop() {
+            self.take_steps(1)?;
             if name == b".." {
                 current = trail.pop().unwrap_or(ROOT);
                 continue;
@@ -158,25 +185,29 @@ impl Tree {
                 trail.push(std::mem::replace(&mut current, id));
                 continue;
             };
+            if walk == Walk::CreateWithoutLinks {
+                return Ok(None);
+            }
             links += 1;
             ensure!(links <= MAX_LINKS_FOLLOWED, "its path leads through a loop of symbolic links");
             if target.starts_with(b"/") {
                 (trail, current) = (Vec::new(), ROOT);
             }
             pending.extend(names(target).rev().map(Vec::from));
+            self.take_steps(target.len() / 32)?;
         }
         Ok(Some(current))
     }
 
     /// The data of the regular file that `path` leads to.
     pub fn file(&mut self, path: &[u8]) -> Option<Extent> {
-        let id = self.walk(path, false).ok()??;
+        let id = self.walk(path, Walk::Find).ok()??;
         if let Kind::File(extent) = self.nodes[id].kind { Some(extent) } else { None }
     }
 
     /// The folder that `path` leads to. It is made if it is missing.
-    pub fn folder(&mut self, path: &[u8]) -> anyhow::Result<Id> {
-        let id = self.walk(path, true)?.filter(|&id| self.nodes[id].children().is_some());
+    fn folder(&mut self, path: &[u8]) -> anyhow::Result<Id> {
+        let id = self.walk(path, Walk::Create)?.filter(|&id| self.nodes[id].children().is_some());
         id.context("its path leads through a file that is not a folder")
     }
 
@@ -222,7 +253,7 @@ impl Tree {
         let found =
             match split(target).with_context(|| format!("it is a hard link to {quoted:?}"))? {
                 Some((folder, name)) => {
-                    self.walk(&folder, false)?.and_then(|folder| self.child(folder, name))
+                    self.walk(&folder, Walk::Find)?.and_then(|folder| self.child(folder, name))
                 }
                 None => None,
             };
@@ -235,21 +266,26 @@ impl Tree {
     }
 
     /// Removes what earlier layers have put at `name` in `folder`, or with `None` anywhere in `folder`.
-    pub fn remove_earlier(&mut self, folder: Id, name: Option<&[u8]>) {
+    pub fn remove_earlier(&mut self, folder: &[u8], name: Option<&[u8]>) -> anyhow::Result<()> {
+        // When a file or a link replaces a folder, umoci still lists what was in that.
+        let Some(folder) = self.walk(folder, Walk::CreateWithoutLinks)? else { return Ok(()) };
         let layer = self.layer;
         let mut pending = match name.map(|name| (name, self.child(folder, name))) {
             None => vec![folder],
+            Some((_, None)) => Vec::new(),
             Some((_, Some(child))) if child.layer == layer => vec![child.id],
             Some((name, _)) => {
                 self.children_mut(folder).remove(name);
-                return;
+                Vec::new()
             }
         };
         while let Some(id) = pending.pop() {
+            self.take_steps(1)?;
             if let Kind::Folder(children) = &mut self.nodes[id].kind {
                 children.retain(|_, child| child.layer == layer);
                 pending.extend(children.values().map(|child| child.id));
             }
         }
+        self.charge(0)
     }
 }

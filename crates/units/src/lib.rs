@@ -82,6 +82,7 @@ pub fn parse_time(text: &str) -> Result<Duration, ParseError> {
         "s" | "" => 1000,
         "m" | "min" => 60_000,
         "h" => 3_600_000,
+        "d" => 86_400_000,
         _ => return Err(ParseError::Time),
     };
     scaled(number, millis * 1000).map(Duration::from_micros).ok_or(ParseError::Time)

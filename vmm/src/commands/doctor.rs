@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use ebb_api::{Client, RuntimeDir, ServiceState};
 use ebb_host::{Gap, Manager, host_gaps};
+use ebb_image::Kernel;
 use ebb_machine::{KvmError, arch};
 use ebb_units::Size;
 use rustix::process::{Resource, geteuid, getrlimit};
@@ -65,6 +66,7 @@ pub async fn run(args: &ManageArgs) -> anyhow::Result<ExitCode> {
         ("memlock", check_memlock()),
         ("open files", check_open_files()),
         ("mappings", check_mappings()),
+        ("kernel", check_kernel()),
     ];
     let refill = (!guests.is_empty()).then(|| ("khugepaged", check_khugepaged()));
     let findings = findings.into_iter().chain(refill).map(|(what, finding)| (what.into(), finding));
@@ -116,6 +118,17 @@ async fn check_guests(args: &ManageArgs) -> anyhow::Result<Vec<(String, Finding)
         }
     }
     Ok(findings)
+}
+
+fn check_kernel() -> Finding {
+    match Kernel::find(None, None).and_then(|kernel| kernel.initramfs(true).map(|_| kernel.path)) {
+        Ok(path) => Fine(format!("guests of --image boot {path:?}")),
+        Err(error) => {
+            let text = format!("{error:#}");
+            let (cause, remedy) = text.rsplit_once("; ").unwrap_or((&text, "give --kernel"));
+            lacking(format!("--image needs --kernel, because {cause}"), remedy)
+        }
+    }
 }
 
 fn check_khugepaged() -> Finding {

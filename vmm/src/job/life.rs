@@ -1,20 +1,23 @@
 //! A guest that runs ebb's init, from its boot to the exit status of its command.
 
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use anyhow::anyhow;
-use ebb_control::Instance;
+use anyhow::{anyhow, bail, ensure};
+use ebb_control::{Instance, Vm};
 use ebb_init::{Context, Request, Run, Setup};
 use ebb_machine::Exit;
 
 use super::NetworkFlags;
 use super::session::{self, Streams};
 use crate::detach::Parent;
-use crate::signals::Termination;
+use crate::signals::{Interrupted, Termination};
 
 /// How long output that was on its way is waited for, once the guest has ended.
 const LAST_OUTPUT_TIME: Duration = Duration::from_millis(200);
+/// How long a guest gets to shut down when its command has been left.
+const LEAVING_TIMEOUT: Duration = Duration::from_secs(30);
 const QUOTED_LINES: usize = 12;
 
 /// What the init is to do once the guest is up.
@@ -37,7 +40,7 @@ pub async fn supervise(
     termination: &mut Termination,
 ) -> anyhow::Result<Option<ExitCode>> {
     let (vm, Job { defaults, arguments, context, awaits_input }) = (&instance.vm, job);
-    let streams = match instance.log.as_ref().filter(|_| parent.is_some()) {
+    let streams = match instance.log().filter(|_| parent.is_some()) {
         Some(log) => Streams::Log { log: log.clone(), awaits_input },
         None => Streams::Standard,
     };
@@ -74,19 +77,35 @@ pub async fn supervise(
     };
     parent.take().map(|parent| parent.release(instance)).transpose()?;
     let Some(channel) = channel else { return Ok(None) };
-    let status = tokio::select! {
-        status = session::follow(channel, &run, streams, termination) => status?,
+    let outcome = tokio::select! {
+        outcome = session::follow(channel, &run, streams, termination) => outcome,
         error = ended("before its command") => return Err(error),
     };
-    tracing::info!("the command exited with status {status}");
-    // The init writes out the guest's disks before it powers off. Nothing is lost with the scratch disk.
-    if vm.config.machine.disks.iter().skip(1).any(|disk| !disk.is_read_only) {
-        tokio::select! {
-            _ = vm.machine.exited() => {}
-            _ = termination.received() => {}
-        }
+    if vm.must_power_off() {
+        await_power_off(vm, outcome.is_err(), termination).await?;
     }
+    let status = outcome?;
+    tracing::info!("the command exited with status {status}");
     Ok(Some(status.into()))
+}
+
+/// `is_left` is whether the command may still be running.
+async fn await_power_off(
+    vm: &Arc<Vm>,
+    is_left: bool,
+    termination: &mut Termination,
+) -> anyhow::Result<()> {
+    const UNWRITTEN: &str =
+        "the guest was ended before it had shut down, so its disks may lack its last writes";
+    if is_left {
+        vm.ask_init_to_shut_down();
+    }
+    tokio::select! {
+        exit = vm.machine.exited() => ensure!(exit == Exit::PowerOff, UNWRITTEN),
+        () = tokio::time::sleep(LEAVING_TIMEOUT), if is_left => bail!(UNWRITTEN),
+        signal = termination.next() => bail!(Interrupted { signal, message: UNWRITTEN }),
+    }
+    Ok(())
 }
 
 /// The user has not seen the console, which is where a kernel or the init says why.
@@ -98,8 +117,7 @@ fn ended_early(instance: &Instance, exit: Exit, when: &str) -> anyhow::Error {
         Exit::Reboot | Exit::SilentReset => format!("the guest reset {when}"),
     };
     let console = instance
-        .log
-        .as_ref()
+        .log()
         .filter(|_| !crate::detach::has_detached())
         .map(|log| log.contents())
         .unwrap_or_default();

@@ -8,6 +8,8 @@ use anyhow::{Context, bail};
 use ebb_control::console_log::ConsoleLog;
 use ebb_control::init::{Channel, GARBLED};
 use ebb_init::{CHUNK_BYTES, INPUT_WINDOW, Input, Reply, Run, WindowSize};
+use rustix::event::PollFlags;
+use rustix::io::Errno;
 use rustix::termios::tcgetwinsize;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc};
@@ -49,12 +51,21 @@ impl Streams {
     }
 
     /// This blocks for as long as the reader does.
-    fn write(&self, is_error: bool, bytes: &[u8]) -> io::Result<()> {
-        match self {
-            Self::Log { log, .. } => log.writer().write_all(bytes),
-            Self::Standard if is_error => io::stderr().write_all(bytes),
-            Self::Standard => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+    fn write(&self, is_error: bool, mut bytes: &[u8]) -> io::Result<()> {
+        let stream = match self {
+            Self::Log { log, .. } => return log.writer().write_all(bytes),
+            Self::Standard if is_error => rustix::stdio::stderr(),
+            Self::Standard => rustix::stdio::stdout(),
+        };
+        while !bytes.is_empty() {
+            match rustix::io::write(stream, bytes) {
+                Err(Errno::AGAIN | Errno::INTR) => {
+                    terminal::wait_until_ready(stream, PollFlags::OUT)
+                }
+                written => bytes = &bytes[written?..],
+            }
         }
+        Ok(())
     }
 }
 

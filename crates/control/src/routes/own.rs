@@ -1,7 +1,7 @@
 //! ebb's own routes.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use axum::extract::{Request, State};
 use axum::http::header::{CONNECTION, UPGRADE};
@@ -12,7 +12,6 @@ use ebb_api::{FetchLimit, Holder, Lease, Moved, SNAPSHOT_PROTOCOL, Status, Stop,
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use strum::VariantArray;
-use tokio::time::timeout;
 
 use super::Route;
 use crate::Vm;
@@ -20,9 +19,6 @@ use crate::http::{DONE, Done, Json, Refusal, discard_body};
 use crate::snapshot::stream;
 use ebb_machine::Boot;
 use ebb_machine::{Exit, Machine};
-
-/// How long the init is asked to shut down. Like a power button, this does nothing in a guest that is still booting.
-const SHUT_DOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Whether a request for this path takes as long as the guest is large. None of these waits for the client.
 pub fn is_slow(path: &str) -> bool {
@@ -171,10 +167,7 @@ async fn stop(State(vm): State<Arc<Vm>>, Json(stop): Json<Stop>) -> Done {
             if !vm.machine.is_running() {
                 Arc::clone(&vm).transition(Machine::resume).await;
             }
-            // The init powers off without a reply.
-            tokio::spawn(async move {
-                timeout(SHUT_DOWN_TIMEOUT, vm.call_init(&ebb_init::Request::ShutDown)).await.is_ok()
-            });
+            vm.ask_init_to_shut_down();
         }
         _ => vm.transition(Machine::press_power_button).await,
     }

@@ -49,6 +49,13 @@ fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
     let image = |change: &dyn Fn(&mut serde_json::Value)| {
         docker_archive(std::slice::from_ref(&whole), change)
     };
+    let names: Vec<_> = (0..3000).map(|number| number.to_string()).collect();
+    let opaque_markers: Vec<_> = names
+        .iter()
+        .map(String::as_str)
+        .chain([".wh..wh..opq"; 3000])
+        .map(|name| (name, File(b"")))
+        .collect();
     let arm_program = [&b"\x7fELF"[..], &[0; 14], &[183, 0]].concat();
     let layout = |index: serde_json::Value| {
         tar(&[
@@ -66,6 +73,13 @@ fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
         (tar(&[("a", File(b"")), ("a/b", File(b""))]), "not a folder"),
         (tar(&[(".", Symlink("/etc"))]), "replace the root"),
         (tar(&[]), "no files"),
+        (tar(&[("rootfs/bin/sh", File(b""))]), "inside the folder \"rootfs\""),
+        (tar(&[("manifest.json", File(b"[{"))]), "manifest.json is damaged"),
+        (
+            [only_header(EntryType::Directory, 1 << 40), data.clone()].concat(),
+            "too much that is not",
+        ),
+        (docker_archive(&[tar(&opaque_markers)], |_| {}), "too long to follow"),
         (Vec::new(), "empty"),
         (b"\x1b[2J".repeat(500), "not a tar file"),
         (whole[..1500].into(), "cut short"),

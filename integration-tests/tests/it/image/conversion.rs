@@ -27,6 +27,7 @@ fn a_folder_and_every_kind_of_tar_file_of_it_give_the_same_files() {
         for n in 0 1 4095 4096 4097 300000; do head -c $n /dev/urandom >size-$n; done
         truncate -s 3M sparse; echo end >>sparse; truncate -s 5M sparse
         echo before-the-dot >'!' ; echo odd >"$(printf 'a b\377')"; echo kept >.wh.name
+        ln -s "$(printf '%0200d\nb' 0)" "$(printf '%0200d\nc' 0)"
         ln -s "deep/$long/$long" link; ln -s /nowhere dangling; ln size-4097 deep/hard; mkfifo pipe
         chmod 751 size-1; chmod 1777 empty; chmod 600 size-0
         cd ..; tar -C root -cSf gnu.tar .; tar -C root --format=pax -cf pax.tar .
@@ -58,6 +59,7 @@ fn layers_replace_and_delete_what_is_below_them_and_leave_none_of_its_data() {
             ("second-name", HardLink("first-name")),
             ("usr/lib", Folder),
             ("lib", Symlink("usr/lib")),
+            ("bin/moved", File(b"")),
         ]),
         tar(&[
             (".wh.gone", File(b"")),
@@ -72,6 +74,10 @@ fn layers_replace_and_delete_what_is_below_them_and_leave_none_of_its_data() {
             ("kept/.wh.new", File(b"")),
             ("was-a-folder", File(b"")),
             ("lib/through-a-link", File(b"")),
+            // umoci lists the contents of a folder that something else has replaced.
+            ("was-a-folder/.wh.old", File(b"")),
+            ("bin", Symlink("kept")),
+            ("bin/.wh.old", File(b"")),
         ]),
     ];
     let image = add(saved(&docker_archive(&layers, |_| {})).path());
@@ -82,7 +88,7 @@ fn layers_replace_and_delete_what_is_below_them_and_leave_none_of_its_data() {
     ));
     assert_eq!(
         listing,
-        "kept/new kept/old lib opaque/inner/new replaced second-name usr/lib/through-a-link was-a-folder\nnewlinked"
+        "bin kept/new kept/old lib opaque/inner/new replaced second-name usr/lib/through-a-link was-a-folder\nnewlinked"
     );
     let bytes = std::fs::read(image).unwrap();
     assert!(bytes.len() < 64 << 10 && !bytes.windows(8).any(|window| window == b"a secret"));

@@ -242,7 +242,7 @@ fn a_trim_needs_no_balloon() {
     let after = cgroup().stat("anon");
     // The file that the guest wrote is whole, and no longer in its RAM.
     assert!(after + 90 * MIB < before, "{before} {after}");
-    assert_eq!(inside("box", "touch /trimmed; cksum </data"), shell("cksum </tmp/data"));
+    assert_eq!(inside("box", "touch /trimmed; md5sum </data"), shell("md5sum </tmp/data"));
     let samples = watcher.succeed();
     let least = samples
         .lines()
