@@ -58,3 +58,41 @@ impl Refill {
         matches!(self, Self::Refilled { .. })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use ebb_stats::GuestStats;
+
+    use super::*;
+    use crate::tuning::MIB;
+
+    /// A guest of 1 GiB that uses 100 MiB beside its cache.
+    fn guest(held: u64, cache: u64) -> (Observation, Balloon) {
+        let stats = GuestStats {
+            available_bytes: Some(924 * MIB),
+            cache_bytes: Some(cache * MIB),
+            ..GuestStats::default()
+        };
+        (
+            Observation { size: 1024 * MIB, held: held * MIB, ..Observation::default() },
+            Balloon { actual: 0, stats },
+        )
+    }
+
+    #[test]
+    fn memory_that_comes_back_unused_stops_trims_until_the_cache_grows() {
+        let (observation, balloon) = guest(110, 5);
+        let trimmed = Refill::after_trim(400 * MIB, &observation, &balloon);
+        let observe = |refill: &mut Refill, held, cache, is_awake| {
+            let (observation, balloon) = guest(held, cache);
+            (refill.observe(&observation, &balloon, is_awake), refill.is_refilled())
+        };
+        let mut refill = trimmed;
+        assert_eq!(observe(&mut refill, 300, 5, false), (false, false));
+        assert_eq!(observe(&mut refill, 320, 5, false), (true, true));
+        assert_eq!(observe(&mut refill, 400, 5, true), (false, true));
+        assert_eq!(observe(&mut refill, 400, 50, false), (false, false));
+        // A guest that has worked may have used that memory itself.
+        assert_eq!(observe(&mut { trimmed }, 400, 5, true), (false, false));
+    }
+}

@@ -147,7 +147,7 @@ impl Trim {
             .is_some_and(|ceiling| observation.held + self.taken(observation) > ceiling);
         let has_backed_off = is_reading
             && !is_needed
-            && (self.inflation().is_some() || now < self.reads_count_until);
+            && (!matches!(self.state, State::Idle) || now < self.reads_count_until);
         if has_backed_off {
             self.back_off_for_reads(now, observation, plan);
         }

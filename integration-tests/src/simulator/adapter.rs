@@ -128,6 +128,10 @@ impl Vmm for Handle {
         Ok(())
     }
 
+    fn start_trim(&self) {
+        self.machine().drop_cache();
+    }
+
     async fn drop_lazy(&self) -> Result<(), ClientError> {
         self.machine().guest.lazy = 0;
         Ok(())

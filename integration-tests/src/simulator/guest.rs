@@ -69,6 +69,8 @@ pub struct Guest {
     pub has_no_cgroup: bool,
     /// Whether its OOM killer ends a process every second.
     pub is_crash_looping: bool,
+    /// Whether it runs ebb's init.
+    pub has_init: bool,
     /// Its balloon driver.
     pub driver: Driver,
 }
@@ -192,6 +194,11 @@ impl Machine {
         self.paged_out += self.evict(room);
     }
 
+    /// What its init does in a trim.
+    pub fn drop_cache(&mut self) {
+        self.resize_cache(0);
+    }
+
     /// What `ebb wake` does.
     pub fn wake(&mut self) {
         (self.balloon_lease, self.woken_at) = (0, Some(self.seconds));
@@ -235,7 +242,7 @@ impl Machine {
                 ..PagingStatus::default()
             },
             api_cpu_ms: 0,
-            has_init: false,
+            has_init: guest.has_init,
             managed: None,
             name: String::new(),
             pid: 0,

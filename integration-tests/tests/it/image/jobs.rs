@@ -255,7 +255,13 @@ fn a_trim_needs_no_balloon() {
 fn clones_take_commands() {
     inside("box", "rm /data; echo saved >/note; sync");
     output_of(&mut as_user("snapshot box saved"));
+    let mut server = Running::start(&mut exec(
+        "box",
+        "trap 'sleep 1; exit 4' TERM; echo ready; sleep 1000 & wait",
+    ));
+    server.expect("ready");
     assert!(output_of(&mut as_user("stop box")).contains("has shut down"));
+    assert_eq!(server.wait().status, Some(4));
     assert!(!cgroup().0.exists());
     // The snapshot has the image too.
     assert!(output_of(&mut as_user("image prune")).contains("removed"));

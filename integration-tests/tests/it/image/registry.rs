@@ -1,7 +1,7 @@
 //! Images of several layers that umoci and skopeo have made: in archives, and in a registry on loopback.
 
 use std::fs;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use ebb_integration_tests::eventually;
 use ebb_integration_tests::lab::{self, Kernel, Lab, host};
@@ -103,8 +103,23 @@ fn lab_an_image_runs_with_its_own_settings_from_an_archive_and_from_a_registry()
         );
         assert!(cache_files().iter().all(|kind| ["erofs", "json", "stamp"].contains(&&**kind)));
 
+        a_disk_is_written_out_though_the_reader_has_gone();
         failures_of_the_host_are_told_apart();
     });
+}
+
+fn a_disk_is_written_out_though_the_reader_has_gone() {
+    shell("truncate -s 1M /home/disk; chown 1000 /home/disk");
+    let mut command = as_user("run --image /guest/oci.tar --user root --disk /home/disk --");
+    let mut job = command
+        .arg("exec 3>/dev/vdb; echo written >&3; yes")
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    drop(job.stdout.take());
+    assert_eq!(job.wait().unwrap().code(), Some(141));
+    assert!(fs::read("/home/disk").unwrap().starts_with(b"written\n"));
 }
 
 fn failures_of_the_host_are_told_apart() {

@@ -115,3 +115,31 @@ fn a_guests_own_oom_kills_end_a_trim_but_neither_stop_offloading_nor_earn_protec
     assert!(host.guests[0].reasons(Action::BackOff).is_empty());
     assert_eq!(host.guests[1].reasons(Action::Release)[0], Reason::Distress);
 }
+
+#[test]
+fn a_guest_with_the_init_is_trimmed_once_without_its_balloon_unless_it_has_a_minimum() {
+    let guest = Guest { has_init: true, ..cached(Driver::Honest) };
+    let mut host = host(&[guest, Guest { minimum: 200, ..guest }]).with_swap(0, Duration::ZERO);
+    host.run(900);
+    let (plain, with_minimum) = (&host.guests[0], &host.guests[1]);
+    assert_eq!(
+        (plain.cache(), plain.times(Action::TrimByInit).len(), plain.times(Action::Trim)),
+        (0, 1, vec![])
+    );
+    assert!(
+        with_minimum.times(Action::TrimByInit).is_empty()
+            && !with_minimum.times(Action::Trim).is_empty()
+    );
+}
+
+#[test]
+fn a_cache_that_the_init_has_dropped_and_that_is_read_again_is_soon_left_alone() {
+    let mut host = without_swap(Guest { has_init: true, rereads: true, ..cached(Driver::Honest) });
+    host.run(1500);
+    let guest = &host.guests[0];
+    assert_eq!(guest.cache(), 400);
+    assert_eq!(
+        (guest.times(Action::TrimByInit).len(), guest.reasons(Action::BackOff)),
+        (4, vec![Reason::DiskReads; 4])
+    );
+}
