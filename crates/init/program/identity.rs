@@ -7,7 +7,7 @@ use core::net::Ipv4Addr;
 use ebb_init::Setup;
 use linux_raw_sys::ioctl::{SIOCADDRT, SIOCSIFADDR, SIOCSIFFLAGS, SIOCSIFNETMASK};
 use rustix::fd::OwnedFd;
-use rustix::fs::{Mode, mkdir, stat, unlink};
+use rustix::fs::{Mode, OFlags, fstat, ftruncate, mkdir, open, stat, unlink};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketType, socket};
 use rustix::time::{ClockId, Timespec, clock_settime};
@@ -28,10 +28,16 @@ pub fn apply(setup: &Setup) -> Outcome<()> {
             Timespec { tv_sec: time.as_secs().cast_signed(), tv_nsec: time.subsec_nanos().into() };
         clock_settime(ClockId::Realtime, time).cannot("set the clock")?;
     }
-    configure_network(setup)?;
-
-    replace("/etc/hostname", &format!("{hostname}\n"))?;
-    add_to_hosts(hostname)?;
+    // A clone is slow to run code for the first time, so it does only what it must.
+    let is_clone = setup.defaults.is_none();
+    if !is_clone || !setup.addresses.is_empty() {
+        configure_network(setup)?;
+    }
+    let (name, host) = (format!("{hostname}\n"), format!("127.0.1.1 {hostname}\n"));
+    if !is_clone || update_names(&name, &host).is_err() {
+        replace("/etc/hostname", &name)?;
+        replace("/etc/hosts", &(hosts() + &host))?;
+    }
     let servers: String =
         nameservers.iter().map(|server| format!("nameserver {server}\n")).collect();
     if servers.is_empty() { Ok(()) } else { replace("/etc/resolv.conf", &servers) }
@@ -43,13 +49,25 @@ fn replace(path: &str, contents: &str) -> Outcome<()> {
     system::write_file(path, contents.as_bytes()).cannot(&format!("write {path}"))
 }
 
-fn add_to_hosts(hostname: &str) -> Outcome<()> {
+/// The image's `/etc/hosts`, with `localhost` in it.
+fn hosts() -> String {
     let old = system::read_file("/etc/hosts").unwrap_or_default();
-    let mut hosts = String::from_utf8_lossy(&old).into_owned();
-    if !hosts.contains("localhost") {
-        hosts.insert_str(0, "127.0.0.1 localhost\n::1 localhost\n");
+    let old = String::from_utf8_lossy(&old);
+    let local = if old.contains("localhost") { "" } else { "127.0.0.1 localhost\n::1 localhost\n" };
+    local.lines().chain(old.lines()).map(|line| format!("{line}\n")).collect()
+}
+
+/// Changes both files in place, which needs no request to the disk.
+fn update_names(name: &str, host: &str) -> Result<()> {
+    let open = |path, flags| open(path, flags | OFlags::WRONLY | OFlags::NONBLOCK, Mode::empty());
+    system::write_all(open("/etc/hosts", OFlags::APPEND)?, host.as_bytes())?;
+    let file = open("/etc/hostname", OFlags::empty())?;
+    system::write_all(&file, name.as_bytes())?;
+    if fstat(&file)?.st_size.cast_unsigned() > name.len() as u64 {
+        ftruncate(&file, name.len() as u64)
+    } else {
+        Ok(())
     }
-    replace("/etc/hosts", &format!("{}\n127.0.1.1 {hostname}\n", hosts.trim_end()))
 }
 
 fn configure_network(setup: &Setup) -> Outcome<()> {

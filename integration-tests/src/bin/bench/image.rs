@@ -17,17 +17,11 @@ use crate::Args;
 /// How long a guest gets to report what it has freed.
 const SETTLE_TIME: Duration = Duration::from_secs(15);
 
-pub fn in_lab(args: &Args) -> Vec<Section> {
+/// Runs one of the suites below in a lab host.
+pub fn in_lab(args: &Args, suite: &str) -> Section {
     let mut lab = Lab::default();
     debian::provide_archive(&mut lab);
-    serde_json::from_str(&lab.run_self(&format!("image --rounds {}", args.rounds))).unwrap()
-}
-
-/// Runs in the lab host.
-pub fn trials(args: &Args) -> Vec<Section> {
-    output_of(ebb("image add").arg(debian::archive()));
-    host::cgroup("guests");
-    vec![start(args), trim(args)]
+    serde_json::from_str(&lab.run_self(&format!("{suite} --rounds {}", args.rounds))).unwrap()
 }
 
 fn run(flags: &str) -> Command {
@@ -42,7 +36,7 @@ fn exec(script: &str) -> Command {
     command
 }
 
-fn start(args: &Args) -> Section {
+pub fn start(args: &Args) -> Section {
     const ROW: &str = "from exec to the command's first output, ms";
     let mut section = Section::new("A job from a Debian image that is in the cache");
     output_of(&mut run("--detach --name guest"));
@@ -75,11 +69,12 @@ fn start(args: &Args) -> Section {
     section
 }
 
-fn trim(args: &Args) -> Section {
+pub fn trim(args: &Args) -> Section {
     const AFTER: &str = "resident after the trim, MiB";
     let mut section = Section::new(
         "Trimming a guest of 1 GiB that has run the CI job, and has then written 300 MiB",
     );
+    host::cgroup("guests");
     let resident =
         || Cgroup::of("/sys/fs/cgroup/guests".as_ref(), "guest").stat("anon") as f64 / MIB as f64;
     let seconds =

@@ -88,8 +88,10 @@ enum Suite {
     Snapshot,
     /// What each of 500 clones costs
     Clones,
-    /// `ebb run --image`: the time to a job's first output, and its init's trim beside the balloon's, in the lab host
-    Image,
+    /// The time to the first output of a job from an image, in the lab host
+    Job,
+    /// A trim by ebb's init beside one by the balloon, in the lab host
+    InitTrim,
     /// `ebb host` finding a hot set, in the lab host
     HotSet,
     /// `ebb host` backing off when a hot set triples, in the lab host
@@ -128,7 +130,8 @@ impl Suite {
             Self::Vsock => vec![firecracker::vsock(args)],
             Self::Snapshot => vec![snapshot::beside_firecracker(args)],
             Self::Clones => vec![snapshot::many_clones(args)],
-            Self::Image => image::in_lab(args),
+            Self::Job => vec![image::in_lab(args, "job")],
+            Self::InitTrim => vec![image::in_lab(args, "init-trim")],
             Self::HotSet => vec![policy::hot_set()],
             Self::Growth => vec![policy::growth()],
             Self::PageCache => vec![policy::page_cache()],
@@ -152,7 +155,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             None if args.suites == [Suite::Managed] => {
                 serde_json::to_string(&managed::trial(args.peers[0]))
             }
-            None if args.suites == [Suite::Image] => serde_json::to_string(&image::trials(&args)),
+            None if args.suites == [Suite::Job] => serde_json::to_string(&image::start(&args)),
+            None if args.suites == [Suite::InitTrim] => serde_json::to_string(&image::trim(&args)),
             None if args.suites == [Suite::Vsock] => {
                 serde_json::to_string(&firecracker::vsock(&args))
             }

@@ -266,11 +266,13 @@ fn clones_take_commands() {
     // The snapshot has the image too.
     assert!(output_of(&mut as_user("image prune")).contains("removed"));
 
-    let ended = outcome(
-        as_user("run --restore saved --name once -- sh -c")
-            .arg("cat /note; hostname; echo changed >/note; exit 3"),
+    let ended = outcome(as_user("run --restore saved --name c -- sh -c").arg(
+        "cat /note; hostname; cat /etc/hostname; tail -n 1 /etc/hosts; echo changed >/note; exit 3",
+    ));
+    assert_eq!(
+        (ended.status, &*ended.stdout, &*ended.stderr),
+        (Some(3), "saved\nc\nc\n127.0.1.1 c\n", "")
     );
-    assert_eq!((ended.status, &*ended.stdout, &*ended.stderr), (Some(3), "saved\nonce\n", ""));
     output_of(&mut as_user("run --restore saved --detach --name clone --ip 10.9.0.3/24"));
     let _clone = Detached("clone");
     assert_eq!(
