@@ -70,7 +70,7 @@ pub fn start(args: &Args) -> Section {
 }
 
 pub fn trim(args: &Args) -> Section {
-    const AFTER: &str = "resident after the trim, MiB";
+    const LATER: &str = "resident 15 s later, MiB";
     let mut section = Section::new(
         "Trimming a guest of 1 GiB that has run the CI job, and has then written 300 MiB",
     );
@@ -94,7 +94,7 @@ pub fn trim(args: &Args) -> Section {
             ));
             watcher.expect("MemAvailable");
             section.add("the trim, s", column, seconds(&mut ebb(&format!("trim guest {flag}"))));
-            section.add(AFTER, column, resident());
+            section.add("resident after the trim, MiB", column, resident());
             output_of(&mut exec("touch /done"));
             let least = watcher.succeed().lines().map(|line| number_after::<u64>(line, ":")).min();
             section.add(
@@ -103,12 +103,12 @@ pub fn trim(args: &Args) -> Section {
                 least.unwrap() as f64 / 1024.0,
             );
             sleep(SETTLE_TIME);
-            section.add("resident 15 s later, MiB", column, resident());
+            section.add(LATER, column, resident());
             section.add("the next job, s", column, seconds(&mut exec("/job")));
             output_of(&mut ebb("stop guest"));
         }
     }
-    let ratio = section.median(AFTER, "init") / section.median(AFTER, "balloon");
-    section.target("resident after the init's trim, over the balloon's", ratio, AtMost(1.0));
+    let ratio = section.median(LATER, "init") / section.median(LATER, "balloon");
+    section.target("resident 15 s after the init's trim, over the balloon's", ratio, AtMost(1.0));
     section
 }
