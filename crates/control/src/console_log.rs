@@ -128,9 +128,9 @@ pub fn read(file: &File, position: &mut u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Removes the log of the last guest that had this name, and all but the newest logs of guests that have ended.
-pub(crate) fn remove_old(runtime: &RuntimeDir, name: &Name) {
-    let _ = fs::remove_file(runtime.log(name));
+/// Removes all but the newest logs of guests that have ended. This opens the runtime folder, so it must come before
+/// the process [claims](crate::socket::Claim) a name there.
+pub(crate) fn remove_old(runtime: &RuntimeDir) {
     let paths =
         fs::read_dir(runtime.path()).into_iter().flatten().flatten().map(|entry| entry.path());
     let logs: Vec<_> =

@@ -96,8 +96,10 @@ impl NotStarted {
         let vsock =
             config.machine.vsock.as_ref().filter(|vsock| vsock.has_socket() || !config.has_init);
         let vsock = vsock.map(listen).transpose()?;
+        console_log::remove_old(&runtime);
         let claim = Claim::new(&runtime, &config.name, options.api_socket.as_deref())?;
-        console_log::remove_old(&runtime, &config.name);
+        // The last guest of this name may have left one.
+        let _ = std::fs::remove_file(runtime.log(&config.name));
         let log = (console_output == ConsoleOutput::Log)
             .then(|| ConsoleLog::create(&runtime, &config.name))
             .transpose()?;
