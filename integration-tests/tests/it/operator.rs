@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::sync::{Arc, Mutex};
 
-use ebb_integration_tests::lab::{self, host};
+use ebb_integration_tests::lab::{self, Lab, host};
 use ebb_integration_tests::process::{output_of, shell};
 use ebb_integration_tests::product::{ebb, run};
 use ebb_integration_tests::service::Service;
@@ -15,7 +15,8 @@ use crate::control::start;
 
 #[test]
 fn lab_doctor_names_each_prerequisite_that_is_taken_away() {
-    lab::inside(|| {
+    let provide = |lab: &mut Lab| lab.root.install_kernel(lab.root.kernel());
+    lab::inside_with(provide, || {
         host::add_swap();
         host::add_user();
         host::change("echo madvise >/sys/kernel/mm/transparent_hugepage/enabled");
@@ -40,6 +41,7 @@ fn lab_doctor_names_each_prerequisite_that_is_taken_away() {
             ("ulimit -l 64", "warn  memlock", "LimitMEMLOCK"),
             ("ulimit -n 256", "warn  open files", "LimitNOFILE"),
             ("sysctl vm.max_map_count=1000", "warn  mappings", "max_map_count"),
+            ("chmod 600 /boot/vmlinuz-*", "warn  kernel", "chmod a+r"),
         ] {
             let doctor = "su user -c 'ebb doctor' || echo status $?";
             let limits = "ulimit -l unlimited; ulimit -n 8192";
