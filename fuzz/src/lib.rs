@@ -2,6 +2,7 @@
 //!
 //! `cargo test` runs each on seeded input, and `fuzz/run` under libFuzzer.
 
+mod archive;
 mod balloon;
 mod devices;
 mod driver;
@@ -21,6 +22,7 @@ use std::path::PathBuf;
 use arbitrary::{Arbitrary, Unstructured};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+pub use crate::archive::archive;
 pub use crate::balloon::balloon;
 pub use crate::devices::devices;
 pub use crate::files::{cgroup, json, kernel, snapshot};

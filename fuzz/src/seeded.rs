@@ -9,7 +9,7 @@ use serde_json::Value;
 const WORDS: [&[u8]; 8] =
     [b"0", b"-1", b"18446744073709551615", b"null", b"\\u001b\\n", b"\"", b"..", &[0xff; 8]];
 
-fn random_scripts(target: fn(&[u8]), count: u64) {
+fn random_scripts(mut target: impl FnMut(&[u8]), count: u64) {
     for seed in 0..count {
         let mut random = Rng::with_seed(seed);
         let mut input = vec![0; random.usize(..1500)];
@@ -67,6 +67,13 @@ fn vsock_survives_any_guest_and_any_host_program() {
 #[test]
 fn a_request_before_the_boot_takes_effect_whole_or_not_at_all() {
     random_scripts(crate::setup, 200);
+}
+
+#[test]
+fn an_archive_is_converted_whole_or_refused_in_one_line() {
+    let mut accepted = 0;
+    random_scripts(|input| accepted += u32::from(crate::archive(input)), 2000);
+    assert!((100..1900).contains(&accepted), "{accepted} were accepted");
 }
 
 #[test]
