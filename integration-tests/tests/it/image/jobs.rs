@@ -72,6 +72,7 @@ fn lab_an_ordinary_user_runs_jobs_from_a_debian_image_with_the_packaged_binary()
         signals_reach_the_command();
         a_shell_works_in_a_terminal();
         a_trim_needs_no_balloon();
+        the_balloon_trims_a_guest_whose_init_cannot();
         clones_take_commands();
     });
 }
@@ -250,6 +251,18 @@ fn a_trim_needs_no_balloon() {
         .map(|line| number_after::<u64>(line, ":"))
         .min();
     assert!(least > Some(700 << 10), "{samples}");
+}
+
+fn the_balloon_trims_a_guest_whose_init_cannot() {
+    const CONTROL: &str = "/proc/sys/vm/drop_caches";
+    inside("box", &format!("busybox mount --bind /dev/full {CONTROL}"));
+    let before = cgroup().stat("anon");
+    let ended = outcome(&mut as_user("trim box"));
+    let after = cgroup().stat("anon");
+    let warning = "the balloon is used, because cannot drop the page cache";
+    assert!(ended.status == Some(0) && ended.stderr.contains(warning), "{ended:?}");
+    assert!(after + 50 * MIB < before, "{before} {after}");
+    inside("box", &format!("busybox umount {CONTROL}"));
 }
 
 fn clones_take_commands() {
