@@ -87,6 +87,7 @@ on_protection_fault:
     cmpb $0, woken
     jne 1f
     sti
+halt:
     hlt
     cli
 1:  movb $0, woken
@@ -106,7 +107,12 @@ on_device:
     movb $1, {interrupted}
 on_timer:
     movb $1, woken
-    pushq %rax
+    # A real CPU takes no interrupt between STI and HLT, but KVM on an emulated one can deliver one
+    # there. The halt would then wait for a wakeup that has already come, so it is skipped.
+    cmpq $halt, (%rsp)
+    jne 1f
+    incq (%rsp)
+1:  pushq %rax
     movl $0xfee000b0, %eax          # end of interrupt
     movl $0, (%rax)
     popq %rax
