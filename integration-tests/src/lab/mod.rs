@@ -2,6 +2,10 @@
 //!
 //! It needs no privilege and no KVM outside. It runs stock Linux guests, and its swap, cgroups and
 //! huge page pool are the test's to change. It is slow, so judge it by counts and not by times.
+//!
+//! It has one CPU, which its guests' vCPUs share. With two, QEMU 7.2 crashes Linux now and then: one CPU can miss code
+//! that the other has patched, and restoring the second's FPU can undo the first's switch of nested paging. With two on
+//! one thread, a guest of two vCPUs does not boot.
 
 mod files;
 pub mod host;
@@ -30,8 +34,6 @@ pub struct Lab {
     pub root: Root,
     /// The size of its RAM.
     pub memory_mib: u64,
-    /// How many CPUs it has.
-    pub cpus: u8,
     /// A loopback port of this machine that leads to [`METRICS_ADDRESS`] inside.
     pub metrics_port: Option<u16>,
     /// The size of a disk that holds its files. Without one they take up its RAM, and have no page cache.
@@ -55,19 +57,10 @@ fn check_test_name() {
     );
 }
 
-fn boot(qemu: &mut Command, cpus: u8) -> Shell {
+fn boot(qemu: &mut Command) -> Shell {
     let mut shell = Shell::attach(Running::start(qemu));
     // While it runs guests, the emulated CPU can miss its timer, and then sleeps until another interrupt.
     shell.vmm.nudge_after = Duration::from_secs(1);
-    // Linux patches its scheduler when the first VM starts and the last ends. QEMU can miss that on another CPU, which
-    // then panics. So a VM that never ends is started while there is only one.
-    if cpus > 1 {
-        shell.run(
-            "ebb run --cpus 2 --memory 64M --workload burst,size=2M,hold=1h </dev/null >/run/first-vm 2>&1 &
-             until grep -q filled /run/first-vm; do kill -0 $!; sleep 0.2; done
-             for cpu in /sys/devices/system/cpu/cpu[1-9]*; do echo 1 >$cpu/online; done",
-        );
-    }
     shell
 }
 
@@ -81,7 +74,7 @@ impl Lab {
         }
         root.add(LAB_MARKER, "");
         root.add_program("/bin/ebb", product::binary());
-        Self { root, memory_mib: 3072, cpus: 1, metrics_port: None, disk_mib: None }
+        Self { root, memory_mib: 3072, metrics_port: None, disk_mib: None }
     }
 
     /// Boots it.
@@ -100,8 +93,8 @@ impl Lab {
         let mut qemu = Command::new("qemu-system-x86_64");
         qemu.args(["-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-nodefaults", "-no-reboot"])
             .args(["-display", "none", "-serial", "stdio"])
-            .args(["-m", &self.memory_mib.to_string(), "-smp", &self.cpus.to_string()])
-            .args(["-append", &format!("{} hugepagesz=2M maxcpus=1 root=/dev/vda", COMMAND_LINE)])
+            .args(["-m", &self.memory_mib.to_string()])
+            .args(["-append", &format!("{} hugepagesz=2M root=/dev/vda", COMMAND_LINE)])
             .arg("-kernel")
             .arg(self.root.kernel().path())
             .arg("-initrd")
@@ -110,7 +103,6 @@ impl Lab {
             let drive = format!("if=virtio,format=raw,cache=unsafe,file={}", disk.path().display());
             qemu.args(["-drive", &drive]);
         }
-        let boot = |qemu| boot(qemu, self.cpus);
         let Some(port) = self.metrics_port else { return boot(&mut qemu) };
         // With `restrict`, this is the only way in, and there is none out.
         let forward =

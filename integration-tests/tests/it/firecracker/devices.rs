@@ -5,7 +5,7 @@ use std::path::Path;
 
 use ebb_integration_tests::api::Api;
 use ebb_integration_tests::firecracker::{self, boot};
-use ebb_integration_tests::lab::{self, Lab, Shell, host};
+use ebb_integration_tests::lab::{self, Shell, host};
 use ebb_integration_tests::{TIMEOUT, eventually, linux};
 use serde_json::{Value, json};
 
@@ -18,11 +18,7 @@ fn allowance(size: u64) -> Value {
 
 #[test]
 fn lab_linux_gets_smt_swapped_images_and_rate_limits() {
-    let prepare = |lab: &mut Lab| {
-        linux::provide(lab);
-        lab.cpus = 2;
-    };
-    lab::inside_with(prepare, || {
+    lab::inside_with(linux::provide, || {
         host::change(
             "load tun; mkdir /tmp/a /tmp/b; echo first >/tmp/a/disk; echo second >/tmp/b/disk
              truncate -s 1M /tmp/a/disk; truncate -s 2M /tmp/b/disk",

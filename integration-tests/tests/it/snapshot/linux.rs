@@ -23,7 +23,6 @@ const JOB: &str = "cd /tmp; sum=$(md5sum <data)
 fn lab_clones_of_linux_finish_its_job_with_their_own_disk_tap_vsock_and_random_numbers() {
     let prepare = |lab: &mut Lab| {
         vsock::provide(lab, Path::new(env!("CARGO_BIN_EXE_vsock")));
-        lab.cpus = 2;
     };
     lab::inside_with(prepare, || {
         host::change(
@@ -77,9 +76,9 @@ fn lab_clones_of_linux_finish_its_job_with_their_own_disk_tap_vsock_and_random_n
             output_of(&mut ebb(&format!("balloon clone{n} 0")));
             eventually("statistics", || api.get("/balloon/statistics"), |now| now["actual_mib"] == 0 && now["free_memory"].is_u64());
 
-            let reported = api.status("/discards/reported_bytes");
-            clone.run("dd if=/dev/zero of=/tmp/large bs=1M count=57 conv=notrunc; rm /tmp/large");
-            let private = api.status("/resident_bytes");
+            clone.run("dd if=/dev/zero of=/tmp/large bs=1M count=57 conv=notrunc");
+            let (reported, private) = (api.status("/discards/reported_bytes"), api.status("/resident_bytes"));
+            clone.run("rm /tmp/large");
             eventually("its copies to be freed", || api.status("/resident_bytes"), |&now| now + 40 * MIB < private);
             assert!(api.status("/discards/reported_bytes") > reported && clone.vmm.mappings().len() < 8000);
             clone.run("yes | head -c 30000000 >/tmp/again; ! dmesg | grep -E 'BUG|Call Trace'");
