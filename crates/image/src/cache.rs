@@ -1,21 +1,23 @@
 //! The folder of converted images. Its files are named by a hash, and by what they are:
 //!
-//! - `KEY.erofs` is an image, and `KEY.json` its settings. That one's time is when the image was last used.
+//! - `KEY.erofs` is an image, and `KEY.json` its settings and checksums. That one's time is when the image was
+//!   last used.
 //! - `STAMP.stamp` is a symbolic link whose text is a key.
 //! - `KEY.lock` is held during a conversion, and `KEY.pull` is skopeo's folder.
 //!
-//! A file gets its name only when it is whole, so a conversion that ends early leaves nothing.
+//! A file gets its name only when it is whole, so a conversion that ends early leaves nothing. An entry that fails
+//! its checksums counts as missing, and so is made again.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, anyhow};
+use ebb_files::{Checksum, Contents, Lock, TEMPORARY_SUFFIX, Verifier};
 use ebb_units::Size;
-use rustix::fs::{Advice, AtFlags, CWD, fadvise, linkat};
+use rustix::fs::{Advice, fadvise};
 use serde::{Deserialize, Serialize};
 
 use crate::convert::Unpacked;
@@ -32,7 +34,20 @@ pub struct Cache(PathBuf);
 #[derive(Serialize, Deserialize)]
 struct Record {
     source: String,
-    settings: Settings,
+    /// [`Settings`], as they were written, since the checksum is of that.
+    settings: serde_json::Value,
+    /// The first release that had a cache recorded none.
+    checksums: Option<Checksums>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Checksums {
+    image: Contents,
+    settings: Checksum,
+}
+
+fn checksum_of(settings: &serde_json::Value) -> Checksum {
+    Checksum::of_bytes(settings.to_string().as_bytes())
 }
 
 /// A converted image. It is not pruned while this exists.
@@ -63,20 +78,8 @@ pub struct Entry {
 impl Cache {
     /// `$EBB_CACHE_DIR`, else `ebb` in `$XDG_CACHE_HOME` or in `~/.cache`. It is made if it is missing.
     pub fn open() -> anyhow::Result<Self> {
-        let variable =
-            |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let usual = || {
-            Some(
-                variable("XDG_CACHE_HOME")
-                    .or_else(|| Some(std::env::home_dir()?.join(".cache")))?
-                    .join("ebb"),
-            )
-        };
-        Self::at(
-            &variable("EBB_CACHE_DIR")
-                .or_else(usual)
-                .context("this user has no home for the image cache; set EBB_CACHE_DIR")?,
-        )
+        let folder = ebb_files::cache_folder();
+        Self::at(&folder.context("this user has no home for the image cache; set EBB_CACHE_DIR")?)
     }
 
     /// The cache in this folder.
@@ -114,13 +117,7 @@ impl Cache {
     }
 
     pub(crate) fn unnamed_file(&self) -> Result<File, Unwritten> {
-        File::options()
-            .read(true)
-            .write(true)
-            .custom_flags(libc::O_TMPFILE)
-            .mode(0o600)
-            .open(&self.0)
-            .map_err(Unwritten)
+        ebb_files::unnamed_file(&self.0).map_err(Unwritten)
     }
 
     /// An empty file system in a file that has no name, and so is gone when it is closed.
@@ -147,11 +144,18 @@ impl Cache {
     }
 
     fn get(&self, id: &str) -> Option<Image> {
-        let ((record, record_file), path) = (self.record(id)?, self.file(id, "erofs"));
+        let (record, record_file) = self.record(id)?;
+        let path = self.file(id, "erofs");
         let file = File::open(&path).ok()?;
         file.lock_shared().ok()?;
+        if let Some(checksums) = &record.checksums {
+            let is_whole = checksums.settings == checksum_of(&record.settings)
+                && Verifier::in_folder(&self.0).verify(&file, &checksums.image, |_| Ok(())).ok()?;
+            is_whole.then_some(())?;
+        }
+        let settings = serde_json::from_value(record.settings).ok()?;
         let _ = record_file.set_modified(SystemTime::now());
-        Some(Image { id: id.into(), path, settings: record.settings, _in_use: file })
+        Some(Image { id: id.into(), path, settings, _in_use: file })
     }
 
     pub(crate) fn by_stamp(&self, stamp: &Hash) -> Option<Image> {
@@ -176,40 +180,57 @@ impl Cache {
         if let Some(image) = self.get(&id) {
             return Ok(image);
         }
-        let lock = Lock::take(self.file(&id, "lock"), progress)?;
+        let lock_path = self.file(&id, "lock");
+        let lock = wait_for(
+            || Lock::try_take(&lock_path),
+            "waiting for another conversion of it",
+            progress,
+        )?;
         if let Some(image) = self.get(&id) {
             return Ok(image);
         }
+        if self.file(&id, "json").exists() {
+            tracing::warn!("the cache's copy of {source:?} is damaged, and is being made again");
+        }
         let (files, settings) = convert()?;
-        let (image, mut record) = (files.into_image(key)?, self.unnamed_file()?);
-        record
-            .write_all(&serde_json::to_vec(&Record { source: source.into(), settings })?)
-            .map_err(Unwritten)?;
-        image.sync_all().and_then(|()| record.sync_all()).map_err(Unwritten)?;
-        // Guests read back the part that they use, and the rest would only take up the host's memory.
-        let _ = fadvise(&image, 0, None, Advice::DontNeed);
-        progress.advance(0)?;
-        self.name(&image, &id, "erofs").and_then(|()| self.name(&record, &id, "json")).map_err(
-            |error| {
-                let _ = fs::remove_file(self.file(&id, "erofs"));
-                Unwritten(error)
-            },
-        )?;
+        let image = files.into_image(key)?;
+        let checksum = Checksum::of_file(&image, |_| progress.advance(0))?;
+        let settings = serde_json::to_value(settings)?;
+        if let Err(error) = self.add(&id, source, image, checksum, settings) {
+            let _ = fs::remove_file(self.file(&id, "erofs"));
+            return Err(error.into());
+        }
         drop(lock);
         self.get(&id).context("it was removed from the cache as soon as it was added")
     }
 
-    fn name(&self, file: &File, id: &str, extension: &str) -> io::Result<()> {
-        let path = self.file(id, extension);
-        // One of the two files may be left of a damaged entry.
-        let _ = fs::remove_file(&path);
-        Ok(linkat(
-            CWD,
-            format!("/proc/self/fd/{}", file.as_raw_fd()),
-            CWD,
-            &path,
-            AtFlags::SYMLINK_FOLLOW,
-        )?)
+    /// The record is named last, so an entry that has one is whole.
+    fn add(
+        &self,
+        id: &str,
+        source: &str,
+        image: File,
+        checksum: Checksum,
+        settings: serde_json::Value,
+    ) -> Result<(), Unwritten> {
+        let mut record_file = self.unnamed_file()?;
+        let add = || {
+            // Guests that are running from a damaged entry keep their file.
+            for extension in ["json", "erofs"] {
+                let _ = fs::remove_file(self.file(id, extension));
+            }
+            let image = ebb_files::give_name(image, &self.file(id, "erofs"))?;
+            // Guests read back the part that they use, and the rest would only take up the host's memory.
+            let _ = fadvise(&image, 0, None, Advice::DontNeed);
+            let checksums = Checksums {
+                image: Contents::of_written(&image, checksum)?,
+                settings: checksum_of(&settings),
+            };
+            let record = Record { source: source.into(), settings, checksums: Some(checksums) };
+            record_file.write_all(&serde_json::to_vec(&record)?)?;
+            ebb_files::give_name(record_file, &self.file(id, "json")).map(drop)
+        };
+        add().map_err(Unwritten)
     }
 
     /// The hash and the extension of each file that is the cache's own.
@@ -261,6 +282,7 @@ impl Cache {
                 "stamp" if path.read_link().is_ok_and(|key| is_kept(&key)) => Ok(()),
                 "erofs" | "json" | "stamp" | "lock" => fs::remove_file(&path),
                 "pull" => fs::remove_dir_all(&path),
+                _ if extension.ends_with(TEMPORARY_SUFFIX) => fs::remove_file(&path),
                 _ => Ok(()),
             }
             .with_context(|| format!("cannot remove {path:?}"))?;
@@ -269,41 +291,16 @@ impl Cache {
     }
 }
 
-/// A locked file, which is removed on drop.
-struct Lock {
-    path: PathBuf,
-    _file: File,
-}
-
-impl Lock {
-    fn take(path: PathBuf, progress: &dyn Progress) -> anyhow::Result<Self> {
-        loop {
-            let file = File::create(&path).map_err(Unwritten)?;
-            wait_for(|| file.try_lock(), "waiting for another conversion of it", progress)?;
-            // The last holder has removed the file, so others may be locking a new one.
-            if file.metadata()?.nlink() > 0 {
-                return Ok(Self { path, _file: file });
-            }
-        }
-    }
-}
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
-    }
-}
-
 /// This polls, so that `progress` can end the wait.
-fn wait_for(
-    lock: impl Fn() -> Result<(), TryLockError>,
+fn wait_for<T>(
+    lock: impl Fn() -> Result<T, TryLockError>,
     step: &str,
     progress: &dyn Progress,
-) -> anyhow::Result<()> {
+) -> anyhow::Result<T> {
     let mut step = Some(step);
     loop {
         match lock() {
-            Ok(()) => return Ok(()),
+            Ok(held) => return Ok(held),
             Err(TryLockError::Error(error)) => return Err(Unwritten(error).into()),
             Err(TryLockError::WouldBlock) => {
                 step.take().into_iter().for_each(|step| progress.begin(step, 0))

@@ -1,0 +1,42 @@
+//! A lock file that exists only while it is held.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::OFlags;
+
+/// A locked file, which is removed on drop. One that a killed process has left is free to take.
+pub struct Lock {
+    path: PathBuf,
+    _file: File,
+}
+
+impl Lock {
+    /// Fails with [`TryLockError::WouldBlock`] if the lock is held.
+    pub fn try_take(path: &Path) -> Result<Self, TryLockError> {
+        let mut options = File::options();
+        options.read(true).write(true).create(true).truncate(false).mode(0o600);
+        options.custom_flags(OFlags::NOFOLLOW.bits().cast_signed());
+        loop {
+            let file = options.open(path).map_err(TryLockError::Error)?;
+            file.try_lock()?;
+            // If the last holder has removed this file meanwhile, others may be locking a new one.
+            if has_name(&file, path).map_err(TryLockError::Error)? {
+                return Ok(Self { path: path.into(), _file: file });
+            }
+        }
+    }
+}
+
+fn has_name(file: &File, path: &Path) -> io::Result<bool> {
+    let inode = file.metadata()?.ino();
+    Ok(path.metadata().is_ok_and(|found| found.ino() == inode))
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
