@@ -107,6 +107,19 @@ tests:
           - exp_labels: {severity: critical, instance: h}
             exp_annotations: {summary: The guests on h use 256MiB more than the budget.}
 
+  - name: a guest waits for room on the disk, and then goes on
+    interval: 1m
+    input_series:
+      - {series: 'ebb_guest_disk_full{instance="h", vm="a"}', values: 0x2 1x5 0x5}
+    alert_rule_test:
+      - {alertname: EbbGuestDiskFull, eval_time: 2m}
+      - alertname: EbbGuestDiskFull
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: h, vm: a}
+            exp_annotations: {summary: a on h is waiting for room on the host's disk.}
+      - {alertname: EbbGuestDiskFull, eval_time: 12m}
+
   - name: discards fail, and other skips do not count
     interval: 1m
     input_series:

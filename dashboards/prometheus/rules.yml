@@ -65,6 +65,13 @@ groups:
         annotations:
           summary: "The OOM killer on {{ $labels.instance }} has ended a guest."
 
+      - alert: EbbGuestDiskFull
+        expr: ebb_guest_disk_full == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.vm }} on {{ $labels.instance }} is waiting for room on the host's disk."
+
       - alert: EbbDiscardsFailing
         expr: sum without (reason) (increase(ebb_discard_skipped_bytes_total{reason="failed"}[15m])) > 0
         labels: {severity: warning}

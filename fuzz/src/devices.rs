@@ -75,7 +75,11 @@ pub fn devices(input: &[u8]) {
         ),
         Kind::Disk | Kind::ReadOnlyDisk => {
             let disk = Disk { is_read_only: kind == Kind::ReadOnlyDisk, ..Disk::new(path) };
-            Driver::new(ram, Block::open(&disk, shared, Arc::default()).unwrap(), notifiers)
+            Driver::new(
+                ram,
+                Block::open(&disk, shared, Arc::default(), Arc::default()).unwrap(),
+                notifiers,
+            )
         }
         Kind::Net => Driver::new(
             ram,

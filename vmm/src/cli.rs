@@ -29,7 +29,7 @@ The package's units take their flags from /etc/default/ebb-host and /etc/ebb/NAM
 /usr/share/doc/ebb.";
 
 const EXIT_STATUS: &str = "\
-With --image or a command, the exit status is the command's, or 125 if ebb has failed, 126 if the command \
+With --image, a command, or a clone of a job, the exit status is the command's, or 125 if ebb has failed, 126 if the command \
 cannot be run, and 127 if it is not found.
 
 Otherwise it is 0 when the guest powers off or reboots, 2 for bad usage, 3 when the guest panics, \
@@ -125,6 +125,11 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Let a paused guest go on
+    Resume {
+        /// The guest, as `ebb ls` shows it
+        name: Name,
+    },
     /// Press a guest's power button and then Ctrl-Alt-Del, and force it off if it does not shut down
     Stop {
         /// The guest, as `ebb ls` shows it
@@ -159,7 +164,7 @@ pub struct RunArgs {
     pub initrd: Option<PathBuf>,
 
     /// The kernel's command line, or with --image what is added to it [default: "console=ttyS0 reboot=k panic=1
-    /// sysctl.vm.percpu_pagelist_high_fraction=256"]
+    /// sysctl.vm.percpu_pagelist_high_fraction=256 initcall_blacklist=pci_arch_init"]
     #[arg(long, value_name = "TEXT")]
     pub cmdline: Option<String>,
 
@@ -178,6 +183,10 @@ pub struct RunArgs {
         "backing", "fault_around", "no_reporting",
     ])]
     pub restore: Option<PathBuf>,
+
+    /// Let a clone throw away what it writes to the snapshot's writable disks, in place of a --disk for each
+    #[arg(long, requires = "restore", conflicts_with = "disk")]
+    pub ephemeral: bool,
 
     /// The guest's name, and its `vm` label in metrics [default: a generated one]
     #[arg(long)]
@@ -284,6 +293,7 @@ impl RunArgs {
         Ok(Overrides {
             name: self.name.clone(),
             disks: self.storage.disks.iter().map(|disk| disk.path.clone()).collect(),
+            is_ephemeral: self.ephemeral,
             taps: self.net.iter().map(|interface| interface.tap.clone()).collect(),
             vsock: self.vsock.clone(),
             min_memory: self.min_memory,

@@ -21,7 +21,9 @@ pub fn printable(text: &str) -> String {
 pub fn state(status: &Status) -> &'static str {
     match &status.managed {
         Some(managed) if managed.migrating => "migrating",
+        _ if status.saving => "saving",
         _ if status.state == State::Paused => "paused",
+        _ if status.disk_full == Some(true) => "disk-full",
         _ => "running",
     }
 }

@@ -5,6 +5,7 @@ mod commands;
 mod demo;
 mod detach;
 mod display;
+mod ending;
 mod firecracker;
 mod job;
 mod signals;
@@ -91,6 +92,8 @@ fn status_of(error: &anyhow::Error, is_job: bool) -> u8 {
         128 + signal
     } else if is_job {
         error.downcast_ref::<Failed>().map_or(OWN_FAILURE, |failed| failed.status)
+    } else if error.is::<job::JobFailure>() {
+        OWN_FAILURE
     } else if error.is::<UsageError>() || error.is::<InvalidConfig>() {
         2
     } else {

@@ -139,7 +139,6 @@ pub fn forward_input(
             console.send_input(&bytes);
         } else {
             quit();
-            return false;
         }
         true
     })

@@ -11,13 +11,14 @@ use hyper_util::rt::TokioIo;
 use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 
-use crate::firecracker::{Action, ActionType, BalloonUpdate, Fault};
+use crate::firecracker::{Action, ActionType, BalloonUpdate, Fault, StateChange, VmUpdate};
 use crate::http::exchange;
 use crate::{
-    Explanation, FetchLimit, Holder, Lease, Moved, Name, Overview, RuntimeDir, Status, Stop,
-    VmmKind, socket,
+    Ending, Explanation, FetchLimit, Holder, Lease, Moved, Name, Overview, RuntimeDir, Status,
+    Stop, VmmKind, socket,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -31,6 +32,22 @@ pub const SNAPSHOT_PROTOCOL: &str = "ebb-snapshot";
 
 /// What the connection of `POST /ebb/v1/vsock` is upgraded to.
 pub const VSOCK_PROTOCOL: &str = "ebb-vsock";
+
+/// What the connection of `POST /ebb/v1/ending` is upgraded to.
+pub const ENDING_PROTOCOL: &str = "ebb-ending";
+const MAX_ENDING_BYTES: u64 = 64 << 10;
+
+/// A connection on which a VMM says how its guest has ended.
+pub struct EndingWatch(TokioIo<Upgraded>);
+
+impl EndingWatch {
+    /// Waits for the guest to end. `None` if the VMM does not say how, as when it is killed.
+    pub async fn ending(self) -> Option<Ending> {
+        let mut reply = Vec::new();
+        self.0.take(MAX_ENDING_BYTES).read_to_end(&mut reply).await.ok()?;
+        serde_json::from_slice(&reply).ok()
+    }
+}
 
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
@@ -178,17 +195,17 @@ impl Client {
 
     /// Has the VMM trim the guest, and returns when that is finished.
     pub async fn trim(&self) -> Result<Moved, ClientError> {
-        self.wait_for("/ebb/v1/trim").await
+        self.move_memory("/ebb/v1/trim").await
     }
 
     /// Trims the guest and pages it out, and returns when that is finished.
     pub async fn park(&self) -> Result<Moved, ClientError> {
-        self.wait_for("/ebb/v1/park").await
+        self.move_memory("/ebb/v1/park").await
     }
 
     /// Fetches the guest's memory from swap, and returns when that is finished.
     pub async fn wake(&self) -> Result<Moved, ClientError> {
-        self.wait_for("/ebb/v1/wake").await
+        self.move_memory("/ebb/v1/wake").await
     }
 
     /// Starts to page the guest out, without a trim.
@@ -204,6 +221,17 @@ impl Client {
     /// Presses the power button. With `force`, stops the guest immediately instead.
     pub async fn stop(&self, force: bool) -> Result<(), ClientError> {
         self.command(Method::POST, "/ebb/v1/stop", Stop { force }).await
+    }
+
+    /// Ends a pause. A save that is in progress is waited for.
+    pub async fn resume(&self) -> Result<(), ClientError> {
+        let body = to_json(VmUpdate { state: StateChange::Resumed });
+        self.wait_for(Method::PATCH, "/vm", body).await.map(drop)
+    }
+
+    /// Has the VMM say how the guest ends, whenever that is.
+    pub async fn watch_ending(&self) -> Result<EndingWatch, ClientError> {
+        Ok(EndingWatch(TokioIo::new(self.upgrade("/ebb/v1/ending", ENDING_PROTOCOL).await?)))
     }
 
     /// Presses Ctrl-Alt-Del.
@@ -266,8 +294,17 @@ impl Client {
         self.parse(&self.send(Method::GET, path, String::new()).await?)
     }
 
+    async fn move_memory(&self, path: &str) -> Result<Moved, ClientError> {
+        self.parse(&self.wait_for(Method::POST, path, String::new()).await?)
+    }
+
     /// Makes a request that takes as long as the guest is large. It is waited for as long as the VMM answers others.
-    async fn wait_for<T: DeserializeOwned>(&self, path: &str) -> Result<T, ClientError> {
+    async fn wait_for(
+        &self,
+        method: Method,
+        path: &str,
+        body: String,
+    ) -> Result<Vec<u8>, ClientError> {
         let silence = async {
             loop {
                 tokio::time::sleep(TIMEOUT).await;
@@ -277,7 +314,7 @@ impl Client {
             }
         };
         tokio::select! {
-            reply = self.send_without_timeout(Method::POST, path, String::new()) => self.parse(&reply?),
+            reply = self.send_without_timeout(method, path, body) => reply,
             error = silence => Err(error),
         }
     }
@@ -292,8 +329,7 @@ impl Client {
         path: &str,
         body: impl Serialize,
     ) -> Result<(), ClientError> {
-        let body = serde_json::to_string(&body).expect("these types have only string keys");
-        self.send(method, path, body).await.map(drop)
+        self.send(method, path, to_json(body)).await.map(drop)
     }
 
     /// Returns `None` if the listener's backlog is full.
@@ -357,6 +393,10 @@ impl Client {
         }
         ClientError::Busy(self.name.clone())
     }
+}
+
+fn to_json(body: impl Serialize) -> String {
+    serde_json::to_string(&body).expect("these types have only string keys")
 }
 
 fn guest_path(name: &Name) -> String {

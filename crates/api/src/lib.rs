@@ -15,7 +15,10 @@ pub mod socket;
 mod trim;
 mod types;
 
-pub use client::{Client, ClientError, SNAPSHOT_PROTOCOL, ServiceState, VSOCK_PROTOCOL};
+pub use client::{
+    Client, ClientError, ENDING_PROTOCOL, EndingWatch, SNAPSHOT_PROTOCOL, ServiceState,
+    VSOCK_PROTOCOL,
+};
 pub use explanation::{Comparison, Explanation, PastDecision};
 pub use managed::{Managed, Missing, VmmKind};
 pub use name::Name;

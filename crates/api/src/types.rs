@@ -48,6 +48,14 @@ pub struct Status {
     pub disk_read_bytes: Option<u64>,
     /// Bytes written to the guest's disks, or `None` if it has no disks.
     pub disk_written_bytes: Option<u64>,
+    /// Whether a disk is waiting for room on the host. `None` if the guest has no writable disk.
+    pub disk_full: Option<bool>,
+    /// Whether it is paused only because it is being saved, and will then go on.
+    #[serde(default)]
+    pub saving: bool,
+    /// Whether it has been stopped by force, and is writing out its disks first. The VMM limits how long that takes.
+    #[serde(default)]
+    pub flushing: bool,
     /// The CPU time that the VMM has spent on answering its API, which is no sign that the guest is busy.
     #[serde(default)]
     pub api_cpu_ms: u64,
@@ -194,4 +202,29 @@ pub struct Stop {
     /// Stop the guest immediately instead of pressing its power button.
     #[serde(default)]
     pub force: bool,
+}
+
+/// How a guest has ended, as `POST /ebb/v1/ending` tells it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Ending {
+    /// The kind of ending.
+    pub kind: EndingKind,
+    /// The cause, as a sentence.
+    pub message: String,
+}
+
+/// The kinds of [`Ending`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EndingKind {
+    /// It powered off or rebooted.
+    ShutDown,
+    /// It reset the machine with nothing on its console, which may hide a panic.
+    SilentReset,
+    /// ebb ended it on request.
+    Forced,
+    /// Its kernel panicked.
+    Panicked,
+    /// It crashed, KVM could not run it, or a disk lacks writes that the guest had made.
+    Failed,
 }

@@ -2,13 +2,12 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::ensure;
 use ebb_init::{
-    CANNOT_RUN, CHUNK_BYTES, Input, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, NOT_FOUND, OWN_FAILURE,
-    PORT, Reply, Request, decode, encode,
+    CANNOT_RUN, CHUNK_BYTES, Ended, Input, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, NOT_FOUND,
+    OWN_FAILURE, PORT, Reply, Request, Setup, decode, encode,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -18,7 +17,6 @@ use crate::Vm;
 
 /// An init that is not ready hangs up, and is called again after this.
 const RETRY_PERIOD: Duration = Duration::from_millis(20);
-const SHUT_DOWN_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_MESSAGE_CHARS: usize = 2000;
 /// The error for a message that is not expected.
 pub const GARBLED: &str = "the guest does not answer as ebb's init does";
@@ -46,6 +44,23 @@ pub struct Replies(OwnedReadHalf, Vec<u8>);
 /// The sending half of a [`Channel`].
 pub struct Inputs(OwnedWriteHalf);
 
+/// What the init has said on the connection of its set-up.
+#[derive(Clone, Default)]
+pub struct InitState {
+    /// Whether the set-up is finished, so that commands may run.
+    pub is_set_up: bool,
+    /// Whether this is a clone whose main command was running when it was saved.
+    pub has_saved_command: bool,
+    /// Its last message, which it sends once the disks are written out.
+    pub ended: Option<Ended>,
+    /// Whether it has closed the connection without that message, as the first release's init does at once.
+    pub has_hung_up: bool,
+}
+
+fn printable(text: &str) -> String {
+    text.chars().filter(|c| !c.is_control()).take(MAX_MESSAGE_CHARS).collect()
+}
+
 impl Replies {
     /// `None` once the init has hung up. A [`Reply::Failed`] becomes the error [`Failed`].
     pub async fn next(&mut self) -> anyhow::Result<Option<Reply>> {
@@ -58,12 +73,11 @@ impl Replies {
                     } else {
                         OWN_FAILURE
                     },
-                    message: message
-                        .chars()
-                        .filter(|c| !c.is_control())
-                        .take(MAX_MESSAGE_CHARS)
-                        .collect(),
+                    message: printable(&message),
                 }),
+                Some(Reply::OutOfMemory(line)) => {
+                    return Ok(Some(Reply::OutOfMemory(printable(&line))));
+                }
                 Some(reply) => return Ok(Some(reply)),
                 None => received.reserve(CHUNK_BYTES),
             }
@@ -119,20 +133,40 @@ impl Vm {
         call(connect, request).await
     }
 
-    /// Asks the init to end every process and power off. Like a power button, this does nothing in a guest that is still booting.
-    pub fn ask_init_to_shut_down(self: &Arc<Self>) {
-        self.is_stopping.store(true, Relaxed);
-        let vm = Arc::clone(self);
-        // The init does not reply.
-        tokio::spawn(async move {
-            tokio::time::timeout(SHUT_DOWN_TIMEOUT, vm.call_init(&Request::ShutDown)).await.is_ok()
-        });
+    /// Finishes the boot, or gives a clone its identity. This fills in the seed, and what the VM knows of its disks.
+    pub async fn set_up_init(self: &Arc<Self>, mut setup: Setup) -> anyhow::Result<()> {
+        rustix::rand::getrandom(&mut setup.seed, rustix::rand::GetRandomFlags::empty())?;
+        setup.keeps_scratch = !self.config.ephemeral_disks.contains(&0);
+        let channel = self.call_init(&Request::SetUp(setup)).await?;
+        self.init.send_modify(|init| init.is_set_up = true);
+        tokio::spawn(Arc::clone(self).listen_to_init(channel));
+        Ok(())
     }
 
-    /// Whether the guest has work to finish after its command has ended: a shutdown that was asked for, or writing out a
-    /// disk other than its scratch disk.
-    pub fn must_power_off(&self) -> bool {
-        self.is_stopping.load(Relaxed)
-            || self.config.machine.disks.iter().skip(1).any(|disk| !disk.is_read_only)
+    /// Each message comes at most once, so a hostile guest cannot keep this busy.
+    async fn listen_to_init(self: Arc<Self>, mut channel: Channel) {
+        let mut reply = channel.replies.next().await;
+        if let Ok(Some(Reply::HasCommand)) = reply {
+            self.init.send_modify(|init| init.has_saved_command = true);
+            reply = channel.replies.next().await;
+        }
+        if let Ok(Some(Reply::Ended(mut ended))) = reply {
+            ended.out_of_memory = ended.out_of_memory.as_deref().map(printable);
+            self.init.send_modify(|init| init.ended = Some(ended));
+            // If this fails, the init powers off a little later by itself.
+            let _ = channel.inputs.send(&Input::End).await;
+        } else {
+            self.init.send_modify(|init| init.has_hung_up = true);
+        }
+    }
+
+    /// What the init has said so far.
+    pub fn init_state(&self) -> InitState {
+        self.init.borrow().clone()
+    }
+
+    /// Returns once the init's state meets `condition`.
+    pub async fn wait_for_init(&self, condition: impl FnMut(&InitState) -> bool) {
+        let _ = self.init.subscribe().wait_for(condition).await;
     }
 }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ebb_api::RuntimeDir;
+use ebb_api::{Ending, RuntimeDir};
 use ebb_cgroup::Own;
-use ebb_machine::devices::attach_tap;
+use ebb_machine::devices::{WhenFull, attach_tap};
 use ebb_machine::{Backends, BootFiles, Machine, Source, TASK_LIMIT_REMEDY};
 use ebb_memory::Backing;
 use ebb_units::Size;
@@ -130,6 +130,7 @@ impl NotStarted {
             console: log.as_ref().map_or(Box::new(io::stdout()), |log| log.0.writer()),
             taps,
             vsock: Some(vsock.as_ref().map(Claim::vsock_host).transpose()?.unwrap_or_default()),
+            when_full: WhenFull::Wait,
         };
         let machine = Machine::new(&config.machine, backends, source);
         let vm = Vm::new(config, machine.map_err(explain_task_limit)?, None, !options.is_confined);
@@ -185,11 +186,13 @@ impl Instance {
         Ok(prepared)
     }
 
-    /// Stops the guest, and lets the devices complete their requests. This can block for as long as
-    /// a device is stuck in host I/O.
-    pub async fn shut_down(&self) {
+    /// Waits for the guest to end, lets the devices complete their requests, and tells the clients that are watching.
+    /// This can block for as long as a device is stuck in host I/O.
+    pub async fn finish(&self) -> Ending {
+        let exit = self.vm.machine.exited().await;
         Arc::clone(&self.vm).transition(Machine::shut_down).await;
         self.vm.flush_metrics();
+        self.vm.announce_ending(exit).await
     }
 }
 

@@ -7,6 +7,7 @@ pub mod config;
 mod confine;
 pub mod console_log;
 mod devices;
+pub mod ending;
 pub mod firecracker;
 pub mod http;
 pub mod init;

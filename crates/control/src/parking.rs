@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ebb_api::firecracker::State;
 use ebb_api::{Holder, Moved, PagingStatus};
 use ebb_memory::{Backing, Direction};
 use ebb_reclaim::Reason;
@@ -17,6 +18,7 @@ use crate::http::Refusal;
 pub(crate) const POLL_PERIOD: Duration = Duration::from_millis(50);
 /// A wake leaves less than this in swap without comment. Pages in the balloon may be among it.
 const NOTABLE_SWAP: u64 = 4 << 20;
+const PAUSED: &str = "the guest is paused; run `ebb resume` first";
 
 pub(crate) struct Parking {
     /// Held by the park or wake that is in progress.
@@ -78,7 +80,7 @@ impl Vm {
 
     /// Ends any trim, and fetches the guest's memory from swap.
     pub(crate) async fn wake(self: Arc<Self>) -> Result<Moved, Refusal> {
-        self.require_running()?;
+        self.wait_until_running().await?;
         self.parking.wake_requested.send_replace(());
         let mut moved = self
             .move_memory(async |vm| {
@@ -102,7 +104,9 @@ impl Vm {
 
     /// Starts a page-out, unless that would undo a wake that is in progress.
     pub(crate) fn start_page_out(&self) -> Result<(), Refusal> {
-        self.require_running()?;
+        if !self.machine.is_running() {
+            return Err(Refusal(PAUSED.into()));
+        }
         if self.parking.turn.available_permits() == 0 {
             return Err(Refusal(
                 "a trim, a park or a wake is in progress; try again after it".into(),
@@ -143,7 +147,7 @@ impl Vm {
         F: Future<Output = Outcome> + Send + 'static,
     {
         let turn = Arc::clone(&self.parking.turn).acquire_owned().await;
-        self.require_running()?;
+        self.wait_until_running().await?;
         let measure = || self.blocking(|vm| vm.machine.ram.residency().ok());
         let (before, work) = (measure().await, work(Arc::clone(&self)));
         let (outcome, _turn) =
@@ -157,15 +161,21 @@ impl Vm {
         })
     }
 
-    fn require_running(&self) -> Result<(), Refusal> {
-        let refusal = || Refusal("the guest is paused; resume it first".into());
-        self.machine.is_running().then_some(()).ok_or_else(refusal)
+    /// A pause for a save is waited out, and any other is refused.
+    async fn wait_until_running(&self) -> Result<(), Refusal> {
+        loop {
+            match self.state_and_saving() {
+                (State::Running, _) => return Ok(()),
+                (_, true) => self.wait_for_save().await,
+                (_, false) => return Err(Refusal(PAUSED.into())),
+            }
+        }
     }
 
     async fn page(&self, direction: Direction) -> Result<(), Refusal> {
         self.machine.balloon.page(direction);
         while self.machine.balloon.paging().is_busy() {
-            self.require_running()?;
+            self.wait_until_running().await?;
             sleep(POLL_PERIOD).await;
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! A VM that has been booted, and is running or paused.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use ebb_api::firecracker::State;
@@ -10,14 +10,16 @@ use ebb_balloon::feature;
 use ebb_stats::GuestStats;
 use ebb_units::Size;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use super::parking::Parking;
 use super::protection::ProtectionLease;
 use super::targets::Targets;
 use crate::config::Config;
+use crate::ending::EndingState;
 use crate::firecracker::MetricsFile;
 use crate::http::Refusal;
+use crate::init::InitState;
 use ebb_machine::{Machine, MachineConfig};
 
 /// Cached statistics older than this are refreshed on the next request.
@@ -46,8 +48,11 @@ pub struct Vm {
     pub(crate) may_use_any_file: bool,
     /// The CPU time that [`Self::status`] has taken, in microseconds.
     status_cpu_us: AtomicU64,
-    /// Whether its init has been asked to shut down.
-    pub(crate) is_stopping: AtomicBool,
+    /// What its init has said, if it has ebb's.
+    pub(crate) init: watch::Sender<InitState>,
+    pub(crate) ending: EndingState,
+    /// Whether a save has paused the guest, and will resume it.
+    pub(crate) is_saving: watch::Sender<bool>,
     started: Instant,
     settings: Mutex<Settings>,
     settings_changed: Notify,
@@ -75,7 +80,9 @@ impl Vm {
             metrics_file,
             may_use_any_file,
             status_cpu_us: AtomicU64::new(0),
-            is_stopping: AtomicBool::new(false),
+            init: watch::Sender::default(),
+            ending: EndingState::default(),
+            is_saving: watch::Sender::new(false),
             started: Instant::now(),
             settings,
             settings_changed: Notify::new(),
@@ -91,6 +98,17 @@ impl Vm {
 
     pub(crate) fn state(&self) -> State {
         if self.machine.is_running() { State::Running } else { State::Paused }
+    }
+
+    /// Waits for the end of any save that has paused the guest.
+    pub(crate) async fn wait_for_save(&self) {
+        let _ = self.is_saving.subscribe().wait_for(|is_saving| !is_saving).await;
+    }
+
+    /// The state, and whether that is a pause for a save. The lock keeps a save from starting or ending in between.
+    pub(crate) fn state_and_saving(&self) -> (State, bool) {
+        let is_saving = self.is_saving.borrow();
+        (self.state(), *is_saving)
     }
 
     /// The configuration, with what the API has changed since the boot.
@@ -181,11 +199,13 @@ impl Vm {
             .cached_images()
             .map(|((device, inode), cached_bytes)| CachedImage { device, inode, cached_bytes })
             .collect();
+        let (state, saving) = self.state_and_saving();
+        let has_writable_disk = config.machine.disks.iter().any(|disk| !disk.is_read_only);
         let mut settings = self.settings.lock();
         Status {
             name: config.name.to_string(),
             pid: std::process::id(),
-            state: self.state(),
+            state,
             uptime_seconds: self.started.elapsed().as_secs(),
             cpus: config.machine.cpus,
             memory_bytes: config.machine.memory.size,
@@ -205,6 +225,9 @@ impl Vm {
             protected_bytes: settings.protection.bytes(),
             disk_read_bytes: disks.map(|totals| totals.read.load(Relaxed)),
             disk_written_bytes: disks.map(|totals| totals.written.load(Relaxed)),
+            disk_full: has_writable_disk.then(|| machine.disk_health.waiting().is_some()),
+            saving,
+            flushing: self.ending.is_flushing(),
             api_cpu_ms: 0,
             images,
             paging: self.paging_status(),

@@ -22,11 +22,14 @@ pub use verify::{Contents, Verifier};
 
 /// `$EBB_CACHE_DIR`, else `ebb` in `$XDG_CACHE_HOME` or in `~/.cache`. It need not exist.
 pub fn cache_folder() -> Option<PathBuf> {
+    cache_folder_from_environment().or_else(|| Some(std::env::home_dir()?.join(".cache/ebb")))
+}
+
+/// This does not ask the user database for the home folder, which can take a socket.
+fn cache_folder_from_environment() -> Option<PathBuf> {
     let variable =
         |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    variable("EBB_CACHE_DIR").or_else(|| {
-        let caches =
-            variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
-        Some(caches.join("ebb"))
-    })
+    variable("EBB_CACHE_DIR")
+        .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("ebb")))
+        .or_else(|| Some(variable("HOME")?.join(".cache/ebb")))
 }

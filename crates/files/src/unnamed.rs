@@ -21,13 +21,12 @@ pub fn unnamed_file(folder: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// Gives an open file the name `path`, which must be free, once its contents are on stable storage. Returns the file
-/// that has the name.
+/// Gives an open file the name `path`, which must be free. Returns the file that has the name. Sync the file first
+/// if it must be whole after a crash of the host too.
 ///
 /// That is a copy if no link can be made: to another file system, or to a file that was unlinked because its file
 /// system has no `O_TMPFILE`.
 pub fn give_name(file: File, path: &Path) -> io::Result<File> {
-    file.sync_all()?;
     let source = format!("/proc/self/fd/{}", file.as_raw_fd());
     match linkat(CWD, source, CWD, path, AtFlags::SYMLINK_FOLLOW) {
         Ok(()) => return Ok(file),

@@ -94,11 +94,6 @@ impl Contents {
     pub fn of_written(file: &File, checksum: Checksum) -> io::Result<Self> {
         Ok(Self { checksum, stamp: Stamp::of(file)? })
     }
-
-    /// Their checksum.
-    pub fn checksum(&self) -> Checksum {
-        self.checksum
-    }
 }
 
 /// What the table has for each [`Version`].
@@ -110,29 +105,17 @@ struct Verified {
 }
 
 /// Finds the checksums of files, and remembers them in a table. Without the table, files are read more often.
-#[derive(Clone)]
-pub struct Verifier {
-    table: Option<PathBuf>,
-    may_create_folder: bool,
+#[derive(Clone, Copy)]
+pub enum Verifier<'a> {
+    /// The table is in the user's [cache folder](crate::cache_folder), which is made when it is first needed.
+    User,
+    /// The same for a process under a seccomp filter. It neither makes the folder nor asks the user database.
+    ConfinedUser,
+    /// The table is in this folder.
+    InFolder(&'a Path),
 }
 
-impl Verifier {
-    /// One whose table is in the user's [cache folder](crate::cache_folder).
-    pub fn for_user() -> Self {
-        let table = crate::cache_folder().map(|folder| folder.join(TABLE));
-        Self { table, may_create_folder: true }
-    }
-
-    /// One whose table is in this folder.
-    pub fn in_folder(folder: &Path) -> Self {
-        Self { table: Some(folder.join(TABLE)), may_create_folder: true }
-    }
-
-    /// For a process whose seccomp filter forbids `mkdir`.
-    pub fn without_creating_folder(self) -> Self {
-        Self { may_create_folder: false, ..self }
-    }
-
+impl Verifier<'_> {
     /// The present contents of a file.
     pub fn contents(&self, file: &File) -> io::Result<Contents> {
         self.find(file, None, &mut |_| Ok(()))
@@ -184,16 +167,24 @@ impl Verifier {
         Ok(Contents { checksum, stamp: Some(stamp) })
     }
 
+    fn folder(&self) -> Option<PathBuf> {
+        match self {
+            Self::User => crate::cache_folder(),
+            Self::ConfinedUser => crate::cache_folder_from_environment(),
+            Self::InFolder(folder) => Some(folder.into()),
+        }
+    }
+
     fn recall(&self, version: Version) -> Option<Verified> {
-        table::get(self.table.as_ref()?, version.as_bytes())
+        table::get(&self.folder()?.join(TABLE), version.as_bytes())
     }
 
     fn remember(&self, version: Version, verified: &Verified) -> io::Result<()> {
-        let Some(path) = &self.table else { return Ok(()) };
-        if self.may_create_folder {
-            DirBuilder::new().recursive(true).mode(0o700).create(path.with_file_name(""))?;
+        let Some(folder) = self.folder() else { return Ok(()) };
+        if !matches!(self, Self::ConfinedUser) {
+            DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         }
-        table::put(path, version.as_bytes(), verified)
+        table::put(&folder.join(TABLE), version.as_bytes(), verified)
     }
 }
 
@@ -208,7 +199,8 @@ mod tests {
     fn a_file_is_read_once_after_it_was_copied_or_changed_and_not_for_a_link() {
         let folder = tempfile::tempdir().unwrap();
         let path = |name| folder.path().join(name);
-        let verifier = Verifier::in_folder(&path("cache"));
+        let cache = path("cache");
+        let verifier = Verifier::InFolder(&cache);
         fs::write(path("original"), "data").unwrap();
         let original = File::options().read(true).write(true).open(path("original")).unwrap();
         let contents = Contents::of_written(&original, Checksum::of_bytes(b"data")).unwrap();
@@ -223,7 +215,7 @@ mod tests {
             (is_whole.unwrap(), was_read)
         };
         assert_eq!(verify("original"), (true, false));
-        assert!(!path("cache").exists());
+        assert!(!cache.exists());
 
         fs::copy(path("original"), path("copy")).unwrap();
         assert_eq!([verify("copy"), verify("copy")], [(true, true), (true, false)]);
@@ -236,7 +228,7 @@ mod tests {
         original.set_modified(modified).unwrap();
         assert_eq!([verify("original"), verify("original")], [(false, true), (false, false)]);
 
-        fs::write(path("cache").join(TABLE), vec![0xff; 2 << 20]).unwrap();
+        fs::write(cache.join(TABLE), vec![0xff; 2 << 20]).unwrap();
         assert_eq!(verify("copy"), (true, true));
     }
 }

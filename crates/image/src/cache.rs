@@ -150,7 +150,7 @@ impl Cache {
         file.lock_shared().ok()?;
         if let Some(checksums) = &record.checksums {
             let is_whole = checksums.settings == checksum_of(&record.settings)
-                && Verifier::in_folder(&self.0).verify(&file, &checksums.image, |_| Ok(())).ok()?;
+                && Verifier::InFolder(&self.0).verify(&file, &checksums.image, |_| Ok(())).ok()?;
             is_whole.then_some(())?;
         }
         let settings = serde_json::from_value(record.settings).ok()?;
@@ -215,6 +215,7 @@ impl Cache {
     ) -> Result<(), Unwritten> {
         let mut record_file = self.unnamed_file()?;
         let add = || {
+            image.sync_all()?;
             // Guests that are running from a damaged entry keep their file.
             for extension in ["json", "erofs"] {
                 let _ = fs::remove_file(self.file(id, extension));
@@ -228,6 +229,7 @@ impl Cache {
             };
             let record = Record { source: source.into(), settings, checksums: Some(checksums) };
             record_file.write_all(&serde_json::to_vec(&record)?)?;
+            record_file.sync_all()?;
             ebb_files::give_name(record_file, &self.file(id, "json")).map(drop)
         };
         add().map_err(Unwritten)

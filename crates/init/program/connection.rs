@@ -96,6 +96,16 @@ impl Connection {
         }
     }
 
+    /// Sends what is left, and waits for a message. Returns `false` if the host has hung up, or is silent.
+    pub fn is_answered(&mut self) -> bool {
+        while self.wait(Some(&REQUEST_TIMEOUT)) {
+            if self.next_input().is_some() {
+                return true;
+            }
+        }
+        false
+    }
+
     /// Returns `false` if the connection was closed, or nothing has happened in time.
     fn wait(&mut self, timeout: Option<&Timespec>) -> bool {
         let is_ready =

@@ -11,6 +11,7 @@ use rustix::process::{PidfdFlags, Signal, WaitOptions, pidfd_open, waitpid};
 use crate::command::{self, Command};
 use crate::connection::Connection;
 use crate::failure::{Explain, Outcome};
+use crate::oom::OomLog;
 use crate::system;
 
 /// What a stream holds when the command exits is at most this, which is the limit on the size of a pipe. Reading
@@ -25,13 +26,20 @@ struct Session<'a> {
     has_input_ended: bool,
 }
 
-pub fn run(connection: &mut Connection, run: &Run, defaults: &Context) {
+/// Returns the exit status, once the host has read it or has gone.
+pub fn run(connection: &mut Connection, run: &Run, defaults: &Context) -> u8 {
+    let oom_log = OomLog::from_now();
     let outcome = command::start(run, defaults).and_then(|command| {
         connection.send(&Reply::Done);
         Session { connection, command, unwritten: Vec::new(), has_input_ended: false }.follow(run)
     });
+    let status = outcome.as_ref().map_or_else(|failure| failure.status, |&status| status);
+    if let Some(line) = oom_log.last_kill().filter(|_| outcome.is_ok()) {
+        connection.send(&Reply::OutOfMemory(line));
+    }
     connection.send(&outcome.map_or_else(Reply::from, Reply::Exited));
     connection.wait_for_close();
+    status
 }
 
 impl Session<'_> {

@@ -9,6 +9,9 @@ use rustix::fs::{Mode, OFlags, open};
 use rustix::io::{Errno, Result, read, write};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::{Pid, Signal};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+};
 use syscalls::{Sysno, syscall};
 
 const HOST_CID: u32 = 2;
@@ -70,6 +73,14 @@ pub fn sleep_ms(millis: u32) {
     let _ = poll(&mut [], Some(&Timespec { tv_sec: 0, tv_nsec: i64::from(millis) * 1_000_000 }));
 }
 
+/// A descriptor that becomes readable after this many seconds.
+pub fn timer(seconds: i64) -> Result<OwnedFd> {
+    let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+    let it_value = Timespec { tv_sec: seconds, tv_nsec: 0 };
+    let once = Itimerspec { it_interval: Timespec::default(), it_value };
+    timerfd_settime(&timer, TimerfdTimerFlags::empty(), &once).map(|_| timer)
+}
+
 pub fn exit(status: u8) -> ! {
     loop {
         // SAFETY: the call takes no pointer, and does not return.
@@ -83,13 +94,12 @@ pub fn fork() -> Result<Option<Pid>> {
     checked(unsafe { syscall!(Sysno::fork) }).map(Pid::from_raw)
 }
 
-/// Runs `work` in a new process, which does not keep `listener` open.
-pub fn spawn(listener: &OwnedFd, work: impl FnOnce()) -> Result<Pid> {
+/// Runs `work` in a new process, which does not keep `listener` open. What `work` returns is the exit status.
+pub fn spawn(listener: &OwnedFd, work: impl FnOnce() -> u8) -> Result<Pid> {
     Ok(fork()?.unwrap_or_else(|| {
         // SAFETY: this process exits without returning to the descriptor's owner.
         unsafe { rustix::io::close(listener.as_raw_fd()) };
-        work();
-        exit(0)
+        exit(work())
     }))
 }
 
@@ -187,10 +197,10 @@ pub fn accept(listener: &OwnedFd) -> Option<OwnedFd> {
 /// # Safety
 ///
 /// `T` must be the structure that `request` takes, and hold no pointer.
-pub unsafe fn ioctl<T>(socket: &OwnedFd, request: u32, mut argument: T) -> Result<()> {
+pub unsafe fn ioctl<T>(file: &OwnedFd, request: u32, mut argument: T) -> Result<()> {
     // SAFETY: the caller has matched the structure to the request.
     checked(unsafe {
-        syscall!(Sysno::ioctl, socket.as_raw_fd().cast_unsigned(), request, &raw mut argument)
+        syscall!(Sysno::ioctl, file.as_raw_fd().cast_unsigned(), request, &raw mut argument)
     })
     .map(drop)
 }

@@ -4,7 +4,8 @@
 //! [`Reply::Failed`]. After a [`Request::Run`], [`Input`] and [`Reply`] messages flow until the command exits. Each
 //! message is its length in four little-endian bytes, and then its postcard encoding.
 //!
-//! A snapshot keeps the init that it was taken with. So no type here may change, except by a new last variant.
+//! A snapshot keeps the init that it was taken with. So no type here may change, except by a new last variant, or by
+//! a new field at the very end of a request, which an older init does not read.
 
 #![no_std]
 
@@ -39,14 +40,18 @@ pub const NOT_FOUND: u8 = 127;
 /// What a connection is for.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Finishes the boot, or gives a clone its identity. Until then, the init hangs up on other requests.
+    /// Finishes the boot, or gives a clone its identity. Until then, the init hangs up on requests for commands and trims.
+    ///
+    /// The connection stays open for [`Reply::HasCommand`] and [`Reply::Ended`]. The first release's init closes it.
     SetUp(Setup),
     /// Starts a command.
     Run(Run),
     /// Drops the page cache and compacts memory. Single pages are reported until the connection closes.
     Trim,
-    /// Ends every process, and powers off.
+    /// Sends every process `SIGTERM`, gives them time to end, and then goes on as for [`Self::Kill`].
     ShutDown,
+    /// Kills every process, unmounts the disks, and powers off.
+    Kill,
 }
 
 /// A guest's identity.
@@ -64,6 +69,10 @@ pub struct Setup {
     pub gateway: Option<Ipv4Addr>,
     /// The servers for `/etc/resolv.conf`.
     pub nameservers: Vec<IpAddr>,
+    /// Random bytes to reseed the kernel with. Not every kernel does that by itself in a clone.
+    pub seed: [u8; 32],
+    /// Whether the scratch disk outlives the guest, and so must be written out like any other.
+    pub keeps_scratch: bool,
 }
 
 /// What a command runs with. An empty field keeps the default.
@@ -106,7 +115,7 @@ pub struct WindowSize {
 pub enum Input {
     /// Bytes for its standard input, within [`INPUT_WINDOW`].
     Data(#[serde(with = "serde_bytes")] Vec<u8>),
-    /// The end of its standard input.
+    /// The end of its standard input. This is also the answer to [`Reply::Ended`].
     End,
     /// A signal for its process group.
     Signal(i32),
@@ -134,6 +143,21 @@ pub enum Reply {
     Consumed(usize),
     /// Its exit status, or 128 plus the signal that ended it.
     Exited(u8),
+    /// The kernel's line about a process that the OOM killer has ended. It comes just before the exit status.
+    OutOfMemory(String),
+    /// This guest is a clone of one that had a main command.
+    HasCommand,
+    /// The disks are written out, and the guest powers off once the host has answered.
+    Ended(Ended),
+}
+
+/// How the guest's first main command has ended. A clone has no other connection to the command that was saved.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ended {
+    /// As in [`Reply::Exited`]. `None` if there was no command, or if it was killed as the guest ended.
+    pub status: Option<u8>,
+    /// As in [`Reply::OutOfMemory`].
+    pub out_of_memory: Option<String>,
 }
 
 /// A message that is too long, or is not of the expected type.

@@ -19,8 +19,8 @@ mod vcpu;
 
 pub use boot_files::BootFiles;
 pub use config::{
-    Boot, Disk, Interface, MAX_CPUS, Mac, MachineConfig, PmemImage, RateLimit, Root, TokenBucket,
-    Topology, Vsock, Workload,
+    Boot, Disk, Interface, MAX_CPUS, MAX_DEVICES, Mac, MachineConfig, PmemImage, RateLimit, Root,
+    TokenBucket, Topology, Vsock, Workload,
 };
 pub use exit::Exit;
 pub use kvm::{KvmError, RUNTIME_IOCTLS, probe_kvm};

@@ -11,10 +11,10 @@ use std::ops::Range;
 use parking_lot::Mutex;
 use rustix::mm::{self, MapFlags};
 
-use crate::GuestRam;
 use crate::advise::Hint;
 use crate::pages::{Block, Run};
 use crate::region::PROTECTION;
+use crate::{GuestRam, tmpfs};
 
 /// The most mappings of the file that a clone starts with.
 const MAX_INITIAL_RUNS: usize = 2048;
@@ -64,8 +64,18 @@ impl GuestRam {
         let page = |block: u32| Block(block as usize).first_page();
         let runs =
             live.iter().map(|blocks| Run { start: page(blocks.start), end: page(blocks.end) });
+        let runs: Vec<_> =
+            coarsen(runs.collect()).into_iter().flat_map(|run| self.runs_in(run)).collect();
+        // The file's trailer takes up a further page.
+        if tmpfs::stores_less_than(file, runs.iter().map(|run| run.bytes()).sum::<u64>() + 1)? {
+            let holes = runs.iter().flat_map(|run| {
+                let offset = self.file_offset(run.start);
+                tmpfs::holes(file, offset..offset + run.bytes())
+            });
+            tmpfs::allocate(file, &holes.collect::<Vec<_>>())?;
+        }
         let mut ends = BTreeMap::new();
-        for run in coarsen(runs.collect()).into_iter().flat_map(|run| self.runs_in(run)) {
+        for run in runs {
             let ((start, len), offset) = (self.host_range(run), self.file_offset(run.start));
             let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
             // SAFETY: a run lies in guest RAM, to which no Rust reference exists.

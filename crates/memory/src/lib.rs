@@ -21,6 +21,7 @@ mod refill;
 mod region;
 mod residency;
 mod save;
+mod tmpfs;
 mod totals;
 
 pub use discarder::{Discarder, Timing};

@@ -53,6 +53,11 @@ const SINGLE: &[(&str, &str, Read)] = &[
     ("ebb_guest_disk_read_bytes", "What the guest has read from its disks.", |guest| {
         guest.disk_read_bytes.map(Value::Counter)
     }),
+    (
+        "ebb_guest_disk_full",
+        "1 while a disk of the guest is waiting for room on the host.",
+        |guest| Some(Value::Gauge(guest.disk_full?.into())),
+    ),
     ("ebb_guest_paged_out_bytes", "Guest RAM that parks have moved to swap.", |guest| {
         Some(Value::Counter(guest.paging.paged_out_bytes))
     }),

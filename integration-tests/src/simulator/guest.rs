@@ -241,6 +241,9 @@ impl Machine {
                 woken_ms_ago: self.woken_at.map(|then| (self.seconds - then) * 1000),
                 ..PagingStatus::default()
             },
+            disk_full: None,
+            saving: false,
+            flushing: false,
             api_cpu_ms: 0,
             has_init: guest.has_init,
             managed: None,

@@ -216,7 +216,11 @@ fn an_early_irq_is_no_exception_and_each_ending_is_logged() {
                 1,
                 "reset before any console output, most likely after a panic",
             ),
-            ([print("Kernel panic - not syncing: x"), out(0x64, 0xfe)], 3, "crashed with a panic"),
+            (
+                [print("Kernel panic - not syncing: x"), out(0x64, 0xfe)],
+                3,
+                "crashed with a panic: Kernel panic - not syncing: x",
+            ),
         ] {
             let kernel = kernel_of(&code.concat());
             let ended = Running::start(ebb("run --kernel").arg(kernel.path())).wait();

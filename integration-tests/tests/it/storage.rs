@@ -3,10 +3,12 @@
 use std::fs;
 use std::process::Command;
 
+use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{self, host, with_kvm};
 use ebb_integration_tests::process::{Running, output_of, shell};
 use ebb_integration_tests::product::ebb;
-use ebb_integration_tests::{TIMEOUT, linux};
+use ebb_integration_tests::{TIMEOUT, eventually, firecracker, linux};
+use serde_json::json;
 
 use crate::bad_input::refuses;
 
@@ -41,12 +43,14 @@ fn a_missing_disk_or_tap_is_explained() {
     refuses(&mut ebb(&format!("run {}", "--disk a ".repeat(17))), 2, &["at most 16"]);
 }
 
-fn a_flush_is_answered_after_the_sync_and_a_full_or_failing_disk_is_an_io_error() {
+fn a_flush_is_answered_after_the_sync_and_a_full_disk_waits_and_a_failing_one_is_an_io_error() {
     host::change(
         "mkdir /small; mount -t tmpfs -o size=1M tmpfs /small; cd /tmp; rm -f a b; truncate -s 8M a b /small/c; yes | head -c 4096 >ro",
     );
-    let mut guest =
-        linux::boot("--disk /tmp/a --disk /tmp/ro,ro --disk /small/c --disk /tmp/b", "");
+    let mut guest = linux::boot(
+        "--name disks --disk /tmp/a --disk /tmp/ro,ro --disk /small/c --disk /tmp/b",
+        "",
+    );
     let fails = |guest: &mut lab::Shell, script: &str| guest.try_run(script, TIMEOUT).stderr;
     assert_eq!(
         guest.run("cd /sys/block; cat vda/queue/write_cache vda/size vdb/ro vdd/serial"),
@@ -54,10 +58,16 @@ fn a_flush_is_answered_after_the_sync_and_a_full_or_failing_disk_is_an_io_error(
     );
     assert_eq!(guest.run("head -c 4 /dev/vdb"), "y\ny\n");
     assert!(fails(&mut guest, "dd if=/dev/zero of=/dev/vdb count=1").contains("not permitted"));
-    assert!(
-        fails(&mut guest, "dd if=/dev/zero of=/dev/vdc bs=1M count=4 oflag=direct")
-            .contains("Input/output error")
+    let digest = guest.run("head -c 4194304 /dev/urandom >/tmp/large; md5sum </tmp/large");
+    guest.begin("dd if=/tmp/large of=/dev/vdc bs=1M oflag=direct");
+    eventually(
+        "the disk to be full",
+        || Api::of("disks").get("/ebb/v1/guest"),
+        |status| status["disk_full"] == true,
     );
+    host::change("mount -o remount,size=5M /small");
+    assert_eq!(guest.finish(TIMEOUT).status, Some(0));
+    assert_eq!(shell("head -c 4194304 /small/c | md5sum"), digest);
     assert_eq!(guest.vmm.log().matches("No space left").count(), 1);
 
     let thread_of = |guest: &lab::Shell, name: &str| {
@@ -101,7 +111,15 @@ fn a_flush_is_answered_after_the_sync_and_a_full_or_failing_disk_is_an_io_error(
     assert_eq!(names, ["pwritev2", "write", "fdatasync", "write"], "{calls}");
     assert!(calls.contains("</tmp/a>)") && calls.contains("eventfd"), "{calls}");
 
-    drop(guest);
+    // A signal has the guest shut down, and so write out what it holds in its cache.
+    guest.run(
+        "load evdev button; sleep 9999 </dev/vda >/dev/null 2>&1 &
+         echo cached | dd of=/dev/vda bs=64k seek=1
+         (dd if=/dev/input/event1 bs=24 count=1; poweroff -f) >/dev/null 2>&1 &",
+    );
+    guest.vmm.signal(rustix::process::Signal::TERM);
+    assert_eq!(guest.vmm.wait().status, Some(143));
+    assert_eq!(shell("dd if=/tmp/a bs=64k skip=1 | head -c 7"), "cached\n");
     assert_eq!(shell("head -c 65536 /tmp/a | md5sum"), written);
     output_of(&mut ebb("run --disk /tmp/a --workload burst,size=2M,hold=0,idle=0,rounds=1"));
 }
@@ -143,8 +161,21 @@ fn lab_linux_uses_disks() {
     };
     lab::inside_with(prepare, || {
         linux_sees_a_disks_geometry_and_its_discards_make_the_image_sparse();
-        a_flush_is_answered_after_the_sync_and_a_full_or_failing_disk_is_an_io_error();
+        a_flush_is_answered_after_the_sync_and_a_full_disk_waits_and_a_failing_one_is_an_io_error();
+        in_firecrackers_place_a_full_disk_is_an_io_error();
     });
+}
+
+fn in_firecrackers_place_a_full_disk_is_an_io_error() {
+    let (vmm, api) = firecracker::start(&mut ebb("firecracker"), "/tmp/api.sock".as_ref());
+    api.change("PUT", "/boot-source", firecracker::linux());
+    let drive = json!({ "drive_id": "c", "path_on_host": "/small/c", "is_root_device": false });
+    api.change("PUT", "/drives/c", drive);
+    firecracker::boot(&api);
+    let mut guest = lab::Shell::attach(vmm);
+    let ended = guest.try_run("dd if=/dev/zero of=/dev/vda bs=1M count=8 oflag=direct", TIMEOUT);
+    assert!(ended.stderr.contains("Input/output error"), "{ended:?}");
+    assert_eq!(guest.vmm.log().matches("No space left").count(), 1);
 }
 
 fn linux_sees_a_disks_geometry_and_its_discards_make_the_image_sparse() {
@@ -152,7 +183,7 @@ fn linux_sees_a_disks_geometry_and_its_discards_make_the_image_sparse() {
     host::change(
         "cd /tmp; dd if=/dev/urandom of=a bs=1M count=8; cp a b; swapoff /dev/zram0; dd if=a of=/dev/zram0 bs=1M conv=fsync",
     );
-    let file = serde_json::json!({ "drives": [
+    let file = json!({ "drives": [
         { "path_on_host": "/tmp/a" },
         { "path_on_host": "/tmp/b", "discard": false, "blk_size": 4096,
           "topology": { "physical_block_exp": 1, "alignment_offset": 0, "min_io_size": 2, "opt_io_size": 16 } },

@@ -63,7 +63,12 @@ pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result
         Command::Wake { name } => park::wake(&client(name).await?).await?,
         Command::Why { name, json } => why::run(&client(name).await?, json).await?,
         Command::Stop { name, timeout } => {
-            stop::run(&own_client(name, "stop it").await?, timeout).await?
+            return stop::run(&own_client(name, "stop it").await?, timeout).await;
+        }
+        Command::Resume { name } => {
+            let client = own_client(name, "resume it").await?;
+            client.resume().await?;
+            writeln!(std::io::stdout(), "{} is running", client.name())?;
         }
         Command::GuestImage => guest_image()?,
         Command::Completions { shell } => {

@@ -38,11 +38,22 @@ impl StallDetector {
     }
 }
 
+/// The guest's status, once any save that has paused it is over.
+pub async fn status_after_save(client: &Client) -> Result<Status, ClientError> {
+    loop {
+        let status = client.status().await?;
+        if !status.saving {
+            return Ok(status);
+        }
+        tokio::time::sleep(POLL_PERIOD).await;
+    }
+}
+
 /// Waits until the balloon is at its target or has stopped short of it.
 pub async fn follow(client: &Client, message: &'static str) -> Result<Status, ClientError> {
     let distance =
         |status: &Status| status.balloon.actual_bytes.abs_diff(status.balloon.target_bytes);
-    let mut status = client.status().await?;
+    let mut status = status_after_save(client).await?;
     let (whole, mut watch) = (distance(&status), StallDetector::new());
     let bar = bar(message, whole);
     while distance(&status) > 0
@@ -50,7 +61,7 @@ pub async fn follow(client: &Client, message: &'static str) -> Result<Status, Cl
         && !watch.has_stalled(distance(&status))
     {
         tokio::time::sleep(POLL_PERIOD).await;
-        status = client.status().await?;
+        status = status_after_save(client).await?;
         bar.set_position(whole.saturating_sub(distance(&status)));
     }
     Ok(status)

@@ -2,21 +2,21 @@
 
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::ensure;
 use ebb_control::{Config, ConsoleOutput, Instance, LaunchOptions, NotStarted, Vm};
-use ebb_machine::{Boot, Exit};
+use ebb_machine::Boot;
 
 use crate::cli::{RunArgs, UsageError};
 use crate::detach::Parent;
+use crate::ending::{self, ENDED_BY_SIGNAL, PANIC_STATUS};
 use crate::job::{self, Job};
 use crate::signals::Termination;
 use crate::terminal::{self, Newlines, RawMode};
 
-const PANIC_STATUS: u8 = 3;
-
 /// `parent` is the process that waits for a guest with `--detach`.
-pub async fn run(args: &RunArgs, mut parent: Option<Parent>) -> anyhow::Result<ExitCode> {
+pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitCode> {
     let (vm, job, mut termination, _image) = if let Some(source) = &args.image.image {
         let mut termination = Termination::new()?;
         let (vm, job, image) =
@@ -53,17 +53,11 @@ pub async fn run(args: &RunArgs, mut parent: Option<Parent>) -> anyhow::Result<E
     // The init does not read the console.
     let takes_keys = has_console && job.is_none();
     let raw_mode = instance.start(|vm| if takes_keys { attach_console(vm) } else { Ok(None) })?;
-    if let Some(job) = job
-        && let Some(outcome) =
-            job::supervise(&instance, job, &args.network, &mut parent, &mut termination)
-                .await
-                .transpose()
-    {
-        shut_down(&instance, &mut termination).await;
-        return outcome;
+    if let Some(job) = job {
+        return job::supervise(&instance, job, &args.network, parent, &mut termination).await;
     }
     parent.map(|parent| parent.release(&instance)).transpose()?;
-    supervise(&instance, raw_mode, termination, ExitCode::from(PANIC_STATUS)).await
+    supervise(&instance, raw_mode, termination, PANIC_STATUS).await
 }
 
 /// Refuses flags that the guest would have no use for.
@@ -93,52 +87,30 @@ fn check_init_flags(args: &RunArgs, config: &Config) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// This also gives the reply to a stop request time to be sent. A signal cuts it short.
-async fn shut_down(instance: &Instance, termination: &mut Termination) {
-    tokio::select! {
-        () = instance.shut_down() => {}
-        _ = termination.received() => {}
-    }
-}
-
 /// Waits for the guest to end or for a signal, and returns the exit status.
 pub async fn supervise(
     instance: &Instance,
     raw_mode: Option<RawMode>,
     mut termination: Termination,
-    panic_status: ExitCode,
+    panic_status: u8,
 ) -> anyhow::Result<ExitCode> {
-    let outcome = tokio::select! {
-        exit = instance.vm.machine.exited() => Ok(exit),
-        status = termination.received() => Err(status),
+    let signal = tokio::select! {
+        _ = instance.vm.machine.exited() => None,
+        signal = termination.next() => Some(signal),
     };
-    shut_down(instance, &mut termination).await;
-    drop(raw_mode);
-    match outcome {
-        Ok(exit) => report(exit, panic_status),
-        Err(status) => {
-            tracing::info!("the guest was ended by a signal to ebb");
-            Ok(status)
-        }
+    if signal.is_some() {
+        end(&instance.vm, ENDED_BY_SIGNAL);
     }
+    let ending = ending::wait(instance, &mut termination).await?;
+    drop(raw_mode);
+    ending::report(&ending, signal, panic_status)
 }
 
-/// Logs how the guest ended, and returns the exit status for that.
-fn report(exit: Exit, panic_status: ExitCode) -> anyhow::Result<ExitCode> {
-    match exit {
-        Exit::PowerOff => tracing::info!("the guest powered off"),
-        Exit::Reboot => tracing::info!("the guest reset the machine, which ends it"),
-        Exit::SilentReset => tracing::warn!(
-            "the guest reset before any console output, so it may have panicked; add console=ttyS0 to its \
-             command line to find out"
-        ),
-        Exit::Panic => {
-            tracing::error!("the guest crashed with a panic; its console says why");
-            return Ok(panic_status);
-        }
-        Exit::Failed(reason) => anyhow::bail!(reason),
+fn end(vm: &Arc<Vm>, reason: &'static str) {
+    if vm.needs_shutdown() {
+        tracing::info!("shutting the guest down, to save its disks; repeat that to end it at once");
     }
-    Ok(ExitCode::SUCCESS)
+    vm.end(reason);
 }
 
 pub fn attach_console(vm: &Arc<Vm>) -> std::io::Result<Option<RawMode>> {
@@ -149,7 +121,13 @@ pub fn attach_console(vm: &Arc<Vm>) -> std::io::Result<Option<RawMode>> {
         tracing::info!("{}", terminal::HOW_TO_QUIT);
     }
     let (console, vm) = (Arc::clone(vm.machine.console()), Arc::clone(vm));
-    let quit = move || vm.machine.end(Exit::Failed("the guest was ended from its console".into()));
+    let runtime = tokio::runtime::Handle::current();
+    let has_quit = AtomicBool::new(false);
+    let quit = move || {
+        const REASON: &str = "the guest was ended from its console";
+        let _entered = runtime.enter();
+        if has_quit.swap(true, Relaxed) { vm.force_off(REASON) } else { end(&vm, REASON) }
+    };
     terminal::forward_input(console, raw_mode.is_some(), quit)?;
     Ok(raw_mode)
 }

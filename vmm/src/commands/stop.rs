@@ -1,26 +1,24 @@
 //! `ebb stop`.
 
 use std::io::Write;
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use ebb_api::{Client, ClientError};
+use ebb_api::{Client, ClientError, Ending, EndingKind};
+use ebb_control::ending::{PRESS_PERIOD, fall_back_to_ctrl_alt_del};
 use indicatif::{ProgressBar, ProgressFinish};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::progress::POLL_PERIOD;
+use crate::display::printable;
+use crate::ending::PANIC_STATUS;
 
-/// The power button is pressed repeatedly, because a guest that is still booting misses it.
-const PRESS_PERIOD: Duration = Duration::from_secs(2);
-/// The power button alone is tried for `timeout / BUTTON_SHARE`. After that, Ctrl-Alt-Del is sent too.
-const BUTTON_SHARE: u32 = 3;
-/// The disks count as quiet once the guest has written nothing for this long.
-const QUIET_TIME: Duration = Duration::from_secs(1);
 /// How long to wait for the VMM to exit after a forced stop or `SIGKILL`.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
+pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<ExitCode> {
     let name = client.name();
     let pid = match client.pid() {
         Err(ClientError::Busy(_)) => None,
@@ -60,36 +58,30 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
                 tokio::time::sleep(PRESS_PERIOD).await;
             }
         };
-        // Firecracker's kernels have no driver for the button. This comes second because a guest whose init
-        // does not handle the keys resets at once, without writing out its disks.
-        let fall_back = async {
-            tokio::time::sleep(limit / BUTTON_SHARE).await;
-            let _ = tokio::time::timeout(limit / BUTTON_SHARE, wait_for_quiet_disks(client)).await;
-            loop {
-                // A VMM that was started before an upgrade may refuse this.
-                let _ = client.send_ctrl_alt_del().await;
-                tokio::time::sleep(PRESS_PERIOD).await;
-            }
-        };
+        let written = || async { client.status().await.ok()?.disk_written_bytes };
+        // A VMM that was started before an upgrade may refuse this.
+        let press = || async { drop(client.send_ctrl_alt_del().await) };
         tokio::select! {
             has_ended = ends_within(limit, message) => Ok(has_ended),
             error = keep_asking => Err(error),
-            never = fall_back, if !force => never,
+            () = fall_back_to_ctrl_alt_del(limit, written, press), if !force => Ok(false),
         }
     };
 
-    let outcome = if !timeout.is_zero()
-        && ask(false, timeout, "waiting for the guest to shut down").await?
-    {
-        // A VMM that exits by itself removes its socket.
-        if client.has_stale_socket() {
-            "was killed before it had shut down"
-        } else {
-            "has shut down"
-        }
-    } else if ask(true, EXIT_TIMEOUT, "forcing it").await? {
-        "was stopped by force"
-    } else {
+    let watch = client.watch_ending().await.ok();
+
+    let has_shut_down =
+        !timeout.is_zero() && ask(false, timeout, "waiting for the guest to shut down").await?;
+    let mut is_gone = has_shut_down || ask(true, EXIT_TIMEOUT, "forcing it").await?;
+    // The VMM gets its full time to exit after the last poll that finds it flushing.
+    let mut was_flushing = true;
+    while !is_gone && was_flushing {
+        let status = client.status().await;
+        was_flushing = status.as_ref().is_ok_and(|status| status.flushing);
+        is_gone = !matches!(status, Err(ClientError::Silent(_)))
+            && ends_within(EXIT_TIMEOUT, "writing out its disks").await;
+    }
+    if !is_gone {
         let process = process
                 .as_ref()
                 .with_context(|| format!("{name} does not answer, and its process cannot be found from here; `ss -xlp` shows which one to kill"))?;
@@ -99,20 +91,23 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<()> {
             ends_within(EXIT_TIMEOUT, "killing it").await,
             "{name} was killed, but is stuck in the kernel; check its disks"
         );
-        "did not answer, and was killed"
-    };
-    Ok(writeln!(std::io::stdout(), "{name} {outcome}")?)
-}
-
-/// A guest that is writing may be shutting down already, and Ctrl-Alt-Del could cut that short.
-async fn wait_for_quiet_disks(client: &Client) {
-    let written = async || client.status().await.ok().and_then(|status| status.disk_written_bytes);
-    let mut before = written().await;
-    while before.is_some() {
-        tokio::time::sleep(QUIET_TIME).await;
-        let now = written().await;
-        if std::mem::replace(&mut before, now) == now {
-            return;
-        }
+        writeln!(std::io::stdout(), "{name} did not answer, and was killed")?;
+        return Ok(ExitCode::SUCCESS);
     }
+    let ending = async { watch?.ending().await }.await;
+    let outcome = match ending {
+        Some(Ending { kind: EndingKind::ShutDown, .. }) => "has shut down",
+        Some(Ending { kind: EndingKind::SilentReset, .. }) => "has reset, and may have panicked",
+        Some(Ending { kind: EndingKind::Forced, .. }) => "was stopped by force",
+        Some(Ending { kind, message }) => {
+            let _ = writeln!(std::io::stderr(), "ebb: {name} has ended: {}", printable(&message));
+            return Ok(if kind == EndingKind::Panicked { PANIC_STATUS } else { 1 }.into());
+        }
+        None if !has_shut_down => "was stopped by force",
+        // A VMM that exits by itself removes its socket.
+        None if client.has_stale_socket() => "was killed before it had shut down",
+        None => "has ended, and its VMM has not said how",
+    };
+    writeln!(std::io::stdout(), "{name} {outcome}")?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -10,13 +10,13 @@ use anyhow::{bail, ensure};
 use ebb_api::{Client, Holder, Status};
 use ebb_units::Size;
 
-use super::progress::{POLL_PERIOD, bar, cannot_move, follow, if_stopped};
+use super::progress::{POLL_PERIOD, bar, cannot_move, follow, if_stopped, status_after_save};
 use crate::signals::Termination;
 
 const STATISTICS_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn run(client: &Client, uses_balloon: bool) -> anyhow::Result<ExitCode> {
-    let status = client.status().await?;
+    let status = status_after_save(client).await?;
     let outcome = match status.can_trim_itself() && !uses_balloon {
         true => by_init(client, &status).await,
         false => by_balloon(client, &status).await,

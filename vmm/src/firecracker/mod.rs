@@ -157,7 +157,7 @@ pub async fn run(args: &FirecrackerArgs) -> anyhow::Result<ExitCode> {
         status = termination.received() => return Ok(status),
     };
     // Orchestrators end a job by letting its init exit, which is a panic. Firecracker's status for that is 0.
-    supervise(&instance, raw_mode, termination, ExitCode::SUCCESS).await
+    supervise(&instance, raw_mode, termination, 0).await
 }
 
 fn setup(args: &FirecrackerArgs) -> anyhow::Result<Setup> {

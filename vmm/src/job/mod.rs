@@ -6,4 +6,4 @@ mod life;
 pub mod session;
 
 pub use self::flags::{CommandFlags, ImageFlags, ImageLimit, NetworkFlags};
-pub use self::life::{Job, supervise};
+pub use self::life::{Job, JobFailure, supervise};

@@ -78,13 +78,20 @@ fn read_input(is_raw: bool) -> io::Result<mpsc::Receiver<Option<Vec<u8>>>> {
     Ok(receiver)
 }
 
-/// Returns the exit status of the command that `run` has started.
+/// `line` is from the guest's kernel.
+pub fn warn_of_oom(line: &str) {
+    tracing::warn!("the guest ran out of memory, and its kernel says {line:?}; raise --memory");
+}
+
+/// Returns the exit status of the command that `run` has started, or `None` if the init hangs up first. A signal is
+/// passed on if it `is_for_command`.
 pub async fn follow(
     channel: Channel,
     run: &Run,
     streams: Streams,
     termination: &mut Termination,
-) -> anyhow::Result<u8> {
+    is_for_command: impl Fn(u8) -> bool,
+) -> anyhow::Result<Option<u8>> {
     let Channel { mut replies, mut inputs } = channel;
     let raw_mode = run.terminal.map(|_| RawMode::enter(Newlines::Raw)).transpose()?.flatten();
     // Signals have a queue of their own, so that they do not wait behind input.
@@ -93,19 +100,29 @@ pub async fn follow(
     let (in_flight, acknowledged) = (Cell::new(0), Notify::new());
 
     let receive = async {
+        let mut out_of_memory = None;
         loop {
-            let (is_error, bytes) =
-                match replies.next().await?.context("the connection to the guest was lost")? {
-                    Reply::Output(bytes) => (false, bytes),
-                    Reply::Error(bytes) => (true, bytes),
-                    Reply::Exited(status) => return Ok(status),
-                    Reply::Consumed(bytes) => {
-                        in_flight.set(usize::saturating_sub(in_flight.get(), bytes));
-                        acknowledged.notify_one();
-                        continue;
-                    }
-                    Reply::Done | Reply::Failed { .. } => bail!(GARBLED),
-                };
+            let Some(reply) = replies.next().await? else { return Ok(None) };
+            let (is_error, bytes) = match reply {
+                Reply::Output(bytes) => (false, bytes),
+                Reply::Error(bytes) => (true, bytes),
+                Reply::OutOfMemory(line) => {
+                    out_of_memory = Some(line);
+                    continue;
+                }
+                Reply::Exited(status) => {
+                    out_of_memory.iter().for_each(|line| warn_of_oom(line));
+                    return Ok(Some(status));
+                }
+                Reply::Consumed(bytes) => {
+                    in_flight.set(usize::saturating_sub(in_flight.get(), bytes));
+                    acknowledged.notify_one();
+                    continue;
+                }
+                Reply::Done | Reply::Failed { .. } | Reply::HasCommand | Reply::Ended(_) => {
+                    bail!(GARBLED)
+                }
+            };
             let streams = streams.clone();
             tokio::task::spawn_blocking(move || streams.write(is_error, &bytes))
                 .await?
@@ -140,6 +157,9 @@ pub async fn follow(
                     count += 1;
                     if count > SIGNALS_PASSED_ON {
                         bail!(Interrupted { signal, message: "the command has not ended after three signals, and was left" });
+                    }
+                    if !is_for_command(signal) {
+                        continue;
                     }
                     Input::Signal(signal.into())
                 }

@@ -88,8 +88,8 @@ impl Column {
             Self::Balloon => size(status.map(|status| status.balloon.actual_bytes)),
             Self::Refaults => figure(guest.refaults.last().map(|rate| rate.to_string())),
             Self::Activity
-                if let Some(state @ ("paused" | "migrating")) =
-                    status.map(crate::display::state) =>
+                if let Some(state) = status.map(crate::display::state)
+                    && state != "running" =>
             {
                 state.into()
             }

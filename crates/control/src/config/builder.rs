@@ -17,9 +17,9 @@ use super::{Config, InvalidConfig, rate_limit};
 
 const DEFAULT_MEMORY: Size = Size::mib(512);
 /// Without the sysctl, Linux from 6.7 keeps up to an eighth of its memory on per-CPU free lists, which it
-/// does not report.
-const DEFAULT_COMMAND_LINE: &str =
-    "console=ttyS0 reboot=k panic=1 sysctl.vm.percpu_pagelist_high_fraction=256";
+/// does not report. The machine has no PCI bus, and Linux logs the failure of its search for one as "Fatal", even with
+/// `pci=off`.
+const DEFAULT_COMMAND_LINE: &str = "console=ttyS0 reboot=k panic=1 sysctl.vm.percpu_pagelist_high_fraction=256 initcall_blacklist=pci_arch_init";
 /// A job's needs are not known, and what it leaves unused costs little.
 const DEFAULT_MEMORY_WITH_INIT: Size = Size::mib(1024);
 /// These shorten the boot, since each byte on the console is an exit to the VMM.
@@ -287,6 +287,7 @@ impl ConfigBuilder {
             firecracker_id: self.firecracker_id,
             tracks_dirty_pages: self.tracks_dirty_pages,
             has_init: self.has_init,
+            ephemeral_disks: if self.has_init { vec![0] } else { Vec::new() },
             balloon_target: self.balloon_target.unwrap_or_default(),
             statistics_interval: self.statistics_interval.filter(|&seconds| seconds > 0),
             min_memory: self.min_memory.unwrap_or_default(),

@@ -25,6 +25,8 @@ pub struct Config {
     pub machine: MachineConfig,
     /// Whether the guest runs ebb's init. Its first pmem image is then its root, and its first disk its scratch disk.
     pub has_init: bool,
+    /// The indexes of the writable disks that are thrown away when the guest ends.
+    pub ephemeral_disks: Vec<usize>,
     /// The initial balloon target.
     pub balloon_target: Size,
     /// Seconds between requests for statistics, or `None` to request them only on demand.
@@ -35,7 +37,15 @@ pub struct Config {
     pub weight: u32,
 }
 
+impl Config {
+    /// Whether anything that the guest writes outlives it.
+    pub fn has_lasting_disks(&self) -> bool {
+        let mut disks = self.machine.disks.iter().enumerate();
+        disks.any(|(index, disk)| !disk.is_read_only && !self.ephemeral_disks.contains(&index))
+    }
+}
+
 /// Settings that are each well formed, but are out of range or cannot work together.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct InvalidConfig(String);
+pub struct InvalidConfig(pub(crate) String);

@@ -92,7 +92,8 @@ fn rules(vm: &Config) -> Result<Rules, seccompiler::BackendError> {
     let mut creating = O_CREAT | O_TRUNC | O_TMPFILE & !O_DIRECTORY;
     if vm.firecracker_id.is_some() {
         // To write a snapshot.
-        calls.extend([SYS_fsync, SYS_rename, SYS_renameat2]);
+        calls.extend([SYS_flock, SYS_fsync, SYS_rename, SYS_renameat2]);
+        commands.push(F_OFD_GETLK);
         creating &= !O_CREAT;
     }
     if !config.disks.is_empty() {
@@ -100,7 +101,7 @@ fn rules(vm: &Config) -> Result<Rules, seccompiler::BackendError> {
         commands.push(F_OFD_SETLK);
     }
     if config.disks.iter().any(|disk| !disk.is_read_only) {
-        calls.extend([SYS_fdatasync, SYS_fallocate, SYS_fadvise64]);
+        calls.extend([SYS_fdatasync, SYS_sync_file_range, SYS_fallocate, SYS_fadvise64]);
         requests.push(BLKDISCARD.into());
     }
     if matches!(config.memory.backing, Backing::Memfd | Backing::Hugetlb) {

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, ensure};
 use ebb_api::firecracker::LoadSnapshot;
 use ebb_api::{Name, RuntimeDir};
-use ebb_machine::devices::attach_tap;
+use ebb_machine::devices::{WhenFull, attach_tap};
 use ebb_machine::{Backends, Boot, BootFiles, Machine, Source, Vsock};
 use tokio::sync::{Mutex, mpsc};
 
@@ -133,6 +133,7 @@ fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<Built
             console: setup.console()?,
             taps: taps.collect::<anyhow::Result<_>>()?,
             vsock: vsock.as_ref().map(Claim::vsock_host).transpose()?,
+            when_full: WhenFull::Fail,
         };
         (backends, Source::Snapshot(Box::new(saved)), vsock)
     } else {

@@ -7,7 +7,7 @@ use ebb_memory::Backing;
 
 use super::Lack;
 use crate::Config;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Snapshot, files, open_image};
 
 /// Opens the files, and returns the configuration of the clone.
 pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, Saved)> {
@@ -18,9 +18,18 @@ pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, Saved)> {
         _ => bail!("give one of mem_backend and mem_file_path"),
     };
     ensure!(request.huge_pages != Some(ClonePages::Hugetlb), Lack::HugetlbClones);
-    let snapshot = Snapshot::read(&request.snapshot_path)?;
-    snapshot.check_disks_are_copies(&request.snapshot_path)?;
-    let saved = snapshot.with_memory(memory, request.clock_realtime == Some(true))?;
+    let (snapshot, memory_file) = Snapshot::read_with(&request.snapshot_path, |snapshot| {
+        snapshot.check_disks_are_copies(&request.snapshot_path)?;
+        files::open_memory(snapshot, memory)
+    })?;
+    snapshot.verify_memory(&memory_file, memory)?;
+    let mut state = snapshot.machine.clone();
+    for (index, image) in snapshot.images().enumerate() {
+        let file = open_image(image.path, image.is_writable)?;
+        state.images[index] = image.verify(&file, image.path)?;
+    }
+    let saved =
+        Saved { state, memory: memory_file, catches_up: request.clock_realtime == Some(true) };
     let mut config = snapshot.clone_config();
     config.tracks_dirty_pages =
         request.track_dirty_pages.or(request.enable_diff_snapshots) == Some(true);

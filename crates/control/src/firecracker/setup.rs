@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use ebb_api::firecracker::*;
-use ebb_machine::devices::{RateLimiter, attach_tap, check_image};
+use ebb_machine::devices::{RateLimiter, WhenFull, attach_tap, check_image};
 use ebb_machine::{Backends, RateLimit, Root};
 
 use super::output::Limited;
@@ -311,6 +311,7 @@ impl Setup {
             console: self.console()?,
             taps: taps.collect::<Result<_, _>>()?,
             vsock: self.vsock.as_ref().map(Claim::vsock_host).transpose()?,
+            when_full: WhenFull::Fail,
         })
     }
 }

@@ -1,34 +1,41 @@
 //! ebb's own routes.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::extract::{Request, State};
 use axum::http::header::{CONNECTION, UPGRADE};
 use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
-use ebb_api::{FetchLimit, Holder, Lease, Moved, SNAPSHOT_PROTOCOL, Status, Stop, VSOCK_PROTOCOL};
+use ebb_api::{
+    ENDING_PROTOCOL, FetchLimit, Holder, Lease, Moved, SNAPSHOT_PROTOCOL, Status, Stop,
+    VSOCK_PROTOCOL,
+};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use strum::VariantArray;
 
 use super::Route;
 use crate::Vm;
+use crate::ending::STOPPED_BY_FORCE;
 use crate::http::{DONE, Done, Json, Refusal, discard_body};
 use crate::snapshot::stream;
 use ebb_machine::Boot;
 use ebb_machine::{Exit, Machine};
 
+/// How long a connection to the vsock device waits for the guest to be ready. `ebb exec` then connects again.
+const VSOCK_WAIT: Duration = Duration::from_secs(30);
+
 /// Whether a request for this path takes as long as the guest is large. None of these waits for the client.
 pub fn is_slow(path: &str) -> bool {
-    // `ebb host` has the first two under each managed guest's path.
-    ["/park", "/wake", "/ebb/v1/trim", super::firecracker::CREATE_SNAPSHOT]
+    // `ebb host` has the first two under each managed guest's path. A pause or a resume waits for a save.
+    ["/park", "/wake", "/ebb/v1/trim", "/vm", super::firecracker::CREATE_SNAPSHOT]
         .iter()
         .any(|end| path.ends_with(end))
 }
 
-pub fn routes() -> [Route; 12] {
+pub fn routes() -> [Route; 13] {
     [
         ("GET", "/ebb/v1/guest", get(status)),
         ("PUT|DELETE", "/ebb/v1/leases/{holder}", put(lease).delete(release)),
@@ -41,6 +48,7 @@ pub fn routes() -> [Route; 12] {
         ("PUT", "/ebb/v1/fetch-limit", put(limit_fetching)),
         ("POST", "/ebb/v1/snapshot", post(snapshot)),
         ("POST", "/ebb/v1/vsock", post(vsock)),
+        ("POST", "/ebb/v1/ending", post(ending)),
         ("POST", "/ebb/v1/stop", post(stop)),
     ]
 }
@@ -130,11 +138,28 @@ async fn vsock(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, 
             .downcast::<TokioIo<tokio::net::UnixStream>>()
             .ok()
             .filter(|parts| parts.read_buf.is_empty());
-        if let Some(stream) = parts.and_then(|parts| parts.io.into_inner().into_std().ok()) {
+        let Some(socket) = parts.map(|parts| parts.io.into_inner()) else { return };
+        let is_ready = async {
+            // A clone's init would run a command before its kernel has been reseeded. `ebb firecracker` sets up none.
+            if vm.config.has_init && vm.config.firecracker_id.is_none() {
+                vm.wait_for_init(|init| init.is_set_up).await;
+            }
+            vm.wait_for_save().await;
+        };
+        if tokio::time::timeout(VSOCK_WAIT, is_ready).await.is_ok()
+            && let Ok(stream) = socket.into_std()
+        {
             vm.machine.adopt_vsock(stream);
         }
     };
     upgrade(request, VSOCK_PROTOCOL, "ebb exec", hand_over).await
+}
+
+async fn ending(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, Refusal> {
+    // The watch starts before the reply, so the client cannot miss an ending that it causes itself.
+    let watch = vm.watch_ending();
+    let tell = |connection| watch.tell(TokioIo::new(connection));
+    upgrade(request, ENDING_PROTOCOL, "ebb stop", tell).await
 }
 
 async fn page_out(State(vm): State<Arc<Vm>>) -> Done {
@@ -162,13 +187,8 @@ async fn stop(State(vm): State<Arc<Vm>>, Json(stop): Json<Stop>) -> Done {
     match vm.config.machine.boot {
         // The built-in guest has nothing to save, and no driver for the button.
         Boot::BuiltIn(_) => vm.machine.end(Exit::PowerOff),
-        _ if stop.force => vm.machine.end(Exit::Failed("the guest was stopped by force".into())),
-        _ if vm.config.has_init => {
-            if !vm.machine.is_running() {
-                Arc::clone(&vm).transition(Machine::resume).await;
-            }
-            vm.ask_init_to_shut_down();
-        }
+        _ if stop.force => vm.force_off(STOPPED_BY_FORCE),
+        _ if vm.config.has_init => vm.ask_init_to_shut_down().await,
         _ => vm.transition(Machine::press_power_button).await,
     }
     DONE

@@ -1,69 +1,94 @@
-//! Writing a snapshot's two files whole or not at all, and opening them again.
+//! The two files of Firecracker's routes, which are replaced together or not at all.
+//!
+//! Two names cannot change in one step. So the memory file is swapped first, and the earlier one stays under its
+//! partial name until the state file has been replaced too. A load finds it there if the VMM was killed in between.
 
-use std::ffi::OsString;
+use std::cmp::Ordering;
+use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
-use ebb_machine::Saved;
-use rustix::fs::{CWD, RenameFlags, renameat_with};
+use anyhow::{Context, anyhow, bail, ensure};
+use ebb_files::{Contents, Verifier, sync_folder_of};
+use ebb_machine::devices::is_image_in_use;
 
-use super::Snapshot;
-use super::format::{TRAILER_BYTES, trailer};
+use super::write::{self, MemoryWriter, create_private, partial};
+use super::{Checksums, Snapshot, open_image};
 use crate::Vm;
 
-/// Enough for the ledger of a 1 TiB guest with a scattered balloon.
-pub const MAX_STATE_BYTES: u64 = 256 << 20;
-
-/// Where a file or a folder is written before it takes the name `path`.
-pub fn partial(path: &Path) -> anyhow::Result<PathBuf> {
-    let name = path.file_name().with_context(|| format!("{path:?} does not end in a name"))?;
-    Ok(path.with_file_name(OsString::from_iter([".".as_ref(), name, ".partial".as_ref()])))
-}
-
-/// Creates a file that only its owner can read.
-pub fn create_private(path: &Path) -> io::Result<File> {
-    File::options().read(true).write(true).create_new(true).mode(0o600).open(path)
-}
-
-pub fn sync_folder_of(path: &Path) -> io::Result<()> {
-    File::open(path.with_file_name("."))?.sync_all()
-}
-
-/// Gives `new` the name `path`. What was there takes the name of `new`, if the file system can do that.
-pub fn exchange(new: &Path, path: &Path) -> io::Result<()> {
-    renameat_with(CWD, new, CWD, path, RenameFlags::EXCHANGE).or_else(|_| fs::rename(new, path))
-}
-
 /// A file under its partial name. Whatever has that name is removed on drop.
-struct Partial(File, PathBuf);
+struct Partial {
+    file: File,
+    path: PathBuf,
+}
 
 impl Partial {
-    fn create(path: &Path) -> anyhow::Result<Self> {
-        ensure!(
-            path.metadata().map_or(true, |found| found.is_file()),
-            "{path:?} is in the way, and is not a regular file; choose another path"
-        );
-        let partial = partial(path)?;
-        let _ = fs::remove_file(&partial);
-        let file =
-            create_private(&partial).with_context(|| format!("cannot create {partial:?}"))?;
-        Ok(Self(file, partial))
+    fn create(final_path: &Path) -> anyhow::Result<Self> {
+        let path = partial(final_path)?;
+        let _ = fs::remove_file(&path);
+        let file = create_private(&path).with_context(|| format!("cannot create {path:?}"))?;
+        Ok(Self { file, path })
+    }
+
+    /// Swaps what has the partial name with what has the final one. Doing it twice undoes it.
+    fn swap_with(&self, final_path: &Path) -> anyhow::Result<()> {
+        if self.path.symlink_metadata().is_err() {
+            return Ok(fs::rename(final_path, &self.path)?);
+        }
+        match write::exchange(&self.path, final_path) {
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                let earlier = write::beside(final_path, ".earlier")?;
+                fs::rename(final_path, &earlier)?;
+                fs::rename(&self.path, final_path)?;
+                Ok(fs::rename(&earlier, &self.path)?)
+            }
+            outcome => Ok(outcome?),
+        }
     }
 }
 
 impl Drop for Partial {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.1);
+        let _ = fs::remove_file(&self.path);
     }
+}
+
+/// Refuses a path whose file must not be replaced.
+fn check_replaceable(path: &Path) -> anyhow::Result<()> {
+    ensure!(
+        path.metadata().map_or(true, |found| found.is_file()),
+        "{path:?} is in the way, and is not a regular file; choose another path"
+    );
+    for path in [path, &partial(path)?] {
+        ensure!(
+            !is_image_in_use(path),
+            "{path:?} is a drive or a pmem image that a guest is using; choose another path"
+        );
+    }
+    Ok(())
+}
+
+/// The folder's device and inode, and the name in it. These are the same however a path is spelled.
+fn identity(path: &Path) -> anyhow::Result<(u64, u64, Option<&OsStr>)> {
+    let folder = path.with_file_name(".").metadata();
+    let folder = folder.with_context(|| format!("cannot create {path:?}"))?;
+    Ok((folder.dev(), folder.ino(), path.file_name()))
 }
 
 /// Saves a paused VM. Files that are at these paths are replaced and never written to, so their clones run on.
 pub fn create(vm: &Vm, state_path: &Path, memory_path: &Path) -> anyhow::Result<()> {
     ensure!(!vm.machine.is_running(), "the guest is running; pause it first");
-    // A kill between the last two steps below has left the earlier memory file under its partial name.
+    check_replaceable(state_path)?;
+    check_replaceable(memory_path)?;
+    // With a fixed order, one of two saves that meet gets both locks.
+    let _locks = match identity(state_path)?.cmp(&identity(memory_path)?) {
+        Ordering::Less => [write::lock(state_path)?, write::lock(memory_path)?],
+        Ordering::Greater => [write::lock(memory_path)?, write::lock(state_path)?],
+        Ordering::Equal => bail!("the two files need different paths"),
+    };
+
     let leftover = partial(memory_path)?;
     if leftover.exists()
         && Snapshot::read(state_path).is_ok_and(|earlier| earlier.open_memory(&leftover).is_ok())
@@ -71,76 +96,44 @@ pub fn create(vm: &Vm, state_path: &Path, memory_path: &Path) -> anyhow::Result<
         fs::rename(&leftover, memory_path)
             .with_context(|| format!("cannot rename {leftover:?}"))?;
     }
-    let (mut state, memory) = (Partial::create(state_path)?, Partial::create(memory_path)?);
-    // Creating the second would have unlinked the first.
-    ensure!(state.0.metadata()?.nlink() > 0, "the two files need different paths");
-    let unwritten =
-        |path: &Path, error| io::Error::other(format!("cannot write {path:?}: {error}"));
-    let write = |offset, bytes: &[u8]| {
-        memory.0.write_all_at(bytes, offset).map_err(|error| unwritten(memory_path, error))
+    let mut state = Partial::create(state_path)?;
+    let memory = Partial::create(memory_path)?;
+    let unwritten = |path: &Path| format!("cannot write {path:?}");
+    let mut writer = MemoryWriter::new(&memory.file);
+    let mut snapshot = Snapshot::take(vm, |offset, bytes| {
+        let outcome = writer.write(offset, bytes);
+        outcome.map_err(|error| io::Error::other(format!("{}: {error}", unwritten(memory_path))))
+    })?;
+    for image in snapshot.images() {
+        // A client may remove a drive's file once the guest has it open, and bring a copy to the load.
+        if let Ok(file) = open_image(image.path, false) {
+            write::check_guest_uses(&file, image.path, image.fingerprint)?;
+        }
+    }
+    let images = vm.machine.map_images(|file| Verifier::ConfinedUser.contents(file));
+    let images = images.map_err(|error| anyhow!("cannot read a drive or a pmem image: {error}"))?;
+    memory.file.sync_all().with_context(|| unwritten(memory_path))?;
+
+    memory.swap_with(memory_path).with_context(|| unwritten(memory_path))?;
+    // The state file records the memory file's metadata, which the swap has changed.
+    let write_state = || {
+        let memory = Contents::of_written(&memory.file, writer.finish())?;
+        snapshot.checksums = Some(Checksums { memory, images });
+        state.file.write_all(&snapshot.encode()?)?;
+        state.file.sync_all()?;
+        sync_folder_of(memory_path)?;
+        anyhow::Ok(fs::rename(&state.path, state_path)?)
     };
-    let bytes = Snapshot::take(vm, write)?.encode()?;
-    memory.0.sync_all().map_err(|error| unwritten(memory_path, error))?;
-    state
-        .0
-        .write_all(&bytes)
-        .and_then(|()| state.0.sync_all())
-        .map_err(|error| unwritten(state_path, error))?;
-
-    // Until the state file has been replaced too, `open` finds the earlier memory file under the partial name.
-    exchange(&memory.1, memory_path).map_err(|error| unwritten(memory_path, error))?;
-    if let Err(error) = sync_folder_of(memory_path).and_then(|()| fs::rename(&state.1, state_path))
-    {
-        let _ = exchange(&memory.1, memory_path);
-        return Err(unwritten(state_path, error).into());
+    if let Err(error) = write_state() {
+        let _ = memory.swap_with(memory_path);
+        return Err(error.context(unwritten(state_path)));
     }
-    Ok(sync_folder_of(state_path).map_err(|error| unwritten(state_path, error))?)
+    sync_folder_of(state_path).with_context(|| unwritten(state_path))
 }
 
-fn open_regular(path: &Path) -> anyhow::Result<File> {
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-    let file = file.map_err(|error| anyhow!("{error}; check the path and its permissions"))?;
-    ensure!(file.metadata()?.is_file(), "it is not a regular file; check the path");
-    Ok(file)
-}
-
-impl Snapshot {
-    /// Reads a state file.
-    pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let read = || {
-            let mut bytes = Vec::new();
-            let mut file = open_regular(path)?;
-            // This fails early if the path is that of the memory file.
-            (&mut file).take(8).read_to_end(&mut bytes)?;
-            let rest = if bytes.starts_with(b"EBB") { MAX_STATE_BYTES } else { 8 };
-            file.take(rest).read_to_end(&mut bytes)?;
-            Self::decode(&bytes)
-        };
-        read().with_context(|| format!("cannot use the state file {path:?}"))
-    }
-
-    /// Opens the memory file that belongs to it.
-    pub fn with_memory(&self, path: &Path, catches_up: bool) -> anyhow::Result<Saved> {
-        let memory = self
-            .open_memory(path)
-            .or_else(|error| self.open_memory(&partial(path)?).map_err(|_| error));
-        let memory = memory.with_context(|| format!("cannot use the memory file {path:?}"))?;
-        Ok(Saved { state: self.machine.clone(), memory, catches_up })
-    }
-
-    fn open_memory(&self, path: &Path) -> anyhow::Result<File> {
-        let (file, size, mut found) =
-            (open_regular(path)?, self.config.memory.size, [0; TRAILER_BYTES]);
-        let (length, expected) = (file.metadata()?.len(), size + TRAILER_BYTES as u64);
-        ensure!(
-            length >= expected,
-            "it is truncated or from another snapshot, with {length} of {expected} bytes; use the one that was written with the state file"
-        );
-        file.read_exact_at(&mut found, size)?;
-        ensure!(
-            trailer(self.id) == found,
-            "it is from another snapshot; use the one that was written with the state file"
-        );
-        Ok(file)
-    }
+/// Opens a snapshot's memory file, even if a save is just replacing it, or was killed while it did.
+pub fn open_memory(snapshot: &Snapshot, path: &Path) -> anyhow::Result<File> {
+    snapshot
+        .open_memory(path)
+        .or_else(|error| snapshot.open_memory(&partial(path)?).map_err(|_| error))
 }

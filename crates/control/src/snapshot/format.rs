@@ -13,6 +13,8 @@ const MEMORY_MAGIC: [u8; 8] = *b"EBBMEMRY";
 /// Firecracker's files have this on x86-64, at the start or just after it. Older releases put a version in its low bits.
 const FIRECRACKER_MAGIC: [u8; 6] = [0x64, 0x86, 0x84, 0x19, 0x10, 0x07];
 pub const TRAILER_BYTES: usize = 24;
+/// Enough for the ledger of a 1 TiB guest with a scattered balloon.
+pub const MAX_STATE_BYTES: u64 = 256 << 20;
 const REMEDY: &str = "take the snapshot again, or fetch another copy";
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -81,6 +83,7 @@ impl Snapshot {
             .check()
             .map_err(anyhow::Error::msg)
             .context("its machine is not valid")?;
+        ensure!(snapshot.has_consistent_images(), "its images do not match its configuration");
         Ok(snapshot)
     }
 }

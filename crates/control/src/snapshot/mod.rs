@@ -3,22 +3,25 @@
 //! Firecracker's routes name the two `files`, which the VMM writes itself. `ebb snapshot` takes a `stream` from
 //! the VMM and writes a [`folder`], so that a guest of `ebb run` need not be allowed to create files.
 
-mod disk_copy;
 pub(crate) mod files;
 pub mod folder;
 mod format;
+mod read;
 pub(crate) mod stream;
+mod write;
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::ensure;
+use ebb_files::Contents;
 use ebb_machine::{MachineConfig, MachineState};
 use ebb_memory::Backing;
 use ebb_units::Size;
 use serde::{Deserialize, Serialize};
 
 pub use self::format::FORMAT_VERSION;
+pub(crate) use self::read::open_image;
 use crate::{Config, Vm};
 
 /// The contents of a state file.
@@ -38,8 +41,18 @@ pub struct Snapshot {
     /// See [`Config::has_init`]. In a folder, the path of its root image is relative too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     has_init: bool,
+    /// Whoever writes the files adds these. The first release recorded none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    checksums: Option<Checksums>,
     /// The machine's state.
     pub machine: MachineState,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Checksums {
+    memory: Contents,
+    /// Those of the disks, and then those of the pmem images.
+    images: Vec<Contents>,
 }
 
 impl Snapshot {
@@ -58,14 +71,18 @@ impl Snapshot {
             weight: config.weight,
             is_in_folder: false,
             has_init: config.has_init,
+            checksums: None,
             machine,
         })
     }
 
-    /// The paths of its disks and pmem images, in the order of their fingerprints.
-    fn image_paths(&self) -> impl Iterator<Item = &PathBuf> {
-        let pmem = self.config.pmem.iter().map(|image| &image.path);
-        self.config.disks.iter().map(|disk| &disk.path).chain(pmem)
+    /// Whether its lists of images agree with its configuration, so that one index serves for all of them.
+    fn has_consistent_images(&self) -> bool {
+        let MachineConfig { disks, pmem, .. } = &self.config;
+        let count = disks.len() + pmem.len();
+        self.machine.images.len() == count
+            && self.checksums.as_ref().is_none_or(|checksums| checksums.images.len() == count)
+            && !(self.has_init && pmem.is_empty())
     }
 
     /// Refuses a load that would write to the disks in the snapshot's own folder. `path` is that of its state file.
@@ -94,6 +111,7 @@ impl Snapshot {
             firecracker_id: None,
             tracks_dirty_pages: false,
             has_init: self.has_init,
+            ephemeral_disks: Vec::new(),
             balloon_target: Size(self.balloon_target_bytes.min(machine.memory.size)),
             statistics_interval: self.statistics_interval_s.filter(|&seconds| seconds > 0),
             min_memory: Size(self.min_memory_bytes.min(machine.memory.size)),

@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 use tokio::time::timeout;
 
 use super::Snapshot;
-use super::files::MAX_STATE_BYTES;
+use super::format::MAX_STATE_BYTES;
 use crate::Vm;
 
 /// The frame is the state file, or an error message.
@@ -21,7 +21,7 @@ const STATE: u64 = u64::MAX;
 const FAILURE: u64 = u64::MAX - 1;
 /// A client that stalls for this long no longer keeps the guest paused.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
-pub const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
+const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 
 /// Call this on a blocking thread, in its turn.
 pub fn send(vm: &Vm, mut stream: impl AsyncRead + AsyncWrite + Unpin) {
@@ -41,6 +41,7 @@ pub fn send(vm: &Vm, mut stream: impl AsyncRead + AsyncWrite + Unpin) {
             .block_on(async { timeout(STALL_TIMEOUT, frame).await })
             .inspect_err(|_| has_stalled = true)?
     };
+    vm.is_saving.send_replace(was_running);
     vm.machine.pause();
     let outcome = match Snapshot::take(vm, &mut write).and_then(|snapshot| snapshot.encode()) {
         Ok(state) => write(STATE, &state),
@@ -57,6 +58,7 @@ pub fn send(vm: &Vm, mut stream: impl AsyncRead + AsyncWrite + Unpin) {
     if was_running {
         vm.machine.resume();
     }
+    vm.is_saving.send_replace(false);
 }
 
 /// Passes each part of the memory file to `write`, and returns the state.
@@ -81,8 +83,22 @@ pub async fn receive(
     }
 }
 
-/// Succeeds if the guest is still paused, and keeps it so.
-pub async fn heartbeat(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> anyhow::Result<()> {
+/// Waits for `work`. This succeeds only if the guest has stayed paused until that was finished.
+pub async fn keep_paused<T>(
+    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    work: impl Future<Output = T>,
+) -> anyhow::Result<T> {
+    let mut work = std::pin::pin!(work);
+    loop {
+        let outcome = timeout(HEARTBEAT_PERIOD, &mut work).await;
+        heartbeat(stream).await?;
+        if let Ok(outcome) = outcome {
+            return Ok(outcome);
+        }
+    }
+}
+
+async fn heartbeat(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> anyhow::Result<()> {
     stream.write_u8(0).await.map_err(cut_off)?;
     stream.read_u8().await.map(drop).map_err(cut_off)
 }

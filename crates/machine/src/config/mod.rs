@@ -16,7 +16,7 @@ use crate::arch::CpuFeature;
 /// The most vCPUs that a machine can have.
 pub const MAX_CPUS: u8 = 32;
 /// The most disks, pmem images, interfaces and vsock devices together. Each takes one of the I/O APIC's IRQs.
-const MAX_DEVICES: usize = 16;
+pub const MAX_DEVICES: usize = 16;
 
 /// Everything that a machine is built from.
 ///

@@ -124,6 +124,11 @@ impl Console {
         self.port.lock().uart.writer().scanner.last()
     }
 
+    /// The kernel's line about its panic, if the console ends with one.
+    pub fn panic_line(&self) -> Option<String> {
+        self.port.lock().uart.writer().scanner.panic_line()
+    }
+
     pub(crate) fn read(&self, register: u8) -> u8 {
         self.access(|port| port.uart.read(register))
     }

@@ -1,12 +1,10 @@
-//! Telling whether an image is as it was at a snapshot, without reading all of it.
+//! Telling which file an image is, and whether it has been written to, without reading all of it.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
 use std::time::SystemTime;
 
-use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 /// This covers the partition table, and the superblock of the usual file systems.
@@ -33,25 +31,35 @@ impl Fingerprint {
             bytes,
             head_crc32: crc32fast::hash(&head),
             inode: metadata.ino(),
-            created: metadata.created().ok().filter(|&time| time >= SystemTime::UNIX_EPOCH),
-            modified: metadata.is_file().then(|| (metadata.mtime(), metadata.mtime_nsec())),
+            created: created(&metadata),
+            modified: modified(&metadata),
         })
     }
 
     /// Whether it was taken of this very file.
     pub fn is_of(&self, file: &File) -> io::Result<bool> {
-        Self::of(file).map(|now| (now.inode, now.created) == (self.inode, self.created))
+        let metadata = file.metadata()?;
+        Ok(metadata.ino() == self.inode && created(&metadata) == self.created)
     }
 
-    /// Refuses `file`, which is at `path`, unless it is the same image or seems to be a copy of it.
-    pub fn check(&self, file: &File, path: &Path) -> anyhow::Result<()> {
-        let now = Self::of(file).with_context(|| format!("cannot read {path:?}"))?;
-        let is_same_file = (now.inode, now.created) == (self.inode, self.created);
-        ensure!(
-            (now.bytes, now.head_crc32) == (self.bytes, self.head_crc32)
-                && !(is_same_file && now.modified != self.modified),
-            "the image {path:?} has changed since the snapshot; take a new snapshot, or put a copy of the image from that moment in its place"
-        );
-        Ok(())
+    /// Whether it was taken of this very file, and that has not been written to since.
+    pub fn is_of_unchanged(&self, file: &File) -> io::Result<bool> {
+        Ok(self.is_of(file)? && modified(&file.metadata()?) == self.modified)
     }
+
+    /// Whether `file` is that unchanged file, or starts as a copy of it would. This is all that can be checked
+    /// for a snapshot that has no checksums.
+    pub fn resembles(&self, file: &File) -> io::Result<bool> {
+        let now = Self::of(file)?;
+        let has_been_written = self.is_of(file)? && now.modified != self.modified;
+        Ok(now.bytes == self.bytes && now.head_crc32 == self.head_crc32 && !has_been_written)
+    }
+}
+
+fn created(metadata: &Metadata) -> Option<SystemTime> {
+    metadata.created().ok().filter(|&time| time >= SystemTime::UNIX_EPOCH)
+}
+
+fn modified(metadata: &Metadata) -> Option<(i64, i64)> {
+    metadata.is_file().then(|| (metadata.mtime(), metadata.mtime_nsec()))
 }

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -30,6 +30,13 @@ pub struct ImageFile {
 /// Checks that an image can be opened and locked now. `noun` is what messages call it.
 pub fn check_image(noun: &str, path: &Path, is_read_only: bool) -> anyhow::Result<()> {
     ImageFile::open(noun, path, is_read_only).map(drop)
+}
+
+/// Whether a guest has the file at `path` as a disk or as a pmem image. That includes a guest of this process.
+pub fn is_image_in_use(path: &Path) -> bool {
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    let conflict = file.and_then(|file| lock_command(&file, libc::F_OFD_GETLK, libc::F_WRLCK));
+    conflict.is_ok_and(|kind| kind != libc::F_UNLCK)
 }
 
 impl ImageFile {
@@ -126,16 +133,21 @@ impl ImageFile {
 /// An open file description lock, which is the kind that QEMU uses, so the two exclude each other.
 fn lock(file: &File, is_shared: bool) -> io::Result<()> {
     let kind = if is_shared { libc::F_RDLCK } else { libc::F_WRLCK };
-    let whole_file = libc::flock {
+    lock_command(file, libc::F_OFD_SETLK, kind).map(drop)
+}
+
+/// Returns the kind of lock that the kernel has left in the request.
+fn lock_command(file: &File, command: libc::c_int, kind: libc::c_int) -> io::Result<libc::c_int> {
+    let mut whole_file = libc::flock {
         l_type: kind.try_into().map_err(io::Error::other)?,
         l_whence: 0,
         l_start: 0,
         l_len: 0,
         l_pid: 0,
     };
-    // SAFETY: the command takes a pointer to this type.
-    match unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const whole_file) } {
-        0 => Ok(()),
+    // SAFETY: each command for locks takes a pointer to this type.
+    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut whole_file) } {
+        0 => Ok(whole_file.l_type.into()),
         _ => Err(io::Error::last_os_error()),
     }
 }

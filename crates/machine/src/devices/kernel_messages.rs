@@ -7,9 +7,11 @@
 /// A panic message is followed by a backtrace. More output than this means that the guest is still running.
 const BACKTRACE_BYTES: usize = 64 << 10;
 const TAIL_BYTES: usize = 32;
+const PANIC: &str = "Kernel panic - not syncing";
+const MAX_PANIC_LINE_BYTES: usize = 300;
 
 const MESSAGES: [(&str, LastMessage); 4] = [
-    ("Kernel panic - not syncing", LastMessage::Panic),
+    (PANIC, LastMessage::Panic),
     ("reboot: Restarting system", LastMessage::Reboot),
     ("reboot: System halted", LastMessage::Halt),
     ("System halted instead", LastMessage::Halt),
@@ -36,6 +38,8 @@ pub struct Scanner {
     tail: [u8; TAIL_BYTES],
     last: LastMessage,
     bytes_since: usize,
+    /// What follows the last panic message, up to the end of its line.
+    panic_cause: Vec<u8>,
     has_logged_halt: bool,
     has_logged_panic: bool,
 }
@@ -45,13 +49,27 @@ impl Scanner {
         self.last
     }
 
+    /// The line of the panic, if that is the last message. It is the guest's text, made safe for a terminal.
+    pub fn panic_line(&self) -> Option<String> {
+        let cause = String::from_utf8_lossy(&self.panic_cause).replace(char::is_control, " ");
+        (self.last == LastMessage::Panic).then(|| format!("{PANIC}{}", cause.trim_end()))
+    }
+
     pub fn scan(&mut self, bytes: &[u8]) {
         for &byte in bytes {
             self.tail.rotate_left(1);
             self.tail[TAIL_BYTES - 1] = byte;
             self.bytes_since += 1;
+            let is_on_panic_line = self.last == LastMessage::Panic
+                && self.bytes_since <= MAX_PANIC_LINE_BYTES
+                && !self.panic_cause.ends_with(b"\n");
+            self.panic_cause.extend(is_on_panic_line.then_some(byte));
             match MESSAGES.iter().find(|(text, _)| self.tail.ends_with(text.as_bytes())) {
-                Some(&(_, message)) => (self.last, self.bytes_since) = (message, 0),
+                Some(&(_, message)) => {
+                    self.last = message;
+                    self.bytes_since = 0;
+                    self.panic_cause.clear();
+                }
                 None if self.last == LastMessage::Nothing || self.bytes_since > BACKTRACE_BYTES => {
                     self.last = LastMessage::Other;
                 }
@@ -90,6 +108,9 @@ mod tests {
         ] {
             scanner.scan(output.as_bytes());
             assert_eq!(scanner.last(), last);
+            let line =
+                (last == LastMessage::Panic).then_some("Kernel panic - not syncing: no init");
+            assert_eq!(scanner.panic_line().as_deref(), line);
         }
     }
 }

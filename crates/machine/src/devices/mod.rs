@@ -13,13 +13,13 @@ mod spool;
 mod vectored;
 pub mod vsock;
 
-pub use block::{Block, DiskTotals};
+pub use block::{Block, DiskHealth, DiskTotals, WhenFull};
 pub use console::Console;
 pub(crate) use console::UartState;
 pub use entropy::Entropy;
 pub use fingerprint::Fingerprint;
 pub(crate) use image_file::ImageFile;
-pub use image_file::check_image;
+pub use image_file::{check_image, is_image_in_use};
 pub(crate) use kernel_messages::LastMessage;
 pub use net::{Net, NetTotals, attach_tap};
 pub use pmem::Pmem;

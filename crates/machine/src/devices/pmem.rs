@@ -44,9 +44,11 @@ pub fn map_pmem(image: &PmemImage, ram: &mut GuestRam) -> anyhow::Result<(ImageF
     ensure!(opened.bytes > 0, "the pmem image {path:?} is empty; give a raw file system image");
     let address = arch::pmem_address(ram.readable().last_addr().0);
     let addresses = ram.add_pmem(&opened.file, opened.bytes, address).map_err(|error| {
-        anyhow!(
-            "cannot map the pmem image {path:?}: {error}; keep it on a file system that has mmap, or use --disk"
-        )
+        let remedy = match error.kind() {
+            std::io::ErrorKind::StorageFull => "free some room there",
+            _ => "keep it on a file system that has mmap, or use --disk",
+        };
+        anyhow!("cannot map the pmem image {path:?}: {error}; {remedy}")
     })?;
     Ok((opened, addresses))
 }

@@ -21,8 +21,8 @@ use crate::allocator::Allocator;
 use crate::arch::{self, CpuModel, Platform, Ports, StateAccess, VcpuState};
 use crate::bus::Bus;
 use crate::devices::{
-    Block, Console, DiskTotals, Entropy, ImageFile, Net, NetTotals, Pmem, RateLimiter, map_pmem,
-    vsock,
+    Block, Console, DiskHealth, DiskTotals, Entropy, ImageFile, Net, NetTotals, Pmem, RateLimiter,
+    WhenFull, map_pmem, vsock,
 };
 use crate::vcpu::Vcpus;
 use crate::{Boot, BootFiles, Exit, MachineConfig, RateLimit, code_lock, kvm};
@@ -30,7 +30,7 @@ use crate::{Boot, BootFiles, Exit, MachineConfig, RateLimit, code_lock, kvm};
 /// The index of the first disk on the bus, after the balloon. The pmem images and then the interfaces follow.
 const FIRST_DISK: usize = 1;
 
-/// The host's ends of the devices that have no image.
+/// The host's side of the devices.
 pub struct Backends {
     /// Where the serial console's output goes.
     pub console: Box<dyn Write + Send>,
@@ -38,11 +38,18 @@ pub struct Backends {
     pub taps: Vec<OwnedFd>,
     /// The sockets of the vsock device.
     pub vsock: Option<vsock::Host>,
+    /// What a disk does when the host has no room for a write.
+    pub when_full: WhenFull,
 }
 
 impl Default for Backends {
     fn default() -> Self {
-        Self { console: Box::new(std::io::sink()), taps: Vec::new(), vsock: None }
+        Self {
+            console: Box::new(std::io::sink()),
+            taps: Vec::new(),
+            vsock: None,
+            when_full: WhenFull::default(),
+        }
     }
 }
 
@@ -52,6 +59,7 @@ pub struct Unbooted<'a> {
     ram: Arc<GuestRam>,
     balloon: Arc<Control>,
     disk_totals: Arc<DiskTotals>,
+    disk_health: Arc<DiskHealth>,
     net_totals: Arc<NetTotals>,
     images: Vec<Arc<ImageFile>>,
     bus: Bus,
@@ -66,6 +74,8 @@ pub struct Machine {
     pub balloon: Arc<Control>,
     /// I/O totals over all the disks.
     pub disk_totals: Arc<DiskTotals>,
+    /// Whether a disk is waiting for room, or has failed.
+    pub disk_health: Arc<DiskHealth>,
     /// Totals over all the interfaces.
     pub net_totals: Arc<NetTotals>,
     /// Bytes of guest RAM that are locked in memory.
@@ -111,8 +121,17 @@ impl Unbooted<'_> {
             &GuestRam,
         ) -> anyhow::Result<(Vec<VcpuFd>, CpuModel)>,
     ) -> anyhow::Result<Machine> {
-        let Self { config, ram, balloon, disk_totals, net_totals, images, bus, mut allocator } =
-            self;
+        let Self {
+            config,
+            ram,
+            balloon,
+            disk_totals,
+            disk_health,
+            net_totals,
+            images,
+            bus,
+            mut allocator,
+        } = self;
         let kvm = kvm::open()?;
         let platform = Platform::new(&kvm, config)?;
         let vm = Arc::new(kvm::create_vm(&kvm)?);
@@ -133,6 +152,7 @@ impl Unbooted<'_> {
             ram,
             balloon,
             disk_totals,
+            disk_health,
             net_totals,
             images,
             memory_file: None,
@@ -158,8 +178,14 @@ impl Machine {
             Balloon::new(Discarder::new(Arc::clone(&ram))?, config.balloon, Arc::clone(&notifiers));
         let (balloon, disk_totals) = (device.control(), Arc::default());
         let mut devices = vec![Mmio::new(device, notifiers)?];
+        let disk_health = Arc::new(DiskHealth::new(backends.when_full));
         for disk in &config.disks {
-            let block = Block::open(disk, Arc::clone(&ram), Arc::clone(&disk_totals))?;
+            let block = Block::open(
+                disk,
+                Arc::clone(&ram),
+                Arc::clone(&disk_totals),
+                Arc::clone(&disk_health),
+            )?;
             images.push(block.image_file());
             devices.push(Mmio::new(block, Notifiers::new()?)?);
         }
@@ -189,7 +215,17 @@ impl Machine {
         let virtio = virtio.collect::<anyhow::Result<_>>()?;
         let console = Console::new(backends.console)?;
         let bus = Bus { ports: Ports::new(Arc::clone(&console))?, console, virtio };
-        Ok(Unbooted { config, ram, balloon, disk_totals, net_totals, images, bus, allocator })
+        Ok(Unbooted {
+            config,
+            ram,
+            balloon,
+            disk_totals,
+            disk_health,
+            net_totals,
+            images,
+            bus,
+            allocator,
+        })
     }
 
     /// The guest's serial console.

@@ -33,7 +33,7 @@ pub struct MachineState {
 
 /// A snapshot to make a clone from.
 pub struct Saved {
-    /// From its state file.
+    /// From its state file, but with the fingerprints of the very images that the clone is to open.
     pub state: MachineState,
     /// Its memory file, which must be at least as long as the RAM.
     pub memory: File,
@@ -60,7 +60,10 @@ impl Unbooted<'_> {
             "its devices do not match its configuration"
         );
         for ((fingerprint, image), path) in state.images.iter().zip(&self.images).zip(paths) {
-            fingerprint.check(&image.file, path)?;
+            ensure!(
+                fingerprint.is_of_unchanged(&image.file)?,
+                "the image {path:?} was changed or replaced just after it had been verified"
+            );
         }
         self.ram.map_snapshot(memory, &state.live_blocks).context("cannot map its memory file")
     }
@@ -102,6 +105,15 @@ impl Machine {
         }
     }
 
+    /// Applies `read` to the open file of each disk, and then of each pmem device.
+    pub fn map_images<T>(
+        &self,
+        mut read: impl FnMut(&File) -> io::Result<T>,
+    ) -> io::Result<Vec<T>> {
+        let images = self.images.lock().clone();
+        images.iter().map(|image| read(&image.file)).collect()
+    }
+
     /// Saves a paused machine of this configuration. `write` gets its live memory, with offsets in a memory file.
     pub fn save(
         &self,
@@ -117,14 +129,11 @@ impl Machine {
         let vcpus = self.vcpus.states()?;
         let balloon = self.bus.devices().find_map(|device| device.update(Balloon::state));
         let balloon = balloon.context("the machine has no balloon")?;
-        let images = self.images.lock().clone();
-        let images =
-            images.iter().map(|image| Fingerprint::of(&image.file)).collect::<io::Result<_>>();
         Ok(MachineState {
             platform,
             vcpus,
             devices: self.bus.devices().map(Mmio::state).collect(),
-            images: images.context("cannot read an image")?,
+            images: self.map_images(Fingerprint::of).context("cannot read an image")?,
             kernel_text: self.text.clone(),
             live_blocks: self
                 .ram

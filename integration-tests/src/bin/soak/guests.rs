@@ -84,8 +84,11 @@ impl Guest {
     pub fn restore(&mut self, folder: &Path, cgroup: &str) {
         self.vmm().signal(Signal::TERM);
         eventually("the end", || self.vmm().has_ended(), |&has_ended| has_ended);
-        let flags =
-            format!("--name {} --cgroup {cgroup} --restore {}", self.name, folder.display());
+        let flags = format!(
+            "--name {} --cgroup {cgroup} --ephemeral --restore {}",
+            self.name,
+            folder.display()
+        );
         *self.vmm() = run(&flags);
         self.vmm().expect_log("starting");
         self.flags += " (restored)";

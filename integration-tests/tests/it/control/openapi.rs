@@ -116,7 +116,8 @@ fn the_file_and_the_server_have_the_same_routes_and_bodies() {
             // This guest has no tap and no vsock, and may not create files. curl cannot take a snapshot's stream.
             let is_refused = path.starts_with("/network-interfaces")
                 || path.contains("/snapshot")
-                || path.ends_with("/vsock");
+                || path.ends_with("/vsock")
+                || path.ends_with("/ending");
             assert!(reply.0 < 300 || is_refused, "{method} {path}: {reply:?}");
             check_reply(&description, operation, reply, &path);
         }

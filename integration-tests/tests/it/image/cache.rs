@@ -5,14 +5,15 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use ebb_integration_tests::eventually;
+use ebb_integration_tests::faults::{damage, without_unnamed_files};
 use ebb_integration_tests::process::{Running, output_of};
 use ebb_integration_tests::product::{self, cache_dir, ebb};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use super::archives::Item::File;
-use super::archives::{saved, tar};
-use super::{add, cache_files, outcome};
+use super::archives::{docker_archive, saved, tar};
+use super::{add, cache_files, outcome, unpack};
 
 fn listing() -> Vec<Value> {
     serde_json::from_str(&output_of(&mut ebb("image ls --json"))).unwrap()
@@ -109,4 +110,43 @@ fn a_conversion_that_is_interrupted_or_cannot_write_leaves_nothing() {
         "{ended:?}"
     );
     assert_eq!(cache_files(), [""; 0]);
+}
+
+#[test]
+fn a_damaged_entry_is_made_again_and_one_without_checksums_is_used() {
+    let layer = tar(&[("file", File(&vec![1; 1 << 20]))]);
+    let archive = docker_archive(&[layer], |config| config["config"]["User"] = "nobody".into());
+    let source = saved(&archive);
+    let image = add(source.path());
+    let record = image.with_extension("json");
+    let whole = fs::read(&image).unwrap();
+    let is_converted = || {
+        let ended = outcome(ebb("image add").arg(source.path()));
+        assert!(ended.status == Some(0) && fs::read(&image).unwrap() == whole, "{ended:?}");
+        assert!(fs::read_to_string(&record).unwrap().contains("nobody"));
+        ended.stderr.contains("converting")
+    };
+    assert!(!is_converted());
+
+    damage(&image, 512 << 10);
+    assert!(is_converted());
+    fs::write(&image, &whole[..4096]).unwrap();
+    assert!(is_converted());
+    fs::write(&record, fs::read_to_string(&record).unwrap().replace("nobody", "root")).unwrap();
+    assert!(is_converted());
+    assert!(!is_converted());
+
+    let mut json: Value = serde_json::from_slice(&fs::read(&record).unwrap()).unwrap();
+    json.as_object_mut().unwrap().remove("checksums").unwrap();
+    fs::write(&record, json.to_string()).unwrap();
+    assert!(!is_converted());
+}
+
+#[test]
+fn the_cache_works_where_files_cannot_be_made_without_a_name() {
+    let source = saved(&tar(&[("file", File(b"contents"))]));
+    let image = output_of(without_unnamed_files(ebb("image add").arg(source.path())));
+    let files = unpack(image.trim_end().as_ref());
+    assert_eq!(fs::read(files.path().join("root/file")).unwrap(), b"contents");
+    assert_eq!(cache_files(), ["erofs", "json"]);
 }

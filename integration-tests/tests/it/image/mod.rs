@@ -5,6 +5,7 @@ mod bad_input;
 mod cache;
 mod conversion;
 mod detach;
+mod endings;
 mod jobs;
 mod registry;
 

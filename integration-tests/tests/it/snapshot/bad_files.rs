@@ -11,7 +11,7 @@ use crate::bad_input::refuses;
 
 const HEADER_BYTES: usize = 24;
 
-fn edited(state: &[u8], edit: impl FnOnce(&mut Value)) -> Vec<u8> {
+pub fn edited(state: &[u8], edit: impl FnOnce(&mut Value)) -> Vec<u8> {
     let mut json = serde_json::from_slice(&state[HEADER_BYTES..]).unwrap();
     edit(&mut json);
     let body = json.to_string().into_bytes();

@@ -1,9 +1,7 @@
 //! `ebb snapshot` and `ebb run --restore`, on the built-in guest.
 
 use std::fs;
-use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixStream;
 
 use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{with_kvm, with_kvm_and};
@@ -11,7 +9,7 @@ use ebb_integration_tests::process::{output_of, shell};
 use ebb_integration_tests::product::{ebb, run};
 use ebb_integration_tests::{MIB, eventually};
 
-use super::{filled, finish, restore, save};
+use super::{filled, finish, restore, save, stalled_save};
 use crate::bad_input::refuses;
 
 #[test]
@@ -133,7 +131,8 @@ fn each_clone_has_its_own_copy_of_a_writable_disk_and_a_changed_image_is_refused
         fs::write(path("disk"), "new").unwrap();
 
         let own = format!("--disk {}", path("own").display());
-        let _clones = [restore(&folder, "--name unnamed"), restore(&folder, &own)];
+        refuses(ebb("run --restore").arg(&folder), 2, &["would be lost", "--disk", "--ephemeral"]);
+        let _clones = [restore(&folder, "--name unnamed --ephemeral"), restore(&folder, &own)];
         let copy = path("own").metadata().unwrap();
         assert!(copy.len() == 1 << 30 && copy.blocks() < 1024);
         assert_eq!(shell(&format!("head -c 3 {:?}", path("own"))), "old");
@@ -144,10 +143,10 @@ fn each_clone_has_its_own_copy_of_a_writable_disk_and_a_changed_image_is_refused
             refuses(ebb(&format!("run {flags} --restore")).arg(&folder), 1, &[cause])
         };
         refused(&own, "--disk names a new file");
-        refused("--vsock v", "no vsock device");
+        refused("--ephemeral --vsock v", "no vsock device");
         for image in [folder.join("disk1.img"), path("base")] {
             shell(&format!("echo x | dd of={image:?} bs=1k seek=900 conv=notrunc"));
-            refused("", &*format!("{image:?} has changed").leak());
+            refused("--ephemeral", &*format!("{image:?} has changed").leak());
         }
         refused(&format!("--disk {}", path("retry").display()), "has changed");
         assert!(!path("retry").exists());
@@ -171,6 +170,7 @@ fn a_snapshot_never_replaces_a_disk_that_is_not_its_own() {
         let _direct =
             filled(&format!("--name direct --disk {}", path("saved/disk0.img").display()));
         refused("direct", "saved", "the guest uses");
+        refused("parent", "saved", "a guest uses");
         shell(&format!(
             "cd {:?}; echo x | dd of=saved/disk0.img conv=notrunc; mv vm/disk0.img moved; cp moved vm/disk0.img",
             work.path()
@@ -202,9 +202,7 @@ fn a_snapshot_that_fails_leaves_the_guest_running_and_the_last_one_whole() {
         refuses(ebb("snapshot parent").arg(work.path()), 1, &["no part of a snapshot"]);
 
         // A command that is killed in the middle.
-        let mut stream = UnixStream::connect(&api.0).unwrap();
-        stream.write_all(b"POST /ebb/v1/snapshot HTTP/1.1\r\nconnection: upgrade\r\nupgrade: ebb-snapshot\r\n\r\n").unwrap();
-        stream.read_exact(&mut [0; 4096]).unwrap();
+        let stream = stalled_save(&api);
         assert_eq!(api.get("/")["state"], "Paused");
         drop(stream);
         finish(parent);

@@ -58,7 +58,7 @@ fn lab_clones_of_linux_finish_its_job_with_their_own_disk_tap_vsock_and_random_n
         assert_eq!(open.read(&mut [0]).unwrap(), 0);
 
         let numbers = [1, 2].map(|n| {
-            let flags = format!("--name clone{n} --net tap{n} --vsock /tmp/v{n}");
+            let flags = format!("--name clone{n} --ephemeral --net tap{n} --vsock /tmp/v{n}");
             let (mut clone, api) = (Shell { vmm: restore(Path::new("/tmp/saved"), &flags) }, Api::of(&format!("clone{n}")));
             check_echo(&connect(Path::new(&format!("/tmp/v{n}")), Port::Echo).unwrap(), n, 4);
             let number = clone.run("head -c 16 /dev/urandom | md5sum");

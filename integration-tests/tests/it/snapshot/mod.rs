@@ -1,12 +1,17 @@
 //! Snapshots and clones.
 
 mod bad_files;
+mod damage;
 mod folder;
 mod linux;
+mod races;
 mod routes;
 
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 
+use ebb_integration_tests::api::Api;
 use ebb_integration_tests::process::{Running, output_of};
 use ebb_integration_tests::product::{ebb, run};
 
@@ -22,6 +27,16 @@ fn filled(flags: &str) -> Running {
 
 fn save(name: &str, folder: &Path) {
     output_of(ebb(&format!("snapshot {name}")).arg(folder));
+}
+
+/// A save that has paused the guest, and gets no further until this is dropped.
+pub fn stalled_save(api: &Api) -> UnixStream {
+    let mut stream = UnixStream::connect(&api.0).unwrap();
+    let request =
+        "POST /ebb/v1/snapshot HTTP/1.1\r\nconnection: upgrade\r\nupgrade: ebb-snapshot\r\n\r\n";
+    stream.write_all(request.as_bytes()).unwrap();
+    stream.read_exact(&mut [0; 4096]).unwrap();
+    stream
 }
 
 fn restore(folder: &Path, flags: &str) -> Running {

@@ -1,27 +1,30 @@
 //! Opening a folder for a clone, which gets writable disks of its own.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::IntoRawFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use ebb_api::Name;
-use ebb_machine::{MachineConfig, Saved};
+use ebb_machine::Saved;
+use ebb_machine::devices::Fingerprint;
 use ebb_units::Size;
 
-use super::{MEMORY, STATE};
+use super::{MEMORY, STATE, root_image_index};
 use crate::Config;
-use crate::snapshot::files::create_private;
-use crate::snapshot::{Snapshot, disk_copy};
+use crate::config::InvalidConfig;
+use crate::snapshot::{Snapshot, open_image};
 
 /// What a clone has of its own. `None`, or an empty list, keeps what the snapshot has.
 #[derive(Default)]
 #[expect(missing_docs, reason = "the others are those of `Config`")]
 pub struct Overrides {
     pub name: Option<Name>,
-    /// A new file for each writable disk. Without these, what the clone writes is gone when it ends.
+    /// A new file for each writable disk. A scratch disk needs none.
     pub disks: Vec<PathBuf>,
+    /// Whether what the clone writes to its disks may be thrown away when it ends.
+    pub is_ephemeral: bool,
     /// A tap for each interface.
     pub taps: Vec<String>,
     pub vsock: Option<PathBuf>,
@@ -47,12 +50,54 @@ impl Drop for NamedCopies {
 }
 
 pub fn open(folder: &Path, own: Overrides) -> anyhow::Result<(Config, Saved, NamedCopies)> {
-    let mut snapshot = Snapshot::read(&folder.join(STATE))?;
-    if let Some(image) = snapshot.config.pmem.first_mut().filter(|_| snapshot.has_init) {
-        image.path = std::path::absolute(folder.join(&image.path))?;
+    // Once all the files are open, a save can replace the folder without harm.
+    let (snapshot, (memory, images)) = Snapshot::read_with(&folder.join(STATE), |snapshot| {
+        let memory = snapshot.open_memory(&folder.join(MEMORY))?;
+        let images = image_paths(snapshot, folder).map(|path| open_image(&path, false));
+        Ok((memory, images.collect::<anyhow::Result<Vec<_>>>()?))
+    })?;
+    let mut names = names_of_copies(&snapshot, &own)?.into_iter();
+    let mut config = clone_config(&snapshot, own)?;
+
+    snapshot.verify_memory(&memory, &folder.join(MEMORY))?;
+    let mut state = snapshot.machine.clone();
+    let paths: Vec<_> = image_paths(&snapshot, folder).collect();
+    for (index, image) in snapshot.images().enumerate() {
+        state.images[index] = image.verify(&images[index], &paths[index])?;
     }
-    let (mut config, saved) =
-        (snapshot.clone_config(), snapshot.with_memory(&folder.join(MEMORY), false)?);
+
+    let mut copies = NamedCopies::default();
+    for (index, (image, file)) in snapshot.images().zip(images).enumerate() {
+        if root_image_index(&snapshot) == Some(index) {
+            config.machine.pmem[0].path = path_by_descriptor(file);
+        } else if image.is_writable {
+            let name = names.next().flatten();
+            let copy = copy_disk(&file, folder, name.as_deref())
+                .with_context(|| format!("cannot copy the disk {:?}", paths[index]))?;
+            copies.0.extend(name.clone());
+            state.images[index] = Fingerprint::of(&copy)?;
+            config.ephemeral_disks.extend(name.is_none().then_some(index));
+            config.machine.disks[index].path = name.unwrap_or_else(|| path_by_descriptor(copy));
+        }
+    }
+    Ok((config, Saved { state, memory, catches_up: false }, copies))
+}
+
+/// Where each image is. The folder has the writable ones and the root image.
+fn image_paths(snapshot: &Snapshot, folder: &Path) -> impl Iterator<Item = PathBuf> {
+    snapshot.images().enumerate().map(|(index, image)| {
+        let is_in_folder = image.is_writable || root_image_index(snapshot) == Some(index);
+        if is_in_folder { folder.join(image.path) } else { image.path.into() }
+    })
+}
+
+/// The descriptor stays open, since the file may have no other name.
+fn path_by_descriptor(file: File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.into_raw_fd()).into()
+}
+
+fn clone_config(snapshot: &Snapshot, own: Overrides) -> anyhow::Result<Config> {
+    let mut config = snapshot.clone_config();
     let machine = &mut config.machine;
     let (taps, interfaces) = (own.taps.len(), machine.interfaces.len());
     ensure!(
@@ -73,61 +118,52 @@ pub fn open(folder: &Path, own: Overrides) -> anyhow::Result<(Config, Saved, Nam
     config.min_memory = own.min_memory.unwrap_or(config.min_memory);
     let size = Size(machine.memory.size);
     ensure!(config.min_memory <= size, "--min-memory is more than the guest's {size}; lower it");
-    // The machine checks these too, but by then a copy could no longer be removed.
-    let images = snapshot.image_paths().zip(&snapshot.machine.images);
-    for (path, fingerprint) in images.filter(|(path, _)| path.is_absolute()) {
-        let file = File::open(path).with_context(|| format!("cannot open the image {path:?}"))?;
-        fingerprint.check(&file, path)?;
-    }
-    let copies = copy_disks(folder, &snapshot, &mut config.machine, own.disks)?;
-    Ok((config, saved, copies))
+    Ok(config)
 }
 
-fn copy_disks(
-    folder: &Path,
-    snapshot: &Snapshot,
-    config: &mut MachineConfig,
-    paths: Vec<PathBuf>,
-) -> anyhow::Result<NamedCopies> {
-    let disks = config.disks.iter_mut().zip(&snapshot.machine.images);
-    let writable: Vec<_> = disks.filter(|(disk, _)| !disk.is_read_only).collect();
-    // A scratch disk is not the user's to keep.
-    let scratch_disks = usize::from(snapshot.has_init);
-    let users_disks = writable.len().saturating_sub(scratch_disks);
-    ensure!(
-        paths.is_empty() || paths.len() == users_disks,
-        "the snapshot has {users_disks} writable disks, and --disk names {} files",
-        paths.len()
-    );
-    let (mut paths, mut copies) = (paths.into_iter(), NamedCopies::default());
-    for (index, (disk, fingerprint)) in writable.into_iter().enumerate() {
-        let source = folder.join(&disk.path);
-        let from =
-            File::open(&source).with_context(|| format!("cannot open the disk {source:?}"))?;
-        fingerprint.check(&from, &source)?;
-        let is_scratch = index < scratch_disks;
-        let named = if is_scratch { None } else { paths.next() };
-        let to = match &named {
-            Some(path) => create_private(path)
-                .map_err(|error| anyhow!("cannot create the disk {path:?}: {error}; with --restore, --disk names a new file"))?,
-            None => unnamed_file(folder).or_else(|_| unnamed_file(Path::new("/var/tmp"))).context("cannot create the clone's disk; name a file with --disk")?,
+/// For each writable disk, the name of the clone's copy, or `None` if that is thrown away.
+fn names_of_copies(snapshot: &Snapshot, own: &Overrides) -> anyhow::Result<Vec<Option<PathBuf>>> {
+    let writable = snapshot.images().filter(|image| image.is_writable).count();
+    let users_disks = writable.saturating_sub(snapshot.has_init.into());
+    let has = match users_disks {
+        1 => "the snapshot has 1 writable disk".to_owned(),
+        count => format!("the snapshot has {count} writable disks"),
+    } + if snapshot.has_init { " beside its scratch disk" } else { "" };
+    match own.disks.len() {
+        0 if users_disks > 0 && !own.is_ephemeral => bail!(InvalidConfig(format!(
+            "{has}, and what the clone writes there would be lost; give --disk a new file for each, or --ephemeral to throw the writes away"
+        ))),
+        named if ![0, users_disks, writable].contains(&named) => {
+            bail!("{has}, and --disk names {named}; give one new file for each")
+        }
+        _ => {}
+    }
+    for path in &own.disks {
+        ensure!(
+            path.symlink_metadata().is_err(),
+            "cannot create the disk {path:?}, which exists; with --restore, --disk names a new file"
+        );
+    }
+    // A scratch disk comes first, so it gets a name only if every disk has one.
+    let unnamed = std::iter::repeat_n(None, writable - own.disks.len());
+    Ok(unnamed.chain(own.disks.iter().cloned().map(Some)).collect())
+}
+
+/// The copy gets its name only once it is whole.
+fn copy_disk(disk: &File, folder: &Path, name: Option<&Path>) -> anyhow::Result<File> {
+    let copy_into = |folder: &Path| {
+        let copy = ebb_files::unnamed_file(folder)?;
+        ebb_files::copy(disk, &copy).map(|()| copy)
+    };
+    let Some(name) = name else {
+        // A reflink needs the snapshot's own file system, but that may be read-only.
+        let elsewhere = |first: io::Error| {
+            copy_into("/var/tmp".as_ref()).map_err(|second| {
+                anyhow!("cannot write to {folder:?}: {first}, or to \"/var/tmp\": {second}")
+            })
         };
-        copies.0.extend(named.clone());
-        disk_copy::copy(&from, &to).with_context(|| format!("cannot copy the disk {source:?}"))?;
-        disk.path = named.unwrap_or_else(|| {
-            if !is_scratch {
-                tracing::info!(
-                    "what the clone writes to its disk {:?} is gone when it ends; --disk keeps it",
-                    disk.id
-                );
-            }
-            // The descriptor stays open, as the file's only name.
-            format!("/proc/self/fd/{}", to.into_raw_fd()).into()
-        });
-    }
-    Ok(copies)
-}
-
-fn unnamed_file(folder: &Path) -> std::io::Result<File> {
-    File::options().read(true).write(true).custom_flags(libc::O_TMPFILE).mode(0o600).open(folder)
+        return copy_into(folder).or_else(elsewhere);
+    };
+    let copy = copy_into(&name.with_file_name(".")).and_then(|it| ebb_files::give_name(it, name));
+    copy.with_context(|| format!("cannot create {name:?}"))
 }

@@ -1,114 +1,30 @@
-//! Writing a folder beside its place, and then swapping it in.
+//! Saving a guest to a folder. The files have no names while they are written, so a save that is killed leaves none.
 
-use std::ffi::OsString;
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use ebb_api::Client;
+use ebb_files::{Checksum, Contents, Verifier};
 use ebb_machine::devices::Fingerprint;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::task::spawn_blocking;
 
-use super::{IMAGE, MEMORY, STATE, disk_name};
-use crate::snapshot::files::{create_private, exchange, partial, sync_folder_of};
-use crate::snapshot::{Snapshot, disk_copy, stream};
+use super::destination::Destination;
+use super::{IMAGE, MEMORY, disk_name, root_image_index};
+use crate::snapshot::write::{MemoryWriter, check_guest_uses};
+use crate::snapshot::{Checksums, Snapshot, open_image, stream};
 
-fn is_part_of_a_snapshot(name: &OsString) -> bool {
-    [STATE.into(), MEMORY.into(), IMAGE.into()]
-        .into_iter()
-        .chain((0..16).map(disk_name))
-        .any(|part| *name == *part)
-}
-
-/// What is in the folder will be deleted, so that must be a snapshot as it was written, and nothing else.
-fn check_replaceable(folder: &Path) -> anyhow::Result<()> {
-    ensure!(
-        std::env::current_dir().ok().as_deref() != Some(folder),
-        "{folder:?} is the working directory, which would be replaced; name a folder in it"
-    );
-    let entries = match fs::read_dir(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        entries => entries.with_context(|| format!("cannot use {folder:?}"))?,
-    };
-    let earlier = Snapshot::read(&folder.join(STATE)).ok().filter(|earlier| earlier.is_in_folder);
-    for entry in entries {
-        let (name, path) = entry.map(|entry| (entry.file_name(), entry.path()))?;
-        let is_part = earlier.as_ref().is_some_and(|earlier| {
-            let mut disks = earlier.config.disks.iter().zip(&earlier.machine.images);
-            let is_unchanged = |fingerprint: &Fingerprint| {
-                File::open(&path).is_ok_and(|file| fingerprint.check(&file, &path).is_ok())
-            };
-            name == STATE
-                || name == MEMORY
-                || name == IMAGE && earlier.has_init
-                || disks.any(|(disk, fingerprint)| disk.path == name && is_unchanged(fingerprint))
-        });
-        ensure!(
-            is_part,
-            "{folder:?} holds {name:?}, which is no part of a snapshot or has changed since; choose a new or empty folder"
-        );
-    }
-    Ok(())
-}
-
-/// The folder under its partial name, which is locked. What has that name is removed on drop.
-struct Partial {
-    path: PathBuf,
-    lock: File,
-}
-
-impl Partial {
-    fn create(folder: &Path) -> anyhow::Result<Self> {
-        check_replaceable(folder)?;
-        let path = partial(folder)?;
-        let create = || {
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(&path)
-                .and_then(|()| File::open(&path))
-        };
-        let lock = create().with_context(|| format!("cannot create {path:?}"))?;
-        lock.try_lock().map_err(|_| {
-            anyhow!("another snapshot is being written to {folder:?}; wait for that one")
-        })?;
-        let partial = Self { path, lock };
-        partial.clear();
-        Ok(partial)
-    }
-
-    fn clear(&self) {
-        let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
-        for entry in entries.filter(|entry| is_part_of_a_snapshot(&entry.file_name())) {
-            let _ = fs::remove_file(entry.path());
-        }
-    }
-
-    /// The cache may be pruned, so a snapshot has the image too. With a hard link, clones still share its pages with
-    /// the guests that boot from it.
-    fn keep_image(&self, path: &Path, fingerprint: &Fingerprint) -> anyhow::Result<File> {
-        let from = File::open(path)?;
-        fingerprint.check(&from, path)?;
-        if fs::hard_link(path, self.path.join(IMAGE)).is_ok() {
-            return Ok(from);
-        }
-        let to = self.create_file(IMAGE)?;
-        disk_copy::copy(&from, &to)?;
-        Ok(to)
-    }
-
-    fn create_file(&self, name: &str) -> anyhow::Result<File> {
-        create_private(&self.path.join(name))
-            .with_context(|| format!("cannot create {name} in {:?}", self.path))
-    }
-}
-
-impl Drop for Partial {
-    fn drop(&mut self) {
-        self.clear();
-        let _ = fs::remove_dir(&self.path);
-    }
+/// A disk or a pmem image, once the guest no longer has to stay paused for it.
+enum Image {
+    /// A copy of a writable disk.
+    Copy(File),
+    /// The root image of a guest that runs ebb's init. The cache may be pruned, so the folder gets a hard link to it,
+    /// with which clones still share its pages with the guests that boot from it.
+    Root(File),
+    /// A read-only image, which stays where it is.
+    Outside(File),
 }
 
 /// Saves a guest, and replaces any snapshot in `folder`. `progress` is told the bytes of memory written so far,
@@ -119,87 +35,116 @@ pub async fn save(
     mut progress: impl FnMut(u64),
 ) -> anyhow::Result<u64> {
     crate::launch::survive_file_size_limit();
-    let pid = client
-        .status()
-        .await
-        .and_then(|_| client.pid())?
-        .context("cannot find the guest's process")?;
-    let folder = &folder.canonicalize().or_else(|_| std::path::absolute(folder))?;
-    let unwritten = |error: io::Error| anyhow!("cannot write to {folder:?}: {error}");
-    let partial = Partial::create(folder)?;
-    let (memory, mut written) = (partial.create_file(MEMORY)?, 0);
+    client.status().await?;
+    let pid = client.pid()?.context("cannot find the guest's process")?;
+    let destination = Destination::claim(folder)?;
+    let unwritten = || format!("cannot write to {:?}", destination.folder());
+    let memory = destination.unnamed_file()?;
 
     let mut connection = client.snapshot_stream().await?;
+    let mut writer = MemoryWriter::new(&memory);
+    let mut written = 0;
     let write = |offset, bytes: &[u8]| {
         written += bytes.len() as u64;
         progress(written);
-        memory.write_all_at(bytes, offset).map_err(unwritten)
+        writer.write(offset, bytes).with_context(unwritten)
     };
     let mut snapshot = stream::receive(&mut connection, write).await?;
+    let memory_checksum = writer.finish();
     resolve_paths(&mut snapshot, pid)?;
-    snapshot.is_in_folder = true;
-    let root_image = snapshot.config.pmem.first_mut().filter(|_| snapshot.has_init);
-    let root_image = root_image.map(|image| std::mem::replace(&mut image.path, IMAGE.into()));
-    if let Some(image) = snapshot
-        .image_paths()
-        .filter(|path| path.is_absolute())
-        .find(|path| path.canonicalize().is_ok_and(|path| path.starts_with(folder)))
-    {
-        anyhow::bail!("the guest uses {image:?}, which would be replaced; choose another folder");
-    }
-    let mut files = vec![memory];
-    let disks = snapshot.config.disks.iter_mut().zip(&mut snapshot.machine.images).enumerate();
-    for (index, (disk, fingerprint)) in disks.filter(|(_, (disk, _))| !disk.is_read_only) {
-        let from = File::open(&disk.path)
-            .with_context(|| format!("cannot open the disk {:?}", disk.path))?;
-        ensure!(
-            fingerprint.is_of(&from)?,
-            "{:?} is no longer the file that the guest uses; put that back",
-            disk.path
-        );
-        fingerprint.check(&from, &disk.path)?;
-        let to = partial.create_file(&disk_name(index))?;
-        let mut copy =
-            tokio::task::spawn_blocking(move || disk_copy::copy(&from, &to).map(|()| to));
-        let to = loop {
-            match tokio::time::timeout(stream::HEARTBEAT_PERIOD, &mut copy).await {
-                Ok(outcome) => {
-                    break outcome?.with_context(|| {
-                        format!("cannot copy the disk {:?} to {folder:?}", disk.path)
-                    })?;
-                }
-                Err(_) => stream::heartbeat(&mut connection).await?,
-            }
-        };
-        stream::heartbeat(&mut connection).await?;
-        (*fingerprint, disk.path) = (Fingerprint::of(&to)?, disk_name(index).into());
-        files.push(to);
-    }
-    // The guest need not wait for the disk.
+    let images = gather_images(&snapshot, &destination, &mut connection).await?;
+    // The guest need not wait for the checksums, or for the host's disk.
     drop(connection);
-    if let Some(path) = root_image {
-        let fingerprint = snapshot
-            .machine
-            .images
-            .get(snapshot.config.disks.len())
-            .context("the guest's state lacks its image")?;
-        files.push(
-            partial
-                .keep_image(&path, fingerprint)
-                .with_context(|| format!("cannot put the image {path:?} in {folder:?}"))?,
-        );
-    }
 
-    let mut state = partial.create_file(STATE)?;
-    state.write_all(&snapshot.encode()?).map_err(unwritten)?;
-    files.iter().chain([&state, &partial.lock]).try_for_each(File::sync_all).map_err(unwritten)?;
-    exchange(&partial.path, folder).and_then(|()| sync_folder_of(folder)).map_err(unwritten)?;
+    let memory = in_background(move || memory.sync_all().map(|()| memory)).await;
+    let memory = destination.add(MEMORY, memory.with_context(unwritten)?)?;
+    let mut checksums =
+        Checksums { memory: Contents::of_written(&memory, memory_checksum)?, images: Vec::new() };
+    for (index, image) in images.into_iter().enumerate() {
+        checksums.images.push(add_image(&mut snapshot, index, image, &destination).await?);
+    }
+    snapshot.checksums = Some(checksums);
+    snapshot.is_in_folder = true;
+    destination.publish(&snapshot.encode()?)?;
     Ok(written)
+}
+
+/// Keeps the command free to act on a signal.
+async fn in_background<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    spawn_blocking(work).await?
+}
+
+/// Opens the guest's images, and copies the writable ones while `connection` keeps the guest paused.
+async fn gather_images(
+    snapshot: &Snapshot,
+    destination: &Destination,
+    connection: &mut (impl AsyncRead + AsyncWrite + Unpin),
+) -> anyhow::Result<Vec<Image>> {
+    let mut images = Vec::new();
+    for (index, image) in snapshot.images().enumerate() {
+        let path = image.path;
+        let is_root = root_image_index(snapshot) == Some(index);
+        ensure!(
+            is_root || !destination.contains(path),
+            "the guest uses {path:?}, which would be replaced; choose another folder"
+        );
+        let file = open_image(path, false)?;
+        check_guest_uses(&file, path, image.fingerprint)?;
+        if !image.is_writable {
+            images.push(if is_root { Image::Root(file) } else { Image::Outside(file) });
+            continue;
+        }
+        let to = destination.unnamed_file()?;
+        let copy = in_background(move || ebb_files::copy(&file, &to).map(|()| to));
+        let copy = stream::keep_paused(connection, copy).await?.with_context(|| {
+            format!("cannot copy the disk {path:?} to {:?}", destination.folder())
+        })?;
+        images.push(Image::Copy(copy));
+    }
+    Ok(images)
+}
+
+/// Puts an image in the folder if it belongs there, and has the snapshot refer to that file.
+async fn add_image(
+    snapshot: &mut Snapshot,
+    index: usize,
+    image: Image,
+    destination: &Destination,
+) -> anyhow::Result<Contents> {
+    let (file, contents) = match image {
+        Image::Copy(file) => {
+            let finish = move || {
+                file.sync_all()?;
+                Ok((Checksum::of_file(&file, |_| Ok(()))?, file))
+            };
+            let unwritten = || format!("cannot write to {:?}", destination.folder());
+            let (checksum, file) = in_background(finish).await.with_context(unwritten)?;
+            let file = destination.add(&disk_name(index), file)?;
+            snapshot.config.disks[index].path = disk_name(index).into();
+            let contents = Contents::of_written(&file, checksum)?;
+            (file, contents)
+        }
+        Image::Root(file) => {
+            snapshot.config.pmem[0].path = IMAGE.into();
+            read_contents(destination.add(IMAGE, file)?).await?
+        }
+        Image::Outside(file) => read_contents(file).await?,
+    };
+    snapshot.machine.images[index] = Fingerprint::of(&file)?;
+    Ok(contents)
+}
+
+async fn read_contents(file: File) -> anyhow::Result<(File, Contents)> {
+    let read = move || Verifier::User.contents(&file).map(|contents| (file, contents));
+    in_background(read).await.context("cannot read a read-only image")
 }
 
 /// Makes the VMM's paths mean the same to any other process.
 fn resolve_paths(snapshot: &mut Snapshot, pid: i32) -> anyhow::Result<()> {
-    let (process, config) = (Path::new("/proc").join(pid.to_string()), &mut snapshot.config);
+    let process = PathBuf::from(format!("/proc/{pid}"));
+    let config = &mut snapshot.config;
     let disks = config.disks.iter_mut().map(|disk| &mut disk.path);
     let pmem = config.pmem.iter_mut().map(|image| &mut image.path);
     let vsock = config.vsock.as_mut().filter(|vsock| vsock.has_socket());

@@ -5,7 +5,6 @@ use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -27,7 +26,8 @@ pub struct Image {
     direct: Option<File>,
     /// `None` for an image whose cache is worth keeping, because other guests may read it too.
     eviction: Option<Eviction>,
-    path: PathBuf,
+    /// What messages call it.
+    pub name: String,
     pub sectors: u64,
     /// After a failed sync the kernel forgets the pages that it could not write, and the next sync
     /// succeeds without them. So every later sync must be reported as failed too.
@@ -47,7 +47,7 @@ impl Image {
         Ok(Self {
             direct: disk.is_direct.then(|| open_direct(disk, &opened)).transpose()?,
             eviction: (!disk.is_read_only).then(Eviction::of_new_image),
-            path: path.clone(),
+            name: name_of(disk),
             sectors: opened.bytes / SECTOR_SIZE,
             opened: Arc::new(opened),
             has_lost_writes: false,
@@ -175,15 +175,40 @@ impl Image {
     }
 
     pub fn sync(&mut self) -> io::Result<()> {
-        if let Err(error) = self.opened.file.sync_data()
-            && !std::mem::replace(&mut self.has_lost_writes, true)
-        {
-            tracing::error!(
-                "cannot sync {:?}: {error}; writes may be lost, so every flush fails until the guest is started again",
-                self.path
-            );
+        let outcome = self.opened.file.sync_data();
+        self.record_writeback(outcome)
+    }
+
+    /// Fails if the host has dropped data that it could not write back, as NFS and thin volumes do when they are
+    /// full. A read may then have returned older data, and a guest that cannot flush has no other way to learn that.
+    pub fn check_writeback(&mut self) -> io::Result<()> {
+        let descriptor = self.opened.file.as_raw_fd();
+        // This reports the errors of the whole file, and waits only for a write to its first page.
+        // SAFETY: the call takes no pointer.
+        let result =
+            unsafe { libc::sync_file_range(descriptor, 0, 1, libc::SYNC_FILE_RANGE_WAIT_BEFORE) };
+        self.record_writeback(if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) })
+    }
+
+    /// The error is never one of a full disk, since waiting for room would not bring the data back.
+    fn record_writeback(&mut self, outcome: io::Result<()>) -> io::Result<()> {
+        match outcome {
+            Err(error) => {
+                self.has_lost_writes = true;
+                Err(io::Error::other(format!("the host has lost writes to it: {error}")))
+            }
+            Ok(()) if self.has_lost_writes => Err(io::Error::other("a sync has failed")),
+            Ok(()) => Ok(()),
         }
-        if self.has_lost_writes { Err(io::Error::other("a sync has failed")) } else { Ok(()) }
+    }
+}
+
+/// A file with no name is opened through its descriptor. Its folder tells the user which file system it is on.
+fn name_of(disk: &Disk) -> String {
+    let target = disk.path.read_link().ok().filter(|_| disk.path.starts_with("/proc/self/fd"));
+    match target.as_deref().and_then(std::path::Path::parent) {
+        Some(folder) => format!("the disk {:?} in {folder:?}", disk.id),
+        None => format!("the disk {:?}", disk.path),
     }
 }
 

@@ -2,6 +2,8 @@
 //! that was completed before it.
 
 mod eviction;
+mod health;
+mod host_errors;
 mod image;
 
 use std::io;
@@ -18,6 +20,8 @@ use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use vm_memory::GuestMemoryMmap;
 
+pub use self::health::{DiskHealth, WhenFull};
+use self::host_errors::HostErrors;
 use self::image::{Image, SECTOR_SIZE};
 use super::vectored::Direction;
 use super::{ImageFile, RateLimiter};
@@ -57,27 +61,34 @@ pub struct Block {
     pub(crate) limiter: RateLimiter,
     /// If the driver does not negotiate `VIRTIO_BLK_F_FLUSH`, each write must be durable when it completes.
     syncs_every_write: bool,
-    has_warned: bool,
+    host_errors: HostErrors,
 }
 
 enum Failure {
     BadRequest,
     Unsupported,
+    Abandoned,
     Host(io::Error),
 }
 
 impl Block {
     /// Opens and locks the disk's image.
-    pub fn open(disk: &Disk, ram: Arc<GuestRam>, totals: Arc<DiskTotals>) -> anyhow::Result<Self> {
+    pub fn open(
+        disk: &Disk,
+        ram: Arc<GuestRam>,
+        totals: Arc<DiskTotals>,
+        health: Arc<DiskHealth>,
+    ) -> anyhow::Result<Self> {
+        let image = Image::open(disk)?;
         let block = Self {
             ram,
             totals,
-            image: Image::open(disk)?,
+            host_errors: HostErrors::new(health, &disk.id, image.name.clone()),
+            image,
             disk: disk.clone(),
             config: Arc::default(),
             limiter: RateLimiter::new(disk.rate_limit),
             syncs_every_write: false,
-            has_warned: false,
         };
         *block.config.lock() = block.config_space();
         Ok(block)
@@ -87,7 +98,8 @@ impl Block {
     pub(crate) fn replace_image(&mut self, path: &Path) -> anyhow::Result<()> {
         let disk = Disk { path: path.into(), ..self.disk.clone() };
         self.image.replace(&disk)?;
-        (self.disk, self.has_warned) = (disk, false);
+        self.disk = disk;
+        self.host_errors.reset(self.image.name.clone());
         *self.config.lock() = self.config_space();
         Ok(())
     }
@@ -96,24 +108,23 @@ impl Block {
         Arc::clone(&self.image.opened)
     }
 
-    /// Returns the bytes written to the guest. The last writable byte is the status.
-    fn handle(&mut self, Request { readable, mut writable }: Request<'_>) -> usize {
+    /// Returns the bytes written to the guest, or `None` if the request must be tried again. The last writable byte
+    /// is the status.
+    fn handle(&mut self, request: Request<'_>, now: Instant) -> Option<usize> {
+        let Request { readable, mut writable } = request;
         let data_bytes = writable.len().saturating_sub(1);
         let outcome = self.execute(readable, writable.split_off_front(data_bytes));
+        if let Err(Failure::Host(error)) = &outcome
+            && self.host_errors.must_wait_after(error, now)
+        {
+            return None;
+        }
         let status = match &outcome {
             Ok(_) => VIRTIO_BLK_S_OK,
             Err(Failure::Unsupported) => VIRTIO_BLK_S_UNSUPP,
             Err(_) => VIRTIO_BLK_S_IOERR,
         };
-        if let Err(Failure::Host(error)) = &outcome
-            && !std::mem::replace(&mut self.has_warned, true)
-        {
-            tracing::error!(
-                "the disk {:?} failed: {error}; the guest gets I/O errors, and no more are logged",
-                self.disk.path
-            );
-        }
-        outcome.unwrap_or(0) + writable.write(&status.to_le_bytes()[..1])
+        Some(outcome.unwrap_or(0) + writable.write(&status.to_le_bytes()[..1]))
     }
 
     fn execute(
@@ -121,6 +132,9 @@ impl Block {
         mut input: Buffers<'_>,
         mut output: Buffers<'_>,
     ) -> Result<usize, Failure> {
+        if self.host_errors.is_abandoned() {
+            return Err(Failure::Abandoned);
+        }
         let kind = u32::from_le_bytes(input.read().ok_or(Failure::BadRequest)?);
         let (_reserved, sector) = input.read::<4>().zip(input.read()).ok_or(Failure::BadRequest)?;
         let sector = u64::from_le_bytes(sector);
@@ -133,6 +147,9 @@ impl Block {
             VIRTIO_BLK_T_IN => {
                 let bytes = output.len();
                 self.transfer(Direction::ToGuest, output, sector)?;
+                if !self.disk.is_read_only && !self.disk.offers_flush {
+                    self.image.check_writeback().map_err(Failure::Host)?;
+                }
                 self.totals.read.fetch_add(bytes as u64, Relaxed);
                 Ok(bytes)
             }
@@ -290,7 +307,13 @@ impl Device for Block {
     }
 
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
-        let [ring] = rings else { return Ok(None) };
+        let [ring] = rings else {
+            self.host_errors.end_wait();
+            return Ok(None);
+        };
+        if let Some(retry) = self.host_errors.blocked_until(now) {
+            return Ok(Some(retry));
+        }
         let ram = Arc::clone(&self.ram);
         // A malformed request has no status byte to report an error in, so completing it could look
         // like success.
@@ -303,12 +326,17 @@ impl Device for Block {
             let request = Request::with_readable(ram.memory(), ram.readable(), chain)
                 .filter(|request| !request.writable.is_empty());
             is_malformed = request.is_none();
-            Some(super::used_length(self.handle(request?)))
+            Some(super::used_length(self.handle(request?, now)?))
         })?;
         if is_malformed {
             return Err(Fault::BadRequest);
         }
+        let retry = self.host_errors.blocked_until(now);
+        // A request that the rate limiter has held back may still be one that is waiting for room.
+        if retry.or(blocked_until).is_none() {
+            self.host_errors.end_wait();
+        }
         let eviction = self.image.evict_cache(now);
-        Ok(more.then_some(now).into_iter().chain(blocked_until).chain(eviction).min())
+        Ok([more.then_some(now), blocked_until, retry, eviction].into_iter().flatten().min())
     }
 }

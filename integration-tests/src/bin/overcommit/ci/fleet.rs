@@ -237,7 +237,7 @@ impl<'a> Fleet<'a> {
         let folder = self.make_folder(&name);
         let (name, cgroup, vmm) = match self.firecracker.filter(|_| self.setup.is_firecracker()) {
             None => {
-                let mut command = ebb(&format!("run --name {name} --restore"));
+                let mut command = ebb(&format!("run --name {name} --ephemeral --restore"));
                 command.arg(saved.join("snapshot"));
                 self.launch(name, command)
             }

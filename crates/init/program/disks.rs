@@ -1,0 +1,60 @@
+//! Unmounting the user's disks and writing them out, before the guest powers off.
+
+use alloc::format;
+use alloc::vec::Vec;
+
+use rustix::fs::{Mode, OFlags, fsync, open, sync};
+use rustix::io::Errno;
+use rustix::mount::{UnmountFlags, unmount};
+
+use crate::system;
+
+/// The init's own mounts, unless a job has mounted a device there.
+const OWN_MOUNTS: [&[u8]; 7] =
+    [b"/", b"/proc", b"/sys", b"/sys/fs/cgroup", b"/dev", b"/dev/pts", b"/dev/shm"];
+
+/// Call this once the other processes are gone. `sync` is avoided where it can be, because it would also write out a
+/// scratch disk that is about to be thrown away.
+pub fn write_out(keeps_scratch: bool) {
+    let are_unmounted = unmount_all();
+    // The first disk is the scratch disk.
+    let paths = (b'b'..=b'z').map(|letter| format!("/dev/vd{}", char::from(letter)));
+    // An exclusive open fails while a file system has the disk, even one that this process cannot see.
+    let flushes = paths.map(|path| open(path, OFlags::EXCL, Mode::empty()).and_then(fsync));
+    let failures = flushes.take_while(|flush| *flush != Err(Errno::NOENT)).filter(Result::is_err);
+    if failures.count() > 0 || !are_unmounted || keeps_scratch {
+        sync();
+    }
+}
+
+/// Returns whether all of the job's mounts are gone. One may keep another busy, so this goes on while it gets anywhere.
+fn unmount_all() -> bool {
+    loop {
+        let Ok(table) = system::read_file("/proc/self/mounts") else { return false };
+        let targets: Vec<_> = table.split(|&byte| byte == b'\n').filter_map(job_mount).collect();
+        let unmounted =
+            targets.iter().rev().filter(|path| unmount(&path[..], UnmountFlags::NOFOLLOW).is_ok());
+        if unmounted.count() == 0 {
+            return targets.is_empty();
+        }
+    }
+}
+
+/// The mount point in a line of the mount table, unless the mount is the init's own.
+fn job_mount(line: &[u8]) -> Option<Vec<u8>> {
+    let mut fields = line.split(|&byte| byte == b' ');
+    let source = fields.next()?;
+    let target = fields.next()?;
+    (source.starts_with(b"/dev/") || !OWN_MOUNTS.contains(&target)).then(|| unescape(target))
+}
+
+/// The table writes a space, and each backslash, as a backslash and three octal digits.
+fn unescape(field: &[u8]) -> Vec<u8> {
+    let mut parts = field.split(|&byte| byte == b'\\');
+    let mut path = parts.next().unwrap_or_default().to_vec();
+    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
+        path.push(digits.iter().fold(0, |byte, digit| byte << 3 | digit & 7));
+        path.extend(rest);
+    }
+    path
+}

@@ -1,0 +1,36 @@
+//! Reseeding the kernel's random numbers, which every clone of a snapshot starts with the same state of.
+
+use linux_raw_sys::ioctl::{RNDADDENTROPY, RNDRESEEDCRNG};
+use rustix::fd::OwnedFd;
+use rustix::fs::{Mode, OFlags, open};
+
+use crate::failure::{Explain, Outcome};
+use crate::system;
+
+/// Linux's `rand_pool_info`, with its data.
+#[repr(C)]
+struct Entropy {
+    bits: u32,
+    bytes: u32,
+    data: [u8; 32],
+}
+
+/// The device stays open from the boot, since a job may remove its node.
+pub struct Random(OwnedFd);
+
+impl Random {
+    pub fn open() -> Outcome<Self> {
+        open("/dev/urandom", OFlags::CLOEXEC, Mode::empty()).map(Self).cannot("open /dev/urandom")
+    }
+
+    /// Adding entropy alone would not change the output until the kernel next reseeds, up to a minute later.
+    pub fn reseed(&self, seed: [u8; 32]) -> Outcome<()> {
+        let entropy = Entropy { bits: 256, bytes: 32, data: seed };
+        // SAFETY: the first request takes a `rand_pool_info` that is followed by its data. The second takes nothing.
+        let outcome = unsafe {
+            system::ioctl(&self.0, RNDADDENTROPY, entropy)
+                .and_then(|()| system::ioctl(&self.0, RNDRESEEDCRNG, ()))
+        };
+        outcome.cannot("reseed the kernel's random numbers")
+    }
+}
