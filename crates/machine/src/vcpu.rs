@@ -12,7 +12,7 @@ use kvm_ioctls::{VcpuExit, VcpuFd};
 use tokio::sync::SetOnce;
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
-use crate::arch::{self, StateAccess, VcpuState};
+use crate::arch::{self, SharedTsc, StateAccess, VcpuState};
 use crate::bus::Bus;
 use crate::exit::{Event, Exit};
 use crate::pool_wait::{self, SpinDetector};
@@ -29,7 +29,7 @@ enum Command {
     Resume,
     Pause(Sender<()>),
     GetState(Sender<anyhow::Result<VcpuState>>),
-    SetState(Box<VcpuState>, Sender<anyhow::Result<()>>),
+    SetState(Box<VcpuState>, Arc<SharedTsc>, Sender<anyhow::Result<()>>),
 }
 
 struct Shared {
@@ -99,7 +99,8 @@ impl Vcpus {
             "there are states for {} vCPUs, and the machine has {cpus}",
             states.len()
         );
-        self.request(|id, reply| Command::SetState(Box::new(states[id].clone()), reply))
+        let tsc = Arc::new(SharedTsc::new(states));
+        self.request(|id, reply| Command::SetState(Box::new(states[id].clone()), Arc::clone(&tsc), reply))
             .into_iter()
             .collect()
     }
@@ -174,8 +175,8 @@ impl Vcpu {
                 Ok(Command::GetState(reply)) => {
                     drop(reply.send(self.shared.state_access.get(&self.fd)))
                 }
-                Ok(Command::SetState(state, reply)) => {
-                    let outcome = self.shared.state_access.set(&self.fd, &state);
+                Ok(Command::SetState(state, tsc, reply)) => {
+                    let outcome = self.shared.state_access.set(&self.fd, &state, &tsc);
                     arch::announce_pause(&self.fd);
                     drop(reply.send(outcome));
                 }

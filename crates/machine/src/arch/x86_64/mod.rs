@@ -9,10 +9,14 @@ mod irqchip;
 mod kernel;
 mod layout;
 mod mptable;
+mod msrs;
+mod pdptrs;
 mod ports;
 mod registers;
+mod shadow_stack;
 mod snapshot;
 mod state;
+mod tsc;
 mod vm;
 
 pub(crate) use boot::{Loaded, load};
@@ -24,5 +28,11 @@ pub(crate) use ports::Ports;
 pub(crate) use snapshot::{CpuModel, PlatformState};
 pub(crate) use state::StateAccess;
 pub use state::VcpuState;
+pub(crate) use tsc::SharedTsc;
 pub(crate) use vm::{Platform, RUNTIME_IOCTLS, announce_pause, explain_internal_error};
 pub use vm::{has_hardware_support, is_nested};
+
+/// The outcome of a request that `kvm-ioctls` has no method for on x86.
+fn ioctl_result(status: libc::c_int) -> std::io::Result<()> {
+    if status < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
+}

@@ -1,10 +1,10 @@
 //! The state that a vCPU starts in.
 
-use kvm_bindings::{Msrs, kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment};
+use kvm_bindings::{kvm_dtable, kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-use super::layout;
+use super::{layout, msrs};
 
 const MSR_MISC_ENABLE: u32 = 0x1a0;
 const FAST_STRINGS: u64 = 1;
@@ -12,7 +12,7 @@ const MSR_MTRR_DEFAULT: u32 = 0x2ff;
 const MTRR_ON_WRITE_BACK: u64 = 1 << 11 | 6;
 
 const CR0_PROTECTED_PAGED: u64 = 0x8000_0011;
-const CR4_PAE: u64 = 1 << 5;
+pub const CR4_PAE: u64 = 1 << 5;
 const EFER_LONG_MODE_ACTIVE: u64 = 0x500;
 
 /// The boot protocol wants flat code at selector 0x10 and flat data at 0x18.
@@ -20,17 +20,8 @@ const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
 
 /// Sets what firmware would have set on every CPU.
 pub fn set_firmware_state(vcpu: &VcpuFd) -> anyhow::Result<()> {
-    let msrs = [(MSR_MTRR_DEFAULT, MTRR_ON_WRITE_BACK), (MSR_MISC_ENABLE, FAST_STRINGS)];
-    let msrs = msrs.map(|(index, data)| kvm_msr_entry { index, data, ..Default::default() });
-    set_msrs(vcpu, &msrs)
-}
-
-pub fn set_msrs(vcpu: &VcpuFd, msrs: &[kvm_msr_entry]) -> anyhow::Result<()> {
-    let accepted = vcpu.set_msrs(&Msrs::from_entries(msrs)?)?;
-    if let Some(refused) = msrs.get(accepted) {
-        anyhow::bail!("KVM_SET_MSRS failed for MSR {:#x}", refused.index);
-    }
-    Ok(())
+    msrs::write(vcpu, MSR_MTRR_DEFAULT, MTRR_ON_WRITE_BACK)?;
+    msrs::write(vcpu, MSR_MISC_ENABLE, FAST_STRINGS)
 }
 
 /// Puts the first CPU in long mode at `entry`, with the first 4 GiB identity-mapped.

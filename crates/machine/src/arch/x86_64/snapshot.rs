@@ -39,11 +39,15 @@ fn wall_time() -> Duration {
 
 impl PlatformState {
     pub fn save(vm: &VmFd, ports: &Ports, cpu: CpuModel) -> anyhow::Result<Self> {
+        let pit = match vm.get_pit2() {
+            // The built-in guest has none.
+            Err(error) if error.errno() == libc::ENXIO => None,
+            outcome => Some(outcome.context("KVM_GET_PIT2 failed")?),
+        };
         Ok(Self {
             cpu,
             irqchips: irqchip::states(vm)?,
-            // The built-in guest has none.
-            pit: vm.get_pit2().ok(),
+            pit,
             kvmclock_ns: vm.get_clock().context("KVM_GET_CLOCK failed")?.clock,
             saved_at: wall_time(),
             uart: ports.console.state(),
@@ -60,7 +64,6 @@ impl PlatformState {
         memory: &GuestMemoryMmap,
         catches_up: bool,
     ) -> anyhow::Result<()> {
-        self.pit.iter().try_for_each(|pit| vm.set_pit2(pit)).context("KVM_SET_PIT2 failed")?;
         let elapsed = wall_time().saturating_sub(self.saved_at).as_nanos().try_into();
         let clock =
             self.kvmclock_ns.saturating_add(elapsed.ok().filter(|_| catches_up).unwrap_or(0));
@@ -70,6 +73,9 @@ impl PlatformState {
             .iter()
             .try_for_each(|chip| vm.set_irqchip(chip))
             .context("KVM_SET_IRQCHIP failed")?;
+        // The PIT starts to count at once. A tick that came before the controllers were set would be overwritten, and KVM
+        // sends no further tick until the guest has acknowledged that one.
+        self.pit.iter().try_for_each(|pit| vm.set_pit2(pit)).context("KVM_SET_PIT2 failed")?;
         ports.console.restore(&self.uart)?;
         ports.i8042.restore(&self.i8042);
         acpi::write_generation_id(memory)?;

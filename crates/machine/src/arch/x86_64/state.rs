@@ -4,10 +4,7 @@ use anyhow::{Context, ensure};
 use kvm_bindings::*;
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 
-const MSR_TSC_DEADLINE: u32 = 0x6e0;
-/// KVM keeps the MTRRs, but leaves them out of its list: the variable ranges, the fixed ones, and the default.
-const MTRRS: [std::ops::Range<u32>; 5] =
-    [0x200..0x210, 0x250..0x251, 0x258..0x25a, 0x268..0x270, 0x2ff..0x300];
+use super::{SharedTsc, msrs, pdptrs, shadow_stack};
 
 /// The state of one vCPU, as KVM gives it.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -30,6 +27,15 @@ pub struct VcpuState {
     pub events: kvm_vcpu_events,
     /// Whether it is running, halted, or waiting to be started.
     pub mp_state: kvm_mp_state,
+    /// The page directory pointers, if it uses 32-bit PAE paging.
+    #[serde(default)]
+    pub pdptrs: Option<[u64; 4]>,
+    /// The shadow stack pointer, if it has CET.
+    #[serde(default)]
+    pub shadow_stack_pointer: Option<u64>,
+    /// Whether the MSRs were read before the local APIC. If not, a timer's interrupt may be in neither.
+    #[serde(default)]
+    pub is_timer_complete: bool,
 }
 
 /// Gets and sets vCPU state, using the MSR list and the XSAVE size of the host's KVM.
@@ -42,46 +48,43 @@ pub struct StateAccess {
 
 impl StateAccess {
     pub fn new(kvm: &Kvm, vm: &VmFd) -> anyhow::Result<Self> {
-        let listed = kvm.get_msr_index_list().context("KVM_GET_MSR_INDEX_LIST failed")?;
-        let mut msrs: Vec<_> =
-            listed.as_slice().iter().copied().chain(MTRRS.into_iter().flatten()).collect();
-        // The deadline is relative to the TSC, so it has to be set after that.
-        msrs.sort_by_key(|&index| index == MSR_TSC_DEADLINE);
         let xsave_bytes = usize::try_from(vm.check_extension_int(Cap::Xsave2)).unwrap_or(0);
-        Ok(Self { msrs, xsave_fits: xsave_bytes <= size_of::<kvm_xsave>() })
+        Ok(Self { msrs: msrs::list(kvm)?, xsave_fits: xsave_bytes <= size_of::<kvm_xsave>() })
     }
 
     pub fn get(&self, vcpu: &VcpuFd) -> anyhow::Result<VcpuState> {
         self.check_xsave()?;
         // This comes first, since it makes KVM process a pending INIT or SIPI, which changes the rest.
         let mp_state = vcpu.get_mp_state().context("KVM_GET_MP_STATE failed")?;
-        // KVM's list includes MSRs that this vCPU's CPUID lacks, and `KVM_GET_MSRS` stops at the
-        // first of those. So each MSR is read separately.
-        let msrs = self.msrs.iter().filter_map(|&index| {
-            let mut one =
-                Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;
-            (vcpu.get_msrs(&mut one).ok()? == 1).then(|| one.as_slice()[0])
-        });
+        // With APICv, any request can make KVM deliver an expired timer, which clears the deadline MSR and sets a bit
+        // in the APIC. If the APIC were read first, both could miss it. In this order it is at worst delivered twice.
+        let msrs = msrs::save(vcpu, &self.msrs)?;
+        let lapic = vcpu.get_lapic().context("KVM_GET_LAPIC failed")?;
+        let sregs = vcpu.get_sregs().context("KVM_GET_SREGS failed")?;
         Ok(VcpuState {
             regs: vcpu.get_regs().context("KVM_GET_REGS failed")?,
-            sregs: vcpu.get_sregs().context("KVM_GET_SREGS failed")?,
+            sregs,
             xsave: vcpu.get_xsave().context("KVM_GET_XSAVE failed")?.region.into(),
             xcrs: vcpu.get_xcrs().context("KVM_GET_XCRS failed")?,
             debug_regs: vcpu.get_debug_regs().context("KVM_GET_DEBUGREGS failed")?,
-            lapic: vcpu.get_lapic().context("KVM_GET_LAPIC failed")?,
-            msrs: msrs.collect(),
+            lapic,
+            msrs,
             events: vcpu.get_vcpu_events().context("KVM_GET_VCPU_EVENTS failed")?,
             mp_state,
+            pdptrs: pdptrs::save(vcpu, &sregs)?,
+            shadow_stack_pointer: shadow_stack::save(vcpu)?,
+            is_timer_complete: true,
         })
     }
 
-    /// The order matters: the APIC's base is among the special registers, the TSC deadline needs the APIC,
-    /// and setting the registers clears pending exceptions.
-    pub fn set(&self, vcpu: &VcpuFd, state: &VcpuState) -> anyhow::Result<()> {
+    /// The order matters: the APIC's base is among the special registers, the TSC deadline needs the APIC and
+    /// the TSC, and setting the registers clears pending exceptions.
+    pub fn set(&self, vcpu: &VcpuFd, state: &VcpuState, tsc: &SharedTsc) -> anyhow::Result<()> {
         self.check_xsave()?;
         vcpu.set_mp_state(state.mp_state).context("KVM_SET_MP_STATE failed")?;
         vcpu.set_regs(&state.regs).context("KVM_SET_REGS failed")?;
         vcpu.set_sregs(&state.sregs).context("KVM_SET_SREGS failed")?;
+        state.pdptrs.map_or(Ok(()), |saved| pdptrs::restore(vcpu, saved))?;
         let region = state.xsave[..].try_into().context("the XSAVE area has the wrong size")?;
         let xsave = kvm_xsave { region, ..Default::default() };
         // SAFETY: KVM reads no more than this structure, as was just checked.
@@ -89,7 +92,14 @@ impl StateAccess {
         vcpu.set_xcrs(&state.xcrs).context("KVM_SET_XCRS failed")?;
         vcpu.set_debug_regs(&state.debug_regs).context("KVM_SET_DEBUGREGS failed")?;
         vcpu.set_lapic(&state.lapic).context("KVM_SET_LAPIC failed")?;
-        super::registers::set_msrs(vcpu, &state.msrs)?;
+        tsc.restore(vcpu, state)?;
+        msrs::restore(vcpu, &state.msrs)?;
+        if !state.is_timer_complete && msrs::find(&state.msrs, msrs::TSC_DEADLINE) == Some(0) {
+            // A guest copes with a spare timer interrupt, but may wait for ever for a lost one. This deadline has
+            // passed, and KVM ignores it if the timer is in another mode.
+            msrs::write(vcpu, msrs::TSC_DEADLINE, 1)?;
+        }
+        shadow_stack::restore(vcpu, state)?;
         vcpu.set_vcpu_events(&state.events).context("KVM_SET_VCPU_EVENTS failed")
     }
 

@@ -9,10 +9,10 @@ use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use libc::{_IO, _IOR, _IOWR, Ioctl};
 use vm_memory::GuestMemoryBackend;
 
-use super::{CpuFeature, CpuModel, Loaded, cpuid, irqchip, layout, registers};
+use super::{CpuFeature, CpuModel, Loaded, cpuid, irqchip, layout, pdptrs, registers, shadow_stack};
 use crate::{Boot, MachineConfig};
 
-pub const RUNTIME_IOCTLS: [Ioctl; 13] = [
+pub const RUNTIME_IOCTLS: [Ioctl; 15] = [
     _IOWR::<kvm_irqchip>(KVMIO, 0x62), // KVM_GET_IRQCHIP
     _IOR::<kvm_regs>(KVMIO, 0x81),     // KVM_GET_REGS
     _IO(KVMIO, 0xad),                  // KVM_KVMCLOCK_CTRL
@@ -27,6 +27,8 @@ pub const RUNTIME_IOCTLS: [Ioctl; 13] = [
     _IOR::<kvm_debugregs>(KVMIO, 0xa1),
     _IOR::<kvm_xsave>(KVMIO, 0xa4),
     _IOR::<kvm_xcrs>(KVMIO, 0xa6),
+    pdptrs::KVM_GET_SREGS2,
+    shadow_stack::KVM_GET_ONE_REG,
 ];
 
 const NO_HARDWARE_SUPPORT: &str = "this host has no VMX or SVM, so its KVM emulates kernel mode, which is too \

@@ -2,16 +2,18 @@
 
 use anyhow::{bail, ensure};
 
-use super::{EXTENDED_FEATURES, FEATURES, Leaf, VENDOR, find, registers};
+use super::{ADDRESS_SIZES, EXTENDED_FEATURES, FEATURES, Leaf, VENDOR, find, registers};
 
 /// The registers that list features, as (leaf, subleaf, index from EAX to EDX).
-const FEATURE_REGISTERS: [(u32, u32, usize); 12] = [
+const FEATURE_REGISTERS: [(u32, u32, usize); 17] = [
     (FEATURES, 0, 2),
     (FEATURES, 0, 3),
     (7, 0, 1),
     (7, 0, 2),
     (7, 0, 3),
     (7, 1, 0),
+    (7, 1, 3),
+    (7, 2, 3),
     // The components of the XSAVE area, and its instructions.
     (0xd, 0, 0),
     (0xd, 1, 0),
@@ -20,6 +22,10 @@ const FEATURE_REGISTERS: [(u32, u32, usize); 12] = [
     (0x4000_0001, 0, 0),
     (EXTENDED_FEATURES, 0, 2),
     (EXTENDED_FEATURES, 0, 3),
+    // The invariant TSC, and AMD's further instructions and speculation controls.
+    (0x8000_0007, 0, 3),
+    (ADDRESS_SIZES, 0, 1),
+    (0x8000_0021, 0, 0),
 ];
 const REMEDY: &str = "restore it on the kind of CPU and kernel that saved it";
 

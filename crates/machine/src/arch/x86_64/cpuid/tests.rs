@@ -196,3 +196,21 @@ fn the_address_width_is_what_nested_paging_can_reach() {
     let width = |eax| host(&[&[(0x8000_0008, 0, [eax, 0, 0, 0])]]).address_bits();
     assert_eq!([width(0x302e), width(0x30_3934), host(&[]).address_bits()], [46, 48, 36]);
 }
+
+#[test]
+fn a_snapshot_is_refused_for_a_missing_feature_in_the_newer_leaves_too() {
+    for (function, index, register) in [
+        (7, 1, EDX),
+        (7, 2, EDX),
+        (0x8000_0007, 0, EDX),
+        (0x8000_0008, 0, EBX),
+        (0x8000_0021, 0, EAX),
+    ] {
+        let mut values = [0; 4];
+        values[register] = 1 << 8;
+        let with_feature = leaves(&[(function, index, values)]);
+        let error = compatibility::check(&with_feature, &[]).unwrap_err().to_string();
+        assert!(error.contains(&format!("leaf {function:#x}, subleaf {index}")), "{error}");
+        compatibility::check(&[], &with_feature).unwrap();
+    }
+}
