@@ -100,9 +100,11 @@ impl Vcpus {
             states.len()
         );
         let tsc = Arc::new(SharedTsc::new(states));
-        self.request(|id, reply| Command::SetState(Box::new(states[id].clone()), Arc::clone(&tsc), reply))
-            .into_iter()
-            .collect()
+        self.request(|id, reply| {
+            Command::SetState(Box::new(states[id].clone()), Arc::clone(&tsc), reply)
+        })
+        .into_iter()
+        .collect()
     }
 
     /// Records how the guest has ended, unless that is recorded already.

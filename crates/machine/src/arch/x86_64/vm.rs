@@ -9,7 +9,9 @@ use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use libc::{_IO, _IOR, _IOWR, Ioctl};
 use vm_memory::GuestMemoryBackend;
 
-use super::{CpuFeature, CpuModel, Loaded, cpuid, irqchip, layout, pdptrs, registers, shadow_stack};
+use super::{
+    CpuFeature, CpuModel, Loaded, cpuid, irqchip, layout, pdptrs, registers, shadow_stack,
+};
 use crate::{Boot, MachineConfig};
 
 pub const RUNTIME_IOCTLS: [Ioctl; 15] = [
