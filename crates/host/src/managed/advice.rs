@@ -18,6 +18,51 @@ const QEMU_BALLOON: &str = "-device virtio-balloon,deflate-on-oom=on,free-page-r
 const FIRECRACKER_BALLOON: &str = r#""balloon": {"amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 10, "free_page_reporting": true}"#;
 const CLOUD_HYPERVISOR_BALLOON: &str = "--balloon size=0,deflate_on_oom=on,free_page_reporting=on";
 
+/// The names of one of a balloon's settings.
+struct Setting {
+    libvirt: &'static str,
+    qemu: &'static str,
+    /// In Firecracker and Cloud Hypervisor.
+    others: &'static str,
+}
+
+const REPORTING: Setting = Setting {
+    libvirt: "freePageReporting",
+    qemu: "free-page-reporting",
+    others: "free_page_reporting",
+};
+const DEFLATE_ON_OOM: Setting =
+    Setting { libvirt: "autodeflate", qemu: "deflate-on-oom", others: "deflate_on_oom" };
+
+fn add_balloon(vmm: VmmKind) -> String {
+    match vmm {
+        // A domain without a balloon has this element too, with the model `none`.
+        VmmKind::Libvirt => {
+            format!("replace the <memballoon> in its XML with {LIBVIRT_BALLOON}, and start it anew")
+        }
+        VmmKind::Qemu => format!(
+            "start it with {QEMU_BALLOON}; in Proxmox VE, remove `balloon: 0` from its configuration instead"
+        ),
+        VmmKind::Firecracker => format!("start it with {FIRECRACKER_BALLOON}"),
+        VmmKind::CloudHypervisor => format!("start it with {CLOUD_HYPERVISOR_BALLOON}"),
+    }
+}
+
+/// This changes the balloon that the guest has, since no VMM starts with two.
+fn turn_on(vmm: VmmKind, Setting { libvirt, qemu, others }: Setting) -> String {
+    match vmm {
+        VmmKind::Libvirt => {
+            format!("set {libvirt}='on' on the <memballoon> in its XML, and start it anew")
+        }
+        // Proxmox VE writes the balloon's `-device` itself, and only lets a user add arguments.
+        VmmKind::Qemu => format!(
+            "set {qemu}=on on its balloon, and start it anew; in Proxmox VE, add `-global virtio-balloon-device.{qemu}=on` to `args:` in its configuration"
+        ),
+        VmmKind::Firecracker => format!(r#"set "{others}": true in its balloon, and boot it anew"#),
+        VmmKind::CloudHypervisor => format!("set {others}=on in its --balloon, and start it anew"),
+    }
+}
+
 pub(super) fn missing(
     vmm: VmmKind,
     reading: &Reading,
@@ -28,22 +73,30 @@ pub(super) fn missing(
     let mut add = |effect: &str, remedy: &str| {
         missing.push(Missing { effect: effect.into(), remedy: remedy.into() })
     };
-    let balloon_line = match vmm {
-        VmmKind::Libvirt => format!("put {LIBVIRT_BALLOON} in its XML, and start it anew"),
-        VmmKind::Qemu => format!("start it with {QEMU_BALLOON}"),
-        VmmKind::Firecracker => format!("start it with {FIRECRACKER_BALLOON}"),
-        VmmKind::CloudHypervisor => format!("start it with {CLOUD_HYPERVISOR_BALLOON}"),
-    };
     match reading.balloon {
-        None => {
-            add("it has no balloon, so it reports no free memory and is not trimmed", &balloon_line)
-        }
+        None => add(
+            "it has no balloon, so it reports no free memory and is not trimmed",
+            &add_balloon(vmm),
+        ),
         Some(balloon) => {
-            if !balloon.has_reporting {
-                add("free page reporting is off, so the host keeps what it frees", &balloon_line);
+            let offered = balloon.offered;
+            if !offered.reporting {
+                add(
+                    "free page reporting is off, so the host keeps what it frees",
+                    &turn_on(vmm, REPORTING),
+                );
             }
-            if !balloon.has_deflate_on_oom && vmm != VmmKind::CloudHypervisor {
-                add("its balloon does not deflate on OOM, so it is not trimmed", &balloon_line);
+            if !offered.deflate_on_oom && vmm != VmmKind::CloudHypervisor {
+                add(
+                    "its balloon does not deflate on OOM, so it is not trimmed",
+                    &turn_on(vmm, DEFLATE_ON_OOM),
+                );
+            }
+            if offered.deflate_on_oom && !balloon.in_use().deflate_on_oom {
+                add(
+                    "its balloon driver does not deflate on OOM, as on Windows, so it is not trimmed",
+                    "no setting changes that, so give the host swap, to which its idle memory then goes",
+                );
             }
             let effect = "its balloon has no statistics, so it is not trimmed";
             match (balloon.statistics_period, vmm) {
@@ -55,7 +108,10 @@ pub(super) fn missing(
                     "it has a memory device that is no DIMM, so it is not trimmed",
                     "remove that <memory> device from its XML",
                 ),
-                (None, _) => add(effect, &balloon_line),
+                (None, _) => add(
+                    effect,
+                    r#"set "stats_polling_interval_s": 10 in its balloon, and boot it anew"#,
+                ),
                 (Some(_), _) if balloon.statistics.is_none() => add(
                     "it has given no statistics, so it is not trimmed",
                     "run `modprobe virtio_balloon` in the guest",

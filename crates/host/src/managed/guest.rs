@@ -173,14 +173,13 @@ impl ManagedGuest {
                 operator_bytes: operator,
                 target_bytes: wishes.balloon().max(operator),
                 actual_bytes: balloon.actual.min(reading.size),
-                // These VMMs do not say which features the driver has accepted. Linux accepts them all.
                 driver: reading
                     .balloon
                     .filter(|_| balloon.statistics.is_some() || balloon.statistics_period.is_none())
                     .map(|_| Driver {
-                        reporting: balloon.has_reporting,
+                        reporting: balloon.in_use().reporting,
                         statistics: balloon.statistics.is_some(),
-                        deflate_on_oom: balloon.has_deflate_on_oom,
+                        deflate_on_oom: balloon.in_use().deflate_on_oom,
                     }),
             },
             statistics: balloon.statistics,

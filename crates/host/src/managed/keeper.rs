@@ -178,7 +178,7 @@ impl Keeper<'_> {
         let is_wanted = changed.get().balloon.is_some()
             || !is_leaving
                 && Instant::now() < self.statistics_until
-                && balloon.has_deflate_on_oom
+                && balloon.offered.deflate_on_oom
                 && !reading.is_paused
                 && !reading.is_migrating;
         let earlier = changed.get().statistics_period.filter(|change| change.explains(found));
@@ -198,7 +198,7 @@ impl Keeper<'_> {
     async fn steer_balloon(&mut self, reading: &Reading, balloon: &Balloon) -> anyhow::Result<()> {
         let ManagedGuest { name, changed, wishes, .. } = self.guest;
         // A target would go along with a guest that migrates, or is paused for a snapshot, and nothing would undo it there.
-        let is_safe = balloon.has_deflate_on_oom
+        let is_safe = balloon.in_use().deflate_on_oom
             && balloon.statistics.is_some()
             && !reading.is_migrating
             && !reading.is_paused

@@ -5,12 +5,14 @@
 
 mod advice;
 mod changes;
+mod driver;
 mod guest;
 mod journal;
 mod keeper;
 mod monitor;
 mod parking;
 mod process;
+mod ram;
 mod rules;
 mod source;
 mod squeeze;

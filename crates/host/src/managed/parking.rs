@@ -104,8 +104,7 @@ impl ManagedGuest {
                 ]);
             }
             if swapped > 0 {
-                tokio::task::spawn_blocking(move || process.advise(libc::MADV_WILLNEED, || true))
-                    .await??;
+                tokio::task::spawn_blocking(move || process.guest_ram()?.page_in()).await??;
                 let left = guest.process.figures().map_or(swapped, |figures| figures.swapped);
                 guest.parking.fetched.fetch_add(swapped.saturating_sub(left), Relaxed);
             }
@@ -201,9 +200,9 @@ impl ManagedGuest {
             let swapped = || process.figures().map_or(0, |figures| figures.swapped);
             let before = swapped();
             process.drop_disk_cache();
-            let outcome = process.advise(libc::MADV_PAGEOUT, || {
-                parking.wakes.load(Relaxed) == wakes && crate::swap().is_usable()
-            });
+            let outcome = process
+                .guest_ram()?
+                .page_out(|| parking.wakes.load(Relaxed) == wakes && crate::swap().is_usable());
             parking.paged_out.fetch_add(swapped().saturating_sub(before), Relaxed);
             outcome
         };

@@ -1,26 +1,21 @@
-//! Another VMM's process: its figures, and moving its guest's RAM to swap and back.
+//! Another VMM's process: its figures and its files.
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::PathBuf;
 
 use anyhow::Context;
 use ebb_cgroup::{Cgroup, parse};
-use procfs::process::{FDPermissions, FDTarget, MMPermissions, MMapPath, Process, Status};
-use procfs::{Current, ProcResult, Uptime};
+use procfs::process::{FDPermissions, FDTarget, Process, Status};
+use procfs::{Current, Uptime};
 use rustix::fs::{Advice, FileType, Mode, OFlags};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::ram::GuestRam;
 use crate::linux::{held, swapped};
-
-/// A smaller mapping is the VMM's own.
-const MIN_RAM_MAPPING: u64 = 32 << 20;
-/// The kernel advises at most 2 GiB in one call.
-const MAX_ADVICE: usize = 256 << 20;
 
 pub(super) struct VmmProcess {
     pub pid: u32,
@@ -110,48 +105,8 @@ impl VmmProcess {
         self.files().any(|(path, ..)| path.starts_with("/dev/vfio"))
     }
 
-    fn guest_ram(&self) -> ProcResult<Vec<Range<u64>>> {
-        let mappings = self.proc.maps()?.into_iter().filter(|mapping| {
-            let is_memory = match &mapping.pathname {
-                MMapPath::Path(path) => ["/memfd:", "/dev/zero", "/dev/shm/"]
-                    .iter()
-                    .any(|start| path.to_string_lossy().starts_with(start)),
-                MMapPath::Anonymous | MMapPath::Other(_) => true,
-                _ => false,
-            };
-            is_memory && mapping.perms.contains(MMPermissions::WRITE)
-        });
-        let ranges = mappings.map(|mapping| mapping.address.0..mapping.address.1);
-        Ok(ranges.filter(|range| range.end - range.start >= MIN_RAM_MAPPING).collect())
-    }
-
-    /// Gives the kernel `advice` on its guest's RAM, for as long as `goes_on` allows. This blocks.
-    pub fn advise(&self, advice: libc::c_int, goes_on: impl Fn() -> bool) -> anyhow::Result<()> {
-        for range in self.guest_ram()? {
-            let (start, end) = (usize::try_from(range.start)?, usize::try_from(range.end)?);
-            for address in (start..end).step_by(MAX_ADVICE).take_while(|_| goes_on()) {
-                let part = libc::iovec {
-                    iov_base: std::ptr::without_provenance_mut(address),
-                    iov_len: MAX_ADVICE.min(end - address),
-                };
-                // SAFETY: the kernel only reads the one `iovec`. Its address is in the other process, and the kernel
-                // takes no advice for that which would change the memory's contents.
-                let outcome = unsafe {
-                    libc::syscall(
-                        libc::SYS_process_madvise,
-                        self.pidfd.as_raw_fd(),
-                        &raw const part,
-                        1,
-                        advice,
-                        0,
-                    )
-                };
-                if outcome < 0 {
-                    return Err(io::Error::last_os_error()).context("process_madvise failed; it needs Linux 5.10, and `ebb host` running as root");
-                }
-            }
-        }
-        Ok(())
+    pub fn guest_ram(&self) -> anyhow::Result<GuestRam<'_>> {
+        GuestRam::find(&self.proc, self.pidfd.as_fd())
     }
 
     /// Drops the host's clean cache of the files that it writes. No other guest can be using those.

@@ -4,6 +4,8 @@ mod bad_input;
 mod libvirt;
 mod qemu;
 mod recorded;
+mod restored;
+mod windows;
 
 use ebb_integration_tests::process::output_of;
 use ebb_integration_tests::product::ebb;

@@ -137,6 +137,37 @@ fn qemu_guests_come_and_go_under_safe_names_and_the_commands_cover_them() {
 }
 
 #[test]
+fn the_advice_for_a_proxmox_guest_changes_the_balloon_that_it_has() {
+    with_qemu(|| {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("100.qmp");
+        // Proxmox VE gives each guest this balloon, and puts the guest's `args:` after it.
+        let report_with = |args: &[&str]| {
+            let mut qemu = Command::new("qemu-system-x86_64");
+            qemu.args(["-S", "-nodefaults", "-display", "none", "-qmp"])
+                .arg(format!("unix:{},server=on,wait=off", socket.display()))
+                .args(["-device", "virtio-balloon-pci,id=balloon0,free-page-reporting=on"]);
+            let _qemu = Running::start(qemu.args(args));
+            let doctor = || {
+                output_of(&mut ebb(&format!(
+                    "doctor --manage qemu={}/*.qmp",
+                    folder.path().display()
+                )))
+            };
+            eventually("the guest", doctor, |report| report.contains("has given no statistics"))
+        };
+        let report = report_with(&[]);
+        assert!(
+            report.contains("deflate on OOM") && !report.contains("-device virtio"),
+            "{report}"
+        );
+        let args = report.split('`').find(|quoted| quoted.starts_with("-global")).expect(&report);
+        let report = report_with(&args.split_whitespace().collect::<Vec<_>>());
+        assert!(!report.contains("deflate on OOM"), "{report}");
+    });
+}
+
+#[test]
 fn the_next_service_undoes_what_a_killed_one_did_and_a_dry_run_only_sums_up() {
     with_qemu(|| {
         let folder = tempfile::tempdir().unwrap();
@@ -177,13 +208,15 @@ fn the_next_service_undoes_what_a_killed_one_did_and_a_dry_run_only_sums_up() {
 }
 
 #[test]
-fn lab_an_ebb_guest_and_a_qemu_guest_share_a_budget_by_weight() {
+fn lab_a_restored_guest_is_parked_and_an_ebb_guest_and_a_qemu_guest_share_a_budget_by_weight() {
     lab::inside_with(peers::provide_qemu, || {
         let (parent, image, socket) = (
             host::prepare_for_reclaim(Lru::Generations),
             guest_image(),
             Path::new("/tmp/heavy.qmp"),
         );
+        super::restored::park_and_wake();
+
         let mut own = run("--name light --memory 512M --cgroup guests --workload zipf,size=256M");
         own.expect("filled");
         let cgroups = [Cgroup::of(&parent, "light"), Cgroup(parent.join("heavy"))];

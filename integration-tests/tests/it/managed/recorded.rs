@@ -15,7 +15,7 @@ use super::listed;
 use crate::bad_input::refuses;
 
 /// Serves recorded replies by their paths. A PATCH changes the fields that it names, as Firecracker does.
-struct Replay {
+pub(super) struct Replay {
     replies: Arc<Mutex<Value>>,
     folder: tempfile::TempDir,
 }
@@ -50,7 +50,7 @@ fn answer(stream: UnixStream, replies: &Mutex<Value>) -> std::io::Result<()> {
 
 impl Replay {
     /// Returns the service that manages it too.
-    fn start(vmm: &str, recording: &str) -> (Self, Service) {
+    pub(super) fn start(vmm: &str, recording: &str) -> (Self, Service) {
         let replay = Self {
             replies: Arc::new(Mutex::new(serde_json::from_str(recording).unwrap())),
             folder: tempfile::tempdir().unwrap(),
@@ -80,7 +80,7 @@ impl Replay {
     }
 }
 
-fn lease(mib: u64, ttl_ms: u64) {
+pub(super) fn lease(mib: u64, ttl_ms: u64) {
     let lease = json!({ "bytes": mib * MIB, "ttl_ms": ttl_ms }).to_string();
     Api::of("_host").send("PUT", "/ebb/v1/guests/job-1/leases/trim", &lease).unwrap();
 }

@@ -6,7 +6,7 @@ use anyhow::bail;
 use async_trait::async_trait;
 use serde::Deserialize;
 
-use super::{Balloon, Monitor, Reading, Socket};
+use super::{Balloon, Features, Monitor, Reading, Socket};
 
 pub(super) struct CloudHypervisor(pub Socket);
 
@@ -78,8 +78,10 @@ impl Monitor for CloudHypervisor {
             balloon: config.balloon.map(|balloon| Balloon {
                 actual: size.saturating_sub(memory_actual_size),
                 target: Some(balloon.size),
-                has_reporting: balloon.free_page_reporting,
-                has_deflate_on_oom: balloon.deflate_on_oom,
+                offered: Features {
+                    reporting: balloon.free_page_reporting,
+                    deflate_on_oom: balloon.deflate_on_oom,
+                },
                 ..Balloon::default()
             }),
         }))

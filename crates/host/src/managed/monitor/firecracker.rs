@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use strum::VariantArray;
 
-use super::{Balloon, Monitor, Reading, Socket};
+use super::{Balloon, Features, Monitor, Reading, Socket};
 
 pub(super) struct Firecracker(pub Socket);
 
@@ -47,8 +47,11 @@ impl Firecracker {
             // Only the statistics have the actual size.
             actual: target,
             target: Some(target),
-            has_reporting: config.free_page_reporting,
-            has_deflate_on_oom: config.deflate_on_oom,
+            offered: Features {
+                reporting: config.free_page_reporting,
+                deflate_on_oom: config.deflate_on_oom,
+            },
+            accepted: None,
             statistics_period: (period > 0).then_some(period),
             statistics: None,
         };

@@ -20,6 +20,8 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
+use super::driver::Features;
+
 /// No reply that ebb asks for comes near this size.
 const MAX_REPLY_BYTES: usize = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -101,11 +103,20 @@ pub(super) struct Balloon {
     pub actual: u64,
     /// What it is asked to hold, or `None` if the VMM does not say.
     pub target: Option<u64>,
-    pub has_reporting: bool,
-    pub has_deflate_on_oom: bool,
+    /// What the device offers.
+    pub offered: Features,
+    /// What the driver has accepted, or `None` if the VMM does not say.
+    pub accepted: Option<Features>,
     /// Seconds between statistics, with 0 for never. `None` if they cannot be turned on.
     pub statistics_period: Option<u64>,
     pub statistics: Option<GuestStats>,
+}
+
+impl Balloon {
+    /// The features that the guest's driver uses.
+    pub fn in_use(&self) -> Features {
+        self.accepted.unwrap_or_else(|| Features::inferred(self.offered, self.statistics))
+    }
 }
 
 /// The socket of one VMM process.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Take};
 use tokio::net::UnixStream;
 
-use super::{Balloon, MAX_REPLY_BYTES, Monitor, Reading, Socket, age_ms, quoted};
+use super::{Balloon, Features, MAX_REPLY_BYTES, Monitor, Reading, Socket, age_ms, quoted};
 
 const STATISTICS: [(&str, Tag); 7] = [
     ("stat-swap-out", Tag::SwapOut),
@@ -29,8 +29,16 @@ pub(super) struct Qemu {
 #[derive(Clone)]
 struct Devices {
     cpus: u64,
-    /// The balloon's QOM path, and its features.
-    balloon: Option<(String, Balloon)>,
+    balloon: Option<BalloonDevice>,
+}
+
+#[derive(Clone)]
+struct BalloonDevice {
+    /// Its QOM path.
+    path: String,
+    /// The path of the virtio device itself, which is a child of the other if that is on PCI.
+    virtio_path: String,
+    offered: Features,
 }
 
 /// The limit is on all that QEMU sends in one session, events included.
@@ -109,21 +117,41 @@ impl Session {
             let is_balloon = |child: &&Value| {
                 child["type"].as_str().is_some_and(|kind| kind.starts_with("child<virtio-balloon"))
             };
-            if let Some(name) =
-                items(&children).find(is_balloon).and_then(|child| child["name"].as_str())
+            if let Some(child) = items(&children).find(is_balloon)
+                && let Some(name) = child["name"].as_str()
             {
                 let path = format!("{folder}/{name}");
+                let virtio_path = if child["type"] == "child<virtio-balloon-device>" {
+                    path.clone()
+                } else {
+                    format!("{path}/virtio-backend")
+                };
                 // QEMU has had this property since 5.1.
                 let reporting = json!({ "path": path, "property": "free-page-reporting" });
-                let balloon = Balloon {
-                    has_reporting: self.try_execute("qom-get", reporting).await? == Ok(true.into()),
-                    has_deflate_on_oom: self.property(&path, "deflate-on-oom").await? == true,
-                    ..Balloon::default()
+                let offered = Features {
+                    reporting: self.try_execute("qom-get", reporting).await? == Ok(true.into()),
+                    deflate_on_oom: self.property(&path, "deflate-on-oom").await? == true,
                 };
-                return Ok(Devices { cpus, balloon: Some((path, balloon)) });
+                return Ok(Devices {
+                    cpus,
+                    balloon: Some(BalloonDevice { path, virtio_path, offered }),
+                });
             }
         }
         Ok(Devices { cpus, balloon: None })
+    }
+
+    /// What a balloon's driver has accepted. This is asked each time, since a guest can reboot into another system.
+    /// QEMU has had the command since 7.2 and does not promise to keep it, so any other reply gives `None`.
+    async fn accepted(&mut self, virtio_path: &str) -> anyhow::Result<Option<Features>> {
+        let reply =
+            self.try_execute("x-query-virtio-status", json!({ "path": virtio_path })).await?;
+        let names = &reply.unwrap_or_default()["guest-features"]["dev-features"];
+        let has = |name| items(names).filter_map(Value::as_str).any(|text| text.starts_with(name));
+        Ok(has("VIRTIO_BALLOON_F_STATS_VQ").then(|| Features {
+            reporting: has("VIRTIO_BALLOON_F_REPORTING"),
+            deflate_on_oom: has("VIRTIO_BALLOON_F_DEFLATE_ON_OOM"),
+        }))
     }
 }
 
@@ -174,13 +202,15 @@ impl Monitor for Qemu {
             disk_io: Some((sum("rd_bytes"), sum("wr_bytes"))),
             balloon: None,
         };
-        if let Some((path, features)) = &devices.balloon {
+        if let Some(BalloonDevice { path, virtio_path, offered }) = &devices.balloon {
             let left = session.query("query-balloon").await?["actual"].as_u64();
             reading.balloon = Some(Balloon {
                 actual: size.saturating_sub(left.context("it gives no balloon size")?),
                 statistics_period: session.property(path, PERIOD).await?.as_u64(),
                 statistics: statistics(&session.property(path, "guest-stats").await?),
-                ..*features
+                target: None,
+                offered: *offered,
+                accepted: session.accepted(virtio_path).await?,
             });
         }
         // A balloon may yet be plugged in.
@@ -196,7 +226,7 @@ impl Monitor for Qemu {
 
     async fn set_statistics_period(&mut self, seconds: u64) -> anyhow::Result<()> {
         let balloon = self.devices.as_ref().and_then(|devices| devices.balloon.as_ref());
-        let (path, _) = balloon.context("it has no balloon")?;
+        let path = &balloon.context("it has no balloon")?.path;
         let change = json!({ "path": path, "property": PERIOD, "value": seconds });
         Session::open(&self.socket).await?.execute("qom-set", change).await.map(drop)
     }

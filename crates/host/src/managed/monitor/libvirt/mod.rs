@@ -11,7 +11,7 @@ use ebb_stats::{GuestStats, Tag};
 use serde::{Deserialize, Serialize};
 
 use self::rpc::{Connection, Decoder, Encoder, Procedure};
-use super::{Balloon, Monitor, Reading, Replaced, age_ms};
+use super::{Balloon, Features, Monitor, Reading, Replaced, age_ms};
 
 const LIST_ACTIVE: u32 = 1;
 const AFFECT_LIVE: u32 = 1;
@@ -151,8 +151,10 @@ fn settings(xml: &str) -> anyhow::Result<(Option<Balloon>, bool)> {
             .find(|node| node.has_tag_name("stats"))
             .and_then(|node| node.attribute("period")?.parse().ok());
         Balloon {
-            has_reporting: node.attribute("freePageReporting") == Some("on"),
-            has_deflate_on_oom: node.attribute("autodeflate") == Some("on"),
+            offered: Features {
+                reporting: node.attribute("freePageReporting") == Some("on"),
+                deflate_on_oom: node.attribute("autodeflate") == Some("on"),
+            },
             statistics_period: is_size_known.then_some(period.unwrap_or(0)),
             ..Balloon::default()
         }
