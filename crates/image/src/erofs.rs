@@ -159,8 +159,8 @@ fn inode(tree: &Tree, places: &[Place], id: Id, store: &mut Store) -> anyhow::Re
         u32::try_from(id)?,
         attributes.uid,
         attributes.gid,
-        attributes.modified.0,
-        attributes.modified.1,
+        attributes.modified.seconds,
+        attributes.modified.nanoseconds,
         places[id].links,
         0_u128,
     ];
@@ -170,8 +170,9 @@ fn inode(tree: &Tree, places: &[Place], id: Id, store: &mut Store) -> anyhow::Re
 fn xattrs(node: &Node) -> anyhow::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     for (name, value) in &node.attributes.extended {
-        let Some(&(_, index, prefix_bytes)) =
-            NAMESPACES.iter().find(|(prefix, ..)| name.starts_with(prefix))
+        let Some(&(_, index, prefix_bytes)) = NAMESPACES
+            .iter()
+            .find(|(kept, ..)| name == kept || (kept.ends_with(b".") && name.starts_with(kept)))
         else {
             continue;
         };

@@ -11,9 +11,10 @@ use anyhow::Context;
 use rustix::fs::{major, minor};
 use walkdir::WalkDir;
 
+use crate::attributes::{Attributes, Time, Xattrs};
 use crate::convert::{Counted, Progress};
 use crate::store::Store;
-use crate::tree::{Attributes, Kind, Node, Tree};
+use crate::tree::{Kind, Node, Tree};
 
 /// Everything in `root`, in order. A mount point, and the folder with the metadata `skipped`, come without their contents.
 pub fn list(root: &Path, skipped: &Metadata) -> anyhow::Result<Vec<(PathBuf, Metadata)>> {
@@ -44,28 +45,38 @@ pub fn open(path: &Path) -> anyhow::Result<impl Read> {
     file.with_context(|| format!("cannot read {path:?}"))
 }
 
-pub fn extended_attributes(path: &Path) -> Vec<(Vec<u8>, Vec<u8>)> {
-    let names = xattr::list(path).into_iter().flatten();
-    names
-        .filter_map(|name| Some((name.as_bytes().into(), xattr::get(path, &name).ok()??)))
-        .collect()
+/// An attribute that cannot be read is an error, since it may be an ACL that denies access.
+pub fn extended_attributes(path: &Path) -> anyhow::Result<Xattrs> {
+    let read = || {
+        let names = match xattr::list(path) {
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                return Ok(Xattrs::new());
+            }
+            names => names?,
+        };
+        let mut xattrs = Xattrs::new();
+        for name in names {
+            xattrs.extend(xattr::get(path, &name)?.map(|value| (name.into_vec(), value)));
+        }
+        std::io::Result::Ok(xattrs)
+    };
+    read().with_context(|| format!("cannot read the extended attributes of {path:?}"))
 }
 
-/// `entries` are from [`list`]. What belongs to the owner of the folder itself belongs to root in the image, so
-/// that an ordinary user can make one.
+/// `entries` are from [`list`].
 pub fn add(
     tree: &mut Tree,
     store: &mut Store,
     entries: &[(PathBuf, Metadata)],
     progress: &dyn Progress,
 ) -> anyhow::Result<()> {
-    let (root, owner) = entries.first().context("it is the cache itself")?;
+    let (root, _) = entries.first().context("it is the cache itself")?;
     let mut first_names = HashMap::new();
     for (path, metadata) in entries {
         let name = path.strip_prefix(root)?.as_os_str().as_bytes();
         let mut add = || {
             if !metadata.is_dir() && metadata.nlink() > 1 {
-                let first = *first_names.entry(metadata.ino()).or_insert(name);
+                let first = *first_names.entry((metadata.dev(), metadata.ino())).or_insert(name);
                 if first != name {
                     return tree.link(name, first);
                 }
@@ -82,18 +93,20 @@ pub fn add(
                     minor: minor(metadata.rdev()),
                 },
             };
-            let mapped = |id, owners| if id == owners { 0 } else { id };
             let attributes = Attributes {
                 mode: metadata.mode() & 0o7777,
-                uid: mapped(metadata.uid(), owner.uid()),
-                gid: mapped(metadata.gid(), owner.gid()),
-                modified: (
-                    metadata.mtime().try_into().unwrap_or(0),
-                    metadata.mtime_nsec().try_into()?,
-                ),
-                extended: extended_attributes(path),
+                uid: metadata.uid(),
+                gid: metadata.gid(),
+                modified: Time {
+                    seconds: metadata.mtime(),
+                    nanoseconds: metadata.mtime_nsec().try_into()?,
+                },
+                ..Attributes::default()
             };
-            tree.add(name, Node { kind, attributes })
+            tree.add(
+                name,
+                Node { kind, attributes: attributes.with_xattrs(extended_attributes(path)?)? },
+            )
         };
         add().with_context(|| format!("at {:?}", String::from_utf8_lossy(name)))?;
     }

@@ -4,25 +4,37 @@
 //! read, and only their metadata is held in memory, so no path in an archive is ever used on the host. A [`Kernel`]
 //! gives the initramfs, and [`Cache::scratch_disk`] the disk that the guest writes to.
 
+mod accounts;
+mod acl;
+mod attributes;
+mod blob;
+mod bundle;
 mod cache;
 mod compression;
 mod convert;
+mod digest;
+mod entries;
 mod erofs;
 mod folder;
+mod index;
 mod initramfs;
 mod kernel;
 mod layer;
 mod manifest;
 mod pax;
+mod platform;
 mod registry;
 mod scratch;
 mod source;
+mod sparse;
+mod stall;
 mod store;
 mod tree;
+mod unpacked;
 
 pub use cache::{Cache, Entry, Image};
 pub use convert::Progress;
 pub use kernel::Kernel;
 pub use manifest::Settings;
 pub use scratch::{MAX_SCRATCH, MIN_SCRATCH};
-pub use source::Source;
+pub use source::{Pull, Source};

@@ -1,34 +1,89 @@
-//! An entry's pax records. The tar crate splits those at newlines, which a name or a file capability may contain.
+//! The records of pax headers. The tar crate splits those at newlines, which a name or a file capability may contain.
 
-use anyhow::Context;
-use tar::Header;
+use anyhow::{Context, bail, ensure};
 
-const BLOCK_BYTES: usize = 512;
+use crate::entries::{self, MULTI_VOLUME};
 
-/// The keys and values in `headers`, which are all the blocks that come before an entry's data.
-pub fn records(mut headers: &[u8]) -> anyhow::Result<Vec<(&[u8], &[u8])>> {
-    let mut records = Vec::new();
-    while let Some((block, rest)) = headers.split_at_checked(BLOCK_BYTES) {
-        let header = Header::from_byte_slice(block);
-        let kind = header.entry_type();
-        if !(kind.is_pax_local_extensions() || kind.is_gnu_longname() || kind.is_gnu_longlink()) {
-            break;
+/// The starts of the keys that a global header can set for every later entry.
+const GLOBAL_KEYS: [&str; 8] =
+    ["uid", "gid", "uname", "gname", "mtime", "SCHILY.acl.", "SCHILY.xattr.", "LIBARCHIVE.xattr."];
+/// The starts of the keys that make sense only for one entry.
+const LOCAL_KEYS: [&str; 4] = ["path", "linkpath", "size", "GNU.sparse."];
+
+/// Keys and values, in order. A key may be repeated.
+#[derive(Clone, Default)]
+pub struct Records(Vec<(Vec<u8>, Vec<u8>)>);
+
+impl Records {
+    /// Adds the records of a header.
+    pub fn add(&mut self, mut text: &[u8]) -> anyhow::Result<()> {
+        while text.first().is_some_and(|&byte| byte != 0) {
+            let (key, value) = take_record(&mut text).context("it has a damaged pax header")?;
+            self.0.push((key.into(), value.into()));
         }
-        let bytes = usize::try_from(header.entry_size()?)?;
-        let mut text =
-            rest.get(..bytes).filter(|_| kind.is_pax_local_extensions()).unwrap_or_default();
-        while !text.is_empty() {
-            records.push(take_record(&mut text).context("it has a damaged pax header")?);
-        }
-        headers = rest.get(bytes.next_multiple_of(BLOCK_BYTES)..).unwrap_or_default();
+        ensure!(text.iter().all(|&byte| byte == 0), "it has a damaged pax header");
+        Ok(())
     }
-    Ok(records)
+
+    /// Adds the records of a global header that have an effect on files. `git archive` writes only a comment.
+    pub fn add_global(&mut self, text: &[u8]) -> anyhow::Result<()> {
+        let mut records = Self::default();
+        records.add(text)?;
+        for (key, value) in records.0 {
+            let is_among =
+                |keys: &[&str]| keys.iter().any(|start| key.starts_with(start.as_bytes()));
+            ensure!(key != b"GNU.volume.filename", MULTI_VOLUME);
+            if is_among(&LOCAL_KEYS) {
+                bail!("its global pax header gives every file the same {}", quoted(&key));
+            } else if is_among(&GLOBAL_KEYS) {
+                self.0.push((key, value));
+            }
+        }
+        Ok(())
+    }
+
+    /// About the memory that they take.
+    pub fn bytes(&self) -> u64 {
+        self.iter().map(|(key, value)| (64 + key.len() + value.len()) as u64).sum()
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (&[u8], &[u8])> {
+        self.0.iter().map(|(key, value)| (&key[..], &value[..]))
+    }
+
+    /// The records whose keys start with `prefix`, without that.
+    pub fn under(&self, prefix: &str) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.iter().filter_map(|(key, value)| Some((key.strip_prefix(prefix.as_bytes())?, value)))
+    }
+
+    /// The last value of a key. An empty one cancels those before it.
+    pub fn get(&self, wanted: &str) -> Option<&[u8]> {
+        let (_, value) = self.iter().rfind(|(key, _)| *key == wanted.as_bytes())?;
+        Some(value).filter(|value| !value.is_empty())
+    }
+
+    /// The number in a record, or else in the field of the header that such a record overrides.
+    pub fn number_or<T: TryFrom<i128>>(&self, key: &str, field: &[u8]) -> anyhow::Result<T> {
+        let Some(text) = self.get(key) else { return entries::number(field, key) };
+        decimal(text).with_context(|| format!("its {key} is not a number, or is out of range"))
+    }
+}
+
+/// A number that has only digits.
+pub fn decimal<T: TryFrom<i128>>(text: &[u8]) -> Option<T> {
+    let digits = Some(text).filter(|text| text.iter().all(u8::is_ascii_digit))?;
+    str::from_utf8(digits).ok()?.parse::<i128>().ok()?.try_into().ok()
+}
+
+/// The start of some text from an archive, made safe for a message.
+pub fn quoted(text: &[u8]) -> String {
+    format!("{:?}", String::from_utf8_lossy(&text[..text.len().min(256)]))
 }
 
 /// `LENGTH KEY=VALUE` and a newline, where the length is that of it all.
 fn take_record<'a>(text: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
     let space = memchr::memchr(b' ', text)?;
-    let record = text.split_off(..str::from_utf8(&text[..space]).ok()?.parse::<usize>().ok()?)?;
+    let record = text.split_off(..decimal::<usize>(&text[..space])?)?;
     let pair = record.get(space + 1..)?.strip_suffix(b"\n")?;
     let equals = memchr::memchr(b'=', pair)?;
     Some((&pair[..equals], &pair[equals + 1..]))

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, ensure};
 use ebb_units::Size;
@@ -15,6 +15,7 @@ use sha2::{Digest, Sha256};
 use walkdir::WalkDir;
 
 use crate::Progress;
+use crate::stall::{Counts, StallTimer};
 use crate::store::too_large;
 
 const POLL_PERIOD: Duration = Duration::from_millis(20);
@@ -43,17 +44,33 @@ impl Reference {
         name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(name, |(name, _)| name)
     }
 
+    pub fn digest(&self) -> Option<&str> {
+        self.0.split_once('@').map(|(_, digest)| digest)
+    }
+
+    /// The ways to write it, the fullest first. The tag `latest` may be left out.
+    pub fn spellings(&self) -> Vec<String> {
+        let repository = self.repository();
+        let latest = format!("{repository}:latest");
+        if self.0 == latest || self.0 == repository {
+            vec![latest, repository.into()]
+        } else {
+            vec![self.0.clone()]
+        }
+    }
+
     /// The digest that it names now.
     pub fn resolve(&self, progress: &dyn Progress) -> anyhow::Result<String> {
-        if let Some((_, digest)) = self.0.split_once('@') {
+        if let Some(digest) = self.digest() {
             return Ok(digest.into());
         }
         let mut inspect = Command::new("skopeo");
         inspect
             .args(["inspect", "--raw"])
             .args(self.is_on_loopback().then_some("--tls-verify=false"));
-        let manifest =
-            run(inspect.arg(format!("docker://{}", self.0)), || Ok(progress.advance(0)?))?;
+        let manifest = run(inspect.arg(format!("docker://{}", self.0)), || {
+            Ok(progress.advance(0).map(|()| 0)?)
+        })?;
         Ok(format!("sha256:{}", hex::encode(Sha256::digest(manifest))))
     }
 
@@ -72,6 +89,8 @@ impl Reference {
             "copy",
             "--quiet",
             "--remove-signatures",
+            // Compressing a layer would cost time, and would hold back the bytes that show progress.
+            "--dest-oci-accept-uncompressed-layers",
         ]);
         copy.args(self.is_on_loopback().then_some("--src-tls-verify=false"));
         // A colon in the folder's path would start a tag.
@@ -85,16 +104,18 @@ impl Reference {
                 WalkDir::new(folder).into_iter().filter_map(|entry| entry.ok()?.metadata().ok());
             let bytes = files.map(|metadata| metadata.len()).sum::<u64>().max(shown);
             ensure!(bytes <= limit.0, too_large(limit));
-            Ok(progress.advance(bytes - std::mem::replace(&mut shown, bytes))?)
+            progress.advance(bytes - std::mem::replace(&mut shown, bytes))?;
+            Ok(bytes)
         };
         run(&mut copy, watch).map(drop)
     }
 }
 
-/// Returns the standard output. The program is killed if `watch` fails, or if ebb dies.
+/// Returns the standard output. `watch` returns how many bytes the program has saved so far.
+/// The program is killed if `watch` fails, if the program stalls, or if ebb dies.
 fn run(
     command: &mut Command,
-    mut watch: impl FnMut() -> anyhow::Result<()>,
+    mut watch: impl FnMut() -> anyhow::Result<u64>,
 ) -> anyhow::Result<Vec<u8>> {
     let capture = || anyhow::Ok(std::fs::File::from(memfd_create("skopeo", MemfdFlags::CLOEXEC)?));
     let (output, error) = (capture()?, capture()?);
@@ -105,8 +126,12 @@ fn run(
         ErrorKind::NotFound => anyhow!("pulling from a registry needs skopeo; install that package, or give an archive from `docker save`"),
         _ => anyhow!("cannot run skopeo: {error}"),
     })?;
+    let mut timer = StallTimer::new(Instant::now());
     let status = loop {
-        if let Err(error) = watch() {
+        let read = bytes_read(child.id());
+        if let Err(error) =
+            watch().and_then(|saved| timer.check(Instant::now(), Counts { saved, read }))
+        {
             let _ = (child.kill(), child.wait());
             return Err(error);
         }
@@ -120,6 +145,12 @@ fn run(
     let end = String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(MAX_QUOTED_BYTES)..]);
     ensure!(status.success(), "skopeo has failed: {}", end.trim().replace(char::is_control, " "));
     Ok(bytes)
+}
+
+/// How much a process has read, from sockets too. It is 0 on a kernel that does not count that.
+fn bytes_read(pid: u32) -> u64 {
+    let text = std::fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
+    text.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse().ok()).unwrap_or(0)
 }
 
 #[cfg(test)]

@@ -11,19 +11,23 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use anyhow::{anyhow, ensure};
+use anyhow::{bail, ensure};
 use ebb_units::Size;
 use sha2::{Digest, Sha256};
 
 use crate::cache::{Cache, Hash, Image};
 use crate::convert::{Converter, Counted, Hashed, Progress};
 use crate::folder;
-use crate::manifest::OCI_MARKER;
+use crate::index::OCI_MARKER;
 use crate::registry::Reference;
 use crate::store::{Unwritten, too_large};
 
 /// This is part of every key. Change it when a source would convert to other bytes than before.
-const CONVERSION_VERSION: &str = "1";
+const CONVERSION_VERSION: &str = "2";
+/// A registry's image that an earlier version converted is still used, since the registry may be out of reach.
+const EARLIER_VERSIONS: [&str; 1] = ["1"];
+/// For that reason, this starts the stamp of a reference, whichever version converted its image.
+const REFERENCE_STAMP_VERSION: &str = "1";
 /// A file that was changed more recently could change again, and keep its times.
 const CLOCK_GRAIN_SECONDS: u64 = 2;
 
@@ -32,6 +36,17 @@ pub struct Source {
     /// What the user gave, for messages and for the cache's listing.
     name: String,
     place: Place,
+}
+
+/// When a registry is asked for an image. Other sources are not affected.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pull {
+    /// Only if the cache has no image for the reference.
+    Missing,
+    /// Each time, and it is an error if that fails.
+    Always,
+    /// It is an error if the cache has no image for the reference.
+    Never,
 }
 
 enum Place {
@@ -62,7 +77,7 @@ impl Source {
             (Some(reference), _) => Place::Registry(Reference(reference.into())),
             (None, Ok(_)) => Place::Path(path.into()),
             (None, Err(_)) if is_reference => Place::Registry(Reference(name.clone())),
-            (None, Err(error)) => anyhow::bail!(
+            (None, Err(error)) => bail!(
                 "cannot open the image {path:?}: {error}; give a folder, an archive, or a registry's NAME:TAG"
             ),
         };
@@ -74,13 +89,14 @@ impl Source {
         &self,
         cache: &Cache,
         limit: Size,
+        pull: Pull,
         progress: &dyn Progress,
     ) -> anyhow::Result<Image> {
         let converter = Converter { cache, limit, progress };
         let outcome = cache.hold(progress).and_then(|_hold| match &self.place {
             Place::Path(path) if path.is_dir() => self.of_folder(&converter, &path.canonicalize()?),
             Place::Path(path) => self.of_archive(&converter, File::open(path)?),
-            Place::Registry(reference) => self.of_registry(&converter, reference),
+            Place::Registry(reference) => self.of_registry(&converter, reference, pull),
         });
         outcome.map_err(|error| match error.downcast_ref() {
             Some(Unwritten(cause)) => cache.unwritable(cause),
@@ -117,7 +133,7 @@ impl Source {
                 let name = path.strip_prefix(root)?;
                 let first = *first_names.entry((found.dev(), found.ino())).or_insert(name);
                 let (target, attributes) =
-                    (path.read_link().ok(), folder::extended_attributes(path));
+                    (path.read_link().ok(), folder::extended_attributes(path)?);
                 let numbers = (
                     found.mode(),
                     found.uid(),
@@ -186,25 +202,20 @@ impl Source {
         &self,
         converter: &Converter<'_>,
         reference: &Reference,
+        pull: Pull,
     ) -> anyhow::Result<Image> {
         let Converter { cache, progress, limit } = *converter;
-        let hash = |text: &str| -> Hash {
-            Sha256::digest([CONVERSION_VERSION, "registry", text].join(" ")).into()
-        };
-        let stamp = hash(&reference.0);
-        let digest = match reference.resolve(progress) {
-            Ok(digest) => digest,
-            Err(error) => {
-                progress.advance(0)?;
-                let image = cache.by_stamp(&stamp).ok_or_else(|| anyhow!("{error:#}"))?;
-                tracing::warn!(
-                    "using the image that was last pulled as {:?}, because {error:#}",
-                    self.name
-                );
-                return Ok(image);
-            }
-        };
-        let key = hash(&digest);
+        if pull != Pull::Always
+            && let Some(image) = self.pulled(converter, reference)
+        {
+            return Ok(image);
+        }
+        ensure!(
+            pull != Pull::Never,
+            "it is not in the cache, and --pull is never; pull it first with `ebb image add`"
+        );
+        let digest = reference.resolve(progress)?;
+        let key = registry_hash(CONVERSION_VERSION, &digest);
         let image = cache.get_or_add(&key, &self.name, progress, || {
             let folder = PullFolder(cache.pull_folder(&key));
             let _ = fs::remove_dir_all(&folder.0);
@@ -212,9 +223,29 @@ impl Source {
             reference.pull(&digest, &folder.0, limit, progress)?;
             converter.folder(&folder.0, &[])
         })?;
-        cache.set_stamp(&stamp, &key);
+        cache.set_stamp(&registry_hash(REFERENCE_STAMP_VERSION, &reference.spellings()[0]), &key);
         Ok(image)
     }
+
+    /// The image that was last pulled by this reference, or by any reference if this one has a digest.
+    fn pulled(&self, converter: &Converter<'_>, reference: &Reference) -> Option<Image> {
+        let Converter { cache, progress, .. } = *converter;
+        if let Some(digest) = reference.digest() {
+            return [CONVERSION_VERSION].iter().chain(&EARLIER_VERSIONS).find_map(|version| {
+                let key = registry_hash(version, digest);
+                cache
+                    .get_or_add(&key, &self.name, progress, || bail!("it is not in the cache"))
+                    .ok()
+            });
+        }
+        let by_name = |name: &String| cache.by_stamp(&registry_hash(REFERENCE_STAMP_VERSION, name));
+        reference.spellings().iter().find_map(by_name)
+    }
+}
+
+/// The key for a manifest's digest, or the stamp for a reference.
+fn registry_hash(version: &str, text: &str) -> Hash {
+    Sha256::digest([version, "registry", text].join(" ")).into()
 }
 
 /// This is removed on drop. If ebb is killed, the next pull of the image or a prune removes it.

@@ -6,14 +6,22 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{bail, ensure};
 use ebb_units::Size;
+use rustix::fs::{FallocateFlags, fallocate};
 
 pub const BLOCK: u64 = 4096;
+static ZEROS: [u8; 4096] = [0; _];
 const CHUNK_BYTES: usize = 256 << 10;
 
 /// Where one file's data is.
 #[derive(Clone, Copy, Default)]
 pub struct Extent {
     pub start: u64,
+    pub bytes: u64,
+}
+
+/// A part of a file that is not a hole.
+pub struct Segment {
+    pub offset: u64,
     pub bytes: u64,
 }
 
@@ -46,20 +54,32 @@ impl Store {
         Self { file, end: BLOCK, limit, buffer: vec![0; CHUNK_BYTES] }
     }
 
-    /// Adds a file of `bytes`. Runs of zeros become holes.
-    pub fn add(&mut self, mut data: impl Read, bytes: u64) -> anyhow::Result<Extent> {
+    /// Adds a file of `bytes`. Blocks of zeros become holes.
+    pub fn add(&mut self, data: impl Read, bytes: u64) -> anyhow::Result<Extent> {
+        self.add_sparse(data, bytes, &[Segment { offset: 0, bytes }])
+    }
+
+    /// Likewise, but `data` has only the `segments` of the file, which must be within it.
+    pub fn add_sparse(
+        &mut self,
+        mut data: impl Read,
+        bytes: u64,
+        segments: &[Segment],
+    ) -> anyhow::Result<Extent> {
         ensure!(bytes <= self.limit.0.saturating_sub(self.end), too_large(self.limit));
         let start = self.end;
-        for offset in (0..bytes).step_by(CHUNK_BYTES) {
-            let chunk = &mut self.buffer[..chunk_length(bytes - offset)];
-            match data.read_exact(chunk) {
-                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                    bail!("it is cut short")
+        for segment in segments {
+            for done in (0..segment.bytes).step_by(CHUNK_BYTES) {
+                let chunk = &mut self.buffer[..chunk_length(segment.bytes - done)];
+                match data.read_exact(chunk) {
+                    Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                        bail!("it is cut short")
+                    }
+                    outcome => outcome?,
                 }
-                outcome => outcome?,
-            }
-            if chunk.iter().fold(0, |bits, byte| bits | byte) != 0 {
-                self.file.write_all_at(chunk, start + offset).map_err(Unwritten)?;
+                for run in runs(chunk, start + segment.offset + done).filter(|run| !run.is_zeros) {
+                    self.file.write_all_at(run.bytes, run.position).map_err(Unwritten)?;
+                }
             }
         }
         self.end += bytes.next_multiple_of(BLOCK);
@@ -76,7 +96,7 @@ impl Store {
         ExtentReader(&self.file, extent)
     }
 
-    /// Keeps only `live`, and closes the gaps that replaced and deleted files have left.
+    /// Keeps only `live`, and closes the gaps that replaced and deleted files have left. Holes stay holes.
     pub fn compact(&mut self, mut live: Vec<&mut Extent>) -> Result<(), Unwritten> {
         self.seal()?;
         live.sort_by_key(|extent| extent.start);
@@ -87,12 +107,47 @@ impl Store {
             {
                 let chunk = &mut self.buffer[..chunk_length(length - offset)];
                 self.file.read_exact_at(chunk, extent.start + offset).map_err(Unwritten)?;
-                self.file.write_all_at(chunk, self.end + offset).map_err(Unwritten)?;
+                for run in runs(chunk, self.end + offset) {
+                    run.overwrite(&self.file).map_err(Unwritten)?;
+                }
             }
             (extent.start, self.end) = (self.end, self.end + length);
         }
         self.seal()
     }
+}
+
+/// Neighbouring blocks that are all zeros, or that all have data.
+struct Run<'a> {
+    /// Where they go in the store.
+    position: u64,
+    bytes: &'a [u8],
+    is_zeros: bool,
+}
+
+impl Run<'_> {
+    /// Zeros are written out only on a file system that cannot punch holes.
+    fn overwrite(&self, file: &File) -> io::Result<()> {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        if self.is_zeros && fallocate(file, punch, self.position, self.bytes.len() as u64).is_ok() {
+            return Ok(());
+        }
+        file.write_all_at(self.bytes, self.position)
+    }
+}
+
+/// Splits a chunk that goes to `position`.
+fn runs(mut chunk: &[u8], mut position: u64) -> impl Iterator<Item = Run<'_>> {
+    let is_zeros = |block: &[u8]| *block == ZEROS[..block.len()];
+    std::iter::from_fn(move || {
+        let mut blocks = chunk.chunks(ZEROS.len());
+        let first = is_zeros(blocks.next()?);
+        let count = 1 + blocks.take_while(|block| is_zeros(block) == first).count();
+        let bytes = chunk.split_off(..chunk.len().min(count * ZEROS.len()))?;
+        let run = Run { position, bytes, is_zeros: first };
+        position += bytes.len() as u64;
+        Some(run)
+    })
 }
 
 fn chunk_length(left: u64) -> usize {

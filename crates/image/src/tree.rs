@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::{Context, bail, ensure};
 use ebb_units::Size;
 
+use crate::accounts::{Accounts, Class};
+use crate::acl::AclType;
+use crate::attributes::Attributes;
 use crate::store::Extent;
 
 /// An index into [`Tree::nodes`].
@@ -22,18 +25,6 @@ const INITIAL_STEPS: usize = 1 << 22;
 const MAX_NAME_BYTES: usize = 255;
 const MAX_PATH_BYTES: usize = 4095;
 const MAX_LINKS_FOLLOWED: u32 = 40;
-
-#[derive(Clone, Default)]
-pub struct Attributes {
-    /// Without the file's type.
-    pub mode: u32,
-    pub uid: u32,
-    pub gid: u32,
-    /// Seconds since the Unix epoch, and nanoseconds.
-    pub modified: (u64, u32),
-    /// Extended attributes, by name.
-    pub extended: Vec<(Vec<u8>, Vec<u8>)>,
-}
 
 #[derive(Clone, Copy)]
 pub struct Child {
@@ -78,6 +69,8 @@ pub struct Tree {
     pub nodes: Vec<Node>,
     /// The layer that is being added.
     pub layer: u32,
+    /// The names and numbers of the owners in the tar headers.
+    pub owners: Accounts,
     metadata_bytes: usize,
     steps_left: usize,
 }
@@ -97,6 +90,7 @@ impl Default for Tree {
         Self {
             nodes: vec![Node::implied_folder()],
             layer: 0,
+            owners: Accounts::default(),
             metadata_bytes: 0,
             steps_left: INITIAL_STEPS,
         }
@@ -205,6 +199,33 @@ impl Tree {
         if let Kind::File(extent) = self.nodes[id].kind { Some(extent) } else { None }
     }
 
+    /// The folder that `path` leads to, if there is one.
+    pub fn find_folder(&mut self, path: &[u8]) -> Option<Id> {
+        self.walk(path, Walk::Find).ok()?.filter(|&id| self.nodes[id].children().is_some())
+    }
+
+    /// Makes a folder the root, and leaves out all that is not in it.
+    pub fn change_root(&mut self, folder: Id) {
+        self.nodes.swap(ROOT, folder);
+    }
+
+    /// The nodes that can be reached from the root. A file comes once for each of its names.
+    pub fn live_nodes(&self) -> Vec<Id> {
+        let mut live = vec![ROOT];
+        let mut next = 0;
+        while let Some(&id) = live.get(next) {
+            live.extend(self.nodes[id].children().into_iter().flatten().map(|(_, child)| child.id));
+            next += 1;
+        }
+        live
+    }
+
+    /// Renumbers the owners, and the users and groups in ACLs.
+    pub fn map_ids(&mut self, map: impl Fn(Class, u32) -> u32) {
+        self.nodes.iter_mut().for_each(|node| node.attributes.map_ids(&map));
+        self.owners.map_ids(&map);
+    }
+
     /// The folder that `path` leads to. It is made if it is missing.
     fn folder(&mut self, path: &[u8]) -> anyhow::Result<Id> {
         let id = self.walk(path, Walk::Create)?.filter(|&id| self.nodes[id].children().is_some());
@@ -216,21 +237,21 @@ impl Tree {
     }
 
     /// Adds a node, or replaces what has its path. A folder that is there already keeps its contents.
-    pub fn add(&mut self, path: &[u8], node: Node) -> anyhow::Result<()> {
-        let mut bytes: usize = node
-            .attributes
-            .extended
-            .iter()
-            .map(|(name, value)| 64 + name.len() + value.len())
-            .sum();
+    pub fn add(&mut self, path: &[u8], mut node: Node) -> anyhow::Result<()> {
+        // Linux gives a default ACL only to a folder, and no permissions to a symbolic link.
+        if node.children().is_none() {
+            node.attributes.acls.retain(|acl| acl.acl_type == AclType::Access);
+        }
         if let Kind::Symlink(target) = &node.kind {
             ensure!(
-                (1..=MAX_PATH_BYTES).contains(&target.len()),
-                "it is a symbolic link whose target is empty or too long"
+                (1..=MAX_PATH_BYTES).contains(&target.len()) && !target.contains(&0),
+                "it is a symbolic link whose target is empty, is too long or has a NUL byte"
             );
-            bytes += target.len();
+            self.metadata_bytes += target.len();
+            node.attributes.mode = 0o777;
+            node.attributes.acls = Vec::new();
         }
-        self.metadata_bytes += bytes;
+        self.metadata_bytes += node.attributes.bytes();
         let Some((folder, name)) = split(path)? else {
             ensure!(node.children().is_some(), "it would replace the root with a file");
             self.nodes[ROOT].attributes = node.attributes;

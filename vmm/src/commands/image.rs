@@ -5,13 +5,13 @@ use std::io::{self, Write};
 use std::time::{Duration, UNIX_EPOCH};
 
 use clap::Subcommand;
-use ebb_image::{Cache, Entry};
+use ebb_image::{Cache, Entry, Pull};
 use ebb_units::Size;
 use serde_json::json;
 
 use crate::display::{age, printable};
-use crate::job::ImageLimit;
 use crate::job::image::{fetch, with_progress};
+use crate::job::{ImageLimit, pull_parser};
 use crate::signals::Termination;
 
 const SHORT_ID: usize = 12;
@@ -22,6 +22,9 @@ pub enum ImageCommand {
     Add {
         /// What `ebb run --image` takes
         source: OsString,
+        /// When to ask a registry for the image
+        #[arg(long, value_name = "WHEN", default_value = "missing", value_parser = pull_parser())]
+        pull: Pull,
         #[command(flatten)]
         limit: ImageLimit,
     },
@@ -42,8 +45,8 @@ pub enum ImageCommand {
 pub async fn run(command: ImageCommand) -> anyhow::Result<()> {
     let mut output = io::stdout();
     match command {
-        ImageCommand::Add { source, limit } => {
-            let image = fetch(&source, limit.image_limit, &mut Termination::new()?).await?;
+        ImageCommand::Add { source, pull, limit } => {
+            let image = fetch(&source, limit.image_limit, pull, &mut Termination::new()?).await?;
             writeln!(output, "{}", image.path.display())?;
         }
         ImageCommand::Ls { json: true } => {

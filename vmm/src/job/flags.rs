@@ -6,8 +6,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
 use clap::Args;
-use clap::builder::{OsStringValueParser, TypedValueParser};
-use ebb_image::{MAX_SCRATCH, MIN_SCRATCH};
+use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
+use ebb_image::{MAX_SCRATCH, MIN_SCRATCH, Pull};
 use ebb_init::Context;
 use ebb_units::Size;
 
@@ -30,8 +30,20 @@ pub struct ImageFlags {
     #[arg(long, value_name = "SIZE", default_value = "32G", requires = "image", value_parser = parse_scratch)]
     pub scratch: Size,
 
+    /// When to ask a registry for the image
+    #[arg(long, value_name = "WHEN", default_value = "missing", requires = "image", value_parser = pull_parser())]
+    pub pull: Pull,
+
     #[command(flatten)]
     pub limit: ImageLimit,
+}
+
+pub fn pull_parser() -> impl TypedValueParser<Value = Pull> {
+    PossibleValuesParser::new(["missing", "always", "never"]).map(|word| match &*word {
+        "always" => Pull::Always,
+        "never" => Pull::Never,
+        _ => Pull::Missing,
+    })
 }
 
 #[derive(Args)]

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use ebb_control::{ConfigBuilder, NotStarted};
-use ebb_image::{Cache, Image, Kernel, Progress, Settings, Source};
+use ebb_image::{Cache, Image, Kernel, Progress, Pull, Settings, Source};
 use ebb_init::Context;
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -85,11 +85,13 @@ pub async fn with_progress<T: Send + 'static>(
 pub async fn fetch(
     source: &OsStr,
     limit: ebb_units::Size,
+    pull: Pull,
     termination: &mut Termination,
 ) -> anyhow::Result<Image> {
     ebb_control::survive_file_size_limit();
     let source = Source::parse(source)?;
-    with_progress(termination, move |progress| source.image(&Cache::open()?, limit, progress)).await
+    with_progress(termination, move |progress| source.image(&Cache::open()?, limit, pull, progress))
+        .await
 }
 
 /// The image must be kept for as long as the guest runs.
@@ -103,7 +105,7 @@ pub async fn prepare(
     Source::parse(source)?;
     let kernel = Kernel::find(args.kernel.as_deref(), args.image.modules.as_deref())?;
     let initramfs = kernel.initramfs(!args.net.is_empty())?;
-    let image = fetch(source, args.image.limit.image_limit, termination).await?;
+    let image = fetch(source, args.image.limit.image_limit, args.image.pull, termination).await?;
     let job = job(args, &image.settings)?;
     // The descriptor stays open, as the disk's only name.
     let scratch = Cache::open()?.scratch_disk(args.image.scratch)?.into_raw_fd();

@@ -5,5 +5,5 @@ pub mod image;
 mod life;
 pub mod session;
 
-pub use self::flags::{CommandFlags, ImageFlags, ImageLimit, NetworkFlags};
+pub use self::flags::{CommandFlags, ImageFlags, ImageLimit, NetworkFlags, pull_parser};
 pub use self::life::{Job, JobFailure, supervise};

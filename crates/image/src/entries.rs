@@ -1,0 +1,216 @@
+//! Splitting a tar stream into entries.
+//!
+//! The tar crate gives the layout of a header. Its reader is not used, because it loses a pax size that follows a
+//! value with a newline, puts no limit on headers, and refuses a layer whose last block is not padded.
+
+use std::io::{self, Read, Take};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use tar::Header;
+
+use crate::pax::Records;
+
+pub const BLOCK_BYTES: usize = 512;
+/// The limit on an entry's headers, which are held in memory.
+const MAX_HEADER_BYTES: u64 = 1 << 20;
+/// The limit on what follows the last entry, and on the data of an entry that is no file.
+const MAX_UNUSED_BYTES: u64 = 64 << 20;
+
+pub const TOO_MUCH: &str = "it has too much that is not a file's data";
+pub const CUT_SHORT: &str = "it is cut short";
+pub const MULTI_VOLUME: &str =
+    "it is one volume of several; make the archive without --multi-volume";
+
+/// What a stream is for, which decides how it may end and what names that start with `.wh.` are.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// A layer has whiteouts. Its digest shows that it is whole, so it may end right after any entry's data.
+    Layer,
+    Archive,
+}
+
+pub struct Entry {
+    pub header: Header,
+    pub path: Vec<u8>,
+    /// What a link points to.
+    pub target: Vec<u8>,
+    /// The global records, and then its own.
+    pub records: Records,
+    /// The length of its data in the stream.
+    pub bytes: u64,
+    /// The length of its extended headers, with the global records that apply to it.
+    pub header_bytes: u64,
+}
+
+pub struct Entries<R> {
+    /// Its limit is what is left of the current entry's data.
+    input: Take<R>,
+    /// The zeros that follow the current entry's data.
+    padding: u64,
+    globals: Records,
+    role: Role,
+}
+
+pub fn damaged(error: io::Error) -> anyhow::Error {
+    let cause: String = error.to_string().chars().take(80).collect();
+    anyhow!("it is damaged: {}", cause.escape_debug())
+}
+
+/// A numeric field of a header. It is octal, or in base 256 if its top bit is set. Some tools leave fields blank.
+pub fn number<T: TryFrom<i128>>(field: &[u8], name: &str) -> anyhow::Result<T> {
+    let value = match field {
+        [first @ 0x80..=0xff, rest @ ..] => {
+            let signed = i128::from((first << 1).cast_signed() >> 1);
+            Some(rest.iter().fold(signed, |value, &byte| value << 8 | i128::from(byte)))
+        }
+        _ => match until_nul(field).trim_ascii() {
+            [] => Some(0),
+            digits => {
+                str::from_utf8(digits).ok().and_then(|text| i128::from_str_radix(text, 8).ok())
+            }
+        },
+    };
+    value
+        .and_then(|value| value.try_into().ok())
+        .with_context(|| format!("its {name} is not a number, or is out of range"))
+}
+
+fn until_nul(text: &[u8]) -> &[u8] {
+    &text[..memchr::memchr(0, text).unwrap_or(text.len())]
+}
+
+/// Some old tools summed the bytes as signed numbers.
+fn has_right_checksum(header: &Header) -> bool {
+    let mut blanked = header.clone();
+    blanked.as_old_mut().cksum = [b' '; 8];
+    let sum =
+        |widen: fn(u8) -> i64| blanked.as_bytes().iter().map(|&byte| widen(byte)).sum::<i64>();
+    number(&header.as_old().cksum, "checksum").is_ok_and(|stated: i64| {
+        stated == sum(i64::from) || stated == sum(|byte| byte.cast_signed().into())
+    })
+}
+
+impl<R: Read> Entries<R> {
+    pub fn new(input: R, role: Role) -> Self {
+        Self { input: input.take(0), padding: 0, globals: Records::default(), role }
+    }
+
+    /// What is left of the current entry's data.
+    pub fn data(&mut self) -> &mut Take<R> {
+        &mut self.input
+    }
+
+    /// Reads up to `bytes` that are outside any entry's data.
+    fn read(&mut self, bytes: u64) -> anyhow::Result<Vec<u8>> {
+        let mut buffer = Vec::with_capacity(BLOCK_BYTES);
+        self.input.get_mut().take(bytes).read_to_end(&mut buffer).map_err(damaged)?;
+        Ok(buffer)
+    }
+
+    /// Reads a block that continues the current entry's header.
+    pub fn extension_block(&mut self) -> anyhow::Result<[u8; BLOCK_BYTES]> {
+        self.read(BLOCK_BYTES as u64)?.try_into().ok().context(CUT_SHORT)
+    }
+
+    /// Skips the rest of the current entry, and returns how much data that was.
+    pub fn finish_entry(&mut self) -> anyhow::Result<u64> {
+        let unused = self.input.limit();
+        ensure!(unused <= MAX_UNUSED_BYTES, TOO_MUCH);
+        let skipped = io::copy(&mut self.input, &mut io::sink()).map_err(damaged)?;
+        ensure!(skipped == unused, CUT_SHORT);
+        let padding = std::mem::take(&mut self.padding);
+        self.read(padding).map(|_| unused)
+    }
+
+    fn start_data(&mut self, bytes: u64) {
+        self.input.set_limit(bytes);
+        self.padding = bytes.wrapping_neg() % BLOCK_BYTES as u64;
+    }
+
+    fn header(&mut self) -> anyhow::Result<Option<Header>> {
+        let block = self.read(BLOCK_BYTES as u64)?;
+        let is_whole = block.len() == BLOCK_BYTES;
+        if block.iter().all(|&byte| byte == 0) {
+            ensure!(is_whole || self.role == Role::Layer, "it is empty, or is cut short");
+            return Ok(None);
+        }
+        ensure!(is_whole, "it is not a tar file, or is cut short");
+        let header = Header::from_byte_slice(&block);
+        ensure!(
+            has_right_checksum(header),
+            "it is not a tar file, or is damaged: a header has the wrong checksum"
+        );
+        Ok(Some(header.clone()))
+    }
+
+    /// Reads to the end of the input, where a compressed stream has its checksum.
+    fn finish(&mut self) -> anyhow::Result<()> {
+        for _ in 0..MAX_UNUSED_BYTES / BLOCK_BYTES as u64 {
+            let block = self.read(BLOCK_BYTES as u64)?;
+            if block.len() < BLOCK_BYTES {
+                return Ok(());
+            }
+            ensure!(
+                self.role == Role::Layer || !has_right_checksum(Header::from_byte_slice(&block)),
+                "it has entries after its end marker, so it is damaged or is several archives in a row; join archives with `tar --concatenate`"
+            );
+        }
+        bail!(TOO_MUCH)
+    }
+
+    /// The next entry. The previous one must have been finished.
+    pub fn next(&mut self) -> anyhow::Result<Option<Entry>> {
+        let mut extensions = Extensions::default();
+        let mut header_bytes = self.globals.bytes();
+        while let Some(header) = self.header()? {
+            let slot = match header.as_old().linkflag {
+                [b'x' | b'X'] => &mut extensions.pax,
+                [b'L'] => &mut extensions.long_path,
+                [b'K'] => &mut extensions.long_target,
+                [b'g'] => &mut None,
+                _ => return self.entry(header, extensions, header_bytes).map(Some),
+            };
+            ensure!(slot.is_none(), "it is damaged: an entry has two extended headers of one kind");
+            let bytes: u64 = number(&header.as_old().size, "size")?;
+            header_bytes = header_bytes.saturating_add(bytes).saturating_add(BLOCK_BYTES as u64);
+            ensure!(header_bytes <= MAX_HEADER_BYTES, TOO_MUCH);
+            self.start_data(bytes);
+            let text = slot.insert(Vec::new());
+            self.input.read_to_end(text).map_err(damaged)?;
+            self.finish_entry()?;
+            if header.entry_type().is_pax_global_extensions() {
+                self.globals.add_global(text)?;
+            }
+        }
+        ensure!(extensions == Extensions::default(), CUT_SHORT);
+        self.finish().map(|()| None)
+    }
+
+    fn entry(
+        &mut self,
+        header: Header,
+        extensions: Extensions,
+        header_bytes: u64,
+    ) -> anyhow::Result<Entry> {
+        let mut records = self.globals.clone();
+        records.add(&extensions.pax.unwrap_or_default())?;
+        let path = (records.get("GNU.sparse.name").or(records.get("path")))
+            .or(extensions.long_path.as_deref().map(until_nul))
+            .map_or_else(|| header.path_bytes().into_owned(), Vec::from);
+        let target = (records.get("linkpath"))
+            .or(extensions.long_target.as_deref().map(until_nul))
+            .unwrap_or(until_nul(&header.as_old().linkname))
+            .to_vec();
+        let bytes = records.number_or("size", &header.as_old().size)?;
+        self.start_data(bytes);
+        Ok(Entry { header, path, target, records, bytes, header_bytes })
+    }
+}
+
+/// The contents of the headers that come before an entry's own.
+#[derive(Default, PartialEq)]
+struct Extensions {
+    pax: Option<Vec<u8>>,
+    long_path: Option<Vec<u8>>,
+    long_target: Option<Vec<u8>>,
+}
