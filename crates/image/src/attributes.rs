@@ -99,12 +99,13 @@ impl Attributes {
 }
 
 fn modified(entry: &Entry) -> anyhow::Result<Time> {
-    let in_header = number(&entry.header.as_old().mtime, "mtime");
+    let field = &entry.header.as_old().mtime;
     let Some(text) = entry.records.get("mtime") else {
-        return Ok(Time { seconds: in_header?, nanoseconds: 0 });
+        return Ok(Time { seconds: number(field, "mtime")?, nanoseconds: 0 });
     };
-    pax_time(text, in_header.ok())
-        .with_context(|| format!("its mtime {} is not a time", quoted(text)))
+    // bsdtar ends this field with a space, even after a number in base 256.
+    let in_header = field.strip_suffix(b" ").and_then(|field| number(field, "mtime").ok());
+    pax_time(text, in_header).with_context(|| format!("its mtime {} is not a time", quoted(text)))
 }
 
 /// `[-]SECONDS[.FRACTION]`. Digits past the ninth of the fraction are dropped.

@@ -58,27 +58,27 @@ type Visit<'a, F> = &'a mut dyn FnMut(&mut F, Found) -> anyhow::Result<()>;
 
 /// Calls `visit` for each image. Returns false if the files are in none of the formats.
 pub fn walk<F: Files>(files: &mut F, visit: Visit<'_, F>) -> anyhow::Result<bool> {
-    let docker = Blob::at(DOCKER_MANIFEST).json::<Vec<DockerImage>>(files).ok();
-    let docker = docker.filter(|images| !images.is_empty());
-    // Docker writes a layout beside its own manifest. The layout states more digests, but may list nothing.
-    if files.has(OCI_MARKER) && (docker.is_none() || files.has(OCI_INDEX)) {
-        let count = walk_manifests(files, Naming::Oci, visit)?;
-        if count > 0 || docker.is_none() {
-            return Ok(true);
+    let mut docker: Vec<DockerImage> = Blob::at(DOCKER_MANIFEST).json(files).unwrap_or_default();
+    ensure!(docker.len() <= MAX_MANIFESTS, too_many_manifests());
+    docker.iter().try_for_each(|image| check_layer_count(image.layers.len()))?;
+    if files.has(OCI_MARKER) && (docker.is_empty() || files.has(OCI_INDEX)) {
+        // Docker writes a layout beside its own manifest. The layout states more, but may leave images out.
+        walk_manifests(files, Naming::Oci, &mut |files, mut found| {
+            if let Found::Image(parts) = &mut found {
+                let is_same = |image: &mut DockerImage| image.config == parts.config.path;
+                let same: Vec<_> = docker.extract_if(.., is_same).collect();
+                same.first().into_iter().for_each(|image| image.order_layers(parts));
+            }
+            visit(files, found)
+        })?;
+    } else if docker.is_empty() {
+        if !is_dir_format(files) {
+            return Ok(false);
         }
+        walk_manifests(files, Naming::Dir, visit)?;
     }
-    if let Some(images) = docker {
-        ensure!(images.len() <= MAX_MANIFESTS, too_many_manifests());
-        for image in images {
-            check_layer_count(image.layers.len())?;
-            visit(files, Found::Image(image.parts()))?;
-        }
-        return Ok(true);
-    }
-    if is_dir_format(files) {
-        return walk_manifests(files, Naming::Dir, visit).map(|_| true);
-    }
-    Ok(false)
+    docker.iter().try_for_each(|image| visit(files, Found::Image(image.parts())))?;
+    Ok(true)
 }
 
 /// skopeo marks its `dir:` format with a file that names the format's version.
@@ -107,6 +107,14 @@ struct DockerImage {
 }
 
 impl DockerImage {
+    /// Docker 25.0.0 lists the layers in the wrong order in its layout, and in the right one here.
+    fn order_layers(&self, parts: &mut Parts) {
+        let find = |path: &String| parts.layers.iter().find(|layer| layer.path == *path).cloned();
+        if let Some(layers) = self.layers.iter().map(find).collect() {
+            parts.layers = layers;
+        }
+    }
+
     /// This format states digests only as file names: `blobs/ALGORITHM/HEX`, or for a config `HEX.json` or `sha256:HEX`.
     fn parts(&self) -> Parts {
         let blob = |path: &String| {
@@ -201,19 +209,17 @@ impl IndexOrManifest {
     }
 }
 
-/// Returns how many descriptors the indexes have.
 fn walk_manifests<F: Files>(
     files: &mut F,
     naming: Naming,
     visit: Visit<'_, F>,
-) -> anyhow::Result<usize> {
+) -> anyhow::Result<()> {
     let top = match naming {
         Naming::Oci => OCI_INDEX,
         Naming::Dir => DOCKER_MANIFEST,
     };
     let mut pending = VecDeque::from([(Blob::at(top), None)]);
     let mut seen = BTreeSet::new();
-    let mut count = 0;
     while let Some((blob, listed_fit)) = pending.pop_front() {
         let mut document: IndexOrManifest = blob.json(files)?;
         ensure!(
@@ -221,7 +227,6 @@ fn walk_manifests<F: Files>(
             "its manifest is in Docker's schema 1; have skopeo copy it to oci-archive:FILE"
         );
         for descriptor in document.manifests.take().unwrap_or_default() {
-            count += 1;
             if descriptor.is_artifact() {
                 continue;
             }
@@ -244,5 +249,5 @@ fn walk_manifests<F: Files>(
             visit(files, Found::Image(parts))?;
         }
     }
-    Ok(count)
+    Ok(())
 }

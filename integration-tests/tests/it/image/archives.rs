@@ -39,6 +39,18 @@ pub fn tar(items: &[(&str, Item<'_>)]) -> Vec<u8> {
     archive.into_inner().unwrap()
 }
 
+/// A pax header, to go before an entry.
+pub fn pax(kind: EntryType, records: &[(&str, &str)]) -> Vec<u8> {
+    let record = |(key, value): &(&str, &str)| {
+        format!("{:04} {key}={value}\n", "0000 =\n".len() + key.len() + value.len())
+    };
+    let text: String = records.iter().map(record).collect();
+    let mut bytes =
+        [header("pax", kind, text.len() as u64, "").as_bytes(), text.as_bytes()].concat();
+    bytes.resize(bytes.len().next_multiple_of(512), 0);
+    bytes
+}
+
 /// The output of `docker save`. `change` may alter the image's config.
 pub fn docker_archive(layers: &[Vec<u8>], change: impl FnOnce(&mut Value)) -> Vec<u8> {
     let digests: Vec<_> = layers

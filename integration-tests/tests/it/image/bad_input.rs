@@ -11,16 +11,22 @@ use tar::EntryType;
 
 use super::archives::Item::*;
 use super::archives::{docker_archive, header, saved, tar};
+use super::layouts::Layout;
 use super::{add, cache_files, outcome, unpack};
 
 #[track_caller]
-fn assert_refused(command: &mut Command, status: i32, cause: &str) {
+pub fn assert_refused(command: &mut Command, status: i32, cause: &str) {
     let ended = outcome(command);
     assert!(
         ended.status == Some(status) && ended.stderr.contains(cause) && ended.stdout.is_empty(),
         "{cause}: {ended:?}"
     );
     assert!(!ended.stderr.contains('\x1b'), "{ended:?}");
+}
+
+#[track_caller]
+pub fn assert_archive_refused(archive: &[u8], cause: &str) {
+    assert_refused(ebb("image add").arg(saved(archive).path()), 1, cause);
 }
 
 #[test]
@@ -57,13 +63,10 @@ fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
         .map(|name| (name, File(b"")))
         .collect();
     let arm_program = [&b"\x7fELF"[..], &[0; 14], &[183, 0]].concat();
-    let layout = |index: serde_json::Value| {
-        tar(&[
-            ("oci-layout", File(b"{}")),
-            ("index.json", File(index.to_string().as_bytes())),
-            ("blobs/sha256/00", HardLink("index.json")),
-        ])
-    };
+    let layout = |digest: &str| Layout::default().archive(&[json!({ "digest": digest })], &[]);
+    let mut deep = Layout::default();
+    let nested = (0..300).fold(deep.index(&[]), |inner, _| deep.index(&[inner]));
+    let bundle = br#"{"ociVersion": "1.0.0", "root": {"path": "../rootfs"}}"#;
     for (archive, cause) in [
         (tar(&[("a/../../\x1b[2Jb", File(b""))]), "`..`"),
         (tar(&[("a", HardLink("../../etc/passwd"))]), "`..`"),
@@ -92,14 +95,15 @@ fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
         ),
         (image(&|config| config["architecture"] = "arm64".into()), "linux/arm64"),
         (image(&|config| config["rootfs"]["diff_ids"][0] = "sha256:00".into()), "digest"),
-        (
-            layout(json!({ "manifests": [{ "digest": "sha256:../../../etc/passwd" }] })),
-            "not a digest",
-        ),
-        (layout(json!({ "manifests": [{ "digest": "sha256:00" }] })), "more than 64 indexes"),
-        (layout(json!({ "manifests": [{ "digest": "sha256:11" }] })), "lacks"),
+        (layout("sha256:../../../etc/passwd"), "not a digest"),
+        (deep.archive(&[nested], &[]), "more than 256 indexes"),
+        (layout(&deep.digest(b"absent")), "lacks"),
+        (tar(&[("config.json", File(bundle))]), "lacks its root file system"),
+        ([&whole[..], &whole].concat(), "entries after its end marker"),
+        (only_header(EntryType::new(b'M'), 0), "--multi-volume"),
+        (b"\x04\x22\x4d\x18".into(), "compressed with lz4"),
     ] {
-        assert_refused(ebb("image add").arg(saved(&archive).path()), 1, cause);
+        assert_archive_refused(&archive, cause);
         assert_eq!(cache_files(), [""; 0], "{cause}");
     }
 }
@@ -132,6 +136,7 @@ fn a_job_that_cannot_start_has_the_status_125_and_a_remedy() {
         ("--env =1 -- true", "needs a name"),
         ("--ip 10.0.0.2 -- true", "prefix length"),
         ("--ip 10.0.0.2/24 -- true", "needs a --net"),
+        ("--pull sometimes -- true", "missing, always, never"),
         ("--scratch 1M -- true", "from 128 MiB"),
         (
             &format!("--modules {} -- true", empty.path().display()),

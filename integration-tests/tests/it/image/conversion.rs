@@ -95,6 +95,18 @@ fn layers_replace_and_delete_what_is_below_them_and_leave_none_of_its_data() {
 }
 
 #[test]
+fn zeros_take_no_space_even_when_a_file_moves_over_a_deleted_one() {
+    let mut sparse = vec![0; 4 << 20];
+    sparse.iter_mut().step_by(128 << 10).for_each(|byte| *byte = 1);
+    let first = tar(&[("gone", File(&[1; 1 << 20])), ("sparse", File(&sparse))]);
+    let layers = [first, tar(&[(".wh.gone", File(b""))])];
+    let image = add(saved(&docker_archive(&layers, |_| {})).path());
+    assert!(std::fs::read(unpack(&image).path().join("root/sparse")).unwrap() == sparse);
+    let stored = image.metadata().unwrap().blocks() * 512;
+    assert!(stored < 256 << 10, "{stored} bytes");
+}
+
+#[test]
 fn a_scratch_disk_of_any_size_is_a_clean_file_system_that_takes_almost_no_space() {
     for mib in [128, 1000, 32 << 10] {
         let disk = Cache::at(&cache_dir()).unwrap().scratch_disk(Size::mib(mib)).unwrap();

@@ -6,8 +6,15 @@ mod cache;
 mod conversion;
 mod detach;
 mod endings;
+mod headers;
+mod indexes;
 mod jobs;
+mod layouts;
+mod listing;
+mod pull;
 mod registry;
+mod tools;
+mod upgrade;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

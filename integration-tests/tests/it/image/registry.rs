@@ -88,23 +88,53 @@ fn lab_an_image_runs_with_its_own_settings_from_an_archive_and_from_a_registry()
         };
         let ended = pull("run --image 127.0.0.1:5000/job:1");
         assert_eq!((ended.status, &*ended.stdout), (Some(5), "the default\n"), "{ended:?}");
-        let (again, absent) =
-            (pull("image add 127.0.0.1:5000/job:1"), pull("image add 127.0.0.1:5000/job:2"));
+        let (again, absent) = (
+            pull("image add --pull always 127.0.0.1:5000/job:1"),
+            pull("image add 127.0.0.1:5000/job:2"),
+        );
         assert_eq!((again.status, &*again.stderr), (Some(0), ""));
         assert!(
             absent.status == Some(1) && absent.stderr.contains("manifest unknown"),
             "{absent:?}"
         );
         drop(registry);
-        let offline = pull("image add 127.0.0.1:5000/job:1");
-        assert!(
-            offline.stdout == again.stdout && offline.stderr.contains("last pulled"),
-            "{offline:?}"
-        );
+        let offline = pull("run --image 127.0.0.1:5000/job:1");
+        assert_eq!((offline.status, &*offline.stderr), (Some(5), ""), "{offline:?}");
         assert!(cache_files().iter().all(|kind| ["erofs", "json", "stamp"].contains(&&**kind)));
 
         a_disk_is_written_out_though_the_reader_has_gone();
         failures_of_the_host_are_told_apart();
+    });
+}
+
+/// Without its ACL, the file's mask would become the rights of its group.
+#[test]
+fn lab_a_guest_enforces_an_archives_acls_and_sees_its_times() {
+    let provide = |lab: &mut Lab| {
+        let folder = tempfile::tempdir().unwrap();
+        shell(&format!(
+            r#"cd '{}'; mkdir -p root/bin; cp '{}' root/bin; ln -s busybox root/bin/sh
+            echo secret >root/file; chmod 600 root/file; setfacl -m u:4242:r root/file
+            touch -d '1960-01-01 00:00:00.25 UTC' root/file
+            tar -C root --acls --owner=:0 --group=:4243 -cf acl.tar ."#,
+            folder.path().display(),
+            lab::packaged("busybox", "busybox").display()
+        ));
+        lab.root.add("/guest/acl.tar", fs::read(folder.path().join("acl.tar")).unwrap());
+        lab.root.install_kernel(lab.root.kernel());
+        lab.disk_mib = Some(2048);
+    };
+    lab::inside_with(provide, || {
+        log_in();
+        let read_as = |user: &str| {
+            let mut command =
+                as_user(&format!("run --image /guest/acl.tar --user {user} -- sh -c"));
+            outcome(command.arg("stat -c %y /file; cat /file"))
+        };
+        let of_the_group = read_as("5:4243");
+        assert!(of_the_group.stderr.contains("Permission denied"), "{of_the_group:?}");
+        let named = read_as("4242:5");
+        assert_eq!(named.stdout, "1960-01-01 00:00:00.250000000 +0000\nsecret\n", "{named:?}");
     });
 }
 
