@@ -68,7 +68,9 @@ impl<'a, R: Read> Verifier<'a, R> {
 
     /// Reads the rest of the input, and compares the digests. `what` names the input in the error.
     pub fn finish(mut self, what: &str) -> anyhow::Result<()> {
-        io::copy(&mut self, &mut io::sink())?;
+        if self.check.is_some() {
+            io::copy(&mut self, &mut io::sink())?;
+        }
         let Some((stated, hasher)) = self.check else { return Ok(()) };
         let found = match hasher {
             Hasher::Sha256(hasher) => Digest::Sha256(hasher.finalize().into()),

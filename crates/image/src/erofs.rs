@@ -176,6 +176,7 @@ fn xattrs(node: &Node) -> anyhow::Result<Vec<u8>> {
         else {
             continue;
         };
+        ensure!(!name.contains(&0), "an extended attribute has a NUL byte in its name");
         let name = &name[prefix_bytes..];
         ensure!(
             name.len() <= u8::MAX.into() && value.len() <= u16::MAX.into(),

@@ -1,12 +1,15 @@
 //! The file that an image's data goes to as it is read, each file's from a block of its own.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek};
 use std::os::unix::fs::FileExt;
 
 use anyhow::{bail, ensure};
 use ebb_units::Size;
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
+use rustix::io::Errno;
+
+use crate::entries::CUT_SHORT;
 
 pub const BLOCK: u64 = 4096;
 static ZEROS: [u8; 4096] = [0; _];
@@ -73,7 +76,7 @@ impl Store {
                 let chunk = &mut self.buffer[..chunk_length(segment.bytes - done)];
                 match data.read_exact(chunk) {
                     Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                        bail!("it is cut short")
+                        bail!(CUT_SHORT)
                     }
                     outcome => outcome?,
                 }
@@ -106,15 +109,31 @@ impl Store {
             for offset in (0..length).step_by(CHUNK_BYTES).take_while(|_| extent.start != self.end)
             {
                 let chunk = &mut self.buffer[..chunk_length(length - offset)];
-                self.file.read_exact_at(chunk, extent.start + offset).map_err(Unwritten)?;
+                read_chunk(&self.file, chunk, extent.start + offset).map_err(Unwritten)?;
                 for run in runs(chunk, self.end + offset) {
                     run.overwrite(&self.file).map_err(Unwritten)?;
                 }
             }
-            (extent.start, self.end) = (self.end, self.end + length);
+            extent.start = self.end;
+            self.end += length;
         }
+        // A conversion leaves the file's offset at its start, and looking for holes has moved it.
+        (&self.file).rewind().map_err(Unwritten)?;
         self.seal()
     }
+}
+
+/// A hole is not read, since that would fill the host's page cache with zeros.
+fn read_chunk(file: &File, chunk: &mut [u8], position: u64) -> io::Result<()> {
+    let is_hole = match seek(file, SeekFrom::Data(position)) {
+        Ok(data) => data >= position + chunk.len() as u64,
+        Err(error) => error == Errno::NXIO,
+    };
+    if is_hole {
+        chunk.fill(0);
+        return Ok(());
+    }
+    file.read_exact_at(chunk, position)
 }
 
 /// Neighbouring blocks that are all zeros, or that all have data.

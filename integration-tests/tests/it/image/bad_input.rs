@@ -96,12 +96,12 @@ fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
         (image(&|config| config["architecture"] = "arm64".into()), "linux/arm64"),
         (image(&|config| config["rootfs"]["diff_ids"][0] = "sha256:00".into()), "digest"),
         (layout("sha256:../../../etc/passwd"), "not a digest"),
-        (deep.archive(&[nested], &[]), "more than 256 indexes"),
         (layout(&deep.digest(b"absent")), "lacks"),
         (tar(&[("config.json", File(bundle))]), "lacks its root file system"),
         ([&whole[..], &whole].concat(), "entries after its end marker"),
         (only_header(EntryType::new(b'M'), 0), "--multi-volume"),
         (b"\x04\x22\x4d\x18".into(), "compressed with lz4"),
+        (deep.archive(&[nested], &[]), "more than 256 indexes"),
     ] {
         assert_archive_refused(&archive, cause);
         assert_eq!(cache_files(), [""; 0], "{cause}");

@@ -115,7 +115,10 @@ fn a_device_keeps_its_number_or_is_refused() {
     let device = |major| {
         let records =
             pax(EntryType::XHeader, &[("SCHILY.devmajor", major), ("SCHILY.devminor", "1048575")]);
-        [&records, &header("file", EntryType::Char, 0, "").as_bytes()[..], &[0; 1024]].concat()
+        let mut device = header("file", EntryType::Char, 0, "");
+        device.set_device_major(1).and_then(|()| device.set_device_minor(3)).unwrap();
+        device.set_cksum();
+        [&records, &device.as_bytes()[..], &[0; 1024]].concat()
     };
     assert_eq!(converted(&device("4095")).device, rustix::fs::makedev(4095, 1_048_575));
     assert_archive_refused(&device("4096"), "device number");

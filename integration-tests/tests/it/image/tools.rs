@@ -1,8 +1,12 @@
 //! What GNU tar, bsdtar, skopeo and umoci write in each of their formats, against their own unpacking of it.
 
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
+use std::process::Command;
 
-use ebb_integration_tests::process::shell;
+use ebb_integration_tests::lab::program;
+use ebb_integration_tests::process::{output_of, shell};
+use ebb_integration_tests::{GIB, number_after};
 use serde_json::{Value, json};
 
 use super::listing::{self, Listing, as_root, assert_same};
@@ -226,6 +230,25 @@ fn owners_that_do_not_fit_in_a_header() {
         work.run(&format!("{pack} -C old -cf archive data"));
         let found = &work.converted("archive")["./data"];
         assert_eq!((found.uid, found.gid), (2_000_000_000, 2_100_000_000), "{pack}");
+    }
+}
+
+#[test]
+fn a_sparse_file_whose_size_does_not_fit_in_a_header() {
+    let work = Work(tempfile::tempdir().unwrap());
+    work.run("truncate -s 9G large; printf end >>large");
+    for pack in ["tar --format=gnu --sparse", "tar --format=pax --sparse", "bsdtar"] {
+        work.run(&format!("{pack} -cf archive large"));
+        let image = add(&work.path("archive"));
+        let report =
+            output_of(Command::new(program("dump.erofs")).arg("--path=/large").arg(&image));
+        assert_eq!(number_after::<u64>(&report, "Size:"), 9 * GIB + 3, "{pack}");
+        // The first file's data follows the superblock's block.
+        let file = std::fs::File::open(image).unwrap();
+        let mut end = [0; 4];
+        file.read_exact_at(&mut end, 4096 + 9 * GIB - 1).unwrap();
+        assert_eq!(&end, b"\0end", "{pack}");
+        assert!(file.metadata().unwrap().blocks() * 512 < 64 << 10, "{pack}");
     }
 }
 
