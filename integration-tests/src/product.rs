@@ -80,10 +80,16 @@ pub fn cache_dir() -> PathBuf {
 
 /// `ebb` with these space-separated arguments.
 pub fn ebb(arguments: &str) -> Command {
-    let mut command = Command::new(binary());
+    ebb_from(binary(), arguments)
+}
+
+/// Likewise, with another binary.
+pub fn ebb_from(binary: &Path, arguments: &str) -> Command {
+    let mut command = Command::new(binary);
     command
         .args(arguments.split_whitespace())
         .env_remove("RUST_LOG")
+        .env_remove("EBB_KERNEL")
         .env("EBB_RUNTIME_DIR", runtime_dir())
         .env("EBB_CACHE_DIR", cache_dir());
     command

@@ -23,7 +23,7 @@ use crate::storage_flags::Storage;
 
 const ENVIRONMENT: &str = "\
 Each guest's socket is in $EBB_RUNTIME_DIR, or else in /run/ebb for root and in $XDG_RUNTIME_DIR/ebb for \
-others. Images are cached in $EBB_CACHE_DIR, or else in ~/.cache/ebb. RUST_LOG filters the log, which goes to standard error.
+others. Images are cached in $EBB_CACHE_DIR, or else in ~/.cache/ebb. $EBB_KERNEL is the kernel for --image. RUST_LOG filters the log, which goes to standard error.
 
 The package's units take their flags from /etc/default/ebb-host and /etc/ebb/NAME.conf. Its manual is in \
 /usr/share/doc/ebb.";
@@ -81,7 +81,13 @@ pub enum Command {
     /// Watch the guests' memory, and what `ebb host` does about it
     Top,
     /// Check that this host and its managed guests have what ebb needs, and say how to get the rest
-    Doctor(ManageArgs),
+    Doctor {
+        #[command(flatten)]
+        managed: ManageArgs,
+        /// The kernel or Debian package to check for --image [default: $EBB_KERNEL, or the host's]
+        #[arg(long, value_name = "FILE")]
+        kernel: Option<PathBuf>,
+    },
     /// Set how much of a guest's memory its balloon holds
     Balloon {
         /// The guest, as `ebb ls` shows it
@@ -155,7 +161,8 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct RunArgs {
-    /// A bzImage, or an ELF kernel that may be compressed with gzip, xz or zstd [default: the host's with --image, or else the built-in guest]
+    /// A bzImage, a Debian kernel package, or an ELF kernel that may be compressed with gzip, xz or zstd [default:
+    /// with --image, $EBB_KERNEL or the host's; otherwise the built-in guest]
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
 

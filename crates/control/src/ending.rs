@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use ebb_api::{Ending, EndingKind};
 use ebb_init::Request;
+use ebb_machine::arch::Keys;
 use ebb_machine::{Boot, Exit, Machine};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::watch;
@@ -27,6 +28,8 @@ const BUTTON_SHARE: u32 = 3;
 const QUIET_TIME: Duration = Duration::from_secs(1);
 /// The init has stalled once it has written nothing for this long. It first gives its processes 10 s to end.
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a guest that keeps writing gets after each SysRq key.
+const SYSRQ_TIMEOUT: Duration = Duration::from_secs(15);
 /// A hostile guest can write for ever.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(300);
 /// Each client that waits for the ending holds a descriptor.
@@ -38,8 +41,10 @@ const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(1);
 pub(crate) struct EndingState {
     is_asked_to_stop: AtomicBool,
     /// Why ebb is ending the guest by force.
-    forced_because: OnceLock<String>,
+    forced_because: OnceLock<&'static str>,
     is_flushing: AtomicBool,
+    /// Whether a key press is waiting for the guest to write out its cache.
+    is_syncing: AtomicBool,
     announced: watch::Sender<Option<Ending>>,
 }
 
@@ -115,41 +120,82 @@ impl Vm {
     async fn press_buttons(self: &Arc<Self>) {
         let power_button = async {
             loop {
-                Arc::clone(self).transition(Machine::press_power_button).await;
+                self.press_power_button().await;
                 sleep(PRESS_PERIOD).await;
             }
         };
         let written = || async { Some(self.machine.disk_totals.written.load(Relaxed)) };
-        let press = || async { self.machine.press_ctrl_alt_del() };
+        let press = || async { self.machine.press(Keys::CtrlAltDel) };
         tokio::join!(power_button, fall_back_to_ctrl_alt_del(BUTTON_TIMEOUT, written, press));
     }
 
-    /// Ends the guest without waiting for its programs. ebb's init still writes out any disks that outlive it.
-    pub fn force_off(self: &Arc<Self>, reason: &str) {
-        if self.ending.forced_because.set(reason.into()).is_err() {
+    /// Presses the power button, or Ctrl-Alt-Del in a guest that has none. A paused guest is resumed.
+    ///
+    /// Ctrl-Alt-Del also follows if the button has no effect, and Linux resets at once unless its init handles those
+    /// keys. So each press has the guest write out its cache too.
+    pub(crate) async fn press_power_button(self: &Arc<Self>) {
+        self.resume_if_paused().await;
+        if !self.needs_shutdown() {
+            self.machine.press_power_button();
+        } else if self.machine.has_power_button() {
+            self.machine.press_power_button();
+            self.machine.press(Keys::SysRqSync);
+        } else if !self.ending.is_syncing.swap(true, Relaxed) {
+            let vm = Arc::clone(self);
+            tokio::spawn(async move {
+                vm.press_and_wait(Keys::SysRqSync).await;
+                if vm.machine.is_running() && vm.ending.forced_because.get().is_none() {
+                    vm.machine.press_power_button();
+                }
+                vm.ending.is_syncing.store(false, Relaxed);
+            });
+        }
+    }
+
+    /// Linux does not reply to SysRq, so it is taken to have finished once its disks are quiet.
+    async fn press_and_wait(&self, keys: Keys) {
+        self.machine.press(keys);
+        sleep(QUIET_TIME).await;
+        let written = || async { Some(self.machine.disk_totals.written.load(Relaxed)) };
+        let _ = timeout(SYSRQ_TIMEOUT, wait_for_quiet_disks(written)).await;
+    }
+
+    /// Ends the guest without waiting for its programs. It still gets to write out any disks that outlive it.
+    pub fn force_off(self: &Arc<Self>, reason: &'static str) {
+        if self.ending.forced_because.set(reason).is_err() {
             return;
         }
-        if !self.config.has_init || !self.config.has_lasting_disks() {
+        if !self.needs_shutdown() {
             return self.machine.end(Exit::Failed(reason.into()));
         }
         self.ending.is_flushing.store(true, Relaxed);
-        self.machine.disk_health.give_up();
         let vm = Arc::clone(self);
         tokio::spawn(async move {
             vm.resume_if_paused().await;
-            let request = async {
-                // The init in a snapshot of the first release knows only the second request.
-                if vm.call_init(&Request::Kill).await.is_err() {
-                    let _ = vm.call_init(&Request::ShutDown).await;
-                }
-                std::future::pending().await
-            };
-            tokio::select! {
-                () = request => {}
-                () = vm.wait_for_flush() => {}
+            if vm.config.has_init {
+                vm.flush_by_init().await;
+            } else {
+                vm.press_and_wait(Keys::SysRqSync).await;
+                vm.press_and_wait(Keys::SysRqUnmount).await;
+                vm.machine.end(Exit::Failed(reason.into()));
             }
             vm.ending.is_flushing.store(false, Relaxed);
         });
+    }
+
+    async fn flush_by_init(&self) {
+        self.machine.disk_health.give_up();
+        let request = async {
+            // The init in a snapshot of the first release knows only the second request.
+            if self.call_init(&Request::Kill).await.is_err() {
+                let _ = self.call_init(&Request::ShutDown).await;
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            () = request => {}
+            () = self.wait_for_flush() => {}
+        }
     }
 
     /// Waits for an init that is shutting down, and ends the guest if it does not finish. A disk that is waiting for
@@ -201,7 +247,7 @@ impl Vm {
         let health = &self.machine.disk_health;
         // A guest with its own init system has had the I/O error, and has logs to report it in.
         let lost_writes = health.waiting().or(health.failure().filter(|_| self.config.has_init));
-        let forced_because = self.ending.forced_because.get();
+        let forced_because = self.ending.forced_because.get().copied();
         match (exit, self.machine.console().panic_line(), lost_writes) {
             // Without `panic=1`, Linux hangs after a panic until it is ended by force.
             (Exit::Panic | Exit::Failed(_), Some(line), _) => {
@@ -214,7 +260,7 @@ impl Vm {
                 EndingKind::Failed,
                 &format!("the guest's last writes are lost, because {cause}"),
             ),
-            (Exit::Failed(reason), ..) if Some(&reason) != forced_because => {
+            (Exit::Failed(reason), ..) if Some(&*reason) != forced_because => {
                 ending(EndingKind::Failed, &reason)
             }
             (Exit::Failed(reason), ..) => ending(EndingKind::Forced, &reason),
@@ -245,20 +291,21 @@ pub async fn fall_back_to_ctrl_alt_del<W, P>(
     W: Future<Output = Option<u64>>,
     P: Future<Output = ()>,
 {
-    let quiet_disks = async {
-        let mut before = written().await;
-        while before.is_some() {
-            sleep(QUIET_TIME).await;
-            let now = written().await;
-            if std::mem::replace(&mut before, now) == now {
-                return;
-            }
-        }
-    };
     sleep(limit / BUTTON_SHARE).await;
-    let _ = timeout(limit / BUTTON_SHARE, quiet_disks).await;
+    let _ = timeout(limit / BUTTON_SHARE, wait_for_quiet_disks(written)).await;
     loop {
         press().await;
         sleep(PRESS_PERIOD).await;
+    }
+}
+
+async fn wait_for_quiet_disks<W: Future<Output = Option<u64>>>(written: impl Fn() -> W) {
+    let mut before = written().await;
+    while before.is_some() {
+        sleep(QUIET_TIME).await;
+        let now = written().await;
+        if std::mem::replace(&mut before, now) == now {
+            return;
+        }
     }
 }

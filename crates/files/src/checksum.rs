@@ -38,6 +38,11 @@ impl Hasher {
 }
 
 impl Checksum {
+    /// Its bytes.
+    pub fn to_bytes(self) -> [u8; 16] {
+        self.0
+    }
+
     /// That of a file with these bytes.
     pub fn of_bytes(bytes: &[u8]) -> Self {
         let mut hasher = Hasher::default();

@@ -94,6 +94,11 @@ impl Contents {
     pub fn of_written(file: &File, checksum: Checksum) -> io::Result<Self> {
         Ok(Self { checksum, stamp: Stamp::of(file)? })
     }
+
+    /// Their checksum.
+    pub fn checksum(&self) -> Checksum {
+        self.checksum
+    }
 }
 
 /// What the table has for each [`Version`].

@@ -2,6 +2,7 @@
 //!
 //! - `KEY.erofs` is an image, and `KEY.json` its settings and checksums. That one's time is when the image was
 //!   last used.
+//! - `KEY.kernel` is what guests need of a kernel package, and then its checksum. Its time is when it was last used.
 //! - `STAMP.stamp` is a symbolic link whose text is a key.
 //! - `KEY.lock` is held during a conversion, and `KEY.pull` is skopeo's folder.
 //!
@@ -9,7 +10,7 @@
 //! its checksums counts as missing, and so is made again.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, Write};
+use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -235,6 +236,42 @@ impl Cache {
         add().map_err(Unwritten)
     }
 
+    /// The file with what `unpack` returns for a kernel package. Of several processes, one unpacks it.
+    pub(crate) fn get_or_add_kernel(
+        &self,
+        key: &Hash,
+        progress: &dyn Progress,
+        unpack: impl FnOnce() -> anyhow::Result<Vec<u8>>,
+    ) -> anyhow::Result<File> {
+        let id = hex::encode(key);
+        let path = self.file(&id, "kernel");
+        let open = || {
+            let mut file = File::open(&path).ok()?;
+            let mut bytes = Vec::new();
+            file.read_to_end(&mut bytes).and_then(|_| file.rewind()).ok()?;
+            let (contents, &checksum) = bytes.split_last_chunk()?;
+            let _ = file.set_modified(SystemTime::now());
+            (Checksum::of_bytes(contents).to_bytes() == checksum).then_some(file)
+        };
+        if let Some(file) = open() {
+            return Ok(file);
+        }
+        let _hold = self.hold(progress)?;
+        let lock_path = self.file(&id, "lock");
+        let _lock = wait_for(|| Lock::try_take(&lock_path), "waiting for the kernel", progress)?;
+        if let Some(file) = open() {
+            return Ok(file);
+        }
+        let contents = unpack()?;
+        let mut file = self.unnamed_file()?;
+        let _ = fs::remove_file(&path);
+        file.write_all(&contents)
+            .and_then(|()| file.write_all(&Checksum::of_bytes(&contents).to_bytes()))
+            .and_then(|()| ebb_files::give_name(file, &path))
+            .map_err(Unwritten)?;
+        open().context("it was damaged as soon as it was added to the cache")
+    }
+
     /// The hash and the extension of each file that is the cache's own.
     fn files(&self) -> anyhow::Result<Vec<(String, String)>> {
         let entries = fs::read_dir(&self.0)
@@ -269,12 +306,13 @@ impl Cache {
         Ok(entries)
     }
 
-    /// Removes the images that no guest uses or has used in `age`, and what killed processes have left. Returns those images.
+    /// Removes the images and kernels that no guest uses or has used in `age`, and what killed processes have left.
+    /// Returns those images.
     pub fn prune(&self, age: Duration, progress: &dyn Progress) -> anyhow::Result<Vec<Entry>> {
         let folder = File::open(&self.0)?;
         wait_for(|| folder.try_lock(), "waiting for a conversion", progress)?;
-        let is_wanted =
-            |entry: &Entry| entry.is_in_use || entry.last_used.elapsed().unwrap_or_default() < age;
+        let is_recent = |used: SystemTime| used.elapsed().unwrap_or_default() < age;
+        let is_wanted = |entry: &Entry| entry.is_in_use || is_recent(entry.last_used);
         let (kept, removed): (Vec<_>, _) = self.list()?.into_iter().partition(is_wanted);
         let is_kept = |id: &Path| kept.iter().any(|entry| *id == *entry.id);
         for (id, extension) in self.files()? {
@@ -282,7 +320,10 @@ impl Cache {
             match &*extension {
                 "erofs" | "json" if is_kept(id.as_ref()) => Ok(()),
                 "stamp" if path.read_link().is_ok_and(|key| is_kept(&key)) => Ok(()),
-                "erofs" | "json" | "stamp" | "lock" => fs::remove_file(&path),
+                "kernel" if path.metadata().and_then(|it| it.modified()).is_ok_and(is_recent) => {
+                    Ok(())
+                }
+                "erofs" | "json" | "kernel" | "stamp" | "lock" => fs::remove_file(&path),
                 "pull" => fs::remove_dir_all(&path),
                 _ if extension.ends_with(TEMPORARY_SUFFIX) => fs::remove_file(&path),
                 _ => Ok(()),

@@ -30,6 +30,17 @@ pub trait Progress {
     fn advance(&self, bytes: u64) -> io::Result<()>;
 }
 
+/// The [`Progress`] of work that nobody follows or cancels.
+pub struct Unwatched;
+
+impl Progress for Unwatched {
+    fn begin(&self, _: &str, _: u64) {}
+
+    fn advance(&self, _: u64) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 /// A reader that reports its progress.
 pub struct Counted<'a, R>(pub R, pub &'a dyn Progress);
 

@@ -33,8 +33,8 @@ mod tree;
 mod unpacked;
 
 pub use cache::{Cache, Entry, Image};
-pub use convert::Progress;
-pub use kernel::Kernel;
+pub use convert::{Progress, Unwatched};
+pub use kernel::{Kernel, is_kernel_package};
 pub use manifest::Settings;
 pub use scratch::{MAX_SCRATCH, MIN_SCRATCH};
 pub use source::{Pull, Source};

@@ -70,6 +70,19 @@ impl Kernel {
         Path::new("/guest").join(self.package())
     }
 
+    /// The kernel and the modules that a guest of `ebb run --image` may need: each one's relative path in the package,
+    /// and its path on this machine.
+    pub fn files_for_images(self) -> Vec<(PathBuf, PathBuf)> {
+        let tree = checkout().join("target/lab").join(self.package());
+        let wanted = "vmlinuz- config- modules.builtin virtio nd_ libnvdimm vsock vmw_vsock erofs overlay.ko ext4.ko jbd2 mbcache crc16 libcrc32c crc32c_generic failover net_failover rng-core";
+        let listing = output_of(Command::new("find").arg(&tree).args(["-type", "f"]));
+        let paths = listing.lines().map(Path::new).filter(|path| {
+            let name = path.file_name().unwrap().to_str().unwrap();
+            wanted.split(' ').any(|prefix| name.starts_with(prefix))
+        });
+        paths.map(|path| (path.strip_prefix(&tree).unwrap().into(), path.into())).collect()
+    }
+
     fn has_built_in(self, module: &str) -> bool {
         let list = fs::read_to_string(packaged(self.package(), "modules.builtin")).unwrap();
         list.contains(&format!("/{module}.ko\n"))
@@ -133,18 +146,8 @@ impl Root {
 
     /// Adds a kernel and the modules that a guest of `ebb run --image` may need, where its package installs them.
     pub fn install_kernel(&mut self, kernel: Kernel) {
-        let tree = checkout().join("target/lab").join(kernel.package());
-        let wanted = "vmlinuz- modules.builtin virtio nd_ libnvdimm vsock vmw_vsock erofs overlay.ko ext4.ko jbd2 mbcache crc16 libcrc32c crc32c_generic failover net_failover rng-core";
-        for path in
-            output_of(Command::new("find").arg(&tree).args(["-type", "f"])).lines().map(Path::new)
-        {
-            let name = path.file_name().unwrap().to_str().unwrap();
-            if wanted.split(' ').any(|prefix| name.starts_with(prefix)) {
-                self.add(
-                    Path::new("/").join(path.strip_prefix(&tree).unwrap()),
-                    fs::read(path).unwrap(),
-                );
-            }
+        for (inside, outside) in kernel.files_for_images() {
+            self.add(Path::new("/").join(inside), fs::read(outside).unwrap());
         }
     }
 

@@ -1,6 +1,7 @@
 //! Disks.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use ebb_integration_tests::api::Api;
@@ -111,12 +112,8 @@ fn a_flush_is_answered_after_the_sync_and_a_full_disk_waits_and_a_failing_one_is
     assert_eq!(names, ["pwritev2", "write", "fdatasync", "write"], "{calls}");
     assert!(calls.contains("</tmp/a>)") && calls.contains("eventfd"), "{calls}");
 
-    // A signal has the guest shut down, and so write out what it holds in its cache.
-    guest.run(
-        "load evdev button; sleep 9999 </dev/vda >/dev/null 2>&1 &
-         echo cached | dd of=/dev/vda bs=64k seek=1
-         (dd if=/dev/input/event1 bs=24 count=1; poweroff -f) >/dev/null 2>&1 &",
-    );
+    // This guest does not listen to the button, and Ctrl-Alt-Del resets it at once. It still loses nothing.
+    guest.run("sleep 9999 </dev/vda >/dev/null 2>&1 & sleep 1; echo cached | dd of=/dev/vda bs=64k seek=1");
     guest.vmm.signal(rustix::process::Signal::TERM);
     assert_eq!(guest.vmm.wait().status, Some(143));
     assert_eq!(shell("dd if=/tmp/a bs=64k skip=1 | head -c 7"), "cached\n");
@@ -204,4 +201,17 @@ fn linux_sees_a_disks_geometry_and_its_discards_make_the_image_sparse() {
     assert_eq!(stored(), "4096\n2097152\n");
     let kept = "head -c 1048576 /tmp/b; head -c 6291456 /dev/zero; tail -c 1048576 /tmp/b";
     shell(&format!("({kept}) | cmp - /tmp/a"));
+}
+
+/// Checks that an ext4 image has no journal to replay, and has a file that starts with `text`.
+#[track_caller]
+pub fn assert_is_unmounted_with(image: &Path, text: &str) {
+    const INCOMPATIBLE_FEATURES: usize = 1024 + 0x60;
+    const NEEDS_RECOVERY: u8 = 4;
+    let disk = fs::read(image).unwrap();
+    assert!(
+        disk.chunks(4096).any(|block| block.starts_with(text.as_bytes())),
+        "{image:?} lost a write"
+    );
+    assert_eq!(disk[INCOMPATIBLE_FEATURES] & NEEDS_RECOVERY, 0, "{image:?} was not unmounted");
 }

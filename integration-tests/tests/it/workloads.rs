@@ -6,6 +6,8 @@ use ebb_integration_tests::process::{Running, output_of, shell};
 use ebb_integration_tests::product::ebb;
 use ebb_integration_tests::{MIB, eventually, linux, number_after, trials};
 
+use crate::storage::assert_is_unmounted_with;
+
 fn with_redis_disk(lab: &mut Lab) {
     linux::provide(lab);
     lab.root.add_programs(&["redis-cli"]);
@@ -136,7 +138,9 @@ fn lab_trim_returns_the_page_cache_and_leaves_the_guest_as_it_was() {
 
         // Nothing in this guest listens to the button, or acts on Ctrl-Alt-Del.
         guest.run("cd /proc/sys/kernel; echo 0 >ctrl-alt-del; pidof sleep >cad_pid");
+        guest.run("printf 'last %s' words >/data/note");
         assert_eq!(output_of(&mut ebb("stop ci --timeout 1s")), "ci was stopped by force\n");
         assert_eq!(guest.vmm.wait().status, Some(1));
+        assert_is_unmounted_with("/data.ext4".as_ref(), "last words");
     });
 }

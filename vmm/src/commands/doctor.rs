@@ -1,12 +1,13 @@
-//! `ebb doctor`. It changes nothing.
+//! `ebb doctor`. It changes nothing on the host, but may unpack a kernel package into the cache.
 
 use std::fs;
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use ebb_api::{Client, RuntimeDir, ServiceState};
 use ebb_host::{Gap, Manager, host_gaps};
-use ebb_image::Kernel;
+use ebb_image::{Kernel, Unwatched};
 use ebb_machine::{KvmError, arch};
 use ebb_units::Size;
 use rustix::process::{Resource, geteuid, getrlimit};
@@ -35,7 +36,7 @@ fn lacking(effect: impl Into<String>, remedy: impl Into<String>) -> Finding {
     Lacking(effect.into(), remedy.into())
 }
 
-pub async fn run(args: &ManageArgs) -> anyhow::Result<ExitCode> {
+pub async fn run(args: &ManageArgs, kernel: Option<&Path>) -> anyhow::Result<ExitCode> {
     let (gaps, guests) = (host_gaps(), check_guests(args).await?);
     let unless = |gap: Gap, otherwise: Finding| {
         if gaps.contains(&gap) { lacking(gap.effect(), gap.remedy()) } else { otherwise }
@@ -66,7 +67,7 @@ pub async fn run(args: &ManageArgs) -> anyhow::Result<ExitCode> {
         ("memlock", check_memlock()),
         ("open files", check_open_files()),
         ("mappings", check_mappings()),
-        ("kernel", check_kernel()),
+        ("kernel", check_kernel(kernel)),
     ];
     let refill = (!guests.is_empty()).then(|| ("khugepaged", check_khugepaged()));
     let findings = findings.into_iter().chain(refill).map(|(what, finding)| (what.into(), finding));
@@ -120,13 +121,14 @@ async fn check_guests(args: &ManageArgs) -> anyhow::Result<Vec<(String, Finding)
     Ok(findings)
 }
 
-fn check_kernel() -> Finding {
-    match Kernel::find(None, None).and_then(|kernel| kernel.initramfs(true).map(|_| kernel.path)) {
+fn check_kernel(flag: Option<&Path>) -> Finding {
+    let kernel = Kernel::find(crate::job::kernel::chosen(flag).as_deref(), None, &Unwatched);
+    match kernel.and_then(|kernel| kernel.initramfs(true).map(|_| kernel.source)) {
         Ok(path) => Fine(format!("guests of --image boot {path:?}")),
         Err(error) => {
             let text = format!("{error:#}");
             let (cause, remedy) = text.rsplit_once("; ").unwrap_or((&text, "give --kernel"));
-            lacking(format!("--image needs --kernel, because {cause}"), remedy)
+            lacking(format!("--image needs another kernel: {cause}"), remedy)
         }
     }
 }

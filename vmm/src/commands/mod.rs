@@ -50,7 +50,9 @@ pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result
         Command::Firecracker(args) => return crate::firecracker::run(&args).await,
         Command::Host(args) => return host::run(&args).await,
         Command::Top => return crate::top::run().await,
-        Command::Doctor(args) => return doctor::run(&args).await,
+        Command::Doctor { managed, kernel } => {
+            return doctor::run(&managed, kernel.as_deref()).await;
+        }
         Command::Trim { name, balloon } => return trim::run(&client(name).await?, balloon).await,
         Command::Snapshot { name, folder, trim } => {
             return snapshot::run(&own_client(name, "save it").await?, &folder, trim).await;

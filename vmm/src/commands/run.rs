@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::ensure;
-use ebb_control::{Config, ConsoleOutput, Instance, LaunchOptions, NotStarted, Vm};
-use ebb_machine::Boot;
+use ebb_control::{Config, ConfigBuilder, ConsoleOutput, Instance, LaunchOptions, NotStarted, Vm};
+use ebb_image::{Kernel, Unwatched, is_kernel_package};
+use ebb_machine::{Boot, Exit};
 
 use crate::cli::{RunArgs, UsageError};
 use crate::detach::Parent;
@@ -27,7 +28,7 @@ pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitC
         // still works.
         let vm = match &args.restore {
             Some(folder) => NotStarted::from_snapshot(folder, args.overrides()?)?,
-            None => NotStarted::new(args.config()?.build()?)?,
+            None => open_boot_files(args.config()?)?,
         };
         let (arguments, context) = (args.command.arguments(), args.command.context());
         let job = vm.config().has_init.then_some(Job {
@@ -58,6 +59,14 @@ pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitC
     }
     parent.map(|parent| parent.release(&instance)).transpose()?;
     supervise(&instance, raw_mode, termination, PANIC_STATUS).await
+}
+
+/// Of a Debian package, only the kernel is used. Its modules are for the guest's own initrd or disk to bring.
+fn open_boot_files(mut config: ConfigBuilder) -> anyhow::Result<NotStarted> {
+    let package = config.kernel.as_deref().filter(|path| is_kernel_package(path));
+    let kernel = package.map(|path| Kernel::find(Some(path), None, &Unwatched)).transpose()?;
+    config.kernel = kernel.as_ref().map(Kernel::path).or(config.kernel);
+    NotStarted::new(config.build()?)
 }
 
 /// Refuses flags that the guest would have no use for.
@@ -126,7 +135,10 @@ pub fn attach_console(vm: &Arc<Vm>) -> std::io::Result<Option<RawMode>> {
     let quit = move || {
         const REASON: &str = "the guest was ended from its console";
         let _entered = runtime.enter();
-        if has_quit.swap(true, Relaxed) { vm.force_off(REASON) } else { end(&vm, REASON) }
+        match has_quit.swap(true, Relaxed) {
+            false => end(&vm, REASON),
+            true => vm.machine.end(Exit::Failed(REASON.into())),
+        }
     };
     terminal::forward_input(console, raw_mode.is_some(), quit)?;
     Ok(raw_mode)

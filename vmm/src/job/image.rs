@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use ebb_control::{ConfigBuilder, NotStarted};
-use ebb_image::{Cache, Image, Kernel, Progress, Pull, Settings, Source};
+use ebb_image::{Cache, Image, Progress, Pull, Settings, Source};
 use ebb_init::Context;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::Job;
+use super::{Job, kernel};
 use crate::cli::{RunArgs, UsageError};
 use crate::commands::progress::bar;
 use crate::signals::{Interrupted, Termination};
@@ -40,11 +40,9 @@ impl Progress for Display {
         self.bar.set_message(step.to_owned());
         // An image that only has to be read again is in the cache.
         if !io::stderr().is_terminal() && step != "reading" && !self.is_announced.replace(true) {
-            let _ = writeln!(
-                io::stderr(),
-                "ebb: {}",
-                if step.starts_with("waiting") { step } else { "converting the image" }
-            );
+            let is_plain = step.starts_with("waiting") || step.ends_with("kernel");
+            let line = if is_plain { step } else { "converting the image" };
+            let _ = writeln!(io::stderr(), "ebb: {line}");
         }
     }
 
@@ -103,7 +101,8 @@ pub async fn prepare(
 ) -> anyhow::Result<(NotStarted, Job, Image)> {
     // What is quick to check comes before a conversion.
     Source::parse(source)?;
-    let kernel = Kernel::find(args.kernel.as_deref(), args.image.modules.as_deref())?;
+    let chosen = kernel::chosen(args.kernel.as_deref());
+    let kernel = kernel::find(chosen.clone(), args.image.modules.clone(), termination).await?;
     let initramfs = kernel.initramfs(!args.net.is_empty())?;
     let image = fetch(source, args.image.limit.image_limit, args.image.pull, termination).await?;
     let job = job(args, &image.settings)?;
@@ -111,12 +110,12 @@ pub async fn prepare(
     let scratch = Cache::open()?.scratch_disk(args.image.scratch)?.into_raw_fd();
     let [initramfs, scratch] =
         [initramfs.as_raw_fd(), scratch].map(|fd| format!("/proc/self/fd/{fd}").into());
-    config.kernel = Some(kernel.path);
+    config.kernel = Some(kernel.path());
     config.set_image(initramfs, image.path.clone(), scratch);
     let vm = NotStarted::new(config.build()?)?;
     // Another kernel may be made for such a host.
     ensure!(
-        args.kernel.is_some() || ebb_machine::arch::has_hardware_support(),
+        chosen.is_some() || ebb_machine::arch::has_hardware_support(),
         "this host has no VMX or SVM, which Linux needs as a guest; turn on virtualization in its firmware, or nested virtualization if it is a VM"
     );
     // SAFETY: this only returns free memory, of which a conversion leaves a lot.

@@ -2,6 +2,7 @@
 
 mod flags;
 pub mod image;
+pub mod kernel;
 mod life;
 pub mod session;
 

@@ -21,8 +21,7 @@ use crate::Vm;
 use crate::ending::STOPPED_BY_FORCE;
 use crate::http::{DONE, Done, Json, Refusal, discard_body};
 use crate::snapshot::stream;
-use ebb_machine::Boot;
-use ebb_machine::{Exit, Machine};
+use ebb_machine::{Boot, Exit};
 
 /// How long a connection to the vsock device waits for the guest to be ready. `ebb exec` then connects again.
 const VSOCK_WAIT: Duration = Duration::from_secs(30);
@@ -189,7 +188,7 @@ async fn stop(State(vm): State<Arc<Vm>>, Json(stop): Json<Stop>) -> Done {
         Boot::BuiltIn(_) => vm.machine.end(Exit::PowerOff),
         _ if stop.force => vm.force_off(STOPPED_BY_FORCE),
         _ if vm.config.has_init => vm.ask_init_to_shut_down().await,
-        _ => vm.transition(Machine::press_power_button).await,
+        _ => vm.press_power_button().await,
     }
     DONE
 }

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 
 pub use self::snapshot::{MachineState, Saved, Source};
 use crate::allocator::Allocator;
-use crate::arch::{self, CpuModel, Platform, Ports, StateAccess, VcpuState};
+use crate::arch::{self, CpuModel, Keys, Platform, Ports, StateAccess, VcpuState};
 use crate::bus::Bus;
 use crate::devices::{
     Block, Console, DiskHealth, DiskTotals, Entropy, ImageFile, Net, NetTotals, Pmem, RateLimiter,
@@ -300,19 +300,19 @@ impl Machine {
         self.vcpus.set_states(states)
     }
 
-    /// Presses the ACPI power button, or Ctrl-Alt-Del in a guest without ACPI. A paused guest is resumed, since
-    /// it could not shut down otherwise.
+    /// Presses the ACPI power button, or Ctrl-Alt-Del in a guest without ACPI.
     pub fn press_power_button(&self) {
         self.bus.ports.press_power_button(&self.vm);
-        // Skip this if already running: resuming waits for every device, and a disk may be in a long sync.
-        if !self.is_running() {
-            self.resume();
-        }
     }
 
-    /// Presses Ctrl-Alt-Del on the guest's keyboard.
-    pub fn press_ctrl_alt_del(&self) {
-        self.bus.ports.press_ctrl_alt_del();
+    /// Whether [`Self::press_power_button`] would press that button, and not Ctrl-Alt-Del.
+    pub fn has_power_button(&self) -> bool {
+        Ports::has_power_button(&self.vm)
+    }
+
+    /// Presses keys on the guest's keyboard.
+    pub fn press(&self, keys: Keys) {
+        self.bus.ports.press(keys);
     }
 
     /// Ends the guest, and makes [`Self::exited`] return.

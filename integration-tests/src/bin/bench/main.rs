@@ -33,6 +33,10 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     firecracker: Option<PathBuf>,
 
+    /// Another ebb binary, such as the last release's, for the suite `snapshot` to compare with
+    #[arg(long, value_name = "FILE")]
+    baseline: Option<PathBuf>,
+
     /// A Cloud Hypervisor binary, for the suite `managed`
     #[arg(long, value_name = "FILE")]
     cloud_hypervisor: Option<PathBuf>,

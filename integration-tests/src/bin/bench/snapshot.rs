@@ -11,7 +11,7 @@ use ebb_integration_tests::api::Api;
 use ebb_integration_tests::firecracker::{self, boot, built_in};
 use ebb_integration_tests::lab::host::meminfo;
 use ebb_integration_tests::process::{Running, output_of};
-use ebb_integration_tests::product::{ebb, guest_image, run};
+use ebb_integration_tests::product::{ebb, ebb_from, guest_image, run};
 use ebb_integration_tests::report::Goal::{AtLeast, AtMost};
 use ebb_integration_tests::report::Section;
 use ebb_integration_tests::{GIB, MIB};
@@ -28,6 +28,7 @@ const CREATE: &str = "create, ms";
 const LOAD: &str = "load, ms";
 const REFILL: &str = "a clone writes the 896 MiB that were free, ms";
 const LARGE: &str = "ebb, 8 GiB";
+const BASELINE: &str = "the baseline";
 const KEPT: u64 = 128 * MIB;
 
 fn mib(bytes: u64) -> f64 {
@@ -95,12 +96,21 @@ pub fn beside_firecracker(args: &Args) -> Section {
         for (index, (name, _)) in vmms(args).enumerate() {
             measure(&mut section, name, folder.path(), 2048, || vmms(args).nth(index).unwrap().1);
         }
+        if let Some(binary) = &args.baseline {
+            measure(&mut section, BASELINE, folder.path(), 2048, || {
+                ebb_from(binary, "firecracker")
+            });
+        }
         measure(&mut section, LARGE, folder.path(), 8192, || ebb("firecracker"));
     }
     let extra = section.median(FILE, "ebb") - section.median(LIVE, "ebb");
     section.target("the memory file beyond the guest's memory, MiB", extra, AtMost(16.0));
     let growth = section.median(LOAD, LARGE) / section.median(LOAD, "ebb");
     section.target("load: 8 GiB ÷ 2 GiB", growth, AtMost(1.25));
+    if args.baseline.is_some() {
+        let ratio = section.median(LOAD, "ebb") / section.median(LOAD, BASELINE);
+        section.target("load: ebb ÷ the baseline", ratio, AtMost(1.1));
+    }
     for (row, least) in [(CREATE, 5.0), (LOAD, 1.0), (REFILL, 10.0)] {
         if args.firecracker.is_some() {
             let ratio = section.median(row, PEER) / section.median(row, "ebb");

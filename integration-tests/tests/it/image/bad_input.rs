@@ -140,7 +140,7 @@ fn a_job_that_cannot_start_has_the_status_125_and_a_remedy() {
         ("--scratch 1M -- true", "from 128 MiB"),
         (
             &format!("--modules {} -- true", empty.path().display()),
-            "lack the driver \"virtio_mmio\"; install linux-image",
+            "lacks the drivers virtio_mmio, virtio_balloon, nd_pmem",
         ),
         (&format!("--modules {} -- true", others.display()), "they are for Linux \"6.1."),
     ] {

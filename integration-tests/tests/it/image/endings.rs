@@ -2,6 +2,7 @@
 //!
 //! One guest is booted and saved, and most cases run in a clone of it, which is far quicker in the lab host.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::panic::catch_unwind;
 use std::path::Path;
@@ -17,20 +18,24 @@ use ebb_integration_tests::product::ebb;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::detach::Detached;
+use super::kernel::package;
 use super::outcome;
 use crate::snapshot::stalled_save;
+use crate::storage::assert_is_unmounted_with;
 
 /// This keeps the disk busy in two ways, and has a space in its mount point.
 const MOUNT: &str = "mkdir '/my disk'; mount /dev/vdb '/my disk'; ln -s '/my disk' /m
     mkdir -p /m/proc; mount -t proc proc /m/proc; sleep 9999 >/m/open 2>&1 &";
 const IGNORE_SIGTERM: &str = "trap '' TERM; while :; do sleep 1; done";
+const KERNEL: &str = "/linux.deb";
 const PANIC: &str = "echo c >/proc/sysrq-trigger";
 const PANIC_LINE: &str = "Kernel panic - not syncing: sysrq triggered crash";
 
 #[test]
 fn lab_every_ending_leaves_the_disks_whole_and_tells_its_cause() {
     let prepare = |lab: &mut lab::Lab| {
-        lab.root.install_kernel(lab.root.kernel());
+        // This host has no kernel in /boot, like many that are not Debian's.
+        lab.root.add(KERNEL, fs::read(package(lab.root.kernel(), "gzip", &[]).path()).unwrap());
         lab.root.add_program("/bin/mkfs.ext4", &lab::program("mke2fs"));
         lab.root.add_programs(&["strace"]);
         lab.disk_mib = Some(4096);
@@ -92,15 +97,7 @@ fn write(name: &str) -> String {
 
 #[track_caller]
 fn assert_is_whole(name: &str) {
-    const INCOMPATIBLE_FEATURES: usize = 1024 + 0x60;
-    const NEEDS_RECOVERY: u8 = 4;
-    let disk = fs::read(Path::new("/").join(name)).unwrap();
-    let note = format!("written by {name}");
-    assert!(
-        disk.chunks(4096).any(|block| block.starts_with(note.as_bytes())),
-        "{name} lost a write"
-    );
-    assert_eq!(disk[INCOMPATIBLE_FEATURES] & NEEDS_RECOVERY, 0, "{name} was not unmounted");
+    assert_is_unmounted_with(&Path::new("/").join(name), &format!("written by {name}"));
 }
 
 #[track_caller]
@@ -113,7 +110,7 @@ fn a_guest_boots_quietly_is_saved_and_is_ended_by_sigterm() {
     // The function's name is misspelled in Linux.
     let without_vmgenid = "initcall_blacklist=vmgenid_plaform_driver_init,vmgenid_driver_init";
     let flags = format!("--name first --memory 256M --disk /first --cmdline {without_vmgenid}");
-    output_of(&mut ebb(&format!("run --detach --image /image {flags}")));
+    output_of(ebb(&format!("run --detach --image /image {flags}")).env("EBB_KERNEL", KERNEL));
     let _guest = Detached("first");
     let log = output_of(&mut ebb("logs first"));
     inside("first", MOUNT);
@@ -153,7 +150,10 @@ fn a_clone_may_keep_its_scratch_disk() {
     assert_is_whole("beside");
     let read = "mkdir /s; mount -o ro /dev/vdb /s; cat /s/upper/kept";
     assert_eq!(
-        output_of(ebb("run --image /image --disk /scratch,ro -- sh -ec").arg(read)),
+        output_of(
+            ebb(&format!("run --kernel {KERNEL} --image /image --disk /scratch,ro -- sh -ec"))
+                .arg(read)
+        ),
         "1\n2\n3\n"
     );
 }
@@ -164,7 +164,9 @@ fn a_job_whose_scratch_disk_has_no_room_fails() {
         "{MOUNT}\n{}; yes | head -c 80000000 >/large; sync; echo 3 >/proc/sys/vm/drop_caches; md5sum /large",
         write("other")
     );
-    let mut command = ebb("run --image /image --disk /other -- sh -c");
+    let mut command = ebb(&format!("run --kernel {KERNEL} --image /image --disk /other -- sh -c"));
+    // This saves unpacking the package again.
+    shell("mkdir /small/cache; cp /cache/*.kernel /small/cache");
     let ended = outcome(command.arg(script).env("EBB_CACHE_DIR", "/small/cache"));
     shell("rm -r /small/cache");
     assert_fails(&ended, 125, &["ebb: the job was ended", "\"/small/cache\"", "No space left"]);
@@ -251,13 +253,12 @@ fn the_oom_killer_is_told() {
 }
 
 fn clones_are_reseeded_without_vmgenid() {
-    // Linux also reseeds by itself from time to time, so one pair of clones could differ by chance.
-    let script = "head -c 16 /dev/urandom | md5sum; dmesg | grep 'crng reseeded' || true";
-    let mut numbers: Vec<_> = (0..3).map(|n| job(&format!("/random{n}"), script).stdout).collect();
-    assert!(numbers.iter().all(|number| number.lines().count() == 1), "{numbers:?}");
-    numbers.sort();
-    numbers.dedup();
-    assert_eq!(numbers.len(), 3, "{numbers:?}");
+    // Clones that were not reseeded would go through one sequence, each from a slightly different place.
+    let script = "dd if=/dev/urandom bs=16 count=500 | xxd -p -c 16; dmesg | grep 'crng reseeded'";
+    let outputs: Vec<_> = (0..3).map(|n| job(&format!("/random{n}"), script).stdout).collect();
+    assert!(outputs.iter().all(|output| output.lines().count() == 500), "{outputs:?}");
+    let numbers: BTreeSet<_> = outputs.iter().flat_map(|output| output.lines()).collect();
+    assert_eq!(numbers.len(), 1500);
 }
 
 fn a_command_waits_for_a_save() {

@@ -9,6 +9,7 @@ mod endings;
 mod headers;
 mod indexes;
 mod jobs;
+mod kernel;
 mod layouts;
 mod listing;
 mod pull;

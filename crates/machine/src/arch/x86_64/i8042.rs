@@ -1,4 +1,4 @@
-//! The i8042 keyboard controller, with a keyboard that has one key combination: Ctrl-Alt-Del.
+//! The i8042 keyboard controller, with a keyboard that has only the combinations that end a guest.
 //!
 //! It replies immediately to every command in a driver's probe, so that booting never waits for a
 //! timeout. There is no mouse port.
@@ -26,9 +26,32 @@ const RESEND: u8 = 0xfe;
 /// The output buffer's size. The guest can queue any number of replies, so the excess is dropped.
 const OUTPUT_BYTES: usize = 32;
 
-/// The three keys going down and coming up again, in scan code set 2 and translated to set 1.
-const KEYS: &[u8] = &[0x14, 0x11, 0xe0, 0x71, 0xe0, 0xf0, 0x71, 0xf0, 0x11, 0xf0, 0x14];
-const KEYS_TRANSLATED: &[u8] = &[0x1d, 0x38, 0xe0, 0x53, 0xe0, 0xd3, 0xb8, 0x9d];
+/// A combination of keys.
+#[derive(Clone, Copy)]
+pub enum Keys {
+    /// Asks the init system to reboot. Without one, Linux resets at once.
+    CtrlAltDel,
+    /// Has Linux write out its cache.
+    SysRqSync,
+    /// Has Linux remount every file system read-only, which leaves each as an unmount would.
+    SysRqUnmount,
+}
+
+impl Keys {
+    /// The three keys going down and coming up again, in scan code set 2 or translated to set 1.
+    fn scan_codes(self, is_translated: bool) -> &'static [u8] {
+        match (self, is_translated) {
+            (Self::CtrlAltDel, false) => {
+                &[0x14, 0x11, 0xe0, 0x71, 0xe0, 0xf0, 0x71, 0xf0, 0x11, 0xf0, 0x14]
+            }
+            (Self::CtrlAltDel, true) => &[0x1d, 0x38, 0xe0, 0x53, 0xe0, 0xd3, 0xb8, 0x9d],
+            (Self::SysRqSync, false) => &[0x11, 0x84, 0x1b, 0xf0, 0x1b, 0xf0, 0x84, 0xf0, 0x11],
+            (Self::SysRqSync, true) => &[0x38, 0x54, 0x1f, 0x9f, 0xd4, 0xb8],
+            (Self::SysRqUnmount, false) => &[0x11, 0x84, 0x3c, 0xf0, 0x3c, 0xf0, 0x84, 0xf0, 0x11],
+            (Self::SysRqUnmount, true) => &[0x38, 0x54, 0x16, 0x96, 0xd4, 0xb8],
+        }
+    }
+}
 
 /// The guest has asked for a CPU reset.
 pub struct Reset;
@@ -96,15 +119,11 @@ impl I8042 {
     }
 
     /// Does nothing unless a driver is listening, so that a later driver finds no stale keys.
-    pub fn press_ctrl_alt_del(&self) {
+    pub fn press(&self, keys: Keys) {
         self.access(|state| {
             let is_on = state.config & (CONFIG_INTERRUPT | CONFIG_KEYBOARD_OFF) == CONFIG_INTERRUPT;
             if is_on && state.is_scanning {
-                state.send(if state.config & CONFIG_TRANSLATE == 0 {
-                    KEYS
-                } else {
-                    KEYS_TRANSLATED
-                });
+                state.send(keys.scan_codes(state.config & CONFIG_TRANSLATE != 0));
             }
         });
     }
@@ -205,12 +224,15 @@ mod tests {
     #[test]
     fn keys_reach_only_a_listening_driver_with_an_interrupt_for_each_byte() {
         let device = I8042::new().unwrap();
-        device.press_ctrl_alt_del();
+        device.press(Keys::CtrlAltDel);
         assert!(output(&device).is_empty() && device.interrupt.read().is_err());
 
-        for (config, keys) in [(CONFIG_TRANSLATE, KEYS_TRANSLATED), (0, KEYS)] {
+        for (config, keys) in [
+            (CONFIG_TRANSLATE, Keys::CtrlAltDel.scan_codes(true)),
+            (0, Keys::CtrlAltDel.scan_codes(false)),
+        ] {
             configure(&device, CONFIG_INTERRUPT | config);
-            device.press_ctrl_alt_del();
+            device.press(Keys::CtrlAltDel);
             assert_eq!(output(&device), keys);
             assert_eq!(device.interrupt.read().unwrap(), keys.len() as u64);
         }
@@ -220,8 +242,11 @@ mod tests {
     fn a_guest_that_never_reads_cannot_grow_the_queue_or_get_half_a_combination() {
         let device = I8042::new().unwrap();
         configure(&device, CONFIG_INTERRUPT);
-        (0..1000).for_each(|_| device.press_ctrl_alt_del());
-        assert_eq!(output(&device), KEYS.repeat(OUTPUT_BYTES / KEYS.len()));
+        (0..1000).for_each(|_| device.press(Keys::CtrlAltDel));
+        assert_eq!(
+            output(&device),
+            Keys::CtrlAltDel.scan_codes(false).repeat(OUTPUT_BYTES / KEYS.len())
+        );
     }
 
     #[test]

@@ -21,6 +21,7 @@ mod vm;
 
 pub(crate) use boot::{Loaded, load};
 pub use cpuid::CpuFeature;
+pub use i8042::Keys;
 pub(crate) use irqchip::is_unmasked;
 pub use layout::ram_ranges;
 pub(crate) use layout::{VIRTIO_ADDRESSES, VIRTIO_IRQS, pmem_address};

@@ -7,7 +7,7 @@ use anyhow::Context;
 use kvm_ioctls::VmFd;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use super::i8042::I8042;
+use super::i8042::{I8042, Keys};
 use super::irqchip;
 use super::layout::*;
 use crate::devices::Console;
@@ -48,16 +48,21 @@ impl Ports {
 
     /// Presses the ACPI power button, or Ctrl-Alt-Del if the guest has the button's IRQ masked.
     pub fn press_power_button(&self, vm: &VmFd) {
-        if irqchip::is_unmasked(vm, POWER_BUTTON_IRQ) {
+        if Self::has_power_button(vm) {
             // This fails only if a press is pending already.
             let _ = self.power_button.write(1);
         } else {
-            self.press_ctrl_alt_del();
+            self.press(Keys::CtrlAltDel);
         }
     }
 
-    pub fn press_ctrl_alt_del(&self) {
-        self.i8042.press_ctrl_alt_del();
+    /// Whether the guest listens to the ACPI power button's IRQ.
+    pub fn has_power_button(vm: &VmFd) -> bool {
+        irqchip::is_unmasked(vm, POWER_BUTTON_IRQ)
+    }
+
+    pub fn press(&self, keys: Keys) {
+        self.i8042.press(keys);
     }
 
     pub fn read(&self, port: u16, data: &mut [u8]) {

@@ -64,7 +64,7 @@ impl HostErrors {
             if self.retry_at.replace(now + RETRY_PERIOD).is_none() {
                 self.waits += 1;
                 if self.waits <= LOGGED_WAITS {
-                    tracing::warn!("{}; the guest is waiting for room", no_room());
+                    tracing::warn!("{}; the write is held back", no_room());
                 }
                 self.health.set_waiting(&self.id, Some(no_room()));
             }
@@ -86,7 +86,7 @@ impl HostErrors {
         if self.retry_at.take().is_some() {
             self.health.set_waiting(&self.id, None);
             if self.waits <= LOGGED_WAITS && !self.is_abandoned {
-                tracing::info!("the guest has stopped waiting for {}", self.name);
+                tracing::info!("no write to {} is held back any more", self.name);
             }
         }
     }

@@ -1,0 +1,178 @@
+//! The kernel that a guest boots, and the modules that it needs from it.
+
+mod files;
+mod modules;
+mod package;
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use self::files::Files;
+pub use self::package::is_kernel_package;
+use crate::store::Unwritten;
+use crate::{Cache, Progress, initramfs};
+
+/// The remedy for any kernel that will not do.
+const GET_A_PACKAGE: &str = "download the .deb that Debian's linux-image-cloud-amd64 depends on, from \
+    https://packages.debian.org/stable/linux-image-cloud-amd64, and give that file as --kernel or in EBB_KERNEL";
+/// A bzImage has its version within this much of its start.
+const SETUP_BYTES: u64 = 68 << 10;
+
+/// A kernel and its modules.
+pub struct Kernel {
+    /// The kernel or the package, as the user knows it.
+    pub source: PathBuf,
+    /// The kernel of a package, in memory.
+    unpacked: Option<File>,
+    /// What `uname -r` would print under it, if its file says.
+    release: Option<String>,
+    /// The modules, and their folder unless they are the package's. A kernel without any is taken to have every driver
+    /// built in.
+    modules: Option<(Files, Option<PathBuf>)>,
+}
+
+impl Kernel {
+    /// The given kernel or Debian package, or else the kernel that the host runs. A package is unpacked into the cache
+    /// once.
+    pub fn find(
+        path: Option<&Path>,
+        modules: Option<&Path>,
+        progress: &dyn Progress,
+    ) -> anyhow::Result<Self> {
+        let mut kernel = match path {
+            Some(path) if is_kernel_package(path) => Self::of_package(path, progress)?,
+            Some(path) => {
+                path.metadata().map_err(|error| {
+                    anyhow!(
+                        "cannot open the kernel {path:?}: {error}; check --kernel or EBB_KERNEL"
+                    )
+                })?;
+                Self::of_file(path, release_of(path))
+            }
+            None => Self::of_host()?,
+        };
+        if let Some(folder) = modules {
+            ensure!(
+                folder.is_dir(),
+                "{folder:?} is not a folder; give --modules the one that has modules.builtin"
+            );
+            let folder = release_folder(folder, kernel.release.as_deref()).unwrap_or(folder.into());
+            kernel.modules = Some((Files::of_folder(&folder), Some(folder)));
+        }
+        ensure!(
+            kernel.modules.is_some() || path.is_some(),
+            "the host's kernel {:?} has no modules in /lib/modules; install them, or {GET_A_PACKAGE}",
+            kernel.source
+        );
+        Ok(kernel)
+    }
+
+    fn of_file(path: &Path, release: Option<String>) -> Self {
+        // An unpacked package has the modules beside its `boot`.
+        let places = ["../lib/modules", "../usr/lib/modules", "/lib/modules", "/usr/lib/modules"];
+        let folder = places.iter().find_map(|place| {
+            release_folder(&path.with_file_name("").join(place), release.as_deref())
+        });
+        let modules = folder.map(|folder| (Files::of_folder(&folder), Some(folder)));
+        Self { source: path.into(), unpacked: None, release, modules }
+    }
+
+    fn of_package(path: &Path, progress: &dyn Progress) -> anyhow::Result<Self> {
+        let cache = Cache::open()?;
+        let files =
+            package::open(path, &cache, progress).map_err(|error| match error.downcast_ref() {
+                Some(Unwritten(cause)) => cache.unwritable(cause),
+                None => error.context(format!("cannot use the package {path:?}")),
+            })?;
+        let kernel = files.read(package::KERNEL)?;
+        let mut unpacked = File::from(memfd_create("ebb-kernel", MemfdFlags::CLOEXEC)?);
+        unpacked.write_all(&kernel)?;
+        Ok(Self {
+            source: path.into(),
+            unpacked: Some(unpacked),
+            release: release_in(&kernel),
+            modules: Some((files, None)),
+        })
+    }
+
+    fn of_host() -> anyhow::Result<Self> {
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
+        let usual = format!("/boot/vmlinuz-{release}");
+        let mut refusal = None;
+        for path in [usual.clone(), format!("/lib/modules/{release}/vmlinuz")] {
+            match File::open(&path) {
+                Ok(_) => return Ok(Self::of_file(path.as_ref(), Some(release))),
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => drop(refusal.get_or_insert_with(|| {
+                    anyhow!(
+                        "cannot read the host's kernel {path:?}: {error}; run `sudo chmod a+r {path}`, or {GET_A_PACKAGE}"
+                    )
+                })),
+            }
+        }
+        Err(refusal.unwrap_or(anyhow!("the host's kernel is not at {usual:?}; {GET_A_PACKAGE}")))
+    }
+
+    /// The file to boot. That of a package exists only for as long as this does.
+    pub fn path(&self) -> PathBuf {
+        match &self.unpacked {
+            Some(file) => format!("/proc/self/fd/{}", file.as_raw_fd()).into(),
+            None => self.source.clone(),
+        }
+    }
+
+    /// An initramfs with ebb's init and the drivers that it needs, in a file in memory.
+    pub fn initramfs(&self, has_network: bool) -> anyhow::Result<File> {
+        let Some((files, folder)) = &self.modules else { return initramfs::build(&[]) };
+        let select = || {
+            let modules = modules::select(files, self.release.as_deref(), has_network)?;
+            self.check_dax(files)?;
+            anyhow::Ok(modules.into_iter().map(|module| module.bytes).collect::<Vec<_>>())
+        };
+        initramfs::build(&select().with_context(|| match folder {
+            Some(folder) => format!("cannot boot {:?} with the modules in {folder:?}", self.source),
+            None => format!("cannot boot {:?}", self.source),
+        })?)
+    }
+
+    /// DAX is no module, so only the kernel's configuration shows it. Distributions keep that beside the kernel or its
+    /// modules.
+    fn check_dax(&self, files: &Files) -> anyhow::Result<()> {
+        let name = format!("config-{}", self.release.as_deref().unwrap_or_default());
+        let config =
+            fs::read(self.source.with_file_name(name)).ok().filter(|_| self.unpacked.is_none());
+        if let Some(config) = config.or_else(|| files.read("config").ok())
+            && memchr::memmem::find(&config, b"\nCONFIG_FS_DAX=y").is_none()
+        {
+            bail!("it is built without CONFIG_FS_DAX; {GET_A_PACKAGE}");
+        }
+        Ok(())
+    }
+}
+
+/// The folder in `parent` that is named for the release, if there is one.
+fn release_folder(parent: &Path, release: Option<&str>) -> Option<PathBuf> {
+    Some(parent.join(release?)).filter(|folder| folder.is_dir())
+}
+
+fn release_of(path: &Path) -> Option<String> {
+    // Opening a pipe here would take it from the loader.
+    let file = File::open(Some(path).filter(|path| path.is_file())?).ok()?;
+    let mut setup = Vec::new();
+    file.take(SETUP_BYTES).read_to_end(&mut setup).ok()?;
+    release_in(&setup)
+}
+
+/// A bzImage's setup header points to its version.
+fn release_in(kernel: &[u8]) -> Option<String> {
+    let header = kernel.get(0x202..0x210).filter(|header| header.starts_with(b"HdrS"))?;
+    let text = kernel.get(0x200 + usize::from(u16::from_le_bytes([header[12], header[13]]))..)?;
+    let release =
+        text.split(|byte| b" \0".contains(byte)).next().filter(|word| word.len() <= 128)?;
+    Some(str::from_utf8(release).ok()?.into())
+}

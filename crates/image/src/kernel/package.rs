@@ -1,0 +1,104 @@
+//! A Debian package of a kernel. The little of it that a guest needs is kept in the cache, as a tar file.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use ebb_files::Verifier;
+use sha2::{Digest, Sha256};
+
+use super::files::Files;
+use super::modules::{self, BUILT_IN_LIST, DRIVERS};
+use crate::compression::decompressed;
+use crate::convert::Counted;
+use crate::store::Unwritten;
+use crate::{Cache, Progress};
+
+/// The name of the kernel among the files that [`open`] gives.
+pub const KERNEL: &str = "vmlinuz";
+const MAGIC: &[u8] = b"!<arch>\ndebian-binary";
+const MAX_UNPACKED_BYTES: u64 = 4 << 30;
+const MAX_CONTROL_BYTES: u64 = 16 << 20;
+
+/// Whether the file starts as a Debian package does.
+pub fn is_kernel_package(path: &Path) -> bool {
+    let mut head = [0; MAGIC.len()];
+    // Opening a pipe here would take it from the loader.
+    path.is_file()
+        && File::open(path).is_ok_and(|file| file.read_exact_at(&mut head, 0).is_ok())
+        && head == MAGIC
+}
+
+/// The package's kernel, and the modules that any guest may need.
+pub fn open(path: &Path, cache: &Cache, progress: &dyn Progress) -> anyhow::Result<Files> {
+    let package = File::open(path)?;
+    let contents = Verifier::InFolder(cache.path()).contents(&package)?;
+    let key = Sha256::digest(serde_json::to_vec(&(contents.checksum(), DRIVERS))?);
+    Files::of_tar(cache.get_or_add_kernel(&key.into(), progress, || {
+        progress.begin("unpacking the kernel", package.metadata()?.len());
+        extract(&package, cache, progress)
+    })?)
+}
+
+/// Returns the bytes of the tar file.
+fn extract(mut package: &File, cache: &Cache, progress: &dyn Progress) -> anyhow::Result<Vec<u8>> {
+    let damaged = |error: io::Error| anyhow!("it is damaged: {error}; download it again");
+    package.rewind()?;
+    let mut members = ar::Archive::new(Counted(package, progress));
+    let mut control = Vec::new();
+    while let Some(member) = members.next_entry() {
+        let member = member.map_err(damaged)?;
+        let name = member.header().identifier();
+        if name.starts_with(b"control.tar") {
+            let read = decompressed(member)
+                .and_then(|tar| tar.take(MAX_CONTROL_BYTES).read_to_end(&mut control));
+            read.map_err(damaged)?;
+        } else if name.starts_with(b"data.tar") {
+            let mut data = decompressed(member).map_err(damaged)?.take(MAX_UNPACKED_BYTES);
+            let mut tar = cache.unnamed_file()?;
+            let mut buffer = vec![0; 256 << 10];
+            while let count @ 1.. = data.read(&mut buffer).map_err(damaged)? {
+                tar.write_all(&buffer[..count]).map_err(Unwritten)?;
+            }
+            ensure!(data.limit() > 0, "it unpacks to more than 4 GiB");
+            tar.rewind()?;
+            return select(&Files::of_tar(tar)?, &control);
+        }
+    }
+    bail!("it is cut short; download it again")
+}
+
+fn select(files: &Files, control: &[u8]) -> anyhow::Result<Vec<u8>> {
+    let name = files.names().find(|name| name.starts_with(KERNEL));
+    let name = name.with_context(|| match kernel_dependency(control) {
+        Some(package) => {
+            format!("it holds no kernel; get the package {package:?}, which it depends on")
+        }
+        None => format!("it holds no kernel; {}", super::GET_A_PACKAGE),
+    })?;
+    let kernel = files.read(name)?;
+    let release = super::release_in(&kernel)
+        .context("its kernel is not for x86-64; get the package for amd64")?;
+    let mut tar = tar::Builder::new(Vec::new());
+    let mut add = |name: &str, bytes: &[u8]| {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(bytes.len() as u64);
+        tar.append_data(&mut header, name, bytes)
+    };
+    for module in modules::select(files, Some(&release), true)? {
+        add(&format!("{}.ko", module.name), &module.bytes)?;
+    }
+    add(BUILT_IN_LIST, &files.read(BUILT_IN_LIST).unwrap_or_default())?;
+    add(KERNEL, &kernel)?;
+    Ok(tar.into_inner()?)
+}
+
+/// A package such as `linux-image-cloud-amd64` is empty, and depends on the one of the latest kernel. The control file
+/// is plain text within `control`, which is a tar file.
+fn kernel_dependency(control: &[u8]) -> Option<String> {
+    let text = String::from_utf8_lossy(control);
+    let dependencies = text.lines().find_map(|line| line.strip_prefix("Depends: "))?;
+    dependencies.split([' ', ',']).find(|word| word.starts_with("linux-image-")).map(Into::into)
+}
