@@ -245,7 +245,9 @@ mod tests {
         (0..1000).for_each(|_| device.press(Keys::CtrlAltDel));
         assert_eq!(
             output(&device),
-            Keys::CtrlAltDel.scan_codes(false).repeat(OUTPUT_BYTES / KEYS.len())
+            Keys::CtrlAltDel
+                .scan_codes(false)
+                .repeat(OUTPUT_BYTES / Keys::CtrlAltDel.scan_codes(false).len())
         );
     }
 
