@@ -4,11 +4,10 @@
 //! - a list of files that can state each other's digests, if its first line is `files`;
 //! - otherwise, a description of entries.
 
-use std::io;
 use std::path::Path;
 
 use arbitrary::{Arbitrary, Unstructured};
-use ebb_image::{Cache, Progress, Pull, Source};
+use ebb_image::{Cache, Pull, Source, Unwatched};
 use ebb_units::Size;
 use serde_json::json;
 use sha2::{Digest, Sha256, Sha512};
@@ -218,16 +217,6 @@ fn listed_files(list: &[u8]) -> Vec<u8> {
         placeholders.extend(values.map(|(sign, value)| (format!("{sign}{label}"), value)));
     }
     tar(members.into_iter())
-}
-
-struct Unwatched;
-
-impl Progress for Unwatched {
-    fn begin(&self, _: &str, _: u64) {}
-
-    fn advance(&self, _: u64) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 fn count_files(folder: &Path) -> usize {

@@ -101,14 +101,12 @@ fn every_released_state_format_is_read_whole() {
         }
     }
     let json = |file: &[u8]| serde_json::from_slice::<Value>(&file[24..]).unwrap();
-    for version in 1..=FORMAT_VERSION {
-        let file = std::fs::read(format!(
-            "{}/seeds/snapshot/format-{version}",
-            env!("CARGO_MANIFEST_DIR")
-        ))
-        .unwrap();
+    let formats = (1..=FORMAT_VERSION).map(|version| format!("format-{version}"));
+    for name in formats.chain(["format-1-with-checksums".into()]) {
+        let path = format!("{}/seeds/snapshot/{name}", env!("CARGO_MANIFEST_DIR"));
+        let file = std::fs::read(path).unwrap();
         let written = Snapshot::decode(&file).unwrap().encode().unwrap();
-        assert!(contains(&json(&written), &json(&file)), "format {version}");
+        assert!(contains(&json(&written), &json(&file)), "{name}");
     }
 }
 

@@ -18,7 +18,7 @@ use crate::http::Refusal;
 pub(crate) const POLL_PERIOD: Duration = Duration::from_millis(50);
 /// A wake leaves less than this in swap without comment. Pages in the balloon may be among it.
 const NOTABLE_SWAP: u64 = 4 << 20;
-const PAUSED: &str = "the guest is paused; run `ebb resume` first";
+const PAUSED: &str = "the guest is paused; resume it first, with `ebb resume`";
 
 pub(crate) struct Parking {
     /// Held by the park or wake that is in progress.

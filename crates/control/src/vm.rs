@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use ebb_api::firecracker::State;
-use ebb_api::{BalloonStatus, CachedImage, Driver, Status};
+use ebb_api::{BalloonStatus, CachedImage, Driver, Ending, Status};
 use ebb_balloon::feature;
 use ebb_stats::GuestStats;
 use ebb_units::Size;
@@ -16,10 +16,10 @@ use super::parking::Parking;
 use super::protection::ProtectionLease;
 use super::targets::Targets;
 use crate::config::Config;
-use crate::ending::EndingState;
 use crate::firecracker::MetricsFile;
 use crate::http::Refusal;
 use crate::init::InitState;
+use crate::shutdown::ShutdownState;
 use ebb_machine::{Machine, MachineConfig};
 
 /// Cached statistics older than this are refreshed on the next request.
@@ -50,7 +50,9 @@ pub struct Vm {
     status_cpu_us: AtomicU64,
     /// What its init has said, if it has ebb's.
     pub(crate) init: watch::Sender<InitState>,
-    pub(crate) ending: EndingState,
+    pub(crate) shutdown: ShutdownState,
+    /// How the guest has ended, once that is known.
+    pub(crate) ending: watch::Sender<Option<Ending>>,
     /// Whether a save has paused the guest, and will resume it.
     pub(crate) is_saving: watch::Sender<bool>,
     started: Instant,
@@ -81,7 +83,8 @@ impl Vm {
             may_use_any_file,
             status_cpu_us: AtomicU64::new(0),
             init: watch::Sender::default(),
-            ending: EndingState::default(),
+            shutdown: ShutdownState::default(),
+            ending: watch::Sender::new(None),
             is_saving: watch::Sender::new(false),
             started: Instant::now(),
             settings,
@@ -227,7 +230,7 @@ impl Vm {
             disk_written_bytes: disks.map(|totals| totals.written.load(Relaxed)),
             disk_full: has_writable_disk.then(|| machine.disk_health.waiting().is_some()),
             saving,
-            flushing: self.ending.is_flushing(),
+            flushing: self.shutdown.is_flushing(),
             api_cpu_ms: 0,
             images,
             paging: self.paging_status(),

@@ -10,7 +10,7 @@ use rustix::fs::OFlags;
 /// A locked file, which is removed on drop. One that a killed process has left is free to take.
 pub struct Lock {
     path: PathBuf,
-    _file: File,
+    file: File,
 }
 
 impl Lock {
@@ -24,9 +24,14 @@ impl Lock {
             file.try_lock()?;
             // If the last holder has removed this file meanwhile, others may be locking a new one.
             if has_name(&file, path).map_err(TryLockError::Error)? {
-                return Ok(Self { path: path.into(), _file: file });
+                return Ok(Self { path: path.into(), file });
             }
         }
+    }
+
+    /// The locked file, in which its holder can leave a note for those who are waiting with it open.
+    pub fn file(&self) -> &File {
+        &self.file
     }
 }
 

@@ -22,6 +22,7 @@ use rustix::fs::{Advice, fadvise};
 use serde::{Deserialize, Serialize};
 
 use crate::convert::Unpacked;
+use crate::stall::Stalled;
 use crate::store::Unwritten;
 use crate::{Progress, Settings, scratch};
 
@@ -159,6 +160,10 @@ impl Cache {
         Some(Image { id: id.into(), path, settings, _in_use: file })
     }
 
+    pub(crate) fn by_key(&self, key: &Hash) -> Option<Image> {
+        self.get(&hex::encode(key))
+    }
+
     pub(crate) fn by_stamp(&self, stamp: &Hash) -> Option<Image> {
         self.get(self.file(&hex::encode(stamp), "stamp").read_link().ok()?.to_str()?)
     }
@@ -181,19 +186,16 @@ impl Cache {
         if let Some(image) = self.get(&id) {
             return Ok(image);
         }
-        let lock_path = self.file(&id, "lock");
-        let lock = wait_for(
-            || Lock::try_take(&lock_path),
-            "waiting for another conversion of it",
-            progress,
-        )?;
+        let lock = self.lock_conversion(&id, progress)?;
         if let Some(image) = self.get(&id) {
             return Ok(image);
         }
         if self.file(&id, "json").exists() {
             tracing::warn!("the cache's copy of {source:?} is damaged, and is being made again");
         }
-        let (files, settings) = convert()?;
+        let (files, settings) = convert().inspect_err(|error| {
+            let _ = lock.file().set_len(error.is::<Stalled>().into());
+        })?;
         let image = files.into_image(key)?;
         let checksum = Checksum::of_file(&image, |_| progress.advance(0))?;
         let settings = serde_json::to_value(settings)?;
@@ -203,6 +205,26 @@ impl Cache {
         }
         drop(lock);
         self.get(&id).context("it was removed from the cache as soon as it was added")
+    }
+
+    /// A holder whose registry has stalled leaves its lock file with a length. Those that were waiting for it then fail
+    /// too, since each would otherwise wait out a stall of its own in turn.
+    fn lock_conversion(&self, id: &str, progress: &dyn Progress) -> anyhow::Result<Lock> {
+        let path = self.file(id, "lock");
+        let mut awaited: Option<File> = None;
+        let try_lock = || {
+            let outcome = Lock::try_take(&path);
+            if awaited.as_ref().and_then(|file| file.metadata().ok()).is_some_and(|it| it.len() > 0)
+            {
+                return Ok(Err(Stalled));
+            }
+            awaited = File::open(&path).ok().or(awaited.take());
+            outcome.map(Ok)
+        };
+        let lock = wait_for(try_lock, "waiting for another conversion of it", progress)??;
+        // A process that was killed may have left a file that has a length.
+        lock.file().set_len(0).map_err(Unwritten)?;
+        Ok(lock)
     }
 
     /// The record is named last, so an entry that has one is whole.
@@ -257,8 +279,7 @@ impl Cache {
             return Ok(file);
         }
         let _hold = self.hold(progress)?;
-        let lock_path = self.file(&id, "lock");
-        let _lock = wait_for(|| Lock::try_take(&lock_path), "waiting for the kernel", progress)?;
+        let _lock = self.lock_conversion(&id, progress)?;
         if let Some(file) = open() {
             return Ok(file);
         }
@@ -336,7 +357,7 @@ impl Cache {
 
 /// This polls, so that `progress` can end the wait.
 fn wait_for<T>(
-    lock: impl Fn() -> Result<T, TryLockError>,
+    mut lock: impl FnMut() -> Result<T, TryLockError>,
     step: &str,
     progress: &dyn Progress,
 ) -> anyhow::Result<T> {

@@ -206,7 +206,7 @@ impl Source {
     ) -> anyhow::Result<Image> {
         let Converter { cache, progress, limit } = *converter;
         if pull != Pull::Always
-            && let Some(image) = self.pulled(converter, reference)
+            && let Some(image) = Self::pulled(cache, reference)
         {
             return Ok(image);
         }
@@ -228,15 +228,10 @@ impl Source {
     }
 
     /// The image that was last pulled by this reference, or by any reference if this one has a digest.
-    fn pulled(&self, converter: &Converter<'_>, reference: &Reference) -> Option<Image> {
-        let Converter { cache, progress, .. } = *converter;
+    fn pulled(cache: &Cache, reference: &Reference) -> Option<Image> {
         if let Some(digest) = reference.digest() {
-            return [CONVERSION_VERSION].iter().chain(&EARLIER_VERSIONS).find_map(|version| {
-                let key = registry_hash(version, digest);
-                cache
-                    .get_or_add(&key, &self.name, progress, || bail!("it is not in the cache"))
-                    .ok()
-            });
+            let mut versions = [CONVERSION_VERSION].iter().chain(&EARLIER_VERSIONS);
+            return versions.find_map(|version| cache.by_key(&registry_hash(version, digest)));
         }
         let by_name = |name: &String| cache.by_stamp(&registry_hash(REFERENCE_STAMP_VERSION, name));
         reference.spellings().iter().find_map(by_name)

@@ -11,6 +11,14 @@ const MAX_GAP: Duration = Duration::from_secs(5);
 /// skopeo reads a few bytes now and then while it only waits, such as keep-alives.
 const MIN_READ_BYTES: u64 = 4096;
 
+/// The error of a pull that has stalled.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the registry has stalled: the pull made no progress for {} s; check the network and the registry, and try again",
+    STALL_TIMEOUT.as_secs()
+)]
+pub struct Stalled;
+
 /// What skopeo has done so far.
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
@@ -40,11 +48,7 @@ impl StallTimer {
             self.at_last_progress = counts;
             self.waited = Duration::ZERO;
         }
-        ensure!(
-            self.waited < STALL_TIMEOUT,
-            "the registry has stalled: the pull made no progress for {} s; check the network and the registry, and try again",
-            STALL_TIMEOUT.as_secs()
-        );
+        ensure!(self.waited < STALL_TIMEOUT, Stalled);
         Ok(())
     }
 }

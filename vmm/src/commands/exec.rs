@@ -31,7 +31,7 @@ pub async fn run(client: &Client, flags: &CommandFlags) -> anyhow::Result<ExitCo
     );
     ensure!(
         status.state == State::Running || status.saving,
-        "{name} is paused; run `ebb resume {name}` first"
+        "{name} is paused; resume it first, with `ebb resume {name}`"
     );
     let watch = client.watch_ending().await.ok();
 

@@ -18,8 +18,8 @@ use strum::VariantArray;
 
 use super::Route;
 use crate::Vm;
-use crate::ending::STOPPED_BY_FORCE;
 use crate::http::{DONE, Done, Json, Refusal, discard_body};
+use crate::shutdown::STOPPED_BY_FORCE;
 use crate::snapshot::stream;
 use ebb_machine::{Boot, Exit};
 

@@ -188,7 +188,10 @@ fn a_stalled_pull_is_given_up_within_a_minute_and_a_slow_one_goes_on() {
     };
     let deadline = Instant::now() + PROMISED_TIMEOUT;
     let slow = start(Behaviour::Slow);
-    for mut stalled in [Behaviour::StallsOnTheManifest, Behaviour::StallsInTheLayer].map(start) {
+    // The last two are for one image, so one of them waits for the other's pull.
+    let stalls =
+        [Behaviour::StallsOnTheManifest, Behaviour::StallsInTheLayer, Behaviour::StallsInTheLayer];
+    for mut stalled in stalls.map(start) {
         let left = deadline.saturating_duration_since(Instant::now());
         eventually_within(left, "ebb to give up", || stalled.has_ended(), |&has_ended| has_ended);
         let ended = stalled.wait();

@@ -230,6 +230,9 @@ fn every_snapshot_that_is_reported_as_saved_restores_whole_among_saves_restores_
             while Instant::now() < deadline {
                 let clone = Running::start(&mut rig.restore(&disk));
                 if disturb(&clone, &mut random) {
+                    // A test that runs in the background of a script passes on that `SIGINT` is ignored.
+                    sleep(Duration::from_millis(50));
+                    clone.signal(Signal::KILL);
                     let ended = clone.wait();
                     assert_ne!(ended.status, Some(1), "seed {seed}: {ended:?}");
                     disk.exists().then(|| Rig::take_disk(&disk));
