@@ -48,13 +48,21 @@ impl Vm {
         // A guest with its own init system has had the I/O error, and has logs to report it in.
         let lost_writes = health.waiting().or(health.failure().filter(|_| self.config.has_init));
         let forced_because = self.shutdown.forced_because();
-        match (exit, self.machine.console().panic_line(), lost_writes) {
-            // Without `panic=1`, Linux hangs after a panic until it is ended by force.
-            (Exit::Panic | Exit::Failed(_), Some(line), _) => {
-                ending(EndingKind::Panicked, &format!("the guest crashed with a panic: {line}"))
-            }
-            (Exit::Panic, None, _) => {
-                ending(EndingKind::Panicked, "the guest crashed with a panic")
+        // Without `panic=1`, Linux hangs after a panic until it is ended by force. A guest of ebb's init has that
+        // setting, and its console also carries the output of a saved job, which can say anything.
+        let may_have_panicked = match exit {
+            Exit::Failed(_) => !self.config.has_init,
+            _ => exit == Exit::Panic,
+        };
+        let panic_line = self.machine.console().panic_line().filter(|_| may_have_panicked);
+        match (exit, panic_line, lost_writes) {
+            (Exit::Panic, line, cause) | (_, line @ Some(_), cause) => {
+                let line = line.map(|line| format!(": {line}")).unwrap_or_default();
+                let cause = cause.map(|cause| format!("; also, {cause}")).unwrap_or_default();
+                ending(
+                    EndingKind::Panicked,
+                    &format!("the guest crashed with a panic{line}{cause}"),
+                )
             }
             (_, _, Some(cause)) => ending(
                 EndingKind::Failed,

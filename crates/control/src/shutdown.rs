@@ -27,6 +27,8 @@ const QUIET_TIME: Duration = Duration::from_secs(1);
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a guest that keeps writing gets after each SysRq key.
 const SYSRQ_TIMEOUT: Duration = Duration::from_secs(15);
+/// A sync that has anything to write has started on it within this time.
+const SYNC_START_TIME: Duration = Duration::from_millis(500);
 /// A hostile guest can write for ever.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -52,7 +54,7 @@ impl ShutdownState {
 }
 
 impl Vm {
-    /// Whether its init has been asked to shut down.
+    /// Whether the guest has been asked to shut down.
     pub fn is_stopping(&self) -> bool {
         self.shutdown.is_asked_to_stop.load(Relaxed)
     }
@@ -112,31 +114,55 @@ impl Vm {
             }
         };
         let written = || async { Some(self.machine.disk_totals.written.load(Relaxed)) };
-        let press = || async { self.machine.press(Keys::CtrlAltDel) };
+        let press = || async { self.press_ctrl_alt_del() };
         tokio::join!(power_button, fall_back_to_ctrl_alt_del(BUTTON_TIMEOUT, written, press));
     }
 
     /// Presses the power button, or Ctrl-Alt-Del in a guest that has none. A paused guest is resumed.
-    ///
-    /// Ctrl-Alt-Del also follows if the button has no effect, and Linux resets at once unless its init handles those
-    /// keys. So each press has the guest write out its cache too.
     pub(crate) async fn press_power_button(self: &Arc<Self>) {
         self.resume_if_paused().await;
-        if !self.needs_shutdown() {
-            self.machine.press_power_button();
-        } else if self.machine.has_power_button() {
-            self.machine.press_power_button();
-            self.machine.press(Keys::SysRqSync);
-        } else if !self.shutdown.is_syncing.swap(true, Relaxed) {
-            let vm = Arc::clone(self);
-            tokio::spawn(async move {
-                vm.press_and_wait(Keys::SysRqSync).await;
-                if vm.machine.is_running() && vm.shutdown.forced_because.get().is_none() {
-                    vm.machine.press_power_button();
-                }
-                vm.shutdown.is_syncing.store(false, Relaxed);
-            });
+        self.shutdown.is_asked_to_stop.store(true, Relaxed);
+        match self.machine.has_power_button() {
+            true => self.machine.press_power_button(),
+            false => self.press_if_nothing_is_unwritten(Machine::press_power_button),
         }
+    }
+
+    /// A client that has not asked for a stop means these very keys, and gets them at once.
+    pub(crate) fn press_ctrl_alt_del(self: &Arc<Self>) {
+        let press = |machine: &Machine| machine.press(Keys::CtrlAltDel);
+        if self.is_stopping() {
+            self.press_if_nothing_is_unwritten(press)
+        } else {
+            press(&self.machine)
+        }
+    }
+
+    /// Linux resets at once on Ctrl-Alt-Del unless its init handles those keys, and nothing tells which it will be. So
+    /// the guest is synced twice, and `press` follows only if the second sync has found nothing to write. A guest that
+    /// keeps writing is left for [`Self::force_off`], which loses nothing.
+    fn press_if_nothing_is_unwritten(self: &Arc<Self>, press: fn(&Machine)) {
+        if self.config.has_init || !self.needs_shutdown() {
+            return press(&self.machine);
+        }
+        if self.shutdown.is_syncing.swap(true, Relaxed) {
+            return;
+        }
+        let vm = Arc::clone(self);
+        tokio::spawn(async move {
+            vm.press_and_wait(Keys::SysRqSync).await;
+            let written = || vm.machine.disk_totals.written.load(Relaxed);
+            let before = written();
+            vm.machine.press(Keys::SysRqSync);
+            sleep(SYNC_START_TIME).await;
+            let is_held_up = !vm.machine.is_running() || vm.machine.disk_health.waiting().is_some();
+            if written() == before && !is_held_up && vm.shutdown.forced_because().is_none() {
+                press(&vm.machine);
+                // A sync that met the reset would get I/O errors.
+                sleep(PRESS_PERIOD).await;
+            }
+            vm.shutdown.is_syncing.store(false, Relaxed);
+        });
     }
 
     /// Linux does not reply to SysRq, so it is taken to have finished once its disks are quiet.

@@ -28,27 +28,18 @@ struct Version {
     modified: [i64; 2],
 }
 
-/// The inode's last change. A program can write to a file and then put its time of modification back, as `cp -p`
-/// does, but it cannot put this time back.
+/// The time of the inode's last change. A program can write to a file and then put its time of modification back, as
+/// `cp -p` does, but it cannot put this time back. A rename, or a change in the number of links, moves it too.
 #[derive(
     Clone, Copy, Debug, PartialEq, Serialize, Deserialize, FromBytes, IntoBytes, Immutable,
 )]
-#[repr(C)]
-struct Change {
-    time: [i64; 2],
-    links: u64,
-}
+#[repr(transparent)]
+struct ChangeTime([i64; 2]);
 
-impl Change {
-    /// Making or removing a hard link also moves the time. Firecracker's orchestrators link a snapshot into each
-    /// jail, and its clones must not all read the whole of it.
-    fn rules_out_a_write_since(self, earlier: Self) -> bool {
-        self.time == earlier.time || self.links != earlier.links
-    }
-
+impl ChangeTime {
     /// Waits until a further change would get another time.
     fn wait_for_the_clock(self) {
-        let [seconds, nanoseconds] = self.time.map(|part| part.try_into().unwrap_or(0));
+        let [seconds, nanoseconds] = self.0.map(|part| part.try_into().unwrap_or(0));
         let grain = if nanoseconds == 0 { COARSE_CLOCK_GRAIN } else { FINE_CLOCK_GRAIN };
         let time = Duration::from_secs(seconds) + Duration::from_nanos(nanoseconds);
         let age = UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(time);
@@ -60,7 +51,7 @@ impl Change {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct Stamp {
     version: Version,
-    change: Change,
+    changed: ChangeTime,
 }
 
 impl Stamp {
@@ -75,9 +66,8 @@ impl Stamp {
             bytes: metadata.len(),
             modified: [metadata.mtime(), metadata.mtime_nsec()],
         };
-        let change =
-            Change { time: [metadata.ctime(), metadata.ctime_nsec()], links: metadata.nlink() };
-        Ok(metadata.is_file().then_some(Self { version, change }))
+        let changed = ChangeTime([metadata.ctime(), metadata.ctime_nsec()]);
+        Ok(metadata.is_file().then_some(Self { version, changed }))
     }
 }
 
@@ -95,6 +85,14 @@ impl Contents {
         Ok(Self { checksum, stamp: Stamp::of(file)? })
     }
 
+    /// Whether `file` is the very file that they were recorded for, with a further hard link and the same time of
+    /// modification. This is weaker than [`Verifier::verify`], since it misses a write that has put that time back.
+    pub fn are_linked_as(&self, file: &File) -> io::Result<bool> {
+        let version = |stamp: Option<Stamp>| stamp.map(|stamp| stamp.version);
+        let now = version(Stamp::of(file)?);
+        Ok(file.metadata()?.nlink() > 1 && now.is_some() && now == version(self.stamp))
+    }
+
     /// Their checksum.
     pub fn checksum(&self) -> Checksum {
         self.checksum
@@ -105,7 +103,7 @@ impl Contents {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Verified {
-    change: Change,
+    changed: ChangeTime,
     checksum: [u8; 16],
 }
 
@@ -149,27 +147,31 @@ impl Verifier<'_> {
         if let Some(recorded) = recorded.filter(|recorded| recorded.stamp == Some(stamp)) {
             return Ok(recorded.clone());
         }
-        let as_recorded = || {
-            let Contents { checksum, stamp: earlier } = recorded?;
-            let earlier = earlier.filter(|earlier| earlier.version == stamp.version)?;
-            Some(Verified { change: earlier.change, checksum: checksum.0 })
-        };
-        let last = self.recall(stamp.version).or_else(as_recorded);
-        let checksum = match last {
-            Some(last) if stamp.change.rules_out_a_write_since(last.change) => {
-                Checksum(last.checksum)
-            }
-            _ => {
-                stamp.change.wait_for_the_clock();
-                Checksum::of_file(file, progress)?
+        let checksum = match self.recall(stamp) {
+            Some(checksum) => checksum,
+            None => {
+                stamp.changed.wait_for_the_clock();
+                let checksum = Checksum::of_file(file, progress)?;
+                // If the file was written meanwhile, it no longer has this stamp, and the entry is never used.
+                let _ = self.remember(stamp, checksum);
+                checksum
             }
         };
-        // If the file was written while it was read, its stamp is no longer this one, and the entry is never used.
-        if last.is_none_or(|last| last.change != stamp.change) {
-            let verified = Verified { change: stamp.change, checksum: checksum.0 };
-            let _ = self.remember(stamp.version, &verified);
-        }
         Ok(Contents { checksum, stamp: Some(stamp) })
+    }
+
+    /// Runs `change`, which must only make or remove a link to the file. A checksum that is remembered for the file
+    /// stays so, although its metadata changes.
+    pub fn across_link_change<T>(&self, file: &File, change: impl FnOnce() -> T) -> T {
+        let stamp = || Stamp::of(file).ok().flatten();
+        let known = stamp().and_then(|before| Some((before.version, self.recall(before)?)));
+        let outcome = change();
+        if let Some(((version, checksum), after)) = known.zip(stamp())
+            && after.version == version
+        {
+            let _ = self.remember(after, checksum);
+        }
+        outcome
     }
 
     fn folder(&self) -> Option<PathBuf> {
@@ -180,16 +182,18 @@ impl Verifier<'_> {
         }
     }
 
-    fn recall(&self, version: Version) -> Option<Verified> {
-        table::get(&self.folder()?.join(TABLE), version.as_bytes())
+    fn recall(&self, stamp: Stamp) -> Option<Checksum> {
+        let last: Verified = table::get(&self.folder()?.join(TABLE), stamp.version.as_bytes())?;
+        (last.changed == stamp.changed).then_some(Checksum(last.checksum))
     }
 
-    fn remember(&self, version: Version, verified: &Verified) -> io::Result<()> {
+    fn remember(&self, stamp: Stamp, checksum: Checksum) -> io::Result<()> {
         let Some(folder) = self.folder() else { return Ok(()) };
         if !matches!(self, Self::ConfinedUser) {
             DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         }
-        table::put(&folder.join(TABLE), version.as_bytes(), verified)
+        let verified = Verified { changed: stamp.changed, checksum: checksum.0 };
+        table::put(&folder.join(TABLE), stamp.version.as_bytes(), &verified)
     }
 }
 
@@ -201,7 +205,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_file_is_read_once_after_it_was_copied_or_changed_and_not_for_a_link() {
+    fn a_file_is_read_once_after_it_was_copied_or_changed_and_not_for_a_link_of_our_own() {
         let folder = tempfile::tempdir().unwrap();
         let path = |name| folder.path().join(name);
         let cache = path("cache");
@@ -224,13 +228,14 @@ mod tests {
 
         fs::copy(path("original"), path("copy")).unwrap();
         assert_eq!([verify("copy"), verify("copy")], [(true, true), (true, false)]);
-        fs::hard_link(path("original"), path("link")).unwrap();
+        let link = || fs::hard_link(path("copy"), path("link"));
+        verifier.across_link_change(&File::open(path("copy")).unwrap(), link).unwrap();
         assert_eq!(verify("link"), (true, false));
 
-        std::thread::sleep(FINE_CLOCK_GRAIN);
         let modified = original.metadata().unwrap().modified().unwrap();
         original.write_all_at(b"D", 0).unwrap();
         original.set_modified(modified).unwrap();
+        fs::hard_link(path("original"), path("another")).unwrap();
         assert_eq!([verify("original"), verify("original")], [(false, true), (false, false)]);
 
         fs::write(cache.join(TABLE), vec![0xff; 2 << 20]).unwrap();

@@ -3,6 +3,7 @@
 use alloc::format;
 use core::ffi::CStr;
 
+use rustix::fd::OwnedFd;
 use rustix::fs::{Gid, Mode, OFlags, Uid, chmod, chown, mkdir, open, stat, symlink, unlink};
 use rustix::io::{Errno, Result};
 use rustix::mount::{MountFlags, mount, mount_move};
@@ -56,7 +57,8 @@ fn wait_for_device(path: &str, drivers: &str) -> Outcome<()> {
         .into())
 }
 
-pub fn mount_root() -> Outcome<()> {
+/// Returns the top folder of the scratch disk, to which no path leads afterwards.
+pub fn mount_root() -> Outcome<OwnedFd> {
     let plain = MountFlags::empty();
     mount_at("devtmpfs", "/dev", "devtmpfs", plain, c"")?;
     wait_for_device("/dev/vda", "virtio_blk")?;
@@ -65,12 +67,14 @@ pub fn mount_root() -> Outcome<()> {
     wait_for_device("/dev/pmem0", "virtio_pmem and nd_pmem")?;
     mount_at("/dev/pmem0", "/image", "erofs", MountFlags::RDONLY, c"dax=always")?;
     make_layer().cannot("write to the scratch disk")?;
+    let scratch = open("/scratch", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    let scratch = scratch.cannot("open the scratch disk")?;
     let layers =
         c"lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,index=on";
     mount_at("overlay", "/overlay", "overlay", plain, layers)?;
     let switch = chdir("/overlay").and_then(|()| mount_move(".", "/")).and_then(|()| chroot("."));
     switch.and_then(|()| chdir("/")).cannot("switch to the image")?;
-    furnish()
+    furnish().map(|()| scratch)
 }
 
 /// The overlay's root takes its owner and mode from the upper layer.

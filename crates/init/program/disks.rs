@@ -3,9 +3,11 @@
 use alloc::format;
 use alloc::vec::Vec;
 
+use rustix::fd::OwnedFd;
 use rustix::fs::{Mode, OFlags, fsync, open, sync};
 use rustix::io::Errno;
-use rustix::mount::{UnmountFlags, unmount};
+use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
+use rustix::process::fchdir;
 
 use crate::system;
 
@@ -15,15 +17,19 @@ const OWN_MOUNTS: [&[u8]; 7] =
 
 /// Call this once the other processes are gone. `sync` is avoided where it can be, because it would also write out a
 /// scratch disk that is about to be thrown away.
-pub fn write_out(keeps_scratch: bool) {
+pub fn write_out(kept_scratch: Option<&OwnedFd>) {
     let are_unmounted = unmount_all();
     // The first disk is the scratch disk.
     let paths = (b'b'..=b'z').map(|letter| format!("/dev/vd{}", char::from(letter)));
     // An exclusive open fails while a file system has the disk, even one that this process cannot see.
     let flushes = paths.map(|path| open(path, OFlags::EXCL, Mode::empty()).and_then(fsync));
     let failures = flushes.take_while(|flush| *flush != Err(Errno::NOENT)).filter(Result::is_err);
-    if failures.count() > 0 || !are_unmounted || keeps_scratch {
+    if failures.count() > 0 || !are_unmounted || kept_scratch.is_some() {
         sync();
+    }
+    // The root is on it, so it cannot be unmounted. This marks it as clean too.
+    if let Some(scratch) = kept_scratch {
+        let _ = fchdir(scratch).and_then(|()| mount_remount(".", MountFlags::RDONLY, ""));
     }
 }
 

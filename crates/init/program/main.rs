@@ -60,6 +60,8 @@ struct Init {
     defaults: Option<Context>,
     /// The connection on which it last did that.
     host: Option<Connection>,
+    /// The top folder of the scratch disk.
+    scratch: OwnedFd,
     keeps_scratch: bool,
     /// The sessions whose end is the guest's.
     main_sessions: Vec<Pid>,
@@ -83,13 +85,14 @@ fn serve() -> Outcome<()> {
     let signals = system::take_signals().cannot("watch signals")?;
     boot::load_modules();
     let listener = system::listen().cannot("listen on vsock, for which the kernel needs virtio_mmio and vmw_vsock_virtio_transport; give --modules")?;
-    boot::mount_root()?;
+    let scratch = boot::mount_root()?;
     let mut init = Init {
         listener,
         step: Step::Running,
         timer: None,
         defaults: None,
         host: None,
+        scratch,
         keeps_scratch: false,
         main_sessions: Vec::new(),
         status: None,
@@ -135,7 +138,7 @@ impl Init {
             // Sessions block this signal, so each still reports how its command has ended.
             Step::Terminating => system::signal_all(Signal::TERM),
             Step::Killing => system::signal_all(Signal::KILL),
-            Step::Reporting => disks::write_out(self.keeps_scratch),
+            Step::Reporting => disks::write_out(self.keeps_scratch.then_some(&self.scratch)),
             Step::Running | Step::Finished => {}
         }
         self.timer = system::timer(STEP_SECONDS).ok();

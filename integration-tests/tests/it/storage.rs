@@ -49,7 +49,7 @@ fn a_flush_is_answered_after_the_sync_and_a_full_disk_waits_and_a_failing_one_is
         "mkdir /small; mount -t tmpfs -o size=1M tmpfs /small; cd /tmp; rm -f a b; truncate -s 8M a b /small/c; yes | head -c 4096 >ro",
     );
     let mut guest = linux::boot(
-        "--name disks --disk /tmp/a --disk /tmp/ro,ro --disk /small/c --disk /tmp/b",
+        "--name disks --disk /tmp/a --disk /tmp/ro,ro --disk /small/c --disk /tmp/b --disk /ext4",
         "",
     );
     let fails = |guest: &mut lab::Shell, script: &str| guest.try_run(script, TIMEOUT).stderr;
@@ -112,11 +112,17 @@ fn a_flush_is_answered_after_the_sync_and_a_full_disk_waits_and_a_failing_one_is
     assert_eq!(names, ["pwritev2", "write", "fdatasync", "write"], "{calls}");
     assert!(calls.contains("</tmp/a>)") && calls.contains("eventfd"), "{calls}");
 
-    // This guest does not listen to the button, and Ctrl-Alt-Del resets it at once. It still loses nothing.
-    guest.run("sleep 9999 </dev/vda >/dev/null 2>&1 & sleep 1; echo cached | dd of=/dev/vda bs=64k seek=1");
+    // This guest does not listen to the button, and Ctrl-Alt-Del would reset it at once. It keeps writing to its cache,
+    // and still loses nothing.
+    guest.run("mkdir /m; mount /dev/vde /m");
+    guest.begin("n=0; while echo $((n += 1)) >>/m/count; do echo wrote $n >/dev/console; sleep 0.1; done; sleep 999");
+    guest.vmm.expect("wrote 1");
     guest.vmm.signal(rustix::process::Signal::TERM);
-    assert_eq!(guest.vmm.wait().status, Some(143));
-    assert_eq!(shell("dd if=/tmp/a bs=64k skip=1 | head -c 7"), "cached\n");
+    let ended = guest.vmm.wait();
+    assert_eq!(ended.status, Some(143));
+    let last = ended.stdout.lines().rev().find_map(|line| line.strip_prefix("wrote ")).unwrap();
+    assert_is_unmounted_with("/ext4".as_ref(), "1\n2\n3\n");
+    assert_eq!(shell(&format!("grep -cx {last} /ext4")), "1\n");
     assert_eq!(shell("head -c 65536 /tmp/a | md5sum"), written);
     output_of(&mut ebb("run --disk /tmp/a --workload burst,size=2M,hold=0,idle=0,rounds=1"));
 }
@@ -155,6 +161,7 @@ fn lab_linux_uses_disks() {
     let prepare = |lab: &mut lab::Lab| {
         linux::provide(lab);
         lab.root.add_programs(&["strace"]);
+        lab.root.add("/ext4", lab::Root::new(lab::Kernel::Cloud, &[], &[]).ext4(32));
     };
     lab::inside_with(prepare, || {
         linux_sees_a_disks_geometry_and_its_discards_make_the_image_sparse();

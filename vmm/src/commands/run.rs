@@ -117,7 +117,7 @@ pub async fn supervise(
 
 fn end(vm: &Arc<Vm>, reason: &'static str) {
     if vm.needs_shutdown() {
-        tracing::info!("shutting the guest down, to save its disks; repeat that to end it at once");
+        tracing::info!("shutting the guest down, so that its disks lose nothing");
     }
     vm.end(reason);
 }

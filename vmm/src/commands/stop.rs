@@ -91,6 +91,7 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<ExitCode>
             ends_within(EXIT_TIMEOUT, "killing it").await,
             "{name} was killed, but is stuck in the kernel; check its disks"
         );
+        tracing::warn!("{name} could not write out its disks, if it has any");
         writeln!(std::io::stdout(), "{name} did not answer, and was killed")?;
         return Ok(ExitCode::SUCCESS);
     }

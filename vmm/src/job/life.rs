@@ -173,18 +173,20 @@ impl Supervisor<'_> {
     /// Sees to it that the guest ends, and that it first writes out the disks that outlive it.
     async fn end_guest(&self, event: &Event) -> Ending {
         let vm = &self.instance.vm;
+        // The status of a saved command comes only at the end of an orderly shutdown.
+        let end = |reason| match vm.init_state().has_saved_command {
+            true => vm.shut_down(reason),
+            false => vm.end(reason),
+        };
         match event {
             // The init is shutting down by itself.
             Event::Exited(_) if vm.needs_shutdown() || vm.is_stopping() => self.await_flush().await,
             Event::Exited(_) => vm.machine.end(Exit::PowerOff),
-            Event::Error(_) => vm.end("the guest was ended, because ebb has left its command"),
-            Event::Disconnected => vm.end("the connection to the guest's command was lost"),
+            Event::Error(_) => end("the guest was ended, because ebb has left its command"),
+            Event::Disconnected => end("the connection to the guest's command was lost"),
             Event::Signal(signal) => {
                 self.signal.set(Some(*signal));
-                match vm.init_state().has_saved_command {
-                    true => vm.shut_down(ENDED_BY_SIGNAL),
-                    false => vm.end(ENDED_BY_SIGNAL),
-                }
+                end(ENDED_BY_SIGNAL);
             }
             Event::DiskProblem(_) => vm.force_off("the job was ended, because of its disk"),
             Event::GuestEnded => {}

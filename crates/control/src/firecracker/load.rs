@@ -7,7 +7,7 @@ use ebb_memory::Backing;
 
 use super::Lack;
 use crate::Config;
-use crate::snapshot::{Snapshot, files, open_image};
+use crate::snapshot::{Check, Snapshot, files, open_image};
 
 /// Opens the files, and returns the configuration of the clone.
 pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, Saved)> {
@@ -22,11 +22,11 @@ pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, Saved)> {
         snapshot.check_disks_are_copies(&request.snapshot_path)?;
         files::open_memory(snapshot, memory)
     })?;
-    snapshot.verify_memory(&memory_file, memory)?;
+    snapshot.verify_memory(&memory_file, memory, Check::TrustHardLinks)?;
     let mut state = snapshot.machine.clone();
     for (index, image) in snapshot.images().enumerate() {
         let file = open_image(image.path, image.is_writable)?;
-        state.images[index] = image.verify(&file, image.path)?;
+        state.images[index] = image.verify(&file, image.path, Check::TrustHardLinks)?;
     }
     let saved =
         Saved { state, memory: memory_file, catches_up: request.clock_realtime == Some(true) };

@@ -7,7 +7,6 @@ use axum::http::Uri;
 use axum::routing::{get, patch, put};
 use ebb_api::firecracker::*;
 use ebb_machine::Machine;
-use ebb_machine::arch::Keys;
 use ebb_memory::PAGE_SIZE;
 use ebb_stats::Tag;
 use ebb_units::Size;
@@ -64,7 +63,7 @@ pub fn routes() -> [Route; 12] {
 async fn act(State(vm): Shared, Json(action): Json<Action>) -> Done {
     match action.action_type {
         ActionType::InstanceStart => return Err(super::refusals::too_late("InstanceStart")),
-        ActionType::SendCtrlAltDel => vm.machine.press(Keys::CtrlAltDel),
+        ActionType::SendCtrlAltDel => vm.press_ctrl_alt_del(),
         ActionType::FlushMetrics => vm.flush_metrics(),
     }
     DONE

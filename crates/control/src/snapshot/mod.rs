@@ -13,7 +13,7 @@ mod write;
 use std::io;
 use std::path::Path;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use ebb_files::Contents;
 use ebb_machine::{MachineConfig, MachineState};
 use ebb_memory::Backing;
@@ -21,7 +21,7 @@ use ebb_units::Size;
 use serde::{Deserialize, Serialize};
 
 pub use self::format::FORMAT_VERSION;
-pub(crate) use self::read::open_image;
+pub(crate) use self::read::{Check, open_image};
 use crate::{Config, Vm};
 
 /// The contents of a state file.
@@ -58,6 +58,10 @@ struct Checksums {
 impl Snapshot {
     /// Saves a paused VM. `write` gets the parts of the memory file that are not holes.
     fn take(vm: &Vm, mut write: impl FnMut(u64, &[u8]) -> io::Result<()>) -> anyhow::Result<Self> {
+        // A clone would not know of it, and its job would end as if nothing had happened.
+        if let Some(cause) = vm.machine.disk_health.failure().filter(|_| vm.config.has_init) {
+            bail!("its disks may lack what it has written, because {cause}");
+        }
         let (config, mut id) = (vm.current_config(), [0; 16]);
         rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())?;
         let machine = vm.machine.save(&config.machine, &mut write)?;

@@ -36,6 +36,23 @@ pub fn open_image(path: &Path, is_writable: bool) -> anyhow::Result<File> {
     open().with_context(|| format!("cannot open the image {path:?}"))
 }
 
+/// How closely the files of a snapshot are checked.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Check {
+    /// A file whose inode has changed in any way is read.
+    Strict,
+    /// The saved file is not read merely because it has been linked elsewhere. Firecracker's orchestrators link a
+    /// snapshot into the jail of each clone, where nothing can be remembered.
+    TrustHardLinks,
+}
+
+impl Check {
+    fn finds(self, file: &File, contents: &Contents) -> std::io::Result<bool> {
+        Ok(self == Self::TrustHardLinks && contents.are_linked_as(file)?
+            || Verifier::User.verify(file, contents, |_| Ok(()))?)
+    }
+}
+
 /// What a snapshot records of one of its disks or pmem images.
 pub struct SavedImage<'a> {
     pub path: &'a Path,
@@ -46,11 +63,11 @@ pub struct SavedImage<'a> {
 
 impl SavedImage<'_> {
     /// Refuses `file`, which is at `path`, unless it has the saved contents. Returns its own fingerprint.
-    pub fn verify(&self, file: &File, path: &Path) -> anyhow::Result<Fingerprint> {
+    pub fn verify(&self, file: &File, path: &Path, check: Check) -> anyhow::Result<Fingerprint> {
         let unreadable = || format!("cannot read the image {path:?}");
         let fingerprint = Fingerprint::of(file).with_context(unreadable)?;
         let is_whole = match self.contents {
-            Some(contents) => Verifier::User.verify(file, contents, |_| Ok(())),
+            Some(contents) => check.finds(file, contents),
             None => self.fingerprint.resembles(file),
         };
         ensure!(
@@ -131,9 +148,14 @@ impl Snapshot {
     }
 
     /// Refuses a memory file that is damaged. `path` is for messages.
-    pub(crate) fn verify_memory(&self, file: &File, path: &Path) -> anyhow::Result<()> {
+    pub(crate) fn verify_memory(
+        &self,
+        file: &File,
+        path: &Path,
+        check: Check,
+    ) -> anyhow::Result<()> {
         let Some(checksums) = &self.checksums else { return Ok(()) };
-        let is_whole = Verifier::User.verify(file, &checksums.memory, |_| Ok(()));
+        let is_whole = check.finds(file, &checksums.memory);
         ensure!(
             is_whole.with_context(|| format!("cannot read the memory file {path:?}"))?,
             "the memory file {path:?} is damaged: its checksum is wrong; take the snapshot again, or fetch another copy"

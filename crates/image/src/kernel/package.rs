@@ -91,6 +91,9 @@ fn select(files: &Files, control: &[u8]) -> anyhow::Result<Vec<u8>> {
         add(&format!("{}.ko", module.name), &module.bytes)?;
     }
     add(BUILT_IN_LIST, &files.read(BUILT_IN_LIST).unwrap_or_default())?;
+    if let Ok(config) = files.read(&format!("config-{release}")) {
+        add("config", &config)?;
+    }
     add(KERNEL, &kernel)?;
     Ok(tar.into_inner()?)
 }

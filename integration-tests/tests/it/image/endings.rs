@@ -86,7 +86,11 @@ fn detached(name: &'static str, script: Option<&str>) -> Detached {
 
 fn terminate(guest: &str) {
     let pid = Api::of(guest).status("/pid").try_into().unwrap();
-    kill_process(Pid::from_raw(pid).unwrap(), Signal::TERM).unwrap();
+    // `timeout` and a closing terminal send two signals, and the second must not cut the shutdown short.
+    for _ in 0..2 {
+        kill_process(Pid::from_raw(pid).unwrap(), Signal::TERM).unwrap();
+        sleep(Duration::from_millis(10));
+    }
     eventually("the guest to end", || Api::of(guest).0.exists(), |exists| !exists);
 }
 
@@ -148,6 +152,7 @@ fn a_clone_may_keep_its_scratch_disk() {
     let ended = job("/scratch --disk /beside", &format!("{}; seq 3 >/kept", write("beside")));
     assert_eq!(ended.status, Some(0), "{ended:?}");
     assert_is_whole("beside");
+    assert_eq!(shell("od -An -tu2 -j1082 -N2 /scratch").trim(), "1", "its state is not clean");
     let read = "mkdir /s; mount -o ro /dev/vdb /s; cat /s/upper/kept";
     assert_eq!(
         output_of(
@@ -229,13 +234,19 @@ fn a_clone_has_the_status_of_the_job_that_was_saved() {
     let ended = outcome(&mut ebb("run --restore /job --disk /child"));
     assert_eq!(ended.status, Some(7), "{ended:?}");
     assert_is_whole("child");
-    let ended = outcome(ebb("run --restore /job --disk /second -- sh -c").arg("sleep 999"));
+    let ended = outcome(ebb("run --restore /job --ephemeral -- sh -c").arg("sleep 999"));
     assert_fails(&ended, 125, &["saved with exited with status 7"]);
 }
 
 fn a_panic_is_told_with_the_kernels_line() {
     let ended = job("/panics", PANIC);
     assert_fails(&ended, 125, &[&format!("ebb: the guest crashed with a panic: {PANIC_LINE}")]);
+
+    output_of(&mut ebb("run --restore /saved --detach --name liar --ephemeral"));
+    let _liar = Detached("liar");
+    inside("liar", &format!("echo '{PANIC_LINE}' >/dev/console"));
+    let stop = outcome(&mut ebb("stop liar --timeout 0"));
+    assert_eq!((stop.status, &*stop.stdout), (Some(0), "liar was stopped by force\n"));
 
     let _guest = detached("dying", None);
     let script = format!("trap '{PANIC}' TERM; echo ready; sleep 999 & wait");

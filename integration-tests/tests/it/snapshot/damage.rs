@@ -63,6 +63,11 @@ fn a_damaged_file_is_refused_and_a_copy_is_read_only_once() {
             finish(restore(&path(folder), "--ephemeral"));
         }
 
+        // A hard link changes the same time as a write does, and must not hide one.
+        damage(&path("saved/memory"), 32 * MIB);
+        shell(&format!("cp -al {:?} {:?}", path("saved"), path("links")));
+        refuses(ebb("run --ephemeral --restore").arg(path("links")), 1, &["is damaged"]);
+
         // A disk that was written to is the user's, even in a copy of the folder.
         damage(&path("copy/disk0.img"), MIB);
         refuses(ebb("snapshot parent").arg(path("copy")), 1, &["has changed since"]);
@@ -140,6 +145,7 @@ fn lab_a_full_tmpfs_is_an_error_before_a_clone_starts_and_cannot_hurt_one_that_r
         let parent = filled("--name parent");
         let folder = Path::new("/small/saved");
         save("parent", folder);
+        refuses(&mut ebb("snapshot parent /small"), 1, &["mount point"]);
         fill();
         refuses(
             &mut ebb("snapshot parent /small/other"),

@@ -140,7 +140,12 @@ fn a_snapshot_replaces_no_drive_and_no_snapshot_in_progress_and_damage_is_refuse
             refused(&api, "PUT /snapshot/load", files("state", "memory"), "is damaged");
             damage(&path(name), offset);
         }
-        api.change("PUT", "/snapshot/load", files("state", "memory"));
+        // A file that is linked into a jail is not read.
+        fs::hard_link(path("memory"), path("jailed")).unwrap();
+        let bytes_read = || procfs::process::Process::new(clone.pid()).unwrap().io().unwrap().rchar;
+        let before = bytes_read();
+        api.change("PUT", "/snapshot/load", files("state", "jailed"));
+        assert!(bytes_read() - before < 8 * MIB);
         api.change("PATCH", "/vm", json!({ "state": "Resumed" }));
         finish(clone);
         let names = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().file_name());

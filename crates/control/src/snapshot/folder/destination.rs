@@ -3,16 +3,16 @@
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use ebb_files::{Lock, TEMPORARY_SUFFIX, sync_folder_of};
+use ebb_files::{Lock, TEMPORARY_SUFFIX, Verifier, sync_folder_of};
 use ebb_machine::devices::is_image_in_use;
 
 use super::{IMAGE, MEMORY, STATE, disk_name};
 use crate::snapshot::write::{create_private, exchange, lock, partial};
-use crate::snapshot::{Snapshot, open_image};
+use crate::snapshot::{Check, Snapshot, open_image};
 
 /// A folder that no other save can write to. What has its partial name is removed on drop: an unfinished snapshot,
 /// or after the swap the earlier one.
@@ -31,6 +31,11 @@ impl Destination {
         );
         let partial = partial(&folder)?;
         create_folder(&partial.with_file_name(""))?;
+        let device = |path: &Path| path.metadata().map(|found| found.dev()).ok();
+        ensure!(
+            device(&folder).is_none_or(|own| Some(own) == device(&partial.with_file_name(""))),
+            "{folder:?} is a mount point or a subvolume, which cannot be replaced; name a folder in it"
+        );
         let destination = Self { _lock: lock(&folder)?, folder, partial };
         destination.remove_partial();
         destination.check_replaceable()?;
@@ -61,7 +66,7 @@ impl Destination {
             let is_part = earlier.as_ref().is_some_and(|earlier| {
                 let is_unchanged_disk = || {
                     let disk = earlier.images().find(|image| image.path == name)?;
-                    disk.verify(&open_image(&path, false).ok()?, &path).ok()
+                    disk.verify(&open_image(&path, false).ok()?, &path, Check::Strict).ok()
                 };
                 name == STATE
                     || name == MEMORY
@@ -70,7 +75,7 @@ impl Destination {
             });
             ensure!(
                 is_part,
-                "{folder:?} holds {name:?}, which is no part of a snapshot or has changed since; choose a new or empty folder"
+                "{folder:?} holds {name:?}, which is no part of a snapshot or has changed since; remove the folder, or choose a new or empty one"
             );
         }
         Ok(())
@@ -127,6 +132,11 @@ impl Destination {
                 || disk_names().any(|part| name == &*part)
                 || name.as_encoded_bytes().ends_with(TEMPORARY_SUFFIX.as_bytes())
         };
+        // The cache and other snapshots may have links to the same image.
+        let image = self.partial.join(IMAGE);
+        if let Ok(file) = File::open(&image) {
+            let _ = Verifier::User.across_link_change(&file, || fs::remove_file(&image));
+        }
         let entries = fs::read_dir(&self.partial).into_iter().flatten().flatten();
         for entry in entries.filter(|entry| is_ours(&entry.file_name())) {
             let _ = fs::remove_file(entry.path());

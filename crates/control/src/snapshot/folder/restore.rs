@@ -14,7 +14,7 @@ use ebb_units::Size;
 use super::{MEMORY, STATE, root_image_index};
 use crate::Config;
 use crate::config::InvalidConfig;
-use crate::snapshot::{Snapshot, open_image};
+use crate::snapshot::{Check, Snapshot, open_image};
 
 /// What a clone has of its own. `None`, or an empty list, keeps what the snapshot has.
 #[derive(Default)]
@@ -59,11 +59,11 @@ pub fn open(folder: &Path, own: Overrides) -> anyhow::Result<(Config, Saved, Nam
     let mut names = names_of_copies(&snapshot, &own)?.into_iter();
     let mut config = clone_config(&snapshot, own)?;
 
-    snapshot.verify_memory(&memory, &folder.join(MEMORY))?;
+    snapshot.verify_memory(&memory, &folder.join(MEMORY), Check::Strict)?;
     let mut state = snapshot.machine.clone();
     let paths: Vec<_> = image_paths(&snapshot, folder).collect();
     for (index, image) in snapshot.images().enumerate() {
-        state.images[index] = image.verify(&images[index], &paths[index])?;
+        state.images[index] = image.verify(&images[index], &paths[index], Check::Strict)?;
     }
 
     let mut copies = NamedCopies::default();
@@ -164,6 +164,11 @@ fn copy_disk(disk: &File, folder: &Path, name: Option<&Path>) -> anyhow::Result<
         };
         return copy_into(folder).or_else(elsewhere);
     };
-    let copy = copy_into(&name.with_file_name(".")).and_then(|it| ebb_files::give_name(it, name));
+    let copy = copy_into(&name.with_file_name(".")).and_then(|copy| {
+        // The guest's flushes cover neither the copy's name, nor what it held before a crash of the host.
+        copy.sync_all()?;
+        let copy = ebb_files::give_name(copy, name)?;
+        ebb_files::sync_folder_of(name).map(|()| copy)
+    });
     copy.with_context(|| format!("cannot create {name:?}"))
 }

@@ -128,7 +128,9 @@ async fn add_image(
         }
         Image::Root(file) => {
             snapshot.config.pmem[0].path = IMAGE.into();
-            read_contents(destination.add(IMAGE, file)?).await?
+            let (file, _) = read_contents(file).await?;
+            let link = || destination.add(IMAGE, file.try_clone()?);
+            read_contents(Verifier::User.across_link_change(&file, link)?).await?
         }
         Image::Outside(file) => read_contents(file).await?,
     };
