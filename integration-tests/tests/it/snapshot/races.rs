@@ -69,7 +69,10 @@ impl Rig {
     /// Checks that a clone's memory is intact, and that its disk is from the same guest. Returns that guest's tag.
     #[track_caller]
     fn check(mut clone: Running, disk: &Path) -> u8 {
-        let tag = number_after(&clone.expect("every page intact"), "freed");
+        // The guest may have been saved in the middle of a line, which is then passed over.
+        let line = clone.expect(": freed ");
+        assert!(line.ends_with("every page intact"), "{line}");
+        let tag = number_after(&line, "freed");
         assert_eq!(Self::take_disk(disk), tag);
         tag
     }
