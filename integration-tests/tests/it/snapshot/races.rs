@@ -221,7 +221,9 @@ fn every_snapshot_that_is_reported_as_saved_restores_whole_among_saves_restores_
                 } else if ended.stderr.contains("another snapshot is being written") {
                     &refused
                 } else {
-                    assert!(is_disturbed && ended.stderr.is_empty(), "seed {seed}: {ended:?}");
+                    // A signal can come in the middle of a refusal's text.
+                    let has_failed = ended.status.is_some() && !ended.stderr.is_empty();
+                    assert!(is_disturbed && !has_failed, "seed {seed}: {ended:?}");
                     &interrupted
                 };
                 count.fetch_add(1, Relaxed);
