@@ -48,7 +48,7 @@ pub struct Status {
     pub disk_read_bytes: Option<u64>,
     /// Bytes written to the guest's disks, or `None` if it has no disks.
     pub disk_written_bytes: Option<u64>,
-    /// Whether a disk is waiting for room on the host. `None` if the guest has no writable disk.
+    /// Whether a disk is waiting for room on the host. `None` for a guest of another VMM.
     pub disk_full: Option<bool>,
     /// Whether it is paused only because it is being saved, and will then go on.
     #[serde(default)]

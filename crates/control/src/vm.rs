@@ -203,7 +203,6 @@ impl Vm {
             .map(|((device, inode), cached_bytes)| CachedImage { device, inode, cached_bytes })
             .collect();
         let (state, saving) = self.state_and_saving();
-        let has_writable_disk = config.machine.disks.iter().any(|disk| !disk.is_read_only);
         let mut settings = self.settings.lock();
         Status {
             name: config.name.to_string(),
@@ -228,7 +227,7 @@ impl Vm {
             protected_bytes: settings.protection.bytes(),
             disk_read_bytes: disks.map(|totals| totals.read.load(Relaxed)),
             disk_written_bytes: disks.map(|totals| totals.written.load(Relaxed)),
-            disk_full: has_writable_disk.then(|| machine.disk_health.waiting().is_some()),
+            disk_full: Some(machine.disk_health.waiting().is_some()),
             saving,
             flushing: self.shutdown.is_flushing(),
             api_cpu_ms: 0,
