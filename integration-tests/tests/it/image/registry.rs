@@ -162,7 +162,7 @@ fn failures_of_the_host_are_told_apart() {
         let ended = outcome(command);
         assert!(ended.status == Some(125) && ended.stderr.contains(cause), "{ended:?}");
     };
-    assert_fails(&mut run("--user root"), "panicked before its command; its console ends with");
+    assert_fails(&mut run("--user root"), "sysrq triggered crash; its console ends with");
 
     host::change("mkdir /small; mount -t tmpfs -o size=1500k,uid=1000 tmpfs /small");
     assert_fails(
