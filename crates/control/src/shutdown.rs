@@ -59,6 +59,10 @@ impl Vm {
         self.shutdown.is_asked_to_stop.load(Relaxed)
     }
 
+    fn written_bytes(&self) -> u64 {
+        self.machine.disk_totals.written.load(Relaxed)
+    }
+
     /// Asks the init to end every process and power off, and returns without waiting for that.
     pub(crate) async fn ask_init_to_shut_down(self: &Arc<Self>) {
         self.resume_if_paused().await;
@@ -113,7 +117,7 @@ impl Vm {
                 sleep(PRESS_PERIOD).await;
             }
         };
-        let written = || async { Some(self.machine.disk_totals.written.load(Relaxed)) };
+        let written = || async { Some(self.written_bytes()) };
         let press = || async { self.press_ctrl_alt_del() };
         tokio::join!(power_button, fall_back_to_ctrl_alt_del(BUTTON_TIMEOUT, written, press));
     }
@@ -151,12 +155,12 @@ impl Vm {
         let vm = Arc::clone(self);
         tokio::spawn(async move {
             vm.press_and_wait(Keys::SysRqSync).await;
-            let written = || vm.machine.disk_totals.written.load(Relaxed);
-            let before = written();
+            let before = vm.written_bytes();
             vm.machine.press(Keys::SysRqSync);
             sleep(SYNC_START_TIME).await;
             let is_held_up = !vm.machine.is_running() || vm.machine.disk_health.waiting().is_some();
-            if written() == before && !is_held_up && vm.shutdown.forced_because().is_none() {
+            if vm.written_bytes() == before && !is_held_up && vm.shutdown.forced_because().is_none()
+            {
                 press(&vm.machine);
                 // A sync that met the reset would get I/O errors.
                 sleep(PRESS_PERIOD).await;
@@ -169,7 +173,7 @@ impl Vm {
     async fn press_and_wait(&self, keys: Keys) {
         self.machine.press(keys);
         sleep(QUIET_TIME).await;
-        let written = || async { Some(self.machine.disk_totals.written.load(Relaxed)) };
+        let written = || async { Some(self.written_bytes()) };
         let _ = timeout(SYSRQ_TIMEOUT, wait_for_quiet_disks(written)).await;
     }
 
@@ -226,16 +230,15 @@ impl Vm {
     /// Returns when the guest has stopped writing, or has run out of time. The time starts again while the guest is
     /// being saved, and while it `is_held_up`.
     async fn wait_for_stall(&self, is_held_up: impl Fn() -> bool) {
-        let written = || self.machine.disk_totals.written.load(Relaxed);
         let mut started = Instant::now();
         let mut last_write = started;
         while last_write.elapsed() < STALL_TIMEOUT && started.elapsed() < FLUSH_TIMEOUT {
-            let before = written();
+            let before = self.written_bytes();
             sleep(QUIET_TIME).await;
             if is_held_up() || *self.is_saving.borrow() {
                 started = Instant::now();
                 last_write = started;
-            } else if written() != before {
+            } else if self.written_bytes() != before {
                 last_write = Instant::now();
             }
         }

@@ -16,8 +16,8 @@ use std::path::PathBuf;
 
 pub use checksum::{Checksum, Hasher};
 pub use lock::Lock;
-pub use sparse::copy;
-pub use unnamed::{TEMPORARY_SUFFIX, give_name, sync_folder_of, unnamed_file};
+pub use sparse::{BLOCK_BYTES, copy, is_zero};
+pub use unnamed::{TEMPORARY_SUFFIX, give_name, has_name, sync_folder_of, unnamed_file};
 pub use verify::{Contents, Verifier};
 
 /// `$EBB_CACHE_DIR`, else `ebb` in `$XDG_CACHE_HOME` or in `~/.cache`. It need not exist.

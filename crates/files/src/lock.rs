@@ -1,11 +1,12 @@
 //! A lock file that exists only while it is held.
 
 use std::fs::{self, File, TryLockError};
-use std::io;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
+
+use crate::has_name;
 
 /// A locked file, which is removed on drop. One that a killed process has left is free to take.
 pub struct Lock {
@@ -33,11 +34,6 @@ impl Lock {
     pub fn file(&self) -> &File {
         &self.file
     }
-}
-
-fn has_name(file: &File, path: &Path) -> io::Result<bool> {
-    let inode = file.metadata()?.ino();
-    Ok(path.metadata().is_ok_and(|found| found.ino() == inode))
 }
 
 impl Drop for Lock {

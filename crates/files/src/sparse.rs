@@ -7,9 +7,11 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{SeekFrom, ioctl_ficlone, seek};
 use rustix::io::Errno;
 
+/// The unit in which holes are found.
 pub const BLOCK_BYTES: usize = 4096;
 const CHUNK_BYTES: usize = 64 << 10;
 
+/// Whether all of the bytes are zeros.
 pub fn is_zero(bytes: &[u8]) -> bool {
     bytes.chunks(BLOCK_BYTES).all(|block| block == &[0; BLOCK_BYTES][..block.len()])
 }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::{File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, linkat};
@@ -41,6 +41,12 @@ pub fn give_name(file: File, path: &Path) -> io::Result<File> {
     crate::copy(&file, copy.as_file())?;
     copy.as_file().sync_all()?;
     Ok(copy.persist_noclobber(path)?)
+}
+
+/// Whether `path`, from which `file` was opened, still leads to it.
+pub fn has_name(file: &File, path: &Path) -> io::Result<bool> {
+    let inode = file.metadata()?.ino();
+    Ok(path.metadata().is_ok_and(|found| found.ino() == inode))
 }
 
 /// Makes the name `path` survive a crash of the host.

@@ -5,6 +5,7 @@ use std::io::{self, Read, Seek};
 use std::os::unix::fs::FileExt;
 
 use anyhow::{bail, ensure};
+use ebb_files::{BLOCK_BYTES, is_zero};
 use ebb_units::Size;
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 use rustix::io::Errno;
@@ -12,7 +13,6 @@ use rustix::io::Errno;
 use crate::entries::CUT_SHORT;
 
 pub const BLOCK: u64 = 4096;
-static ZEROS: [u8; 4096] = [0; _];
 const CHUNK_BYTES: usize = 256 << 10;
 
 /// Where one file's data is.
@@ -157,12 +157,11 @@ impl Run<'_> {
 
 /// Splits a chunk that goes to `position`.
 fn runs(mut chunk: &[u8], mut position: u64) -> impl Iterator<Item = Run<'_>> {
-    let is_zeros = |block: &[u8]| *block == ZEROS[..block.len()];
     std::iter::from_fn(move || {
-        let mut blocks = chunk.chunks(ZEROS.len());
-        let first = is_zeros(blocks.next()?);
-        let count = 1 + blocks.take_while(|block| is_zeros(block) == first).count();
-        let bytes = chunk.split_off(..chunk.len().min(count * ZEROS.len()))?;
+        let mut blocks = chunk.chunks(BLOCK_BYTES);
+        let first = is_zero(blocks.next()?);
+        let count = 1 + blocks.take_while(|block| is_zero(block) == first).count();
+        let bytes = chunk.split_off(..chunk.len().min(count * BLOCK_BYTES))?;
         let run = Run { position, bytes, is_zeros: first };
         position += bytes.len() as u64;
         Some(run)

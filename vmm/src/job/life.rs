@@ -209,12 +209,9 @@ impl Supervisor<'_> {
     fn exit_status(&self, event: Event, ending: &Ending) -> anyhow::Result<ExitCode> {
         let init = self.instance.vm.init_state();
         let saved = init.ended.filter(|_| init.has_saved_command).unwrap_or_default();
+        let has_failed = matches!(ending.kind, EndingKind::Panicked | EndingKind::Failed);
         let exited = |status: u8| {
-            ensure!(
-                !matches!(ending.kind, EndingKind::Panicked | EndingKind::Failed),
-                "the command exited with status {status}, but {}",
-                ending.message
-            );
+            ensure!(!has_failed, "the command exited with status {status}, but {}", ending.message);
             tracing::info!("the command exited with status {status}");
             Ok(status.into())
         };
@@ -226,7 +223,7 @@ impl Supervisor<'_> {
                 exited(status)
             }
             (Event::Error(error), _) if error.is::<Interrupted>() || saved.status.is_none() => {
-                if matches!(ending.kind, EndingKind::Panicked | EndingKind::Failed) {
+                if has_failed {
                     tracing::error!("{}", ending.message);
                 }
                 Err(error)

@@ -2,11 +2,11 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
-use ebb_files::{Contents, Verifier};
+use ebb_files::{Contents, Verifier, has_name};
 use ebb_machine::devices::Fingerprint;
 
 use super::Snapshot;
@@ -96,8 +96,7 @@ impl Snapshot {
             let file = open_regular(path).with_context(unusable)?;
             let snapshot = Self::read_from(&file).with_context(unusable)?;
             let parts = open_parts(&snapshot);
-            let inode = file.metadata()?.ino();
-            if path.metadata().is_ok_and(|found| found.ino() == inode) {
+            if has_name(&file, path)? {
                 return Ok((snapshot, parts?));
             }
         }
