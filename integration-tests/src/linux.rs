@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::lab::{self, COMMAND_LINE, Kernel, Lab, Root, Shell};
+use crate::lab::{self, COMMAND_LINE, Clock, Kernel, Lab, Root, Shell};
 use crate::process::Running;
 use crate::product::ebb;
 
@@ -37,12 +37,22 @@ pub fn provide(lab: &mut Lab) {
     lab.root.add_programs(&["curl"]);
 }
 
+/// Likewise, and gives it two CPUs, so that a guest's vCPUs run in parallel.
+pub fn provide_with_two_cpus(lab: &mut Lab) {
+    provide(lab);
+    lab.clock = Clock::Real { cpus: 2 };
+}
+
+/// Whether this machine's KVM can run a Linux guest.
+pub fn can_boot_here() -> bool {
+    let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    lab::has_kvm() && cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
+}
+
 /// Runs a test of a Linux guest on this machine if its KVM can run one, and in the lab host if not.
 #[track_caller]
 pub fn with_kvm(body: impl FnOnce()) {
-    let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap();
-    let is_hardware = cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
-    if lab::has_kvm() && is_hardware { body() } else { lab::inside_with(provide, body) }
+    if can_boot_here() { body() } else { lab::inside_with(provide, body) }
 }
 
 /// Boots it from its `vmlinuz`, with space-separated arguments for `ebb run` and for the kernel.

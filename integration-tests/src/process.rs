@@ -42,8 +42,6 @@ pub struct Running {
     transcript: Vec<String>,
     log: Arc<Mutex<String>>,
     log_reader: Option<JoinHandle<()>>,
-    /// While output is waited for, it is sent an empty line after each silence of this length.
-    pub(crate) nudge_after: Duration,
 }
 
 /// How a program ended.
@@ -84,14 +82,7 @@ impl Running {
         let log_reader = each_line(child.stderr.take().unwrap(), move |line| {
             *shared.lock().unwrap() += &(line + "\n")
         });
-        Self {
-            child,
-            lines,
-            transcript: Vec::new(),
-            log,
-            log_reader: Some(log_reader),
-            nudge_after: Duration::MAX,
-        }
+        Self { child, lines, transcript: Vec::new(), log, log_reader: Some(log_reader) }
     }
 
     /// Its process ID.
@@ -129,13 +120,8 @@ impl Running {
         let deadline = Instant::now() + limit;
         loop {
             let left = deadline.saturating_duration_since(Instant::now());
-            match self.lines.recv_timeout(left.min(self.nudge_after)) {
+            match self.lines.recv_timeout(left) {
                 Ok(line) => self.transcript.push(line),
-                Err(RecvTimeoutError::Timeout) if left > self.nudge_after => {
-                    // If it has ended, the next turn says so.
-                    drop(self.child.stdin.as_mut().unwrap().write_all(b"\n"));
-                    continue;
-                }
                 Err(error) => {
                     let why = if error == RecvTimeoutError::Timeout {
                         "timed out"

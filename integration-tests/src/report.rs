@@ -105,6 +105,11 @@ impl Section {
         figures.0.iter().for_each(|(row, sample)| self.add(row, column, *sample));
     }
 
+    /// Adds a sample to each of some columns.
+    pub fn add_row(&mut self, row: &str, figures: &Figures) {
+        figures.0.iter().for_each(|(column, sample)| self.add(row, column, *sample));
+    }
+
     /// A cell, if it has a sample.
     pub fn figure(&self, row: &str, column: &str) -> Option<&Figure> {
         self.figures.iter().find(|figure| figure.row == row && figure.column == column)

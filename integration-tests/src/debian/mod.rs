@@ -1,8 +1,15 @@
 //! A read-only Debian image with gcc and Python, and the CI job that guests run from it.
 
+mod guests;
+mod meter;
+mod setup;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
+pub use self::guests::{Guest, Launcher};
+pub use self::meter::Meter;
+pub use self::setup::{GUEST_ADDRESS, GUEST_MIB, Setup, Vmm};
 use crate::lab::{self, Kernel, Lab, Root};
 use crate::linux;
 use crate::place::{checkout, is_in_lab};
@@ -13,8 +20,17 @@ const IMAGE: &str = "/guest/debian.img";
 /// The size of a lab host's disk, which is a sparse file.
 const LAB_DISK_MIB: u64 = 16 << 10;
 
-/// A script that runs the job once the image has been mounted. It prints "passed".
-pub const JOB: &str = "chroot /image /job";
+/// Large files that no job uses. The image is converted and copied many times, so they are left out.
+const UNUSED: &str = "usr/share/doc usr/share/locale usr/share/man usr/bin/*lto-dump* usr/lib/gcc/*/*/lto1 \
+    usr/lib/*/lib*san.so* usr/lib/gcc/*/*/lib*san.a usr/lib/*/gconv";
+
+/// The job's script, which is `/job` in the image.
+pub const JOB: &str = include_str!("job.sh");
+
+/// A script that mounts the image from pmem, and the scratch disk inside it.
+const MOUNT: &str = "until [ -e /dev/pmem0 ] && [ -e /dev/vda ]; do sleep 0.1; done
+    mkdir /image; mount -t ext4 -o ro,dax /dev/pmem0 /image
+    mount -t ext4 /dev/vda /image/work; mount --bind /dev /image/dev";
 
 /// The image. It is made from the packages that `integration-tests/setup` has unpacked, and kept until the job
 /// or the way to make it changes.
@@ -22,13 +38,14 @@ pub fn image() -> PathBuf {
     if is_in_lab() {
         return IMAGE.into();
     }
-    let (folder, job) = (checkout().join("target/lab"), include_str!("job.sh"));
+    let folder = checkout().join("target/lab");
     let script = format!(
         "cp -a '{}/debian' root; cd root
          mkdir -p bin work dev run; cp '{}' bin/busybox; cp ../job job; chmod +x job
          mkdir -p ../sources/tree; gzip -cdf usr/share/doc/zlib1g-dev/examples/zpipe.c* >../sources/zpipe.c
          find usr/lib -name '*.a' -type f -exec cp {{}} ../sources/tree \\;
-         cp usr/include/*.h usr/lib/python3.*/*.py usr/lib/gcc/*/*/lto1 usr/lib/gcc/*/*/cc1 ../sources/tree
+         cp usr/include/*.h usr/lib/python3.*/*.py usr/lib/gcc/*/*/cc1 ../sources/tree
+         rm -r {UNUSED}
          tar -cf sources.tar -C ../sources .
          {} -qt ext4 -b 4096 -O ^has_journal -d . ../image 512M
          ln -s busybox bin/sh; tar -cf ../archive --owner=0 --group=0 .",
@@ -39,13 +56,13 @@ pub fn image() -> PathBuf {
     let (image, stamp) = (folder.join("debian.img"), folder.join("debian.stamp"));
     let lock = fs::File::create(folder.join("debian.lock")).unwrap();
     lock.lock().unwrap();
-    if fs::read_to_string(&stamp).ok() != Some(format!("{script}{job}")) {
+    if fs::read_to_string(&stamp).ok() != Some(format!("{script}{JOB}")) {
         let work = tempfile::tempdir_in(&folder).unwrap();
-        fs::write(work.path().join("job"), job).unwrap();
+        fs::write(work.path().join("job"), JOB).unwrap();
         shell(&format!("cd '{}'; {script}", work.path().display()));
         fs::rename(work.path().join("image"), &image).unwrap();
         fs::rename(work.path().join("archive"), image.with_extension("tar")).unwrap();
-        fs::write(stamp, format!("{script}{job}")).unwrap();
+        fs::write(stamp, format!("{script}{JOB}")).unwrap();
     }
     image
 }
@@ -66,7 +83,7 @@ pub fn provide_archive(lab: &mut Lab) {
 pub fn root() -> Root {
     let drivers =
         ["virtio_mmio", "virtio_pci", "virtio_balloon", "virtio_blk", "nd_pmem", "virtio_pmem"];
-    Root::new(Kernel::Cloud, &drivers, &[])
+    Root::new(Kernel::Cloud, &drivers, &["virtio_net"])
 }
 
 /// Gives a lab host a disk, the image, and what a guest boots from.
@@ -79,21 +96,10 @@ pub fn provide(lab: &mut Lab) {
 }
 
 /// Makes an empty scratch disk.
-pub fn make_scratch_disk(path: &Path) {
+fn make_scratch_disk(path: &Path) {
     let (mkfs, path) = (lab::program("mkfs.ext4"), path.display());
     shell(&format!(
         "{} -qF -b 4096 -O extent,sparse_super,dir_index -N 4096 '{path}' 512M",
         mkfs.display()
     ));
-}
-
-/// A script that mounts the image, from pmem or from the first disk, and the scratch disk.
-pub fn mount(is_pmem: bool) -> String {
-    let (image, options, scratch) =
-        if is_pmem { ("pmem0", "ro,dax", "vda") } else { ("vda", "ro", "vdb") };
-    format!(
-        "until [ -e /dev/{image} ] && [ -e /dev/{scratch} ]; do sleep 0.1; done
-         mkdir /image; mount -t ext4 -o {options} /dev/{image} /image
-         mount -t ext4 /dev/{scratch} /image/work; mount --bind /dev /image/dev"
-    )
 }

@@ -53,7 +53,7 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    fn package(self) -> &'static str {
+    pub(super) fn package(self) -> &'static str {
         match self {
             Self::Cloud => "kernel",
             Self::Generic => "generic-kernel",

@@ -2,7 +2,9 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use procfs::{CurrentSI, KernelStats};
 
 use crate::number_after;
 use crate::process::shell;
@@ -101,6 +103,34 @@ pub fn zram_bytes() -> u64 {
 /// A counter of `/proc/vmstat`.
 pub fn vmstat(name: &str) -> u64 {
     number_after(&fs::read_to_string("/proc/vmstat").unwrap(), &format!("\n{name} "))
+}
+
+/// Measures the CPU time of the whole host, on all its CPUs.
+pub struct CpuTimer {
+    started: Instant,
+    unused: Duration,
+}
+
+impl CpuTimer {
+    /// Starts it.
+    pub fn start() -> Self {
+        Self { started: Instant::now(), unused: Self::unused().0 }
+    }
+
+    /// The time that the CPUs have not been at work, and their number. The kernel times idle periods exactly,
+    /// where it may only sample busy ones.
+    fn unused() -> (Duration, u32) {
+        let stats = KernelStats::current().unwrap();
+        let waits = [stats.total.iowait_duration(), stats.total.steal_duration()];
+        let unused = stats.total.idle_duration() + waits.into_iter().flatten().sum();
+        (unused, stats.cpu_time.len().try_into().unwrap())
+    }
+
+    /// The seconds of CPU time since its start.
+    pub fn seconds(&self) -> f64 {
+        let (unused, cpus) = Self::unused();
+        (self.started.elapsed() * cpus + self.unused).saturating_sub(unused).as_secs_f64()
+    }
 }
 
 /// Makes khugepaged scan without pause, and waits until it has been through all memory a few times.

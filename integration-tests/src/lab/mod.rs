@@ -1,23 +1,17 @@
 //! The lab host: a whole KVM host, emulated by QEMU.
 //!
 //! It needs no privilege and no KVM outside. It runs stock Linux guests, and its swap, cgroups and
-//! huge page pool are the test's to change. It is slow, so judge it by counts and not by times.
-//!
-//! It has one CPU, which its guests' vCPUs share. With two, QEMU 7.2 crashes Linux now and then: one CPU can miss code
-//! that the other has patched, and restoring the second's FPU can undo the first's switch of nested paging. With two on
-//! one thread, a guest of two vCPUs does not boot.
+//! huge page pool are the test's to change.
 
+mod emulator;
 mod files;
 pub mod host;
 mod shell;
 
-use std::process::Command;
-use std::time::Duration;
-
+pub use self::emulator::Clock;
 pub use self::files::{COMMAND_LINE, Kernel, Root, SERVE, packaged, program};
 pub use self::shell::Shell;
 use crate::place::{LAB_MARKER, is_in_lab};
-use crate::process::Running;
 use crate::{TIMEOUT, product};
 
 /// Set to `lab` to leave this machine's KVM alone.
@@ -38,6 +32,8 @@ pub struct Lab {
     pub metrics_port: Option<u16>,
     /// The size of a disk that holds its files. Without one they take up its RAM, and have no page cache.
     pub disk_mib: Option<u64>,
+    /// How its time passes, and with that how many CPUs it can have.
+    pub clock: Clock,
 }
 
 impl Default for Lab {
@@ -57,13 +53,6 @@ fn check_test_name() {
     );
 }
 
-fn boot(qemu: &mut Command) -> Shell {
-    let mut shell = Shell::attach(Running::start(qemu));
-    // While it runs guests, the emulated CPU can miss its timer, and then sleeps until another interrupt.
-    shell.vmm.nudge_after = Duration::from_secs(1);
-    shell
-}
-
 impl Lab {
     /// One that runs this kernel.
     pub fn on(kernel: Kernel) -> Self {
@@ -74,7 +63,13 @@ impl Lab {
         }
         root.add(LAB_MARKER, "");
         root.add_program("/bin/ebb", product::binary());
-        Self { root, memory_mib: 3072, metrics_port: None, disk_mib: None }
+        Self {
+            root,
+            memory_mib: 3072,
+            metrics_port: None,
+            disk_mib: None,
+            clock: Clock::Real { cpus: 1 },
+        }
     }
 
     /// Boots it.
@@ -86,34 +81,17 @@ impl Lab {
         }
         let disk = self.disk_mib.map(|mib| self.root.ext4_file(mib));
         if disk.is_some() {
-            self.root = Root::new(self.root.kernel(), &["virtio_pci", "virtio_blk", "ext4"], &[]);
+            self.root = Root::new(self.root.kernel(), &["nfit", "nd_pmem", "ext4"], &[]);
             self.root.add("/switch-to-root-disk", "");
         }
-        let initramfs = self.root.to_file();
-        let mut qemu = Command::new("qemu-system-x86_64");
-        qemu.args(["-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-nodefaults", "-no-reboot"])
-            .args(["-display", "none", "-serial", "stdio"])
-            .args(["-m", &self.memory_mib.to_string()])
-            .args(["-append", &format!("{} hugepagesz=2M root=/dev/vda", COMMAND_LINE)])
-            .arg("-kernel")
-            .arg(self.root.kernel().path())
-            .arg("-initrd")
-            .arg(initramfs.path());
-        if let Some(disk) = &disk {
-            let drive = format!("if=virtio,format=raw,cache=unsafe,file={}", disk.path().display());
-            qemu.args(["-drive", &drive]);
+        let mut shell = emulator::boot(&self, disk.as_ref().map(|disk| disk.path()));
+        if self.metrics_port.is_some() {
+            shell.run(&format!(
+                "load {}
+                 ip addr add 10.0.2.15/24 dev eth0; ip link set eth0 up; ip route add default via 10.0.2.2",
+                network.join(" ")
+            ));
         }
-        let Some(port) = self.metrics_port else { return boot(&mut qemu) };
-        // With `restrict`, this is the only way in, and there is none out.
-        let forward =
-            format!("user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{port}-{METRICS_ADDRESS}");
-        qemu.args(["-netdev", &forward, "-device", "virtio-net-pci,netdev=net,romfile="]);
-        let mut shell = boot(&mut qemu);
-        shell.run(&format!(
-            "load {}
-             ip addr add 10.0.2.15/24 dev eth0; ip link set eth0 up; ip route add default via 10.0.2.2",
-            network.join(" ")
-        ));
         shell
     }
 
@@ -151,6 +129,16 @@ pub fn inside_with(prepare: impl FnOnce(&mut Lab), body: impl FnOnce()) {
 #[track_caller]
 pub fn inside(body: impl FnOnce()) {
     inside_with(|_| {}, body);
+}
+
+/// Like [`inside_with`], on a counted clock, for a test that spends much of its time waiting.
+#[track_caller]
+pub fn counted(prepare: impl FnOnce(&mut Lab), body: impl FnOnce()) {
+    let prepare = |lab: &mut Lab| {
+        prepare(lab);
+        lab.clock = Clock::TEST;
+    };
+    inside_with(prepare, body);
 }
 
 /// Whether this machine's KVM is there to be used.

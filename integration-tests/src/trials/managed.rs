@@ -19,13 +19,10 @@ use crate::process::{Running, output_of, shell};
 use crate::product::ebb;
 use crate::report::Figures;
 use crate::service::{Cgroup, Service};
-use crate::{
-    GIB, MIB, TIMEOUT, debian, eventually, eventually_within, linux, number_after, terminal,
-};
+use crate::{MIB, TIMEOUT, debian, eventually, eventually_within, linux, number_after, terminal};
 
-const CACHE_MIB: u64 = 400;
 const COLD_MIB: u64 = 96;
-const READ_DISK: &str = "dd if=/dev/vda of=/dev/null bs=1M count=400 2>/dev/null";
+const READ_DISK: &str = "dd if=/dev/vda of=/dev/null bs=1M 2>/dev/null";
 /// With a minimum, the guest has a `memory.low` at all times, and is offloaded in steps instead of being parked.
 const RULES: &str = "[[guest]]\nname = 'd?'\nmin-memory = '32M'\n";
 
@@ -46,9 +43,19 @@ pub fn provide(lab: &mut Lab) {
     lab.root.add(linux::INITRAMFS, debian::root().archive());
 }
 
-/// A guest of 1 GiB that is named `db`, with a disk.
+/// How large a [`Guest`] is.
+#[derive(Clone, Copy)]
+pub struct Size {
+    /// Its RAM.
+    pub memory_mib: u64,
+    /// Its disk, all of which it reads into its page cache.
+    pub cache_mib: u64,
+}
+
+/// A guest that is named `db`, with a disk.
 pub struct Guest {
     peer: Peer,
+    size: Size,
     shell: Shell,
     pid: i32,
     cgroup: Cgroup,
@@ -58,11 +65,11 @@ pub struct Guest {
     pub daemon: Option<Running>,
 }
 
-fn start_domain(command_line: &str) -> Command {
+fn start_domain(memory_mib: u64) -> Command {
     let (kernel, initramfs) = (Kernel::Cloud.path().display().to_string(), linux::INITRAMFS);
     let xml = format!(
-        "<domain type='kvm'><name>db</name><memory unit='GiB'>1</memory><features><acpi/></features><cpu mode='host-passthrough'/>
-         <os><type machine='pc'>hvm</type><kernel>{kernel}</kernel><initrd>{initramfs}</initrd><cmdline>{command_line}</cmdline></os>
+        "<domain type='kvm'><name>db</name><memory unit='MiB'>{memory_mib}</memory><features><acpi/></features><cpu mode='host-passthrough'/>
+         <os><type machine='pc'>hvm</type><kernel>{kernel}</kernel><initrd>{initramfs}</initrd><cmdline>{COMMAND_LINE}</cmdline></os>
          <devices><disk type='file'><driver type='raw'/><source file='/tmp/disk'/><target dev='vda' bus='virtio'/></disk>
          <controller type='usb' model='none'/><serial type='pipe'><source path='/tmp/console'/></serial>
          <memballoon model='virtio' autodeflate='on' freePageReporting='on'/></devices></domain>"
@@ -84,18 +91,18 @@ fn in_cgroup(command: &[&str]) -> Command {
 
 impl Guest {
     /// Boots it, with the balloon that the guides recommend.
-    pub fn boot(peer: Peer) -> Self {
+    pub fn boot(peer: Peer, size: Size) -> Self {
         host::add_swap();
-        shell("truncate -s 512M /tmp/disk");
+        shell(&format!("truncate -s {}M /tmp/disk", size.cache_mib));
         fs::write("/tmp/rules.toml", RULES).unwrap();
         let (kernel, daemon) = (Kernel::Cloud.path(), (peer == Peer::Libvirt).then(libvirt::start));
         let mut command = match peer {
-            Peer::Libvirt => start_domain(COMMAND_LINE),
+            Peer::Libvirt => start_domain(size.memory_mib),
             Peer::Firecracker => {
                 let config = json!({
                     "boot-source": { "kernel_image_path": kernel, "initrd_path": linux::INITRAMFS, "boot_args": COMMAND_LINE },
                     "drives": [{ "drive_id": "disk", "path_on_host": "/tmp/disk", "is_root_device": false, "is_read_only": false }],
-                    "machine-config": { "vcpu_count": 1, "mem_size_mib": 1024 },
+                    "machine-config": { "vcpu_count": 1, "mem_size_mib": size.memory_mib },
                     "balloon": { "amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 60, "free_page_reporting": true },
                 });
                 fs::write("/tmp/db.json", config.to_string()).unwrap();
@@ -110,8 +117,8 @@ impl Guest {
                 ])
             }
             Peer::CloudHypervisor => {
-                let flags = "cloud-hypervisor --api-socket /tmp/db.sock --memory size=1G --serial tty --console off --disk path=/tmp/disk,image_type=raw
-                     --balloon size=0,deflate_on_oom=on,free_page_reporting=on --initramfs";
+                let flags = format!("cloud-hypervisor --api-socket /tmp/db.sock --memory size={}M --serial tty --console off --disk path=/tmp/disk,image_type=raw
+                     --balloon size=0,deflate_on_oom=on,free_page_reporting=on --initramfs", size.memory_mib);
                 // It takes console input only from a terminal.
                 let (keyboard, terminal) = terminal::open();
                 let [keyboard, terminal] = [keyboard.into(), terminal]
@@ -138,7 +145,7 @@ impl Guest {
             Path::new("/sys/fs/cgroup")
                 .join(member_of.trim().trim_start_matches("0::/").trim_end_matches("/emulator")),
         );
-        Self { peer, shell, pid, cgroup, full: 0, daemon }
+        Self { peer, size, shell, pid, cgroup, full: 0, daemon }
     }
 
     /// The flags with which `ebb host` and `ebb doctor` find it.
@@ -168,7 +175,8 @@ impl Guest {
             let xml = virsh("dumpxml db").replace(['\'', '<', '>'], " ");
             let period =
                 if xml.contains("stats period") { number_after(&xml, "stats period=") } else { 0 };
-            return (GIB - (number_after::<u64>(&xml, "currentMemory unit= KiB") << 10), period);
+            let left = number_after::<u64>(&xml, "currentMemory unit= KiB") << 10;
+            return (self.size.memory_mib * MIB - left, period);
         }
         let balloon = Api("/tmp/db.sock".into()).get("/balloon");
         (
@@ -236,7 +244,8 @@ impl Guest {
             service.process.expect_log("tried again");
             self.daemon = Some(libvirt::start());
         }
-        let percent = |bytes: u64| bytes as f64 / (CACHE_MIB * MIB) as f64 * 100.0;
+        let cache = self.size.cache_mib * MIB;
+        let percent = |bytes: u64| bytes as f64 / cache as f64 * 100.0;
         if self.peer != Peer::CloudHypervisor {
             // QEMU's balloon takes over 2 minutes for this in the lab host.
             let releases = || {
@@ -294,7 +303,9 @@ impl Guest {
         let trim = Running::start(&mut ebb("trim db"));
         service.wait_until("the balloon to inflate", || self.balloon().0 > 100 * MIB);
         match self.peer {
-            Peer::Libvirt => drop(virsh("setmem db 974M --live")),
+            Peer::Libvirt => {
+                drop(virsh(&format!("setmem db {}M --live", self.size.memory_mib - 50)))
+            }
             _ => {
                 Api("/tmp/db.sock".into()).change("PATCH", "/balloon", json!({ "amount_mib": 50 }))
             }

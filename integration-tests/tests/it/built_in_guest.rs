@@ -58,13 +58,16 @@ fn without_reporting_nothing_returns() {
 #[test]
 fn lab_auto_discards_a_first_free_and_frees_a_repeated_one_lazily() {
     // The choice depends on how much room the host has.
-    ebb_integration_tests::lab::inside(|| {
-        let mut ebb = run("--workload burst,size=256M,hold=0,idle=2s");
-        ebb.expect("burst 1: freed");
-        eventually("the first free to leave", || ebb.resident(), |&now| now < 32 * MIB);
-        eventually("a later one to be lazy", || ebb.memory().lazy, |&lazy| lazy > 240 * MIB);
-        ebb.expect("burst 4: freed 256 MiB, every page intact");
-    });
+    ebb_integration_tests::lab::counted(
+        |_| {},
+        || {
+            let mut ebb = run("--workload burst,size=256M,hold=0,idle=2s");
+            ebb.expect("burst 1: freed");
+            eventually("the first free to leave", || ebb.resident(), |&now| now < 32 * MIB);
+            eventually("a later one to be lazy", || ebb.memory().lazy, |&lazy| lazy > 240 * MIB);
+            ebb.expect("burst 4: freed 256 MiB, every page intact");
+        },
+    );
 }
 
 #[test]

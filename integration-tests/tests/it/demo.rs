@@ -1,6 +1,6 @@
 //! `ebb demo`.
 
-use ebb_integration_tests::lab::{Lab, with_kvm};
+use ebb_integration_tests::lab::{Clock, Lab, with_kvm};
 use ebb_integration_tests::number_after;
 use ebb_integration_tests::process::Running;
 use ebb_integration_tests::product::ebb;
@@ -25,7 +25,7 @@ fn the_demo_prints_plain_lines_to_a_pipe_and_ends_with_the_saving() {
 
 #[test]
 fn lab_without_kvm_run_gives_the_remedy_and_the_demo_says_so_and_goes_on() {
-    let mut lab = Lab::default().start();
+    let mut lab = Lab { clock: Clock::TEST, ..Lab::default() }.start();
     let script =
         "echo 'user:x:1000:1000::/:/bin/sh' >/tmp/passwd; mkdir -p /etc; cp /tmp/passwd /etc
                   su user -c 'ebb run' 2>&1 || echo status $?";

@@ -141,39 +141,42 @@ fn a_flood_of_garbage_neither_grows_the_vmm_nor_fills_its_log() {
 
 #[test]
 fn lab_guests_outlive_their_cgroups_and_a_service_that_is_stopped() {
-    lab::inside(|| {
-        let parent = host::prepare_for_reclaim(host::Lru::Generations);
-        let guests = ["moved", "stays"].map(|name| {
+    lab::counted(
+        |_| {},
+        || {
+            let parent = host::prepare_for_reclaim(host::Lru::Generations);
+            let guests = ["moved", "stays"].map(|name| {
             let mut guest = run(&format!("--name {name} --cgroup guests --min-memory 16M --workload burst,size=64M,rounds=1,cue=on"));
             guest.send("\n");
             guest.expect("filled");
             guest
         });
-        let service = Service::start("--budget 100M");
-        let low = |name| Cgroup::of(&parent, name).amount("memory.low");
-        service.wait_until("protection", || low("moved") > 0 && low("stays") > 0);
-        host::change(&format!(
-            "cd /sys/fs/cgroup; echo {} >cgroup.procs; rmdir guests/moved.ebb",
-            guests[0].pid()
-        ));
-        service.process.expect_log("without a cgroup of its own");
-        assert_eq!(service.sum("ebb_guest_up", ""), 2.0);
+            let service = Service::start("--budget 100M");
+            let low = |name| Cgroup::of(&parent, name).amount("memory.low");
+            service.wait_until("protection", || low("moved") > 0 && low("stays") > 0);
+            host::change(&format!(
+                "cd /sys/fs/cgroup; echo {} >cgroup.procs; rmdir guests/moved.ebb",
+                guests[0].pid()
+            ));
+            service.process.expect_log("without a cgroup of its own");
+            assert_eq!(service.sum("ebb_guest_up", ""), 2.0);
 
-        // Nor can a VMM that may start no more threads be killed by a request.
-        host::change(
-            "cd /sys/fs/cgroup; echo +pids >cgroup.subtree_control; echo 1 >guests/pids.max",
-        );
-        assert_eq!(output_of(&mut ebb("ls")).matches("running").count(), 2);
+            // Nor can a VMM that may start no more threads be killed by a request.
+            host::change(
+                "cd /sys/fs/cgroup; echo +pids >cgroup.subtree_control; echo 1 >guests/pids.max",
+            );
+            assert_eq!(output_of(&mut ebb("ls")).matches("running").count(), 2);
 
-        service.process.signal(Signal::STOP);
-        eventually("the lease to lapse", || low("stays"), |&low| low == 0);
-        service.process.signal(Signal::CONT);
-        service.wait_until("protection again", || low("stays") > 0);
-        for mut guest in guests {
-            guest.send("\n\n");
-            assert!(guest.succeed().contains("every page intact"));
-        }
-    });
+            service.process.signal(Signal::STOP);
+            eventually("the lease to lapse", || low("stays"), |&low| low == 0);
+            service.process.signal(Signal::CONT);
+            service.wait_until("protection again", || low("stays") > 0);
+            for mut guest in guests {
+                guest.send("\n\n");
+                assert!(guest.succeed().contains("every page intact"));
+            }
+        },
+    );
 }
 
 #[test]

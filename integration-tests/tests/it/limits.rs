@@ -9,7 +9,7 @@ use ebb_integration_tests::{eventually, linux};
 
 #[test]
 fn lab_a_limit_on_tasks_is_named_and_an_empty_hugetlb_pool_is_waited_out() {
-    lab::inside_with(linux::provide, || {
+    lab::counted(linux::provide, || {
         each_limit_on_tasks_is_named();
         an_empty_pool_is_waited_out();
     });

@@ -57,71 +57,76 @@ fn lab_doctor_names_each_prerequisite_that_is_taken_away() {
 
 #[test]
 fn lab_top_shows_live_guests_on_wide_and_narrow_screens() {
-    lab::inside(|| {
-        host::prepare_for_reclaim(host::Lru::Generations);
-        let mut busy =
-            run("--name busy --cgroup guests --memory 128M --workload stream,size=64M,pause=20ms");
-        busy.expect("filled");
-        let (stopped, _) = start("stopped", "");
-        stopped.signal(Signal::STOP);
+    lab::counted(
+        |_| {},
+        || {
+            host::prepare_for_reclaim(host::Lru::Generations);
+            let mut busy = run(
+                "--name busy --cgroup guests --memory 128M --workload stream,size=64M,pause=20ms",
+            );
+            busy.expect("filled");
+            let (stopped, _) = start("stopped", "");
+            stopped.signal(Signal::STOP);
 
-        let (keyboard, terminal) = terminal::open();
-        let screen = Arc::new(Mutex::new(vt100::Parser::default()));
-        let resize = |columns| {
-            screen.lock().unwrap().screen_mut().set_size(10, columns);
-            tcsetwinsize(
-                &terminal,
-                Winsize { ws_row: 10, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 },
-            )
-            .unwrap();
-        };
-        resize(150);
-        let (mut output, shared) = (keyboard.try_clone().unwrap(), Arc::clone(&screen));
-        std::thread::spawn(move || {
-            let mut bytes = [0; 4096];
-            while let Ok(length @ 1..) = output.read(&mut bytes) {
-                shared.lock().unwrap().process(&bytes[..length]);
-            }
-        });
-        let modes = || tcgetattr(&terminal).unwrap().local_modes;
-        let (original, mut command) = (modes(), std::process::Command::new("setsid"));
-        command
-            .args(["-c", "ebb", "top"])
-            .env("EBB_RUNTIME_DIR", ebb_integration_tests::product::runtime_dir());
-        let mut top = command
-            .stdin(terminal.try_clone().unwrap())
-            .stdout(terminal.try_clone().unwrap())
-            .spawn()
-            .unwrap();
+            let (keyboard, terminal) = terminal::open();
+            let screen = Arc::new(Mutex::new(vt100::Parser::default()));
+            let resize = |columns| {
+                screen.lock().unwrap().screen_mut().set_size(10, columns);
+                tcsetwinsize(
+                    &terminal,
+                    Winsize { ws_row: 10, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 },
+                )
+                .unwrap();
+            };
+            resize(150);
+            let (mut output, shared) = (keyboard.try_clone().unwrap(), Arc::clone(&screen));
+            std::thread::spawn(move || {
+                let mut bytes = [0; 4096];
+                while let Ok(length @ 1..) = output.read(&mut bytes) {
+                    shared.lock().unwrap().process(&bytes[..length]);
+                }
+            });
+            let modes = || tcgetattr(&terminal).unwrap().local_modes;
+            let (original, mut command) = (modes(), std::process::Command::new("setsid"));
+            command
+                .args(["-c", "ebb", "top"])
+                .env("EBB_RUNTIME_DIR", ebb_integration_tests::product::runtime_dir());
+            let mut top = command
+                .stdin(terminal.try_clone().unwrap())
+                .stdout(terminal.try_clone().unwrap())
+                .spawn()
+                .unwrap();
 
-        let shows = |words: &[&str], lacks: &[&str]| {
-            let text = || screen.lock().unwrap().screen().contents();
-            eventually(&format!("{words:?}"), text, |text| {
-                words.iter().all(|word| text.contains(word))
-                    && !lacks.iter().any(|word| text.contains(word))
-            })
-        };
-        shows(
-            &[
-                "2 guests",
-                "`ebb host` is not running",
-                "busy",
-                "128 MiB",
-                "▅▅",
-                "silent",
-                "BALLOON",
-            ],
-            &[],
-        );
-        drop(stopped);
-        let _service = Service::start("--budget 40M");
-        let text = shows(&["1 guest of", "Budget 40 MiB", "offload: budget", "█"], &["stopped"]);
-        println!("{text}");
-        resize(40);
-        println!("{}", shows(&["busy", "CHARGED", "WORKING"], &["BALLOON", "DECISION"]));
+            let shows = |words: &[&str], lacks: &[&str]| {
+                let text = || screen.lock().unwrap().screen().contents();
+                eventually(&format!("{words:?}"), text, |text| {
+                    words.iter().all(|word| text.contains(word))
+                        && !lacks.iter().any(|word| text.contains(word))
+                })
+            };
+            shows(
+                &[
+                    "2 guests",
+                    "`ebb host` is not running",
+                    "busy",
+                    "128 MiB",
+                    "▅▅",
+                    "silent",
+                    "BALLOON",
+                ],
+                &[],
+            );
+            drop(stopped);
+            let _service = Service::start("--budget 40M");
+            let text =
+                shows(&["1 guest of", "Budget 40 MiB", "offload: budget", "█"], &["stopped"]);
+            println!("{text}");
+            resize(40);
+            println!("{}", shows(&["busy", "CHARGED", "WORKING"], &["BALLOON", "DECISION"]));
 
-        (&keyboard).write_all(b"q").unwrap();
-        assert!(top.wait().unwrap().success() && modes() == original);
-        assert!(output_of(&mut ebb("top")).contains("\nbusy "));
-    });
+            (&keyboard).write_all(b"q").unwrap();
+            assert!(top.wait().unwrap().success() && modes() == original);
+            assert!(output_of(&mut ebb("top")).contains("\nbusy "));
+        },
+    );
 }

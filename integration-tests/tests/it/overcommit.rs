@@ -3,8 +3,8 @@
 use std::process::Command;
 
 use ebb_integration_tests::faults::break_discards;
-use ebb_integration_tests::lab;
 use ebb_integration_tests::process::{Running, output_of};
+use ebb_integration_tests::{lab, number_after};
 
 pub const SUITE: &str = env!("CARGO_BIN_EXE_overcommit");
 
@@ -46,8 +46,14 @@ fn a_discard_that_does_nothing_fails_the_suite() {
 }
 
 #[test]
-fn lab_debian_guests_run_a_job_and_then_cost_little() {
+fn lab_fleet_compares_a_cell_with_the_reference_and_plots_it() {
     let out = tempfile::tempdir().unwrap();
-    let tables = output_of(Command::new(SUITE).args(["ci", "--short", "--out"]).arg(out.path()));
-    assert!(tables.contains("| ebb, pmem: each guest beside the image, MiB | ≤ 64 |"), "{tables}");
+    let flags = "fleet --short --columns service --overcommit 4 --out";
+    let table = output_of(Command::new(SUITE).args(flags.split(' ')).arg(out.path()));
+    assert!(table.contains("| 1× ebb, no service | 1.00 | 1.00 | 1.00 |"), "{table}");
+    assert!(table.contains("| median request, ms |"), "{table}");
+    let mean: f64 = number_after(&table, "| 4× ebb host |");
+    assert!(mean > 0.0 && table.ends_with("| ≤ 0 | 0 | met |\n\n"), "{table}");
+    let plot = std::fs::read_to_string(out.path().join("fleet.svg")).unwrap();
+    assert!(plot.contains("ebb host") && plot.contains("<circle"), "{plot}");
 }

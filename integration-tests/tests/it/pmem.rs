@@ -77,7 +77,7 @@ fn a_second_guest_reads_the_image_for_nothing(first: &mut Shell) {
             number_after::<u64>(&guest.run("cat /proc/meminfo"), "\nCached:") << 10
         };
         let before = cache(guest) + page_cache::cached(&image);
-        guest.run("cat /image/sources.tar >/dev/null");
+        guest.run("cat /image/sources.tar /image/usr/lib/gcc/*/*/cc1 >/dev/null");
         (cache(guest) + page_cache::cached(&image)).saturating_sub(before)
     };
     assert!(read(first) > 64 * MIB);

@@ -7,13 +7,13 @@ use ebb_integration_tests::lab::Lab;
 use ebb_integration_tests::libvirt;
 use ebb_integration_tests::report::Goal::AtLeast;
 use ebb_integration_tests::report::{Figures, Section};
-use ebb_integration_tests::trials::managed::{self, Guest, Peer};
+use ebb_integration_tests::trials::managed::{self, Guest, Peer, Size};
 
 use crate::Args;
 
 /// Runs in the lab host.
 pub fn trial(peer: Peer) -> Vec<Figures> {
-    let mut guest = Guest::boot(peer);
+    let mut guest = Guest::boot(peer, Size { memory_mib: 1024, cache_mib: 400 });
     guest.fill();
     let mut all = vec![guest.reread()];
     // Its balloon has no statistics, so it is only offloaded.

@@ -1,7 +1,8 @@
 //! The overcommit suite: how many more guests fit, and what they pay for it.
 
 mod chart;
-mod ci;
+mod fleet;
+mod limits;
 mod rig;
 mod scenarios;
 mod verdict;
@@ -12,11 +13,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
-use ebb_integration_tests::lab::{self, Lab, host};
+use ebb_integration_tests::lab::{self, Clock, Lab, Shell, host};
 use ebb_integration_tests::{TIMEOUT, linux, product};
 
-use crate::ci::Setup;
-use crate::rig::{Limits, Mode, Rig, Run};
+use crate::limits::Limits;
+use crate::rig::{Mode, Rig, Run};
 use crate::scenarios::Scenario;
 
 /// Runs guests that want more memory than they have, with and without ebb's means, and compares.
@@ -32,19 +33,15 @@ pub struct Args {
     #[arg(long, value_name = "PARENT")]
     cgroup: Option<PathBuf>,
 
-    /// What to compare, with commas between [default: all three]
+    /// What the scenarios other than fleet compare, with commas between [default: all three]
     #[arg(long, value_delimiter = ',')]
     modes: Vec<Mode>,
 
-    /// What ci, density and clones compare, with commas between [default: all that can run]
-    #[arg(long, value_delimiter = ',')]
-    setups: Vec<Setup>,
-
-    /// A Firecracker binary for ci, density and clones to measure too
+    /// A Firecracker binary for fleet to measure too
     #[arg(long, value_name = "FILE")]
     firecracker: Option<PathBuf>,
 
-    /// Runs of each mode [default: 5 where a target needs the spread, and otherwise 1]
+    /// Runs of each mode or cell [default: 5 where a target needs the spread, and otherwise 1]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
 
@@ -63,6 +60,13 @@ pub struct Args {
     /// Where the results go
     #[arg(long, value_name = "FOLDER", default_value = "target/overcommit")]
     out: PathBuf,
+
+    /// Run the one trial of fleet that this file describes
+    #[arg(long, hide = true, requires = "cgroup")]
+    trial: Option<PathBuf>,
+
+    #[command(flatten)]
+    fleet: fleet::Options,
 }
 
 fn name(value: impl ValueEnum) -> String {
@@ -88,24 +92,20 @@ fn run_here(args: &Args, scenario: Scenario, limits: Option<&Limits>) -> Vec<Run
     runs
 }
 
-/// Has this very program run a scenario in a lab host, as an operator would on a real one. Returns its JSON.
-fn lab_results(
-    mut lab: Lab,
-    scenario: Scenario,
-    flags: &str,
-) -> Result<serde_json::Value, Box<dyn Error>> {
-    eprintln!("Starting a lab host for {}", name(scenario));
-    lab.root.add_program("/bin/overcommit", &std::env::current_exe()?);
+/// Boots a lab host, runs the script `setup`, and then runs this very program there, as an operator would on a real
+/// host. Returns the host's shell and the program's standard output.
+fn run_self_in(mut lab: Lab, setup: &str, arguments: &str) -> (Shell, String) {
+    lab.root.add_program("/bin/overcommit", &std::env::current_exe().unwrap());
     let mut shell = lab.start();
-    shell.run(&format!("{}; {}", host::ADD_SWAP, host::ADD_CGROUP));
+    shell.run(setup);
     let log = if std::env::var_os("RUST_LOG").is_some() { "RUST_LOG=info" } else { "" };
-    let command = format!("{log} overcommit {} --cgroup guests --out /out {flags}", name(scenario));
-    shell.follow(&command, 4 * TIMEOUT);
-    Ok(serde_json::from_str(&shell.run("cat /out/results.json"))?)
+    let ended = shell.follow(&format!("{log} overcommit {arguments}"), 4 * TIMEOUT);
+    (shell, ended.stdout)
 }
 
 fn run_in_lab(args: &Args, scenario: Scenario) -> Result<Vec<Run>, Box<dyn Error>> {
-    let mut lab = Lab::default();
+    eprintln!("Starting a lab host for {}", name(scenario));
+    let mut lab = Lab { clock: Clock::BENCHMARK, ..Lab::default() };
     if scenario == Scenario::Linux {
         lab.root.add_kernel(lab::Kernel::Cloud);
         lab.root.add(linux::INITRAMFS, linux::root_with_redis().archive());
@@ -115,10 +115,17 @@ fn run_in_lab(args: &Args, scenario: Scenario) -> Result<Vec<Run>, Box<dyn Error
     flags.extend(args.rounds.map(|rounds| format!(" --rounds {rounds}")));
     flags.extend(args.full_size.then_some(" --full-size"));
     flags.extend(args.short.then_some(" --short"));
-    Ok(serde_json::from_value(lab_results(lab, scenario, &flags)?["runs"].take())?)
+    let setup = format!("{}; {}", host::ADD_SWAP, host::ADD_CGROUP);
+    let arguments = format!("{} --cgroup guests --out /out {flags}", name(scenario));
+    let (mut shell, _) = run_self_in(lab, &setup, &arguments);
+    let mut results: serde_json::Value = serde_json::from_str(&shell.run("cat /out/results.json"))?;
+    Ok(serde_json::from_value(results["runs"].take())?)
 }
 
 fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
+    if let Some((trial, cgroup)) = args.trial.as_ref().zip(args.cgroup.as_ref()) {
+        return fleet::run_trial(trial, cgroup, &args.out).map(|()| true);
+    }
     fs::create_dir_all(&args.out)
         .map_err(|error| format!("cannot make {:?}: {error}", args.out))?;
     if let Some(binary) = args.firecracker.as_ref().filter(|binary| !binary.is_file()) {
@@ -132,8 +139,8 @@ fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
     {
         let shown = sections.len();
         let runs = match scenario {
-            Scenario::Ci | Scenario::Density | Scenario::Clones => {
-                sections.push(ci::run(args, scenario, limits.as_ref())?);
+            Scenario::Fleet => {
+                sections.push(fleet::run(args, limits.as_ref())?);
                 Vec::new()
             }
             Scenario::Runners if lab::has_kvm() => run_here(args, scenario, None),

@@ -1,25 +1,23 @@
 //! One run: a memory limit, guests under it, and the kernel's figures for them.
 
-use std::error::Error;
-use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
-use ebb_cgroup::{Own, parse};
-use ebb_integration_tests::lab::host;
+use ebb_cgroup::parse;
+use ebb_integration_tests::lab::host::{self, CpuTimer};
 use ebb_integration_tests::process::Running;
 use ebb_integration_tests::report::Figures;
 use ebb_integration_tests::service::{Cgroup, Service};
-use ebb_integration_tests::{MIB, eventually, product};
+use ebb_integration_tests::{MIB, product};
 use procfs::process::Process;
 use serde::{Deserialize, Serialize};
 
 use crate::Args;
+use crate::limits::Limits;
 use crate::scenarios::Case;
 
 const SAMPLE_PERIOD: Duration = Duration::from_millis(200);
@@ -60,46 +58,6 @@ pub struct Run {
     pub timeline: Vec<Sample>,
 }
 
-/// The delegated cgroup, in which each run gets a child with its limit.
-pub struct Limits {
-    parent: PathBuf,
-    /// Moves this process into a child cgroup, since the parent must be empty to enable the memory
-    /// controller.
-    _own: Own,
-}
-
-impl Limits {
-    pub fn new(parent: &Path) -> Result<Self, Box<dyn Error>> {
-        let own = Own::enter(parent, &format!("suite-{}", std::process::id()))?;
-        if host::meminfo("SwapFree") < 1900 << 10 {
-            return Err(
-                "the scenarios need 2 GiB of free swap; add some, or leave --cgroup out".into()
-            );
-        }
-        Ok(Self { parent: own.cgroup().path().parent().unwrap().into(), _own: own })
-    }
-
-    /// Makes the cgroup for one run.
-    pub fn make(&self, limit_mib: Option<u64>) -> Cgroup {
-        let cgroup = Cgroup(self.parent.join(format!("overcommit-{}", std::process::id())));
-        fs::create_dir(&cgroup.0).unwrap();
-        if let Some(mib) = limit_mib {
-            fs::write(cgroup.0.join("memory.max"), (mib * MIB).to_string()).unwrap();
-        }
-        cgroup
-    }
-
-    /// Removes it, once its guests have ended.
-    pub fn remove(cgroup: &Cgroup) {
-        let remove = || {
-            let children = fs::read_dir(&cgroup.0).unwrap().flatten();
-            children.for_each(|child| drop(fs::remove_dir(child.path())));
-            fs::remove_dir(&cgroup.0)
-        };
-        eventually("the cgroup to empty", remove, Result::is_ok).unwrap();
-    }
-}
-
 pub struct Rig {
     mode: Mode,
     cgroup: Option<Cgroup>,
@@ -127,6 +85,7 @@ impl Rig {
         let service = (mode == Mode::Service).then(|| Service::start(&flags));
 
         rig.begin_counting();
+        let cpu = CpuTimer::start();
         let (started, is_over) = (Instant::now(), AtomicBool::new(false));
         let (outcome, timeline) = thread::scope(|scope| {
             let sampler = scope.spawn(|| {
@@ -145,6 +104,7 @@ impl Rig {
 
         let mut figures = Figures::default();
         figures.set("seconds", started.elapsed().as_secs_f64());
+        figures.set("the host's CPU, s", cpu.seconds());
         let resident = || timeline.iter().map(|sample| sample.resident_mib);
         figures.set("mean resident, MiB", resident().sum::<f64>() / timeline.len().max(1) as f64);
         figures.set("peak resident, MiB", resident().fold(0.0, f64::max));

@@ -12,12 +12,8 @@ use crate::rig::{Mode, Rig};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Scenario {
-    /// Debian guests run a real job, idle, and run it again, under ebb and its peers
-    Ci,
-    /// 16 such guests take turns at the job, with eight times the memory that there is
-    Density,
-    /// 32 clones of such a guest take turns at the job, in 1 GiB with no swap
-    Clones,
+    /// Debian guests take turns at a real job, under ebb and its peers, in less and less memory
+    Fleet,
     /// Guests that fill and free in turn, with four times the memory that there is
     Bursts,
     /// The same at full size, which needs no cgroup or swap: 32 guests of 2 GiB in 8 GiB
@@ -65,8 +61,8 @@ impl Scenario {
         let (is_short, shrink) = (args.short, if args.full_size { 1 } else { 2 });
         let pick = |short: u64, full: u64| if is_short { short } else { full };
         match self {
-            // These compare VMMs and not modes.
-            Self::Ci | Self::Density | Self::Clones => Vec::new(),
+            // It compares VMMs and not modes.
+            Self::Fleet => Vec::new(),
             Self::Bursts => vec![bursts(
                 "bursts",
                 pick(4, 8),

@@ -37,10 +37,13 @@ fn lab_memfd_costs_what_is_touched_and_gives_it_back_to_the_host() {
 #[test]
 fn lab_hugetlb_and_fault_around() {
     // Both take privileges that whoever runs the tests may not have.
-    lab::inside(|| {
-        hugetlb_returns_whole_pages_to_the_pool_and_a_guest_waits_for_an_empty_one();
-        fault_around_follows_the_access_pattern_and_spares_what_was_given_back();
-    });
+    lab::counted(
+        |_| {},
+        || {
+            hugetlb_returns_whole_pages_to_the_pool_and_a_guest_waits_for_an_empty_one();
+            fault_around_follows_the_access_pattern_and_spares_what_was_given_back();
+        },
+    );
 }
 
 fn hugetlb_returns_whole_pages_to_the_pool_and_a_guest_waits_for_an_empty_one() {

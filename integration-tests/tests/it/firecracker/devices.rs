@@ -18,7 +18,7 @@ fn allowance(size: u64) -> Value {
 
 #[test]
 fn lab_linux_gets_smt_swapped_images_and_rate_limits() {
-    lab::inside_with(linux::provide, || {
+    lab::inside_with(linux::provide_with_two_cpus, || {
         host::change(
             "load tun; mkdir /tmp/a /tmp/b; echo first >/tmp/a/disk; echo second >/tmp/b/disk
              truncate -s 1M /tmp/a/disk; truncate -s 2M /tmp/b/disk",

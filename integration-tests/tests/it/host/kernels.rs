@@ -17,7 +17,7 @@ use crate::control::start;
 
 #[test]
 fn lab_a_swappiness_of_0_is_overridden_and_only_guests_that_need_it_are_protected() {
-    lab::inside_with(
+    lab::counted(
         |lab| *lab = Lab::on(Kernel::Cloud),
         || {
             let parent = Cgroup(host::prepare_for_reclaim(Lru::Generations));
@@ -40,6 +40,23 @@ fn offloads_despite_swappiness(parent: &Cgroup) {
     host::change("sysctl vm.swappiness=60");
 }
 
+/// Reclaims from the whole host until an unprotected guest has lost 32 MiB more to swap.
+///
+/// The kernel breaks `memory.low` whenever one pass finds nothing else to evict. Its first pass over a guest that has
+/// just written its memory only moves every page to the active list, and it ages that list by statistics that can be
+/// 2 s old. So the guest's own cgroup takes the first passes, and each step reads `memory.stat` to refresh them.
+fn reclaim_until_it_has_paid(guest: &Running, cgroup: &Cgroup) {
+    for (from, mib) in [(cgroup, 4), (&Cgroup("/sys/fs/cgroup".into()), 36)] {
+        let step = || {
+            // This fails if it has found less than that.
+            drop(fs::write(from.0.join("memory.reclaim"), "4M"));
+            cgroup.stat("inactive_anon");
+            guest.swapped()
+        };
+        eventually("the unprotected guest to pay", step, |&bytes| bytes >= mib * MIB);
+    }
+}
+
 /// The parent is set up as the packaged slice is.
 fn the_parent_protects_only_what_is_claimed(parent: &Cgroup) {
     // MGLRU takes a little from protected cgroups too.
@@ -48,18 +65,13 @@ fn the_parent_protects_only_what_is_claimed(parent: &Cgroup) {
     let fixed = unit.lines().find_map(|line| line.strip_prefix("MemoryLow=")).unwrap();
     let (idle, needy) =
         (start("idle", "--cgroup guests").0, start("needy", "--cgroup guests --min-memory 100M").0);
-    let reclaim = |mib: u64| drop(fs::write("/sys/fs/cgroup/memory.reclaim", format!("{mib}M")));
 
     // Under memory_recursiveprot, a generous parent protects a guest that claims nothing. So the kernel
     // takes from one outside it first.
-    host::cgroup("others");
+    let others = host::cgroup("others");
     let outsider = start("outsider", "--cgroup others").0;
     fs::write(parent.0.join("memory.low"), "1G").unwrap();
-    eventually(
-        "the outsider to pay",
-        || (reclaim(4), outsider.swapped()).1,
-        |&bytes| bytes >= 32 * MIB,
-    );
+    reclaim_until_it_has_paid(&outsider, &Cgroup::of(&others, "outsider"));
     assert!(idle.swapped() < 8 * MIB, "{}", idle.swapped());
     drop(outsider);
 
@@ -69,11 +81,7 @@ fn the_parent_protects_only_what_is_claimed(parent: &Cgroup) {
     service.wait_until("the parent to follow", || parent.amount("memory.low") >= 64 * MIB);
     service.process.signal(Signal::STOP);
     assert!(parent.amount("memory.low") < 80 * MIB);
-    eventually(
-        "the idle guest to pay",
-        || (reclaim(4), idle.swapped()).1,
-        |&bytes| bytes >= 32 * MIB,
-    );
+    reclaim_until_it_has_paid(&idle, &Cgroup::of(&parent.0, "idle"));
     assert!(needy.swapped() < 8 * MIB, "{}", needy.swapped());
     service.process.signal(Signal::CONT);
     service.process.signal(Signal::TERM);
@@ -88,7 +96,7 @@ fn lab_linux_6_1_is_explained_and_its_lazy_memory_zswap_and_btrfs_are_handled() 
         lab.root.add_modules(&["crc32c_generic", "btrfs"]);
         lab.root.add_programs(&["btrfs", "mkfs.btrfs"]);
     };
-    lab::inside_with(prepare, || {
+    lab::counted(prepare, || {
         host::prepare_for_reclaim(Lru::Generations);
         what_the_kernel_costs_is_said();
         lazy_memory_comes_back_without_a_drop();

@@ -32,7 +32,7 @@ fn a_paused_or_missing_guest_cannot_be_parked_or_woken() {
 #[test]
 fn lab_every_backing_keeps_its_data_through_a_park_and_a_wake() {
     let prepare = |lab: &mut Lab| lab.root.add_programs(&["curl"]);
-    lab::inside_with(prepare, || {
+    lab::counted(prepare, || {
         let filled = |backing| {
             let workload = "burst,size=48M,rounds=1,cue=on";
             let mut guest = run(&format!("--name job --backing {backing} --workload {workload}"));

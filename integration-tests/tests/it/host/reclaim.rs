@@ -26,39 +26,40 @@ fn settles_and_backs_off(lru: Lru) {
 
 #[test]
 fn lab_a_hot_set_is_found_and_protected_under_mglru() {
-    lab::inside(|| settles_and_backs_off(Lru::Generations));
+    lab::counted(|_| {}, || settles_and_backs_off(Lru::Generations));
 }
 
 #[test]
 fn lab_a_hot_set_is_found_and_protected_under_the_classic_lru() {
-    lab::inside(|| settles_and_backs_off(Lru::Classic));
+    lab::counted(|_| {}, || settles_and_backs_off(Lru::Classic));
 }
 
 /// Its MGLRU counts only recent refaults.
 #[test]
 fn lab_a_hot_set_is_found_and_protected_on_linux_6_1() {
-    lab::inside_with(
-        |lab| *lab = Lab::on(Kernel::Generic),
-        || settles_and_backs_off(Lru::Generations),
-    );
+    lab::counted(|lab| *lab = Lab::on(Kernel::Generic), || settles_and_backs_off(Lru::Generations));
 }
 
 #[test]
 fn lab_busy_guests_share_a_budget_by_weight() {
-    lab::inside(|| {
-        let figures = weights(&prepare_for_reclaim(Lru::Generations), "zipf,size=256M", 32, WATCH);
-        assert!((2.4..=3.6).contains(&figures["their ratio"]), "{figures:?}");
-        assert!(
-            figures["weight 1, MiB"] + figures["weight 3, MiB"] <= BUDGET as f64,
-            "{figures:?}"
-        );
-        assert!(figures["either at least, MiB"] >= 32.0, "{figures:?}");
-    });
+    lab::counted(
+        |_| {},
+        || {
+            let figures =
+                weights(&prepare_for_reclaim(Lru::Generations), "zipf,size=256M", 32, WATCH);
+            assert!((2.4..=3.6).contains(&figures["their ratio"]), "{figures:?}");
+            assert!(
+                figures["weight 1, MiB"] + figures["weight 3, MiB"] <= BUDGET as f64,
+                "{figures:?}"
+            );
+            assert!(figures["either at least, MiB"] >= 32.0, "{figures:?}");
+        },
+    );
 }
 
 #[test]
 fn lab_linux_keeps_a_busy_cache_outlives_the_service_gives_up_an_idle_cache_and_keeps_its_text() {
-    lab::inside_with(linux::provide, || {
+    lab::counted(linux::provide, || {
         let mut guest =
             Guest::boot(&prepare_for_reclaim(Lru::Generations), "db", "--min-memory 32M");
         guest.fill_cache(200);
@@ -80,24 +81,27 @@ fn lab_linux_keeps_a_busy_cache_outlives_the_service_gives_up_an_idle_cache_and_
 
 #[test]
 fn lab_offloading_stops_at_slow_swap_and_at_full_swap() {
-    lab::inside(|| {
-        host::cgroup("guests");
-        host::add_disk_swap(Duration::from_millis(60));
-        let mut guest = run("--cgroup guests --workload stream,size=64M,pause=20ms");
-        guest.expect("filled");
-        let service = Service::start("--budget 48M");
-        service.process.expect_log("the host's swap is slow");
-        drop((guest, service));
+    lab::counted(
+        |_| {},
+        || {
+            host::cgroup("guests");
+            host::add_disk_swap(Duration::from_millis(60));
+            let mut guest = run("--cgroup guests --workload stream,size=64M,pause=20ms");
+            guest.expect("filled");
+            let service = Service::start("--budget 48M");
+            service.process.expect_log("the host's swap is slow");
+            drop((guest, service));
 
-        host::change(&format!("swapoff /dev/nullb0; {}", host::ADD_SWAP.replace("2G", "32M")));
-        let mut guest = run("--cgroup guests --workload burst,size=128M,rounds=1,cue=on");
-        guest.send("\n");
-        guest.expect("filled");
-        let service = Service::start("--budget 48M");
-        service.process.expect_log("the host's swap is nearly full");
-        let free = host::meminfo("SwapFree");
-        assert!((512..8192).contains(&free), "{free} KiB");
-        guest.send("\n\n");
-        assert!(guest.succeed().contains("every page intact"));
-    });
+            host::change(&format!("swapoff /dev/nullb0; {}", host::ADD_SWAP.replace("2G", "32M")));
+            let mut guest = run("--cgroup guests --workload burst,size=128M,rounds=1,cue=on");
+            guest.send("\n");
+            guest.expect("filled");
+            let service = Service::start("--budget 48M");
+            service.process.expect_log("the host's swap is nearly full");
+            let free = host::meminfo("SwapFree");
+            assert!((512..8192).contains(&free), "{free} KiB");
+            guest.send("\n\n");
+            assert!(guest.succeed().contains("every page intact"));
+        },
+    );
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ebb_integration_tests::process::output_of;
 use ebb_integration_tests::product::ebb;
-use ebb_integration_tests::trials::managed::{self, Guest, Peer};
+use ebb_integration_tests::trials::managed::{self, Guest, Peer, Size};
 use ebb_integration_tests::{lab, libvirt};
 
 #[test]
@@ -13,8 +13,8 @@ fn lab_a_libvirt_guest_keeps_a_busy_cache_gives_up_an_idle_one_and_stays_its_ope
         managed::provide(lab);
         libvirt::provide(lab);
     };
-    lab::inside_with(prepare, || {
-        let mut guest = Guest::boot(Peer::Libvirt);
+    lab::counted(prepare, || {
+        let mut guest = Guest::boot(Peer::Libvirt, Size { memory_mib: 512, cache_mib: 256 });
         let report = output_of(&mut ebb(&format!("doctor {}", guest.flags())));
         assert!(report.contains("runs under libvirt, and lacks nothing"), "{report}");
         guest.fill();

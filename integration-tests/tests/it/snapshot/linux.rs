@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use ebb_integration_tests::api::Api;
-use ebb_integration_tests::lab::{self, Lab, Shell, host};
+use ebb_integration_tests::lab::{self, Clock, Lab, Shell, host};
 use ebb_integration_tests::process::output_of;
 use ebb_integration_tests::product::ebb;
 use ebb_integration_tests::service::Service;
@@ -23,6 +23,7 @@ const JOB: &str = "cd /tmp; sum=$(md5sum <data)
 fn lab_clones_of_linux_finish_its_job_with_their_own_disk_tap_vsock_and_random_numbers() {
     let prepare = |lab: &mut Lab| {
         vsock::provide(lab, Path::new(env!("CARGO_BIN_EXE_vsock")));
+        lab.clock = Clock::Real { cpus: 2 };
     };
     lab::inside_with(prepare, || {
         host::change(

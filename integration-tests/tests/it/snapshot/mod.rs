@@ -4,6 +4,7 @@ mod bad_files;
 mod damage;
 mod folder;
 mod linux;
+mod parallel;
 mod races;
 mod routes;
 

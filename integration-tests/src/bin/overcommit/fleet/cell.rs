@@ -1,0 +1,102 @@
+//! The cells of the fleet's table: who runs the guests, and in how much memory.
+
+use std::fmt;
+use std::path::Path;
+
+use clap::ValueEnum;
+use ebb_integration_tests::debian::{GUEST_MIB, Setup, Vmm};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Column {
+    /// Guests with their own kernels, under ebb and `ebb host`
+    Service,
+    /// The same without `ebb host`
+    NoService,
+    /// `ebb run --image`, with `ebb host`
+    Image,
+    /// QEMU
+    Qemu,
+    /// Firecracker
+    Firecracker,
+    /// QEMU under `ebb host --manage`
+    QemuManaged,
+    /// Firecracker under `ebb host --manage`
+    FirecrackerManaged,
+    /// Clones of one guest of ebb that has run the job, which report single pages, with no service
+    Clones,
+}
+
+/// The size of the pages that back a peer's guests, and that those report.
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Pages {
+    /// Transparent huge pages, reported in blocks of 2 MiB
+    Huge,
+    /// Pages of 4 KiB, each of which is reported
+    Small,
+}
+
+impl Column {
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Service => "ebb host",
+            Self::NoService => "ebb, no service",
+            Self::Image => "ebb run --image",
+            Self::Qemu => "QEMU",
+            Self::Firecracker => "Firecracker",
+            Self::QemuManaged => "QEMU, managed",
+            Self::FirecrackerManaged => "Firecracker, managed",
+            Self::Clones => "ebb, clones",
+        }
+    }
+
+    pub fn is_firecracker(self) -> bool {
+        matches!(self, Self::Firecracker | Self::FirecrackerManaged)
+    }
+
+    pub fn has_service(self) -> bool {
+        matches!(self, Self::Service | Self::Image | Self::QemuManaged | Self::FirecrackerManaged)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Cell {
+    /// The guests' memory over the host's. At 1 the host has room for all.
+    pub overcommit: u32,
+    pub column: Column,
+}
+
+impl Cell {
+    /// The cell that the others are compared with.
+    pub const REFERENCE: Self = Self { overcommit: 1, column: Column::NoService };
+
+    /// The memory that the guests have to fit in, unless there is room for all.
+    pub fn limit_mib(self, guests: usize) -> Option<u64> {
+        (self.overcommit > 1).then(|| guests as u64 * GUEST_MIB / u64::from(self.overcommit))
+    }
+
+    /// `firecracker` must be given for its columns.
+    pub fn setup(self, pages: Option<Pages>, firecracker: Option<&Path>) -> Setup {
+        let vmm = match self.column {
+            Column::Service | Column::NoService | Column::Clones => Vmm::Ebb,
+            Column::Image => Vmm::EbbImage,
+            Column::Qemu | Column::QemuManaged => Vmm::Qemu,
+            Column::Firecracker | Column::FirecrackerManaged => {
+                Vmm::Firecracker(firecracker.expect("the flags have been checked").into())
+            }
+        };
+        let reports_single_pages = match vmm {
+            Vmm::Ebb | Vmm::EbbImage => self.column == Column::Clones,
+            Vmm::Qemu | Vmm::Firecracker(_) => pages.unwrap_or(Pages::Small) == Pages::Small,
+        };
+        Setup { vmm, reports_single_pages, has_service: self.column.has_service() }
+    }
+}
+
+impl fmt::Display for Cell {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}× {}", self.overcommit, self.column.title())
+    }
+}

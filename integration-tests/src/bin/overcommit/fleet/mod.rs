@@ -1,0 +1,152 @@
+//! The `fleet` scenario: what overcommit costs the jobs of Debian guests, under ebb and its peers.
+
+mod arrivals;
+mod cell;
+mod place;
+mod plot;
+mod results;
+mod server;
+mod trial;
+
+use std::error::Error;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Mutex;
+use std::thread;
+use std::time::Duration;
+
+use clap::value_parser;
+use ebb_integration_tests::debian;
+use ebb_integration_tests::report::Section;
+
+use self::cell::{Cell, Column, Pages};
+use self::place::Place;
+pub use self::place::run_trial;
+use self::results::Results;
+use self::trial::{Plan, Trial};
+use crate::Args;
+use crate::limits::Limits;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Options of fleet")]
+pub struct Options {
+    /// Who runs the guests, with commas between [default: the first four, and firecracker if given its binary]
+    #[arg(long, value_delimiter = ',')]
+    columns: Vec<Column>,
+
+    /// The guests' memory over the host's, with commas between; at 1 there is room for all
+    #[arg(long, value_name = "TIMES", value_delimiter = ',', default_value = "1,2,4,8,16")]
+    #[arg(value_parser = value_parser!(u32).range(1..=64))]
+    overcommit: Vec<u32>,
+
+    /// The seed of the jobs' arrivals
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+
+    /// The number of guests, of which one is the server [default: 8, or 2 with --short]
+    #[arg(long, value_parser = value_parser!(u16).range(2..))]
+    guests: Option<u16>,
+
+    /// The number of jobs [default: 3 for each guest, or 1 with --short]
+    #[arg(long, value_parser = value_parser!(u16).range(1..))]
+    jobs: Option<u16>,
+
+    /// The pages of QEMU's and Firecracker's guests [default: whichever was faster at that overcommit]
+    #[arg(long, value_name = "SIZE")]
+    peer_pages: Option<Pages>,
+}
+
+fn plan(args: &Args) -> Plan {
+    let Options { seed, guests, jobs, .. } = args.fleet;
+    let guests = guests.map_or(if args.short { 2 } else { 8 }, usize::from);
+    let jobs = jobs.map_or(if args.short { 1 } else { 3 * guests }, usize::from);
+    let idle = Duration::from_secs(if args.short { 10 } else { 120 });
+    Plan { seed, guests, turns: arrivals::turns(seed, guests - 1, jobs), idle }
+}
+
+/// The cells that the flags ask for, with the most overcommitted, which take longest, first.
+fn cells(args: &Args) -> Result<Vec<Cell>, &'static str> {
+    let mut columns = args.fleet.columns.clone();
+    if columns.is_empty() {
+        columns.extend([Column::Service, Column::NoService, Column::Image, Column::Qemu]);
+        columns.extend(args.firecracker.is_some().then_some(Column::Firecracker));
+    }
+    if args.firecracker.is_none() && columns.iter().any(|column| column.is_firecracker()) {
+        return Err("Firecracker's columns need its binary; give --firecracker");
+    }
+    let row = |&overcommit| columns.iter().map(move |&column| Cell { overcommit, column });
+    let mut cells: Vec<_> = args.fleet.overcommit.iter().flat_map(row).collect();
+    cells.sort_by(|one, other| other.cmp(one));
+    cells.dedup();
+    Ok(cells)
+}
+
+/// Runs the cells that the flags ask for, and the reference if it has not been run yet. The table and the plot
+/// also have the cells that earlier commands with the same plan have run.
+pub fn run(args: &Args, limits: Option<&Limits>) -> Result<Section, Box<dyn Error>> {
+    let plan = plan(args);
+    let cells = cells(args)?;
+    let place = Place::new(limits, &args.out)?;
+    let mut hasher = DefaultHasher::new();
+    (&plan, debian::JOB, place.clock()).hash(&mut hasher);
+    let folder = args.out.join(format!("fleet-{:016x}", hasher.finish()));
+    let mut results = Results::open(&folder, plan.jobs())
+        .map_err(|error| format!("cannot read the earlier runs in {folder:?}: {error}"))?;
+    results.cells.retain(|cell, _| !cells.contains(cell));
+
+    let rounds = args.rounds.unwrap_or(1) as usize;
+    let run_all = |results: &mut Results, cells: &[Cell], rounds| {
+        let reference = results.reference().map(|reference| reference.jobs);
+        let trial = |cell: Cell| Trial {
+            title: cell.to_string(),
+            plan: plan.clone(),
+            setup: cell.setup(args.fleet.peer_pages, args.firecracker.as_deref()),
+            has_clones: cell.column == Column::Clones,
+            reference: reference.clone(),
+        };
+        let trials = cells.repeat(rounds).into_iter().map(|cell| (cell, trial(cell)));
+        run_trials(&place, trials.collect(), results)
+    };
+    if results.reference().is_none() {
+        results.cells.remove(&Cell::REFERENCE);
+        let rounds = if cells.contains(&Cell::REFERENCE) { rounds } else { 1 };
+        run_all(&mut results, &[Cell::REFERENCE], rounds)?;
+    }
+    let reference = results.reference().ok_or("a job failed in the reference; see above")?;
+    let others: Vec<_> = cells.iter().copied().filter(|&cell| cell != Cell::REFERENCE).collect();
+    run_all(&mut results, &others, rounds)?;
+
+    let kept =
+        results.cells.keys().filter(|&cell| !cells.contains(cell) && *cell != Cell::REFERENCE);
+    kept.for_each(|cell| eprintln!("{cell} is from an earlier command, in {}", folder.display()));
+    let title = format!(
+        "fleet: {} jobs in {} Debian guests of 1 GiB, with seed {}, by the {} clock",
+        plan.jobs(),
+        plan.guests,
+        plan.seed,
+        place.clock()
+    );
+    let table = results.tabulate(&title, &reference, &cells);
+    plot::draw(&results, &table, &args.out.join("fleet.svg"))?;
+    Ok(table)
+}
+
+/// Runs the trials in order, as many at once as the place allows, and saves each outcome as it comes.
+fn run_trials(
+    place: &Place<'_>,
+    trials: Vec<(Cell, Trial)>,
+    results: &mut Results,
+) -> std::io::Result<()> {
+    let waiting = Mutex::new(trials.into_iter());
+    let results = Mutex::new(results);
+    let work = || {
+        for (cell, trial) in std::iter::from_fn(|| waiting.lock().unwrap().next()) {
+            let outcome = place.run(cell, trial);
+            results.lock().unwrap().add(cell, outcome)?;
+        }
+        Ok(())
+    };
+    thread::scope(|scope| {
+        let workers: Vec<_> = (0..place.trials_at_once()).map(|_| scope.spawn(work)).collect();
+        workers.into_iter().try_for_each(|worker| worker.join().unwrap())
+    })
+}

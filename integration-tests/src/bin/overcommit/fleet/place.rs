@@ -1,0 +1,97 @@
+//! Where a trial runs: in a lab host of its own, or on this machine.
+
+use std::error::Error;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use ebb_integration_tests::debian::GUEST_MIB;
+use ebb_integration_tests::lab::{Clock, Lab, host, program};
+use ebb_integration_tests::service::Cgroup;
+use ebb_integration_tests::{linux, product};
+
+use super::cell::Cell;
+use super::trial::{Outcome, Trial};
+use crate::limits::Limits;
+
+/// What a lab host with room for all has beside its guests' memory.
+const SPARE_MIB: u64 = 1024;
+
+pub enum Place<'a> {
+    /// Each lab host has just the RAM that its cell allows.
+    Lab,
+    /// A cgroup limits the guests, and their disks are in `folder`.
+    Here { limits: &'a Limits, folder: &'a Path },
+}
+
+impl<'a> Place<'a> {
+    pub fn new(limits: Option<&'a Limits>, folder: &'a Path) -> Result<Self, &'static str> {
+        match limits {
+            None => Ok(Self::Lab),
+            Some(limits) if linux::can_boot_here() => Ok(Self::Here { limits, folder }),
+            Some(_) => Err("Linux guests need /dev/kvm and VMX or SVM; leave --cgroup out"),
+        }
+    }
+
+    pub fn clock(&self) -> &'static str {
+        match self {
+            Self::Lab => "counted",
+            Self::Here { .. } => "real",
+        }
+    }
+
+    /// Lab hosts do not affect each other's clocks. Each can take several GiB of this machine's memory.
+    pub fn trials_at_once(&self) -> usize {
+        match self {
+            Self::Lab => 2,
+            Self::Here { .. } => 1,
+        }
+    }
+
+    /// If the trial's process or its host dies or hangs, no job has passed. The panic's message says why.
+    pub fn run(&self, cell: Cell, trial: Trial) -> Outcome {
+        let limit_mib = cell.limit_mib(trial.plan.guests);
+        let run = || match self {
+            Self::Lab => run_in_lab(trial, limit_mib),
+            Self::Here { limits, folder } => run_here(&trial, &limits.make(limit_mib), folder),
+        };
+        let json = catch_unwind(AssertUnwindSafe(run));
+        json.ok().and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default()
+    }
+}
+
+fn run_in_lab(mut trial: Trial, limit_mib: Option<u64>) -> String {
+    let guests_mib = trial.plan.guests as u64 * GUEST_MIB;
+    let memory_mib = limit_mib.unwrap_or(guests_mib + SPARE_MIB);
+    let mut lab = Lab { memory_mib, clock: Clock::BENCHMARK, ..Lab::default() };
+    trial.setup = trial.setup.provide(&mut lab);
+    lab.root.add_programs(&["ip"]);
+    lab.root.add("/trial.json", serde_json::to_vec(&trial).unwrap());
+    let zram = host::ADD_SWAP.replace("2G", &format!("{}M", guests_mib / 2));
+    let setup = format!("{zram}; {}; load tun", host::ADD_CGROUP);
+    let arguments = "--trial /trial.json --cgroup /sys/fs/cgroup/guests --out /";
+    crate::run_self_in(lab, &setup, arguments).1
+}
+
+/// The trial gets a network namespace for its tap. An ordinary user needs a user namespace for that.
+fn run_here(trial: &Trial, cgroup: &Cgroup, folder: &Path) -> String {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    serde_json::to_writer(&file, trial).unwrap();
+    let mut command = Command::new(program("unshare"));
+    if !rustix::process::geteuid().is_root() {
+        command.args(["--map-current-user", "--keep-caps"]);
+    }
+    command.arg("--net").arg(std::env::current_exe().unwrap()).arg("--trial").arg(file.path());
+    command.arg("--cgroup").arg(&cgroup.0).arg("--out").arg(folder);
+    let output =
+        command.env("EBB_TEST_BINARY", product::binary()).stderr(Stdio::inherit()).output();
+    Limits::remove(cgroup);
+    String::from_utf8(output.unwrap().stdout).unwrap()
+}
+
+/// The trial's own process. It prints the outcome as JSON.
+pub fn run_trial(file: &Path, cgroup: &Path, folder: &Path) -> Result<(), Box<dyn Error>> {
+    let trial: Trial = serde_json::from_slice(&std::fs::read(file)?)?;
+    println!("{}", serde_json::to_string(&trial.run(Cgroup(cgroup.into()), folder))?);
+    Ok(())
+}

@@ -1,0 +1,190 @@
+//! The runs of each cell, which are kept in a folder so that a cell can be run alone, and their table.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use ebb_integration_tests::report::Goal::AtMost;
+use ebb_integration_tests::report::{Figures, Section};
+
+use super::cell::{Cell, Column};
+use super::trial::Outcome;
+
+pub const MEAN: &str = "mean job";
+const SLOWEST: &str = "slowest job";
+pub const CPU: &str = "host CPU";
+
+/// The runs of one plan.
+pub struct Results {
+    folder: PathBuf,
+    /// The number of jobs in the plan.
+    jobs: usize,
+    pub cells: BTreeMap<Cell, Vec<Outcome>>,
+}
+
+/// The mean of each job's seconds over the reference's runs, and the same for the host's CPU time.
+pub struct Reference {
+    pub jobs: Vec<f64>,
+    pub cpu_seconds: f64,
+}
+
+fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+    let count = values.len() as f64;
+    values.sum::<f64>() / count
+}
+
+impl Results {
+    /// Reads what earlier commands have left in the folder.
+    pub fn open(folder: &Path, jobs: usize) -> io::Result<Self> {
+        fs::create_dir_all(folder)?;
+        let mut cells = BTreeMap::new();
+        for entry in fs::read_dir(folder)? {
+            let path = entry?.path();
+            if path.extension().is_some_and(|extension| extension == "json") {
+                let (cell, runs) = serde_json::from_slice(&fs::read(path)?)?;
+                cells.insert(cell, runs);
+            }
+        }
+        Ok(Self { folder: folder.into(), jobs, cells })
+    }
+
+    /// Adds a run to a cell, and saves the cell.
+    pub fn add(&mut self, cell: Cell, outcome: Outcome) -> io::Result<()> {
+        let runs = self.cells.entry(cell).or_default();
+        runs.push(outcome);
+        let name = format!("{}-{}.json", crate::name(cell.column), cell.overcommit);
+        let file = tempfile::NamedTempFile::new_in(&self.folder)?;
+        serde_json::to_writer(io::BufWriter::new(&file), &(cell, runs))?;
+        Ok(file.persist(self.folder.join(name)).map(drop)?)
+    }
+
+    /// `None` until the reference has been run, and if any of its jobs has failed.
+    pub fn reference(&self) -> Option<Reference> {
+        let runs = self.cells.get(&Cell::REFERENCE)?;
+        let job = |index: usize| {
+            let times = runs.iter().map(|run| *run.jobs.get(index)?).collect::<Option<Vec<_>>>()?;
+            Some(mean(times.into_iter()))
+        };
+        Some(Reference {
+            jobs: (0..self.jobs).map(job).collect::<Option<_>>()?,
+            cpu_seconds: mean(runs.iter().map(|run| run.cpu_seconds)),
+        })
+    }
+
+    /// The jobs that failed or never started.
+    fn failed_jobs(&self, run: &Outcome) -> usize {
+        self.jobs - run.jobs.iter().flatten().count()
+    }
+
+    /// A cell's row in the table. It says if runs were stopped or had jobs fail.
+    pub fn label(&self, cell: Cell) -> String {
+        let runs = &self.cells[&cell];
+        let stopped = runs.iter().filter(|run| run.is_stopped).count();
+        let failed = runs.iter().filter(|run| !run.is_stopped && self.failed_jobs(run) > 0).count();
+        let mut label = cell.to_string();
+        for (count, what) in [(stopped, "stopped"), (failed, "failed")] {
+            if count == runs.len() {
+                label += &format!(", **{what}**");
+            } else if count > 0 {
+                label += &format!(", **{count} of {} {what}**", runs.len());
+            }
+        }
+        label
+    }
+
+    /// A run that has not passed every job has no times, since those of the other jobs would flatter it.
+    fn figures(&self, run: &Outcome, reference: &Reference) -> Figures {
+        let mut figures = Figures::default();
+        if !run.is_stopped && self.failed_jobs(run) == 0 {
+            let jobs = || run.jobs.iter().flatten();
+            figures.set(MEAN, jobs().sum::<f64>() / reference.jobs.iter().sum::<f64>());
+            let ratios = jobs().zip(&reference.jobs).map(|(job, reference)| job / reference);
+            figures.set(SLOWEST, ratios.fold(0.0, f64::max));
+            figures.set(CPU, run.cpu_seconds / reference.cpu_seconds);
+            figures.set("idle guest, MiB", run.idle_mib);
+            figures.set("major faults per job", run.major_faults as f64 / self.jobs as f64);
+            let mut requests: Vec<_> = run.requests.iter().flatten().collect();
+            requests.sort_by(|one, other| one.total_cmp(other));
+            if let Some(&slowest) = requests.last() {
+                figures.set("median request, ms", requests[requests.len() / 2] * 1e3);
+                figures.set("slowest request, ms", slowest * 1e3);
+            }
+        }
+        figures.set("failed jobs", self.failed_jobs(run) as f64);
+        figures.set("failed requests", failed_requests(run) as f64);
+        figures.set("OOM kills", run.oom_kills as f64);
+        figures
+    }
+
+    /// A row for each cell. Only the cells in `judged` are held to the targets.
+    pub fn tabulate(&self, title: &str, reference: &Reference, judged: &[Cell]) -> Section {
+        let job_ms = mean(reference.jobs.iter().copied()) * 1e3;
+        let cpu_ms = reference.cpu_seconds / self.jobs as f64 * 1e3;
+        let mut section = Section::new(&format!(
+            "{title}; in the reference a job takes {job_ms:.0} ms, and {cpu_ms:.0} ms of the host's CPU"
+        ));
+        for (&cell, runs) in &self.cells {
+            for run in runs {
+                section.add_row(&self.label(cell), &self.figures(run, reference));
+            }
+            if judged.contains(&cell) && matches!(cell.column, Column::Service | Column::Image) {
+                let failures = |run: &Outcome| {
+                    (self.failed_jobs(run) + failed_requests(run)) as f64 + run.oom_kills as f64
+                };
+                let what = format!("{cell}: failed jobs, failed requests and OOM kills");
+                section.target(&what, runs.iter().map(failures).sum(), AtMost(0.0));
+            }
+        }
+        section
+    }
+}
+
+fn failed_requests(run: &Outcome) -> usize {
+    run.requests.iter().filter(|time| time.is_none()).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn run(jobs: &[Option<f64>], cpu_seconds: f64) -> Outcome {
+        Outcome { jobs: jobs.into(), cpu_seconds, ..Outcome::default() }
+    }
+
+    #[test]
+    fn a_later_command_compares_each_job_with_the_same_job_of_the_kept_reference() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut first = Results::open(folder.path(), 2).unwrap();
+        assert!(first.reference().is_none());
+        first.add(Cell::REFERENCE, run(&[Some(1.0), Some(3.0)], 5.0)).unwrap();
+
+        let mut later = Results::open(folder.path(), 2).unwrap();
+        let cell = Cell { overcommit: 8, column: Column::Service };
+        later.add(cell, run(&[Some(3.0), Some(3.0)], 20.0)).unwrap();
+        let table = later.tabulate("fleet", &later.reference().unwrap(), &[cell]);
+        let ratios = [MEAN, SLOWEST, CPU].map(|figure| table.median("8× ebb host", figure));
+        assert_eq!(ratios, [1.5, 3.0, 4.0]);
+        assert!(table.is_met());
+    }
+
+    #[test]
+    fn runs_that_were_stopped_or_lost_a_job_are_marked_have_no_times_and_miss_the_target() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut results = Results::open(folder.path(), 2).unwrap();
+        let [slow, lossy] = [8, 16].map(|overcommit| Cell { overcommit, column: Column::Service });
+        results.add(Cell::REFERENCE, run(&[Some(1.0), Some(1.0)], 2.0)).unwrap();
+        results.add(slow, run(&[Some(9.0), Some(9.0)], 2.0)).unwrap();
+        results.add(slow, Outcome { is_stopped: true, ..run(&[None], 2.0) }).unwrap();
+        results.add(lossy, run(&[Some(1.0), None], 2.0)).unwrap();
+
+        let table = results.tabulate("fleet", &results.reference().unwrap(), &[slow, lossy]);
+        assert_eq!(table.median("8× ebb host, **1 of 2 stopped**", MEAN), 9.0);
+        assert!(table.figure("16× ebb host, **failed**", MEAN).is_none());
+        assert_eq!(table.median("16× ebb host, **failed**", "failed jobs"), 1.0);
+        assert!(!table.is_met());
+
+        results.add(Cell::REFERENCE, run(&[Some(1.0), None], 2.0)).unwrap();
+        assert!(results.reference().is_none());
+    }
+}
