@@ -17,7 +17,7 @@ use crate::control::start;
 
 #[test]
 fn lab_a_guest_is_charged_to_its_own_cgroup_which_goes_with_it_and_no_other_is_touched() {
-    lab::counted(
+    lab::inside_with(
         |lab| lab.root.add_programs(&["curl"]),
         || {
             let parent = host::prepare_for_reclaim(host::Lru::Generations);

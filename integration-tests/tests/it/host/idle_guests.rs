@@ -5,7 +5,7 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use ebb_integration_tests::debian::{self, Guest, Launcher, Meter, Setup, Vmm};
-use ebb_integration_tests::lab::{self, host};
+use ebb_integration_tests::lab::{self, Clock, Lab, host};
 use ebb_integration_tests::service::Cgroup;
 use ebb_integration_tests::{MIB, TIMEOUT, eventually, number_after};
 
@@ -13,7 +13,12 @@ const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 
 #[test]
 fn lab_debian_guests_run_a_job_and_then_cost_little() {
-    lab::counted(debian::provide, || {
+    // The service takes a guest for idle by its share of a CPU, which is too large on the tests' slower clock.
+    let prepare = |lab: &mut Lab| {
+        debian::provide(lab);
+        lab.clock = Clock::BENCHMARK;
+    };
+    lab::inside_with(prepare, || {
         host::add_swap();
         host::change("echo 1 >/sys/block/pmem0/queue/iostats");
         let setup = Setup { vmm: Vmm::Ebb, reports_single_pages: false, has_service: true };

@@ -42,19 +42,15 @@ fn lab_a_hot_set_is_found_and_protected_on_linux_6_1() {
 
 #[test]
 fn lab_busy_guests_share_a_budget_by_weight() {
-    lab::counted(
-        |_| {},
-        || {
-            let figures =
-                weights(&prepare_for_reclaim(Lru::Generations), "zipf,size=256M", 32, WATCH);
-            assert!((2.4..=3.6).contains(&figures["their ratio"]), "{figures:?}");
-            assert!(
-                figures["weight 1, MiB"] + figures["weight 3, MiB"] <= BUDGET as f64,
-                "{figures:?}"
-            );
-            assert!(figures["either at least, MiB"] >= 32.0, "{figures:?}");
-        },
-    );
+    lab::inside(|| {
+        let figures = weights(&prepare_for_reclaim(Lru::Generations), "zipf,size=256M", 32, WATCH);
+        assert!((2.4..=3.6).contains(&figures["their ratio"]), "{figures:?}");
+        assert!(
+            figures["weight 1, MiB"] + figures["weight 3, MiB"] <= BUDGET as f64,
+            "{figures:?}"
+        );
+        assert!(figures["either at least, MiB"] >= 32.0, "{figures:?}");
+    });
 }
 
 #[test]

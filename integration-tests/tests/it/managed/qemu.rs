@@ -209,7 +209,7 @@ fn the_next_service_undoes_what_a_killed_one_did_and_a_dry_run_only_sums_up() {
 
 #[test]
 fn lab_a_restored_guest_is_parked_and_an_ebb_guest_and_a_qemu_guest_share_a_budget_by_weight() {
-    lab::counted(peers::provide_qemu, || {
+    lab::inside_with(peers::provide_qemu, || {
         let (parent, image, socket) = (
             host::prepare_for_reclaim(Lru::Generations),
             guest_image(),
