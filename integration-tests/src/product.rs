@@ -73,8 +73,12 @@ pub fn runtime_dir() -> PathBuf {
     FOLDER.with(|folder| folder.path().to_owned())
 }
 
-/// An image cache of the calling thread's own. In the lab host it is on the root disk, since `/tmp` is in RAM.
+/// `$EBB_TEST_CACHE_DIR`, or an image cache of the calling thread's own. In the lab host it is on the root disk,
+/// since `/tmp` is in RAM.
 pub fn cache_dir() -> PathBuf {
+    if let Some(path) = std::env::var_os("EBB_TEST_CACHE_DIR") {
+        return path.into();
+    }
     if is_in_lab() { "/cache".into() } else { runtime_dir().join("cache") }
 }
 

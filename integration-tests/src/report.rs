@@ -155,7 +155,11 @@ impl Section {
 /// Formats a value to three significant digits, or as a whole number if it has more digits than that.
 pub fn rounded(value: f64) -> String {
     let decimals = [100.0, 10.0].iter().filter(|&&bound| value.abs() < bound).count();
-    if value == 0.0 { "0".into() } else { format!("{value:.decimals$}") }
+    match value {
+        0.0 => "0".into(),
+        f64::INFINITY => "∞".into(),
+        _ => format!("{value:.decimals$}"),
+    }
 }
 
 /// Formats the section as Markdown. A cell shows the median, the minimum and the maximum.

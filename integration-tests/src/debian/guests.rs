@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use super::meter::Meter;
-use super::setup::{GUEST_ADDRESS, Parts, SOCKET, Setup, Vmm};
+use super::setup::{GUEST_ADDRESS, Parts, SOCKET, Setup, Vmm, run_image};
 use crate::lab::{Kernel, Shell};
 use crate::process::{Running, output_of};
 use crate::product::ebb;
@@ -82,7 +82,7 @@ impl Launcher {
         // The image is charged to the guests. The kernel, its modules and the VMM's program are read here first, so they are not.
         page_cache::load(&Kernel::Cloud.path());
         let image = if setup.vmm == Vmm::EbbImage {
-            output_of(ebb("run --image").arg(super::archive()).args(["--", "sh", "-c", ":"]));
+            output_of(run_image("").args(["--", "sh", "-c", ":"]));
             let image = output_of(ebb("image add").arg(super::archive()));
             page_cache::evict(&super::archive());
             image.trim_end().into()

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::lab::{COMMAND_LINE, Kernel, Lab, SERVE};
+use crate::place::is_in_lab;
 use crate::{linux, peers, product};
 
 /// The size of each guest.
@@ -24,7 +25,7 @@ pub(super) const SOCKET: &str = "socket";
 pub enum Vmm {
     /// `ebb run --kernel`.
     Ebb,
-    /// `ebb run --image`, with no other flag.
+    /// `ebb run --image`.
     EbbImage,
     /// The installed QEMU.
     Qemu,
@@ -130,11 +131,21 @@ fn ebb(parts: &Parts<'_>, kernel_arguments: &str) -> Command {
     ebb
 }
 
+/// `ebb run --image` with these flags, on the other guests' kernel and without CPU mitigations like them.
+pub(super) fn run_image(flags: &str) -> Command {
+    let mut ebb = product::ebb(&format!("run --cmdline mitigations=off {flags}"));
+    // In a lab host that kernel is installed, so ebb finds it.
+    if !is_in_lab() {
+        ebb.arg("--kernel").arg(Kernel::Cloud.path());
+    }
+    ebb.arg("--image").arg(super::archive());
+    ebb
+}
+
 fn ebb_image(parts: &Parts<'_>) -> Command {
     let network = parts.tap.map(|tap| format!("--net {tap} --ip {GUEST_ADDRESS}/24"));
-    let flags = format!("--name {} {}", parts.name, network.unwrap_or_default());
-    let mut ebb = product::ebb(&format!("run {flags} --image"));
-    ebb.arg(super::archive()).args(["--", "sh", "-c", SERVE]);
+    let mut ebb = run_image(&format!("--name {} {}", parts.name, network.unwrap_or_default()));
+    ebb.args(["--", "sh", "-c", SERVE]);
     ebb
 }
 
@@ -142,6 +153,8 @@ fn qemu(parts: &Parts<'_>, command_line: &str) -> Command {
     let (image, bytes) = (parts.image.display(), parts.image.metadata().unwrap().len());
     let pmem =
         format!("memory-backend-file,id=image,share=on,readonly=on,size={bytes},mem-path={image}");
+    // The range for pmem lies above 4 GiB, for which Linux would fill 64 MiB with bounce buffers.
+    let command_line = &format!("{command_line} swiotlb=noforce");
     let mut qemu = Command::new("qemu-system-x86_64");
     qemu.args(["-accel", "kvm", "-cpu", "host", "-nodefaults", "-no-reboot", "-M", "q35"])
         .args(["-m", &format!("{GUEST_MIB}M,maxmem=4G")])

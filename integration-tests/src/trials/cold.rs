@@ -132,6 +132,11 @@ pub fn weights(parent: &Path, workload: &str, minimum: u64, watch: Duration) -> 
     let service = Service::start(&format!("--budget {BUDGET}M"));
     let held = || guests.each_ref().map(Running::resident_data);
     service.wait_until("the budget to be met", || held().iter().sum::<u64>() <= BUDGET * MIB);
+    // How soon the shares move apart depends on how much of the CPU the service gets.
+    service.wait_until(
+        "the weights to tell",
+        || matches!(held(), [light, heavy] if heavy > 2 * light),
+    );
     sleep(watch);
 
     let (started, mut samples) = (Instant::now(), Vec::new());

@@ -55,7 +55,11 @@ impl Guest {
     /// Writes to lazy memory while it is being dropped.
     fn race() {
         let mut raced = 0;
-        for round in 0..8 {
+        // The scheduler decides whether a round has a race, so there are more rounds if none has had one.
+        for round in 0..80 {
+            if round >= 8 && raced > 0 {
+                break;
+            }
             let mut guest = Self::with_lazy_memory();
             let ram = Arc::clone(&guest.ram);
             let frames = || (16..64).rev().flat_map(|block| blocks(block..block + 1).step_by(61));
@@ -63,7 +67,7 @@ impl Guest {
                 scope.spawn(|| {
                     for frame in frames() {
                         ram.write([frame], 3);
-                        std::thread::sleep(Duration::from_micros(50 * round));
+                        std::thread::sleep(Duration::from_micros(50 * (round % 8)));
                     }
                 });
                 guest.wait(20);

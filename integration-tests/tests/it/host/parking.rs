@@ -96,9 +96,14 @@ fn lab_parked_linux_gets_its_memory_back_by_the_block_but_not_for_a_few_touches(
         assert!(guest.vmm.resident_data() < 24 * MIB, "{}", guest.vmm.resident_data());
         // The shell needs some of the kernel back.
         guest.run("dd if=/tmp/data bs=4k count=1");
-        sleep(SETTLE_TIME);
+        let fetched_around_a_wait = || {
+            let before = api.status("/paging/fetched_bytes");
+            sleep(SETTLE_TIME);
+            [before, api.status("/paging/fetched_bytes")]
+        };
+        let [fetched, _] =
+            eventually("fetching to end", fetched_around_a_wait, |[before, after]| before == after);
 
-        let fetched = api.status("/paging/fetched_bytes");
         guest.run("for block in $(seq 20); do dd if=/tmp/data bs=4k skip=${block}000 count=1; done >/dev/null");
         sleep(Duration::from_secs(1));
         assert_eq!(api.status("/paging/fetched_bytes"), fetched);

@@ -79,7 +79,9 @@ fn lazy_and_unreported_memory_come_back_while_other_guests_hang() {
         rehearsal.process.expect_log("unreported: would inflate the balloon");
         rehearsal.process.expect_log("lazy: would drop lazily freed memory");
         // It is exported apart, so that it does not look like a leak.
-        assert!(rehearsal.sum("ebb_guest_lazy_free_bytes", r#""lazy""#) > 120.0 * MIB as f64);
+        rehearsal.wait_until("all the lazy memory to be reported", || {
+            rehearsal.sum("ebb_guest_lazy_free_bytes", r#""lazy""#) > 120.0 * MIB as f64
+        });
         assert_eq!(Api::of("unreported").status("/balloon/target_bytes"), 0);
         assert!(lazy.resident() > 128 * MIB);
         drop(rehearsal);

@@ -184,14 +184,14 @@ fn a_stalled_pull_is_given_up_within_a_minute_and_a_slow_one_goes_on() {
         let registry = Registry::start();
         registry.push(if behaviour == Behaviour::Slow { "slow" } else { "stalled" });
         registry.behave(behaviour);
-        Running::start(ebb("image add").arg(registry.reference(":1")))
+        let pull = Running::start(ebb("image add").arg(registry.reference(":1")));
+        (pull, Instant::now() + PROMISED_TIMEOUT)
     };
-    let deadline = Instant::now() + PROMISED_TIMEOUT;
-    let slow = start(Behaviour::Slow);
+    let (slow, _) = start(Behaviour::Slow);
     // The last two are for one image, so one of them waits for the other's pull.
     let stalls =
         [Behaviour::StallsOnTheManifest, Behaviour::StallsInTheLayer, Behaviour::StallsInTheLayer];
-    for mut stalled in stalls.map(start) {
+    for (mut stalled, deadline) in stalls.map(start) {
         let left = deadline.saturating_duration_since(Instant::now());
         eventually_within(left, "ebb to give up", || stalled.has_ended(), |&has_ended| has_ended);
         let ended = stalled.wait();

@@ -234,6 +234,11 @@ fn lab_a_restored_guest_is_parked_and_an_ebb_guest_and_a_qemu_guest_share_a_budg
         service.wait_until("the budget to be met", || {
             held().iter().sum::<f64>() <= (256 * MIB) as f64
         });
+        // How soon the shares move apart depends on how much of the CPU the service gets.
+        service.wait_until(
+            "the weights to tell",
+            || matches!(held(), [light, heavy] if heavy > 2.0 * light),
+        );
         sleep(Duration::from_secs(10));
         let samples: Vec<_> =
             (0..40).map(|_| (held(), sleep(Duration::from_millis(230))).0).collect();

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use ebb_integration_tests::TIMEOUT;
 use ebb_integration_tests::api::Api;
 use ebb_integration_tests::faults::under_strace;
 use ebb_integration_tests::lab::{with_kvm, with_kvm_and};
@@ -196,7 +197,11 @@ fn every_snapshot_that_is_reported_as_saved_restores_whole_among_saves_restores_
         let rig = Rig::new(&TAGS);
         output_of(&mut rig.save(TAGS[0]));
         let [saved, refused, interrupted, restored] = [(); 4].map(|()| AtomicU64::new(0));
-        let deadline = Instant::now() + time;
+        let started = Instant::now();
+        // On a busy machine it may take longer for one to succeed.
+        let needs_more = |successes: &AtomicU64| {
+            started.elapsed() < if successes.load(Relaxed) == 0 { time + TIMEOUT } else { time }
+        };
         // Returns whether it has sent a signal. Short delays are the likelier, so that some fall within any command.
         let disturb = |command: &Running, random: &mut Rng| {
             let signal = [Signal::INT, Signal::TERM, Signal::KILL].get(random.usize(..7));
@@ -209,7 +214,7 @@ fn every_snapshot_that_is_reported_as_saved_restores_whole_among_saves_restores_
         };
         let keep_saving = |number: u64| {
             let mut random = Rng::with_seed(seed + number);
-            while Instant::now() < deadline {
+            while needs_more(&saved) {
                 sleep(Duration::from_millis(random.u64(..100)));
                 let command = Running::start(&mut rig.save(TAGS[random.usize(..TAGS.len())]));
                 let is_disturbed = disturb(&command, &mut random);
@@ -232,7 +237,7 @@ fn every_snapshot_that_is_reported_as_saved_restores_whole_among_saves_restores_
         let keep_restoring = |number: u64| {
             let mut random = Rng::with_seed(seed + number);
             let disk = rig.work.path().join(format!("copy{number}"));
-            while Instant::now() < deadline {
+            while needs_more(&restored) {
                 let clone = Running::start(&mut rig.restore(&disk));
                 if disturb(&clone, &mut random) {
                     // A test that runs in the background of a script passes on that `SIGINT` is ignored.

@@ -29,13 +29,21 @@ pub enum Column {
 }
 
 /// The size of the pages that back a peer's guests, and that those report.
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Pages {
     /// Transparent huge pages, reported in blocks of 2 MiB
     Huge,
     /// Pages of 4 KiB, each of which is reported
     Small,
+}
+
+impl Pages {
+    /// The size with which the peers' jobs are faster in the lab host. Huge pages take fewer faults, and small
+    /// ones less memory.
+    pub fn best_at(overcommit: u32) -> Self {
+        if overcommit <= 4 { Self::Huge } else { Self::Small }
+    }
 }
 
 impl Column {
@@ -56,6 +64,10 @@ impl Column {
         matches!(self, Self::Firecracker | Self::FirecrackerManaged)
     }
 
+    pub fn is_peer(self) -> bool {
+        self.is_firecracker() || matches!(self, Self::Qemu | Self::QemuManaged)
+    }
+
     pub fn has_service(self) -> bool {
         matches!(self, Self::Service | Self::Image | Self::QemuManaged | Self::FirecrackerManaged)
     }
@@ -66,11 +78,13 @@ pub struct Cell {
     /// The guests' memory over the host's. At 1 the host has room for all.
     pub overcommit: u32,
     pub column: Column,
+    /// Only a peer has this.
+    pub pages: Option<Pages>,
 }
 
 impl Cell {
     /// The cell that the others are compared with.
-    pub const REFERENCE: Self = Self { overcommit: 1, column: Column::NoService };
+    pub const REFERENCE: Self = Self { overcommit: 1, column: Column::NoService, pages: None };
 
     /// The memory that the guests have to fit in, unless there is room for all.
     pub fn limit_mib(self, guests: usize) -> Option<u64> {
@@ -78,7 +92,7 @@ impl Cell {
     }
 
     /// `firecracker` must be given for its columns.
-    pub fn setup(self, pages: Option<Pages>, firecracker: Option<&Path>) -> Setup {
+    pub fn setup(self, firecracker: Option<&Path>) -> Setup {
         let vmm = match self.column {
             Column::Service | Column::NoService | Column::Clones => Vmm::Ebb,
             Column::Image => Vmm::EbbImage,
@@ -87,16 +101,15 @@ impl Cell {
                 Vmm::Firecracker(firecracker.expect("the flags have been checked").into())
             }
         };
-        let reports_single_pages = match vmm {
-            Vmm::Ebb | Vmm::EbbImage => self.column == Column::Clones,
-            Vmm::Qemu | Vmm::Firecracker(_) => pages.unwrap_or(Pages::Small) == Pages::Small,
-        };
+        let reports_single_pages =
+            self.column == Column::Clones || self.pages == Some(Pages::Small);
         Setup { vmm, reports_single_pages, has_service: self.column.has_service() }
     }
 }
 
 impl fmt::Display for Cell {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}× {}", self.overcommit, self.column.title())
+        write!(f, "{}× {}", self.overcommit, self.column.title())?;
+        self.pages.map_or(Ok(()), |pages| write!(f, ", {} pages", crate::name(pages)))
     }
 }

@@ -50,9 +50,13 @@ pub struct Options {
     #[arg(long, value_parser = value_parser!(u16).range(1..))]
     jobs: Option<u16>,
 
-    /// The pages of QEMU's and Firecracker's guests [default: whichever was faster at that overcommit]
-    #[arg(long, value_name = "SIZE")]
-    peer_pages: Option<Pages>,
+    /// The pages of the peers' guests, with commas between; the plot has the faster [default: huge up to 4 times, then small]
+    #[arg(long, value_name = "SIZE", value_delimiter = ',')]
+    peer_pages: Vec<Pages>,
+
+    /// Keep the runs that earlier commands have made of these cells, and add only those that are missing
+    #[arg(long)]
+    resume: bool,
 }
 
 fn plan(args: &Args) -> Plan {
@@ -73,8 +77,16 @@ fn cells(args: &Args) -> Result<Vec<Cell>, &'static str> {
     if args.firecracker.is_none() && columns.iter().any(|column| column.is_firecracker()) {
         return Err("Firecracker's columns need its binary; give --firecracker");
     }
-    let row = |&overcommit| columns.iter().map(move |&column| Cell { overcommit, column });
-    let mut cells: Vec<_> = args.fleet.overcommit.iter().flat_map(row).collect();
+    let mut cells = Vec::new();
+    for &overcommit in &args.fleet.overcommit {
+        let best = [Pages::best_at(overcommit)];
+        let sizes =
+            if args.fleet.peer_pages.is_empty() { &best } else { &args.fleet.peer_pages[..] };
+        for &column in &columns {
+            let cell = |&size| Cell { overcommit, column, pages: column.is_peer().then_some(size) };
+            cells.extend(sizes.iter().map(cell));
+        }
+    }
     cells.sort_by(|one, other| other.cmp(one));
     cells.dedup();
     Ok(cells)
@@ -91,33 +103,39 @@ pub fn run(args: &Args, limits: Option<&Limits>) -> Result<Section, Box<dyn Erro
     let folder = args.out.join(format!("fleet-{:016x}", hasher.finish()));
     let mut results = Results::open(&folder, plan.jobs())
         .map_err(|error| format!("cannot read the earlier runs in {folder:?}: {error}"))?;
-    results.cells.retain(|cell, _| !cells.contains(cell));
+    if !args.fleet.resume {
+        results.cells.retain(|cell, _| !cells.contains(cell));
+    }
+    for cell in results.cells.keys() {
+        eprintln!("{cell} has been run by an earlier command, and is kept in {}", folder.display());
+    }
 
-    let rounds = args.rounds.unwrap_or(1) as usize;
-    let run_all = |results: &mut Results, cells: &[Cell], rounds| {
+    let firecracker = args.firecracker.as_ref().map(std::fs::canonicalize).transpose()?;
+    let run_missing = |results: &mut Results, cells: &[Cell], rounds: u32| {
         let reference = results.reference().map(|reference| reference.jobs);
         let trial = |cell: Cell| Trial {
             title: cell.to_string(),
             plan: plan.clone(),
-            setup: cell.setup(args.fleet.peer_pages, args.firecracker.as_deref()),
+            setup: cell.setup(firecracker.as_deref()),
             has_clones: cell.column == Column::Clones,
             reference: reference.clone(),
         };
-        let trials = cells.repeat(rounds).into_iter().map(|cell| (cell, trial(cell)));
-        run_trials(&place, trials.collect(), results)
+        let mut trials = Vec::new();
+        for round in 0..rounds as usize {
+            let is_missing = |cell: &&Cell| results.cells.get(cell).map_or(0, Vec::len) <= round;
+            trials.extend(cells.iter().filter(is_missing).map(|&cell| (cell, trial(cell))));
+        }
+        run_trials(&place, trials, results)
     };
     if results.reference().is_none() {
         results.cells.remove(&Cell::REFERENCE);
-        let rounds = if cells.contains(&Cell::REFERENCE) { rounds } else { 1 };
-        run_all(&mut results, &[Cell::REFERENCE], rounds)?;
+        run_missing(&mut results, &[Cell::REFERENCE], 1)?;
     }
-    let reference = results.reference().ok_or("a job failed in the reference; see above")?;
-    let others: Vec<_> = cells.iter().copied().filter(|&cell| cell != Cell::REFERENCE).collect();
-    run_all(&mut results, &others, rounds)?;
+    let failure = "the reference has failed; the messages above say why";
+    results.reference().ok_or(failure)?;
+    run_missing(&mut results, &cells, args.rounds.unwrap_or(1))?;
+    let reference = results.reference().ok_or(failure)?;
 
-    let kept =
-        results.cells.keys().filter(|&cell| !cells.contains(cell) && *cell != Cell::REFERENCE);
-    kept.for_each(|cell| eprintln!("{cell} is from an earlier command, in {}", folder.display()));
     let title = format!(
         "fleet: {} jobs in {} Debian guests of 1 GiB, with seed {}, by the {} clock",
         plan.jobs(),

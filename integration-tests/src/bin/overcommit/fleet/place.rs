@@ -83,6 +83,9 @@ fn run_here(trial: &Trial, cgroup: &Cgroup, folder: &Path) -> String {
     }
     command.arg("--net").arg(std::env::current_exe().unwrap()).arg("--trial").arg(file.path());
     command.arg("--cgroup").arg(&cgroup.0).arg("--out").arg(folder);
+    // The scratch disks of `--image` are in the cache, and `/tmp` may be in RAM.
+    let cache = tempfile::tempdir_in(folder.canonicalize().unwrap()).unwrap();
+    command.env("EBB_TEST_CACHE_DIR", cache.path());
     let output =
         command.env("EBB_TEST_BINARY", product::binary()).stderr(Stdio::inherit()).output();
     Limits::remove(cgroup);

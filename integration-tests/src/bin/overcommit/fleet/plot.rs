@@ -1,5 +1,6 @@
 //! The jobs' slowdown and the host's CPU time against overcommit, with a line for each column.
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::path::Path;
 
@@ -63,18 +64,23 @@ fn panel(
         .draw()?;
 
     for (index, (&column, colour)) in (0..).zip(Column::value_variants().iter().zip(COLOURS)) {
-        let mut points = Vec::new();
+        // A peer may have been run with both sizes of page.
+        let mut best = BTreeMap::new();
         for &cell in results.cells.keys().filter(|cell| cell.column == column) {
-            let x = f64::from(cell.overcommit).log2();
-            if let Some(ratio) = table.figure(&results.label(cell), figure) {
-                points.push((x, ratio.median.log2()));
-            } else {
-                // The crosses of one level stand side by side.
-                let place = (x + (f64::from(index) - 2.0) * 0.14, FAILED);
-                chart.draw_series([Cross::new(place, 4, colour.stroke_width(2))])?;
+            let ratios = [MEAN, figure].map(|name| table.median(&results.label(cell), name));
+            let known = best.entry(cell.overcommit).or_insert(ratios);
+            if ratios[0] < known[0] {
+                *known = ratios;
             }
         }
-        if results.cells.keys().any(|cell| cell.column == column) {
+        let points =
+            best.iter().map(|(&level, [_, ratio])| (f64::from(level).log2(), ratio.log2()));
+        let (points, failed): (Vec<_>, Vec<_>) = points.partition(|(_, y)| y.is_finite());
+        // The crosses of one level stand side by side.
+        let shift = (f64::from(index) - 2.0) * 0.14;
+        let cross = |&(x, _): &_| Cross::new((x + shift, FAILED), 4, colour.stroke_width(2));
+        chart.draw_series(failed.iter().map(cross))?;
+        if !best.is_empty() {
             let style = colour.filled().stroke_width(2);
             chart
                 .draw_series(LineSeries::new(points, style).point_size(3))?

@@ -53,21 +53,19 @@ impl Results {
     pub fn add(&mut self, cell: Cell, outcome: Outcome) -> io::Result<()> {
         let runs = self.cells.entry(cell).or_default();
         runs.push(outcome);
-        let name = format!("{}-{}.json", crate::name(cell.column), cell.overcommit);
+        let pages = cell.pages.map(|pages| format!("-{}", crate::name(pages))).unwrap_or_default();
+        let name = format!("{}{pages}-{}.json", crate::name(cell.column), cell.overcommit);
         let file = tempfile::NamedTempFile::new_in(&self.folder)?;
         serde_json::to_writer(io::BufWriter::new(&file), &(cell, runs))?;
         Ok(file.persist(self.folder.join(name)).map(drop)?)
     }
 
-    /// `None` until the reference has been run, and if any of its jobs has failed.
+    /// `None` until the reference has been run, and if any of its runs has failed.
     pub fn reference(&self) -> Option<Reference> {
         let runs = self.cells.get(&Cell::REFERENCE)?;
-        let job = |index: usize| {
-            let times = runs.iter().map(|run| *run.jobs.get(index)?).collect::<Option<Vec<_>>>()?;
-            Some(mean(times.into_iter()))
-        };
-        Some(Reference {
-            jobs: (0..self.jobs).map(job).collect::<Option<_>>()?,
+        let job = |index: usize| mean(runs.iter().map(|run| run.jobs[index].unwrap()));
+        runs.iter().all(|run| self.is_whole(run)).then(|| Reference {
+            jobs: (0..self.jobs).map(job).collect(),
             cpu_seconds: mean(runs.iter().map(|run| run.cpu_seconds)),
         })
     }
@@ -77,11 +75,17 @@ impl Results {
         self.jobs - run.jobs.iter().flatten().count()
     }
 
-    /// A cell's row in the table. It says if runs were stopped or had jobs fail.
+    /// Whether a run has done all its work with all its guests. The times of any other would flatter it.
+    fn is_whole(&self, run: &Outcome) -> bool {
+        let has_all_guests = run.oom_kills == Some(0) && !run.has_lost_service;
+        has_all_guests && !run.is_stopped && self.failed_jobs(run) + failed_requests(run) == 0
+    }
+
+    /// A cell's row in the table. It says if runs were stopped or have failed.
     pub fn label(&self, cell: Cell) -> String {
         let runs = &self.cells[&cell];
         let stopped = runs.iter().filter(|run| run.is_stopped).count();
-        let failed = runs.iter().filter(|run| !run.is_stopped && self.failed_jobs(run) > 0).count();
+        let failed = runs.iter().filter(|run| !run.is_stopped && !self.is_whole(run)).count();
         let mut label = cell.to_string();
         for (count, what) in [(stopped, "stopped"), (failed, "failed")] {
             if count == runs.len() {
@@ -93,10 +97,9 @@ impl Results {
         label
     }
 
-    /// A run that has not passed every job has no times, since those of the other jobs would flatter it.
     fn figures(&self, run: &Outcome, reference: &Reference) -> Figures {
         let mut figures = Figures::default();
-        if !run.is_stopped && self.failed_jobs(run) == 0 {
+        if self.is_whole(run) {
             let jobs = || run.jobs.iter().flatten();
             figures.set(MEAN, jobs().sum::<f64>() / reference.jobs.iter().sum::<f64>());
             let ratios = jobs().zip(&reference.jobs).map(|(job, reference)| job / reference);
@@ -106,14 +109,21 @@ impl Results {
             figures.set("major faults per job", run.major_faults as f64 / self.jobs as f64);
             let mut requests: Vec<_> = run.requests.iter().flatten().collect();
             requests.sort_by(|one, other| one.total_cmp(other));
-            if let Some(&slowest) = requests.last() {
-                figures.set("median request, ms", requests[requests.len() / 2] * 1e3);
-                figures.set("slowest request, ms", slowest * 1e3);
+            for (name, percent) in [("median request, ms", 50), ("p95 request, ms", 95)] {
+                let seconds = requests.get(requests.len() * percent / 100);
+                seconds.inspect(|&&seconds| figures.set(name, seconds * 1e3));
             }
+        } else {
+            // Among a cell's other runs, this counts as the slowest.
+            [MEAN, SLOWEST, CPU].iter().for_each(|name| figures.set(name, f64::INFINITY));
         }
-        figures.set("failed jobs", self.failed_jobs(run) as f64);
-        figures.set("failed requests", failed_requests(run) as f64);
-        figures.set("OOM kills", run.oom_kills as f64);
+        if !run.is_stopped {
+            figures.set("failed jobs", self.failed_jobs(run) as f64);
+        }
+        if let Some(kills) = run.oom_kills {
+            figures.set("failed requests", failed_requests(run) as f64);
+            figures.set("OOM kills", kills as f64);
+        }
         figures
     }
 
@@ -129,11 +139,9 @@ impl Results {
                 section.add_row(&self.label(cell), &self.figures(run, reference));
             }
             if judged.contains(&cell) && matches!(cell.column, Column::Service | Column::Image) {
-                let failures = |run: &Outcome| {
-                    (self.failed_jobs(run) + failed_requests(run)) as f64 + run.oom_kills as f64
-                };
-                let what = format!("{cell}: failed jobs, failed requests and OOM kills");
-                section.target(&what, runs.iter().map(failures).sum(), AtMost(0.0));
+                let broken = runs.iter().filter(|run| !self.is_whole(run)).count();
+                let what = format!("{cell}: runs that were stopped or failed");
+                section.target(&what, broken as f64, AtMost(0.0));
             }
         }
         section
@@ -149,7 +157,7 @@ mod tests {
     use super::*;
 
     fn run(jobs: &[Option<f64>], cpu_seconds: f64) -> Outcome {
-        Outcome { jobs: jobs.into(), cpu_seconds, ..Outcome::default() }
+        Outcome { jobs: jobs.into(), cpu_seconds, oom_kills: Some(0), ..Outcome::default() }
     }
 
     #[test]
@@ -160,7 +168,7 @@ mod tests {
         first.add(Cell::REFERENCE, run(&[Some(1.0), Some(3.0)], 5.0)).unwrap();
 
         let mut later = Results::open(folder.path(), 2).unwrap();
-        let cell = Cell { overcommit: 8, column: Column::Service };
+        let cell = Cell { overcommit: 8, column: Column::Service, pages: None };
         later.add(cell, run(&[Some(3.0), Some(3.0)], 20.0)).unwrap();
         let table = later.tabulate("fleet", &later.reference().unwrap(), &[cell]);
         let ratios = [MEAN, SLOWEST, CPU].map(|figure| table.median("8× ebb host", figure));
@@ -169,20 +177,25 @@ mod tests {
     }
 
     #[test]
-    fn runs_that_were_stopped_or_lost_a_job_are_marked_have_no_times_and_miss_the_target() {
+    fn runs_that_were_stopped_or_lost_anything_are_marked_count_as_slowest_and_miss_the_target() {
+        let good = || run(&[Some(9.0), Some(9.0)], 2.0);
         let folder = tempfile::tempdir().unwrap();
         let mut results = Results::open(folder.path(), 2).unwrap();
-        let [slow, lossy] = [8, 16].map(|overcommit| Cell { overcommit, column: Column::Service });
         results.add(Cell::REFERENCE, run(&[Some(1.0), Some(1.0)], 2.0)).unwrap();
-        results.add(slow, run(&[Some(9.0), Some(9.0)], 2.0)).unwrap();
-        results.add(slow, Outcome { is_stopped: true, ..run(&[None], 2.0) }).unwrap();
-        results.add(lossy, run(&[Some(1.0), None], 2.0)).unwrap();
-
-        let table = results.tabulate("fleet", &results.reference().unwrap(), &[slow, lossy]);
-        assert_eq!(table.median("8× ebb host, **1 of 2 stopped**", MEAN), 9.0);
-        assert!(table.figure("16× ebb host, **failed**", MEAN).is_none());
-        assert_eq!(table.median("16× ebb host, **failed**", "failed jobs"), 1.0);
-        assert!(!table.is_met());
+        let cell = Cell { overcommit: 8, column: Column::Service, pages: None };
+        for (bad, mark) in [
+            (Outcome { is_stopped: true, ..run(&[None], 2.0) }, "stopped"),
+            (run(&[Some(1.0), None], 2.0), "failed"),
+            (Outcome { oom_kills: Some(1), ..good() }, "failed"),
+            (Outcome { requests: vec![None], ..good() }, "failed"),
+            (Outcome { has_lost_service: true, ..good() }, "failed"),
+            (Outcome::default(), "failed"),
+        ] {
+            results.cells.insert(cell, vec![bad.clone(), good(), bad]);
+            let table = results.tabulate("fleet", &results.reference().unwrap(), &[cell]);
+            let row = format!("8× ebb host, **2 of 3 {mark}**");
+            assert!(table.median(&row, MEAN).is_infinite() && !table.is_met(), "{table}");
+        }
 
         results.add(Cell::REFERENCE, run(&[Some(1.0), None], 2.0)).unwrap();
         assert!(results.reference().is_none());

@@ -19,6 +19,7 @@ use super::server;
 pub const STOP_RATIO: f64 = 10.0;
 /// The first jobs share one allowance, so that a single slow one does not stop a run.
 const FIRST_JOBS: usize = 4;
+const HEARTBEAT: Duration = Duration::from_secs(60);
 
 /// What all cells have in common.
 #[derive(Clone, Hash, Serialize, Deserialize)]
@@ -62,7 +63,11 @@ pub struct Outcome {
     /// The host's CPU time from the first gap to the end of the idle time.
     pub cpu_seconds: f64,
     pub major_faults: u64,
-    pub oom_kills: u64,
+    /// This is unknown if the host itself has died or hung.
+    pub oom_kills: Option<u64>,
+    /// Whether `ebb host` has ended before the run did.
+    #[serde(default)]
+    pub has_lost_service: bool,
     /// What each guest costs the host at the end, beside the image.
     pub idle_mib: f64,
 }
@@ -70,6 +75,14 @@ pub struct Outcome {
 impl Trial {
     /// Runs it, with the guests under `cgroup` and their disks in `folder`.
     pub fn run(&self, cgroup: Cgroup, folder: &Path) -> Outcome {
+        // A host that thrashes must not be taken for one that has hung.
+        let title = self.title.clone();
+        thread::spawn(move || {
+            for seconds in (1..).map(|count| count * HEARTBEAT.as_secs()) {
+                sleep(HEARTBEAT);
+                eprintln!("{title}: {seconds} s have passed");
+            }
+        });
         let launcher = Launcher::new(self.setup.clone(), cgroup, folder);
         let service = launcher.start_service();
         let mut outcome = Outcome::default();
@@ -78,9 +91,12 @@ impl Trial {
         {
             self.measure(&launcher, &mut runners, &mut outcome);
         }
-        outcome.oom_kills = launcher.meter.oom_kills();
-        if let Some(service) = service.filter(|_| std::env::var_os("RUST_LOG").is_some()) {
-            eprintln!("{}", service.process.log());
+        outcome.oom_kills = Some(launcher.meter.oom_kills());
+        if let Some(mut service) = service {
+            outcome.has_lost_service = service.process.has_ended();
+            if outcome.has_lost_service || std::env::var_os("RUST_LOG").is_some() {
+                eprintln!("{}", service.process.log());
+            }
         }
         outcome
     }
