@@ -118,7 +118,8 @@ impl Setup {
         let path = parts.scratch.with_extension("json");
         std::fs::write(&path, config.to_string()).unwrap();
         let mut command = Command::new(binary);
-        command.args(["--api-sock", SOCKET, "--level", "Error", "--config-file"]).arg(path);
+        command.args(["--api-sock", SOCKET, "--level", "Error", "--enable-pci"]);
+        command.arg("--config-file").arg(path);
         command
     }
 }

@@ -2,12 +2,12 @@
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, sleep};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ebb_integration_tests::debian::{self, Guest, Launcher, Meter, Setup, Vmm};
 use ebb_integration_tests::lab::{self, Clock, Lab, host};
 use ebb_integration_tests::service::Cgroup;
-use ebb_integration_tests::{MIB, TIMEOUT, eventually, number_after};
+use ebb_integration_tests::{MIB, TIMEOUT, eventually, eventually_within, number_after};
 
 const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 
@@ -85,11 +85,19 @@ fn jobs_leave_little_behind(meter: &Meter, guests: &mut [Guest]) {
     let left = other_cache(meter, guests).saturating_sub(cache);
     assert!(left <= count * 16 * MIB, "the jobs have left {left} bytes of page cache");
 
-    sleep(Duration::from_secs(60));
-    let largest = || guests.iter().map(|guest| guest.cgroup.stat("anon")).max();
-    eventually("the guests to be parked", largest, |&bytes| bytes < Some(24 * MIB));
-    let held = meter.beside_image();
-    assert!(held <= count * 64 * MIB, "the guests hold {held} bytes");
+    let ended = Instant::now();
+    let mut least = vec![u64::MAX; guests.len()];
+    let largest_of_the_least = || {
+        for (guest, least) in guests.iter().zip(&mut least) {
+            *least = guest.cgroup.stat("anon").min(*least);
+        }
+        least.iter().copied().max()
+    };
+    eventually("each guest to be parked", largest_of_the_least, |&bytes| bytes < Some(24 * MIB));
+    sleep(Duration::from_secs(60).saturating_sub(ended.elapsed()));
+    // A guest's housekeeping after its trim can pass for a wake. Its next park then waits out a cooldown of minutes.
+    let held = || (sleep(SAMPLE_PERIOD), meter.beside_image()).1;
+    eventually_within(5 * TIMEOUT, "64 MiB for each", held, |&bytes| bytes <= count * 64 * MIB);
     let (read, image) = (meter.disk_reads() - reads, meter.image());
     assert!(
         read > 0 && read <= image + image / 10,
