@@ -48,11 +48,11 @@ fn a_discard_that_does_nothing_fails_the_suite() {
 #[test]
 fn lab_fleet_compares_a_cell_with_the_reference_and_plots_it() {
     let out = tempfile::tempdir().unwrap();
-    let flags = "fleet --short --columns service --overcommit 4 --out";
+    let flags = "fleet --short --columns service --overcommit 2 --out";
     let table = output_of(Command::new(SUITE).args(flags.split(' ')).arg(out.path()));
     assert!(table.contains("| 1× ebb, no service | 1.00 | 1.00 | 1.00 |"), "{table}");
     assert!(table.contains("| median request, ms |"), "{table}");
-    let mean: f64 = number_after(&table, "| 4× ebb host |");
+    let mean: f64 = number_after(&table, "| 2× ebb host |");
     assert!(mean > 0.0 && table.ends_with("| ≤ 0 | 0 | met |\n\n"), "{table}");
     let plot = std::fs::read_to_string(out.path().join("fleet.svg")).unwrap();
     assert!(plot.contains("ebb host") && plot.contains("<circle"), "{plot}");
