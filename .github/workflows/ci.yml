@@ -34,6 +34,7 @@ jobs:
           path: |
             /usr/local/cargo/registry
             target/debug
+            target/embedded
             target/release
           key: cargo-${{ steps.rust.outputs.version }}-${{ hashFiles('Cargo.lock', 'Cargo.toml') }}
       - run: .ci/run

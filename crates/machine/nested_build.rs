@@ -3,16 +3,18 @@
 //! That takes a Cargo run of its own: the program needs other code generation flags, and must not get the
 //! `std` features that the VMM turns on in the crates that they share.
 
-use std::env;
 use std::path::PathBuf;
 use std::process::Command;
+use std::{env, fs};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 /// Builds the one binary that `feature` turns on, and sets `EBB_EMBEDDED` to its path. `inputs` are its sources.
 pub fn build(package: &str, feature: &str, binary: &str, inputs: &[&str]) {
     let variable = |name| PathBuf::from(env::var_os(name).expect("Cargo sets this"));
-    let target_dir = variable("OUT_DIR").join("guest");
+    let out_dir = variable("OUT_DIR");
+    // That is TARGET/PROFILE/build/CRATE/out. The program is the same for every profile, so they share its build.
+    let target_dir = out_dir.ancestors().nth(4).expect("a folder of Cargo's").join("embedded");
     let status = Command::new(variable("CARGO"))
         .args(["build", "--locked", "--package", package, "--features", feature, "--profile=guest"])
         .args(["--target", TARGET, "--target-dir"])
@@ -24,10 +26,10 @@ pub fn build(package: &str, feature: &str, binary: &str, inputs: &[&str]) {
         .expect("Cargo can be run");
     assert!(status.success(), "{package} failed to build");
 
-    println!(
-        "cargo::rustc-env=EBB_EMBEDDED={}",
-        target_dir.join(TARGET).join("guest").join(binary).display()
-    );
+    let embedded = out_dir.join(binary);
+    fs::copy(target_dir.join(TARGET).join("guest").join(binary), &embedded)
+        .expect("the program can be copied");
+    println!("cargo::rustc-env=EBB_EMBEDDED={}", embedded.display());
     for input in inputs.iter().chain(&["Cargo.toml", "Cargo.lock"]) {
         println!("cargo::rerun-if-changed=../../{input}");
     }

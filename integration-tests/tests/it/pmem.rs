@@ -66,7 +66,9 @@ fn lab_guests_share_one_copy_of_a_pmem_image_and_a_writable_disk_is_not_cached_t
 fn boot(name: &str, flags: &str) -> Shell {
     let flags = format!("--name {name} --pmem {} --pmem /data {flags}", debian::image().display());
     let mut guest = linux::boot(&flags, "");
-    guest.run("until [ -e /dev/pmem1 ]; do sleep 0.1; done; mkdir /image; mount -t ext4 -o ro,dax /dev/pmem0 /image");
+    // Linux probes the two in the background, and either can appear first.
+    guest.run("until [ -e /dev/pmem0 ] && [ -e /dev/pmem1 ]; do sleep 0.1; done");
+    guest.run("mkdir /image; mount -t ext4 -o ro,dax /dev/pmem0 /image");
     guest
 }
 

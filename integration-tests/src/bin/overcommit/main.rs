@@ -3,6 +3,7 @@
 mod chart;
 mod fleet;
 mod limits;
+mod relaunch;
 mod rig;
 mod scenarios;
 mod verdict;
@@ -13,8 +14,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
-use ebb_integration_tests::lab::{self, Clock, Lab, Shell, host};
-use ebb_integration_tests::{TIMEOUT, linux, product};
+use ebb_integration_tests::lab::{self, Clock, Lab, host};
+use ebb_integration_tests::{linux, product};
 
 use crate::limits::Limits;
 use crate::rig::{Mode, Rig, Run};
@@ -92,17 +93,6 @@ fn run_here(args: &Args, scenario: Scenario, limits: Option<&Limits>) -> Vec<Run
     runs
 }
 
-/// Boots a lab host, runs the script `setup`, and then runs this very program there, as an operator would on a real
-/// host. Returns the host's shell and the program's standard output.
-fn run_self_in(mut lab: Lab, setup: &str, arguments: &str) -> (Shell, String) {
-    lab.root.add_program("/bin/overcommit", &std::env::current_exe().unwrap());
-    let mut shell = lab.start();
-    shell.run(setup);
-    let log = if std::env::var_os("RUST_LOG").is_some() { "RUST_LOG=info" } else { "" };
-    let ended = shell.follow(&format!("{log} overcommit {arguments}"), 4 * TIMEOUT);
-    (shell, ended.stdout)
-}
-
 fn run_in_lab(args: &Args, scenario: Scenario) -> Result<Vec<Run>, Box<dyn Error>> {
     eprintln!("Starting a lab host for {}", name(scenario));
     let mut lab = Lab { clock: Clock::BENCHMARK, ..Lab::default() };
@@ -117,7 +107,7 @@ fn run_in_lab(args: &Args, scenario: Scenario) -> Result<Vec<Run>, Box<dyn Error
     flags.extend(args.short.then_some(" --short"));
     let setup = format!("{}; {}", host::ADD_SWAP, host::ADD_CGROUP);
     let arguments = format!("{} --cgroup guests --out /out {flags}", name(scenario));
-    let (mut shell, _) = run_self_in(lab, &setup, &arguments);
+    let (mut shell, _) = relaunch::run_self_in(lab, &setup, &arguments);
     let mut results: serde_json::Value = serde_json::from_str(&shell.run("cat /out/results.json"))?;
     Ok(serde_json::from_value(results["runs"].take())?)
 }

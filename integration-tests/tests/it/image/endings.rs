@@ -19,7 +19,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::detach::Detached;
 use super::kernel::package;
-use super::outcome;
+use super::{NO_MITIGATIONS, outcome};
 use crate::snapshot::stalled_save;
 use crate::storage::assert_is_unmounted_with;
 
@@ -113,8 +113,9 @@ fn assert_fails(ended: &Ended, status: i32, words: &[&str]) {
 fn a_guest_boots_quietly_is_saved_and_is_ended_by_sigterm() {
     // The function's name is misspelled in Linux.
     let without_vmgenid = "initcall_blacklist=vmgenid_plaform_driver_init,vmgenid_driver_init";
-    let flags = format!("--name first --memory 256M --disk /first --cmdline {without_vmgenid}");
-    output_of(ebb(&format!("run --detach --image /image {flags}")).env("EBB_KERNEL", KERNEL));
+    let mut run = ebb("run --detach --image /image --name first --memory 256M --disk /first");
+    run.args(["--cmdline", &format!("{without_vmgenid} {NO_MITIGATIONS}")]);
+    output_of(run.env("EBB_KERNEL", KERNEL));
     let _guest = Detached("first");
     let log = output_of(&mut ebb("logs first"));
     inside("first", MOUNT);

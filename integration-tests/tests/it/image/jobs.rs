@@ -16,7 +16,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
 
 use super::detach::Detached;
-use super::outcome;
+use super::{NO_MITIGATIONS, outcome};
 
 const USERS_CGROUP: &str = "/sys/fs/cgroup/user";
 
@@ -62,8 +62,10 @@ fn lab_an_ordinary_user_runs_jobs_from_a_debian_image_with_the_packaged_binary()
             "mkdir -p /dev/net; load tun; /sbin/ip tuntap add tap0 mode tap user 1000; chmod 666 /dev/net/tun; ip addr add 10.9.0.1/24 dev tap0; ip link set tap0 up",
         );
         let flags = "--name box --env A=default --net tap0 --ip 10.9.0.2/24 --gateway 10.9.0.1 --dns 10.9.0.1";
-        let started =
-            outcome(as_user(&format!("run --detach {flags} --image")).arg(debian::archive()));
+        let started = outcome(
+            as_user(&format!("run --detach {flags} --cmdline {NO_MITIGATIONS} --image"))
+                .arg(debian::archive()),
+        );
         let _guest = Detached("box");
         assert_eq!((started.status, &*started.stdout, &*started.stderr), (Some(0), "box\n", ""));
         the_guest_is_set_up();

@@ -24,6 +24,9 @@ use ebb_integration_tests::lab::program;
 use ebb_integration_tests::process::{Ended, Running, output_of};
 use ebb_integration_tests::product::{cache_dir, ebb};
 
+/// For a guest that lives long. Mitigations take the lab host much time to emulate.
+const NO_MITIGATIONS: &str = "mitigations=off";
+
 /// Runs a command with no input.
 fn outcome(command: &mut Command) -> Ended {
     let output = command.stdin(std::process::Stdio::null()).output().unwrap();

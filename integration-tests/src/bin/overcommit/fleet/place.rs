@@ -13,6 +13,7 @@ use ebb_integration_tests::{linux, product};
 use super::cell::Cell;
 use super::trial::{Outcome, Trial};
 use crate::limits::Limits;
+use crate::relaunch::run_self_in;
 
 /// What a lab host with room for all has beside its guests' memory.
 const SPARE_MIB: u64 = 1024;
@@ -70,7 +71,7 @@ fn run_in_lab(mut trial: Trial, limit_mib: Option<u64>) -> String {
     let zram = host::ADD_SWAP.replace("2G", &format!("{}M", guests_mib / 2));
     let setup = format!("{zram}; {}; load tun", host::ADD_CGROUP);
     let arguments = "--trial /trial.json --cgroup /sys/fs/cgroup/guests --out /";
-    crate::run_self_in(lab, &setup, arguments).1
+    run_self_in(lab, &setup, arguments).1
 }
 
 /// The trial gets a network namespace for its tap. An ordinary user needs a user namespace for that.
