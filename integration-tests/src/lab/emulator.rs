@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
+use std::sync::Once;
 use std::thread;
 use std::time::Duration;
 
@@ -41,6 +42,7 @@ impl Clock {
 /// for as long as the file is open.
 fn take_slot() -> File {
     let slots = thread::available_parallelism().unwrap().get();
+    let notice = Once::new();
     loop {
         for slot in 0..slots {
             let file = File::create(checkout().join(format!("target/lab/slot-{slot}"))).unwrap();
@@ -48,6 +50,7 @@ fn take_slot() -> File {
                 return file;
             }
         }
+        notice.call_once(|| eprintln!("Waiting for one of {slots} other lab hosts to end"));
         thread::sleep(Duration::from_millis(100));
     }
 }

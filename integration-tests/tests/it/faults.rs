@@ -146,11 +146,13 @@ fn lab_guests_outlive_their_cgroups_and_a_service_that_is_stopped() {
         || {
             let parent = host::prepare_for_reclaim(host::Lru::Generations);
             let guests = ["moved", "stays"].map(|name| {
-            let mut guest = run(&format!("--name {name} --cgroup guests --min-memory 16M --workload burst,size=64M,rounds=1,cue=on"));
-            guest.send("\n");
-            guest.expect("filled");
-            guest
-        });
+                let workload = "--workload burst,size=64M,rounds=1,cue=on";
+                let mut guest =
+                    run(&format!("--name {name} --cgroup guests --min-memory 16M {workload}"));
+                guest.send("\n");
+                guest.expect("filled");
+                guest
+            });
             let service = Service::start("--budget 100M");
             let low = |name| Cgroup::of(&parent, name).amount("memory.low");
             service.wait_until("protection", || low("moved") > 0 && low("stays") > 0);

@@ -3,8 +3,9 @@
 use std::process::Command;
 
 use ebb_integration_tests::faults::break_discards;
-use ebb_integration_tests::process::{Running, output_of};
-use ebb_integration_tests::{lab, number_after};
+use ebb_integration_tests::lab::{self, Lab, host};
+use ebb_integration_tests::process::{Running, output_of, shell};
+use ebb_integration_tests::{debian, number_after};
 
 pub const SUITE: &str = env!("CARGO_BIN_EXE_overcommit");
 
@@ -56,4 +57,44 @@ fn lab_fleet_compares_a_cell_with_the_reference_and_plots_it() {
     assert!(mean > 0.0 && table.ends_with("| ≤ 0 | 0 | met |\n\n"), "{table}");
     let plot = std::fs::read_to_string(out.path().join("fleet.svg")).unwrap();
     assert!(plot.contains("ebb host") && plot.contains("<circle"), "{plot}");
+}
+
+#[test]
+fn a_fleet_that_cannot_start_a_lab_host_says_why_and_records_no_run() {
+    let out = tempfile::tempdir().unwrap();
+    let mut suite = Command::new(SUITE);
+    suite.args(["fleet", "--short", "--out"]).arg(out.path()).env("EBB_TEST_BINARY", "/absent");
+    let ended = Running::start(&mut suite).wait();
+    assert!(ended.status != Some(0) && ended.stderr.contains("/absent"), "{ended:?}");
+    assert_eq!(shell(&format!("find '{}' -type f", out.path().display())), "");
+}
+
+/// The lab host stands in for a user's own.
+#[test]
+#[ignore = "takes several minutes"]
+fn lab_an_ordinary_user_runs_the_fleet_in_a_delegated_cgroup_and_leaves_nothing_behind() {
+    let prepare = |lab: &mut Lab| {
+        debian::provide(lab);
+        lab.root.add_program("/bin/overcommit", SUITE.as_ref());
+        for name in ["ip", "unshare"] {
+            lab.root.add_program(&format!("/sbin/{name}"), &lab::program(name));
+        }
+    };
+    lab::inside_with(prepare, || {
+        host::add_swap();
+        host::add_user();
+        let cgroup = host::cgroup("user").display().to_string();
+        host::change(&format!(
+            "load tun; chmod 666 /dev/net/tun; chmod 1777 /tmp; mkdir /out; chown -R 1000 /out {cgroup}"
+        ));
+        let flags = "fleet --cgroup . --short --columns service --overcommit 4 --out /out";
+        let script =
+            format!("echo $$ >{cgroup}/cgroup.procs; exec su user -c 'exec overcommit {flags}'");
+        let table = output_of(Command::new("sh").args(["-c", &script]));
+        assert!(
+            table.contains("by the real clock") && table.contains("| 4× ebb host |"),
+            "{table}"
+        );
+        assert_eq!(shell(&format!("find {cgroup} -name 'overcommit-*'")), "");
+    });
 }

@@ -10,8 +10,8 @@ mod verdict;
 
 use std::error::Error;
 use std::fs;
-use std::path::PathBuf;
-use std::process::ExitCode;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
 
 use clap::{Parser, ValueEnum};
 use ebb_integration_tests::lab::{self, Clock, Lab, host};
@@ -107,9 +107,15 @@ fn run_in_lab(args: &Args, scenario: Scenario) -> Result<Vec<Run>, Box<dyn Error
     flags.extend(args.short.then_some(" --short"));
     let setup = format!("{}; {}", host::ADD_SWAP, host::ADD_CGROUP);
     let arguments = format!("{} --cgroup guests --out /out {flags}", name(scenario));
-    let (mut shell, _) = relaunch::run_self_in(lab, &setup, &arguments);
+    let mut shell = relaunch::start_lab(lab, &setup);
+    relaunch::run_in(&mut shell, &arguments);
     let mut results: serde_json::Value = serde_json::from_str(&shell.run("cat /out/results.json"))?;
     Ok(serde_json::from_value(results["runs"].take())?)
+}
+
+fn is_firecracker(binary: &Path) -> bool {
+    let version = Command::new(Path::new(".").join(binary)).arg("--version").output();
+    version.is_ok_and(|output| output.stdout.starts_with(b"Firecracker"))
 }
 
 fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
@@ -118,8 +124,8 @@ fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
     }
     fs::create_dir_all(&args.out)
         .map_err(|error| format!("cannot make {:?}: {error}", args.out))?;
-    if let Some(binary) = args.firecracker.as_ref().filter(|binary| !binary.is_file()) {
-        return Err(format!("{binary:?} is not a file; give --firecracker its binary").into());
+    if let Some(binary) = args.firecracker.as_ref().filter(|binary| !is_firecracker(binary)) {
+        return Err(format!("{binary:?} is not Firecracker; give --firecracker its binary").into());
     }
     product::binary();
     let limits = args.cgroup.as_deref().map(Limits::new).transpose()?;

@@ -1,15 +1,18 @@
-//! Runs this program again inside a lab host.
+//! Runs this program again inside a lab host, as an operator would on a real host.
 
 use ebb_integration_tests::TIMEOUT;
 use ebb_integration_tests::lab::{Lab, Shell};
 
-/// Boots a lab host, runs the script `setup`, and then runs this very program there, as an operator would on a real
-/// host. Returns the host's shell and the program's standard output.
-pub fn run_self_in(mut lab: Lab, setup: &str, arguments: &str) -> (Shell, String) {
+/// Boots a lab host that has this program, and runs the script `setup` there.
+pub fn start_lab(mut lab: Lab, setup: &str) -> Shell {
     lab.root.add_program("/bin/overcommit", &std::env::current_exe().unwrap());
     let mut shell = lab.start();
     shell.run(setup);
+    shell
+}
+
+/// Runs this program in such a host, and returns its standard output.
+pub fn run_in(lab: &mut Shell, arguments: &str) -> String {
     let log = if std::env::var_os("RUST_LOG").is_some() { "RUST_LOG=info" } else { "" };
-    let ended = shell.follow(&format!("{log} overcommit {arguments}"), 4 * TIMEOUT);
-    (shell, ended.stdout)
+    lab.follow(&format!("{log} overcommit {arguments}"), 4 * TIMEOUT).stdout
 }

@@ -47,7 +47,7 @@ fn resize_and_save(rounds: u64) {
             let mib = if round % 2 == 1 { random.u64(48..96) } else { random.u64(..16) };
             let target = json!({ "amount_mib": mib }).to_string();
             api.send("PATCH", "/balloon", &target).unwrap();
-            // The save comes while the balloon is still moving.
+            // So the saves catch the balloon at different points on its way.
             sleep(Duration::from_millis(random.u64(..200)));
             save("busy", saved);
             if round % ROUNDS_PER_CLONE == 0 {

@@ -33,8 +33,10 @@ pub struct Options {
     #[arg(long, value_delimiter = ',')]
     columns: Vec<Column>,
 
-    /// The guests' memory over the host's, with commas between; at 1 there is room for all
+    /// The guests' memory over the host's, with commas between; at 1 there is room for all.
+    /// With --short the default is 2
     #[arg(long, value_name = "TIMES", value_delimiter = ',', default_value = "1,2,4,8,16")]
+    #[arg(default_value_if("short", "true", "2"))]
     #[arg(value_parser = value_parser!(u32).range(1..=64))]
     overcommit: Vec<u32>,
 
@@ -101,8 +103,7 @@ pub fn run(args: &Args, limits: Option<&Limits>) -> Result<Section, Box<dyn Erro
     let mut hasher = DefaultHasher::new();
     (&plan, debian::JOB, place.clock()).hash(&mut hasher);
     let folder = args.out.join(format!("fleet-{:016x}", hasher.finish()));
-    let mut results = Results::open(&folder, plan.jobs())
-        .map_err(|error| format!("cannot read the earlier runs in {folder:?}: {error}"))?;
+    let mut results = Results::open(&folder, plan.jobs())?;
     if !args.fleet.resume {
         results.cells.retain(|cell, _| !cells.contains(cell));
     }

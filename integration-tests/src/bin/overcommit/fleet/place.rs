@@ -13,7 +13,7 @@ use ebb_integration_tests::{linux, product};
 use super::cell::Cell;
 use super::trial::{Outcome, Trial};
 use crate::limits::Limits;
-use crate::relaunch::run_self_in;
+use crate::relaunch;
 
 /// What a lab host with room for all has beside its guests' memory.
 const SPARE_MIB: u64 = 1024;
@@ -49,15 +49,15 @@ impl<'a> Place<'a> {
         }
     }
 
-    /// If the trial's process or its host dies or hangs, no job has passed. The panic's message says why.
+    /// If the trial's process or its host dies or hangs, no job has passed. A lab host that cannot be started at all
+    /// says nothing about the cell, so that is a panic and not an outcome.
     pub fn run(&self, cell: Cell, trial: Trial) -> Outcome {
         let limit_mib = cell.limit_mib(trial.plan.guests);
-        let run = || match self {
+        let json = match self {
             Self::Lab => run_in_lab(trial, limit_mib),
             Self::Here { limits, folder } => run_here(&trial, &limits.make(limit_mib), folder),
         };
-        let json = catch_unwind(AssertUnwindSafe(run));
-        json.ok().and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default()
+        serde_json::from_str(&json).unwrap_or_default()
     }
 }
 
@@ -71,7 +71,9 @@ fn run_in_lab(mut trial: Trial, limit_mib: Option<u64>) -> String {
     let zram = host::ADD_SWAP.replace("2G", &format!("{}M", guests_mib / 2));
     let setup = format!("{zram}; {}; load tun", host::ADD_CGROUP);
     let arguments = "--trial /trial.json --cgroup /sys/fs/cgroup/guests --out /";
-    run_self_in(lab, &setup, arguments).1
+    let mut shell = relaunch::start_lab(lab, &setup);
+    // The panic's message says what has happened to the host.
+    catch_unwind(AssertUnwindSafe(|| relaunch::run_in(&mut shell, arguments))).unwrap_or_default()
 }
 
 /// The trial gets a network namespace for its tap. An ordinary user needs a user namespace for that.

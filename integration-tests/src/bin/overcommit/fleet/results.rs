@@ -1,6 +1,7 @@
 //! The runs of each cell, which are kept in a folder so that a cell can be run alone, and their table.
 
 use std::collections::BTreeMap;
+use std::error::Error;
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -34,15 +35,25 @@ fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     values.sum::<f64>() / count
 }
 
+fn read_cell(path: &Path, jobs: usize) -> Result<(Cell, Vec<Outcome>), Box<dyn Error>> {
+    let (cell, runs): (Cell, Vec<Outcome>) = serde_json::from_slice(&fs::read(path)?)?;
+    if runs.is_empty() || runs.iter().any(|run| run.jobs.len() > jobs) {
+        return Err(format!("it does not hold runs of {jobs} jobs").into());
+    }
+    Ok((cell, runs))
+}
+
 impl Results {
     /// Reads what earlier commands have left in the folder.
-    pub fn open(folder: &Path, jobs: usize) -> io::Result<Self> {
+    pub fn open(folder: &Path, jobs: usize) -> Result<Self, Box<dyn Error>> {
         fs::create_dir_all(folder)?;
         let mut cells = BTreeMap::new();
         for entry in fs::read_dir(folder)? {
             let path = entry?.path();
             if path.extension().is_some_and(|extension| extension == "json") {
-                let (cell, runs) = serde_json::from_slice(&fs::read(path)?)?;
+                let (cell, runs) = read_cell(&path, jobs).map_err(|error| {
+                    format!("cannot read {path:?}: {error}; delete it to run its cell again")
+                })?;
                 cells.insert(cell, runs);
             }
         }

@@ -17,7 +17,7 @@ use super::server;
 
 /// A run is stopped once its jobs have taken this many times as long as they did in the reference.
 pub const STOP_RATIO: f64 = 10.0;
-/// The first jobs share one allowance, so that a single slow one does not stop a run.
+/// The first jobs share one allowance, since the very first has to read the image.
 const FIRST_JOBS: usize = 4;
 const HEARTBEAT: Duration = Duration::from_secs(60);
 
@@ -66,7 +66,6 @@ pub struct Outcome {
     /// This is unknown if the host itself has died or hung.
     pub oom_kills: Option<u64>,
     /// Whether `ebb host` has ended before the run did.
-    #[serde(default)]
     pub has_lost_service: bool,
     /// What each guest costs the host at the end, beside the image.
     pub idle_mib: f64,
@@ -186,4 +185,25 @@ fn run_jobs(
         }
         jobs.into_iter().map(|job| job.join().unwrap()).collect()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::cell::Cell;
+    use super::*;
+
+    #[test]
+    fn jobs_may_take_ten_times_the_reference_and_the_first_four_share_their_allowance() {
+        let mut trial = Trial {
+            title: String::new(),
+            plan: Plan { seed: 1, guests: 2, turns: Vec::new(), idle: Duration::ZERO },
+            setup: Cell::REFERENCE.setup(None),
+            has_clones: false,
+            reference: Some(vec![1.0, 2.0, 1.0, 1.0, 3.0]),
+        };
+        let allowances = [1, 4, 5].map(|count| trial.allowance(count));
+        assert_eq!(allowances, [Some(50.0), Some(50.0), Some(80.0)]);
+        trial.reference = None;
+        assert_eq!(trial.allowance(5), None);
+    }
 }
