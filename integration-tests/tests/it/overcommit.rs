@@ -76,9 +76,7 @@ fn lab_an_ordinary_user_runs_the_fleet_in_a_delegated_cgroup_and_leaves_nothing_
     let prepare = |lab: &mut Lab| {
         debian::provide(lab);
         lab.root.add_program("/bin/overcommit", SUITE.as_ref());
-        for name in ["ip", "unshare"] {
-            lab.root.add_program(&format!("/sbin/{name}"), &lab::program(name));
-        }
+        lab.root.add_programs(&["ip", "unshare"]);
     };
     lab::inside_with(prepare, || {
         host::add_swap();
