@@ -163,7 +163,8 @@ impl Root {
     }
 
     fn add_linked(&mut self, path: &Path, program: &Path, tree: &Path) {
-        self.add(path, fs::read(program).unwrap());
+        let contents = fs::read(program);
+        self.add(path, contents.unwrap_or_else(|error| panic!("cannot read {program:?}: {error}")));
         let folders =
             ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|folder| tree.join(folder));
         let mut ldd = Command::new("ldd");
