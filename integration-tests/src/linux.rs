@@ -43,6 +43,14 @@ pub fn provide_with_two_cpus(lab: &mut Lab) {
     lab.clock = Clock::Real { cpus: 2 };
 }
 
+/// A command that prints what `yes | head -c BYTES` would. BusyBox's `head` copies byte by byte, which takes the
+/// lab host a third of a second for each MiB.
+pub fn yes(bytes: u64) -> String {
+    format!(
+        r#"yes "$(yes | head -c 4095)" | dd bs=64k count={bytes} iflag=fullblock,count_bytes status=none"#
+    )
+}
+
 /// Whether this machine's KVM can run a Linux guest.
 pub fn can_boot_here() -> bool {
     let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap();

@@ -189,8 +189,8 @@ impl Guest {
     pub fn fill(&mut self) {
         // Linux drops a disk's cache when nothing has the disk open.
         self.shell.run(&format!(
-            "sleep 9999 </dev/vda >/dev/null 2>&1 &\n yes | head -c {} >/tmp/cold",
-            COLD_MIB * MIB
+            "sleep 9999 </dev/vda >/dev/null 2>&1 &\n {} >/tmp/cold",
+            linux::yes(COLD_MIB * MIB)
         ));
         self.shell.run(READ_DISK);
         self.full = self.footprint();

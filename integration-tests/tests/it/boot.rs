@@ -136,7 +136,9 @@ fn lab_requests_during_and_after_a_kexec_leave_the_next_kernels_memory_alone() {
             guest.vmm.expect("@ready");
             // This covers the old rings, and the pages that were in the balloon.
             guest.run("dd if=/dev/urandom of=/tmp/seed bs=1M count=4; for n in $(seq 85); do cp /tmp/seed /tmp/$n; done");
-            guest.run("for n in $(seq 85); do cmp /tmp/seed /tmp/$n; rm /tmp/$n; done; load virtio_mmio virtio_balloon");
+            let sums = guest.run("cd /tmp; md5sum seed $(seq 85) | cut -c 1-32 | uniq -c");
+            assert_eq!(sums.split_whitespace().next(), Some("86"), "{sums}");
+            guest.run("cd /tmp; rm $(seq 85); load virtio_mmio virtio_balloon");
         });
         balloon_works(80);
         assert!(!guest.vmm.log().contains("until the guest resets it"), "{}", guest.vmm.log());
@@ -179,7 +181,9 @@ fn lab_linux_runs_without_acpi_or_with_noapic_and_shuts_down_on_ctrl_alt_del() {
 
         // Without ACPI the keys come at once: a third of this timeout is longer than the test may take.
         let mut guest = boot("", "acpi=off");
-        assert!(!has_svm(&mut guest) && guest.run("dmesg").contains("found SMP MP-table"));
+        assert!(
+            !has_svm(&mut guest) && guest.run("dmesg | grep SMP").contains("found SMP MP-table")
+        );
         stop(guest, "1h");
 
         // This guest has ACPI, but no driver for the button.

@@ -55,7 +55,7 @@ fn the_first_disk_or_pmem_image_is_the_root_and_a_mapped_image_has_no_writer() {
 #[test]
 fn lab_guests_share_one_copy_of_a_pmem_image_and_a_writable_disk_is_not_cached_twice() {
     lab::inside_with(debian::provide, || {
-        shell("cd /; head -c 41943040 /dev/urandom >data; truncate -s 64M plain direct");
+        shell("cd /; dd if=/dev/urandom of=data bs=1M count=40; truncate -s 64M plain direct");
         let mut first = boot("first", "--disk /plain --disk /direct,direct");
         a_second_guest_reads_the_image_for_nothing(&mut first);
         writes_to_pmem_change_nothing(&mut first);
@@ -116,5 +116,7 @@ fn the_host_keeps_no_cache_of_a_writable_disk(guest: &mut Shell) {
         |&cached| cached < MIB,
     );
     assert_eq!(Api::of("first").status("/disk_written_bytes"), 80 * MIB);
-    shell("cd /; for disk in plain direct; do head -c 41943040 $disk | cmp - data; done");
+    shell(
+        "cd /; for disk in plain direct; do [ \"$(dd if=$disk bs=1M count=40 | md5sum)\" = \"$(md5sum <data)\" ] || exit 1; done",
+    );
 }

@@ -34,7 +34,7 @@ fn linux_boots_from_its_vmlinuz_reports_what_it_frees_and_powers_off() {
     for length in [190, 200, 220, 390, 1000] {
         assert_eq!(guest.run(&format!("echo {}", "x".repeat(length))).len(), length + 1);
     }
-    let kept = guest.run("head -c 8000000 /dev/urandom >/tmp/kept; md5sum /tmp/kept");
+    let kept = guest.run("dd if=/dev/urandom of=/tmp/kept bs=1M count=8; md5sum /tmp/kept");
     fill_and_free(&mut guest, 512);
     assert_eq!(guest.run("md5sum /tmp/kept"), kept);
     assert_eq!(guest.run("dmesg | grep -E 'ACPI.*(Error|Warning)|Firmware Bug' || true"), "");

@@ -50,7 +50,7 @@ fn lab_redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
         );
 
         // Each half is 16 values of 8 MiB. Every value is the same random data, stamped with its key.
-        shell("head -c 8388608 /dev/urandom >/tmp/value");
+        shell("dd if=/dev/urandom of=/tmp/value bs=1M count=8");
         redis("-x set seed </tmp/value");
         for half in ["kept", "dropped"] {
             redis(&format!(

@@ -53,3 +53,18 @@ fn a_detached_guest_lets_go_of_its_streams_and_its_log_outlives_it() {
         );
     });
 }
+
+#[test]
+fn a_log_keeps_the_last_256_kib() {
+    with_kvm(|| {
+        // This prints over 300 KiB.
+        let workload = "burst,size=2M,hold=0,idle=0,rounds=4200";
+        output_of(&mut ebb(&format!(
+            "run --detach --name chatty --memory 64M --workload {workload}"
+        )));
+        let _guest = Detached("chatty");
+        let log = || outcome(&mut ebb("logs chatty")).stdout;
+        let log = eventually("the last burst", log, |log| log.contains("burst 4200: freed"));
+        assert_eq!(log.len(), 256 << 10);
+    });
+}

@@ -10,11 +10,11 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use ebb_integration_tests::api::Api;
-use ebb_integration_tests::eventually;
 use ebb_integration_tests::faults::under_strace;
 use ebb_integration_tests::lab::{self, host};
 use ebb_integration_tests::process::{Ended, Running, output_of, shell};
 use ebb_integration_tests::product::ebb;
+use ebb_integration_tests::{eventually, linux};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::detach::Detached;
@@ -167,8 +167,9 @@ fn a_clone_may_keep_its_scratch_disk() {
 fn a_job_whose_scratch_disk_has_no_room_fails() {
     shell("cp /first /other");
     let script = format!(
-        "{MOUNT}\n{}; yes | head -c 80000000 >/large; sync; echo 3 >/proc/sys/vm/drop_caches; md5sum /large",
-        write("other")
+        "{MOUNT}\n{}; {} >/large; sync; echo 3 >/proc/sys/vm/drop_caches; md5sum /large",
+        write("other"),
+        linux::yes(80_000_000)
     );
     let mut command = ebb(&format!("run --kernel {KERNEL} --image /image --disk /other -- sh -c"));
     // This saves unpacking the package again.
@@ -181,8 +182,8 @@ fn a_job_whose_scratch_disk_has_no_room_fails() {
 }
 
 fn a_job_whose_disk_fills_as_it_ends_fails() {
-    shell("head -c 40000000 /dev/zero >/small/filler");
-    let ended = job("/small/disk", "yes | head -c 12000000 >/m/large");
+    shell("fallocate -l 40000000 /small/filler");
+    let ended = job("/small/disk", &format!("{} >/m/large", linux::yes(12_000_000)));
     shell("rm /small/*");
     assert_fails(&ended, 125, &["\"/small/disk\"", "No space left"]);
 }
@@ -197,7 +198,7 @@ fn a_job_fails_if_the_host_has_dropped_its_writes() {
 
 fn a_detached_guest_waits_for_room_and_loses_nothing() {
     const SUMS: &str = "echo 3 >/proc/sys/vm/drop_caches; cd /m; md5sum -c sums";
-    shell("head -c 36000000 /dev/zero >/small/filler");
+    shell("fallocate -l 36000000 /small/filler");
     output_of(&mut ebb("run --restore /saved --detach --name patient --disk /small/disk"));
     let _guest = Detached("patient");
     let is_full = || {

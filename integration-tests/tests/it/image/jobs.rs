@@ -298,11 +298,10 @@ fn clones_take_commands() {
     // A clone can be saved over its own folder.
     output_of(&mut as_user("snapshot clone saved"));
 
-    inside("clone", "head -c 400000 /dev/zero | tr '\\0' x >/dev/console; echo last >/dev/console");
-    let log = eventually(
+    inside("clone", "echo last >/dev/console");
+    eventually(
         "the console",
         || outcome(&mut as_user("logs clone")).stdout,
         |log| log.ends_with("last\r\n"),
     );
-    assert_eq!(log.len(), 256 << 10);
 }

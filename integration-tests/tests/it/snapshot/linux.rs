@@ -33,10 +33,11 @@ fn lab_clones_of_linux_finish_its_job_with_their_own_disk_tap_vsock_and_random_n
         let flags = "--name parent --cpus 2 --disk /tmp/disk --net tap0 --vsock /tmp/v0";
         let mut parent = linux::boot(flags, "init_on_free=1 page_reporting.page_reporting_order=0");
         vsock::serve(&mut parent);
-        parent.run(
+        parent.run(&format!(
             "ip addr add 10.0.0.2/24 dev eth0; ip link set eth0 up; head -c 2097152 /dev/urandom >/tmp/data
-             yes | head -c 60000000 >/tmp/large; cat /proc/sys/kernel/random/uuid",
-        );
+             {} >/tmp/large; cat /proc/sys/kernel/random/uuid",
+            linux::yes(60_000_000)
+        ));
         output_of(&mut ebb("balloon parent 101M"));
         let mut open = connect(Path::new("/tmp/v0"), Port::Echo).unwrap();
         // Whatever else Linux logs as it boots, it must not complain of ebb's ACPI tables.
@@ -82,7 +83,8 @@ fn lab_clones_of_linux_finish_its_job_with_their_own_disk_tap_vsock_and_random_n
             clone.run("rm /tmp/large");
             eventually("its copies to be freed", || api.status("/resident_bytes"), |&now| now + 40 * MIB < private);
             assert!(api.status("/discards/reported_bytes") > reported && clone.vmm.mappings().len() < 8000);
-            clone.run("yes | head -c 30000000 >/tmp/again; ! dmesg | grep -E 'BUG|Call Trace'");
+            clone.run(&format!("{} >/tmp/again", linux::yes(30_000_000)));
+            clone.run("! dmesg | grep -E 'BUG|Call Trace'");
             clone.begin("poweroff -f");
             assert_eq!(clone.vmm.wait().status, Some(0));
             number
