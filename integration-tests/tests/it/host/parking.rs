@@ -91,7 +91,7 @@ fn lab_parked_linux_gets_its_memory_back_by_the_block_but_not_for_a_few_touches(
         let parent = host::prepare_for_reclaim(host::Lru::Generations);
         let mut guest = linux::boot("--name job --memory 384M --cgroup guests", "");
         let (api, cgroup) = (Api::of("job"), Cgroup::of(&parent, "job"));
-        let sum = guest.run(&format!("{} >/tmp/data; md5sum </tmp/data", linux::yes(100_000_000)));
+        let sum = guest.run("yes | head -c 100000000 | tee /tmp/data | md5sum");
         output_of(&mut ebb("park job"));
         assert!(guest.vmm.resident_data() < 24 * MIB, "{}", guest.vmm.resident_data());
         // The shell needs some of the kernel back.
