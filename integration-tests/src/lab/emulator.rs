@@ -14,6 +14,10 @@ use super::{COMMAND_LINE, Lab, METRICS_ADDRESS, Shell, packaged};
 use crate::place::checkout;
 use crate::process::Running;
 
+/// The slot for the disk lies above 4 GiB, for which Linux would set 64 MiB of bounce buffers aside. And its watchdog
+/// can take a stall of the emulator for an unstable TSC, after which KVM lets the TSCs of idle vCPUs fall behind.
+const HOST_ARGUMENTS: &str = "hugepagesz=2M swiotlb=noforce tsc=nowatchdog root=/dev/pmem0";
+
 /// How time passes in a lab host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Clock {
@@ -63,8 +67,7 @@ pub(super) fn boot(lab: &Lab, disk: Option<&Path>) -> Shell {
         .args(["-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-nodefaults", "-no-reboot"])
         .args(["-display", "none", "-serial", "stdio", "-M", "pc,nvdimm=on"])
         .args(["-m", &format!("{}M,slots=1,maxmem=64G", lab.memory_mib)])
-        // The slot for the disk lies above 4 GiB, for which Linux would set 64 MiB of bounce buffers aside.
-        .args(["-append", &format!("{COMMAND_LINE} hugepagesz=2M swiotlb=noforce root=/dev/pmem0")])
+        .args(["-append", &format!("{COMMAND_LINE} {HOST_ARGUMENTS}")])
         .arg("-kernel")
         .arg(packaged(lab.root.kernel().package(), "vmlinux"))
         .arg("-initrd")
