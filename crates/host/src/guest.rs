@@ -98,12 +98,15 @@ impl Guest {
 
     /// Its usage at the last poll, brought up to date by its present [`Process::resident`], and its images.
     pub fn usage(&self, resident: u64) -> (Usage, &[CachedImage]) {
-        let usage = self.measurement.usage;
-        let total = (usage.total + resident).saturating_sub(self.resident);
+        let polled = self.measurement.usage;
+        let total = (polled.total + resident).saturating_sub(self.resident);
         let has_changed = resident.abs_diff(self.resident) >= 1 << 20;
-        let swapped =
-            has_changed.then(|| self.process.swapped()).flatten().unwrap_or(usage.swapped);
-        (Usage { total, swapped, ..usage }, self.last_status().map_or(&[], |status| &status.images))
+        let present = has_changed.then(|| self.process.usage()).flatten().unwrap_or(polled);
+        // An image's figure may be newer than this guest's poll, or older. Whatever it counts that is in no guest's
+        // cache is added to the total, as cache that another program has read.
+        let cache = present.cache.max(polled.cache);
+        let images = self.last_status().map_or(&[][..], |status| &status.images);
+        (Usage { total, cache, swapped: present.swapped }, images)
     }
 
     /// The page cache in its cgroup, less the images that other guests use too.

@@ -57,8 +57,8 @@ pub trait Process: Send + Sync {
     /// [`Measurement::held`] alone.
     fn held(&self) -> Option<u64>;
 
-    /// [`Usage::swapped`] alone.
-    fn swapped(&self) -> Option<u64>;
+    /// [`Measurement::usage`] alone.
+    fn usage(&self) -> Option<Usage>;
 
     /// All of its counters.
     fn measure(&self) -> Option<Measurement>;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use ebb_api::{ClientError, Name, Status};
 use ebb_cgroup::Cgroup;
-use ebb_host::{Discovery, Gap, HostMemory, Kernel, Measurement, Pool, Process, Vmm};
+use ebb_host::{Discovery, Gap, HostMemory, Kernel, Measurement, Pool, Process, Usage, Vmm};
 use ebb_reclaim::{FetchLimit, Swap};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
@@ -167,8 +167,8 @@ impl Process for Handle {
         Some(self.machine().held())
     }
 
-    fn swapped(&self) -> Option<u64> {
-        Some(self.machine().pages.swapped * 4096)
+    fn usage(&self) -> Option<Usage> {
+        Some(self.machine().measure().usage)
     }
 
     fn measure(&self) -> Option<Measurement> {

@@ -16,9 +16,9 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::faults::{Counters, FaultCounter};
-use super::usage::{held, swapped, usage};
+use super::usage::{held, read_usage, usage};
 use super::{settings, swap};
-use crate::{Gap, Measurement, Process};
+use crate::{Gap, Measurement, Process, Usage};
 
 /// A killed VMM stays in its cgroup until the kernel has freed its memory, so removing that is retried.
 const REMOVAL_ATTEMPTS: u32 = 30;
@@ -163,8 +163,8 @@ impl Process for LinuxProcess {
         held(&read(&self.status)?)
     }
 
-    fn swapped(&self) -> Option<u64> {
-        swapped(&read(&self.status)?, self.own_cgroup().map(|(cgroup, _)| cgroup).as_ref())
+    fn usage(&self) -> Option<Usage> {
+        read_usage(&read(&self.status)?, self.own_cgroup().map(|(cgroup, _)| cgroup).as_ref())
     }
 
     fn measure(&self) -> Option<Measurement> {

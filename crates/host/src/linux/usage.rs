@@ -8,9 +8,13 @@ use crate::Usage;
 /// The usage of the VMM with this process ID.
 pub fn usage_of(pid: u32) -> Option<Usage> {
     let status = super::process::read(&std::fs::File::open(format!("/proc/{pid}/status")).ok()?)?;
-    let own = Cgroup::of(pid).and_then(|cgroup| cgroup.owned_by(pid));
-    let stat = own.as_ref().and_then(|cgroup| cgroup.read("memory.stat"));
-    usage(&status, own.as_ref().zip(stat.as_deref()))
+    read_usage(&status, Cgroup::of(pid).and_then(|cgroup| cgroup.owned_by(pid)).as_ref())
+}
+
+/// `own` is the cgroup that it has to itself.
+pub(super) fn read_usage(status: &Status, own: Option<&Cgroup>) -> Option<Usage> {
+    let stat = own.and_then(|cgroup| cgroup.read("memory.stat"));
+    usage(status, own.zip(stat.as_deref()))
 }
 
 /// Its anonymous, shared and hugetlb memory.

@@ -32,13 +32,11 @@ fn lab_debian_guests_run_a_job_and_then_cost_little() {
         let meter = &launcher.meter;
         let charged = service.reader_of("ebb_host_charged_bytes");
         let (keep_sampling, stop) = mpsc::channel::<()>();
-        let mut image_before = [meter.image(); 2];
         thread::scope(|scope| {
             let sampler = scope.spawn(move || {
                 let mut errors = Vec::new();
                 while stop.recv_timeout(SAMPLE_PERIOD) == Err(RecvTimeoutError::Timeout) {
-                    errors.extend(charge_error(meter, &charged, image_before[0]));
-                    image_before = [image_before[1], meter.image()];
+                    errors.extend(charge_error(meter, &charged));
                 }
                 errors
             });
@@ -56,19 +54,11 @@ fn lab_debian_guests_run_a_job_and_then_cost_little() {
 }
 
 /// How far the service's figure lies outside the kernel's from just before and just after it, as a fraction.
-///
-/// The service polls each guest at a moment of its own. What one guest reads of the image between its poll and the
-/// other's counts twice until the next. `image_before` is what was cached of the image before both polls.
-fn charge_error(
-    meter: &Meter,
-    charged: impl Fn() -> Option<f64>,
-    image_before: u64,
-) -> Option<f64> {
+fn charge_error(meter: &Meter, charged: impl Fn() -> Option<f64>) -> Option<f64> {
     let before = meter.total() as f64;
     let charged = charged()?;
     let after = meter.total() as f64;
-    let just_read = meter.image().saturating_sub(image_before) as f64;
-    let nearest = charged.clamp(before.min(after), before.max(after) + just_read);
+    let nearest = charged.clamp(before.min(after), before.max(after));
     Some((charged - nearest).abs() / after)
 }
 
