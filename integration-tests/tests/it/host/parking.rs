@@ -16,6 +16,8 @@ use crate::control::start;
 
 /// Longer than the VMM waits after a page-out before it watches for refaults.
 const SETTLE_TIME: Duration = Duration::from_secs(4);
+/// For this long after a page-out, the VMM takes a small burst of refaults for the guest's housekeeping.
+const HOUSEKEEPING_TIME: Duration = Duration::from_secs(45);
 
 #[test]
 fn a_paused_or_missing_guest_cannot_be_parked_or_woken() {
@@ -87,29 +89,35 @@ fn lab_every_backing_keeps_its_data_through_a_park_and_a_wake() {
 
 #[test]
 fn lab_parked_linux_gets_its_memory_back_by_the_block_but_not_for_a_few_touches() {
-    lab::inside_with(linux::provide, || {
+    lab::counted(linux::provide, || {
         let parent = host::prepare_for_reclaim(host::Lru::Generations);
         let mut guest = linux::boot("--name job --memory 384M --cgroup guests", "");
         let (api, cgroup) = (Api::of("job"), Cgroup::of(&parent, "job"));
-        let sum = guest.run("yes | head -c 100000000 | tee /tmp/data | md5sum");
+        let sum = guest.run(&format!("{} | tee /tmp/data | md5sum", linux::yes(100_000_000)));
         output_of(&mut ebb("park job"));
         assert!(guest.vmm.resident_data() < 24 * MIB, "{}", guest.vmm.resident_data());
         // The shell needs some of the kernel back.
         guest.run("dd if=/tmp/data bs=4k count=1");
-        let fetched_around_a_wait = || {
-            let before = api.status("/paging/fetched_bytes");
-            sleep(SETTLE_TIME);
-            [before, api.status("/paging/fetched_bytes")]
+        let wait_for_fetching = |quiet| {
+            let fetched = || api.status("/paging/fetched_bytes");
+            let around_a_wait = || [fetched(), (sleep(quiet), fetched()).1];
+            eventually("fetching to end", around_a_wait, |[before, after]| before == after)[0]
         };
-        let [fetched, _] =
-            eventually("fetching to end", fetched_around_a_wait, |[before, after]| before == after);
+        let fetched = wait_for_fetching(SETTLE_TIME);
 
         guest.run("for block in $(seq 20); do dd if=/tmp/data bs=4k skip=${block}000 count=1; done >/dev/null");
         sleep(Duration::from_secs(1));
         assert_eq!(api.status("/paging/fetched_bytes"), fetched);
         assert!(guest.vmm.swapped() > 90 * MIB);
 
+        // An emulated CPU fetches a page hardly faster than a guest faults on one. So that the count does not depend
+        // on that race, the guest reads a piece at a time, and each fetch ends before the next piece.
+        sleep(HOUSEKEEPING_TIME);
         let faults = cgroup.stat("pgmajfault");
+        for piece in 0..24 {
+            guest.run(&format!("dd if=/tmp/data bs=4M skip={piece} count=1 >/dev/null"));
+            wait_for_fetching(Duration::from_millis(500));
+        }
         assert_eq!(guest.run("md5sum </tmp/data"), sum);
         let faults = cgroup.stat("pgmajfault") - faults;
         assert!(faults < 100_000_000 / 4096 / 3, "{faults}");
