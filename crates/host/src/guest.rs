@@ -102,8 +102,8 @@ impl Guest {
         let total = (polled.total + resident).saturating_sub(self.resident);
         let has_changed = resident.abs_diff(self.resident) >= 1 << 20;
         let present = has_changed.then(|| self.process.usage()).flatten().unwrap_or(polled);
-        // An image's figure may be newer than this guest's poll, or older. Whatever it counts that is in no guest's
-        // cache is added to the total, as cache that another program has read.
+        // What an image has cached beyond the guests' own cache is added to their total. Its figure may be newer or
+        // older than this guest's poll, so the larger cache is taken, and no page is counted twice.
         let cache = present.cache.max(polled.cache);
         let images = self.last_status().map_or(&[][..], |status| &status.images);
         (Usage { total, cache, swapped: present.swapped }, images)
