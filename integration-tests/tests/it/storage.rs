@@ -8,7 +8,7 @@ use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{self, host, with_kvm};
 use ebb_integration_tests::process::{Running, output_of, shell};
 use ebb_integration_tests::product::ebb;
-use ebb_integration_tests::{TIMEOUT, eventually, firecracker, linux};
+use ebb_integration_tests::{TIMEOUT, eventually, firecracker, linux, page_cache};
 use serde_json::json;
 
 use crate::bad_input::refuses;
@@ -161,13 +161,31 @@ fn lab_linux_uses_disks() {
     let prepare = |lab: &mut lab::Lab| {
         linux::provide(lab);
         lab.root.add_programs(&["strace"]);
+        lab.disk_mib = Some(256);
         lab.root.add("/ext4", lab::Root::new(lab::Kernel::Cloud, &[], &[]).ext4(32));
     };
     lab::inside_with(prepare, || {
         linux_sees_a_disks_geometry_and_its_discards_make_the_image_sparse();
         a_flush_is_answered_after_the_sync_and_a_full_disk_waits_and_a_failing_one_is_an_io_error();
         in_firecrackers_place_a_full_disk_is_an_io_error();
+        large_writes_bypass_the_hosts_cache_and_keep_their_order_with_small_ones();
     });
+}
+
+fn large_writes_bypass_the_hosts_cache_and_keep_their_order_with_small_ones() {
+    host::change("truncate -s 4M /mixed");
+    let mut guest = linux::boot("--disk /mixed", "");
+    guest.run("head -c 4194304 /dev/urandom >/tmp/data");
+    let mut write = |options: &str| guest.run(&format!("dd of=/dev/vda oflag=direct {options}"));
+    write("if=/dev/urandom bs=4k seek=3 count=8");
+    assert!(page_cache::cached("/mixed".as_ref()) >= 32 << 10);
+    write("if=/tmp/data bs=1M");
+    assert!(page_cache::cached("/mixed".as_ref()) < 512 << 10);
+    write("if=/dev/zero bs=512 seek=25 count=2");
+    let expected =
+        guest.run("dd if=/dev/zero of=/tmp/data seek=25 count=2 conv=notrunc; md5sum </tmp/data");
+    assert_eq!(guest.run("dd if=/dev/vda bs=1M iflag=direct | md5sum"), expected);
+    assert_eq!(shell("md5sum </mixed"), expected);
 }
 
 fn in_firecrackers_place_a_full_disk_is_an_io_error() {

@@ -19,11 +19,16 @@ use crate::devices::ImageFile;
 use crate::devices::vectored::{Direction, fault_in, transfer};
 
 pub const SECTOR_SIZE: u64 = 512;
+/// A write of this size bypasses the host's cache, where filling and dropping that would cost six times the CPU time.
+/// A smaller write is not made to wait for the disk.
+const LARGE_WRITE_BYTES: usize = 128 << 10;
 
 pub struct Image {
     pub opened: Arc<ImageFile>,
     /// The same file, opened with `O_DIRECT`.
     direct: Option<File>,
+    /// Whether every request uses that, and not only the large writes.
+    is_always_direct: bool,
     /// `None` for an image whose cache is worth keeping, because other guests may read it too.
     eviction: Option<Eviction>,
     /// What messages call it.
@@ -44,8 +49,16 @@ impl Image {
                 opened.bytes % SECTOR_SIZE
             );
         }
+        let direct = if disk.is_direct {
+            Some(open_direct(disk, &opened)?)
+        } else if !disk.is_read_only && takes_unstable_pages(&opened) {
+            open_direct(disk, &opened).ok()
+        } else {
+            None
+        };
         Ok(Self {
-            direct: disk.is_direct.then(|| open_direct(disk, &opened)).transpose()?,
+            direct,
+            is_always_direct: disk.is_direct,
             eviction: (!disk.is_read_only).then(Eviction::of_new_image),
             name: name_of(disk),
             sectors: opened.bytes / SECTOR_SIZE,
@@ -92,7 +105,11 @@ impl Image {
         buffers: &Buffers<'_>,
         offset: u64,
     ) -> io::Result<usize> {
-        if let Some(direct) = &self.direct {
+        let is_large_write =
+            matches!(direction, Direction::FromGuest) && buffers.len() >= LARGE_WRITE_BYTES;
+        if let Some(direct) =
+            self.direct.as_ref().filter(|_| self.is_always_direct || is_large_write)
+        {
             match transfer(direct, direction, buffers, Some(offset)) {
                 Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
                 outcome => return outcome,
@@ -210,6 +227,13 @@ fn name_of(disk: &Disk) -> String {
         Some(folder) => format!("the disk {:?} in {folder:?}", disk.id),
         None => format!("the disk {:?}", disk.path),
     }
+}
+
+/// Whether the image is on ext4 or XFS. A guest may change a page while it is being written, and with direct I/O a
+/// file system that keeps checksums of data, such as btrfs, would then record a wrong one.
+fn takes_unstable_pages(opened: &ImageFile) -> bool {
+    let kind = rustix::fs::fstatfs(&opened.file).map(|found| found.f_type);
+    !opened.is_block_device && matches!(kind, Ok(libc::EXT4_SUPER_MAGIC | libc::XFS_SUPER_MAGIC))
 }
 
 fn open_direct(disk: &Disk, opened: &ImageFile) -> anyhow::Result<File> {
