@@ -77,13 +77,13 @@ pub fn devices(input: &[u8]) {
             let disk = Disk { is_read_only: kind == Kind::ReadOnlyDisk, ..Disk::new(path) };
             Driver::new(
                 ram,
-                Block::open(&disk, shared, Arc::default(), Arc::default()).unwrap(),
+                Block::open(&disk, shared, Arc::default(), Arc::default(), Arc::default()).unwrap(),
                 notifiers,
             )
         }
         Kind::Net => Driver::new(
             ram,
-            Net::new(&"tap0".parse().unwrap(), tap.into(), shared, Arc::default()),
+            Net::new(&"tap0".parse().unwrap(), tap.into(), shared, Arc::default(), Arc::default()),
             notifiers,
         ),
         Kind::Entropy => Driver::new(ram, Entropy(shared, Default::default()), notifiers),

@@ -3,6 +3,7 @@
 //! Whatever goes wrong here is a panic that carries the output so far.
 
 pub mod api;
+pub mod arrivals;
 pub mod debian;
 pub mod faults;
 pub mod firecracker;

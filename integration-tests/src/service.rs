@@ -10,6 +10,9 @@ use crate::process::Running;
 use crate::product::ebb;
 use crate::{MIB, TIMEOUT, eventually, eventually_within, number_after};
 
+/// The flag with which a service takes all that it can from idle guests.
+pub const RECLAIM_IDLE: &str = "--reclaim-idle 30s";
+
 /// A running `ebb host`, for the guests that this thread starts.
 pub struct Service {
     /// Its process.
@@ -83,6 +86,14 @@ impl Service {
             <&str>::from(action),
             <&str>::from(reason)
         ))
+    }
+
+    /// Whether it has inflated a balloon to take a page cache, and every trim has come to its end.
+    #[track_caller]
+    pub fn has_trimmed(&self) -> bool {
+        let (ended, deep) =
+            (self.count_for(Action::Release, Reason::Done), self.count(Action::Trim));
+        deep > 0.0 && ended > self.count(Action::TrimFree)
     }
 
     /// A decision that has never been made has no series.

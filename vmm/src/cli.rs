@@ -70,7 +70,7 @@ pub enum Command {
     Image(ImageCommand),
     /// Stand in for Firecracker, with its flags and its API; ebb does the same under any name that contains "firecracker"
     Firecracker(Box<FirecrackerArgs>),
-    /// Reclaim idle memory from this host's guests, and keep them within a budget
+    /// Keep this host's guests within a budget, with room for their next jobs
     Host(HostArgs),
     /// List the running guests
     Ls {
@@ -346,6 +346,10 @@ pub struct HostArgs {
     /// The RAM that the guests may cost together: a size, or a share of the host's memory
     #[arg(long, value_name = "SIZE|PERCENT", default_value = "90%")]
     pub budget: Budget,
+
+    /// Take all that can be taken from a guest that has been idle for this long, even if the host has room
+    #[arg(long, value_name = "TIME", value_parser = ebb_units::parse_time)]
+    pub reclaim_idle: Option<Duration>,
 
     /// Serve the metrics of the host and all its guests at http://HOST:PORT/metrics
     #[arg(long, value_name = "HOST:PORT")]

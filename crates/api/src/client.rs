@@ -17,8 +17,8 @@ use tokio::net::UnixStream;
 use crate::firecracker::{Action, ActionType, BalloonUpdate, Fault, StateChange, VmUpdate};
 use crate::http::exchange;
 use crate::{
-    Ending, Explanation, FetchLimit, Holder, Lease, Moved, Name, Overview, RuntimeDir, Status,
-    Stop, VmmKind, socket,
+    Ended, Ending, Explanation, FetchLimit, Holder, Lease, Moved, Name, OomScore, Order, Overview,
+    RuntimeDir, Status, Stop, VmmKind, socket,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -175,17 +175,17 @@ impl Client {
 
     /// Takes or renews a lease.
     pub async fn lease(&self, holder: Holder, lease: Lease) -> Result<(), ClientError> {
-        self.command(Method::PUT, &lease_path(holder), lease).await
-    }
-
-    /// Releases a balloon lease.
-    pub async fn release(&self, holder: Holder) -> Result<(), ClientError> {
-        self.send(Method::DELETE, &lease_path(holder), String::new()).await.map(drop)
+        self.command(Method::PUT, &format!("/ebb/v1/leases/{holder}"), lease).await
     }
 
     /// Takes or renews the lease on the guest's `memory.low`. An amount of 0 releases it.
     pub async fn protect(&self, lease: Lease) -> Result<(), ClientError> {
         self.command(Method::PUT, "/ebb/v1/protection", lease).await
+    }
+
+    /// Takes or renews the lease on the guest's `memory.high`. An amount of 0 releases it.
+    pub async fn limit(&self, lease: Lease) -> Result<(), ClientError> {
+        self.command(Method::PUT, "/ebb/v1/limit", lease).await
     }
 
     /// Asks the VMM to reclaim the guest's lazily freed (`MADV_FREE`) memory now.
@@ -208,9 +208,14 @@ impl Client {
         self.move_memory("/ebb/v1/wake").await
     }
 
-    /// Starts to page the guest out, without a trim.
-    pub async fn page_out(&self) -> Result<(), ClientError> {
-        self.send(Method::POST, "/ebb/v1/page-out", String::new()).await.map(drop)
+    /// Has the VMM carry out an order, and returns when that has ended. Dropping the future cancels the order.
+    pub async fn reclaim(&self, order: Order) -> Result<Ended, ClientError> {
+        self.parse(&self.wait_for(Method::POST, "/ebb/v1/reclaim", to_json(order)).await?)
+    }
+
+    /// Takes or renews the lease on the VMM's `oom_score_adj`.
+    pub async fn lease_oom_score(&self, lease: OomScore) -> Result<(), ClientError> {
+        self.command(Method::PUT, "/ebb/v1/oom-score", lease).await
     }
 
     /// Sets or renews the limit on what is fetched from swap.
@@ -405,8 +410,4 @@ fn guest_path(name: &Name) -> String {
         "/ebb/v1/guests/{}",
         percent_encoding::utf8_percent_encode(&name, percent_encoding::NON_ALPHANUMERIC)
     )
-}
-
-fn lease_path(holder: Holder) -> String {
-    format!("/ebb/v1/leases/{holder}")
 }

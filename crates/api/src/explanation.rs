@@ -2,17 +2,53 @@
 
 use serde::{Deserialize, Serialize};
 
-/// What the policy has decided about one guest, and why.
+/// What the host needs, what one guest offers, and what the policy has decided about it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Explanation {
     /// `working`, `streaming` or `sleeping`.
     pub activity: String,
+    /// The time since the guest last used its CPU or its devices.
+    pub idle_seconds: u64,
     /// Whether the service only logs its decisions (`--dry-run`).
     pub dry_run: bool,
-    /// The figures that decide whether anything is done next, as of the last poll.
-    pub checks: Vec<Comparison>,
+    /// The host's need.
+    pub need: HostNeed,
+    /// The guest's offers, cheapest first.
+    pub offers: Vec<PricedOffer>,
     /// The recent decisions, oldest first.
     pub decisions: Vec<PastDecision>,
+}
+
+/// How much memory the host wants back.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct HostNeed {
+    /// What the guests may cost: the budget less its reserve, or their cgroup's limit if that is lower.
+    pub capacity_bytes: u64,
+    /// What they cost, without the shared cache that is left to the kernel.
+    pub charged_bytes: u64,
+    /// What the host wants free for the next jobs.
+    pub headroom_bytes: u64,
+    /// What has to be taken back for that.
+    pub need_bytes: u64,
+    /// The part of that which is taken at any price, to keep the budget.
+    pub deficit_bytes: u64,
+}
+
+/// One way in which a guest could give memory. Prices are for each MiB that the host gains.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PricedOffer {
+    /// The label of the action in the metrics.
+    pub action: String,
+    /// What the guest would lose.
+    pub bytes: u64,
+    /// The CPU time to take it, plus what the guest will probably pay to get it back.
+    pub price_ms: f64,
+    /// The first part of that.
+    pub cpu_ms: f64,
+    /// The chance that the guest needs the memory again soon, from 0 to 1.
+    pub chance: f64,
+    /// Whether it may be taken for headroom, and not only to keep the budget.
+    pub for_headroom: bool,
 }
 
 /// A decision, or the last of a series with the same action and reason. Those two are the labels of the metrics.
@@ -28,25 +64,8 @@ pub struct PastDecision {
     pub reason: String,
     /// How much memory it concerns.
     pub bytes: u64,
-    /// What those bytes are: `target`, `step`, `total` or `total held`.
-    pub amount: String,
-    /// The figure that led to it, unless the reason is a setting or a request.
-    pub evidence: Option<Comparison>,
+    /// For an offer that was taken, its price for each MiB.
+    pub price_ms: Option<f64>,
     /// All of that, as the log has it.
-    pub text: String,
-}
-
-/// A measured value beside its threshold.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Comparison {
-    /// What was measured.
-    pub measure: String,
-    /// `bytes`, `bytes_per_second`, `milliseconds` or `thousandths`.
-    pub unit: String,
-    /// The measured value.
-    pub value: u64,
-    /// What the policy compares it with.
-    pub threshold: u64,
-    /// All of that, for people to read.
     pub text: String,
 }

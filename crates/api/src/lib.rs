@@ -19,7 +19,8 @@ pub use client::{
     Client, ClientError, ENDING_PROTOCOL, EndingWatch, SNAPSHOT_PROTOCOL, ServiceState,
     VSOCK_PROTOCOL,
 };
-pub use explanation::{Comparison, Explanation, PastDecision};
+pub use ebb_reclaim::mechanisms::{Ended, Holder, Moved, Order};
+pub use explanation::{Explanation, HostNeed, PastDecision, PricedOffer};
 pub use managed::{Managed, Missing, VmmKind};
 pub use name::Name;
 pub use overview::{GuestOverview, LastDecision, Overview};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{LastDecision, Status, VmmKind};
+use crate::{HostNeed, LastDecision, Status, VmmKind};
 
 /// The host as a whole.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +17,10 @@ pub struct HostReport {
     pub resident: u64,
     /// All the RAM that the guests cost, with what they share counted once.
     pub charged: u64,
+    /// What the host wants back.
+    pub need: HostNeed,
+    /// The CPU seconds that each action has been measured to take for each byte.
+    pub costs: Vec<(&'static str, f64)>,
     /// Guests that the host's OOM killer has ended.
     pub oom_killed: u64,
     /// The sum of the guests' minimums.
@@ -61,6 +65,8 @@ pub struct GuestReport {
     pub workingset: Option<[u64; 3]>,
     /// The total memory stall time (PSI) of the guest's cgroup.
     pub stall: Option<Duration>,
+    /// The time that it has waited for memory to come back, with what PSI misses.
+    pub estimated_stall: Duration,
     /// The major faults of its cgroup, or else of its process.
     pub major_faults: u64,
     /// The recent rate of refaults from the host's swap, in pages per second.
@@ -83,6 +89,6 @@ pub struct GuestReport {
     pub last_decision: Option<LastDecision>,
     /// The number of decisions, by action and reason.
     pub decisions: Vec<(&'static str, &'static str, u64)>,
-    /// The host memory that each action has freed.
-    pub reclaimed: Vec<(&'static str, u64)>,
+    /// The host memory that each action has freed, and the CPU time that it has taken.
+    pub reclaimed: Vec<(&'static str, u64, Duration)>,
 }

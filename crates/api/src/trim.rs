@@ -1,16 +1,12 @@
 //! What a trim needs to know of a guest, taken from its [`Status`].
 
-use ebb_reclaim::{Balloon, Observation, Reason};
+use ebb_reclaim::{Balloon, Reason};
+use ebb_stats::GuestStats;
 
-use crate::Status;
 use crate::firecracker::State;
+use crate::{BalloonStatus, Status};
 
 impl Status {
-    /// Whether the guest's driver has the features without which a trim is not safe, or `None` if it has no driver.
-    pub fn can_trim(&self) -> Option<bool> {
-        self.balloon.driver.map(|driver| driver.statistics && driver.deflate_on_oom)
-    }
-
     /// Whether the guest can be trimmed without its balloon.
     pub fn can_trim_itself(&self) -> bool {
         self.has_init && self.balloon.driver.is_some_and(|driver| driver.reporting)
@@ -27,23 +23,27 @@ impl Status {
         self.obstacle().or(self.managed.as_ref()?.balloon_overridden.then_some(Reason::Operator))
     }
 
-    /// The balloon of a running guest that can be trimmed.
-    pub fn trimmable_balloon(&self) -> Option<Balloon> {
-        let stats = self.statistics.filter(|stats| stats.available_bytes.is_some())?;
-        let is_usable =
-            self.can_trim()? && self.state == State::Running && self.balloon_obstacle().is_none();
-        is_usable.then_some(Balloon { actual: self.balloon.actual_bytes, stats })
+    /// The balloon of a running guest that can be trimmed, or why there is none.
+    pub fn trimmable_balloon(&self) -> Result<Balloon, Reason> {
+        self.balloon_obstacle().map_or(Ok(()), Err)?;
+        let stats = self.statistics.filter(|_| self.state == State::Running);
+        self.balloon.for_trim(self.memory_bytes, stats)
+    }
+}
+
+impl BalloonStatus {
+    /// Whether the guest's driver has the features without which a trim is not safe, or `None` if it has no driver.
+    pub fn can_trim(&self) -> Option<bool> {
+        self.driver.map(|driver| driver.statistics && driver.deflate_on_oom)
     }
 
-    /// The input for a trim that an operator has asked for, to which the guest's minimum does not apply.
-    pub fn for_manual_trim(&self) -> Observation {
-        Observation {
-            size: self.memory_bytes,
-            held: self.resident_bytes.unwrap_or(0),
-            swapped: self.swapped_bytes.unwrap_or(0),
-            balloon: self.trimmable_balloon(),
-            balloon_obstacle: self.balloon_obstacle(),
-            ..Observation::default()
+    /// What a trim needs to know, given the guest's size and its statistics, or why it cannot be trimmed.
+    pub fn for_trim(&self, size: u64, stats: Option<GuestStats>) -> Result<Balloon, Reason> {
+        if self.can_trim() != Some(true) {
+            return Err(Reason::NoBalloon);
         }
+        let stats =
+            stats.filter(|stats| stats.available_bytes.is_some()).ok_or(Reason::Unresponsive)?;
+        Ok(Balloon { size, actual: self.actual_bytes, stats })
     }
 }

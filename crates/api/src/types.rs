@@ -5,7 +5,6 @@ use std::time::Duration;
 use ebb_memory::Discards;
 use ebb_stats::GuestStats;
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumString, VariantArray};
 
 use crate::Managed;
 use crate::firecracker::State;
@@ -59,6 +58,8 @@ pub struct Status {
     /// The CPU time that the VMM has spent on answering its API, which is no sign that the guest is busy.
     #[serde(default)]
     pub api_cpu_ms: u64,
+    /// The time since its disks, its network, its vsock device or its console were last at work.
+    pub idle_ms: Option<u64>,
     /// The host's page cache of each of its disks and pmem images, where the kernel says.
     #[serde(default)]
     pub images: Vec<CachedImage>,
@@ -133,22 +134,12 @@ pub struct Driver {
     pub deflate_on_oom: bool,
 }
 
-/// Who can hold a lease on the balloon.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray)]
-#[strum(serialize_all = "lowercase")]
-pub enum Holder {
-    /// `ebb trim`.
-    Trim,
-    /// `ebb host`.
-    Policy,
-}
-
 /// An amount that expires unless it is renewed: a balloon target for `PUT /ebb/v1/leases/{holder}`,
-/// and `memory.low` for `PUT /ebb/v1/protection`.
+/// `memory.low` for `PUT /ebb/v1/protection`, and `memory.high` for `PUT /ebb/v1/limit`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Lease {
-    /// The minimum balloon size, or the minimum `memory.low`.
+    /// The minimum balloon size, the minimum `memory.low`, or the size that the guest may grow to.
     pub bytes: u64,
     /// The lease's time to live, up to [`Lease::MAX_TTL_MS`].
     pub ttl_ms: u64,
@@ -182,17 +173,14 @@ pub struct FetchLimit {
     pub ttl_ms: u64,
 }
 
-/// The reply to `POST /ebb/v1/trim`, `POST /ebb/v1/park` and `POST /ebb/v1/wake`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Moved {
-    /// Host memory behind guest RAM at the start.
-    pub resident_before_bytes: Option<u64>,
-    /// The same at the end.
-    pub resident_bytes: Option<u64>,
-    /// Guest RAM in the host's swap at the end.
-    pub swapped_bytes: Option<u64>,
-    /// What was left undone, and why.
-    pub warnings: Vec<String>,
+/// `PUT /ebb/v1/oom-score`: a lease on the VMM's `oom_score_adj`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OomScore {
+    /// From 0 to 1000.
+    pub score: u16,
+    /// The lease's time to live, up to [`Lease::MAX_TTL_MS`].
+    pub ttl_ms: u64,
 }
 
 /// `POST /ebb/v1/stop`.

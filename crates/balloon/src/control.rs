@@ -84,9 +84,9 @@ impl Control {
         self.notifiers.wake();
     }
 
-    /// Asks the device to move all of the guest's RAM to swap, or back.
-    pub fn page(&self, direction: Direction) {
-        self.paging.request(direction);
+    /// Asks the device to move up to this many bytes of the guest's RAM to swap, or back.
+    pub fn page(&self, direction: Direction, bytes: u64) {
+        self.paging.request(direction, bytes);
         self.announce_paging();
     }
 

@@ -1,7 +1,6 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 
@@ -144,9 +143,9 @@ impl Cgroup {
         Some(scope.unwrap_or(own))
     }
 
-    /// Sets its `memory.low`.
-    pub fn set_low(&self, bytes: u64) -> io::Result<()> {
-        self.write("memory.low", &if bytes == u64::MAX { "max".into() } else { bytes.to_string() })
+    /// Sets an amount such as its `memory.low`.
+    pub fn set_amount(&self, file: &str, bytes: u64) -> io::Result<()> {
+        self.write(file, &if bytes == u64::MAX { "max".into() } else { bytes.to_string() })
     }
 
     /// Writes to `memory.reclaim` once, which sets no lasting limit. Returns whether all of `bytes`
@@ -174,19 +173,5 @@ impl Cgroup {
     /// Whether `memory.swap.max` is 0 for it or for a cgroup above.
     pub fn forbids_swap(&self) -> bool {
         self.ancestors().any(|level| level.amount("memory.swap.max") == Some(0))
-    }
-
-    /// Creates a PSI trigger. The file signals `POLLPRI` when the cgroup stalls on memory for 1% of
-    /// a window.
-    pub fn watch_stalls(&self) -> io::Result<File> {
-        let mut file =
-            File::options().read(true).write(true).open(self.0.join("memory.pressure"))?;
-        let mut arm = |window: Duration| {
-            let window = window.as_micros();
-            file.write_all(format!("some {} {window}\0", window / 100).as_bytes())
-        };
-        // An unprivileged trigger's window must be a multiple of 2 s.
-        arm(Duration::from_secs(1)).or_else(|_| arm(Duration::from_secs(2)))?;
-        Ok(file)
     }
 }

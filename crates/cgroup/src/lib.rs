@@ -2,11 +2,11 @@
 
 #![forbid(unsafe_code)]
 
+mod bounds;
 mod cgroup;
 mod own;
 pub mod parse;
-mod protection;
 
+pub use bounds::Bounds;
 pub use cgroup::{Cgroup, NotFound, ROOT, Swapping};
 pub use own::{Error, Own};
-pub use protection::Protection;

@@ -37,6 +37,15 @@ pub enum Error {
     Refused(PathBuf, io::Error),
 }
 
+impl Cgroup {
+    /// Whether it is removed once its processes have ended: by ebb, or by systemd.
+    pub(crate) fn is_temporary(&self) -> bool {
+        self.0
+            .extension()
+            .is_some_and(|end| [EXTENSION, "service", "scope"].iter().any(|it| end == *it))
+    }
+}
+
 /// The cgroup `NAME.ebb`, which holds this process. On drop, the process moves back and the cgroup
 /// is removed.
 pub struct Own {

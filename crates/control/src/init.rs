@@ -9,6 +9,7 @@ use ebb_init::{
     CANNOT_RUN, CHUNK_BYTES, Ended, Input, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, NOT_FOUND,
     OWN_FAILURE, PORT, Reply, Request, Setup, decode, encode,
 };
+use ebb_machine::devices::vsock::Caller;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
@@ -127,7 +128,7 @@ impl Vm {
     pub async fn call_init(&self, request: &Request) -> anyhow::Result<Channel> {
         let connect = async || {
             let (ours, devices) = UnixStream::pair()?;
-            self.machine.adopt_vsock(devices.into_std()?);
+            self.machine.adopt_vsock(devices.into_std()?, Caller::Vmm);
             Ok(ours)
         };
         call(connect, request).await

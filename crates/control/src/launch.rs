@@ -198,7 +198,9 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        self.vm.change(|settings| settings.protection.end());
+        // These fail only if the cgroup was removed, or we lost write access to it.
+        let _ = self.vm.change(|settings| settings.leases.protect(0, Duration::ZERO));
+        let _ = self.vm.change(|settings| settings.leases.limit(0, Duration::ZERO));
     }
 }
 

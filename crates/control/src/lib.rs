@@ -13,15 +13,13 @@ pub mod http;
 pub mod init;
 pub mod json;
 mod launch;
-mod parking;
-mod protection;
+mod leases;
+mod reclaim;
 mod routes;
 pub mod server;
 pub mod shutdown;
 pub mod snapshot;
 pub mod socket;
-mod targets;
-mod trim;
 mod vm;
 
 pub use config::{Config, ConfigBuilder};

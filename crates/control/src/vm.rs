@@ -7,18 +7,17 @@ use std::time::{Duration, Instant};
 use ebb_api::firecracker::State;
 use ebb_api::{BalloonStatus, CachedImage, Driver, Ending, Status};
 use ebb_balloon::feature;
+use ebb_reclaim::mechanisms::Mover;
 use ebb_stats::GuestStats;
 use ebb_units::Size;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-use super::parking::Parking;
-use super::protection::ProtectionLease;
-use super::targets::Targets;
 use crate::config::Config;
 use crate::firecracker::MetricsFile;
 use crate::http::Refusal;
 use crate::init::InitState;
+use crate::leases::Leases;
 use crate::shutdown::ShutdownState;
 use ebb_machine::{Machine, MachineConfig};
 
@@ -29,11 +28,19 @@ const STATISTICS_TIMEOUT: Duration = Duration::from_millis(50);
 
 /// The settings that the API can change at run time.
 pub(crate) struct Settings {
-    pub targets: Targets,
-    pub protection: ProtectionLease,
+    /// The operator's target for the balloon.
+    pub balloon_target: u64,
+    pub leases: Leases,
     pub statistics_interval: Option<u16>,
     /// The devices' current images and rate limits.
     pub machine: MachineConfig,
+}
+
+impl Settings {
+    /// The largest of the operator's target and the leases.
+    fn effective_target(&self) -> u64 {
+        self.balloon_target.max(self.leases.balloon.target())
+    }
 }
 
 /// A VM that has been booted. Every route works on this.
@@ -42,7 +49,7 @@ pub struct Vm {
     pub config: Config,
     /// The virtual hardware.
     pub machine: Machine,
-    pub(crate) parking: Parking,
+    pub(crate) mover: Mover,
     metrics_file: Option<MetricsFile>,
     /// Whether the API's threads may open and create the files that a request names.
     pub(crate) may_use_any_file: bool,
@@ -70,15 +77,15 @@ impl Vm {
         may_use_any_file: bool,
     ) -> Arc<Self> {
         let settings = Mutex::new(Settings {
-            targets: Targets::default(),
-            protection: ProtectionLease::default(),
+            balloon_target: config.balloon_target.0,
+            leases: Leases::default(),
             statistics_interval: config.statistics_interval,
             machine: config.machine.clone(),
         });
         let vm = Arc::new(Self {
             config,
             machine,
-            parking: Parking::default(),
+            mover: Mover::default(),
             metrics_file,
             may_use_any_file,
             status_cpu_us: AtomicU64::new(0),
@@ -91,7 +98,7 @@ impl Vm {
             settings_changed: Notify::new(),
             transition: tokio::sync::Mutex::new(()),
         });
-        vm.change(|settings| settings.targets.operator = vm.config.balloon_target.0);
+        vm.change(|_| ());
         tokio::spawn(Arc::clone(&vm).run_timers());
         if vm.metrics_file.is_some() {
             tokio::spawn(MetricsFile::flush_regularly(Arc::clone(&vm)));
@@ -119,7 +126,7 @@ impl Vm {
         let settings = self.settings.lock();
         Config {
             machine: settings.machine.clone(),
-            balloon_target: Size(settings.targets.operator),
+            balloon_target: Size(settings.balloon_target),
             statistics_interval: settings.statistics_interval,
             ..self.config.clone()
         }
@@ -132,7 +139,7 @@ impl Vm {
     pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Settings) -> T) -> T {
         let mut settings = self.settings.lock();
         let outcome = change(&mut settings);
-        self.machine.balloon.set_target(settings.targets.effective(Instant::now()));
+        self.machine.balloon.set_target(settings.effective_target());
         self.settings_changed.notify_one();
         outcome
     }
@@ -220,33 +227,39 @@ impl Vm {
             swapped_bytes: residency.map(|residency| residency.swapped),
             locked_bytes: machine.locked,
             min_memory_bytes: settings
-                .protection
-                .operator_bytes()
+                .leases
+                .operator_protection()
                 .clamp(config.min_memory.0, config.machine.memory.size),
             weight: config.weight,
-            protected_bytes: settings.protection.bytes(),
+            protected_bytes: settings.leases.protection(),
             disk_read_bytes: disks.map(|totals| totals.read.load(Relaxed)),
             disk_written_bytes: disks.map(|totals| totals.written.load(Relaxed)),
             disk_full: Some(machine.disk_health.waiting().is_some()),
             saving,
             flushing: self.shutdown.is_flushing(),
             api_cpu_ms: 0,
+            idle_ms: machine.activity.idle_time().as_millis().try_into().ok(),
             images,
             paging: self.paging_status(),
             discards: balloon.discards(),
-            balloon: BalloonStatus {
-                operator_bytes: settings.targets.operator,
-                target_bytes: balloon.target(),
-                actual_bytes: balloon.actual(),
-                driver: balloon.driver_features().map(|features| Driver {
-                    reporting: features & feature::REPORTING != 0,
-                    statistics: features & feature::STATISTICS != 0,
-                    deflate_on_oom: features & feature::DEFLATE_ON_OOM != 0,
-                }),
-            },
+            balloon: self.balloon_status(settings.balloon_target),
             statistics,
             has_init: config.has_init,
             managed: None,
+        }
+    }
+
+    pub(crate) fn balloon_status(&self, operator_bytes: u64) -> BalloonStatus {
+        let balloon = &self.machine.balloon;
+        BalloonStatus {
+            operator_bytes,
+            target_bytes: balloon.target(),
+            actual_bytes: balloon.actual(),
+            driver: balloon.driver_features().map(|features| Driver {
+                reporting: features & feature::REPORTING != 0,
+                statistics: features & feature::STATISTICS != 0,
+                deflate_on_oom: features & feature::DEFLATE_ON_OOM != 0,
+            }),
         }
     }
 
@@ -258,20 +271,15 @@ impl Vm {
             let now = Instant::now();
             let due = {
                 let mut settings = self.settings.lock();
-                self.machine.balloon.set_target(settings.targets.effective(now));
-                let protection_expires = settings.protection.expire(now);
+                let next_expiry = settings.leases.expire();
+                self.machine.balloon.set_target(settings.effective_target());
                 let interval =
                     settings.statistics_interval.map(|seconds| Duration::from_secs(seconds.into()));
                 if interval.is_some_and(|interval| now >= last_asked + interval) {
                     self.machine.balloon.statistics(Duration::ZERO, Duration::ZERO);
                     last_asked = now;
                 }
-                interval
-                    .map(|interval| last_asked + interval)
-                    .into_iter()
-                    .chain(settings.targets.next_expiry(now))
-                    .chain(protection_expires)
-                    .min()
+                interval.map(|interval| last_asked + interval).into_iter().chain(next_expiry).min()
             };
             let changed = self.settings_changed.notified();
             match due {

@@ -4,11 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use ebb_api::{ClientError, Name, Status, VmmKind};
-use ebb_reclaim::FetchLimit;
+use ebb_api::{ClientError, Ended, Name, Order, Status, VmmKind};
 
-/// How long a VMM keeps a [`FetchLimit`] that is not set again.
-pub const FETCH_LIMIT_TIME: Duration = Duration::from_secs(60);
+/// What a lease is on. [`Leases`](ebb_reclaim::Leases) says what each is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::VariantArray)]
+#[expect(missing_docs, reason = "they are the fields of that type")]
+pub enum Setting {
+    Balloon,
+    Protection,
+    Growth,
+    Fetch,
+    OomScore,
+}
 
 /// Finds the guests on a host.
 pub trait Discovery: Send + Sync {
@@ -19,8 +26,7 @@ pub trait Discovery: Send + Sync {
     fn connect(&self, name: &Name) -> Arc<dyn Vmm>;
 }
 
-/// One guest's VMM. Both kinds of lease expire after [`LEASE_TIME`](ebb_reclaim::LEASE_TIME) unless they are set
-/// again, and an amount of 0 gives one up.
+/// One guest's VMM.
 #[async_trait]
 pub trait Vmm: Send + Sync {
     /// The VMM's process, or `None` if that is in another PID namespace. This must come from the kernel, and
@@ -30,34 +36,27 @@ pub trait Vmm: Send + Sync {
     /// The guest's settings, balloon and statistics.
     async fn status(&self) -> Result<Status, ClientError>;
 
-    /// Has the balloon hold at least this much.
-    async fn lease_balloon(&self, bytes: u64) -> Result<(), ClientError>;
+    /// Takes or renews a lease for a time, or with `None` gives it up.
+    async fn lease(
+        &self,
+        setting: Setting,
+        value: Option<u64>,
+        time: Duration,
+    ) -> Result<(), ClientError>;
 
-    /// Has the guest's `memory.low` be at least this much.
-    async fn lease_protection(&self, bytes: u64) -> Result<(), ClientError>;
+    /// Carries out an order. Dropping the future cancels it.
+    async fn carry_out(&self, order: Order) -> Result<Ended, ClientError>;
 
-    /// Has a guest that [can](Status::can_trim_itself) trim itself, without waiting for that.
-    fn start_trim(&self) {}
-
-    /// Has the guest's lazily freed memory dropped.
-    async fn drop_lazy(&self) -> Result<(), ClientError>;
-
-    /// Has all of the guest moved to swap, without waiting for that.
-    async fn page_out(&self) -> Result<(), ClientError>;
-
-    /// Limits what is fetched from swap for [`FETCH_LIMIT_TIME`], or with `None` lifts the limit.
-    async fn limit_fetching(&self, limit: Option<FetchLimit>) -> Result<(), ClientError>;
+    /// Has the guest's lazily freed memory dropped, without waiting for that.
+    async fn drop_lazy(&self) -> Result<(), ClientError> {
+        Ok(())
+    }
 
     /// Whether the VMM has ended without cleaning up.
     fn was_killed(&self) -> bool;
 
     /// Which VMM it is, unless it is ebb.
     fn kind(&self) -> Option<VmmKind> {
-        None
-    }
-
-    /// Stands in for [`Process::set_oom_score`](crate::Process::set_oom_score), where the change has to be recorded.
-    fn set_oom_score(&self, _score: Option<u16>) -> Option<anyhow::Result<()>> {
         None
     }
 

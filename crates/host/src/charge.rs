@@ -27,13 +27,13 @@ pub struct Pool {
 
 impl Pool {
     /// The kernel does not say whose pages take up the pool, so it is divided by what each has in swap.
-    fn share(self, swapped: u64) -> u64 {
+    pub(crate) fn share(self, swapped: u64) -> u64 {
         scaled(self.bytes, swapped.min(self.swapped), self.swapped)
     }
 }
 
 /// `bytes` times `part` over `whole`, or 0 if that is 0.
-pub(crate) fn scaled(bytes: u64, part: u64, whole: u64) -> u64 {
+fn scaled(bytes: u64, part: u64, whole: u64) -> u64 {
     let scaled = (u128::from(bytes) * u128::from(part)).checked_div(whole.into());
     scaled.map_or(0, |scaled| scaled.try_into().unwrap_or(u64::MAX))
 }

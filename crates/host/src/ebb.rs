@@ -1,12 +1,15 @@
 //! The adapter for ebb's own guests.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
-use ebb_api::{Client, ClientError, Holder, Lease, Name, RuntimeDir, Status};
-use ebb_reclaim::{FetchLimit, LEASE_TIME};
+use ebb_api::{
+    Client, ClientError, Ended, FetchLimit, Holder, Lease, Name, OomScore, Order, RuntimeDir,
+    Status,
+};
 
-use crate::{Discovery, FETCH_LIMIT_TIME, Vmm};
+use crate::{Discovery, Setting, Vmm};
 
 impl Discovery for RuntimeDir {
     fn guests(&self) -> Vec<Name> {
@@ -19,10 +22,6 @@ impl Discovery for RuntimeDir {
     }
 }
 
-pub(crate) fn lease(bytes: u64) -> Lease {
-    Lease { bytes, ttl_ms: LEASE_TIME.as_secs() * 1000 }
-}
-
 #[async_trait]
 impl Vmm for Client {
     fn pid(&self) -> Result<Option<i32>, ClientError> {
@@ -33,42 +32,33 @@ impl Vmm for Client {
         Self::status(self).await
     }
 
-    async fn lease_balloon(&self, bytes: u64) -> Result<(), ClientError> {
-        match bytes {
-            0 => self.release(Holder::Policy).await,
-            _ => self.lease(Holder::Policy, lease(bytes)).await,
+    async fn lease(
+        &self,
+        setting: Setting,
+        value: Option<u64>,
+        time: Duration,
+    ) -> Result<(), ClientError> {
+        let (bytes, ttl_ms) = value.map_or((0, 0), |value| (value, time.as_secs() * 1000));
+        match setting {
+            Setting::Balloon => Self::lease(self, Holder::Policy, Lease { bytes, ttl_ms }).await,
+            Setting::Protection => self.protect(Lease { bytes, ttl_ms }).await,
+            Setting::Growth => self.limit(Lease { bytes, ttl_ms }).await,
+            Setting::Fetch => {
+                self.limit_fetching(FetchLimit { bytes, on_refault: bytes > 0, ttl_ms }).await
+            }
+            Setting::OomScore => {
+                let score = bytes.try_into().unwrap_or(u16::MAX);
+                self.lease_oom_score(OomScore { score, ttl_ms }).await
+            }
         }
     }
 
-    async fn lease_protection(&self, bytes: u64) -> Result<(), ClientError> {
-        self.protect(lease(bytes)).await
-    }
-
-    fn start_trim(&self) {
-        let client = self.clone();
-        tokio::spawn(async move {
-            match client.trim().await {
-                Ok(moved) => moved.warnings.iter().for_each(|warning| {
-                    tracing::info!("{}: {}", client.name(), warning.escape_debug())
-                }),
-                Err(error) => tracing::debug!("{error}"),
-            }
-        });
+    async fn carry_out(&self, order: Order) -> Result<Ended, ClientError> {
+        self.reclaim(order).await
     }
 
     async fn drop_lazy(&self) -> Result<(), ClientError> {
         Self::drop_lazy(self).await
-    }
-
-    async fn page_out(&self) -> Result<(), ClientError> {
-        Self::page_out(self).await
-    }
-
-    async fn limit_fetching(&self, limit: Option<FetchLimit>) -> Result<(), ClientError> {
-        let ttl_ms = limit.map_or(0, |_| FETCH_LIMIT_TIME.as_secs() * 1000);
-        let FetchLimit { bytes, on_refault } =
-            limit.unwrap_or(FetchLimit { bytes: 0, on_refault: false });
-        Self::limit_fetching(self, ebb_api::FetchLimit { bytes, on_refault, ttl_ms }).await
     }
 
     fn was_killed(&self) -> bool {

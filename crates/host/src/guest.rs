@@ -1,88 +1,105 @@
-//! All that the service knows of one guest. Its task writes this, and the budget and the metrics read it.
+//! All that the service knows of one guest.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ebb_api::firecracker::State;
-use ebb_api::{CachedImage, Charge, Explanation, GuestReport, LastDecision, Name, Status};
-use ebb_reclaim::{
-    Action, Claim, Controller, Decision, Estimate, HostState, Observation, Paging, Plan, Reason,
-};
+use ebb_api::{CachedImage, Charge, Status};
+use ebb_reclaim::{ACTIVE_CPU, Account, Activity, Observation, SETTLE_TIME, Task};
+use tokio::sync::{Notify, mpsc, watch};
 
-use crate::history::{History, comparison};
-use crate::{Measurement, Process, Usage, Vmm};
+use crate::activity::LastActive;
+use crate::leases::Wanted;
+use crate::report::Ledger;
+use crate::{Measurement, Process, Service, Usage, Vmm};
+
+const POLL_PERIOD: Duration = Duration::from_secs(10);
+/// A poll wakes the guest and its VMM, so it is rare while the guest sleeps or nobody has a use for the reply. The
+/// kernel's figures say when that changes.
+pub(crate) const RARE_POLL_PERIOD: Duration = Duration::from_secs(120);
+/// How often a sleeping guest's CPU time is read, unless its size changes.
+const SLEEPING_CPU_PERIOD: Duration = Duration::from_secs(5);
+/// A guest whose size has changed by this much is measured again, and by eight times as much, polled again.
+const NOTABLE_CHANGE: u64 = 1 << 20;
+
+/// What the service wants of its guests' polls. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Interest {
+    None,
+    /// Someone is reading its reports, or a need is near.
+    Figures,
+    /// Something may be taken from an idle guest.
+    Offers,
+    /// Something may be taken from any guest.
+    Deficit,
+}
+
+/// How the service's loop reaches a guest's task.
+pub(crate) struct Mailbox {
+    pub poll: Arc<Notify>,
+    pub orders: mpsc::UnboundedSender<Task>,
+    pub leases: watch::Sender<Wanted>,
+}
 
 /// Times are since the service started.
 pub(crate) struct Guest {
     pub pid: u32,
     pub process: Arc<dyn Process>,
     pub vmm: Arc<dyn Vmm>,
-    /// [`Process::cpu`] when the tick last read it.
-    pub cpu: Duration,
+    pub mailbox: Mailbox,
     /// The VMM's last reply, and when it came.
-    status: Option<(Status, Duration)>,
+    pub status: Option<(Status, Duration)>,
     /// Whether that reply is from the last poll.
-    is_up: bool,
+    pub is_up: bool,
+    /// Whether the last poll got no reply in time.
+    pub is_silent: bool,
+    /// When the last poll ended, or `None` while one is in progress.
+    pub polled_at: Option<Duration>,
+    /// [`Self::size`] then, less what the service has taken since.
+    pub polled_size: u64,
     pub measurement: Measurement,
-    /// [`Process::resident`] at the last poll.
+    /// When that was made, and [`Process::resident`] then.
+    measured: (Duration, u64),
+    /// [`Process::resident`] at the last sample.
     pub resident: u64,
-    /// `None` before the first poll.
-    controller: Option<Controller>,
+    pub last_active: LastActive,
+    /// Whether its VMM is carrying out an order that activity would cancel. Its CPU time then says nothing.
+    pub is_watched: bool,
+    pub account: Account,
     /// The lease on its `memory.low` that its VMM has accepted.
     pub protected: u64,
-    /// The `oom_score_adj` that the service has given it.
-    pub oom_score: Option<u16>,
-    /// What it cost at the last tick.
     pub charge: Charge,
-    history: History,
-    decisions: BTreeMap<(Action, Reason), u64>,
-    reclaimed: BTreeMap<Action, u64>,
-}
-
-/// What one poll has found.
-pub(crate) struct Poll {
-    /// `None` if the VMM gave no usable reply.
-    pub status: Option<Status>,
-    pub measurement: Measurement,
-    pub resident: u64,
-    /// What offloading has freed since the poll before.
-    pub offloaded: u64,
+    pub ledger: Ledger,
 }
 
 impl Guest {
-    pub fn new(pid: u32, process: Arc<dyn Process>, vmm: Arc<dyn Vmm>) -> Self {
-        // Prometheus sees no increase in a counter that first appears at 1, so those that alerts use start at 0.
-        let back_offs = [Reason::Refaults, Reason::Stall, Reason::DiskReads, Reason::Distress];
-        let alerted = back_offs.into_iter().map(|reason| (Action::BackOff, reason)).chain([
-            (Action::Protect, Reason::Refaults),
-            (Action::Protect, Reason::Stall),
-            (Action::Release, Reason::NoProgress),
-        ]);
+    pub fn new(
+        now: Duration,
+        pid: u32,
+        process: Arc<dyn Process>,
+        vmm: Arc<dyn Vmm>,
+        mailbox: Mailbox,
+    ) -> Self {
+        let resident = process.resident().unwrap_or(0);
         Self {
             pid,
-            cpu: process.cpu().unwrap_or_default(),
+            measurement: process.measure().unwrap_or_default(),
+            last_active: LastActive::new(now, process.cpu().unwrap_or_default()),
             process,
             vmm,
+            mailbox,
             status: None,
             is_up: false,
-            measurement: Measurement::default(),
-            resident: 0,
-            controller: None,
+            is_silent: false,
+            polled_at: None,
+            polled_size: 0,
+            measured: (now, resident),
+            resident,
+            is_watched: false,
+            account: Account::default(),
             protected: 0,
-            oom_score: None,
             charge: Charge::default(),
-            history: History::default(),
-            decisions: alerted.map(|decision| (decision, 0)).collect(),
-            reclaimed: [
-                Action::DropLazy,
-                Action::Trim,
-                Action::Offload,
-                Action::Park,
-                Action::DropCache,
-            ]
-            .map(|action| (action, 0))
-            .into(),
+            ledger: Ledger::default(),
         }
     }
 
@@ -91,189 +108,162 @@ impl Guest {
         self.status.as_ref().map(|(status, _)| status)
     }
 
-    /// The VMM's reply to the last poll.
-    pub fn fresh_status(&self) -> Option<&Status> {
-        self.last_status().filter(|_| self.is_up)
+    /// What it has in memory and in swap. Only the guest itself and a trim change that.
+    pub fn size(&self) -> u64 {
+        self.resident + self.measurement.usage.swapped
     }
 
-    /// Its usage at the last poll, brought up to date by its present [`Process::resident`], and its images.
-    pub fn usage(&self, resident: u64) -> (Usage, &[CachedImage]) {
-        let polled = self.measurement.usage;
-        let total = (polled.total + resident).saturating_sub(self.resident);
-        let has_changed = resident.abs_diff(self.resident) >= 1 << 20;
-        let present = has_changed.then(|| self.process.usage()).flatten().unwrap_or(polled);
-        // What an image has cached beyond the guests' own cache is added to their total. Its figure may be newer or
-        // older than this guest's poll, so the larger cache is taken, and no page is counted twice.
-        let cache = present.cache.max(polled.cache);
-        let images = self.last_status().map_or(&[][..], |status| &status.images);
-        (Usage { total, cache, swapped: present.swapped }, images)
+    fn idle_time(&self, now: Duration) -> Duration {
+        now.saturating_sub(self.last_active.at())
     }
 
-    /// The page cache in its cgroup, less the images that other guests use too.
-    pub fn droppable_cache(&self) -> u64 {
-        self.measurement.usage.cache.saturating_sub(self.charge.shared_bytes)
-    }
-
-    /// Returns whether its `oom_score_adj` could be set. `None` restores the original.
-    pub fn set_oom_score(&self, score: Option<u16>) -> bool {
-        self.vmm
-            .set_oom_score(score)
-            .unwrap_or_else(|| Ok(self.process.set_oom_score(score)?))
-            .is_ok()
-    }
-
-    pub fn estimate(&self) -> Estimate {
-        self.controller.as_ref().map(Controller::estimate).unwrap_or_default()
-    }
-
-    /// `None` before the first poll.
-    pub fn claim(&self) -> Option<Claim> {
-        Some(self.controller.as_ref()?.estimate().claim)
-    }
-
-    /// The lazily freed memory that its VMM could drop.
-    pub fn lazy(&self) -> u64 {
-        let status = self.fresh_status().filter(|status| status.can_drop_lazy != Some(false));
-        status.and_then(|status| status.lazy_free_bytes).unwrap_or(0).min(self.measurement.held)
-    }
-
-    /// Takes in a poll, and decides what to do next. `done` is the plan that was carried out since the last.
-    /// Returns `None` for a guest whose minimum is not known yet, which must be left alone.
-    pub fn update(
-        &mut self,
-        now: Duration,
-        poll: Poll,
-        done: &Plan,
-        host: &HostState,
-    ) -> Option<Plan> {
-        let (held_before, lazy_before) = (self.measurement.held, self.lazy());
-        let paged_out =
-            |guest: &Self| guest.last_status().map(|status| status.paging.paged_out_bytes);
-        let paged_out_before = paged_out(self);
-        let was_trimming =
-            self.last_status().is_some_and(|status| status.can_trim_itself() && status.paging.busy);
-        self.is_up = poll.status.is_some();
-        self.status = poll.status.map(|status| (status, now)).or(self.status.take());
-        (self.measurement, self.resident) = (poll.measurement, poll.resident);
-
-        // What the VMM's part of the plan has freed is judged by the kernel's figures.
-        let fall = held_before.saturating_sub(self.measurement.held).saturating_sub(poll.offloaded);
-        if done.drop_lazy {
-            self.add_reclaimed(Action::DropLazy, lazy_before.saturating_sub(self.lazy()).min(fall));
-        } else if done.balloon > 0 {
-            self.add_reclaimed(Action::Trim, fall);
-        } else if paged_out_before.is_some() && paged_out(self) > paged_out_before {
-            self.add_reclaimed(Action::Park, fall);
-        } else if done.trim_by_init || was_trimming {
-            self.add_reclaimed(Action::Trim, fall);
+    /// Reads what the kernel says at little cost, and the rest if that shows a change.
+    pub fn sample(&mut self, now: Duration, swap_latency: Duration) {
+        let Some(resident) = self.process.resident().filter(|_| !self.vmm.is_withdrawn()) else {
+            // Its task finds out that it has gone.
+            return self.mailbox.poll.notify_one();
+        };
+        self.resident = resident;
+        let has_changed = resident.abs_diff(self.measured.1) >= NOTABLE_CHANGE;
+        let is_still = self.account.estimate.activity == Activity::Sleeping && !has_changed;
+        if now
+            >= self.last_active.read_at()
+                + if is_still { SLEEPING_CPU_PERIOD } else { Service::TICK }
+            && !self.is_watched
+        {
+            match self.process.cpu() {
+                Some(cpu) => self.last_active.take_cpu(now, cpu),
+                None => self.mailbox.poll.notify_one(),
+            }
         }
-
-        let observation = self.observation(poll.offloaded);
-        let controller = self.controller.get_or_insert_with(|| Controller::new(now, &observation));
-        let plan = controller.step(now, &observation, host);
-        self.status.is_some().then_some(plan)
+        if has_changed || self.last_active.at() == now {
+            self.measure(now, swap_latency);
+        }
     }
 
-    fn observation(&self, offloaded: u64) -> Observation {
+    /// Returns `None` if its process has ended.
+    pub fn measure(&mut self, now: Duration, swap_latency: Duration) -> Option<()> {
+        let before = std::mem::replace(&mut self.measurement, self.process.measure()?).faults.major;
+        self.resident = self.process.resident()?;
+        let (then, _) = std::mem::replace(&mut self.measured, (now, self.resident));
+        // A guest that is waiting for swap on a disk is at work, though it uses no CPU.
+        let waits = self.measurement.faults.major.saturating_sub(before) as f64
+            * swap_latency.as_secs_f64();
+        if waits > ACTIVE_CPU * (now - then).max(SETTLE_TIME).as_secs_f64() && !self.is_watched {
+            self.last_active.note(now);
+        }
+        Some(())
+    }
+
+    /// Its usage as of the last sample, and its images.
+    pub fn usage(&self) -> (Usage, &[CachedImage]) {
+        let usage = self.measurement.usage;
+        let total = (usage.total + self.resident).saturating_sub(self.measured.1);
+        (Usage { total, ..usage }, self.last_status().map_or(&[], |status| &status.images))
+    }
+
+    /// Whether it has worked or has changed since its last poll, so that its offers are out of date.
+    fn is_stale(&self) -> bool {
+        self.polled_at.is_none_or(|then| {
+            then < self.last_active.at()
+                || self.size().abs_diff(self.polled_size) >= 8 * NOTABLE_CHANGE
+        })
+    }
+
+    /// Whether an order should wait for its next poll. A guest that keeps changing gets one after each poll all the same.
+    fn is_awaited(&self, now: Duration) -> bool {
+        let is_recent = |then| then >= self.last_active.at() && now < then + 2 * Service::TICK;
+        self.idle_time(now) >= SETTLE_TIME
+            && self.is_stale()
+            && !self.polled_at.is_some_and(is_recent)
+    }
+
+    /// Has it polled if that is due.
+    pub fn poll_if_due(&mut self, now: Duration, interest: Interest) {
+        let Some(then) = self.polled_at else { return };
+        let (is_at_work, balloon) =
+            (self.idle_time(now) < SETTLE_TIME, self.account.leases.balloon);
+        let footprint = self.measurement.held + self.measurement.usage.swapped;
+        // Only the guest can say that a balloon leaves it short.
+        let may_be_short = balloon > 0
+            && self.last_status().is_some_and(|it| footprint + balloon > it.memory_bytes / 2);
+        let period = match self.account.estimate.activity {
+            _ if is_at_work && may_be_short => Service::TICK,
+            _ if is_at_work && interest == Interest::Deficit => SETTLE_TIME,
+            _ if !is_at_work && interest >= Interest::Offers && self.is_stale() => Duration::ZERO,
+            _ if interest == Interest::None && self.is_up => RARE_POLL_PERIOD,
+            Activity::Sleeping
+                if !self.is_stale() && then > self.last_active.at() + POLL_PERIOD =>
+            {
+                RARE_POLL_PERIOD
+            }
+            _ => POLL_PERIOD,
+        };
+        // A guest that is booting has no statistics yet.
+        let lacks_statistics = self.status.as_ref().filter(|(it, _)| it.statistics.is_none());
+        let uptime = lacks_statistics.filter(|_| interest > Interest::None).map(|(it, at)| {
+            Duration::from_secs(it.uptime_seconds).saturating_add(then.saturating_sub(*at))
+        });
+        let period = uptime.map_or(period, |uptime| period.min(uptime.max(Service::TICK)));
+        if now >= then + period {
+            self.polled_at = None;
+            self.mailbox.poll.notify_one();
+        }
+    }
+
+    pub fn observation(&self, now: Duration) -> Observation {
         let (measurement, status) = (&self.measurement, self.last_status());
+        let fresh = status.filter(|_| self.is_up);
+        let lazy = fresh
+            .filter(|status| status.can_drop_lazy != Some(false))
+            .and_then(|status| status.lazy_free_bytes);
+        let woken_ago = |(status, received): &(Status, Duration)| {
+            Some(Duration::from_millis(status.paging.woken_ms_ago?).saturating_add(now - *received))
+        };
+        // Another VMM does not name its images. What is mapped may be one that others use too, or that VMM's own code.
+        let is_managed = self.vmm.kind().is_some();
+        let shared = if is_managed { measurement.mapped_cache } else { self.charge.shared_bytes };
+        let cache = measurement.usage.cache;
         Observation {
             size: status.map_or(0, |status| status.memory_bytes),
-            minimum: status.map_or(0, |status| status.min_memory_bytes),
+            // A guest whose minimum is not known is left alone.
+            minimum: status.map_or(measurement.held, |status| status.min_memory_bytes),
             weight: status.map_or(1, |status| status.weight),
             held: measurement.held,
-            lazy: self.lazy(),
+            lazy: lazy.unwrap_or(0).min(measurement.held),
             swapped: measurement.usage.swapped,
+            swap_cache: measurement.swap_cache,
+            cache: cache.saturating_sub(shared),
+            has_shared_cache: cache > 0 && shared > 0,
             faults: measurement.faults,
             stall: measurement.stall.unwrap_or_default(),
-            cpu: measurement.cpu.saturating_sub(Duration::from_millis(
-                status.map_or(0, |status| status.api_cpu_ms),
-            )),
             disk_reads: status.and_then(|status| status.disk_read_bytes).unwrap_or(0),
-            disk_writes: status.and_then(|status| status.disk_written_bytes).unwrap_or(0),
-            cache: measurement.usage.cache,
-            shared_cache: measurement.usage.cache.min(self.charge.shared_bytes),
-            paging: Paging {
-                is_available: self.fresh_status().is_some_and(|status| {
-                    status.state == State::Running && status.obstacle().is_none()
-                }),
-                can_trim_itself: self.fresh_status().is_some_and(Status::can_trim_itself),
-                is_busy: self.fresh_status().is_some_and(|status| status.paging.busy),
-                paged_out: status.map_or(0, |status| status.paging.paged_out_bytes),
-                woken_ago: self
-                    .fresh_status()
-                    .and_then(|status| status.paging.woken_ms_ago)
-                    .map(Duration::from_millis),
-            },
-            offloaded,
-            offload_obstacle: status.and_then(Status::obstacle).or(measurement.offload_obstacle),
-            balloon_obstacle: self.fresh_status().and_then(Status::balloon_obstacle),
-            balloon: self.fresh_status().and_then(Status::trimmable_balloon),
-        }
-    }
-
-    /// Counts a decision, and returns whether it repeats the last.
-    pub fn record(&mut self, now: Duration, decision: Decision) -> bool {
-        *self.decisions.entry((decision.action, decision.reason)).or_default() += 1;
-        self.history.record(now, decision)
-    }
-
-    pub fn explain(&self, now: Duration, is_dry_run: bool) -> Explanation {
-        Explanation {
-            activity: <&str>::from(self.estimate().claim.activity).into(),
-            dry_run: is_dry_run,
-            checks: self.controller.iter().flat_map(Controller::checks).map(comparison).collect(),
-            decisions: self.history.report(now),
-        }
-    }
-
-    pub fn add_reclaimed(&mut self, action: Action, bytes: u64) {
-        *self.reclaimed.entry(action).or_default() += bytes;
-    }
-
-    pub fn report(
-        &self,
-        now: Duration,
-        name: &Name,
-        ceiling: Option<u64>,
-        charge: Charge,
-    ) -> GuestReport {
-        let status = self.status.as_ref().filter(|_| self.is_up).map(|(status, received)| Status {
-            statistics: status.statistics.map(|stats| stats.aged(now - *received)),
-            uptime_seconds: status.uptime_seconds.saturating_add((now - *received).as_secs()),
-            ..status.clone()
-        });
-        let estimate = self.estimate();
-        GuestReport {
-            name: name.to_string(),
-            vmm: self.vmm.kind(),
-            status,
-            charge,
-            trimmable: estimate.trimmable,
-            parkable: estimate.parkable,
-            workingset: self.measurement.workingset,
-            stall: self.measurement.stall,
-            major_faults: self.measurement.major_faults,
-            refault_rate: estimate.refault_rate,
-            working_set: estimate.working_set,
-            activity: estimate.claim.activity.into(),
-            ceiling,
-            protected: self.protected,
-            shortfall: estimate.shortfall,
-            last_decision: self.history.last().map(|(decision, at)| LastDecision {
-                action: <&str>::from(decision.action).into(),
-                reason: <&str>::from(decision.reason).into(),
-                age_seconds: (now - at).as_secs(),
+            idle: self.idle_time(now),
+            woken_ago: self.status.as_ref().and_then(woken_ago),
+            takes_orders: fresh.is_some_and(|status| {
+                status.state == State::Running && status.obstacle().is_none()
             }),
-            decisions: self
-                .decisions
-                .iter()
-                .map(|(&(action, reason), &count)| (action.into(), reason.into(), count))
-                .collect(),
-            reclaimed: self
-                .reclaimed
-                .iter()
-                .map(|(&action, &bytes)| (action.into(), bytes))
-                .collect(),
+            takes_limit: !is_managed && measurement.has_own_cgroup,
+            is_awaited: self.is_up && self.is_awaited(now),
+            has_init: fresh.is_some_and(Status::can_trim_itself),
+            swap_obstacle: status.and_then(Status::obstacle).or(measurement.offload_obstacle),
+            growth: self.size().saturating_sub(self.polled_size),
+            balloon: fresh.and_then(|status| status.trimmable_balloon().ok()),
+        }
+    }
+
+    /// Hands the policy's leases to its task.
+    pub fn send_leases(&self, now: Duration) {
+        let mut leases = self.account.leases;
+        if !self.measurement.has_own_cgroup {
+            leases.protection = 0;
+        }
+        // This is rounded so that it does not change with every step.
+        let size = |growth| (self.resident + growth) / NOTABLE_CHANGE * NOTABLE_CHANGE;
+        leases.growth = leases.growth.map(size);
+        let wanted = (leases, self.idle_time(now) < SETTLE_TIME);
+        if self.status.is_some() {
+            self.mailbox.leases.send_if_modified(|sent| std::mem::replace(sent, wanted) != wanted);
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use ebb_api::{Comparison, PastDecision};
-use ebb_reclaim::{Decision, Evidence, Unit};
+use ebb_api::PastDecision;
+use ebb_reclaim::Decision;
 use ebb_units::Size;
 
 const MAX_ENTRIES: usize = 32;
@@ -47,35 +47,19 @@ impl History {
             action: <&str>::from(decision.action).into(),
             reason: <&str>::from(decision.reason).into(),
             bytes: decision.bytes,
-            amount: <&str>::from(decision.amount).into(),
-            evidence: decision.evidence.map(comparison),
+            price_ms: decision.price.map(millis_per_mib),
             text: describe(decision),
         };
         self.0.iter().map(report).collect()
     }
 }
 
-pub(crate) fn describe(decision: Decision) -> String {
-    let Decision { action, reason, bytes, amount, evidence } = decision;
-    let evidence =
-        evidence.map(|evidence| format!(" ({})", comparison(evidence).text)).unwrap_or_default();
-    format!("{action} ({} {}): {reason}{evidence}", <&str>::from(amount), Size(bytes))
+/// A price in seconds for each byte, in the unit that people are shown.
+pub(crate) fn millis_per_mib(price: f64) -> f64 {
+    price * 1000.0 * Size::mib(1).0 as f64
 }
 
-pub(crate) fn comparison(evidence: Evidence) -> Comparison {
-    let (Evidence { measure, value, threshold }, unit) = (evidence, evidence.measure.unit());
-    let show = |figure: u64| match unit {
-        Unit::Bytes => Size(figure).to_string(),
-        Unit::BytesPerSecond => format!("{}/s", Size(figure)),
-        Unit::Milliseconds if threshold < 1000 => format!("{figure} ms"),
-        Unit::Milliseconds => format!("{} s", figure / 1000),
-        Unit::Thousandths => format!("{}.{}%", figure / 10, figure % 10),
-    };
-    Comparison {
-        measure: <&str>::from(measure).into(),
-        unit: <&str>::from(unit).into(),
-        value,
-        threshold,
-        text: format!("{measure}: {}, threshold {}", show(value), show(threshold)),
-    }
+pub(crate) fn describe(Decision { action, reason, bytes, price }: Decision) -> String {
+    let price = price.map(|price| format!(" at {:.2} ms per MiB", millis_per_mib(price)));
+    format!("{action} ({}{}): {reason}", Size(bytes), price.unwrap_or_default())
 }

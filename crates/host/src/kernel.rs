@@ -15,13 +15,13 @@ pub trait Kernel: Send + Sync {
     /// What this host lacks, whichever guests it runs.
     fn gaps(&self) -> Vec<Gap>;
 
-    /// Whether it orders pages by generations, and not with the classic LRU.
-    fn has_mglru(&self) -> bool;
+    /// The number of its CPUs, and of those that have nothing to do at this moment.
+    fn cpus(&self) -> (usize, usize);
 
     /// The host's memory, as it applies to guests under this cgroup.
     fn memory(&self, common_parent: Option<&Cgroup>) -> Option<HostMemory>;
 
-    /// The host's swap. This is called once a second.
+    /// The host's swap.
     fn swap(&self) -> Swap;
 
     /// zram's own memory.
@@ -54,12 +54,6 @@ pub trait Process: Send + Sync {
     /// The CPU time that it has used. This is the cheapest sign that it is at work.
     fn cpu(&self) -> Option<Duration>;
 
-    /// [`Measurement::held`] alone.
-    fn held(&self) -> Option<u64>;
-
-    /// [`Measurement::usage`] alone.
-    fn usage(&self) -> Option<Usage>;
-
     /// All of its counters.
     fn measure(&self) -> Option<Measurement>;
 
@@ -68,27 +62,28 @@ pub trait Process: Send + Sync {
         None
     }
 
-    /// Moves up to this many bytes to swap, and returns how many were freed.
-    async fn reclaim(&self, bytes: u64) -> io::Result<u64>;
+    /// Moves up to this many of its coldest bytes to swap.
+    async fn offload(&self, bytes: u64) -> io::Result<Freed>;
 
-    /// Drops up to this many bytes of page cache from its cgroup, and returns how many were freed.
-    async fn drop_cache(&self, bytes: u64) -> io::Result<u64>;
-
-    /// Sets its `oom_score_adj`, unless an operator has made that negative. `None` restores the original.
-    fn set_oom_score(&self, score: Option<u16>) -> io::Result<()>;
+    /// Drops up to this many bytes of page cache from its cgroup.
+    async fn drop_cache(&self, bytes: u64) -> io::Result<Freed>;
 
     /// Whether the OOM killer has ended it, or `None` if it has left no cgroup that says.
     fn was_oom_killed(&self) -> Option<bool> {
         None
     }
 
-    /// Waits until the kernel says that it has stalled on memory.
-    async fn stalled(&self) {
-        std::future::pending().await
-    }
-
     /// Removes what it has left behind, once it has ended.
     fn clean_up(&self) {}
+}
+
+/// What reclaim from a cgroup has achieved.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Freed {
+    /// The memory that it has freed.
+    pub bytes: u64,
+    /// The CPU time that it took.
+    pub cpu: Duration,
 }
 
 /// The kernel's figures for one VMM's process at one moment.
@@ -98,8 +93,10 @@ pub struct Measurement {
     pub held: u64,
     /// All that the kernel charges to it.
     pub usage: Usage,
-    /// The CPU time that it has used.
-    pub cpu: Duration,
+    /// The part of its swap that is still in memory, and is not mapped.
+    pub swap_cache: u64,
+    /// The part of its page cache that some process has mapped.
+    pub mapped_cache: u64,
     /// Its refaults since it was first measured. They are estimated where the kernel does not count them.
     pub faults: Faults,
     /// The kernel's own count of its major faults.

@@ -31,10 +31,10 @@ pub enum Gap {
     OwnCgroup,
     /// The service may not reclaim from a guest's cgroup.
     Reclaim,
-    /// The service may not put a trigger on a guest's stalls.
-    Trigger,
     /// A guest's VMM may not set its own `memory.low`.
     Protection,
+    /// A guest's VMM may not set its own `memory.high`.
+    Limit,
     /// The service may not set the `memory.low` of another VMM's guest.
     ManagedProtection,
     /// A guest's balloon is not safe to trim with.
@@ -71,11 +71,11 @@ impl Gap {
             }
             Self::OwnCgroup => "a guest without a cgroup of its own is not offloaded or protected",
             Self::Reclaim => "memory.reclaim cannot be written, so cold memory is not offloaded",
-            Self::Trigger => {
-                "memory.pressure cannot be written, so a stall is noticed only at the next poll"
-            }
             Self::Protection => {
                 "a VMM cannot write its memory.low, so its guest is not protected from the kernel's reclaim"
+            }
+            Self::Limit => {
+                "a VMM cannot write its memory.high, so its guest can stay over the budget"
             }
             Self::ManagedProtection => {
                 "memory.low cannot be written, so a managed guest is not protected from the kernel's reclaim"
@@ -110,13 +110,16 @@ impl Gap {
             }
             Self::ParentProtection => "give the service's user write access to that file",
             Self::Psi => "boot the host with psi=1",
-            Self::OwnCgroup | Self::Protection => "start guests with `ebb run --cgroup PARENT`",
+            Self::OwnCgroup | Self::Protection | Self::Limit => {
+                "start guests with `ebb run --cgroup PARENT`"
+            }
             Self::Reclaim => {
                 "use Linux 5.19 or later, and run `ebb host` as root or as the guests' user"
             }
-            Self::Trigger => "run `ebb host` as root, or as the guests' user on Linux 6.5 or later",
             Self::ManagedProtection => "run `ebb host` as root",
-            Self::OomScore => "run `ebb host` as root, or as the guests' user",
+            Self::OomScore => {
+                "restart that guest under this ebb, or run `ebb host` as root if it has another VMM"
+            }
             Self::Balloon => "turn both on in its config file",
         }
     }
@@ -131,7 +134,6 @@ impl Notices {
         let mut said = self.0.lock();
         let is_implied = match gap {
             Gap::OwnCgroup | Gap::MemoryReclaim => said.contains(&Gap::CgroupV2),
-            Gap::Trigger => said.contains(&Gap::Psi),
             Gap::LazyDrop => said.contains(&Gap::ReclaimSwappiness),
             _ => false,
         };

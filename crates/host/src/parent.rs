@@ -5,7 +5,7 @@
 //! them. A fixed amount on the parent would so protect every guest at all times. It must follow the sum
 //! of what they claim.
 
-use ebb_cgroup::{Cgroup, Protection};
+use ebb_cgroup::{Bounds, Cgroup};
 
 use crate::guest::Guest;
 use crate::notices::{Gap, Notices};
@@ -16,12 +16,12 @@ const MAX_SHARE_DIVISOR: u64 = 2;
 /// Dropping this puts the operator's value back.
 pub(crate) struct Parent {
     cgroup: Cgroup,
-    protection: Protection,
+    bounds: Bounds,
 }
 
 impl Parent {
     pub fn new(cgroup: Cgroup) -> Self {
-        Self { protection: Protection::of(cgroup.clone()), cgroup }
+        Self { bounds: Bounds::of(cgroup.clone()), cgroup }
     }
 
     pub fn follow<'a>(
@@ -38,7 +38,7 @@ impl Parent {
         });
         // The kernel takes a cgroup to claim no more than it uses.
         let claimed: u64 = below.map(|guest| guest.protected.min(guest.measurement.held)).sum();
-        if self.protection.set(claimed.min(host_memory / MAX_SHARE_DIVISOR)).is_err() {
+        if self.bounds.protect(claimed.min(host_memory / MAX_SHARE_DIVISOR)).is_err() {
             notices.warn_once(Gap::ParentProtection, None);
         }
     }

@@ -1,30 +1,30 @@
-//! What the service's tick and the guests' tasks share.
+//! What the service's loop and the guests' tasks share.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ebb_api::Name;
-use ebb_reclaim::{Decision, HostState, Shares, Swap};
+use ebb_reclaim::{Decision, Policy, Swap};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-use crate::Kernel;
 use crate::budget::Capacity;
-use crate::charge::scaled;
 use crate::guest::Guest;
 use crate::notices::Notices;
 use crate::oom::Kills;
+use crate::{Charges, Kernel};
 
 pub(crate) type Listener = Box<dyn Fn(&Name, Decision) + Send + Sync>;
 
 pub(crate) struct Shared {
     pub kernel: Box<dyn Kernel>,
-    pub has_mglru: bool,
     pub is_dry_run: bool,
     pub notices: Notices,
     pub started: Instant,
     pub is_stopping: watch::Sender<bool>,
+    /// Brings the loop's next step forward.
+    pub has_news: Notify,
     pub state: Mutex<State>,
 }
 
@@ -32,13 +32,13 @@ pub(crate) struct Shared {
 pub(crate) struct State {
     /// Those whose processes have been found.
     pub guests: BTreeMap<Name, Guest>,
+    pub policy: Policy,
     pub swap: Swap,
     pub capacity: Capacity,
-    pub shares: Shares,
-    /// The sum of [`Guest::droppable_cache`].
-    pub droppable_cache: u64,
     pub kills: Kills,
     pub listener: Option<Listener>,
+    /// When someone last asked for a report or an explanation.
+    pub read_at: Option<Duration>,
 }
 
 impl State {
@@ -51,10 +51,18 @@ impl State {
             .sum()
     }
 
-    /// A guest's part of the page cache that has to go.
-    pub fn excess_cache(&self, guest: &Guest) -> u64 {
-        let own = guest.droppable_cache();
-        scaled(self.capacity.excess_cache, own, self.droppable_cache).min(own)
+    /// Brings the kernel's figures for each guest up to date, and returns what the guests cost.
+    pub fn measure(&mut self, now: Duration, kernel: &dyn Kernel) -> Charges {
+        self.guests.values_mut().for_each(|guest| guest.sample(now, self.swap.latency));
+        let charges = Charges::new(
+            &self.guests.values().map(Guest::usage).collect::<Vec<_>>(),
+            kernel.pool(),
+        );
+        self.guests
+            .values_mut()
+            .zip(&charges.guests)
+            .for_each(|(guest, &charge)| guest.charge = charge);
+        charges
     }
 }
 
@@ -66,23 +74,5 @@ impl Shared {
     /// Returns `None` if the guest has gone.
     pub fn with_guest<T>(&self, name: &Name, act: impl FnOnce(&mut Guest) -> T) -> Option<T> {
         self.state.lock().guests.get_mut(name).map(act)
-    }
-
-    /// The host, as one guest's policy sees it.
-    pub fn host_state(&self, name: &Name) -> HostState {
-        let state = self.state.lock();
-        let claim = state.guests.get(name).and_then(Guest::claim);
-        HostState {
-            budget: state.capacity.limited(state.capacity.for_held),
-            room: state.shares.room(&claim.unwrap_or_default()),
-            excess_cache: state.guests.get(name).map_or(0, |guest| state.excess_cache(guest)),
-            ceiling: claim.and_then(|claim| state.shares.ceiling(&claim)),
-            is_tight: state.shares.is_tight,
-            kernel_enforces_limit: state.shares.kernel_enforces_limit,
-            streamers_count_as_working: state.shares.streamers_count_as_working,
-            swap: state.swap,
-            has_mglru: self.has_mglru,
-            is_dry_run: self.is_dry_run,
-        }
     }
 }

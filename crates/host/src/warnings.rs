@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use ebb_reclaim::RESERVE_DIVISOR;
 use ebb_units::Size;
 
 use crate::shared::State;
@@ -33,9 +34,12 @@ impl BudgetWarnings {
         }
 
         // The kernel keeps a limit by itself for as long as it can swap, and zram is not charged to that.
-        let is_over = !state.shares.kernel_enforces_limit && charged > capacity.budget;
+        let is_over =
+            capacity.limited(capacity.budget) == capacity.budget && charged > capacity.budget;
         self.over_since = self.over_since.or(Some(now)).filter(|_| is_over);
-        let problem = if state.shares.is_tight && !state.swap.is_usable() {
+        let need = state.policy.need();
+        let is_tight = charged + need.capacity / RESERVE_DIVISOR > need.capacity;
+        let problem = if is_tight && state.swap.obstacle().is_some() {
             "there is no usable swap, so the OOM killer may end a guest if they grow; add swap, or stop a guest"
         } else if self.over_since.is_some_and(|since| now >= since + PATIENCE)
             && !self.has_warned_of_minimums

@@ -1,31 +1,25 @@
-//! One guest's task: poll, decide, carry the plan out, wait. A request that fails is made again with the next plan.
+//! One guest's task: it polls the VMM, carries out orders and renews leases, each when the service's loop says so.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use ebb_api::firecracker::State;
-use ebb_api::{ClientError, Name, Status};
-use ebb_reclaim::{Action, Decision, FetchLimit, LEASE_TIME, Plan};
+use ebb_api::{ClientError, Ended, Name, Status};
+use ebb_reclaim::{Action, Outcome, Reason, Task};
 use ebb_units::Size;
-use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::time::{sleep, timeout};
 
-use crate::guest::{Guest, Poll};
-use crate::shared::Shared;
-use crate::{FETCH_LIMIT_TIME, Gap, Process, Vmm, history, protection};
+use crate::guest::{Guest, Mailbox};
+use crate::shared::{self, Shared};
+use crate::{Freed, Gap, Process, Service, Vmm, leases};
 
 /// How soon a guest whose process could not be found is tried again.
 const ATTACH_RETRY: Duration = Duration::from_secs(10);
-/// Alarms do not bring two polls closer together than this.
-const MIN_POLL_PERIOD: Duration = Duration::from_millis(500);
-/// A VMM that is slower is judged by the kernel's figures alone. This is well within a lease.
-const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
-/// One that is being trimmed gets longer, since a late reply on a busy host would end the trim.
-const TRIM_STATUS_TIMEOUT: Duration = Duration::from_secs(6);
-/// How often a guest at its ceiling is brought back under it.
-const CEILING_PERIOD: Duration = Duration::from_millis(100);
-/// The most that is reclaimed in one call, so that the guest and the swap are checked again soon.
-const MAX_RECLAIM: u64 = 64 << 20;
+/// A VMM that is slower is judged by the kernel's figures alone.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
+/// A VMM has dropped all of its lazily freed memory once its size has not fallen in this time.
+const DROP_PERIOD: Duration = Duration::from_millis(250);
 /// Larger than any guest can be.
 const MAX_GUEST_SIZE: u64 = 1 << 42;
 
@@ -34,54 +28,47 @@ struct Watcher<'a> {
     name: &'a Name,
     vmm: &'a dyn Vmm,
     process: Arc<dyn Process>,
-    /// What the guest's `memory.low` should be.
-    protection: watch::Sender<u64>,
-    /// The lease on its balloon that was last asked for.
-    balloon: u64,
-    may_hold_balloon: bool,
-    /// The fetch limit that the VMM was last given, what it had fetched by then, and when to renew the limit.
-    fetch_limit: Option<((FetchLimit, u64), Instant)>,
-    was_silent: bool,
-    /// What offloading has freed since the last poll.
-    offloaded: u64,
 }
 
-/// Manages a guest until it has gone or the service stops. `alarm` brings its next poll forward.
-pub(crate) async fn watch(shared: Arc<Shared>, name: Name, vmm: Arc<dyn Vmm>, alarm: Arc<Notify>) {
-    let (shared, name, handle, vmm) = (&*shared, &name, &vmm, &*vmm);
+/// Manages a guest until it has gone or the service stops.
+pub(crate) async fn watch(shared: Arc<Shared>, name: Name, vmm: Arc<dyn Vmm>) {
     let mut is_stopping = shared.is_stopping.subscribe();
-    let process = tokio::select! {
-        process = attach(shared, name, handle) => process,
+    let found = tokio::select! {
+        found = find(&shared, &name, &*vmm) => found,
         _ = is_stopping.changed() => None,
     };
-    let Some(process) = process else { return };
-    let (protection, wanted) = watch::channel(0);
-    let mut watcher = Watcher {
-        shared,
-        name,
-        vmm,
-        process,
-        protection,
-        balloon: 0,
-        may_hold_balloon: false,
-        fetch_limit: None,
-        was_silent: false,
-        offloaded: 0,
-    };
-    let polls = async move {
-        tokio::select! {
-            () = watcher.run(&alarm) => watcher.detach(),
-            _ = is_stopping.changed() => {
-                watcher.set_balloon(0).await;
-                watcher.limit_fetching(None).await;
-            }
+    let Some((pid, process)) = found else { return };
+    let poll_due = Arc::new(Notify::new());
+    let (orders, mut inbox) = mpsc::unbounded_channel();
+    let (leases, wanted) = watch::channel(Default::default());
+    let mailbox = Mailbox { poll: Arc::clone(&poll_due), orders, leases };
+    let guest = Guest::new(shared.now(), pid, Arc::clone(&process), Arc::clone(&vmm), mailbox);
+    shared.state.lock().guests.insert(name.clone(), guest);
+
+    let watcher = Watcher { shared: &shared, name: &name, vmm: &*vmm, process };
+    let polls = async {
+        while watcher.poll().await.is_some() {
+            poll_due.notified().await;
         }
     };
-    tokio::join!(polls, protection::renew(shared, name, vmm, wanted));
+    let orders = async {
+        while let Some(task) = inbox.recv().await {
+            watcher.carry_out(task).await;
+        }
+    };
+    // Taking the guest out of the service drops its mailbox, which ends its leases.
+    let work = async {
+        tokio::select! {
+            () = polls => watcher.detach(),
+            () = orders => {}
+            _ = is_stopping.changed() => drop(shared.state.lock().guests.remove(&name)),
+        }
+    };
+    tokio::join!(work, leases::renew(&shared, &name, &*vmm, wanted));
 }
 
-/// Finds the VMM's process, and adds the guest to the service. Returns `None` if the guest has gone.
-async fn attach(shared: &Shared, name: &Name, vmm: &Arc<dyn Vmm>) -> Option<Arc<dyn Process>> {
+/// Finds the VMM's process. Returns `None` if the guest has gone.
+async fn find(shared: &Shared, name: &Name, vmm: &dyn Vmm) -> Option<(u32, Arc<dyn Process>)> {
     let is_known = |pid| shared.state.lock().guests.values().any(|guest| guest.pid == pid);
     let mut has_warned = false;
     loop {
@@ -95,11 +82,7 @@ async fn attach(shared: &Shared, name: &Name, vmm: &Arc<dyn Vmm>) -> Option<Arc<
                 Err(error) => Some(format!("cannot read /proc/{pid} for {name}: {error}")),
                 Ok(process) => {
                     tracing::info!("{name}: found, as process {pid}");
-                    shared.state.lock().guests.insert(
-                        name.clone(),
-                        Guest::new(pid, Arc::clone(&process), Arc::clone(vmm)),
-                    );
-                    return Some(process);
+                    return Some((pid, process));
                 }
             },
         };
@@ -113,29 +96,6 @@ async fn attach(shared: &Shared, name: &Name, vmm: &Arc<dyn Vmm>) -> Option<Arc<
 }
 
 impl Watcher<'_> {
-    /// Returns when the guest has gone.
-    async fn run(&mut self, alarm: &Notify) {
-        let mut done = Plan::default();
-        loop {
-            let polled_at = Instant::now();
-            let Some(plan) = self.poll(&done).await else { return };
-            // A guest at its ceiling stalls and changes size all the time, so its alarms mean nothing.
-            let (next_poll, takes_alarms) = (polled_at + plan.next_poll, plan.ceiling.is_none());
-            if !self.shared.is_dry_run {
-                self.carry_out(&plan).await;
-                done = plan;
-            }
-            self.hold_ceiling(done.ceiling, polled_at + MIN_POLL_PERIOD).await;
-            let process = Arc::clone(&self.process);
-            tokio::select! {
-                biased;
-                () = alarm.notified(), if takes_alarms => {}
-                () = process.stalled(), if takes_alarms => {}
-                () = self.hold_ceiling(done.ceiling, next_poll) => {}
-            }
-        }
-    }
-
     fn detach(&self) {
         let mut state = self.shared.state.lock();
         let held = state.guests.remove(self.name).map_or(0, |guest| guest.measurement.held);
@@ -157,39 +117,47 @@ impl Watcher<'_> {
         }
     }
 
+    /// Also returns the CPU time that the VMM has used meanwhile.
+    async fn timed<T>(&self, work: impl Future<Output = T>) -> (T, Duration) {
+        let cpu = || self.process.cpu().unwrap_or_default();
+        let before = cpu();
+        (work.await, cpu().saturating_sub(before))
+    }
+
     /// Returns `None` if the guest has gone.
-    async fn poll(&mut self, done: &Plan) -> Option<Plan> {
+    async fn poll(&self) -> Option<()> {
         if self.vmm.is_withdrawn() {
             return None;
         }
-        let patience =
-            if self.balloon > 0 && !self.was_silent { TRIM_STATUS_TIMEOUT } else { STATUS_TIMEOUT };
-        let reply = timeout(patience, self.vmm.status()).await;
+        let (reply, cpu) = self.timed(timeout(STATUS_TIMEOUT, self.vmm.status())).await;
         let is_silent = reply.is_err();
         let status = reply.ok().and_then(Result::ok).filter(is_plausible);
-        let known_pid =
-            self.shared.with_guest(self.name, |guest| Some(guest.last_status()?.pid))?;
-        if status.as_ref().zip(known_pid).is_some_and(|(status, pid)| status.pid != pid) {
+        let (now, state) = (self.shared.now(), &mut *self.shared.state.lock());
+        let guest = state.guests.get_mut(self.name)?;
+        if status.as_ref().zip(guest.last_status()).is_some_and(|(new, old)| new.pid != old.pid) {
             // Another guest has taken the name.
             return None;
         }
-        let (measurement, resident) = (self.process.measure()?, self.process.resident()?);
-        if !std::mem::replace(&mut self.was_silent, is_silent) && is_silent {
+        guest.measure(now, state.swap.latency)?;
+        let was_silent = std::mem::replace(&mut guest.is_silent, is_silent);
+        if is_silent && !was_silent {
             tracing::warn!(
                 "{}: its VMM does not answer, so only the kernel's figures are used",
                 self.name
             );
         }
-        self.warn_of_gaps(&measurement.gaps, status.as_ref());
-
-        let poll =
-            Poll { status, measurement, resident, offloaded: std::mem::take(&mut self.offloaded) };
-        let (now, host) = (self.shared.now(), self.shared.host_state(self.name));
-        let plan =
-            self.shared.with_guest(self.name, |guest| guest.update(now, poll, done, &host))?;
-        let plan = plan.unwrap_or(Plan { next_poll: MIN_POLL_PERIOD, ..Plan::default() });
-        plan.decisions.iter().for_each(|&decision| self.report(now, decision));
-        Some(plan)
+        self.warn_of_gaps(&guest.measurement.gaps, status.as_ref());
+        if let Some(status) = &status {
+            guest.last_active.take_status(now, status);
+        }
+        if !guest.is_watched {
+            guest.last_active.excuse(cpu);
+        }
+        guest.is_up = status.is_some();
+        guest.polled_at = Some(now);
+        guest.polled_size = guest.size();
+        guest.status = status.map(|status| (status, now)).or(guest.status.take());
+        Some(())
     }
 
     fn warn_of_gaps(&self, of_process: &[Gap], status: Option<&Status>) {
@@ -204,7 +172,7 @@ impl Watcher<'_> {
         let of_vmm = status.into_iter().flat_map(|status| {
             let cannot_drop = status.can_drop_lazy == Some(false) && status.state == State::Running;
             [
-                (status.can_trim() == Some(false)).then_some(Gap::Balloon),
+                (status.balloon.can_trim() == Some(false)).then_some(Gap::Balloon),
                 cannot_drop.then_some(Gap::LazyDrop),
             ]
         });
@@ -213,124 +181,105 @@ impl Watcher<'_> {
             .for_each(|gap| self.shared.notices.warn_once(gap, Some(self.name)));
     }
 
-    /// Counts a decision and logs it. One that repeats the last is logged only for debugging.
-    fn report(&self, now: Duration, decision: Decision) {
-        let is_repeat =
-            self.shared.with_guest(self.name, |guest| guest.record(now, decision)) == Some(true);
-        let Decision { action, reason, .. } = decision;
-        let would = if self.shared.is_dry_run { "would " } else { "" };
-        let line = format_args!("{}: {would}{}", self.name, history::describe(decision));
-        let labels: [&str; 2] = [action.into(), reason.into()];
-        if is_repeat && action != Action::BackOff {
-            tracing::debug!(action = %labels[0], reason = %labels[1], "{line}");
-        } else {
-            tracing::info!(action = %labels[0], reason = %labels[1], "{line}");
-        }
-        if let Some(listener) = &self.shared.state.lock().listener {
-            listener(self.name, decision);
-        }
-    }
-
-    async fn carry_out(&mut self, plan: &Plan) {
-        let state =
-            |guest: &mut Guest| (guest.measurement.has_own_cgroup, guest.fresh_status().is_some());
-        let (has_own_cgroup, is_up) = self.shared.with_guest(self.name, state).unwrap_or_default();
-        let protect = if has_own_cgroup { plan.protect } else { 0 };
-        self.protection.send_if_modified(|wanted| std::mem::replace(wanted, protect) != protect);
-        // Requests to a VMM that has just failed to answer would only delay the rest of the plan.
-        if is_up {
-            self.set_balloon(plan.balloon).await;
-            if plan.trim_by_init {
-                self.vmm.start_trim();
+    /// Carries out an order, and tells the policy what the kernel's figures show it to have gained and cost.
+    async fn carry_out(&self, task: Task) -> Option<()> {
+        let (action, bytes) = (task.order.action, task.order.bytes);
+        let outcome = match action {
+            Action::Offload => self.outcome_of(self.process.offload(bytes).await),
+            Action::DropCache => {
+                let freed = self.process.drop_cache(bytes).await;
+                // Only its VMM says how much of its images is still cached.
+                self.poll().await?;
+                self.outcome_of(freed)
             }
-            if plan.drop_lazy {
-                succeeded(self.vmm.drop_lazy().await);
-            }
-            self.limit_fetching(plan.fetch).await;
-            if plan.page_out {
-                succeeded(self.vmm.page_out().await);
-            }
-        }
-        if plan.drop_cache > 0 {
-            let freed = self.process.drop_cache(plan.drop_cache).await;
-            self.count_reclaimed(Action::DropCache, freed);
-        }
-        self.reclaim(plan.offload).await;
+            _ => self.in_vmm(task).await?,
+        };
+        let Outcome { ended: Ended { reason, .. }, freed, cpu } = outcome;
+        tracing::debug!(
+            ?action,
+            ?reason,
+            ?cpu,
+            "{}: an order has freed {}",
+            self.name,
+            Size(freed)
+        );
+        let (now, state) = (self.shared.now(), &mut *self.shared.state.lock());
+        let shared::State { guests, policy, swap, .. } = state;
+        let guest = guests.get_mut(self.name)?;
+        guest.measure(now, swap.latency)?;
+        // The change in its size is known, so that calls for no poll.
+        guest.polled_size = guest.polled_size.min(guest.size());
+        guest.is_watched = false;
+        let seen = guest.observation(now);
+        policy.observe(now, &mut guest.account, seen);
+        policy.finish(now, &mut guest.account, outcome);
+        guest.ledger.add_outcome(action, outcome);
+        self.shared.has_news.notify_one();
+        Some(())
     }
 
-    async fn set_balloon(&mut self, bytes: u64) {
-        self.balloon = bytes;
-        // A request that fails may still have taken effect.
-        self.may_hold_balloon |= bytes > 0;
-        if self.may_hold_balloon && succeeded(self.vmm.lease_balloon(bytes).await) {
-            self.may_hold_balloon = bytes > 0;
-        }
+    fn outcome_of(&self, freed: std::io::Result<Freed>) -> Outcome {
+        let freed =
+            freed.inspect_err(|error| tracing::debug!("{}: cannot reclaim: {error}", self.name));
+        let Freed { bytes, cpu } = freed.unwrap_or_default();
+        Outcome { ended: Reason::Done.into(), freed: bytes, cpu }
     }
 
-    /// The VMM counts the limit down as it fetches, so it is set again after that too.
-    async fn limit_fetching(&mut self, limit: Option<FetchLimit>) {
-        let fetched = |guest: &mut Guest| Some(guest.last_status()?.paging.fetched_bytes);
-        let wanted = limit.zip(self.shared.with_guest(self.name, fetched).flatten());
-        let is_due = self.fetch_limit.is_some_and(|(_, due)| Instant::now() >= due);
-        if (is_due || wanted != self.fetch_limit.map(|(given, _)| given))
-            && succeeded(self.vmm.limit_fetching(limit).await)
-        {
-            self.fetch_limit = wanted.zip(Some(Instant::now() + FETCH_LIMIT_TIME * 2 / 3));
-        }
-    }
-
-    /// Keeps the guest under `ceiling` until `deadline`. No limit is set in the kernel, so none can be left behind.
-    async fn hold_ceiling(&mut self, ceiling: Option<u64>, deadline: Instant) {
-        if let Some(ceiling) = ceiling {
-            // The VMM may be dropping its lazily freed memory at this moment.
-            let limit =
-                ceiling + self.shared.with_guest(self.name, |guest| guest.lazy()).unwrap_or(0);
-            loop {
-                let (started, excess) =
-                    (Instant::now(), self.process.held().unwrap_or(0).saturating_sub(limit));
-                self.reclaim(excess).await;
-                let next = started
-                    + if excess > 2 * MAX_RECLAIM { CEILING_PERIOD / 10 } else { CEILING_PERIOD };
-                if Instant::now().max(next) >= deadline {
-                    break;
-                }
-                sleep_until(next).await;
-            }
-        }
-        sleep_until(deadline).await;
-    }
-
-    async fn reclaim(&mut self, bytes: u64) {
-        if bytes == 0 {
-            return;
-        }
-        // On a busy host this can take longer than a lease lasts.
-        let keep_balloon = async {
-            loop {
-                sleep(LEASE_TIME / 4).await;
-                if self.balloon > 0 && !self.was_silent {
-                    succeeded(self.vmm.lease_balloon(self.balloon).await);
-                }
+    async fn in_vmm(&self, Task { order, timeout: limit, .. }: Task) -> Option<Outcome> {
+        let before = self.process.measure()?;
+        let is_watched = order.idle_ms.is_some() && order.action != Action::DropLazy;
+        self.shared.with_guest(self.name, |guest| guest.is_watched = is_watched);
+        let work = async {
+            match order.action {
+                Action::DropLazy => self.drop_lazy().await,
+                _ => self.vmm.carry_out(order).await,
             }
         };
-        let freed = tokio::select! {
-            freed = self.process.reclaim(bytes.min(MAX_RECLAIM)) => freed,
-            never = keep_balloon => never,
+        let work_in_time = async {
+            tokio::select! {
+                ended = work => ended,
+                () = self.until_in_the_way(limit) => Ok(Reason::NoProgress.into()),
+            }
         };
-        self.offloaded += self.count_reclaimed(Action::Offload, freed);
+        let (ended, cpu) = self.timed(work_in_time).await;
+        let ended = ended.unwrap_or_else(|error| {
+            tracing::debug!("{error}");
+            Reason::Unresponsive.into()
+        });
+        let after = self.process.measure()?;
+        let out_of_zram = match before.usage.swapped.saturating_sub(after.usage.swapped) {
+            0 => 0,
+            out_of_swap => self.shared.kernel.pool().share(out_of_swap),
+        };
+        let freed = (before.held + out_of_zram).saturating_sub(after.held);
+        if order.action != Action::Park || ended.reason != Reason::Done {
+            self.poll().await?;
+        }
+        let (now, used) = (self.shared.now(), self.process.cpu()?);
+        self.shared.with_guest(self.name, |guest| match ended.reason {
+            Reason::Busy => guest.last_active.note(now),
+            _ if is_watched => guest.last_active.restart(now, used),
+            _ => {}
+        });
+        Some(Outcome { ended, freed, cpu: cpu + ended.outside_cpu })
     }
 
-    fn count_reclaimed(&self, action: Action, freed: std::io::Result<u64>) -> u64 {
-        let freed = freed
-            .inspect_err(|error| tracing::debug!("{}: cannot reclaim: {error}", self.name))
-            .unwrap_or(0);
-        self.shared.with_guest(self.name, |guest| guest.add_reclaimed(action, freed));
-        freed
+    async fn until_in_the_way(&self, limit: Duration) {
+        sleep(limit).await;
+        while self.shared.state.lock().policy.need().deficit == 0 {
+            sleep(Service::TICK).await;
+        }
     }
-}
 
-fn succeeded(outcome: Result<(), ClientError>) -> bool {
-    outcome.inspect_err(|error| tracing::debug!("{error}")).is_ok()
+    async fn drop_lazy(&self) -> Result<Ended, ClientError> {
+        self.vmm.drop_lazy().await?;
+        let mut before = u64::MAX;
+        while let Some(resident) = self.process.resident().filter(|&resident| resident < before) {
+            before = resident;
+            sleep(DROP_PERIOD).await;
+        }
+        Ok(Reason::Done.into())
+    }
 }
 
 /// A VMM's figures go into sums, which must not overflow.

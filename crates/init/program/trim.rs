@@ -26,15 +26,26 @@ impl Reporting {
 
     pub fn trim(&self, connection: &mut Connection) {
         rustix::fs::sync();
+        if has_hung_up(connection) {
+            return;
+        }
         // Freeing pages of the new order is what starts the kernel's reporting.
         let outcome =
             write_file(ORDER, b"0").and_then(|()| write_file("/proc/sys/vm/drop_caches", b"3"));
         // Without compaction more huge pages are split, and no less is returned.
-        let _ = write_file("/proc/sys/vm/compact_memory", b"1");
+        if !has_hung_up(connection) {
+            let _ = write_file("/proc/sys/vm/compact_memory", b"1");
+        }
         connection.send(
             &outcome.cannot("drop the page cache").map_or_else(Reply::from, |()| Reply::Done),
         );
         connection.wait_for_close();
         let _ = write_file(ORDER, &self.0);
     }
+}
+
+/// The VMM cancels a trim by hanging up.
+fn has_hung_up(connection: &mut Connection) -> bool {
+    connection.transfer();
+    !connection.is_open()
 }

@@ -86,6 +86,21 @@ impl Vcpus {
         self.is_running.load(SeqCst)
     }
 
+    pub fn cpu_time(&self) -> Duration {
+        let of_thread = |thread: &JoinHandle<()>| {
+            let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+            // SAFETY: the thread has not been joined, so its handle is valid. Each call writes only to the one value
+            // that it is given.
+            unsafe {
+                if libc::pthread_getcpuclockid(thread.pthread_handle(), &raw mut clock) == 0 {
+                    libc::clock_gettime(clock, &raw mut time);
+                }
+            }
+            Duration::from_nanos((time.tv_sec * 1_000_000_000 + time.tv_nsec).cast_unsigned())
+        };
+        self.threads.iter().map(|(_, thread)| of_thread(thread)).sum()
+    }
+
     pub fn states(&self) -> anyhow::Result<Vec<VcpuState>> {
         ensure!(!self.is_running(), "the vCPUs must be paused for their state to be read");
         self.request(|_, reply| Command::GetState(reply)).into_iter().collect()

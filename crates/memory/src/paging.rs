@@ -34,10 +34,16 @@ pub struct Paged {
     pub fetched: u64,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Request {
+    pub direction: Direction,
+    pub bytes: u64,
+}
+
 #[derive(Default)]
 pub(crate) struct Shared {
     /// A request that the discarder has yet to see.
-    pub request: Option<Direction>,
+    pub request: Option<Request>,
     /// Whether the discarder is working on one.
     pub is_serving: bool,
     pub limit: Option<FetchLimit>,
@@ -49,9 +55,10 @@ pub(crate) struct Shared {
 pub struct Paging(pub(crate) Mutex<Shared>);
 
 impl Paging {
-    /// Starts to move all of the guest's RAM, in place of any earlier request.
-    pub fn request(&self, direction: Direction) {
-        self.0.lock().request = Some(direction);
+    /// Starts to move up to this many bytes of the guest's RAM, in place of any earlier request. So a request for
+    /// no bytes ends the one in progress.
+    pub fn request(&self, direction: Direction, bytes: u64) {
+        self.0.lock().request = Some(Request { direction, bytes });
     }
 
     /// Whether a request has yet to be finished.

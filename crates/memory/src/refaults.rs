@@ -21,13 +21,10 @@ const SETTLE_TIME: Millis = 3000;
 const NOTABLE_PAGES: u64 = 32;
 /// Refaults are a burst once they add up to this much.
 const BURST_BYTES: u64 = 2 << 20;
-/// A job in a trimmed guest uses mostly new memory, and refaults little at a time. So once a paged-out guest has done
-/// its housekeeping, this fraction of its growth counts as refaults.
-const GROWTH_DIVISOR: u64 = 4;
-/// A Linux guest reports and compacts its free memory for about this long after a trim, which can make a small burst.
-const HOUSEKEEPING_TIME: Millis = 45_000;
-/// Until then a burst counts only if it is twice the least size, or comes within this long of another.
-const FOLLOW_UP_TIME: Millis = 3000;
+/// A first burst earns a fetch of its own size, since an idle guest's housekeeping can make one. Each burst that follows
+/// another within [`FOLLOW_UP_TIME`] earns twice the multiple that the last did, up to this.
+const MAX_FETCH_FACTOR: u64 = 16;
+const FOLLOW_UP_TIME: Millis = 15_000;
 /// This fraction of the refaults so far is forgotten at each check.
 const FADING_DIVISOR: u64 = 8;
 
@@ -60,9 +57,8 @@ pub(crate) struct RefaultWatch {
     due: Option<Millis>,
     last: Option<Sample>,
     recent: u64,
-    last_burst: Option<Millis>,
-    /// `None` unless the guest has been paged out whole.
-    housekeeping_until: Option<Millis>,
+    /// When the last burst was, and the multiple of its size that it earned.
+    last_burst: Option<(Millis, u64)>,
 }
 
 impl RefaultWatch {
@@ -73,7 +69,6 @@ impl RefaultWatch {
     /// Starts afresh, once a guest that has just been paged out has settled.
     pub fn start_after_page_out(&mut self, now: Millis) {
         self.restart(now + SETTLE_TIME);
-        self.housekeeping_until = Some(now + HOUSEKEEPING_TIME);
     }
 
     /// Forgets the refaults before `due`.
@@ -85,7 +80,7 @@ impl RefaultWatch {
         *self = Self::default();
     }
 
-    /// Returns the size of a burst, if there has been one. The watch stops when too little is left in swap for that.
+    /// Returns how much to fetch, if there has been a burst. The watch stops when too little is left in swap for that.
     pub fn poll(&mut self, now: Millis) -> Option<u64> {
         self.due.filter(|&due| now >= due)?;
         let pages = resident_pages();
@@ -102,27 +97,21 @@ impl RefaultWatch {
             return None;
         };
         self.due = Some(now + BUSY_PERIOD);
-        self.add(now, sample).filter(|&burst| self.counts(now, burst))
+        self.add(sample).map(|burst| burst * self.next_factor(now))
     }
 
-    fn counts(&mut self, now: Millis, burst: u64) -> bool {
-        let previous = self.last_burst.replace(now);
-        self.housekeeping_until.is_none_or(|until| now >= until)
-            || burst >= 2 * BURST_BYTES
-            || previous.is_some_and(|then| now < then + FOLLOW_UP_TIME)
+    fn next_factor(&mut self, now: Millis) -> u64 {
+        let recent = self.last_burst.filter(|&(then, _)| now < then + FOLLOW_UP_TIME);
+        let factor = recent.map_or(1, |(_, factor)| MAX_FETCH_FACTOR.min(2 * factor));
+        self.last_burst = Some((now, factor));
+        factor
     }
 
-    fn add(&mut self, now: Millis, sample: Sample) -> Option<u64> {
+    fn add(&mut self, sample: Sample) -> Option<u64> {
         let last = self.last.replace(sample)?;
         let left_swap = last.swapped.saturating_sub(sample.swapped);
         self.recent -= self.recent / FADING_DIVISOR;
-        let refaulted = left_swap.min(sample.resident.saturating_sub(last.resident));
-        self.recent += refaulted;
-        if self.housekeeping_until.is_some_and(|until| now >= until) {
-            // A fall counts against it, since a guest may zero each page on its way into the balloon.
-            let with_new = self.recent + (sample.resident - refaulted) / GROWTH_DIVISOR;
-            self.recent = with_new.saturating_sub(last.resident / GROWTH_DIVISOR);
-        }
+        self.recent += left_swap.min(sample.resident.saturating_sub(last.resident));
         (self.recent >= BURST_BYTES).then(|| std::mem::take(&mut self.recent))
     }
 }
@@ -136,7 +125,7 @@ mod tests {
         let mut watch = RefaultWatch::default();
         (0..100).find_map(|check| {
             let swapped = (1 << 40) - ((check * left_swap) << 10);
-            watch.add(0, Sample { resident: (check * resident) << 10, swapped })
+            watch.add(Sample { resident: (check * resident) << 10, swapped })
         })
     }
 
@@ -150,27 +139,9 @@ mod tests {
     }
 
     #[test]
-    fn after_a_page_out_lasting_growth_is_a_burst_too() {
-        let has_burst = |now, sizes: [u64; 6]| {
-            let mut watch = RefaultWatch::default();
-            watch.start_after_page_out(0);
-            sizes.into_iter().any(|mib| {
-                watch.add(now, Sample { resident: mib << 20, swapped: 1 << 30 }).is_some()
-            })
-        };
-        assert!(has_burst(60_000, [8, 10, 14, 18, 18, 18]));
-        assert!(!has_burst(10_000, [8, 10, 14, 18, 18, 18]));
-        assert!(!has_burst(60_000, [8, 12, 8, 12, 8, 12]));
-    }
-
-    #[test]
-    fn soon_after_a_page_out_a_small_burst_counts_only_if_it_follows_another() {
+    fn a_lone_burst_earns_little_and_a_series_earns_more_and_more() {
         let mut watch = RefaultWatch::default();
-        watch.start_after_page_out(0);
-        let bursts = [(0, 2), (10_000, 3), (11_000, 2), (20_000, 4), (60_000, 2)];
-        assert_eq!(
-            bursts.map(|(now, mib)| watch.counts(now, mib << 20)),
-            [false, false, true, true, true]
-        );
+        let times = [0, 20_000, 20_100, 20_500, 22_000, 30_000, 35_000, 60_000];
+        assert_eq!(times.map(|now| watch.next_factor(now)), [1, 1, 2, 4, 8, 16, 16, 1]);
     }
 }

@@ -25,6 +25,12 @@ const HOST: &[Family<HostReport>] = &[
     ("ebb_host_headroom_bytes", "What is left of the budget for more guests.", |host| {
         Some(Value::Gauge(host.budget.saturating_sub(host.charged)))
     }),
+    ("ebb_host_headroom_target_bytes", "What the host wants free for the next jobs.", |host| {
+        Some(Value::Gauge(host.need.headroom_bytes))
+    }),
+    ("ebb_host_need_bytes", "What has to be reclaimed for the host to have that.", |host| {
+        Some(Value::Gauge(host.need.need_bytes))
+    }),
     ("ebb_guest_oom_killed", "Guests that the host's OOM killer has ended.", |host| {
         Some(Value::Counter(host.oom_killed))
     }),
@@ -82,6 +88,11 @@ const GUEST: &[Family<GuestReport>] = &[
         "Time that some of the guest's threads stalled on memory.",
         |guest| guest.stall.map(Value::Time),
     ),
+    (
+        "ebb_guest_stall_seconds",
+        "Time that the guest has waited for memory to come back.",
+        |guest| Some(Value::Time(guest.estimated_stall)),
+    ),
     ("ebb_guest_major_faults", "Faults of the guest's VMM that waited for a read.", |guest| {
         Some(Value::Counter(guest.major_faults))
     }),
@@ -125,17 +136,20 @@ impl Collector for Host {
             })
         });
         family(&mut encoder, "ebb_reclaim_actions", "What the policy decided, and why.", actions)?;
-        let reclaimed = guests().flat_map(|(vm, guest)| {
-            let amounts = guest.reclaimed.iter();
-            amounts
-                .map(move |&(action, bytes)| (vec![vm, ("action", action)], Value::Counter(bytes)))
-        });
-        family(
-            &mut encoder,
-            "ebb_reclaim_bytes",
-            "Host memory that the policy has freed.",
-            reclaimed,
-        )?;
+        let reclaimed = || {
+            guests().flat_map(|(vm, guest)| {
+                let amounts = guest.reclaimed.iter();
+                amounts.map(move |&(action, bytes, cpu)| (vec![vm, ("action", action)], bytes, cpu))
+            })
+        };
+        let bytes = reclaimed().map(|(labels, bytes, _)| (labels, Value::Counter(bytes)));
+        family(&mut encoder, "ebb_reclaim_bytes", "Host memory that the policy has freed.", bytes)?;
+        let cpu = reclaimed().map(|(labels, _, cpu)| (labels, Value::Time(cpu)));
+        family(&mut encoder, "ebb_reclaim_cpu_seconds", "CPU time that this has taken.", cpu)?;
+        let costs = self.0.costs.iter();
+        let costs = costs.map(|&(action, cost)| (vec![("action", action)], Value::Real(cost)));
+        let help = "CPU time that an action has been measured to take for each byte.";
+        family(&mut encoder, "ebb_reclaim_byte_cost_seconds", help, costs)?;
         // A socket may be a link under another name, and labels must not repeat. So the socket's name is used.
         let statuses =
             self.0.guests.iter().filter_map(|guest| Some((&*guest.name, guest.status.as_ref()?)));

@@ -1,48 +1,21 @@
-//! The reclaim policy: observations in, plans out. It has no I/O and no clock of its own.
+//! Reclaim: what to take from which guest, and how to take it. `docs/policy.md` explains it.
 //!
-//! Each guest has a [`Controller`], which runs seven small state machines. `docs/host.md` draws them.
+//! The [`Policy`] has no I/O and no clock of its own. It meets the host's need from the cheapest of the guests'
+//! offers. The [`mechanisms`] carry its orders out, in ebb's VMM for its own guest and in the service for any other.
 //!
-//! | Module | Decides |
-//! |---|---|
-//! | `health` | whether reclaim has harmed the guest |
-//! | `lazy` | when lazily freed memory is dropped |
-//! | `trim` | when the balloon pushes out the page cache |
-//! | `offload` | how much cold memory goes to swap |
-//! | `park` | when a sleeping guest goes to swap whole |
-//! | `ceiling` | when the guest's share of a tight budget is enforced |
-//! | `sleep` | whether the guest has been idle long enough to be trimmed, parked and lose weight |
-//!
-//! [`share`] divides a tight budget between the guests. Every constant is in `tuning`. Amounts are in bytes, and
-//! a time is the time since any fixed moment.
+//! The policy's constants are in `tuning`. Amounts are in bytes, and a time is the time since any fixed moment.
 
 #![forbid(unsafe_code)]
 
-mod ceiling;
-mod controller;
-mod cooldown;
-mod evidence;
-mod health;
-mod inflation;
-mod lazy;
+mod decision;
+pub mod mechanisms;
 mod observation;
-mod offload;
-mod oom;
-mod pace;
-mod park;
-mod plan;
-mod refill;
-mod share;
-mod signals;
-mod sleep;
-mod trim;
+mod policy;
 mod tuning;
-mod unevictable;
 
-pub use controller::{Controller, Estimate};
-pub use evidence::{Evidence, Measure, Unit};
-pub use inflation::{ManualStep, ManualTrim};
-pub use observation::{Balloon, Faults, HostState, Observation, Paging, Swap};
-pub use oom::{Standing, oom_scores};
-pub use plan::{Action, Amount, Decision, FetchLimit, Plan, Reason};
-pub use share::{Activity, Claim, Shares, share};
-pub use tuning::{LEASE_TIME, WAKING_CPU};
+pub use decision::{Action, Decision, Reason};
+pub use observation::{Balloon, Faults, HostState, Observation, Swap};
+pub use policy::{
+    Account, Activity, Estimate, Leases, Need, Offer, Outcome, Policy, Settings, Task,
+};
+pub use tuning::{ACTIVE_CPU, LEASE_TIME, RESERVE_DIVISOR, SETTLE_TIME, SLEEP_TIME};

@@ -22,45 +22,53 @@ pub struct Observation {
     pub lazy: u64,
     /// What it has in the host's swap.
     pub swapped: u64,
+    /// The part of that which the host's kernel has written to a disk, but still holds.
+    pub swap_cache: u64,
+    /// The host's page cache of files that only this guest uses.
+    pub cache: u64,
+    /// Whether its cgroup may hold the host's cache of an image that other guests use too.
+    pub has_shared_cache: bool,
     /// Its refaults so far.
     pub faults: Faults,
     /// How long its cgroup has stalled on memory, in all, or 0 without PSI.
     pub stall: Duration,
-    /// The CPU time that it has used.
-    pub cpu: Duration,
     /// Bytes that it has read from its disks.
     pub disk_reads: u64,
-    /// Bytes that it has written to them.
-    pub disk_writes: u64,
-    /// The host's page cache that is charged to its cgroup.
-    pub cache: u64,
-    /// The part of that which may be of images that other guests use too.
-    pub shared_cache: u64,
-    /// What its VMM says of parks and wakes.
-    pub paging: Paging,
-    /// Bytes that offloading has freed since the last observation.
-    pub offloaded: u64,
-    /// Why it cannot be offloaded, even if there is swap.
-    pub offload_obstacle: Option<Reason>,
+    /// The time since it last used its CPU or its devices.
+    pub idle: Duration,
+    /// The time since `ebb wake`, unless a park has followed that.
+    pub woken_ago: Option<Duration>,
+    /// Whether its VMM runs and answers, and so can carry out an order.
+    pub takes_orders: bool,
+    /// Whether its VMM can hold a lease on its `memory.high`.
+    pub takes_limit: bool,
+    /// Whether it has worked since its last statistics, and new ones are on their way.
+    pub is_awaited: bool,
+    /// Whether its init can trim it, without the balloon.
+    pub has_init: bool,
+    /// Why none of it can go to swap, even if there is swap.
+    pub swap_obstacle: Option<Reason>,
+    /// What it has grown by since it gave its statistics.
+    pub growth: u64,
     /// `None` unless it is running, with statistics and deflate-on-OOM.
     pub balloon: Option<Balloon>,
-    /// Why there is no `balloon`, if the guest is running and has those.
-    pub balloon_obstacle: Option<Reason>,
 }
 
-/// Parks and wakes, by the policy or by an operator.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Paging {
-    /// Whether the VMM runs and answers, and so could page its guest out.
-    pub is_available: bool,
-    /// Whether the guest's init can trim it, without the balloon. The VMM is busy while it does.
-    pub can_trim_itself: bool,
-    /// Whether one is in progress.
-    pub is_busy: bool,
-    /// All that parks have paged out.
-    pub paged_out: u64,
-    /// The time since the last wake, unless a park has followed it.
-    pub woken_ago: Option<Duration>,
+impl Observation {
+    /// The guest is never taken below this.
+    pub(crate) fn floor(&self) -> u64 {
+        self.minimum.saturating_add(MIN_GAIN).max(MIN_HELD)
+    }
+
+    /// What it holds above that, other than lazily freed memory.
+    pub(crate) fn above_floor(&self) -> u64 {
+        self.held.saturating_sub(self.lazy + self.floor())
+    }
+
+    /// What the host has for it in memory and in swap, other than lazily freed memory.
+    pub(crate) fn footprint(&self) -> u64 {
+        (self.held + self.swapped).saturating_sub(self.lazy)
+    }
 }
 
 /// Counts of pages that came back from the host's swap.
@@ -76,27 +84,50 @@ pub struct Faults {
     pub major: u64,
 }
 
-/// A balloon, and the statistics that its driver has given.
+/// A balloon that is safe to inflate, and the statistics that its driver has given.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Balloon {
+    /// The size of its guest.
+    pub size: u64,
     /// What it holds, according to the VMM.
     pub actual: u64,
-    /// These are guest-controlled.
+    /// These are guest-controlled. A figure that the guest has left out counts as 0.
     pub stats: GuestStats,
 }
 
-/// A figure that the guest has left out counts as 0.
 impl Balloon {
+    fn outside(&self) -> u64 {
+        self.size.saturating_sub(self.actual)
+    }
+
     pub(crate) fn available(&self) -> u64 {
-        self.stats.available_bytes.unwrap_or(0)
+        self.stats.available_bytes.unwrap_or(0).min(self.outside())
     }
 
+    /// This includes tmpfs and locked pages, which cannot be dropped.
     pub(crate) fn cache(&self) -> u64 {
-        self.stats.cache_bytes.unwrap_or(0)
+        self.stats.cache_bytes.unwrap_or(0).min(self.outside())
     }
 
-    pub(crate) fn swap_out(&self) -> u64 {
-        self.stats.swap_out_bytes.unwrap_or(0)
+    /// The guest's free memory, which it gives to the balloon before any of its cache.
+    pub(crate) fn free(&self) -> u64 {
+        let estimate = self.available().saturating_sub(self.cache());
+        self.stats.free_bytes.unwrap_or(estimate).min(self.outside())
+    }
+
+    /// What the guest has allocated, with its cache and without its balloon.
+    pub(crate) fn used(&self) -> u64 {
+        self.outside() - self.free()
+    }
+
+    /// What a trim leaves available to the guest.
+    pub(crate) fn reserve(&self) -> u64 {
+        MIN_HELD.max(self.size / 100)
+    }
+
+    /// How much more the balloon could take.
+    pub(crate) fn room(&self) -> u64 {
+        self.available().saturating_sub(self.reserve())
     }
 }
 
@@ -111,91 +142,41 @@ pub struct Swap {
     pub latency: Duration,
 }
 
-/// What a guest's controller knows of the rest of the host.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct HostState {
-    /// What all the guests may hold together.
-    pub budget: u64,
-    /// Whether they want nearly all of that, with their lazily freed memory.
-    pub is_tight: bool,
-    /// This guest's share of the budget, if the guests want too much even without lazily freed memory.
-    pub ceiling: Option<u64>,
-    /// What this guest could take on at once, if it were working.
-    pub room: u64,
-    /// This guest's part of the host page cache that the budget has no room for.
-    pub excess_cache: u64,
-    /// A cgroup limit holds the guests to the budget, so the policy only steers the kernel with `memory.low`.
-    pub kernel_enforces_limit: bool,
-    /// Streaming guests get the weight of working ones.
-    pub streamers_count_as_working: bool,
-    /// The host's swap.
-    pub swap: Swap,
-    /// Whether the kernel orders pages by generations, rather than with the classic LRU.
-    pub has_mglru: bool,
-    /// No plan is carried out, so nothing is concluded from a plan's having no effect.
-    pub is_dry_run: bool,
-}
-
-impl Observation {
-    /// The guest is never taken below this.
-    pub(crate) fn floor(&self) -> u64 {
-        self.minimum.saturating_add(MINIMUM_MARGIN).max(MIN_HELD)
-    }
-
-    /// Whether it has been told to expect work.
-    pub(crate) fn is_woken(&self) -> bool {
-        self.paging.woken_ago.is_some_and(|age| age < WAKE_GRACE_PERIOD)
-    }
-
-    /// The least that is worth a trim.
-    pub(crate) fn min_trim(&self) -> u64 {
-        MIN_TRIM.max(self.size / TRIM_DIVISOR)
-    }
-
-    /// What a trim leaves available to the guest.
-    pub(crate) fn reserve(&self) -> u64 {
-        MIN_RESERVE.max(self.size / 100)
-    }
-
-    /// The balloon, unless the guest has stopped giving figures.
-    pub(crate) fn live_balloon(&self) -> Option<Balloon> {
-        self.balloon.filter(|balloon| balloon.stats.age() < MAX_STATISTICS_AGE)
-    }
-}
-
-impl HostState {
-    /// Why none of a guest can go to swap.
-    pub(crate) fn offload_obstacle(&self, observation: &Observation) -> Option<Reason> {
-        self.swap.obstacle().or(observation.offload_obstacle)
-    }
-
-    /// What a guest holds above its ceiling, not counting lazily freed memory.
-    pub(crate) fn excess(&self, observation: &Observation) -> u64 {
-        self.ceiling.map_or(0, |ceiling| {
-            observation.held.saturating_sub(observation.lazy).saturating_sub(ceiling)
-        })
-    }
-}
-
 impl Swap {
-    /// What may still be written to it.
+    /// What may still be written to it. The rest is left for the kernel's own reclaim.
     pub fn room(&self) -> u64 {
-        self.free.saturating_sub(self.total / SWAP_RESERVE_DIVISOR)
+        self.free.saturating_sub(2 * self.total / RESERVE_DIVISOR)
     }
 
-    /// Whether memory can be offloaded to it.
-    pub fn is_usable(&self) -> bool {
-        self.obstacle().is_none()
-    }
-
-    /// Why nothing should be offloaded to it.
-    pub(crate) fn obstacle(&self) -> Option<Reason> {
+    /// Why nothing should be moved to it.
+    pub fn obstacle(&self) -> Option<Reason> {
         if self.total == 0 {
             Some(Reason::NoSwap)
-        } else if self.room() < MIN_STEP {
+        } else if self.room() < MIN_GAIN / 4 {
             Some(Reason::SwapFull)
         } else {
             (self.latency > SLOW_SWAP).then_some(Reason::SwapSlow)
         }
     }
+}
+
+/// The host at one moment.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HostState {
+    /// What the guests may cost together.
+    pub budget: u64,
+    /// A cgroup limit on them, which the kernel enforces. zram's own memory is outside it.
+    pub limit: Option<u64>,
+    /// All that they cost.
+    pub charged: u64,
+    /// The part of that which is the host's page cache.
+    pub cache: u64,
+    /// The part which is zram's own memory.
+    pub pool: u64,
+    /// The host's swap.
+    pub swap: Swap,
+    /// The host's CPUs.
+    pub cpus: usize,
+    /// Those that have nothing to do at this moment.
+    pub idle_cpus: usize,
 }

@@ -1,139 +1,63 @@
-//! Every constant of the policy.
+//! Every constant of the policy, each with its reason. None is a price: those are measured.
 
 use std::time::Duration;
 
-const fn seconds(seconds: u64) -> Duration {
-    Duration::from_secs(seconds)
-}
+// Time.
 
-pub(crate) const PAGE: u64 = 4096;
-pub(crate) const MIB: u64 = 1 << 20;
+/// A guest is idle after this long without activity. By then Linux has begun to report what its job freed, and a
+/// step of reclaim has shown its effect.
+pub const SETTLE_TIME: Duration = Duration::from_secs(3);
+/// A guest that has been idle for this long is sleeping, and not just between two steps of a job.
+pub const SLEEP_TIME: Duration = Duration::from_secs(30);
+/// What a guest has done counts half as much after this long. It is about the length of a short job.
+pub(crate) const HALF_LIFE: Duration = Duration::from_secs(60);
+/// A guest that has been woken counts as working for this long, since its job may have to wait in a queue.
+pub(crate) const WAKE_TIME: Duration = HALF_LIFE.saturating_mul(2);
+/// The longest that the policy remembers anything: a surge, or an action that failed. Jobs may be many minutes apart.
+pub(crate) const LONG_MEMORY: Duration = Duration::from_secs(15 * 60);
+/// The time that it takes to notice a need and meet it. So headroom has to cover this much of the guests' growth, and a
+/// balloon that has not moved in this time is of no use.
+pub(crate) const REACTION_TIME: Duration = Duration::from_secs(5);
+/// A lease that a guest could feel lapses after this long. That outlasts a slow reply, but not a dead service.
+pub const LEASE_TIME: Duration = Duration::from_secs(10);
+/// One order does about this much work, so that the loop soon sees whether the host is still idle and in need.
+pub(crate) const SLICE: Duration = Duration::from_millis(250);
 
-// Polling. A PSI event, or a change in the guest's resident size or CPU use, brings the next poll forward.
+// Amounts.
 
-/// For a sleeping guest whose balloon has less than [`SHORT_TRIM_STEP`] to go.
-pub(crate) const TRIM_POLL_PERIOD: Duration = Duration::from_millis(500);
-pub(crate) const BUSY_POLL_PERIOD: Duration = seconds(1);
-pub(crate) const IDLE_POLL_PERIOD: Duration = seconds(10);
-/// A guest that has slept for this long with nothing to decide is polled less often, down to [`CALM_POLL_PERIOD`].
-pub(crate) const CALM_DELAY: Duration = seconds(60);
-pub(crate) const CALM_POLL_PERIOD: Duration = seconds(120);
-/// How long a VMM keeps a lease that is not renewed.
-pub const LEASE_TIME: Duration = seconds(10);
+/// Less is not worth an action. It also covers the VMM's own memory above a guest's minimum.
+pub(crate) const MIN_GAIN: u64 = 8 << 20;
+/// An idle guest's timers and daemons use this much, so it is not taken, by a trim or by swapping.
+pub(crate) const MIN_HELD: u64 = 16 << 20;
+/// A twentieth of the host's memory, of the budget and of swap is kept back, for what happens between two steps.
+pub const RESERVE_DIVISOR: u64 = 20;
+/// Nothing that might be in use gets more than an eighth: the host's cache of images in the budget, the balloon that
+/// is left in a guest, and one step of offloading in a working guest.
+pub(crate) const SHARE_DIVISOR: u64 = 8;
 
-// Harm. A refault rate is the fraction of the guest's memory that comes back from swap in a second.
+// Activity.
 
-/// Rates are measured over at least this long, and each step is given this long to show its effect.
-pub(crate) const WINDOW: Duration = seconds(2);
-/// Above this refault rate, offloading slows down.
-pub(crate) const REFAULT_SLOW_RATE: f64 = 0.0001;
-/// Above this refault rate, all reclaim stops.
-pub(crate) const REFAULT_STOP_RATE: f64 = 0.003;
-/// The refault rate of a smaller guest is computed as if it held this much.
-pub(crate) const MIN_SCALE: u64 = 64 * MIB;
-/// The weight of a refault that the kernel does not activate.
-pub(crate) const SCAN_WEIGHT: f64 = 0.25;
-/// The fraction of its time that a guest may stall on memory.
+/// A guest that uses more of a CPU is at work. An idle Linux guest uses under a tenth of this.
+pub const ACTIVE_CPU: f64 = 0.05;
+/// A guest that stalls on memory for this share of its time is being harmed.
 pub(crate) const STALL_LIMIT: f64 = 0.01;
-/// The longest that one refault is assumed to stall for, not counting the read from swap.
-pub(crate) const FAULT_TIME: Duration = Duration::from_millis(1);
-/// Up to this many bytes a second, a guest's disks are idle, and its reads are no sign that it misses its cache.
-pub(crate) const IDLE_DISK_RATE: f64 = 256.0 * 1024.0;
+/// What a stall costs, relative to the same CPU time of the host, rises by this factor from a sleeping guest to a
+/// streaming one, and again to a working one.
+pub(crate) const ACTIVITY_FACTOR: f64 = 4.0;
 
-// Waiting.
+// Risk.
 
-/// A guest is left alone until it has neither grown nor been harmed for this long.
-pub(crate) const SETTLE_TIME: Duration = seconds(10);
-/// A guest has grown if it holds this fraction more than before, and at least [`DEAD_BAND`] more.
-pub(crate) const GROWTH_DIVISOR: u64 = 32;
-/// Smaller amounts are not worth an action.
-pub(crate) const DEAD_BAND: u64 = 8 * MIB;
-/// The cooldown after a back-off. It doubles with each further back-off that has gained nothing.
-pub(crate) const MIN_COOLDOWN: Duration = seconds(3 * 60);
-pub(crate) const MAX_COOLDOWN: Duration = seconds(24 * 60);
-/// This is longer than the 15 s for which the VMM keeps lazily freed memory on purpose.
-pub(crate) const LAZY_DROP_DELAY: Duration = seconds(20);
-
-// Trimming.
-
-/// A trim starts if it could reclaim this fraction of the guest's size, and at least [`MIN_TRIM`].
-pub(crate) const TRIM_DIVISOR: u64 = 64;
-pub(crate) const MIN_TRIM: u64 = 16 * MIB;
-/// In a parked guest it must be this many times as much.
-pub(crate) const PARKED_TRIM_FACTOR: u64 = 4;
-/// A trim leaves a hundredth of the guest's size available, and at least this.
-pub(crate) const MIN_RESERVE: u64 = 16 * MIB;
-pub(crate) const SHORT_TRIM_STEP: u64 = 64 * MIB;
-/// A trim ends when less than this is left to take.
-pub(crate) const MIN_TRIM_STEP: u64 = 4 * MIB;
-/// A balloon that has not grown by [`MIN_STEP`] in this time is stuck.
-pub(crate) const BALLOON_STALL_TIMEOUT: Duration = seconds(5);
-/// Older statistics are not acted on.
-pub(crate) const MAX_STATISTICS_AGE: Duration = seconds(30);
-/// The cooldown after a trim. Disk reads during it are still attributed to that trim.
-pub(crate) const TRIM_COOLDOWN: Duration = seconds(60);
-/// How long a trim may try to meet a ceiling before swap is used, whatever the guest's statistics say.
-pub(crate) const TRIM_GRACE_PERIOD: Duration = seconds(5);
-
-// Parking.
-
-/// A sleeping guest is parked if it holds this much more than its last park left.
-pub(crate) const MIN_PARK: u64 = 16 * MIB;
-/// Under a tight budget a parked guest keeps up to this much.
-pub(crate) const PARKED_FLOOR: u64 = 32 * MIB;
-/// A park that ends sooner than this was not worth it, and starts a cooldown.
-pub(crate) const SHORT_PARK: Duration = seconds(45);
-/// How long a guest may refault after a park without that counting as harm.
-pub(crate) const WAKING_TIME: Duration = seconds(20);
-/// How long a guest is left alone after `ebb wake`, unless it is over its ceiling.
-pub(crate) const WAKE_GRACE_PERIOD: Duration = seconds(120);
-
-// Offloading. A step is a fraction of what the guest holds.
-
-/// One huge page, which is the least that the kernel evicts.
-pub(crate) const MIN_STEP: u64 = 2 * MIB;
-pub(crate) const MIN_STEP_DIVISOR: u64 = 256;
-pub(crate) const STEP_DIVISOR: u64 = 32;
-pub(crate) const TIGHT_STEP_DIVISOR: u64 = 8;
-/// The kernel's LRU lists are in no useful order until it has scanned them once, so the first pages that it
-/// evicts may be hot. This many back-offs before any gain get only a short cooldown.
-pub(crate) const FIRST_PASS_TRIES: u32 = 10;
-pub(crate) const FIRST_PASS_TRIES_WITH_MGLRU: u32 = 2;
-/// Offloading gives up after this many steps in a row that free nothing. The classic LRU's first often frees nothing.
-pub(crate) const MAX_EMPTY_STEPS: u32 = 3;
-/// A guest is cheaper to trim and park once its job is done. So while there is room, it is not offloaded for this
-/// long after it has slept, or after it has grown with a cache worth trimming.
-pub(crate) const JOB_TIME: Duration = seconds(3 * 60);
-/// A guest over its ceiling is taken to be unevictable once offloading has freed nothing for this long.
-pub(crate) const OFFLOAD_STALL_TIMEOUT: Duration = seconds(5);
-/// No guest is taken below this.
-pub(crate) const MIN_HELD: u64 = 16 * MIB;
-/// This is added to a guest's minimum, for the VMM's own memory and the kernel's rounding to huge pages.
-pub(crate) const MINIMUM_MARGIN: u64 = 8 * MIB;
-/// Swap counts as full when less than this fraction is free. The rest is left for the kernel's own reclaim.
-pub(crate) const SWAP_RESERVE_DIVISOR: u64 = 10;
-/// Swap counts as slow when a read takes longer than this.
+/// The chance that memory comes back, in a guest that has shown no sign of it. It is above 0 so that weights count.
+pub(crate) const LEAST_CHANCE: f64 = 1.0 / 64.0;
+/// For headroom alone, an offer is refused if getting the memory back would probably cost more than this share of
+/// taking it. So a guest that keeps coming back is left in memory.
+pub(crate) const MAX_RISK: f64 = 0.5;
+/// Swap that takes longer over a read would stop a guest for a minute for each 10 MiB.
 pub(crate) const SLOW_SWAP: Duration = Duration::from_millis(25);
 
-// Sharing.
+// First guesses, in seconds of CPU time for each byte, until the host has measured its own.
 
-/// Ceilings add up to this fraction less than the budget, since a guest grows between two polls.
-pub(crate) const HEADROOM_DIVISOR: u64 = 20;
-/// A guest's weight is multiplied by the factor for its activity.
-pub(crate) const WORKING_FACTOR: u64 = 16;
-pub(crate) const STREAMING_FACTOR: u64 = 4;
-pub(crate) const SLEEPING_FACTOR: u64 = 1;
-/// A guest has shown that it needs its memory if this fraction of it has refaulted recently.
-pub(crate) const RECENT_REFAULT_DIVISOR: u64 = 8;
-/// A guest sleeps once its disks have been idle, and it has used less than this fraction of a CPU, for
-/// [`SLEEP_DELAY`].
-pub(crate) const SLEEPING_CPU: f64 = 0.05;
-pub(crate) const SLEEP_DELAY: Duration = seconds(30);
-/// It stays so until it uses this fraction.
-pub const WAKING_CPU: f64 = 0.1;
-/// A trim hides a guest's own use of its CPU. Then this many of its own page faults in a second wake it.
-pub(crate) const WAKING_FAULT_RATE: f64 = 2000.0;
-/// A guest is streaming if less than this fraction of its refaults is activated.
-pub(crate) const STREAMING_ACTIVATIONS: f64 = 0.25;
-/// That fraction is averaged over about this long.
-pub(crate) const ACTIVITY_WINDOW: Duration = seconds(10);
+/// Swapping is guessed high, so that what can be dropped is tried first.
+pub(crate) const FIRST_SWAP_COST: f64 = 8e-3 / (1 << 20) as f64;
+/// Any other action only unmaps and frees pages.
+pub(crate) const FIRST_DROP_COST: f64 = 1e-3 / (1 << 20) as f64;

@@ -101,7 +101,7 @@ impl Launcher {
             Vmm::Qemu => format!("--manage qemu={}", sockets.display()),
             Vmm::Firecracker(_) => format!("--manage firecracker={}", sockets.display()),
         };
-        self.setup.has_service.then(|| Service::start(&flags))
+        self.setup.service.as_ref().map(|own| Service::start(&format!("{flags} {own}")))
     }
 
     /// Boots a guest. With a tap, it has [`GUEST_ADDRESS`].
@@ -156,7 +156,8 @@ impl Launcher {
     }
 
     fn launch(&self, name: &str, mut command: Command) -> Guest {
-        let cgroup = Cgroup(self.meter.cgroup.0.join(name));
+        // It is named as systemd would name it, so that the guest's VMM accepts a limit there.
+        let cgroup = Cgroup(self.meter.cgroup.0.join(format!("{name}.scope")));
         command.current_dir(self.folder.path().join(name));
         page_cache::load_program(Path::new(command.get_program()));
 

@@ -39,6 +39,14 @@ impl Meter {
         self.total().saturating_sub(self.image())
     }
 
+    /// What one guest costs beside the image: its cgroup without page cache, and its part of zram.
+    pub fn of_guest(&self, guest: &Cgroup) -> u64 {
+        let [own, all] =
+            [guest, &self.cgroup].map(|cgroup| cgroup.amount("memory.swap.current") >> 12);
+        let zram = host::zram_bytes().saturating_sub(self.initial_zram) / all.max(1) * own;
+        guest.amount("memory.current") - guest.stat("file") + zram
+    }
+
     /// All that the host has read from the block device that holds the image. A process's own count would
     /// include its reads from swap.
     pub fn disk_reads(&self) -> u64 {

@@ -27,8 +27,9 @@ const UNUSED: &str = "usr/share/doc usr/share/locale usr/share/man usr/bin/*lto-
 /// The job's script, which is `/job` in the image.
 pub const JOB: &str = include_str!("job.sh");
 
-/// A script that mounts the image from pmem, and the scratch disk inside it.
-const MOUNT: &str = "until [ -e /dev/pmem0 ] && [ -e /dev/vda ]; do sleep 0.1; done
+/// A script that mounts the image from pmem, and the scratch disk inside it. A device has its node a moment before it
+/// can be opened.
+const MOUNT: &str = "until true </dev/pmem0 && true </dev/vda; do sleep 0.1; done 2>/dev/null
     mkdir /image; mount -t ext4 -o ro,dax /dev/pmem0 /image
     mount -t ext4 /dev/vda /image/work; mount --bind /dev /image/dev";
 

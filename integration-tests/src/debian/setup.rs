@@ -41,8 +41,8 @@ pub struct Setup {
     /// Whether the guest reports single pages, and not only blocks of 2 MiB. A peer then gets no huge pages,
     /// since khugepaged would fill in what has been reported.
     pub reports_single_pages: bool,
-    /// Whether `ebb host` manages the guests.
-    pub has_service: bool,
+    /// The flags of `ebb host`, if that manages the guests.
+    pub service: Option<String>,
 }
 
 /// What one guest is made of.
@@ -112,7 +112,7 @@ impl Setup {
                 "amount_mib": 0,
                 "deflate_on_oom": true,
                 "free_page_reporting": true,
-                "stats_polling_interval_s": if self.has_service { 60 } else { 0 },
+                "stats_polling_interval_s": if self.service.is_some() { 60 } else { 0 },
             },
         });
         let path = parts.scratch.with_extension("json");

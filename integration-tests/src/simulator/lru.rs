@@ -23,6 +23,11 @@ struct Page {
     was_active: bool,
 }
 
+pub(super) enum Fault {
+    Minor,
+    Major,
+}
+
 pub(super) struct Pages {
     kind: Lru,
     pages: Vec<Page>,
@@ -53,13 +58,28 @@ impl Pages {
         if place == Place::Active { &mut self.active } else { &mut self.inactive }.push_back(index);
     }
 
-    pub fn touch(&mut self, index: usize) {
-        match self.pages[index].place {
+    pub fn is_swapped(&self, index: usize) -> bool {
+        matches!(self.pages[index].place, Place::Swapped(_))
+    }
+
+    pub fn len(&self) -> usize {
+        self.pages.len()
+    }
+
+    /// Returns the fault that this took, if any.
+    pub fn touch(&mut self, index: usize) -> Option<Fault> {
+        let place = self.pages[index].place;
+        match place {
             Place::Absent => self.put(index, Place::Inactive),
             Place::Swapped(evicted) => self.refault(index, self.clock - evicted),
             Place::Active | Place::Inactive => {}
         }
         self.pages[index].is_referenced = true;
+        match place {
+            Place::Absent => Some(Fault::Minor),
+            Place::Swapped(_) => Some(Fault::Major),
+            Place::Active | Place::Inactive => None,
+        }
     }
 
     fn refault(&mut self, index: usize, distance: u64) {
@@ -99,6 +119,27 @@ impl Pages {
             }
         }
         count
+    }
+
+    /// Evicts up to `count` pages in the order of their addresses, from `hand` on, and returns how many it did. Those
+    /// below `locked` stay.
+    pub fn page_out(&mut self, hand: &mut usize, count: u64, locked: usize) -> u64 {
+        let before = self.swapped;
+        for _ in 0..self.pages.len() {
+            if self.swapped - before == count {
+                break;
+            }
+            *hand = (*hand + 1) % self.pages.len();
+            if *hand >= locked && matches!(self.pages[*hand].place, Place::Active | Place::Inactive)
+            {
+                (self.clock, self.swapped) = (self.clock + 1, self.swapped + 1);
+                self.pages[*hand].place = Place::Swapped(self.clock);
+            }
+        }
+        for list in [&mut self.active, &mut self.inactive] {
+            list.retain(|&index| !matches!(self.pages[index].place, Place::Swapped(_)));
+        }
+        self.swapped - before
     }
 
     /// Discarded pages leave no trace.

@@ -1,27 +1,43 @@
-//! A deterministic host for the real service. Its clock is tokio's, paused, so an hour takes seconds.
+//! A deterministic host for the real service and the real mechanisms. Every action takes CPU time, which the guests'
+//! jobs have to share. The clock is tokio's, paused, so an hour takes seconds.
 
-mod adapter;
+mod costs;
+pub mod fleet;
 mod guest;
+mod kernel;
 mod lru;
+mod machine;
+mod vmm;
+mod world;
 
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use ebb_api::GuestReport;
+use ebb_api::{Explanation, GuestReport, HostReport};
 use ebb_host::{Budget, Options, Service};
-use ebb_reclaim::{Action, Decision, FetchLimit, Reason};
-use parking_lot::{MappedMutexGuard, Mutex};
-use tokio::runtime::Runtime;
+use ebb_reclaim::mechanisms::{self, Mover};
+use ebb_reclaim::{Action, Decision, Reason};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use tokio::runtime::{self, Runtime};
 
-use self::adapter::{Adapter, Handle, World, index_of};
-use self::guest::Machine;
-pub use self::guest::{Driver, Guest};
+pub use self::guest::{Driver, Guest, Job};
+use self::machine::Machine;
+use self::vmm::{Adapter, Handle, index_of, name_of};
+pub use self::world::Hardware;
+use self::world::World;
+use crate::MIB;
 use crate::lab::host::Lru;
-use crate::{GIB, MIB};
 
-/// A guest, and what the service has done about it. Amounts are in MiB unless they say otherwise.
+/// The guests do this much work in an instant, and then the service runs for as long.
+pub const STEP: Duration = Duration::from_millis(100);
+
+/// What the service decides, each with the index of its guest.
+type Decisions = mpsc::Receiver<(usize, Decision)>;
+
+/// A guest, and what the service has done about it. Amounts are in MiB.
 pub struct Simulated {
-    handle: Handle,
+    handle: Arc<Handle>,
+    runtime: runtime::Handle,
     /// What the service says of it.
     pub report: GuestReport,
     /// Each decision, with its second.
@@ -29,6 +45,12 @@ pub struct Simulated {
 }
 
 impl Simulated {
+    /// A lease goes by the simulated clock.
+    fn with_clock<T>(&self, read: impl FnOnce(&mut Machine) -> T) -> T {
+        let _clock = self.runtime.enter();
+        read(&mut self.handle.machine())
+    }
+
     /// What it is and does.
     pub fn guest(&self) -> MappedMutexGuard<'_, Guest> {
         MappedMutexGuard::map(self.handle.machine(), |machine| &mut machine.guest)
@@ -37,6 +59,11 @@ impl Simulated {
     /// Its host memory.
     pub fn held(&self) -> u64 {
         self.handle.machine().held() / MIB
+    }
+
+    /// What it has in swap.
+    pub fn swapped(&self) -> u64 {
+        self.handle.machine().pages.swapped * 4096 / MIB
     }
 
     /// Its page cache.
@@ -49,29 +76,49 @@ impl Simulated {
         self.handle.machine().balloon
     }
 
-    /// The service's lease on its balloon, in bytes.
-    pub fn balloon_lease(&self) -> u64 {
-        self.handle.machine().balloon_lease
+    /// What its balloon is asked to hold.
+    pub fn balloon_target(&self) -> u64 {
+        self.with_clock(|machine| machine.balloon_leases.target() / MIB)
     }
 
-    /// The service's lease on its `memory.low`, in bytes.
+    /// The service's lease on its `memory.low`.
     pub fn protection(&self) -> u64 {
-        self.handle.machine().protection_lease
+        self.with_clock(|machine| machine.protection.get().unwrap_or(0) / MIB)
+    }
+
+    /// The service's lease on its `memory.high`.
+    pub fn limit(&self) -> Option<u64> {
+        self.with_clock(|machine| machine.limit.get().map(|bytes| bytes / MIB))
     }
 
     /// What the service lets its VMM fetch from swap.
-    pub fn fetch_limit(&self) -> Option<FetchLimit> {
-        self.handle.machine().fetch_limit
+    pub fn fetch_limit(&self) -> Option<u64> {
+        self.with_clock(|machine| machine.fetch_limit.get().map(|bytes| bytes / MIB))
     }
 
     /// The `oom_score_adj` that the service has given it.
-    pub fn oom_score(&self) -> Option<u16> {
-        self.handle.machine().oom_score
+    pub fn oom_score(&self) -> Option<u64> {
+        self.with_clock(|machine| machine.oom_score.get())
     }
 
     /// Does what `ebb wake` does.
     pub fn wake(&self) {
-        self.handle.machine().wake();
+        self.runtime.spawn(mechanisms::wake(Arc::clone(&self.handle)));
+    }
+
+    /// Starts a job, as a command would.
+    pub fn start_job(&self, job: Job) {
+        self.with_clock(|machine| machine.start_job(job));
+    }
+
+    /// Whether its last job is still running.
+    pub fn has_job(&self) -> bool {
+        self.handle.machine().has_job()
+    }
+
+    /// The seconds that each of its jobs has taken.
+    pub fn job_times(&self) -> Vec<f64> {
+        self.handle.machine().job_times.clone()
     }
 
     /// Pages that have come back from swap.
@@ -92,123 +139,135 @@ impl Simulated {
     }
 }
 
-/// A host. A test may change its budget and its swap between runs.
+/// A host.
 pub struct Host {
     /// Its guests.
     pub guests: Vec<Simulated>,
-    /// In MiB.
-    pub budget: u64,
-    /// The size of its swap, in bytes.
-    pub swap: u64,
-    /// `memory.max` above the guests, in MiB.
-    pub limit: Option<u64>,
-    /// The percentage of what is in swap that it takes up in RAM, as in zram.
-    pub compressed: u64,
-    /// What the service says that the guests cost, in MiB.
-    pub charged: u64,
-    /// How long a read from swap takes.
-    pub latency: Duration,
-    /// The simulated second.
-    pub now: u64,
-    /// The real time that the service took in the last second.
+    /// What the service says of it, but for its guests.
+    pub report: HostReport,
+    /// The simulated time.
+    pub now: Duration,
+    /// The real time that the service has taken.
     pub effort: Duration,
     adapter: Adapter,
-    service: Service,
-    decisions: mpsc::Receiver<(usize, Decision)>,
+    service: Option<(Arc<Service>, Decisions)>,
     runtime: Runtime,
 }
 
 impl Host {
-    /// A host with plenty of memory and of fast swap.
+    /// A host with no service yet.
     pub fn new(lru: Lru, guests: &[Guest]) -> Self {
-        let machines = guests.iter().map(|&guest| Machine::new(guest, lru)).collect();
-        let world = World {
-            machines,
-            memory: 0,
-            limit: None,
-            compressed: 0,
-            swap: 0,
-            latency: Duration::ZERO,
-            has_mglru: lru == Lru::Generations,
-        };
-        let adapter = Adapter(Arc::new(Mutex::new(world)));
-        let runtime = tokio::runtime::Builder::new_current_thread()
+        let runtime = runtime::Builder::new_current_thread()
             .enable_time()
             .start_paused(true)
             .build()
             .unwrap();
-        // The budget is all of the host's memory, so changing that changes the budget.
-        let options =
-            Options { budget: Budget::Share(1_000_000), is_dry_run: false, parent_cgroup: None };
-        let start =
-            async { Service::new(Box::new(adapter.clone()), Box::new(adapter.clone()), &options) };
-        let (service, (sender, decisions)) = (runtime.block_on(start).unwrap(), mpsc::channel());
-        service.on_decision(move |name, decision| sender.send((index_of(name), decision)).unwrap());
-        let simulated = |index| Simulated {
-            handle: Handle(adapter.clone(), index),
+        let machines = runtime
+            .block_on(async { guests.iter().map(|&guest| Machine::new(guest, lru)).collect() });
+        let world = Arc::new(Mutex::new(World { machines, ..World::default() }));
+        let handle =
+            |index| Arc::new(Handle { world: Arc::clone(&world), index, mover: Mover::default() });
+        let handles: Arc<[_]> = (0..guests.len()).map(handle).collect();
+        let simulated = |handle: &Arc<Handle>| Simulated {
+            handle: Arc::clone(handle),
+            runtime: runtime.handle().clone(),
             report: GuestReport::default(),
             decisions: Vec::new(),
         };
         Self {
-            guests: (0..guests.len()).map(simulated).collect(),
-            budget: 1 << 20,
-            swap: 64 * GIB,
-            limit: None,
-            compressed: 0,
-            charged: 0,
-            latency: Duration::ZERO,
-            now: 0,
+            guests: handles.iter().map(simulated).collect(),
+            report: HostReport::default(),
+            now: Duration::ZERO,
             effort: Duration::ZERO,
-            adapter,
-            service,
-            decisions,
+            adapter: Adapter { world, handles },
+            service: None,
             runtime,
         }
     }
 
-    /// The same host with this many bytes of swap, which takes this long over a read.
-    pub fn with_swap(self, swap: u64, latency: Duration) -> Self {
-        Self { swap, latency, ..self }
+    /// The same host with `ebb host` running, which may have `--reclaim-idle`.
+    pub fn with_service(mut self, reclaim_idle: Option<Duration>) -> Self {
+        let budget = Budget::Share(1_000_000);
+        let options = Options { budget, reclaim_idle, is_dry_run: false, parent_cgroup: None };
+        let adapter = || Box::new(self.adapter.clone());
+        let service = Arc::new(
+            self.runtime.block_on(async { Service::new(adapter(), adapter(), &options).unwrap() }),
+        );
+        let (sender, decisions) = mpsc::channel();
+        service.on_decision(move |name, decision| sender.send((index_of(name), decision)).unwrap());
+        self.service = Some((Arc::clone(&service), decisions));
+        self.runtime.spawn(async move {
+            loop {
+                service.tick();
+                service.until_next_tick().await;
+            }
+        });
+        self
+    }
+
+    /// What it has.
+    pub fn hardware(&self) -> MappedMutexGuard<'_, Hardware> {
+        MutexGuard::map(self.adapter.world.lock(), |world| &mut world.hardware)
+    }
+
+    /// The seconds of CPU time that its guests, their VMMs and reclaim have used.
+    pub fn cpu_seconds(&self) -> f64 {
+        let world = self.adapter.world.lock();
+        world.machines.iter().map(|it| it.counters.vcpu + it.counters.vmm).sum::<f64>()
+            + world.service_cpu
+    }
+
+    /// The MiB that its kernel has had to reclaim by itself.
+    pub fn evicted_by_kernel(&self) -> u64 {
+        self.adapter.world.lock().evicted_by_kernel / MIB
+    }
+
+    /// What `ebb why` would show.
+    pub fn explain(&self, guest: usize) -> Explanation {
+        let (service, _) = self.service.as_ref().unwrap();
+        self.runtime.block_on(async { service.explain(&name_of(guest)).unwrap() })
     }
 
     /// Runs for so many seconds.
     pub fn run(&mut self, seconds: u64) {
-        (0..seconds).for_each(|_| self.second());
+        let end = self.now + Duration::from_secs(seconds);
+        while self.now < end {
+            self.step();
+        }
+        self.ask_for_report();
     }
 
     /// Runs until a condition holds, which it must within an hour.
     #[track_caller]
     pub fn run_until(&mut self, holds: impl Fn(&Self) -> bool) {
-        let deadline = self.now + 3600;
+        let deadline = self.now + Duration::from_secs(3600);
         while !holds(self) {
             assert!(self.now < deadline, "{:?}", self.guests[0].decisions);
-            self.second();
+            self.step();
+        }
+        self.ask_for_report();
+    }
+
+    /// Runs for one [`STEP`].
+    pub fn step(&mut self) {
+        self.now += STEP;
+        self.runtime.block_on(async {
+            self.adapter.world.lock().step();
+            let started = Instant::now();
+            tokio::time::sleep(STEP).await;
+            self.effort += started.elapsed();
+        });
+        for (index, decision) in self.service.iter().flat_map(|(_, decisions)| decisions.try_iter())
+        {
+            self.guests[index].decisions.push((self.now.as_secs(), decision));
         }
     }
 
-    /// The guests do a second's work in an instant, and then the service runs for a second.
-    fn second(&mut self) {
-        self.now += 1;
-        {
-            let world = &mut *self.adapter.0.lock();
-            (world.memory, world.swap, world.latency) =
-                (self.budget * MIB, self.swap, self.latency);
-            (world.limit, world.compressed) =
-                (self.limit.map(|limit| limit * MIB), self.compressed);
-            world.machines.iter_mut().for_each(Machine::run);
-            world.enforce_limit();
-        }
-        let (service, started) = (&self.service, Instant::now());
-        let report = self.runtime.block_on(async {
-            service.tick();
-            tokio::time::sleep(Service::TICK).await;
-            self.effort = started.elapsed();
-            service.report()
-        });
-        self.charged = report.charged / MIB;
-        self.guests.iter_mut().zip(report.guests).for_each(|(guest, report)| guest.report = report);
-        for (index, decision) in self.decisions.try_iter() {
-            self.guests[index].decisions.push((self.now, decision));
+    fn ask_for_report(&mut self) {
+        let Some((service, _)) = &self.service else { return };
+        self.report = self.runtime.block_on(async { service.report() });
+        for (guest, report) in self.guests.iter_mut().zip(std::mem::take(&mut self.report.guests)) {
+            guest.report = report;
         }
     }
 }

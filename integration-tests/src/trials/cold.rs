@@ -4,7 +4,7 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use ebb_reclaim::Action;
+use ebb_reclaim::{Action, SETTLE_TIME};
 
 use crate::MIB;
 use crate::process::Running;
@@ -39,24 +39,31 @@ pub struct HotCold {
 }
 
 impl HotCold {
-    /// Starts the guest, and then the service.
+    /// Starts the guest, and then the service with a budget that has room for a little more than the first hot set.
     pub fn start(parent: &Path, size: u64, hot: u64, then: u64) -> Self {
         let workload = format!("hotcold,size={size}M,hot={hot}M,then={then}M");
         let guest = start(parent, "hot", &format!("--memory 512M --workload {workload}"));
         let cgroup = Cgroup::of(parent, "hot");
         let base = cgroup.amount("memory.current") - size * MIB;
-        Self { guest, cgroup, service: Service::start(""), hot: hot * MIB, base, phases: 2 }
+        let service = Service::start(&format!("--budget {}M", base / MIB + hot * 21 / 16));
+        Self { guest, cgroup, service, hot: hot * MIB, base, phases: 2 }
     }
 
-    /// Waits until the policy has found the hot set, and then watches for a while.
+    /// Waits until the service takes no more and the guest has its hot set, and then watches for a while.
     pub fn settle(&mut self, watch: Duration) -> Figures {
         let (started, mut figures) = (Instant::now(), Figures::default());
-        let is_protected = || self.cgroup.amount("memory.low") > 0;
-        let has_shrunk = || self.cgroup.amount("memory.swap.current") > self.hot / 4;
-        self.service.wait_until("the hot set to be found", || has_shrunk() && is_protected());
+        let is_settled = || {
+            let before = self.cgroup.stat("workingset_refault_anon");
+            let steps = self.service.count(Action::Offload);
+            // Steps for headroom come that far apart, and each may find hot pages.
+            sleep(SETTLE_TIME + Duration::from_secs(2));
+            self.cgroup.amount("memory.swap.current") > 0
+                && self.service.count(Action::Offload) == steps
+                && self.cgroup.stat("workingset_refault_anon") < before + 16
+                && self.service.sum("ebb_host_headroom_bytes", "") > 0.0
+        };
+        self.service.wait_until("the hot set to be found", is_settled);
         figures.set("seconds to settle", started.elapsed().as_secs_f64());
-        // Let the pages of the last reclaim step finish refaulting.
-        sleep(Duration::from_secs(3));
         let before = self.cgroup.stat("workingset_refault_anon");
         figures.set_mib("refaulted until then, MiB", before * 4096);
         sleep(watch);
@@ -79,34 +86,28 @@ impl HotCold {
         figures
     }
 
-    /// Waits until this much has been offloaded.
-    pub fn wait_for_swap(&self, mib: u64) {
-        self.service
-            .wait_until("offloading", || self.cgroup.amount("memory.swap.current") >= mib * MIB);
-    }
-
-    /// Lets the hot set grow, and watches for a while.
+    /// Lets the hot set grow beyond the budget, and watches for a while.
     pub fn grow(&mut self, watch: Duration) -> Figures {
-        let counts = || (self.service.count(Action::Offload), self.service.count(Action::BackOff));
-        let (mut offloads, back_offs) = counts();
+        let responses =
+            || self.service.count(Action::BackOff) + self.service.count(Action::Protect);
+        // Harm is reported once in 10 s, so any from before must be over.
+        sleep(Duration::from_secs(10));
+        let before = responses();
         self.guest.send("\n");
         self.guest.expect("visited");
         self.phases -= 1;
-        let (started, mut last_offload, mut noticed) = (Instant::now(), Duration::ZERO, None);
-        while started.elapsed() < watch {
-            let now = counts();
-            if now.0 > std::mem::replace(&mut offloads, now.0) {
-                last_offload = started.elapsed();
-            }
-            noticed = noticed.or((now.1 > back_offs).then(|| started.elapsed()));
-            sleep(Duration::from_millis(if noticed.is_some() { 1000 } else { 100 }));
-        }
-        let noticed =
-            noticed.unwrap_or_else(|| panic!("no back-off:\n{}", self.service.process.log()));
-        let mut figures = Figures::default();
-        figures.set("seconds until the back-off", noticed.as_secs_f64());
-        figures.set("seconds until the last offload", last_offload.as_secs_f64());
-        figures.set("further back-offs", counts().1 - back_offs - 1.0);
+        let (started, mut figures) = (Instant::now(), Figures::default());
+        self.service.wait_until("a back-off", || responses() > before);
+        figures.set("seconds until the back-off", started.elapsed().as_secs_f64());
+        let share = || {
+            sleep(watch / 20);
+            self.service.sum("ebb_host_charged_bytes", "")
+                / self.service.sum("ebb_host_budget_bytes", "")
+        };
+        figures.set(
+            "charge over the budget, on average",
+            (0..20).map(|_| share()).sum::<f64>() / 20.0,
+        );
         figures.set_mib("protected, MiB", self.cgroup.amount("memory.low"));
         figures
     }

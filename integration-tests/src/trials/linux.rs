@@ -1,4 +1,4 @@
-//! Stock Linux under `ebb host`.
+//! Stock Linux under `ebb host --reclaim-idle`.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -6,7 +6,7 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use ebb_reclaim::{Action, Reason};
+use ebb_reclaim::Action;
 use procfs::process::{MMPermissions, Process, VmFlags};
 use rustix::process::Signal;
 use serde_json::json;
@@ -16,7 +16,7 @@ use crate::lab::{Shell, host};
 use crate::process::{output_of, shell};
 use crate::product::ebb;
 use crate::report::Figures;
-use crate::service::{Cgroup, Service};
+use crate::service::{Cgroup, RECLAIM_IDLE, Service};
 use crate::{MIB, eventually, linux, number_after};
 
 /// Writes 160 MiB of small files and keeps one in twenty. That leaves hardly a whole block to report, and no cache.
@@ -70,7 +70,7 @@ impl Guest {
         self.shell.run(
             "touch /run/go; (while [ -e /run/go ]; do cat /data/file; done) >/dev/null 2>&1 &",
         );
-        let service = Service::start("");
+        let service = Service::start(RECLAIM_IDLE);
         sleep(Duration::from_secs(35) + watch);
         self.shell.run("rm /run/go; cat /data/file >/dev/null");
         let (mut figures, lost) =
@@ -94,7 +94,7 @@ impl Guest {
     /// Kills the service while it holds both the balloon and the `memory.low` lease, and times
     /// their expiry. The guest must have a `--min-memory`.
     pub fn outlive_service(&mut self) -> Figures {
-        let (total, service) = (self.meminfo("MemTotal"), Service::start(""));
+        let (total, service) = (self.meminfo("MemTotal"), Service::start(RECLAIM_IDLE));
         let balloon = || self.api.status("/balloon/actual_bytes");
         service.wait_until("the balloon to inflate", || {
             balloon() > 256 * MIB && self.cgroup.amount("memory.low") > 0
@@ -116,10 +116,8 @@ impl Guest {
         self.shell.run("cat /data/file >/dev/null");
         let footprint = |guest: &Self| guest.shell.vmm.resident() + guest.shell.vmm.swapped();
         let (cache, held) = (self.meminfo("Cached"), footprint(self));
-        let (service, started) = (Service::start(""), Instant::now());
-        service.wait_until("a trim to finish", || {
-            service.count_for(Action::Release, Reason::Done) > 0.0
-        });
+        let (service, started) = (Service::start(RECLAIM_IDLE), Instant::now());
+        service.wait_until("a trim to finish", || service.has_trimmed());
         let mut figures = Figures::default();
         figures.set("idle: seconds to trim", started.elapsed().as_secs_f64());
         figures.set("idle: back-offs on the way", service.count(Action::BackOff));

@@ -8,7 +8,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
-use ebb_reclaim::{Action, Reason};
+use ebb_reclaim::Action;
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -18,12 +18,12 @@ use crate::libvirt::{self, virsh};
 use crate::process::{Running, output_of, shell};
 use crate::product::ebb;
 use crate::report::Figures;
-use crate::service::{Cgroup, Service};
+use crate::service::{Cgroup, RECLAIM_IDLE, Service};
 use crate::{MIB, TIMEOUT, debian, eventually, eventually_within, linux, number_after, terminal};
 
 const COLD_MIB: u64 = 96;
 const READ_DISK: &str = "dd if=/dev/vda of=/dev/null bs=1M 2>/dev/null";
-/// With a minimum, the guest has a `memory.low` at all times, and is offloaded in steps instead of being parked.
+/// With a minimum, the guest has a `memory.low` at all times.
 const RULES: &str = "[[guest]]\nname = 'd?'\nmin-memory = '32M'\n";
 
 /// A VMM that `--manage` takes. Its binary is on the lab host's `PATH`.
@@ -155,6 +155,10 @@ impl Guest {
         format!("--manage {name}{sockets} --config-file /tmp/rules.toml")
     }
 
+    fn squeeze(&self) -> Service {
+        Service::start(&format!("{} {RECLAIM_IDLE}", self.flags()))
+    }
+
     fn status(&self, key: &str) -> u64 {
         number_after::<u64>(&fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap(), key)
             << 10
@@ -202,7 +206,7 @@ impl Guest {
         self.shell.run(&format!(
             "touch /run/go; (while [ -e /run/go ]; do {READ_DISK}; done) >/dev/null 2>&1 &"
         ));
-        let service = Service::start(&self.flags());
+        let service = self.squeeze();
         service.wait_until("the guest", || service.sum("ebb_guest_up", "db") == 1.0);
         sleep(Duration::from_secs(40));
         self.shell.run("rm /run/go");
@@ -217,7 +221,7 @@ impl Guest {
 
     /// Kills the service in the middle of a trim, and has `ebb host --undo` put everything back.
     pub fn outlive_service(&mut self) {
-        let (before, service) = (self.balloon(), Service::start(&self.flags()));
+        let (before, service) = (self.balloon(), self.squeeze());
         let is_squeezed = || service.sum("ebb_balloon_actual_bytes", "db") > (64 * MIB) as f64;
         service.wait_until("the balloon to inflate", || {
             is_squeezed() && self.cgroup.amount("memory.low") > 0
@@ -237,8 +241,7 @@ impl Guest {
     /// The guest idles until `watch` after a trim, and then reads its cold data. libvirtd is restarted on the way.
     pub fn idle(&mut self, watch: Duration) -> Figures {
         self.shell.run(READ_DISK);
-        let (service, started, mut figures) =
-            (Service::start(&self.flags()), Instant::now(), Figures::default());
+        let (service, started, mut figures) = (self.squeeze(), Instant::now(), Figures::default());
         service.wait_until("the guest", || service.sum("ebb_guest_up", "db") == 1.0);
         if self.daemon.take().is_some() {
             service.process.expect_log("tried again");
@@ -248,15 +251,10 @@ impl Guest {
         let percent = |bytes: u64| bytes as f64 / cache as f64 * 100.0;
         if self.peer != Peer::CloudHypervisor {
             // QEMU's balloon takes over 2 minutes for this in the lab host.
-            let releases = || {
-                (
-                    sleep(Duration::from_secs(2)),
-                    service.count_for(Action::Release, Reason::Done),
-                    service.process.log(),
-                )
-            };
-            eventually_within(2 * TIMEOUT, "a trim to finish", releases, |&(_, count, _)| {
-                count > 0.0
+            let releases =
+                || (sleep(Duration::from_secs(2)), service.has_trimmed(), service.process.log());
+            eventually_within(2 * TIMEOUT, "a trim to finish", releases, |&(_, is_done, _)| {
+                is_done
             });
             eprintln!("The guest has been trimmed");
             service

@@ -67,7 +67,7 @@ fn boot(name: &str, flags: &str) -> Shell {
     let flags = format!("--name {name} --pmem {} --pmem /data {flags}", debian::image().display());
     let mut guest = linux::boot(&flags, "");
     // Linux probes the two in the background, and either can appear first.
-    guest.run("until [ -e /dev/pmem0 ] && [ -e /dev/pmem1 ]; do sleep 0.1; done");
+    guest.run("until true </dev/pmem0 && true </dev/pmem1; do sleep 0.1; done 2>/dev/null");
     guest.run("mkdir /image; mount -t ext4 -o ro,dax /dev/pmem0 /image");
     guest
 }

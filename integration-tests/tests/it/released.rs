@@ -78,7 +78,7 @@ fn full_report() -> HostReport {
             age_seconds: 1,
         }),
         decisions: pairs.collect(),
-        reclaimed: vec![("trim", 1)],
+        reclaimed: vec![("trim", 1, Duration::ZERO)],
         ..GuestReport::default()
     };
     HostReport { memory: 1, guests: vec![guest], ..HostReport::default() }

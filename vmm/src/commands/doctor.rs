@@ -179,7 +179,7 @@ fn check_huge_pages() -> Finding {
 fn check_swap() -> Finding {
     let swap = ebb_host::swap();
     let amounts = format!("{} free of {}", Size(swap.free), Size(swap.total));
-    if swap.is_usable() {
+    if swap.obstacle().is_none() {
         Fine(amounts)
     } else {
         lacking(format!("only {amounts}, so cold memory is not offloaded"), Gap::Swap.remedy())

@@ -1,17 +1,17 @@
 //! `ebb trim`: has the guest's init drop its page cache, or else pushes that out with the balloon.
 //!
-//! The balloon's target is a lease, so the guest is released even if this command is killed.
+//! The VMM ends a trim with the balloon when its client hangs up, so the guest is released even if this command is killed.
 
 use std::io::Write;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
-use ebb_api::{Client, Holder, Status};
+use ebb_api::{Client, Order, Status};
+use ebb_reclaim::{Action, Reason};
 use ebb_units::Size;
 
-use super::progress::{POLL_PERIOD, bar, cannot_move, follow, if_stopped, status_after_save};
-use crate::signals::Termination;
+use super::progress::{POLL_PERIOD, bar, cannot_move, if_stopped, status_after_save};
 
 const STATISTICS_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -45,7 +45,7 @@ async fn by_balloon(client: &Client, status: &Status) -> anyhow::Result<ExitCode
         "turn both on in its config file"
     };
     ensure!(
-        status.can_trim() == Some(true),
+        status.balloon.can_trim() == Some(true),
         "cannot trim {name} safely: its balloon lacks statistics or deflate_on_oom; {remedy}"
     );
     let before = fresh_status(client).await?;
@@ -54,26 +54,27 @@ async fn by_balloon(client: &Client, status: &Status) -> anyhow::Result<ExitCode
         "cannot trim {name}: the guest does not say how much memory is available"
     );
 
-    // From here on, the lease must be released before exiting.
-    let (mut termination, bar) = (Termination::new()?, bar("trimming", 0));
-    let show = move |taken: u64, remaining| {
-        bar.set_length(taken.saturating_add(remaining));
-        bar.set_position(taken);
+    let ended = tokio::select! {
+        ended = client.reclaim(Order::all(Action::Trim)) => ended?,
+        never = show_progress(client, &before) => match never {},
     };
-    let outcome = tokio::select! {
-        outcome = ebb_host::trim(client, before.clone(), show) => Ok(outcome),
-        status = termination.received() => Err(status),
-    };
-    let released = client.release(Holder::Trim).await;
-    match outcome {
-        Ok(outcome) => outcome.and(released)?,
-        Err(status) => return Ok(status),
+    if ended.reason != Reason::Done {
+        tracing::warn!("the trim ends early: {}", ended.reason);
     }
-    let after = tokio::select! {
-        after = async { follow(client, "deflating").await?; fresh_status(client).await } => after?,
-        status = termination.received() => return Ok(status),
-    };
-    report(client, &before, &after)
+    report(client, &before, &fresh_status(client).await?)
+}
+
+async fn show_progress(client: &Client, before: &Status) -> std::convert::Infallible {
+    let bar =
+        bar("trimming", before.statistics.and_then(|stats| stats.available_bytes).unwrap_or(0));
+    // A status takes CPU time from the guest, so none is asked for if nobody would see it.
+    while !bar.is_hidden()
+        && let Ok(status) = client.status().await
+    {
+        bar.set_position(status.balloon.actual_bytes.saturating_sub(before.balloon.actual_bytes));
+        tokio::time::sleep(POLL_PERIOD).await;
+    }
+    std::future::pending().await
 }
 
 fn report(client: &Client, before: &Status, after: &Status) -> anyhow::Result<ExitCode> {

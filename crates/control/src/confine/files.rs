@@ -69,7 +69,7 @@ fn grants(
         file(&image.path, read);
     }
     if let Some(cgroup) = Cgroup::current().filter(|cgroup| cgroup.holds_only(std::process::id())) {
-        ["memory.low", "memory.reclaim"]
+        ["memory.low", "memory.high", "memory.reclaim"]
             .iter()
             .for_each(|name| file(&cgroup.path().join(name), write));
     }
@@ -94,6 +94,7 @@ pub fn restrict_files(
     own: Option<&Own>,
     threads: Threads,
 ) -> anyhow::Result<()> {
+    std::sync::LazyLock::force(&crate::leases::OOM_SCORE);
     // The API's threads signal the vCPUs. Some kernels forbid that across rulesets, even within a process.
     let scopes = if threads == Threads::Api {
         Scope::AbstractUnixSocket.into()

@@ -97,7 +97,8 @@ fn rules(vm: &Config) -> Result<Rules, seccompiler::BackendError> {
         creating &= !O_CREAT;
     }
     if !config.disks.is_empty() {
-        // To lock the image that a request swaps in.
+        // To open and lock the image that a request swaps in.
+        calls.push(SYS_fstatfs);
         commands.push(F_OFD_SETLK);
     }
     if config.disks.iter().any(|disk| !disk.is_read_only) {

@@ -121,7 +121,7 @@ async fn set_state(State(vm): Shared, Json(update): Json<VmUpdate>) -> Done {
 
 async fn set_balloon(State(vm): Shared, Json(update): Json<BalloonUpdate>) -> Done {
     let bytes = vm.check_target(Size::mib(update.amount_mib.into()).0)?;
-    vm.change(|settings| settings.targets.operator = bytes);
+    vm.change(|settings| settings.balloon_target = bytes);
     DONE
 }
 

@@ -9,9 +9,10 @@ use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
 use ebb_api::{
-    ENDING_PROTOCOL, FetchLimit, Holder, Lease, Moved, SNAPSHOT_PROTOCOL, Status, Stop,
-    VSOCK_PROTOCOL,
+    ENDING_PROTOCOL, Ended, FetchLimit, Holder, Lease, Moved, OomScore, Order, SNAPSHOT_PROTOCOL,
+    Status, Stop, VSOCK_PROTOCOL,
 };
+use ebb_reclaim::mechanisms::{self, Controls};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use strum::VariantArray;
@@ -21,6 +22,7 @@ use crate::Vm;
 use crate::http::{DONE, Done, Json, Refusal, discard_body};
 use crate::shutdown::STOPPED_BY_FORCE;
 use crate::snapshot::stream;
+use ebb_machine::devices::vsock::Caller;
 use ebb_machine::{Boot, Exit};
 
 /// How long a connection to the vsock device waits for the guest to be ready. `ebb exec` then connects again.
@@ -28,17 +30,20 @@ const VSOCK_WAIT: Duration = Duration::from_secs(30);
 
 /// Whether a request for this path takes as long as the guest is large. None of these waits for the client.
 pub fn is_slow(path: &str) -> bool {
-    // `ebb host` has the first two under each managed guest's path. A pause or a resume waits for a save.
-    ["/park", "/wake", "/ebb/v1/trim", "/vm", super::firecracker::CREATE_SNAPSHOT]
+    // `ebb host` has the first three under each managed guest's path. A pause or a resume waits for a save.
+    ["/park", "/wake", "/reclaim", "/ebb/v1/trim", "/vm", super::firecracker::CREATE_SNAPSHOT]
         .iter()
         .any(|end| path.ends_with(end))
 }
 
-pub fn routes() -> [Route; 13] {
+pub fn routes() -> [Route; 16] {
     [
         ("GET", "/ebb/v1/guest", get(status)),
         ("PUT|DELETE", "/ebb/v1/leases/{holder}", put(lease).delete(release)),
         ("PUT", "/ebb/v1/protection", put(protect)),
+        ("PUT", "/ebb/v1/limit", put(limit)),
+        ("PUT", "/ebb/v1/oom-score", put(lease_oom_score)),
+        ("POST", "/ebb/v1/reclaim", post(reclaim)),
         ("DELETE", "/ebb/v1/lazy-memory", delete(drop_lazy)),
         ("POST", "/ebb/v1/trim", post(trim)),
         ("POST", "/ebb/v1/park", post(park)),
@@ -64,20 +69,30 @@ fn holder(uri: &Uri) -> Result<Holder, Refusal> {
     })
 }
 
-fn expires(ttl_ms: u64) -> Result<Instant, Refusal> {
-    Ok(Instant::now() + Lease::ttl(ttl_ms).map_err(Refusal)?)
+fn ttl(ttl_ms: u64) -> Result<Duration, Refusal> {
+    Lease::ttl(ttl_ms).map_err(Refusal)
 }
 
 async fn lease(State(vm): State<Arc<Vm>>, uri: Uri, Json(lease): Json<Lease>) -> Done {
-    let (holder, bytes, expires) =
-        (holder(&uri)?, vm.check_target(lease.bytes)?, expires(lease.ttl_ms)?);
-    vm.change(|settings| settings.targets.set_lease(holder, Some((bytes, expires))));
+    vm.lease(holder(&uri)?, vm.check_target(lease.bytes)?, ttl(lease.ttl_ms)?);
     DONE
 }
 
 async fn protect(State(vm): State<Arc<Vm>>, Json(lease): Json<Lease>) -> Done {
-    let expires = expires(lease.ttl_ms)?;
-    vm.change(|settings| settings.protection.set(lease.bytes, expires))?;
+    let time = ttl(lease.ttl_ms)?;
+    vm.change(|settings| settings.leases.protect(lease.bytes, time))?;
+    DONE
+}
+
+async fn limit(State(vm): State<Arc<Vm>>, Json(lease): Json<Lease>) -> Done {
+    let time = ttl(lease.ttl_ms)?;
+    vm.change(|settings| settings.leases.limit(lease.bytes, time))?;
+    DONE
+}
+
+async fn lease_oom_score(State(vm): State<Arc<Vm>>, Json(lease): Json<OomScore>) -> Done {
+    let time = ttl(lease.ttl_ms)?;
+    vm.change(|settings| settings.leases.set_oom_score(lease.score, time))?;
     DONE
 }
 
@@ -87,15 +102,22 @@ async fn drop_lazy(State(vm): State<Arc<Vm>>) -> Done {
 }
 
 async fn trim(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, Refusal> {
-    vm.trim().await.map(Json)
+    mechanisms::trim(vm).await.map(Json).map_err(Refusal)
 }
 
 async fn park(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, Refusal> {
-    vm.park().await.map(Json)
+    mechanisms::park(vm).await.map(Json).map_err(Refusal)
 }
 
 async fn wake(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, Refusal> {
-    vm.wake().await.map(Json)
+    mechanisms::wake(vm).await.map(Json).map_err(Refusal)
+}
+
+async fn reclaim(
+    State(vm): State<Arc<Vm>>,
+    Json(order): Json<Order>,
+) -> Result<Json<Ended>, Refusal> {
+    mechanisms::carry_out(&*vm, order).await.map(Json).map_err(Refusal)
 }
 
 /// Switches the connection to `protocol`, which `command` speaks, and then hands it to `serve`.
@@ -148,7 +170,7 @@ async fn vsock(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, 
         if tokio::time::timeout(VSOCK_WAIT, is_ready).await.is_ok()
             && let Ok(stream) = socket.into_std()
         {
-            vm.machine.adopt_vsock(stream);
+            vm.machine.adopt_vsock(stream, Caller::Program);
         }
     };
     upgrade(request, VSOCK_PROTOCOL, "ebb exec", hand_over).await
@@ -162,7 +184,7 @@ async fn ending(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response,
 }
 
 async fn page_out(State(vm): State<Arc<Vm>>) -> Done {
-    vm.start_page_out()?;
+    vm.start_page_out().map_err(Refusal)?;
     DONE
 }
 
@@ -171,14 +193,13 @@ async fn limit_fetching(State(vm): State<Arc<Vm>>, Json(limit): Json<FetchLimit>
     vm.machine.balloon.limit_fetching(ebb_memory::FetchLimit {
         bytes,
         on_refault,
-        expires: expires(ttl_ms)?,
+        expires: Instant::now() + ttl(ttl_ms)?,
     });
     DONE
 }
 
 async fn release(State(vm): State<Arc<Vm>>, uri: Uri) -> Done {
-    let holder = holder(&uri)?;
-    vm.change(|settings| settings.targets.set_lease(holder, None));
+    vm.lease(holder(&uri)?, 0, Duration::ZERO);
     DONE
 }
 

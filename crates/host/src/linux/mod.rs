@@ -7,16 +7,17 @@ mod swap;
 mod usage;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::thread::available_parallelism;
 use std::{fs, io};
 
 use ebb_cgroup::{Cgroup, ROOT, parse};
 use ebb_reclaim::Swap;
 use parking_lot::Mutex;
-use procfs::{Current, Meminfo};
+use procfs::{Current, LoadAverage, Meminfo};
 
 use self::process::LinuxProcess;
-pub(crate) use self::process::read;
+pub(crate) use self::process::{process_cpu, read, timed};
 use self::swap::SwapMonitor;
 pub use self::swap::{pool, swap};
 pub use self::usage::usage_of;
@@ -31,8 +32,12 @@ impl Kernel for Linux {
         host_gaps()
     }
 
-    fn has_mglru(&self) -> bool {
-        settings::has_mglru()
+    fn cpus(&self) -> (usize, usize) {
+        static CPUS: LazyLock<usize> =
+            LazyLock::new(|| available_parallelism().map_or(1, Into::into));
+        // This thread is among those that can run.
+        let runnable = LoadAverage::current().map_or(1, |load| load.cur as usize);
+        (*CPUS, (*CPUS + 1).saturating_sub(runnable.max(1)))
     }
 
     fn memory(&self, common_parent: Option<&Cgroup>) -> Option<HostMemory> {

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -11,14 +10,12 @@ use ebb_cgroup::{Cgroup, Own, Swapping, parse};
 use ebb_reclaim::Reason;
 use parking_lot::Mutex;
 use procfs::FromRead;
-use procfs::process::{Stat, StatM, Status};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use procfs::process::{Stat, Status};
 
 use super::faults::{Counters, FaultCounter};
-use super::usage::{held, read_usage, usage};
+use super::usage::{held, mapped_cache, unmapped_swap_cache, usage};
 use super::{settings, swap};
-use crate::{Gap, Measurement, Process, Usage};
+use crate::{Freed, Gap, Measurement, Process};
 
 /// A killed VMM stays in its cgroup until the kernel has freed its memory, so removing that is retried.
 const REMOVAL_ATTEMPTS: u32 = 30;
@@ -32,7 +29,6 @@ pub(crate) struct LinuxProcess {
     statm: File,
     stat: File,
     status: File,
-    original_oom_score: i16,
     tracked: Mutex<Tracked>,
 }
 
@@ -53,19 +49,14 @@ struct OwnCgroup {
     current: Option<File>,
     may_reclaim: bool,
     takes_swappiness: bool,
-    stall_trigger: Option<Arc<AsyncFd<File>>>,
 }
 
 impl OwnCgroup {
     fn new(cgroup: Cgroup) -> Self {
-        // SAFETY: a `File` owns one open descriptor for life, and this one is never replaced.
-        let register =
-            |file| unsafe { AsyncFd::register_with_interest(file, Interest::PRIORITY) }.ok();
         Self {
             current: File::open(cgroup.path().join("memory.current")).ok(),
             may_reclaim: cgroup.may_write("memory.reclaim"),
             takes_swappiness: cgroup.takes_swappiness(),
-            stall_trigger: cgroup.watch_stalls().ok().and_then(register).map(Arc::new),
             cgroup,
         }
     }
@@ -96,6 +87,36 @@ fn read_number(file: &File, index: usize) -> Option<u64> {
     parse::amount(str::from_utf8(&text[..length]).ok()?.split(' ').nth(index)?)
 }
 
+fn read_clock(clock: libc::clockid_t) -> Option<Duration> {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes only to the one value that it is given.
+    let is_read = unsafe { libc::clock_gettime(clock, &raw mut time) } == 0;
+    is_read.then_some(Duration::new(time.tv_sec.try_into().ok()?, time.tv_nsec.try_into().ok()?))
+}
+
+/// The CPU time that a process has used.
+pub(crate) fn process_cpu(pid: u32) -> Option<Duration> {
+    let mut clock = 0;
+    // SAFETY: the call writes only to the one value that it is given.
+    let is_found = unsafe { libc::clock_getcpuclockid(pid.try_into().ok()?, &raw mut clock) } == 0;
+    read_clock(is_found.then_some(clock)?)
+}
+
+/// Runs `work` on this thread, and also returns the CPU time that it took.
+pub(crate) fn timed<T>(work: impl FnOnce() -> T) -> (T, Duration) {
+    let clock = || read_clock(libc::CLOCK_THREAD_CPUTIME_ID).unwrap_or_default();
+    let before = clock();
+    (work(), clock().saturating_sub(before))
+}
+
+/// Runs `reclaim`, which returns the bytes that it has freed, on a thread that may block.
+async fn reclaim_with(
+    reclaim: impl FnOnce() -> io::Result<u64> + Send + 'static,
+) -> io::Result<Freed> {
+    let (bytes, cpu) = tokio::task::spawn_blocking(|| timed(reclaim)).await?;
+    Ok(Freed { bytes: bytes?, cpu })
+}
+
 fn oom_kills(cgroup: &Cgroup) -> Option<u64> {
     parse::keyed(&cgroup.read("memory.events")?, "oom_kill")
 }
@@ -111,10 +132,6 @@ impl LinuxProcess {
             statm: open("statm")?,
             stat: open("stat")?,
             status: open("status")?,
-            original_oom_score: std::fs::read_to_string(format!("/proc/{pid}/oom_score_adj"))?
-                .trim()
-                .parse()
-                .map_err(io::Error::other)?,
             tracked,
         })
     }
@@ -149,22 +166,7 @@ impl Process for LinuxProcess {
     }
 
     fn cpu(&self) -> Option<Duration> {
-        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
-        // SAFETY: each call writes only to the one value that it is given.
-        let is_read = unsafe {
-            libc::clock_getcpuclockid(self.pid.try_into().ok()?, &raw mut clock) == 0
-                && libc::clock_gettime(clock, &raw mut time) == 0
-        };
-        is_read
-            .then_some(Duration::new(time.tv_sec.try_into().ok()?, time.tv_nsec.try_into().ok()?))
-    }
-
-    fn held(&self) -> Option<u64> {
-        held(&read(&self.status)?)
-    }
-
-    fn usage(&self) -> Option<Usage> {
-        read_usage(&read(&self.status)?, self.own_cgroup().map(|(cgroup, _)| cgroup).as_ref())
+        process_cpu(self.pid)
     }
 
     fn measure(&self) -> Option<Measurement> {
@@ -177,13 +179,11 @@ impl Process for LinuxProcess {
         let counters = Counters::parse(&memory_stat, stat.majflt);
         let obstacle =
             own.map_or(Some((Reason::NoCgroup, Gap::OwnCgroup)), OwnCgroup::offload_obstacle);
-        let lacks_trigger = own.is_some_and(|own| own.may_reclaim && own.stall_trigger.is_none());
         Some(Measurement {
             held: held(&status)?,
             usage: usage(&status, own.map(|own| (&own.cgroup, &*memory_stat)))?,
-            cpu: Duration::from_millis(
-                (stat.utime + stat.stime) * 1000 / procfs::ticks_per_second(),
-            ),
+            swap_cache: unmapped_swap_cache(&memory_stat).min(status.vmswap? << 10),
+            mapped_cache: mapped_cache(&memory_stat),
             faults: tracked.faults.update(&counters),
             major_faults: counters.major_faults,
             workingset: counters
@@ -192,11 +192,7 @@ impl Process for LinuxProcess {
             stall: read("memory.pressure").and_then(|text| parse::stall(&text)),
             has_own_cgroup: own.is_some(),
             offload_obstacle: obstacle.map(|(reason, _)| reason),
-            gaps: obstacle
-                .map(|(_, gap)| gap)
-                .into_iter()
-                .chain(lacks_trigger.then_some(Gap::Trigger))
-                .collect(),
+            gaps: Vec::from_iter(obstacle.map(|(_, gap)| gap)),
         })
     }
 
@@ -204,8 +200,10 @@ impl Process for LinuxProcess {
         self.tracked.lock().member_of.clone()
     }
 
-    async fn reclaim(&self, bytes: u64) -> io::Result<u64> {
-        let Some((cgroup, takes_swappiness)) = self.own_cgroup() else { return Ok(0) };
+    async fn offload(&self, bytes: u64) -> io::Result<Freed> {
+        let Some((cgroup, takes_swappiness)) = self.own_cgroup() else {
+            return Ok(Freed::default());
+        };
         let bytes = bytes.min(swap().room());
         let reclaim = move || {
             let charges = || (cgroup.amount("memory.current").unwrap_or(0), cgroup.clean_cache());
@@ -226,11 +224,13 @@ impl Process for LinuxProcess {
                 .max(at_least)
                 .saturating_sub(cache.saturating_sub(cache_left)))
         };
-        tokio::task::spawn_blocking(reclaim).await?
+        reclaim_with(reclaim).await
     }
 
-    async fn drop_cache(&self, bytes: u64) -> io::Result<u64> {
-        let Some((cgroup, takes_swappiness)) = self.own_cgroup() else { return Ok(0) };
+    async fn drop_cache(&self, bytes: u64) -> io::Result<Freed> {
+        let Some((cgroup, takes_swappiness)) = self.own_cgroup() else {
+            return Ok(Freed::default());
+        };
         let reclaim = move || {
             let before = cgroup.clean_cache();
             // An older kernel may swap a little too, but starts with cache that is not in use.
@@ -238,34 +238,12 @@ impl Process for LinuxProcess {
             cgroup.reclaim(bytes.min(before), swapping)?;
             Ok(before.saturating_sub(cgroup.clean_cache()))
         };
-        tokio::task::spawn_blocking(reclaim).await?
-    }
-
-    fn set_oom_score(&self, score: Option<u16>) -> io::Result<()> {
-        let Ok(original) = u16::try_from(self.original_oom_score) else { return Ok(()) };
-        // A process that has ended may have left its ID to another.
-        if read::<StatM>(&self.statm).is_none_or(|sizes| sizes.resident == 0) {
-            return Ok(());
-        }
-        std::fs::write(
-            format!("/proc/{}/oom_score_adj", self.pid),
-            score.unwrap_or(original).to_string(),
-        )
+        reclaim_with(reclaim).await
     }
 
     fn was_oom_killed(&self) -> Option<bool> {
         let (cgroup, before) = self.tracked.lock().last_cgroup.clone()?;
         Some(oom_kills(&cgroup)? > before)
-    }
-
-    async fn stalled(&self) {
-        let trigger = self.tracked.lock().cgroup.as_ref().and_then(|own| own.stall_trigger.clone());
-        if let Some(trigger) = trigger
-            && let Ok(mut event) = trigger.ready(Interest::PRIORITY).await
-        {
-            return event.clear_ready();
-        }
-        std::future::pending().await
     }
 
     fn clean_up(&self) {

@@ -13,7 +13,7 @@ pub(crate) fn reclaim_takes_swappiness() -> bool {
 }
 
 /// Whether the kernel orders pages by generations, and not with the classic LRU.
-pub(crate) fn has_mglru() -> bool {
+fn has_mglru() -> bool {
     fs::read_to_string("/sys/kernel/mm/lru_gen/enabled").is_ok_and(|parts| parts.trim() != "0x0000")
 }
 

@@ -8,13 +8,9 @@ use crate::Usage;
 /// The usage of the VMM with this process ID.
 pub fn usage_of(pid: u32) -> Option<Usage> {
     let status = super::process::read(&std::fs::File::open(format!("/proc/{pid}/status")).ok()?)?;
-    read_usage(&status, Cgroup::of(pid).and_then(|cgroup| cgroup.owned_by(pid)).as_ref())
-}
-
-/// `own` is the cgroup that it has to itself.
-pub(super) fn read_usage(status: &Status, own: Option<&Cgroup>) -> Option<Usage> {
-    let stat = own.and_then(|cgroup| cgroup.read("memory.stat"));
-    usage(status, own.zip(stat.as_deref()))
+    let own = Cgroup::of(pid).and_then(|cgroup| cgroup.owned_by(pid));
+    let stat = own.as_ref().and_then(|cgroup| cgroup.read("memory.stat"));
+    usage(&status, own.as_ref().zip(stat.as_deref()))
 }
 
 /// Its anonymous, shared and hugetlb memory.
@@ -28,6 +24,19 @@ pub(crate) fn swapped(status: &Status, own: Option<&Cgroup>) -> Option<u64> {
         (status.vmswap? << 10)
             .max(own.and_then(|cgroup| cgroup.amount("memory.swap.current")).unwrap_or(0)),
     )
+}
+
+/// `file_mapped` also counts shared memory, which is not cache.
+pub(super) fn mapped_cache(stat: &str) -> u64 {
+    let stat = |key| parse::keyed(stat, key).unwrap_or(0);
+    stat("file_mapped").saturating_sub(stat("shmem"))
+}
+
+/// `swapcached` also counts pages that are mapped, and so does `anon`. The LRU lists have each page once.
+pub(super) fn unmapped_swap_cache(stat: &str) -> u64 {
+    let stat = |key| parse::keyed(stat, key).unwrap_or(0);
+    let listed = stat("active_anon") + stat("inactive_anon") + stat("unevictable");
+    stat("swapcached").min(listed.saturating_sub(stat("anon") + stat("shmem")))
 }
 
 /// `own` is the cgroup that it has to itself, with the text of its `memory.stat`.
@@ -48,4 +57,19 @@ pub(super) fn usage(status: &Status, own: Option<(&Cgroup, &str)>) -> Option<Usa
         cache,
         swapped,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn swap_cache_that_is_mapped_again_is_left_out() {
+        let stat = |anon| {
+            format!(
+                "anon {anon}\nshmem 5\nswapcached 30\ninactive_anon 60\nactive_anon 35\nunevictable 10\n"
+            )
+        };
+        assert_eq!([50, 70, 90, 100].map(|anon| unmapped_swap_cache(&stat(anon))), [30, 30, 10, 0]);
+    }
 }

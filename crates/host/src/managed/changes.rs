@@ -101,7 +101,7 @@ impl Changed {
                 |changes, change| {
                     changes.memory_low = change.map(|change| (cgroup.path().into(), change))
                 },
-                |bytes| cgroup.set_low(bytes),
+                |bytes| cgroup.set_amount("memory.low", bytes),
             )
         };
         match self.get().memory_low.map(|(path, _)| Cgroup::find(&path)) {
@@ -113,7 +113,7 @@ impl Changed {
     }
 
     /// Sets the VMM's `oom_score_adj`, unless the operator has made that negative. `None` restores the original.
-    pub fn set_oom_score(&self, score: Option<u16>) -> anyhow::Result<()> {
+    pub fn set_oom_score(&self, score: Option<u64>) -> anyhow::Result<()> {
         let (path, earlier) =
             (format!("/proc/{}/oom_score_adj", self.record.lock().pid), self.get().oom_score);
         if score.is_none() && earlier.is_none() {
@@ -124,7 +124,7 @@ impl Changed {
         };
         self.change(
             (earlier, found),
-            |original| score.map_or(original, u64::from),
+            |original| score.unwrap_or(original),
             |changes, change| changes.oom_score = change,
             |score| std::fs::write(&path, score.to_string()),
         )

@@ -3,23 +3,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use async_trait::async_trait;
 use ebb_api::firecracker::State;
-use ebb_api::{BalloonStatus, ClientError, Driver, Holder, Managed, Name, Status, VmmKind};
-use ebb_reclaim::{FetchLimit, LEASE_TIME};
+use ebb_api::{BalloonStatus, ClientError, Driver, Ended, Managed, Name, Order, Status, VmmKind};
+use ebb_reclaim::mechanisms::{self, BalloonLeases, Controls, Holder};
 use parking_lot::Mutex;
-use strum::VariantArray;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
+use super::activity::DeviceActivity;
 use super::advice::{self, Pinned};
 use super::changes::Changed;
 use super::monitor::Reading;
-use super::parking::Parking;
+use super::paging::Paging;
 use super::process::VmmProcess;
 use super::rules::Rule;
-use crate::Vmm;
+use crate::{Setting, Vmm};
 
 /// After the operator has set the balloon, the service keeps off it for this long.
 const OVERRIDE_TIME: Duration = Duration::from_secs(60);
@@ -36,14 +36,14 @@ pub struct ManagedGuest {
     pub(super) wishes: Mutex<Wishes>,
     pub(super) wishes_changed: Notify,
     pub(super) latest: watch::Sender<Latest>,
-    pub(super) parking: Arc<Parking>,
+    pub(super) paging: Arc<Paging>,
+    pub(super) activity: DeviceActivity,
 }
 
 /// What is wanted of a guest's keeper.
 #[derive(Default)]
 pub(super) struct Wishes {
-    /// Each is an amount, and when it expires.
-    pub leases: [Option<(u64, Instant)>; Holder::VARIANTS.len()],
+    pub leases: BalloonLeases,
     /// When a status was last asked for.
     pub asked: Option<Instant>,
     /// When the operator last set the balloon over a lease.
@@ -57,15 +57,9 @@ impl Wishes {
         self.overridden.is_some_and(|then| then.elapsed() < OVERRIDE_TIME)
     }
 
-    pub fn live_leases(&self) -> impl Iterator<Item = (u64, Instant)> {
-        let leases =
-            self.leases.into_iter().flatten().filter(|_| !self.is_leaving && !self.is_overridden());
-        leases.filter(|&(_, expires)| expires > Instant::now())
-    }
-
     /// The least that the balloon should hold.
     pub fn balloon(&self) -> u64 {
-        self.live_leases().map(|(bytes, _)| bytes).max().unwrap_or(0)
+        if self.is_leaving || self.is_overridden() { 0 } else { self.leases.target() }
     }
 }
 
@@ -93,12 +87,13 @@ impl ManagedGuest {
             vmm: changed.endpoint().kind(),
             rule,
             has_passthrough: process.has_passthrough(),
+            activity: DeviceActivity::new(&process),
             process: Arc::new(process),
             changed,
             wishes: Mutex::default(),
             wishes_changed: Notify::new(),
             latest: watch::Sender::new(latest),
-            parking: Arc::default(),
+            paging: Arc::default(),
         }
     }
 
@@ -107,18 +102,9 @@ impl ManagedGuest {
         self.wishes_changed.notify_one();
     }
 
-    /// Has the balloon hold at least `bytes` for a time. An amount of 0 gives the lease up.
-    pub fn lease(&self, holder: Holder, bytes: u64, time: Duration) -> anyhow::Result<()> {
-        if bytes > 0 {
-            self.changed.require_allowed()?;
-        }
-        let mut wishes = self.wishes.lock();
-        let before = wishes.balloon();
-        wishes.leases[holder as usize] = Some((bytes, Instant::now() + time));
-        if wishes.balloon() != before {
-            self.wishes_changed.notify_one();
-        }
-        Ok(())
+    /// Fails in a dry run.
+    pub fn require_allowed(&self) -> anyhow::Result<()> {
+        self.changed.require_allowed()
     }
 
     /// Asks its VMM and the kernel. The counters of ebb's own balloon device are 0.
@@ -167,7 +153,8 @@ impl ManagedGuest {
             saving: false,
             flushing: false,
             images: Vec::new(),
-            paging: self.parking.status(),
+            idle_ms: self.activity.idle_time(&self.process, disk_io).as_millis().try_into().ok(),
+            paging: self.paging.status(),
             discards: Default::default(),
             balloon: BalloonStatus {
                 operator_bytes: operator,
@@ -211,35 +198,42 @@ impl Vmm for ManagedGuest {
         Self::status(self).await.map_err(|error| self.refusal(error))
     }
 
-    async fn lease_balloon(&self, bytes: u64) -> Result<(), ClientError> {
-        self.lease(Holder::Policy, bytes, LEASE_TIME).map_err(|error| self.refusal(error))
+    /// These VMMs end no lease by themselves. The keeper ends one on the balloon, and the journal covers the others.
+    async fn lease(
+        &self,
+        setting: Setting,
+        value: Option<u64>,
+        time: Duration,
+    ) -> Result<(), ClientError> {
+        let value = value.filter(|_| !self.is_withdrawn());
+        let outcome = match setting {
+            Setting::Balloon => {
+                Controls::lease(self, Holder::Policy, value.unwrap_or(0), time);
+                Ok(())
+            }
+            Setting::Fetch => {
+                self.paging.fetch_limit.lock().set(value, time);
+                Ok(())
+            }
+            Setting::Protection => {
+                let cgroup = value.and_then(|_| self.process.own_cgroup());
+                self.changed.protect(cgroup.as_ref(), value.unwrap_or(0))
+            }
+            Setting::Growth => {
+                Err(anyhow!("nothing would lift a limit if the service were killed"))
+            }
+            Setting::OomScore => self.changed.set_oom_score(value),
+        };
+        outcome.map_err(|error| self.refusal(error))
     }
 
-    async fn lease_protection(&self, bytes: u64) -> Result<(), ClientError> {
-        let cgroup = self.process.own_cgroup().filter(|_| bytes > 0 && !self.is_withdrawn());
-        self.changed.protect(cgroup.as_ref(), bytes).map_err(|error| self.refusal(error))
-    }
-
-    /// These VMMs free nothing lazily.
-    async fn drop_lazy(&self) -> Result<(), ClientError> {
-        Ok(())
-    }
-
-    async fn page_out(&self) -> Result<(), ClientError> {
-        self.start_page_out().map_err(|error| self.refusal(error))
-    }
-
-    async fn limit_fetching(&self, limit: Option<FetchLimit>) -> Result<(), ClientError> {
-        self.parking.limit_fetching(limit.map(|limit| limit.bytes));
-        Ok(())
+    async fn carry_out(&self, order: Order) -> Result<Ended, ClientError> {
+        let ended = mechanisms::carry_out(self, order).await;
+        ended.map_err(|cause| ClientError::Refused(self.name.clone(), cause))
     }
 
     fn kind(&self) -> Option<VmmKind> {
         Some(self.vmm)
-    }
-
-    fn set_oom_score(&self, score: Option<u16>) -> Option<anyhow::Result<()>> {
-        Some(self.changed.set_oom_score(score.filter(|_| !self.is_withdrawn())))
     }
 
     /// Such a VMM leaves no sign of how it has ended.

@@ -126,7 +126,7 @@ impl Keeper<'_> {
         let soon = (self.is_waiting || is_lapsed || wishes.is_leaving).then_some(now + WAIT_PERIOD);
         let statistics =
             changes.statistics_period.map(|_| self.statistics_until.max(now + RETRY_PERIOD));
-        wishes.live_leases().map(|(_, expires)| expires).chain(soon).chain(statistics).min()
+        wishes.leases.next_expiry().into_iter().chain(soon).chain(statistics).min()
     }
 
     async fn read(&mut self) -> anyhow::Result<Reading> {

@@ -3,6 +3,7 @@
 //! A task for each `--manage` lists what is there. A task for each endpoint then waits for its guest, adopts it, and
 //! is its [`keeper`] until it has gone. The service sees a [`ManagedGuest`] as it sees an ebb guest.
 
+mod activity;
 mod advice;
 mod changes;
 mod driver;
@@ -10,7 +11,7 @@ mod guest;
 mod journal;
 mod keeper;
 mod monitor;
-mod parking;
+mod paging;
 mod process;
 mod ram;
 mod rules;

@@ -105,6 +105,29 @@ impl VmmProcess {
         self.files().any(|(path, ..)| path.starts_with("/dev/vfio"))
     }
 
+    /// The names of the tap devices that it has open.
+    pub fn taps(&self) -> Vec<String> {
+        let name = |(_, descriptor, _)| {
+            let info =
+                io::read_to_string(self.proc.open_relative(format!("fdinfo/{descriptor}")).ok()?)
+                    .ok()?;
+            Some(info.lines().find_map(|line| line.strip_prefix("iff:"))?.trim().to_owned())
+        };
+        self.files().filter(|(path, ..)| path.ends_with("dev/net/tun")).filter_map(name).collect()
+    }
+
+    /// The packets that its guest has sent on these taps.
+    pub fn packets_sent(&self, taps: &[String]) -> u64 {
+        let devices =
+            (!taps.is_empty()).then(|| self.proc.dev_status().ok()).flatten().unwrap_or_default();
+        taps.iter().filter_map(|tap| Some(devices.get(tap)?.recv_packets)).sum()
+    }
+
+    /// Its anonymous and shared memory.
+    pub fn held(&self) -> Option<u64> {
+        held(&crate::linux::read(&self.proc.open_relative("status").ok()?)?)
+    }
+
     pub fn guest_ram(&self) -> anyhow::Result<GuestRam<'_>> {
         GuestRam::find(&self.proc, self.pidfd.as_fd())
     }

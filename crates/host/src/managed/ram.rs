@@ -13,8 +13,8 @@ const PAGE_BYTES: u16 = 4096;
 const PAGE: u64 = PAGE_BYTES as u64;
 /// Less memory than this in one piece is the VMM's own.
 const MIN_RAM: u64 = 32 << 20;
-/// The kernel advises at most 2 GiB in one call, and a wake can interrupt a park only between two calls.
-const STEP: u32 = 256 << 20;
+/// Paging can be stopped only between two parts of this size.
+const STEP: u32 = 8 << 20;
 
 const PAGEMAP_PRESENT: u64 = 1 << 63;
 const PAGEMAP_SWAPPED: u64 = 1 << 62;
@@ -90,9 +90,17 @@ impl<'a> GuestRam<'a> {
         Ok(Self { process, pidfd, parts })
     }
 
-    /// Moves the guest's own pages to swap, for as long as `goes_on` allows.
-    pub fn page_out(&self, goes_on: impl Fn() -> bool) -> anyhow::Result<()> {
-        for part in self.parts.iter().take_while(|_| goes_on()) {
+    /// Moves the guest's own pages to swap, for as long as `goes_on` allows. It starts at the address `hand` and leaves
+    /// that where it has stopped, so that what has come back from swap is reached only after everything else.
+    pub fn page_out(
+        &self,
+        hand: &mut u64,
+        mut goes_on: impl FnMut() -> bool,
+    ) -> anyhow::Result<()> {
+        let (done, rest) =
+            self.parts.split_at(self.parts.partition_point(|part| part.addresses.start < *hand));
+        for part in rest.iter().chain(done).take_while(|_| goes_on()) {
+            *hand = part.addresses.end;
             let ranges = match part.backing {
                 Backing::Memory => vec![part.addresses.clone()],
                 Backing::PrivateFile => self.private_pages(&part.addresses, PAGEMAP_PRESENT)?,
@@ -102,9 +110,9 @@ impl<'a> GuestRam<'a> {
         Ok(())
     }
 
-    /// Reads the guest's pages from swap.
-    pub fn page_in(&self) -> anyhow::Result<()> {
-        for part in &self.parts {
+    /// Reads the guest's pages from swap, for as long as `goes_on` allows.
+    pub fn page_in(&self, mut goes_on: impl FnMut() -> bool) -> anyhow::Result<()> {
+        for part in self.parts.iter().take_while(|_| goes_on()) {
             match part.backing {
                 Backing::Memory => self.advise(&part.addresses, libc::MADV_WILLNEED)?,
                 // Here `MADV_WILLNEED` would read the file, and leave the guest's copies in swap.

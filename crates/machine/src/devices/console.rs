@@ -9,6 +9,7 @@ use vm_superio::serial::{NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
+use super::Activity;
 use super::kernel_messages::{LastMessage, Scanner};
 use super::spool::Spool;
 
@@ -65,10 +66,14 @@ pub struct Console {
     port: Mutex<Port>,
     backlog_emptied: Condvar,
     spool: Spool,
+    activity: Arc<Activity>,
 }
 
 impl Console {
-    pub(crate) fn new(output: Box<dyn Write + Send>) -> io::Result<Arc<Self>> {
+    pub(crate) fn new(
+        output: Box<dyn Write + Send>,
+        activity: Arc<Activity>,
+    ) -> io::Result<Arc<Self>> {
         let spool = Spool::start(output)?;
         let output = Output { scanner: Scanner::default(), spool: spool.clone() };
         let uart = Serial::new(Irq(EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?), output);
@@ -77,7 +82,7 @@ impl Console {
             uart,
             backlog: VecDeque::new(),
         });
-        Ok(Arc::new(Self { port, backlog_emptied: Condvar::new(), spool }))
+        Ok(Arc::new(Self { port, backlog_emptied: Condvar::new(), spool, activity }))
     }
 
     pub(crate) fn interrupt(&self) -> io::Result<EventFd> {
@@ -140,6 +145,7 @@ impl Console {
 
     /// Queues input for the guest. What does not fit in the backlog is dropped.
     pub fn send_input(&self, bytes: &[u8]) {
+        self.activity.note();
         self.access(|port| {
             port.backlog.extend(bytes.iter().take(BACKLOG_BYTES - port.backlog.len()))
         });

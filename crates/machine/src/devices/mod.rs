@@ -1,5 +1,6 @@
 //! The devices other than the balloon, which has a crate of its own.
 
+mod activity;
 mod block;
 mod console;
 mod entropy;
@@ -13,6 +14,7 @@ mod spool;
 mod vectored;
 pub mod vsock;
 
+pub use activity::Activity;
 pub use block::{Block, DiskHealth, DiskTotals, WhenFull};
 pub use console::Console;
 pub(crate) use console::UartState;

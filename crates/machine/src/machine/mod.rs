@@ -8,6 +8,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use ebb_balloon::{Balloon, Control};
@@ -21,8 +22,8 @@ use crate::allocator::Allocator;
 use crate::arch::{self, CpuModel, Keys, Platform, Ports, StateAccess, VcpuState};
 use crate::bus::Bus;
 use crate::devices::{
-    Block, Console, DiskHealth, DiskTotals, Entropy, ImageFile, Net, NetTotals, Pmem, RateLimiter,
-    WhenFull, map_pmem, vsock,
+    Activity, Block, Console, DiskHealth, DiskTotals, Entropy, ImageFile, Net, NetTotals, Pmem,
+    RateLimiter, WhenFull, map_pmem, vsock,
 };
 use crate::vcpu::Vcpus;
 use crate::{Boot, BootFiles, Exit, MachineConfig, RateLimit, code_lock, kvm};
@@ -61,6 +62,7 @@ pub struct Unbooted<'a> {
     disk_totals: Arc<DiskTotals>,
     disk_health: Arc<DiskHealth>,
     net_totals: Arc<NetTotals>,
+    activity: Arc<Activity>,
     images: Vec<Arc<ImageFile>>,
     bus: Bus,
     allocator: Allocator,
@@ -78,6 +80,8 @@ pub struct Machine {
     pub disk_health: Arc<DiskHealth>,
     /// Totals over all the interfaces.
     pub net_totals: Arc<NetTotals>,
+    /// When a device was last at work.
+    pub activity: Arc<Activity>,
     /// Bytes of guest RAM that are locked in memory.
     pub locked: u64,
     /// Those of the disks, and then those of the pmem devices.
@@ -128,6 +132,7 @@ impl Unbooted<'_> {
             disk_totals,
             disk_health,
             net_totals,
+            activity,
             images,
             bus,
             mut allocator,
@@ -154,6 +159,7 @@ impl Unbooted<'_> {
             disk_totals,
             disk_health,
             net_totals,
+            activity,
             images,
             memory_file: None,
             locked,
@@ -178,6 +184,7 @@ impl Machine {
             Balloon::new(Discarder::new(Arc::clone(&ram))?, config.balloon, Arc::clone(&notifiers));
         let (balloon, disk_totals) = (device.control(), Arc::default());
         let mut devices = vec![Mmio::new(device, notifiers)?];
+        let activity = Arc::<Activity>::default();
         let disk_health = Arc::new(DiskHealth::new(backends.when_full));
         for disk in &config.disks {
             let block = Block::open(
@@ -185,6 +192,7 @@ impl Machine {
                 Arc::clone(&ram),
                 Arc::clone(&disk_totals),
                 Arc::clone(&disk_health),
+                Arc::clone(&activity),
             )?;
             images.push(block.image_file());
             devices.push(Mmio::new(block, Notifiers::new()?)?);
@@ -197,7 +205,13 @@ impl Machine {
         let (net_totals, mut taps) = (Arc::default(), backends.taps.into_iter());
         for interface in &config.interfaces {
             let tap = taps.next().context("an interface has no tap")?;
-            let device = Net::new(interface, tap, Arc::clone(&ram), Arc::clone(&net_totals));
+            let device = Net::new(
+                interface,
+                tap,
+                Arc::clone(&ram),
+                Arc::clone(&net_totals),
+                Arc::clone(&activity),
+            );
             devices.push(Mmio::new(device, Notifiers::new()?)?);
         }
         if let Boot::Kernel { .. } = config.boot {
@@ -206,14 +220,15 @@ impl Machine {
         }
         if let Some(settings) = &config.vsock {
             let host = backends.vsock.context("the vsock device has no socket")?;
-            let device = vsock::Device::new(settings.cid, host, Arc::clone(&ram))?;
+            let device =
+                vsock::Device::new(settings.cid, host, Arc::clone(&ram), Arc::clone(&activity))?;
             devices.push(Mmio::new(device, Notifiers::new()?)?);
         }
 
         let mut allocator = Allocator::new();
         let virtio = devices.into_iter().map(|device| Ok((allocator.device_slot()?, device)));
         let virtio = virtio.collect::<anyhow::Result<_>>()?;
-        let console = Console::new(backends.console)?;
+        let console = Console::new(backends.console, Arc::clone(&activity))?;
         let bus = Bus { ports: Ports::new(Arc::clone(&console))?, console, virtio };
         Ok(Unbooted {
             config,
@@ -222,6 +237,7 @@ impl Machine {
             disk_totals,
             disk_health,
             net_totals,
+            activity,
             images,
             bus,
             allocator,
@@ -267,9 +283,9 @@ impl Machine {
     }
 
     /// Treats a socket as if it had connected to the vsock device's own. Without that device, it is closed.
-    pub fn adopt_vsock(&self, stream: UnixStream) {
+    pub fn adopt_vsock(&self, stream: UnixStream, caller: vsock::Caller) {
         if let Some((_, last)) = self.bus.virtio.last() {
-            last.update(|device: &mut vsock::Device| device.adopt(stream));
+            last.update(|device: &mut vsock::Device| device.adopt(stream, caller));
         }
     }
 
@@ -288,6 +304,11 @@ impl Machine {
     /// Whether the machine is running, as opposed to paused.
     pub fn is_running(&self) -> bool {
         self.vcpus.is_running()
+    }
+
+    /// The CPU time that the vCPUs have used.
+    pub fn vcpu_time(&self) -> Duration {
+        self.vcpus.cpu_time()
     }
 
     /// The state of each vCPU of a paused machine.

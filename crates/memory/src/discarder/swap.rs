@@ -7,14 +7,15 @@ use super::Discarder;
 use crate::advise::Hint;
 use crate::ledger::Millis;
 use crate::pages::{Block, Run, bytes};
+use crate::paging::Request;
 use crate::refaults::RefaultWatch;
 use crate::region::Kind;
 use crate::{Direction, host};
 
 /// How long to work before the device serves its queues again. A block that has been started is finished.
 const TURN: Duration = Duration::from_millis(10);
-/// A burst of refaults earns a fetch of this many times its size.
-const FETCH_FACTOR: u64 = 16;
+/// A wake that the fetch limit has cut short goes on if the limit is raised within this time.
+const WAKE_TIME: Millis = 15_000;
 /// After a burst, the next is not looked for until a millisecond has passed for this many blocks. That bounds the
 /// share of a CPU that a large guest can spend on surveys.
 const BLOCKS_PER_MILLISECOND: usize = 16;
@@ -25,11 +26,17 @@ pub(super) struct Pager {
     watch: RefaultWatch,
     /// The guest was paged out on request and has not been fetched whole, so it is watched even with no limit set.
     is_paged_out: bool,
+    /// The block at which the last page-out stopped. The next starts there, so that it reaches what has come back
+    /// from swap only after everything else.
+    hand: usize,
+    waking_until: Millis,
 }
 
 enum Task {
-    /// Moves every block from `next` on.
-    Sweep { direction: Direction, next: usize },
+    /// Pages out up to so many bytes, from up to so many blocks.
+    PageOut { bytes: u64, blocks: usize },
+    /// Fetches every block from `next` on, up to so many bytes.
+    Wake { bytes: u64, next: usize },
     /// Finds the blocks that are in swap, and how many pages of each are resident.
     Survey { next: usize, found: Vec<(usize, Block)>, credit: u64 },
     /// Fetches those blocks, from the last, until the credit is spent.
@@ -45,15 +52,27 @@ impl Pager {
 impl Discarder {
     /// Takes up a new request or limit from [`Self::paging`]. [`Self::run_due_work`] does the work.
     pub fn update_paging(&mut self, now: Instant) {
+        let clock = self.advance(now);
         let mut shared = self.paging.0.lock();
-        if let Some(direction) = shared.request.take() {
-            shared.is_serving = true;
-            self.pager.task = Some(Task::Sweep { direction, next: 0 });
-        }
+        let request = shared.request.take();
+        shared.is_serving |= request.is_some();
         drop(shared);
+        match request {
+            Some(Request { direction: Direction::Out, bytes }) => {
+                self.pager.waking_until = 0;
+                self.pager.task = Some(Task::PageOut { bytes, blocks: self.ram.blocks() });
+            }
+            Some(Request { direction: Direction::In, bytes }) => {
+                self.pager.waking_until = clock + WAKE_TIME;
+                self.pager.task = Some(Task::Wake { bytes, next: 0 });
+            }
+            None if clock < self.pager.waking_until => {
+                self.pager.task.get_or_insert(Task::Wake { bytes: u64::MAX, next: 0 });
+            }
+            None => {}
+        }
         if self.pager.watch.next_due().is_none() && self.fetches_on_refault(now) {
-            let now = self.advance(now);
-            self.pager.watch.restart(now);
+            self.pager.watch.restart(clock);
         }
     }
 
@@ -78,9 +97,9 @@ impl Discarder {
     }
 
     fn watch_for_refaults(&mut self, now: Instant) {
-        let (burst, is_allowed) = (self.pager.watch.poll(self.clock), self.fetches_on_refault(now));
-        if let Some(burst) = burst.filter(|_| is_allowed) {
-            let credit = burst * FETCH_FACTOR;
+        let (credit, is_allowed) =
+            (self.pager.watch.poll(self.clock), self.fetches_on_refault(now));
+        if let Some(credit) = credit.filter(|_| is_allowed) {
             self.pager.task = Some(Task::Survey { next: 0, found: Vec::new(), credit });
         } else if !is_allowed && !self.pager.is_paged_out {
             self.pager.watch.stop();
@@ -90,21 +109,27 @@ impl Discarder {
     /// Deals with one block, and returns what is left to do.
     fn step(&mut self, task: Task, may_fetch: bool) -> Option<Task> {
         match task {
-            Task::Sweep { direction, next } => {
-                // With no swap to go to, a page-out would only split huge pages.
-                let is_allowed = match direction {
-                    Direction::Out => host::has_free_swap(),
-                    Direction::In => may_fetch,
-                };
+            // With no swap to go to, a page-out would only split huge pages.
+            Task::PageOut { bytes: bytes @ 1.., blocks: blocks @ 1.. } if host::has_free_swap() => {
+                let block = self.ram.block_from(self.pager.hand).or(self.ram.block_from(0))?;
+                self.pager.hand = block.0 + 1;
+                let bytes = bytes.saturating_sub(self.page_out(block));
+                Some(Task::PageOut { bytes, blocks: blocks - 1 })
+            }
+            Task::PageOut { .. } => {
+                self.paging.0.lock().is_serving = false;
+                self.pager.is_paged_out = true;
+                self.pager.watch.start_after_page_out(self.clock);
+                None
+            }
+            Task::Wake { bytes, next } => {
+                let is_allowed = may_fetch && bytes > 0;
                 let Some(block) = self.ram.block_from(next).filter(|_| is_allowed) else {
-                    self.finish_sweep(direction, is_allowed);
+                    self.finish_wake(is_allowed);
                     return None;
                 };
-                match direction {
-                    Direction::Out => self.page_out(block),
-                    Direction::In => _ = self.fetch(block),
-                }
-                Some(Task::Sweep { direction, next: block.0 + 1 })
+                let bytes = bytes.saturating_sub(self.fetch(block));
+                Some(Task::Wake { bytes, next: block.0 + 1 })
             }
             Task::Survey { next, mut found, credit } if may_fetch => {
                 let Some(block) = self.ram.block_from(next) else {
@@ -131,22 +156,17 @@ impl Discarder {
         }
     }
 
-    fn finish_sweep(&mut self, direction: Direction, is_complete: bool) {
+    fn finish_wake(&mut self, is_complete: bool) {
         self.paging.0.lock().is_serving = false;
-        self.pager.is_paged_out = direction == Direction::Out || !is_complete;
-        match direction {
-            Direction::Out => self.pager.watch.start_after_page_out(self.clock),
-            Direction::In => {
-                if is_complete {
-                    self.pager.watch.stop();
-                }
-                self.pager.watch.restart(self.clock);
-            }
+        self.pager.is_paged_out = !is_complete;
+        if is_complete {
+            self.pager.waking_until = 0;
         }
+        self.pager.watch.restart(self.clock);
     }
 
-    /// The kernel refuses to page out a block that is locked.
-    fn page_out(&mut self, block: Block) {
+    /// Returns how much has left memory. The kernel refuses to page out a block that is locked.
+    fn page_out(&mut self, block: Block) -> u64 {
         let run = self.ram.block_run(block);
         let mapped = |this: &Self| this.ram.page_map(run).map_or(0, |pages| pages.resident());
         let before = mapped(self);
@@ -157,15 +177,17 @@ impl Discarder {
             }
             _ => vec![run],
         };
-        if before > 0 && runs.iter().all(|&run| self.ram.hint(run, Hint::PageOut).is_ok()) {
-            self.ledger.entry(block).split |= self.ram.kind(block).uses_thp();
-            let moved = bytes(before.saturating_sub(mapped(self)));
-            self.paging.0.lock().paged.out += moved;
-            // A cgroup's limit on swap stops the pages only after the kernel has split them.
-            if moved == 0 && bytes(before) == run.bytes() {
-                self.schedule_collapse(block);
-            }
+        if before == 0 || runs.iter().any(|&run| self.ram.hint(run, Hint::PageOut).is_err()) {
+            return 0;
         }
+        self.ledger.entry(block).split |= self.ram.kind(block).uses_thp();
+        let moved = bytes(before.saturating_sub(mapped(self)));
+        self.paging.0.lock().paged.out += moved;
+        // A cgroup's limit on swap stops the pages only after the kernel has split them.
+        if moved == 0 && bytes(before) == run.bytes() {
+            self.schedule_collapse(block);
+        }
+        moved
     }
 
     /// A shared file's pages in swap have no entry in the page map, so they are found once they have been read.

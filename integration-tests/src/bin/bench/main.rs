@@ -96,7 +96,7 @@ enum Suite {
     Job,
     /// A trim by ebb's init beside one by the balloon, in the lab host
     InitTrim,
-    /// `ebb host` finding a hot set, in the lab host
+    /// `ebb host` leaving a guest its hot set, in the lab host
     HotSet,
     /// `ebb host` backing off when a hot set triples, in the lab host
     Growth,
@@ -106,6 +106,8 @@ enum Suite {
     Trim,
     /// `ebb host` dividing a budget by weight, in the lab host
     Sharing,
+    /// The overcommit scenario `fleet` in the simulator, for many seeds
+    SimulatedFleet,
     /// What PSI sees of faults on swap that is on a disk, in the lab host
     DiskSwap,
     /// What `ebb host` itself costs
@@ -141,6 +143,7 @@ impl Suite {
             Self::PageCache => vec![policy::page_cache()],
             Self::Trim => vec![policy::trim()],
             Self::Sharing => vec![policy::sharing()],
+            Self::SimulatedFleet => vec![policy::simulated_fleet()],
             Self::DiskSwap => vec![policy::disk_swap()],
             Self::Service => vec![policy::cost()],
             Self::Watching => vec![watching::cost()],

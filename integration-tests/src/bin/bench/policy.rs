@@ -41,11 +41,10 @@ impl Trial {
             Self::Settle | Self::Grow => {
                 let mut trial = HotCold::start(&prepare(), 384, 96, 288);
                 let figures = if matches!(self, Self::Settle) {
-                    // Long enough to include the first probe after a cooldown.
                     trial.settle(4 * MINUTE)
                 } else {
-                    trial.wait_for_swap(160);
-                    trial.grow(2 * MINUTE)
+                    trial.settle(MINUTE / 6);
+                    trial.grow(MINUTE)
                 };
                 trial.finish();
                 vec![figures]
@@ -123,10 +122,9 @@ pub fn hot_set() -> Section {
 pub fn growth() -> Section {
     let goals = [
         ("seconds until the back-off", AtMost(3.0)),
-        ("seconds until the last offload", AtMost(3.0)),
-        ("further back-offs", AtMost(2.0)),
+        ("charge over the budget, on average", AtMost(1.0)),
     ];
-    tabulate("The hot set triples in mid-reclaim", Trial::Grow, &goals)
+    tabulate("The hot set triples, beyond the budget", Trial::Grow, &goals)
 }
 
 pub fn trim() -> Section {
@@ -171,6 +169,23 @@ pub fn sharing() -> Section {
     section
 }
 
+/// The `fleet` scenario in the simulator, for many seeds.
+pub fn simulated_fleet() -> Section {
+    let mut section = Section::new("fleet in the simulator, for 50 seeds");
+    for seed in 1..=50 {
+        let reference = simulator::fleet::run(seed, 1, false);
+        for (overcommit, has_service) in [(2, true), (4, true), (8, true), (8, false)] {
+            let column =
+                format!("{overcommit}× {}", if has_service { "ebb host" } else { "no service" });
+            let ratios = simulator::fleet::run(seed, overcommit, has_service).ratios(&reference);
+            for (row, ratio) in ["mean job", "slowest job", "host CPU"].into_iter().zip(ratios) {
+                section.add(row, &column, ratio);
+            }
+        }
+    }
+    section
+}
+
 pub fn disk_swap() -> Section {
     let mut section =
         Section::new("A Linux guest reads 32 MiB back from swap on a disk that takes 10 ms");
@@ -207,7 +222,7 @@ fn idle_guests(flags: &str) -> Figures {
 }
 
 pub fn cost() -> Section {
-    const STEP: &str = "one round of polls for 1,000 simulated guests, ms";
+    const STEP: &str = "one second with 1,000 simulated guests at work, ms";
     let mut section = Section::new("The service with 100 idle guests");
     if lab::has_kvm() {
         section.add_all("this machine", &idle_guests(""));
@@ -222,13 +237,14 @@ pub fn cost() -> Section {
         driver: Driver::Honest,
         ..Default::default()
     };
-    let mut simulated = simulator::Host::new(Lru::Generations, &[guest; 1000]);
-    simulated.budget = 20_000;
-    // The first second finds the guests. Each is then polled every second, until it has settled.
+    let mut simulated = simulator::Host::new(Lru::Generations, &[guest; 1000]).with_service(None);
+    simulated.hardware().cpus = 1000;
+    // The first second finds the guests.
     simulated.run(1);
     for _ in 0..8 {
+        let before = simulated.effort;
         simulated.run(1);
-        section.add(STEP, "this machine", millis(simulated.effort));
+        section.add(STEP, "this machine", millis(simulated.effort - before));
     }
     let goals = [
         ("% of a core", AtMost(2.0)),

@@ -86,7 +86,7 @@ pub fn cost() -> Section {
         assert_eq!(table.matches(" running ").count(), guests.len());
     }
     for (row, column, most) in
-        [(ALL, "alone", 3.0), (ALL, "with ebb top", 10.0), ("ebb ls, s", "alone", 0.5)]
+        [(ALL, "alone", 2.0), (ALL, "with ebb top", 10.0), ("ebb ls, s", "alone", 0.5)]
     {
         section.target(&format!("{column}: {row}"), section.median(row, column), AtMost(most));
     }

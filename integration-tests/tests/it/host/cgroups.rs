@@ -44,6 +44,20 @@ fn lab_a_guest_is_charged_to_its_own_cgroup_which_goes_with_it_and_no_other_is_t
                 |&low| low == 48 * MIB,
             );
 
+            // A limit stops growth, and takes nothing away.
+            fs::write(cgroup.0.join("memory.high"), "1G").unwrap();
+            let limit = |mib: u64, ttl_ms: u64| {
+                api.change("PUT", "/ebb/v1/limit", json!({ "bytes": mib * MIB, "ttl_ms": ttl_ms }));
+                cgroup.amount("memory.high") / MIB
+            };
+            assert_eq!([2048, 512].map(|mib| limit(mib, 60_000)), [1024, 512]);
+            assert!((64..96).contains(&limit(1, 3000)));
+            eventually(
+                "the limit to lapse",
+                || cgroup.amount("memory.high"),
+                |&high| high == 1 << 30,
+            );
+
             // The kernel ignores memory.low in memory.reclaim. This guest shares the test's cgroup.
             let mut shared = run("--name shared --workload stream,size=32M,pause=50ms");
             shared.expect("filled");

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use ebb_integration_tests::debian::{self, Guest, Launcher, Meter, Setup, Vmm};
 use ebb_integration_tests::lab::{self, Clock, Lab, host};
-use ebb_integration_tests::service::Cgroup;
-use ebb_integration_tests::{MIB, TIMEOUT, eventually, eventually_within, number_after};
+use ebb_integration_tests::service::{Cgroup, RECLAIM_IDLE};
+use ebb_integration_tests::{MIB, TIMEOUT, eventually, number_after};
 
 const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 
@@ -21,7 +21,11 @@ fn lab_debian_guests_run_a_job_and_then_cost_little() {
     lab::inside_with(prepare, || {
         host::add_swap();
         host::change("echo 1 >/sys/block/pmem0/queue/iostats");
-        let setup = Setup { vmm: Vmm::Ebb, reports_single_pages: false, has_service: true };
+        let setup = Setup {
+            vmm: Vmm::Ebb,
+            reports_single_pages: false,
+            service: Some(RECLAIM_IDLE.into()),
+        };
         let launcher = Launcher::new(setup, Cgroup(host::cgroup("guests")), "/".as_ref());
         let mut guests = ["first", "second"].map(|name| launcher.boot(name, None));
         let service = launcher.start_service().unwrap();
@@ -95,10 +99,9 @@ fn jobs_leave_little_behind(meter: &Meter, guests: &mut [Guest]) {
         least.iter().copied().max()
     };
     eventually("each guest to be parked", largest_of_the_least, |&bytes| bytes < Some(24 * MIB));
-    sleep(Duration::from_secs(60).saturating_sub(ended.elapsed()));
-    // A guest's housekeeping after its trim can pass for a wake. Its next park then waits out a cooldown of minutes.
-    let held = || (sleep(SAMPLE_PERIOD), meter.beside_image()).1;
-    eventually_within(5 * TIMEOUT, "64 MiB for each", held, |&bytes| bytes <= count * 64 * MIB);
+    sleep(Duration::from_secs(120).saturating_sub(ended.elapsed()));
+    let costs: Vec<_> = guests.iter().map(|guest| meter.of_guest(&guest.cgroup)).collect();
+    assert!(costs.iter().all(|&bytes| bytes <= 64 * MIB), "{costs:?}");
     let (read, image) = (meter.disk_reads() - reads, meter.image());
     assert!(
         read > 0 && read <= image + image / 10,

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::FileExt;
+use std::thread::sleep;
 use std::time::Duration;
 
 use ebb_integration_tests::lab::host::{self, Lru};
@@ -161,11 +162,15 @@ fn a_swap_file_on_btrfs_has_its_disks_latency_and_zswap_hits_do_not() {
         let memory = fs::File::open(format!("/proc/{}/mem", guest.pid())).unwrap();
         // The VMM's own pages come back when it is first asked, before the service counts anything.
         (0..3).for_each(|_| drop(output_of(&mut ebb("ls"))));
-        let (service, before) = (Service::start(""), cgroup.stat("pgmajfault"));
-        service.wait_until("faults", || {
+        let service = Service::start("");
+        let faults_seen = || service.sum("ebb_guest_major_faults_total", "slow");
+        let before = faults_seen();
+        service.wait_until("the service to see the faults", || {
             memory.read_exact_at(&mut [0], pages.next().unwrap()).unwrap();
-            cgroup.stat("pgmajfault") > before + 40
+            faults_seen() > before + 40.0
         });
+        // The policy has taken them in by its next step.
+        sleep(2 * ebb_host::Service::TICK);
         service.count_for(Action::BackOff, Reason::Stall)
     };
     assert_eq!([1, 0].map(stall_back_offs), [0.0, 1.0]);

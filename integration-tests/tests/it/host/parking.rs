@@ -16,8 +16,6 @@ use crate::control::start;
 
 /// Longer than the VMM waits after a page-out before it watches for refaults.
 const SETTLE_TIME: Duration = Duration::from_secs(4);
-/// For this long after a page-out, the VMM takes a small burst of refaults for the guest's housekeeping.
-const HOUSEKEEPING_TIME: Duration = Duration::from_secs(45);
 
 #[test]
 fn a_paused_or_missing_guest_cannot_be_parked_or_woken() {
@@ -112,7 +110,6 @@ fn lab_parked_linux_gets_its_memory_back_by_the_block_but_not_for_a_few_touches(
 
         // An emulated CPU fetches a page hardly faster than a guest faults on one. So that the count does not depend
         // on that race, the guest reads a piece at a time, and each fetch ends before the next piece.
-        sleep(HOUSEKEEPING_TIME);
         let faults = cgroup.stat("pgmajfault");
         for piece in 0..24 {
             guest.run(&format!("dd if=/tmp/data bs=4M skip={piece} count=1 >/dev/null"));

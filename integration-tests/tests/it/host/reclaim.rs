@@ -18,10 +18,12 @@ fn settles_and_backs_off(lru: Lru) {
     assert!(settled["held less base, over the hot set"] <= 1.25, "{settled:?}");
     // Over so short a time, one huge page would be 16%.
     assert!(settled["refaults, % of the hot set a minute"] < 8.0, "{settled:?}");
-    let grown = trial.grow(WATCH);
-    assert!(grown["further back-offs"] <= 2.0 && grown["protected, MiB"] >= 96.0, "{grown:?}");
-    assert_eq!(grown["seconds until the last offload"], 0.0);
+    let grown = trial.grow(4 * WATCH);
     trial.finish();
+    assert!(
+        grown["charge over the budget, on average"] <= 1.05 && grown["protected, MiB"] >= 48.0,
+        "{grown:?}"
+    );
 }
 
 #[test]

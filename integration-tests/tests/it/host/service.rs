@@ -7,9 +7,9 @@ use ebb_integration_tests::lab::{program, with_kvm, with_kvm_and};
 use ebb_integration_tests::process::{Running, output_of, shell};
 use ebb_integration_tests::product::{ebb, run, runtime_dir};
 use ebb_integration_tests::service::Service;
-use ebb_integration_tests::{MIB, number_after};
+use ebb_integration_tests::{MIB, eventually, number_after};
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::bad_input::refuses;
 use crate::control::start;
@@ -76,7 +76,7 @@ fn lazy_and_unreported_memory_come_back_while_other_guests_hang() {
         let _mute = UnixListener::bind(Api::of("a-mute").0).unwrap();
 
         let rehearsal = Service::start("--budget 64M --dry-run");
-        rehearsal.process.expect_log("unreported: would inflate the balloon");
+        rehearsal.process.expect_log("unreported: would take unreported free memory");
         rehearsal.process.expect_log("lazy: would drop lazily freed memory");
         // It is exported apart, so that it does not look like a leak.
         rehearsal.wait_until("all the lazy memory to be reported", || {
@@ -105,23 +105,64 @@ fn lazy_and_unreported_memory_come_back_while_other_guests_hang() {
 }
 
 #[test]
-fn why_gives_each_decision_with_its_figure_and_its_threshold() {
+fn without_swap_a_full_balloon_takes_the_free_pages_that_a_small_one_has_missed() {
+    with_kvm(|| {
+        let mut guest =
+            run("--name holes --memory 512M --workload fragment,size=384M,compact=off,idle=1h");
+        guest.expect("freed");
+        let service = Service::start("--budget 120M");
+        service.wait_until("the budget to be met", || guest.resident() < 120 * MIB);
+    });
+}
+
+#[test]
+fn why_gives_the_need_the_offers_and_the_decisions_with_their_prices() {
     with_kvm(|| {
         let _guest = wasteful("sécond+", "--no-reporting");
         refuses(&mut ebb("why sécond+"), 1, &["`ebb host` is not running"]);
-        let service = Service::start("--budget 64M");
-        service.process.expect_log("sécond+: inflate the balloon (step ");
-        refuses(&mut ebb("why absent"), 1, &["no guest named absent"]);
-
-        let text = output_of(&mut ebb("why sécond+"));
+        let service = Service::start("--budget 1G");
+        let why = || Running::start(&mut ebb("why sécond+")).wait().stdout;
+        let text = eventually("its offers", why, |text| text.contains("trim_free"));
         assert!(
-            text.contains("use of a CPU: ") && text.contains("the budget is tight (memory held: "),
+            text.contains("It needs nothing back") && text.contains("Nothing has been decided"),
+            "{text}"
+        );
+        refuses(&mut ebb("why absent"), 1, &["no guest named absent"]);
+        drop(service);
+
+        let service = Service::start("--budget 64M --dry-run");
+        service.process.expect_log("sécond+: would take unreported free memory (");
+        let text = why();
+        assert!(
+            text.contains("of that to keep the budget")
+                && text.contains(" ms per MiB): the budget is tight"),
             "{text}"
         );
         let json: Value = serde_json::from_str(&output_of(&mut ebb("why sécond+ --json"))).unwrap();
-        let decisions = json["decisions"].as_array().unwrap();
-        let trim = decisions.iter().find(|decision| decision["action"] == "trim").unwrap();
-        let figure = |name: &str| trim["evidence"][name].as_u64().unwrap();
-        assert!(figure("threshold") <= 64 * MIB && figure("value") > figure("threshold"), "{json}");
+        let need = |name: &str| json["need"][name].as_u64().unwrap();
+        assert_eq!(need("deficit_bytes"), need("charged_bytes") - need("capacity_bytes"), "{json}");
+        assert!(
+            json["offers"][0]["bytes"].as_u64() > Some(100 * MIB)
+                && json["offers"][0]["price_ms"].as_f64() > Some(0.0),
+            "{json}"
+        );
+    });
+}
+
+#[test]
+fn an_oom_score_lapses_and_leaves_the_operators() {
+    with_kvm_and(&["curl"], || {
+        let (guest, api) = start("scored", "");
+        let path = format!("/proc/{}/oom_score_adj", guest.pid());
+        let score = || std::fs::read_to_string(&path).unwrap().trim().to_owned();
+        std::fs::write(&path, "950").unwrap();
+        api.change("PUT", "/ebb/v1/oom-score", json!({ "score": 1000, "ttl_ms": 60_000 }));
+        assert_eq!(score(), "1000");
+        api.change("PUT", "/ebb/v1/oom-score", json!({ "score": 990, "ttl_ms": 500 }));
+        eventually("the lease to lapse", score, |score| score == "950");
+        assert_eq!(
+            api.request("PUT", "/ebb/v1/oom-score", r#"{"score": 1001, "ttl_ms": 1}"#).0,
+            400
+        );
     });
 }

@@ -3,10 +3,12 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 
+use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{self, host};
 use ebb_integration_tests::process::{Running, output_of, shell};
 use ebb_integration_tests::product::{self, cache_dir, ebb};
@@ -14,6 +16,7 @@ use ebb_integration_tests::service::Cgroup;
 use ebb_integration_tests::{MIB, TIMEOUT, debian, eventually, number_after, terminal};
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
+use serde_json::json;
 
 use super::detach::Detached;
 use super::{NO_MITIGATIONS, outcome};
@@ -75,6 +78,7 @@ fn lab_an_ordinary_user_runs_jobs_from_a_debian_image_with_the_packaged_binary()
         a_shell_works_in_a_terminal();
         a_trim_needs_no_balloon();
         the_balloon_trims_a_guest_whose_init_cannot();
+        a_command_a_packet_or_a_hang_up_cancels_an_order();
         clones_take_commands();
     });
 }
@@ -265,6 +269,33 @@ fn the_balloon_trims_a_guest_whose_init_cannot() {
     assert!(ended.status == Some(0) && ended.stderr.contains(warning), "{ended:?}");
     assert!(after + 50 * MIB < before, "{before} {after}");
     inside("box", &format!("busybox umount {CONTROL}"));
+}
+
+fn a_command_a_packet_or_a_hang_up_cancels_an_order() {
+    let api = Api::of("box");
+    let balloon = || api.status("/balloon/actual_bytes");
+    let start_trim = || {
+        let order = json!({ "action": "trim", "bytes": u64::MAX, "idle_ms": 0 }).to_string();
+        let mut stream = UnixStream::connect(&api.0).unwrap();
+        let head = format!("POST /ebb/v1/reclaim HTTP/1.0\r\ncontent-length: {}", order.len());
+        write!(stream, "{head}\r\n\r\n{order}").unwrap();
+        eventually("the balloon to inflate", balloon, |&actual| actual > 0);
+        stream
+    };
+    let causes: [fn() -> String; 2] = [|| inside("box", "true"), || shell("ping -c 1 10.9.0.2")];
+    for cause in causes {
+        let stream = start_trim();
+        cause();
+        let reply = std::io::read_to_string(stream).unwrap();
+        assert!(reply.contains(r#""reason":"busy""#), "{reply}");
+        eventually("the release", balloon, |&actual| actual == 0);
+    }
+    drop(start_trim());
+    let has_ended = |&actual: &u64| {
+        assert!(actual < 512 * MIB, "the trim has gone on");
+        actual == 0
+    };
+    eventually("the release", balloon, has_ended);
 }
 
 fn clones_take_commands() {

@@ -60,7 +60,7 @@ fn sockets_that_are_stale_hang_or_babble_delay_no_guest_and_do_not_grow_the_serv
         ));
         let mut own = run("--name own --workload burst,size=2M,hold=1h");
         own.expect("filled");
-        assert_eq!(service.sum("ebb_guest_up", "own"), 1.0);
+        service.wait_until("its first poll", || service.sum("ebb_guest_up", "own") == 1.0);
         assert!(!service.process.log().contains("hangs"), "the guest has waited for a timeout");
         for cause in [
             "does not speak QMP",

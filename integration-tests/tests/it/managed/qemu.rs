@@ -103,7 +103,7 @@ fn qemu_guests_come_and_go_under_safe_names_and_the_commands_cover_them() {
         assert!(!service.scrape().contains("ebb_reported_bytes"), "an unknown value is left out");
         assert!(
             output_of(&mut ebb("top")).contains("web")
-                && output_of(&mut ebb("why web")).contains("At its last poll")
+                && output_of(&mut ebb("why web")).contains("It needs nothing back")
         );
         let report = output_of(&mut ebb("doctor"));
         assert!(
@@ -183,7 +183,7 @@ fn the_next_service_undoes_what_a_killed_one_did_and_a_dry_run_only_sums_up() {
         eventually("the operator's target", || balloon(&socket), |&now| now == operators);
 
         let service = manage(folder.path(), "--dry-run --budget 32M");
-        service.process.expect_log("would inflate the balloon");
+        service.process.expect_log("would take unreported free memory");
         refuses(&mut ebb("park web"), 1, &["--dry-run"]);
         assert_eq!(
             (balloon(&socket), fs::read_dir(runtime_dir()).unwrap().count()),
@@ -197,9 +197,9 @@ fn the_next_service_undoes_what_a_killed_one_did_and_a_dry_run_only_sums_up() {
             "{log}"
         );
 
-        // Under so tight a budget the balloon stays inflated.
+        // Under so tight a budget a part of the balloon stays inflated.
         let service = manage(folder.path(), "--budget 32M");
-        service.wait_until("a squeeze", || balloon(&socket).0 < 128 * MIB);
+        service.wait_until("a squeeze", || balloon(&socket).0 < 232 * MIB);
         drop(service);
         assert_eq!(balloon(&socket).1, 1);
         let _service = Service::start("");

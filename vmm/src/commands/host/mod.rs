@@ -11,7 +11,7 @@ use ebb_control::server;
 use ebb_control::socket::{self, Claim};
 use ebb_host::{Manager, Options, Service};
 use ebb_units::Size;
-use tokio::time::{Instant, MissedTickBehavior};
+use tokio::time::Instant;
 
 use crate::cli::HostArgs;
 use crate::signals::Termination;
@@ -24,7 +24,7 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     let (mut termination, runtime) = (Termination::new()?, RuntimeDir::open()?);
     let (rules, claim) = (args.managed.rules()?, Claim::for_host(&runtime)?);
     let public = args.metrics_addr.as_deref().map(server::bind_metrics).transpose()?;
-    // Each guest takes six descriptors, and a managed one nine.
+    // Each guest takes five descriptors, and a managed one eight.
     crate::survey::raise_file_limit();
 
     let manager = Manager::start(runtime.clone(), &args.managed.manage, rules, args.dry_run)?;
@@ -33,6 +33,7 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     }
     let options = Options {
         budget: args.budget,
+        reclaim_idle: args.reclaim_idle,
         is_dry_run: args.dry_run,
         parent_cgroup: args.parent_cgroup.clone(),
     };
@@ -43,11 +44,9 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
         server::serve_tcp(listener, routes::metrics(&service))?;
     }
     server::serve_unix(claim.listener()?, routes::api(&service, &manager))?;
-    let budget = Size(service.report().budget);
+    let budget = Size(service.budget());
     tracing::info!("watching the guests in {:?}, with a budget of {budget}", runtime.path());
 
-    let mut ticks = tokio::time::interval(Service::TICK);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut summaries = tokio::time::interval_at(Instant::now() + FIRST_SUMMARY, SUMMARY_PERIOD);
     let sum_up = || {
         ebb_host::savings(&service.report())
@@ -56,7 +55,7 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     };
     loop {
         tokio::select! {
-            _ = ticks.tick() => {}
+            () = service.until_next_tick() => {}
             _ = summaries.tick(), if args.dry_run => sum_up(),
             status = termination.received() => {
                 if args.dry_run {

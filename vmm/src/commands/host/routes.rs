@@ -7,9 +7,10 @@ use axum::extract::{FromRequestParts, Path, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{get, post, put};
-use ebb_api::{Holder, Lease, Overview};
+use ebb_api::{Holder, Lease, Order, Overview};
 use ebb_control::http::{Json, Refusal, metrics_reply};
 use ebb_host::{ManagedGuest, Manager, Service, Vmm};
+use ebb_reclaim::mechanisms::{self, Controls};
 
 pub fn metrics(service: &Arc<Service>) -> Router {
     let scrape = async |State(service): State<Arc<Service>>, headers: HeaderMap| {
@@ -62,19 +63,26 @@ fn managed() -> Router<Arc<Manager>> {
     let status = async |Guest(guest): Guest| {
         ManagedGuest::status(&guest).await.map(Json).map_err(Refusal::from)
     };
-    let park = async |Guest(guest): Guest| guest.park().await.map(Json).map_err(Refusal::from);
-    let wake = async |Guest(guest): Guest| guest.wake().await.map(Json).map_err(Refusal::from);
+    let park = async |Guest(guest): Guest| mechanisms::park(guest).await.map(Json).map_err(Refusal);
+    let wake = async |Guest(guest): Guest| mechanisms::wake(guest).await.map(Json).map_err(Refusal);
+    let reclaim = async |Guest(guest): Guest, Json(order): Json<Order>| {
+        mechanisms::carry_out(&*guest, order).await.map(Json).map_err(Refusal)
+    };
     let lease = async |Guest(guest): Guest, Json(lease): Json<Lease>| set_lease(&guest, lease);
     let release = async |Guest(guest): Guest| set_lease(&guest, Lease { bytes: 0, ttl_ms: 0 });
     Router::new()
         .route("/ebb/v1/guests/{name}/vmm", get(async |Guest(guest): Guest| Json(guest.kind())))
         .route("/ebb/v1/guests/{name}/guest", get(status))
         .route("/ebb/v1/guests/{name}/leases/trim", put(lease).delete(release))
+        .route("/ebb/v1/guests/{name}/reclaim", post(reclaim))
         .route("/ebb/v1/guests/{name}/park", post(park))
         .route("/ebb/v1/guests/{name}/wake", post(wake))
 }
 
 fn set_lease(guest: &ManagedGuest, lease: Lease) -> Result<StatusCode, Refusal> {
-    guest.lease(Holder::Trim, lease.bytes, Lease::ttl(lease.ttl_ms).map_err(Refusal)?)?;
+    if lease.bytes > 0 {
+        guest.require_allowed()?;
+    }
+    Controls::lease(guest, Holder::Trim, lease.bytes, Lease::ttl(lease.ttl_ms).map_err(Refusal)?);
     Ok(StatusCode::NO_CONTENT)
 }

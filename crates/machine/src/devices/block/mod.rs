@@ -23,8 +23,9 @@ use vm_memory::GuestMemoryMmap;
 pub use self::health::{DiskHealth, WhenFull};
 use self::host_errors::HostErrors;
 use self::image::{Image, SECTOR_SIZE};
+use super::activity::DiskRate;
 use super::vectored::Direction;
-use super::{ImageFile, RateLimiter};
+use super::{Activity, ImageFile, RateLimiter};
 use crate::config::Disk;
 
 /// The `size_max` and `seg_max` limits in the configuration space.
@@ -57,6 +58,8 @@ pub struct Block {
     disk: Disk,
     image: Image,
     totals: Arc<DiskTotals>,
+    activity: Arc<Activity>,
+    rate: DiskRate,
     config: Arc<Mutex<Vec<u8>>>,
     pub(crate) limiter: RateLimiter,
     /// If the driver does not negotiate `VIRTIO_BLK_F_FLUSH`, each write must be durable when it completes.
@@ -78,11 +81,14 @@ impl Block {
         ram: Arc<GuestRam>,
         totals: Arc<DiskTotals>,
         health: Arc<DiskHealth>,
+        activity: Arc<Activity>,
     ) -> anyhow::Result<Self> {
         let image = Image::open(disk)?;
         let block = Self {
             ram,
             totals,
+            activity,
+            rate: DiskRate::default(),
             host_errors: HostErrors::new(health, &disk.id, image.name.clone()),
             image,
             disk: disk.clone(),
@@ -113,6 +119,9 @@ impl Block {
     fn handle(&mut self, request: Request<'_>, now: Instant) -> Option<usize> {
         let Request { readable, mut writable } = request;
         let data_bytes = writable.len().saturating_sub(1);
+        if self.rate.add(readable.len() + data_bytes, now) {
+            self.activity.note();
+        }
         let outcome = self.execute(readable, writable.split_off_front(data_bytes));
         if let Err(Failure::Host(error)) = &outcome
             && self.host_errors.must_wait_after(error, now)

@@ -18,8 +18,9 @@ use vm_memory::{GuestMemoryMmap, VolatileSlice};
 
 use self::header::Negotiated;
 pub use self::tap::attach as attach_tap;
-use super::RateLimiter;
+use super::activity::FRAME_HEAD_BYTES;
 use super::vectored::{Direction, transfer, transfer_slices};
+use super::{Activity, RateLimiter};
 use crate::config::Interface;
 
 const PACKETS_PER_TURN: usize = 64;
@@ -48,6 +49,7 @@ pub struct Net {
     interface: Interface,
     tap: Arc<OwnedFd>,
     totals: Arc<NetTotals>,
+    activity: Arc<Activity>,
     pub(crate) rx_limiter: RateLimiter,
     pub(crate) tx_limiter: RateLimiter,
     negotiated: Negotiated,
@@ -64,11 +66,13 @@ impl Net {
         tap: OwnedFd,
         ram: Arc<GuestRam>,
         totals: Arc<NetTotals>,
+        activity: Arc<Activity>,
     ) -> Self {
         let (interface, tap) = (interface.clone(), Arc::new(tap));
         Self {
             ram,
             totals,
+            activity,
             rx_limiter: RateLimiter::new(interface.rx_limit),
             tx_limiter: RateLimiter::new(interface.tx_limit),
             interface,
@@ -95,13 +99,14 @@ impl Net {
         let slices = [head].into_iter().chain(buffers.slices().copied()).chain([tail]);
         match transfer_slices(&*self.tap, Direction::ToGuest, slices, None) {
             Ok(length) => {
-                let ether_type =
-                    buffers.read::<14>().map(|[.., high, low]| u16::from_be_bytes([high, low]));
+                let head = buffers.read::<FRAME_HEAD_BYTES>();
+                let ether_type = head.map(|head| u16::from_be_bytes([head[12], head[13]]));
                 let frame_bytes = length.checked_sub(header::BYTES).filter(|_| length <= capacity);
                 let header = frame_bytes
                     .and_then(|bytes| self.negotiated.header_for(header, bytes, ether_type));
                 self.has_dropped = header.is_none();
                 guest_header.write(&header?);
+                head.into_iter().for_each(|head| self.activity.note_frame(head));
                 self.rx_limiter.charge(length);
                 self.totals.received.fetch_add(length as u64, Relaxed);
                 Some(length)
@@ -162,13 +167,18 @@ impl Device for Net {
             if tx_blocked_until.is_some() {
                 return None;
             }
-            if let Some(packet) = Request::with_readable(memory, ram.readable(), chain)
+            if let Some(mut packet) = Request::with_readable(memory, ram.readable(), chain)
                 .filter(|packet| packet.readable.len() <= MAX_PACKET_BYTES)
             {
                 // A packet that the tap rejects is dropped, as on a real network.
                 let _ = transfer(&*self.tap, Direction::FromGuest, &packet.readable, None);
                 self.tx_limiter.charge(packet.readable.len());
                 self.totals.sent.fetch_add(packet.readable.len() as u64, Relaxed);
+                if let Some((_, head)) =
+                    packet.readable.read::<{ header::BYTES }>().zip(packet.readable.read())
+                {
+                    self.activity.note_frame(head);
+                }
             }
             Some(0)
         })?;

@@ -17,8 +17,8 @@ use zerocopy::IntoBytes;
 use self::connection::Connection;
 use self::packet::{HEADER_BYTES, Header, Operation};
 use self::switch::Switch;
-pub use self::switch::{Host, MAX_CONNECTIONS};
-use super::used_length;
+pub use self::switch::{Caller, Host, MAX_CONNECTIONS};
+use super::{Activity, used_length};
 
 /// The most packets taken from the guest in a batch, and the most reads of host sockets.
 const STEPS_PER_TURN: usize = 32;
@@ -116,8 +116,18 @@ impl<'m> Inbox<'_, 'm> {
 
 impl Device {
     /// `cid` is the guest's address.
-    pub fn new(cid: u32, host: Host, ram: Arc<GuestRam>) -> std::io::Result<Self> {
-        Ok(Self { ram, cid: cid.into(), switch: Switch::new(host)?, transport_reset: None })
+    pub fn new(
+        cid: u32,
+        host: Host,
+        ram: Arc<GuestRam>,
+        activity: Arc<Activity>,
+    ) -> std::io::Result<Self> {
+        Ok(Self {
+            ram,
+            cid: cid.into(),
+            switch: Switch::new(host, activity)?,
+            transport_reset: None,
+        })
     }
 
     /// Tells a clone that the connections in its snapshot are gone.
@@ -151,8 +161,8 @@ impl Device {
         Ok(None)
     }
 
-    pub(crate) fn adopt(&mut self, stream: std::os::unix::net::UnixStream) {
-        self.switch.adopt(stream);
+    pub(crate) fn adopt(&mut self, stream: std::os::unix::net::UnixStream, caller: Caller) {
+        self.switch.adopt(stream, caller);
     }
 
     /// Sends the guest what is waiting for it. Returns whether it could take more of that at once.
@@ -170,7 +180,10 @@ impl Device {
             let Some(token) = switch.ready.pop_front() else { return Ok(false) };
             let Some(connection) = switch.connections.get_mut(&token) else { continue };
             match connection.next_operation() {
-                Some(Operation::Data) => inbox.send_data(connection)?,
+                Some(Operation::Data) => {
+                    inbox.send_data(connection)?;
+                    switch.note_traffic(token);
+                }
                 Some(operation) => inbox.send_control(|| connection.send(operation, 0))?,
                 None => {}
             }

@@ -17,6 +17,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::connection::{Connection, Phase};
 use super::packet::*;
+use crate::devices::Activity;
 
 /// The most connections at once, in both directions together, and at any stage.
 pub const MAX_CONNECTIONS: usize = 512;
@@ -54,6 +55,15 @@ impl Default for Host {
     }
 }
 
+/// Who has opened a connection to the guest.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Caller {
+    /// A program of the host, such as `ebb exec`.
+    Program,
+    /// The VMM, to talk to ebb's init.
+    Vmm,
+}
+
 pub struct Switch {
     host: Host,
     pub epoll: Arc<OwnedFd>,
@@ -70,12 +80,15 @@ pub struct Switch {
     has_callers: bool,
     /// When to try `waiting` and the listener again.
     pub retry: Option<Instant>,
+    activity: Arc<Activity>,
+    /// The connection that the VMM has last made for itself, whose traffic is no sign of work.
+    own: Option<Token>,
     last_token: Token,
     last_port: u32,
 }
 
 impl Switch {
-    pub fn new(host: Host) -> io::Result<Self> {
+    pub fn new(host: Host, activity: Arc<Activity>) -> io::Result<Self> {
         let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
         let events = EventFlags::IN | EventFlags::ET;
         if let Some(listener) = &host.listener {
@@ -92,6 +105,8 @@ impl Switch {
             resets: VecDeque::new(),
             has_callers: false,
             retry: None,
+            activity,
+            own: None,
             last_token: LISTENER,
             last_port: HOST_PORTS.end,
         })
@@ -133,7 +148,7 @@ impl Switch {
             let is_wanted = self.has_callers && self.takes_packets();
             let Some(listener) = self.host.listener.as_ref().filter(|_| is_wanted) else { return };
             match listener.accept() {
-                Ok((stream, _)) => self.adopt(stream),
+                Ok((stream, _)) => self.adopt(stream, Caller::Program),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.has_callers = false,
                 // The process is out of descriptors.
                 Err(_) => break,
@@ -144,11 +159,22 @@ impl Switch {
 
     /// Takes a host program's socket, on which it has yet to say which port it wants. If there is no room, closing the
     /// socket tells it so.
-    pub fn adopt(&mut self, stream: UnixStream) {
+    pub fn adopt(&mut self, stream: UnixStream, caller: Caller) {
         if !self.is_full()
             && let Ok(token) = self.watch(&stream)
         {
             self.greetings.insert(token, (stream, Vec::new()));
+            if caller == Caller::Vmm {
+                self.own = Some(token);
+            }
+            self.note_traffic(token);
+        }
+    }
+
+    /// Records that a connection has been opened or has carried data.
+    pub fn note_traffic(&self, token: Token) {
+        if self.own != Some(token) {
+            self.activity.note();
         }
     }
 
@@ -217,6 +243,9 @@ impl Switch {
             }
             if operation == Some(Operation::Reset) {
                 self.tokens.remove(&ports);
+            }
+            if operation == Some(Operation::Data) {
+                self.note_traffic(token);
             }
             return self.settle(token);
         }

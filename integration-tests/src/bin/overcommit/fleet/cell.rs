@@ -5,6 +5,7 @@ use std::path::Path;
 
 use clap::ValueEnum;
 use ebb_integration_tests::debian::{GUEST_MIB, Setup, Vmm};
+use ebb_integration_tests::service::RECLAIM_IDLE;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
@@ -24,6 +25,10 @@ pub enum Column {
     QemuManaged,
     /// Firecracker under `ebb host --manage`
     FirecrackerManaged,
+    /// Guests with their own kernels, under `ebb host --reclaim-idle 30s`
+    ReclaimIdle,
+    /// Guests with their own kernels, which report single pages, under `ebb host`
+    SinglePages,
     /// Clones of one guest of ebb that has run the job, which report single pages, with no service
     Clones,
 }
@@ -56,6 +61,8 @@ impl Column {
             Self::Firecracker => "Firecracker",
             Self::QemuManaged => "QEMU, managed",
             Self::FirecrackerManaged => "Firecracker, managed",
+            Self::ReclaimIdle => "ebb host --reclaim-idle",
+            Self::SinglePages => "ebb host, single pages",
             Self::Clones => "ebb, clones",
         }
     }
@@ -68,8 +75,27 @@ impl Column {
         self.is_firecracker() || matches!(self, Self::Qemu | Self::QemuManaged)
     }
 
-    pub fn has_service(self) -> bool {
-        matches!(self, Self::Service | Self::Image | Self::QemuManaged | Self::FirecrackerManaged)
+    /// The columns whose jobs must not be faster than this one's.
+    pub fn rivals(self) -> &'static [Self] {
+        match self {
+            Self::Service => &[Self::NoService, Self::Qemu, Self::Firecracker],
+            Self::QemuManaged => &[Self::Qemu],
+            Self::FirecrackerManaged => &[Self::Firecracker],
+            _ => &[],
+        }
+    }
+
+    /// The flags of `ebb host`, if that runs.
+    fn service(self) -> Option<&'static str> {
+        match self {
+            Self::Service
+            | Self::Image
+            | Self::SinglePages
+            | Self::QemuManaged
+            | Self::FirecrackerManaged => Some(""),
+            Self::ReclaimIdle => Some(RECLAIM_IDLE),
+            Self::NoService | Self::Qemu | Self::Firecracker | Self::Clones => None,
+        }
     }
 }
 
@@ -94,16 +120,20 @@ impl Cell {
     /// `firecracker` must be given for its columns.
     pub fn setup(self, firecracker: Option<&Path>) -> Setup {
         let vmm = match self.column {
-            Column::Service | Column::NoService | Column::Clones => Vmm::Ebb,
+            Column::Service
+            | Column::NoService
+            | Column::ReclaimIdle
+            | Column::SinglePages
+            | Column::Clones => Vmm::Ebb,
             Column::Image => Vmm::EbbImage,
             Column::Qemu | Column::QemuManaged => Vmm::Qemu,
             Column::Firecracker | Column::FirecrackerManaged => {
                 Vmm::Firecracker(firecracker.expect("the flags have been checked").into())
             }
         };
-        let reports_single_pages =
-            self.column == Column::Clones || self.pages == Some(Pages::Small);
-        Setup { vmm, reports_single_pages, has_service: self.column.has_service() }
+        let reports_single_pages = matches!(self.column, Column::SinglePages | Column::Clones)
+            || self.pages == Some(Pages::Small);
+        Setup { vmm, reports_single_pages, service: self.column.service().map(Into::into) }
     }
 }
 

@@ -1,6 +1,5 @@
 //! The `fleet` scenario: what overcommit costs the jobs of Debian guests, under ebb and its peers.
 
-mod arrivals;
 mod cell;
 mod place;
 mod plot;
@@ -15,8 +14,8 @@ use std::thread;
 use std::time::Duration;
 
 use clap::value_parser;
-use ebb_integration_tests::debian;
 use ebb_integration_tests::report::Section;
+use ebb_integration_tests::{arrivals, debian};
 
 use self::cell::{Cell, Column, Pages};
 use self::place::Place;

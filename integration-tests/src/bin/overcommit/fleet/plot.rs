@@ -12,8 +12,8 @@ use plotters::prelude::*;
 use super::cell::Column;
 use super::results::{CPU, MEAN, Results};
 
-/// One for each column, in order. Colour-blind readers can tell them apart.
-const COLOURS: [RGBColor; 8] = [
+/// For the columns, in order. Colour-blind readers can tell them apart.
+const COLOURS: [RGBColor; 10] = [
     RGBColor(0, 90, 160),
     RGBColor(86, 180, 233),
     RGBColor(0, 158, 115),
@@ -21,6 +21,8 @@ const COLOURS: [RGBColor; 8] = [
     RGBColor(213, 94, 0),
     RGBColor(130, 130, 130),
     RGBColor(204, 121, 167),
+    RGBColor(51, 34, 136),
+    RGBColor(136, 34, 85),
     RGBColor(0, 0, 0),
 ];
 /// The height of the cross that marks a cell with no figure. Both axes are in powers of 2.
@@ -63,7 +65,8 @@ fn panel(
         .label_style(("sans-serif", 15))
         .draw()?;
 
-    for (index, (&column, colour)) in (0..).zip(Column::value_variants().iter().zip(COLOURS)) {
+    let columns = Column::value_variants().iter().zip(COLOURS.into_iter().cycle());
+    for (index, (&column, colour)) in (0..).zip(columns) {
         // A peer may have been run with both sizes of page.
         let mut best = BTreeMap::new();
         for &cell in results.cells.keys().filter(|cell| cell.column == column) {

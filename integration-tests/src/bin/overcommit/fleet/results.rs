@@ -149,13 +149,53 @@ impl Results {
             for run in runs {
                 section.add_row(&self.label(cell), &self.figures(run, reference));
             }
-            if judged.contains(&cell) && matches!(cell.column, Column::Service | Column::Image) {
-                let broken = runs.iter().filter(|run| !self.is_whole(run)).count();
-                let what = format!("{cell}: runs that were stopped or failed");
-                section.target(&what, broken as f64, AtMost(0.0));
-            }
+        }
+        for &cell in judged.iter().filter(|cell| self.cells.contains_key(cell)) {
+            self.judge(cell, &mut section);
         }
         section
+    }
+
+    /// Adds a cell's targets. One that compares it with another cell is left out unless that has been run.
+    fn judge(&self, cell: Cell, section: &mut Section) {
+        let runs = &self.cells[&cell];
+        let median = |cell: Cell, figure| section.median(&self.label(cell), figure);
+        let mut targets = Vec::new();
+        if matches!(cell.column, Column::Service | Column::Image | Column::ReclaimIdle) {
+            let broken = runs.iter().filter(|run| !self.is_whole(run)).count();
+            targets.push(("runs that were stopped or failed".to_owned(), broken as f64, 0.0));
+        }
+        let limits: &[_] = match (cell.column, cell.overcommit) {
+            // The one job of `--short` shows that the scenario works, and is too little to judge speed by.
+            _ if runs.iter().all(|run| run.jobs.len() == 1) => &[],
+            (Column::Service, 1 | 2) => &[(MEAN, 1.03), (CPU, 1.03)],
+            (Column::Service, 8) => &[(MEAN, 1.4), (SLOWEST, 2.0), (CPU, 2.5)],
+            _ => &[],
+        };
+        targets.extend(
+            limits.iter().map(|&(figure, most)| (figure.into(), median(cell, figure), most)),
+        );
+        let worst =
+            |read: fn(&Outcome) -> Option<f64>| runs.iter().filter_map(read).reduce(f64::max);
+        let mut limit = |what: &str, worst: Option<f64>, most| {
+            targets.extend(worst.map(|it| (what.into(), it, most)))
+        };
+        if cell.column == Column::Service && cell.overcommit <= 2 {
+            limit("MiB in swap", worst(|run| Some(run.swapped_mib?[1])), 0.0);
+        } else if cell.column == Column::ReclaimIdle && cell.overcommit <= 2 {
+            limit("MiB of the server in swap", worst(|run| Some(run.swapped_mib?[0])), 0.0);
+            limit("MiB of the largest idle guest", worst(|run| run.largest_runner_mib), 64.0);
+        }
+        let rivals = self.cells.keys().filter(|other| other.overcommit == cell.overcommit);
+        for &rival in rivals.filter(|other| cell.column.rivals().contains(&other.column)) {
+            if median(rival, MEAN).is_finite() {
+                let ratio = median(cell, MEAN) / median(rival, MEAN);
+                targets.push((format!("mean job over that of {rival}"), ratio, 1.0));
+            }
+        }
+        for (what, measured, most) in targets {
+            section.target(&format!("{cell}: {what}"), measured, AtMost(most));
+        }
     }
 }
 
@@ -184,7 +224,17 @@ mod tests {
         let table = later.tabulate("fleet", &later.reference().unwrap(), &[cell]);
         let ratios = [MEAN, SLOWEST, CPU].map(|figure| table.median("8× ebb host", figure));
         assert_eq!(ratios, [1.5, 3.0, 4.0]);
-        assert!(table.is_met());
+        assert!(!table.is_met(), "8× has limits");
+
+        later.cells.insert(cell, vec![run(&[Some(1.5), Some(3.5)], 10.0)]);
+        assert!(later.tabulate("fleet", &later.reference().unwrap(), &[cell]).is_met());
+        later
+            .add(Cell { column: Column::Qemu, ..cell }, run(&[Some(1.0), Some(3.5)], 10.0))
+            .unwrap();
+        assert!(
+            !later.tabulate("fleet", &later.reference().unwrap(), &[cell]).is_met(),
+            "a peer is faster"
+        );
     }
 
     #[test]

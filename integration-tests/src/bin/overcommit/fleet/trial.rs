@@ -6,13 +6,13 @@ use std::sync::mpsc;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
+use ebb_integration_tests::arrivals::Turn;
 use ebb_integration_tests::debian::{Guest, Launcher, Setup};
 use ebb_integration_tests::lab::host::CpuTimer;
 use ebb_integration_tests::service::Cgroup;
 use ebb_integration_tests::{MIB, TIMEOUT};
 use serde::{Deserialize, Serialize};
 
-use super::arrivals::Turn;
 use super::server;
 
 /// A run is stopped once its jobs have taken this many times as long as they did in the reference.
@@ -69,6 +69,10 @@ pub struct Outcome {
     pub has_lost_service: bool,
     /// What each guest costs the host at the end, beside the image.
     pub idle_mib: f64,
+    /// The same for the largest guest other than the server.
+    pub largest_runner_mib: Option<f64>,
+    /// What the server, and all guests together, have in swap at the end.
+    pub swapped_mib: Option<[f64; 2]>,
 }
 
 impl Trial {
@@ -86,9 +90,14 @@ impl Trial {
         let service = launcher.start_service();
         let mut outcome = Outcome::default();
         // If a guest cannot boot, no job starts. The panic's message says why.
-        if let Ok((_server, mut runners)) = catch_unwind(AssertUnwindSafe(|| self.boot(&launcher)))
-        {
+        if let Ok((server, mut runners)) = catch_unwind(AssertUnwindSafe(|| self.boot(&launcher))) {
             self.measure(&launcher, &mut runners, &mut outcome);
+            let (meter, mib) = (&launcher.meter, |bytes: u64| bytes as f64 / MIB as f64);
+            outcome.largest_runner_mib =
+                runners.iter().map(|it| meter.of_guest(&it.cgroup)).max().map(mib);
+            outcome.swapped_mib = Some(
+                [&server.cgroup, &meter.cgroup].map(|it| mib(it.amount("memory.swap.current"))),
+            );
         }
         outcome.oom_kills = Some(launcher.meter.oom_kills());
         if let Some(mut service) = service {

@@ -1,4 +1,4 @@
-//! When the jobs arrive, and at which guests.
+//! When the jobs of a fleet arrive, and at which guests.
 
 use std::time::Duration;
 

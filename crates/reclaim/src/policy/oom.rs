@@ -5,7 +5,7 @@ const MAX_SCORE: f64 = 1000.0;
 
 /// What decides a guest's place.
 #[derive(Clone, Copy, Debug)]
-pub struct Standing {
+pub(super) struct Standing {
     /// The operator's weight.
     pub weight: u32,
     /// Whether it holds no more than its minimum.
@@ -14,7 +14,7 @@ pub struct Standing {
 
 /// Each guest's `oom_score_adj`: the lowest weight goes first, and a guest within its minimum goes last. Guests
 /// that are all alike get 0, which leaves the choice to the kernel.
-pub fn oom_scores(guests: &[Standing]) -> Vec<u16> {
+pub(super) fn oom_scores(guests: &[Standing]) -> Vec<u16> {
     let rank = |guest: &Standing| f64::from(guest.weight.max(1)).ln();
     let exposed = || guests.iter().filter(|guest| !guest.is_within_minimum).map(rank);
     let (lightest, heaviest) = (exposed().fold(f64::MAX, f64::min), exposed().fold(0.0, f64::max));
@@ -25,7 +25,7 @@ pub fn oom_scores(guests: &[Standing]) -> Vec<u16> {
         false if lightest >= heaviest => 2.0 * least,
         false => least + (MAX_SCORE - least) * (heaviest - rank(guest)) / (heaviest - lightest),
     };
-    let whole = |score: f64| u16::try_from(crate::signals::bytes(score.round())).unwrap_or(0);
+    let whole = |score: f64| u16::try_from(super::bytes(score.round())).unwrap_or(0);
     guests.iter().map(score).map(whole).collect()
 }
 
