@@ -12,6 +12,11 @@ mount -t cgroup2 -o nsdelegate,memory_recursiveprot cgroup2 /sys/fs/cgroup
 mount -t tmpfs -o size=100% tmpfs /tmp
 mount -t tmpfs tmpfs /run
 ip link set lo up
+# KVM keeps the TSC's frequency from the moment that it is loaded. If Linux refines that upwards afterwards, the TSC
+# of every vCPU stands still.
+if grep -q kvm /modules/at-boot; then
+    while grep -q tsc-early /sys/devices/system/clocksource/clocksource0/current_clocksource; do sleep 0.05; done
+fi
 xargs load </modules/at-boot
 
 if [ -e /switch-to-root-disk ]; then

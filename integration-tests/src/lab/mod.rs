@@ -99,8 +99,16 @@ impl Lab {
     #[track_caller]
     pub fn run_self(mut self, arguments: &str) -> String {
         self.root.add_program("/bin/self", &std::env::current_exe().unwrap());
-        let ended = self.start().follow(&format!("self {arguments}"), 3 * TIMEOUT);
-        assert_eq!(ended.status, Some(0), "in the lab host:\n{}{}", ended.stdout, ended.stderr);
+        let mut shell = self.start();
+        let ended = shell.follow(&format!("self {arguments}"), 3 * TIMEOUT);
+        assert_eq!(
+            ended.status,
+            Some(0),
+            "in the lab host:\n{}{}\nThe end of its kernel's log:\n{}",
+            ended.stdout,
+            ended.stderr,
+            shell.run("dmesg | tail -n 30")
+        );
         ended.stdout
     }
 }
