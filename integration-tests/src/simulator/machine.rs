@@ -275,6 +275,9 @@ impl Machine {
         let background = self.guest.cpu.unwrap_or(0) as f64 / 100.0 * STEP.as_secs_f64();
         self.counters.vcpu +=
             if self.is_spinning() { share } else { spent.min(share) + background };
+        let answering = self.guest.api_cpu as f64 / 100.0 * STEP.as_secs_f64();
+        self.counters.vmm += answering;
+        self.counters.api += answering;
     }
 
     fn move_balloon(&mut self, share: f64) -> f64 {

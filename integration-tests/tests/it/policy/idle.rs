@@ -36,6 +36,17 @@ fn cpu_disks_and_network_each_keep_a_guest_from_being_squeezed() {
 }
 
 #[test]
+fn a_client_that_keeps_polling_a_vmm_neither_passes_for_work_nor_hides_it() {
+    let polled = Guest { file: 400, api_cpu: 20, ..runner() };
+    let mut host = squeezing(&[polled, Guest { cpu: Some(8), ..polled }]);
+    host.run(90);
+    assert!(host.guests[0].held() < 24, "{:?}", host.guests[0].decisions);
+    host.run(600);
+    assert_eq!(host.guests[0].report.activity, "sleeping");
+    assert_eq!(host.guests[1].decisions, []);
+}
+
+#[test]
 fn an_idle_guest_is_trimmed_and_parked_after_each_job_and_is_then_left_alone() {
     let mut host = squeezing(&[runner()]);
     for _ in 0..3 {
