@@ -188,6 +188,7 @@ impl Guest {
         let may_be_short = balloon > 0
             && self.last_status().is_some_and(|it| footprint + balloon > it.memory_bytes / 2);
         let period = match self.account.estimate.activity {
+            _ if self.last_active.is_in_doubt() => Duration::ZERO,
             _ if is_at_work && may_be_short => Service::TICK,
             _ if is_at_work && interest == Interest::Deficit => SETTLE_TIME,
             _ if !is_at_work && interest >= Interest::Offers && self.is_stale() => Duration::ZERO,

@@ -147,9 +147,7 @@ impl Watcher<'_> {
             );
         }
         self.warn_of_gaps(&guest.measurement.gaps, status.as_ref());
-        if let Some(status) = &status {
-            guest.last_active.take_status(now, status);
-        }
+        guest.last_active.take_poll(now, status.as_ref(), cpu);
         if !guest.is_watched {
             guest.last_active.excuse(cpu);
         }

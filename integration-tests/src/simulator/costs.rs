@@ -23,3 +23,5 @@ pub const DROP: f64 = 0.6e-3;
 pub const REREAD: f64 = 1.5e-3;
 /// One status, in seconds.
 pub const POLL: f64 = 3e-3;
+/// One scrape of a VMM with large page tables to walk, in seconds. This is a choice, and was not measured.
+pub const SLOW_SCRAPE: f64 = 0.2;

@@ -49,8 +49,8 @@ pub struct Guest {
     pub locked: u64,
     /// The percentage of a CPU that it uses. By default that is 100 if it sweeps or rereads, and otherwise 0.
     pub cpu: Option<u64>,
-    /// The percentage of a CPU that its VMM spends on answering others than the service, such as a scraper.
-    pub api_cpu: u64,
+    /// The seconds between two scrapes of its VMM, each of which takes that a fifth of a second, or 0 for none.
+    pub scrape_period: u64,
     /// What it writes to its disk each second.
     pub writes: u64,
     /// The seconds between two requests over its network, or 0 for none.

@@ -275,9 +275,6 @@ impl Machine {
         let background = self.guest.cpu.unwrap_or(0) as f64 / 100.0 * STEP.as_secs_f64();
         self.counters.vcpu +=
             if self.is_spinning() { share } else { spent.min(share) + background };
-        let answering = self.guest.api_cpu as f64 / 100.0 * STEP.as_secs_f64();
-        self.counters.vmm += answering;
-        self.counters.api += answering;
     }
 
     fn move_balloon(&mut self, share: f64) -> f64 {
@@ -317,6 +314,10 @@ impl Machine {
         let seconds = (STEP * u32::try_from(self.steps).unwrap()).as_secs();
         if missing + guest.writes > 0 || seconds.checked_rem(guest.request_period) == Some(0) {
             self.last_io = Instant::now();
+        }
+        if seconds.checked_rem(guest.scrape_period) == Some(0) {
+            self.counters.vmm += costs::SLOW_SCRAPE;
+            self.counters.api += costs::SLOW_SCRAPE;
         }
         cost
     }

@@ -36,14 +36,23 @@ fn cpu_disks_and_network_each_keep_a_guest_from_being_squeezed() {
 }
 
 #[test]
-fn a_client_that_keeps_polling_a_vmm_neither_passes_for_work_nor_hides_it() {
-    let polled = Guest { file: 400, api_cpu: 20, ..runner() };
-    let mut host = squeezing(&[polled, Guest { cpu: Some(8), ..polled }]);
-    host.run(90);
-    assert!(host.guests[0].held() < 24, "{:?}", host.guests[0].decisions);
-    host.run(600);
-    assert_eq!(host.guests[0].report.activity, "sleeping");
-    assert_eq!(host.guests[1].decisions, []);
+fn scrapes_of_a_vmm_neither_pass_for_work_nor_hide_it() {
+    for scrape_period in [1, 7, 15] {
+        let scraped = Guest { file: 400, scrape_period, ..runner() };
+        let mut host = squeezing(&[scraped, Guest { cpu: Some(12), ..scraped }]);
+        host.run(90);
+        assert!(host.guests[0].held() < 24, "{scrape_period}: {:?}", host.guests[0].decisions);
+        for _ in 0..200 {
+            host.run(1);
+            assert_eq!(host.guests[0].report.activity, "sleeping", "{scrape_period}");
+        }
+        assert_eq!(host.guests[1].decisions, [], "{scrape_period}");
+
+        // Work that is lighter than the scrapes were takes their place.
+        *host.guests[0].guest() = Guest { scrape_period: 0, cpu: Some(12), ..scraped };
+        host.run(12);
+        assert_eq!(host.guests[0].report.activity, "working", "{scrape_period}");
+    }
 }
 
 #[test]
