@@ -288,11 +288,11 @@ impl Account {
         let (seen, is_at_work) = (&self.seen, self.is_at_work());
         let mut gain = offer.bytes;
         if !offer.action.is_trim() && offer.action != Action::DropLazy {
-            let slice = if settings.is_dry_run {
-                u64::MAX
-            } else {
-                bytes(SLICE.as_secs_f64() / offer.cost)
-            };
+            let mut slice = bytes(SLICE.as_secs_f64() / offer.cost);
+            // A remainder that is too small for an offer of its own goes with the last slice.
+            if settings.is_dry_run || offer.bytes.saturating_sub(slice) < MIN_GAIN {
+                slice = offer.bytes;
+            }
             // A step that finds the working set has to be small, and more so when there is no hurry.
             let steps = if reason == Reason::Budget {
                 SHARE_DIVISOR

@@ -41,7 +41,7 @@ fn scrapes_of_a_vmm_neither_pass_for_work_nor_hide_it() {
         let scraped = Guest { file: 400, scrape_period, ..runner() };
         let mut host = squeezing(&[scraped, Guest { cpu: Some(12), ..scraped }]);
         host.run(90);
-        assert!(host.guests[0].held() < 24, "{scrape_period}: {:?}", host.guests[0].decisions);
+        assert!(host.guests[0].held() <= 16, "{scrape_period}: {:?}", host.guests[0].decisions);
         for _ in 0..200 {
             host.run(1);
             assert_eq!(host.guests[0].report.activity, "sleeping", "{scrape_period}");
@@ -72,6 +72,15 @@ fn an_idle_guest_is_trimmed_and_parked_after_each_job_and_is_then_left_alone() {
         assert_eq!(host.guests[0].decisions.len(), decisions);
         // With so much room, a limit would never bind, and renewing one would wake the VMM.
         assert_eq!(host.guests[0].fetch_limit(), None);
+    }
+}
+
+#[test]
+fn a_park_leaves_no_remainder_whatever_the_guests_size() {
+    for anonymous in (40..100).step_by(3) {
+        let mut host = squeezing(&[busy(anonymous, 0)]);
+        host.run(45);
+        assert_eq!(host.guests[0].held(), 16, "{:?}", host.guests[0].decisions);
     }
 }
 
