@@ -66,9 +66,10 @@ impl Scenario {
             Self::Bursts => vec![bursts(
                 "bursts",
                 pick(4, 8),
-                pick(128, 256),
+                pick(160, 256),
                 pick(64, 224),
-                pick(128, 512),
+                // Two bursts fit, since a guest may start before the last one has reported its memory.
+                pick(160, 512),
                 pick(1, 2),
             )],
             Self::Runners => vec![bursts(
