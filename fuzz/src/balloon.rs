@@ -77,7 +77,8 @@ struct Guest {
 impl Guest {
     fn start(&mut self, features: u8) {
         self.features = self.driver.start(u32::from(features) | 1 << 5).into();
-        (self.is_poisoned, self.ballooned) = (false, BTreeSet::new());
+        self.is_poisoned = false;
+        self.ballooned = BTreeSet::new();
     }
 
     fn write(&mut self, frames: impl IntoIterator<Item = u32>) {
@@ -194,7 +195,8 @@ pub fn balloon(input: &[u8]) {
     else {
         return;
     };
-    let (ram, notifiers) = (Arc::new(ram), Notifiers::new().unwrap());
+    let ram = Arc::new(ram);
+    let notifiers = Notifiers::new().unwrap();
     let device = Balloon::new(
         Discarder::new(Arc::clone(&ram)).unwrap(),
         Offer::default(),

@@ -63,8 +63,10 @@ enum Step {
 pub fn devices(input: &[u8]) {
     let Some((kind, steps)) = crate::script::<Kind, Step>(input) else { return };
     let options = Options { size: RAM_BYTES.into(), backing: Backing::Small, ..Options::default() };
-    let (ram, notifiers) = (Arc::new(GuestRam::new(options).unwrap()), Notifiers::new().unwrap());
-    let ((image, path), (tap, network)) = (crate::file_of(&IMAGE), UnixDatagram::pair().unwrap());
+    let ram = Arc::new(GuestRam::new(options).unwrap());
+    let notifiers = Notifiers::new().unwrap();
+    let (image, path) = crate::file_of(&IMAGE);
+    let (tap, network) = UnixDatagram::pair().unwrap();
     [&tap, &network].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
     let shared = Arc::clone(&ram);
     let mut driver = match kind {

@@ -132,11 +132,13 @@ impl Driver {
     /// Queues a chain of (address, length, flags) from descriptor 0. `last_next` sets the last
     /// descriptor's `next`.
     pub fn offer(&mut self, queue: u8, chain: &[(u64, u32, u16)], last_next: Option<u16>) {
-        let (table, chain) = (u64::from(queue) * 4096, &chain[..chain.len().min(ENTRIES.into())]);
+        let table = u64::from(queue) * 4096;
+        let chain = &chain[..chain.len().min(ENTRIES.into())];
         for (index, &(address, length, flags)) in (0u16..).zip(chain) {
             let next =
                 if usize::from(index) + 1 < chain.len() { Some(index + 1) } else { last_next };
-            let (flags, next) = (flags & !1 | u16::from(next.is_some()), next.unwrap_or(0));
+            let flags = flags & !1 | u16::from(next.is_some());
+            let next = next.unwrap_or(0);
             let fields = [
                 &address.to_le_bytes()[..],
                 &length.to_le_bytes(),

@@ -105,7 +105,8 @@ pub fn snapshot(input: &[u8]) {
     let reframed = || decode(&Snapshot::frame(input.get(HEADER_BYTES..).unwrap_or_default()));
     let Ok(snapshot) = decode(input).or_else(|_| reframed()) else { return };
     let Config { machine, .. } = snapshot.clone_config();
-    let (memory, mut state) = (crate::file_of(&[]).0, snapshot.machine);
+    let memory = crate::file_of(&[]).0;
+    let mut state = snapshot.machine;
     if machine.memory.size <= MAX_RAM {
         memory.set_len(machine.memory.size).unwrap();
         let boot = Boot::BuiltIn("burst".parse().unwrap());

@@ -25,7 +25,8 @@ fn ram() -> Arc<GuestRam> {
 /// Sends a discard or write-zeroes request of (sector, sectors, flags) to a disk of 32 sectors of sevens.
 /// Returns the status, the sectors that are then zero, and the sectors that the image takes up.
 fn clear(set_up: fn(&mut Disk), kind: u32, ranges: &[(u64, u32, u32)]) -> (u32, Vec<usize>, u64) {
-    let ((image, path), ram) = (crate::file_of(&[7; 32 * 512]), ram());
+    let (image, path) = crate::file_of(&[7; 32 * 512]);
+    let ram = ram();
     let mut disk = Disk::new(path);
     set_up(&mut disk);
     let device =
@@ -56,7 +57,8 @@ fn clear(set_up: fn(&mut Disk), kind: u32, ranges: &[(u64, u32, u32)]) -> (u32, 
 
 #[test]
 fn discard_and_write_zeroes_clear_just_their_sectors_and_leave_a_hole_only_where_allowed() {
-    let (discard, zeroes) = (VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_WRITE_ZEROES);
+    let discard = VIRTIO_BLK_T_DISCARD;
+    let zeroes = VIRTIO_BLK_T_WRITE_ZEROES;
     let cleared = |blocks| (VIRTIO_BLK_S_OK, (7..17).collect(), blocks);
     assert_eq!(clear(|_| {}, discard, &[(8, 9, 0), (7, 1, 0)]), cleared(24));
     assert_eq!(clear(|_| {}, zeroes, &[(7, 10, 1)]), cleared(24));
@@ -66,7 +68,8 @@ fn discard_and_write_zeroes_clear_just_their_sectors_and_leave_a_hole_only_where
 
 #[test]
 fn a_bad_discard_or_write_zeroes_changes_nothing() {
-    let (discard, zeroes) = (VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_WRITE_ZEROES);
+    let discard = VIRTIO_BLK_T_DISCARD;
+    let zeroes = VIRTIO_BLK_T_WRITE_ZEROES;
     let [failed, unsupported] =
         [VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_UNSUPP].map(|status| (status, Vec::new(), 32));
     assert_eq!(clear(|_| {}, discard, &[(0, 8, 0), (30, 3, 0)]), failed);
@@ -81,7 +84,8 @@ fn a_bad_discard_or_write_zeroes_changes_nothing() {
 /// The tap has a packet of (flags, GSO type, frame length), and then a short one. Returns the flags and
 /// the frame length of the first that reaches a driver with a buffer for 2,000 bytes and an MTU of 1,000.
 fn receive(features: &[u32], (flags, gso_type, frame_bytes): (u32, u32, usize)) -> (u32, usize) {
-    let ((tap, network), ram) = (UnixDatagram::pair().unwrap(), ram());
+    let (tap, network) = UnixDatagram::pair().unwrap();
+    let ram = ram();
     tap.set_nonblocking(true).unwrap();
     let interface = Interface { mtu: Some(1000), .."tap0".parse().unwrap() };
     let mut driver = Driver::new(
@@ -91,7 +95,8 @@ fn receive(features: &[u32], (flags, gso_type, frame_bytes): (u32, u32, usize)) 
     );
     driver.start(features.iter().map(|bit| 1 << bit).sum());
     let mut packet = vec![0; 12 + frame_bytes];
-    (packet[0], packet[1]) = (flags.try_into().unwrap(), gso_type.try_into().unwrap());
+    packet[0] = flags.try_into().unwrap();
+    packet[1] = gso_type.try_into().unwrap();
     network.send(&packet).and(network.send(&[0; 12 + 60])).unwrap();
     driver.offer(0, &[(BUFFER, 12 + 2000, WRITABLE)], None);
     driver.serve(0);
@@ -105,9 +110,12 @@ fn receive(features: &[u32], (flags, gso_type, frame_bytes): (u32, u32, usize)) 
 
 #[test]
 fn a_driver_gets_only_the_flags_and_the_packets_that_it_negotiated() {
-    let (csum, tso, mtu) = (VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_MTU);
-    let (valid, partial, gso) =
-        (VIRTIO_NET_HDR_F_DATA_VALID, VIRTIO_NET_HDR_F_NEEDS_CSUM, VIRTIO_NET_HDR_GSO_TCPV4);
+    let csum = VIRTIO_NET_F_GUEST_CSUM;
+    let tso = VIRTIO_NET_F_GUEST_TSO4;
+    let mtu = VIRTIO_NET_F_MTU;
+    let valid = VIRTIO_NET_HDR_F_DATA_VALID;
+    let partial = VIRTIO_NET_HDR_F_NEEDS_CSUM;
+    let gso = VIRTIO_NET_HDR_GSO_TCPV4;
     let dropped = (0, 60);
     assert_eq!(receive(&[csum], (valid, 0, 100)), (valid, 100));
     assert_eq!(receive(&[], (valid, 0, 100)), (0, 100));

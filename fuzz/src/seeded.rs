@@ -21,10 +21,11 @@ fn random_scripts(mut target: impl FnMut(&[u8]), count: u64) {
 fn changed(target: fn(&[u8]), original: &[u8], count: u64) {
     target(original);
     for seed in 0..count {
-        let (mut random, mut input) = (Rng::with_seed(seed), original.to_vec());
+        let mut random = Rng::with_seed(seed);
+        let mut input = original.to_vec();
         for _ in 0..random.u8(1..4) {
-            let (word, start) =
-                (WORDS[random.usize(..WORDS.len())], random.usize(..=input.len().min(1024)));
+            let word = WORDS[random.usize(..WORDS.len())];
+            let start = random.usize(..=input.len().min(1024));
             let end = |length: usize| input.len().min(start + length);
             match random.u8(..3) {
                 0 => input.splice(start..end(1), vec![random.u8(..)]),

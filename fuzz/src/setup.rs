@@ -48,8 +48,9 @@ fn plausible(
     let path = folder.join(["one", "two", "", "absent/\n"][usize::from(b % 4)]);
     let bucket =
         json!({ "size": e, "refill_time": u64::MAX >> (f % 64), "one_time_burst": u64::MAX });
-    let (limiter, is_on, is_other_on) =
-        (json!({ "ops": bucket, "bandwidth": bucket }), c % 2 == 0, d % 4 > 0);
+    let limiter = json!({ "ops": bucket, "bandwidth": bucket });
+    let is_on = c % 2 == 0;
+    let is_other_on = d % 4 > 0;
     let machine = json!({ "vcpu_count": e % 40, "mem_size_mib": f, "smt": is_on });
     match route % 12 {
         0 => (machine, |it, body| request(it, body, Setup::set_machine_config)),
@@ -97,7 +98,8 @@ pub fn setup(input: &[u8]) {
     let mut setup = Setup::new("fuzzed".into(), |_| Ok(()));
     let state = |setup: &Setup| without_nulls(describe::vm_config(&setup.config().unwrap()));
     for step in steps {
-        let ((mut body, apply), before) = (plausible(folder.path(), &step), state(&setup));
+        let (mut body, apply) = plausible(folder.path(), &step);
+        let before = state(&setup);
         if let Some((index, field)) = step.change {
             let fields = body.as_object_mut().unwrap();
             let count = fields.len();
@@ -108,7 +110,8 @@ pub fn setup(input: &[u8]) {
                 Field::Flag(is_on) => is_on.into(),
             };
         }
-        let (outcome, after) = (apply(&mut setup, body.to_string().as_bytes()), state(&setup));
+        let outcome = apply(&mut setup, body.to_string().as_bytes());
+        let after = state(&setup);
         if let Err(error) = outcome {
             check_error_message(&format!("{error:#}"));
             assert_eq!(after, before, "{body}");

@@ -31,7 +31,8 @@ fn a_bad_free_is_an_error_that_changes_nothing() {
     let pages = with_pageblocks(4, None);
     let order = Order::new(2).unwrap();
     let block = pages.allocate(order, Usage::Pinned).unwrap();
-    let (before, frame) = (pages.counts(), block.frame);
+    let before = pages.counts();
+    let frame = block.frame;
     let free = |frame, order| pages.free(Block { frame, order });
 
     assert_eq!(
@@ -79,7 +80,8 @@ fn pinned_pages_keep_to_few_pageblocks_even_when_they_must_fall_back() {
     let pageblocks = |blocks: &[Block]| {
         blocks.iter().map(|block| block.frame.0 / 512).collect::<BTreeSet<_>>().len()
     };
-    let (mut pinned, mut movable) = (Vec::new(), Vec::new());
+    let mut pinned = Vec::new();
+    let mut movable = Vec::new();
     for _ in 0..400 {
         pinned.push(pages.allocate(Order::PAGE, Usage::Pinned).unwrap());
         movable.extend((0..30).map(|_| pages.allocate(Order::PAGE, MOVABLE).unwrap()));
@@ -180,7 +182,8 @@ fn chi_squared(counts: impl ExactSizeIterator<Item = u32>, draws: u32) -> f64 {
 
 #[test]
 fn the_shuffle_is_uniform_over_old_and_added_memory() {
-    let (mut seeds, mut orders) = (fastrand::Rng::with_seed(1), BTreeMap::<_, u32>::new());
+    let mut seeds = fastrand::Rng::with_seed(1);
+    let mut orders = BTreeMap::<_, u32>::new();
     let draws = 12_000;
     let mut metadata = [0, 1].map(|_| vec![0; metadata_bytes(Frame(0)..Frame(3072))]);
     for _ in 0..draws {

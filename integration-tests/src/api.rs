@@ -53,7 +53,8 @@ impl Api {
         let request =
             format!("{method} {path} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len());
         stream.write_all(request.as_bytes()).ok()?;
-        let (mut stream, mut reply) = (BufReader::new(stream), String::new());
+        let mut stream = BufReader::new(stream);
+        let mut reply = String::new();
         stream.read_line(&mut reply).ok()?;
         // Firecracker keeps the connection open.
         if reply.contains(" 204 ") {

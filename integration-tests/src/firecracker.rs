@@ -13,7 +13,8 @@ use crate::process::Running;
 
 /// Starts a VMM with its API on `socket`, and waits until that answers.
 pub fn start(vmm: &mut Command, socket: &Path) -> (Running, Api) {
-    let (vmm, api) = (Running::start(vmm.arg("--api-sock").arg(socket)), Api(socket.into()));
+    let vmm = Running::start(vmm.arg("--api-sock").arg(socket));
+    let api = Api(socket.into());
     eventually(
         "the API",
         || std::os::unix::net::UnixStream::connect(socket).is_ok(),

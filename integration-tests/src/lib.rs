@@ -51,7 +51,8 @@ pub fn eventually_within<T: std::fmt::Debug>(
     mut read: impl FnMut() -> T,
     is_acceptable: impl Fn(&T) -> bool,
 ) -> T {
-    let (started, mut pause) = (Instant::now(), Duration::from_millis(1));
+    let started = Instant::now();
+    let mut pause = Duration::from_millis(1);
     loop {
         let value = read();
         if is_acceptable(&value) {

@@ -37,7 +37,8 @@ impl Service {
 
     /// Reads a metric that has no labels. Any thread may call the result.
     pub fn reader_of(&self, metric: &str) -> impl Fn() -> Option<f64> + Sync + use<> {
-        let (api, prefix) = (Api::of("_host"), format!("{metric} "));
+        let api = Api::of("_host");
+        let prefix = format!("{metric} ");
         move || {
             api.fetch("/metrics")?.lines().find_map(|line| line.strip_prefix(&prefix)?.parse().ok())
         }
@@ -91,8 +92,8 @@ impl Service {
     /// Whether it has inflated a balloon to take a page cache, and every trim has come to its end.
     #[track_caller]
     pub fn has_trimmed(&self) -> bool {
-        let (ended, deep) =
-            (self.count_for(Action::Release, Reason::Done), self.count(Action::Trim));
+        let ended = self.count_for(Action::Release, Reason::Done);
+        let deep = self.count(Action::Trim);
         deep > 0.0 && ended > self.count(Action::TrimFree)
     }
 
@@ -160,7 +161,8 @@ impl Cgroup {
     /// Evicts all that can be.
     pub fn evict_all(&self) {
         // The classic LRU spends whole passes on ageing pages, and frees none in those.
-        let (mut least, mut dry_passes) = (u64::MAX, 0);
+        let mut least = u64::MAX;
+        let mut dry_passes = 0;
         while dry_passes < 8 {
             // It fails, since there is less than this to find.
             drop(fs::write(self.0.join("memory.reclaim"), "64G"));

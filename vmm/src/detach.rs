@@ -30,8 +30,8 @@ pub enum Forked {
 /// Call this while the process has one thread.
 pub fn fork() -> anyhow::Result<Forked> {
     close_inherited();
-    let ((mut reader, pipe), null) =
-        (io::pipe()?, File::options().read(true).write(true).open("/dev/null")?);
+    let (mut reader, pipe) = io::pipe()?;
+    let null = File::options().read(true).write(true).open("/dev/null")?;
     // SAFETY: there is no other thread, so the child's copy of the memory is consistent.
     let child = match unsafe { libc::fork() } {
         ..0 => return Err(io::Error::last_os_error()).context("cannot start a process"),

@@ -72,7 +72,8 @@ impl Survey {
 
     /// Requests a guest's status once a concurrency slot is free. The timeout starts only then.
     pub fn status(&self, name: Name) -> impl Future<Output = Result<Status, ClientError>> + use<> {
-        let (client, in_flight) = (Client::new(&self.runtime, name), Arc::clone(&self.in_flight));
+        let client = Client::new(&self.runtime, name);
+        let in_flight = Arc::clone(&self.in_flight);
         async move {
             let _permit = in_flight.acquire().await;
             client.status().await

@@ -32,7 +32,8 @@ pub(crate) fn read_request(
     bytes.clear();
     let mut ended = false;
     for descriptor in chain.take(MAX_DESCRIPTORS) {
-        let (start, len) = (bytes.len(), descriptor.len() as usize);
+        let start = bytes.len();
+        let len = descriptor.len() as usize;
         bytes.resize(limit.min(start + len), 0);
         if descriptor.is_write_only()
             || memory.read_slice(&mut bytes[start..], descriptor.addr()).is_err()

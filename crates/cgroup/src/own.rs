@@ -150,7 +150,8 @@ fn join(cgroup: &Cgroup) -> io::Result<()> {
 /// removed as abandoned. Returns `None` on timeout, which suggests that the lock's holder is
 /// suspended.
 fn lock(parent: &Cgroup) -> io::Result<Option<File>> {
-    let (folder, started) = (File::open(&parent.0)?, Instant::now());
+    let folder = File::open(&parent.0)?;
+    let started = Instant::now();
     while started.elapsed() < LOCK_TIMEOUT {
         match folder.try_lock() {
             Ok(()) => return Ok(Some(folder)),

@@ -62,7 +62,8 @@ impl ConsoleLog {
             if self.file.write_all_at(&bytes[..length], offset).is_err() {
                 return;
             }
-            (bytes, *written) = (&bytes[length..], *written + length as u64);
+            bytes = &bytes[length..];
+            *written = *written + length as u64;
             let _ = self.file.write_all_at(&written.to_le_bytes(), 0);
         }
     }
@@ -113,12 +114,14 @@ pub fn read(file: &File, position: &mut u64) -> io::Result<Vec<u8>> {
         let mut count = [0; 8];
         file.read_at(&mut count, 0).map(|_| u64::from_le_bytes(count))
     };
-    let (end, mut bytes) = (written()?, Vec::new());
+    let end = written()?;
+    let mut bytes = Vec::new();
     let start = end.saturating_sub(CAPACITY).max(*position);
     while let at = start + bytes.len() as u64
         && at < end
     {
-        let ((offset, length), filled) = (piece(at, end - at), bytes.len());
+        let (offset, length) = piece(at, end - at);
+        let filled = bytes.len();
         bytes.resize(filled + length, 0);
         file.read_exact_at(&mut bytes[filled..], offset)?;
     }

@@ -90,7 +90,8 @@ impl NotStarted {
         options: LaunchOptions,
         console_output: ConsoleOutput,
     ) -> anyhow::Result<Instance> {
-        let (Self { config, source, copies }, runtime) = (self, RuntimeDir::open()?);
+        let Self { config, source, copies } = self;
+        let runtime = RuntimeDir::open()?;
         let listen =
             |vsock: &ebb_machine::Vsock| Claim::at(&vsock.path, "--vsock", Access::Private);
         let vsock =
@@ -153,7 +154,8 @@ impl Instance {
         cgroup: Option<Own>,
         claims: Vec<Claim>,
     ) -> Self {
-        let (memory, cpus) = (Size(vm.config.machine.memory.size), vm.config.machine.cpus);
+        let memory = Size(vm.config.machine.memory.size);
+        let cpus = vm.config.machine.cpus;
         let plural = if cpus == 1 { "" } else { "s" };
         tracing::info!("starting {} with {memory} and {cpus} vCPU{plural}", vm.config.name);
         Self { vm, log: None, uses_seccomp, die, _cgroup: cgroup, _claims: claims }

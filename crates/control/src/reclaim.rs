@@ -79,11 +79,13 @@ impl Vm {
             .map_err(|error| error.to_string())?;
         let reported = || self.machine.balloon.discards().reported();
         let started = Instant::now();
-        let (mut counted, mut since) = (reported(), started);
+        let mut counted = reported();
+        let mut since = started;
         while since.elapsed() < REPORTING_PAUSE && started.elapsed() < REPORTING_TIMEOUT {
             sleep(REPORTING_PAUSE / 12).await;
             if reported() - counted >= LEAST_REPORT {
-                (counted, since) = (reported(), Instant::now());
+                counted = reported();
+                since = Instant::now();
             }
         }
         self.machine.balloon.drop_lazy();

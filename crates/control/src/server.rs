@@ -59,8 +59,8 @@ pub fn serve_tcp(listener: std::net::TcpListener, router: Router) -> io::Result<
 }
 
 async fn serve(mut listener: impl Listener, router: Router) {
-    let (regular, mut overflow) =
-        (Arc::new(Semaphore::new(MAX_CONNECTIONS)), VecDeque::<JoinHandle<_>>::new());
+    let regular = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut overflow = VecDeque::<JoinHandle<_>>::new();
     loop {
         let (stream, _) = listener.accept().await;
         let router = router.clone();
@@ -85,10 +85,12 @@ async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     router: Router,
 ) {
-    let (router, completed) = (TowerToHyperService::new(router), Arc::new(Notify::new()));
+    let router = TowerToHyperService::new(router);
+    let completed = Arc::new(Notify::new());
     let service = service_fn(|request: Request<Incoming>| {
         let is_slow = crate::routes::is_slow(request.uri().path());
-        let (reply, completed) = (router.call(request), Arc::clone(&completed));
+        let reply = router.call(request);
+        let completed = Arc::clone(&completed);
         async move {
             let mut reply = std::pin::pin!(reply);
             loop {

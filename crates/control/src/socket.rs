@@ -181,8 +181,8 @@ impl Claim {
 
 /// The mode that gives a file at `path` the access of [`Access::Private`].
 pub(crate) fn private_mode(path: &Path) -> io::Result<u32> {
-    let (folder, shared) =
-        (fs::metadata(path.with_file_name("."))?.mode(), libc::S_ISGID | libc::S_IWGRP);
+    let folder = fs::metadata(path.with_file_name("."))?.mode();
+    let shared = libc::S_ISGID | libc::S_IWGRP;
     Ok(if folder & shared == shared { 0o660 } else { 0o600 })
 }
 
@@ -255,7 +255,8 @@ fn lock(path: &Path, timeout: Duration) -> anyhow::Result<File> {
 }
 
 fn lock_as_owner(runtime: &RuntimeDir, entry: &Path) -> anyhow::Result<File> {
-    let (folder, offset) = (File::open(runtime.path())?, socket::owner_lock_offset(entry)?);
+    let folder = File::open(runtime.path())?;
+    let offset = socket::owner_lock_offset(entry)?;
     let byte = libc::flock {
         l_type: libc::F_RDLCK.try_into()?,
         l_whence: 0,

@@ -147,7 +147,8 @@ impl Vm {
     pub(crate) fn check_target(&self, bytes: u64) -> Result<u64, Refusal> {
         let size = self.config.machine.memory.size;
         if bytes > size {
-            let (wanted, size) = (bytes.div_ceil(Size::mib(1).0), size >> 20);
+            let wanted = bytes.div_ceil(Size::mib(1).0);
+            let size = size >> 20;
             return Err(Refusal(format!(
                 "a balloon of {wanted} MiB is larger than the guest's {size} MiB"
             )));
@@ -192,7 +193,8 @@ impl Vm {
     /// Call this on the thread that serves the API, whose CPU time it includes.
     pub(crate) async fn status(self: &Arc<Self>) -> Status {
         let measure = |vm: &Self| {
-            let (before, status) = (thread_cpu_us(), vm.measure());
+            let before = thread_cpu_us();
+            let status = vm.measure();
             vm.status_cpu_us.fetch_add(thread_cpu_us() - before, Relaxed);
             status
         };
@@ -202,8 +204,11 @@ impl Vm {
 
     /// Blocks briefly for the guest's statistics, and while the kernel walks the page tables.
     fn measure(&self) -> Status {
-        let (config, machine, statistics) = (&self.config, &self.machine, self.statistics());
-        let (balloon, residency) = (&machine.balloon, machine.ram.residency().ok());
+        let config = &self.config;
+        let machine = &self.machine;
+        let statistics = self.statistics();
+        let balloon = &machine.balloon;
+        let residency = machine.ram.residency().ok();
         let disks = (!config.machine.disks.is_empty()).then_some(&machine.disk_totals);
         let images = machine
             .cached_images()

@@ -42,7 +42,8 @@ impl Pair {
     ) -> anyhow::Result<Self> {
         let workload: Workload = WORKLOAD.parse().map_err(anyhow::Error::msg)?;
         let start = |reporting| start(workload.clone(), Offer { reporting, ..Offer::default() });
-        let (with, without) = (start(true)?, start(false)?);
+        let with = start(true)?;
+        let without = start(false)?;
         let finished = Box::pin(async { tokio::try_join!(with.1, without.1).map(drop) });
         Ok(Self { rams: [with.0, without.0], finished })
     }
@@ -95,8 +96,8 @@ fn run_on_thread(machine: &ebb_loopback::Machine, workload: &Workload) -> anyhow
     let mut metadata = vec![0; metadata_bytes(machine.frames())];
     let pages = Pages::new(workload.spec.settings(0));
     pages.add_region(machine.frames(), &mut metadata)?;
-    let (platform, device) =
-        (Thread { machine, started: Instant::now() }, Some(machine.transport()));
+    let platform = Thread { machine, started: Instant::now() };
+    let device = Some(machine.transport());
     // SAFETY: the machine's frames are mapped at its direct map, and only this system uses them.
     let mut system = unsafe {
         System::new(platform, &pages, machine.direct_map(), device, workload.spec.config())

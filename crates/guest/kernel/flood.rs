@@ -71,10 +71,12 @@ impl Flood {
         }
         device.finish_init();
 
-        let (mut avail_index, mut requests) = ([0u16; QUEUES as usize], 0);
+        let mut avail_index = [0u16; QUEUES as usize];
+        let mut requests = 0;
         for _ in 0..self.random.random_range(1..200) {
             let queue = self.random.random_range(0..QUEUES);
-            let (table, count) = (table(queue), self.random.random_range(1..=ENTRIES / 4));
+            let table = table(queue);
+            let count = self.random.random_range(1..=ENTRIES / 4);
             let avail_index = &mut avail_index[usize::from(queue)];
             for _ in 0..count {
                 let head = self.descriptor(table);
@@ -117,7 +119,8 @@ impl Flood {
             };
             write(data + 4 * word, value);
         }
-        let (index, next) = (random.random_range(0..ENTRIES), random.random_range(0..=ENTRIES));
+        let index = random.random_range(0..ENTRIES);
+        let next = random.random_range(0..=ENTRIES);
         let entry = table + 16 * u64::from(index);
         write(entry, address);
         write(

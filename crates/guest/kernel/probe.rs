@@ -62,7 +62,8 @@ pub fn run(
         queue.set_dev_notify(false);
         Ok::<_, virtio_drivers::Error>(queue)
     };
-    let (inflate, deflate) = (queue(0)?, queue(1)?);
+    let inflate = queue(0)?;
+    let deflate = queue(1)?;
     let statistics = (features & STATISTICS != 0).then(|| queue(2)).transpose()?;
     let reports = queue(2 + u16::from(statistics.is_some()))?;
     transport.finish_init();

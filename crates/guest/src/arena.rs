@@ -96,8 +96,8 @@ impl<'s, 'a, 'm, P: Platform> Arena<'s, 'a, 'm, P> {
     pub fn relocate(&mut self, Move { mapping, from, to, .. }: Move) -> bool {
         let is_ours = self.get(mapping.index) == Some(from.frame);
         if is_ours {
-            let (source, target) =
-                (self.system.pointer::<u8>(from.frame), self.system.pointer(to.frame));
+            let source = self.system.pointer::<u8>(from.frame);
+            let target = self.system.pointer(to.frame);
             // SAFETY: both blocks are allocated to this arena, and are different blocks of one size.
             unsafe { source.copy_to_nonoverlapping(target, from.order.bytes()) };
             self.set(mapping.index, Some(to.frame));
@@ -121,7 +121,8 @@ impl<'s, 'a, 'm, P: Platform> Arena<'s, 'a, 'm, P> {
 
     /// Each frame of a slot, with its page number in the arena.
     fn pages_of(&self, slot: u32) -> impl Iterator<Item = (Frame, u32)> + use<P> {
-        let (first, pages) = (self.get(slot), self.order.pages());
+        let first = self.get(slot);
+        let pages = self.order.pages();
         first
             .into_iter()
             .flat_map(move |first| (0..pages).map(move |n| (Frame(first.0 + n), slot * pages + n)))

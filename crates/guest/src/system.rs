@@ -102,7 +102,8 @@ impl<'a, 'm, P: Platform> System<'a, 'm, P> {
             self.poll_at = None;
             return;
         };
-        let (now, interrupted) = (self.platform.now(), self.platform.take_interrupt());
+        let now = self.platform.now();
+        let interrupted = self.platform.take_interrupt();
         if interrupted {
             balloon.ack_interrupt();
         }

@@ -58,7 +58,8 @@ impl Charges {
         let mut images = BTreeMap::<_, (u64, u64)>::new();
         for image in guests.iter().flat_map(|(_, images)| *images) {
             let (cached, users) = images.entry((image.device, image.inode)).or_default();
-            (*cached, *users) = (image.cached_bytes.max(*cached), *users + 1);
+            *cached = image.cached_bytes.max(*cached);
+            *users = *users + 1;
         }
         let charge = |(usage, own): &(Usage, &[CachedImage])| {
             let own = || own.iter().map(|image| images[&(image.device, image.inode)]);
@@ -107,7 +108,8 @@ mod tests {
     #[test]
     fn a_shared_image_counts_once_whoever_the_kernel_charges() {
         let usage = |cache| Usage { total: 100 + cache, cache, swapped: 0 };
-        let (first, second) = ([image(1, 60), image(2, 10)], [image(1, 60)]);
+        let first = [image(1, 60), image(2, 10)];
+        let second = [image(1, 60)];
         for caches in [[70, 0], [10, 60], [10, 0]] {
             let guests = [(usage(caches[0]), &first[..]), (usage(caches[1]), &second[..])];
             let charges = Charges::new(&guests, Pool::default());

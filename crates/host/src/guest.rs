@@ -181,8 +181,8 @@ impl Guest {
     /// Has it polled if that is due.
     pub fn poll_if_due(&mut self, now: Duration, interest: Interest) {
         let Some(then) = self.polled_at else { return };
-        let (is_at_work, balloon) =
-            (self.idle_time(now) < SETTLE_TIME, self.account.leases.balloon);
+        let is_at_work = self.idle_time(now) < SETTLE_TIME;
+        let balloon = self.account.leases.balloon;
         let footprint = self.measurement.held + self.measurement.usage.swapped;
         // Only the guest can say that a balloon leaves it short.
         let may_be_short = balloon > 0
@@ -213,7 +213,8 @@ impl Guest {
     }
 
     pub fn observation(&self, now: Duration) -> Observation {
-        let (measurement, status) = (&self.measurement, self.last_status());
+        let measurement = &self.measurement;
+        let status = self.last_status();
         let fresh = status.filter(|_| self.is_up);
         let lazy = fresh
             .filter(|status| status.can_drop_lazy != Some(false))

@@ -53,7 +53,8 @@ impl Ledger {
     pub fn add_outcome(&mut self, action: Action, outcome: Outcome) {
         let (bytes, cpu) =
             self.reclaimed.entry(if action.is_trim() { Action::Trim } else { action }).or_default();
-        (*bytes, *cpu) = (*bytes + outcome.freed, *cpu + outcome.cpu);
+        *bytes = *bytes + outcome.freed;
+        *cpu = *cpu + outcome.cpu;
     }
 }
 
@@ -93,7 +94,8 @@ impl Guest {
             uptime_seconds: status.uptime_seconds.saturating_add((now - *received).as_secs()),
             ..status.clone()
         });
-        let (estimate, ledger) = (self.account.estimate, &self.ledger);
+        let estimate = self.account.estimate;
+        let ledger = &self.ledger;
         let can_trim = status.as_ref().is_some_and(|status| status.trimmable_balloon().is_ok());
         let (trimmable, rest) = self.account.savings();
         let may_park = estimate.activity == Activity::Sleeping && swap.obstacle().is_none();

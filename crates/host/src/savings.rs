@@ -22,7 +22,8 @@ pub fn savings(host: &HostReport) -> Vec<String> {
         })
         .collect();
     let sum = |read: fn(&GuestReport) -> u64| host.guests.iter().map(read).sum::<u64>();
-    let (trim, park) = (sum(|guest| guest.trimmable.unwrap_or(0)), sum(|guest| guest.parkable));
+    let trim = sum(|guest| guest.trimmable.unwrap_or(0));
+    let park = sum(|guest| guest.parkable);
     let mut total = format!(
         "the guests cost {}, and could give up {}: {}",
         Size(host.charged),

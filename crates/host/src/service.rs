@@ -115,8 +115,10 @@ impl Service {
     /// Takes one step, and returns the guests that have gone. This reads only figures that the kernel gives without
     /// waiting.
     pub fn tick(&self) -> Vec<Name> {
-        let (ticker, state) = (&mut *self.ticker.lock(), &mut *self.shared.state.lock());
-        let (now, kernel) = (self.shared.now(), &*self.shared.kernel);
+        let ticker = &mut *self.ticker.lock();
+        let state = &mut *self.shared.state.lock();
+        let now = self.shared.now();
+        let kernel = &*self.shared.kernel;
         let gone = ticker.tasks.extract_if(.., |_, task| task.is_finished());
         let gone = gone.map(|(name, _)| name).collect();
         if now >= ticker.next_survey {
@@ -182,7 +184,8 @@ impl Service {
         }
         let tasks = policy.step(now, &host, &mut accounts);
 
-        let (need, is_dry_run) = (policy.need(), self.options.is_dry_run);
+        let need = policy.need();
+        let is_dry_run = self.options.is_dry_run;
         let interest = if need.deficit > 0 {
             Interest::Deficit
         } else if need.bytes > 0 || self.options.reclaim_idle.is_some() {
@@ -239,9 +242,11 @@ impl Service {
 
     /// The host and its guests, as of each guest's last poll. This waits for no guest.
     pub fn report(&self) -> HostReport {
-        let (now, state) = (self.shared.now(), &mut *self.shared.state.lock());
+        let now = self.shared.now();
+        let state = &mut *self.shared.state.lock();
         state.read_at = Some(now);
-        let (charges, capacity) = (state.measure(now, &*self.shared.kernel), state.capacity);
+        let charges = state.measure(now, &*self.shared.kernel);
+        let capacity = state.capacity;
         let cost = |&action: &Action| Some((action.into(), state.policy.measured_cost(action)?));
         let guests = || state.guests.values();
         HostReport {

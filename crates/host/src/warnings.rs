@@ -22,7 +22,8 @@ impl BudgetWarnings {
     /// `charged` is without page cache.
     pub fn check(&mut self, now: Duration, state: &State, charged: u64) {
         let capacity = state.capacity;
-        let (allowed, minimums) = (capacity.limited(capacity.allowed), state.minimums());
+        let allowed = capacity.limited(capacity.allowed);
+        let minimums = state.minimums();
         if !std::mem::replace(&mut self.has_warned_of_minimums, minimums > allowed)
             && minimums > allowed
         {
@@ -50,7 +51,8 @@ impl BudgetWarnings {
         };
         if now >= self.quiet_until {
             self.quiet_until = now + REPEAT_PERIOD;
-            let (charged, budget) = (Size(charged), Size(capacity.limited(capacity.budget)));
+            let charged = Size(charged);
+            let budget = Size(capacity.limited(capacity.budget));
             tracing::warn!(
                 "the budget cannot be kept: the guests cost {charged} of {budget}, and {problem}"
             );

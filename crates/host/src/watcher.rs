@@ -132,7 +132,8 @@ impl Watcher<'_> {
         let (reply, cpu) = self.timed(timeout(STATUS_TIMEOUT, self.vmm.status())).await;
         let is_silent = reply.is_err();
         let status = reply.ok().and_then(Result::ok).filter(is_plausible);
-        let (now, state) = (self.shared.now(), &mut *self.shared.state.lock());
+        let now = self.shared.now();
+        let state = &mut *self.shared.state.lock();
         let guest = state.guests.get_mut(self.name)?;
         if status.as_ref().zip(guest.last_status()).is_some_and(|(new, old)| new.pid != old.pid) {
             // Another guest has taken the name.
@@ -181,7 +182,8 @@ impl Watcher<'_> {
 
     /// Carries out an order, and tells the policy what the kernel's figures show it to have gained and cost.
     async fn carry_out(&self, task: Task) -> Option<()> {
-        let (action, bytes) = (task.order.action, task.order.bytes);
+        let action = task.order.action;
+        let bytes = task.order.bytes;
         let outcome = match action {
             Action::Offload => self.outcome_of(self.process.offload(bytes).await),
             Action::DropCache => {
@@ -201,7 +203,8 @@ impl Watcher<'_> {
             self.name,
             Size(freed)
         );
-        let (now, state) = (self.shared.now(), &mut *self.shared.state.lock());
+        let now = self.shared.now();
+        let state = &mut *self.shared.state.lock();
         let shared::State { guests, policy, swap, .. } = state;
         let guest = guests.get_mut(self.name)?;
         guest.measure(now, swap.latency)?;
@@ -253,7 +256,8 @@ impl Watcher<'_> {
         if order.action != Action::Park || ended.reason != Reason::Done {
             self.poll().await?;
         }
-        let (now, used) = (self.shared.now(), self.process.cpu()?);
+        let now = self.shared.now();
+        let used = self.process.cpu()?;
         self.shared.with_guest(self.name, |guest| match ended.reason {
             Reason::Busy => guest.last_active.note(now),
             _ if is_watched => guest.last_active.restart(now, used),

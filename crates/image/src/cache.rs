@@ -307,12 +307,10 @@ impl Cache {
     /// Its images, the most recently used first.
     pub fn list(&self) -> anyhow::Result<Vec<Entry>> {
         let entry = |id: String| {
-            let ((record, record_file), image) =
-                (self.record(&id)?, File::open(self.file(&id, "erofs")).ok()?);
-            let (bytes, last_used) = (
-                image.metadata().ok()?.blocks() * 512,
-                record_file.metadata().ok()?.modified().ok()?,
-            );
+            let (record, record_file) = self.record(&id)?;
+            let image = File::open(self.file(&id, "erofs")).ok()?;
+            let bytes = image.metadata().ok()?.blocks() * 512;
+            let last_used = record_file.metadata().ok()?.modified().ok()?;
             Some(Entry {
                 id,
                 source: record.source,

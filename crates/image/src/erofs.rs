@@ -63,15 +63,17 @@ pub fn finish(mut tree: Tree, store: &mut Store, uuid: &[u8]) -> anyhow::Result<
     // Folders hold inode numbers, so those come first. None is 0, which programs take for a deleted entry.
     let mut end = SLOT_BYTES;
     for &id in &order {
-        let (head, contents) =
-            (INODE_BYTES + xattrs(&tree.nodes[id])?.len(), contents(&tree, &places, id)?.len());
+        let head = INODE_BYTES + xattrs(&tree.nodes[id])?.len();
+        let contents = contents(&tree, &places, id)?.len();
         let bytes = head + if head + contents <= BLOCK_BYTES { contents } else { 0 };
         if end % BLOCK_BYTES + bytes > BLOCK_BYTES {
             end = end.next_multiple_of(BLOCK_BYTES);
         }
-        (places[id].offset, end) = (end, (end + bytes).next_multiple_of(SLOT_BYTES));
+        places[id].offset = end;
+        end = (end + bytes).next_multiple_of(SLOT_BYTES);
     }
-    let (metadata_start, mut metadata) = (store.end, vec![0; end]);
+    let metadata_start = store.end;
+    let mut metadata = vec![0; end];
     store.end += (end as u64).next_multiple_of(BLOCK);
     for &id in &order {
         let inode = inode(&tree, &places, id, store)?;
@@ -79,7 +81,10 @@ pub fn finish(mut tree: Tree, store: &mut Store, uuid: &[u8]) -> anyhow::Result<
     }
 
     let root = u16::try_from(places[ROOT].offset / SLOT_BYTES)?;
-    let (checksum, features, block_bits, build_time) = (0_u32, 0_u32, 12_u16, [0_u8; 12]);
+    let checksum = 0_u32;
+    let features = 0_u32;
+    let block_bits = 12_u16;
+    let build_time = [0_u8; 12];
     let superblock = [
         &little_endian![MAGIC, checksum, features, block_bits, root, order.len() as u64][..],
         &build_time,
@@ -97,8 +102,9 @@ fn block(offset: u64) -> anyhow::Result<u32> {
 
 /// The live nodes, each folder's together, and a place for every node.
 fn survey(tree: &Tree) -> (Vec<Id>, Vec<Place>) {
-    let (mut order, mut places, mut next) =
-        (vec![ROOT], vec![Place::default(); tree.nodes.len()], 0);
+    let mut order = vec![ROOT];
+    let mut places = vec![Place::default(); tree.nodes.len()];
+    let mut next = 0;
     places[ROOT].links = 2;
     while let Some(&folder) = order.get(next) {
         next += 1;
@@ -133,7 +139,8 @@ fn types(node: &Node) -> (u32, u16) {
 /// An inode, and what is stored beside it. Larger contents go to the end of `store`.
 fn inode(tree: &Tree, places: &[Place], id: Id, store: &mut Store) -> anyhow::Result<Vec<u8>> {
     let node = &tree.nodes[id];
-    let (xattrs, contents) = (xattrs(node)?, contents(tree, places, id)?);
+    let xattrs = xattrs(node)?;
+    let contents = contents(tree, places, id)?;
     let is_inline =
         !contents.is_empty() && INODE_BYTES + xattrs.len() + contents.len() <= BLOCK_BYTES;
     let bytes = contents.len() as u64;
@@ -207,7 +214,8 @@ fn contents(tree: &Tree, places: &[Place], id: Id) -> anyhow::Result<Vec<u8>> {
         children.iter().map(|(name, child)| (&name[..], child.id)).collect();
     entries.extend([(&b"."[..], id), (b"..", places[id].parent)]);
     entries.sort_unstable();
-    let (mut bytes, mut left) = (Vec::new(), &entries[..]);
+    let mut bytes = Vec::new();
+    let mut left = &entries[..];
     while !left.is_empty() {
         let mut used = 0;
         let fits = left.iter().take_while(|(name, _)| {

@@ -118,7 +118,8 @@ fn run(
     mut watch: impl FnMut() -> anyhow::Result<u64>,
 ) -> anyhow::Result<Vec<u8>> {
     let capture = || anyhow::Ok(std::fs::File::from(memfd_create("skopeo", MemfdFlags::CLOEXEC)?));
-    let (output, error) = (capture()?, capture()?);
+    let output = capture()?;
+    let error = capture()?;
     command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(error.try_clone()?);
     // SAFETY: this makes one system call, which is safe between fork and exec.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
@@ -140,7 +141,8 @@ fn run(
             None => std::thread::sleep(POLL_PERIOD),
         }
     };
-    let (mut wanted, mut bytes) = (if status.success() { output } else { error }, Vec::new());
+    let mut wanted = if status.success() { output } else { error };
+    let mut bytes = Vec::new();
     wanted.rewind().and_then(|()| wanted.read_to_end(&mut bytes))?;
     let end = String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(MAX_QUOTED_BYTES)..]);
     ensure!(status.success(), "skopeo has failed: {}", end.trim().replace(char::is_control, " "));

@@ -36,9 +36,11 @@ const READ_ONLY_COMPATIBLE: u32 = 0x1 | 0x2 | 0x8 | 0x20 | 0x40;
 pub fn format(file: &File, size: Size) -> anyhow::Result<()> {
     let groups = u32::try_from(size.clamp(MIN_SCRATCH, MAX_SCRATCH).0.div_ceil(MIN_SCRATCH.0))?;
     let block_bitmaps = 1 + (groups * DESCRIPTOR_BYTES).div_ceil(BLOCK_BYTES);
-    let (inode_bitmaps, tables) = (block_bitmaps + groups, block_bitmaps + 2 * groups);
+    let inode_bitmaps = block_bitmaps + groups;
+    let tables = block_bitmaps + 2 * groups;
     let folders = tables + groups * TABLE_BLOCKS;
-    let (total, used) = (groups * PER_GROUP, folders + 2);
+    let total = groups * PER_GROUP;
+    let used = folders + 2;
     let write = |block: u32, offset: u32, bytes: &[u8]| {
         file.write_all_at(bytes, u64::from(block) * u64::from(BLOCK_BYTES) + u64::from(offset))
     };
@@ -68,8 +70,9 @@ pub fn format(file: &File, size: Size) -> anyhow::Result<()> {
     let root = [(".", ROOT_INODE), ("..", ROOT_INODE), ("lost+found", LOST_AND_FOUND_INODE)];
     let lost_and_found = [(".", LOST_AND_FOUND_INODE), ("..", ROOT_INODE)];
     for (block, entries) in (folders..).zip([&root[..], &lost_and_found]) {
-        let (mode, links, sectors) =
-            (0o040_700_u32, u16::try_from(entries.len())?, BLOCK_BYTES / 512);
+        let mode = 0o040_700_u32;
+        let links = u16::try_from(entries.len())?;
+        let sectors = BLOCK_BYTES / 512;
         let inode = little_endian![mode, BLOCK_BYTES, 0_u128, 0_u16, links, sectors, 0_u64, block];
         write(tables, (entries[0].1 - 1) * u32::from(INODE_BYTES), &inode)?;
         write(block, 0, &folder(entries)?)?;
@@ -78,9 +81,14 @@ pub fn format(file: &File, size: Size) -> anyhow::Result<()> {
 }
 
 fn superblock(total: u32, used: u32) -> Vec<u8> {
-    let (log_block_kib, is_clean, on_error_go_read_only, revision) = (2_u32, 1_u16, 2_u16, 1_u32);
-    let (half_md4, signed_hashes, extra_inode_bytes, log_groups_per_flex) =
-        (1_u8, 1_u32, 32_u16, 4_u8);
+    let log_block_kib = 2_u32;
+    let is_clean = 1_u16;
+    let on_error_go_read_only = 2_u16;
+    let revision = 1_u32;
+    let half_md4 = 1_u8;
+    let signed_hashes = 1_u32;
+    let extra_inode_bytes = 32_u16;
+    let log_groups_per_flex = 4_u8;
     let mut bytes = vec![0; 1024];
     for (offset, fields) in [
         (0x00, little_endian![total, total, 0_u32, total - used, total - LOST_AND_FOUND_INODE]),
@@ -107,7 +115,8 @@ fn bitmap(set: u32) -> Vec<u8> {
 
 /// The block of a folder that holds only folders. Its last entry reaches to its end.
 fn folder(entries: &[(&str, u32)]) -> anyhow::Result<Vec<u8>> {
-    let (mut bytes, is_folder) = (Vec::new(), 2_u8);
+    let mut bytes = Vec::new();
+    let is_folder = 2_u8;
     for (index, (name, inode)) in entries.iter().enumerate() {
         let start = bytes.len();
         let end = if index + 1 == entries.len() {

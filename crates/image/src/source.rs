@@ -58,7 +58,8 @@ impl Source {
     /// Text that names no file is a reference only if it looks like one, so that a mistyped path pulls nothing.
     pub fn parse(text: &OsStr) -> anyhow::Result<Self> {
         let text = if text == "-" { OsStr::new("/dev/stdin") } else { text };
-        let (name, path) = (text.to_string_lossy().into_owned(), Path::new(text));
+        let name = text.to_string_lossy().into_owned();
+        let path = Path::new(text);
         if let Some((folder, _)) = name.rsplit_once(':').filter(|_| !path.exists()) {
             ensure!(
                 !Path::new(folder).join(OCI_MARKER).exists(),
@@ -132,8 +133,8 @@ impl Source {
             for (path, found) in entries {
                 let name = path.strip_prefix(root)?;
                 let first = *first_names.entry((found.dev(), found.ino())).or_insert(name);
-                let (target, attributes) =
-                    (path.read_link().ok(), folder::extended_attributes(path)?);
+                let target = path.read_link().ok();
+                let attributes = folder::extended_attributes(path)?;
                 let numbers = (
                     found.mode(),
                     found.uid(),
@@ -173,8 +174,8 @@ impl Source {
             &[(PathBuf, Metadata)],
         ) -> anyhow::Result<(crate::convert::Unpacked, crate::Settings)>,
     ) -> anyhow::Result<Image> {
-        let (started, entries) =
-            (SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs(), survey()?);
+        let started = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
+        let entries = survey()?;
         let stamp = stamp(&entries);
         if let Some(image) = cache.by_stamp(&stamp) {
             return Ok(image);
@@ -270,8 +271,10 @@ fn hash_contents(input: impl Read, hash: &mut Sha256) -> io::Result<()> {
 /// Copies a pipe, which can be read only once.
 fn spool(converter: &Converter<'_>, pipe: File) -> anyhow::Result<File> {
     converter.progress.begin("reading", 0);
-    let (mut pipe, mut copy) = (Counted(pipe, converter.progress), converter.cache.unnamed_file()?);
-    let (mut buffer, mut total) = (vec![0; 64 << 10], 0);
+    let mut pipe = Counted(pipe, converter.progress);
+    let mut copy = converter.cache.unnamed_file()?;
+    let mut buffer = vec![0; 64 << 10];
+    let mut total = 0;
     while let count @ 1.. = pipe.read(&mut buffer)? {
         total += count as u64;
         ensure!(total <= converter.limit.0, too_large(converter.limit));

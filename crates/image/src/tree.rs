@@ -156,7 +156,10 @@ impl Tree {
     fn walk(&mut self, path: &[u8], walk: Walk) -> anyhow::Result<Option<Id>> {
         let creates = walk != Walk::Find;
         let mut pending: Vec<Vec<u8>> = names(path).rev().map(Vec::from).collect();
-        let (mut trail, mut current, mut links, layer) = (Vec::new(), ROOT, 0, self.layer);
+        let mut trail = Vec::new();
+        let mut current = ROOT;
+        let mut links = 0;
+        let layer = self.layer;
         while let Some(name) = pending.pop() {
             self.take_steps(1)?;
             if name == b".." {
@@ -185,7 +188,8 @@ impl Tree {
             links += 1;
             ensure!(links <= MAX_LINKS_FOLLOWED, "its path leads through a loop of symbolic links");
             if target.starts_with(b"/") {
-                (trail, current) = (Vec::new(), ROOT);
+                trail = Vec::new();
+                current = ROOT;
             }
             pending.extend(names(target).rev().map(Vec::from));
             self.take_steps(target.len() / 32)?;

@@ -33,7 +33,8 @@ pub fn apply(setup: &Setup) -> Outcome<()> {
     if !is_clone || !setup.addresses.is_empty() {
         configure_network(setup)?;
     }
-    let (name, host) = (format!("{hostname}\n"), format!("127.0.1.1 {hostname}\n"));
+    let name = format!("{hostname}\n");
+    let host = format!("127.0.1.1 {hostname}\n");
     if !is_clone || update_names(&name, &host).is_err() {
         replace("/etc/hostname", &name)?;
         replace("/etc/hosts", &(hosts() + &host))?;
@@ -108,7 +109,8 @@ fn set(socket: &OwnedFd, interface: &str, request: u32, value: &[u8]) -> Result<
 }
 
 fn add_default_route(socket: &OwnedFd, gateway: Ipv4Addr) -> Result<()> {
-    let (any, mut rtentry) = (socket_address(Ipv4Addr::UNSPECIFIED), [0; 120]);
+    let any = socket_address(Ipv4Addr::UNSPECIFIED);
+    let mut rtentry = [0; 120];
     // The destination, the gateway and the mask.
     rtentry[8..56].copy_from_slice([any, socket_address(gateway), any].as_flattened());
     rtentry[56..58].copy_from_slice(&ROUTE_FLAGS.to_ne_bytes());

@@ -20,8 +20,8 @@ core::arch::global_asm!(
 );
 
 extern "C" fn start() -> ! {
-    let (access, flags) =
-        (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
     // SAFETY: the mapping is new and is never unmapped, so the heap is its only user.
     unsafe {
         let Ok(heap) = mmap_anonymous(core::ptr::null_mut(), HEAP_BYTES, access, flags) else {

@@ -60,7 +60,8 @@ pub fn write_file(path: &str, contents: &[u8]) -> Result<()> {
 /// Reads at most 1 MiB.
 pub fn read_file(path: &str) -> Result<Vec<u8>> {
     let file = open(path, OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
-    let (mut contents, mut buffer) = (Vec::new(), [0; 4096]);
+    let mut contents = Vec::new();
+    let mut buffer = [0; 4096];
     while contents.len() < 1 << 20
         && let count @ 1.. = read(&file, &mut buffer)?
     {
@@ -112,7 +113,8 @@ pub fn execute(
     fn pointers(strings: &[impl AsRef<CStr>]) -> Vec<*const c_char> {
         strings.iter().map(|string| string.as_ref().as_ptr()).chain([core::ptr::null()]).collect()
     }
-    let (arguments, environment) = (pointers(arguments), pointers(environment));
+    let arguments = pointers(arguments);
+    let environment = pointers(environment);
     // SAFETY: each list ends with a null pointer, and points to strings that outlive the call.
     let outcome =
         unsafe { syscall!(Sysno::execve, path.as_ptr(), arguments.as_ptr(), environment.as_ptr()) };
@@ -179,12 +181,10 @@ pub fn listen() -> Result<OwnedFd> {
 
 /// Accepts a connection from the host. One from inside the guest could be an ordinary user's, and is closed.
 pub fn accept(listener: &OwnedFd) -> Option<OwnedFd> {
-    let (mut peer, mut length) =
-        (VsockAddress::default(), u32::try_from(size_of::<VsockAddress>()).ok()?);
-    let (fd, flags) = (
-        listener.as_raw_fd().cast_unsigned(),
-        (SocketFlags::CLOEXEC | SocketFlags::NONBLOCK).bits(),
-    );
+    let mut peer = VsockAddress::default();
+    let mut length = u32::try_from(size_of::<VsockAddress>()).ok()?;
+    let fd = listener.as_raw_fd().cast_unsigned();
+    let flags = (SocketFlags::CLOEXEC | SocketFlags::NONBLOCK).bits();
     // SAFETY: the call fills in an address of at most `length` bytes, and returns a new descriptor.
     let socket = unsafe {
         OwnedFd::from_raw_fd(

@@ -36,7 +36,8 @@ impl User {
     pub fn find(text: &str) -> Outcome<Self> {
         let (user, group) = text.split_once(':').unwrap_or((text, ""));
         let user = if user.is_empty() { "0" } else { user };
-        let (passwd, groups) = (read("/etc/passwd"), read("/etc/group"));
+        let passwd = read("/etc/passwd");
+        let groups = read("/etc/group");
         let entry =
             records(&passwd, 6).find(|entry| entry[if id(user).is_some() { 2 } else { 0 }] == user);
         let number = |name, listed: Option<&str>| {

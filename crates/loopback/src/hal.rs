@@ -55,7 +55,8 @@ impl DmaPool {
         let mut taken = self.taken.lock();
         let first = taken.windows(pages).position(|window| !window.contains(&true))?;
         taken[first..first + pages].fill(true);
-        let (memory, address) = (self.ram.memory(), GuestAddress((first * PAGE_SIZE) as u64));
+        let memory = self.ram.memory();
+        let address = GuestAddress((first * PAGE_SIZE) as u64);
         memory.write_slice(&vec![0; pages * PAGE_SIZE], address).ok()?;
         Some((address.0, NonNull::new(memory.get_host_address(address).ok()?)?))
     }

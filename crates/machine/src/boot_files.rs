@@ -57,7 +57,8 @@ fn open(path: &Path, what: &str) -> anyhow::Result<File> {
 /// A compressed file may have several members, as parallel compressors write it. Whatever follows the last is
 /// ignored: a kernel build appends the unpacked size.
 fn decompress(file: File) -> anyhow::Result<File> {
-    let (mut input, mut output) = (BufReader::new(&file), memory_file()?);
+    let mut input = BufReader::new(&file);
+    let mut output = memory_file()?;
     loop {
         let mut magic = [0; 8];
         // A file that is too short for any of these is refused by the loader.

@@ -34,7 +34,8 @@ fn lock_own() -> io::Result<()> {
     let files = mappings.iter().filter(|mapping| mapping.inode != 0);
     for mapping in files.filter(|mapping| mapping.perms.contains(MMPermissions::EXECUTE)) {
         let [start, end] = <[u64; 2]>::from(mapping.address).map(usize::try_from);
-        let (start, end) = (start.map_err(io::Error::other)?, end.map_err(io::Error::other)?);
+        let start = start.map_err(io::Error::other)?;
+        let end = end.map_err(io::Error::other)?;
         let pointer = std::ptr::with_exposed_provenance_mut(start);
         // SAFETY: the range is a loaded program's or library's, and locking changes none of it.
         unsafe { mlock_with(pointer, end - start, MlockFlags::ONFAULT) }?;

@@ -61,7 +61,8 @@ impl SpinDetector {
         let offset =
             |wanted: &str| counters.iter().find(|(name, _)| name == wanted).map(|found| found.1);
         let resolved = ["pf_fixed", "pf_emulate", "pf_spurious", "pf_guest"].map(offset);
-        let (taken, resolved) = (offset("pf_taken")?, resolved.into_iter().collect::<Option<_>>()?);
+        let taken = offset("pf_taken")?;
+        let resolved = resolved.into_iter().collect::<Option<_>>()?;
         start_cpu_timer(signal).then_some(Self { statistics, taken, resolved, baseline: (0, 0) })
     }
 
@@ -72,7 +73,8 @@ impl SpinDetector {
                 .read_exact_at(&mut value, offset)
                 .map_or(0, |()| u64::from_ne_bytes(value))
         };
-        let (taken, resolved) = (read(&self.taken), self.resolved.iter().map(read).sum());
+        let taken = read(&self.taken);
+        let resolved = self.resolved.iter().map(read).sum();
         if resolved != self.baseline.1 {
             self.baseline = (taken, resolved);
         }
@@ -104,8 +106,10 @@ fn start_cpu_timer(signal: libc::c_int) -> bool {
     let schedule = libc::itimerspec { it_interval: period, it_value: period };
     // SAFETY: all zeros is a valid `sigevent`, and each pointer is to a live value of the right type.
     unsafe {
-        let (mut event, mut timer) = (std::mem::zeroed::<libc::sigevent>(), std::ptr::null_mut());
-        (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_THREAD_ID, signal);
+        let mut event = std::mem::zeroed::<libc::sigevent>();
+        let mut timer = std::ptr::null_mut();
+        event.sigev_notify = libc::SIGEV_THREAD_ID;
+        event.sigev_signo = signal;
         event.sigev_notify_thread_id = libc::gettid();
         libc::timer_create(libc::CLOCK_THREAD_CPUTIME_ID, &mut event, &mut timer) == 0
             && libc::timer_settime(timer, 0, &schedule, std::ptr::null_mut()) == 0

@@ -88,7 +88,8 @@ impl Vcpus {
 
     pub fn cpu_time(&self) -> Duration {
         let of_thread = |thread: &JoinHandle<()>| {
-            let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+            let mut clock = 0;
+            let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
             // SAFETY: the thread has not been joined, so its handle is valid. Each call writes only to the one value
             // that it is given.
             unsafe {

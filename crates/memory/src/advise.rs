@@ -156,7 +156,9 @@ impl RangeDiscarder {
         let ranges: Vec<_> =
             ranges.map(|(iov_base, iov_len)| libc::iovec { iov_base, iov_len }).collect();
         let call = |ranges: &[libc::iovec]| {
-            let (fd, start, count) = (process.as_raw_fd(), ranges.as_ptr(), ranges.len());
+            let fd = process.as_raw_fd();
+            let start = ranges.as_ptr();
+            let count = ranges.len();
             // SAFETY: the kernel reads `count` ranges at `start`, and each lies in guest RAM.
             usize::try_from(unsafe {
                 libc::syscall(libc::SYS_process_madvise, fd, start, count, advice, 0)

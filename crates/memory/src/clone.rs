@@ -76,7 +76,8 @@ impl GuestRam {
         }
         let mut ends = BTreeMap::new();
         for run in runs {
-            let ((start, len), offset) = (self.host_range(run), self.file_offset(run.start));
+            let (start, len) = self.host_range(run);
+            let offset = self.file_offset(run.start);
             let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
             // SAFETY: a run lies in guest RAM, to which no Rust reference exists.
             unsafe { mm::mmap(start, len, PROTECTION, flags, file, offset) }?;
@@ -108,8 +109,8 @@ impl GuestRam {
         if cuts && runs.cuts >= if is_whole { MAX_CUTS } else { MAX_CUTS_WITHIN_BLOCKS } {
             return false;
         }
-        let ((start, len), flags) =
-            (self.host_range(run), MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE);
+        let (start, len) = self.host_range(run);
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: a run lies in guest RAM, to which no Rust reference exists.
         if unsafe { mm::mmap_anonymous(start, len, PROTECTION, flags) }.is_err() {
             return false;

@@ -74,7 +74,8 @@ impl LazyBlocks {
             return Vec::new();
         }
         let is_host_short = !self.host_has_spare_memory(now);
-        let (mut due, mut kept) = (Vec::new(), 0);
+        let mut due = Vec::new();
+        let mut kept = 0;
         for (index, history) in
             self.history.iter_mut().enumerate().filter(|(_, history)| history.lazy)
         {

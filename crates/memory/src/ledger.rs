@@ -114,7 +114,8 @@ impl Ledger {
         words.iter().for_each(|word| word.store(0, Relaxed));
         let entry = &mut self.entries[block.0];
         self.held -= usize::from(entry.held);
-        (entry.held, entry.newly_held) = (0, 0);
+        entry.held = 0;
+        entry.newly_held = 0;
     }
 
     /// A bit for each of a block's pages, or `None` if the balloon holds none of them.

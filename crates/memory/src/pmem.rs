@@ -27,7 +27,8 @@ pub(crate) fn map(
     let padded = length(bytes.next_multiple_of(BLOCK_SIZE))?;
     let region =
         MmapRegion::build(None, padded, libc::PROT_READ, flags).map_err(io::Error::other)?;
-    let (start, flags) = (region.as_ptr().cast(), MapFlags::SHARED | MapFlags::FIXED);
+    let start = region.as_ptr().cast();
+    let flags = MapFlags::SHARED | MapFlags::FIXED;
     // SAFETY: this replaces the start of a mapping that was just made, and that nothing has read.
     // `region` unmaps both parts when it is dropped.
     unsafe { mm::mmap(start, length(bytes)?, ProtFlags::READ, flags, file, 0) }?;

@@ -138,7 +138,8 @@ impl GuestRam {
             let _ = self.hint(region.pages, hint);
         }
 
-        let (protection, flags) = (PROTECTION.bits().cast_signed(), flags.bits().cast_signed());
+        let protection = PROTECTION.bits().cast_signed();
+        let flags = flags.bits().cast_signed();
         // SAFETY: the range was just mapped like this, and stays so for as long as the view lives.
         let view = unsafe { MmapRegion::build_raw(start.cast(), len, protection, flags) };
         let address = GuestAddress(crate::pages::bytes(region.pages.start));

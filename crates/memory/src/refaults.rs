@@ -73,7 +73,10 @@ impl RefaultWatch {
 
     /// Forgets the refaults before `due`.
     pub fn restart(&mut self, due: Millis) {
-        (self.due, self.resident_pages, self.last, self.recent) = (Some(due), None, None, 0);
+        self.due = Some(due);
+        self.resident_pages = None;
+        self.last = None;
+        self.recent = 0;
     }
 
     pub fn stop(&mut self) {
@@ -88,7 +91,8 @@ impl RefaultWatch {
             .zip(self.resident_pages)
             .is_some_and(|(pages, before)| pages.abs_diff(before) < NOTABLE_PAGES)
         {
-            (self.due, self.recent) = (Some(now + QUIET_PERIOD), self.recent / 2);
+            self.due = Some(now + QUIET_PERIOD);
+            self.recent = self.recent / 2;
             return None;
         }
         self.resident_pages = pages;

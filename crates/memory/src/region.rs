@@ -48,7 +48,8 @@ impl Kind {
         // `MAP_NORESERVE`, because hugetlb would keep the reservation for an untouched page even
         // after the guest has freed it.
         let flags = MapFlags::FIXED | MapFlags::NORESERVE;
-        let (private, shared) = (flags | MapFlags::PRIVATE, flags | MapFlags::SHARED);
+        let private = flags | MapFlags::PRIVATE;
+        let shared = flags | MapFlags::SHARED;
         // SAFETY: the caller allows the range to be replaced.
         let mapped = unsafe {
             match self {
@@ -143,7 +144,8 @@ fn hugetlb_file(bytes: u64) -> io::Result<OwnedFd> {
 
 /// Fails unless the hugetlb pool could supply this many bytes at the moment.
 pub(crate) fn check_hugetlb_pool(bytes: u64) -> io::Result<()> {
-    let (file, len) = (hugetlb_file(bytes)?, bytes.try_into().map_err(io::Error::other)?);
+    let file = hugetlb_file(bytes)?;
+    let len = bytes.try_into().map_err(io::Error::other)?;
     // SAFETY: the kernel picks the address, and the mapping is gone again before anything uses it.
     unsafe {
         let start =

@@ -37,14 +37,16 @@ impl GuestRam {
         unused: &BalloonedPages,
         mut write: impl FnMut(u64, &[u8]) -> io::Result<()>,
     ) -> io::Result<Vec<Range<u32>>> {
-        let (mut live, mut buffer) = (Vec::<Range<u32>>::new(), vec![0; BLOCK_PAGES * PAGE_BYTES]);
+        let mut live = Vec::<Range<u32>>::new();
+        let mut buffer = vec![0; BLOCK_PAGES * PAGE_BYTES];
         for (number, block) in
             (0..).zip(0..self.blocks()).map(|(number, index)| (number, Block(index)))
         {
             if !self.has_block(block) {
                 continue;
             }
-            let (mut pages, is_unused) = (self.may_have_data(block), unused.of(block));
+            let mut pages = self.may_have_data(block);
+            let is_unused = unused.of(block);
             (0..).zip(&mut pages).for_each(|(page, is_live)| *is_live &= !is_unused(page));
             let mut has_data = false;
             for run in Run::matching(block.first_page(), &pages, |&is_live| is_live) {
@@ -71,10 +73,8 @@ impl GuestRam {
 
     /// For each page of a block, `false` if it is known to hold nothing.
     fn may_have_data(&self, block: Block) -> Vec<bool> {
-        let (run, region) = (
-            self.block_run(block),
-            self.find_region(block.first_page()).expect("the block is RAM"),
-        );
+        let run = self.block_run(block);
+        let region = self.find_region(block.first_page()).expect("the block is RAM");
         let resident = || self.presence(block).resident_runs().collect();
         let mut runs: Vec<_> = match &region.kind {
             Kind::SharedFile(file) => data_runs(file, region.pages.start, run),
@@ -98,7 +98,8 @@ fn data_runs(file: &std::os::fd::OwnedFd, first_page: usize, run: Run) -> Vec<Ru
     let find = |from: SeekFrom| {
         seek(file, from).map(|offset| first_page + usize::try_from(offset / PAGE_SIZE).unwrap_or(0))
     };
-    let (mut runs, mut next) = (Vec::new(), run.start);
+    let mut runs = Vec::new();
+    let mut next = run.start;
     while next < run.end {
         let start = match find(SeekFrom::Data(bytes(next - first_page))) {
             Ok(start) if start < run.end => start,

@@ -77,7 +77,8 @@ const SINGLE: &[(&str, &str, Read)] = &[
     }),
     ("ebb_discard_duration_seconds", "Time that the host's kernel took over a discard.", |guest| {
         let discards = discards(guest)?;
-        let (sum, buckets) = (discards.time().as_secs_f64(), discards.duration_buckets());
+        let sum = discards.time().as_secs_f64();
+        let buckets = discards.duration_buckets();
         Some(Value::Histogram { sum, buckets })
     }),
 ];

@@ -88,7 +88,8 @@ impl Ring {
         written: u32,
     ) -> Result<(), Fault> {
         let Some(queue) = &mut self.queue else { return Ok(()) };
-        (self.needs_signal, self.is_busy) = (true, true);
+        self.needs_signal = true;
+        self.is_busy = true;
         queue.add_used(memory, head, written).map_err(|_| Fault::BadIndex(self.index))
     }
 

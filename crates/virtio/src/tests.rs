@@ -62,10 +62,8 @@ struct Driver {
 
 impl Driver {
     fn new() -> Self {
-        let (memory, turns) = (
-            GuestMemoryMmap::from_ranges(&[(GuestAddress(0), RAM_BYTES)]).unwrap(),
-            Arc::default(),
-        );
+        let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), RAM_BYTES)]).unwrap();
+        let turns = Arc::default();
         let mmio =
             Mmio::new(Echo(memory.clone(), Arc::clone(&turns)), Notifiers::new().unwrap()).unwrap();
         Self { memory, mmio, turns }
@@ -174,7 +172,8 @@ fn a_buffer_outside_ram_is_never_touched_and_a_suppressed_interrupt_is_not_sent(
 
 #[test]
 fn bad_features_a_bad_queue_or_a_bad_index_stop_the_device_until_a_reset() {
-    let (driver, failed) = (Driver::new(), VIRTIO_CONFIG_S_NEEDS_RESET);
+    let driver = Driver::new();
+    let failed = VIRTIO_CONFIG_S_NEEDS_RESET;
     assert_eq!(
         driver.start_with([FEATURE << 1, 1], 0x2000),
         failed | 0x7,
@@ -221,7 +220,8 @@ fn a_paused_device_does_nothing_at_all() {
 
 #[test]
 fn while_its_irq_is_masked_a_device_acts_only_on_the_drivers_notification() {
-    let (driver, is_unmasked) = (Driver::new(), Arc::new(AtomicBool::new(true)));
+    let driver = Driver::new();
+    let is_unmasked = Arc::new(AtomicBool::new(true));
     let probed = Arc::clone(&is_unmasked);
     driver.mmio.notifiers().set_irq_probe(move || probed.load(SeqCst));
     let driver = driver.start();

@@ -109,7 +109,8 @@ impl Drop for Worker {
 }
 
 fn run(state: &Mutex<State>, notifiers: &Notifiers) {
-    let (mut was_kicked, mut retry) = (false, MASKED_RETRY.0);
+    let mut was_kicked = false;
+    let mut retry = MASKED_RETRY.0;
     loop {
         let mut state = state.lock();
         if state.stopping {

@@ -43,7 +43,9 @@ enum Step {
 /// other's data.
 pub fn vsock(input: &[u8]) {
     let Some(((), steps)) = crate::script::<(), Step>(input) else { return };
-    let (mut rig, mut peers, mut last) = (Rig::new(), Vec::new(), Header::default());
+    let mut rig = Rig::new();
+    let mut peers = Vec::new();
+    let mut last = Header::default();
     let data = [FROM_GUEST; 1 << 16];
     for step in steps {
         peers.extend(rig.accepted.try_iter().map(|(_, stream)| stream));

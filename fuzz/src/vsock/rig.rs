@@ -55,7 +55,8 @@ impl Rig {
         let address = SocketAddr::from_abstract_name(name).unwrap();
         let listener = UnixListener::bind_addr(&address).unwrap();
         listener.set_nonblocking(true).unwrap();
-        let ((sender, accepted), is_backlog_full) = (mpsc::channel(), Arc::<AtomicBool>::default());
+        let (sender, accepted) = mpsc::channel();
+        let is_backlog_full = Arc::<AtomicBool>::default();
         let is_full = Arc::clone(&is_backlog_full);
         let connect = move |port| match port {
             CLOSED_PORT => Err(io::ErrorKind::ConnectionRefused.into()),
@@ -106,7 +107,8 @@ impl Rig {
         (0..2).for_each(|_| self.driver.serve(0));
         self.has_offered = !self.driver.is_completed(RX);
         (!self.has_offered).then(|| {
-            let (memory, mut header) = (self.driver.ram.memory(), Header::default());
+            let memory = self.driver.ram.memory();
+            let mut header = Header::default();
             memory.read_slice(header.as_mut_bytes(), GuestAddress(RX_BUFFER)).unwrap();
             let mut payload = vec![0; header.len.get() as usize];
             memory.read_slice(&mut payload, GuestAddress(RX_BUFFER + HEADER_BYTES as u64)).unwrap();

@@ -87,7 +87,8 @@ impl<'m> Buddy<'m> {
         frames: Range<Frame>,
         metadata: &'m mut [u8],
     ) -> Result<(), RegionError> {
-        let (mut next, end) = (frames.start.0, frames.end.0);
+        let mut next = frames.start.0;
+        let end = frames.end.0;
         self.map.add(frames, metadata)?;
         self.total += end - next;
 
@@ -101,7 +102,8 @@ impl<'m> Buddy<'m> {
             if missing > 0 {
                 region.prepare_split(edge);
                 let pageblock = region.pageblock(edge);
-                (pageblock.used, pageblock.pinned) = (missing, missing);
+                pageblock.used = missing;
+                pageblock.pinned = missing;
             }
         }
 
@@ -252,7 +254,8 @@ impl<'m> Buddy<'m> {
     pub(super) fn mark_used(&mut self, block: Block, state: State) {
         let region = self.map.region(block.frame.0);
         let page = region.page(block.frame.0);
-        (page.state, page.order) = (state, block.order.0);
+        page.state = state;
+        page.order = block.order.0;
         if block.order < Order::PAGEBLOCK {
             let pageblock = region.pageblock(block.frame.0);
             pageblock.used += pages_as_u16(block.order.pages());
@@ -284,7 +287,8 @@ impl<'m> Buddy<'m> {
     /// Returns a used block to the free lists, merging it with free buddies in the same region.
     #[inline(always)]
     pub(super) fn release(&mut self, mut block: Block, origin: Origin) {
-        let (order, group) = (block.order, self.unmark_used(block));
+        let order = block.order;
+        let group = self.unmark_used(block);
         while block.order < Order::MAX && self.buddy_is_free(block) {
             self.unlink(block.buddy(), group);
             block = block.parent();
@@ -344,10 +348,14 @@ impl<'m> Buddy<'m> {
 
     #[inline(always)]
     fn link(&mut self, block: Block, group: u8, state: State, end: End) {
-        let (Block { frame: Frame(frame), order }, index) = (block, list_index(block.order, group));
+        let Block { frame: Frame(frame), order } = block;
+        let index = list_index(block.order, group);
         let list = self.lists[order.index()][index].of(state);
-        let (page, links) = (self.map.page(frame), list.links_at(end));
-        (page.state, page.order, page.links) = (state, order.0, links);
+        let page = self.map.page(frame);
+        let links = list.links_at(end);
+        page.state = state;
+        page.order = order.0;
+        page.links = links;
         list.attach(&mut self.map, frame, links);
         self.nonempty_orders[index] |= 1 << order.0;
         self.free += order.pages();
@@ -358,9 +366,12 @@ impl<'m> Buddy<'m> {
 
     #[inline(always)]
     fn unlink(&mut self, block: Block, group: u8) -> State {
-        let (Block { frame: Frame(frame), order }, index) = (block, list_index(block.order, group));
-        let (page, lists) = (self.map.page(frame), &mut self.lists[order.index()][index]);
-        let (state, links) = (core::mem::replace(&mut page.state, State::INNER), page.links);
+        let Block { frame: Frame(frame), order } = block;
+        let index = list_index(block.order, group);
+        let page = self.map.page(frame);
+        let lists = &mut self.lists[order.index()][index];
+        let state = core::mem::replace(&mut page.state, State::INNER);
+        let links = page.links;
         lists.of(state).detach(&mut self.map, links);
         self.nonempty_orders[index] ^=
             u16::from(lists.unreported.len() | lists.reported.len() == 0) << order.0;

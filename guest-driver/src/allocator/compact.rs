@@ -68,7 +68,8 @@ impl Buckets {
     #[inline(always)]
     pub fn mark_dirty(&mut self, pageblock: &mut Pageblock, frame: u32) {
         if pageblock.is_dirty == 0 {
-            (pageblock.is_dirty, pageblock.next_dirty) = (1, self.dirty.0);
+            pageblock.is_dirty = 1;
+            pageblock.next_dirty = self.dirty.0;
             self.dirty = (frame, self.dirty.1 + 1);
         }
     }

@@ -155,7 +155,8 @@ impl Buddy<'_> {
     /// Permanently removes the pages held by a device that ignored a reset.
     pub(crate) fn leak_isolated_pages(&mut self) {
         self.total -= self.balloon_state.reporting + self.balloon_state.ballooned;
-        (self.balloon_state.reporting, self.balloon_state.ballooned) = (0, 0);
+        self.balloon_state.reporting = 0;
+        self.balloon_state.ballooned = 0;
         self.balloon_state.balloon = [List::EMPTY; Order::COUNT];
     }
 
@@ -265,13 +266,15 @@ impl Buddy<'_> {
             region.prepare_split(frame.0);
             let pageblock = region.pageblock(frame.0);
             self.buckets.mark_dirty(pageblock, frame.0);
-            (pageblock.group, pageblock.used, pageblock.pinned) =
-                (MOVABLE, 1 << order.0, 1 << order.0);
+            pageblock.group = MOVABLE;
+            pageblock.used = 1 << order.0;
+            pageblock.pinned = 1 << order.0;
         }
         let half = Order(order.0 - 1);
         for frame in [frame.0, frame.0 + half.pages()] {
             let page = self.map.page(frame);
-            (page.state, page.order) = (State::ISOLATED, half.0);
+            page.state = State::ISOLATED;
+            page.order = half.0;
             self.balloon_state.balloon[half.index()].push(&mut self.map, frame, End::Head);
         }
     }

@@ -169,7 +169,8 @@ impl<'m> Map<'m> {
     }
 
     pub fn add(&mut self, frames: Range<Frame>, metadata: &'m mut [u8]) -> Result<(), RegionError> {
-        let (start, end) = (frames.start.0, frames.end.0);
+        let start = frames.start.0;
+        let end = frames.end.0;
         if frames.is_empty() {
             return Err(RegionError::Empty);
         }
@@ -181,7 +182,8 @@ impl<'m> Map<'m> {
         let slot = self.regions.iter_mut().find(|slot| slot.end == 0);
         let slot = slot.ok_or(RegionError::TooMany)?;
 
-        let (needed, given) = (metadata_bytes(frames), metadata.len());
+        let needed = metadata_bytes(frames);
+        let given = metadata.len();
         let too_small = RegionError::MetadataTooSmall { needed, given };
         if given < needed {
             return Err(too_small);

@@ -205,7 +205,9 @@ impl Model<'_> {
         let counts = self.allocator.counts();
         let mut buddy = self.allocator.lock();
         let mut roles = self.roles.clone();
-        let (mut free, mut reported, mut reportable) = (0, 0, 0);
+        let mut free = 0;
+        let mut reported = 0;
+        let mut reportable = 0;
         for order in Order::PAGE.up_to(Order::MAX) {
             for lists in buddy.lists[order.index()] {
                 for (list, is_reported) in [(lists.unreported, false), (lists.reported, true)] {
@@ -286,7 +288,8 @@ fn with_blocks(blocks: u32, test: impl FnOnce(&TestAllocator<'_>)) {
 /// reported.
 fn report(allocator: &TestAllocator<'_>, scope: Scope) -> usize {
     let mut buddy = allocator.lock();
-    let (mut pass, mut blocks) = (buddy.plan(scope), 0);
+    let mut pass = buddy.plan(scope);
+    let mut blocks = 0;
     while let Some(batch) = buddy.isolate_for_report(&mut pass) {
         blocks += batch.blocks().len();
         buddy.end_report(&batch, true);

@@ -151,7 +151,8 @@ impl<'a, 'm, R: RawMutex, H: Hal, T: Transport> Balloon<'a, 'm, R, H, T> {
         let session = session.inspect_err(|_| self.transport.set_status(DeviceStatus::FAILED))?;
         self.guest.allocator.lock().set_deflates_on_oom(session.deflates_on_oom);
         self.session = Some(session);
-        (self.running, self.config_changed) = (true, true);
+        self.running = true;
+        self.config_changed = true;
         Ok(())
     }
 
@@ -181,7 +182,8 @@ impl<'a, 'm, R: RawMutex, H: Hal, T: Transport> Balloon<'a, 'm, R, H, T> {
         let Some(session) = self.session.as_mut().filter(|_| self.running) else {
             return Ok(None);
         };
-        let (guest, transport) = (&self.guest, &mut self.transport);
+        let guest = &self.guest;
+        let transport = &mut self.transport;
         if core::mem::take(&mut self.config_changed) {
             if transport.get_status().contains(DeviceStatus::DEVICE_NEEDS_RESET) {
                 return Err(DeviceError::NeedsReset);

@@ -130,7 +130,8 @@ impl Pacer {
         } else {
             return;
         };
-        (self.reuse_check, self.adjusted_at) = (None, now);
+        self.reuse_check = None;
+        self.adjusted_at = now;
     }
 }
 
@@ -180,7 +181,8 @@ mod tests {
     #[test]
     fn the_wait_grows_while_reported_pages_are_reused_and_shrinks_when_they_are_not() {
         let mut pacer = Pacer::new(Pacing::Adaptive);
-        let (mut now, mut reused) = (Duration::ZERO, 0);
+        let mut now = Duration::ZERO;
+        let mut reused = 0;
         let mut round = |reused_pages: u64| {
             let (start, _) = next_pass(&mut pacer, now, |_| Signals {
                 reused,

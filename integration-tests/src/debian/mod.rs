@@ -54,7 +54,8 @@ pub fn image() -> PathBuf {
         lab::packaged("busybox", "busybox").display(),
         lab::program("mke2fs").display(),
     );
-    let (image, stamp) = (folder.join("debian.img"), folder.join("debian.stamp"));
+    let image = folder.join("debian.img");
+    let stamp = folder.join("debian.stamp");
     let lock = fs::File::create(folder.join("debian.lock")).unwrap();
     lock.lock().unwrap();
     if fs::read_to_string(&stamp).ok() != Some(format!("{script}{JOB}")) {
@@ -98,7 +99,8 @@ pub fn provide(lab: &mut Lab) {
 
 /// Makes an empty scratch disk.
 fn make_scratch_disk(path: &Path) {
-    let (mkfs, path) = (lab::program("mkfs.ext4"), path.display());
+    let mkfs = lab::program("mkfs.ext4");
+    let path = path.display();
     shell(&format!(
         "{} -qF -b 4096 -O extent,sparse_super,dir_index -N 4096 '{path}' 512M",
         mkfs.display()

@@ -151,7 +151,8 @@ fn ebb_image(parts: &Parts<'_>) -> Command {
 }
 
 fn qemu(parts: &Parts<'_>, command_line: &str) -> Command {
-    let (image, bytes) = (parts.image.display(), parts.image.metadata().unwrap().len());
+    let image = parts.image.display();
+    let bytes = parts.image.metadata().unwrap().len();
     let pmem =
         format!("memory-backend-file,id=image,share=on,readonly=on,size={bytes},mem-path={image}");
     // The range for pmem lies above 4 GiB, for which Linux would fill 64 MiB with bounce buffers.

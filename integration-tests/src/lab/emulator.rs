@@ -79,7 +79,8 @@ pub(super) fn boot(lab: &Lab, disk: Option<&Path>) -> Shell {
     // The CPU reads an NVDIMM itself. It would sleep while it waited for any other disk, and a counted clock
     // would then jump ahead.
     if let Some(disk) = disk {
-        let (path, size) = (disk.display(), disk.metadata().unwrap().len());
+        let path = disk.display();
+        let size = disk.metadata().unwrap().len();
         let backend = format!("memory-backend-file,id=disk,share=on,mem-path={path},size={size}");
         qemu.args(["-object", &backend, "-device", "nvdimm,memdev=disk"]);
     }

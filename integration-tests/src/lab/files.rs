@@ -187,7 +187,8 @@ impl Root {
 
     /// Likewise, in a sparse file.
     pub fn ext4_file(&self, mib: u64) -> tempfile::NamedTempFile {
-        let (tree, image) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+        let tree = tempfile::tempdir().unwrap();
+        let image = tempfile::NamedTempFile::new().unwrap();
         for (path, contents) in &self.0 {
             let path = tree.path().join(path.strip_prefix("/").unwrap());
             fs::create_dir_all(path.parent().unwrap()).unwrap();

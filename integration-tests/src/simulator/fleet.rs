@@ -52,14 +52,16 @@ pub fn run(seed: u64, overcommit: u64, has_service: bool) -> Outcome {
     for guest in 0..GUESTS {
         let is_server = guest == GUESTS - 1;
         let mut booting = host.guests[guest].guest();
-        (booting.anonymous, booting.cpu) = (if is_server { 112 } else { 94 }, Some(100));
+        booting.anonymous = if is_server { 112 } else { 94 };
+        booting.cpu = Some(100);
         booting.request_period = if is_server { 3 } else { 0 };
         drop(booting);
         host.run(2);
         host.guests[guest].guest().cpu = None;
     }
 
-    let (cpu_before, mut jobs) = (host.cpu_seconds(), Vec::new());
+    let cpu_before = host.cpu_seconds();
+    let mut jobs = Vec::new();
     for turn in turns(seed, GUESTS - 1, JOBS) {
         let start = host.now + turn.gap;
         host.run_until(|host| host.now >= start);

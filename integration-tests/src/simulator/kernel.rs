@@ -87,7 +87,8 @@ impl Process for Handle {
     fn measure(&self) -> Option<Measurement> {
         let cache = self.cache();
         let machine = self.machine();
-        let (held, has_no_cgroup) = (machine.held(), machine.guest.has_no_cgroup);
+        let held = machine.held();
+        let has_no_cgroup = machine.guest.has_no_cgroup;
         Some(Measurement {
             held,
             usage: Usage { total: held + cache, cache, swapped: machine.pages.swapped * 4096 },

@@ -53,7 +53,8 @@ impl Pages {
 
     fn put(&mut self, index: usize, place: Place) {
         let page = &mut self.pages[index];
-        (page.place, page.is_referenced) = (place, false);
+        page.place = place;
+        page.is_referenced = false;
         page.was_active |= place == Place::Active;
         if place == Place::Active { &mut self.active } else { &mut self.inactive }.push_back(index);
     }
@@ -132,7 +133,8 @@ impl Pages {
             *hand = (*hand + 1) % self.pages.len();
             if *hand >= locked && matches!(self.pages[*hand].place, Place::Active | Place::Inactive)
             {
-                (self.clock, self.swapped) = (self.clock + 1, self.swapped + 1);
+                self.clock = self.clock + 1;
+                self.swapped = self.swapped + 1;
                 self.pages[*hand].place = Place::Swapped(self.clock);
             }
         }

@@ -183,7 +183,8 @@ impl Machine {
     }
 
     fn resize_cache(&mut self, cache: u64) -> f64 {
-        let (old, new) = (self.guest.size - self.cache, self.guest.size - cache);
+        let old = self.guest.size - self.cache;
+        let new = self.guest.size - cache;
         // Like Debian's kernel, it clears each page that the balloon takes.
         let cost = self.touch_all(old..new) + self.touch_all(new..old);
         self.discard(old..new);
@@ -193,7 +194,9 @@ impl Machine {
 
     /// What its init does in a trim.
     pub fn drop_cache(&mut self) {
-        let (size, used, cache) = (self.guest.size, self.used(), std::mem::take(&mut self.cache));
+        let size = self.guest.size;
+        let used = self.used();
+        let cache = std::mem::take(&mut self.cache);
         self.discard(size - cache..size);
         self.discard(used..used + self.scattered);
         self.debt += (cache + self.scattered) as f64 * costs::DROP;
@@ -278,14 +281,17 @@ impl Machine {
     }
 
     fn move_balloon(&mut self, share: f64) -> f64 {
-        let (before, wanted) = (self.balloon, self.wanted_balloon());
-        let (inflates, deflates) = (whole(share / costs::INFLATE), whole(share / costs::DEFLATE));
+        let before = self.balloon;
+        let wanted = self.wanted_balloon();
+        let inflates = whole(share / costs::INFLATE);
+        let deflates = whole(share / costs::DEFLATE);
         // A guest that is out of memory does not wait.
         let lowest = before.saturating_sub(deflates).min(self.guest.size - self.used());
         self.balloon = wanted.clamp(lowest, before + inflates);
         let added = self.balloon.saturating_sub(before);
         // The smallest free blocks go in first, and come out last.
-        let (used, first) = (self.used(), self.scattered_in_balloon);
+        let used = self.used();
+        let first = self.scattered_in_balloon;
         self.scattered_in_balloon = (first + added).min(self.scattered).min(self.balloon);
         let taken = used + first..used + self.scattered_in_balloon;
         let cost = self.touch_all(taken.clone())
@@ -298,7 +304,8 @@ impl Machine {
 
     /// What it does once a second.
     fn do_chores(&mut self) -> f64 {
-        let (guest, mut cost) = (self.guest, 0.0);
+        let guest = self.guest;
+        let mut cost = 0.0;
         let missing = if guest.rereads { guest.file - self.cache } else { 0 };
         if guest.rereads {
             cost += self.resize_cache(guest.file.min(self.available()))

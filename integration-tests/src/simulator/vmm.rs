@@ -75,7 +75,9 @@ impl Handle {
 
     fn describe(&self) -> Status {
         let machine = self.machine();
-        let (guest, counters, seconds) = (machine.guest, &machine.counters, machine.steps / 10);
+        let guest = machine.guest;
+        let counters = &machine.counters;
+        let seconds = machine.steps / 10;
         let mut statistics = match guest.driver {
             Driver::Absent => None,
             Driver::Lying => Some(GuestStats {

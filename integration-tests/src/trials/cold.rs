@@ -51,7 +51,8 @@ impl HotCold {
 
     /// Waits until the service takes no more and the guest has its hot set, and then watches for a while.
     pub fn settle(&mut self, watch: Duration) -> Figures {
-        let (started, mut figures) = (Instant::now(), Figures::default());
+        let started = Instant::now();
+        let mut figures = Figures::default();
         let is_settled = || {
             let before = self.cgroup.stat("workingset_refault_anon");
             let steps = self.service.count(Action::Offload);
@@ -96,7 +97,8 @@ impl HotCold {
         self.guest.send("\n");
         self.guest.expect("visited");
         self.phases -= 1;
-        let (started, mut figures) = (Instant::now(), Figures::default());
+        let started = Instant::now();
+        let mut figures = Figures::default();
         self.service.wait_until("a back-off", || responses() > before);
         figures.set("seconds until the back-off", started.elapsed().as_secs_f64());
         let share = || {
@@ -140,7 +142,8 @@ pub fn weights(parent: &Path, workload: &str, minimum: u64, watch: Duration) -> 
     );
     sleep(watch);
 
-    let (started, mut samples) = (Instant::now(), Vec::new());
+    let started = Instant::now();
+    let mut samples = Vec::new();
     while started.elapsed() < watch {
         samples.push(held());
         sleep(Duration::from_millis(230));

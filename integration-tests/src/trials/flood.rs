@@ -35,7 +35,8 @@ pub fn flood(time: Duration) -> Figures {
     };
     hostile.expect("requests");
     let mut slowest = (0..20).map(|_| ask()).max().unwrap();
-    let (before, started) = (own_memory(&hostile), Instant::now());
+    let before = own_memory(&hostile);
+    let started = Instant::now();
     while started.elapsed() < time {
         slowest = slowest.max(ask());
     }

@@ -66,15 +66,16 @@ impl Guest {
 
     /// The guest rereads its file in a loop, for `watch` longer than it takes an idle guest to be trimmed.
     pub fn reread(&mut self, watch: Duration) -> Figures {
-        let (cache, reads) = (self.meminfo("Cached"), self.api.status("/disk_read_bytes"));
+        let cache = self.meminfo("Cached");
+        let reads = self.api.status("/disk_read_bytes");
         self.shell.run(
             "touch /run/go; (while [ -e /run/go ]; do cat /data/file; done) >/dev/null 2>&1 &",
         );
         let service = Service::start(RECLAIM_IDLE);
         sleep(Duration::from_secs(35) + watch);
         self.shell.run("rm /run/go; cat /data/file >/dev/null");
-        let (mut figures, lost) =
-            (Figures::default(), cache.saturating_sub(self.meminfo("Cached")));
+        let mut figures = Figures::default();
+        let lost = cache.saturating_sub(self.meminfo("Cached"));
         figures.set("rereading: cache kept, %", 100.0 - self.percent_of_file(lost));
         figures.set_mib(
             "rereading: read from disk again, MiB",
@@ -94,7 +95,8 @@ impl Guest {
     /// Kills the service while it holds both the balloon and the `memory.low` lease, and times
     /// their expiry. The guest must have a `--min-memory`.
     pub fn outlive_service(&mut self) -> Figures {
-        let (total, service) = (self.meminfo("MemTotal"), Service::start(RECLAIM_IDLE));
+        let total = self.meminfo("MemTotal");
+        let service = Service::start(RECLAIM_IDLE);
         let balloon = || self.api.status("/balloon/actual_bytes");
         service.wait_until("the balloon to inflate", || {
             balloon() > 256 * MIB && self.cgroup.amount("memory.low") > 0
@@ -115,8 +117,10 @@ impl Guest {
     pub fn idle(&mut self, watch: Duration) -> Figures {
         self.shell.run("cat /data/file >/dev/null");
         let footprint = |guest: &Self| guest.shell.vmm.resident() + guest.shell.vmm.swapped();
-        let (cache, held) = (self.meminfo("Cached"), footprint(self));
-        let (service, started) = (Service::start(RECLAIM_IDLE), Instant::now());
+        let cache = self.meminfo("Cached");
+        let held = footprint(self);
+        let service = Service::start(RECLAIM_IDLE);
+        let started = Instant::now();
         service.wait_until("a trim to finish", || service.has_trimmed());
         let mut figures = Figures::default();
         figures.set("idle: seconds to trim", started.elapsed().as_secs_f64());
@@ -172,7 +176,8 @@ impl Guest {
 /// Trims a fragmented guest and one with 400 MiB of cache, and then watches them while khugepaged scans without pause.
 pub fn after_a_trim(parent: &Path, watch: Duration) -> Vec<Figures> {
     let trimmed = |name, fill: fn(&mut Guest)| {
-        let (mut guest, mut figures) = (Guest::boot(parent, name, ""), Figures::default());
+        let mut guest = Guest::boot(parent, name, "");
+        let mut figures = Figures::default();
         sleep(Duration::from_secs(8));
         let fresh = guest.shell.vmm.resident();
         figures.set_mib("fresh, MiB", fresh);
@@ -211,9 +216,11 @@ pub fn faults_on_a_disk(parent: &Path) -> Figures {
     let read = |cgroup: &Cgroup| {
         (cgroup.stall(), cgroup.stat("pgmajfault"), process.stat().unwrap().majflt)
     };
-    let (before, started) = (read(&guest.cgroup), Instant::now());
+    let before = read(&guest.cgroup);
+    let started = Instant::now();
     guest.shell.run("cat /tmp/data >/dev/null");
-    let (after, mut figures) = (read(&guest.cgroup), Figures::default());
+    let after = read(&guest.cgroup);
+    let mut figures = Figures::default();
     figures.set("the guest took, s", started.elapsed().as_secs_f64());
     figures.set("its cgroup's PSI, s", after.0 - before.0);
     figures.set("its cgroup's major faults", (after.1 - before.1) as f64);

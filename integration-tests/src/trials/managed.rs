@@ -66,7 +66,8 @@ pub struct Guest {
 }
 
 fn start_domain(memory_mib: u64) -> Command {
-    let (kernel, initramfs) = (Kernel::Cloud.path().display().to_string(), linux::INITRAMFS);
+    let kernel = Kernel::Cloud.path().display().to_string();
+    let initramfs = linux::INITRAMFS;
     let xml = format!(
         "<domain type='kvm'><name>db</name><memory unit='MiB'>{memory_mib}</memory><features><acpi/></features><cpu mode='host-passthrough'/>
          <os><type machine='pc'>hvm</type><kernel>{kernel}</kernel><initrd>{initramfs}</initrd><cmdline>{COMMAND_LINE}</cmdline></os>
@@ -95,7 +96,8 @@ impl Guest {
         host::add_swap();
         shell(&format!("truncate -s {}M /tmp/disk", size.cache_mib));
         fs::write("/tmp/rules.toml", RULES).unwrap();
-        let (kernel, daemon) = (Kernel::Cloud.path(), (peer == Peer::Libvirt).then(libvirt::start));
+        let kernel = Kernel::Cloud.path();
+        let daemon = (peer == Peer::Libvirt).then(libvirt::start);
         let mut command = match peer {
             Peer::Libvirt => start_domain(size.memory_mib),
             Peer::Firecracker => {
@@ -221,7 +223,8 @@ impl Guest {
 
     /// Kills the service in the middle of a trim, and has `ebb host --undo` put everything back.
     pub fn outlive_service(&mut self) {
-        let (before, service) = (self.balloon(), self.squeeze());
+        let before = self.balloon();
+        let service = self.squeeze();
         let is_squeezed = || service.sum("ebb_balloon_actual_bytes", "db") > (64 * MIB) as f64;
         service.wait_until("the balloon to inflate", || {
             is_squeezed() && self.cgroup.amount("memory.low") > 0
@@ -241,7 +244,9 @@ impl Guest {
     /// The guest idles until `watch` after a trim, and then reads its cold data. libvirtd is restarted on the way.
     pub fn idle(&mut self, watch: Duration) -> Figures {
         self.shell.run(READ_DISK);
-        let (service, started, mut figures) = (self.squeeze(), Instant::now(), Figures::default());
+        let service = self.squeeze();
+        let started = Instant::now();
+        let mut figures = Figures::default();
         service.wait_until("the guest", || service.sum("ebb_guest_up", "db") == 1.0);
         if self.daemon.take().is_some() {
             service.process.expect_log("tried again");

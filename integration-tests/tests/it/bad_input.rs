@@ -21,8 +21,8 @@ pub fn refuses(command: &mut Command, status: i32, words: &[&str]) {
 #[test]
 fn a_kernel_that_cannot_boot_is_explained() {
     let folder = tempfile::tempdir().unwrap();
-    let (linux, built_in) =
-        (fs::read(lab::Kernel::Cloud.path()).unwrap(), fs::read(guest_image()).unwrap());
+    let linux = fs::read(lab::Kernel::Cloud.path()).unwrap();
+    let built_in = fs::read(guest_image()).unwrap();
     let mut for_arm = built_in.clone();
     for_arm[18] = 183;
     for (contents, cause) in [
@@ -92,7 +92,8 @@ pub fn kernel_of(code: &[u8]) -> tempfile::NamedTempFile {
     let file = guest_image();
     let mut image = fs::read(&file).unwrap();
     let word = |at: usize| usize::from_le_bytes(image[at..at + 8].try_into().unwrap());
-    let (entry, segment) = (word(24), word(32));
+    let entry = word(24);
+    let segment = word(32);
     let start = entry - word(segment + 24) + word(segment + 8);
     image[start..start + code.len()].copy_from_slice(code);
     fs::write(&file, image).unwrap();

@@ -24,8 +24,9 @@ fn with_noise<T>(seed: u64, mut console: Option<fs::File>, body: impl FnOnce() -
             self.0.store(true, SeqCst);
         }
     }
-    let (api, is_done, mut random) =
-        (Api::of("noisy"), &AtomicBool::new(false), Rng::with_seed(seed));
+    let api = Api::of("noisy");
+    let is_done = &AtomicBool::new(false);
+    let mut random = Rng::with_seed(seed);
     let noise = move || {
         let mut answered = 0;
         while !is_done.load(SeqCst) {
@@ -61,7 +62,8 @@ fn with_noise<T>(seed: u64, mut console: Option<fs::File>, body: impl FnOnce() -
         answered
     };
     thread::scope(|scope| {
-        let (noise, stop) = (scope.spawn(noise), SetOnDrop(is_done));
+        let noise = scope.spawn(noise);
+        let stop = SetOnDrop(is_done);
         let outcome = body();
         drop(stop);
         assert!(noise.join().unwrap() > 0, "no request was answered");
@@ -239,8 +241,10 @@ fn an_early_irq_is_no_exception_and_each_ending_is_logged() {
 #[test]
 fn a_kernel_may_be_compressed_and_it_and_its_initrd_may_be_pipes() {
     with_kvm_and(&["bash", "xz", "zstd"], || {
-        let (image, folder) = (guest_image(), tempfile::tempdir().unwrap());
-        let (image, packed) = (image.path().display(), folder.path().join("vmlinux"));
+        let image = guest_image();
+        let folder = tempfile::tempdir().unwrap();
+        let image = image.path().display();
+        let packed = folder.path().join("vmlinux");
         let run = "run --cmdline ebb.workload=burst,size=2M,hold=0,idle=0,rounds=1 --kernel";
         // The last two are as a kernel build packs them, with the size at the end.
         for pack in [

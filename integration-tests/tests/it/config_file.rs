@@ -30,7 +30,8 @@ fn effective(command: &mut Command) -> (Value, String) {
 #[test]
 fn what_the_file_states_is_honoured_however_it_was_saved_and_flags_override_it() {
     with_kvm_and(&["curl"], || {
-        let (folder, kernel) = (tempfile::tempdir().unwrap(), guest_image());
+        let folder = tempfile::tempdir().unwrap();
+        let kernel = guest_image();
         for disk in ["data.img", "räder.img", "other.img"] {
             fs::write(folder.path().join(disk), [0; 4096]).unwrap();
         }

@@ -59,17 +59,19 @@ fn call(
 
     let mut saved = registers();
     assert_ne!(saved.orig_rax, u64::MAX, "{thread} is not in a system call");
-    let (memory, place) =
-        (File::options().write(true).open(format!("/proc/{id}/mem")).unwrap(), saved.rsp - 1024);
+    let memory = File::options().write(true).open(format!("/proc/{id}/mem")).unwrap();
+    let place = saved.rsp - 1024;
     memory.write_all_at(format!("{path}\0").as_bytes(), place).unwrap();
     let [rdi, rsi, rdx] = arguments.map(|argument| if argument == PATH { place } else { argument });
     // The instruction that it came in by is two bytes back.
-    let (rip, rax) = (saved.rip - 2, number.cast_unsigned());
+    let rip = saved.rip - 2;
+    let rax = number.cast_unsigned();
     let mut forged =
         libc::user_regs_struct { rip, rax, orig_rax: u64::MAX, rdi, rsi, rdx, ..saved };
     trace(libc::PTRACE_SETREGS, (&raw mut forged).cast());
     trace(libc::PTRACE_SINGLESTEP, null_mut());
-    let (signal, result) = (stop_signal(), registers().rax.cast_signed());
+    let signal = stop_signal();
+    let result = registers().rax.cast_signed();
     if signal != libc::SIGTRAP {
         trace(libc::PTRACE_DETACH, std::ptr::without_provenance_mut(signal.try_into().unwrap()));
         return None;

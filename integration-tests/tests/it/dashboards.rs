@@ -34,7 +34,8 @@ struct Prometheus {
 impl Prometheus {
     /// With the shipped configuration, but for its one target and a faster pace.
     fn start(target: u16) -> Self {
-        let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+        let folder = tempfile::tempdir().unwrap();
+        let port = free_port();
         for name in ["prometheus.yml", "rules.yml"] {
             let text = fs::read_to_string(path("prometheus").join(name)).unwrap();
             let lines = text.lines().map(|line| match line.split_once("interval:") {
@@ -101,7 +102,8 @@ fn metric_names(query: &str) -> BTreeSet<&str> {
     const KEYWORDS: [&str; 10] =
         ["and", "or", "unless", "bool", "offset", "sum", "min", "max", "avg", "count"];
     let is_in_word = |c: char| c.is_ascii_alphanumeric() || "_:.".contains(c);
-    let (mut names, mut rest) = (BTreeSet::new(), query);
+    let mut names = BTreeSet::new();
+    let mut rest = query;
     while let Some(first) = rest.chars().next() {
         let (word, after) = rest.split_at(rest.find(|c| !is_in_word(c)).unwrap_or(rest.len()));
         let has_arguments = after.trim_start().starts_with('(');
@@ -164,7 +166,8 @@ fn lab_every_panel_and_rule_works_on_the_suite_in_its_direct_mode() {
     lab.root.add_program("/bin/overcommit", crate::overcommit::SUITE.as_ref());
     lab.root.add_kernel(lab::Kernel::Cloud);
     lab.root.add(linux::INITRAMFS, linux::root_with_redis().archive());
-    let (prometheus, mut shell) = (Prometheus::start(lab.metrics_port.unwrap()), lab.start());
+    let prometheus = Prometheus::start(lab.metrics_port.unwrap());
+    let mut shell = lab.start();
     shell.run(&format!("{}; {}", host::ADD_SWAP, host::ADD_CGROUP));
     // As from `systemd-run --scope -p Delegate=yes`.
     for scenarios in ["bursts", "stampede linux --modes service"] {

@@ -91,7 +91,8 @@ fn clients_that_never_read_or_never_finish_are_limited_and_hold_nobody_up() {
         let (guest, api) = start("besieged", "");
         let connect = || UnixStream::connect(&api.0).unwrap();
         let reply = |request: &[u8]| {
-            let (mut stream, mut reply) = (connect(), Vec::new());
+            let mut stream = connect();
+            let mut reply = Vec::new();
             // The server may hang up on the rest.
             let _ = stream.write_all(request).and_then(|()| stream.read_to_end(&mut reply));
             let _ = stream.read_to_end(&mut reply);
@@ -101,7 +102,8 @@ fn clients_that_never_read_or_never_finish_are_limited_and_hold_nobody_up() {
             reply(format!("GET / HTTP/1.1\r\nx: {}", "y".repeat(20_000)).as_bytes())
                 .contains(" 431 ")
         );
-        let (before, descriptors) = (guest.resident_data(), guest.descriptors());
+        let before = guest.resident_data();
+        let descriptors = guest.descriptors();
 
         let deaf = |_| {
             let mut stream = connect();

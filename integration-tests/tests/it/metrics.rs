@@ -32,7 +32,8 @@ fn promtool_accepts_the_endpoint_and_its_figures_are_the_kernels() {
         assert_eq!(value(&page, r#"ebb_guest_memory_bytes{vm="wéb-1"}"#), GIB);
         assert!(!page.contains("ebb_guest_cache_bytes"), "this guest has no cache figure");
 
-        let (kernel, process) = (Memory::sum(ebb.guest_ram()).resident, ebb.resident());
+        let kernel = Memory::sum(ebb.guest_ram()).resident;
+        let process = ebb.resident();
         let ours = value(&scrape("Accept: */*"), r#"ebb_guest_resident_bytes{vm="wéb-1"}"#);
         assert!(
             kernel > 250 * MIB && ours.abs_diff(kernel) * 50 <= kernel && ours <= process,

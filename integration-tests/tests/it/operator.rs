@@ -79,7 +79,8 @@ fn lab_top_shows_live_guests_on_wide_and_narrow_screens() {
                 .unwrap();
             };
             resize(150);
-            let (mut output, shared) = (keyboard.try_clone().unwrap(), Arc::clone(&screen));
+            let mut output = keyboard.try_clone().unwrap();
+            let shared = Arc::clone(&screen);
             std::thread::spawn(move || {
                 let mut bytes = [0; 4096];
                 while let Ok(length @ 1..) = output.read(&mut bytes) {
@@ -87,7 +88,8 @@ fn lab_top_shows_live_guests_on_wide_and_narrow_screens() {
                 }
             });
             let modes = || tcgetattr(&terminal).unwrap().local_modes;
-            let (original, mut command) = (modes(), std::process::Command::new("setsid"));
+            let original = modes();
+            let mut command = std::process::Command::new("setsid");
             command
                 .args(["-c", "ebb", "top"])
                 .env("EBB_RUNTIME_DIR", ebb_integration_tests::product::runtime_dir());

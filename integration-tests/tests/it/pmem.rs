@@ -31,7 +31,8 @@ fn the_first_disk_or_pmem_image_is_the_root_and_a_mapped_image_has_no_writer() {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, [1; 4096]).unwrap();
         let path = file.path().display();
-        let (pmem, disk) = (format!("--pmem {path}"), format!("--disk {path},ro"));
+        let pmem = format!("--pmem {path}");
+        let disk = format!("--disk {path},ro");
         for (flags, is_pmem) in
             [(format!("{pmem} {disk}"), true), (format!("{disk} {pmem}"), false)]
         {
@@ -73,7 +74,8 @@ fn boot(name: &str, flags: &str) -> Shell {
 }
 
 fn a_second_guest_reads_the_image_for_nothing(first: &mut Shell) {
-    let (image, mut second) = (debian::image(), boot("second", ""));
+    let image = debian::image();
+    let mut second = boot("second", "");
     let read = |guest: &mut Shell| {
         let cache = |guest: &mut Shell| {
             number_after::<u64>(&guest.run("cat /proc/meminfo"), "\nCached:") << 10
@@ -86,7 +88,8 @@ fn a_second_guest_reads_the_image_for_nothing(first: &mut Shell) {
     assert!(read(&mut second) < 2 * MIB);
 
     let listed: Value = serde_json::from_str(&output_of(&mut ebb("ls --json"))).unwrap();
-    let (cached, figure) = (page_cache::cached(&image), |name| listed[1][name].as_u64().unwrap());
+    let cached = page_cache::cached(&image);
+    let figure = |name| listed[1][name].as_u64().unwrap();
     assert!((cached..=cached + 40 * MIB).contains(&figure("shared_bytes")), "{listed}");
     assert_eq!(
         figure("host_cache_bytes").div_ceil(MIB),

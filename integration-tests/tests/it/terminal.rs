@@ -14,8 +14,8 @@ type Ending<'a> = &'a dyn Fn(&Child);
 #[test]
 fn the_terminal_is_raw_while_a_guest_runs_and_is_restored_however_it_ends() {
     with_kvm(|| {
-        let (kernel, (keyboard, terminal)) =
-            (guest_image(), ebb_integration_tests::terminal::open());
+        let kernel = guest_image();
+        let (keyboard, terminal) = ebb_integration_tests::terminal::open();
         let modes = || tcgetattr(&terminal).unwrap().local_modes;
         let original = modes();
 

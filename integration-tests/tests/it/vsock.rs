@@ -29,8 +29,8 @@ fn echo_at_once(streams: Vec<UnixStream>) {
 fn lab_vsock_carries_data_both_ways_on_many_connections_beside_one_that_is_stalled() {
     let prepare = |lab: &mut Lab| vsock::provide(lab, Path::new(env!("CARGO_BIN_EXE_vsock")));
     lab::inside_with(prepare, || {
-        let (socket, mut guest) =
-            (Path::new("/tmp/v.sock"), linux::boot("--vsock /tmp/v.sock", ""));
+        let socket = Path::new("/tmp/v.sock");
+        let mut guest = linux::boot("--vsock /tmp/v.sock", "");
         vsock::serve(&mut guest);
         let descriptors = guest.vmm.descriptors();
         assert!(connect(socket, Port::Closed).is_none());

@@ -78,7 +78,8 @@ fn lab_redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
                 .unwrap()
         };
         assert!(counter("rx_bytes") / counter("rx_packets") > 1514);
-        let (bytes, packets) = (counter("tx_bytes"), counter("tx_packets"));
+        let bytes = counter("tx_bytes");
+        let packets = counter("tx_packets");
         redis("-x set probe </tmp/value");
         let mean = (counter("tx_bytes") - bytes) / (counter("tx_packets") - packets);
         assert!(mean > 1514, "{mean} bytes in a packet");

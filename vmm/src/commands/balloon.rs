@@ -11,9 +11,11 @@ pub async fn run(client: &Client, size: Size) -> anyhow::Result<()> {
     client.set_balloon(size.0.div_ceil(Size::mib(1).0).try_into().unwrap_or(u32::MAX)).await?;
     let status =
         follow(client, "resizing").await.map_err(|error| if_stopped(error.into(), "resized"))?;
-    let (name, balloon) = (client.name(), status.balloon);
-    let (holds, target, whole) =
-        (Size(balloon.actual_bytes), Size(balloon.target_bytes), Size(status.memory_bytes));
+    let name = client.name();
+    let balloon = status.balloon;
+    let holds = Size(balloon.actual_bytes);
+    let target = Size(balloon.target_bytes);
+    let whole = Size(status.memory_bytes);
     let left = Size(whole.0.saturating_sub(holds.0));
 
     let mut output = std::io::stdout();

@@ -37,7 +37,8 @@ fn lacking(effect: impl Into<String>, remedy: impl Into<String>) -> Finding {
 }
 
 pub async fn run(args: &ManageArgs, kernel: Option<&Path>) -> anyhow::Result<ExitCode> {
-    let (gaps, guests) = (host_gaps(), check_guests(args).await?);
+    let gaps = host_gaps();
+    let guests = check_guests(args).await?;
     let unless = |gap: Gap, otherwise: Finding| {
         if gaps.contains(&gap) { lacking(gap.effect(), gap.remedy()) } else { otherwise }
     };

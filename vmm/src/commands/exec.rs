@@ -40,7 +40,8 @@ pub async fn run(client: &Client, flags: &CommandFlags) -> anyhow::Result<ExitCo
         context: flags.context(),
         ..Run::default()
     });
-    let (request, mut termination) = (Request::Run(run.clone()), Termination::new()?);
+    let request = Request::Run(run.clone());
+    let mut termination = Termination::new()?;
     let channel = tokio::select! {
         channel = ebb_control::init::call(async || Ok(client.vsock().await?), &request) => channel?,
         status = termination.received() => return Ok(status),

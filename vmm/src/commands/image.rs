@@ -58,8 +58,8 @@ pub async fn run(command: ImageCommand) -> anyhow::Result<()> {
             writeln!(output, "{:SHORT_ID$}  {:>9}  {:9}  SOURCE", "ID", "SIZE", "LAST USED")?;
             for Entry { id, source, bytes, last_used, is_in_use } in entries {
                 let ago = format!("{} ago", age(last_used.elapsed().unwrap_or_default().as_secs()));
-                let (size, used) =
-                    (Size(bytes).to_string(), if is_in_use { "in use" } else { &ago });
+                let size = Size(bytes).to_string();
+                let used = if is_in_use { "in use" } else { &ago };
                 writeln!(output, "{id:.SHORT_ID$}  {size:>9}  {used:9}  {}", printable(&source))?;
             }
         }

@@ -11,7 +11,8 @@ use ebb_control::console_log;
 use super::progress::POLL_PERIOD;
 
 pub async fn run(client: &Client, follows: bool) -> anyhow::Result<()> {
-    let (name, runtime) = (client.name(), RuntimeDir::open()?);
+    let name = client.name();
+    let runtime = RuntimeDir::open()?;
     let path = runtime.log(name);
     let file = match File::open(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -35,11 +36,9 @@ pub async fn run(client: &Client, follows: bool) -> anyhow::Result<()> {
             // The VMM's last words come after its socket is gone.
             tokio::time::sleep(POLL_PERIOD).await;
         }
-        let (before, bytes) = (
-            position,
-            console_log::read(&file, &mut position)
-                .with_context(|| format!("cannot read {path:?}"))?,
-        );
+        let before = position;
+        let bytes = console_log::read(&file, &mut position)
+            .with_context(|| format!("cannot read {path:?}"))?;
         if let lost @ 1.. = position.saturating_sub(before + bytes.len() as u64) {
             tracing::warn!("{lost} earlier bytes are no longer in the log");
         }

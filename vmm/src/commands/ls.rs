@@ -51,7 +51,8 @@ pub async fn run(as_json: bool) -> anyhow::Result<()> {
             Overview::default()
         }
     };
-    let (mut known, names) = (survey::from_service(&host), survey.runtime().names()?);
+    let mut known = survey::from_service(&host);
+    let names = survey.runtime().names()?;
     known.retain(|name, guest| guest.managed || names.binary_search(name).is_ok());
 
     // Requests run concurrently, so that unresponsive guests time out together.

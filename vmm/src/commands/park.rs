@@ -14,7 +14,8 @@ pub async fn wake(client: &Client) -> anyhow::Result<()> {
 }
 
 fn report(client: &Client, outcome: Result<Moved, ClientError>) -> anyhow::Result<()> {
-    let (name, moved) = (client.name(), outcome?);
+    let name = client.name();
+    let moved = outcome?;
     for warning in &moved.warnings {
         tracing::warn!("{name}: {}", warning.escape_debug());
     }

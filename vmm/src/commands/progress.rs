@@ -32,7 +32,8 @@ impl StallDetector {
 
     fn has_stalled(&mut self, distance: u64) -> bool {
         if distance < self.least {
-            (self.least, self.since) = (distance, Instant::now());
+            self.least = distance;
+            self.since = Instant::now();
         }
         self.since.elapsed() >= BALLOON_STALL_TIMEOUT
     }
@@ -54,7 +55,8 @@ pub async fn follow(client: &Client, message: &'static str) -> Result<Status, Cl
     let distance =
         |status: &Status| status.balloon.actual_bytes.abs_diff(status.balloon.target_bytes);
     let mut status = status_after_save(client).await?;
-    let (whole, mut watch) = (distance(&status), StallDetector::new());
+    let whole = distance(&status);
+    let mut watch = StallDetector::new();
     let bar = bar(message, whole);
     while distance(&status) > 0
         && cannot_move(&status).is_none()

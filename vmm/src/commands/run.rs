@@ -30,7 +30,8 @@ pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitC
             Some(folder) => NotStarted::from_snapshot(folder, args.overrides()?)?,
             None => open_boot_files(args.config()?)?,
         };
-        let (arguments, context) = (args.command.arguments(), args.command.context());
+        let arguments = args.command.arguments();
+        let context = args.command.context();
         let job = vm.config().has_init.then_some(Job {
             defaults: None,
             arguments,
@@ -71,7 +72,8 @@ fn open_boot_files(mut config: ConfigBuilder) -> anyhow::Result<NotStarted> {
 
 /// Refuses flags that the guest would have no use for.
 fn check_init_flags(args: &RunArgs, config: &Config) -> anyhow::Result<()> {
-    let (network, command) = (&args.network, &args.command);
+    let network = &args.network;
+    let command = &args.command;
     let needs_init = !command.command.is_empty()
         || command.has_context()
         || !network.ip.is_empty()
@@ -129,7 +131,8 @@ pub fn attach_console(vm: &Arc<Vm>) -> std::io::Result<Option<RawMode>> {
     if raw_mode.is_some() {
         tracing::info!("{}", terminal::HOW_TO_QUIT);
     }
-    let (console, vm) = (Arc::clone(vm.machine.console()), Arc::clone(vm));
+    let console = Arc::clone(vm.machine.console());
+    let vm = Arc::clone(vm);
     let runtime = tokio::runtime::Handle::current();
     let has_quit = AtomicBool::new(false);
     let quit = move || {

@@ -20,9 +20,11 @@ pub async fn run(client: &Client, folder: &Path, trims: bool) -> anyhow::Result<
         }
         client.drop_lazy().await?;
     }
-    let (name, status) = (client.name(), client.status().await?);
+    let name = client.name();
+    let status = client.status().await?;
     let estimate = status.resident_bytes.unwrap_or(0) + status.swapped_bytes.unwrap_or(0);
-    let (mut termination, bar) = (Termination::new()?, bar("saving", estimate));
+    let mut termination = Termination::new()?;
+    let bar = bar("saving", estimate);
     let show = move |written| {
         bar.set_length(estimate.max(written));
         bar.set_position(written);
@@ -31,7 +33,8 @@ pub async fn run(client: &Client, folder: &Path, trims: bool) -> anyhow::Result<
         outcome = folder::save(client, folder, show) => outcome.with_context(|| format!("cannot save {name}"))?,
         status = termination.received() => return Ok(status),
     };
-    let (live, size) = (Size(written), Size(status.memory_bytes));
+    let live = Size(written);
+    let size = Size(status.memory_bytes);
     writeln!(std::io::stdout(), "{name}: saved to {folder:?}, with {live} of its {size} in use")?;
     Ok(ExitCode::SUCCESS)
 }

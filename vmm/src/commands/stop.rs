@@ -35,8 +35,8 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<ExitCode>
         None => matches!(client.pid(), Err(ClientError::NotRunning(_))),
     };
     let ends_within = async |limit: Duration, message: &str| {
-        let (started, spinner) =
-            (Instant::now(), ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear));
+        let started = Instant::now();
+        let spinner = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
         while !has_ended() && started.elapsed() < limit {
             spinner.set_message(format!(
                 "{message}, {} s left",

@@ -83,8 +83,8 @@ fn report(client: &Client, before: &Status, after: &Status) -> anyhow::Result<Ex
         Some((before, after)) => format!("went from {} to {}", Size(before), Size(after)),
         None => "is unknown".into(),
     };
-    let (cache, resident) =
-        (change(|status| status.statistics?.cache_bytes), change(|status| status.resident_bytes));
+    let cache = change(|status| status.statistics?.cache_bytes);
+    let resident = change(|status| status.resident_bytes);
     writeln!(std::io::stdout(), "{name}: page cache {cache}, and host memory {resident}")?;
     Ok(ExitCode::SUCCESS)
 }

@@ -9,7 +9,8 @@ use ebb_units::Size;
 use crate::display::{age, printable};
 
 pub async fn run(client: &Client, as_json: bool) -> anyhow::Result<()> {
-    let (runtime, name) = (RuntimeDir::open()?, client.name());
+    let runtime = RuntimeDir::open()?;
+    let name = client.name();
     client.pid()?;
     let explanation = match Client::explanation(&runtime, name).await {
         Ok(explanation) => explanation,
@@ -73,7 +74,8 @@ fn write_offers(
     name: &str,
     explanation: &Explanation,
 ) -> std::io::Result<()> {
-    let (activity, idle) = (printable(&explanation.activity), age(explanation.idle_seconds));
+    let activity = printable(&explanation.activity);
+    let idle = age(explanation.idle_seconds);
     write!(output, "\n{name} was last active {idle} ago, and its state is {activity}. ")?;
     if explanation.offers.is_empty() {
         return writeln!(output, "It has nothing to offer.");

@@ -45,7 +45,8 @@ pub async fn run() -> anyhow::Result<ExitCode> {
     let is_screen =
         output.is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
     let mut chart = is_screen.then(|| Chart::open(title)).transpose()?;
-    let (started, mut samples) = (Instant::now(), Vec::new());
+    let started = Instant::now();
+    let mut samples = Vec::new();
     let mut ticks = tokio::time::interval(SAMPLE_PERIOD);
     while started.elapsed() < LIMIT {
         tokio::select! {
@@ -71,8 +72,9 @@ pub async fn run() -> anyhow::Result<ExitCode> {
 }
 
 fn line(sample: Sample) -> String {
-    let (seconds, with, without) =
-        (sample.time.as_secs_f64(), sample.with_reporting.0 >> 20, sample.without.0 >> 20);
+    let seconds = sample.time.as_secs_f64();
+    let with = sample.with_reporting.0 >> 20;
+    let without = sample.without.0 >> 20;
     format!("{seconds:5.1} s   with reporting {with:4} MiB   without {without:4} MiB")
 }
 
@@ -94,6 +96,7 @@ fn summarise(output: &mut impl Write, samples: &[Sample]) -> anyhow::Result<()> 
         let saved = without.0.saturating_sub(with.0);
         format!("{} ({}%)", Size(saved), saved * 100 / without.0.max(1))
     };
-    let (on_average, at_end) = (saved(rows[0].1, rows[1].1), saved(rows[0].2, rows[1].2));
+    let on_average = saved(rows[0].1, rows[1].1);
+    let at_end = saved(rows[0].2, rows[1].2);
     Ok(writeln!(output, "\nReporting saved {on_average} on average, and {at_end} at the end.")?)
 }

@@ -67,7 +67,8 @@ struct Lines {
 
 impl Lines {
     fn format(&self, event: &Event<'_>, settings: &Settings) -> Result<String, std::fmt::Error> {
-        let (mut line, origin) = (String::new(), event.metadata());
+        let mut line = String::new();
+        let origin = event.metadata();
         SystemTime.format_time(&mut Writer::new(&mut line))?;
         // Firecracker has nanoseconds and no time zone.
         line = line.replace('Z', "000");
@@ -86,8 +87,8 @@ impl Lines {
 
 impl<S: Subscriber> Layer<S> for Lines {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let (settings, origin) =
-            (SETTINGS.read().unwrap_or_else(PoisonError::into_inner), event.metadata());
+        let settings = SETTINGS.read().unwrap_or_else(PoisonError::into_inner);
+        let origin = event.metadata();
         if settings.level >= *origin.level()
             && origin.target().starts_with(&settings.module)
             && let Ok(line) = self.format(event, &settings)

@@ -143,7 +143,8 @@ pub async fn run(args: &FirecrackerArgs) -> anyhow::Result<ExitCode> {
         writeln!(std::io::stdout(), "v{FORMAT_VERSION}.0.0")?;
         return Ok(ExitCode::SUCCESS);
     }
-    let (setup, mut termination) = (setup(args)?, Termination::new()?);
+    let setup = setup(args)?;
+    let mut termination = Termination::new()?;
     let socket = (!args.no_api).then_some(args.api_sock.as_path());
     let launcher = Launcher::new(setup, socket, termination.flag()?)?;
     let start = launcher.start(

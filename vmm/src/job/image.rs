@@ -59,7 +59,8 @@ pub async fn with_progress<T: Send + 'static>(
     termination: &mut Termination,
     work: impl FnOnce(&dyn Progress) -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<T> {
-    let (is_cancelled, bar) = (Arc::<AtomicBool>::default(), ProgressBar::new(0));
+    let is_cancelled = Arc::<AtomicBool>::default();
+    let bar = ProgressBar::new(0);
     let display = Display {
         bar: bar.clone(),
         is_announced: Cell::new(false),
@@ -139,8 +140,8 @@ fn job(args: &RunArgs, settings: &Settings) -> anyhow::Result<Job> {
         args.detach || !arguments.is_empty(),
         UsageError("the image names no command; add `-- COMMAND`, or --detach for a guest that waits for `ebb exec`".into())
     );
-    let (given, folder) =
-        (args.command.context(), settings.working_dir.as_deref().unwrap_or_default());
+    let given = args.command.context();
+    let folder = settings.working_dir.as_deref().unwrap_or_default();
     let defaults = Context {
         environment: [words(&settings.env), given.environment].concat(),
         user: Some(given.user)

@@ -44,8 +44,8 @@ impl Streams {
         {
             let kind = std::env::var("TERM").unwrap_or("xterm".into());
             run.context.environment.insert(0, format!("TERM={kind}").into());
-            (run.terminal, run.has_error_on_terminal) =
-                (Some(window_size()), io::stderr().is_terminal());
+            run.terminal = Some(window_size());
+            run.has_error_on_terminal = io::stderr().is_terminal();
         }
         run
     }
@@ -71,7 +71,8 @@ impl Streams {
 
 /// Reads standard input on a thread. An item of `None` means that the user has pressed the keys to quit.
 fn read_input(is_raw: bool) -> io::Result<mpsc::Receiver<Option<Vec<u8>>>> {
-    let ((sender, receiver), mut keys) = (mpsc::channel(1), Keys::default());
+    let (sender, receiver) = mpsc::channel(1);
+    let mut keys = Keys::default();
     terminal::read_input(is_raw, CHUNK_BYTES, move |bytes| {
         sender.blocking_send(if is_raw { keys.filter(bytes) } else { Some(bytes.into()) }).is_ok()
     })?;
@@ -95,9 +96,10 @@ pub async fn follow(
     let Channel { mut replies, mut inputs } = channel;
     let raw_mode = run.terminal.map(|_| RawMode::enter(Newlines::Raw)).transpose()?.flatten();
     // Signals have a queue of their own, so that they do not wait behind input.
-    let ((data, mut queued_data), (control, mut queued_control)) =
-        (mpsc::channel(1), mpsc::channel(16));
-    let (in_flight, acknowledged) = (Cell::new(0), Notify::new());
+    let (data, mut queued_data) = mpsc::channel(1);
+    let (control, mut queued_control) = mpsc::channel(16);
+    let in_flight = Cell::new(0);
+    let acknowledged = Notify::new();
 
     let receive = async {
         let mut out_of_memory = None;
@@ -147,7 +149,8 @@ pub async fn follow(
         std::future::pending().await
     };
     let pass_signals = async {
-        let (mut resized, mut count) = (signal(SignalKind::window_change())?, 0);
+        let mut resized = signal(SignalKind::window_change())?;
+        let mut count = 0;
         // The window may have changed while the guest was booting.
         let _ = run.terminal.map(|_| control.try_send(Input::Resize(window_size())));
         loop {

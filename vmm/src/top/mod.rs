@@ -34,7 +34,8 @@ impl Drop for Screen {
 }
 
 pub async fn run() -> anyhow::Result<ExitCode> {
-    let (mut termination, mut model) = (Termination::new()?, Model::new(RuntimeDir::open()?));
+    let mut termination = Termination::new()?;
+    let mut model = Model::new(RuntimeDir::open()?);
     if !io::stdout().is_terminal() {
         // There is only this one frame, so each request is given until its own timeout.
         tokio::select! {
@@ -56,7 +57,8 @@ pub async fn run() -> anyhow::Result<ExitCode> {
             + PERIOD * u32::try_from(1 + model.guests.len() / GUESTS_PER_PERIOD).unwrap_or(1)
     };
     let mut due = next_refresh(&model);
-    let (mut first_row, mut page) = (0usize, 0);
+    let mut first_row = 0usize;
+    let mut page = 0;
     loop {
         screen.0.draw(|frame| {
             page = view::rows_that_fit(frame.area());

@@ -87,7 +87,8 @@ impl Model {
     /// Polls every guest and the service, waiting at most `wait`. Later replies are used by the
     /// next refresh.
     pub async fn refresh(&mut self, wait: Duration) -> io::Result<()> {
-        let (runtime, deadline) = (self.survey.runtime().clone(), Instant::now() + wait);
+        let runtime = self.survey.runtime().clone();
+        let deadline = Instant::now() + wait;
         let mut names = runtime.names()?;
         self.request.start(async move { Client::overview(&runtime).await });
         // On a host with many guests, the first overview says which of them need not be asked.

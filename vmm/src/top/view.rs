@@ -113,11 +113,12 @@ impl Column {
 
 /// Shortens a name to `width` by eliding its middle, since names tend to differ at their ends.
 fn shortened(name: &Name, width: usize) -> String {
-    let (name, fits) =
-        (name.to_string(), |text: &String| Line::from(text.as_str()).width() <= width);
+    let name = name.to_string();
+    let fits = |text: &String| Line::from(text.as_str()).width() <= width;
     let letters: Vec<_> = name.chars().collect();
     let shorter = (0..letters.len()).rev().map(|kept| {
-        let (start, end) = (&letters[..kept / 2], &letters[letters.len() - kept.div_ceil(2)..]);
+        let start = &letters[..kept / 2];
+        let end = &letters[letters.len() - kept.div_ceil(2)..];
         start.iter().chain(&['…']).chain(end).collect()
     });
     [name].into_iter().chain(shorter).find(fits).unwrap_or_default()
@@ -181,8 +182,8 @@ fn summary(model: &Model, shown: std::ops::Range<usize>) -> [String; 2] {
     let measured = model.guests.values().filter(|guest| guest.charged.last().is_some());
     let known: Vec<_> =
         measured.filter_map(|guest| Some(guest.status.as_ref()?.memory_bytes)).collect();
-    let (size, charged) =
-        (Size(known.iter().copied().fold(0, u64::saturating_add)), Size(model.charged));
+    let size = Size(known.iter().copied().fold(0, u64::saturating_add));
+    let charged = Size(model.charged);
     let count = model.guests.len();
     let guests = format!("{count} guest{}", if count == 1 { "" } else { "s" });
     let cost = if known.len() == 1 { "costs" } else { "cost" };

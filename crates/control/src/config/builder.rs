@@ -72,7 +72,8 @@ impl ConfigBuilder {
     /// Fills the unset fields from a config file. Disks, pmem images or interfaces that are already set
     /// replace the file's whole list, and a workload replaces the file's boot source.
     pub fn fill_from_file(self, path: &Path) -> anyhow::Result<Self> {
-        let (file, mut base) = (super::file::read(path, &self)?, Self::default());
+        let file = super::file::read(path, &self)?;
+        let mut base = Self::default();
         base.set_boot_source(file.boot_source.unwrap_or_default());
         base.update_machine_config(&file.machine_config.unwrap_or_default());
         file.vsock.into_iter().for_each(|vsock| base.set_vsock(vsock));
@@ -116,7 +117,9 @@ impl ConfigBuilder {
     pub fn set_image(&mut self, initramfs: PathBuf, image: PathBuf, scratch: PathBuf) {
         let added = self.command_line.take().unwrap_or_default();
         self.command_line = Some(format!("{DEFAULT_COMMAND_LINE} {PARAMETERS_WITH_INIT} {added}"));
-        (self.has_init, self.initrd, self.root) = (true, Some(initramfs), None);
+        self.has_init = true;
+        self.initrd = Some(initramfs);
+        self.root = None;
         self.memory.get_or_insert(DEFAULT_MEMORY_WITH_INIT);
         self.vsock.get_or_insert(Vsock { cid: Vsock::FIRST_CID, path: PathBuf::new() });
         self.pmem.insert(0, PmemImage { id: "image".into(), path: image });
@@ -129,7 +132,8 @@ impl ConfigBuilder {
     pub fn set_boot_source(&mut self, source: firecracker::BootSource) {
         // Firecracker's SDKs write an empty string for a path that is not set.
         let path = |path: Option<String>| path.filter(|path| !path.is_empty()).map(Into::into);
-        (self.kernel, self.initrd) = (path(source.kernel_image_path), path(source.initrd_path));
+        self.kernel = path(source.kernel_image_path);
+        self.initrd = path(source.initrd_path);
         self.command_line = source.boot_args;
     }
 
@@ -155,8 +159,8 @@ impl ConfigBuilder {
     /// Firecracker's `balloon`.
     pub fn set_balloon(&mut self, balloon: &firecracker::Balloon) {
         self.balloon_target = balloon.amount_mib.map(|mib| Size::mib(mib.into()));
-        (self.reporting, self.deflate_on_oom) =
-            (balloon.free_page_reporting, balloon.deflate_on_oom);
+        self.reporting = balloon.free_page_reporting;
+        self.deflate_on_oom = balloon.deflate_on_oom;
         self.statistics_interval = balloon.stats_polling_interval_s;
     }
 
@@ -294,8 +298,8 @@ impl ConfigBuilder {
             weight: self.weight.unwrap_or(1),
         };
         config.machine.check().map_err(InvalidConfig)?;
-        let (size, Config { balloon_target, min_memory, .. }) =
-            (Size(config.machine.memory.size), &config);
+        let size = Size(config.machine.memory.size);
+        let Config { balloon_target, min_memory, .. } = &config;
         if *balloon_target > size {
             Err(InvalidConfig(format!(
                 "a balloon of {balloon_target} does not fit in {size}; lower balloon.amount_mib"

@@ -56,7 +56,8 @@ pub fn balloon(config: &Config) -> Balloon {
 
 /// `GET /vm/config`.
 pub fn vm_config(config: &Config) -> VmConfig {
-    let (machine_config, balloon) = (machine_config(config), balloon(config));
+    let machine_config = machine_config(config);
+    let balloon = balloon(config);
     let config = &config.machine;
     let text = |path: &Path| path.to_string_lossy().into_owned();
     let drives = config.disks.iter().enumerate().map(|(index, disk)| {

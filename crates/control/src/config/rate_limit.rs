@@ -29,6 +29,7 @@ pub fn describe(limit: RateLimit) -> Option<firecracker::RateLimiter> {
         one_time_burst: Some(bucket.one_time_burst).filter(|&burst| burst > 0),
         refill_time: bucket.refill_time.as_millis().try_into().unwrap_or(u64::MAX),
     };
-    let (bandwidth, ops) = (limit.bytes.map(describe), limit.requests.map(describe));
+    let bandwidth = limit.bytes.map(describe);
+    let ops = limit.requests.map(describe);
     bandwidth.or(ops).map(|_| firecracker::RateLimiter { bandwidth, ops })
 }

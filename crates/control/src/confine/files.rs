@@ -38,7 +38,8 @@ fn grants(
     own: Option<&Own>,
     threads: Threads,
 ) -> Vec<(PathBuf, BitFlags<AccessFs>)> {
-    let (read, write) = (BitFlags::from(AccessFs::ReadFile), BitFlags::from(AccessFs::WriteFile));
+    let read = BitFlags::from(AccessFs::ReadFile);
+    let write = BitFlags::from(AccessFs::WriteFile);
     let device = read | write | AccessFs::IoctlDev;
     let mut grants =
         vec![("/proc".into(), read), ("/sys".into(), read), ("/dev/kvm".into(), device)];

@@ -87,7 +87,8 @@ fn rules(vm: &Config) -> Result<Rules, seccompiler::BackendError> {
     let bits = |flags: c_int| u64::from(flags.cast_unsigned());
     let without = |argument, flags| when(argument, MaskedEq(bits(flags)), 0);
     let us = std::process::id().into();
-    let (mut calls, mut commands) = (ALLOWED.concat(), vec![F_GETFD]);
+    let mut calls = ALLOWED.concat();
+    let mut commands = vec![F_GETFD];
     let mut requests = [&ebb_machine::RUNTIME_IOCTLS.concat()[..], &REQUESTS].concat();
     let mut creating = O_CREAT | O_TRUNC | O_TMPFILE & !O_DIRECTORY;
     if vm.firecracker_id.is_some() {

@@ -98,7 +98,8 @@ impl Launcher {
         let (runtime, entry) = listing.unzip();
         confine::restrict_files(&config.machine, runtime.as_ref(), None, Threads::Api)?;
         start_blocking_thread().await?;
-        let (uses_stdio, vm) = (setup.uses_stdio(), Vm::new(config, machine, setup.metrics, true));
+        let uses_stdio = setup.uses_stdio();
+        let vm = Vm::new(config, machine, setup.metrics, true);
         let router = self.stage.booted.get_or_init(|| routes::api(Arc::clone(&vm)));
         if let Some(entry) = &entry {
             server::serve_unix(entry.listener()?, router.clone())?;

@@ -39,8 +39,9 @@ impl MetricsFile {
 
     /// If the file is full, the counts go into the next line.
     pub fn write(&self, machine: &Machine) {
-        let (disks, net, mut before) =
-            (&machine.disk_totals, &machine.net_totals, self.totals.lock());
+        let disks = &machine.disk_totals;
+        let net = &machine.net_totals;
+        let mut before = self.totals.lock();
         let totals = [&disks.read, &disks.written, &net.received, &net.sent]
             .map(|total| total.load(Relaxed));
         let [read, written, received, sent] = std::array::from_fn(|n| totals[n] - before[n]);

@@ -50,7 +50,8 @@ impl Setup {
     /// `configure_log` carries out `PUT /logger`.
     pub fn new(id: String, configure_log: fn(Logger) -> anyhow::Result<()>) -> Self {
         // Without a kernel, even an empty path, the built-in guest would be configured.
-        let (firecracker_id, kernel) = (Some(id), Some("".into()));
+        let firecracker_id = Some(id);
+        let kernel = Some("".into());
         Self {
             builder: ConfigBuilder { firecracker_id, kernel, ..ConfigBuilder::default() },
             taps: BTreeMap::new(),
@@ -176,8 +177,8 @@ impl Setup {
             ("path_on_host", drive.path_on_host.is_some()),
         ];
         check_fields("the drive", &drive.unknown, &required)?;
-        let (path, is_root) =
-            (drive.path_on_host.clone().unwrap_or_default(), drive.is_root_device == Some(true));
+        let path = drive.path_on_host.clone().unwrap_or_default();
+        let is_root = drive.is_root_device == Some(true);
         check_image("disk", path.as_ref(), drive.is_read_only == Some(true))?;
         self.builder = self.changed(|builder| {
             let index = builder.disks.iter().position(|disk| disk.id == id);

@@ -130,7 +130,8 @@ async fn statistics(State(vm): Shared) -> Result<Json<Value>, Refusal> {
         return Err(Refusal(NO_STATISTICS.into()));
     }
     let figures = vm.blocking(Vm::statistics).await;
-    let (target, actual) = (vm.machine.balloon.target(), vm.machine.balloon.actual());
+    let target = vm.machine.balloon.target();
+    let actual = vm.machine.balloon.actual();
     let mut reply = json!({
         "target_pages": target / PAGE_SIZE,
         "actual_pages": actual / PAGE_SIZE,

@@ -38,7 +38,8 @@ impl Snapshot {
 
     /// Puts the header in front of a state file's JSON.
     pub fn frame(body: &[u8]) -> Vec<u8> {
-        let (crc32, length) = (crc32fast::hash(body).into(), (body.len() as u64).into());
+        let crc32 = crc32fast::hash(body).into();
+        let length = (body.len() as u64).into();
         [
             Header { magic: STATE_MAGIC, version: FORMAT_VERSION.into(), crc32, length }.as_bytes(),
             body,
@@ -60,7 +61,8 @@ impl Snapshot {
         );
         let (header, body) =
             Header::read_from_prefix(bytes).map_err(|_| anyhow!("it is truncated; {REMEDY}"))?;
-        let (version, length) = (header.version.get(), header.length.get());
+        let version = header.version.get();
+        let length = header.length.get();
         ensure!(
             version <= FORMAT_VERSION,
             "it has format version {version}, and this ebb reads up to {FORMAT_VERSION}; upgrade ebb"

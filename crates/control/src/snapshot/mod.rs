@@ -62,7 +62,8 @@ impl Snapshot {
         if let Some(cause) = vm.machine.disk_health.failure().filter(|_| vm.config.has_init) {
             bail!("its disks may lack what it has written, because {cause}");
         }
-        let (config, mut id) = (vm.current_config(), [0; 16]);
+        let config = vm.current_config();
+        let mut id = [0; 16];
         rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())?;
         let machine = vm.machine.save(&config.machine, &mut write)?;
         write(config.machine.memory.size, &format::trailer(id))?;

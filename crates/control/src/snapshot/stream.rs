@@ -25,7 +25,8 @@ const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 
 /// Call this on a blocking thread, in its turn.
 pub fn send(vm: &Vm, mut stream: impl AsyncRead + AsyncWrite + Unpin) {
-    let (runtime, was_running) = (Handle::current(), vm.machine.is_running());
+    let runtime = Handle::current();
+    let was_running = vm.machine.is_running();
     let mut has_stalled = false;
     let mut write = |offset: u64, bytes: &[u8]| {
         if has_stalled {
@@ -68,10 +69,8 @@ pub async fn receive(
 ) -> anyhow::Result<Snapshot> {
     let mut bytes = Vec::new();
     loop {
-        let (offset, length) = (
-            stream.read_u64_le().await.map_err(cut_off)?,
-            stream.read_u64_le().await.map_err(cut_off)?,
-        );
+        let offset = stream.read_u64_le().await.map_err(cut_off)?;
+        let length = stream.read_u64_le().await.map_err(cut_off)?;
         ensure!(length <= MAX_STATE_BYTES, "the VMM has sent a frame of {length} bytes");
         bytes.resize(length.try_into()?, 0);
         stream.read_exact(&mut bytes).await.map_err(cut_off)?;

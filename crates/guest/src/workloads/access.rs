@@ -76,7 +76,8 @@ fn visit<P: Platform>(
     spec: &Spec,
     mut pages: impl Iterator<Item = u32>,
 ) -> Result<u64, Failure> {
-    let (started, mut visits) = (arena.system.platform.now(), 0);
+    let started = arena.system.platform.now();
+    let mut visits = 0;
     let block = Order::PAGEBLOCK.bytes() as u64;
     let stride =
         spec.stride.map(|stride| stride.0.div_ceil(block) * u64::from(Order::PAGEBLOCK.pages()));

@@ -34,15 +34,19 @@ pub(super) fn churn<P: Platform>(
     spec: &Spec,
 ) -> Result<(), Failure> {
     let started = arena.system.platform.now();
-    let (mut now, mut lap_started, mut pages) = (started, started, 0);
+    let mut now = started;
+    let mut lap_started = started;
+    let mut pages = 0;
     while spec.time.is_zero() || now - started < spec.time {
         arena.fill()?;
         arena.check()?;
         arena.free(|| true)?;
-        (now, pages) = (arena.system.platform.now(), pages + u128::from(arena.pages()));
+        now = arena.system.platform.now();
+        pages = pages + u128::from(arena.pages());
         if (now - lap_started).as_secs() >= 1 {
             log!(arena, "churn: {} pages/s", pages * 1_000_000 / (now - lap_started).as_micros());
-            (lap_started, pages) = (now, 0);
+            lap_started = now;
+            pages = 0;
         }
     }
     log!(arena, "churn: stopped, having reported {} pages", arena.system.reported());
@@ -68,7 +72,8 @@ pub(super) fn fragment<P: Platform>(
     log!(arena, "fragment: freed {} pages, kept {kept}", arena.slots() - kept);
 
     if spec.compact {
-        let (pages, mut moved) = (arena.system.pages, 0);
+        let pages = arena.system.pages;
+        let mut moved = 0;
         loop {
             let outcome = pages.compact(512, |request| arena.relocate(request));
             moved += outcome.moved;

@@ -76,7 +76,8 @@ impl FaultCounter {
             return (Workingset { refaults: major, activations: major, restores: major }, 0);
         };
         let before = std::mem::replace(&mut self.host, (now, swapped_in_from_memory(&counters)));
-        let (host, fast) = (rise(before.0, now), self.host.1.saturating_sub(before.1));
+        let host = rise(before.0, now);
+        let fast = self.host.1.saturating_sub(before.1);
         // Faults on files are major too, so no more than the host had can have been refaults.
         let refaults = major.min(host.refaults);
         let part = |count: u64| count.saturating_mul(refaults) / host.refaults.max(1);

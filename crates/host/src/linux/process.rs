@@ -172,7 +172,8 @@ impl Process for LinuxProcess {
     fn measure(&self) -> Option<Measurement> {
         let tracked = &mut *self.tracked.lock();
         self.follow_cgroup(tracked);
-        let (status, stat) = (read::<Status>(&self.status)?, read::<Stat>(&self.stat)?);
+        let status = read::<Status>(&self.status)?;
+        let stat = read::<Stat>(&self.stat)?;
         let own = tracked.cgroup.as_ref();
         let read = |file| own?.cgroup.read(file);
         let memory_stat = read("memory.stat").unwrap_or_default();

@@ -46,8 +46,8 @@ pub(super) fn usage(status: &Status, own: Option<(&Cgroup, &str)>) -> Option<Usa
     let Some((cgroup, stat)) = own else {
         return Some(Usage { total: of_process, cache: 0, swapped });
     };
-    let (amount, stat) =
-        (|file| cgroup.amount(file).unwrap_or(0), |key| parse::keyed(stat, key).unwrap_or(0));
+    let amount = |file| cgroup.amount(file).unwrap_or(0);
+    let stat = |key| parse::keyed(stat, key).unwrap_or(0);
     // hugetlb pages are charged only where cgroups are mounted with `memory_hugetlb_accounting`.
     let hugetlb = (status.hugetlbpages.unwrap_or(0) << 10).saturating_sub(stat("hugetlb"));
     let cache = stat("file").saturating_sub(stat("shmem"));

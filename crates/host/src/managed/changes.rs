@@ -114,8 +114,8 @@ impl Changed {
 
     /// Sets the VMM's `oom_score_adj`, unless the operator has made that negative. `None` restores the original.
     pub fn set_oom_score(&self, score: Option<u64>) -> anyhow::Result<()> {
-        let (path, earlier) =
-            (format!("/proc/{}/oom_score_adj", self.record.lock().pid), self.get().oom_score);
+        let path = format!("/proc/{}/oom_score_adj", self.record.lock().pid);
+        let earlier = self.get().oom_score;
         if score.is_none() && earlier.is_none() {
             return Ok(());
         }

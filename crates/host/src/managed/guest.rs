@@ -109,7 +109,8 @@ impl ManagedGuest {
 
     /// Asks its VMM and the kernel. The counters of ebb's own balloon device are 0.
     pub async fn status(&self) -> anyhow::Result<Status> {
-        let (asked, mut latest) = (Instant::now(), self.latest.subscribe());
+        let asked = Instant::now();
+        let mut latest = self.latest.subscribe();
         self.wish(|wishes| wishes.asked = Some(asked));
         let Latest { outcome, operator, .. } =
             latest.wait_for(|latest| latest.started >= asked || latest.is_last).await?.clone();
@@ -117,15 +118,16 @@ impl ManagedGuest {
     }
 
     pub(super) fn describe(&self, reading: &Reading, operator: u64) -> Option<Status> {
-        let (figures, cgroup) = (self.process.figures()?, self.process.own_cgroup());
+        let figures = self.process.figures()?;
+        let cgroup = self.process.own_cgroup();
         let pinned = [
             (self.has_passthrough, Pinned::Passthrough),
             (figures.locked > reading.size / 2, Pinned::Locked),
             (figures.hugetlb > 0, Pinned::Hugetlb),
         ];
         let pinned = pinned.into_iter().find_map(|(applies, cause)| applies.then_some(cause));
-        let (balloon, disk_io) =
-            (reading.balloon.unwrap_or_default(), reading.disk_io.or(figures.io));
+        let balloon = reading.balloon.unwrap_or_default();
+        let disk_io = reading.disk_io.or(figures.io);
         let (operator_protects, protected_bytes) =
             cgroup.as_ref().map_or((0, 0), |cgroup| self.changed.protection(cgroup));
         let wishes = self.wishes.lock();

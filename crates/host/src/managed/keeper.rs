@@ -67,7 +67,8 @@ pub(super) async fn keep(guest: &ManagedGuest, monitor: Box<dyn Monitor>) {
 
 impl Keeper<'_> {
     async fn run(&mut self) {
-        let (guest, mut has_warned) = (self.guest, false);
+        let guest = self.guest;
+        let mut has_warned = false;
         loop {
             if guest.wishes.lock().is_leaving {
                 if let Err(error) =
@@ -117,8 +118,9 @@ impl Keeper<'_> {
 
     /// When there is something to do, unless a wish comes first.
     fn next_step(&self, has_failed: bool) -> Option<Instant> {
-        let (changes, wishes, now) =
-            (self.guest.changed.get(), self.guest.wishes.lock(), Instant::now());
+        let changes = self.guest.changed.get();
+        let wishes = self.guest.wishes.lock();
+        let now = Instant::now();
         if has_failed {
             return changes.balloon.or(changes.statistics_period).map(|_| now + RETRY_PERIOD);
         }

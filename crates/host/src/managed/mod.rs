@@ -102,7 +102,8 @@ impl Manager {
         sources: &[Source],
         rules: &Rules,
     ) -> Vec<(String, anyhow::Result<Status>)> {
-        let (mut outcomes, mut reads) = (Vec::new(), Vec::new());
+        let mut outcomes = Vec::new();
+        let mut reads = Vec::new();
         for source in sources {
             let listed = source.list().await.and_then(|listed| {
                 ensure!(!listed.is_empty(), "it has no guest at present");
@@ -141,8 +142,8 @@ impl Manager {
 
     /// Undoes every change, and gives the guests up. What cannot be undone in time stays recorded.
     pub async fn stop(&self) -> anyhow::Result<()> {
-        let (deadline, kept) =
-            (Instant::now() + UNDO_TIMEOUT, || self.state.lock().kept.clone().into_values());
+        let deadline = Instant::now() + UNDO_TIMEOUT;
+        let kept = || self.state.lock().kept.clone().into_values();
         self.state.lock().is_stopping = true;
         kept().for_each(|guest| guest.wish(|wishes| wishes.is_leaving = true));
         let changed = || {
@@ -163,7 +164,8 @@ impl Manager {
     }
 
     fn undo(self: &Arc<Self>, record: Record) -> anyhow::Result<()> {
-        let (pid, monitor) = (record.pid, record.endpoint.monitor(record.pid));
+        let pid = record.pid;
+        let monitor = record.endpoint.monitor(record.pid);
         let process =
             VmmProcess::open(pid).ok().filter(|process| process.start_time == record.start_time);
         let changed = Changed::new(self.journal.clone(), record);
@@ -194,7 +196,8 @@ impl Manager {
 
     async fn scan(self: Arc<Self>, source: Source) {
         // Dropping an endpoint's sender tells its task that it is no longer listed.
-        let (mut listed, mut has_warned) = (BTreeMap::new(), false);
+        let mut listed = BTreeMap::new();
+        let mut has_warned = false;
         loop {
             match source.list().await {
                 Ok(found) => {
@@ -230,11 +233,13 @@ impl Manager {
         if self.rules.find(&[&given, &plain.to_string()]).exclude {
             return tracing::info!("{plain}: excluded by the config file");
         }
-        let (mut pause, mut has_warned) = (SCAN_PERIOD, false);
+        let mut pause = SCAN_PERIOD;
+        let mut has_warned = false;
         while is_listed.has_changed().is_ok() {
             match find(&endpoint).await {
                 Ok(Some(found)) => {
-                    (pause, has_warned) = (MAX_WAIT_PERIOD.min(pause * 2), false);
+                    pause = MAX_WAIT_PERIOD.min(pause * 2);
+                    has_warned = false;
                     if let Some(guest) = self.adopt(&endpoint, &given, found.process) {
                         let missing =
                             guest.describe(&found.reading, 0).and_then(|status| status.managed);

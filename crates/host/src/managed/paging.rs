@@ -110,7 +110,8 @@ impl Controls for ManagedGuest {
     }
 
     async fn page_out(&self, bytes: u64) -> Result<Duration, Refusal> {
-        let (process, paging) = (Arc::clone(&self.process), Arc::clone(&self.paging));
+        let process = Arc::clone(&self.process);
+        let paging = Arc::clone(&self.paging);
         while_awaited(move |is_awaited| {
             let before = process.held().unwrap_or(0);
             let moved = || before.saturating_sub(process.held().unwrap_or(0));
@@ -124,10 +125,12 @@ impl Controls for ManagedGuest {
     }
 
     async fn fetch(&self) -> Result<(), Refusal> {
-        let (process, paging) = (Arc::clone(&self.process), Arc::clone(&self.paging));
+        let process = Arc::clone(&self.process);
+        let paging = Arc::clone(&self.paging);
         let fetch = move |_: &dyn Fn() -> bool| {
             let swapped = || process.figures().map_or(0, |figures| figures.swapped);
-            let (before, limit) = (swapped(), paging.fetch_limit.lock().get());
+            let before = swapped();
+            let limit = paging.fetch_limit.lock().get();
             let fetched = || before.saturating_sub(swapped());
             if before > 0 {
                 process.guest_ram()?.page_in(|| limit.is_none_or(|limit| fetched() < limit))?;

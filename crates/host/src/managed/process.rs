@@ -72,7 +72,8 @@ impl VmmProcess {
             .as_ref()
             .and_then(|cgroup| parse::keyed(&cgroup.read("memory.stat")?, "swapcached"))
             .unwrap_or(0);
-        let (ticks, swapped) = (procfs::ticks_per_second(), swapped(&status, cgroup.as_ref())?);
+        let ticks = procfs::ticks_per_second();
+        let swapped = swapped(&status, cgroup.as_ref())?;
         Some(Figures {
             resident: held(&status)? + fetched.min(swapped),
             swapped: swapped.saturating_sub(fetched),

@@ -57,7 +57,8 @@ impl Squeeze {
         let (actual, since) =
             self.seen.filter(|&(size, _)| size == balloon.actual).unwrap_or((balloon.actual, now));
         self.seen = Some((actual, since));
-        let (rested, is_marked) = (now - since, actual % MIB == MARK);
+        let rested = now - since;
+        let is_marked = actual % MIB == MARK;
         let is_ours = match (change, balloon.target) {
             (Some(change), Some(target)) => Some(change.explains(target)),
             (Some(change), None) if actual == change.written => {
@@ -78,7 +79,8 @@ impl Squeeze {
             }
         };
         if is_ours == Some(false) {
-            (self.operator, self.waiting_since) = (balloon.target.unwrap_or(actual), None);
+            self.operator = balloon.target.unwrap_or(actual);
+            self.waiting_since = None;
             return Step::Yield;
         }
         self.operator = change.map_or(self.operator, |change| change.original);
@@ -103,7 +105,8 @@ impl Squeeze {
         if is_done {
             Step::Nothing
         } else if is_ours.is_some() || target == self.operator && is_overdue() {
-            (self.waiting_since, self.reached) = (None, None);
+            self.waiting_since = None;
+            self.reached = None;
             Step::Set(Change::after(change, self.operator, target))
         } else {
             Step::Wait
@@ -231,7 +234,8 @@ mod tests {
             let [mut rig, _] = rigs(100 * MIB);
             rig.run(40, 900);
             assert_eq!(rig.actual, 900 * MIB + MARK);
-            (rig.actual, rig.is_hung) = (left.unwrap_or(rig.actual), true);
+            rig.actual = left.unwrap_or(rig.actual);
+            rig.is_hung = true;
             rig.run(if left == Some(0) { 70 } else { 3 }, 0);
             assert_eq!((rig.target, rig.has_yielded), (100 * MIB, false));
         }

@@ -134,7 +134,8 @@ impl FromStr for Disk {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let exists = |path: &str| Path::new(path).symlink_metadata().is_ok();
-        let (mut disk, mut path) = (Self::new(""), text);
+        let mut disk = Self::new("");
+        let mut path = text;
         while let Some((rest, option)) = path.rsplit_once(',') {
             let is_always_option = path == text && ["ro", "rw"].contains(&option);
             if exists(path) && !is_always_option {

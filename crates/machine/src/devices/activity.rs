@@ -82,7 +82,8 @@ mod tests {
 
     #[test]
     fn a_trickle_of_writes_is_not_work_and_a_burst_is() {
-        let (mut rate, start) = (DiskRate::default(), Instant::now());
+        let mut rate = DiskRate::default();
+        let start = Instant::now();
         let at = |millis| start + Duration::from_millis(millis);
         assert!((0..100).all(|step| !rate.add(16 << 10, at(step * 100))));
         assert!((0..16).any(|_| rate.add(16 << 10, at(20_000))));

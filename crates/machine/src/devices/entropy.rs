@@ -36,7 +36,9 @@ impl Device for Entropy {
 
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
         let [ring] = rings else { return Ok(None) };
-        let (memory, limiter, mut blocked_until) = (self.0.memory(), &mut self.1, None);
+        let memory = self.0.memory();
+        let limiter = &mut self.1;
+        let mut blocked_until = None;
         let more = ring.drain_while(memory, QUEUE_SIZE.into(), |chain| {
             blocked_until = limiter.blocked_until(now);
             blocked_until.is_none().then(|| {

@@ -24,7 +24,8 @@ pub struct Fingerprint {
 impl Fingerprint {
     /// This moves the file's position.
     pub fn of(mut file: &File) -> io::Result<Self> {
-        let (bytes, metadata) = (file.seek(SeekFrom::End(0))?, file.metadata()?);
+        let bytes = file.seek(SeekFrom::End(0))?;
+        let metadata = file.metadata()?;
         let mut head = vec![0; bytes.min(HEAD_BYTES).try_into().map_err(io::Error::other)?];
         file.read_exact_at(&mut head, 0)?;
         Ok(Self {

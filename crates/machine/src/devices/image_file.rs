@@ -84,7 +84,8 @@ impl ImageFile {
 
     /// A file that is open already.
     pub fn new(mut file: File) -> io::Result<Self> {
-        let (bytes, metadata) = (file.seek(SeekFrom::End(0))?, file.metadata()?);
+        let bytes = file.seek(SeekFrom::End(0))?;
+        let metadata = file.metadata()?;
         let id = (metadata.dev(), metadata.ino());
         Ok(Self {
             file,
@@ -98,7 +99,8 @@ impl ImageFile {
     /// How much of the image is in the host's page cache. The kernel says from Linux 6.5, and from 6.14
     /// only to a user who owns the file or may write to it.
     pub fn cached_bytes(&self) -> Option<u64> {
-        let (mut count, started) = (self.count.lock(), Instant::now());
+        let mut count = self.count.lock();
+        let started = Instant::now();
         if count.is_none_or(|(_, expires)| started >= expires) {
             *count = Some((
                 self.count_cached_bytes(),
@@ -123,7 +125,8 @@ impl ImageFile {
             nr_evicted: 0,
             nr_recently_evicted: 0,
         };
-        let (call, fd) = (__NR_cachestat.into(), self.file.as_raw_fd());
+        let call = __NR_cachestat.into();
+        let fd = self.file.as_raw_fd();
         // SAFETY: the call reads the first structure and fills in the second.
         let outcome = unsafe { libc::syscall(call, fd, &raw const whole_file, &raw mut counts, 0) };
         (outcome == 0).then(|| counts.nr_cache * ebb_memory::PAGE_SIZE)

@@ -96,7 +96,8 @@ mod tests {
 
     /// The requests of this size that start in 10 s, for a driver that always has another.
     fn served(limiter: &mut RateLimiter, start: Instant, bytes: usize) -> u32 {
-        let (mut now, mut count) = (start, 0);
+        let mut now = start;
+        let mut count = 0;
         while now < start + Duration::from_secs(10) {
             match limiter.blocked_until(now) {
                 Some(later) => now = later,
@@ -120,7 +121,8 @@ mod tests {
 
     #[test]
     fn only_a_changed_bucket_is_refilled() {
-        let (now, slow) = (Instant::now(), RateLimit { bytes: bucket(1, 0, 1000), requests: None });
+        let now = Instant::now();
+        let slow = RateLimit { bytes: bucket(1, 0, 1000), requests: None };
         let mut limiter = RateLimiter::new(slow);
         limiter.charge(1);
         limiter.set(RateLimit { requests: bucket(5, 0, 1), ..slow });

@@ -38,7 +38,8 @@ impl Spool {
             let mut bytes = Vec::new();
             loop {
                 let mut state = shared.state.lock();
-                (state.is_writing, state.is_stalled) = (false, false);
+                state.is_writing = false;
+                state.is_stalled = false;
                 shared.drained.notify_all();
                 shared
                     .filled

@@ -148,7 +148,8 @@ impl Unbooted<'_> {
         }
         bus.ports.register_irqs(&vm)?;
 
-        let (bus, (fds, cpu)) = (Arc::new(bus), create_vcpus(&platform, &vm, &ram)?);
+        let bus = Arc::new(bus);
+        let (fds, cpu) = create_vcpus(&platform, &vm, &ram)?;
         let vcpus =
             Vcpus::spawn(fds, Arc::clone(&bus), Arc::clone(&ram), StateAccess::new(&kvm, &vm)?)?;
         let locked = if config.locks_code { code_lock::lock(&ram, text.clone()) } else { 0 };
@@ -178,11 +179,13 @@ impl Machine {
         let mut ram = GuestRam::with_layout(config.memory, arch::ram_ranges(config.memory.size))?;
         let pmem = config.pmem.iter().map(|image| map_pmem(image, &mut ram));
         let pmem: Vec<_> = pmem.collect::<anyhow::Result<_>>()?;
-        let (ram, mut images) = (Arc::new(ram), Vec::new());
+        let ram = Arc::new(ram);
+        let mut images = Vec::new();
         let notifiers = Notifiers::new()?;
         let device =
             Balloon::new(Discarder::new(Arc::clone(&ram))?, config.balloon, Arc::clone(&notifiers));
-        let (balloon, disk_totals) = (device.control(), Arc::default());
+        let balloon = device.control();
+        let disk_totals = Arc::default();
         let mut devices = vec![Mmio::new(device, notifiers)?];
         let activity = Arc::<Activity>::default();
         let disk_health = Arc::new(DiskHealth::new(backends.when_full));
@@ -202,7 +205,8 @@ impl Machine {
             let device = Pmem { ram: Arc::clone(&ram), id: image.id.clone(), addresses };
             devices.push(Mmio::new(device, Notifiers::new()?)?);
         }
-        let (net_totals, mut taps) = (Arc::default(), backends.taps.into_iter());
+        let net_totals = Arc::default();
+        let mut taps = backends.taps.into_iter();
         for interface in &config.interfaces {
             let tap = taps.next().context("an interface has no tap")?;
             let device = Net::new(

@@ -53,7 +53,8 @@ impl Unbooted<'_> {
     /// Checks the images, and maps the snapshot's memory.
     fn map_snapshot(&self, saved: &Saved) -> anyhow::Result<()> {
         let Saved { state, memory, .. } = saved;
-        let (disks, pmem) = (self.config.disks.iter(), self.config.pmem.iter());
+        let disks = self.config.disks.iter();
+        let pmem = self.config.pmem.iter();
         let paths = disks.map(|disk| &disk.path).chain(pmem.map(|image| &image.path));
         ensure!(
             (state.images.len(), state.devices.len()) == (self.images.len(), self.bus.virtio.len()),

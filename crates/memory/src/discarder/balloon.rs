@@ -36,7 +36,8 @@ impl Discarder {
     /// Adds pages to the balloon. Those that are not discarded here are left to [`Self::run_due_work`].
     pub fn inflate(&mut self, pages: impl Iterator<Item = Page>, now: Instant) {
         let due = self.advance(now) + GRACE_PERIOD;
-        let (mut urgent, mut repeats) = (Vec::new(), 0);
+        let mut urgent = Vec::new();
+        let mut repeats = 0;
         for page in pages {
             let block = page.block();
             if !self.ledger.insert(page) {
@@ -151,7 +152,8 @@ impl Discarder {
             return self.skip(Skip::PartialHugePage, bytes(newly_held.into()));
         }
         self.forbid_huge_pages(block, true);
-        let (presence, mut batch) = (self.ram.presence(block), Batch::default());
+        let presence = self.ram.presence(block);
+        let mut batch = Batch::default();
         let method = self.ram.kind(block).discard_method(false);
         runs.iter().for_each(|&run| batch.add(method, run, presence.count(run)));
         if let Some(&run) = runs.iter().find(|&&run| presence.count(run) > 0) {

@@ -100,7 +100,8 @@ impl Discarder {
     /// has given up. So a block that was discarded in part must be entirely resident again. Any other is left
     /// to khugepaged if it is mostly empty, or if the host is short of memory.
     pub(super) fn restore_in_use(&mut self, block: Block) {
-        let (entry, run) = (*self.ledger.entry(block), self.ram.block_run(block));
+        let entry = *self.ledger.entry(block);
+        let run = self.ram.block_run(block);
         if !entry.split && !entry.forbids_huge_pages {
             return;
         }
@@ -118,7 +119,8 @@ impl Discarder {
 
     /// Returns whether the block is now a huge page.
     fn collapse(&self, block: Block) -> bool {
-        let (run, is_covered) = (self.ram.block_run(block), self.no_huge_pages.covers(block));
+        let run = self.ram.block_run(block);
+        let is_covered = self.no_huge_pages.covers(block);
         // The advice on a section prevents a collapse, but does not split a huge page that is there.
         if is_covered {
             let _ = self.ram.hint(run, Hint::HugePages);
@@ -144,7 +146,8 @@ fn kernel_frees_page_tables() -> bool {
     static RESULT: LazyLock<bool> = LazyLock::new(|| {
         let options = Options { size: BLOCK_SIZE, backing: Backing::Small, ..Options::default() };
         GuestRam::new(options).is_ok_and(|ram| {
-            let (run, first) = (ram.block_run(Block(0)), Page(0).into());
+            let run = ram.block_run(Block(0));
+            let first = Page(0).into();
             let _ = ram.hint(first, Hint::Populate).and(ram.hint(run, Hint::HugePages));
             RangeDiscarder::new().discard_ranges(&ram, &[run], Method::DontNeed, |_, _| {});
             ram.hint(first, Hint::Populate).is_ok()

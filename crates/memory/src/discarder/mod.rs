@@ -134,7 +134,8 @@ impl Discarder {
 
     /// Does a bounded amount of the work that has come due, and returns when there will be more.
     pub fn run_due_work(&mut self, now: Instant) -> Option<Instant> {
-        let (instant, now) = (now, self.advance(now));
+        let instant = now;
+        let now = self.advance(now);
         self.discard_completed();
         self.check_for_refills();
         for _ in 0..BLOCKS_PER_TURN {
@@ -168,7 +169,8 @@ impl Discarder {
                 continue;
             }
             merge(&mut runs);
-            let (started, mut failed_pages) = (Instant::now(), 0);
+            let started = Instant::now();
+            let mut failed_pages = 0;
             let runs = self.detach_from_snapshot(runs);
             self.range_discarder.discard_ranges(&self.ram, &runs, method, |run, error| {
                 let resident = run.by_block().map(|(block, part)| self.ram.presence(block).count(part));

@@ -18,7 +18,8 @@ impl Discarder {
     pub fn report(&mut self, ranges: &[(GuestAddress, u32)], now: Instant) {
         let now = self.advance(now);
         let options = *self.ram.options();
-        let (mut batch, mut restore) = (Batch::default(), Vec::new());
+        let mut batch = Batch::default();
+        let mut restore = Vec::new();
         let mut absent = 0;
 
         let mut presence = Presence::default();

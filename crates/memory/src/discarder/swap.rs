@@ -87,7 +87,8 @@ impl Discarder {
         if self.pager.task.is_none() {
             return;
         }
-        let (started, has_spare_memory) = (Instant::now(), host::has_spare_memory());
+        let started = Instant::now();
+        let has_spare_memory = host::has_spare_memory();
         while started.elapsed() < TURN
             && let Some(task) = self.pager.task.take()
         {
@@ -97,8 +98,8 @@ impl Discarder {
     }
 
     fn watch_for_refaults(&mut self, now: Instant) {
-        let (credit, is_allowed) =
-            (self.pager.watch.poll(self.clock), self.fetches_on_refault(now));
+        let credit = self.pager.watch.poll(self.clock);
+        let is_allowed = self.fetches_on_refault(now);
         if let Some(credit) = credit.filter(|_| is_allowed) {
             self.pager.task = Some(Task::Survey { next: 0, found: Vec::new(), credit });
         } else if !is_allowed && !self.pager.is_paged_out {

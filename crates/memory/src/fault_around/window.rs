@@ -66,7 +66,8 @@ mod tests {
 
     #[test]
     fn only_a_long_stream_is_read_ahead_of() {
-        let (mut windows, mut page) = (Windows::new(64), 100);
+        let mut windows = Windows::new(64);
+        let mut page = 100;
         while page < 100 + LONG_STREAM {
             assert!(page == 100 || windows.ahead().is_none());
             page += windows.fault(page, 512);

@@ -188,7 +188,8 @@ where
     let work = work(Arc::clone(&guest));
     let (warnings, _turn) =
         tokio::spawn(async { (work.await, turn) }).await.map_err(|error| error.to_string())?;
-    let (warnings, after) = (warnings?, guest.residency().await);
+    let warnings = warnings?;
+    let after = guest.residency().await;
     Ok(Moved {
         resident_before_bytes: before.map(|(resident, _)| resident),
         resident_bytes: after.map(|(resident, _)| resident),

@@ -128,12 +128,14 @@ impl Trim<'_> {
     async fn inflate(&mut self, amount: u64, is_last: bool) -> Result<(), Reason> {
         self.target = (self.last.actual + amount) / BLOCK * BLOCK;
         let patience = if is_last { Duration::from_secs(1) } else { REACTION_TIME };
-        let (mut reached, mut since) = (self.last.actual, Instant::now());
+        let mut reached = self.last.actual;
+        let mut since = Instant::now();
         while self.last.actual < self.target {
             self.hold(self.guest.poll_period()).await;
             self.take_in(self.guest.balloon().await?, is_last)?;
             if self.last.actual >= reached + BLOCK {
-                (reached, since) = (self.last.actual, Instant::now());
+                reached = self.last.actual;
+                since = Instant::now();
             } else if since.elapsed() >= patience && self.last.actual < self.target {
                 return if is_last { Ok(()) } else { Err(Reason::NoProgress) };
             }
@@ -161,12 +163,14 @@ impl Trim<'_> {
 /// Deflating touches the guest's record of each page, which would bring those straight back from swap. So whatever
 /// follows a trim waits for this. A balloon that has stopped is not waited for.
 pub(super) async fn wait_for_deflation(guest: &dyn Controls) {
-    let (mut least, mut since) = (u64::MAX, Instant::now());
+    let mut least = u64::MAX;
+    let mut since = Instant::now();
     while since.elapsed() < SETTLE_TIME
         && let excess @ 1.. = guest.balloon_excess().await
     {
         if excess + MIN_GAIN <= least {
-            (least, since) = (excess, Instant::now());
+            least = excess;
+            since = Instant::now();
         }
         sleep(guest.poll_period()).await;
     }

@@ -278,10 +278,13 @@ impl Account {
         market: &Market,
         settings: &Settings,
     ) {
-        let (was_at_work, was_past) = (self.is_at_work(), self.is_past(settings.reclaim_idle));
+        let was_at_work = self.is_at_work();
+        let was_past = self.is_past(settings.reclaim_idle);
         let before = std::mem::replace(&mut self.seen, seen);
         let Some(then) = self.at.replace(now) else {
-            (self.found_at, self.at_work_since, self.window.0) = (now, now, now);
+            self.found_at = now;
+            self.at_work_since = now;
+            self.window.0 = now;
             return;
         };
         if !was_at_work && self.is_at_work() {
@@ -319,7 +322,8 @@ impl Account {
     }
 
     fn count_refaults(&mut self, now: Duration, before: &Observation, market: &Market) {
-        let (old, new) = (before.faults, self.seen.faults);
+        let old = before.faults;
+        let new = self.seen.faults;
         let pages = new.refaults.saturating_sub(old.refaults);
         // MGLRU counts a recent refault as both an activation and a restore, and the classic LRU as either.
         let activated = new
@@ -336,8 +340,10 @@ impl Account {
         self.returns.stalled += stall;
 
         let (start, window_pages, window_stall) = &mut self.window;
-        let (length, stall) = (now - *start, Duration::from_secs_f64(stall));
-        (*window_pages, *window_stall) = (*window_pages + pages, *window_stall + stall);
+        let length = now - *start;
+        let stall = Duration::from_secs_f64(stall);
+        *window_pages = *window_pages + pages;
+        *window_stall = *window_stall + stall;
         self.estimate.stall += stall;
         let is_harmed = *window_stall > length.max(SETTLE_TIME).mul_f64(STALL_LIMIT);
         if length >= SETTLE_TIME {
@@ -419,7 +425,8 @@ impl Account {
     /// Returns the cost of the action for each byte, if the order has measured that.
     pub(super) fn finish(&mut self, now: Duration, outcome: Outcome) -> Option<(Action, f64)> {
         let Pending { order, reason, gain, work, held, started, .. } = self.pending.take()?;
-        let (action, ended) = (order.action, outcome.ended);
+        let action = order.action;
+        let ended = outcome.ended;
         // A guest that is at work hides what a trim has gained, and what it has cost.
         let is_hidden = action.is_trim() && order.idle_ms.is_none();
         let is_done = ended.reason == Reason::Done;
@@ -483,8 +490,8 @@ impl Account {
             self.leftover.is_measured = true;
             self.leftover.free = self.unused();
             if order.bytes == u64::MAX {
-                (self.leftover.free_after_all, self.leftover.cache) =
-                    (self.unused(), balloon.cache());
+                self.leftover.free_after_all = self.unused();
+                self.leftover.cache = balloon.cache();
             }
         }
     }

@@ -87,11 +87,14 @@ impl Surge {
     fn follow(&mut self, now: Duration, charged: u64, has_new_guest: bool) -> u64 {
         let [earlier, present] = self.lows.get_or_insert([charged; 2]);
         if now >= self.period_start + REACTION_TIME {
-            (*earlier, *present, self.period_start) = (*present, charged, now);
+            *earlier = *present;
+            *present = charged;
+            self.period_start = now;
         }
         *present = charged.min(*present);
         let level = (*earlier).min(*present);
-        let (rise, time) = ((charged - level) as f64, now - self.at);
+        let rise = (charged - level) as f64;
+        let time = now - self.at;
         self.of_any = faded(self.of_any, time, HALF_LIFE).max(rise);
         self.of_jobs = faded(self.of_jobs, time, LONG_MEMORY);
         if !has_new_guest {

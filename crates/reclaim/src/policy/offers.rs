@@ -141,7 +141,8 @@ impl Market {
 
     /// What the host could take from a guest, in no order.
     pub fn offers(&self, account: &Account) -> Vec<Offer> {
-        let (seen, is_at_work) = (&account.seen, account.is_at_work());
+        let seen = &account.seen;
+        let is_at_work = account.is_at_work();
         let cache = seen.cache.min(self.need.spare_cache);
         let cache_chance = if is_at_work { account.chance_from_swap() } else { LEAST_CHANCE };
         let trims = self.trims(account);
@@ -196,7 +197,8 @@ impl Market {
 
     /// The offers of a guest's unreported free memory, and of that together with its page cache.
     fn trims(&self, account: &Account) -> [Option<Offer>; 2] {
-        let (seen, is_at_work) = (&account.seen, account.is_at_work());
+        let seen = &account.seen;
+        let is_at_work = account.is_at_work();
         let Some(balloon) = seen.balloon.filter(|_| seen.takes_orders) else { return [None; 2] };
         // What the kernel has swapped out already is still worth its place in zram.
         let gain = |amount: u64| {
@@ -242,7 +244,8 @@ impl Market {
     /// A guest at work is offloaded, since the kernel knows its coldest pages. An idle one is parked, since its VMM
     /// can cancel that. If that has failed, an offload is the last resort.
     fn swapping(&self, account: &Account, stale: u64) -> Option<Offer> {
-        let (seen, is_idle) = (&account.seen, !account.is_at_work());
+        let seen = &account.seen;
+        let is_idle = !account.is_at_work();
         let is_resting = |action| account.is_resting(self.now, action);
         if !self.may_swap(account) {
             return None;
@@ -285,7 +288,8 @@ impl Account {
         wanted: u64,
         settings: &Settings,
     ) -> (Order, u64) {
-        let (seen, is_at_work) = (&self.seen, self.is_at_work());
+        let seen = &self.seen;
+        let is_at_work = self.is_at_work();
         let mut gain = offer.bytes;
         if !offer.action.is_trim() && offer.action != Action::DropLazy {
             let mut slice = bytes(SLICE.as_secs_f64() / offer.cost);
@@ -315,7 +319,8 @@ impl Account {
             Action::TrimFree => offer.work,
             // A guest at work would fill its cache again at once, so the whole balloon stays.
             Action::Trim if is_at_work => {
-                (gain, keep_bytes) = (gain.min(wanted.max(MIN_GAIN)), seen.size);
+                gain = gain.min(wanted.max(MIN_GAIN));
+                keep_bytes = seen.size;
                 gain
             }
             Action::Trim | Action::TrimByInit => u64::MAX,

@@ -17,7 +17,8 @@ pub(super) struct Standing {
 pub(super) fn oom_scores(guests: &[Standing]) -> Vec<u16> {
     let rank = |guest: &Standing| f64::from(guest.weight.max(1)).ln();
     let exposed = || guests.iter().filter(|guest| !guest.is_within_minimum).map(rank);
-    let (lightest, heaviest) = (exposed().fold(f64::MAX, f64::min), exposed().fold(0.0, f64::max));
+    let lightest = exposed().fold(f64::MAX, f64::min);
+    let heaviest = exposed().fold(0.0, f64::max);
     let any_within = guests.iter().any(|guest| guest.is_within_minimum);
     let least = if any_within { MAX_SCORE / 2.0 } else { 0.0 };
     let score = |guest: &Standing| match guest.is_within_minimum {

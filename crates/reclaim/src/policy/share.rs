@@ -25,7 +25,8 @@ pub(super) fn level(total: u64, claims: &[Claim]) -> Option<u64> {
     if fits(u64::MAX) {
         return None;
     }
-    let (mut low, mut high) = (0, total + 1);
+    let mut low = 0;
+    let mut high = total + 1;
     while high - low > 1 {
         let middle = low.midpoint(high);
         *(if fits(middle) { &mut low } else { &mut high }) = middle;

@@ -127,7 +127,8 @@ impl Mmio {
             self.notifiers.raise(saved.interrupt_status);
         }
         self.worker.update(|state| {
-            (state.paused, state.uses_irq) = (true, saved.uses_irq);
+            state.paused = true;
+            state.uses_irq = saved.uses_irq;
             if is_active {
                 self.activate(registers, state)?;
                 state.rings.iter_mut().for_each(|ring| ring.assume_busy());

@@ -111,7 +111,8 @@ pub fn pass(args: &Args) -> Section {
                     Config::default(),
                 )
             };
-            let (mut driver, mut now) = (driver.unwrap(), Duration::ZERO);
+            let mut driver = driver.unwrap();
+            let mut now = Duration::ZERO;
             let mut report = || {
                 let mut spent = Duration::ZERO;
                 while pages.counts().reported < pages.counts().total {

@@ -15,7 +15,8 @@ const COLOURS: [RGBColor; 4] = [
 ];
 
 pub fn draw(section: &Section, path: &Path) -> Result<(), Box<dyn std::error::Error>> {
-    let (rows, columns) = (section.rows(), section.columns());
+    let rows = section.rows();
+    let columns = section.columns();
     // Each row is its label and then a bar for each column that has a figure.
     let lines = rows.iter().flat_map(|row| {
         let bars = columns
@@ -58,8 +59,8 @@ pub fn draw(section: &Section, path: &Path) -> Result<(), Box<dyn std::error::Er
             )])?;
             continue;
         };
-        let (end, label) =
-            (figure.median.max(1.0), format!("{} {}", figure.column, rounded(figure.median)));
+        let end = figure.median.max(1.0);
+        let label = format!("{} {}", figure.column, rounded(figure.median));
         chart
             .draw_series([Rectangle::new([(1.0, top - 0.1), (end, top - 0.9)], colour.filled())])?;
         chart.draw_series([Text::new(label, (end * 1.08, top - 0.5), font(FontStyle::Normal))])?;

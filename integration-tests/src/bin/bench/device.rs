@@ -21,8 +21,9 @@ const REUSE_DEFLATED: &str = "reuse after deflating";
 
 pub fn peers(args: &Args) -> Section {
     let mut section = Section::new("Milliseconds to move 1 GiB");
-    let (image, folder, workload) =
-        (guest_image(), tempfile::tempdir().unwrap(), Probe::workload(GIB));
+    let image = guest_image();
+    let folder = tempfile::tempdir().unwrap();
+    let workload = Probe::workload(GIB);
     let start = |vmm| match (vmm, &args.firecracker) {
         ("Firecracker", Some(binary)) => Probe::start(
             &mut peers::firecracker(binary, folder.path(), image.path(), 2048, &workload),

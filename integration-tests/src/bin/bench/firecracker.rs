@@ -31,8 +31,10 @@ pub fn start_up(args: &Args) -> Section {
         [("default pages", None), ("huge pages", Some("Transparent"))];
     let mut section =
         Section::new("Milliseconds from exec to the built-in guest's first output, by config file");
-    let (image, folder) = (guest_image(), tempfile::tempdir().unwrap());
-    let (config, socket) = (folder.path().join("config"), folder.path().join("socket"));
+    let image = guest_image();
+    let folder = tempfile::tempdir().unwrap();
+    let config = folder.path().join("config");
+    let socket = folder.path().join("socket");
     for _ in section.rounds(args.rounds) {
         for (row, pages) in ROWS.repeat(5) {
             let mut machine = json!({ "vcpu_count": 1, "mem_size_mib": 512 });
@@ -73,7 +75,8 @@ pub fn vsock(args: &Args) -> Section {
             "--package=ebb-integration-tests",
             "--bin=vsock",
         ]);
-        let (mut lab, mut flags) = (Lab::default(), format!("vsock --rounds {}", args.rounds));
+        let mut lab = Lab::default();
+        let mut flags = format!("vsock --rounds {}", args.rounds);
         let program = std::env::current_exe().unwrap().with_file_name("vsock");
         if !program.exists() {
             output_of(product::outside_cargo(&mut cargo));
@@ -103,7 +106,8 @@ pub fn vsock(args: &Args) -> Section {
     for _ in section.rounds(args.rounds) {
         for (name, socket, _) in &guests {
             for (row, port) in ROWS.into_iter().zip([Port::Discard, Port::Send]) {
-                let (mut stream, started) = (connect(socket, port).unwrap(), Instant::now());
+                let mut stream = connect(socket, port).unwrap();
+                let started = Instant::now();
                 transfer(&mut stream, port, BYTES).unwrap();
                 section.add(row, name, (BYTES / MIB) as f64 / started.elapsed().as_secs_f64());
             }

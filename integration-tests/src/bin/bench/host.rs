@@ -31,8 +31,8 @@ struct Touched(*mut c_void, usize);
 
 impl Touched {
     fn new(bytes: u64) -> Self {
-        let (len, protection) =
-            (usize::try_from(bytes).unwrap(), ProtFlags::READ | ProtFlags::WRITE);
+        let len = usize::try_from(bytes).unwrap();
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the mapping is new, and nothing refers to it.
         unsafe {
             let start =

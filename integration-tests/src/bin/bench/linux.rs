@@ -20,9 +20,11 @@ pub fn idle(args: &Args) -> Section {
     const CPU: &str = "% of a core";
     const COLUMNS: [&str; 2] = ["ebb run", "ebb firecracker"];
     let mut section = Section::new("An idle VMM beside a second, after serving some requests");
-    let (image, folder) = (product::guest_image(), tempfile::tempdir().unwrap());
+    let image = product::guest_image();
+    let folder = tempfile::tempdir().unwrap();
     let start = |column: &str, name: &str| {
-        let (workload, socket) = ("burst,size=1G,hold=0,idle=1h", folder.path().join(name));
+        let workload = "burst,size=1G,hold=0,idle=1h";
+        let socket = folder.path().join(name);
         let (mut guest, api) = if column == COLUMNS[0] {
             (run(&format!("--name {name} --memory 2G --workload {workload}")), Api::of(name))
         } else {
@@ -44,7 +46,8 @@ pub fn idle(args: &Args) -> Section {
         guest
     };
     for column in section.rounds(args.rounds.div_ceil(2)).flat_map(|_| COLUMNS) {
-        let (guest, _second) = (start(column, "idle"), start(column, "second"));
+        let guest = start(column, "idle");
+        let _second = start(column, "second");
         std::thread::sleep(Duration::from_secs(2));
 
         let own = guest.mappings().into_iter().filter(|map| !is_guest_ram(map));
@@ -60,7 +63,8 @@ pub fn idle(args: &Args) -> Section {
                 })
                 .collect::<Vec<_>>()
         };
-        let (before, started) = (nanos(), Instant::now());
+        let before = nanos();
+        let started = Instant::now();
         std::thread::sleep(Duration::from_secs(10));
         let earlier = |tid| before.iter().find(|task| task.0 == tid).map_or(0, |task| task.1);
         let used: u64 = nanos().into_iter().map(|(tid, total)| total - earlier(tid)).sum();

@@ -181,7 +181,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     product::binary();
 
     let machine = host::describe();
-    let (mut text, mut sections) = (format!("{machine}\n\n"), Vec::new());
+    let mut text = format!("{machine}\n\n");
+    let mut sections = Vec::new();
     print!("{text}");
     for &suite in if args.suites.is_empty() { Suite::value_variants() } else { &args.suites } {
         for section in suite.measure(&args) {

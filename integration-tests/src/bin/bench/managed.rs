@@ -32,8 +32,8 @@ pub fn peers(args: &Args) -> Section {
         "A Debian guest of 1 GiB with 400 MiB of cache, under another VMM and `ebb host --manage`",
     );
     for &peer in if args.peers.is_empty() { Peer::value_variants() } else { &args.peers } {
-        let (mut lab, name) =
-            (Lab::default(), peer.to_possible_value().unwrap().get_name().to_owned());
+        let mut lab = Lab::default();
+        let name = peer.to_possible_value().unwrap().get_name().to_owned();
         managed::provide(&mut lab);
         match (peer, &args.firecracker, &args.cloud_hypervisor) {
             (Peer::Libvirt, ..) => libvirt::provide(&mut lab),

@@ -204,7 +204,9 @@ fn idle_guests(flags: &str) -> Figures {
     let service = Service::start("");
     service.wait_until("every guest", || service.sum("ebb_guest_up", "") == f64::from(IDLE_GUESTS));
     sleep(MINUTE / 3);
-    let (cpu, started, mut slowest) = (service.process.cpu(), Instant::now(), Duration::ZERO);
+    let cpu = service.process.cpu();
+    let started = Instant::now();
+    let mut slowest = Duration::ZERO;
     for _ in 0..4 {
         let asked = Instant::now();
         service.scrape();

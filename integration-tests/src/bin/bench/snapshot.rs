@@ -48,7 +48,9 @@ fn measure(
     memory_mib: u64,
     vmm: impl Fn() -> Command,
 ) {
-    let (image, state, memory) = (guest_image(), folder.join("state"), folder.join("memory"));
+    let image = guest_image();
+    let state = folder.join("state");
+    let memory = folder.join("memory");
     let start = |name| {
         drop(fs::remove_file(folder.join(name)));
         firecracker::start(vmm().args(["--level", "Error"]), &folder.join(name))
@@ -137,7 +139,8 @@ pub fn many_clones(args: &Args) -> Section {
     parent.expect("filled");
     output_of(ebb("snapshot parent").arg(folder.path()));
 
-    let (available, started) = (meminfo("MemAvailable"), Instant::now());
+    let available = meminfo("MemAvailable");
+    let started = Instant::now();
     let start = |_| {
         let clone = Running::start(ebb("run --restore").arg(folder.path()));
         while !clone.log().contains("starting") {

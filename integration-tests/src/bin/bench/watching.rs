@@ -56,9 +56,11 @@ pub fn cost() -> Section {
                 top.map_or(Duration::ZERO, cpu),
             ]
         };
-        let (before, started) = (read(), Instant::now());
+        let before = read();
+        let started = Instant::now();
         sleep(WATCH);
-        let (after, time) = (read(), started.elapsed());
+        let after = read();
+        let time = started.elapsed();
         let shares =
             [0, 1, 2].map(|part| (after[part] - before[part]).div_duration_f64(time) * 100.0);
         for (row, share) in
@@ -81,7 +83,8 @@ pub fn cost() -> Section {
     top.kill().and_then(|()| top.wait()).unwrap();
 
     for _ in 0..5 {
-        let (started, table) = (Instant::now(), output_of(&mut ebb("ls")));
+        let started = Instant::now();
+        let table = output_of(&mut ebb("ls"));
         section.add("ebb ls, s", "alone", started.elapsed().as_secs_f64());
         assert_eq!(table.matches(" running ").count(), guests.len());
     }

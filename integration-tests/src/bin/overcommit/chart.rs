@@ -46,10 +46,8 @@ pub fn draw(case: &Case, runs: &[&Run], path: &Path) -> Result<(), Box<dyn std::
             .label_style(("sans-serif", 14))
             .draw()?;
         for &(run, colour) in &runs {
-            let (points, style) = (
-                run.timeline.iter().map(|sample| (sample.seconds, read(sample))),
-                colour.stroke_width(2),
-            );
+            let points = run.timeline.iter().map(|sample| (sample.seconds, read(sample)));
+            let style = colour.stroke_width(2);
             chart
                 .draw_series(LineSeries::new(points, style))?
                 .label(run.mode.title())

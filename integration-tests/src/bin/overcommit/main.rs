@@ -129,7 +129,9 @@ fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
     }
     product::binary();
     let limits = args.cgroup.as_deref().map(Limits::new).transpose()?;
-    let (mut text, mut sections, mut all_runs) = (String::new(), Vec::new(), Vec::new());
+    let mut text = String::new();
+    let mut sections = Vec::new();
+    let mut all_runs = Vec::new();
     for &scenario in
         if args.scenarios.is_empty() { Scenario::value_variants() } else { &args.scenarios }
     {

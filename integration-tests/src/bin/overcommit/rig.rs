@@ -86,7 +86,8 @@ impl Rig {
 
         rig.begin_counting();
         let cpu = CpuTimer::start();
-        let (started, is_over) = (Instant::now(), AtomicBool::new(false));
+        let started = Instant::now();
+        let is_over = AtomicBool::new(false);
         let (outcome, timeline) = thread::scope(|scope| {
             let sampler = scope.spawn(|| {
                 let samples = std::iter::repeat_with(|| {

@@ -58,7 +58,8 @@ impl Scenario {
     }
 
     pub fn cases(self, args: &Args) -> Vec<Case> {
-        let (is_short, shrink) = (args.short, if args.full_size { 1 } else { 2 });
+        let is_short = args.short;
+        let shrink = if args.full_size { 1 } else { 2 };
         let pick = |short: u64, full: u64| if is_short { short } else { full };
         match self {
             // It compares VMMs and not modes.

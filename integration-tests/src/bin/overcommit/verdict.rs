@@ -55,7 +55,8 @@ pub fn tabulate(scenario: Scenario, case: &Case, runs: &[&Run]) -> Section {
             targets.push(("peak resident, MiB".into(), peak, AtMost(case.limit_mib as f64)));
         }
         (Scenario::Workingset, Some((alone, with))) => {
-            let (gain, spread) = (alone.median - with.median, spread(alone).max(spread(with)));
+            let gain = alone.median - with.median;
+            let spread = spread(alone).max(spread(with));
             targets.push((
                 "MiB less swapped in with ebb host, beyond the spread".into(),
                 gain - spread,

@@ -108,7 +108,8 @@ impl Guest {
 
     /// Checks that it neither hangs nor leaks.
     pub fn check_health(&mut self) {
-        let (flags, descriptors) = (self.flags.clone(), self.vmm().descriptors());
+        let flags = self.flags.clone();
+        let descriptors = self.vmm().descriptors();
         // Allow a margin for short-lived descriptors and requests in progress.
         assert!(
             descriptors <= self.descriptors + 8,

@@ -42,7 +42,8 @@ fn run_in_lab(args: &Args, seed: u64) -> ExitCode {
     }
     let mut shell = lab.start();
     shell.run(&format!("{}; {}", host::ADD_SWAP, host::ADD_CGROUP));
-    let (seconds, no_linux) = (args.time.as_secs(), if args.no_linux { "--no-linux" } else { "" });
+    let seconds = args.time.as_secs();
+    let no_linux = if args.no_linux { "--no-linux" } else { "" };
     let ended = shell.follow(
         &format!("soak --time {seconds} --seed {seed} --cgroup guests {no_linux}"),
         3 * TIMEOUT,

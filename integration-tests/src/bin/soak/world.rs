@@ -66,7 +66,8 @@ impl World {
     }
 
     fn disturb(&mut self, guest: &mut Guest) -> &'static str {
-        let (name, api) = (guest.name.clone(), Api::of(&guest.name));
+        let name = guest.name.clone();
+        let api = Api::of(&guest.name);
         // The guest may exit while a command is running, and the command must then exit too.
         let command = |guest: &mut Guest, words: String| {
             let ended = Running::start(&mut ebb(&words)).wait();
@@ -137,7 +138,8 @@ fn names(folder: &Path) -> Vec<String> {
 
 /// `own` is this process's cgroup. The guests' cgroups are created as its siblings.
 pub fn soak(own: &Path, seed: u64, time: Duration, has_linux: bool) -> String {
-    let (parent, service) = (own.parent().unwrap(), Service::start(BUDGET));
+    let parent = own.parent().unwrap();
+    let service = Service::start(BUDGET);
     let descriptors = service.process.descriptors();
     let cgroup = parent.display().to_string();
     let mut world = World {
@@ -147,7 +149,8 @@ pub fn soak(own: &Path, seed: u64, time: Duration, has_linux: bool) -> String {
         guests: Default::default(),
         counts: BTreeMap::new(),
     };
-    let (started, mut minutes) = (Instant::now(), 0);
+    let started = Instant::now();
+    let mut minutes = 0;
     while started.elapsed() < time {
         world.step(has_linux);
         world.sleep_up_to(500);

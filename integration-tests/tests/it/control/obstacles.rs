@@ -66,7 +66,8 @@ fn a_suspended_holder_of_the_folders_lock_delays_only_the_reuse_of_a_killed_gues
         drop(start("killed", ""));
         let folder = File::open(runtime_dir()).unwrap();
         folder.lock().unwrap();
-        let (_guest, _service) = (start("fresh", ""), Service::start(""));
+        let _guest = start("fresh", "");
+        let _service = Service::start("");
         assert_eq!(output_of(&mut ebb("ls")).lines().count(), 2);
         refuses(&mut ebb("run --name killed"), 1, &["holds the lock", "suspended ebb command"]);
         folder.unlock().unwrap();

@@ -103,8 +103,8 @@ fn the_file_and_the_server_have_the_same_routes_and_bodies() {
 
         operations.sort_by_key(|(_, path, ..)| path.ends_with("/stop"));
         for (method, _, path, operation) in operations {
-            let (media, mut body) =
-                (&operation["requestBody"]["content"]["application/json"], String::new());
+            let media = &operation["requestBody"]["content"]["application/json"];
+            let mut body = String::new();
             if media.is_object() {
                 check(&description, &media["schema"], &media["example"], &path);
                 let refused = api.request(method, &path, r#"{"unknown": 1}"#);

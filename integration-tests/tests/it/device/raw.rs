@@ -180,7 +180,8 @@ impl Raw {
                 table + 0x2000,
             );
         }
-        (self.sent, self.reporting_queue) = ([0; 5], *queues.last().unwrap());
+        self.sent = [0; 5];
+        self.reporting_queue = *queues.last().unwrap();
     }
 
     pub fn table(queue: u16) -> u64 {

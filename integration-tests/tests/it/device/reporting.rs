@@ -70,7 +70,8 @@ fn a_nonzero_poison_is_kept_and_a_zero_one_is_discarded() {
 #[test]
 fn only_whole_pages_of_ram_inside_a_range_are_discarded() {
     let mut raw = Raw::linux(options(3072 + 8, Backing::Thp, Advice::DontNeed));
-    let (hole, high) = (3 << 18, 4 << 18);
+    let hole = 3 << 18;
+    let high = 4 << 18;
     let written =
         || (512..520).chain(hole - 4..hole).chain(high..high + 4).chain(high + 2040..high + 2048);
     raw.write(written(), 1);

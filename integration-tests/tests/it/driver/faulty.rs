@@ -89,7 +89,8 @@ impl Transport for Meddler<'_> {
 
 /// Runs `test` with 1,000 pages in the balloon, and a report and an inflation that the device sits on.
 fn with_requests_in_flight(test: impl FnOnce(&mut Kernel<'_, Meddler<'_>>, &Meddling)) {
-    let (machine, meddling) = (Machine::with_defaults(256 * MIB).unwrap(), Meddling::default());
+    let machine = Machine::with_defaults(256 * MIB).unwrap();
+    let meddling = Meddling::default();
     let pages = pages(&machine, Settings::DEFAULT);
     let mut kernel =
         Kernel::new(&machine, &pages, Meddler(machine.transport(), &meddling), Config::default());
@@ -145,7 +146,8 @@ fn a_device_that_never_answers_is_reset_and_loses_its_pages() {
 fn an_answer_to_no_request_is_an_error() {
     for queue in [0, 2, 4] {
         with_requests_in_flight(|kernel, meddling| {
-            let (memory, used) = (kernel.machine.ram.memory(), meddling.used_rings[queue].get());
+            let memory = kernel.machine.ram.memory();
+            let used = meddling.used_rings[queue].get();
             memory.write_slice(&[0xee; 300], GuestAddress(used + 2)).unwrap();
             assert_eq!(kernel.step(), Err(DeviceError::WrongAnswer));
             recovers(kernel);
@@ -200,7 +202,8 @@ fn reporting_stays_off_if_the_device_would_wipe_the_poison() {
 
 #[test]
 fn a_new_driver_starts_clean_after_one_was_dropped_with_its_pages_lost() {
-    let (machine, meddling) = (Machine::with_defaults(128 * MIB).unwrap(), Meddling::default());
+    let machine = Machine::with_defaults(128 * MIB).unwrap();
+    let meddling = Meddling::default();
     let pages = pages(&machine, Settings::DEFAULT);
     let total = pages.counts().total;
     let mut kernel =

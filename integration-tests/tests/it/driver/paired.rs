@@ -99,7 +99,8 @@ fn statistics_mix_the_allocators_figures_with_the_kernels() {
 #[test]
 fn poison_survives_reports_and_the_balloon() {
     let machine = Machine::with_defaults(128 * MIB).unwrap();
-    let (memory, start) = (machine.ram.memory(), GuestAddress(2 * MIB));
+    let memory = machine.ram.memory();
+    let start = GuestAddress(2 * MIB);
     let mut poisoned = vec![0xa5; 126 << 20];
     memory.write_slice(&poisoned, start).unwrap();
     let pages = pages(&machine, Settings::DEFAULT);

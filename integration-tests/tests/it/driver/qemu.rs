@@ -26,7 +26,8 @@ impl Monitor {
 
 #[test]
 fn the_built_in_guest_reports_inflates_and_gives_statistics_under_qemu() {
-    let (image, folder) = (guest_image(), tempfile::tempdir().unwrap());
+    let image = guest_image();
+    let folder = tempfile::tempdir().unwrap();
     let socket = folder.path().join("qmp");
     let mut command = peers::qemu(image.path(), 512, "burst,size=256M,hold=3s,idle=1h");
     let mut qemu =

@@ -109,7 +109,8 @@ fn stress(resets: bool) {
 
     thread::scope(|scope| {
         let mut kernel = Kernel::new(&machine, &pages, machine.transport(), Config::default());
-        let (is_done, machine) = (&is_done, &machine);
+        let is_done = &is_done;
+        let machine = &machine;
         scope.spawn(move || {
             let mut random = fastrand::Rng::with_seed(99);
             while !is_done.load(Relaxed) {

@@ -39,7 +39,8 @@ fn a_flag_that_ebb_cannot_honour_is_refused_by_name() {
 #[test]
 fn a_config_file_starts_the_guest_and_sets_its_log_and_metrics() {
     with_kvm(|| {
-        let (folder, image) = (tempfile::tempdir().unwrap(), guest_image());
+        let folder = tempfile::tempdir().unwrap();
+        let image = guest_image();
         let command = |config: serde_json::Value| {
             fs::write(folder.path().join("vm.json"), config.to_string()).unwrap();
             let jailers = "--start-time-us 1 --start-time-cpu-us 2 --parent-cpu-time-us 3";

@@ -18,7 +18,8 @@ use super::{HOLDING, refused, start};
 #[test]
 fn a_start_that_fails_can_be_tried_again_with_other_files_and_ends_confined() {
     with_kvm_and(&["curl"], || {
-        let (folder, image) = (tempfile::tempdir().unwrap(), guest_image());
+        let folder = tempfile::tempdir().unwrap();
+        let image = guest_image();
         let path = |name| folder.path().join(name);
         shell(&format!(
             "cd {:?}; mkfifo log metrics console; truncate -s 1M junk first second",
@@ -77,7 +78,8 @@ fn a_refusal_waits_for_the_body_and_keeps_the_connection() {
 #[test]
 fn guests_with_one_id_or_none_each_get_a_name_and_are_managed() {
     with_kvm_and(&["curl"], || {
-        let (folder, image) = (tempfile::tempdir().unwrap(), guest_image());
+        let folder = tempfile::tempdir().unwrap();
+        let image = guest_image();
         let ids = ["--id job", "--id job", "", "", &format!("--id=-{}", "x".repeat(63))];
         let guests: Vec<_> = (0..)
             .zip(ids)

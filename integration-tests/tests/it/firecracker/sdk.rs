@@ -49,7 +49,8 @@ fn finish(program: Running, outcome: &str) {
 #[test]
 fn the_sdk_configures_starts_resizes_pauses_saves_resumes_and_stops_a_guest() {
     let body = || {
-        let (folder, image) = (tempfile::tempdir().unwrap(), guest_image());
+        let folder = tempfile::tempdir().unwrap();
+        let image = guest_image();
         let workload = format!("ebb.workload={HOLDING}");
         let mut program = Running::start(&mut orchestrator(folder.path(), image.path(), &workload));
         program.expect("filled");

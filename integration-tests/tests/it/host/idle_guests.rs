@@ -102,7 +102,8 @@ fn jobs_leave_little_behind(meter: &Meter, guests: &mut [Guest]) {
     sleep(Duration::from_secs(120).saturating_sub(ended.elapsed()));
     let costs: Vec<_> = guests.iter().map(|guest| meter.of_guest(&guest.cgroup)).collect();
     assert!(costs.iter().all(|&bytes| bytes <= 64 * MIB), "{costs:?}");
-    let (read, image) = (meter.disk_reads() - reads, meter.image());
+    let read = meter.disk_reads() - reads;
+    let image = meter.image();
     assert!(
         read > 0 && read <= image + image / 10,
         "{read} bytes were read, for {image} of the image"

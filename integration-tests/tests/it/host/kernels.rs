@@ -64,8 +64,8 @@ fn the_parent_protects_only_what_is_claimed(parent: &Cgroup) {
     host::change("echo n >/sys/kernel/mm/lru_gen/enabled");
     let unit = include_str!("../../../../packaging/ebb.slice");
     let fixed = unit.lines().find_map(|line| line.strip_prefix("MemoryLow=")).unwrap();
-    let (idle, needy) =
-        (start("idle", "--cgroup guests").0, start("needy", "--cgroup guests --min-memory 100M").0);
+    let idle = start("idle", "--cgroup guests").0;
+    let needy = start("needy", "--cgroup guests --min-memory 100M").0;
 
     // Under memory_recursiveprot, a generous parent protects a guest that claims nothing. So the kernel
     // takes from one outside it first.

@@ -51,7 +51,8 @@ fn lab_every_backing_keeps_its_data_through_a_park_and_a_wake() {
 
         host::add_swap();
         for backing in ["thp", "small", "memfd"] {
-            let (mut guest, api) = (filled(backing), Api::of("job"));
+            let mut guest = filled(backing);
+            let api = Api::of("job");
             let swap_used = || (host::meminfo("SwapTotal") - host::meminfo("SwapFree")) << 10;
             output_of(&mut ebb("park job"));
             assert!(
@@ -90,7 +91,8 @@ fn lab_parked_linux_gets_its_memory_back_by_the_block_but_not_for_a_few_touches(
     lab::counted(linux::provide, || {
         let parent = host::prepare_for_reclaim(host::Lru::Generations);
         let mut guest = linux::boot("--name job --memory 384M --cgroup guests", "");
-        let (api, cgroup) = (Api::of("job"), Cgroup::of(&parent, "job"));
+        let api = Api::of("job");
+        let cgroup = Cgroup::of(&parent, "job");
         let sum = guest.run(&format!("{} | tee /tmp/data | md5sum", linux::yes(100_000_000)));
         output_of(&mut ebb("park job"));
         assert!(guest.vmm.resident_data() < 24 * MIB, "{}", guest.vmm.resident_data());

@@ -35,7 +35,8 @@ fn guests_come_and_go_on_one_endpoint_and_a_second_service_is_refused() {
                 && service.sum("ebb_host_minimum_bytes", "") > 0.0
         });
 
-        let (page, own) = (service.scrape(), api.fetch("/metrics").unwrap());
+        let page = service.scrape();
+        let own = api.fetch("/metrics").unwrap();
         for series in own.lines().filter(|line| !line.starts_with('#')) {
             assert!(
                 page.contains(series.rsplit_once(' ').unwrap().0),
@@ -44,7 +45,8 @@ fn guests_come_and_go_on_one_endpoint_and_a_second_service_is_refused() {
         }
         assert_eq!(number_after::<u64>(&page, "\nebb_host_budget_bytes "), 1024 * MIB);
         assert_eq!(number_after::<u64>(&page, "\nebb_host_minimum_bytes "), 100 * MIB);
-        let (url, promtool) = (service.process.expect_log("metrics are at "), program("promtool"));
+        let url = service.process.expect_log("metrics are at ");
+        let promtool = program("promtool");
         assert_eq!(
             shell(&format!("curl -sSf {url} | '{}' check metrics 2>&1", promtool.display())),
             ""
@@ -65,8 +67,8 @@ fn guests_come_and_go_on_one_endpoint_and_a_second_service_is_refused() {
 #[test]
 fn lazy_and_unreported_memory_come_back_while_other_guests_hang() {
     with_kvm(|| {
-        let (lazy, unreported) =
-            (wasteful("lazy", "--advice free"), wasteful("unreported", "--no-reporting"));
+        let lazy = wasteful("lazy", "--advice free");
+        let unreported = wasteful("unreported", "--no-reporting");
         let config = runtime_dir().join("config.json");
         std::fs::write(&config, r#"{"balloon": {"deflate_on_oom": false}}"#).unwrap();
         let frail =

@@ -50,7 +50,8 @@ fn links_that_point_out_of_an_archive_lead_to_its_own_root() {
 
 #[test]
 fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
-    let (whole, data) = (tar(&[("file", File(&[1; 2048]))]), vec![b'x'; 2 << 20]);
+    let whole = tar(&[("file", File(&[1; 2048]))]);
+    let data = vec![b'x'; 2 << 20];
     let only_header = |kind, bytes| header("huge", kind, bytes, "").as_bytes().to_vec();
     let image = |change: &dyn Fn(&mut serde_json::Value)| {
         docker_archive(std::slice::from_ref(&whole), change)
@@ -110,8 +111,8 @@ fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
 
 #[test]
 fn the_limit_is_on_what_an_archive_unpacks_to() {
-    let (archive, packed) =
-        (saved(&tar(&[("a", File(&[0; 3 << 20])), ("b", File(&[0; 3 << 20]))])), saved(b""));
+    let archive = saved(&tar(&[("a", File(&[0; 3 << 20])), ("b", File(&[0; 3 << 20]))]));
+    let packed = saved(b"");
     shell(&format!("gzip <'{}' >'{}'", archive.path().display(), packed.path().display()));
     assert_refused(ebb("image add --image-limit 5M").arg(packed.path()), 1, "--image-limit");
     assert_eq!(outcome(ebb("image add --image-limit 7M").arg(packed.path())).status, Some(0));
@@ -119,7 +120,8 @@ fn the_limit_is_on_what_an_archive_unpacks_to() {
 
 #[test]
 fn a_job_that_cannot_start_has_the_status_125_and_a_remedy() {
-    let (archive, empty) = (saved(&tar(&[("file", File(b""))])), tempfile::tempdir().unwrap());
+    let archive = saved(&tar(&[("file", File(b""))]));
+    let empty = tempfile::tempdir().unwrap();
     let run = |flags: &str| {
         let mut command = ebb("run --kernel");
         command

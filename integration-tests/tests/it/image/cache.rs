@@ -22,7 +22,8 @@ fn listing() -> Vec<Value> {
 #[test]
 fn an_image_is_known_by_its_contents_and_is_converted_once() {
     let bytes = tar(&[("file", File(&vec![1; 32 << 20]))]);
-    let (source, copy) = (saved(&bytes), saved(&bytes));
+    let source = saved(&bytes);
+    let copy = saved(&bytes);
     let racers =
         [&source, &copy, &source].map(|file| Running::start(ebb("image add").arg(file.path())));
     let ended = racers.map(Running::wait);
@@ -99,7 +100,8 @@ fn a_conversion_that_is_interrupted_or_cannot_write_leaves_nothing() {
         assert_eq!(cache_files(), [""; 0]);
     }
 
-    let (source, mut limited) = (saved(&bytes), Command::new("sh"));
+    let source = saved(&bytes);
+    let mut limited = Command::new("sh");
     limited
         .args(["-c", "ulimit -f 1000; exec \"$0\" image add \"$1\""])
         .arg(product::binary())

@@ -21,8 +21,8 @@ impl Drop for Detached {
 #[test]
 fn a_detached_guest_lets_go_of_its_streams_and_its_log_outlives_it() {
     with_kvm(|| {
-        let (start, _guest) =
-            ("run --detach --name apart --workload burst,size=2M,hold=1h", Detached("apart"));
+        let start = "run --detach --name apart --workload burst,size=2M,hold=1h";
+        let _guest = Detached("apart");
         let ended = outcome(&mut ebb(start));
         assert_eq!((ended.status, &*ended.stdout), (Some(0), "apart\n"), "{ended:?}");
         let again = outcome(&mut ebb(start));

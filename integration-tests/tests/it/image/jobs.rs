@@ -85,7 +85,8 @@ fn lab_an_ordinary_user_runs_jobs_from_a_debian_image_with_the_packaged_binary()
 
 fn one_command_runs_a_job() {
     let source = || shell(&format!("stat -c '%s %y %z' {}", debian::archive().display()));
-    let (before, mut make) = (source(), as_user("run --image"));
+    let before = source();
+    let mut make = as_user("run --image");
     make.arg(debian::archive()).args([
         "--",
         "make",
@@ -206,12 +207,14 @@ fn a_shell_works_in_a_terminal() {
     };
     let modes =
         || tcgetattr(&terminal).map(|modes| (modes.local_modes, modes.output_modes)).unwrap();
-    let (original, stream, mut command) =
-        (modes(), || terminal.try_clone().unwrap(), as_user("exec box -- sh"));
+    let original = modes();
+    let stream = || terminal.try_clone().unwrap();
+    let mut command = as_user("exec box -- sh");
     resize(24, 80);
     let mut child = command.stdin(stream()).stdout(stream()).stderr(stream()).spawn().unwrap();
 
-    let ((sender, bytes), mut screen) = (mpsc::channel(), keyboard.try_clone().unwrap());
+    let (sender, bytes) = mpsc::channel();
+    let mut screen = keyboard.try_clone().unwrap();
     std::thread::spawn(move || {
         let mut byte = [0];
         while screen.read_exact(&mut byte).is_ok() && sender.send(byte[0]).is_ok() {}

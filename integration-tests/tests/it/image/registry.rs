@@ -88,10 +88,8 @@ fn lab_an_image_runs_with_its_own_settings_from_an_archive_and_from_a_registry()
         };
         let ended = pull("run --image 127.0.0.1:5000/job:1");
         assert_eq!((ended.status, &*ended.stdout), (Some(5), "the default\n"), "{ended:?}");
-        let (again, absent) = (
-            pull("image add --pull always 127.0.0.1:5000/job:1"),
-            pull("image add 127.0.0.1:5000/job:2"),
-        );
+        let again = pull("image add --pull always 127.0.0.1:5000/job:1");
+        let absent = pull("image add 127.0.0.1:5000/job:2");
         assert_eq!((again.status, &*again.stderr), (Some(0), ""));
         assert!(
             absent.status == Some(1) && absent.stderr.contains("manifest unknown"),

@@ -216,7 +216,8 @@ fn traced(command: &Command, log: &Path) -> Running {
 #[test]
 fn timers_are_saved_and_restored_in_an_order_that_loses_no_interrupt() {
     with_kvm_and(&["strace"], || {
-        let (image, log) = (guest_image(), tempfile::NamedTempFile::new().unwrap());
+        let image = guest_image();
+        let log = tempfile::NamedTempFile::new().unwrap();
         let is_last_before = |first: &str, second: &str| {
             let requests = fs::read_to_string(&log).unwrap();
             requests.rfind(first).expect(first) < requests.rfind(second).expect(second)

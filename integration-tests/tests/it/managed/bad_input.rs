@@ -45,7 +45,8 @@ fn sockets_that_are_stale_hang_or_babble_delay_no_guest_and_do_not_grow_the_serv
             ("body", b"HTTP/1.1 200 OK\r\n\r\n", b"[[[[[[[["),
         ];
         for (name, start, rest) in babblers {
-            let (listener, rest) = (listen(name), rest.repeat(1000));
+            let listener = listen(name);
+            let rest = rest.repeat(1000);
             let babble = move |mut stream: UnixStream| {
                 let mut is_open = stream.write_all(start).is_ok();
                 while is_open && !rest.is_empty() {

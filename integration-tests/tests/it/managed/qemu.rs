@@ -85,10 +85,11 @@ fn manage(folder: &Path, flags: &str) -> Service {
 fn qemu_guests_come_and_go_under_safe_names_and_the_commands_cover_them() {
     with_qemu(|| {
         let folder = tempfile::tempdir().unwrap();
-        let (socket, rules) = (folder.path().join("web.qmp"), folder.path().join("rules.toml"));
+        let socket = folder.path().join("web.qmp");
+        let rules = folder.path().join("rules.toml");
         fs::write(&rules, "\u{feff}[[guest]]\r\nname = 'db*'\r\nexclude = true\r\n[[guest]]\r\nname = 'web'\r\nweight = 3\r\n").unwrap();
-        let (web, _odd) =
-            (wasteful(&socket, true), wasteful(&folder.path().join("a\x1b[2J\"b.qmp"), false));
+        let web = wasteful(&socket, true);
+        let _odd = wasteful(&folder.path().join("a\x1b[2J\"b.qmp"), false);
         let _others =
             ["db.qmp", "unnamed.sock"].map(|name| wasteful(&folder.path().join(name), true));
         let service = manage(folder.path(), &format!("--config-file {}", rules.display()));
@@ -210,18 +211,16 @@ fn the_next_service_undoes_what_a_killed_one_did_and_a_dry_run_only_sums_up() {
 #[test]
 fn lab_a_restored_guest_is_parked_and_an_ebb_guest_and_a_qemu_guest_share_a_budget_by_weight() {
     lab::inside_with(peers::provide_qemu, || {
-        let (parent, image, socket) = (
-            host::prepare_for_reclaim(Lru::Generations),
-            guest_image(),
-            Path::new("/tmp/heavy.qmp"),
-        );
+        let parent = host::prepare_for_reclaim(Lru::Generations);
+        let image = guest_image();
+        let socket = Path::new("/tmp/heavy.qmp");
         super::restored::park_and_wake();
 
         let mut own = run("--name light --memory 512M --cgroup guests --workload zipf,size=256M");
         own.expect("filled");
         let cgroups = [Cgroup::of(&parent, "light"), Cgroup(parent.join("heavy"))];
-        let (qemu, mut scoped) =
-            (command(socket, image.path(), 512, "zipf,size=256M"), Command::new("sh"));
+        let qemu = command(socket, image.path(), 512, "zipf,size=256M");
+        let mut scoped = Command::new("sh");
         let script =
             format!("mkdir {0}; echo $$ >{0}/cgroup.procs; exec \"$@\"", cgroups[1].0.display());
         let mut qemu = Running::start(

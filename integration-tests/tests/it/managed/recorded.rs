@@ -21,7 +21,8 @@ pub(super) struct Replay {
 }
 
 fn answer(stream: UnixStream, replies: &Mutex<Value>) -> std::io::Result<()> {
-    let (mut stream, mut head) = (BufReader::new(stream), String::new());
+    let mut stream = BufReader::new(stream);
+    let mut head = String::new();
     while stream.read_line(&mut head)? > 2 {}
     let Some(path) = head.split(' ').nth(1) else { return Ok(()) };
     let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
@@ -57,8 +58,8 @@ impl Replay {
         };
         let jail = replay.folder.path().join("job-1/root");
         std::fs::create_dir_all(&jail).unwrap();
-        let (listener, replies) =
-            (UnixListener::bind(jail.join("api.socket")).unwrap(), Arc::clone(&replay.replies));
+        let listener = UnixListener::bind(jail.join("api.socket")).unwrap();
+        let replies = Arc::clone(&replay.replies);
         std::thread::spawn(move || {
             listener.incoming().flatten().for_each(|stream| drop(answer(stream, &replies)))
         });

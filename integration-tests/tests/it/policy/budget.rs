@@ -314,7 +314,8 @@ fn a_trim_that_drags_on_does_not_keep_a_guest_from_the_budget() {
     let mut host = squeezing(&[Guest { size: 2048, driver: Driver::Lying, ..busy(600, 0) }]);
     host.hardware().swap = 0;
     host.run_until(|host| host.guests[0].balloon() > 3);
-    (host.hardware().swap, host.hardware().budget) = (Hardware::default().swap, 300);
+    host.hardware().swap = Hardware::default().swap;
+    host.hardware().budget = 300;
     host.run(20);
     assert!(total(&host) < 300, "{} {:?}", total(&host), host.guests[0].decisions);
 }

@@ -146,7 +146,8 @@ fn a_guest_with_the_init_is_trimmed_once_without_its_balloon_unless_it_has_a_min
     let guest = Guest { has_init: true, ..cached(Driver::Honest) };
     let mut host = without_swap(squeezing(&[guest, Guest { minimum: 200, ..guest }]));
     host.run(900);
-    let (plain, with_minimum) = (&host.guests[0], &host.guests[1]);
+    let plain = &host.guests[0];
+    let with_minimum = &host.guests[1];
     assert_eq!(
         (plain.cache(), plain.times(Action::TrimByInit).len(), plain.times(Action::Trim)),
         (0, 1, vec![])

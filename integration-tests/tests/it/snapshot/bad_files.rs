@@ -31,8 +31,10 @@ fn claim(state: &[u8], leaf: u8, byte: usize) -> Vec<u8> {
 #[test]
 fn a_damaged_or_foreign_snapshot_is_refused_with_its_cause() {
     with_kvm(|| {
-        let (work, _parent) = (tempfile::tempdir().unwrap(), filled("--name parent"));
-        let (folder, other) = (work.path().join("saved"), work.path().join("other"));
+        let work = tempfile::tempdir().unwrap();
+        let _parent = filled("--name parent");
+        let folder = work.path().join("saved");
+        let other = work.path().join("other");
         [&folder, &other].iter().for_each(|folder| save("parent", folder));
         let refused = |cause| refuses(ebb("run --restore").arg(&folder), 1, &[cause]);
         let state = fs::read(folder.join("state")).unwrap();

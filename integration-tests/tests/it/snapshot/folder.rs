@@ -16,11 +16,10 @@ use crate::bad_input::refuses;
 fn the_file_has_only_live_memory_and_a_clone_shares_that_and_gives_it_back() {
     with_kvm(|| {
         for backing in ["thp", "small", "memfd"] {
-            let (temporary, parent) = (
-                tempfile::tempdir().unwrap(),
-                filled(&format!("--name parent --backing {backing}")),
-            );
-            let (folder, dense) = (temporary.path().join("saved"), temporary.path().join("dense"));
+            let temporary = tempfile::tempdir().unwrap();
+            let parent = filled(&format!("--name parent --backing {backing}"));
+            let folder = temporary.path().join("saved");
+            let dense = temporary.path().join("dense");
             save("parent", &folder);
             let (memory, contents) = (
                 folder.join("memory").metadata().unwrap(),
@@ -75,7 +74,8 @@ fn the_file_has_only_live_memory_and_a_clone_shares_that_and_gives_it_back() {
 #[test]
 fn a_clone_is_saved_over_its_own_snapshot_with_its_balloon_and_runs_on() {
     with_kvm_and(&["curl"], || {
-        let (folder, _parent) = (tempfile::tempdir().unwrap(), filled("--name parent --weight 5"));
+        let folder = tempfile::tempdir().unwrap();
+        let _parent = filled("--name parent --weight 5");
         output_of(&mut ebb("balloon parent 101M"));
         Api::of("parent").get("/balloon/statistics");
         save("parent", folder.path());
@@ -117,7 +117,8 @@ fn a_busy_guest_is_saved_at_any_moment_without_a_wrong_page() {
 fn each_clone_has_its_own_copy_of_a_writable_disk_and_a_changed_image_is_refused() {
     with_kvm(|| {
         let work = tempfile::tempdir().unwrap();
-        let (path, folder) = (|name| work.path().join(name), work.path().join("saved"));
+        let path = |name| work.path().join(name);
+        let folder = work.path().join("saved");
         shell(&format!(
             "cd {:?}; echo old >disk; truncate -s 1G disk; truncate -s 1M base",
             work.path()

@@ -79,7 +79,8 @@ fn lab_clones_of_linux_finish_its_job_with_their_own_disk_tap_vsock_and_random_n
             eventually("statistics", || api.get("/balloon/statistics"), |now| now["actual_mib"] == 0 && now["free_memory"].is_u64());
 
             clone.run("dd if=/dev/zero of=/tmp/large bs=1M count=57 conv=notrunc");
-            let (reported, private) = (api.status("/discards/reported_bytes"), api.status("/resident_bytes"));
+            let reported = api.status("/discards/reported_bytes");
+let private = api.status("/resident_bytes");
             clone.run("rm /tmp/large");
             eventually("its copies to be freed", || api.status("/resident_bytes"), |&now| now + 40 * MIB < private);
             assert!(api.status("/discards/reported_bytes") > reported && clone.vmm.mappings().len() < 8000);
@@ -99,7 +100,8 @@ fn lab_swapped_memory_is_saved_and_what_clones_share_is_counted_once_and_not_pag
         |lab| lab.disk_mib = Some(1024),
         || {
             host::prepare_for_reclaim(host::Lru::Generations);
-            let (folder, parent) = (Path::new("/saved"), filled("--name parent"));
+            let folder = Path::new("/saved");
+            let parent = filled("--name parent");
             output_of(&mut ebb("park parent"));
             assert!(parent.swapped() > 60 * MIB);
             save("parent", folder);

@@ -37,7 +37,8 @@ fn lab_two_vcpus_keep_their_data_through_100_resizes_and_saves() {
 fn resize_and_save(rounds: u64) {
     lab::inside_with(linux::provide_with_two_cpus, || {
         assert_eq!(std::thread::available_parallelism().unwrap().get(), 2);
-        let (api, saved) = (Api::of("busy"), Path::new("/tmp/saved"));
+        let api = Api::of("busy");
+        let saved = Path::new("/tmp/saved");
         let mut guest = linux::boot("--name busy --cpus 2 --memory 256M", "");
         // Only what Linux logs from here on is of interest.
         guest.run("dmesg -c >/dev/null");

@@ -19,7 +19,8 @@ use crate::firecracker::{refused, start};
 #[test]
 fn a_client_creates_and_loads_a_snapshot_and_can_retry_what_is_refused() {
     with_kvm_and(&["curl"], || {
-        let (folder, image) = (tempfile::tempdir().unwrap(), guest_image());
+        let folder = tempfile::tempdir().unwrap();
+        let image = guest_image();
         let path = |name| folder.path().join(name);
         let files = || json!({ "snapshot_path": path("state"), "mem_file_path": path("memory") });
         let with = |key: &str, value| {

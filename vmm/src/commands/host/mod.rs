@@ -21,8 +21,10 @@ const FIRST_SUMMARY: Duration = Duration::from_secs(50);
 const SUMMARY_PERIOD: Duration = Duration::from_secs(600);
 
 pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
-    let (mut termination, runtime) = (Termination::new()?, RuntimeDir::open()?);
-    let (rules, claim) = (args.managed.rules()?, Claim::for_host(&runtime)?);
+    let mut termination = Termination::new()?;
+    let runtime = RuntimeDir::open()?;
+    let rules = args.managed.rules()?;
+    let claim = Claim::for_host(&runtime)?;
     let public = args.metrics_addr.as_deref().map(server::bind_metrics).transpose()?;
     // Each guest takes five descriptors, and a managed one eight.
     crate::survey::raise_file_limit();

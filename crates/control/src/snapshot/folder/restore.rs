@@ -99,7 +99,8 @@ fn path_by_descriptor(file: File) -> PathBuf {
 fn clone_config(snapshot: &Snapshot, own: Overrides) -> anyhow::Result<Config> {
     let mut config = snapshot.clone_config();
     let machine = &mut config.machine;
-    let (taps, interfaces) = (own.taps.len(), machine.interfaces.len());
+    let taps = own.taps.len();
+    let interfaces = machine.interfaces.len();
     ensure!(
         taps == 0 || taps == interfaces,
         "the snapshot has {interfaces} interfaces, and --net names {taps} taps"

@@ -41,8 +41,8 @@ struct BalloonConfig {
 
 impl Firecracker {
     async fn balloon(&self, config: BalloonConfig) -> anyhow::Result<Balloon> {
-        let (target, period) =
-            (u64::from(config.amount_mib) << 20, u64::from(config.stats_polling_interval_s));
+        let target = u64::from(config.amount_mib) << 20;
+        let period = u64::from(config.stats_polling_interval_s);
         let mut balloon = Balloon {
             // Only the statistics have the actual size.
             actual: target,

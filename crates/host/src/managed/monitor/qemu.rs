@@ -184,9 +184,10 @@ impl Monitor for Qemu {
             Some(devices) => devices,
             None => session.devices().await?,
         };
-        let (state, migration) =
-            (session.query("query-status").await?, session.query("query-migrate").await?);
-        let (size, disks) = (session.size().await?, session.query("query-blockstats").await?);
+        let state = session.query("query-status").await?;
+        let migration = session.query("query-migrate").await?;
+        let size = session.size().await?;
+        let disks = session.query("query-blockstats").await?;
         let sum = |name| {
             items(&disks)
                 .filter_map(|disk| disk["stats"][name].as_u64())

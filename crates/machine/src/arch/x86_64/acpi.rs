@@ -28,7 +28,8 @@ const NO_CMOS_CLOCK: u16 = 1 << 5;
 pub fn write(memory: &GuestMemoryMmap, cpus: u8, slots: &[Slot]) -> anyhow::Result<()> {
     let mut next = layout::ACPI_TABLES + Rsdp::len() as u64;
     let mut place = |table: &dyn Aml| {
-        let (bytes, address) = (encode(table), next.next_multiple_of(64));
+        let bytes = encode(table);
+        let address = next.next_multiple_of(64);
         next = address + bytes.len() as u64;
         memory.write_slice(&bytes, GuestAddress(address)).map(|()| address)
     };
@@ -55,9 +56,10 @@ fn fadt(dsdt: u64) -> impl Aml {
         .into_iter()
         .fold(FADTBuilder::new(OEM, TABLE, REVISION).dsdt_64(dsdt), FADTBuilder::flag);
     fadt.iapc_boot_arch = (HAS_I8042 | NO_VGA | NO_CMOS_CLOCK).into();
-    (fadt.reset_reg, fadt.reset_value) = (port(layout::RESET_PORT), 1);
-    (fadt.sleep_control_reg, fadt.sleep_status_reg) =
-        (port(layout::SLEEP_PORT), port(layout::SLEEP_PORT));
+    fadt.reset_reg = port(layout::RESET_PORT);
+    fadt.reset_value = 1;
+    fadt.sleep_control_reg = port(layout::SLEEP_PORT);
+    fadt.sleep_status_reg = port(layout::SLEEP_PORT);
     fadt.finalize()
 }
 
@@ -73,7 +75,8 @@ fn madt(cpus: u8) -> impl Aml {
 fn dsdt(cpus: u8, slots: &[Slot]) -> impl Aml {
     let mut dsdt = Sdt::new(*b"DSDT", 36, 6, OEM, TABLE, REVISION);
     let mut add = |name: &str, id: &dyn Aml, number: u8, resources: Vec<&dyn Aml>| {
-        let (id, number) = (Name::new("_HID".into(), id), Name::new("_UID".into(), &number));
+        let id = Name::new("_HID".into(), id);
+        let number = Name::new("_UID".into(), &number);
         let has_resources = !resources.is_empty();
         let resources = Name::new("_CRS".into(), &ResourceTemplate::new(resources));
         let parts: [&dyn Aml; 3] = [&id, &number, &resources];
@@ -139,7 +142,8 @@ fn generation_counter() -> Vec<u8> {
 
 /// A generic event device, with an interrupt for the power button and one for the generation ID.
 fn events() -> Vec<u8> {
-    let (button, counter) = (aml::Path::new("\\_SB_.PWRB"), aml::Path::new("\\_SB_.VGEN"));
+    let button = aml::Path::new("\\_SB_.PWRB");
+    let counter = aml::Path::new("\\_SB_.VGEN");
     let irqs = [layout::POWER_BUTTON_IRQ, layout::GENERATION_IRQ];
     let is_irq = irqs.each_ref().map(|irq| aml::Equal::new(&aml::Arg(0), irq));
     encode(&aml::Device::new(

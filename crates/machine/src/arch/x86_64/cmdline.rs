@@ -14,7 +14,8 @@ const REPLACEMENTS: [(&str, &str); 7] = [
 
 /// Applies [`REPLACEMENTS`] to a command line, and logs a warning for each.
 pub fn sanitize(command_line: &str) -> String {
-    let (mut is_quoted, mut is_for_init) = (false, false);
+    let mut is_quoted = false;
+    let mut is_for_init = false;
     let pieces = command_line.split_inclusive(|c: char| {
         is_quoted ^= c == '"';
         c.is_ascii_whitespace() && !is_quoted

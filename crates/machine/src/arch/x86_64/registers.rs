@@ -31,7 +31,8 @@ pub fn enter_kernel(vcpu: &VcpuFd, memory: &GuestMemoryMmap, entry: u64) -> anyh
         memory.write_slice(&bytes, GuestAddress(address))
     };
     let table = |number: u64| layout::PAGE_TABLES + number * 0x1000;
-    let (writable, huge) = (0x3, 0x80);
+    let writable = 0x3;
+    let huge = 0x80;
     write(table(0), vec![table(1) | writable])?;
     write(table(1), (2..6).map(|number| table(number) | writable).collect())?;
     write(table(2), (0..2048).map(|number| number << 21 | writable | huge).collect())?;
@@ -41,17 +42,24 @@ pub fn enter_kernel(vcpu: &VcpuFd, memory: &GuestMemoryMmap, entry: u64) -> anyh
     let data = kvm_segment { selector: 0x18, type_: 0x3, db: 1, ..flat };
     let mut special = vcpu.get_sregs()?;
     special.cs = kvm_segment { selector: 0x10, type_: 0xb, l: 1, ..flat };
-    (special.ds, special.es, special.fs, special.gs, special.ss) = (data, data, data, data, data);
+    special.ds = data;
+    special.es = data;
+    special.fs = data;
+    special.gs = data;
+    special.ss = data;
     special.gdt = kvm_dtable {
         base: layout::GDT,
         limit: (size_of_val(&GDT) - 1).try_into()?,
         ..Default::default()
     };
     special.idt = kvm_dtable::default();
-    (special.cr0, special.cr3, special.cr4) = (CR0_PROTECTED_PAGED, table(0), CR4_PAE);
+    special.cr0 = CR0_PROTECTED_PAGED;
+    special.cr3 = table(0);
+    special.cr4 = CR4_PAE;
     special.efer = EFER_LONG_MODE_ACTIVE;
     vcpu.set_sregs(&special)?;
 
-    let (rsi, rsp) = (layout::ZERO_PAGE, layout::BOOT_STACK_TOP);
+    let rsi = layout::ZERO_PAGE;
+    let rsp = layout::BOOT_STACK_TOP;
     Ok(vcpu.set_regs(&kvm_regs { rip: entry, rsi, rsp, rflags: 2, ..Default::default() })?)
 }

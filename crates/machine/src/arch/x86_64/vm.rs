@@ -172,7 +172,8 @@ impl<'a> Platform<'a> {
         let offered = self.tables();
         ensure!(model.cpuid.len() == offered.len(), "it has the wrong number of CPUID tables");
         cpuid::compatibility::check(&model.cpuid[0], &offered[0])?;
-        let (vcpus, khz) = (self.create(vm, ram, &model.cpuid)?, model.tsc_khz);
+        let vcpus = self.create(vm, ram, &model.cpuid)?;
+        let khz = model.tsc_khz;
         let own = vcpus[0].get_tsc_khz().unwrap_or(0);
         if khz > 0 && u64::from(own.abs_diff(khz)) * 1_000_000 > u64::from(khz) * TOLERANCE_PPM {
             vcpus.iter().try_for_each(|vcpu| vcpu.set_tsc_khz(khz)).with_context(|| {

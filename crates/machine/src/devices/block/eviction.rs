@@ -63,7 +63,8 @@ mod tests {
 
     #[test]
     fn a_busy_disk_is_evicted_once_for_each_batch() {
-        let (mut eviction, now) = (Eviction::default(), Instant::now());
+        let mut eviction = Eviction::default();
+        let now = Instant::now();
         let due = (0..64).filter(|_| {
             eviction.add(1 << 20);
             eviction.take_due(now)
@@ -73,7 +74,8 @@ mod tests {
 
     #[test]
     fn an_idle_disk_is_evicted_a_few_times_and_then_has_no_timer() {
-        let (mut eviction, start) = (Eviction::default(), Instant::now());
+        let mut eviction = Eviction::default();
+        let start = Instant::now();
         assert!(!eviction.take_due(start) && eviction.next_due().is_none());
         eviction.add(512);
         assert!(!eviction.take_due(start));

@@ -158,8 +158,8 @@ impl Image {
         if !self.opened.is_block_device {
             return self.try_fallocate(FallocateFlags::PUNCH_HOLE, &bytes).map(drop);
         }
-        let (request, range) =
-            (linux_raw_sys::ioctl::BLKDISCARD.into(), [bytes.start, bytes.end - bytes.start]);
+        let request = linux_raw_sys::ioctl::BLKDISCARD.into();
+        let range = [bytes.start, bytes.end - bytes.start];
         // SAFETY: the request takes a pointer to an offset and a length.
         let outcome =
             match unsafe { libc::ioctl(self.opened.file.as_raw_fd(), request, range.as_ptr()) } {
@@ -185,7 +185,8 @@ impl Image {
     }
 
     fn try_fallocate(&self, mode: FallocateFlags, bytes: &Range<u64>) -> io::Result<bool> {
-        let (mode, length) = (mode | FallocateFlags::KEEP_SIZE, bytes.end - bytes.start);
+        let mode = mode | FallocateFlags::KEEP_SIZE;
+        let length = bytes.end - bytes.start;
         was_supported(rustix::io::retry_on_intr(|| {
             fallocate(&self.opened.file, mode, bytes.start, length)
         }))
@@ -237,7 +238,8 @@ fn takes_unstable_pages(opened: &ImageFile) -> bool {
 }
 
 fn open_direct(disk: &Disk, opened: &ImageFile) -> anyhow::Result<File> {
-    let (path, mut options) = (&disk.path, File::options());
+    let path = &disk.path;
+    let mut options = File::options();
     options.read(true).write(!disk.is_read_only).custom_flags(libc::O_DIRECT);
     let file = options.open(path).map_err(|error| {
         anyhow!(

@@ -234,7 +234,8 @@ impl Block {
         let range = |_| {
             let sector = u64::from_le_bytes(input.read().ok_or(Failure::BadRequest)?);
             let (sectors, flags) = input.read().zip(input.read()).ok_or(Failure::BadRequest)?;
-            let (sectors, flags) = (u32::from_le_bytes(sectors), u32::from_le_bytes(flags));
+            let sectors = u32::from_le_bytes(sectors);
+            let flags = u32::from_le_bytes(flags);
             if flags & !known_flags != 0 {
                 return Err(Failure::Unsupported);
             }
@@ -326,7 +327,8 @@ impl Device for Block {
         let ram = Arc::clone(&self.ram);
         // A malformed request has no status byte to report an error in, so completing it could look
         // like success.
-        let (mut is_malformed, mut blocked_until) = (false, None);
+        let mut is_malformed = false;
+        let mut blocked_until = None;
         let more = ring.drain_while(ram.memory(), REQUESTS_PER_TURN, |chain| {
             blocked_until = self.limiter.blocked_until(now);
             if blocked_until.is_some() {

@@ -68,7 +68,8 @@ impl Net {
         totals: Arc<NetTotals>,
         activity: Arc<Activity>,
     ) -> Self {
-        let (interface, tap) = (interface.clone(), Arc::new(tap));
+        let interface = interface.clone();
+        let tap = Arc::new(tap);
         Self {
             ram,
             totals,
@@ -94,7 +95,8 @@ impl Net {
         }
         let mut guest_header = buffers.split_off_front(header::BYTES);
         // The tap silently truncates long packets. One that reaches the spare byte did not fit.
-        let (mut header, mut spare) = ([0; header::BYTES], [0]);
+        let mut header = [0; header::BYTES];
+        let mut spare = [0];
         let [head, tail] = [&mut header[..], &mut spare].map(VolatileSlice::from);
         let slices = [head].into_iter().chain(buffers.slices().copied()).chain([tail]);
         match transfer_slices(&*self.tap, Direction::ToGuest, slices, None) {
@@ -161,7 +163,8 @@ impl Device for Net {
         let ram = Arc::clone(&self.ram);
         let memory = ram.memory();
 
-        let (mut tx_blocked_until, mut rx_blocked_until) = (None, None);
+        let mut tx_blocked_until = None;
+        let mut rx_blocked_until = None;
         let mut more = outgoing.drain_while(memory, PACKETS_PER_TURN, |chain| {
             tx_blocked_until = self.tx_limiter.blocked_until(now);
             if tx_blocked_until.is_some() {

@@ -90,8 +90,8 @@ impl Connection {
     }
 
     pub fn take_credit(&mut self, header: &Header) {
-        (self.guest_window, self.guest_forwarded) =
-            (header.buf_alloc.get(), Wrapping(header.fwd_cnt.get()));
+        self.guest_window = header.buf_alloc.get();
+        self.guest_forwarded = Wrapping(header.fwd_cnt.get());
     }
 
     /// How much more the guest has room for.
@@ -168,7 +168,8 @@ impl Connection {
 
     fn flush(&mut self) {
         while let (bytes @ [_, ..], _) = self.unwritten.as_slices() {
-            let (outcome, offered) = ((&self.stream).write(bytes), bytes.len());
+            let outcome = (&self.stream).write(bytes);
+            let offered = bytes.len();
             match self.count_written(outcome, offered) {
                 0 => return,
                 count => drop(self.unwritten.drain(..count)),
@@ -244,7 +245,8 @@ impl Connection {
             Operation::Shutdown => self.told_shutdown = self.shutdown_flags(),
             _ => self.sent += length,
         }
-        (self.announced, self.owes_credit_update) = (self.forwarded, false);
+        self.announced = self.forwarded;
+        self.owes_credit_update = false;
         Header {
             len: length.into(),
             flags: if operation == Operation::Shutdown { self.told_shutdown } else { 0 }.into(),

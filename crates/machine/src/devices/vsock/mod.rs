@@ -87,7 +87,9 @@ impl<'m> Inbox<'_, 'm> {
     }
 
     fn send_data(&mut self, connection: &mut Connection) -> Result<(), Fault> {
-        let (mut slots, mut slices, mut credit) = (Vec::new(), 0, connection.credit());
+        let mut slots = Vec::new();
+        let mut slices = 0;
+        let mut credit = connection.credit();
         while credit > 0
             && slices < SLICES_PER_READ
             && let Some(slot) = self.take(credit)?
@@ -167,7 +169,8 @@ impl Device {
 
     /// Sends the guest what is waiting for it. Returns whether it could take more of that at once.
     fn deliver(&mut self, ring: &mut Ring) -> Result<bool, Fault> {
-        let (memory, switch) = (self.ram.memory(), &mut self.switch);
+        let memory = self.ram.memory();
+        let switch = &mut self.switch;
         let mut inbox = Inbox { ring, memory, cid: self.cid };
         for _ in 0..STEPS_PER_TURN {
             if !inbox.ring.has_requests(memory) {
@@ -213,7 +216,8 @@ impl ebb_virtio::Device for Device {
         if let Some(deadline) = self.advance_reset(events, now)? {
             return Ok(Some(deadline));
         }
-        let (ram, switch) = (Arc::clone(&self.ram), &mut self.switch);
+        let ram = Arc::clone(&self.ram);
+        let switch = &mut self.switch;
         let memory = ram.memory();
         switch.poll(now);
         let mut more = outgoing.drain_while(memory, STEPS_PER_TURN, |chain| {

@@ -125,7 +125,8 @@ impl Switch {
         let mut events = [MaybeUninit::uninit(); 64];
         let found = epoll::wait(&*self.epoll, &mut events, Some(&Timespec::default()));
         for event in found.map_or(&mut [][..], |(found, _)| found) {
-            let (token, flags) = (event.data.u64(), event.flags);
+            let token = event.data.u64();
+            let flags = event.flags;
             if let Some(connection) = self.connections.get_mut(&token) {
                 connection.poll(flags.contains(EventFlags::IN), flags.contains(EventFlags::HUP));
                 self.settle(token);
@@ -233,7 +234,8 @@ impl Switch {
 
     /// Handles a packet from the guest.
     pub fn receive(&mut self, header: Header, payload: Buffers<'_>, now: Instant) {
-        let (ports, operation) = (header.ports(), header.operation());
+        let ports = header.ports();
+        let operation = header.operation();
         let is_for_us = header.dst_cid.get() == HOST_CID && header.kind.get() == STREAM;
         if let Some(&token) = self.tokens.get(&ports).filter(|_| is_for_us)
             && let Some(connection) = self.connections.get_mut(&token)

@@ -92,7 +92,8 @@ impl Trial {
         // If a guest cannot boot, no job starts. The panic's message says why.
         if let Ok((server, mut runners)) = catch_unwind(AssertUnwindSafe(|| self.boot(&launcher))) {
             self.measure(&launcher, &mut runners, &mut outcome);
-            let (meter, mib) = (&launcher.meter, |bytes: u64| bytes as f64 / MIB as f64);
+            let meter = &launcher.meter;
+            let mib = |bytes: u64| bytes as f64 / MIB as f64;
             outcome.largest_runner_mib =
                 runners.iter().map(|it| meter.of_guest(&it.cgroup)).max().map(mib);
             outcome.swapped_mib = Some(
@@ -157,7 +158,8 @@ impl Trial {
                 spent += seconds;
                 jobs.push(has_passed.then_some(seconds));
                 let ending = if has_passed { "passed" } else { "did not pass" };
-                let (done, all) = (jobs.len(), self.plan.jobs());
+                let done = jobs.len();
+                let all = self.plan.jobs();
                 eprintln!("{}: job {done} of {all} {ending} in {seconds:.2} s", self.title);
             }
             if allowance.is_some_and(|allowance| spent >= allowance) {

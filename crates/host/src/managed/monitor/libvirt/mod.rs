@@ -126,7 +126,10 @@ pub(super) struct Libvirt {
 /// Whether the guest runs, its size in KiB, and its vCPUs.
 async fn info(daemon: &mut Connection, domain: &Domain) -> anyhow::Result<(bool, u64, u32)> {
     let mut reply = daemon.call(Procedure::DomainGetInfo, domain.arguments()).await?;
-    let (state, size, _current, cpus) = (reply.u32()?, reply.u64()?, reply.u64()?, reply.u32()?);
+    let state = reply.u32()?;
+    let size = reply.u64()?;
+    let _current = reply.u64()?;
+    let cpus = reply.u32()?;
     Ok((state == STATE_RUNNING, size, cpus))
 }
 

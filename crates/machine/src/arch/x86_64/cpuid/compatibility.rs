@@ -36,7 +36,8 @@ pub fn check(saved: &[Leaf], offered: &[Leaf]) -> anyhow::Result<()> {
         let [_, b, c, d] = read(table, VENDOR, 0).map(u32::to_le_bytes);
         [b, d, c].as_flattened().escape_ascii().to_string()
     };
-    let (theirs, ours) = (vendor(saved), vendor(offered));
+    let theirs = vendor(saved);
+    let ours = vendor(offered);
     ensure!(
         theirs == ours,
         "it was saved on a CPU from {theirs}, and this one is from {ours}; {REMEDY}"
