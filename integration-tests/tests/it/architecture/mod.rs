@@ -1,12 +1,14 @@
 //! Holds the architecture page to the workspace.
 
+mod imports;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use ebb_integration_tests::product::cargo_metadata;
 
 #[test]
 fn the_pages_import_graph_is_cargos() {
-    let page = include_str!("../../../docs/architecture.md");
+    let page = include_str!("../../../../docs/architecture.md");
     let section = page.split("\n## ").find(|section| section.starts_with("Crates")).unwrap();
     let names = |cell: &'static str| cell.split('`').skip(1).step_by(2);
     let rows = section.lines().filter(|line| line.starts_with("| `")).map(|row| {
