@@ -63,7 +63,7 @@ impl ConsoleLog {
                 return;
             }
             bytes = &bytes[length..];
-            *written = *written + length as u64;
+            *written += length as u64;
             let _ = self.file.write_all_at(&written.to_le_bytes(), 0);
         }
     }

@@ -59,7 +59,7 @@ impl Charges {
         for image in guests.iter().flat_map(|(_, images)| *images) {
             let (cached, users) = images.entry((image.device, image.inode)).or_default();
             *cached = image.cached_bytes.max(*cached);
-            *users = *users + 1;
+            *users += 1;
         }
         let charge = |(usage, own): &(Usage, &[CachedImage])| {
             let own = || own.iter().map(|image| images[&(image.device, image.inode)]);

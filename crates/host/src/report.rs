@@ -53,8 +53,8 @@ impl Ledger {
     pub fn add_outcome(&mut self, action: Action, outcome: Outcome) {
         let (bytes, cpu) =
             self.reclaimed.entry(if action.is_trim() { Action::Trim } else { action }).or_default();
-        *bytes = *bytes + outcome.freed;
-        *cpu = *cpu + outcome.cpu;
+        *bytes += outcome.freed;
+        *cpu += outcome.cpu;
     }
 }
 

@@ -92,7 +92,7 @@ impl RefaultWatch {
             .is_some_and(|(pages, before)| pages.abs_diff(before) < NOTABLE_PAGES)
         {
             self.due = Some(now + QUIET_PERIOD);
-            self.recent = self.recent / 2;
+            self.recent /= 2;
             return None;
         }
         self.resident_pages = pages;

@@ -133,8 +133,8 @@ impl Pages {
             *hand = (*hand + 1) % self.pages.len();
             if *hand >= locked && matches!(self.pages[*hand].place, Place::Active | Place::Inactive)
             {
-                self.clock = self.clock + 1;
-                self.swapped = self.swapped + 1;
+                self.clock += 1;
+                self.swapped += 1;
                 self.pages[*hand].place = Place::Swapped(self.clock);
             }
         }

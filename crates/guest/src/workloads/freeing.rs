@@ -42,7 +42,7 @@ pub(super) fn churn<P: Platform>(
         arena.check()?;
         arena.free(|| true)?;
         now = arena.system.platform.now();
-        pages = pages + u128::from(arena.pages());
+        pages += u128::from(arena.pages());
         if (now - lap_started).as_secs() >= 1 {
             log!(arena, "churn: {} pages/s", pages * 1_000_000 / (now - lap_started).as_micros());
             lap_started = now;

@@ -342,8 +342,8 @@ impl Account {
         let (start, window_pages, window_stall) = &mut self.window;
         let length = now - *start;
         let stall = Duration::from_secs_f64(stall);
-        *window_pages = *window_pages + pages;
-        *window_stall = *window_stall + stall;
+        *window_pages += pages;
+        *window_stall += stall;
         self.estimate.stall += stall;
         let is_harmed = *window_stall > length.max(SETTLE_TIME).mul_f64(STALL_LIMIT);
         if length >= SETTLE_TIME {
