@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arbitrary::Arbitrary;
 use ebb_balloon::{Balloon, Offer};
 use ebb_machine::Disk;
-use ebb_machine::devices::{Block, Entropy, Net};
+use ebb_machine::devices::{Block, Entropy, IoStatus, Net};
 use ebb_memory::{Backing, Discarder, GuestRam, Options};
 use ebb_virtio::Notifiers;
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_STATUS;
@@ -77,18 +77,14 @@ pub fn devices(input: &[u8]) {
         ),
         Kind::Disk | Kind::ReadOnlyDisk => {
             let disk = Disk { is_read_only: kind == Kind::ReadOnlyDisk, ..Disk::new(path) };
-            Driver::new(
-                ram,
-                Block::open(&disk, shared, Arc::default(), Arc::default(), Arc::default()).unwrap(),
-                notifiers,
-            )
+            Driver::new(ram, Block::open(&disk, shared, &IoStatus::default()).unwrap(), notifiers)
         }
         Kind::Net => Driver::new(
             ram,
-            Net::new(&"tap0".parse().unwrap(), tap.into(), shared, Arc::default(), Arc::default()),
+            Net::new(&"tap0".parse().unwrap(), tap.into(), shared, &IoStatus::default()),
             notifiers,
         ),
-        Kind::Entropy => Driver::new(ram, Entropy(shared, Default::default()), notifiers),
+        Kind::Entropy => Driver::new(ram, Entropy::new(Default::default(), shared), notifiers),
     };
 
     driver.start(u32::MAX);

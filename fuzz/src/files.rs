@@ -5,11 +5,11 @@ use ebb_api::firecracker::{
 };
 use ebb_api::{Lease, Name, Overview, Status, Stop};
 use ebb_cgroup::parse;
-use ebb_control::snapshot::Snapshot;
 use ebb_control::{Config, ConfigBuilder};
 use ebb_machine::{Boot, BootFiles, Machine, MachineConfig, Saved, Source};
 use ebb_memory::{Backing, Options};
 use ebb_metrics::Format;
+use ebb_snapshot::{Snapshot, format};
 use serde::de::DeserializeOwned;
 
 /// An error message goes to a terminal or a log, so it must be one line without control characters.
@@ -102,9 +102,15 @@ pub fn snapshot(input: &[u8]) {
     let decode = |bytes: &[u8]| {
         Snapshot::decode(bytes).inspect_err(|error| check_error_message(&format!("{error:#}")))
     };
-    let reframed = || decode(&Snapshot::frame(input.get(HEADER_BYTES..).unwrap_or_default()));
-    let Ok(snapshot) = decode(input).or_else(|_| reframed()) else { return };
-    let Config { machine, .. } = snapshot.clone_config();
+    let json = input.get(HEADER_BYTES..).unwrap_or_default();
+    let reframed = |version| decode(&format::frame(version, json)).ok();
+    let Some(snapshot) = decode(input).ok().or_else(|| (1..=format::VERSION).find_map(reframed))
+    else {
+        return;
+    };
+    let config = Config::of_clone(&snapshot);
+    let config = config.inspect_err(|error| check_error_message(&format!("{error:#}")));
+    let Ok(Config { machine, .. }) = config else { return };
     let memory = crate::file_of(&[]).0;
     let mut state = snapshot.machine;
     if machine.memory.size <= MAX_RAM {
@@ -112,9 +118,10 @@ pub fn snapshot(input: &[u8]) {
         let boot = Boot::BuiltIn("burst".parse().unwrap());
         let config =
             MachineConfig { cpus: machine.cpus, ..MachineConfig::plain(boot, machine.memory) };
-        state.images.clear();
+        state.config.disks.clear();
+        state.config.pmem.clear();
         state.devices.truncate(1);
-        let source = Source::Snapshot(Box::new(Saved { state, memory, catches_up: true }));
+        let source = Source::Snapshot(Box::new(Saved { state, memory, advances_clock: true }));
         if let Err(error) = Machine::new(&config, Default::default(), source) {
             check_error_message(&format!("{error:#}"));
         }

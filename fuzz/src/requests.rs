@@ -29,9 +29,7 @@ fn clear(set_up: fn(&mut Disk), kind: u32, ranges: &[(u64, u32, u32)]) -> (u32, 
     let ram = ram();
     let mut disk = Disk::new(path);
     set_up(&mut disk);
-    let device =
-        Block::open(&disk, Arc::clone(&ram), Arc::default(), Arc::default(), Arc::default())
-            .unwrap();
+    let device = Block::open(&disk, Arc::clone(&ram), &Default::default()).unwrap();
     let mut driver = Driver::new(ram, device, Notifiers::new().unwrap());
     driver.start(u32::MAX);
     let ranges = ranges.iter().flat_map(|&(sector, sectors, flags)| {
@@ -90,7 +88,7 @@ fn receive(features: &[u32], (flags, gso_type, frame_bytes): (u32, u32, usize)) 
     let interface = Interface { mtu: Some(1000), .."tap0".parse().unwrap() };
     let mut driver = Driver::new(
         Arc::clone(&ram),
-        Net::new(&interface, tap.into(), ram, Arc::default(), Arc::default()),
+        Net::new(&interface, tap.into(), ram, &Default::default()),
         Notifiers::new().unwrap(),
     );
     driver.start(features.iter().map(|bit| 1 << bit).sum());

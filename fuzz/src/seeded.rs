@@ -2,9 +2,7 @@
 
 use std::path::Path;
 
-use ebb_control::snapshot::{FORMAT_VERSION, Snapshot};
 use fastrand::Rng;
-use serde_json::Value;
 
 const WORDS: [&[u8]; 8] =
     [b"0", b"-1", b"18446744073709551615", b"null", b"\\u001b\\n", b"\"", b"..", &[0xff; 8]];
@@ -85,30 +83,6 @@ fn json_is_read_or_refused_in_one_line() {
 #[test]
 fn a_state_file_is_restored_or_refused_in_one_line() {
     changed_seeds(crate::snapshot, "snapshot");
-}
-
-/// Each seed is a state file of a released format. Every field of it must survive being read and written again.
-#[test]
-fn every_released_state_format_is_read_whole() {
-    fn contains(new: &Value, old: &Value) -> bool {
-        match (new, old) {
-            (Value::Object(new), Value::Object(old)) => {
-                old.iter().all(|(key, old)| new.get(key).is_some_and(|new| contains(new, old)))
-            }
-            (Value::Array(new), Value::Array(old)) => {
-                new.len() == old.len() && new.iter().zip(old).all(|(new, old)| contains(new, old))
-            }
-            _ => new == old,
-        }
-    }
-    let json = |file: &[u8]| serde_json::from_slice::<Value>(&file[24..]).unwrap();
-    let formats = (1..=FORMAT_VERSION).map(|version| format!("format-{version}"));
-    for name in formats.chain(["format-1-with-checksums".into()]) {
-        let path = format!("{}/seeds/snapshot/{name}", env!("CARGO_MANIFEST_DIR"));
-        let file = std::fs::read(path).unwrap();
-        let written = Snapshot::decode(&file).unwrap().encode().unwrap();
-        assert!(contains(&json(&written), &json(&file)), "{name}");
-    }
 }
 
 #[test]

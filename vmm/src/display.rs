@@ -2,6 +2,7 @@
 
 use ebb_api::Status;
 use ebb_api::firecracker::State;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// An age in at most three characters, for up to 99 days.
 pub fn age(seconds: u64) -> String {
@@ -26,4 +27,14 @@ pub fn state(status: &Status) -> &'static str {
         _ if status.disk_full == Some(true) => "disk-full",
         _ => "running",
     }
+}
+
+/// A progress bar on standard error, which shows only on a terminal.
+pub fn bar(message: &'static str, bytes: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} [{wide_bar}] {bytes} of {total_bytes}")
+        .expect("a valid template");
+    ProgressBar::new(bytes)
+        .with_style(style.progress_chars("=> "))
+        .with_message(message)
+        .with_finish(ProgressFinish::AndClear)
 }

@@ -24,7 +24,7 @@ const FRAME_LISTS_PER_TURN: usize = 8;
 const REPORTS_PER_TURN: usize = 1;
 
 /// Which of the optional features the device offers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Offer {
     /// Free page reporting.
     pub reporting: bool,
@@ -40,21 +40,15 @@ impl Default for Offer {
     }
 }
 
-/// A balloon's part of a snapshot.
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+/// What a balloon needs, beyond its transport, to continue in a clone.
+#[derive(Clone, Debug)]
 pub struct BalloonState {
-    config_space: [u8; 16],
-    held_statistics_buffer: Option<u16>,
-    ledger: BalloonedPages,
-    /// Whether the guest tells the device before it reuses a page in the ledger.
-    must_tell_host: bool,
-}
-
-impl BalloonState {
-    /// The pages whose contents the guest has no use for.
-    pub fn unused_pages(&self) -> Option<&BalloonedPages> {
-        self.must_tell_host.then_some(&self.ledger)
-    }
+    /// The configuration space, as the driver has written it.
+    pub config_space: [u8; 16],
+    /// The head of the descriptor chain that the device returns when it wants new statistics.
+    pub held_statistics_buffer: Option<u16>,
+    /// The pages that are in the balloon.
+    pub ballooned_pages: BalloonedPages,
 }
 
 /// The virtio-balloon device.
@@ -91,21 +85,26 @@ impl Balloon {
         Arc::clone(&self.control)
     }
 
-    /// The device must be paused.
+    /// Reads the device's state. It must be paused.
     pub fn state(&mut self) -> BalloonState {
         BalloonState {
             config_space: *self.control.written.lock(),
             held_statistics_buffer: self.statistics.as_ref().and_then(|queue| queue.held),
-            ledger: self.discarder.ballooned_pages(),
-            must_tell_host: self.discarder.is_balloon_unused(),
+            ballooned_pages: self.discarder.ballooned_pages(),
         }
     }
 
-    /// Call this after the transport has been restored.
-    pub fn restore(&mut self, state: &BalloonState) {
+    /// The pages whose contents the guest has no use for. Without `MUST_TELL_HOST` none are known,
+    /// since the guest may reuse a ballooned page before it deflates it.
+    pub fn pages_known_unused(&mut self) -> Option<BalloonedPages> {
+        self.discarder.is_balloon_unused().then(|| self.discarder.ballooned_pages())
+    }
+
+    /// Puts a new device into a saved state. Its transport must have been restored.
+    pub fn set_state(&mut self, state: &BalloonState) {
         *self.control.written.lock() = state.config_space;
         self.statistics.iter_mut().for_each(|queue| queue.held = state.held_statistics_buffer);
-        self.discarder.restore_ballooned(&state.ledger, Instant::now());
+        self.discarder.restore_ballooned(&state.ballooned_pages, Instant::now());
         self.control.held.store(self.discarder.ballooned(), SeqCst);
     }
 

@@ -1,20 +1,16 @@
 //! The host's side of a connection to ebb's init. All that comes from it is guest-controlled.
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
 use ebb_init::{
-    CANNOT_RUN, CHUNK_BYTES, Ended, Input, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, NOT_FOUND,
-    OWN_FAILURE, PORT, Reply, Request, Setup, decode, encode,
+    CANNOT_RUN, CHUNK_BYTES, Input, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, NOT_FOUND, OWN_FAILURE,
+    PORT, Reply, Request, decode, encode,
 };
-use ebb_machine::devices::vsock::Caller;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
-
-use crate::Vm;
 
 /// An init that is not ready hangs up, and is called again after this.
 const RETRY_PERIOD: Duration = Duration::from_millis(20);
@@ -45,20 +41,7 @@ pub struct Replies(OwnedReadHalf, Vec<u8>);
 /// The sending half of a [`Channel`].
 pub struct Inputs(OwnedWriteHalf);
 
-/// What the init has said on the connection of its set-up.
-#[derive(Clone, Default)]
-pub struct InitState {
-    /// Whether the set-up is finished, so that commands may run.
-    pub is_set_up: bool,
-    /// Whether this is a clone whose main command was running when it was saved.
-    pub has_saved_command: bool,
-    /// Its last message, which it sends once the disks are written out.
-    pub ended: Option<Ended>,
-    /// Whether it has closed the connection without that message, as the first release's init does at once.
-    pub has_hung_up: bool,
-}
-
-fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     text.chars().filter(|c| !c.is_control()).take(MAX_MESSAGE_CHARS).collect()
 }
 
@@ -120,54 +103,5 @@ where
             }
         }
         tokio::time::sleep(RETRY_PERIOD).await;
-    }
-}
-
-impl Vm {
-    /// [`call`], from within the VMM.
-    pub async fn call_init(&self, request: &Request) -> anyhow::Result<Channel> {
-        let connect = async || {
-            let (ours, devices) = UnixStream::pair()?;
-            self.machine.adopt_vsock(devices.into_std()?, Caller::Vmm);
-            Ok(ours)
-        };
-        call(connect, request).await
-    }
-
-    /// Finishes the boot, or gives a clone its identity. This fills in the seed, and what the VM knows of its disks.
-    pub async fn set_up_init(self: &Arc<Self>, mut setup: Setup) -> anyhow::Result<()> {
-        rustix::rand::getrandom(&mut setup.seed, rustix::rand::GetRandomFlags::empty())?;
-        setup.keeps_scratch = !self.config.ephemeral_disks.contains(&0);
-        let channel = self.call_init(&Request::SetUp(setup)).await?;
-        self.init.send_modify(|init| init.is_set_up = true);
-        tokio::spawn(Arc::clone(self).listen_to_init(channel));
-        Ok(())
-    }
-
-    /// Each message comes at most once, so a hostile guest cannot keep this busy.
-    async fn listen_to_init(self: Arc<Self>, mut channel: Channel) {
-        let mut reply = channel.replies.next().await;
-        if let Ok(Some(Reply::HasCommand)) = reply {
-            self.init.send_modify(|init| init.has_saved_command = true);
-            reply = channel.replies.next().await;
-        }
-        if let Ok(Some(Reply::Ended(mut ended))) = reply {
-            ended.out_of_memory = ended.out_of_memory.as_deref().map(printable);
-            self.init.send_modify(|init| init.ended = Some(ended));
-            // If this fails, the init powers off a little later by itself.
-            let _ = channel.inputs.send(&Input::End).await;
-        } else {
-            self.init.send_modify(|init| init.has_hung_up = true);
-        }
-    }
-
-    /// What the init has said so far.
-    pub fn init_state(&self) -> InitState {
-        self.init.borrow().clone()
-    }
-
-    /// Returns once the init's state meets `condition`.
-    pub async fn wait_for_init(&self, condition: impl FnMut(&InitState) -> bool) {
-        let _ = self.init.subscribe().wait_for(condition).await;
     }
 }

@@ -10,16 +10,14 @@ use ebb_cgroup::Own;
 use ebb_machine::devices::{WhenFull, attach_tap};
 use ebb_machine::{Backends, BootFiles, Machine, Source, TASK_LIMIT_REMEDY};
 use ebb_memory::Backing;
+use ebb_snapshot::folder::DiskCopies;
 use ebb_units::Size;
 
-use crate::confine::Threads;
+use crate::clone::{self, Overrides};
+use crate::confine::{Die, Threads};
 use crate::console_log::{self, ConsoleLog};
-use crate::snapshot::folder::{self, NamedCopies, Overrides};
 use crate::socket::{Access, Claim};
 use crate::{Config, Vm, confine, routes, server};
-
-/// Ends the process on a fatal signal that this crate handles first. It must be async-signal-safe.
-pub type Die = extern "C" fn(libc::c_int);
 
 /// How the process around a VM is set up.
 pub struct LaunchOptions {
@@ -48,7 +46,7 @@ pub enum ConsoleOutput {
 pub struct NotStarted {
     config: Config,
     source: Source,
-    copies: NamedCopies,
+    copies: DiskCopies,
 }
 
 /// A booted VM with its sockets and its cgroup, which are removed on drop.
@@ -67,13 +65,13 @@ impl NotStarted {
     pub fn new(config: Config) -> anyhow::Result<Self> {
         survive_file_size_limit();
         let source = Source::Boot(BootFiles::open(&config.machine.boot)?);
-        Ok(Self { config, source, copies: NamedCopies::default() })
+        Ok(Self { config, source, copies: DiskCopies::default() })
     }
 
     /// Opens the folder of a snapshot, and copies its writable disks.
     pub fn from_snapshot(folder: &Path, overrides: Overrides) -> anyhow::Result<Self> {
         survive_file_size_limit();
-        let (config, saved, copies) = folder::open(folder, overrides)?;
+        let (config, saved, copies) = clone::open_folder(folder, &overrides)?;
         Ok(Self { config, source: Source::Snapshot(Box::new(saved)), copies })
     }
 
@@ -95,7 +93,7 @@ impl NotStarted {
         let listen =
             |vsock: &ebb_machine::Vsock| Claim::at(&vsock.path, "--vsock", Access::Private);
         let vsock =
-            config.machine.vsock.as_ref().filter(|vsock| vsock.has_socket() || !config.has_init);
+            config.machine.vsock.as_ref().filter(|vsock| vsock.has_socket() || !config.has_init());
         let vsock = vsock.map(listen).transpose()?;
         console_log::remove_old(&runtime);
         let claim = Claim::new(&runtime, &config.name, options.api_socket.as_deref())?;
@@ -110,7 +108,7 @@ impl NotStarted {
         let enter = |parent| Own::enter(parent, &config.name.to_string());
         let cgroup = options.cgroup_parent.as_deref().map(enter).transpose()?;
         let cgroup = cgroup.or_else(|| {
-            config.has_init.then(|| Own::enter_if_allowed(&config.name.to_string()))?
+            config.has_init().then(|| Own::enter_if_allowed(&config.name.to_string()))?
         });
         let taps =
             config.machine.interfaces.iter().map(|interface| attach_tap(&interface.tap, false));

@@ -3,9 +3,10 @@
 //! A file is written as an [`unnamed_file`], and [`give_name`] makes it visible once it is whole. Its [`Contents`]
 //! are recorded beside it, and a [`Verifier`] later tells whether the file, or a copy of it, still has them.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod checksum;
+mod image_lock;
 mod lock;
 mod sparse;
 mod table;
@@ -15,6 +16,7 @@ mod verify;
 use std::path::PathBuf;
 
 pub use checksum::{Checksum, Hasher};
+pub use image_lock::{is_image_in_use, lock_image};
 pub use lock::Lock;
 pub use sparse::{BLOCK_BYTES, copy, is_zero};
 pub use unnamed::{TEMPORARY_SUFFIX, give_name, has_name, sync_folder_of, unnamed_file};

@@ -11,7 +11,7 @@ use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit};
 use rustix::system::{RebootCommand, finit_module, reboot};
 
 use crate::failure::{Explain, Outcome};
-use crate::system;
+use crate::io;
 
 const DEVICE_TIMEOUT_MS: u32 = 60_000;
 const DEVICE_POLL_MS: u32 = 2;
@@ -21,7 +21,7 @@ pub fn load_modules() {
     for path in (0..).map(|number| format!("/modules/{number}")) {
         let Ok(file) = open(&path, OFlags::CLOEXEC, Mode::empty()) else { return };
         if let Err(failure) = finit_module(file, c"", 0).cannot(&format!("load {path}")) {
-            system::log(&failure.message);
+            io::log(&failure.message);
         }
         // The initramfs stays in RAM.
         let _ = unlink(&path);
@@ -51,7 +51,7 @@ fn wait_for_device(path: &str, drivers: &str) -> Outcome<()> {
         if open(path, OFlags::CLOEXEC, Mode::empty()).is_ok() {
             return Ok(());
         }
-        system::sleep_ms(DEVICE_POLL_MS);
+        io::sleep_ms(DEVICE_POLL_MS);
     }
     Err(format!("{path} has not appeared; the kernel needs {drivers}, built in or in --modules")
         .into())
@@ -74,7 +74,7 @@ pub fn mount_root() -> Outcome<OwnedFd> {
     mount_at("overlay", "/overlay", "overlay", plain, layers)?;
     let switch = chdir("/overlay").and_then(|()| mount_move(".", "/")).and_then(|()| chroot("."));
     switch.and_then(|()| chdir("/")).cannot("switch to the image")?;
-    furnish().map(|()| scratch)
+    set_up_root().map(|()| scratch)
 }
 
 /// The overlay's root takes its owner and mode from the upper layer.
@@ -87,7 +87,7 @@ fn make_layer() -> Result<()> {
 }
 
 /// Adds what programs expect of any Linux system.
-fn furnish() -> Outcome<()> {
+fn set_up_root() -> Outcome<()> {
     let no_programs = MountFlags::NOSUID | MountFlags::NOEXEC;
     for (kind, target, flags, options) in [
         ("proc", "/proc", no_programs, c""),
@@ -108,6 +108,6 @@ fn furnish() -> Outcome<()> {
     // Ctrl-Alt-Del then signals the init, and does not reset the machine.
     let _ = reboot(RebootCommand::CadOff);
     // Sessions inherit this, so that they outlive a command that runs out of memory.
-    let _ = system::write_file("/proc/self/oom_score_adj", b"-1000");
+    let _ = io::write_file("/proc/self/oom_score_adj", b"-1000");
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! Starting a command, with its user, its environment, and pipes or a terminal.
 
 use alloc::collections::BTreeMap;
-use alloc::ffi::CString;
 use alloc::string::String;
 use alloc::vec::Vec;
 use alloc::{format, vec};
@@ -21,8 +20,8 @@ use rustix::termios::{Winsize, tcsetwinsize};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 
 use crate::failure::{Explain, Failure, Outcome, describe};
-use crate::system;
 use crate::users::User;
+use crate::{io, process, signals};
 
 const DEFAULT_PATH: &[u8] = b"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -89,10 +88,10 @@ pub fn start(run: &Run, defaults: &Context) -> Outcome<Command> {
     let streams = open_streams(run, &user).cannot("open the command's streams")?;
     // The child writes why it has failed to this pipe, which a successful exec closes.
     let (reader, writer) = pipe_with(PipeFlags::CLOEXEC).cannot("open a pipe")?;
-    let Some(pid) = system::fork().cannot("start a process")? else {
+    let Some(pid) = process::fork().cannot("start a process")? else {
         let Err(failure) = become_command(run, defaults, &user, &streams);
-        let _ = system::write_all(&writer, &encode(&Reply::from(failure)));
-        system::exit(1)
+        let _ = io::write_all(&writer, &encode(&Reply::from(failure)));
+        process::exit(1)
     };
     drop(writer);
     let mut report = Vec::with_capacity(MAX_MESSAGE_BYTES);
@@ -120,9 +119,7 @@ fn become_command(
         setsid()?;
         run.terminal.iter().try_for_each(|_| ioctl_tiocsctty(input))?;
         dup2_stdin(input).and(dup2_stdout(output)).and(dup2_stderr(error))?;
-        system::write_file("/proc/self/oom_score_adj", b"0")
-            .or(Ok(()))
-            .and(system::block_signals(0))
+        io::write_file("/proc/self/oom_score_adj", b"0").or(Ok(())).and(signals::unblock_all())
     };
     attach().cannot("attach the command's streams")?;
     // A relative directory continues from the image's.
@@ -146,22 +143,23 @@ fn become_command(
     let variables: BTreeMap<_, _> =
         pairs.map(|pair| (pair.split(|&byte| byte == b'=').next(), pair)).collect();
     let search_path = variables[&Some(&b"PATH"[..])].get("PATH=".len()..).unwrap_or_default();
-    let environment = c_strings(variables.values().copied())?;
-    let arguments = c_strings(run.arguments.iter().map(Vec::as_slice))?;
+    let environment = without_nuls(variables.values().copied())?;
+    let arguments = without_nuls(run.arguments.iter().map(Vec::as_slice))?;
     Err(execute(&arguments, &environment, search_path))
 }
 
-fn c_strings<'a>(strings: impl Iterator<Item = &'a [u8]>) -> Outcome<Vec<CString>> {
-    strings
-        .map(|bytes| {
-            CString::new(bytes).map_err(|_| format!("{} has a NUL byte", quoted(bytes)).into())
-        })
-        .collect()
+/// Refuses a string with a NUL byte, at which `execve` would cut it off.
+fn without_nuls<'a>(strings: impl Iterator<Item = &'a [u8]>) -> Outcome<Vec<&'a [u8]>> {
+    let check = |bytes: &'a [u8]| match bytes.contains(&0) {
+        true => Err(format!("{} has a NUL byte", quoted(bytes)).into()),
+        false => Ok(bytes),
+    };
+    strings.map(check).collect()
 }
 
 /// Tries each place where the program may be. Unlike `execvp`, this never hands a file to a shell.
-fn execute(arguments: &[CString], environment: &[CString], search_path: &[u8]) -> Failure {
-    let program = arguments.first().map_or(&[][..], |program| program.as_bytes());
+fn execute(arguments: &[&[u8]], environment: &[&[u8]], search_path: &[u8]) -> Failure {
+    let program = arguments.first().copied().unwrap_or_default();
     let is_path = program.contains(&b'/') || program.is_empty();
     let in_folder =
         |folder: &[u8]| [if folder.is_empty() { b"." } else { folder }, b"/", program].concat();
@@ -176,19 +174,15 @@ fn execute(arguments: &[CString], environment: &[CString], search_path: &[u8]) -
         status: NOT_FOUND,
         message: format!("there is no command {} in the guest{place}", quoted(program)),
     };
-    for path in paths
-        .into_iter()
-        .filter(|path| stat(&path[..]).is_ok())
-        .filter_map(|path| CString::new(path).ok())
-    {
-        let cause = match system::execute(&path, arguments, environment) {
+    for path in paths.into_iter().filter(|path| stat(&path[..]).is_ok()) {
+        let cause = match process::execute(&path, arguments, environment) {
             Errno::NOENT => "the interpreter or the dynamic linker that it names is missing",
             Errno::NOEXEC => "it is neither an x86-64 program nor a script that starts with #!",
             error => describe(error),
         };
         failure = Failure {
             status: CANNOT_RUN,
-            message: format!("cannot run {}: {cause}", quoted(path.as_bytes())),
+            message: format!("cannot run {}: {cause}", quoted(&path)),
         };
     }
     failure

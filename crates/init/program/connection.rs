@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fd::OwnedFd;
 use rustix::io::{Errno, read, write};
 
-use crate::system;
+use crate::vsock;
 
 /// The init serves nobody else while it waits for a request.
 const REQUEST_TIMEOUT: Timespec = Timespec { tv_sec: 10, tv_nsec: 0 };
@@ -25,7 +25,7 @@ pub struct Connection {
 impl Connection {
     pub fn accept(listener: &OwnedFd) -> Option<(Self, Request)> {
         let mut connection = Self {
-            socket: Some(system::accept(listener)?),
+            socket: Some(vsock::accept(listener)?),
             received: Vec::new(),
             unsent: Vec::new(),
         };

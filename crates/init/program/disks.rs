@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
 use rustix::process::fchdir;
 
-use crate::system;
+use crate::io;
 
 /// The init's own mounts, unless a job has mounted a device there.
 const OWN_MOUNTS: [&[u8]; 7] =
@@ -36,7 +36,7 @@ pub fn write_out(kept_scratch: Option<&OwnedFd>) {
 /// Returns whether all of the job's mounts are gone. One may keep another busy, so this goes on while it gets anywhere.
 fn unmount_all() -> bool {
     loop {
-        let Ok(table) = system::read_file("/proc/self/mounts") else { return false };
+        let Ok(table) = io::read_file("/proc/self/mounts") else { return false };
         let targets: Vec<_> = table.split(|&byte| byte == b'\n').filter_map(job_mount).collect();
         let unmounted =
             targets.iter().rev().filter(|path| unmount(&path[..], UnmountFlags::NOFOLLOW).is_ok());

@@ -26,8 +26,7 @@ impl From<Failure> for Reply {
 }
 
 pub fn describe(error: Errno) -> &'static str {
-    let known = syscalls::Errno::new(error.raw_os_error()).name_and_description();
-    known.map_or("unknown error", |(_, description)| description)
+    nc::strerror(error.raw_os_error())
 }
 
 pub trait Explain<T> {

@@ -12,13 +12,17 @@ mod connection;
 mod disks;
 mod failure;
 mod identity;
+mod io;
+mod network;
 mod oom;
+mod process;
 mod random;
 mod runtime;
 mod session;
-mod system;
+mod signals;
 mod trim;
 mod users;
+mod vsock;
 
 use alloc::string::String;
 use alloc::vec::Vec;
@@ -74,17 +78,17 @@ struct Init {
 
 fn main() -> ! {
     if let Err(failure) = serve() {
-        system::log(&failure.message);
+        io::log(&failure.message);
     }
     let _ = reboot(RebootCommand::PowerOff);
-    system::exit(1)
+    process::exit(1)
 }
 
 /// Returns when the guest is to power off.
 fn serve() -> Outcome<()> {
-    let signals = system::take_signals().cannot("watch signals")?;
+    let signals = signals::open().cannot("watch signals")?;
     boot::load_modules();
-    let listener = system::listen().cannot("listen on vsock, for which the kernel needs virtio_mmio and vmw_vsock_virtio_transport; give --modules")?;
+    let listener = vsock::listen().cannot("listen on vsock, for which the kernel needs virtio_mmio and vmw_vsock_virtio_transport; give --modules")?;
     let scratch = boot::mount_root()?;
     let mut init = Init {
         listener,
@@ -113,7 +117,7 @@ fn serve() -> Outcome<()> {
                 _ => Step::Finished,
             });
         }
-        if has_signal && !system::is_from_child(&signals) {
+        if has_signal && signals::is_shutdown_request(&signals) {
             init.enter(Step::Terminating);
         }
         if has_caller && let Some((connection, request)) = Connection::accept(&init.listener) {
@@ -136,12 +140,12 @@ impl Init {
         self.step = step;
         match step {
             // Sessions block this signal, so each still reports how its command has ended.
-            Step::Terminating => system::signal_all(Signal::TERM),
-            Step::Killing => system::signal_all(Signal::KILL),
+            Step::Terminating => signals::send_to_all(Signal::TERM),
+            Step::Killing => signals::send_to_all(Signal::KILL),
             Step::Reporting => disks::write_out(self.keeps_scratch.then_some(&self.scratch)),
             Step::Running | Step::Finished => {}
         }
-        self.timer = system::timer(STEP_SECONDS).ok();
+        self.timer = io::timer(STEP_SECONDS).ok();
     }
 
     fn reap(&mut self) {
@@ -196,7 +200,7 @@ impl Init {
                     self.reporting.trim(&mut connection);
                     0
                 };
-                system::spawn(&self.listener, trim).map(drop).cannot("start a process")
+                process::spawn(&self.listener, trim).map(drop).cannot("start a process")
             }
         };
         if let Err(failure) = outcome {
@@ -228,7 +232,7 @@ impl Init {
 
     fn run(&mut self, connection: &mut Connection, run: &Run) -> Outcome<()> {
         let Some(defaults) = &self.defaults else { return Ok(()) };
-        let session = system::spawn(&self.listener, || session::run(connection, run, defaults));
+        let session = process::spawn(&self.listener, || session::run(connection, run, defaults));
         self.main_sessions.extend(Some(session.cannot("start a process")?).filter(|_| run.is_main));
         Ok(())
     }

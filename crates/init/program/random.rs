@@ -3,9 +3,9 @@
 use linux_raw_sys::ioctl::{RNDADDENTROPY, RNDRESEEDCRNG};
 use rustix::fd::OwnedFd;
 use rustix::fs::{Mode, OFlags, open};
+use rustix::ioctl::{NoArg, Setter, ioctl};
 
 use crate::failure::{Explain, Outcome};
-use crate::system;
 
 /// Linux's `rand_pool_info`, with its data.
 #[repr(C)]
@@ -28,8 +28,8 @@ impl Random {
         let entropy = Entropy { bits: 256, bytes: 32, data: seed };
         // SAFETY: the first request takes a `rand_pool_info` that is followed by its data. The second takes nothing.
         let outcome = unsafe {
-            system::ioctl(&self.0, RNDADDENTROPY, entropy)
-                .and_then(|()| system::ioctl(&self.0, RNDRESEEDCRNG, ()))
+            ioctl(&self.0, Setter::<RNDADDENTROPY, _>::new(entropy))
+                .and_then(|()| ioctl(&self.0, NoArg::<RNDRESEEDCRNG>::new()))
         };
         outcome.cannot("reseed the kernel's random numbers")
     }

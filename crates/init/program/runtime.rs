@@ -25,7 +25,7 @@ extern "C" fn start() -> ! {
     // SAFETY: the mapping is new and is never unmapped, so the heap is its only user.
     unsafe {
         let Ok(heap) = mmap_anonymous(core::ptr::null_mut(), HEAP_BYTES, access, flags) else {
-            crate::system::exit(1)
+            crate::process::exit(1)
         };
         let _ = madvise(heap, HEAP_BYTES, Advice::LinuxNoHugepage);
         HEAP.lock().init(heap as usize, HEAP_BYTES);
@@ -35,6 +35,6 @@ extern "C" fn start() -> ! {
 
 #[panic_handler]
 fn panic(info: &core::panic::PanicInfo<'_>) -> ! {
-    crate::system::log(info.message().as_str().unwrap_or("a panic"));
-    crate::system::exit(1)
+    crate::io::log(info.message().as_str().unwrap_or("a panic"));
+    crate::process::exit(1)
 }

@@ -12,7 +12,7 @@ use crate::command::{self, Command};
 use crate::connection::Connection;
 use crate::failure::{Explain, Outcome};
 use crate::oom::OomLog;
-use crate::system;
+use crate::{io, signals};
 
 /// What a stream holds when the command exits is at most this, which is the limit on the size of a pipe. Reading
 /// on could take for ever, if the command has left a process behind.
@@ -89,7 +89,7 @@ impl Session<'_> {
     }
 
     fn signal(&self, signal: i32) {
-        system::kill(-self.command.pid.as_raw_pid(), signal);
+        signals::send_to_group(self.command.pid, signal);
     }
 
     /// Passes on one read of standard output or of standard error, and returns its size.
@@ -100,7 +100,7 @@ impl Session<'_> {
         match outcome {
             Err(Errno::AGAIN) => {}
             Ok(0) | Err(_) => self.command.outputs[stream] = None,
-            Ok(_) if !self.connection.is_open() => system::write_to_console(&data),
+            Ok(_) if !self.connection.is_open() => io::write_to_console(&data),
             Ok(_) => self.connection.send(&[Reply::Output, Reply::Error][stream](data)),
         }
         outcome.unwrap_or(0)

@@ -6,7 +6,7 @@ use ebb_init::Reply;
 
 use crate::connection::Connection;
 use crate::failure::Explain;
-use crate::system::{read_file, write_file};
+use crate::io::{read_file, write_file};
 
 const ORDER: &str = "/sys/module/page_reporting/parameters/page_reporting_order";
 

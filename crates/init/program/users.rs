@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use rustix::process::{Gid, Uid};
 
 use crate::failure::Outcome;
-use crate::system;
+use crate::io;
 
 pub struct User {
     pub uid: Uid,
@@ -17,7 +17,7 @@ pub struct User {
 }
 
 fn read(path: &str) -> String {
-    String::from_utf8_lossy(&system::read_file(path).unwrap_or_default()).into_owned()
+    String::from_utf8_lossy(&io::read_file(path).unwrap_or_default()).into_owned()
 }
 
 fn records(text: &str, fields: usize) -> impl Iterator<Item = Vec<&str>> {

@@ -4,12 +4,16 @@
 //! [`Reply::Failed`]. After a [`Request::Run`], [`Input`] and [`Reply`] messages flow until the command exits. Each
 //! message is its length in four little-endian bytes, and then its postcard encoding.
 //!
-//! A snapshot keeps the init that it was taken with. So no type here may change, except by a new last variant, or by
-//! a new field at the very end of a request, which an older init does not read.
+//! A snapshot keeps the init that it was taken with, so the host must work with the init of every
+//! release. The protocol therefore has a [`Version`], which snapshots record. The messages may only
+//! grow: by a new last variant, or by a new field at the very end of a request, which an older init
+//! does not read. Each such addition is a [`Feature`] of a new version.
 
 #![no_std]
 
 extern crate alloc;
+
+mod version;
 
 use alloc::string::String;
 use alloc::vec::Vec;
@@ -18,6 +22,8 @@ use core::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+pub use self::version::{Feature, Version};
 
 /// The vsock port that the init listens on.
 pub const PORT: u32 = 1;
@@ -42,7 +48,8 @@ pub const NOT_FOUND: u8 = 127;
 pub enum Request {
     /// Finishes the boot, or gives a clone its identity. Until then, the init hangs up on requests for commands and trims.
     ///
-    /// The connection stays open for [`Reply::HasCommand`] and [`Reply::Ended`]. The first release's init closes it.
+    /// The connection stays open for [`Reply::HasCommand`] and [`Reply::Ended`]. An init without
+    /// [`Feature::ReportEnding`] closes it.
     SetUp(Setup),
     /// Starts a command.
     Run(Run),
@@ -50,7 +57,7 @@ pub enum Request {
     Trim,
     /// Sends every process `SIGTERM`, gives them time to end, and then goes on as for [`Self::Kill`].
     ShutDown,
-    /// Kills every process, unmounts the disks, and powers off.
+    /// Kills every process, unmounts the disks, and powers off. This needs [`Feature::Kill`].
     Kill,
 }
 
@@ -202,6 +209,47 @@ mod tests {
         received.push(9);
         assert_eq!(decode(&mut received, 4), Ok(Some(Reply::Output(b"hi".into()))));
         assert_eq!(received, [9]);
+    }
+
+    /// An init of version 1 reads these bytes, up to the two last fields of the set-up.
+    #[test]
+    fn the_requests_of_version_1_keep_their_encoding() {
+        let context = Context {
+            environment: alloc::vec![b"A=1".into()],
+            user: "u".into(),
+            directory: b"/d".into(),
+        };
+        let context_bytes = b"\x01\x03A=1\x01u\x02/d";
+        let setup = Setup {
+            hostname: "h".into(),
+            time: Some(Duration::new(5, 6)),
+            defaults: Some(context.clone()),
+            addresses: alloc::vec![(Ipv4Addr::new(10, 0, 0, 2), 24)],
+            gateway: Some(Ipv4Addr::new(10, 0, 0, 1)),
+            nameservers: alloc::vec![Ipv4Addr::new(10, 0, 0, 3).into()],
+            seed: [7; 32],
+            keeps_scratch: true,
+        };
+        let network = b"\x01\x0a\0\0\x02\x18\x01\x0a\0\0\x01\x01\0\x0a\0\0\x03";
+        let run = Run {
+            arguments: alloc::vec![b"ls".into()],
+            context,
+            terminal: Some(WindowSize { rows: 24, columns: 80 }),
+            has_error_on_terminal: false,
+            is_main: true,
+        };
+        let cases: [(Request, &[&[u8]]); 4] = [
+            (
+                Request::SetUp(setup),
+                &[b"\0\x01h\x01\x05\x06\x01", context_bytes, network, &[7; 32], b"\x01"],
+            ),
+            (Request::Run(run), &[b"\x01\x01\x02ls", context_bytes, b"\x01\x18\x50\0\x01"]),
+            (Request::Trim, &[b"\x02"]),
+            (Request::ShutDown, &[b"\x03"]),
+        ];
+        for (request, parts) in cases {
+            assert_eq!(encode(&request)[size_of::<u32>()..], parts.concat());
+        }
     }
 
     #[test]

@@ -3,46 +3,49 @@
 
 use std::sync::Arc;
 
-use ebb_virtio::{MMIO_SIZE, Mmio};
+use anyhow::Context;
+use ebb_virtio::MMIO_SIZE;
 
-use crate::allocator::Slot;
 use crate::arch::Ports;
-use crate::devices::Console;
+use crate::devices::{AttachedDevice, Console, DeviceId};
 use crate::exit::{Event, Exit};
 
 pub struct Bus {
     pub console: Arc<Console>,
     pub ports: Ports,
-    pub virtio: Vec<(Slot, Mmio)>,
+    /// The virtio devices, in the order of their addresses.
+    pub devices: Vec<AttachedDevice>,
 }
 
 impl Bus {
-    pub fn devices(&self) -> impl Iterator<Item = &Mmio> {
-        self.virtio.iter().map(|(_, device)| device)
+    pub fn device(&self, id: &DeviceId) -> anyhow::Result<&AttachedDevice> {
+        let device = self.devices.iter().find(|device| device.id == *id);
+        device.with_context(|| format!("the machine has no device {id}"))
     }
 
     pub fn read_mmio(&self, address: u64, data: &mut [u8]) {
         match self.device_at(address) {
-            Some((device, offset)) => device.read(offset, data),
+            Some((device, offset)) => device.mmio.read(offset, data),
             None => data.fill(0xff),
         }
     }
 
     pub fn write_mmio(&self, address: u64, data: &[u8]) {
         if let Some((device, offset)) = self.device_at(address) {
-            device.write(offset, data);
+            device.mmio.write(offset, data);
         }
     }
 
     /// Classifies the guest's exit from the event, its last console message and whether it started
     /// a device.
     pub fn exit_for(&self, event: Event) -> Exit {
-        event.classify(self.console.last_message(), self.devices().any(Mmio::has_had_driver))
+        let has_had_driver = self.devices.iter().any(|device| device.mmio.has_had_driver());
+        event.classify(self.console.last_message(), has_had_driver)
     }
 
-    fn device_at(&self, address: u64) -> Option<(&Mmio, u64)> {
-        self.virtio.iter().find_map(|(slot, device)| {
-            let offset = address.checked_sub(slot.address.into())?;
+    fn device_at(&self, address: u64) -> Option<(&AttachedDevice, u64)> {
+        self.devices.iter().find_map(|device| {
+            let offset = address.checked_sub(device.slot.address.into())?;
             (offset < MMIO_SIZE.into()).then_some((device, offset))
         })
     }

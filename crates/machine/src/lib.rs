@@ -24,7 +24,7 @@ pub use config::{
 };
 pub use exit::Exit;
 pub use kvm::{KvmError, RUNTIME_IOCTLS, probe_kvm};
-pub use machine::{Backends, Machine, MachineState, Saved, Source, Unbooted};
+pub use machine::{Backends, Machine, Saved, Source, Unbooted};
 pub use pool_wait::retry_bus_errors;
 pub use vcpu::TASK_LIMIT_REMEDY;
 

@@ -13,7 +13,7 @@ use crate::{GuestRam, PAGE_SIZE};
 
 /// The pages in a balloon: the number of each block that has any, in ascending order, and a bit for each of its pages.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct BalloonedPages(pub(crate) Vec<(u32, [u64; BLOCK_PAGES / 64])>);
+pub struct BalloonedPages(pub Vec<(u32, [u64; BLOCK_PAGES / 64])>);
 
 impl BalloonedPages {
     fn of(&self, block: Block) -> impl Fn(usize) -> bool {

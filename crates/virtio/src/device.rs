@@ -1,6 +1,5 @@
 //! What a device supplies to a transport.
 
-use std::any::Any;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,7 +7,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use vm_memory::GuestMemoryMmap;
 
-use crate::Ring;
+use crate::{Fault, Ring};
 
 /// The part of a device that a driver sees through registers.
 pub struct Description {
@@ -53,7 +52,7 @@ pub fn read_config_bytes(space: &[u8], offset: usize, data: &mut [u8]) {
 }
 
 /// The part of a device that does the work, on a thread of its own.
-pub trait Device: Any + Send {
+pub trait Device: Send + 'static {
     /// Called once, before anything else.
     fn describe(&self) -> Description;
 
@@ -77,21 +76,4 @@ pub trait Device: Any + Send {
 
     /// The driver has reset the device, and may reuse all its memory once this returns.
     fn reset(&mut self) {}
-}
-
-/// A driver error that stops the device until it is reset.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
-    /// `DRIVER_OK` came without `FEATURES_OK`.
-    #[error("the driver started the device without agreeing on features")]
-    NotNegotiated,
-    /// A queue's size or addresses are invalid.
-    #[error("queue {0} has a bad size, or is misaligned or outside RAM")]
-    BadQueue(usize),
-    /// An available index or a descriptor index is invalid.
-    #[error("queue {0} has an index that is out of range")]
-    BadIndex(usize),
-    /// A descriptor chain is malformed.
-    #[error("a request lies outside RAM, never ends, or has no room for its status")]
-    BadRequest,
 }

@@ -5,6 +5,7 @@
 
 mod buffers;
 mod device;
+mod fault;
 mod mmio;
 mod notifiers;
 mod ring;
@@ -13,7 +14,9 @@ mod tests;
 mod worker;
 
 pub use buffers::{Buffers, MAX_BUFFERS, Request};
-pub use device::{ConfigSpace, Description, Device, Fault, read_config_bytes};
+pub use device::{ConfigSpace, Description, Device, read_config_bytes};
+pub use fault::Fault;
 pub use mmio::{MMIO_SIZE, Mmio, MmioState, NOTIFY_OFFSET};
 pub use notifiers::Notifiers;
 pub use ring::{Chain, Ring};
+pub use virtio_queue::QueueState;

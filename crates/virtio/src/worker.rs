@@ -19,8 +19,8 @@ const LOGGED_FAULTS: u32 = 5;
 /// It must recheck because a guest also masks an IRQ briefly while handling it.
 const MASKED_RETRY: (Duration, Duration) = (Duration::from_micros(100), Duration::from_secs(1));
 
-pub(crate) struct State {
-    pub device: Box<dyn Device>,
+pub(crate) struct State<D: ?Sized> {
+    pub device: Box<D>,
     /// Empty while the device is inactive.
     pub rings: Vec<Ring>,
     pub paused: bool,
@@ -32,7 +32,7 @@ pub(crate) struct State {
     stopping: bool,
 }
 
-impl State {
+impl<D: Device + ?Sized> State<D> {
     /// Whether the rings may belong to a kernel that kexec has replaced. See [`Notifiers::set_irq_probe`].
     pub fn is_driver_absent(&self) -> bool {
         self.uses_irq && !self.notifiers.is_irq_unmasked()
@@ -64,17 +64,13 @@ impl State {
 }
 
 /// The device's thread. Dropping this stops the thread after its current work.
-pub(crate) struct Worker {
-    state: Arc<Mutex<State>>,
+pub(crate) struct Worker<D: Device + ?Sized> {
+    state: Arc<Mutex<State<D>>>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Worker {
-    pub fn start(
-        name: String,
-        device: Box<dyn Device>,
-        notifiers: Arc<Notifiers>,
-    ) -> io::Result<Self> {
+impl<D: Device + ?Sized> Worker<D> {
+    pub fn start(name: String, device: Box<D>, notifiers: Arc<Notifiers>) -> io::Result<Self> {
         let builder = thread::Builder::new().name(name.clone());
         let state = Arc::new(Mutex::new(State {
             device,
@@ -91,7 +87,7 @@ impl Worker {
     }
 
     /// Changes the state while the device is not serving, and then wakes it.
-    pub fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    pub fn update<T>(&self, change: impl FnOnce(&mut State<D>) -> T) -> T {
         let mut state = self.state.lock();
         let outcome = change(&mut state);
         state.notifiers.wake();
@@ -99,7 +95,7 @@ impl Worker {
     }
 }
 
-impl Drop for Worker {
+impl<D: Device + ?Sized> Drop for Worker<D> {
     fn drop(&mut self) {
         self.update(|state| state.stopping = true);
         if let Some(thread) = self.thread.take() {
@@ -108,7 +104,7 @@ impl Drop for Worker {
     }
 }
 
-fn run(state: &Mutex<State>, notifiers: &Notifiers) {
+fn run<D: Device + ?Sized>(state: &Mutex<State<D>>, notifiers: &Notifiers) {
     let mut was_kicked = false;
     let mut retry = MASKED_RETRY.0;
     loop {

@@ -75,7 +75,7 @@ impl Rig {
             CID,
             Host { listener: Some(listener), connect: Box::new(connect) },
             Arc::clone(&ram),
-            Arc::default(),
+            &Default::default(),
         );
         let driver = Driver::new(ram, device.unwrap(), Notifiers::new().unwrap());
         let mut rig = Self { driver, accepted, is_backlog_full, address, has_offered: false };

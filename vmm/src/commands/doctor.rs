@@ -123,7 +123,7 @@ async fn check_guests(args: &ManageArgs) -> anyhow::Result<Vec<(String, Finding)
 }
 
 fn check_kernel(flag: Option<&Path>) -> Finding {
-    let kernel = Kernel::find(crate::job::kernel::chosen(flag).as_deref(), None, &Unwatched);
+    let kernel = Kernel::find(ebb_jobs::chosen_kernel(flag).as_deref(), None, &Unwatched);
     match kernel.and_then(|kernel| kernel.initramfs(true).map(|_| kernel.source)) {
         Ok(path) => Fine(format!("guests of --image boot {path:?}")),
         Err(error) => {

@@ -1,52 +1,27 @@
 //! `ebb image`: the cache of converted images.
 
-use std::ffi::OsString;
 use std::io::{self, Write};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
-use clap::Subcommand;
-use ebb_image::{Cache, Entry, Pull};
+use ebb_image::{Cache, Entry};
 use ebb_units::Size;
 use serde_json::json;
 
+use crate::cli::ImageCommand;
 use crate::display::{age, printable};
-use crate::job::image::{fetch, with_progress};
-use crate::job::{ImageLimit, pull_parser};
+use crate::image_progress::with_progress;
 use crate::signals::Termination;
 
 const SHORT_ID: usize = 12;
-
-#[derive(Subcommand)]
-pub enum ImageCommand {
-    /// Convert an image ahead of its first guest, and print the path of the result
-    Add {
-        /// What `ebb run --image` takes
-        source: OsString,
-        /// When to ask a registry for the image
-        #[arg(long, value_name = "WHEN", default_value = "missing", value_parser = pull_parser())]
-        pull: Pull,
-        #[command(flatten)]
-        limit: ImageLimit,
-    },
-    /// List the images in the cache
-    Ls {
-        /// Print JSON, with sizes in bytes
-        #[arg(long)]
-        json: bool,
-    },
-    /// Remove the images that no guest is running from
-    Prune {
-        /// Keep those that were used within this time, such as 48h
-        #[arg(long, value_name = "TIME", default_value = "0s", value_parser = ebb_units::parse_time)]
-        keep: Duration,
-    },
-}
 
 pub async fn run(command: ImageCommand) -> anyhow::Result<()> {
     let mut output = io::stdout();
     match command {
         ImageCommand::Add { source, pull, limit } => {
-            let image = fetch(&source, limit.image_limit, pull, &mut Termination::new()?).await?;
+            let image = with_progress(&mut Termination::new()?, move |progress| {
+                ebb_jobs::fetch_image(&source, limit.image_limit, pull, progress)
+            })
+            .await?;
             writeln!(output, "{}", image.path.display())?;
         }
         ImageCommand::Ls { json: true } => {

@@ -4,20 +4,12 @@ use std::time::{Duration, Instant};
 
 use ebb_api::firecracker::State;
 use ebb_api::{Client, ClientError, Status};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::display::bar;
 
 pub const POLL_PERIOD: Duration = Duration::from_millis(100);
 /// A balloon that gets no closer to its target for this long counts as stalled.
 const BALLOON_STALL_TIMEOUT: Duration = Duration::from_secs(5);
-
-pub fn bar(message: &'static str, bytes: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} [{wide_bar}] {bytes} of {total_bytes}")
-        .expect("a valid template");
-    ProgressBar::new(bytes)
-        .with_style(style.progress_chars("=> "))
-        .with_message(message)
-        .with_finish(ProgressFinish::AndClear)
-}
 
 /// Detects when the balloon's distance from its target stops shrinking.
 struct StallDetector {

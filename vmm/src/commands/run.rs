@@ -1,44 +1,35 @@
 //! `ebb run`: one guest, from its start to its exit status.
 
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::ensure;
-use ebb_control::{Config, ConfigBuilder, ConsoleOutput, Instance, LaunchOptions, NotStarted, Vm};
-use ebb_image::{Kernel, Unwatched, is_kernel_package};
-use ebb_machine::{Boot, Exit};
+use ebb_control::{Config, ConfigBuilder, ConsoleOutput, LaunchOptions, NotStarted};
+use ebb_image::{Image, Kernel, Unwatched, is_kernel_package};
+use ebb_jobs::{ImageSpec, Job};
 
 use crate::cli::{RunArgs, UsageError};
 use crate::detach::Parent;
-use crate::ending::{self, ENDED_BY_SIGNAL, PANIC_STATUS};
-use crate::job::{self, Job};
+use crate::ending::PANIC_STATUS;
+use crate::foreground::{attach_console, supervise};
+use crate::image_progress::with_progress;
 use crate::signals::Termination;
-use crate::terminal::{self, Newlines, RawMode};
+use crate::{job, terminal};
+
+/// A guest whose files are open, and which has not been booted yet.
+struct Prepared {
+    vm: NotStarted,
+    /// What its init is to do, if it runs ebb's.
+    job: Option<Job>,
+    termination: Termination,
+    /// The cache is not pruned of the image while this is held.
+    image: Option<Image>,
+}
 
 /// `parent` is the process that waits for a guest with `--detach`.
 pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitCode> {
-    let (vm, job, mut termination, _image) = if let Some(source) = &args.image.image {
-        let mut termination = Termination::new()?;
-        let (vm, job, image) =
-            job::image::prepare(args, source, args.config()?, &mut termination).await?;
-        (vm, Some(job), termination, Some(image))
-    } else {
-        // This can block on a pipe, so it runs before the signal handlers are installed, while Ctrl-C
-        // still works.
-        let vm = match &args.restore {
-            Some(folder) => NotStarted::from_snapshot(folder, args.overrides()?)?,
-            None => open_boot_files(args.config()?)?,
-        };
-        let arguments = args.command.arguments();
-        let context = args.command.context();
-        let job = vm.config().has_init.then_some(Job {
-            defaults: None,
-            arguments,
-            context,
-            awaits_input: false,
-        });
-        (vm, job, Termination::new()?, None)
+    let Prepared { vm, job, mut termination, image: _image } = match args.image_spec() {
+        Some(spec) => prepare_image(args, spec).await?,
+        None => prepare_kernel_or_clone(args)?,
     };
     check_init_flags(args, vm.config())?;
     let options = LaunchOptions {
@@ -48,7 +39,7 @@ pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitC
         is_confined: !args.no_confinement,
         die: terminal::restore_and_die,
     };
-    let has_console = !args.detach && job.as_ref().is_none_or(|job| job.arguments.is_empty());
+    let has_console = !args.detach && job.as_ref().is_none_or(|job| job.command.is_none());
     let instance = vm
         .boot(options, if has_console { ConsoleOutput::Stdout } else { ConsoleOutput::Log })
         .await?;
@@ -56,10 +47,44 @@ pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitC
     let takes_keys = has_console && job.is_none();
     let raw_mode = instance.start(|vm| if takes_keys { attach_console(vm) } else { Ok(None) })?;
     if let Some(job) = job {
-        return job::supervise(&instance, job, &args.network, parent, &mut termination).await;
+        let job = Job { network: args.network.network(), waits_for_disk_space: args.detach, ..job };
+        // An image's default command is often a shell, which would exit at the end of its input.
+        let keeps_input_open = args.command.command.is_empty();
+        return job::run(&instance, job, parent, keeps_input_open, &mut termination).await;
     }
     parent.map(|parent| parent.release(&instance)).transpose()?;
     supervise(&instance, raw_mode, termination, PANIC_STATUS).await
+}
+
+async fn prepare_image(args: &RunArgs, spec: ImageSpec) -> anyhow::Result<Prepared> {
+    let mut termination = Termination::new()?;
+    let config = args.config()?;
+    let step = spec.clone();
+    let kernel = with_progress(&mut termination, move |shown| step.find_kernel(shown)).await?;
+    let step = spec.clone();
+    let image = with_progress(&mut termination, move |shown| step.fetch_image(shown)).await?;
+
+    let entrypoint = args.image.entrypoint.as_deref();
+    let command = &args.command;
+    let job = Job::of_image(&image.settings, entrypoint, command.arguments(), command.context());
+    ensure!(
+        args.detach || job.command.is_some(),
+        UsageError("the image names no command; add `-- COMMAND`, or --detach for a guest that waits for `ebb exec`".into())
+    );
+    let vm = spec.prepare_vm(kernel, &image, config)?;
+    Ok(Prepared { vm, job: Some(job), termination, image: Some(image) })
+}
+
+fn prepare_kernel_or_clone(args: &RunArgs) -> anyhow::Result<Prepared> {
+    // This can block on a pipe. It runs before the signal handlers are installed, so that Ctrl-C
+    // still ends the process.
+    let vm = match &args.restore {
+        Some(folder) => NotStarted::from_snapshot(folder, args.overrides()?)?,
+        None => open_boot_files(args.config()?)?,
+    };
+    let command = &args.command;
+    let job = vm.config().has_init().then(|| Job::of_clone(command.arguments(), command.context()));
+    Ok(Prepared { vm, job, termination: Termination::new()?, image: None })
 }
 
 /// Of a Debian package, only the kernel is used. Its modules are for the guest's own initrd or disk to bring.
@@ -80,7 +105,7 @@ fn check_init_flags(args: &RunArgs, config: &Config) -> anyhow::Result<()> {
         || !network.dns.is_empty();
     let refusal = |text: &str| UsageError(text.into());
     ensure!(
-        config.has_init || !needs_init,
+        config.has_init() || !needs_init,
         refusal(
             "a command, --env, --user, --workdir, --ip and --dns are for a guest of --image, or a clone of one"
         )
@@ -96,53 +121,4 @@ fn check_init_flags(args: &RunArgs, config: &Config) -> anyhow::Result<()> {
         )
     );
     Ok(())
-}
-
-/// Waits for the guest to end or for a signal, and returns the exit status.
-pub async fn supervise(
-    instance: &Instance,
-    raw_mode: Option<RawMode>,
-    mut termination: Termination,
-    panic_status: u8,
-) -> anyhow::Result<ExitCode> {
-    let signal = tokio::select! {
-        _ = instance.vm.machine.exited() => None,
-        signal = termination.next() => Some(signal),
-    };
-    if signal.is_some() {
-        end(&instance.vm, ENDED_BY_SIGNAL);
-    }
-    let ending = ending::wait(instance, &mut termination).await?;
-    drop(raw_mode);
-    ending::report(&ending, signal, panic_status)
-}
-
-fn end(vm: &Arc<Vm>, reason: &'static str) {
-    if vm.needs_shutdown() {
-        tracing::info!("shutting the guest down, so that its disks lose nothing");
-    }
-    vm.end(reason);
-}
-
-pub fn attach_console(vm: &Arc<Vm>) -> std::io::Result<Option<RawMode>> {
-    // The built-in guest has no use for Ctrl-C, so that stays a signal.
-    let is_interactive = matches!(vm.config.machine.boot, Boot::Kernel { .. });
-    let raw_mode = if is_interactive { RawMode::enter(Newlines::Translated)? } else { None };
-    if raw_mode.is_some() {
-        tracing::info!("{}", terminal::HOW_TO_QUIT);
-    }
-    let console = Arc::clone(vm.machine.console());
-    let vm = Arc::clone(vm);
-    let runtime = tokio::runtime::Handle::current();
-    let has_quit = AtomicBool::new(false);
-    let quit = move || {
-        const REASON: &str = "the guest was ended from its console";
-        let _entered = runtime.enter();
-        match has_quit.swap(true, Relaxed) {
-            false => end(&vm, REASON),
-            true => vm.machine.end(Exit::Failed(REASON.into())),
-        }
-    };
-    terminal::forward_input(console, raw_mode.is_some(), quit)?;
-    Ok(raw_mode)
 }

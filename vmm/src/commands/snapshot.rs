@@ -6,10 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use ebb_api::Client;
-use ebb_control::snapshot::folder;
 use ebb_units::Size;
 
-use super::progress::bar;
+use crate::display::bar;
 use crate::signals::Termination;
 
 pub async fn run(client: &Client, folder: &Path, trims: bool) -> anyhow::Result<ExitCode> {
@@ -29,8 +28,14 @@ pub async fn run(client: &Client, folder: &Path, trims: bool) -> anyhow::Result<
         bar.set_length(estimate.max(written));
         bar.set_position(written);
     };
+    let save = async {
+        ebb_control::survive_file_size_limit();
+        let vmm = client.pid()?.context("cannot find the guest's process")?;
+        let connect = async || Ok(client.snapshot_stream().await?);
+        ebb_snapshot::folder::save(folder, vmm, connect, show).await
+    };
     let written = tokio::select! {
-        outcome = folder::save(client, folder, show) => outcome.with_context(|| format!("cannot save {name}"))?,
+        outcome = save => outcome.with_context(|| format!("cannot save {name}"))?,
         status = termination.received() => return Ok(status),
     };
     let live = Size(written);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use ebb_api::{Client, ClientError, Ending, EndingKind};
-use ebb_control::shutdown::{PRESS_PERIOD, fall_back_to_ctrl_alt_del};
+use ebb_control::{PRESS_PERIOD, fall_back_to_ctrl_alt_del};
 use indicatif::{ProgressBar, ProgressFinish};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};

@@ -11,7 +11,8 @@ use ebb_api::{Client, Order, Status};
 use ebb_reclaim::{Action, Reason};
 use ebb_units::Size;
 
-use super::progress::{POLL_PERIOD, bar, cannot_move, if_stopped, status_after_save};
+use super::progress::{POLL_PERIOD, cannot_move, if_stopped, status_after_save};
+use crate::display::bar;
 
 const STATISTICS_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -1,6 +1,6 @@
 //! Collecting settings from flags and JSON into a checked configuration.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use ebb_api::Name;
 use ebb_api::firecracker::{self, CacheType, HugePages};
@@ -69,50 +69,6 @@ pub struct ConfigBuilder {
 }
 
 impl ConfigBuilder {
-    /// Fills the unset fields from a config file. Disks, pmem images or interfaces that are already set
-    /// replace the file's whole list, and a workload replaces the file's boot source.
-    pub fn fill_from_file(self, path: &Path) -> anyhow::Result<Self> {
-        let file = super::file::read(path, &self)?;
-        let mut base = Self::default();
-        base.set_boot_source(file.boot_source.unwrap_or_default());
-        base.update_machine_config(&file.machine_config.unwrap_or_default());
-        file.vsock.into_iter().for_each(|vsock| base.set_vsock(vsock));
-        let cpus = self.cpus.or(base.cpus);
-        if base.has_smt && cpus.is_some_and(|cpus| cpus > 1 && !cpus.is_multiple_of(2)) {
-            tracing::warn!(
-                "config file: machine-config.smt is ignored, since the number of vCPUs is odd"
-            );
-            base.has_smt = false;
-        }
-        base.set_balloon(&file.balloon.unwrap_or_default());
-        file.drives.into_iter().flatten().try_for_each(|drive| base.add_drive(drive))?;
-        file.pmem.into_iter().flatten().try_for_each(|pmem| base.add_pmem(pmem))?;
-        file.network_interfaces
-            .into_iter()
-            .flatten()
-            .try_for_each(|interface| base.add_interface(interface))?;
-        Ok(Self {
-            kernel: self.kernel.or(base.kernel),
-            initrd: self.initrd.or(base.initrd),
-            command_line: self.command_line.or(base.command_line),
-            memory: self.memory.or(base.memory),
-            backing: self.backing.or(base.backing),
-            cpus,
-            has_smt: base.has_smt,
-            vsock: self.vsock.or(base.vsock),
-            entropy_limit: rate_limit::new(file.entropy.and_then(|entropy| entropy.rate_limiter)),
-            reporting: self.reporting.or(base.reporting),
-            deflate_on_oom: self.deflate_on_oom.or(base.deflate_on_oom),
-            statistics_interval: self.statistics_interval.or(base.statistics_interval),
-            balloon_target: self.balloon_target.or(base.balloon_target),
-            root: self.root.or(base.root),
-            disks: [self.disks, base.disks].concat(),
-            pmem: [self.pmem, base.pmem].concat(),
-            interfaces: [self.interfaces, base.interfaces].concat(),
-            ..self
-        })
-    }
-
     /// Makes it a guest that runs ebb's init, which is in `initramfs`. A command line that is set already is added to the default.
     pub fn set_image(&mut self, initramfs: PathBuf, image: PathBuf, scratch: PathBuf) {
         let added = self.command_line.take().unwrap_or_default();
@@ -290,7 +246,7 @@ impl ConfigBuilder {
             name: self.name.unwrap_or_else(Name::generate),
             firecracker_id: self.firecracker_id,
             tracks_dirty_pages: self.tracks_dirty_pages,
-            has_init: self.has_init,
+            init: self.has_init.then_some(ebb_init::Version::CURRENT),
             ephemeral_disks: if self.has_init { vec![0] } else { Vec::new() },
             balloon_target: self.balloon_target.unwrap_or_default(),
             statistics_interval: self.statistics_interval.filter(|&seconds| seconds > 0),

@@ -9,7 +9,7 @@ use ebb_api::firecracker::{CacheType, HugePages, IoEngine, Unknown, VmConfig, is
 use serde::Serialize;
 use serde_json::Value;
 
-use super::ConfigBuilder;
+use super::{ConfigBuilder, rate_limit};
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -47,9 +47,55 @@ pub fn read_with<T>(
     read().with_context(|| format!("cannot use the config file {path:?}"))
 }
 
+impl ConfigBuilder {
+    /// Fills the unset fields from a config file. Disks, pmem images or interfaces that are already set
+    /// replace the file's whole list, and a workload replaces the file's boot source.
+    pub fn fill_from_file(self, path: &Path) -> anyhow::Result<Self> {
+        let file = read(path, &self)?;
+        let mut base = Self::default();
+        base.set_boot_source(file.boot_source.unwrap_or_default());
+        base.update_machine_config(&file.machine_config.unwrap_or_default());
+        file.vsock.into_iter().for_each(|vsock| base.set_vsock(vsock));
+        let cpus = self.cpus.or(base.cpus);
+        if base.has_smt && cpus.is_some_and(|cpus| cpus > 1 && !cpus.is_multiple_of(2)) {
+            tracing::warn!(
+                "config file: machine-config.smt is ignored, since the number of vCPUs is odd"
+            );
+            base.has_smt = false;
+        }
+        base.set_balloon(&file.balloon.unwrap_or_default());
+        file.drives.into_iter().flatten().try_for_each(|drive| base.add_drive(drive))?;
+        file.pmem.into_iter().flatten().try_for_each(|pmem| base.add_pmem(pmem))?;
+        file.network_interfaces
+            .into_iter()
+            .flatten()
+            .try_for_each(|interface| base.add_interface(interface))?;
+        Ok(Self {
+            kernel: self.kernel.or(base.kernel),
+            initrd: self.initrd.or(base.initrd),
+            command_line: self.command_line.or(base.command_line),
+            memory: self.memory.or(base.memory),
+            backing: self.backing.or(base.backing),
+            cpus,
+            has_smt: base.has_smt,
+            vsock: self.vsock.or(base.vsock),
+            entropy_limit: rate_limit::new(file.entropy.and_then(|entropy| entropy.rate_limiter)),
+            reporting: self.reporting.or(base.reporting),
+            deflate_on_oom: self.deflate_on_oom.or(base.deflate_on_oom),
+            statistics_interval: self.statistics_interval.or(base.statistics_interval),
+            balloon_target: self.balloon_target.or(base.balloon_target),
+            root: self.root.or(base.root),
+            disks: [self.disks, base.disks].concat(),
+            pmem: [self.pmem, base.pmem].concat(),
+            interfaces: [self.interfaces, base.interfaces].concat(),
+            ..self
+        })
+    }
+}
+
 /// Reads the file of `ebb run`. Sections that `stated` overrides are dropped before validation, so they cannot
 /// cause an error.
-pub fn read(path: &Path, stated: &ConfigBuilder) -> anyhow::Result<VmConfig> {
+fn read(path: &Path, stated: &ConfigBuilder) -> anyhow::Result<VmConfig> {
     let overrides = [
         ("boot-source", stated.workload.is_some()),
         ("drives", !stated.disks.is_empty()),

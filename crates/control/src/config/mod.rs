@@ -23,8 +23,9 @@ pub struct Config {
     pub tracks_dirty_pages: bool,
     /// The virtual hardware and the boot source.
     pub machine: MachineConfig,
-    /// Whether the guest runs ebb's init. Its first pmem image is then its root, and its first disk its scratch disk.
-    pub has_init: bool,
+    /// The protocol version of ebb's init, if the guest runs that. The guest's first pmem image is
+    /// then its root, and its first disk is its scratch disk.
+    pub init: Option<ebb_init::Version>,
     /// The indexes of the writable disks that are thrown away when the guest ends.
     pub ephemeral_disks: Vec<usize>,
     /// The initial balloon target.
@@ -38,6 +39,11 @@ pub struct Config {
 }
 
 impl Config {
+    /// Whether the guest runs ebb's init.
+    pub fn has_init(&self) -> bool {
+        self.init.is_some()
+    }
+
     /// Whether anything that the guest writes outlives it.
     pub fn has_lasting_disks(&self) -> bool {
         let mut disks = self.machine.disks.iter().enumerate();

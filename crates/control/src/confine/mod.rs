@@ -4,4 +4,4 @@ mod files;
 mod system_calls;
 
 pub use self::files::{Threads, has_landlock, restrict_files};
-pub use self::system_calls::restrict_system_calls;
+pub use self::system_calls::{Die, restrict_system_calls};

@@ -16,7 +16,10 @@ use seccompiler::{
 };
 use syscalls::Sysno;
 
-use crate::{Config, Die};
+use crate::Config;
+
+/// Ends the process on a fatal signal that this crate handles first. It must be async-signal-safe.
+pub type Die = extern "C" fn(c_int);
 
 /// System calls that every machine may make with any arguments. None creates a socket, a process or a file, or runs a program.
 const ALLOWED: &[&[c_long]] = &[
@@ -120,7 +123,7 @@ fn rules(vm: &Config) -> Result<Rules, seccompiler::BackendError> {
         calls.push(SYS_connect);
         sockets.push((SYS_socket, vec![when(0, Eq, bits(AF_UNIX))?]));
     }
-    if vm.has_init {
+    if vm.has_init() {
         sockets.push((SYS_socketpair, vec![when(0, Eq, bits(AF_UNIX))?]));
     }
     let second_is_any = |values: Vec<u64>| {

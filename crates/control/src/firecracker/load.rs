@@ -4,10 +4,10 @@ use anyhow::{Context, bail, ensure};
 use ebb_api::firecracker::{BackendType, ClonePages, LoadSnapshot};
 use ebb_machine::Saved;
 use ebb_memory::Backing;
+use ebb_snapshot::{Opened, pair};
 
 use super::Lack;
 use crate::Config;
-use crate::snapshot::{Check, Snapshot, files, open_image};
 
 /// Opens the files, and returns the configuration of the clone.
 pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, Saved)> {
@@ -18,19 +18,8 @@ pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, Saved)> {
         _ => bail!("give one of mem_backend and mem_file_path"),
     };
     ensure!(request.huge_pages != Some(ClonePages::Hugetlb), Lack::HugetlbClones);
-    let (snapshot, memory_file) = Snapshot::read_with(&request.snapshot_path, |snapshot| {
-        snapshot.check_disks_are_copies(&request.snapshot_path)?;
-        files::open_memory(snapshot, memory)
-    })?;
-    snapshot.verify_memory(&memory_file, memory, Check::TrustHardLinks)?;
-    let mut state = snapshot.machine.clone();
-    for (index, image) in snapshot.images().enumerate() {
-        let file = open_image(image.path, image.is_writable)?;
-        state.images[index] = image.verify(&file, image.path, Check::TrustHardLinks)?;
-    }
-    let saved =
-        Saved { state, memory: memory_file, catches_up: request.clock_realtime == Some(true) };
-    let mut config = snapshot.clone_config();
+    let Opened { snapshot, memory } = pair::open(&request.snapshot_path, memory)?;
+    let mut config = Config::of_clone(&snapshot)?;
     config.tracks_dirty_pages =
         request.track_dirty_pages.or(request.enable_diff_snapshots) == Some(true);
     let machine = &mut config.machine;
@@ -53,5 +42,6 @@ pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, Saved)> {
             .context("the snapshot has no vsock device; leave out vsock_override")?;
         vsock.path.clone_from(&change.uds_path);
     }
-    Ok((config, saved))
+    let advances_clock = request.clock_realtime == Some(true);
+    Ok((config, Saved { state: snapshot.machine, memory, advances_clock }))
 }

@@ -12,9 +12,6 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::open_output;
-use crate::Vm;
-
-const PERIOD: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct MetricsFile {
@@ -26,6 +23,9 @@ pub struct MetricsFile {
 }
 
 impl MetricsFile {
+    /// Firecracker writes a line this often, besides those that a client asks for.
+    pub const PERIOD: Duration = Duration::from_secs(60);
+
     pub fn open(settings: Metrics, id: Option<&str>) -> anyhow::Result<Self> {
         let id = id.filter(|_| settings.emit_id == Some(true));
         Ok(Self {
@@ -39,8 +39,8 @@ impl MetricsFile {
 
     /// If the file is full, the counts go into the next line.
     pub fn write(&self, machine: &Machine) {
-        let disks = &machine.disk_totals;
-        let net = &machine.net_totals;
+        let disks = &machine.io.disk_totals;
+        let net = &machine.io.net_totals;
         let mut before = self.totals.lock();
         let totals = [&disks.read, &disks.written, &net.received, &net.sent]
             .map(|total| total.load(Relaxed));
@@ -52,13 +52,6 @@ impl MetricsFile {
         line["net"] = json!({ "rx_bytes_count": received, "tx_bytes_count": sent });
         if (&*self.file).write_all(format!("{line}\n").as_bytes()).is_ok() {
             *before = totals;
-        }
-    }
-
-    pub async fn flush_regularly(vm: Arc<Vm>) {
-        loop {
-            vm.flush_metrics();
-            tokio::time::sleep(PERIOD).await;
         }
     }
 }

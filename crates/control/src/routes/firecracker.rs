@@ -18,7 +18,6 @@ use crate::Vm;
 use crate::config::describe::{self, mib};
 use crate::firecracker::Lack;
 use crate::http::{DONE, Done, Json, Refusal};
-use crate::snapshot::files;
 
 type Shared = State<Arc<Vm>>;
 
@@ -78,7 +77,7 @@ async fn create_snapshot(State(vm): Shared, Json(request): Json<CreateSnapshot>)
             "a confined guest of `ebb run` cannot create files; use `ebb snapshot`".into(),
         ));
     }
-    vm.in_turn(move |vm| files::create(vm, &request.snapshot_path, &request.mem_file_path)).await?;
+    vm.in_turn(move |vm| vm.save_to_files(&request.snapshot_path, &request.mem_file_path)).await?;
     DONE
 }
 
@@ -91,7 +90,7 @@ async fn update_drive(State(vm): Shared, uri: Uri, Json(update): Json<DriveUpdat
 /// A read-only image has no I/O to limit.
 async fn update_pmem(State(vm): Shared, uri: Uri, Json(update): Json<PmemUpdate>) -> Done {
     check_id(&uri, "id", &update.id)?;
-    crate::devices::find(
+    crate::vm::find_device(
         "pmem device",
         &update.id,
         vm.config.machine.pmem.iter().map(|image| &image.id),

@@ -12,6 +12,8 @@ use ebb_api::{
     ENDING_PROTOCOL, Ended, FetchLimit, Holder, Lease, Moved, OomScore, Order, SNAPSHOT_PROTOCOL,
     Status, Stop, VSOCK_PROTOCOL,
 };
+use ebb_machine::devices::Caller;
+use ebb_machine::{Boot, Exit};
 use ebb_reclaim::mechanisms::{self, Controls};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
@@ -20,10 +22,7 @@ use strum::VariantArray;
 use super::Route;
 use crate::Vm;
 use crate::http::{DONE, Done, Json, Refusal, discard_body};
-use crate::shutdown::STOPPED_BY_FORCE;
-use crate::snapshot::stream;
-use ebb_machine::devices::vsock::Caller;
-use ebb_machine::{Boot, Exit};
+use crate::vm::STOPPED_BY_FORCE;
 
 /// How long a connection to the vsock device waits for the guest to be ready. `ebb exec` then connects again.
 const VSOCK_WAIT: Duration = Duration::from_secs(30);
@@ -144,7 +143,7 @@ async fn upgrade<F: Future<Output = ()> + Send>(
 }
 
 async fn snapshot(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, Refusal> {
-    let send = move |connection| vm.in_turn(|vm| stream::send(vm, TokioIo::new(connection)));
+    let send = move |connection| vm.in_turn(|vm| vm.send_snapshot(TokioIo::new(connection)));
     upgrade(request, SNAPSHOT_PROTOCOL, "ebb snapshot", send).await
 }
 
@@ -162,7 +161,7 @@ async fn vsock(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, 
         let Some(socket) = parts.map(|parts| parts.io.into_inner()) else { return };
         let is_ready = async {
             // A clone's init would run a command before its kernel has been reseeded. `ebb firecracker` sets up none.
-            if vm.config.has_init && vm.config.firecracker_id.is_none() {
+            if vm.config.has_init() && vm.config.firecracker_id.is_none() {
                 vm.wait_for_init(|init| init.is_set_up).await;
             }
             vm.wait_for_save().await;
@@ -170,7 +169,8 @@ async fn vsock(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, 
         if tokio::time::timeout(VSOCK_WAIT, is_ready).await.is_ok()
             && let Ok(stream) = socket.into_std()
         {
-            vm.machine.adopt_vsock(stream, Caller::Program);
+            // This fails only without a vsock device, which has been checked.
+            let _ = vm.adopt_vsock(stream, Caller::Program);
         }
     };
     upgrade(request, VSOCK_PROTOCOL, "ebb exec", hand_over).await
@@ -208,7 +208,7 @@ async fn stop(State(vm): State<Arc<Vm>>, Json(stop): Json<Stop>) -> Done {
         // The built-in guest has nothing to save, and no driver for the button.
         Boot::BuiltIn(_) => vm.machine.end(Exit::PowerOff),
         _ if stop.force => vm.force_off(STOPPED_BY_FORCE),
-        _ if vm.config.has_init => vm.ask_init_to_shut_down().await,
+        _ if vm.config.has_init() => vm.ask_init_to_shut_down().await,
         _ => vm.press_power_button().await,
     }
     DONE

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 /// The settings of a token bucket.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TokenBucket {
     /// The tokens that it holds.
     pub size: NonZeroU64,
@@ -26,7 +26,7 @@ impl TokenBucket {
 }
 
 /// A limit on a device, or on one direction of it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RateLimit {
     /// A token is a byte.
     pub bytes: Option<TokenBucket>,
@@ -35,7 +35,7 @@ pub struct RateLimit {
 }
 
 /// A virtio-vsock device.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Vsock {
     /// The guest's address.
     pub cid: u32,
@@ -55,7 +55,7 @@ impl Vsock {
 }
 
 /// A disk's I/O size hints (`VIRTIO_BLK_F_TOPOLOGY`). The unit is the logical block, and 0 means no hint.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Topology {
     /// The size of a physical block, as a power of two.
     pub physical_block_exp: u8,
@@ -68,7 +68,7 @@ pub struct Topology {
 }
 
 /// A virtio-blk device.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Disk {
     /// The guest sees this as its serial number.
     pub id: String,
@@ -158,7 +158,7 @@ impl FromStr for Disk {
 }
 
 /// A read-only virtio-pmem device.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PmemImage {
     /// The `id` in the API.
     pub id: String,
@@ -167,7 +167,7 @@ pub struct PmemImage {
 }
 
 /// A virtio-net device.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
     /// The `iface_id` in the API.
     pub id: String,
@@ -200,7 +200,7 @@ impl FromStr for Interface {
 }
 
 /// A unicast MAC address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mac(pub [u8; 6]);
 
 impl Mac {

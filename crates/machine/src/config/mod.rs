@@ -1,6 +1,7 @@
 //! The description of a machine.
 
 mod devices;
+mod saved;
 
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -19,9 +20,7 @@ pub const MAX_CPUS: u8 = 32;
 pub const MAX_DEVICES: usize = 16;
 
 /// Everything that a machine is built from.
-///
-/// Snapshots store this with serde, so a field that is added needs a default, and none may be renamed.
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[derive(Clone)]
 pub struct MachineConfig {
     /// The kernel or built-in workload to boot.
     pub boot: Boot,
@@ -52,7 +51,7 @@ pub struct MachineConfig {
 }
 
 /// What a machine boots.
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[derive(Clone)]
 pub enum Boot {
     /// The built-in guest.
     BuiltIn(Workload),
@@ -68,7 +67,7 @@ pub enum Boot {
 }
 
 /// Where the root file system is.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Root {
     /// On the first disk.
     Disk {
@@ -80,8 +79,7 @@ pub enum Root {
 }
 
 /// A workload of the built-in guest.
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone)]
 pub struct Workload {
     /// Its text without spaces, for the guest's command line.
     pub text: String,
@@ -95,20 +93,6 @@ impl FromStr for Workload {
     fn from_str(text: &str) -> Result<Self, String> {
         let spec = Spec::parse(text).map_err(|error| error.to_string())?;
         Ok(Self { text: text.split_whitespace().collect(), spec })
-    }
-}
-
-impl TryFrom<String> for Workload {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl From<Workload> for String {
-    fn from(workload: Workload) -> Self {
-        workload.text
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::sync::Arc;
 
+use ebb_snapshot::format;
 use parking_lot::{Condvar, Mutex};
 use vm_superio::serial::{NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
@@ -48,19 +49,6 @@ struct Port {
     backlog: VecDeque<u8>,
 }
 
-/// The UART's registers in a snapshot. Input that the guest has not read is not saved.
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
-pub(crate) struct UartState {
-    divisor: [u8; 2],
-    interrupt_enable: u8,
-    interrupt_identification: u8,
-    line_control: u8,
-    line_status: u8,
-    modem_control: u8,
-    modem_status: u8,
-    scratch: u8,
-}
-
 /// The serial console.
 pub struct Console {
     port: Mutex<Port>,
@@ -89,11 +77,11 @@ impl Console {
         self.port.lock().uart.interrupt_evt().0.try_clone()
     }
 
-    pub(crate) fn state(&self) -> UartState {
+    pub(crate) fn state(&self) -> format::Uart {
         const DATA_READY: u8 = 1;
         const RECEIVE_INTERRUPT: u8 = 1 << 2;
         let state = self.port.lock().uart.state();
-        UartState {
+        format::Uart {
             divisor: [state.baud_divisor_low, state.baud_divisor_high],
             interrupt_enable: state.interrupt_enable,
             interrupt_identification: state.interrupt_identification & !RECEIVE_INTERRUPT,
@@ -105,7 +93,7 @@ impl Console {
         }
     }
 
-    pub(crate) fn restore(&self, saved: &UartState) -> anyhow::Result<()> {
+    pub(crate) fn restore(&self, saved: &format::Uart) -> anyhow::Result<()> {
         let state = SerialState {
             baud_divisor_low: saved.divisor[0],
             baud_divisor_high: saved.divisor[1],

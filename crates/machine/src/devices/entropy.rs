@@ -9,14 +9,31 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 use vm_memory::GuestMemoryMmap;
 
-use super::RateLimiter;
+use super::{DeviceId, MachineDevice, RateLimiter};
+use crate::config::RateLimit;
 
 const QUEUE_SIZE: u16 = 16;
 /// The most bytes returned for one request. A driver that needs more sends another.
 const BYTES_PER_REQUEST: usize = 256;
 
 /// A virtio-rng device.
-pub struct Entropy(pub Arc<GuestRam>, pub RateLimiter);
+pub struct Entropy {
+    ram: Arc<GuestRam>,
+    limiter: RateLimiter,
+}
+
+impl Entropy {
+    /// Creates the device, with a limit on the rate of its requests and bytes.
+    pub fn new(limit: RateLimit, ram: Arc<GuestRam>) -> Self {
+        Self { ram, limiter: RateLimiter::new(limit) }
+    }
+}
+
+impl MachineDevice for Entropy {
+    fn id(&self) -> DeviceId {
+        DeviceId::only("entropy")
+    }
+}
 
 impl Device for Entropy {
     fn describe(&self) -> Description {
@@ -31,13 +48,13 @@ impl Device for Entropy {
     }
 
     fn memory(&self) -> &GuestMemoryMmap {
-        self.0.memory()
+        self.ram.memory()
     }
 
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
         let [ring] = rings else { return Ok(None) };
-        let memory = self.0.memory();
-        let limiter = &mut self.1;
+        let memory = self.ram.memory();
+        let limiter = &mut self.limiter;
         let mut blocked_until = None;
         let more = ring.drain_while(memory, QUEUE_SIZE.into(), |chain| {
             blocked_until = limiter.blocked_until(now);

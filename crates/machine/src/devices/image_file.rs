@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -18,11 +18,11 @@ const MAX_COUNT_AGE: Duration = Duration::from_secs(60);
 
 /// An open and locked raw image.
 pub struct ImageFile {
-    pub file: File,
-    pub bytes: u64,
-    pub is_block_device: bool,
+    pub(crate) file: File,
+    pub(crate) bytes: u64,
+    pub(crate) is_block_device: bool,
     /// The device and inode numbers.
-    pub id: (u64, u64),
+    pub(crate) id: (u64, u64),
     /// The last count of cached bytes, and when it expires.
     count: Mutex<Option<(Option<u64>, Instant)>>,
 }
@@ -30,13 +30,6 @@ pub struct ImageFile {
 /// Checks that an image can be opened and locked now. `noun` is what messages call it.
 pub fn check_image(noun: &str, path: &Path, is_read_only: bool) -> anyhow::Result<()> {
     ImageFile::open(noun, path, is_read_only).map(drop)
-}
-
-/// Whether a guest has the file at `path` as a disk or as a pmem image. That includes a guest of this process.
-pub fn is_image_in_use(path: &Path) -> bool {
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-    let conflict = file.and_then(|file| lock_command(&file, libc::F_OFD_GETLK, libc::F_WRLCK));
-    conflict.is_ok_and(|kind| kind != libc::F_UNLCK)
 }
 
 impl ImageFile {
@@ -61,7 +54,7 @@ impl ImageFile {
             "the {noun} {path:?} is not a file or a block device; give a raw image"
         );
         let file = File::options().read(true).write(!is_read_only).open(path).map_err(unopened)?;
-        match lock(&file, is_read_only) {
+        match ebb_files::lock_image(&file, is_read_only) {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 bail!(
@@ -130,27 +123,5 @@ impl ImageFile {
         // SAFETY: the call reads the first structure and fills in the second.
         let outcome = unsafe { libc::syscall(call, fd, &raw const whole_file, &raw mut counts, 0) };
         (outcome == 0).then(|| counts.nr_cache * ebb_memory::PAGE_SIZE)
-    }
-}
-
-/// An open file description lock, which is the kind that QEMU uses, so the two exclude each other.
-fn lock(file: &File, is_shared: bool) -> io::Result<()> {
-    let kind = if is_shared { libc::F_RDLCK } else { libc::F_WRLCK };
-    lock_command(file, libc::F_OFD_SETLK, kind).map(drop)
-}
-
-/// Returns the kind of lock that the kernel has left in the request.
-fn lock_command(file: &File, command: libc::c_int, kind: libc::c_int) -> io::Result<libc::c_int> {
-    let mut whole_file = libc::flock {
-        l_type: kind.try_into().map_err(io::Error::other)?,
-        l_whence: 0,
-        l_start: 0,
-        l_len: 0,
-        l_pid: 0,
-    };
-    // SAFETY: each command for locks takes a pointer to this type.
-    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut whole_file) } {
-        0 => Ok(whole_file.l_type.into()),
-        _ => Err(io::Error::last_os_error()),
     }
 }

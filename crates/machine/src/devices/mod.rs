@@ -1,12 +1,19 @@
-//! The devices other than the balloon, which has a crate of its own.
+//! The devices. The balloon's queues are served by a crate of its own.
+//!
+//! To add a virtio device, implement [`ebb_virtio::Device`] and [`MachineDevice`] for it, and add
+//! the line that builds it to [`Machine::build`](crate::Machine::build).
 
 mod activity;
+mod attached;
+mod balloon;
 mod block;
 mod console;
+mod disk_health;
 mod entropy;
-mod fingerprint;
 mod image_file;
+mod io_status;
 mod kernel_messages;
+mod machine_device;
 mod net;
 mod pmem;
 mod rate_limiter;
@@ -15,17 +22,17 @@ mod vectored;
 pub mod vsock;
 
 pub use activity::Activity;
-pub use block::{Block, DiskHealth, DiskTotals, WhenFull};
+pub(crate) use attached::AttachedDevice;
+pub use block::Block;
 pub use console::Console;
-pub(crate) use console::UartState;
+pub use disk_health::{DiskHealth, WhenFull};
 pub use entropy::Entropy;
-pub use fingerprint::Fingerprint;
-pub(crate) use image_file::ImageFile;
-pub use image_file::{check_image, is_image_in_use};
+pub use image_file::{ImageFile, check_image};
+pub use io_status::{DiskTotals, IoStatus, NetTotals};
 pub(crate) use kernel_messages::LastMessage;
-pub use net::{Net, NetTotals, attach_tap};
-pub use pmem::Pmem;
-pub(crate) use pmem::map_pmem;
+pub use machine_device::{Backend, Caller, DeviceId, MachineDevice};
+pub use net::{Net, attach_tap};
+pub(crate) use pmem::{Pmem, map_pmem};
 pub use rate_limiter::RateLimiter;
 
 /// Indirect descriptors let a request with many buffers take only one entry of the queue.

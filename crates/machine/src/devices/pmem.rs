@@ -10,7 +10,7 @@ use ebb_virtio::{Description, Device, Fault, Request, Ring};
 use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap};
 
-use super::ImageFile;
+use super::{DeviceId, ImageFile, MachineDevice};
 use crate::arch;
 use crate::config::PmemImage;
 
@@ -21,19 +21,23 @@ const FAILURE: u32 = u32::MAX;
 
 /// A virtio-pmem device.
 pub struct Pmem {
-    /// The guest's memory, with the image in it.
-    pub ram: Arc<GuestRam>,
-    /// The name of the device in messages.
-    pub id: String,
-    /// The guest physical addresses of the image.
-    pub addresses: Range<u64>,
+    ram: Arc<GuestRam>,
+    image: MappedImage,
+}
+
+/// An image that has been mapped into the guest's physical address space.
+pub struct MappedImage {
+    /// The `id` in the API.
+    name: String,
+    file: Arc<ImageFile>,
+    addresses: Range<u64>,
 }
 
 /// The same limit as for RAM, since KVM may allocate tables for every page.
 const MAX_BYTES: u64 = 1 << 40;
 
-/// Opens an image, and maps it after everything else in `ram`. Returns its guest physical addresses too.
-pub fn map_pmem(image: &PmemImage, ram: &mut GuestRam) -> anyhow::Result<(ImageFile, Range<u64>)> {
+/// Opens an image, and maps it after everything else in `ram`.
+pub fn map_pmem(image: &PmemImage, ram: &mut GuestRam) -> anyhow::Result<MappedImage> {
     let path = &image.path;
     ensure!(
         path.exists() || !path.as_os_str().as_encoded_bytes().ends_with(b",ro"),
@@ -50,14 +54,31 @@ pub fn map_pmem(image: &PmemImage, ram: &mut GuestRam) -> anyhow::Result<(ImageF
         };
         anyhow!("cannot map the pmem image {path:?}: {error}; {remedy}")
     })?;
-    Ok((opened, addresses))
+    Ok(MappedImage { name: image.id.clone(), file: Arc::new(opened), addresses })
+}
+
+impl Pmem {
+    /// Creates the device for an image that is mapped in `ram`.
+    pub fn new(image: MappedImage, ram: Arc<GuestRam>) -> Self {
+        Self { ram, image }
+    }
+}
+
+impl MachineDevice for Pmem {
+    fn id(&self) -> DeviceId {
+        DeviceId::pmem(&self.image.name)
+    }
+
+    fn image(&self) -> Option<Arc<ImageFile>> {
+        Some(Arc::clone(&self.image.file))
+    }
 }
 
 impl Device for Pmem {
     fn describe(&self) -> Description {
-        let Range { start, end } = self.addresses;
+        let Range { start, end } = self.image.addresses;
         Description {
-            name: format!("pmem {}", self.id.escape_debug()),
+            name: format!("pmem {}", self.image.name.escape_debug()),
             id: VIRTIO_ID_PMEM,
             features: 0,
             queue_sizes: vec![QUEUE_SIZE],

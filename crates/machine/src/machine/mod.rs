@@ -1,71 +1,33 @@
-//! Building a machine, booting it, and running it.
+//! A machine that has a kernel in it: pausing it, changing its devices, and ending it.
 
+mod build;
 mod snapshot;
 
-use std::io::Write;
+use std::fs::File;
+use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use ebb_balloon::{Balloon, Control};
-use ebb_memory::{Discarder, GuestRam};
-use ebb_virtio::{Mmio, Notifiers};
-use kvm_ioctls::{VcpuFd, VmFd};
-use parking_lot::Mutex;
+use ebb_balloon::Control;
+use ebb_memory::GuestRam;
+use kvm_ioctls::VmFd;
 
-pub use self::snapshot::{MachineState, Saved, Source};
-use crate::allocator::Allocator;
-use crate::arch::{self, CpuModel, Keys, Platform, Ports, StateAccess, VcpuState};
+pub use self::build::{Backends, Unbooted};
+pub use self::snapshot::Saved;
+use crate::arch::{CpuModel, Keys, Ports, VcpuState};
 use crate::bus::Bus;
-use crate::devices::{
-    Activity, Block, Console, DiskHealth, DiskTotals, Entropy, ImageFile, Net, NetTotals, Pmem,
-    RateLimiter, WhenFull, map_pmem, vsock,
-};
+use crate::devices::{AttachedDevice, Backend, Console, DeviceId, ImageFile, IoStatus};
 use crate::vcpu::Vcpus;
-use crate::{Boot, BootFiles, Exit, MachineConfig, RateLimit, code_lock, kvm};
+use crate::{BootFiles, Exit, MachineConfig};
 
-/// The index of the first disk on the bus, after the balloon. The pmem images and then the interfaces follow.
-const FIRST_DISK: usize = 1;
-
-/// The host's side of the devices.
-pub struct Backends {
-    /// Where the serial console's output goes.
-    pub console: Box<dyn Write + Send>,
-    /// A tap for each interface.
-    pub taps: Vec<OwnedFd>,
-    /// The sockets of the vsock device.
-    pub vsock: Option<vsock::Host>,
-    /// What a disk does when the host has no room for a write.
-    pub when_full: WhenFull,
-}
-
-impl Default for Backends {
-    fn default() -> Self {
-        Self {
-            console: Box::new(std::io::sink()),
-            taps: Vec::new(),
-            vsock: None,
-            when_full: WhenFull::default(),
-        }
-    }
-}
-
-/// A machine that has its RAM and its devices, but no kernel and no vCPUs yet.
-pub struct Unbooted<'a> {
-    config: &'a MachineConfig,
-    ram: Arc<GuestRam>,
-    balloon: Arc<Control>,
-    disk_totals: Arc<DiskTotals>,
-    disk_health: Arc<DiskHealth>,
-    net_totals: Arc<NetTotals>,
-    activity: Arc<Activity>,
-    images: Vec<Arc<ImageFile>>,
-    bus: Bus,
-    allocator: Allocator,
+/// What a machine starts from.
+pub enum Source {
+    /// A kernel.
+    Boot(BootFiles),
+    /// A snapshot.
+    Snapshot(Box<Saved>),
 }
 
 /// A machine with a kernel in it, which is running or paused.
@@ -74,178 +36,30 @@ pub struct Machine {
     pub ram: Arc<GuestRam>,
     /// The handle that controls the balloon.
     pub balloon: Arc<Control>,
-    /// I/O totals over all the disks.
-    pub disk_totals: Arc<DiskTotals>,
-    /// Whether a disk is waiting for room, or has failed.
-    pub disk_health: Arc<DiskHealth>,
-    /// Totals over all the interfaces.
-    pub net_totals: Arc<NetTotals>,
-    /// When a device was last at work.
-    pub activity: Arc<Activity>,
+    /// What the other devices report.
+    pub io: IoStatus,
     /// Bytes of guest RAM that are locked in memory.
     pub locked: u64,
-    /// Those of the disks, and then those of the pmem devices.
-    images: Mutex<Vec<Arc<ImageFile>>>,
     /// The file that a clone's live memory is mapped from.
     memory_file: Option<Arc<ImageFile>>,
-    text: Option<Range<u64>>,
+    /// The guest physical addresses of the kernel's text, if they are known.
+    kernel_text: Option<Range<u64>>,
     cpu: CpuModel,
     vcpus: Vcpus,
     bus: Arc<Bus>,
     vm: Arc<VmFd>,
 }
 
-impl Unbooted<'_> {
-    /// Writes the kernel and the firmware tables into RAM. This needs no KVM. Returns the guest physical
-    /// addresses of the kernel's text, unless the kernel chooses them at random.
-    pub fn load_kernel(&self, files: BootFiles) -> anyhow::Result<Option<Range<u64>>> {
-        Ok(self.load(files)?.text)
-    }
-
-    fn load(&self, files: BootFiles) -> anyhow::Result<arch::Loaded> {
-        let slots: Vec<_> = self.bus.virtio.iter().map(|&(slot, _)| slot).collect();
-        arch::load(self.ram.memory(), self.config, files, &slots)
-    }
-
-    /// Loads the kernel and creates the vCPUs. The machine is left paused at the kernel's first instruction.
-    pub fn boot(self, files: BootFiles) -> anyhow::Result<Machine> {
-        let kernel = self.load(files)?;
-        self.assemble(kernel.text.clone(), |platform, vm, ram| {
-            platform.create_vcpus(vm, ram, &kernel)
-        })
-    }
-
-    /// Creates the KVM machine. `text` is the guest physical range of the kernel's code, if that is known.
-    fn assemble(
-        self,
-        text: Option<Range<u64>>,
-        create_vcpus: impl FnOnce(
-            &Platform<'_>,
-            &VmFd,
-            &GuestRam,
-        ) -> anyhow::Result<(Vec<VcpuFd>, CpuModel)>,
-    ) -> anyhow::Result<Machine> {
-        let Self {
-            config,
-            ram,
-            balloon,
-            disk_totals,
-            disk_health,
-            net_totals,
-            activity,
-            images,
-            bus,
-            mut allocator,
-        } = self;
-        let kvm = kvm::open()?;
-        let platform = Platform::new(&kvm, config)?;
-        let vm = Arc::new(kvm::create_vm(&kvm)?);
-        // SAFETY: each vCPU's thread holds a reference to the RAM.
-        unsafe { kvm::register_ram(&vm, &ram, &mut allocator) }?;
-        platform.set_up_vm(&vm)?;
-        for (slot, device) in &bus.virtio {
-            kvm::register_device(&vm, device.notifiers(), *slot)?;
-        }
-        bus.ports.register_irqs(&vm)?;
-
-        let bus = Arc::new(bus);
-        let (fds, cpu) = create_vcpus(&platform, &vm, &ram)?;
-        let vcpus =
-            Vcpus::spawn(fds, Arc::clone(&bus), Arc::clone(&ram), StateAccess::new(&kvm, &vm)?)?;
-        let locked = if config.locks_code { code_lock::lock(&ram, text.clone()) } else { 0 };
-        let images = Mutex::new(images);
-        Ok(Machine {
-            ram,
-            balloon,
-            disk_totals,
-            disk_health,
-            net_totals,
-            activity,
-            images,
-            memory_file: None,
-            locked,
-            text,
-            cpu,
-            vcpus,
-            bus,
-            vm,
-        })
-    }
-}
-
 impl Machine {
-    /// Maps the RAM, opens the devices and starts their threads.
-    pub fn build(config: &MachineConfig, backends: Backends) -> anyhow::Result<Unbooted<'_>> {
-        let mut ram = GuestRam::with_layout(config.memory, arch::ram_ranges(config.memory.size))?;
-        let pmem = config.pmem.iter().map(|image| map_pmem(image, &mut ram));
-        let pmem: Vec<_> = pmem.collect::<anyhow::Result<_>>()?;
-        let ram = Arc::new(ram);
-        let mut images = Vec::new();
-        let notifiers = Notifiers::new()?;
-        let device =
-            Balloon::new(Discarder::new(Arc::clone(&ram))?, config.balloon, Arc::clone(&notifiers));
-        let balloon = device.control();
-        let disk_totals = Arc::default();
-        let mut devices = vec![Mmio::new(device, notifiers)?];
-        let activity = Arc::<Activity>::default();
-        let disk_health = Arc::new(DiskHealth::new(backends.when_full));
-        for disk in &config.disks {
-            let block = Block::open(
-                disk,
-                Arc::clone(&ram),
-                Arc::clone(&disk_totals),
-                Arc::clone(&disk_health),
-                Arc::clone(&activity),
-            )?;
-            images.push(block.image_file());
-            devices.push(Mmio::new(block, Notifiers::new()?)?);
+    /// Builds a machine, and boots or restores it. It is left paused.
+    pub fn new(config: &MachineConfig, backends: Backends, source: Source) -> anyhow::Result<Self> {
+        let machine = Self::build(config, backends)?;
+        match source {
+            Source::Boot(files) => machine.boot(files),
+            Source::Snapshot(saved) => {
+                machine.restore(*saved).context("cannot restore the snapshot")
+            }
         }
-        for (image, (opened, addresses)) in config.pmem.iter().zip(pmem) {
-            images.push(Arc::new(opened));
-            let device = Pmem { ram: Arc::clone(&ram), id: image.id.clone(), addresses };
-            devices.push(Mmio::new(device, Notifiers::new()?)?);
-        }
-        let net_totals = Arc::default();
-        let mut taps = backends.taps.into_iter();
-        for interface in &config.interfaces {
-            let tap = taps.next().context("an interface has no tap")?;
-            let device = Net::new(
-                interface,
-                tap,
-                Arc::clone(&ram),
-                Arc::clone(&net_totals),
-                Arc::clone(&activity),
-            );
-            devices.push(Mmio::new(device, Notifiers::new()?)?);
-        }
-        if let Boot::Kernel { .. } = config.boot {
-            let device = Entropy(Arc::clone(&ram), RateLimiter::new(config.entropy_limit));
-            devices.push(Mmio::new(device, Notifiers::new()?)?);
-        }
-        if let Some(settings) = &config.vsock {
-            let host = backends.vsock.context("the vsock device has no socket")?;
-            let device =
-                vsock::Device::new(settings.cid, host, Arc::clone(&ram), Arc::clone(&activity))?;
-            devices.push(Mmio::new(device, Notifiers::new()?)?);
-        }
-
-        let mut allocator = Allocator::new();
-        let virtio = devices.into_iter().map(|device| Ok((allocator.device_slot()?, device)));
-        let virtio = virtio.collect::<anyhow::Result<_>>()?;
-        let console = Console::new(backends.console, Arc::clone(&activity))?;
-        let bus = Bus { ports: Ports::new(Arc::clone(&console))?, console, virtio };
-        Ok(Unbooted {
-            config,
-            ram,
-            balloon,
-            disk_totals,
-            disk_health,
-            net_totals,
-            activity,
-            images,
-            bus,
-            allocator,
-        })
     }
 
     /// The guest's serial console.
@@ -253,56 +67,39 @@ impl Machine {
         &self.bus.console
     }
 
-    /// For each disk, pmem image and memory file, its device and inode numbers, and how many of its bytes are in the host's
-    /// page cache. An image is left out if the kernel does not say.
+    /// For each device's image and for a clone's memory file: the device and inode numbers, and the
+    /// bytes that are in the host's page cache. A file is left out if the kernel does not say.
     pub fn cached_images(&self) -> impl Iterator<Item = ((u64, u64), u64)> {
-        let images = self.images.lock().clone();
-        images
-            .into_iter()
-            .chain(self.memory_file.clone())
-            .filter_map(|image| Some((image.id, image.cached_bytes()?)))
+        let images = self.bus.devices.iter().filter_map(AttachedDevice::image);
+        let files = images.chain(self.memory_file.clone());
+        files.filter_map(|file| Some((file.id, file.cached_bytes()?)))
     }
 
-    /// Gives a disk another image, and tells the guest its size. The image is opened on the calling thread.
-    pub fn replace_image(&self, disk: usize, path: &Path) -> anyhow::Result<()> {
-        let device = &self.bus.virtio[FIRST_DISK + disk].1;
-        let replace = |block: &mut Block| block.replace_image(path).map(|()| block.image_file());
-        let image = device.update(replace).context("that device is not a disk")??;
-        self.images.lock()[disk] = image;
-        device.notifiers().config_changed();
-        Ok(())
+    /// Applies `read` to the image file that a device has open.
+    pub fn read_image<T>(
+        &self,
+        device: &DeviceId,
+        read: impl FnOnce(&File) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let image = self.bus.device(device).ok().and_then(AttachedDevice::image);
+        read(&image.ok_or(io::ErrorKind::NotFound)?.file)
     }
 
-    /// Changes the rate limit of a disk.
-    pub fn limit_disk(&self, disk: usize, limit: RateLimit) {
-        self.bus.virtio[FIRST_DISK + disk].1.update(|block: &mut Block| block.limiter.set(limit));
-    }
-
-    /// Changes the rate limits of an interface.
-    pub fn limit_interface(&self, interface: usize, rx: RateLimit, tx: RateLimit) {
-        let index = FIRST_DISK + self.images.lock().len() + interface;
-        self.bus.virtio[index]
-            .1
-            .update(|net: &mut Net| (net.rx_limiter.set(rx), net.tx_limiter.set(tx)));
-    }
-
-    /// Treats a socket as if it had connected to the vsock device's own. Without that device, it is closed.
-    pub fn adopt_vsock(&self, stream: UnixStream, caller: vsock::Caller) {
-        if let Some((_, last)) = self.bus.virtio.last() {
-            last.update(|device: &mut vsock::Device| device.adopt(stream, caller));
-        }
+    /// Gives a device a new back end. This waits for the device's present batch of work.
+    pub fn set_backend(&self, device: &DeviceId, backend: Backend) -> anyhow::Result<()> {
+        self.bus.device(device)?.set_backend(backend)
     }
 
     /// Starts the devices and the vCPUs, or restarts them after a pause.
     pub fn resume(&self) {
-        self.bus.devices().for_each(Mmio::resume);
+        self.bus.devices.iter().for_each(|device| device.mmio.resume());
         self.vcpus.resume();
     }
 
     /// Stops the vCPUs, and then the devices once they have served what was queued.
     pub fn pause(&self) {
         self.vcpus.pause();
-        self.bus.devices().for_each(Mmio::pause);
+        self.bus.devices.iter().for_each(|device| device.mmio.pause());
     }
 
     /// Whether the machine is running, as opposed to paused.

@@ -2,144 +2,100 @@
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use ebb_balloon::{Balloon, BalloonState};
-use ebb_memory::BalloonedPages;
-use ebb_virtio::{Mmio, MmioState};
-use serde::{Deserialize, Serialize};
+use ebb_snapshot::{Fingerprint, format};
 
-use super::{Backends, Machine, Unbooted};
-use crate::arch::{CpuFeature, PlatformState, VcpuState};
-use crate::devices::{Fingerprint, ImageFile, vsock};
-use crate::{BootFiles, MachineConfig};
-
-/// All of a machine but its configuration and the contents of its RAM and images.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct MachineState {
-    platform: PlatformState,
-    vcpus: Vec<VcpuState>,
-    /// In the order of their addresses.
-    pub devices: Vec<MmioState>,
-    balloon: BalloonState,
-    /// Those of the disks, and then those of the pmem devices.
-    pub images: Vec<Fingerprint>,
-    /// The 2 MiB blocks of guest physical memory that have data in the memory file.
-    live_blocks: Vec<Range<u32>>,
-    kernel_text: Option<Range<u64>>,
-}
+use super::{Machine, Unbooted};
+use crate::MachineConfig;
+use crate::arch::{self, CpuFeature, CpuModel, VcpuState};
+use crate::devices::{AttachedDevice, DeviceId, ImageFile, MachineDevice};
 
 /// A snapshot to make a clone from.
 pub struct Saved {
-    /// From its state file, but with the fingerprints of the very images that the clone is to open.
-    pub state: MachineState,
-    /// Its memory file, which must be at least as long as the RAM.
+    /// The machine's state, with the fingerprints of the images that the clone is to open.
+    pub state: format::Machine,
+    /// The memory file, which must be at least as long as the RAM.
     pub memory: File,
-    /// Whether the guest's clock skips the time since the snapshot.
-    pub catches_up: bool,
-}
-
-/// What a machine starts from.
-pub enum Source {
-    /// A kernel.
-    Boot(BootFiles),
-    /// A snapshot.
-    Snapshot(Box<Saved>),
-}
-
-impl Unbooted<'_> {
-    /// Checks the images, and maps the snapshot's memory.
-    fn map_snapshot(&self, saved: &Saved) -> anyhow::Result<()> {
-        let Saved { state, memory, .. } = saved;
-        let disks = self.config.disks.iter();
-        let pmem = self.config.pmem.iter();
-        let paths = disks.map(|disk| &disk.path).chain(pmem.map(|image| &image.path));
-        ensure!(
-            (state.images.len(), state.devices.len()) == (self.images.len(), self.bus.virtio.len()),
-            "its devices do not match its configuration"
-        );
-        for ((fingerprint, image), path) in state.images.iter().zip(&self.images).zip(paths) {
-            ensure!(
-                fingerprint.is_of_unchanged(&image.file)?,
-                "the image {path:?} was changed or replaced just after it had been verified"
-            );
-        }
-        self.ram.map_snapshot(memory, &state.live_blocks).context("cannot map its memory file")
-    }
-
-    fn restore(self, saved: Saved) -> anyhow::Result<Machine> {
-        self.map_snapshot(&saved)?;
-        let Saved { state, memory, catches_up } = saved;
-        let mut machine = self.assemble(state.kernel_text.clone(), |platform, vm, ram| {
-            platform.recreate_vcpus(vm, ram, &state.platform.cpu)
-        })?;
-        machine.memory_file = Some(Arc::new(ImageFile::new(memory)?));
-        machine.vcpus.set_states(&state.vcpus)?;
-        state.platform.restore(
-            &machine.vm,
-            &machine.bus.ports,
-            machine.ram.memory(),
-            catches_up,
-        )?;
-        for (index, (device, saved)) in machine.bus.devices().zip(&state.devices).enumerate() {
-            device
-                .restore(saved)
-                .with_context(|| format!("cannot restore virtio device {index}"))?;
-            device.update(|balloon: &mut Balloon| balloon.restore(&state.balloon));
-            device.update(vsock::Device::reset_transport);
-        }
-        Ok(machine)
-    }
+    /// Whether kvmclock moves forward by the time since the snapshot.
+    pub advances_clock: bool,
 }
 
 impl Machine {
-    /// Builds a machine, and boots or restores it. It is left paused.
-    pub fn new(config: &MachineConfig, backends: Backends, source: Source) -> anyhow::Result<Self> {
-        let machine = Self::build(config, backends)?;
-        match source {
-            Source::Boot(files) => machine.boot(files),
-            Source::Snapshot(saved) => {
-                machine.restore(*saved).context("cannot restore the snapshot")
-            }
-        }
-    }
-
-    /// Applies `read` to the open file of each disk, and then of each pmem device.
-    pub fn map_images<T>(
-        &self,
-        mut read: impl FnMut(&File) -> io::Result<T>,
-    ) -> io::Result<Vec<T>> {
-        let images = self.images.lock().clone();
-        images.iter().map(|image| read(&image.file)).collect()
-    }
-
-    /// Saves a paused machine of this configuration. `write` gets its live memory, with offsets in a memory file.
+    /// Saves a paused machine of this configuration. `write` gets its live memory, with offsets in
+    /// a memory file.
     pub fn save(
         &self,
         config: &MachineConfig,
         write: impl FnMut(u64, &[u8]) -> io::Result<()>,
-    ) -> anyhow::Result<MachineState> {
+    ) -> anyhow::Result<format::Machine> {
         ensure!(
             !config.cpu_features.contains(&CpuFeature::Nested),
             "the state of a nested hypervisor cannot be saved; start the guest without that CPU feature"
         );
-        // The local APICs come after the other controllers, which may deliver a timer's interrupt to them.
-        let platform = PlatformState::save(&self.vm, &self.bus.ports, self.cpu.clone())?;
-        let vcpus = self.vcpus.states()?;
-        let balloon = self.bus.devices().find_map(|device| device.update(Balloon::state));
-        let balloon = balloon.context("the machine has no balloon")?;
-        Ok(MachineState {
+        // The PIT may still deliver an interrupt through the PIC or the I/O APIC to a local APIC.
+        // The local APICs are part of the vCPUs' state, so saving them last cannot lose it.
+        let platform = arch::save_platform(&self.vm, &self.bus.ports, &self.cpu)?;
+        let vcpus = self.vcpus.states()?.iter().map(VcpuState::to_saved).collect();
+
+        let devices = &self.bus.devices;
+        let fingerprint = |device: &DeviceId| {
+            self.read_image(device, Fingerprint::of).context("cannot read an image")
+        };
+        let unused_pages =
+            devices.iter().find_map(|device| device.mmio.update(MachineDevice::unused_pages));
+        Ok(format::Machine {
             platform,
             vcpus,
-            devices: self.bus.devices().map(Mmio::state).collect(),
-            images: self.map_images(Fingerprint::of).context("cannot read an image")?,
-            kernel_text: self.text.clone(),
-            live_blocks: self
-                .ram
-                .save(balloon.unused_pages().unwrap_or(&BalloonedPages::default()), write)?,
-            balloon,
+            devices: devices.iter().map(AttachedDevice::save).collect::<anyhow::Result<_>>()?,
+            config: config.to_saved(fingerprint)?,
+            kernel_text: self.kernel_text.clone(),
+            live_blocks: self.ram.save(&unused_pages.unwrap_or_default(), write)?,
         })
+    }
+}
+
+impl Unbooted<'_> {
+    /// Makes this machine a clone, and leaves it paused.
+    pub(super) fn restore(self, saved: Saved) -> anyhow::Result<Machine> {
+        let Saved { state, memory, advances_clock } = saved;
+        ensure!(
+            state.devices.len() == self.bus.devices.len(),
+            "its devices do not match its configuration"
+        );
+        self.check_images(&state.config)?;
+        self.ram.map_snapshot(&memory, &state.live_blocks).context("cannot map its memory file")?;
+
+        let cpu = CpuModel::from_saved(&state.platform.cpu)?;
+        let vcpus: Vec<_> =
+            state.vcpus.iter().map(VcpuState::from_saved).collect::<anyhow::Result<_>>()?;
+        let mut machine = self.create_vm(state.kernel_text, |platform, vm, ram| {
+            platform.recreate_vcpus(vm, ram, &cpu)
+        })?;
+        machine.memory_file = Some(Arc::new(ImageFile::new(memory)?));
+        machine.vcpus.set_states(&vcpus)?;
+        let Machine { vm, bus, ram, .. } = &machine;
+        arch::restore_platform(&state.platform, vm, &bus.ports, ram.memory(), advances_clock)?;
+        for (device, saved) in bus.devices.iter().zip(&state.devices) {
+            device
+                .restore(saved)
+                .with_context(|| format!("cannot restore the device {}", device.id))?;
+        }
+        Ok(machine)
+    }
+
+    /// The devices have opened their images by path. This makes sure that they got the very files
+    /// that were verified.
+    fn check_images(&self, saved: &format::Config) -> anyhow::Result<()> {
+        for (device, image) in saved.images() {
+            let opened = self.bus.device(&device)?.image().context("a device has no image")?;
+            ensure!(
+                image.fingerprint.is_of_unchanged(&opened.file)?,
+                "the image {:?} was changed or replaced just after it had been verified",
+                image.path
+            );
+        }
+        Ok(())
     }
 }

@@ -2,7 +2,6 @@
 
 mod state;
 
-use std::any::Any;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -29,11 +28,14 @@ const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 const TURNS_BEFORE_PAUSE: usize = 1024;
 
 /// A virtio-mmio device: its registers and its worker thread.
-pub struct Mmio {
+///
+/// `D` is the type through which [`Self::update`] reaches the device. A VMM makes that a trait of
+/// its own, with what it needs of every device.
+pub struct Mmio<D: Device + ?Sized = dyn Device> {
     description: Description,
     notifiers: Arc<Notifiers>,
     registers: Mutex<Registers>,
-    worker: Worker,
+    worker: Worker<D>,
     has_had_driver: AtomicBool,
 }
 
@@ -61,14 +63,17 @@ impl Registers {
 impl Mmio {
     /// Starts the device's thread.
     pub fn new(device: impl Device, notifiers: Arc<Notifiers>) -> io::Result<Self> {
+        Self::from_box(Box::new(device), notifiers)
+    }
+}
+
+impl<D: Device + ?Sized> Mmio<D> {
+    /// Like [`Mmio::new`], for a device that is to be reached as a `D`.
+    pub fn from_box(device: Box<D>, notifiers: Arc<Notifiers>) -> io::Result<Self> {
         let mut description = device.describe();
         description.features |= VERSION_1;
         Ok(Self {
-            worker: Worker::start(
-                description.name.clone(),
-                Box::new(device),
-                Arc::clone(&notifiers),
-            )?,
+            worker: Worker::start(description.name.clone(), device, Arc::clone(&notifiers))?,
             registers: Mutex::new(Registers::new(&description)),
             description,
             notifiers,
@@ -123,9 +128,9 @@ impl Mmio {
         });
     }
 
-    /// Changes the device between two batches of its work, on the calling thread. Returns `None` if it is not a `D`.
-    pub fn update<D: Device, T>(&self, change: impl FnOnce(&mut D) -> T) -> Option<T> {
-        self.worker.update(|state| (&mut *state.device as &mut dyn Any).downcast_mut().map(change))
+    /// Runs `change` on the calling thread, between two batches of the device's work.
+    pub fn update<T>(&self, change: impl FnOnce(&mut D) -> T) -> T {
+        self.worker.update(|state| change(&mut state.device))
     }
 
     /// Ends a pause.
@@ -228,7 +233,7 @@ impl Mmio {
         }
     }
 
-    fn activate(&self, registers: &Registers, state: &mut State) -> Result<(), Fault> {
+    fn activate(&self, registers: &Registers, state: &mut State<D>) -> Result<(), Fault> {
         if registers.status & VIRTIO_CONFIG_S_FEATURES_OK == 0 {
             return Err(Fault::NotNegotiated);
         }

@@ -2,59 +2,49 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::VIRTIO_CONFIG_S_DRIVER_OK;
 use virtio_queue::QueueState;
 
 use super::{Mmio, Registers};
-use crate::Fault;
+use crate::{Device, Fault, Ring};
 
-/// The transport's part of a snapshot. The rings themselves are in guest RAM.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// The state of a transport. The rings themselves are in guest RAM.
+#[derive(Clone, Debug)]
 pub struct MmioState {
-    device_id: u32,
-    status: u32,
-    device_features_select: u32,
-    driver_features_select: u32,
-    driver_features: u64,
-    queue_select: u32,
-    queues: Vec<SavedQueue>,
-    interrupt_status: u32,
-    config_generation: u32,
-    needs_reset: bool,
-    uses_irq: bool,
-    has_had_driver: bool,
+    /// The `DeviceID` register, which gives the kind of device.
+    pub device_id: u32,
+    /// The `Status` register, without `DEVICE_NEEDS_RESET`.
+    pub status: u32,
+    /// The `DeviceFeaturesSel` register.
+    pub device_features_select: u32,
+    /// The `DriverFeaturesSel` register.
+    pub driver_features_select: u32,
+    /// The features that the driver has accepted.
+    pub driver_features: u64,
+    /// The `QueueSel` register.
+    pub queue_select: u32,
+    /// Each queue's addresses and positions. A restore takes the maximum size from the device.
+    pub queues: Vec<QueueState>,
+    /// The `InterruptStatus` register.
+    pub interrupt_status: u32,
+    /// The `ConfigGeneration` register.
+    pub config_generation: u32,
+    /// Whether a fault of the driver's has stopped the device.
+    pub needs_reset: bool,
+    /// Whether the driver had its IRQ unmasked when it started the device.
+    pub uses_irq: bool,
+    /// See [`Mmio::has_had_driver`].
+    pub has_had_driver: bool,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct SavedQueue {
-    size: u16,
-    ready: bool,
-    desc_table: u64,
-    avail_ring: u64,
-    used_ring: u64,
-    next_avail: u16,
-    next_used: u16,
-}
-
-impl Mmio {
-    /// The device and the vCPUs must be paused.
+impl<D: Device + ?Sized> Mmio<D> {
+    /// Reads the transport's state. The device and the vCPUs must be paused.
     pub fn state(&self) -> MmioState {
         let registers = self.registers.lock();
         let (queues, uses_irq) = self.worker.update(|state| {
+            // The registers say how a queue was configured, and an active ring has its positions too.
             let queues = registers.queues.iter().enumerate().map(|(index, &configured)| {
-                let running = state.rings.get(index).and_then(crate::Ring::state);
-                let QueueState {
-                    size,
-                    ready,
-                    desc_table,
-                    avail_ring,
-                    used_ring,
-                    next_avail,
-                    next_used,
-                    ..
-                } = running.unwrap_or(configured);
-                SavedQueue { size, ready, desc_table, avail_ring, used_ring, next_avail, next_used }
+                state.rings.get(index).and_then(Ring::state).unwrap_or(configured)
             });
             (queues.collect(), state.uses_irq)
         });
@@ -84,29 +74,8 @@ impl Mmio {
         {
             return Err(Fault::NotNegotiated);
         }
-        let queues =
-            saved.queues.iter().zip(&self.description.queue_sizes).map(|(&queue, &max_size)| {
-                let SavedQueue {
-                    size,
-                    ready,
-                    desc_table,
-                    avail_ring,
-                    used_ring,
-                    next_avail,
-                    next_used,
-                } = queue;
-                QueueState {
-                    max_size,
-                    size,
-                    ready,
-                    desc_table,
-                    avail_ring,
-                    used_ring,
-                    next_avail,
-                    next_used,
-                    event_idx_enabled: false,
-                }
-            });
+        let queues = saved.queues.iter().zip(&self.description.queue_sizes);
+        let queues = queues.map(|(&queue, &max_size)| QueueState { max_size, ..queue });
         let registers = &mut *self.registers.lock();
         *registers = Registers {
             status: saved.status,

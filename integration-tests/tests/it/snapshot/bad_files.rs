@@ -44,7 +44,7 @@ fn a_damaged_or_foreign_snapshot_is_refused_with_its_cause() {
             (Vec::new(), "truncated"),
             (state[..1000].to_vec(), "truncated"),
             (with_byte(1000, b'!'), "checksum is wrong"),
-            (with_byte(8, 2), "format version 2, and this ebb reads up to 1"),
+            (with_byte(8, 3), "format version 3, and this ebb reads up to 2"),
             (b"#!/bin/sh\necho".to_vec(), "not a state file"),
             (0x0710_1984_8664_0000_u64.to_le_bytes().repeat(4), "Firecracker's"),
             (fs::read(other.join("state")).unwrap(), "from another snapshot"),
@@ -55,7 +55,17 @@ fn a_damaged_or_foreign_snapshot_is_refused_with_its_cause() {
                 edited(&state, |json| json["machine"]["live_blocks"][0]["end"] = 9999.into()),
                 "does not fit the RAM",
             ),
-            (edited(&state, |json| json["config"]["cpus"] = 0.into()), "0 vCPUs"),
+            (edited(&state, |json| json["machine"]["config"]["cpus"] = 0.into()), "0 vCPUs"),
+            (
+                edited(&state, |json| json["machine"]["devices"][0]["id"] = "disk/a".into()),
+                "cannot restore the device balloon: the snapshot has disk/a in its place",
+            ),
+            (
+                edited(&state, |json| {
+                    json["machine"]["devices"][0]["state"] = serde_json::json!({ "V9": {} })
+                }),
+                "cannot restore the device balloon: unknown variant `V9`",
+            ),
         ] {
             fs::write(folder.join("state"), contents).unwrap();
             refused(cause);

@@ -102,7 +102,12 @@ fn a_snapshot_without_checksums_restores_and_is_saved_over() {
         let folder = work.path().join("saved");
         save("parent", &folder);
         let state = edited(&fs::read(folder.join("state")).unwrap(), |json| {
-            json.as_object_mut().unwrap().remove("checksums").unwrap();
+            assert!(json["memory_contents"].take().is_object());
+            for kind in ["disks", "pmem"] {
+                for device in json["machine"]["config"][kind].as_array_mut().unwrap() {
+                    assert!(device["image"]["contents"].take().is_object());
+                }
+            }
         });
         fs::write(folder.join("state"), state).unwrap();
         let clone = restore(&folder, "--name clone --ephemeral");

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::io;
 
+use ebb_snapshot::format::{self, I8042Target as Target};
 use parking_lot::Mutex;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
@@ -61,22 +62,11 @@ pub struct I8042 {
     interrupt: EventFd,
 }
 
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
-pub struct State {
+struct State {
     config: u8,
     next_write: Target,
     is_scanning: bool,
     output: VecDeque<u8>,
-}
-
-/// What a write to the data port goes to.
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
-enum Target {
-    Keyboard,
-    KeyboardParameter,
-    Config,
-    OutputPort,
-    Mouse,
 }
 
 impl I8042 {
@@ -94,12 +84,16 @@ impl I8042 {
         &self.interrupt
     }
 
-    pub fn state(&self) -> State {
-        self.state.lock().clone()
+    pub fn save(&self) -> format::I8042 {
+        let State { config, next_write, is_scanning, ref output } = *self.state.lock();
+        format::I8042 { config, next_write, is_scanning, output: output.iter().copied().collect() }
     }
 
-    pub fn restore(&self, saved: &State) {
-        self.access(|state| *state = saved.clone());
+    pub fn restore(&self, saved: &format::I8042) {
+        let format::I8042 { config, next_write, is_scanning, output } = saved.clone();
+        self.access(|state| {
+            *state = State { config, next_write, is_scanning, output: output.into() }
+        });
     }
 
     pub fn read_status(&self) -> u8 {

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{DiskHealth, WhenFull};
+use crate::devices::{DiskHealth, WhenFull};
 
 /// The kernel has no way to announce free space, so a request is tried again this often.
 const RETRY_PERIOD: Duration = Duration::from_millis(250);

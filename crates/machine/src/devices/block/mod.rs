@@ -2,7 +2,6 @@
 //! that was completed before it.
 
 mod eviction;
-mod health;
 mod host_errors;
 mod image;
 
@@ -10,22 +9,23 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use ebb_memory::GuestRam;
-use ebb_virtio::{Buffers, Description, Device, Fault, MAX_BUFFERS, Request, Ring};
+use ebb_virtio::{Buffers, Description, Device, Fault, MAX_BUFFERS, Notifiers, Request, Ring};
 use parking_lot::Mutex;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use vm_memory::GuestMemoryMmap;
 
-pub use self::health::{DiskHealth, WhenFull};
 use self::host_errors::HostErrors;
 use self::image::{Image, SECTOR_SIZE};
 use super::activity::DiskRate;
 use super::vectored::Direction;
-use super::{Activity, ImageFile, RateLimiter};
+use super::{
+    Activity, Backend, DeviceId, DiskTotals, ImageFile, IoStatus, MachineDevice, RateLimiter,
+};
 use crate::config::Disk;
 
 /// The `size_max` and `seg_max` limits in the configuration space.
@@ -43,15 +43,6 @@ const DISCARD_ALIGNMENT_BYTES: u32 = 4096;
 const RANGE_BYTES: usize = 16;
 const FLUSH: u64 = 1 << VIRTIO_BLK_F_FLUSH;
 
-/// I/O totals over all of a guest's disks.
-#[derive(Default)]
-pub struct DiskTotals {
-    /// Bytes read.
-    pub read: AtomicU64,
-    /// Bytes written.
-    pub written: AtomicU64,
-}
-
 /// A virtio-blk device.
 pub struct Block {
     ram: Arc<GuestRam>,
@@ -61,7 +52,7 @@ pub struct Block {
     activity: Arc<Activity>,
     rate: DiskRate,
     config: Arc<Mutex<Vec<u8>>>,
-    pub(crate) limiter: RateLimiter,
+    limiter: RateLimiter,
     /// If the driver does not negotiate `VIRTIO_BLK_F_FLUSH`, each write must be durable when it completes.
     syncs_every_write: bool,
     host_errors: HostErrors,
@@ -76,20 +67,14 @@ enum Failure {
 
 impl Block {
     /// Opens and locks the disk's image.
-    pub fn open(
-        disk: &Disk,
-        ram: Arc<GuestRam>,
-        totals: Arc<DiskTotals>,
-        health: Arc<DiskHealth>,
-        activity: Arc<Activity>,
-    ) -> anyhow::Result<Self> {
+    pub fn open(disk: &Disk, ram: Arc<GuestRam>, io: &IoStatus) -> anyhow::Result<Self> {
         let image = Image::open(disk)?;
         let block = Self {
             ram,
-            totals,
-            activity,
+            totals: Arc::clone(&io.disk_totals),
+            activity: Arc::clone(&io.activity),
             rate: DiskRate::default(),
-            host_errors: HostErrors::new(health, &disk.id, image.name.clone()),
+            host_errors: HostErrors::new(Arc::clone(&io.disk_health), &disk.id, image.name.clone()),
             image,
             disk: disk.clone(),
             config: Arc::default(),
@@ -101,17 +86,13 @@ impl Block {
     }
 
     /// Serves another image from the next request on, or the same one at its new size.
-    pub(crate) fn replace_image(&mut self, path: &Path) -> anyhow::Result<()> {
+    fn replace_image(&mut self, path: &Path) -> anyhow::Result<()> {
         let disk = Disk { path: path.into(), ..self.disk.clone() };
         self.image.replace(&disk)?;
         self.disk = disk;
         self.host_errors.reset(self.image.name.clone());
         *self.config.lock() = self.config_space();
         Ok(())
-    }
-
-    pub(crate) fn image_file(&self) -> Arc<ImageFile> {
-        Arc::clone(&self.image.opened)
     }
 
     /// Returns the bytes written to the guest, or `None` if the request must be tried again. The last writable byte
@@ -294,6 +275,29 @@ impl Block {
 
     fn sync(&mut self) -> Result<usize, Failure> {
         self.image.sync().map(|()| 0).map_err(Failure::Host)
+    }
+}
+
+impl MachineDevice for Block {
+    fn id(&self) -> DeviceId {
+        DeviceId::disk(&self.disk.id)
+    }
+
+    fn set_backend(&mut self, backend: Backend, notifiers: &Notifiers) -> anyhow::Result<()> {
+        match backend {
+            Backend::DiskImage(path) => {
+                self.replace_image(&path)?;
+                // The driver then reads the new capacity.
+                notifiers.config_changed();
+            }
+            Backend::DiskLimit(limit) => self.limiter.set(limit),
+            other => other.refuse(&self.id())?,
+        }
+        Ok(())
+    }
+
+    fn image(&self) -> Option<Arc<ImageFile>> {
+        Some(Arc::clone(&self.image.opened))
     }
 }
 

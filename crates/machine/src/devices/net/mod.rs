@@ -7,11 +7,11 @@ mod tap;
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use ebb_memory::GuestRam;
-use ebb_virtio::{Buffers, Description, Device, Fault, MAX_BUFFERS, Request, Ring};
+use ebb_virtio::{Buffers, Description, Device, Fault, MAX_BUFFERS, Notifiers, Request, Ring};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 use vm_memory::{GuestMemoryMmap, VolatileSlice};
@@ -20,7 +20,7 @@ use self::header::Negotiated;
 pub use self::tap::attach as attach_tap;
 use super::activity::FRAME_HEAD_BYTES;
 use super::vectored::{Direction, transfer, transfer_slices};
-use super::{Activity, RateLimiter};
+use super::{Activity, Backend, DeviceId, IoStatus, MachineDevice, NetTotals, RateLimiter};
 use crate::config::Interface;
 
 const PACKETS_PER_TURN: usize = 64;
@@ -34,15 +34,6 @@ const RECEIVE_OFFLOADS: [(u32, u32); 3] = [
     (VIRTIO_NET_F_GUEST_TSO6, libc::TUN_F_TSO6),
 ];
 
-/// Totals over all of a guest's interfaces.
-#[derive(Default)]
-pub struct NetTotals {
-    /// Bytes that the guest has received.
-    pub received: AtomicU64,
-    /// Bytes that it has sent.
-    pub sent: AtomicU64,
-}
-
 /// A virtio-net device.
 pub struct Net {
     ram: Arc<GuestRam>,
@@ -50,8 +41,8 @@ pub struct Net {
     tap: Arc<OwnedFd>,
     totals: Arc<NetTotals>,
     activity: Arc<Activity>,
-    pub(crate) rx_limiter: RateLimiter,
-    pub(crate) tx_limiter: RateLimiter,
+    rx_limiter: RateLimiter,
+    tx_limiter: RateLimiter,
     negotiated: Negotiated,
     /// The guest has a buffer ready, and the tap has nothing for it yet.
     awaits_packet: bool,
@@ -60,20 +51,19 @@ pub struct Net {
 }
 
 impl Net {
+    /// The ID of the interface that the user calls `name`.
+    pub fn id_of(name: &str) -> DeviceId {
+        DeviceId::named("net", name)
+    }
+
     /// Creates the device on `tap`, which may be any non-blocking, packet-oriented file descriptor.
-    pub fn new(
-        interface: &Interface,
-        tap: OwnedFd,
-        ram: Arc<GuestRam>,
-        totals: Arc<NetTotals>,
-        activity: Arc<Activity>,
-    ) -> Self {
+    pub fn new(interface: &Interface, tap: OwnedFd, ram: Arc<GuestRam>, io: &IoStatus) -> Self {
         let interface = interface.clone();
         let tap = Arc::new(tap);
         Self {
             ram,
-            totals,
-            activity,
+            totals: Arc::clone(&io.net_totals),
+            activity: Arc::clone(&io.activity),
             rx_limiter: RateLimiter::new(interface.rx_limit),
             tx_limiter: RateLimiter::new(interface.tx_limit),
             interface,
@@ -127,6 +117,19 @@ impl Net {
             }
             _ => Some(0),
         }
+    }
+}
+
+impl MachineDevice for Net {
+    fn id(&self) -> DeviceId {
+        Self::id_of(&self.interface.id)
+    }
+
+    fn set_backend(&mut self, backend: Backend, _: &Notifiers) -> anyhow::Result<()> {
+        let Backend::NetLimits { rx, tx } = backend else { return backend.refuse(&self.id()) };
+        self.rx_limiter.set(rx);
+        self.tx_limiter.set(tx);
+        Ok(())
     }
 }
 

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ebb_memory::GuestRam;
-use ebb_virtio::{Buffers, Description, Fault, MAX_BUFFERS, Request, Ring};
+use ebb_snapshot::format::DeviceState;
+use ebb_virtio::{Buffers, Description, Fault, MAX_BUFFERS, Notifiers, Request, Ring};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use vm_memory::GuestMemoryMmap;
 use zerocopy::IntoBytes;
@@ -17,8 +18,8 @@ use zerocopy::IntoBytes;
 use self::connection::Connection;
 use self::packet::{HEADER_BYTES, Header, Operation};
 use self::switch::Switch;
-pub use self::switch::{Caller, Host, MAX_CONNECTIONS};
-use super::{Activity, used_length};
+pub use self::switch::{Host, MAX_CONNECTIONS};
+use super::{Backend, DeviceId, IoStatus, MachineDevice, used_length};
 
 /// The most packets taken from the guest in a batch, and the most reads of host sockets.
 const STEPS_PER_TURN: usize = 32;
@@ -118,24 +119,13 @@ impl<'m> Inbox<'_, 'm> {
 
 impl Device {
     /// `cid` is the guest's address.
-    pub fn new(
-        cid: u32,
-        host: Host,
-        ram: Arc<GuestRam>,
-        activity: Arc<Activity>,
-    ) -> std::io::Result<Self> {
+    pub fn new(cid: u32, host: Host, ram: Arc<GuestRam>, io: &IoStatus) -> std::io::Result<Self> {
         Ok(Self {
             ram,
             cid: cid.into(),
-            switch: Switch::new(host, activity)?,
+            switch: Switch::new(host, Arc::clone(&io.activity))?,
             transport_reset: None,
         })
-    }
-
-    /// Tells a clone that the connections in its snapshot are gone.
-    pub(crate) fn reset_transport(&mut self) {
-        self.switch.skip_ports();
-        self.transport_reset = Some(TransportReset::Due);
     }
 
     /// Returns when to stop waiting, if the reset is still in progress.
@@ -161,10 +151,6 @@ impl Device {
             _ => self.transport_reset = None,
         }
         Ok(None)
-    }
-
-    pub(crate) fn adopt(&mut self, stream: std::os::unix::net::UnixStream, caller: Caller) {
-        self.switch.adopt(stream, caller);
     }
 
     /// Sends the guest what is waiting for it. Returns whether it could take more of that at once.
@@ -193,6 +179,32 @@ impl Device {
             switch.settle(token);
         }
         Ok(true)
+    }
+}
+
+/// The ID of a machine's vsock device.
+pub fn device_id() -> DeviceId {
+    DeviceId::only("vsock")
+}
+
+impl MachineDevice for Device {
+    fn id(&self) -> DeviceId {
+        device_id()
+    }
+
+    /// Connections are not saved, so this tells the clone's driver that they are gone.
+    fn restore(&mut self, _: Option<&DeviceState>) -> anyhow::Result<()> {
+        self.switch.skip_ports();
+        self.transport_reset = Some(TransportReset::Due);
+        Ok(())
+    }
+
+    fn set_backend(&mut self, backend: Backend, _: &Notifiers) -> anyhow::Result<()> {
+        let Backend::VsockConnection(stream, caller) = backend else {
+            return backend.refuse(&self.id());
+        };
+        self.switch.adopt(stream, caller);
+        Ok(())
     }
 }
 

@@ -17,7 +17,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::connection::{Connection, Phase};
 use super::packet::*;
-use crate::devices::Activity;
+use crate::devices::{Activity, Caller};
 
 /// The most connections at once, in both directions together, and at any stage.
 pub const MAX_CONNECTIONS: usize = 512;
@@ -42,7 +42,8 @@ const LISTENER: Token = 0;
 
 /// The host's side of a vsock device.
 pub struct Host {
-    /// A non-blocking socket that host programs connect to, unless they all come through [`Machine::adopt_vsock`](crate::Machine::adopt_vsock).
+    /// A non-blocking socket that host programs connect to, unless each of their connections is
+    /// handed to the device as a [`Backend::VsockConnection`](crate::devices::Backend).
     pub listener: Option<UnixListener>,
     /// Connects to the socket for a port, without blocking.
     pub connect: Box<dyn Fn(u32) -> io::Result<OwnedFd> + Send>,
@@ -53,15 +54,6 @@ impl Default for Host {
     fn default() -> Self {
         Self { listener: None, connect: Box::new(|_| Err(ErrorKind::ConnectionRefused.into())) }
     }
-}
-
-/// Who has opened a connection to the guest.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Caller {
-    /// A program of the host, such as `ebb exec`.
-    Program,
-    /// The VMM, to talk to ebb's init.
-    Vmm,
 }
 
 pub struct Switch {

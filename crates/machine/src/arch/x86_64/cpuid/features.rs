@@ -5,18 +5,7 @@ use strum::{Display, IntoStaticStr, VariantArray};
 use super::{EXTENDED_FEATURES, FEATURES, Leaf, find, registers};
 
 /// A CPU feature that a guest gets only on request.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    Display,
-    IntoStaticStr,
-    VariantArray,
-    serde::Serialize,
-    serde::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "lowercase")]
 pub enum CpuFeature {
     /// VMX or SVM, for a hypervisor in the guest.

@@ -1,0 +1,148 @@
+//! The configuration of a clone: what its snapshot has, and what the user gives it of its own.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use ebb_api::Name;
+use ebb_machine::{MachineConfig, Saved};
+use ebb_memory::Backing;
+use ebb_snapshot::folder::{DiskCopies, Folder};
+use ebb_snapshot::{ImageRole, Opened, Snapshot};
+use ebb_units::Size;
+
+use crate::config::{Config, InvalidConfig};
+
+/// What a clone has of its own. `None`, or an empty list, keeps what the snapshot has.
+#[derive(Default)]
+#[expect(missing_docs, reason = "the others are those of `Config`")]
+pub struct Overrides {
+    pub name: Option<Name>,
+    /// A new file for each writable disk. A scratch disk needs none.
+    pub disks: Vec<PathBuf>,
+    /// Whether what the clone writes to its disks may be thrown away when it ends.
+    pub is_ephemeral: bool,
+    /// A tap for each interface.
+    pub taps: Vec<String>,
+    pub vsock: Option<PathBuf>,
+    pub min_memory: Option<Size>,
+    pub weight: Option<u32>,
+    pub locks_code: Option<bool>,
+}
+
+impl Config {
+    /// The checked configuration of a clone. Its memory is private, whatever the saved guest's was.
+    pub fn of_clone(snapshot: &Snapshot) -> anyhow::Result<Self> {
+        let machine =
+            MachineConfig::from_saved(&snapshot.machine.config).and_then(|mut machine| {
+                machine.memory.fault_around = 0;
+                if machine.memory.backing != Backing::Small {
+                    machine.memory.backing = Backing::Thp;
+                }
+                machine.check().map(|()| machine)
+            });
+        let machine =
+            machine.map_err(anyhow::Error::msg).context("the snapshot's machine is not valid")?;
+        let init = snapshot.init_version.map(ebb_init::Version::from_number).transpose();
+        Ok(Self {
+            name: Name::generate(),
+            firecracker_id: None,
+            tracks_dirty_pages: false,
+            init: init.map_err(anyhow::Error::msg)?,
+            ephemeral_disks: Vec::new(),
+            balloon_target: Size(snapshot.balloon_target_bytes.min(machine.memory.size)),
+            statistics_interval: snapshot.statistics_interval_s.filter(|&seconds| seconds > 0),
+            min_memory: Size(snapshot.min_memory_bytes.min(machine.memory.size)),
+            weight: snapshot.weight.max(1),
+            machine,
+        })
+    }
+}
+
+/// Opens a folder of `ebb snapshot`, verifies it, and copies its writable disks.
+pub fn open_folder(
+    path: &Path,
+    overrides: &Overrides,
+) -> anyhow::Result<(Config, Saved, DiskCopies)> {
+    let folder = Folder::open(path)?;
+    let copy_paths = overrides.copy_paths(folder.snapshot())?;
+    // Verifying and copying can take minutes, so a mistake in the flags is reported first. The
+    // configuration that counts is made afterwards, with the paths of the copies.
+    overrides.config(folder.snapshot())?;
+    let (Opened { snapshot, memory }, copies) =
+        folder.prepare_clone(|disk| copy_paths.get(&disk).cloned())?;
+
+    let mut config = overrides.config(&snapshot)?;
+    config.ephemeral_disks =
+        writable_disks(&snapshot).filter(|disk| !copy_paths.contains_key(disk)).collect();
+    Ok((config, Saved { state: snapshot.machine, memory, advances_clock: false }, copies))
+}
+
+/// The index of each writable disk among all the disks.
+fn writable_disks(snapshot: &Snapshot) -> impl Iterator<Item = usize> {
+    snapshot.images().filter_map(|(role, _)| match role {
+        ImageRole::WritableDisk(index) => Some(index),
+        ImageRole::Root | ImageRole::ReadOnly => None,
+    })
+}
+
+impl Overrides {
+    fn config(&self, snapshot: &Snapshot) -> anyhow::Result<Config> {
+        let mut config = Config::of_clone(snapshot)?;
+        let machine = &mut config.machine;
+        let taps = self.taps.len();
+        let interfaces = machine.interfaces.len();
+        ensure!(
+            taps == 0 || taps == interfaces,
+            "the snapshot has {interfaces} interfaces, and --net names {taps} taps"
+        );
+        for (interface, tap) in machine.interfaces.iter_mut().zip(&self.taps) {
+            interface.tap.clone_from(tap);
+        }
+        if let Some(path) = &self.vsock {
+            let vsock = machine.vsock.as_mut();
+            let vsock = vsock.context("the snapshot has no vsock device; leave out --vsock")?;
+            vsock.path.clone_from(path);
+        }
+        machine.locks_code = self.locks_code.unwrap_or(machine.locks_code);
+        config.name = self.name.clone().unwrap_or(config.name);
+        config.weight = self.weight.unwrap_or(config.weight);
+        config.min_memory = self.min_memory.unwrap_or(config.min_memory);
+        let size = Size(machine.memory.size);
+        ensure!(
+            config.min_memory <= size,
+            "--min-memory is more than the guest's {size}; lower it"
+        );
+        Ok(config)
+    }
+
+    /// The path of the clone's copy of each writable disk, by the disk's index. The copy of a disk
+    /// that has no path here is thrown away when the clone ends.
+    fn copy_paths(&self, snapshot: &Snapshot) -> anyhow::Result<BTreeMap<usize, PathBuf>> {
+        let has_scratch = snapshot.init_version.is_some();
+        let writable = writable_disks(snapshot).count();
+        let users_disks = writable.saturating_sub(has_scratch.into());
+        let has = match users_disks {
+            1 => "the snapshot has 1 writable disk".to_owned(),
+            count => format!("the snapshot has {count} writable disks"),
+        } + if has_scratch { " beside its scratch disk" } else { "" };
+        match self.disks.len() {
+            0 if users_disks > 0 && !self.is_ephemeral => bail!(InvalidConfig(format!(
+                "{has}, and what the clone writes there would be lost; give --disk a new file for each, or --ephemeral to throw the writes away"
+            ))),
+            named if ![0, users_disks, writable].contains(&named) => {
+                bail!("{has}, and --disk names {named}; give one new file for each")
+            }
+            _ => {}
+        }
+        for path in &self.disks {
+            ensure!(
+                path.symlink_metadata().is_err(),
+                "cannot create the disk {path:?}, which exists; with --restore, --disk names a new file"
+            );
+        }
+        // A scratch disk comes first, so it gets a path only if every disk has one.
+        let named = writable_disks(snapshot).skip(writable - self.disks.len());
+        Ok(named.zip(self.disks.iter().cloned()).collect())
+    }
+}

@@ -1,0 +1,67 @@
+//! Changes to the devices of a VM that has been booted. Each waits for its device, and they must be made in turn.
+
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use ebb_api::firecracker::{DriveUpdate, InterfaceUpdate};
+use ebb_machine::devices::{Backend, Caller, DeviceId, Net, vsock};
+
+use super::Vm;
+use crate::config::rate_limit::updated;
+use crate::http::Refusal;
+
+/// The index of a device in the configuration's list of its kind, or an error that lists them all.
+pub fn find_device<'a>(
+    kind: &str,
+    id: &str,
+    ids: impl Iterator<Item = &'a String>,
+) -> Result<usize, Refusal> {
+    let ids: Vec<_> = ids.collect();
+    let index = ids.iter().position(|other| *other == id);
+    index.ok_or_else(|| Refusal(format!("there is no {kind} {id:?}; the guest has {ids:?}")))
+}
+
+impl Vm {
+    pub(crate) fn update_drive(&self, update: DriveUpdate) -> Result<(), Refusal> {
+        let disks = self.current_config().machine.disks;
+        let index = find_device("drive", &update.drive_id, disks.iter().map(|disk| &disk.id))?;
+        if update.path_on_host.is_none() && update.rate_limiter.is_none() {
+            return Err(Refusal("give path_on_host, rate_limiter or both".into()));
+        }
+        let device = DeviceId::disk(&update.drive_id);
+        let mut disk = disks[index].clone();
+        if let Some(path) = update.path_on_host.map(PathBuf::from) {
+            let hint = match self.may_use_any_file {
+                true => "",
+                false => {
+                    " (a confined guest of `ebb run` can open only the images that it started with)"
+                }
+            };
+            let outcome = self.machine.set_backend(&device, Backend::DiskImage(path.clone()));
+            outcome.map_err(|error| Refusal(format!("{error:#}{hint}")))?;
+            disk.path = path;
+        }
+        disk.rate_limit = updated(disk.rate_limit, update.rate_limiter);
+        self.machine.set_backend(&device, Backend::DiskLimit(disk.rate_limit))?;
+        self.change(|settings| settings.machine.disks[index] = disk);
+        Ok(())
+    }
+
+    pub(crate) fn update_interface(&self, update: &InterfaceUpdate) -> Result<(), Refusal> {
+        let ids = self.config.machine.interfaces.iter().map(|interface| &interface.id);
+        let index = find_device("interface", &update.iface_id, ids)?;
+        let (rx, tx) = self.change(|settings| {
+            let interface = &mut settings.machine.interfaces[index];
+            interface.rx_limit = updated(interface.rx_limit, update.rx_rate_limiter);
+            interface.tx_limit = updated(interface.tx_limit, update.tx_rate_limiter);
+            (interface.rx_limit, interface.tx_limit)
+        });
+        self.machine.set_backend(&Net::id_of(&update.iface_id), Backend::NetLimits { rx, tx })?;
+        Ok(())
+    }
+
+    /// Treats a socket as if it had connected to the vsock device's own.
+    pub(crate) fn adopt_vsock(&self, stream: UnixStream, caller: Caller) -> anyhow::Result<()> {
+        self.machine.set_backend(&vsock::device_id(), Backend::VsockConnection(stream, caller))
+    }
+}

@@ -1,0 +1,96 @@
+//! The guest's network interfaces and its default route.
+
+use alloc::format;
+use core::net::Ipv4Addr;
+
+use ebb_init::Setup;
+use linux_raw_sys::ioctl::{SIOCADDRT, SIOCSIFADDR, SIOCSIFFLAGS, SIOCSIFNETMASK};
+use rustix::fd::OwnedFd;
+use rustix::fs::stat;
+use rustix::io::{Errno, Result};
+use rustix::ioctl::{Opcode, Setter, ioctl};
+use rustix::net::{AddressFamily, SocketType, socket};
+
+use crate::failure::{Explain, Outcome};
+
+/// `IFF_UP` and `IFF_MULTICAST`.
+const INTERFACE_FLAGS: u16 = 0x1001;
+/// `RTF_UP` and `RTF_GATEWAY`.
+const ROUTE_FLAGS: u16 = 0x3;
+
+/// The bytes of a `sockaddr_in`.
+type SocketAddress = [u8; 16];
+
+/// Linux's `ifreq`.
+#[derive(Default)]
+#[repr(C)]
+struct InterfaceRequest {
+    name: [u8; 16],
+    value: [u8; 24],
+}
+
+/// Linux's `rtentry`.
+#[repr(C)]
+struct RouteEntry {
+    padding: u64,
+    destination: SocketAddress,
+    gateway: SocketAddress,
+    mask: SocketAddress,
+    flags: u16,
+    /// The metric, the device and further fields, for all of which zero selects the default.
+    rest: [u8; 62],
+}
+
+pub fn configure(setup: &Setup) -> Outcome<()> {
+    let socket = socket(AddressFamily::INET, SocketType::DGRAM, None).cannot("open a socket")?;
+    let interfaces = (0..).map(|number| format!("eth{number}"));
+    let present =
+        interfaces.clone().take_while(|name| stat(format!("/sys/class/net/{name}")).is_ok());
+    for name in present.chain(["lo".into()]) {
+        set::<SIOCSIFFLAGS>(&socket, &name, &INTERFACE_FLAGS.to_ne_bytes())
+            .cannot(&format!("bring {name} up"))?;
+    }
+    for (&(address, prefix), name) in setup.addresses.iter().zip(interfaces) {
+        let mask = Ipv4Addr::from_bits(!u32::MAX.checked_shr(prefix.into()).unwrap_or(0));
+        set::<SIOCSIFADDR>(&socket, &name, &socket_address(address))
+            .and_then(|()| set::<SIOCSIFNETMASK>(&socket, &name, &socket_address(mask)))
+            .cannot(&format!("give {name} the address {address}"))?;
+    }
+    let Some(gateway) = setup.gateway else { return Ok(()) };
+    add_default_route(&socket, gateway)
+        .cannot(&format!("route through {gateway}; give a --gateway in the network of an --ip"))
+}
+
+fn socket_address(address: Ipv4Addr) -> SocketAddress {
+    let mut bytes = [0; 16];
+    bytes[..2].copy_from_slice(&AddressFamily::INET.as_raw().to_ne_bytes());
+    bytes[4..8].copy_from_slice(&address.octets());
+    bytes
+}
+
+/// Sets one property of an interface.
+fn set<const REQUEST: Opcode>(socket: &OwnedFd, interface: &str, value: &[u8]) -> Result<()> {
+    let mut request = InterfaceRequest::default();
+    request.name[..interface.len()].copy_from_slice(interface.as_bytes());
+    request.value[..value.len()].copy_from_slice(value);
+    // SAFETY: each request in this file reads one `ifreq`, and follows no pointer in it.
+    unsafe { ioctl(socket, Setter::<REQUEST, _>::new(request)) }
+}
+
+fn add_default_route(socket: &OwnedFd, gateway: Ipv4Addr) -> Result<()> {
+    let any = socket_address(Ipv4Addr::UNSPECIFIED);
+    let route = RouteEntry {
+        padding: 0,
+        destination: any,
+        gateway: socket_address(gateway),
+        mask: any,
+        flags: ROUTE_FLAGS,
+        rest: [0; 62],
+    };
+    // SAFETY: the request reads one `rtentry`, whose only pointer is null here.
+    match unsafe { ioctl(socket, Setter::<SIOCADDRT, _>::new(route)) } {
+        // A clone may have the same route from the guest that was saved.
+        Err(Errno::EXIST) => Ok(()),
+        outcome => outcome,
+    }
+}

@@ -1,0 +1,46 @@
+//! Starting and ending processes.
+
+use alloc::vec::Vec;
+
+use rustix::fd::{AsRawFd, OwnedFd};
+use rustix::io::{Errno, Result};
+use rustix::process::Pid;
+
+pub fn exit(status: u8) -> ! {
+    // SAFETY: the call takes no pointer, and does not return.
+    unsafe { nc::exit_group(status.into()) }
+}
+
+/// Returns the child's ID in the parent, and `None` in the child.
+pub fn fork() -> Result<Option<Pid>> {
+    // SAFETY: this program has one thread, so the child's copy of its memory is consistent.
+    unsafe { nc::fork() }.map(Pid::from_raw).map_err(Errno::from_raw_os_error)
+}
+
+/// Runs `work` in a new process, which closes `listener`. What `work` returns is the exit status.
+pub fn spawn(listener: &OwnedFd, work: impl FnOnce() -> u8) -> Result<Pid> {
+    Ok(fork()?.unwrap_or_else(|| {
+        // SAFETY: this process exits without returning to the descriptor's owner.
+        unsafe { rustix::io::close(listener.as_raw_fd()) };
+        exit(work())
+    }))
+}
+
+/// A string for `nc`, which without the standard library would otherwise take only UTF-8.
+struct Bytes<'a>(&'a [u8]);
+
+impl AsRef<nc::path::Path> for Bytes<'_> {
+    fn as_ref(&self) -> &nc::path::Path {
+        nc::path::Path::new(self.0)
+    }
+}
+
+/// Replaces this process with a program, and returns only if that fails. No string may have a NUL.
+pub fn execute(path: &[u8], arguments: &[&[u8]], environment: &[&[u8]]) -> Errno {
+    fn strings<'a>(list: &[&'a [u8]]) -> Vec<Bytes<'a>> {
+        list.iter().copied().map(Bytes).collect()
+    }
+    // SAFETY: the call only reads the strings, and on success nothing of this program is left.
+    let outcome = unsafe { nc::execve(Bytes(path), &strings(arguments), &strings(environment)) };
+    outcome.err().map_or(Errno::INVAL, Errno::from_raw_os_error)
+}

@@ -1,0 +1,26 @@
+//! Running a job in a guest that has ebb's init. This crate knows nothing of the command line, of
+//! terminals or of this process's signals: its caller supplies the streams, and decides when to stop.
+//!
+//! A job goes through these steps:
+//!
+//! 1. An [`ImageSpec`] finds the kernel, fetches the image, and makes the scratch disk and the VM.
+//!    A clone's VM comes from [`NotStarted::from_snapshot`](ebb_control::NotStarted::from_snapshot).
+//! 2. A [`Job`] says what the init is to do: the network, the environment and the command.
+//! 3. Once the caller has booted the VM, [`Supervisor::start`] sets the guest up and starts the
+//!    command, and [`Command::follow`] carries its streams until it exits.
+//! 4. [`Supervisor::end_guest`] ends the guest without losing its writes, and
+//!    [`Supervisor::outcome`] gives the job's exit status.
+//!
+//! [`Exec`] runs a further command in a guest of another process.
+
+mod command;
+mod exec;
+mod image;
+mod job;
+mod supervisor;
+
+pub use self::command::{Command, Control, OutputStream};
+pub use self::exec::Exec;
+pub use self::image::{BootKernel, ImageSpec, chosen_kernel, fetch_image};
+pub use self::job::{Job, Network};
+pub use self::supervisor::{Event, Outcome, Supervisor};

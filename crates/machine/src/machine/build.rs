@@ -1,0 +1,167 @@
+//! Building a machine's RAM and devices from its configuration, and booting it.
+
+use std::io::Write;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use anyhow::Context;
+use ebb_balloon::{Balloon, Control};
+use ebb_memory::{Discarder, GuestRam};
+use ebb_virtio::Notifiers;
+use kvm_ioctls::{VcpuFd, VmFd};
+
+use super::Machine;
+use crate::allocator::Allocator;
+use crate::arch::{self, CpuModel, Platform, Ports, StateAccess};
+use crate::bus::Bus;
+use crate::devices::{
+    AttachedDevice, Block, Console, DiskHealth, Entropy, IoStatus, MachineDevice, Net, Pmem,
+    WhenFull, map_pmem, vsock,
+};
+use crate::vcpu::Vcpus;
+use crate::{Boot, BootFiles, MachineConfig, code_lock, kvm};
+
+/// The host's side of the devices.
+pub struct Backends {
+    /// Where the serial console's output goes.
+    pub console: Box<dyn Write + Send>,
+    /// A tap for each interface.
+    pub taps: Vec<OwnedFd>,
+    /// The sockets of the vsock device.
+    pub vsock: Option<vsock::Host>,
+    /// What a disk does when the host has no space for a write.
+    pub when_full: WhenFull,
+}
+
+impl Default for Backends {
+    fn default() -> Self {
+        Self {
+            console: Box::new(std::io::sink()),
+            taps: Vec::new(),
+            vsock: None,
+            when_full: WhenFull::default(),
+        }
+    }
+}
+
+/// A machine that has its RAM and its devices, but no kernel and no vCPUs yet.
+pub struct Unbooted<'a> {
+    config: &'a MachineConfig,
+    pub(super) ram: Arc<GuestRam>,
+    balloon: Arc<Control>,
+    io: IoStatus,
+    pub(super) bus: Bus,
+    allocator: Allocator,
+}
+
+impl Machine {
+    /// Maps the RAM, opens the devices and starts their threads.
+    pub fn build(config: &MachineConfig, backends: Backends) -> anyhow::Result<Unbooted<'_>> {
+        let mut ram = GuestRam::with_layout(config.memory, arch::ram_ranges(config.memory.size))?;
+        let pmem_images = config.pmem.iter().map(|image| map_pmem(image, &mut ram));
+        let pmem_images: Vec<_> = pmem_images.collect::<anyhow::Result<_>>()?;
+        let ram = Arc::new(ram);
+        let disk_health = Arc::new(DiskHealth::new(backends.when_full));
+        let io = IoStatus { disk_health, ..IoStatus::default() };
+
+        // The order of the devices decides their addresses and IRQs. A saved guest remembers those,
+        // so a configuration that has been released must keep giving the same order.
+        let mut allocator = Allocator::new();
+        let notifiers = Notifiers::new()?;
+        let discarder = Discarder::new(Arc::clone(&ram))?;
+        let device = Balloon::new(discarder, config.balloon, Arc::clone(&notifiers));
+        let balloon = device.control();
+        let mut devices =
+            vec![AttachedDevice::new(Box::new(device), notifiers, allocator.device_slot()?)?];
+        let mut attach = |device: Box<dyn MachineDevice>| {
+            let slot = allocator.device_slot()?;
+            devices.push(AttachedDevice::new(device, Notifiers::new()?, slot)?);
+            anyhow::Ok(())
+        };
+        for disk in &config.disks {
+            attach(Box::new(Block::open(disk, Arc::clone(&ram), &io)?))?;
+        }
+        for image in pmem_images {
+            attach(Box::new(Pmem::new(image, Arc::clone(&ram))))?;
+        }
+        let mut taps = backends.taps.into_iter();
+        for interface in &config.interfaces {
+            let tap = taps.next().context("an interface has no tap")?;
+            attach(Box::new(Net::new(interface, tap, Arc::clone(&ram), &io)))?;
+        }
+        if let Boot::Kernel { .. } = config.boot {
+            attach(Box::new(Entropy::new(config.entropy_limit, Arc::clone(&ram))))?;
+        }
+        if let Some(settings) = &config.vsock {
+            let host = backends.vsock.context("the vsock device has no socket")?;
+            attach(Box::new(vsock::Device::new(settings.cid, host, Arc::clone(&ram), &io)?))?;
+        }
+
+        let console = Console::new(backends.console, Arc::clone(&io.activity))?;
+        let bus = Bus { ports: Ports::new(Arc::clone(&console))?, console, devices };
+        Ok(Unbooted { config, ram, balloon, io, bus, allocator })
+    }
+}
+
+impl Unbooted<'_> {
+    /// Writes the kernel and the firmware tables into RAM. This needs no KVM. Returns the guest physical
+    /// addresses of the kernel's text, unless the kernel chooses them at random.
+    pub fn load_kernel(&self, files: BootFiles) -> anyhow::Result<Option<Range<u64>>> {
+        Ok(self.load(files)?.text)
+    }
+
+    fn load(&self, files: BootFiles) -> anyhow::Result<arch::Loaded> {
+        let slots: Vec<_> = self.bus.devices.iter().map(|device| device.slot).collect();
+        arch::load(self.ram.memory(), self.config, files, &slots)
+    }
+
+    /// Loads the kernel and creates the vCPUs. The machine is left paused at the kernel's first instruction.
+    pub fn boot(self, files: BootFiles) -> anyhow::Result<Machine> {
+        let kernel = self.load(files)?;
+        self.create_vm(kernel.text.clone(), |platform, vm, ram| {
+            platform.create_vcpus(vm, ram, &kernel)
+        })
+    }
+
+    /// Creates the VM in KVM, gives it the RAM and the devices, and starts the vCPUs' threads.
+    pub(super) fn create_vm(
+        self,
+        kernel_text: Option<Range<u64>>,
+        create_vcpus: impl FnOnce(
+            &Platform<'_>,
+            &VmFd,
+            &GuestRam,
+        ) -> anyhow::Result<(Vec<VcpuFd>, CpuModel)>,
+    ) -> anyhow::Result<Machine> {
+        let Self { config, ram, balloon, io, bus, mut allocator } = self;
+        let kvm = kvm::open()?;
+        let platform = Platform::new(&kvm, config)?;
+        let vm = Arc::new(kvm::create_vm(&kvm)?);
+        // SAFETY: each vCPU's thread holds a reference to the RAM.
+        unsafe { kvm::register_ram(&vm, &ram, &mut allocator) }?;
+        platform.set_up_vm(&vm)?;
+        for device in &bus.devices {
+            kvm::register_device(&vm, device.mmio.notifiers(), device.slot)?;
+        }
+        bus.ports.register_irqs(&vm)?;
+
+        let bus = Arc::new(bus);
+        let (fds, cpu) = create_vcpus(&platform, &vm, &ram)?;
+        let vcpus =
+            Vcpus::spawn(fds, Arc::clone(&bus), Arc::clone(&ram), StateAccess::new(&kvm, &vm)?)?;
+        let locked = if config.locks_code { code_lock::lock(&ram, kernel_text.clone()) } else { 0 };
+        Ok(Machine {
+            ram,
+            balloon,
+            io,
+            locked,
+            memory_file: None,
+            kernel_text,
+            cpu,
+            vcpus,
+            bus,
+            vm,
+        })
+    }
+}
