@@ -6,14 +6,22 @@ use std::time::Duration;
 use async_trait::async_trait;
 use ebb_api::{ClientError, Ended, Name, Order, Status, VmmKind};
 
-/// What a lease is on. [`Leases`](ebb_reclaim::Leases) says what each is.
+/// Larger than any guest can be. A VMM that claims more is not believed, because its figures go
+/// into sums that must not overflow.
+pub(crate) const MAX_GUEST_SIZE: u64 = 1 << 42;
+
+/// A setting on which the service can hold a lease.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::VariantArray)]
-#[expect(missing_docs, reason = "they are the fields of that type")]
 pub enum Setting {
+    /// The least that the balloon should hold, in bytes.
     Balloon,
+    /// The `memory.low` of the guest's cgroup.
     Protection,
+    /// The `memory.high` of the guest's cgroup: the size that the guest may grow to.
     Growth,
+    /// The most that the VMM may fetch from swap ahead of the guest's faults, in bytes.
     Fetch,
+    /// The VMM's `oom_score_adj`.
     OomScore,
 }
 
@@ -22,21 +30,21 @@ pub trait Discovery: Send + Sync {
     /// The guests that seem to be running. This is called every second, and must not block.
     fn guests(&self) -> Vec<Name>;
 
-    /// A handle on a guest's VMM. The guest may have gone already, which its first request then shows.
+    /// Returns a handle on a guest's VMM. If the guest has gone already, the first request fails.
     fn connect(&self, name: &Name) -> Arc<dyn Vmm>;
 }
 
 /// One guest's VMM.
 #[async_trait]
 pub trait Vmm: Send + Sync {
-    /// The VMM's process, or `None` if that is in another PID namespace. This must come from the kernel, and
-    /// work even if the VMM is stopped.
+    /// The VMM's process ID, or `None` if it is in another PID namespace. The ID must come from the
+    /// kernel, so that this works even if the VMM is stopped.
     fn pid(&self) -> Result<Option<i32>, ClientError>;
 
     /// The guest's settings, balloon and statistics.
     async fn status(&self) -> Result<Status, ClientError>;
 
-    /// Takes or renews a lease for a time, or with `None` gives it up.
+    /// Takes or renews a lease that lasts for `time`. A `value` of `None` gives the lease up.
     async fn lease(
         &self,
         setting: Setting,
@@ -47,7 +55,8 @@ pub trait Vmm: Send + Sync {
     /// Carries out an order. Dropping the future cancels it.
     async fn carry_out(&self, order: Order) -> Result<Ended, ClientError>;
 
-    /// Has the guest's lazily freed memory dropped, without waiting for that.
+    /// Asks the VMM to drop the guest's lazily freed (`MADV_FREE`) memory, and does not wait for it
+    /// to finish.
     async fn drop_lazy(&self) -> Result<(), ClientError> {
         Ok(())
     }
@@ -55,12 +64,12 @@ pub trait Vmm: Send + Sync {
     /// Whether the VMM has ended without cleaning up.
     fn was_killed(&self) -> bool;
 
-    /// Which VMM it is, unless it is ebb.
+    /// The kind of VMM, or `None` for ebb itself.
     fn kind(&self) -> Option<VmmKind> {
         None
     }
 
-    /// Whether the guest is no longer this service's to manage, though it may be running.
+    /// Whether the service has given the guest up, although it may still be running.
     fn is_withdrawn(&self) -> bool {
         false
     }

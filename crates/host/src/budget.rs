@@ -8,12 +8,12 @@ use ebb_units::{Size, parse_percentage};
 
 use crate::{Charges, HostMemory};
 
-/// `--budget`.
+/// The value of `--budget`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Budget {
-    /// So many bytes.
+    /// A number of bytes.
     Size(Size),
-    /// So many millionths of the host's memory.
+    /// A share of the host's memory, in millionths.
     Share(u32),
 }
 
@@ -37,9 +37,9 @@ impl FromStr for Budget {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Capacity {
     pub memory: HostMemory,
-    /// What the operator allows.
+    /// The value of `--budget`.
     pub allowed: u64,
-    /// The same, or less if other programs have left less.
+    /// The budget in force. It is less than `allowed` if the host's other programs leave less.
     pub budget: u64,
 }
 
@@ -49,20 +49,21 @@ impl Capacity {
             Budget::Size(size) => size.0,
             Budget::Share(millionths) => memory.total / 1000 * u64::from(millionths) / 1000,
         };
-        // The host counts page cache as available.
-        let pinned = charges.total.saturating_sub(charges.cache);
-        let left =
-            pinned.saturating_add(memory.available).saturating_sub(memory.total / RESERVE_DIVISOR);
+        // `MemAvailable` includes the guests' page cache, so that must not be added twice.
+        let without_cache = charges.total.saturating_sub(charges.cache);
+        let left = without_cache
+            .saturating_add(memory.available)
+            .saturating_sub(memory.total / RESERVE_DIVISOR);
         Self { memory, allowed, budget: allowed.min(left) }
     }
 
-    /// An amount, or the guests' cgroup limit if that is lower.
+    /// Returns `bytes`, or the limit of the guests' common cgroup if that is lower.
     pub fn limited(&self, bytes: u64) -> u64 {
         bytes.min(self.memory.limit.unwrap_or(u64::MAX))
     }
 }
 
-/// The lowest cgroup above all of these.
+/// Returns the deepest cgroup that contains the parent of the first of `cgroups` and all the rest.
 pub(crate) fn common_parent(mut cgroups: impl Iterator<Item = Cgroup>) -> Option<Cgroup> {
     let first = cgroups.next()?.ancestors().nth(1)?;
     cgroups.try_fold(first, |common, cgroup| {

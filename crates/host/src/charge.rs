@@ -7,16 +7,17 @@ use ebb_api::{CachedImage, Charge};
 /// The kernel's figures for one guest, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
-    /// All that is charged to its cgroup, and its hugetlb pages. A guest with no cgroup of its own has only the
-    /// memory and the page tables of its process here.
+    /// All that is charged to the guest's cgroup, plus its hugetlb pages. For a guest with no
+    /// cgroup of its own, this is only the memory and the page tables of its process.
     pub total: u64,
-    /// The part of that which is page cache.
+    /// The part of `total` that is page cache.
     pub cache: u64,
-    /// What it has in swap.
+    /// What the guest has in swap.
     pub swapped: u64,
 }
 
-/// zram's own memory. zswap needs no such figure, since the kernel charges that to each cgroup.
+/// The memory in which zram keeps compressed pages. zswap needs no such figure, because the kernel
+/// charges its memory to each cgroup.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pool {
     /// The RAM that the host's zram swap devices take up.
@@ -26,13 +27,15 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// The kernel does not say whose pages take up the pool, so it is divided by what each has in swap.
+    /// Returns the part of the pool that holds `swapped` bytes of swap. The kernel does not say
+    /// whose pages take up the pool, so it is divided in proportion to what each process has in
+    /// swap.
     pub(crate) fn share(self, swapped: u64) -> u64 {
         scaled(self.bytes, swapped.min(self.swapped), self.swapped)
     }
 }
 
-/// `bytes` times `part` over `whole`, or 0 if that is 0.
+/// Returns `bytes * part / whole`, or 0 if `whole` is 0.
 fn scaled(bytes: u64, part: u64, whole: u64) -> u64 {
     let scaled = (u128::from(bytes) * u128::from(part)).checked_div(whole.into());
     scaled.map_or(0, |scaled| scaled.try_into().unwrap_or(u64::MAX))
@@ -41,41 +44,52 @@ fn scaled(bytes: u64, part: u64, whole: u64) -> u64 {
 /// What some guests cost, in bytes.
 #[derive(Clone, Debug, Default)]
 pub struct Charges {
-    /// Each guest's, in the order that they were given.
+    /// Each guest's charge, in the order in which the guests were given.
     pub guests: Vec<Charge>,
-    /// All of it.
+    /// What the guests cost together.
     pub total: u64,
-    /// The part of that which is page cache.
+    /// The part of `total` that is page cache.
     pub cache: u64,
-    /// The part which is in zram.
+    /// The part of `total` that is in zram.
     pub pool: u64,
 }
 
+/// The host's page cache of one image.
+#[derive(Clone, Copy, Default)]
+struct ImageCache {
+    bytes: u64,
+    /// The number of guests that have the image open.
+    users: u64,
+}
+
 impl Charges {
-    /// The kernel charges a page of an image to whoever read it first, who need not be a guest. So an image is
-    /// divided equally between the guests that have it open.
+    /// Works out the charges from each guest's usage and the images that it has open.
+    ///
+    /// The kernel charges a page of an image to the cgroup that read it first, which need not be a
+    /// guest's. So each image's page cache is divided equally between the guests that have it open.
     pub fn new(guests: &[(Usage, &[CachedImage])], pool: Pool) -> Self {
-        let mut images = BTreeMap::<_, (u64, u64)>::new();
+        let mut images = BTreeMap::<_, ImageCache>::new();
         for image in guests.iter().flat_map(|(_, images)| *images) {
-            let (cached, users) = images.entry((image.device, image.inode)).or_default();
-            *cached = image.cached_bytes.max(*cached);
-            *users += 1;
+            let cache = images.entry((image.device, image.inode)).or_default();
+            cache.bytes = cache.bytes.max(image.cached_bytes);
+            cache.users += 1;
         }
         let charge = |(usage, own): &(Usage, &[CachedImage])| {
             let own = || own.iter().map(|image| images[&(image.device, image.inode)]);
-            // This is the cache of other files, such as its kernel.
-            let other = usage.cache.saturating_sub(sum(own().map(|(cached, _)| cached)));
-            let host_cache_bytes = sum(own().map(|(cached, users)| cached / users).chain([other]));
+            let of_images = sum(own().map(|image| image.bytes / image.users));
+            // The rest of the cgroup's page cache is of other files, such as the guest's kernel.
+            let of_other_files = usage.cache.saturating_sub(sum(own().map(|image| image.bytes)));
+            let host_cache_bytes = of_images.saturating_add(of_other_files);
             let private = usage.total.saturating_sub(usage.cache);
             Charge {
                 charged_bytes: sum([private, pool.share(usage.swapped), host_cache_bytes]),
                 host_cache_bytes,
-                shared_bytes: sum(own().filter(|&(_, users)| users > 1).map(|(cached, _)| cached)),
+                shared_bytes: sum(own().filter(|image| image.users > 1).map(|image| image.bytes)),
             }
         };
         let total_of = |read: fn(&Usage) -> u64| sum(guests.iter().map(|(usage, _)| read(usage)));
         let in_cgroups = total_of(|usage| usage.cache);
-        let cache = sum(images.values().map(|&(cached, _)| cached)).max(in_cgroups);
+        let cache = sum(images.values().map(|image| image.bytes)).max(in_cgroups);
         let pool = pool.share(total_of(|usage| usage.swapped));
         Self {
             guests: guests.iter().map(charge).collect(),
@@ -86,7 +100,7 @@ impl Charges {
     }
 }
 
-/// A VMM can claim any figure, so this saturates.
+/// Adds amounts up. The sum saturates, because a VMM can claim any figure.
 fn sum(amounts: impl IntoIterator<Item = u64>) -> u64 {
     amounts.into_iter().fold(0, u64::saturating_add)
 }

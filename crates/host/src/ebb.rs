@@ -13,7 +13,8 @@ use crate::{Discovery, Setting, Vmm};
 
 impl Discovery for RuntimeDir {
     fn guests(&self) -> Vec<Name> {
-        // If the folder cannot be read for a moment, the guests that are known stay so.
+        // An empty list does no harm if the folder cannot be read for a moment: a guest leaves the
+        // service only when its own task finds that it has gone.
         self.names().unwrap_or_default()
     }
 
@@ -38,7 +39,9 @@ impl Vmm for Client {
         value: Option<u64>,
         time: Duration,
     ) -> Result<(), ClientError> {
-        let (bytes, ttl_ms) = value.map_or((0, 0), |value| (value, time.as_secs() * 1000));
+        // A lease that lasts for no time gives the setting up.
+        let ttl_ms = if value.is_some() { time.as_secs() * 1000 } else { 0 };
+        let bytes = value.unwrap_or(0);
         match setting {
             Setting::Balloon => Self::lease(self, Holder::Policy, Lease { bytes, ttl_ms }).await,
             Setting::Protection => self.protect(Lease { bytes, ttl_ms }).await,

@@ -1,4 +1,5 @@
-//! All that the service knows of one guest.
+//! The service's record of one guest: its measurements, when to poll it, and what the policy is
+//! told of it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,28 +10,35 @@ use ebb_reclaim::{ACTIVE_CPU, Account, Activity, Observation, SETTLE_TIME, Task}
 use tokio::sync::{Notify, mpsc, watch};
 
 use crate::activity::LastActive;
-use crate::leases::Wanted;
-use crate::report::Ledger;
-use crate::{Measurement, Process, Service, Usage, Vmm};
+use crate::decision_log::DecisionLog;
+use crate::leases::RequestedLeases;
+use crate::timing::TICK;
+use crate::{Measurement, Process, Usage, Vmm};
 
+/// The usual time between two polls, which are requests for a VMM's status.
 const POLL_PERIOD: Duration = Duration::from_secs(10);
-/// A poll wakes the guest and its VMM, so it is rare while the guest sleeps or nobody has a use for the reply. The
-/// kernel's figures say when that changes.
+/// The time between two polls while the guest sleeps or nobody has a use for the reply. A poll
+/// wakes the guest and its VMM, whereas the kernel's figures show for free when the guest starts to
+/// work.
 pub(crate) const RARE_POLL_PERIOD: Duration = Duration::from_secs(120);
 /// How often a sleeping guest's CPU time is read, unless its size changes.
 const SLEEPING_CPU_PERIOD: Duration = Duration::from_secs(5);
-/// A guest whose size has changed by this much is measured again, and by eight times as much, polled again.
+/// A guest whose size has changed by this much is measured again.
 const NOTABLE_CHANGE: u64 = 1 << 20;
+/// The last poll of a guest whose size has changed by this much is out of date.
+const STALE_CHANGE: u64 = 8 * NOTABLE_CHANGE;
 
-/// What the service wants of its guests' polls. Each includes those before it.
+/// What the service needs its guests' polls for, which sets how often they are made. Each level
+/// includes those before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Interest {
+    /// Nobody has a use for the replies.
     None,
-    /// Someone is reading its reports, or a need is near.
+    /// Someone is reading the service's reports, or the host may soon need memory.
     Figures,
-    /// Something may be taken from an idle guest.
+    /// The policy may reclaim from idle guests, so it needs their current offers.
     Offers,
-    /// Something may be taken from any guest.
+    /// The guests are over the budget, so the policy may reclaim from any of them.
     Deficit,
 }
 
@@ -38,10 +46,11 @@ pub(crate) enum Interest {
 pub(crate) struct Mailbox {
     pub poll: Arc<Notify>,
     pub orders: mpsc::UnboundedSender<Task>,
-    pub leases: watch::Sender<Wanted>,
+    pub leases: watch::Sender<RequestedLeases>,
 }
 
-/// Times are since the service started.
+/// One guest, as the service's loop and the guest's task share it. Times are since the service
+/// started.
 pub(crate) struct Guest {
     pub pid: u32,
     pub process: Arc<dyn Process>,
@@ -49,27 +58,32 @@ pub(crate) struct Guest {
     pub mailbox: Mailbox,
     /// The VMM's last reply, and when it came.
     pub status: Option<(Status, Duration)>,
-    /// Whether that reply is from the last poll.
+    /// Whether the last poll succeeded, so that `status` is its reply.
     pub is_up: bool,
     /// Whether the last poll got no reply in time.
-    pub is_silent: bool,
+    pub has_timed_out: bool,
     /// When the last poll ended, or `None` while one is in progress.
     pub polled_at: Option<Duration>,
-    /// [`Self::size`] then, less what the service has taken since.
+    /// [`Self::size`] at the last poll, less what the service has reclaimed since.
     pub polled_size: u64,
     pub measurement: Measurement,
-    /// When that was made, and [`Process::resident`] then.
-    measured: (Duration, u64),
+    /// When `measurement` was made.
+    measured_at: Duration,
+    /// [`Process::resident`] when `measurement` was made.
+    measured_resident: u64,
     /// [`Process::resident`] at the last sample.
     pub resident: u64,
     pub last_active: LastActive,
-    /// Whether its VMM is carrying out an order that activity would cancel. Its CPU time then says nothing.
-    pub is_watched: bool,
+    /// Whether the VMM is carrying out an order that activity would cancel. The order itself uses
+    /// CPU time, so the service does not count that as work, and leaves it to the order to notice
+    /// activity.
+    pub is_cpu_exempt: bool,
+    /// The policy's state for this guest.
     pub account: Account,
-    /// The lease on its `memory.low` that its VMM has accepted.
+    /// The `memory.low` that the VMM has accepted a lease on, or 0.
     pub protected: u64,
     pub charge: Charge,
-    pub ledger: Ledger,
+    pub decision_log: DecisionLog,
 }
 
 impl Guest {
@@ -90,16 +104,17 @@ impl Guest {
             mailbox,
             status: None,
             is_up: false,
-            is_silent: false,
+            has_timed_out: false,
             polled_at: None,
             polled_size: 0,
-            measured: (now, resident),
+            measured_at: now,
+            measured_resident: resident,
             resident,
-            is_watched: false,
+            is_cpu_exempt: false,
             account: Account::default(),
             protected: 0,
             charge: Charge::default(),
-            ledger: Ledger::default(),
+            decision_log: DecisionLog::default(),
         }
     }
 
@@ -108,7 +123,8 @@ impl Guest {
         self.status.as_ref().map(|(status, _)| status)
     }
 
-    /// What it has in memory and in swap. Only the guest itself and a trim change that.
+    /// What the guest has in memory and in swap. Offloading does not change this sum: only the
+    /// guest itself and a trim do.
     pub fn size(&self) -> u64 {
         self.resident + self.measurement.usage.swapped
     }
@@ -117,22 +133,21 @@ impl Guest {
         now.saturating_sub(self.last_active.at())
     }
 
-    /// Reads what the kernel says at little cost, and the rest if that shows a change.
+    /// Reads the guest's resident size and CPU time, which is cheap, and makes a full measurement
+    /// if those show a change or activity.
     pub fn sample(&mut self, now: Duration, swap_latency: Duration) {
         let Some(resident) = self.process.resident().filter(|_| !self.vmm.is_withdrawn()) else {
-            // Its task finds out that it has gone.
+            // The guest has gone. A poll makes its task notice that, and remove it from the
+            // service.
             return self.mailbox.poll.notify_one();
         };
         self.resident = resident;
-        let has_changed = resident.abs_diff(self.measured.1) >= NOTABLE_CHANGE;
+        let has_changed = resident.abs_diff(self.measured_resident) >= NOTABLE_CHANGE;
         let is_still = self.account.estimate.activity == Activity::Sleeping && !has_changed;
-        if now
-            >= self.last_active.read_at()
-                + if is_still { SLEEPING_CPU_PERIOD } else { Service::TICK }
-            && !self.is_watched
-        {
+        let cpu_period = if is_still { SLEEPING_CPU_PERIOD } else { TICK };
+        if now >= self.last_active.read_at() + cpu_period && !self.is_cpu_exempt {
             match self.process.cpu() {
-                Some(cpu) => self.last_active.take_cpu(now, cpu),
+                Some(cpu) => self.last_active.record_cpu(now, cpu),
                 None => self.mailbox.poll.notify_one(),
             }
         }
@@ -141,77 +156,94 @@ impl Guest {
         }
     }
 
-    /// Returns `None` if its process has ended.
+    /// Reads all of the kernel's counters for the guest. Returns `None` if its process has ended.
     pub fn measure(&mut self, now: Duration, swap_latency: Duration) -> Option<()> {
-        let before = std::mem::replace(&mut self.measurement, self.process.measure()?).faults.major;
+        let earlier_faults = self.measurement.faults.major;
+        self.measurement = self.process.measure()?;
         self.resident = self.process.resident()?;
-        let (then, _) = std::mem::replace(&mut self.measured, (now, self.resident));
+        let period = (now - self.measured_at).max(SETTLE_TIME);
+        self.measured_at = now;
+        self.measured_resident = self.resident;
         // A guest that is waiting for swap on a disk is at work, though it uses no CPU.
-        let waits = self.measurement.faults.major.saturating_sub(before) as f64
-            * swap_latency.as_secs_f64();
-        if waits > ACTIVE_CPU * (now - then).max(SETTLE_TIME).as_secs_f64() && !self.is_watched {
-            self.last_active.note(now);
+        let faults = self.measurement.faults.major.saturating_sub(earlier_faults);
+        let waited_seconds = faults as f64 * swap_latency.as_secs_f64();
+        if waited_seconds > ACTIVE_CPU * period.as_secs_f64() && !self.is_cpu_exempt {
+            self.last_active.mark_active(now);
         }
         Some(())
     }
 
-    /// Its usage as of the last sample, and its images.
+    /// The guest's usage as of the last sample, and the images that it has open.
     pub fn usage(&self) -> (Usage, &[CachedImage]) {
         let usage = self.measurement.usage;
-        let total = (usage.total + self.resident).saturating_sub(self.measured.1);
+        let total = (usage.total + self.resident).saturating_sub(self.measured_resident);
         (Usage { total, ..usage }, self.last_status().map_or(&[], |status| &status.images))
     }
 
-    /// Whether it has worked or has changed since its last poll, so that its offers are out of date.
+    /// Whether the guest has worked or changed size since its last poll, so that its offers are out
+    /// of date.
     fn is_stale(&self) -> bool {
-        self.polled_at.is_none_or(|then| {
-            then < self.last_active.at()
-                || self.size().abs_diff(self.polled_size) >= 8 * NOTABLE_CHANGE
+        self.polled_at.is_none_or(|polled_at| {
+            polled_at < self.last_active.at()
+                || self.size().abs_diff(self.polled_size) >= STALE_CHANGE
         })
     }
 
-    /// Whether an order should wait for its next poll. A guest that keeps changing gets one after each poll all the same.
-    fn is_awaited(&self, now: Duration) -> bool {
-        let is_recent = |then| then >= self.last_active.at() && now < then + 2 * Service::TICK;
+    /// Whether orders should wait for the next poll, because the guest is idle and its last poll is
+    /// out of date. A poll that has just ended is always good enough, so that a guest whose size
+    /// keeps changing still gets orders.
+    fn needs_fresh_poll(&self, now: Duration) -> bool {
+        let is_recent = |then| then >= self.last_active.at() && now < then + 2 * TICK;
         self.idle_time(now) >= SETTLE_TIME
             && self.is_stale()
             && !self.polled_at.is_some_and(is_recent)
     }
 
-    /// Has it polled if that is due.
+    /// Tells the guest's task to poll the VMM, if that is due and no poll is in progress.
     pub fn poll_if_due(&mut self, now: Duration, interest: Interest) {
-        let Some(then) = self.polled_at else { return };
-        let is_at_work = self.idle_time(now) < SETTLE_TIME;
-        let balloon = self.account.leases.balloon;
-        let footprint = self.measurement.held + self.measurement.usage.swapped;
-        // Only the guest can say that a balloon leaves it short.
-        let may_be_short = balloon > 0
-            && self.last_status().is_some_and(|it| footprint + balloon > it.memory_bytes / 2);
-        let period = match self.account.estimate.activity {
-            _ if self.last_active.is_in_doubt() => Duration::ZERO,
-            _ if is_at_work && may_be_short => Service::TICK,
-            _ if is_at_work && interest == Interest::Deficit => SETTLE_TIME,
-            _ if !is_at_work && interest >= Interest::Offers && self.is_stale() => Duration::ZERO,
-            _ if interest == Interest::None && self.is_up => RARE_POLL_PERIOD,
-            Activity::Sleeping
-                if !self.is_stale() && then > self.last_active.at() + POLL_PERIOD =>
-            {
-                RARE_POLL_PERIOD
-            }
-            _ => POLL_PERIOD,
-        };
-        // A guest that is booting has no statistics yet.
-        let lacks_statistics = self.status.as_ref().filter(|(it, _)| it.statistics.is_none());
-        let uptime = lacks_statistics.filter(|_| interest > Interest::None).map(|(it, at)| {
-            Duration::from_secs(it.uptime_seconds).saturating_add(then.saturating_sub(*at))
-        });
-        let period = uptime.map_or(period, |uptime| period.min(uptime.max(Service::TICK)));
-        if now >= then + period {
+        let Some(polled_at) = self.polled_at else { return };
+        if now >= polled_at + self.poll_period(now, polled_at, interest) {
             self.polled_at = None;
             self.mailbox.poll.notify_one();
         }
     }
 
+    /// How long after the last poll, which ended at `polled_at`, the next one is due.
+    fn poll_period(&self, now: Duration, polled_at: Duration, interest: Interest) -> Duration {
+        let is_at_work = self.idle_time(now) < SETTLE_TIME;
+        let balloon = self.account.leases.balloon;
+        let footprint = self.measurement.held + self.measurement.usage.swapped;
+        // Only the guest's own statistics can show that its balloon leaves it short of memory.
+        let may_be_short = balloon > 0
+            && self.last_status().is_some_and(|it| footprint + balloon > it.memory_bytes / 2);
+        let period = match self.account.estimate.activity {
+            _ if self.last_active.needs_confirmation() => Duration::ZERO,
+            _ if is_at_work && may_be_short => TICK,
+            _ if is_at_work && interest == Interest::Deficit => SETTLE_TIME,
+            _ if !is_at_work && interest >= Interest::Offers && self.is_stale() => Duration::ZERO,
+            _ if interest == Interest::None && self.is_up => RARE_POLL_PERIOD,
+            Activity::Sleeping
+                if !self.is_stale() && polled_at > self.last_active.at() + POLL_PERIOD =>
+            {
+                RARE_POLL_PERIOD
+            }
+            _ => POLL_PERIOD,
+        };
+        match &self.status {
+            // A guest that is booting has no statistics yet. Waiting for as long as it has been up
+            // finds them soon, and backs off if it never gives any.
+            Some((status, received))
+                if status.statistics.is_none() && interest > Interest::None =>
+            {
+                let uptime = Duration::from_secs(status.uptime_seconds)
+                    .saturating_add(polled_at.saturating_sub(*received));
+                period.min(uptime.max(TICK))
+            }
+            _ => period,
+        }
+    }
+
+    /// What the policy is told of the guest.
     pub fn observation(&self, now: Duration) -> Observation {
         let measurement = &self.measurement;
         let status = self.last_status();
@@ -222,7 +254,8 @@ impl Guest {
         let woken_ago = |(status, received): &(Status, Duration)| {
             Some(Duration::from_millis(status.paging.woken_ms_ago?).saturating_add(now - *received))
         };
-        // Another VMM does not name its images. What is mapped may be one that others use too, or that VMM's own code.
+        // Other VMMs do not report their images. So all mapped page cache counts as shared: it may
+        // be an image that other guests use too, or the VMM's own code.
         let is_managed = self.vmm.kind().is_some();
         let shared = if is_managed { measurement.mapped_cache } else { self.charge.shared_bytes };
         let cache = measurement.usage.cache;
@@ -245,8 +278,10 @@ impl Guest {
             takes_orders: fresh.is_some_and(|status| {
                 status.state == State::Running && status.obstacle().is_none()
             }),
+            // Other VMMs end no lease by themselves, so nothing would lift a `memory.high` if the
+            // service were killed.
             takes_limit: !is_managed && measurement.has_own_cgroup,
-            is_awaited: self.is_up && self.is_awaited(now),
+            is_awaited: self.is_up && self.needs_fresh_poll(now),
             has_init: fresh.is_some_and(Status::can_trim_itself),
             swap_obstacle: status.and_then(Status::obstacle).or(measurement.offload_obstacle),
             growth: self.size().saturating_sub(self.polled_size),
@@ -254,18 +289,25 @@ impl Guest {
         }
     }
 
-    /// Hands the policy's leases to its task.
-    pub fn send_leases(&self, now: Duration) {
-        let mut leases = self.account.leases;
-        if !self.measurement.has_own_cgroup {
-            leases.protection = 0;
+    /// Hands the policy's leases to the guest's task, once the VMM has answered a poll.
+    pub fn request_leases(&self, now: Duration) {
+        if self.status.is_none() {
+            return;
         }
-        // This is rounded so that it does not change with every step.
-        let size = |growth| (self.resident + growth) / NOTABLE_CHANGE * NOTABLE_CHANGE;
-        leases.growth = leases.growth.map(size);
-        let wanted = (leases, self.idle_time(now) < SETTLE_TIME);
-        if self.status.is_some() {
-            self.mailbox.leases.send_if_modified(|sent| std::mem::replace(sent, wanted) != wanted);
-        }
+        let leases = self.account.leases;
+        // The policy says how much the guest may grow by, and `memory.high` is the size that it may
+        // grow to. That is rounded so that it does not change with every step.
+        let size_after = |growth| (self.resident + growth) / NOTABLE_CHANGE * NOTABLE_CHANGE;
+        let requested = RequestedLeases {
+            balloon: leases.balloon,
+            memory_low: if self.measurement.has_own_cgroup { leases.protection } else { 0 },
+            memory_high: leases.growth.map(size_after),
+            fetch_limit: leases.fetch,
+            oom_score: leases.oom_score,
+            is_at_work: self.idle_time(now) < SETTLE_TIME,
+        };
+        self.mailbox
+            .leases
+            .send_if_modified(|sent| std::mem::replace(sent, requested) != requested);
     }
 }

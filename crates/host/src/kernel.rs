@@ -15,7 +15,7 @@ pub trait Kernel: Send + Sync {
     /// What this host lacks, whichever guests it runs.
     fn gaps(&self) -> Vec<Gap>;
 
-    /// The number of its CPUs, and of those that have nothing to do at this moment.
+    /// The number of the host's CPUs, and the number of them that are idle at this moment.
     fn cpus(&self) -> (usize, usize);
 
     /// The host's memory, as it applies to guests under this cgroup.
@@ -24,10 +24,10 @@ pub trait Kernel: Send + Sync {
     /// The host's swap.
     fn swap(&self) -> Swap;
 
-    /// zram's own memory.
+    /// The memory that zram takes up.
     fn pool(&self) -> Pool;
 
-    /// How many processes its OOM killer has ended since it booted.
+    /// How many processes the OOM killer has ended since the host booted.
     fn oom_kills(&self) -> u64;
 
     /// A handle on a VMM's process.
@@ -48,16 +48,18 @@ pub struct HostMemory {
 /// A VMM's process. A method that returns `None` has found that the process has ended.
 #[async_trait]
 pub trait Process: Send + Sync {
-    /// What its cgroup is charged, or else its resident size. This is the cheapest sign that its memory has changed.
+    /// The `memory.current` of the process's own cgroup, or its resident size if it has none. This
+    /// is the cheapest way to notice that its memory has changed.
     fn resident(&self) -> Option<u64>;
 
-    /// The CPU time that it has used. This is the cheapest sign that it is at work.
+    /// The CPU time that the process has used. This is the cheapest way to notice that the guest is
+    /// at work.
     fn cpu(&self) -> Option<Duration>;
 
-    /// All of its counters.
+    /// Reads all of the process's counters.
     fn measure(&self) -> Option<Measurement>;
 
-    /// The cgroup that it was in at the last measurement, which it may share with others.
+    /// The cgroup that the process was in at the last measurement, which it may share with others.
     fn cgroup(&self) -> Option<Cgroup> {
         None
     }
@@ -68,28 +70,30 @@ pub trait Process: Send + Sync {
     /// Drops up to this many bytes of page cache from its cgroup.
     async fn drop_cache(&self, bytes: u64) -> io::Result<Freed>;
 
-    /// Whether the OOM killer has ended it, or `None` if it has left no cgroup that says.
+    /// Whether the OOM killer has ended the process, or `None` if it has left no cgroup whose
+    /// `memory.events` could say.
     fn was_oom_killed(&self) -> Option<bool> {
         None
     }
 
-    /// Removes what it has left behind, once it has ended.
+    /// Removes the cgroup that the process has left behind, once it has ended.
     fn clean_up(&self) {}
 }
 
 /// What reclaim from a cgroup has achieved.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Freed {
-    /// The memory that it has freed.
+    /// The memory that was freed.
     pub bytes: u64,
-    /// The CPU time that it took.
+    /// The CPU time that the reclaim took.
     pub cpu: Duration,
 }
 
 /// The kernel's figures for one VMM's process at one moment.
 #[derive(Clone, Debug, Default)]
 pub struct Measurement {
-    /// Its anonymous, shared and hugetlb memory. The program's text is left out, since all VMMs share that.
+    /// The process's anonymous, shared and hugetlb memory. The program's text is left out, because
+    /// all VMMs share it.
     pub held: u64,
     /// All that the kernel charges to it.
     pub usage: Usage,
@@ -97,7 +101,8 @@ pub struct Measurement {
     pub swap_cache: u64,
     /// The part of its page cache that some process has mapped.
     pub mapped_cache: u64,
-    /// Its refaults since it was first measured. They are estimated where the kernel does not count them.
+    /// Its refaults since it was first measured. They are estimated where the kernel does not count
+    /// them.
     pub faults: Faults,
     /// The kernel's own count of its major faults.
     pub major_faults: u64,
@@ -107,7 +112,7 @@ pub struct Measurement {
     pub stall: Option<Duration>,
     /// Whether it has a cgroup to itself.
     pub has_own_cgroup: bool,
-    /// Why it cannot be offloaded, even if there is swap.
+    /// Why the guest cannot be offloaded, even if the host has swap.
     pub offload_obstacle: Option<Reason>,
     /// What the service has to do without for this guest.
     pub gaps: Vec<Gap>,

@@ -1,79 +1,125 @@
-//! Keeps one guest's leases as the policy wants them.
+//! Takes, renews and gives up the leases that the service's loop requests for one guest.
 //!
-//! This runs apart from the guest's polls. Those wait for page table walks and for swap, so they are slowest just
-//! when the guest most needs its protection.
+//! This runs concurrently with the guest's polls. A poll waits for page table walks and for swap,
+//! so it is slowest just when the guest most needs its `memory.low` renewed.
 
 use std::time::Duration;
 
 use ebb_api::{ClientError, Lease, Name};
-use ebb_reclaim::{LEASE_TIME, Leases};
+use ebb_reclaim::LEASE_TIME;
 use strum::VariantArray;
 use tokio::sync::watch::Receiver;
 use tokio::time::{Instant, timeout_at};
 
-use crate::shared::Shared;
-use crate::{Gap, Setting, Vmm};
+use crate::gaps::{Gap, GapWarnings};
+use crate::{Setting, Vmm};
 
-/// A guest's leases, and whether it is at work. The limit on growth has become the size that it may grow to.
-pub(crate) type Wanted = (Leases, bool);
+/// The leases that a guest's VMM is to hold. The default is to hold none. Amounts are in bytes.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct RequestedLeases {
+    /// The balloon's target, or 0 for no lease.
+    pub balloon: u64,
+    /// The cgroup's `memory.low`, or 0 for no lease.
+    pub memory_low: u64,
+    /// The cgroup's `memory.high`.
+    pub memory_high: Option<u64>,
+    /// The most that the VMM may fetch from swap ahead of the guest's faults.
+    pub fetch_limit: Option<u64>,
+    /// The VMM's `oom_score_adj`.
+    pub oom_score: Option<u16>,
+    /// Whether the guest is at work, which shortens the leases on its balloon and on fetching.
+    pub is_at_work: bool,
+}
 
-/// A setting's value and the time of its lease. Each renewal wakes the VMM, so only what a guest or its neighbours
-/// could feel gets a short one.
-fn lease_of(setting: Setting, (leases, is_at_work): Wanted) -> Option<(u64, Duration)> {
-    let long = Duration::from_millis(Lease::MAX_TTL_MS);
-    let time = if is_at_work { LEASE_TIME } else { long };
-    match setting {
-        Setting::Balloon => (leases.balloon > 0).then_some((leases.balloon, time)),
-        Setting::Protection => (leases.protection > 0).then_some((leases.protection, LEASE_TIME)),
-        Setting::Growth => leases.growth.map(|bytes| (bytes, LEASE_TIME)),
-        // The VMM counts this down as it fetches, and a renewal fills it up again.
-        Setting::Fetch => leases.fetch.map(|bytes| (bytes, if bytes > 0 { time } else { long })),
-        Setting::OomScore => leases.oom_score.map(|score| (score.into(), long)),
+/// The value of one lease, and how long it lasts without a renewal.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Terms {
+    value: u64,
+    ttl: Duration,
+}
+
+/// A lease that has been sent to the VMM. One whose request failed counts too, because the request
+/// may still have had its effect.
+#[derive(Clone, Copy)]
+struct Sent {
+    terms: Terms,
+    renew_at: Instant,
+}
+
+impl RequestedLeases {
+    /// Returns the lease on one setting, if there is to be one. Each renewal wakes the VMM, so a
+    /// lease is short only if the guest or its neighbours would suffer from a stale value.
+    fn terms(&self, setting: Setting) -> Option<Terms> {
+        let long = Duration::from_millis(Lease::MAX_TTL_MS);
+        let short_if_at_work = if self.is_at_work { LEASE_TIME } else { long };
+        let unless_zero = |bytes: u64| (bytes > 0).then_some(bytes);
+        let (value, ttl) = match setting {
+            Setting::Balloon => (unless_zero(self.balloon)?, short_if_at_work),
+            Setting::Protection => (unless_zero(self.memory_low)?, LEASE_TIME),
+            Setting::Growth => (self.memory_high?, LEASE_TIME),
+            // The VMM counts the limit down as it fetches, and each renewal resets it.
+            Setting::Fetch => match self.fetch_limit? {
+                0 => (0, long),
+                bytes => (bytes, short_if_at_work),
+            },
+            Setting::OomScore => (self.oom_score?.into(), long),
+        };
+        Some(Terms { value, ttl })
     }
 }
 
-/// Returns when the sender of `wanted` has been dropped, and the leases have been given up.
+/// Keeps the VMM's leases as `requests` has them. Once the sender of `requests` has been dropped,
+/// this gives every lease up and returns.
+///
+/// `on_protected` is called with the `memory.low` that the VMM has accepted, or with 0 for none.
 pub(crate) async fn renew(
-    shared: &Shared,
     name: &Name,
     vmm: &dyn Vmm,
-    mut wanted: Receiver<Wanted>,
+    mut requests: Receiver<RequestedLeases>,
+    warnings: &GapWarnings,
+    on_protected: impl Fn(u64),
 ) {
-    // For each setting, what was last asked for, and when to renew that. A request that fails may still have had effect.
-    let mut held = [None::<((u64, Duration), Instant)>; Setting::VARIANTS.len()];
+    let mut sent = [None::<Sent>; Setting::VARIANTS.len()];
     let mut is_open = true;
     while is_open {
-        is_open = match held.iter().flatten().map(|&(_, due)| due).min() {
-            Some(due) => !matches!(timeout_at(due, wanted.changed()).await, Ok(Err(_))),
-            None => wanted.changed().await.is_ok(),
+        is_open = match sent.iter().flatten().map(|sent| sent.renew_at).min() {
+            Some(due) => timeout_at(due, requests.changed()).await.unwrap_or(Ok(())).is_ok(),
+            None => requests.changed().await.is_ok(),
         };
-        let all = if is_open { *wanted.borrow_and_update() } else { Wanted::default() };
-        for (&setting, held) in Setting::VARIANTS.iter().zip(&mut held) {
-            let lease = lease_of(setting, all);
-            if lease == held.map(|(lease, _)| lease)
-                && held.is_none_or(|(_, due)| Instant::now() < due)
-            {
+        let requested =
+            if is_open { *requests.borrow_and_update() } else { RequestedLeases::default() };
+        for (&setting, sent) in Setting::VARIANTS.iter().zip(&mut sent) {
+            let terms = requested.terms(setting);
+            let is_unchanged = terms == sent.map(|sent| sent.terms);
+            if is_unchanged && sent.is_none_or(|sent| Instant::now() < sent.renew_at) {
                 continue;
             }
-            *held = lease.map(|(value, time)| ((value, time), Instant::now() + time / 3));
-            let (value, time) = lease.unzip();
-            let outcome = vmm.lease(setting, value, time.unwrap_or_default()).await;
+            *sent = terms.map(|terms| Sent { terms, renew_at: Instant::now() + terms.ttl / 3 });
+            let value = terms.map(|terms| terms.value);
+            let ttl = terms.map_or(Duration::ZERO, |terms| terms.ttl);
+            let outcome = vmm.lease(setting, value, ttl).await;
             if setting == Setting::Protection {
-                let protected = value.filter(|_| outcome.is_ok()).unwrap_or(0);
-                shared.with_guest(name, |guest| guest.protected = protected);
+                on_protected(value.filter(|_| outcome.is_ok()).unwrap_or(0));
             }
             let Err(error) = outcome else { continue };
             tracing::debug!("{error}");
-            let gap = match setting {
-                Setting::Protection if vmm.kind().is_some() => Gap::ManagedProtection,
-                Setting::Protection => Gap::Protection,
-                Setting::OomScore => Gap::OomScore,
-                Setting::Growth => Gap::Limit,
-                Setting::Balloon | Setting::Fetch => continue,
-            };
-            if matches!(error, ClientError::Refused(..)) && !vmm.is_withdrawn() {
-                shared.notices.warn_once(gap, Some(name));
+            if matches!(error, ClientError::Refused(..))
+                && let Some(gap) = gap_if_refused(setting, vmm)
+                && !vmm.is_withdrawn()
+            {
+                warnings.warn_once(gap, Some(name));
             }
         }
+    }
+}
+
+/// What the operator is warned of when a VMM refuses a lease on this setting.
+fn gap_if_refused(setting: Setting, vmm: &dyn Vmm) -> Option<Gap> {
+    match setting {
+        Setting::Protection if vmm.kind().is_some() => Some(Gap::ManagedProtection),
+        Setting::Protection => Some(Gap::Protection),
+        Setting::OomScore => Some(Gap::OomScore),
+        Setting::Growth => Some(Gap::Limit),
+        Setting::Balloon | Setting::Fetch => None,
     }
 }

@@ -4,24 +4,27 @@ use std::time::Duration;
 
 use crate::Kernel;
 
-/// A kill that is older than twice this cannot be that of a guest which has just gone.
+/// How often the kernel's count of OOM kills is sampled. A kill is attributed to a guest that has
+/// gone only within two of these periods.
 const SAMPLE_PERIOD: Duration = Duration::from_secs(10);
 
 /// The host's OOM kills.
 #[derive(Default)]
-pub(crate) struct Kills {
+pub(crate) struct OomKills {
     /// Guests that the OOM killer has ended.
     pub guests: u64,
-    /// The kernel's count at the last two samples, plus the kills of guests since. The older is first.
+    /// The kills that cannot be those of a guest that goes now: the kernel's count at each of the
+    /// last two samples, plus the kills attributed to guests since. The older sample is first.
     explained: [u64; 2],
     next_sample: Option<Duration>,
 }
 
-impl Kills {
+impl OomKills {
     pub fn sample(&mut self, now: Duration, kernel: &dyn Kernel) {
         if self.next_sample.is_none_or(|due| now >= due) {
             let count = kernel.oom_kills();
-            self.explained = [self.next_sample.map_or(count, |_| self.explained[1]), count];
+            let is_first = self.next_sample.is_none();
+            self.explained = [if is_first { count } else { self.explained[1] }, count];
             self.next_sample = Some(now + SAMPLE_PERIOD);
         }
     }
@@ -31,6 +34,7 @@ impl Kills {
         kernel.oom_kills() > self.explained[0]
     }
 
+    /// Counts a guest as killed, so that the same kill is not attributed to another.
     pub fn add_guest(&mut self) {
         self.guests += 1;
         self.explained[0] += 1;

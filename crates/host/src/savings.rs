@@ -3,7 +3,8 @@
 use ebb_api::{GuestReport, HostReport};
 use ebb_units::Size;
 
-/// One line for each guest that something could be taken from, and then one that sums them up.
+/// Returns the log lines of a dry run: one for each guest that could give up at least 1 MiB, and
+/// then the total.
 pub fn savings(host: &HostReport) -> Vec<String> {
     let amounts = |trim, park| {
         format!("{} by trimming and {} by moving sleeping memory to swap", Size(trim), Size(park))

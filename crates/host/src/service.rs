@@ -1,4 +1,5 @@
-//! The one loop for the host: find the guests, measure them, run the policy, and hand its orders to their tasks.
+//! The service's loop: find the guests, measure them, run the policy, and hand its orders and
+//! leases to the guests' tasks.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -7,28 +8,24 @@ use std::time::Duration;
 
 use ebb_api::{Explanation, HostReport, Name};
 use ebb_cgroup::{Cgroup, NotFound};
-use ebb_reclaim::{Action, Decision, HostState, Policy, SETTLE_TIME, Settings};
+use ebb_reclaim::{Decision, HostState, Policy, SETTLE_TIME, Settings, Task};
 use parking_lot::Mutex;
-use strum::VariantArray;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::budget::{Capacity, common_parent};
+use crate::gaps::GapWarnings;
 use crate::guest::{Guest, Interest, RARE_POLL_PERIOD};
 use crate::linux::Linux;
-use crate::notices::Notices;
 use crate::parent::Parent;
-use crate::report::host_need;
 use crate::shared::{Shared, State};
+use crate::timing::{self, FAST_TICK, MIN_TICK};
 use crate::warnings::BudgetWarnings;
-use crate::{Budget, Charges, Discovery, Kernel, Manager, watcher};
+use crate::{Budget, Charges, Discovery, Kernel, Manager, guest_task, report};
 
-/// The time between two steps while the guests keep going over the budget.
-const FAST_TICK: Duration = Duration::from_millis(100);
-/// The end of an order does not bring two steps closer together than this.
-const MIN_TICK: Duration = Duration::from_millis(20);
-/// How long the guests' tasks get to give up their leases. A lease that is left expires by itself.
+/// How long the guests' tasks get to give up their leases when the service stops. Any lease that is
+/// left expires by itself.
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The service's settings.
@@ -36,7 +33,8 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Options {
     /// What the guests may hold together.
     pub budget: Budget,
-    /// A guest that has been idle for this long gives up all that it can, even if the host has room.
+    /// A guest that has been idle for this long gives up all that it can, even if the host has
+    /// room.
     pub reclaim_idle: Option<Duration>,
     /// Decide and report, but change nothing.
     pub is_dry_run: bool,
@@ -44,30 +42,34 @@ pub struct Options {
     pub parent_cgroup: Option<PathBuf>,
 }
 
-/// One host's service. It keeps nothing that it could not find out again.
+/// One host's service. It stores nothing: after a restart it finds and measures the guests again.
 pub struct Service {
     discovery: Box<dyn Discovery>,
     options: Options,
     shared: Arc<Shared>,
-    ticker: Mutex<Ticker>,
+    loop_state: Mutex<LoopState>,
 }
 
-/// What only [`Service::tick`] changes.
+/// The state that only [`Service::tick`] changes.
 #[derive(Default)]
-struct Ticker {
+struct LoopState {
+    /// Each guest's task.
     tasks: BTreeMap<Name, JoinHandle<()>>,
     parent: Option<Parent>,
     warnings: BudgetWarnings,
-    /// When the guests and the swap are next looked for.
-    next_survey: Duration,
+    /// When the service next looks for new guests.
+    next_discovery: Duration,
+    /// Until this time, steps are only [`FAST_TICK`] apart.
     fast_until: Duration,
-    /// The earliest and the latest time for the next step.
-    next: [Duration; 2],
+    /// The earliest time for the next step, if an order ends.
+    earliest_step: Duration,
+    /// The time of the next step otherwise.
+    latest_step: Duration,
 }
 
 impl Service {
     /// The longest time between two steps.
-    pub const TICK: Duration = Duration::from_secs(1);
+    pub const TICK: Duration = timing::TICK;
 
     /// The service for this Linux host, and for the guests that `manager` finds.
     pub fn for_this_host(manager: Arc<Manager>, options: &Options) -> Result<Self, NotFound> {
@@ -83,75 +85,93 @@ impl Service {
         let Options { reclaim_idle, is_dry_run, .. } = *options;
         let parent = options.parent_cgroup.as_deref().map(Cgroup::find).transpose()?;
         let parent = parent.filter(|_| !is_dry_run).map(Parent::new);
-        let notices = Notices::default();
-        kernel.gaps().into_iter().for_each(|gap| notices.warn_once(gap, None));
+        let gap_warnings = GapWarnings::default();
+        kernel.gaps().into_iter().for_each(|gap| gap_warnings.warn_once(gap, None));
         let policy = Policy::new(Settings { reclaim_idle, is_dry_run });
         let shared = Arc::new(Shared {
             kernel,
             is_dry_run,
-            notices,
+            gap_warnings,
             started: Instant::now(),
             is_stopping: watch::Sender::new(false),
-            has_news: Notify::new(),
+            order_ended: Notify::new(),
             state: Mutex::new(State { policy, ..State::default() }),
         });
-        let ticker = Mutex::new(Ticker { parent, ..Ticker::default() });
-        Ok(Self { discovery, options: options.clone(), shared, ticker })
+        let loop_state = Mutex::new(LoopState { parent, ..LoopState::default() });
+        Ok(Self { discovery, options: options.clone(), shared, loop_state })
     }
 
-    /// Has `listener` called with each decision. It must not call back into the service.
+    /// Registers a function to call with each decision. It runs with the state locked, so it must
+    /// not call back into the service.
     pub fn on_decision(&self, listener: impl Fn(&Name, Decision) + Send + Sync + 'static) {
         self.shared.state.lock().listener = Some(Box::new(listener));
     }
 
     /// Waits until [`Self::tick`] should be called again.
     pub async fn until_next_tick(&self) {
-        let [earliest, due] = self.ticker.lock().next.map(|time| self.shared.started + time);
-        if timeout_at(due, self.shared.has_news.notified()).await.is_ok() {
+        let started = self.shared.started;
+        let (earliest, due) = {
+            let loop_state = self.loop_state.lock();
+            (started + loop_state.earliest_step, started + loop_state.latest_step)
+        };
+        if timeout_at(due, self.shared.order_ended.notified()).await.is_ok() {
             sleep_until(earliest).await;
         }
     }
 
-    /// Takes one step, and returns the guests that have gone. This reads only figures that the kernel gives without
-    /// waiting.
+    /// Takes one step of the loop, and returns the names of the guests that have gone since the
+    /// last. This never waits for a guest or its VMM.
     pub fn tick(&self) -> Vec<Name> {
-        let ticker = &mut *self.ticker.lock();
+        let loop_state = &mut *self.loop_state.lock();
         let state = &mut *self.shared.state.lock();
         let now = self.shared.now();
         let kernel = &*self.shared.kernel;
-        let gone = ticker.tasks.extract_if(.., |_, task| task.is_finished());
+        let gone = loop_state.tasks.extract_if(.., |_, task| task.is_finished());
         let gone = gone.map(|(name, _)| name).collect();
-        if now >= ticker.next_survey {
-            ticker.next_survey = now + Self::TICK;
+        if now >= loop_state.next_discovery {
+            loop_state.next_discovery = now + Self::TICK;
             for name in self.discovery.guests() {
-                ticker.tasks.entry(name).or_insert_with_key(|name| {
+                loop_state.tasks.entry(name).or_insert_with_key(|name| {
                     let vmm = self.discovery.connect(name);
-                    tokio::spawn(watcher::watch(Arc::clone(&self.shared), name.clone(), vmm))
+                    tokio::spawn(guest_task::run(Arc::clone(&self.shared), name.clone(), vmm))
                 });
             }
-            state.kills.sample(now, kernel);
+            state.oom_kills.sample(now, kernel);
         }
+
         state.swap = kernel.swap();
         let charges = state.measure(now, kernel);
         self.update_capacity(state, &charges);
-        if self.run_policy(now, state, &charges) && state.policy.need().deficit > 0 {
-            ticker.fast_until = now + SETTLE_TIME;
+        let orders = self.run_policy(now, state, &charges);
+        self.dispatch(now, state, &orders);
+
+        let has_sent_orders = !orders.is_empty() && !self.options.is_dry_run;
+        if has_sent_orders && state.policy.need().deficit > 0 {
+            loop_state.fast_until = now + SETTLE_TIME;
         }
-        let period = if now < ticker.fast_until { FAST_TICK } else { Self::TICK };
-        ticker.next = [now + MIN_TICK, now + period];
-        if let Some(parent) = &mut ticker.parent {
-            parent.follow(state.guests.values(), state.capacity.memory.total, &self.shared.notices);
+        let period = if now < loop_state.fast_until { FAST_TICK } else { Self::TICK };
+        loop_state.earliest_step = now + MIN_TICK;
+        loop_state.latest_step = now + period;
+        if let Some(parent) = &mut loop_state.parent {
+            parent.follow(
+                state.guests.values(),
+                state.capacity.memory.total,
+                &self.shared.gap_warnings,
+            );
         }
-        ticker.warnings.check(now, state, charges.total.saturating_sub(charges.cache));
+        loop_state.warnings.check(now, state, charges.total.saturating_sub(charges.cache));
         gone
     }
 
+    /// Works out the budget in force from the host's memory and the guests' common cgroup limit.
     fn update_capacity(&self, state: &mut State, charges: &Charges) {
-        // A guest with no cgroup of its own may have been started anywhere, and must not hide the others' limit.
+        // A guest with no cgroup of its own may have been started anywhere. Counting it would move
+        // the common parent up, above the limit that the other guests are under.
         let own = state.guests.values().filter(|guest| guest.measurement.has_own_cgroup);
         let common = common_parent(own.filter_map(|guest| guest.process.cgroup()));
         let Some(mut memory) = self.shared.kernel.memory(common.as_ref()) else { return };
-        // What such a guest holds outside that limit comes on top of it.
+        // What guests outside the common parent hold does not count towards its limit, so it is
+        // added.
         let is_outside = |guest: &&Guest| {
             let both = guest.process.cgroup().zip(common.as_ref());
             both.is_some_and(|(cgroup, common)| !cgroup.path().starts_with(common.path()))
@@ -162,9 +182,10 @@ impl Service {
         state.capacity = Capacity::new(self.options.budget, memory, charges);
     }
 
-    /// Returns whether it has given any order.
-    fn run_policy(&self, now: Duration, state: &mut State, charges: &Charges) -> bool {
-        let State { guests, policy, swap, capacity, listener, read_at, .. } = state;
+    /// Tells the policy what has been measured, and returns its orders. The policy leaves each
+    /// guest's leases and decisions in the guest's account.
+    fn run_policy(&self, now: Duration, state: &mut State, charges: &Charges) -> Vec<Task> {
+        let State { guests, policy, swap, capacity, .. } = state;
         let (cpus, idle_cpus) = self.shared.kernel.cpus();
         let host = HostState {
             budget: capacity.budget,
@@ -182,41 +203,51 @@ impl Service {
             policy.observe(now, &mut guest.account, seen);
             accounts.push(&mut guest.account);
         }
-        let tasks = policy.step(now, &host, &mut accounts);
+        policy.step(now, &host, &mut accounts)
+    }
 
-        let need = policy.need();
+    /// Logs the policy's decisions, and hands each guest's task its poll, leases and orders.
+    fn dispatch(&self, now: Duration, state: &mut State, orders: &[Task]) {
+        let interest = self.interest(now, state);
         let is_dry_run = self.options.is_dry_run;
-        let interest = if need.deficit > 0 {
+        for (index, (name, guest)) in state.guests.iter_mut().enumerate() {
+            guest.poll_if_due(now, interest);
+            for decision in guest.account.decisions.drain(..) {
+                guest.decision_log.record(now, name, decision, is_dry_run);
+                if let Some(listener) = &state.listener {
+                    listener(name, decision);
+                }
+            }
+            if is_dry_run {
+                continue;
+            }
+            guest.request_leases(now);
+            for &order in orders.iter().filter(|order| order.guest == index) {
+                // A guest's task receives orders for as long as the guest is in the service.
+                let _ = guest.mailbox.orders.send(order);
+            }
+        }
+    }
+
+    /// What the guests' polls are needed for at present.
+    fn interest(&self, now: Duration, state: &State) -> Interest {
+        let need = state.policy.need();
+        let has_reader = state.read_at.is_some_and(|then| now < then + RARE_POLL_PERIOD);
+        if need.deficit > 0 {
             Interest::Deficit
         } else if need.bytes > 0 || self.options.reclaim_idle.is_some() {
             Interest::Offers
-        } else if !need.is_far_off() || read_at.is_some_and(|then| now < then + RARE_POLL_PERIOD) {
+        } else if !need.is_far_off() || has_reader {
             Interest::Figures
         } else {
             Interest::None
-        };
-        for (index, (name, guest)) in guests.iter_mut().enumerate() {
-            guest.poll_if_due(now, interest);
-            for decision in guest.account.decisions.drain(..) {
-                guest.ledger.record(now, name, decision, is_dry_run);
-                listener.iter().for_each(|listener| listener(name, decision));
-            }
-            if !is_dry_run {
-                guest.send_leases(now);
-                // A guest's task takes orders for as long as the guest is in the service.
-                tasks
-                    .iter()
-                    .filter(|task| task.guest == index)
-                    .for_each(|&task| _ = guest.mailbox.orders.send(task));
-            }
         }
-        !tasks.is_empty() && !is_dry_run
     }
 
-    /// Gives every lease up, and stops watching.
+    /// Gives every lease up, and ends the guests' tasks.
     pub async fn stop(&self) {
         self.shared.is_stopping.send_replace(true);
-        let Ticker { tasks, .. } = std::mem::take(&mut *self.ticker.lock());
+        let LoopState { tasks, .. } = std::mem::take(&mut *self.loop_state.lock());
         let deadline = Instant::now() + STOP_TIMEOUT;
         for task in tasks.into_values() {
             let _ = timeout_at(deadline, task).await;
@@ -227,11 +258,8 @@ impl Service {
     pub fn explain(&self, name: &Name) -> Option<Explanation> {
         let mut state = self.shared.state.lock();
         state.read_at = Some(self.shared.now());
-        Some(state.guests.get(name)?.explain(
-            self.shared.now(),
-            &state.policy,
-            self.options.is_dry_run,
-        ))
+        let guest = state.guests.get(name)?;
+        Some(report::explain(self.shared.now(), guest, &state.policy, self.options.is_dry_run))
     }
 
     /// What the guests may cost, as of the last step.
@@ -246,30 +274,6 @@ impl Service {
         let state = &mut *self.shared.state.lock();
         state.read_at = Some(now);
         let charges = state.measure(now, &*self.shared.kernel);
-        let capacity = state.capacity;
-        let cost = |&action: &Action| Some((action.into(), state.policy.measured_cost(action)?));
-        let guests = || state.guests.values();
-        HostReport {
-            budget: capacity.limited(capacity.budget),
-            resident: guests().map(|guest| guest.measurement.held).sum(),
-            charged: charges.total,
-            need: host_need(state.policy.need()),
-            costs: Action::VARIANTS.iter().filter_map(cost).collect(),
-            oom_killed: state.kills.guests,
-            minimums: state.minimums(),
-            configured: guests()
-                .filter_map(Guest::last_status)
-                .map(|status| status.memory_bytes)
-                .sum(),
-            memory: capacity.limited(capacity.memory.total),
-            swap: state.swap.total,
-            swap_free: state.swap.free,
-            is_dry_run: self.options.is_dry_run,
-            guests: state
-                .guests
-                .iter()
-                .map(|(name, guest)| guest.report(now, name, state.swap))
-                .collect(),
-        }
+        report::host(now, state, &charges, self.options.is_dry_run)
     }
 }

@@ -10,9 +10,9 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use crate::budget::Capacity;
+use crate::gaps::GapWarnings;
 use crate::guest::Guest;
-use crate::notices::Notices;
-use crate::oom::Kills;
+use crate::oom::OomKills;
 use crate::{Charges, Kernel};
 
 pub(crate) type Listener = Box<dyn Fn(&Name, Decision) + Send + Sync>;
@@ -20,22 +20,24 @@ pub(crate) type Listener = Box<dyn Fn(&Name, Decision) + Send + Sync>;
 pub(crate) struct Shared {
     pub kernel: Box<dyn Kernel>,
     pub is_dry_run: bool,
-    pub notices: Notices,
+    pub gap_warnings: GapWarnings,
     pub started: Instant,
     pub is_stopping: watch::Sender<bool>,
-    /// Brings the loop's next step forward.
-    pub has_news: Notify,
+    /// Notified by a guest's task when an order has ended, which brings the loop's next step
+    /// forward.
+    pub order_ended: Notify,
     pub state: Mutex<State>,
 }
 
 #[derive(Default)]
 pub(crate) struct State {
-    /// Those whose processes have been found.
+    /// The guests whose processes have been found. Each guest's task adds and removes its own
+    /// entry.
     pub guests: BTreeMap<Name, Guest>,
     pub policy: Policy,
     pub swap: Swap,
     pub capacity: Capacity,
-    pub kills: Kills,
+    pub oom_kills: OomKills,
     pub listener: Option<Listener>,
     /// When someone last asked for a report or an explanation.
     pub read_at: Option<Duration>,
@@ -53,25 +55,25 @@ impl State {
 
     /// Brings the kernel's figures for each guest up to date, and returns what the guests cost.
     pub fn measure(&mut self, now: Duration, kernel: &dyn Kernel) -> Charges {
-        self.guests.values_mut().for_each(|guest| guest.sample(now, self.swap.latency));
-        let charges = Charges::new(
-            &self.guests.values().map(Guest::usage).collect::<Vec<_>>(),
-            kernel.pool(),
-        );
-        self.guests
-            .values_mut()
-            .zip(&charges.guests)
-            .for_each(|(guest, &charge)| guest.charge = charge);
+        for guest in self.guests.values_mut() {
+            guest.sample(now, self.swap.latency);
+        }
+        let usage: Vec<_> = self.guests.values().map(Guest::usage).collect();
+        let charges = Charges::new(&usage, kernel.pool());
+        for (guest, &charge) in self.guests.values_mut().zip(&charges.guests) {
+            guest.charge = charge;
+        }
         charges
     }
 }
 
 impl Shared {
+    /// The time since the service started.
     pub fn now(&self) -> Duration {
         self.started.elapsed()
     }
 
-    /// Returns `None` if the guest has gone.
+    /// Calls `act` with a guest's record. Returns `None` if the guest has gone.
     pub fn with_guest<T>(&self, name: &Name, act: impl FnOnce(&mut Guest) -> T) -> Option<T> {
         self.state.lock().guests.get_mut(name).map(act)
     }

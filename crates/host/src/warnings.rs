@@ -8,7 +8,7 @@ use ebb_units::Size;
 use crate::shared::State;
 
 /// Reclaim gets this long to bring the guests back within the budget.
-const PATIENCE: Duration = Duration::from_secs(15);
+const GRACE_PERIOD: Duration = Duration::from_secs(15);
 const REPEAT_PERIOD: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
@@ -19,14 +19,13 @@ pub(crate) struct BudgetWarnings {
 }
 
 impl BudgetWarnings {
-    /// `charged` is without page cache.
+    /// Logs the warnings that are due. `charged` is what the guests cost without page cache.
     pub fn check(&mut self, now: Duration, state: &State, charged: u64) {
         let capacity = state.capacity;
         let allowed = capacity.limited(capacity.allowed);
         let minimums = state.minimums();
-        if !std::mem::replace(&mut self.has_warned_of_minimums, minimums > allowed)
-            && minimums > allowed
-        {
+        let had_warned = std::mem::replace(&mut self.has_warned_of_minimums, minimums > allowed);
+        if minimums > allowed && !had_warned {
             tracing::warn!(
                 "the budget of {} is below the guests' minimums of {}, and they keep those; raise --budget, or lower their --min-memory",
                 Size(allowed),
@@ -34,15 +33,17 @@ impl BudgetWarnings {
             );
         }
 
-        // The kernel keeps a limit by itself for as long as it can swap, and zram is not charged to that.
+        // If a cgroup limit is below the budget, being over it is no cause for a warning. The
+        // kernel enforces the limit by itself for as long as it can swap, and `charged` includes
+        // zram, which does not count towards the limit.
         let is_over =
             capacity.limited(capacity.budget) == capacity.budget && charged > capacity.budget;
-        self.over_since = self.over_since.or(Some(now)).filter(|_| is_over);
+        self.over_since = is_over.then(|| self.over_since.unwrap_or(now));
         let need = state.policy.need();
         let is_tight = charged + need.capacity / RESERVE_DIVISOR > need.capacity;
         let problem = if is_tight && state.swap.obstacle().is_some() {
             "there is no usable swap, so the OOM killer may end a guest if they grow; add swap, or stop a guest"
-        } else if self.over_since.is_some_and(|since| now >= since + PATIENCE)
+        } else if self.over_since.is_some_and(|since| now >= since + GRACE_PERIOD)
             && !self.has_warned_of_minimums
         {
             "reclaim is not bringing that down; raise --budget or stop a guest, and see `ebb why`"

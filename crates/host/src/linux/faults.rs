@@ -9,14 +9,15 @@ use ebb_reclaim::Faults;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Counters {
     pub major_faults: u64,
-    /// `None` without a cgroup of its own.
+    /// This is `None` for a guest without a cgroup of its own.
     pub workingset: Option<Workingset>,
     /// See [`swapped_in_from_memory`].
     pub fast_swap_ins: u64,
 }
 
 impl Counters {
-    /// From its cgroup's `memory.stat`, which is empty if it has none, and its process's count of major faults.
+    /// Parses the `memory.stat` of the guest's cgroup. If the guest has no cgroup of its own,
+    /// `stat` is empty and the process's major faults are used.
     pub fn parse(stat: &str, process_major_faults: u64) -> Self {
         Self {
             // Only the cgroup counts the faults that KVM serves in a kernel thread.
@@ -27,8 +28,8 @@ impl Counters {
     }
 }
 
-/// From `memory.stat` or `/proc/vmstat`: the pages that came back from zswap, or were all zeros. Each is
-/// a major fault, though no device is read.
+/// Counts the pages in `memory.stat` or `/proc/vmstat` that were swapped in from zswap or were all
+/// zeros. Each of those is a major fault, although no device is read.
 fn swapped_in_from_memory(counters: &str) -> u64 {
     ["zswpin", "swpin_zero"].iter().filter_map(|key| parse::keyed(counters, key)).sum()
 }
@@ -36,12 +37,14 @@ fn swapped_in_from_memory(counters: &str) -> u64 {
 /// Counts a guest's refaults from its cgroup, or estimates them where it has none.
 #[derive(Default)]
 pub(crate) struct FaultCounter {
-    /// The kernel leaves out refaults that are not recent, so the rest of the major faults stand in.
+    /// Whether the kernel counts only recent refaults. Major faults then stand in for the others.
     is_undercounted: bool,
     total: Faults,
     last: Option<Counters>,
-    /// The host's refaults and fast swap-ins at the last estimate.
-    host: (Workingset, u64),
+    /// The host's refaults at the last estimate.
+    host_workingset: Workingset,
+    /// The host's fast swap-ins at the last estimate.
+    host_fast_swap_ins: u64,
 }
 
 impl FaultCounter {
@@ -49,12 +52,13 @@ impl FaultCounter {
         Self { is_undercounted, ..Self::default() }
     }
 
+    /// Adds the counters' increase since the last call, and returns the totals.
     pub fn update(&mut self, counters: &Counters) -> Faults {
         let Some(last) = self.last.replace(*counters) else { return self.total };
         let major = counters.major_faults.saturating_sub(last.major_faults);
-        let (rise, fast) = match (last.workingset, counters.workingset) {
+        let (new_counts, fast) = match (last.workingset, counters.workingset) {
             (Some(old), Some(new)) => {
-                (rise(old, new), counters.fast_swap_ins.saturating_sub(last.fast_swap_ins))
+                (increase(old, new), counters.fast_swap_ins.saturating_sub(last.fast_swap_ins))
             }
             (None, None) if major > 0 => self.estimate(major),
             (None, None) => Default::default(),
@@ -63,22 +67,26 @@ impl FaultCounter {
         };
         self.total.major += major.saturating_sub(fast);
         self.total.refaults +=
-            if self.is_undercounted { rise.refaults.max(major) } else { rise.refaults };
-        self.total.activations += rise.activations;
-        self.total.restores += rise.restores;
+            if self.is_undercounted { new_counts.refaults.max(major) } else { new_counts.refaults };
+        self.total.activations += new_counts.activations;
+        self.total.restores += new_counts.restores;
         self.total
     }
 
-    /// Takes each major fault for a refault, with as many of them hot or fast as on the host as a whole.
+    /// Estimates the refaults and fast swap-ins among `major` major faults, for a guest without a
+    /// cgroup of its own. Each fault is taken to be a refault, and the shares of activations,
+    /// restores and fast swap-ins are taken from the host as a whole.
     fn estimate(&mut self, major: u64) -> (Workingset, u64) {
         let counters = fs::read_to_string("/proc/vmstat").unwrap_or_default();
         let Some(now) = parse::workingset(&counters) else {
             return (Workingset { refaults: major, activations: major, restores: major }, 0);
         };
-        let before = std::mem::replace(&mut self.host, (now, swapped_in_from_memory(&counters)));
-        let host = rise(before.0, now);
-        let fast = self.host.1.saturating_sub(before.1);
-        // Faults on files are major too, so no more than the host had can have been refaults.
+        let fast_swap_ins = swapped_in_from_memory(&counters);
+        let host = increase(self.host_workingset, now);
+        let fast = fast_swap_ins.saturating_sub(self.host_fast_swap_ins);
+        self.host_workingset = now;
+        self.host_fast_swap_ins = fast_swap_ins;
+        // A first fault on a file is major too, so the estimate is capped at the host's refaults.
         let refaults = major.min(host.refaults);
         let part = |count: u64| count.saturating_mul(refaults) / host.refaults.max(1);
         let counts = Workingset {
@@ -90,7 +98,7 @@ impl FaultCounter {
     }
 }
 
-fn rise(old: Workingset, new: Workingset) -> Workingset {
+fn increase(old: Workingset, new: Workingset) -> Workingset {
     Workingset {
         refaults: new.refaults.saturating_sub(old.refaults),
         activations: new.activations.saturating_sub(old.activations),
@@ -102,7 +110,7 @@ fn rise(old: Workingset, new: Workingset) -> Workingset {
 mod tests {
     use super::*;
 
-    /// The totals after so many major faults, counted refaults and fast swap-ins.
+    /// Returns the total refaults and major faults after the counters have risen by these amounts.
     fn after(
         is_undercounted: bool,
         major_faults: u64,

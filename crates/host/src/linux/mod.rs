@@ -1,6 +1,8 @@
 //! [`Kernel`] for Linux, through `/proc` and cgroup v2.
 
+mod cpu_time;
 mod faults;
+mod proc_file;
 mod process;
 mod settings;
 mod swap;
@@ -16,16 +18,17 @@ use ebb_reclaim::Swap;
 use parking_lot::Mutex;
 use procfs::{Current, LoadAverage, Meminfo};
 
+pub(crate) use self::cpu_time::{process_cpu, timed};
+pub(crate) use self::proc_file::read;
 use self::process::LinuxProcess;
-pub(crate) use self::process::{process_cpu, read, timed};
-use self::swap::SwapMonitor;
+use self::swap::SwapLatency;
 pub use self::swap::{pool, swap};
 pub use self::usage::usage_of;
 pub(crate) use self::usage::{held, swapped};
 use crate::{Gap, HostMemory, Kernel, Pool, Process};
 
 #[derive(Default)]
-pub(crate) struct Linux(Mutex<SwapMonitor>);
+pub(crate) struct Linux(Mutex<SwapLatency>);
 
 impl Kernel for Linux {
     fn gaps(&self) -> Vec<Gap> {
@@ -35,7 +38,7 @@ impl Kernel for Linux {
     fn cpus(&self) -> (usize, usize) {
         static CPUS: LazyLock<usize> =
             LazyLock::new(|| available_parallelism().map_or(1, Into::into));
-        // This thread is among those that can run.
+        // The count of runnable tasks includes this thread, whose CPU is otherwise idle.
         let runnable = LoadAverage::current().map_or(1, |load| load.cur as usize);
         (*CPUS, (*CPUS + 1).saturating_sub(runnable.max(1)))
     }
@@ -83,5 +86,5 @@ pub fn host_gaps() -> Vec<Gap> {
         (Gap::RefaultCounts, !settings::counts_only_recent_refaults()),
         (Gap::Swappiness, settings::reclaim_takes_swappiness() || !settings::is_swappiness_zero()),
     ];
-    checks.into_iter().filter(|(_, is_on)| !is_on).map(|(gap, _)| gap).collect()
+    checks.into_iter().filter(|(_, is_present)| !is_present).map(|(gap, _)| gap).collect()
 }

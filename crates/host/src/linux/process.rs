@@ -1,29 +1,32 @@
 //! Measuring a VMM's process, and reclaiming from its cgroup.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
-use std::os::unix::fs::FileExt;
+use std::io;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use ebb_cgroup::{Cgroup, Own, Swapping, parse};
 use ebb_reclaim::Reason;
 use parking_lot::Mutex;
-use procfs::FromRead;
 use procfs::process::{Stat, Status};
 
+use super::cpu_time::{process_cpu, timed};
 use super::faults::{Counters, FaultCounter};
+use super::proc_file::{read, read_number};
 use super::usage::{held, mapped_cache, unmapped_swap_cache, usage};
 use super::{settings, swap};
 use crate::{Freed, Gap, Measurement, Process};
 
-/// A killed VMM stays in its cgroup until the kernel has freed its memory, so removing that is retried.
+/// How often the removal of a VMM's cgroup is tried. A killed VMM stays in its cgroup until the
+/// kernel has freed its memory.
 const REMOVAL_ATTEMPTS: u32 = 30;
 const REMOVAL_PERIOD: Duration = Duration::from_millis(100);
-/// A cgroup with this much page cache is told to swap in preference to dropping that.
+/// When a cgroup with this much clean page cache is offloaded, the kernel is told to prefer
+/// swapping to dropping that cache.
 const NOTABLE_CACHE: u64 = 32 << 20;
 
-/// The files are kept open, so they stay this process's even if its ID is used again.
+/// A VMM's process. Its files in `/proc` are kept open, so that they never refer to a later process
+/// with the same ID.
 pub(crate) struct LinuxProcess {
     pid: u32,
     statm: File,
@@ -32,12 +35,13 @@ pub(crate) struct LinuxProcess {
     tracked: Mutex<Tracked>,
 }
 
+/// What the service remembers of the process between two measurements.
 struct Tracked {
     cgroup: Option<OwnCgroup>,
-    /// The cgroup that it is in, whether or not that is its own.
+    /// The cgroup that the process is in, whether or not it has that to itself.
     member_of: Option<Cgroup>,
-    /// The last cgroup that it had to itself, and the OOM kills there before it. A process that is ending has left
-    /// that already.
+    /// The last cgroup that the process had to itself, with the count of OOM kills there when it
+    /// was first seen. This is kept because a process that is ending has already left its cgroup.
     last_cgroup: Option<(Cgroup, u64)>,
     faults: FaultCounter,
 }
@@ -61,7 +65,8 @@ impl OwnCgroup {
         }
     }
 
-    /// The settings behind this can change at any time.
+    /// Why the cgroup cannot be offloaded, if anything prevents that. The settings involved can
+    /// change at any time, so they are read on each call.
     fn offload_obstacle(&self) -> Option<(Reason, Gap)> {
         if !self.may_reclaim {
             Some((Reason::NoCgroup, Gap::Reclaim))
@@ -71,42 +76,6 @@ impl OwnCgroup {
             self.cgroup.forbids_swap().then_some((Reason::SwapForbidden, Gap::SwapLimit))
         }
     }
-}
-
-pub(crate) fn read<T: FromRead>(mut file: &File) -> Option<T> {
-    let mut bytes = Vec::with_capacity(4096);
-    file.rewind().and_then(|()| file.take(u64::MAX).read_to_end(&mut bytes)).ok()?;
-    // A process's name is in these files, and need not be UTF-8.
-    T::from_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
-}
-
-/// One of the first numbers in a file, in a single system call.
-fn read_number(file: &File, index: usize) -> Option<u64> {
-    let mut text = [0; 64];
-    let length = file.read_at(&mut text, 0).ok()?;
-    parse::amount(str::from_utf8(&text[..length]).ok()?.split(' ').nth(index)?)
-}
-
-fn read_clock(clock: libc::clockid_t) -> Option<Duration> {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the call writes only to the one value that it is given.
-    let is_read = unsafe { libc::clock_gettime(clock, &raw mut time) } == 0;
-    is_read.then_some(Duration::new(time.tv_sec.try_into().ok()?, time.tv_nsec.try_into().ok()?))
-}
-
-/// The CPU time that a process has used.
-pub(crate) fn process_cpu(pid: u32) -> Option<Duration> {
-    let mut clock = 0;
-    // SAFETY: the call writes only to the one value that it is given.
-    let is_found = unsafe { libc::clock_getcpuclockid(pid.try_into().ok()?, &raw mut clock) } == 0;
-    read_clock(is_found.then_some(clock)?)
-}
-
-/// Runs `work` on this thread, and also returns the CPU time that it took.
-pub(crate) fn timed<T>(work: impl FnOnce() -> T) -> (T, Duration) {
-    let clock = || read_clock(libc::CLOCK_THREAD_CPUTIME_ID).unwrap_or_default();
-    let before = clock();
-    (work(), clock().saturating_sub(before))
 }
 
 /// Runs `reclaim`, which returns the bytes that it has freed, on a thread that may block.
@@ -136,19 +105,21 @@ impl LinuxProcess {
         })
     }
 
-    /// Its own cgroup, and whether reclaim from that takes a swappiness.
+    /// The process's own cgroup, and whether its `memory.reclaim` takes a swappiness.
     fn own_cgroup(&self) -> Option<(Cgroup, bool)> {
         self.tracked.lock().cgroup.as_ref().map(|own| (own.cgroup.clone(), own.takes_swappiness))
     }
 
-    /// The process may change cgroup at any time, or others may join it.
+    /// Looks the process's cgroup up again, because it may move at any time, or other processes may
+    /// join it.
     fn follow_cgroup(&self, tracked: &mut Tracked) {
-        tracked.member_of = Cgroup::of(self.pid);
-        let found = tracked.member_of.clone().and_then(|cgroup| cgroup.owned_by(self.pid));
-        tracked.member_of = found.clone().or(tracked.member_of.take());
+        let member_of = Cgroup::of(self.pid);
+        let found = member_of.clone().and_then(|cgroup| cgroup.owned_by(self.pid));
+        tracked.member_of = found.clone().or(member_of);
         if found.as_ref() != tracked.cgroup.as_ref().map(|own| &own.cgroup) {
-            let counted = |cgroup: &Cgroup| (cgroup.clone(), oom_kills(cgroup).unwrap_or(0));
-            tracked.last_cgroup = found.as_ref().map(counted).or(tracked.last_cgroup.take());
+            if let Some(cgroup) = &found {
+                tracked.last_cgroup = Some((cgroup.clone(), oom_kills(cgroup).unwrap_or(0)));
+            }
             tracked.cgroup = found.map(OwnCgroup::new);
         }
     }
@@ -207,8 +178,9 @@ impl Process for LinuxProcess {
         };
         let bytes = bytes.min(swap().room());
         let reclaim = move || {
-            let charges = || (cgroup.amount("memory.current").unwrap_or(0), cgroup.clean_cache());
-            let (before, cache) = charges();
+            let charged = || cgroup.amount("memory.current").unwrap_or(0);
+            let before = charged();
+            let cache = cgroup.clean_cache();
             let swapping = if takes_swappiness && cache >= NOTABLE_CACHE {
                 Swapping::Preferred
             } else if settings::is_swappiness_zero() {
@@ -216,14 +188,13 @@ impl Process for LinuxProcess {
             } else {
                 Swapping::Allowed
             };
-            // What the guest faults in meanwhile hides a part of what was freed, so a success counts in full.
+            // Pages that the guest faults in meanwhile hide a part of what was freed. So if the
+            // kernel reports success, the whole amount counts.
             let at_least = if cgroup.reclaim(bytes, swapping)? { bytes } else { 0 };
-            let (after, cache_left) = charges();
-            // The kernel takes page cache too, and that has not gone to swap.
-            Ok(before
-                .saturating_sub(after)
-                .max(at_least)
-                .saturating_sub(cache.saturating_sub(cache_left)))
+            let freed = before.saturating_sub(charged()).max(at_least);
+            // The kernel drops page cache too, which does not count as offloaded.
+            let cache_dropped = cache.saturating_sub(cgroup.clean_cache());
+            Ok(freed.saturating_sub(cache_dropped))
         };
         reclaim_with(reclaim).await
     }
@@ -234,7 +205,8 @@ impl Process for LinuxProcess {
         };
         let reclaim = move || {
             let before = cgroup.clean_cache();
-            // An older kernel may swap a little too, but starts with cache that is not in use.
+            // A kernel that takes no swappiness may swap a little too, but it starts with inactive
+            // page cache.
             let swapping = if takes_swappiness { Swapping::Never } else { Swapping::Allowed };
             cgroup.reclaim(bytes.min(before), swapping)?;
             Ok(before.saturating_sub(cgroup.clean_cache()))

@@ -1,4 +1,4 @@
-//! What differs between host kernels, and the settings of one that the service depends on.
+//! The differences between host kernels, and the kernel settings, that the service depends on.
 
 use std::fs;
 
@@ -12,18 +12,20 @@ pub(crate) fn reclaim_takes_swappiness() -> bool {
     version() >= (6, 11)
 }
 
-/// Whether the kernel orders pages by generations, and not with the classic LRU.
+/// Whether the multi-generational LRU (MGLRU) is turned on.
 fn has_mglru() -> bool {
     fs::read_to_string("/sys/kernel/mm/lru_gen/enabled").is_ok_and(|parts| parts.trim() != "0x0000")
 }
 
-/// MGLRU at first counted a refault only if the page was from the last generation that it had evicted.
-/// Linux 6.1 does so, and 6.12 does not. The correction for it does no harm in between.
+/// Whether the kernel counts a refault only if the page was in the last generation that MGLRU
+/// evicted. Linux 6.1 does so, and 6.12 does not. The versions in between are treated like 6.1,
+/// because the correction does no harm where it is not needed.
 pub(crate) fn counts_only_recent_refaults() -> bool {
     version() < (6, 12) && has_mglru()
 }
 
-/// With `vm.swappiness=0`, reclaim from a cgroup never touches anonymous memory.
+/// Whether `vm.swappiness` is 0, in which case reclaim from a cgroup never touches anonymous
+/// memory.
 pub(crate) fn is_swappiness_zero() -> bool {
     fs::read_to_string("/proc/sys/vm/swappiness").is_ok_and(|value| value.trim() == "0")
 }

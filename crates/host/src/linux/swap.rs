@@ -11,9 +11,11 @@ use rustix::fs::{major, minor};
 
 use crate::Pool;
 
-/// A latency is taken over at least this many reads, since the kernel counts whole milliseconds.
+/// A latency is averaged over at least this many reads, because the kernel counts whole
+/// milliseconds.
 const MIN_READS: u64 = 16;
-/// Swap that was slow gets another chance after this long with too few reads to judge it by.
+/// A latency is forgotten after this long with too few reads to measure it again. That gives swap
+/// that was slow another chance.
 const LATENCY_MAX_AGE: Duration = Duration::from_secs(300);
 
 /// The host's swap at this moment, without its latency.
@@ -23,7 +25,7 @@ pub fn swap() -> Swap {
     Swap { total: info.totalswap * unit, free: info.freeswap * unit, latency: Duration::ZERO }
 }
 
-/// zram's own memory at this moment.
+/// The memory that the host's zram swap devices take up at this moment.
 pub fn pool() -> Pool {
     let Swap { total, free, .. } = swap();
     if total == free {
@@ -33,20 +35,31 @@ pub fn pool() -> Pool {
         let figures =
             fs::read_to_string(Path::new("/sys/block").join(area.file_name()?).join("mm_stat"))
                 .ok()?;
+        // The third field is `mem_used_total`.
         figures.split_whitespace().nth(2)?.parse::<u64>().ok()
     };
     let devices = areas().into_iter().filter(|area| area.starts_with("/dev"));
     Pool { bytes: devices.filter_map(memory_of).sum(), swapped: total.saturating_sub(free) }
 }
 
+/// A block device's completed reads, and the milliseconds that they took.
+#[derive(Clone, Copy, Default)]
+struct Reads {
+    count: u64,
+    millis: u64,
+}
+
+/// Measures the read latency of the host's swap devices.
 #[derive(Default)]
-pub(crate) struct SwapMonitor {
-    /// Reads, and milliseconds spent on them, when the present sample began.
-    start: Option<(u64, u64)>,
+pub(crate) struct SwapLatency {
+    /// The devices' counters when the present sample began.
+    start: Option<Reads>,
+    /// The smoothed latency, and when it was last updated.
     latency: Option<(Duration, Instant)>,
 }
 
-impl SwapMonitor {
+impl SwapLatency {
+    /// Returns the host's swap, with its latency if that is known.
     pub fn read(&mut self) -> Swap {
         let swap = swap();
         if swap.total > 0 {
@@ -56,19 +69,19 @@ impl SwapMonitor {
         latency.map_or(swap, |(latency, _)| Swap { latency, ..swap })
     }
 
-    fn sample(&mut self, (reads, millis): (u64, u64)) {
-        let start = *self.start.get_or_insert((reads, millis));
-        match reads.checked_sub(start.0).zip(millis.checked_sub(start.1)) {
+    fn sample(&mut self, reads: Reads) {
+        let start = *self.start.get_or_insert(reads);
+        match reads.count.checked_sub(start.count).zip(reads.millis.checked_sub(start.millis)) {
             Some((..MIN_READS, _)) => return,
-            Some((reads, millis)) => {
-                let latency = Duration::from_micros(millis.saturating_mul(1000) / reads);
+            Some((count, millis)) => {
+                let latency = Duration::from_micros(millis.saturating_mul(1000) / count);
                 let smoothed = self.latency.map_or(latency, |(old, _)| (old + latency) / 2);
                 self.latency = Some((smoothed, Instant::now()));
             }
-            // A device has been taken away.
+            // The counters have fallen, so a swap device has been removed.
             None => {}
         }
-        self.start = Some((reads, millis));
+        self.start = Some(reads);
     }
 }
 
@@ -82,26 +95,30 @@ fn areas() -> Vec<PathBuf> {
         .collect()
 }
 
-fn reads_of_swap_devices() -> (u64, u64) {
+fn reads_of_swap_devices() -> Reads {
     let reads = areas()
         .into_iter()
         .filter_map(|area| reads_of(&area).or_else(|| reads_of(&mount_source(&area)?)));
-    reads.fold((0, 0), |total, (reads, millis)| (total.0 + reads, total.1 + millis))
+    reads.fold(Reads::default(), |total, reads| Reads {
+        count: total.count + reads.count,
+        millis: total.millis + reads.millis,
+    })
 }
 
-/// The reads of a block device, or of the one that a file is on, and the milliseconds that they took.
-fn reads_of(path: &Path) -> Option<(u64, u64)> {
+/// The reads of a block device, or of the device that a file is on.
+fn reads_of(path: &Path) -> Option<Reads> {
     let file = fs::metadata(path).ok()?;
     let device = if file.file_type().is_block_device() { file.rdev() } else { file.dev() };
     let figures =
         fs::read_to_string(format!("/sys/dev/block/{}:{}/stat", major(device), minor(device)))
             .ok()?;
     let figure = |index| figures.split_whitespace().nth(index)?.parse::<u64>().ok();
-    figure(0).zip(figure(3))
+    Some(Reads { count: figure(0)?, millis: figure(3)? })
 }
 
-/// The device that a file's file system is mounted from. btrfs gives its files a device number that is
-/// no block device's, and a file may also be in a folder that the service cannot enter.
+/// The device that a file's file system is mounted from. This is for files whose metadata does not
+/// lead to a device: btrfs gives its files a device number that belongs to no block device, and a
+/// file may be in a folder that the service cannot enter.
 fn mount_source(file: &Path) -> Option<PathBuf> {
     let mounts = Process::myself().ok()?.mountinfo().ok()?;
     let above = mounts

@@ -3,22 +3,24 @@
 use ebb_cgroup::{Cgroup, parse};
 use procfs::process::Status;
 
+use super::proc_file;
 use crate::Usage;
 
 /// The usage of the VMM with this process ID.
 pub fn usage_of(pid: u32) -> Option<Usage> {
-    let status = super::process::read(&std::fs::File::open(format!("/proc/{pid}/status")).ok()?)?;
+    let status = proc_file::read(&std::fs::File::open(format!("/proc/{pid}/status")).ok()?)?;
     let own = Cgroup::of(pid).and_then(|cgroup| cgroup.owned_by(pid));
     let stat = own.as_ref().and_then(|cgroup| cgroup.read("memory.stat"));
     usage(&status, own.as_ref().zip(stat.as_deref()))
 }
 
-/// Its anonymous, shared and hugetlb memory.
+/// A process's anonymous, shared and hugetlb memory.
 pub(crate) fn held(status: &Status) -> Option<u64> {
     Some((status.rssanon? + status.rssshmem? + status.hugetlbpages.unwrap_or(0)) << 10)
 }
 
-/// The process's own figure leaves out a memfd backing.
+/// What a process has in swap. `VmSwap` leaves out a memfd backing, so the figure of the process's
+/// `own` cgroup is used if that is larger.
 pub(crate) fn swapped(status: &Status, own: Option<&Cgroup>) -> Option<u64> {
     Some(
         (status.vmswap? << 10)
@@ -26,20 +28,25 @@ pub(crate) fn swapped(status: &Status, own: Option<&Cgroup>) -> Option<u64> {
     )
 }
 
-/// `file_mapped` also counts shared memory, which is not cache.
+/// The mapped page cache in a `memory.stat`. `file_mapped` also counts shared memory, which is not
+/// cache.
 pub(super) fn mapped_cache(stat: &str) -> u64 {
     let stat = |key| parse::keyed(stat, key).unwrap_or(0);
     stat("file_mapped").saturating_sub(stat("shmem"))
 }
 
-/// `swapcached` also counts pages that are mapped, and so does `anon`. The LRU lists have each page once.
+/// The swap cache in a `memory.stat` that no process has mapped.
+///
+/// `swapcached` includes mapped pages, which `anon` counts too. The LRU lists have each page once,
+/// so what they hold beyond `anon` and `shmem` is the unmapped part.
 pub(super) fn unmapped_swap_cache(stat: &str) -> u64 {
     let stat = |key| parse::keyed(stat, key).unwrap_or(0);
     let listed = stat("active_anon") + stat("inactive_anon") + stat("unevictable");
     stat("swapcached").min(listed.saturating_sub(stat("anon") + stat("shmem")))
 }
 
-/// `own` is the cgroup that it has to itself, with the text of its `memory.stat`.
+/// A process's usage. `own` is the cgroup that it has to itself, if any, with the text of that
+/// cgroup's `memory.stat`.
 pub(super) fn usage(status: &Status, own: Option<(&Cgroup, &str)>) -> Option<Usage> {
     let of_process = held(status)? + (status.vmpte? << 10);
     let swapped = swapped(status, own.map(|(cgroup, _)| cgroup))?;
@@ -52,7 +59,8 @@ pub(super) fn usage(status: &Status, own: Option<(&Cgroup, &str)>) -> Option<Usa
     let hugetlb = (status.hugetlbpages.unwrap_or(0) << 10).saturating_sub(stat("hugetlb"));
     let cache = stat("file").saturating_sub(stat("shmem"));
     Some(Usage {
-        // Memory stays charged to the cgroup that a process has been moved from.
+        // If the process has been moved here, its earlier memory stays charged to the old cgroup,
+        // so `memory.current` can be less than what it holds.
         total: (amount("memory.current") + hugetlb).max(held(status)? + cache),
         cache,
         swapped,

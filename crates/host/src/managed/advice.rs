@@ -1,8 +1,8 @@
-//! What a guest of another VMM lacks, and the line that would give it that.
+//! What a guest of another VMM lacks, and the setting that would fix it, for `ebb doctor`.
 
 use ebb_api::{Missing, VmmKind};
 
-use super::monitor::Reading;
+use super::client::Reading;
 
 /// Why none of a guest's RAM can be taken from it.
 #[derive(Clone, Copy)]
@@ -18,11 +18,11 @@ const QEMU_BALLOON: &str = "-device virtio-balloon,deflate-on-oom=on,free-page-r
 const FIRECRACKER_BALLOON: &str = r#""balloon": {"amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 10, "free_page_reporting": true}"#;
 const CLOUD_HYPERVISOR_BALLOON: &str = "--balloon size=0,deflate_on_oom=on,free_page_reporting=on";
 
-/// The names of one of a balloon's settings.
+/// The names that the VMMs have for one of a balloon's settings.
 struct Setting {
     libvirt: &'static str,
     qemu: &'static str,
-    /// In Firecracker and Cloud Hypervisor.
+    /// The name in Firecracker and in Cloud Hypervisor.
     others: &'static str,
 }
 
@@ -34,6 +34,7 @@ const REPORTING: Setting = Setting {
 const DEFLATE_ON_OOM: Setting =
     Setting { libvirt: "autodeflate", qemu: "deflate-on-oom", others: "deflate_on_oom" };
 
+/// The remedy for a guest that has no balloon.
 fn add_balloon(vmm: VmmKind) -> String {
     match vmm {
         // A domain without a balloon has this element too, with the model `none`.
@@ -48,7 +49,8 @@ fn add_balloon(vmm: VmmKind) -> String {
     }
 }
 
-/// This changes the balloon that the guest has, since no VMM starts with two.
+/// The remedy for a balloon that lacks a setting. It must change the balloon that the guest has,
+/// because no VMM starts with two.
 fn turn_on(vmm: VmmKind, Setting { libvirt, qemu, others }: Setting) -> String {
     match vmm {
         VmmKind::Libvirt => {
@@ -63,6 +65,7 @@ fn turn_on(vmm: VmmKind, Setting { libvirt, qemu, others }: Setting) -> String {
     }
 }
 
+/// Lists what a guest lacks, each with its effect and its remedy.
 pub(super) fn missing(
     vmm: VmmKind,
     reading: &Reading,

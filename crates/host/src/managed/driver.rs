@@ -1,7 +1,8 @@
-//! Which of a balloon's features the guest's driver uses. A VMM's settings say only what the device offers.
+//! Which of a balloon's features the guest's driver uses. A VMM's settings say only what the device
+//! offers.
 //!
-//! The Windows driver gives statistics, but accepts neither deflate-on-OOM nor free page reporting. A trim would leave
-//! such a guest with no way to get its memory back when it runs short.
+//! The Windows driver gives statistics, but accepts neither deflate-on-OOM nor free page reporting.
+//! A trim would leave such a guest with no way to get its memory back when it runs short.
 
 use ebb_stats::GuestStats;
 
@@ -16,8 +17,8 @@ pub(super) struct Features {
 }
 
 impl Features {
-    /// Those of the `offered` features that a driver with these statistics uses, for a VMM that does not say.
-    /// Linux accepts all that it is offered.
+    /// Infers from its statistics which of the `offered` features a driver uses, for a VMM that
+    /// does not say. Linux accepts all that it is offered, and Windows none.
     pub fn inferred(offered: Self, statistics: Option<GuestStats>) -> Self {
         if statistics.is_none_or(|statistics| may_be_linux(&statistics)) {
             offered
@@ -27,8 +28,9 @@ impl Features {
     }
 }
 
-/// Linux has given its available memory since 4.6. The Windows driver either leaves that out, or gives its free memory
-/// plus exactly half of its cache. Linux's figure comes from several others, and matches that only by chance.
+/// Linux has given its available memory since 4.6. The Windows driver either leaves that out, or
+/// gives its free memory plus exactly half of its cache. Linux's figure comes from several others,
+/// and matches that only by chance.
 fn may_be_linux(statistics: &GuestStats) -> bool {
     let Some(available) = statistics.available_bytes else { return false };
     let as_on_windows = |(free, cache): (u64, u64)| free.saturating_add(cache / 2);

@@ -1,4 +1,7 @@
-//! A guest of another VMM, as the service and the commands see it. It offers the leases that ebb's own VMM does.
+//! A guest of another VMM, as the service and the commands see it.
+//!
+//! It implements [`Vmm`], so it offers the service what ebb's own VMM does, and [`Controls`], over
+//! which trims, parks and wakes are written.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,130 +10,115 @@ use anyhow::{Context, anyhow};
 use async_trait::async_trait;
 use ebb_api::firecracker::State;
 use ebb_api::{BalloonStatus, ClientError, Driver, Ended, Managed, Name, Order, Status, VmmKind};
-use ebb_reclaim::mechanisms::{self, BalloonLeases, Controls, Holder};
+use ebb_reclaim::mechanisms::{self, Controls, Holder, Mover, Refusal};
+use ebb_reclaim::{Balloon, Reason};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::activity::DeviceActivity;
 use super::advice::{self, Pinned};
-use super::changes::Changed;
-use super::monitor::Reading;
+use super::changes::ChangeTracker;
+use super::client::Reading;
 use super::paging::Paging;
 use super::process::VmmProcess;
+use super::requests::{LastRead, Requests};
 use super::rules::Rule;
+use crate::linux::{process_cpu, swap};
 use crate::{Setting, Vmm};
 
-/// After the operator has set the balloon, the service keeps off it for this long.
-const OVERRIDE_TIME: Duration = Duration::from_secs(60);
+/// How often a trim or a park looks at the guest. Each look at the balloon is a request to the VMM.
+const POLL_PERIOD: Duration = Duration::from_millis(200);
 
-/// A guest of another VMM. Only its [keeper](super::keeper) talks to that VMM, so a caller that gives up on a request
-/// leaves nothing half done.
+/// A guest of another VMM. Only [its task](super::guest_task) talks to that VMM, so a caller that
+/// gives up on a request leaves nothing half done.
 pub struct ManagedGuest {
     pub(super) name: Name,
     pub(super) vmm: VmmKind,
     rule: Rule,
     pub(super) process: Arc<VmmProcess>,
-    pub(super) changed: Changed,
+    pub(super) tracker: ChangeTracker,
     has_passthrough: bool,
-    pub(super) wishes: Mutex<Wishes>,
-    pub(super) wishes_changed: Notify,
-    pub(super) latest: watch::Sender<Latest>,
+    pub(super) requests: Mutex<Requests>,
+    pub(super) requests_changed: Notify,
+    pub(super) last_read: watch::Sender<LastRead>,
     pub(super) paging: Arc<Paging>,
     pub(super) activity: DeviceActivity,
 }
 
-/// What is wanted of a guest's keeper.
-#[derive(Default)]
-pub(super) struct Wishes {
-    pub leases: BalloonLeases,
-    /// When a status was last asked for.
-    pub asked: Option<Instant>,
-    /// When the operator last set the balloon over a lease.
-    pub overridden: Option<Instant>,
-    /// Everything is to be undone, and the guest given up.
-    pub is_leaving: bool,
-}
-
-impl Wishes {
-    pub fn is_overridden(&self) -> bool {
-        self.overridden.is_some_and(|then| then.elapsed() < OVERRIDE_TIME)
-    }
-
-    /// The least that the balloon should hold.
-    pub fn balloon(&self) -> u64 {
-        if self.is_leaving || self.is_overridden() { 0 } else { self.leases.target() }
-    }
-}
-
-/// The keeper's last attempt to read the VMM.
-#[derive(Clone)]
-pub(super) struct Latest {
-    pub started: Instant,
-    pub outcome: Result<Reading, String>,
-    /// The operator's target for the balloon.
-    pub operator: u64,
-    /// The keeper has ended.
-    pub is_last: bool,
-}
-
 impl ManagedGuest {
-    pub(super) fn new(name: Name, rule: Rule, process: VmmProcess, changed: Changed) -> Self {
-        let latest = Latest {
+    pub(super) fn new(name: Name, rule: Rule, process: VmmProcess, tracker: ChangeTracker) -> Self {
+        let last_read = LastRead {
             started: Instant::now(),
             outcome: Err(String::new()),
-            operator: 0,
-            is_last: false,
+            operator_target: 0,
+            is_final: false,
         };
         Self {
             name,
-            vmm: changed.endpoint().kind(),
+            vmm: tracker.endpoint().kind(),
             rule,
             has_passthrough: process.has_passthrough(),
             activity: DeviceActivity::new(&process),
             process: Arc::new(process),
-            changed,
-            wishes: Mutex::default(),
-            wishes_changed: Notify::new(),
-            latest: watch::Sender::new(latest),
+            tracker,
+            requests: Mutex::default(),
+            requests_changed: Notify::new(),
+            last_read: watch::Sender::new(last_read),
             paging: Arc::default(),
         }
     }
 
-    pub(super) fn wish(&self, change: impl FnOnce(&mut Wishes)) {
-        change(&mut self.wishes.lock());
-        self.wishes_changed.notify_one();
+    /// Changes what the guest's task is asked to do, and wakes the task.
+    pub(super) fn request(&self, change: impl FnOnce(&mut Requests)) {
+        change(&mut self.requests.lock());
+        self.requests_changed.notify_one();
     }
 
-    /// Fails in a dry run.
+    /// Fails if the service is in a dry run, and so may change nothing.
     pub fn require_allowed(&self) -> anyhow::Result<()> {
-        self.changed.require_allowed()
+        self.tracker.require_allowed()
     }
 
-    /// Asks its VMM and the kernel. The counters of ebb's own balloon device are 0.
+    /// Has the guest's task read the VMM, and adds the kernel's figures. The counters that only
+    /// ebb's own balloon device keeps are 0.
     pub async fn status(&self) -> anyhow::Result<Status> {
         let asked = Instant::now();
-        let mut latest = self.latest.subscribe();
-        self.wish(|wishes| wishes.asked = Some(asked));
-        let Latest { outcome, operator, .. } =
-            latest.wait_for(|latest| latest.started >= asked || latest.is_last).await?.clone();
-        self.describe(&outcome.map_err(anyhow::Error::msg)?, operator).context("it has stopped")
+        let mut last_read = self.last_read.subscribe();
+        self.request(|requests| requests.status_asked_at = Some(asked));
+        let LastRead { outcome, operator_target, .. } = last_read
+            .wait_for(|last_read| last_read.started >= asked || last_read.is_final)
+            .await?
+            .clone();
+        self.describe(&outcome.map_err(anyhow::Error::msg)?, operator_target)
+            .context("it has stopped")
     }
 
-    pub(super) fn describe(&self, reading: &Reading, operator: u64) -> Option<Status> {
+    /// Builds a status from a reading and the kernel's figures. Returns `None` if the VMM's process
+    /// has ended.
+    pub(super) fn describe(&self, reading: &Reading, operator_target: u64) -> Option<Status> {
         let figures = self.process.figures()?;
         let cgroup = self.process.own_cgroup();
-        let pinned = [
-            (self.has_passthrough, Pinned::Passthrough),
-            (figures.locked > reading.size / 2, Pinned::Locked),
-            (figures.hugetlb > 0, Pinned::Hugetlb),
-        ];
-        let pinned = pinned.into_iter().find_map(|(applies, cause)| applies.then_some(cause));
+        let pinned = if self.has_passthrough {
+            Some(Pinned::Passthrough)
+        } else if figures.locked > reading.size / 2 {
+            Some(Pinned::Locked)
+        } else {
+            (figures.hugetlb > 0).then_some(Pinned::Hugetlb)
+        };
         let balloon = reading.balloon.unwrap_or_default();
+        // A balloon that could give statistics but has given none is taken to have no driver.
+        let has_driver = reading.balloon.is_some()
+            && (balloon.statistics.is_some() || balloon.statistics_period.is_none());
+        let driver = has_driver.then(|| Driver {
+            reporting: balloon.in_use().reporting,
+            statistics: balloon.statistics.is_some(),
+            deflate_on_oom: balloon.in_use().deflate_on_oom,
+        });
         let disk_io = reading.disk_io.or(figures.io);
         let (operator_protects, protected_bytes) =
-            cgroup.as_ref().map_or((0, 0), |cgroup| self.changed.protection(cgroup));
-        let wishes = self.wishes.lock();
+            cgroup.as_ref().map_or((0, 0), |cgroup| self.tracker.protection(cgroup));
+        let requests = self.requests.lock();
         Some(Status {
             name: self.name.to_string(),
             pid: self.process.pid,
@@ -159,24 +147,17 @@ impl ManagedGuest {
             paging: self.paging.status(),
             discards: Default::default(),
             balloon: BalloonStatus {
-                operator_bytes: operator,
-                target_bytes: wishes.balloon().max(operator),
+                operator_bytes: operator_target,
+                target_bytes: requests.balloon().max(operator_target),
                 actual_bytes: balloon.actual.min(reading.size),
-                driver: reading
-                    .balloon
-                    .filter(|_| balloon.statistics.is_some() || balloon.statistics_period.is_none())
-                    .map(|_| Driver {
-                        reporting: balloon.in_use().reporting,
-                        statistics: balloon.statistics.is_some(),
-                        deflate_on_oom: balloon.in_use().deflate_on_oom,
-                    }),
+                driver,
             },
             statistics: balloon.statistics,
             managed: Some(Managed {
                 vmm: self.vmm,
                 migrating: reading.is_migrating,
                 pinned: pinned.is_some(),
-                balloon_overridden: wishes.is_overridden(),
+                balloon_overridden: requests.is_overridden(),
                 missing: advice::missing(self.vmm, reading, pinned, cgroup.is_some()),
             }),
         })
@@ -200,7 +181,8 @@ impl Vmm for ManagedGuest {
         Self::status(self).await.map_err(|error| self.refusal(error))
     }
 
-    /// These VMMs end no lease by themselves. The keeper ends one on the balloon, and the journal covers the others.
+    /// Other VMMs end no lease by themselves. The guest's task ends a lease on the balloon when it
+    /// expires, and the journal lets a later service undo what a killed one has left.
     async fn lease(
         &self,
         setting: Setting,
@@ -219,12 +201,12 @@ impl Vmm for ManagedGuest {
             }
             Setting::Protection => {
                 let cgroup = value.and_then(|_| self.process.own_cgroup());
-                self.changed.protect(cgroup.as_ref(), value.unwrap_or(0))
+                self.tracker.protect(cgroup.as_ref(), value.unwrap_or(0))
             }
-            Setting::Growth => {
-                Err(anyhow!("nothing would lift a limit if the service were killed"))
-            }
-            Setting::OomScore => self.changed.set_oom_score(value),
+            // The policy never asks for this, because `Guest::observation` tells it that a managed
+            // guest takes no limit.
+            Setting::Growth => Err(anyhow!("a managed guest takes no limit")),
+            Setting::OomScore => self.tracker.set_oom_score(value),
         };
         outcome.map_err(|error| self.refusal(error))
     }
@@ -238,12 +220,82 @@ impl Vmm for ManagedGuest {
         Some(self.vmm)
     }
 
-    /// Such a VMM leaves no sign of how it has ended.
+    /// Other VMMs leave no sign of how they have ended, so any end may have been a kill.
     fn was_killed(&self) -> bool {
         true
     }
 
     fn is_withdrawn(&self) -> bool {
-        self.wishes.lock().is_leaving
+        self.requests.lock().is_withdrawn
+    }
+}
+
+#[async_trait]
+impl Controls for ManagedGuest {
+    fn mover(&self) -> &Mover {
+        &self.paging.mover
+    }
+
+    fn poll_period(&self) -> Duration {
+        POLL_PERIOD
+    }
+
+    async fn check(&self) -> Result<(), Refusal> {
+        self.require_allowed().map_err(|error| error.to_string())?;
+        let status = self.status().await.map_err(|error| format!("{error:#}"))?;
+        if status.state != State::Running {
+            return Err("the guest is paused; resume it first".into());
+        }
+        status.obstacle().map_or(Ok(()), |reason| Err(reason.to_string()))
+    }
+
+    async fn residency(&self) -> Option<(u64, u64)> {
+        self.process.figures().map(|figures| (figures.resident, figures.swapped))
+    }
+
+    async fn balloon(&self) -> Result<Balloon, Reason> {
+        self.status().await.map_err(|_| Reason::Unresponsive)?.trimmable_balloon()
+    }
+
+    async fn balloon_excess(&self) -> u64 {
+        // A marked target (see `trim`) is up to 2 MiB above the lease, so the excess is rounded
+        // down to a multiple of that.
+        let excess = |status: Status| {
+            status.balloon.actual_bytes.saturating_sub(status.balloon.target_bytes)
+        };
+        self.status().await.map_or(0, excess) >> 21 << 21
+    }
+
+    fn lease(&self, holder: Holder, bytes: u64, time: Duration) {
+        let mut requests = self.requests.lock();
+        let before = requests.balloon();
+        requests.leases.set(holder, bytes, time);
+        if requests.balloon() != before {
+            self.requests_changed.notify_one();
+        }
+    }
+
+    fn cpu_time(&self) -> Duration {
+        process_cpu(self.process.pid).unwrap_or_default()
+    }
+
+    fn idle_time(&self) -> Duration {
+        self.activity.idle_time(&self.process, None)
+    }
+
+    async fn trim_by_init(&self) -> Option<Result<(), Refusal>> {
+        None
+    }
+
+    async fn page_out(&self, bytes: u64) -> Result<Duration, Refusal> {
+        Arc::clone(&self.paging).page_out(Arc::clone(&self.process), bytes).await
+    }
+
+    async fn fetch(&self) -> Result<(), Refusal> {
+        Arc::clone(&self.paging).fetch(Arc::clone(&self.process)).await
+    }
+
+    fn swap_obstacle(&self) -> Option<String> {
+        (swap().total == 0).then(|| Reason::NoSwap.to_string())
     }
 }

@@ -1,6 +1,8 @@
-//! The record of what the service has changed in other VMMs' guests. Each change is recorded before it is made.
+//! The record of what the service has changed in other VMMs' guests. Each change is recorded before
+//! it is made, so that the next service can undo it if this one is killed.
 //!
-//! The records are in the runtime folder, which does not outlast a reboot. Nor do the guests.
+//! The records are in the runtime folder. That does not outlast a reboot, but neither do the
+//! guests.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
@@ -13,64 +15,80 @@ use ebb_api::RuntimeDir;
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
-use super::monitor::Endpoint;
+use super::client::Endpoint;
 
 /// A setting that the service has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Change {
     /// The operator's value.
     pub original: u64,
+    /// The value that the service has written, or is about to write.
     pub written: u64,
-    /// The value before the last write. It is the same as `written` once that write is known to have happened.
+    /// The value before the last write. It is the same as `written` once that write is known to
+    /// have happened.
     previous: u64,
 }
 
 impl Change {
-    /// A write that is about to be made, after an earlier one or over the `original`.
+    /// Describes a write that is about to be made, either after an `earlier` one or directly over
+    /// the `original` value.
     pub fn after(earlier: Option<Self>, original: u64, written: u64) -> Self {
         Self { original, written, previous: earlier.map_or(original, |earlier| earlier.written) }
     }
 
-    /// What is left to undo once the write has been made.
+    /// The change once its write has been made, or `None` if the write has restored the operator's
+    /// value and nothing is left to undo.
     pub fn confirmed(self) -> Option<Self> {
         (self.written != self.original).then_some(Self { previous: self.written, ..self })
     }
 
+    /// Whether the last write is known to have happened.
     pub fn is_confirmed(self) -> bool {
         self.previous == self.written
     }
 
     /// Whether this value may be the service's. Any other is one that the operator has set since.
-    pub fn explains(self, value: u64) -> bool {
+    pub fn is_ours(self, value: u64) -> bool {
         value == self.written || value == self.previous
     }
 }
 
-/// All that is changed in one guest.
+/// All the settings that the service has changed in one guest.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Changes {
     pub balloon: Option<Change>,
     pub statistics_period: Option<Change>,
-    /// With the path of its cgroup.
+    /// The path of the guest's cgroup, and the change to its `memory.low`.
     pub memory_low: Option<(PathBuf, Change)>,
     pub oom_score: Option<Change>,
 }
 
+impl Changes {
+    /// Whether any change is left that only the VMM can undo.
+    pub fn has_any_in_vmm(&self) -> bool {
+        self.balloon.is_some() || self.statistics_period.is_some()
+    }
+}
+
+/// One guest's file in the journal.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Record {
     pub endpoint: Endpoint,
     pub pid: u32,
-    /// In clock ticks since boot. This tells the VMM from a later process with the same ID.
+    /// When the VMM started, in clock ticks since boot. This tells it from a later process with the
+    /// same ID.
     pub start_time: u64,
     pub changes: Changes,
 }
 
-/// The folder of the records. The service may be root, and others may write to the runtime folder, so this is
-/// checked once and then reached through its descriptor.
+/// The folder that holds the records. The service may be root while other users may write to the
+/// runtime folder, so the folder's owner and mode are checked once, and it is then reached only
+/// through its descriptor.
 pub(super) struct Journal(File);
 
 impl Journal {
-    /// Returns `None` if there is no folder yet, unless `is_needed` has it made.
+    /// Opens this user's journal. If there is none yet, this creates it when `is_needed` is set,
+    /// and otherwise returns `None`.
     pub fn open(runtime: &RuntimeDir, is_needed: bool) -> anyhow::Result<Option<Self>> {
         let user = rustix::process::geteuid().as_raw();
         let path = runtime.path().join(format!("_changes-{user}"));
@@ -95,7 +113,7 @@ impl Journal {
         format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
     }
 
-    /// Replaces a guest's record whole. One with no changes is removed.
+    /// Replaces a guest's record atomically, or removes it if it has no changes.
     pub fn save(&self, record: &Record) -> io::Result<()> {
         let path = self.path(&format!("{}-{}.json", record.pid, record.start_time));
         if record.changes == Changes::default() {
@@ -106,6 +124,7 @@ impl Journal {
         fs::rename(part, path)
     }
 
+    /// Reads every record. One that cannot be parsed is skipped with a warning.
     pub fn records(&self) -> io::Result<Vec<Record>> {
         let mut records = Vec::new();
         for entry in fs::read_dir(self.path(""))? {

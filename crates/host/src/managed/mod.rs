@@ -1,22 +1,24 @@
 //! Guests of other VMMs: libvirt, QEMU, Firecracker and Cloud Hypervisor.
 //!
-//! A task for each `--manage` lists what is there. A task for each endpoint then waits for its guest, adopts it, and
-//! is its [`keeper`] until it has gone. The service sees a [`ManagedGuest`] as it sees an ebb guest.
+//! For each `--manage`, a task lists the endpoints that it names: sockets, or libvirt's domains.
+//! For each endpoint, another task waits for a guest, adopts it, and runs [`guest_task`] until the
+//! guest has gone. The service sees a [`ManagedGuest`] through [`Vmm`], as it sees an ebb guest.
 
 mod activity;
 mod advice;
 mod changes;
+mod client;
 mod driver;
 mod guest;
+mod guest_task;
 mod journal;
-mod keeper;
-mod monitor;
 mod paging;
 mod process;
 mod ram;
+mod requests;
 mod rules;
 mod source;
-mod squeeze;
+mod trim;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -28,52 +30,58 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use self::changes::Changed;
+use self::changes::ChangeTracker;
+use self::client::{Endpoint, Reading, Stale, VmmClient, with_timeout};
 pub use self::guest::ManagedGuest;
 use self::journal::{Changes, Journal, Record};
-use self::monitor::{Endpoint, Monitor, Reading, Stale, in_time};
 use self::process::VmmProcess;
+use self::rules::Rule;
 pub use self::rules::Rules;
 pub use self::source::Source;
+use crate::adapter::MAX_GUEST_SIZE;
 use crate::{Discovery, Vmm};
 
+/// How often each `--manage` is searched for endpoints.
 const SCAN_PERIOD: Duration = Duration::from_secs(2);
-/// An endpoint whose guest has not been started, or is not for this task, is tried less and less often, down to this.
+/// The longest time between two tries of an endpoint whose guest has not been started, or is
+/// managed elsewhere. The time doubles with each try.
 const MAX_WAIT_PERIOD: Duration = Duration::from_secs(8);
-/// The same for one that keeps failing.
+/// The longest time between two tries of an endpoint that keeps failing.
 const MAX_RETRY_PERIOD: Duration = Duration::from_secs(30);
-/// How long undoing may take. It is longer than a balloon is given to show whose target it follows.
+/// How long the service waits for its changes to be undone when it stops. This must be longer than
+/// the time for which `trim` may delay the release of a balloon.
 const UNDO_TIMEOUT: Duration = Duration::from_secs(25);
-/// Larger than any guest can be.
-const MAX_GUEST_SIZE: u64 = 1 << 42;
 
 /// The guests of a host: ebb's own, and those that `--manage` names.
 pub struct Manager {
     runtime: RuntimeDir,
     rules: Rules,
-    /// `None` if nothing may be changed.
+    /// This is `None` in a dry run, and if there is nothing to manage or undo.
     journal: Option<Arc<Journal>>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
+    /// The managed guests that the service is told of.
     guests: BTreeMap<Name, Arc<ManagedGuest>>,
-    /// Every guest that has a keeper, by its process. That includes those whose changes are only being undone.
-    kept: BTreeMap<u32, Arc<ManagedGuest>>,
+    /// Every guest that has a task, by its process ID. That includes those whose changes are only
+    /// being undone.
+    by_pid: BTreeMap<u32, Arc<ManagedGuest>>,
     is_stopping: bool,
 }
 
 /// A guest whose VMM has answered.
 struct Found {
     process: VmmProcess,
-    monitor: Box<dyn Monitor>,
+    client: Box<dyn VmmClient>,
     reading: Reading,
 }
 
 impl Manager {
-    /// Starts to undo what an earlier service has left, unless it `is_dry_run`, and to look for guests. The caller
-    /// must be the only service of `runtime`.
+    /// Starts to look for the guests that `sources` name. Unless `is_dry_run` is set, it also
+    /// starts to undo what an earlier service has left. The caller must be the only service of
+    /// `runtime`.
     pub fn start(
         runtime: RuntimeDir,
         sources: &[Source],
@@ -86,10 +94,10 @@ impl Manager {
             Journal::open(&runtime, !sources.is_empty())?.map(Arc::new)
         };
         let manager = Arc::new(Self { runtime, rules, journal, state: Mutex::default() });
-        for record in
-            manager.journal.as_deref().map(Journal::records).transpose()?.into_iter().flatten()
-        {
-            manager.undo(record)?;
+        if let Some(journal) = &manager.journal {
+            for record in journal.records()? {
+                manager.undo(record)?;
+            }
         }
         for source in sources {
             tokio::spawn(Arc::clone(&manager).scan(source.clone()));
@@ -97,7 +105,8 @@ impl Manager {
         Ok(manager)
     }
 
-    /// Reads each guest that `sources` name once, and changes nothing. Each outcome comes with what it is about.
+    /// Reads each guest that `sources` name once, and changes nothing. Each outcome comes with the
+    /// name of its guest, or of the source that could not be listed.
     pub async fn survey(
         sources: &[Source],
         rules: &Rules,
@@ -109,10 +118,16 @@ impl Manager {
                 ensure!(!listed.is_empty(), "it has no guest at present");
                 Ok(listed)
             });
-            let listed = listed.map_err(|error| outcomes.push((source.to_string(), Err(error))));
-            for (endpoint, given) in listed.into_iter().flatten() {
+            let listed = match listed {
+                Ok(listed) => listed,
+                Err(error) => {
+                    outcomes.push((source.to_string(), Err(error)));
+                    continue;
+                }
+            };
+            for (endpoint, given) in listed {
                 let name = Name::from_any(&given, 0);
-                let rule = rules.find(&[&given, &name.to_string()]);
+                let rule = rule_for(rules, &given);
                 if rule.exclude {
                     continue;
                 }
@@ -121,8 +136,8 @@ impl Manager {
                     let found = find(&endpoint)
                         .await?
                         .context("its guest has not been started, or runs under ebb")?;
-                    let changed = Changed::new(None, record(endpoint, &found.process));
-                    ManagedGuest::new(name, rule, found.process, changed)
+                    let tracker = ChangeTracker::new(None, record(endpoint, &found.process));
+                    ManagedGuest::new(name, rule, found.process, tracker)
                         .describe(&found.reading, 0)
                         .context("it has stopped")
                 };
@@ -143,12 +158,12 @@ impl Manager {
     /// Undoes every change, and gives the guests up. What cannot be undone in time stays recorded.
     pub async fn stop(&self) -> anyhow::Result<()> {
         let deadline = Instant::now() + UNDO_TIMEOUT;
-        let kept = || self.state.lock().kept.clone().into_values();
+        let guests = || self.state.lock().by_pid.clone().into_values();
         self.state.lock().is_stopping = true;
-        kept().for_each(|guest| guest.wish(|wishes| wishes.is_leaving = true));
+        guests().for_each(|guest| guest.request(|requests| requests.is_withdrawn = true));
         let changed = || {
-            kept()
-                .filter(|guest| guest.changed.get() != Changes::default())
+            guests()
+                .filter(|guest| guest.tracker.get() != Changes::default())
                 .map(|guest| guest.name.to_string())
                 .collect::<Vec<_>>()
         };
@@ -163,37 +178,39 @@ impl Manager {
         Ok(())
     }
 
+    /// Starts to undo the changes in a record that an earlier service has left.
     fn undo(self: &Arc<Self>, record: Record) -> anyhow::Result<()> {
         let pid = record.pid;
-        let monitor = record.endpoint.monitor(record.pid);
+        let client = record.endpoint.client(record.pid);
         let process =
             VmmProcess::open(pid).ok().filter(|process| process.start_time == record.start_time);
-        let changed = Changed::new(self.journal.clone(), record);
+        let tracker = ChangeTracker::new(self.journal.clone(), record);
         let Some(process) = process else {
-            changed.protect(None, 0)?;
-            return changed.record(|changes| *changes = Changes::default());
+            return tracker.restore_cgroup_and_forget();
         };
         tracing::info!("undoing what an earlier service has changed in the guest of process {pid}");
         let guest = Arc::new(ManagedGuest::new(
             Name::from_any(&format!("process-{pid}"), 0),
-            Default::default(),
+            Rule::default(),
             process,
-            changed,
+            tracker,
         ));
-        guest.wishes.lock().is_leaving = true;
-        self.state.lock().kept.insert(pid, Arc::clone(&guest));
+        guest.requests.lock().is_withdrawn = true;
+        self.state.lock().by_pid.insert(pid, Arc::clone(&guest));
         let manager = Arc::clone(self);
-        tokio::spawn(async move { manager.keep(&guest, monitor).await });
+        tokio::spawn(async move { manager.run_guest(&guest, client).await });
         Ok(())
     }
 
-    async fn keep(&self, guest: &Arc<ManagedGuest>, monitor: Box<dyn Monitor>) {
-        keeper::keep(guest, monitor).await;
+    /// Runs a guest's task to its end, and then forgets the guest.
+    async fn run_guest(&self, guest: &Arc<ManagedGuest>, client: Box<dyn VmmClient>) {
+        guest_task::run(guest, client).await;
         let mut state = self.state.lock();
-        state.kept.remove(&guest.process.pid);
+        state.by_pid.remove(&guest.process.pid);
         state.guests.retain(|_, other| !Arc::ptr_eq(other, guest));
     }
 
+    /// Lists the endpoints of `source` again and again, and starts a task for each new one.
     async fn scan(self: Arc<Self>, source: Source) {
         // Dropping an endpoint's sender tells its task that it is no longer listed.
         let mut listed = BTreeMap::new();
@@ -207,7 +224,11 @@ impl Manager {
                     for (endpoint, name) in found {
                         listed.entry(endpoint).or_insert_with_key(|endpoint| {
                             let (sender, is_listed) = watch::channel(());
-                            tokio::spawn(Arc::clone(&self).tend(endpoint.clone(), name, is_listed));
+                            tokio::spawn(Arc::clone(&self).watch_endpoint(
+                                endpoint.clone(),
+                                name,
+                                is_listed,
+                            ));
                             sender
                         });
                     }
@@ -222,15 +243,17 @@ impl Manager {
         }
     }
 
-    /// Manages each guest that comes to be at `endpoint`. One that has been adopted is kept for as long as it runs.
-    async fn tend(
+    /// Manages each guest that appears at `endpoint`, under the name that it is `given` there. A
+    /// guest that has been adopted is managed for as long as it runs, even if its endpoint is no
+    /// longer listed.
+    async fn watch_endpoint(
         self: Arc<Self>,
         endpoint: Endpoint,
         given: String,
         is_listed: watch::Receiver<()>,
     ) {
         let plain = Name::from_any(&given, 0);
-        if self.rules.find(&[&given, &plain.to_string()]).exclude {
+        if rule_for(&self.rules, &given).exclude {
             return tracing::info!("{plain}: excluded by the config file");
         }
         let mut pause = SCAN_PERIOD;
@@ -249,13 +272,14 @@ impl Manager {
                                 guest.name
                             );
                         }
-                        self.keep(&guest, found.monitor).await;
+                        self.run_guest(&guest, found.client).await;
                         pause = SCAN_PERIOD;
                     }
                 }
                 Ok(None) => pause = MAX_WAIT_PERIOD.min(pause * 2),
                 Err(error) if error.is::<Stale>() => pause = SCAN_PERIOD,
-                // A VMM that is starting or ending fails once.
+                // A VMM that is starting or ending can fail once, so the first failure gets no
+                // warning.
                 Err(error) => {
                     if pause > SCAN_PERIOD && !std::mem::replace(&mut has_warned, true) {
                         tracing::warn!(
@@ -270,7 +294,8 @@ impl Manager {
         }
     }
 
-    /// Returns `None` if its process has a keeper already, as when it has two sockets.
+    /// Registers a guest under a name that is free. Returns `None` if the service is stopping, or
+    /// if the process is managed already, as when it has two sockets.
     fn adopt(
         &self,
         endpoint: &Endpoint,
@@ -278,7 +303,7 @@ impl Manager {
         process: VmmProcess,
     ) -> Option<Arc<ManagedGuest>> {
         let mut state = self.state.lock();
-        if state.is_stopping || state.kept.contains_key(&process.pid) {
+        if state.is_stopping || state.by_pid.contains_key(&process.pid) {
             return None;
         }
         let is_free = |name: &Name| {
@@ -286,15 +311,21 @@ impl Manager {
                 && self.runtime.socket(name).symlink_metadata().is_err()
         };
         let name = (0..).map(|taken| Name::from_any(given, taken)).find(is_free)?;
-        let rule = self.rules.find(&[given, &Name::from_any(given, 0).to_string()]);
-        let changed = Changed::new(self.journal.clone(), record(endpoint.clone(), &process));
-        let guest = Arc::new(ManagedGuest::new(name.clone(), rule, process, changed));
-        state.kept.insert(guest.process.pid, Arc::clone(&guest));
+        let rule = rule_for(&self.rules, given);
+        let tracker = ChangeTracker::new(self.journal.clone(), record(endpoint.clone(), &process));
+        let guest = Arc::new(ManagedGuest::new(name.clone(), rule, process, tracker));
+        state.by_pid.insert(guest.process.pid, Arc::clone(&guest));
         state.guests.insert(name, Arc::clone(&guest));
         Some(guest)
     }
 }
 
+/// The rule for a guest, which may match the name that it was given or ebb's form of that name.
+fn rule_for(rules: &Rules, given: &str) -> Rule {
+    rules.find(&[given, &Name::from_any(given, 0).to_string()])
+}
+
+/// The record of a guest in which nothing has been changed yet.
 fn record(endpoint: Endpoint, process: &VmmProcess) -> Record {
     Record {
         endpoint,
@@ -304,21 +335,23 @@ fn record(endpoint: Endpoint, process: &VmmProcess) -> Record {
     }
 }
 
+/// Reads the VMM at `endpoint` for the first time. Returns `None` if it has no guest to manage.
 async fn find(endpoint: &Endpoint) -> anyhow::Result<Option<Found>> {
     let process = VmmProcess::open(endpoint.pid()?)?;
-    let mut monitor = endpoint.monitor(process.pid);
-    let Some(reading) = in_time(monitor.read()).await? else { return Ok(None) };
+    let mut client = endpoint.client(process.pid);
+    let Some(reading) = with_timeout(client.read()).await? else { return Ok(None) };
     ensure!(reading.size <= MAX_GUEST_SIZE, "it claims a size of over 4 TiB");
-    Ok(Some(Found { process, monitor, reading }))
+    Ok(Some(Found { process, client, reading }))
 }
 
 impl Discovery for Arc<Manager> {
     fn guests(&self) -> Vec<Name> {
         let mut names = self.runtime.guests();
         let mut state = self.state.lock();
-        // An ebb guest has its name from its user, so a managed guest makes way, and is adopted under another.
+        // A user has chosen an ebb guest's name, so a managed guest of the same name is withdrawn.
+        // It is then adopted again under another name.
         for guest in names.iter().filter_map(|name| state.guests.remove(name)) {
-            guest.wish(|wishes| wishes.is_leaving = true);
+            guest.request(|requests| requests.is_withdrawn = true);
         }
         names.extend(state.guests.keys().cloned());
         names

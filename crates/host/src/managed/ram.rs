@@ -11,9 +11,9 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMap, Process};
 
 const PAGE_BYTES: u16 = 4096;
 const PAGE: u64 = PAGE_BYTES as u64;
-/// Less memory than this in one piece is the VMM's own.
+/// A run of adjacent mappings that is smaller than this is taken to be the VMM's own memory.
 const MIN_RAM: u64 = 32 << 20;
-/// Paging can be stopped only between two parts of this size.
+/// RAM is paged in parts of this size, and paging can be stopped only between two parts.
 const STEP: u32 = 8 << 20;
 
 const PAGEMAP_PRESENT: u64 = 1 << 63;
@@ -24,8 +24,8 @@ const PAGEMAP_FILE: u64 = 1 << 61;
 enum Backing {
     /// Anonymous or shared memory, all of which can go to swap.
     Memory,
-    /// A private mapping of a file, such as a snapshot. Only the pages that the guest has written to are its own, and
-    /// other guests may be using the rest.
+    /// A private mapping of a file, such as a snapshot. Only the pages that the guest has written
+    /// to are its own, and other guests may be using the rest.
     PrivateFile,
 }
 
@@ -42,7 +42,8 @@ pub(super) struct GuestRam<'a> {
     parts: Vec<Part>,
 }
 
-/// Returns `None` for a mapping that cannot be guest RAM. `tmpfs` has the device numbers of those file systems.
+/// Classifies a mapping, or returns `None` if it cannot be guest RAM. `tmpfs` has the device
+/// numbers of the process's tmpfs mounts.
 fn backing(mapping: &MemoryMap, tmpfs: &[String]) -> Option<Backing> {
     if !mapping.perms.contains(MMPermissions::WRITE) {
         return None;
@@ -65,6 +66,7 @@ fn backing(mapping: &MemoryMap, tmpfs: &[String]) -> Option<Backing> {
 }
 
 impl<'a> GuestRam<'a> {
+    /// Finds the guest's RAM among the process's mappings.
     pub fn find(process: &'a Process, pidfd: BorrowedFd<'a>) -> anyhow::Result<Self> {
         let mounts = process.mountinfo().into_iter().flatten();
         let tmpfs: Vec<_> =
@@ -76,8 +78,9 @@ impl<'a> GuestRam<'a> {
         let maps = process.maps().context("cannot read its VMM's mappings")?;
         let mappings: Vec<_> = maps.into_iter().filter_map(candidate).collect();
 
-        // In a restored guest, Firecracker maps anonymous memory over each range that the guest gives up. That cuts
-        // the RAM into many small mappings, so adjacent ones are measured together.
+        // In a restored guest, Firecracker maps anonymous memory over each range that the guest
+        // gives up. That cuts the RAM into many small mappings, so adjacent ones are measured
+        // together.
         let pieces = mappings.chunk_by(|lower, upper| lower.addresses.end == upper.addresses.start);
         let size = |piece: &[Part]| piece[piece.len() - 1].addresses.end - piece[0].addresses.start;
         let mut parts = Vec::new();
@@ -90,17 +93,19 @@ impl<'a> GuestRam<'a> {
         Ok(Self { process, pidfd, parts })
     }
 
-    /// Moves the guest's own pages to swap, for as long as `goes_on` allows. It starts at the address `hand` and leaves
-    /// that where it has stopped, so that what has come back from swap is reached only after everything else.
+    /// Moves the guest's own pages to swap, while `should_continue` returns true.
+    ///
+    /// The scan starts at the address `cursor`, wraps around, and leaves `cursor` where it has
+    /// stopped. So pages that have come back from swap are reached again only after all the others.
     pub fn page_out(
         &self,
-        hand: &mut u64,
-        mut goes_on: impl FnMut() -> bool,
+        cursor: &mut u64,
+        mut should_continue: impl FnMut() -> bool,
     ) -> anyhow::Result<()> {
         let (done, rest) =
-            self.parts.split_at(self.parts.partition_point(|part| part.addresses.start < *hand));
-        for part in rest.iter().chain(done).take_while(|_| goes_on()) {
-            *hand = part.addresses.end;
+            self.parts.split_at(self.parts.partition_point(|part| part.addresses.start < *cursor));
+        for part in rest.iter().chain(done).take_while(|_| should_continue()) {
+            *cursor = part.addresses.end;
             let ranges = match part.backing {
                 Backing::Memory => vec![part.addresses.clone()],
                 Backing::PrivateFile => self.private_pages(&part.addresses, PAGEMAP_PRESENT)?,
@@ -110,9 +115,9 @@ impl<'a> GuestRam<'a> {
         Ok(())
     }
 
-    /// Reads the guest's pages from swap, for as long as `goes_on` allows.
-    pub fn page_in(&self, mut goes_on: impl FnMut() -> bool) -> anyhow::Result<()> {
-        for part in self.parts.iter().take_while(|_| goes_on()) {
+    /// Reads the guest's pages from swap, while `should_continue` returns true.
+    pub fn page_in(&self, mut should_continue: impl FnMut() -> bool) -> anyhow::Result<()> {
+        for part in self.parts.iter().take_while(|_| should_continue()) {
             match part.backing {
                 Backing::Memory => self.advise(&part.addresses, libc::MADV_WILLNEED)?,
                 // Here `MADV_WILLNEED` would read the file, and leave the guest's copies in swap.
@@ -122,6 +127,7 @@ impl<'a> GuestRam<'a> {
         Ok(())
     }
 
+    /// Faults swapped pages in, by reading a byte of each through `/proc/PID/mem`.
     fn fault_in(&self, addresses: &Range<u64>) -> anyhow::Result<()> {
         let swapped = self.private_pages(addresses, PAGEMAP_SWAPPED)?;
         if swapped.is_empty() {
@@ -141,7 +147,7 @@ impl<'a> GuestRam<'a> {
         })
     }
 
-    /// The runs of pages that are not the file's, and have this bit in their pagemap entries.
+    /// The runs of anonymous pages in `addresses` whose pagemap entries have the bit `state` set.
     fn private_pages(&self, addresses: &Range<u64>, state: u64) -> anyhow::Result<Vec<Range<u64>>> {
         let mut entries = vec![[0; 8]; usize::try_from((addresses.end - addresses.start) / PAGE)?];
         self.open("pagemap")?
@@ -166,8 +172,9 @@ impl<'a> GuestRam<'a> {
             iov_base: std::ptr::without_provenance_mut(addresses.start.try_into()?),
             iov_len: (addresses.end - addresses.start).try_into()?,
         };
-        // SAFETY: the kernel only reads the one `iovec`. Its address is in the other process, and the kernel
-        // takes no advice for that which would change the memory's contents.
+        // SAFETY: the kernel only reads `range`, which is live. The addresses in it are in the
+        // other process, and `process_madvise` accepts no advice that would change the contents of
+        // another process's memory.
         let outcome = unsafe {
             libc::syscall(
                 libc::SYS_process_madvise,
@@ -179,7 +186,8 @@ impl<'a> GuestRam<'a> {
             )
         };
         let error = io::Error::last_os_error();
-        // `ENOMEM` means that the VMM has unmapped a part of the range since, and the rest has been advised.
+        // `ENOMEM` means that the VMM has unmapped a part of the range since, and the rest has been
+        // advised.
         if outcome < 0 && error.raw_os_error() != Some(libc::ENOMEM) {
             return Err(error).context(
                 "process_madvise failed; it needs Linux 5.10, and `ebb host` running as root",

@@ -20,6 +20,7 @@ pub struct Rules {
     guest: Vec<Rule>,
 }
 
+/// One `[[guest]]` table.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub(super) struct Rule {
@@ -55,6 +56,7 @@ fn weight<'a, D: Deserializer<'a>>(input: D) -> Result<u32, D::Error> {
     }
 }
 
+/// Parses a string after normalising it to NFC, so that an accent matches however it is encoded.
 fn parsed<'a, D: Deserializer<'a>, T: FromStr<Err: std::fmt::Display>>(
     input: D,
 ) -> Result<T, D::Error> {

@@ -8,7 +8,7 @@ use anyhow::{Context, bail, ensure};
 use ebb_api::VmmKind;
 use glob::Pattern;
 
-use super::monitor::{Endpoint, in_time, libvirt};
+use super::client::{Endpoint, libvirt, with_timeout};
 
 const FORMS: &str = "libvirt[=URI], qemu=GLOB, firecracker=GLOB or cloud-hypervisor=GLOB";
 /// These are left out of a guest's name.
@@ -24,6 +24,7 @@ pub struct Source {
 #[derive(Clone, Debug)]
 enum Place {
     Libvirt(libvirt::Daemon),
+    /// How to make an endpoint of a socket, and the absolute glob that finds the sockets.
     Sockets(fn(PathBuf) -> Endpoint, String),
 }
 
@@ -43,7 +44,8 @@ impl FromStr for Source {
                 !glob.contains("**"),
                 "** would search a whole tree every few seconds; give a * for each level"
             );
-            // A record of changes must hold whatever the working directory.
+            // The glob is made absolute, because the journal records the sockets' paths, and the
+            // service that undoes the changes may have another working directory.
             let folder = if glob.starts_with('/') {
                 String::new()
             } else {
@@ -69,11 +71,12 @@ impl std::fmt::Display for Source {
 }
 
 impl Source {
-    /// What is there now, each with the name that it has there. This connects to no guest's socket.
+    /// Lists the endpoints that exist at present, each with the name of its guest. This connects to
+    /// no guest's socket.
     pub(super) async fn list(&self) -> anyhow::Result<Vec<(Endpoint, String)>> {
         match self.place.clone() {
             Place::Libvirt(daemon) => {
-                let domains = in_time(daemon.domains()).await?.into_iter();
+                let domains = with_timeout(daemon.domains()).await?.into_iter();
                 Ok(domains
                     .map(|domain| (Endpoint::Libvirt(daemon.clone(), domain.clone()), domain.name))
                     .collect())
@@ -94,7 +97,8 @@ impl Source {
     }
 }
 
-/// The parts of a socket's path that the glob has wildcards for, or else its file name.
+/// Names a guest after the parts of its socket's path that the glob has wildcards for, or else
+/// after the socket's file name.
 fn name_in(glob: &str, path: &Path) -> String {
     let parts = Path::new(glob).iter().rev().zip(path.iter().rev());
     let mut parts: Vec<_> = parts

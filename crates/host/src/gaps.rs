@@ -1,4 +1,5 @@
-//! What the service has to do without, and how to give it that.
+//! The features and permissions that the service may have to do without, each with its effect and
+//! its remedy.
 
 use std::collections::BTreeSet;
 
@@ -89,7 +90,7 @@ impl Gap {
         }
     }
 
-    /// How to get it.
+    /// What the operator can do about it.
     pub fn remedy(self) -> &'static str {
         match self {
             Self::CgroupV2 => "boot the host with systemd.unified_cgroup_hierarchy=1",
@@ -127,17 +128,18 @@ impl Gap {
 
 /// Logs a warning about each gap, once.
 #[derive(Default)]
-pub(crate) struct Notices(Mutex<BTreeSet<Gap>>);
+pub(crate) struct GapWarnings(Mutex<BTreeSet<Gap>>);
 
-impl Notices {
+impl GapWarnings {
+    /// Logs a warning, unless this gap or one that implies it has been logged already.
     pub fn warn_once(&self, gap: Gap, guest: Option<&ebb_api::Name>) {
-        let mut said = self.0.lock();
+        let mut warned = self.0.lock();
         let is_implied = match gap {
-            Gap::OwnCgroup | Gap::MemoryReclaim => said.contains(&Gap::CgroupV2),
-            Gap::LazyDrop => said.contains(&Gap::ReclaimSwappiness),
+            Gap::OwnCgroup | Gap::MemoryReclaim => warned.contains(&Gap::CgroupV2),
+            Gap::LazyDrop => warned.contains(&Gap::ReclaimSwappiness),
             _ => false,
         };
-        if !is_implied && said.insert(gap) {
+        if !is_implied && warned.insert(gap) {
             let first = guest.map_or(String::new(), |name| format!(" (first seen with {name})"));
             tracing::warn!("{}{first}; {}", gap.effect(), gap.remedy());
         }

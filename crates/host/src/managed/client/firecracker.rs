@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use strum::VariantArray;
 
-use super::{Balloon, Features, Monitor, Reading, Socket};
+use super::{Balloon, Features, Reading, Socket, VmmClient};
 
 pub(super) struct Firecracker(pub Socket);
 
@@ -58,10 +58,12 @@ impl Firecracker {
         if period > 0 {
             let figures: Map<String, Value> = self.0.get("/balloon/statistics").await?;
             let figure = |name: &str| figures.get(name)?.as_u64();
-            // They have no timestamp, so they are taken to be as old as they can be.
+            // The statistics have no timestamp, so they are taken to be a whole period old.
             let mut statistics = GuestStats { age_ms: period * 1000, ..GuestStats::default() };
             for &tag in Tag::VARIANTS {
-                figure(tag.into()).inspect(|&value| statistics.set(tag, value));
+                if let Some(value) = figure(tag.into()) {
+                    statistics.set(tag, value);
+                }
             }
             balloon.actual = figure("actual_pages").unwrap_or(0).saturating_mul(4096);
             balloon.statistics = statistics.get(Tag::TotalMemory).map(|_| statistics);
@@ -71,7 +73,7 @@ impl Firecracker {
 }
 
 #[async_trait]
-impl Monitor for Firecracker {
+impl VmmClient for Firecracker {
     async fn read(&mut self) -> anyhow::Result<Option<Reading>> {
         let instance: Instance = self.0.get("/").await?;
         if instance.app_name == "ebb" || instance.state == "Not started" {

@@ -1,4 +1,5 @@
-//! libvirt's RPC protocol: XDR messages on a Unix socket. Speaking it here means that ebb needs no libvirt library.
+//! libvirt's RPC protocol: XDR messages on a Unix socket. Speaking it here means that ebb needs no
+//! libvirt library.
 
 use std::path::Path;
 
@@ -10,12 +11,13 @@ use super::super::{MAX_REPLY_BYTES, connect, quoted};
 
 const PROGRAM: u32 = 0x2000_8086;
 const VERSION: u32 = 1;
-/// A message starts with its length, and then the program, version, procedure, type, serial and status.
+/// A message starts with its length, and then the program, version, procedure, type, serial and
+/// status.
 const HEADER_BYTES: u32 = 28;
 const TYPE_REPLY: u32 = 1;
 const AUTH_POLKIT: u32 = 2;
 
-/// The numbers are part of libvirt's stable wire format.
+/// The remote procedures that ebb calls. Their numbers are part of libvirt's stable wire format.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Procedure {
     ConnectOpen = 1,
@@ -32,7 +34,7 @@ pub(super) enum Procedure {
     DomainSetMemoryStatsPeriod = 308,
 }
 
-/// A call's arguments.
+/// Encodes a call's arguments as XDR.
 #[derive(Default)]
 pub(super) struct Encoder(Vec<u8>);
 
@@ -56,7 +58,7 @@ impl Encoder {
     }
 }
 
-/// What is left of a reply.
+/// Decodes a reply from XDR, one value after another.
 pub(super) struct Decoder(std::vec::IntoIter<u8>);
 
 impl Decoder {
@@ -114,11 +116,13 @@ impl Connection {
             .call(Procedure::ConnectOpen, Encoder::default().u32(1).string(uri).u32(0))
             .await?;
         let outcome = calls(&mut connection).await;
-        // Without this the daemon logs an error. It makes no difference to the calls if it fails.
+        // The daemon logs an error if a connection ends without this call. A failure here makes no
+        // difference to the calls before it.
         let _ = connection.call(Procedure::ConnectClose, Encoder::default()).await;
         outcome
     }
 
+    /// Makes one call, and returns its reply.
     pub async fn call(
         &mut self,
         procedure: Procedure,

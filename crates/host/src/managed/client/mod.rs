@@ -1,7 +1,7 @@
-//! The management interfaces of other VMMs, behind one trait.
+//! Clients for the management interfaces of other VMMs, behind the trait [`VmmClient`].
 //!
-//! Each call opens a connection of its own and closes it again. So a socket that serves one client at a time stays
-//! free for the operator's tools, and a restart of libvirtd needs no handling.
+//! Each call opens a connection of its own and closes it again. So a socket that serves one client
+//! at a time stays free for the operator's tools, and a restart of libvirtd needs no handling.
 
 mod cloud_hypervisor;
 mod firecracker;
@@ -22,7 +22,7 @@ use tokio::net::UnixStream;
 
 use super::driver::Features;
 
-/// No reply that ebb asks for comes near this size.
+/// The limit on the size of a reply. No reply that ebb asks for comes near it.
 const MAX_REPLY_BYTES: usize = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -46,7 +46,7 @@ impl Endpoint {
         }
     }
 
-    /// The VMM's process. For a socket, that is the process which has made it.
+    /// The VMM's process ID. For a socket, that is the process that created it.
     pub fn pid(&self) -> anyhow::Result<u32> {
         match self {
             Self::Libvirt(daemon, domain) => daemon.pid_of(domain),
@@ -56,8 +56,9 @@ impl Endpoint {
         }
     }
 
-    /// A monitor for the VMM with this process ID. It never talks to another that has taken its place.
-    pub fn monitor(&self, pid: u32) -> Box<dyn Monitor> {
+    /// A client for the VMM with this process ID. If another VMM takes over the endpoint, the
+    /// client's calls fail with [`Replaced`].
+    pub fn client(&self, pid: u32) -> Box<dyn VmmClient> {
         let socket = |path: &PathBuf| Socket { path: path.clone(), pid };
         match self {
             Self::Libvirt(daemon, domain) => {
@@ -72,16 +73,17 @@ impl Endpoint {
     }
 }
 
-/// One guest's VMM.
+/// A client of one guest's VMM.
 #[async_trait]
-pub(super) trait Monitor: Send {
-    /// Returns `None` if it has no guest for this service: none has been started yet, or the VMM is ebb.
+pub(super) trait VmmClient: Send {
+    /// Reads the guest's state. Returns `None` if the VMM has no guest to manage: none has been
+    /// started yet, or the VMM is ebb.
     async fn read(&mut self) -> anyhow::Result<Option<Reading>>;
 
-    /// Has the balloon hold this much.
+    /// Sets the balloon's target, as the number of bytes that the balloon is to hold.
     async fn set_balloon(&mut self, bytes: u64) -> anyhow::Result<()>;
 
-    /// Has the guest give its statistics every so many seconds.
+    /// Sets how often the guest gives its statistics. A period of 0 turns them off.
     async fn set_statistics_period(&mut self, seconds: u64) -> anyhow::Result<()>;
 }
 
@@ -92,16 +94,18 @@ pub(super) struct Reading {
     pub is_migrating: bool,
     pub cpus: u64,
     pub size: u64,
-    /// What it has read from its disks and written to them, or `None` if the VMM's API does not say.
+    /// What the guest has read from its disks and written to them, or `None` if the VMM's API does
+    /// not say.
     pub disk_io: Option<(u64, u64)>,
     pub balloon: Option<Balloon>,
 }
 
+/// What a VMM says of a balloon. Amounts are in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Balloon {
-    /// What it holds.
+    /// What the balloon holds.
     pub actual: u64,
-    /// What it is asked to hold, or `None` if the VMM does not say.
+    /// What the balloon is asked to hold, or `None` if the VMM does not say.
     pub target: Option<u64>,
     /// What the device offers.
     pub offered: Features,
@@ -138,7 +142,7 @@ impl Socket {
 #[error("nothing is listening on {0:?}")]
 pub(super) struct Stale(PathBuf);
 
-/// The VMM can no longer be reached.
+/// The endpoint belongs to another process, so the client's VMM can no longer be reached.
 #[derive(Debug, thiserror::Error)]
 #[error("another VMM has taken its place")]
 pub(super) struct Replaced;
@@ -157,15 +161,19 @@ fn connect(path: &Path) -> anyhow::Result<UnixStream> {
     }
 }
 
+/// The ID of the process that listens at the other end of a connection.
 fn peer(stream: &UnixStream) -> anyhow::Result<u32> {
     let pid = stream.peer_cred()?.pid().and_then(|pid| u32::try_from(pid).ok());
-    // Process 1 makes the sockets of systemd's socket units.
+    // The sockets of systemd's socket units are created by process 1, which says nothing of the
+    // VMM.
     pid.filter(|&pid| pid > 1)
         .context("its process is in another PID namespace, or has not made the socket itself")
 }
 
-/// Gives up on a VMM that does not answer.
-pub(super) async fn in_time<T>(call: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+/// Runs a call to a VMM, and fails if it has not finished within [`TIMEOUT`].
+pub(super) async fn with_timeout<T>(
+    call: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
     tokio::time::timeout(TIMEOUT, call).await.ok().with_context(|| {
         format!(
             "there was no complete reply in {TIMEOUT:?}; another client may be using its socket"
@@ -179,7 +187,7 @@ fn age_ms(unix_seconds: u64) -> u64 {
     now.saturating_sub(Duration::from_secs(unix_seconds)).as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-/// A VMM's own words, made fit for a log line.
+/// Truncates and escapes text from a VMM, so that it is safe in a log line.
 fn quoted(text: &str) -> String {
     format!("{:?}", text.chars().take(200).collect::<String>())
 }

@@ -6,7 +6,7 @@ use anyhow::bail;
 use async_trait::async_trait;
 use serde::Deserialize;
 
-use super::{Balloon, Features, Monitor, Reading, Socket};
+use super::{Balloon, Features, Reading, Socket, VmmClient};
 
 pub(super) struct CloudHypervisor(pub Socket);
 
@@ -53,7 +53,7 @@ struct BalloonConfig {
 }
 
 #[async_trait]
-impl Monitor for CloudHypervisor {
+impl VmmClient for CloudHypervisor {
     async fn read(&mut self) -> anyhow::Result<Option<Reading>> {
         let Info { state, config, memory_actual_size } = self.0.get("/api/v1/vm.info").await?;
         if state == "Created" || state == "Shutdown" {

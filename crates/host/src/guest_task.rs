@@ -1,29 +1,31 @@
-//! One guest's task: it polls the VMM, carries out orders and renews leases, each when the service's loop says so.
+//! The task that the service runs for each guest. It polls the VMM, carries out orders and renews
+//! leases, as the service's loop tells it to through the guest's [`Mailbox`].
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use ebb_api::firecracker::State;
-use ebb_api::{ClientError, Ended, Name, Status};
+use ebb_api::{ClientError, Ended, Name, Order, Status};
 use ebb_reclaim::{Action, Outcome, Reason, Task};
 use ebb_units::Size;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{sleep, timeout};
 
+use crate::adapter::MAX_GUEST_SIZE;
 use crate::guest::{Guest, Mailbox};
 use crate::shared::{self, Shared};
-use crate::{Freed, Gap, Process, Service, Vmm, leases};
+use crate::timing::TICK;
+use crate::{Freed, Gap, Process, Vmm, leases};
 
 /// How soon a guest whose process could not be found is tried again.
 const ATTACH_RETRY: Duration = Duration::from_secs(10);
-/// A VMM that is slower is judged by the kernel's figures alone.
+/// How long a poll waits for the VMM. Without a reply, the service goes by the kernel's figures
+/// alone.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
 /// A VMM has dropped all of its lazily freed memory once its size has not fallen in this time.
 const DROP_PERIOD: Duration = Duration::from_millis(250);
-/// Larger than any guest can be.
-const MAX_GUEST_SIZE: u64 = 1 << 42;
 
-struct Watcher<'a> {
+struct GuestTask<'a> {
     shared: &'a Shared,
     name: &'a Name,
     vmm: &'a dyn Vmm,
@@ -31,44 +33,54 @@ struct Watcher<'a> {
 }
 
 /// Manages a guest until it has gone or the service stops.
-pub(crate) async fn watch(shared: Arc<Shared>, name: Name, vmm: Arc<dyn Vmm>) {
+pub(crate) async fn run(shared: Arc<Shared>, name: Name, vmm: Arc<dyn Vmm>) {
     let mut is_stopping = shared.is_stopping.subscribe();
     let found = tokio::select! {
-        found = find(&shared, &name, &*vmm) => found,
+        found = find_process(&shared, &name, &*vmm) => found,
         _ = is_stopping.changed() => None,
     };
     let Some((pid, process)) = found else { return };
     let poll_due = Arc::new(Notify::new());
     let (orders, mut inbox) = mpsc::unbounded_channel();
-    let (leases, wanted) = watch::channel(Default::default());
+    let (leases, requested_leases) = watch::channel(Default::default());
     let mailbox = Mailbox { poll: Arc::clone(&poll_due), orders, leases };
     let guest = Guest::new(shared.now(), pid, Arc::clone(&process), Arc::clone(&vmm), mailbox);
     shared.state.lock().guests.insert(name.clone(), guest);
 
-    let watcher = Watcher { shared: &shared, name: &name, vmm: &*vmm, process };
+    let task = GuestTask { shared: &shared, name: &name, vmm: &*vmm, process };
     let polls = async {
-        while watcher.poll().await.is_some() {
+        while task.poll().await.is_some() {
             poll_due.notified().await;
         }
     };
     let orders = async {
-        while let Some(task) = inbox.recv().await {
-            watcher.carry_out(task).await;
+        while let Some(order) = inbox.recv().await {
+            task.carry_out(order).await;
         }
     };
-    // Taking the guest out of the service drops its mailbox, which ends its leases.
+    // Removing the guest from the service drops its mailbox, which makes `leases::renew` give up
+    // its leases and return.
     let work = async {
         tokio::select! {
-            () = polls => watcher.detach(),
+            () = polls => task.detach(),
             () = orders => {}
             _ = is_stopping.changed() => drop(shared.state.lock().guests.remove(&name)),
         }
     };
-    tokio::join!(work, leases::renew(&shared, &name, &*vmm, wanted));
+    let on_protected = |bytes| {
+        shared.with_guest(&name, |guest| guest.protected = bytes);
+    };
+    let renewals =
+        leases::renew(&name, &*vmm, requested_leases, &shared.gap_warnings, on_protected);
+    tokio::join!(work, renewals);
 }
 
 /// Finds the VMM's process. Returns `None` if the guest has gone.
-async fn find(shared: &Shared, name: &Name, vmm: &dyn Vmm) -> Option<(u32, Arc<dyn Process>)> {
+async fn find_process(
+    shared: &Shared,
+    name: &Name,
+    vmm: &dyn Vmm,
+) -> Option<(u32, Arc<dyn Process>)> {
     let is_known = |pid| shared.state.lock().guests.values().any(|guest| guest.pid == pid);
     let mut has_warned = false;
     loop {
@@ -76,7 +88,7 @@ async fn find(shared: &Shared, name: &Name, vmm: &dyn Vmm) -> Option<(u32, Arc<d
             Err(ClientError::NotRunning(_)) => return None,
             Err(error) => Some(error.to_string()),
             Ok(None) => Some(format!("{name} is in another PID namespace")),
-            // This is a second name for a guest.
+            // The service manages this process already, under another name.
             Ok(Some(pid)) if is_known(pid) => None,
             Ok(Some(pid)) => match shared.kernel.open(pid) {
                 Err(error) => Some(format!("cannot read /proc/{pid} for {name}: {error}")),
@@ -86,7 +98,10 @@ async fn find(shared: &Shared, name: &Name, vmm: &dyn Vmm) -> Option<(u32, Arc<d
                 }
             },
         };
-        if let Some(problem) = problem.filter(|_| !std::mem::replace(&mut has_warned, true)) {
+        if let Some(problem) = problem
+            && !has_warned
+        {
+            has_warned = true;
             tracing::warn!(
                 "{problem}; it is left out until `ebb host` runs beside it, as root or as its user"
             );
@@ -95,14 +110,16 @@ async fn find(shared: &Shared, name: &Name, vmm: &dyn Vmm) -> Option<(u32, Arc<d
     }
 }
 
-impl Watcher<'_> {
+impl GuestTask<'_> {
+    /// Removes a guest that has gone from the service, and logs whether the OOM killer has ended
+    /// it.
     fn detach(&self) {
         let mut state = self.shared.state.lock();
         let held = state.guests.remove(self.name).map_or(0, |guest| guest.measurement.held);
-        let is_likely =
-            || self.vmm.was_killed() && state.kills.has_unexplained(&*self.shared.kernel);
-        if self.process.was_oom_killed().unwrap_or_else(is_likely) {
-            state.kills.add_guest();
+        let is_likely_oom_kill =
+            || self.vmm.was_killed() && state.oom_kills.has_unexplained(&*self.shared.kernel);
+        if self.process.was_oom_killed().unwrap_or_else(is_likely_oom_kill) {
+            state.oom_kills.add_guest();
             tracing::error!(
                 "{}: ended by the host's OOM killer, when last seen holding {}; add swap, or run fewer guests",
                 self.name,
@@ -117,82 +134,88 @@ impl Watcher<'_> {
         }
     }
 
-    /// Also returns the CPU time that the VMM has used meanwhile.
+    /// Runs `work`, and returns its result with the CPU time that the VMM has used meanwhile.
     async fn timed<T>(&self, work: impl Future<Output = T>) -> (T, Duration) {
         let cpu = || self.process.cpu().unwrap_or_default();
         let before = cpu();
-        (work.await, cpu().saturating_sub(before))
+        let result = work.await;
+        (result, cpu().saturating_sub(before))
     }
 
-    /// Returns `None` if the guest has gone.
+    /// Asks the VMM for its status, and records the reply and a new measurement. Returns `None` if
+    /// the guest has gone.
     async fn poll(&self) -> Option<()> {
         if self.vmm.is_withdrawn() {
             return None;
         }
         let (reply, cpu) = self.timed(timeout(STATUS_TIMEOUT, self.vmm.status())).await;
-        let is_silent = reply.is_err();
+        let has_timed_out = reply.is_err();
         let status = reply.ok().and_then(Result::ok).filter(is_plausible);
         let now = self.shared.now();
         let state = &mut *self.shared.state.lock();
         let guest = state.guests.get_mut(self.name)?;
         if status.as_ref().zip(guest.last_status()).is_some_and(|(new, old)| new.pid != old.pid) {
-            // Another guest has taken the name.
+            // Another guest has taken the name. This task ends, and the loop starts a new one for
+            // that guest.
             return None;
         }
         guest.measure(now, state.swap.latency)?;
-        let was_silent = std::mem::replace(&mut guest.is_silent, is_silent);
-        if is_silent && !was_silent {
+        let had_timed_out = std::mem::replace(&mut guest.has_timed_out, has_timed_out);
+        if has_timed_out && !had_timed_out {
             tracing::warn!(
                 "{}: its VMM does not answer, so only the kernel's figures are used",
                 self.name
             );
         }
         self.warn_of_gaps(&guest.measurement.gaps, status.as_ref());
-        guest.last_active.take_poll(now, status.as_ref(), cpu);
-        if !guest.is_watched {
-            guest.last_active.excuse(cpu);
+        guest.last_active.record_poll(now, status.as_ref(), cpu);
+        if !guest.is_cpu_exempt {
+            guest.last_active.exempt_cpu(cpu);
         }
         guest.is_up = status.is_some();
         guest.polled_at = Some(now);
         guest.polled_size = guest.size();
-        guest.status = status.map(|status| (status, now)).or(guest.status.take());
+        if let Some(status) = status {
+            guest.status = Some((status, now));
+        }
         Some(())
     }
 
-    fn warn_of_gaps(&self, of_process: &[Gap], status: Option<&Status>) {
-        if self.vmm.kind().is_some() {
-            // The remedies for its settings depend on its VMM, and `ebb doctor` has those.
-            let of_host = of_process.iter().filter(|&&gap| gap != Gap::OwnCgroup);
-            return of_host.for_each(|&gap| self.shared.notices.warn_once(gap, Some(self.name)));
+    /// Warns of the gaps that the measurement and the VMM's status show.
+    fn warn_of_gaps(&self, measured: &[Gap], status: Option<&Status>) {
+        let warn = |gap| self.shared.gap_warnings.warn_once(gap, Some(self.name));
+        // How to fix the cgroup or the balloon of a managed guest depends on its VMM, so those gaps
+        // are left to `ebb doctor`.
+        let ebb_status = status.filter(|_| self.vmm.kind().is_none());
+        for &gap in measured {
+            // ebb's VMM is outside its cgroup for a moment as it starts and as it ends. It does not
+            // answer then, so a missing cgroup counts only if there is a status.
+            if gap != Gap::OwnCgroup || ebb_status.is_some() {
+                warn(gap);
+            }
         }
-        // A VMM is outside its cgroup for a moment at its start and at its end, when it does not answer either.
-        let of_process =
-            of_process.iter().copied().filter(|&gap| gap != Gap::OwnCgroup || status.is_some());
-        let of_vmm = status.into_iter().flat_map(|status| {
-            let cannot_drop = status.can_drop_lazy == Some(false) && status.state == State::Running;
-            [
-                (status.balloon.can_trim() == Some(false)).then_some(Gap::Balloon),
-                cannot_drop.then_some(Gap::LazyDrop),
-            ]
-        });
-        of_process
-            .chain(of_vmm.flatten())
-            .for_each(|gap| self.shared.notices.warn_once(gap, Some(self.name)));
+        let Some(status) = ebb_status else { return };
+        if status.balloon.can_trim() == Some(false) {
+            warn(Gap::Balloon);
+        }
+        if status.can_drop_lazy == Some(false) && status.state == State::Running {
+            warn(Gap::LazyDrop);
+        }
     }
 
-    /// Carries out an order, and tells the policy what the kernel's figures show it to have gained and cost.
+    /// Carries out an order, and tells the policy what it has freed and cost, going by the kernel's
+    /// figures. Returns `None` if the guest has gone.
     async fn carry_out(&self, task: Task) -> Option<()> {
-        let action = task.order.action;
-        let bytes = task.order.bytes;
+        let Order { action, bytes, .. } = task.order;
         let outcome = match action {
             Action::Offload => self.outcome_of(self.process.offload(bytes).await),
             Action::DropCache => {
                 let freed = self.process.drop_cache(bytes).await;
-                // Only its VMM says how much of its images is still cached.
+                // Only the VMM can say how much of the guest's images is still cached.
                 self.poll().await?;
                 self.outcome_of(freed)
             }
-            _ => self.in_vmm(task).await?,
+            _ => self.carry_out_in_vmm(task).await?,
         };
         let Outcome { ended: Ended { reason, .. }, freed, cpu } = outcome;
         tracing::debug!(
@@ -208,17 +231,20 @@ impl Watcher<'_> {
         let shared::State { guests, policy, swap, .. } = state;
         let guest = guests.get_mut(self.name)?;
         guest.measure(now, swap.latency)?;
-        // The change in its size is known, so that calls for no poll.
+        // The order explains the fall in size, so that must not make the last poll look out of
+        // date.
         guest.polled_size = guest.polled_size.min(guest.size());
-        guest.is_watched = false;
+        guest.is_cpu_exempt = false;
         let seen = guest.observation(now);
         policy.observe(now, &mut guest.account, seen);
         policy.finish(now, &mut guest.account, outcome);
-        guest.ledger.add_outcome(action, outcome);
-        self.shared.has_news.notify_one();
+        guest.decision_log.add_outcome(action, outcome);
+        self.shared.order_ended.notify_one();
         Some(())
     }
 
+    /// Converts the result of a write to `memory.reclaim`. A failure counts as having freed
+    /// nothing.
     fn outcome_of(&self, freed: std::io::Result<Freed>) -> Outcome {
         let freed =
             freed.inspect_err(|error| tracing::debug!("{}: cannot reclaim: {error}", self.name));
@@ -226,10 +252,11 @@ impl Watcher<'_> {
         Outcome { ended: Reason::Done.into(), freed: bytes, cpu }
     }
 
-    async fn in_vmm(&self, Task { order, timeout: limit, .. }: Task) -> Option<Outcome> {
+    /// Has the VMM carry out a trim, a park or a drop of lazily freed memory.
+    async fn carry_out_in_vmm(&self, Task { order, timeout: limit, .. }: Task) -> Option<Outcome> {
         let before = self.process.measure()?;
-        let is_watched = order.idle_ms.is_some() && order.action != Action::DropLazy;
-        self.shared.with_guest(self.name, |guest| guest.is_watched = is_watched);
+        let is_cpu_exempt = order.idle_ms.is_some() && order.action != Action::DropLazy;
+        self.shared.with_guest(self.name, |guest| guest.is_cpu_exempt = is_cpu_exempt);
         let work = async {
             match order.action {
                 Action::DropLazy => self.drop_lazy().await,
@@ -239,7 +266,7 @@ impl Watcher<'_> {
         let work_in_time = async {
             tokio::select! {
                 ended = work => ended,
-                () = self.until_in_the_way(limit) => Ok(Reason::NoProgress.into()),
+                () = self.until_overdue_in_deficit(limit) => Ok(Reason::NoProgress.into()),
             }
         };
         let (ended, cpu) = self.timed(work_in_time).await;
@@ -248,6 +275,7 @@ impl Watcher<'_> {
             Reason::Unresponsive.into()
         });
         let after = self.process.measure()?;
+        // A trim also discards pages that are in swap, which frees their share of zram.
         let out_of_zram = match before.usage.swapped.saturating_sub(after.usage.swapped) {
             0 => 0,
             out_of_swap => self.shared.kernel.pool().share(out_of_swap),
@@ -259,20 +287,23 @@ impl Watcher<'_> {
         let now = self.shared.now();
         let used = self.process.cpu()?;
         self.shared.with_guest(self.name, |guest| match ended.reason {
-            Reason::Busy => guest.last_active.note(now),
-            _ if is_watched => guest.last_active.restart(now, used),
+            Reason::Busy => guest.last_active.mark_active(now),
+            _ if is_cpu_exempt => guest.last_active.restart(now, used),
             _ => {}
         });
         Some(Outcome { ended, freed, cpu: cpu + ended.outside_cpu })
     }
 
-    async fn until_in_the_way(&self, limit: Duration) {
+    /// Returns once `limit` has passed and the guests are over the budget. A slow order is then
+    /// cancelled, because it keeps other orders from the guest.
+    async fn until_overdue_in_deficit(&self, limit: Duration) {
         sleep(limit).await;
         while self.shared.state.lock().policy.need().deficit == 0 {
-            sleep(Service::TICK).await;
+            sleep(TICK).await;
         }
     }
 
+    /// Has the VMM drop lazily freed memory, and waits until the guest's size stops falling.
     async fn drop_lazy(&self) -> Result<Ended, ClientError> {
         self.vmm.drop_lazy().await?;
         let mut before = u64::MAX;
@@ -284,7 +315,7 @@ impl Watcher<'_> {
     }
 }
 
-/// A VMM's figures go into sums, which must not overflow.
+/// Whether a status is believable. A VMM's figures go into sums, which must not overflow.
 fn is_plausible(status: &Status) -> bool {
     status.memory_bytes <= MAX_GUEST_SIZE
         && status.min_memory_bytes <= status.memory_bytes

@@ -1,4 +1,5 @@
-//! QEMU's monitor protocol, QMP. Its balloon commands deal in the guest's size, and not in the balloon's.
+//! QEMU's monitor protocol, QMP. Its balloon commands deal in the guest's size, and not in the
+//! balloon's.
 
 use anyhow::{Context, bail, ensure};
 use async_trait::async_trait;
@@ -7,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Take};
 use tokio::net::UnixStream;
 
-use super::{Balloon, Features, MAX_REPLY_BYTES, Monitor, Reading, Socket, age_ms, quoted};
+use super::{Balloon, Features, MAX_REPLY_BYTES, Reading, Socket, VmmClient, age_ms, quoted};
 
 const STATISTICS: [(&str, Tag); 7] = [
     ("stat-swap-out", Tag::SwapOut),
@@ -22,7 +23,8 @@ const PERIOD: &str = "guest-stats-polling-interval";
 
 pub(super) struct Qemu {
     socket: Socket,
-    /// These take several commands to find, and are looked for again only after a failure.
+    /// The devices take several commands to find, so they are cached until a read fails. They are
+    /// not cached while the guest has no balloon.
     devices: Option<Devices>,
 }
 
@@ -34,14 +36,14 @@ struct Devices {
 
 #[derive(Clone)]
 struct BalloonDevice {
-    /// Its QOM path.
+    /// The device's QOM path.
     path: String,
-    /// The path of the virtio device itself, which is a child of the other if that is on PCI.
+    /// The QOM path of the virtio device itself. For a balloon on PCI, that is a child of `path`.
     virtio_path: String,
     offered: Features,
 }
 
-/// The limit is on all that QEMU sends in one session, events included.
+/// One QMP connection. The size limit covers all that QEMU sends on it, events included.
 struct Session(BufReader<Take<UnixStream>>);
 
 impl Session {
@@ -52,7 +54,7 @@ impl Session {
         Ok(session)
     }
 
-    /// The next message that has one of these keys. Others are events.
+    /// Returns the next message that has one of these keys, and skips the events before it.
     async fn receive(&mut self, keys: &[&str]) -> anyhow::Result<Value> {
         loop {
             let mut line = Vec::new();
@@ -67,7 +69,8 @@ impl Session {
         }
     }
 
-    /// The inner error is QEMU's refusal.
+    /// Runs a command. The outer error is a failure of the connection, and the inner one is QEMU's
+    /// refusal of the command.
     async fn try_execute(
         &mut self,
         command: &str,
@@ -96,7 +99,8 @@ impl Session {
         self.execute("qom-get", json!({ "path": path, "property": name })).await
     }
 
-    /// The size that the balloon's commands refer to. It includes DIMMs, but no other memory device.
+    /// The guest's size, as the balloon's commands count it: with DIMMs, but with no other memory
+    /// device.
     async fn size(&mut self) -> anyhow::Result<u64> {
         let summary = self.query("query-memory-size-summary").await?;
         let base = summary["base-memory"].as_u64().context("it gives no memory size")?;
@@ -141,8 +145,9 @@ impl Session {
         Ok(Devices { cpus, balloon: None })
     }
 
-    /// What a balloon's driver has accepted. This is asked each time, since a guest can reboot into another system.
-    /// QEMU has had the command since 7.2 and does not promise to keep it, so any other reply gives `None`.
+    /// What a balloon's driver has accepted. This is asked each time, since a guest can reboot into
+    /// another system. QEMU has had the command since 7.2 and does not promise to keep it, so any
+    /// other reply gives `None`.
     async fn accepted(&mut self, virtio_path: &str) -> anyhow::Result<Option<Features>> {
         let reply =
             self.try_execute("x-query-virtio-status", json!({ "path": virtio_path })).await?;
@@ -165,7 +170,9 @@ fn statistics(reply: &Value) -> Option<GuestStats> {
     for (name, tag) in STATISTICS {
         // A figure that the guest has left out is -1, signed or not.
         let value = reply["stats"][name].as_u64().filter(|&value| value != u64::MAX);
-        value.inspect(|&value| statistics.set(tag, value));
+        if let Some(value) = value {
+            statistics.set(tag, value);
+        }
     }
     Some(statistics)
 }
@@ -177,7 +184,7 @@ impl Qemu {
 }
 
 #[async_trait]
-impl Monitor for Qemu {
+impl VmmClient for Qemu {
     async fn read(&mut self) -> anyhow::Result<Option<Reading>> {
         let mut session = Session::open(&self.socket).await?;
         let devices = match self.devices.take() {
@@ -214,7 +221,7 @@ impl Monitor for Qemu {
                 accepted: session.accepted(virtio_path).await?,
             });
         }
-        // A balloon may yet be plugged in.
+        // A guest without a balloon is searched again next time, because one may be plugged in.
         self.devices = devices.balloon.is_some().then_some(devices);
         Ok(Some(reading))
     }

@@ -11,7 +11,7 @@ use ebb_stats::{GuestStats, Tag};
 use serde::{Deserialize, Serialize};
 
 use self::rpc::{Connection, Decoder, Encoder, Procedure};
-use super::{Balloon, Features, Monitor, Reading, Replaced, age_ms};
+use super::{Balloon, Features, Reading, Replaced, VmmClient, age_ms};
 
 const LIST_ACTIVE: u32 = 1;
 const AFFECT_LIVE: u32 = 1;
@@ -73,6 +73,7 @@ pub(crate) struct Domain {
 }
 
 impl Domain {
+    /// Encodes the domain, which is the first argument of every call about it.
     fn arguments(&self) -> Encoder {
         Encoder::default().string(&self.name).bytes(&self.uuid).u32(self.id)
     }
@@ -106,7 +107,8 @@ impl Daemon {
             .list(domain)
     }
 
-    /// libvirt has no call for this.
+    /// Reads the process ID of a domain's QEMU from its PID file, because libvirt has no call for
+    /// that.
     pub(super) fn pid_of(&self, domain: &Domain) -> anyhow::Result<u32> {
         ensure!(!domain.name.contains('/'), "libvirt allows no slash in a name");
         let folder = self.folder.join(if self.is_session { "qemu/run" } else { "qemu" });
@@ -123,14 +125,20 @@ pub(super) struct Libvirt {
     pub pid: u32,
 }
 
-/// Whether the guest runs, its size in KiB, and its vCPUs.
-async fn info(daemon: &mut Connection, domain: &Domain) -> anyhow::Result<(bool, u64, u32)> {
+/// The reply to `virDomainGetInfo`.
+struct Info {
+    is_running: bool,
+    size_kib: u64,
+    cpus: u32,
+}
+
+async fn info(daemon: &mut Connection, domain: &Domain) -> anyhow::Result<Info> {
     let mut reply = daemon.call(Procedure::DomainGetInfo, domain.arguments()).await?;
     let state = reply.u32()?;
-    let size = reply.u64()?;
+    let size_kib = reply.u64()?;
     let _current = reply.u64()?;
     let cpus = reply.u32()?;
-    Ok((state == STATE_RUNNING, size, cpus))
+    Ok(Info { is_running: state == STATE_RUNNING, size_kib, cpus })
 }
 
 /// The balloon's settings in a domain's XML, and whether the domain has disks.
@@ -166,19 +174,23 @@ fn settings(xml: &str) -> anyhow::Result<(Option<Balloon>, bool)> {
 }
 
 async fn read(daemon: &mut Connection, domain: &Domain) -> anyhow::Result<Reading> {
-    let (is_running, size, cpus) = info(daemon, domain).await?;
+    let Info { is_running, size_kib, cpus } = info(daemon, domain).await?;
     let xml =
         daemon.call(Procedure::DomainGetXmlDesc, domain.arguments().u32(0)).await?.string()?;
     let (mut balloon, has_disks) = settings(&xml)?;
-    // Any job counts, since libvirt refuses to resize a balloon during one.
+    // Any job counts as a migration, because libvirt refuses to resize a balloon during one.
     let is_migrating =
         daemon.call(Procedure::DomainGetJobInfo, domain.arguments()).await?.u32()? != 0;
     let mut disk_io = (0, 0);
     if has_disks {
-        // An empty path stands for all disks. Each count of bytes follows one of requests.
+        // An empty path stands for all disks.
         let mut reply =
             daemon.call(Procedure::DomainBlockStats, domain.arguments().string("")).await?;
-        disk_io = (reply.u64().and(reply.u64())?, reply.u64().and(reply.u64())?);
+        let _read_requests = reply.u64()?;
+        let read = reply.u64()?;
+        let _write_requests = reply.u64()?;
+        let written = reply.u64()?;
+        disk_io = (read, written);
     }
     if let Some(balloon) = balloon.as_mut().filter(|balloon| balloon.statistics_period.is_some()) {
         let mut reply = daemon
@@ -188,11 +200,13 @@ async fn read(daemon: &mut Connection, domain: &Domain) -> anyhow::Result<Readin
         let figure =
             |wanted| figures.iter().find(|&&(tag, _)| tag == wanted).map(|&(_, value)| value);
         let left = figure(STAT_ACTUAL_BALLOON).context("libvirt gives no balloon size")?;
-        balloon.actual = size.saturating_sub(left).saturating_mul(1024);
+        balloon.actual = size_kib.saturating_sub(left).saturating_mul(1024);
         balloon.statistics = figure(STAT_LAST_UPDATE).filter(|&time| time > 0).map(|time| {
             let mut statistics = GuestStats { age_ms: age_ms(time), ..GuestStats::default() };
             for (number, tag, unit) in STATISTICS {
-                figure(number).inspect(|value| statistics.set(tag, value.saturating_mul(unit)));
+                if let Some(value) = figure(number) {
+                    statistics.set(tag, value.saturating_mul(unit));
+                }
             }
             statistics
         });
@@ -201,14 +215,15 @@ async fn read(daemon: &mut Connection, domain: &Domain) -> anyhow::Result<Readin
         is_paused: !is_running,
         is_migrating,
         cpus: cpus.into(),
-        size: size.saturating_mul(1024),
+        size: size_kib.saturating_mul(1024),
         disk_io: Some(disk_io),
         balloon,
     })
 }
 
 impl Libvirt {
-    /// libvirt finds a domain by its UUID, which a restart keeps.
+    /// Runs `calls`, unless the domain has been restarted. libvirt finds a domain by its UUID,
+    /// which a restart keeps, so the process ID is checked first.
     async fn call<T>(
         &self,
         calls: impl AsyncFnOnce(&mut Connection) -> anyhow::Result<T>,
@@ -219,7 +234,7 @@ impl Libvirt {
 }
 
 #[async_trait]
-impl Monitor for Libvirt {
+impl VmmClient for Libvirt {
     async fn read(&mut self) -> anyhow::Result<Option<Reading>> {
         let domain = self.domain.clone();
         self.call(async move |daemon| read(daemon, &domain).await).await.map(Some)
@@ -228,7 +243,7 @@ impl Monitor for Libvirt {
     async fn set_balloon(&mut self, bytes: u64) -> anyhow::Result<()> {
         let domain = self.domain.clone();
         let set = async move |daemon: &mut Connection| {
-            let left = info(daemon, &domain).await?.1.saturating_sub(bytes >> 10);
+            let left = info(daemon, &domain).await?.size_kib.saturating_sub(bytes >> 10);
             daemon
                 .call(
                     Procedure::DomainSetMemoryFlags,
