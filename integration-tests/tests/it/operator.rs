@@ -99,6 +99,7 @@ fn lab_top_shows_live_guests_on_wide_and_narrow_screens() {
                 .spawn()
                 .unwrap();
 
+            // Waits until the screen has all of `words` and none of `lacks`.
             let shows = |words: &[&str], lacks: &[&str]| {
                 let text = || screen.lock().unwrap().screen().contents();
                 eventually(&format!("{words:?}"), text, |text| {

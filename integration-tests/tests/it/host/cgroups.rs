@@ -34,7 +34,7 @@ fn lab_a_guest_is_charged_to_its_own_cgroup_which_goes_with_it_and_no_other_is_t
             let cgroup = Cgroup::of(&parent, "kept");
             assert!(cgroup.stat("anon") >= 64 * MIB);
 
-            // A lease stands on the operator's value, and leaves it as it was.
+            // A lease raises the operator's `memory.low`, and restores it when it expires.
             fs::write(cgroup.0.join("memory.low"), "48M").unwrap();
             api.change("PUT", "/ebb/v1/protection", json!({ "bytes": 100 * MIB, "ttl_ms": 3000 }));
             assert_eq!(cgroup.amount("memory.low"), 100 * MIB);
@@ -44,7 +44,8 @@ fn lab_a_guest_is_charged_to_its_own_cgroup_which_goes_with_it_and_no_other_is_t
                 |&low| low == 48 * MIB,
             );
 
-            // A limit stops growth, and takes nothing away.
+            // A lease on `memory.high` never goes above the operator's value, nor below what the
+            // guest holds.
             fs::write(cgroup.0.join("memory.high"), "1G").unwrap();
             let limit = |mib: u64, ttl_ms: u64| {
                 api.change("PUT", "/ebb/v1/limit", json!({ "bytes": mib * MIB, "ttl_ms": ttl_ms }));
@@ -58,7 +59,9 @@ fn lab_a_guest_is_charged_to_its_own_cgroup_which_goes_with_it_and_no_other_is_t
                 |&high| high == 1 << 30,
             );
 
-            // The kernel ignores memory.low in memory.reclaim. This guest shares the test's cgroup.
+            // The kernel ignores a cgroup's own `memory.low` in `memory.reclaim`, so the service
+            // has to keep the minimum of `kept` itself. The guest `shared` is in the test's cgroup,
+            // and must not be offloaded.
             let mut shared = run("--name shared --workload stream,size=32M,pause=50ms");
             shared.expect("filled");
             let (killed, _) = start("killed", "--cgroup /sys/fs/cgroup/guests");
@@ -70,7 +73,8 @@ fn lab_a_guest_is_charged_to_its_own_cgroup_which_goes_with_it_and_no_other_is_t
             service.process.expect_log("without a cgroup of its own is not offloaded or protected (first seen with shared)");
             assert!(kept.resident() >= 48 * MIB && shared.swapped() == 0);
 
-            // Its major faults and /proc/vmstat stand in for a cgroup's counters.
+            // For `shared`, the process's major faults and `/proc/vmstat` stand in for a cgroup's
+            // counters.
             host::change("echo 1G >/sys/fs/cgroup/memory.reclaim || true");
             service.process.expect_log("shared: back off and protect");
 
@@ -83,7 +87,7 @@ fn lab_a_guest_is_charged_to_its_own_cgroup_which_goes_with_it_and_no_other_is_t
             kept.wait();
             assert!(!cgroup.0.exists() && parent.join("other/inner").exists());
 
-            // As under systemd: an ordinary user, in a cgroup that has been delegated to it.
+            // Run both as an ordinary user in a delegated cgroup, as systemd would.
             host::add_user();
             host::change(
                 "cd /sys/fs/cgroup/guests; mkdir unit; chown 1000 unit unit/cgroup.procs unit/cgroup.subtree_control",

@@ -13,7 +13,8 @@ const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 
 #[test]
 fn lab_debian_guests_run_a_job_and_then_cost_little() {
-    // The service takes a guest for idle by its share of a CPU, which is too large on the tests' slower clock.
+    // The service decides that a guest is idle by its share of a CPU. On the tests' slower clock,
+    // even an idle Debian guest uses too large a share.
     let prepare = |lab: &mut Lab| {
         debian::provide(lab);
         lab.clock = Clock::BENCHMARK;
@@ -57,7 +58,8 @@ fn lab_debian_guests_run_a_job_and_then_cost_little() {
     });
 }
 
-/// How far the service's figure lies outside the kernel's from just before and just after it, as a fraction.
+/// Returns how far the service's charge lies outside the kernel's figures from just before and just
+/// after it, as a fraction of the latter.
 fn charge_error(meter: &Meter, charged: impl Fn() -> Option<f64>) -> Option<f64> {
     let before = meter.total() as f64;
     let charged = charged()?;
@@ -91,14 +93,14 @@ fn jobs_leave_little_behind(meter: &Meter, guests: &mut [Guest]) {
     assert!(left <= count * 16 * MIB, "the jobs have left {left} bytes of page cache");
 
     let ended = Instant::now();
-    let mut least = vec![u64::MAX; guests.len()];
-    let largest_of_the_least = || {
-        for (guest, least) in guests.iter().zip(&mut least) {
-            *least = guest.cgroup.stat("anon").min(*least);
+    let mut lowest = vec![u64::MAX; guests.len()];
+    let largest_low_point = || {
+        for (guest, lowest) in guests.iter().zip(&mut lowest) {
+            *lowest = guest.cgroup.stat("anon").min(*lowest);
         }
-        least.iter().copied().max()
+        lowest.iter().copied().max()
     };
-    eventually("each guest to be parked", largest_of_the_least, |&bytes| bytes < Some(24 * MIB));
+    eventually("each guest to be parked", largest_low_point, |&bytes| bytes < Some(24 * MIB));
     sleep(Duration::from_secs(120).saturating_sub(ended.elapsed()));
     let costs: Vec<_> = guests.iter().map(|guest| meter.of_guest(&guest.cgroup)).collect();
     assert!(costs.iter().all(|&bytes| bytes <= 64 * MIB), "{costs:?}");

@@ -1,4 +1,4 @@
-//! The service on hosts as they come: other settings, other kinds of swap, and an older kernel.
+//! The service on hosts with other settings, other kinds of swap, and an older kernel.
 
 use std::fs;
 use std::os::unix::fs::FileExt;
@@ -46,15 +46,16 @@ fn offloads_despite_swappiness(parent: &Cgroup) {
 /// The kernel breaks `memory.low` whenever one pass finds nothing else to evict. Its first pass over a guest that has
 /// just written its memory only moves every page to the active list, and it ages that list by statistics that can be
 /// 2 s old. So the guest's own cgroup takes the first passes, and each step reads `memory.stat` to refresh them.
-fn reclaim_until_it_has_paid(guest: &Running, cgroup: &Cgroup) {
+fn reclaim_until_swapped(guest: &Running, cgroup: &Cgroup) {
     for (from, mib) in [(cgroup, 4), (&Cgroup("/sys/fs/cgroup".into()), 36)] {
         let step = || {
-            // This fails if it has found less than that.
+            // The write fails if the kernel reclaims less than was asked for, which does not matter
+            // here.
             drop(fs::write(from.0.join("memory.reclaim"), "4M"));
             cgroup.stat("inactive_anon");
             guest.swapped()
         };
-        eventually("the unprotected guest to pay", step, |&bytes| bytes >= mib * MIB);
+        eventually("the unprotected guest to be swapped", step, |&bytes| bytes >= mib * MIB);
     }
 }
 
@@ -72,7 +73,7 @@ fn the_parent_protects_only_what_is_claimed(parent: &Cgroup) {
     let others = host::cgroup("others");
     let outsider = start("outsider", "--cgroup others").0;
     fs::write(parent.0.join("memory.low"), "1G").unwrap();
-    reclaim_until_it_has_paid(&outsider, &Cgroup::of(&others, "outsider"));
+    reclaim_until_swapped(&outsider, &Cgroup::of(&others, "outsider"));
     assert!(idle.swapped() < 8 * MIB, "{}", idle.swapped());
     drop(outsider);
 
@@ -82,7 +83,7 @@ fn the_parent_protects_only_what_is_claimed(parent: &Cgroup) {
     service.wait_until("the parent to follow", || parent.amount("memory.low") >= 64 * MIB);
     service.process.signal(Signal::STOP);
     assert!(parent.amount("memory.low") < 80 * MIB);
-    reclaim_until_it_has_paid(&idle, &Cgroup::of(&parent.0, "idle"));
+    reclaim_until_swapped(&idle, &Cgroup::of(&parent.0, "idle"));
     assert!(needy.swapped() < 8 * MIB, "{}", needy.swapped());
     service.process.signal(Signal::CONT);
     service.process.signal(Signal::TERM);
@@ -99,14 +100,14 @@ fn lab_linux_6_1_is_explained_and_its_lazy_memory_zswap_and_btrfs_are_handled() 
     };
     lab::counted(prepare, || {
         host::prepare_for_reclaim(Lru::Generations);
-        what_the_kernel_costs_is_said();
+        the_kernels_limits_are_reported();
         lazy_memory_comes_back_without_a_drop();
         host::change("swapoff /dev/zram0");
         a_swap_file_on_btrfs_has_its_disks_latency_and_zswap_hits_do_not();
     });
 }
 
-fn what_the_kernel_costs_is_said() {
+fn the_kernels_limits_are_reported() {
     host::change("sysctl vm.swappiness=0");
     let report = output_of(&mut ebb("doctor"));
     for finding in ["warn  swappiness", "warn  lazy drop", "warn  refaults"] {
@@ -169,7 +170,7 @@ fn a_swap_file_on_btrfs_has_its_disks_latency_and_zswap_hits_do_not() {
             memory.read_exact_at(&mut [0], pages.next().unwrap()).unwrap();
             faults_seen() > before + 40.0
         });
-        // The policy has taken them in by its next step.
+        // Wait for the policy's next step, which sees those faults.
         sleep(2 * ebb_host::Service::TICK);
         service.count_for(Action::BackOff, Reason::Stall)
     };

@@ -13,7 +13,7 @@ fn score(guest: &Running) -> String {
 }
 
 #[test]
-fn lab_a_stampede_without_swap_spares_the_guest_within_its_minimum_and_the_kill_is_reported() {
+fn lab_an_oom_kill_without_swap_spares_the_guest_within_its_minimum_and_is_reported() {
     let prepare = |lab: &mut lab::Lab| lab.root.add_programs(&["curl"]);
     lab::inside_with(prepare, || {
         let parent = host::cgroup("guests");
@@ -27,7 +27,8 @@ fn lab_a_stampede_without_swap_spares_the_guest_within_its_minimum_and_the_kill_
         let mut large =
             start("large", "--cgroup guests --weight 9 --memory 512M --min-memory 370M", "350M");
         let mut small = start("small", "--cgroup guests", "100M");
-        // This one must not hide the others' limit.
+        // This guest is outside the parent cgroup, and the service must still find the limit that
+        // the others are under.
         let outside = start("outside", "--weight 9", "2M");
         let service = Service::start("");
         service.wait_until("the scores", || {

@@ -96,11 +96,16 @@ fn lab_parked_linux_gets_its_memory_back_by_the_block_but_not_for_a_few_touches(
         let sum = guest.run(&format!("{} | tee /tmp/data | md5sum", linux::yes(100_000_000)));
         output_of(&mut ebb("park job"));
         assert!(guest.vmm.resident_data() < 24 * MIB, "{}", guest.vmm.resident_data());
-        // The shell needs some of the kernel back.
+        // Running any command faults in a part of the guest's kernel, so let that happen before
+        // counting.
         guest.run("dd if=/tmp/data bs=4k count=1");
         let wait_for_fetching = |quiet| {
             let fetched = || api.status("/paging/fetched_bytes");
-            let around_a_wait = || [fetched(), (sleep(quiet), fetched()).1];
+            let around_a_wait = || {
+                let before = fetched();
+                sleep(quiet);
+                [before, fetched()]
+            };
             eventually("fetching to end", around_a_wait, |[before, after]| before == after)[0]
         };
         let fetched = wait_for_fetching(SETTLE_TIME);

@@ -16,7 +16,7 @@ fn settles_and_backs_off(lru: Lru) {
     let mut trial = HotCold::start(&prepare_for_reclaim(lru), 96, 64, 96);
     let settled = trial.settle(Duration::from_secs(12));
     assert!(settled["held less base, over the hot set"] <= 1.25, "{settled:?}");
-    // Over so short a time, one huge page would be 16%.
+    // The limit is below one huge page, which would count as 16% over so short a time.
     assert!(settled["refaults, % of the hot set a minute"] < 8.0, "{settled:?}");
     let grown = trial.grow(4 * WATCH);
     trial.finish();
@@ -36,7 +36,7 @@ fn lab_a_hot_set_is_found_and_protected_under_the_classic_lru() {
     lab::counted(|_| {}, || settles_and_backs_off(Lru::Classic));
 }
 
-/// Its MGLRU counts only recent refaults.
+/// The MGLRU of Linux 6.1 counts only recent refaults.
 #[test]
 fn lab_a_hot_set_is_found_and_protected_on_linux_6_1() {
     lab::counted(|lab| *lab = Lab::on(Kernel::Generic), || settles_and_backs_off(Lru::Generations));

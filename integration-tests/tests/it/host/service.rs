@@ -1,4 +1,5 @@
-//! The service on any host: what it can do with the balloon alone, and what it puts up with.
+//! The service on any host: what it can do with the balloon alone, and how it copes with guests
+//! that hang.
 
 use std::os::unix::net::UnixListener;
 
@@ -55,9 +56,12 @@ fn guests_come_and_go_on_one_endpoint_and_a_second_service_is_refused() {
         drop(first);
         service.wait_until("one to go", || !service.scrape().contains("first"));
         let (_again, _) = start("first", "");
-        service.wait_until("its namesake", || service.sum("ebb_guest_up", "first") == 1.0);
+        service.wait_until("the new guest of that name", || {
+            service.sum("ebb_guest_up", "first") == 1.0
+        });
 
-        // It has kept nothing, and its socket is no obstacle.
+        // A new service finds the guests again, although the one that was killed has left its
+        // socket behind.
         drop(service);
         let service = Service::start("");
         service.wait_until("both again", || service.sum("ebb_guest_up", "") == 2.0);
@@ -77,16 +81,16 @@ fn lazy_and_unreported_memory_come_back_while_other_guests_hang() {
         stopped.signal(Signal::STOP);
         let _mute = UnixListener::bind(Api::of("a-mute").0).unwrap();
 
-        let rehearsal = Service::start("--budget 64M --dry-run");
-        rehearsal.process.expect_log("unreported: would take unreported free memory");
-        rehearsal.process.expect_log("lazy: would drop lazily freed memory");
-        // It is exported apart, so that it does not look like a leak.
-        rehearsal.wait_until("all the lazy memory to be reported", || {
-            rehearsal.sum("ebb_guest_lazy_free_bytes", r#""lazy""#) > 120.0 * MIB as f64
+        let dry_run = Service::start("--budget 64M --dry-run");
+        dry_run.process.expect_log("unreported: would take unreported free memory");
+        dry_run.process.expect_log("lazy: would drop lazily freed memory");
+        // Lazily freed memory has a metric of its own, so that it does not look like a leak.
+        dry_run.wait_until("all the lazy memory to be reported", || {
+            dry_run.sum("ebb_guest_lazy_free_bytes", r#""lazy""#) > 120.0 * MIB as f64
         });
         assert_eq!(Api::of("unreported").status("/balloon/target_bytes"), 0);
         assert!(lazy.resident() > 128 * MIB);
-        drop(rehearsal);
+        drop(dry_run);
 
         let service = Service::start("--budget 64M");
         service.wait_until("the memory", || {
@@ -152,7 +156,7 @@ fn why_gives_the_need_the_offers_and_the_decisions_with_their_prices() {
 }
 
 #[test]
-fn an_oom_score_lapses_and_leaves_the_operators() {
+fn an_oom_score_lease_expires_and_restores_the_operators_value() {
     with_kvm_and(&["curl"], || {
         let (guest, api) = start("scored", "");
         let path = format!("/proc/{}/oom_score_adj", guest.pid());

@@ -33,27 +33,29 @@ fn a_bad_source_or_config_file_is_refused_with_its_cause() {
 }
 
 #[test]
-fn sockets_that_are_stale_hang_or_babble_delay_no_guest_and_do_not_grow_the_service() {
+fn sockets_that_are_stale_hang_or_send_garbage_delay_no_guest_and_do_not_grow_the_service() {
     with_kvm(|| {
         let folder = tempfile::tempdir().unwrap();
         let listen = |name: &str| UnixListener::bind(folder.path().join(name)).unwrap();
-        let (_, _hangs) = (drop(listen("stale")), listen("hangs"));
-        let babblers: [(&str, &[u8], &[u8]); 4] = [
+        drop(listen("stale"));
+        let _hangs = listen("hangs");
+        // Each has a name, what it sends first, and what it then sends without end.
+        let senders: [(&str, &[u8], &[u8]); 4] = [
             ("ssh", b"SSH-2.0-server\r\n", b""),
             ("endless", b"", b"xxxxxxxx"),
             ("events", b"{\"QMP\": {}}\n", b"{\"event\": \"STOP\"}\n"),
             ("body", b"HTTP/1.1 200 OK\r\n\r\n", b"[[[[[[[["),
         ];
-        for (name, start, rest) in babblers {
+        for (name, start, rest) in senders {
             let listener = listen(name);
             let rest = rest.repeat(1000);
-            let babble = move |mut stream: UnixStream| {
+            let send = move |mut stream: UnixStream| {
                 let mut is_open = stream.write_all(start).is_ok();
                 while is_open && !rest.is_empty() {
                     is_open = stream.write_all(&rest).is_ok();
                 }
             };
-            thread::spawn(move || listener.incoming().flatten().for_each(babble));
+            thread::spawn(move || listener.incoming().flatten().for_each(send));
         }
         let place = folder.path().display();
         let service = Service::start(&format!(

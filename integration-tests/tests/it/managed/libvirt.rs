@@ -8,7 +8,7 @@ use ebb_integration_tests::trials::managed::{self, Guest, Peer, Size};
 use ebb_integration_tests::{lab, libvirt};
 
 #[test]
-fn lab_a_libvirt_guest_keeps_a_busy_cache_gives_up_an_idle_one_and_stays_its_operators() {
+fn lab_a_libvirt_guest_keeps_a_busy_cache_gives_up_an_idle_one_and_yields_to_the_operator() {
     let prepare = |lab: &mut lab::Lab| {
         managed::provide(lab);
         libvirt::provide(lab);

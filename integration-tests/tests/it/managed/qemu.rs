@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use super::listed;
 use crate::bad_input::refuses;
 
-/// It has freed 128 MiB, which the host still holds.
+/// A workload that frees 128 MiB, which the host still holds unless the guest reports it.
 const WASTEFUL: &str = "burst,size=128M,hold=0,idle=1h";
 
 fn command(socket: &Path, image: &Path, memory_mib: u64, workload: &str) -> Command {
@@ -124,14 +124,16 @@ fn qemu_guests_come_and_go_under_safe_names_and_the_commands_cover_them() {
         qmp(&socket, "stop", json!({}));
         refuses(&mut ebb("park web"), 1, &["paused"]);
 
-        // The first is still there when the second takes its socket.
+        // A second QEMU takes over the socket while the first is still running.
         let web = wasteful(&socket, true);
-        eventually("its namesake", listed, |guests| {
+        eventually("the new guest of that name", listed, |guests| {
             guests.iter().any(|guest| guest["name"] == "web" && guest["pid"] == web.pid())
         });
         let mut own = run("--name web --workload burst,size=2M,hold=1h");
         own.expect("filled");
-        eventually("it to make way", names, |names| *names == ["a__2J_b 1", "web 1", "web@2 3"]);
+        eventually("the managed guest to be renamed", names, |names| {
+            *names == ["a__2J_b 1", "web 1", "web@2 3"]
+        });
         service.process.signal(Signal::TERM);
         assert_eq!((service.process.wait().status, balloon(&socket)), (Some(143), (256 * MIB, 0)));
     });
@@ -200,7 +202,7 @@ fn the_next_service_undoes_what_a_killed_one_did_and_a_dry_run_only_sums_up() {
 
         // Under so tight a budget a part of the balloon stays inflated.
         let service = manage(folder.path(), "--budget 32M");
-        service.wait_until("a squeeze", || balloon(&socket).0 < 232 * MIB);
+        service.wait_until("a trim", || balloon(&socket).0 < 232 * MIB);
         drop(service);
         assert_eq!(balloon(&socket).1, 1);
         let _service = Service::start("");
@@ -235,12 +237,15 @@ fn lab_a_restored_guest_is_parked_and_an_ebb_guest_and_a_qemu_guest_share_a_budg
         });
         // How soon the shares move apart depends on how much of the CPU the service gets.
         service.wait_until(
-            "the weights to tell",
+            "the weights to take effect",
             || matches!(held(), [light, heavy] if heavy > 2.0 * light),
         );
         sleep(Duration::from_secs(10));
-        let samples: Vec<_> =
-            (0..40).map(|_| (held(), sleep(Duration::from_millis(230))).0).collect();
+        let mut samples = Vec::new();
+        for _ in 0..40 {
+            samples.push(held());
+            sleep(Duration::from_millis(230));
+        }
         let sum = |guest: usize| samples.iter().map(|held| held[guest]).sum::<f64>();
         eprintln!("the ratio is {:.2}", sum(1) / sum(0));
         assert!((2.4..=3.6).contains(&(sum(1) / sum(0))), "{samples:?}\n{}", service.process.log());

@@ -50,7 +50,7 @@ fn answer(stream: UnixStream, replies: &Mutex<Value>) -> std::io::Result<()> {
 }
 
 impl Replay {
-    /// Returns the service that manages it too.
+    /// Starts to serve `recording`, and starts a service that manages it as the guest `job-1`.
     pub(super) fn start(vmm: &str, recording: &str) -> (Self, Service) {
         let replay = Self {
             replies: Arc::new(Mutex::new(serde_json::from_str(recording).unwrap())),
@@ -81,13 +81,14 @@ impl Replay {
     }
 }
 
+/// Takes a lease on the balloon of `job-1`, as a trim would.
 pub(super) fn lease(mib: u64, ttl_ms: u64) {
     let lease = json!({ "bytes": mib * MIB, "ttl_ms": ttl_ms }).to_string();
     Api::of("_host").send("PUT", "/ebb/v1/guests/job-1/leases/trim", &lease).unwrap();
 }
 
 #[test]
-fn a_firecracker_guests_lease_expires_survives_no_kill_and_yields_to_the_operator() {
+fn a_firecracker_guests_lease_expires_is_undone_after_a_kill_and_yields_to_the_operator() {
     let (replay, service) = Replay::start("firecracker", include_str!("firecracker.json"));
     let guest = &listed()[0];
     assert_eq!(
@@ -125,7 +126,7 @@ fn a_firecracker_guests_lease_expires_survives_no_kill_and_yields_to_the_operato
 }
 
 #[test]
-fn a_cloud_hypervisor_guest_is_listed_and_never_squeezed() {
+fn a_cloud_hypervisor_guest_is_listed_and_never_trimmed() {
     let (replay, _service) =
         Replay::start("cloud-hypervisor", include_str!("cloud-hypervisor.json"));
     replay.replies.lock().unwrap()["/api/v1/vm.counters"]["_disk0"]["read_bytes"] = 4096.into();

@@ -39,7 +39,8 @@ pub(super) fn park_and_wake() {
     }
     // SAFETY: all of this range is mapped for reading and writing, and is used only through this slice.
     let ram = unsafe { std::slice::from_raw_parts_mut(start.cast::<u8>(), BLOCKS * BLOCK) };
-    // It has since written to those blocks and to a third of the file's, and has only read the others.
+    // The guest has since written to the anonymous blocks and to half of the file's, and has only
+    // read the others.
     ram.chunks_mut(3 * BLOCK).for_each(|blocks| blocks[..2 * BLOCK].fill(2));
     let is_intact = |ram: &[u8]| {
         let expected = |offset: usize| if offset / BLOCK % 3 == 2 { 1 } else { 2 };
@@ -47,7 +48,8 @@ pub(super) fn park_and_wake() {
     };
     assert!(is_intact(ram));
 
-    // A balloon that is only recorded would never finish a trim.
+    // A replayed balloon would never finish a trim. Turning deflate-on-OOM off makes the park skip
+    // the trim.
     let recording = include_str!("firecracker.json")
         .replace(r#""deflate_on_oom": true"#, r#""deflate_on_oom": false"#);
     let (_replay, _service) = Replay::start("firecracker", &recording);

@@ -17,7 +17,7 @@ use crate::bad_input::refuses;
 
 const FREE: u64 = 500 * MIB;
 const CACHE: u64 = 300 * MIB;
-/// This is how the Windows driver works the figure out.
+/// The available memory, as the Windows driver computes it.
 const AVAILABLE_ON_WINDOWS: u64 = FREE + CACHE / 2;
 const AVAILABLE_ON_LINUX: u64 = FREE + CACHE - 20 * MIB;
 
@@ -25,7 +25,8 @@ const AVAILABLE_ON_LINUX: u64 = FREE + CACHE - 20 * MIB;
 #[derive(Default)]
 struct Guest {
     available: u64,
-    /// The features that its driver has accepted, or `None` under a QEMU that does not say, as libvirt does not.
+    /// The features that the driver has accepted. With `None`, QEMU does not say, which is also the
+    /// case under libvirt.
     accepted: Option<&'static [&'static str]>,
     balloon_commands: u32,
 }
