@@ -1,24 +1,44 @@
-//! What is done to a guest, and why.
+//! The policy's output for a guest: its decisions and its leases.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use strum::{EnumCount, EnumMessage, IntoStaticStr, VariantArray};
 
-/// One thing that was decided, for the log and the metrics.
+/// One decision of the policy, for the log and the metrics.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Decision {
     /// What is done.
     pub action: Action,
     /// Why it is done.
     pub reason: Reason,
-    /// What the action aims to free, or else what the guest or its balloon holds.
+    /// What an order aims to free. For a release, what the balloon held or the trim has freed. For
+    /// any other decision, what the guest holds.
     pub bytes: u64,
     /// For an offer that is taken, its price in seconds for each byte.
     pub price: Option<f64>,
 }
 
-/// What the policy can do. It converts to its label in metrics, and displays as a part of a sentence.
+/// The settings that one guest should have until the policy's next step. Each is a lease, which the
+/// guest's VMM ends unless the service renews it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Leases {
+    /// What a trim has left in the guest's balloon.
+    pub balloon: u64,
+    /// The guest's `memory.low`, which steers the kernel's own reclaim towards other guests.
+    pub protection: u64,
+    /// How much the guest may grow before its `memory.high` makes it reclaim from itself, or `None`
+    /// for no limit.
+    pub growth: Option<u64>,
+    /// The most that the VMM may fetch from swap ahead of the guest's faults, or `None` for no
+    /// limit.
+    pub fetch: Option<u64>,
+    /// The VMM's `oom_score_adj`, or `None` to leave that alone.
+    pub oom_score: Option<u16>,
+}
+
+/// What the policy can do. It converts to its label in metrics, and displays as a part of a
+/// sentence.
 #[derive(
     Clone,
     Copy,
@@ -81,7 +101,8 @@ impl fmt::Display for Action {
     }
 }
 
-/// Why something is done, or has ended. It converts to its label in metrics, and displays as a part of a sentence.
+/// Why an action is taken, or why an order has ended. It converts to its label in metrics, and
+/// displays as a part of a sentence.
 #[derive(
     Clone,
     Copy,

@@ -1,4 +1,4 @@
-//! What the policy is told.
+//! The policy's input: measurements of the guests and of the host.
 
 use std::time::Duration;
 
@@ -7,95 +7,124 @@ use ebb_stats::GuestStats;
 use crate::Reason;
 use crate::tuning::*;
 
-/// One guest at one moment. All but [`Self::balloon`] is measured by the host.
+/// One guest at one moment. Only [`Self::balloon`] has figures that the guest controls.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Observation {
-    /// Its configured size.
+    /// The guest's configured size.
     pub size: u64,
-    /// The least that it is to be left.
+    /// The least host memory that reclaim must leave the guest.
     pub minimum: u64,
-    /// Its share of a tight budget.
+    /// The guest's weight, relative to other guests, when a tight budget is divided.
     pub weight: u32,
-    /// Host memory that its process holds.
+    /// The host memory that the VMM's process holds.
     pub held: u64,
-    /// The part of that which is lazily freed, and can be dropped on request.
+    /// The part of `held` that is lazily freed, and that the VMM can drop on request.
     pub lazy: u64,
-    /// What it has in the host's swap.
+    /// What the guest has in the host's swap.
     pub swapped: u64,
-    /// The part of that which the host's kernel has written to a disk, but still holds.
+    /// The part of `swapped` that the host's kernel has written to a disk, but still has in RAM.
     pub swap_cache: u64,
     /// The host's page cache of files that only this guest uses.
     pub cache: u64,
-    /// Whether its cgroup may hold the host's cache of an image that other guests use too.
+    /// Whether the guest's cgroup may hold the host's cache of an image that other guests use too.
     pub has_shared_cache: bool,
-    /// Its refaults so far.
+    /// The guest's total refaults from the host's swap.
     pub faults: Faults,
-    /// How long its cgroup has stalled on memory, in all, or 0 without PSI.
+    /// The total time that the guest's cgroup has stalled on memory, or 0 without PSI.
     pub stall: Duration,
-    /// Bytes that it has read from its disks.
+    /// The total bytes that the guest has read from its disks.
     pub disk_reads: u64,
-    /// The time since it last used its CPU or its devices.
+    /// The time since the guest last used its CPU or its devices.
     pub idle: Duration,
     /// The time since `ebb wake`, unless a park has followed that.
     pub woken_ago: Option<Duration>,
-    /// Whether its VMM runs and answers, and so can carry out an order.
+    /// Whether the VMM answers, and its guest is in a state in which an order can be carried out.
     pub takes_orders: bool,
-    /// Whether its VMM can hold a lease on its `memory.high`.
+    /// Whether the VMM can hold a lease on its cgroup's `memory.high`.
     pub takes_limit: bool,
-    /// Whether it has worked since its last statistics, and new ones are on their way.
+    /// Whether the guest has been active since its last statistics, and new ones are on their way.
     pub is_awaited: bool,
-    /// Whether its init can trim it, without the balloon.
+    /// Whether the guest runs ebb's init, which can trim it without the balloon.
     pub has_init: bool,
-    /// Why none of it can go to swap, even if there is swap.
+    /// Why none of the guest's memory can go to swap, even if the host has swap.
     pub swap_obstacle: Option<Reason>,
-    /// What it has grown by since it gave its statistics.
+    /// How much the guest has grown since it gave its statistics.
     pub growth: u64,
-    /// `None` unless it is running, with statistics and deflate-on-OOM.
+    /// The guest's balloon, if the guest is running and its driver has statistics and
+    /// deflate-on-OOM.
     pub balloon: Option<Balloon>,
 }
 
 impl Observation {
-    /// The guest is never taken below this.
+    /// The size below which reclaim never takes the guest.
     pub(crate) fn floor(&self) -> u64 {
         self.minimum.saturating_add(MIN_GAIN).max(MIN_HELD)
     }
 
-    /// What it holds above that, other than lazily freed memory.
+    /// What the guest holds above its floor, other than lazily freed memory.
     pub(crate) fn above_floor(&self) -> u64 {
         self.held.saturating_sub(self.lazy + self.floor())
     }
 
-    /// What the host has for it in memory and in swap, other than lazily freed memory.
+    /// What the guest has in the host's RAM and swap together, other than lazily freed memory.
     pub(crate) fn footprint(&self) -> u64 {
         (self.held + self.swapped).saturating_sub(self.lazy)
+    }
+
+    /// Memory that the guest has freed but not reported, so that the host still holds it.
+    pub(crate) fn unreported_free(&self) -> u64 {
+        self.balloon
+            .map_or(0, |balloon| self.footprint().saturating_sub(balloon.used() + self.growth))
     }
 }
 
 /// Counts of pages that came back from the host's swap.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Faults {
-    /// All of them.
+    /// All refaults.
     pub refaults: u64,
-    /// Those that came back soon enough to be activated.
+    /// Refaults that came soon enough for the page to be activated.
     pub activations: u64,
-    /// Those that had been active before.
+    /// Refaults of pages that were active before their eviction.
     pub restores: u64,
     /// The faults that had to wait for a swap device.
     pub major: u64,
 }
 
+impl Faults {
+    pub(crate) fn since(self, earlier: Self) -> Self {
+        Self {
+            refaults: self.refaults.saturating_sub(earlier.refaults),
+            activations: self.activations.saturating_sub(earlier.activations),
+            restores: self.restores.saturating_sub(earlier.restores),
+            major: self.major.saturating_sub(earlier.major),
+        }
+    }
+}
+
+/// The signs of memory shortage that [`Balloon::shows_distress`] should ignore.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Tolerated {
+    /// The guest has less than half of its reserve available.
+    pub low_memory: bool,
+    /// The guest has written to its own swap.
+    pub swapping: bool,
+}
+
 /// A balloon that is safe to inflate, and the statistics that its driver has given.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Balloon {
-    /// The size of its guest.
+    /// The guest's configured size.
     pub size: u64,
-    /// What it holds, according to the VMM.
+    /// What the balloon holds, according to the VMM.
     pub actual: u64,
-    /// These are guest-controlled. A figure that the guest has left out counts as 0.
+    /// The guest controls these figures, so each amount is capped when it is read. A figure that
+    /// the guest has left out counts as 0.
     pub stats: GuestStats,
 }
 
 impl Balloon {
+    /// The guest's memory that is not in the balloon.
     fn outside(&self) -> u64 {
         self.size.saturating_sub(self.actual)
     }
@@ -104,7 +133,7 @@ impl Balloon {
         self.stats.available_bytes.unwrap_or(0).min(self.outside())
     }
 
-    /// This includes tmpfs and locked pages, which cannot be dropped.
+    /// The guest's page cache. It includes tmpfs and locked pages, which cannot be dropped.
     pub(crate) fn cache(&self) -> u64 {
         self.stats.cache_bytes.unwrap_or(0).min(self.outside())
     }
@@ -129,26 +158,44 @@ impl Balloon {
     pub(crate) fn room(&self) -> u64 {
         self.available().saturating_sub(self.reserve())
     }
+
+    /// Whether the guest is short of memory. A balloon that holds less than `expected` has been
+    /// deflated on OOM. OOM kills and swapping count if they have risen since `baseline`.
+    pub(crate) fn shows_distress(
+        &self,
+        expected: u64,
+        baseline: &GuestStats,
+        tolerated: Tolerated,
+    ) -> bool {
+        let has_deflated = self.actual < expected;
+        let has_killed = self.stats.oom_kills > baseline.oom_kills;
+        let has_low_memory = self.available() < self.reserve() / 2;
+        let has_swapped = self.stats.swap_out_bytes > baseline.swap_out_bytes;
+        has_deflated
+            || has_killed
+            || (has_low_memory && !tolerated.low_memory)
+            || (has_swapped && !tolerated.swapping)
+    }
 }
 
 /// The host's swap.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Swap {
-    /// Its total size, used or not.
+    /// The total size of the swap.
     pub total: u64,
-    /// What is left of it.
+    /// The unused part of the swap.
     pub free: u64,
-    /// How long a read from it has taken lately.
+    /// The recent latency of a read from swap.
     pub latency: Duration,
 }
 
 impl Swap {
-    /// What may still be written to it. The rest is left for the kernel's own reclaim.
+    /// How much more the policy may write to swap. The rest is left for the kernel's own reclaim.
     pub fn room(&self) -> u64 {
         self.free.saturating_sub(2 * self.total / RESERVE_DIVISOR)
     }
 
-    /// Why nothing should be moved to it.
+    /// Why the policy should move nothing to swap.
     pub fn obstacle(&self) -> Option<Reason> {
         if self.total == 0 {
             Some(Reason::NoSwap)
@@ -165,18 +212,19 @@ impl Swap {
 pub struct HostState {
     /// What the guests may cost together.
     pub budget: u64,
-    /// A cgroup limit on them, which the kernel enforces. zram's own memory is outside it.
+    /// A cgroup limit on all the guests, which the kernel enforces. zram's own memory does not
+    /// count against it.
     pub limit: Option<u64>,
-    /// All that they cost.
+    /// All the RAM that the guests cost.
     pub charged: u64,
-    /// The part of that which is the host's page cache.
+    /// The part of `charged` that is the host's page cache.
     pub cache: u64,
-    /// The part which is zram's own memory.
+    /// The part of `charged` that is zram's own memory.
     pub pool: u64,
     /// The host's swap.
     pub swap: Swap,
-    /// The host's CPUs.
+    /// The number of the host's CPUs.
     pub cpus: usize,
-    /// Those that have nothing to do at this moment.
+    /// The number of CPUs that are idle at this moment.
     pub idle_cpus: usize,
 }

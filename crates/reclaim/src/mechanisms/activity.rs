@@ -1,4 +1,4 @@
-//! Notices when a guest starts to work while something is being taken from it.
+//! Detects that a guest has become active while an order takes memory from it.
 
 use ebb_stats::Tag;
 use tokio::time::{Instant, sleep};
@@ -7,12 +7,15 @@ use super::Controls;
 use crate::Action;
 use crate::tuning::*;
 
-/// An idle guest takes fewer page faults of its own in a second. A new process takes about as many.
+/// An idle guest takes fewer minor faults than this in a second. Starting one process takes about
+/// this many.
 const IDLE_FAULT_RATE: f64 = 200.0;
 
-/// Returns as soon as the guest's devices are at work, or it has done a second's worth more than an idle guest does.
+/// Returns as soon as the guest uses its devices, or its work exceeds an idle guest's by what an
+/// idle guest may do in one second.
 ///
-/// In a trim the guest's CPU is busy with that, so its own count of page faults is watched instead.
+/// Work is normally CPU time. A trim keeps the guest's CPU busy by itself, so during a trim work is
+/// the guest's own count of minor faults.
 pub(super) async fn wait_for(guest: &dyn Controls, action: Action) {
     let idle_rate = if action.is_trim() { IDLE_FAULT_RATE } else { ACTIVE_CPU };
     let started = Instant::now();
@@ -30,8 +33,8 @@ pub(super) async fn wait_for(guest: &dyn Controls, action: Action) {
         if let Some(work) = reading
             && let Some((before, then)) = last.replace((work, Instant::now()))
         {
-            excess =
-                f64::max(0.0, excess + work - before - idle_rate * then.elapsed().as_secs_f64());
+            let allowed = idle_rate * then.elapsed().as_secs_f64();
+            excess = f64::max(0.0, excess + work - before - allowed);
             if excess > idle_rate {
                 return;
             }

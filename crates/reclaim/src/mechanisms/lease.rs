@@ -1,4 +1,5 @@
-//! A lease is a setting that lapses unless it is renewed, so that a holder who dies leaves nothing behind.
+//! A lease is a setting that expires unless it is renewed, so that a holder that dies leaves
+//! nothing behind.
 
 use std::time::Duration;
 
@@ -15,12 +16,12 @@ impl<T: Copy> Leased<T> {
         self.0 = value.map(|value| (value, Instant::now() + time));
     }
 
-    /// The value, unless it has lapsed.
+    /// The value, unless the lease has expired.
     pub fn get(&self) -> Option<T> {
         self.live().map(|(value, _)| value)
     }
 
-    /// When it will lapse, unless it has.
+    /// When the lease will expire, or `None` if it is not in force.
     pub fn expiry(&self) -> Option<Instant> {
         self.live().map(|(_, expiry)| expiry)
     }
@@ -45,7 +46,7 @@ pub enum Holder {
 pub struct BalloonLeases([Leased<u64>; Holder::VARIANTS.len()]);
 
 impl BalloonLeases {
-    /// An amount of 0 gives the lease up.
+    /// Takes or renews a holder's lease. An amount of 0 gives the lease up.
     pub fn set(&mut self, holder: Holder, bytes: u64, time: Duration) {
         self.0[holder as usize].set((bytes > 0).then_some(bytes), time);
     }
@@ -55,7 +56,7 @@ impl BalloonLeases {
         self.0.iter().filter_map(Leased::get).max().unwrap_or(0)
     }
 
-    /// When the next lease will lapse.
+    /// When the next lease will expire.
     pub fn next_expiry(&self) -> Option<Instant> {
         self.0.iter().filter_map(Leased::expiry).min()
     }

@@ -1,4 +1,5 @@
-//! Trim, park, wake and lease. Each exists once, over the [`Controls`] that a kind of VMM provides.
+//! The mechanisms of reclaim: trim, park, wake and leases. Each is written once, over the
+//! [`Controls`] that every kind of VMM provides.
 
 mod activity;
 mod lease;
@@ -20,10 +21,10 @@ pub type Refusal = String;
 /// What the mechanisms need of one guest's VMM. Dropping the future of any method cancels its work.
 #[async_trait]
 pub trait Controls: Send + Sync + 'static {
-    /// What the mechanisms keep about this guest.
+    /// The state that the mechanisms keep for this guest.
     fn mover(&self) -> &Mover;
 
-    /// How often the guest may be looked at while something is being done to it.
+    /// How often to poll the guest while an operation on it is in progress.
     fn poll_period(&self) -> Duration;
 
     /// Fails unless the guest's memory can be moved at present.
@@ -32,49 +33,54 @@ pub trait Controls: Send + Sync + 'static {
     /// The guest's resident and swapped bytes, where those are known.
     async fn residency(&self) -> Option<(u64, u64)>;
 
-    /// The balloon, or why it must be left alone. This asks the guest for new statistics, but need not wait for them.
+    /// Returns the balloon, or why it must be left alone. This asks the guest for new statistics,
+    /// but may return before they arrive.
     async fn balloon(&self) -> Result<Balloon, Reason>;
 
-    /// What the balloon holds beyond its target.
+    /// What the balloon holds beyond its target, and so has yet to deflate.
     async fn balloon_excess(&self) -> u64;
 
-    /// Has the balloon hold at least this much for a time. An amount of 0 gives the lease up.
+    /// Asks the balloon to hold at least `bytes` for `time`. An amount of 0 gives the lease up.
     fn lease(&self, holder: Holder, bytes: u64, time: Duration);
 
     /// The CPU time that the guest has used.
     fn cpu_time(&self) -> Duration;
 
-    /// The time since its devices were last at work.
+    /// The time since the guest last used its devices.
     fn idle_time(&self) -> Duration;
 
     /// Has ebb's init drop the guest's page cache, or returns `None` for a guest without that init.
     async fn trim_by_init(&self) -> Option<Result<(), Refusal>>;
 
-    /// Moves up to this many bytes to swap. Returns the CPU time that this took outside the VMM's process.
+    /// Moves up to this many bytes to swap. Returns the CPU time that this took outside the VMM's
+    /// process.
     async fn page_out(&self, bytes: u64) -> Result<Duration, Refusal>;
 
     /// Fetches the guest's memory from swap, as far as the host has room.
     async fn fetch(&self) -> Result<(), Refusal>;
 
-    /// Why none of the guest can go to swap, if that is so.
+    /// Why none of the guest's memory can go to swap, or `None` if it can.
     fn swap_obstacle(&self) -> Option<String>;
 }
 
-/// One thing to take from a guest. This is the body of `POST /ebb/v1/reclaim`.
+/// An order to take memory from a guest. This is the body of `POST /ebb/v1/reclaim`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Order {
-    /// A VMM carries out `trim_free`, `trim`, `trim_by_init` and `park`.
+    /// How to take the memory. A VMM carries out only `trim_free`, `trim`, `trim_by_init` and
+    /// `park`.
     pub action: Action,
     /// The most to take. For `trim` that is page cache, on top of the guest's free memory.
     pub bytes: u64,
     /// A trim leaves the guest this much in the host's memory.
     #[serde(default)]
     pub floor_bytes: u64,
-    /// A trim that succeeds leaves up to this much in the balloon for a moment, so that a lease can take it over.
+    /// A trim that succeeds leaves up to this much in the balloon for a few seconds, so that the
+    /// policy can take it over with a lease of its own.
     #[serde(default)]
     pub keep_bytes: u64,
-    /// If this is given, the guest's devices must have been idle for so long, and any activity cancels the order.
+    /// If this is given, the guest's devices must have been idle for so long, and any activity
+    /// cancels the order.
     #[serde(default)]
     pub idle_ms: Option<u64>,
     /// Whether a trim goes on when the guest starts to use its own swap.
@@ -83,7 +89,7 @@ pub struct Order {
 }
 
 impl Order {
-    /// All that an action can take, as an operator asks for it.
+    /// An order for all that an action can take, as an operator gives it.
     pub fn all(action: Action) -> Self {
         Self {
             action,
@@ -99,13 +105,13 @@ impl Order {
 /// How an [`Order`] has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ended {
-    /// `done`, or why it has ended early.
+    /// `done`, or why the order has ended early.
     pub reason: Reason,
     /// What has been left in the balloon.
     pub kept_bytes: u64,
     /// How far a balloon that stopped moving was from its target.
     pub shortfall_bytes: u64,
-    /// See [`Controls::page_out`].
+    /// The CPU time that a page-out took outside the VMM's process. See [`Controls::page_out`].
     #[serde(skip)]
     pub outside_cpu: Duration,
 }

@@ -1,4 +1,5 @@
-//! Whatever moves a guest's memory takes its turn here: the policy's orders, and an operator's trims, parks and wakes.
+//! The operations that move a guest's memory: the policy's orders, and an operator's trims, parks
+//! and wakes. Only one of them runs at a time for each guest.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,10 +15,12 @@ use super::{Controls, Ended, Holder, Order, Refusal, activity};
 use crate::tuning::*;
 use crate::{Action, Reason};
 
-/// What the mechanisms keep about one guest.
+/// The state that the mechanisms keep for one guest: a lock that serialises operations, and the
+/// guest's last wake.
 pub struct Mover {
-    turn: Arc<Semaphore>,
-    /// Interrupts what was asked for before it, whether or not that has had its turn.
+    lock: Arc<Semaphore>,
+    /// A wake signals this to interrupt every earlier operation, whether that is running or is
+    /// still waiting for the lock.
     wake_requested: watch::Sender<()>,
     woken_at: Mutex<Option<Instant>>,
 }
@@ -25,7 +28,7 @@ pub struct Mover {
 impl Default for Mover {
     fn default() -> Self {
         Self {
-            turn: Arc::new(Semaphore::new(1)),
+            lock: Arc::new(Semaphore::new(1)),
             wake_requested: watch::Sender::new(()),
             woken_at: Mutex::default(),
         }
@@ -35,7 +38,7 @@ impl Default for Mover {
 impl Mover {
     /// Whether an order, a trim, a park or a wake is in progress.
     pub fn is_busy(&self) -> bool {
-        self.turn.available_permits() == 0
+        self.lock.available_permits() == 0
     }
 
     /// The time since the last wake, unless the guest has been parked since.
@@ -49,7 +52,7 @@ impl Mover {
 pub struct Moved {
     /// Host memory behind guest RAM at the start.
     pub resident_before_bytes: Option<u64>,
-    /// The same at the end.
+    /// Host memory behind guest RAM at the end.
     pub resident_bytes: Option<u64>,
     /// Guest RAM in the host's swap at the end.
     pub swapped_bytes: Option<u64>,
@@ -57,13 +60,14 @@ pub struct Moved {
     pub warnings: Vec<String>,
 }
 
-/// Carries out an order. Dropping the future cancels it, so it does not outlive whoever has given it.
+/// Carries out an order. Dropping the future cancels the order, so it does not outlive the client
+/// that gave it.
 pub async fn carry_out(guest: &dyn Controls, order: Order) -> Result<Ended, Refusal> {
     let mut wakes = guest.mover().wake_requested.subscribe();
     if order.idle_ms.is_some() && guest.mover().woken_ago().is_some_and(|age| age < WAKE_TIME) {
         return Ok(Reason::Woken.into());
     }
-    let is_cancelled = async {
+    let activity_seen = async {
         match order.idle_ms.map(Duration::from_millis) {
             Some(idle) if guest.idle_time() < idle => {}
             Some(_) => activity::wait_for(guest, order.action).await,
@@ -71,7 +75,7 @@ pub async fn carry_out(guest: &dyn Controls, order: Order) -> Result<Ended, Refu
         }
     };
     let work = async {
-        let _turn = guest.mover().turn.acquire().await;
+        let _permit = guest.mover().lock.acquire().await;
         guest.check().await?;
         match order.action {
             Action::TrimFree | Action::Trim => {
@@ -93,14 +97,14 @@ pub async fn carry_out(guest: &dyn Controls, order: Order) -> Result<Ended, Refu
     tokio::select! {
         biased;
         _ = wakes.changed() => Ok(Reason::Woken.into()),
-        () = is_cancelled => Ok(Reason::Busy.into()),
+        () = activity_seen => Ok(Reason::Busy.into()),
         ended = work => ended,
     }
 }
 
 /// Takes all of the guest's page cache, and its unreported free memory.
 pub async fn trim<G: Controls>(guest: Arc<G>) -> Result<Moved, Refusal> {
-    until_woken(guest, "trim", |guest| async move { Ok(trim_all(&*guest).await) }).await
+    run_until_woken(guest, "trim", |guest| async move { Ok(trim_all(&*guest).await) }).await
 }
 
 /// Trims the guest, and pages out what is left.
@@ -110,7 +114,7 @@ pub async fn park<G: Controls>(guest: Arc<G>) -> Result<Moved, Refusal> {
         let warnings = trim_all(&*guest).await;
         guest.page_out(u64::MAX).await.map(|_| warnings)
     };
-    let mut moved = until_woken(Arc::clone(&guest), "park", park).await?;
+    let mut moved = run_until_woken(Arc::clone(&guest), "park", park).await?;
     let is_refused = moved.swapped_bytes == Some(0);
     let refusal = is_refused.then(|| "swap is full, or the guest's cgroup may not use it".into());
     let obstacle = guest.swap_obstacle().or(refusal);
@@ -124,13 +128,15 @@ pub async fn wake<G: Controls>(guest: Arc<G>) -> Result<Moved, Refusal> {
     *guest.mover().woken_at.lock() = Some(Instant::now());
     guest.mover().wake_requested.send_replace(());
     let wake = |guest: Arc<G>| async move {
-        Holder::VARIANTS.iter().for_each(|&holder| guest.lease(holder, 0, Duration::ZERO));
+        for &holder in Holder::VARIANTS {
+            guest.lease(holder, 0, Duration::ZERO);
+        }
         guest.fetch().await?;
         wait_for_deflation(&*guest).await;
         Ok(Vec::new())
     };
-    let mut moved = in_turn(guest, wake).await?;
-    // Pages in the balloon may be among a smaller rest.
+    let mut moved = run_exclusively(guest, wake).await?;
+    // A small remainder gets no warning, because it may consist of pages that are in the balloon.
     if moved.swapped_bytes.is_some_and(|swapped| swapped >= MIN_GAIN / 2) {
         let warning =
             "some memory stays in swap, because the host or its budget has no room for it";
@@ -139,7 +145,8 @@ pub async fn wake<G: Controls>(guest: Arc<G>) -> Result<Moved, Refusal> {
     Ok(moved)
 }
 
-/// Returns what was left undone.
+/// Trims the guest through its init if it has one, and otherwise with the balloon. Returns warnings
+/// about what was left undone.
 async fn trim_all(guest: &dyn Controls) -> Vec<String> {
     let mut warnings = Vec::new();
     match guest.trim_by_init().await {
@@ -155,7 +162,8 @@ async fn trim_all(guest: &dyn Controls) -> Vec<String> {
     warnings
 }
 
-async fn until_woken<G: Controls, F>(
+/// Like [`run_exclusively`], but a wake interrupts the work. `noun` names the work in that error.
+async fn run_until_woken<G: Controls, F>(
     guest: Arc<G>,
     noun: &'static str,
     work: impl FnOnce(Arc<G>) -> F + Send + 'static,
@@ -164,7 +172,7 @@ where
     F: Future<Output = Result<Vec<String>, Refusal>> + Send + 'static,
 {
     let mut wakes = guest.mover().wake_requested.subscribe();
-    in_turn(guest, move |guest| async move {
+    run_exclusively(guest, move |guest| async move {
         tokio::select! {
             biased;
             _ = wakes.changed() => Err(format!("a wake has interrupted the {noun}")),
@@ -174,20 +182,22 @@ where
     .await
 }
 
-/// Runs `work`, which returns its warnings. Once it has started, it goes on even if the client hangs up.
-async fn in_turn<G: Controls, F>(
+/// Takes the guest's lock and runs `work`, which returns its warnings. Once started, the work goes
+/// on even if the client hangs up.
+async fn run_exclusively<G: Controls, F>(
     guest: Arc<G>,
     work: impl FnOnce(Arc<G>) -> F,
 ) -> Result<Moved, Refusal>
 where
     F: Future<Output = Result<Vec<String>, Refusal>> + Send + 'static,
 {
-    let turn = Arc::clone(&guest.mover().turn).acquire_owned().await;
+    let permit = Arc::clone(&guest.mover().lock).acquire_owned().await;
     guest.check().await?;
     let before = guest.residency().await;
     let work = work(Arc::clone(&guest));
-    let (warnings, _turn) =
-        tokio::spawn(async { (work.await, turn) }).await.map_err(|error| error.to_string())?;
+    // The task owns the permit, so the lock stays held if this future is dropped.
+    let (warnings, _permit) =
+        tokio::spawn(async { (work.await, permit) }).await.map_err(|error| error.to_string())?;
     let warnings = warnings?;
     let after = guest.residency().await;
     Ok(Moved {

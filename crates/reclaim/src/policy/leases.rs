@@ -1,135 +1,133 @@
-//! What stands between two steps. Each of these is a lease, which a guest's VMM ends unless it is renewed.
+//! Calculates each guest's [`Leases`](crate::Leases), after the choice.
 
-use super::offers::Market;
-use super::oom::{Standing, oom_scores};
+use super::account::{Account, Activity};
+use super::math::to_u64;
+use super::offers::Pricing;
+use super::oom::{Candidate, oom_scores};
 use super::share::{self, Claim};
-use super::{Account, Activity, Need, bytes};
 use crate::tuning::*;
-use crate::{Action, Observation, Reason};
+use crate::{Action, Reason};
 
-/// One guest's leases.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Leases {
-    /// What a trim has left in its balloon.
-    pub balloon: u64,
-    /// Its `memory.low`, which steers the kernel's own reclaim towards other guests.
-    pub protection: u64,
-    /// What it may grow by before its `memory.high` makes it reclaim from itself, or `None` for no limit.
-    pub growth: Option<u64>,
-    /// The most that its VMM may fetch from swap ahead of its faults, or `None` for no limit.
-    pub fetch: Option<u64>,
-    /// Its `oom_score_adj`, or `None` to leave that alone.
-    pub oom_score: Option<u16>,
+pub(super) fn update(pricing: &Pricing, accounts: &mut [&mut Account]) {
+    shrink_balloons(pricing, accounts);
+    protect(pricing, accounts);
+    limit_growth(pricing, accounts);
+    limit_fetching(pricing, accounts);
+    set_oom_scores(accounts);
 }
 
-pub(super) fn update(market: &Market, accounts: &mut [&mut Account]) {
-    shrink_balloons(market, accounts);
-    protect(market, accounts);
-    limit_growth(market, accounts);
-    limit_fetching(market, accounts);
-    steer_oom_killer(accounts);
-}
-
-/// A balloon never keeps a guest from memory that the host has for it.
-pub(super) fn largest_balloon(seen: &Observation, need: &Need) -> u64 {
-    seen.size.saturating_sub(seen.footprint() + need.room()) / MIN_GAIN * MIN_GAIN
-}
-
-fn shrink_balloons(market: &Market, accounts: &mut [&mut Account]) {
+/// Shrinks the balloons that trims have left, as the host gets room for their guests.
+fn shrink_balloons(pricing: &Pricing, accounts: &mut [&mut Account]) {
     for account in accounts.iter_mut().filter(|account| account.pending.is_none()) {
-        let most = largest_balloon(&account.seen, &market.need);
-        if most == 0 {
-            account.release(Reason::Fits);
-        } else if account.leases.balloon > most + MIN_GAIN {
-            account.leases.balloon = most;
+        let largest = pricing.need.largest_balloon(&account.observed);
+        if largest == 0 {
+            account.release_balloon(Reason::Fits);
+        } else if account.leases.balloon > largest + MIN_GAIN {
+            account.leases.balloon = largest;
         }
     }
 }
 
-/// Only guests that have shown a need are protected, since one guest's protection is another's loss.
-fn protect(market: &Market, accounts: &mut [&mut Account]) {
-    let is_streaming = |account: &Account| {
-        account.estimate.activity == Activity::Streaming && !market.streamers_count_as_working
-    };
-    let claim = |account: &&mut Account| {
-        let steps = match account.estimate.activity {
-            Activity::Sleeping => 0,
-            _ if is_streaming(account) => 1,
-            _ => 2,
-        };
-        let weight = bytes(account.weight() * ACTIVITY_FACTOR.powi(steps));
-        Claim { floor: account.seen.floor(), demand: account.demand(), weight }
-    };
-    let claims: Vec<_> = accounts.iter().map(claim).collect();
-    let held: u64 = accounts.iter().map(|account| account.seen.held).sum();
-    let level =
-        share::level((market.need.capacity + held).saturating_sub(market.need.charged), &claims);
+/// Divides the budget into shares, and sets each guest's `memory.low`. Beyond its minimum a guest
+/// is protected only if it is under pressure, because protecting one guest pushes reclaim onto the
+/// others.
+fn protect(pricing: &Pricing, accounts: &mut [&mut Account]) {
+    let claims: Vec<_> = accounts.iter().map(|account| claim(pricing, account)).collect();
+    // Whatever is charged beyond the guests' own memory, such as cache and zram, is not divided.
+    let held: u64 = accounts.iter().map(|account| account.observed.held).sum();
+    let divisible = (pricing.need.capacity + held).saturating_sub(pricing.need.charged);
+    let level = share::level(divisible, &claims);
     for (account, claim) in accounts.iter_mut().zip(claims) {
         let ceiling = level.map(|level| claim.ceiling(level));
-        let wanted =
-            ceiling.unwrap_or(u64::MAX).min(claim.demand.next_multiple_of(MIN_GAIN) + MIN_GAIN);
-        let amount = match account.estimate.activity {
-            _ if !account.has_shown_need() => 0,
-            Activity::Sleeping => 0,
-            // The kernel needs some unprotected memory to reclaim, or it ignores protection altogether.
-            _ if is_streaming(account) => wanted / 2,
-            // This is rounded so that it does not change with every step.
-            _ => wanted.next_multiple_of(MIN_GAIN / 4),
+        let demand_with_margin = claim.demand.next_multiple_of(MIN_GAIN) + MIN_GAIN;
+        let wanted = ceiling.unwrap_or(u64::MAX).min(demand_with_margin);
+        let is_sleeping = account.estimate.activity == Activity::Sleeping;
+        let earned = if is_sleeping || !account.is_under_pressure() {
+            0
+        } else if pricing.treats_as_streaming(account) {
+            // The kernel needs some unprotected memory to reclaim, or it ignores protection
+            // altogether.
+            wanted / 2
+        } else {
+            // Rounding keeps the lease from changing with every step.
+            wanted.next_multiple_of(MIN_GAIN / 4)
         };
-        account.leases.protection =
-            amount.max(if account.seen.minimum > 0 { claim.floor } else { 0 });
+        let guaranteed = if account.observed.minimum > 0 { claim.floor } else { 0 };
+        account.leases.protection = earned.max(guaranteed);
         account.estimate.ceiling = ceiling;
     }
 }
 
-/// A guest can fault pages in faster than the service moves them out. So those that are being cut may grow only into
-/// what is left of the budget, or up to their shares. Beyond that they have to make room themselves.
-fn limit_growth(market: &Market, accounts: &mut [&mut Account]) {
-    let is_limited = |account: &Account| {
-        account.seen.takes_limit && account.is_being_cut(market.now) && market.may_swap(account)
+/// A guest's claim on the budget. Its weight is the operator's, scaled by its activity.
+fn claim(pricing: &Pricing, account: &Account) -> Claim {
+    let factor = match account.estimate.activity {
+        Activity::Sleeping => 1.0,
+        _ if pricing.treats_as_streaming(account) => ACTIVITY_FACTOR,
+        _ => ACTIVITY_FACTOR.powi(2),
     };
-    let count = accounts.iter().filter(|account| is_limited(account)).count() as u64;
-    let left = market.host.budget.saturating_sub(market.need.charged);
+    let weight = to_u64(account.weight() * factor);
+    Claim { floor: account.observed.floor(), demand: account.demand(), weight }
+}
+
+/// Sets `memory.high` for active guests that have recently been offloaded to keep the budget.
+///
+/// A guest can fault pages in faster than the service moves them out. So such a guest may grow only
+/// into what is left of the budget, or up to its share. Beyond that it has to reclaim from itself.
+fn limit_growth(pricing: &Pricing, accounts: &mut [&mut Account]) {
+    let now = pricing.now;
+    let is_limited = |account: &Account| {
+        let is_past_job_start = account.is_active() && !account.is_starting(now);
+        let was_offloaded = account.budget_offload_at.is_some_and(|then| now < then + HALF_LIFE);
+        let can_be_limited = account.observed.takes_limit && pricing.may_swap(account);
+        is_past_job_start && was_offloaded && can_be_limited
+    };
+    let limited_count = accounts.iter().filter(|account| is_limited(account)).count() as u64;
+    let unused_budget = pricing.host.budget.saturating_sub(pricing.need.charged);
     for account in accounts {
-        let Observation { held, .. } = account.seen;
-        let share = account.estimate.ceiling.unwrap_or(account.seen.floor());
-        let growth = is_limited(account).then(|| share.saturating_sub(held).max(left / count));
+        let share = account.estimate.ceiling.unwrap_or(account.observed.floor());
+        let below_share = share.saturating_sub(account.observed.held);
+        let growth = is_limited(account).then(|| below_share.max(unused_budget / limited_count));
         if growth.is_some() && account.leases.growth.is_none() {
-            account.decide(Action::Limit, Reason::Budget, held);
+            account.decide(Action::Limit, Reason::Budget);
         }
         account.leases.growth = growth;
     }
 }
 
-/// The limits add up to no more than the host's spare memory. Guests at work share one half, and the others the rest.
-fn limit_fetching(market: &Market, accounts: &mut [&mut Account]) {
-    let spare = market.need.spare();
-    let in_swap = || accounts.iter().filter(|account| account.seen.swapped >= MIN_GAIN / 4);
-    let all_fit = in_swap().map(|account| account.seen.swapped).sum::<u64>() <= spare;
-    let counts = [false, true]
-        .map(|works| in_swap().filter(|account| account.is_at_work() == works).count() as u64);
+/// Limits what each VMM may fetch from swap. If the host's spare memory cannot hold all that is in
+/// swap, the active guests share one half of that memory, and the idle guests the other half.
+fn limit_fetching(pricing: &Pricing, accounts: &mut [&mut Account]) {
+    let spare = pricing.need.spare();
+    let is_in_swap = |account: &Account| account.observed.swapped >= MIN_GAIN / 4;
+    let in_swap = || accounts.iter().filter(|account| is_in_swap(account));
+    let all_fit = in_swap().map(|account| account.observed.swapped).sum::<u64>() <= spare;
+    let active_count = in_swap().filter(|account| account.is_active()).count() as u64;
+    let idle_count = in_swap().count() as u64 - active_count;
     for account in accounts {
-        let share = spare / 2 / counts[usize::from(account.is_at_work())].max(1);
-        // A power of two seldom changes, and each change wakes the VMM.
-        let share = if share >= MIN_GAIN { 1 << share.ilog2() } else { 0 };
-        // Without a lease a VMM fetches only what it has paged out itself, so a guest at work always gets one.
-        let limit = if all_fit {
-            account.is_at_work().then(|| account.seen.swapped.next_power_of_two())
+        account.leases.fetch = if !is_in_swap(account) {
+            None
+        } else if all_fit {
+            // Without a lease a VMM fetches only what it has paged out itself, and not what was
+            // offloaded. So an active guest gets a lease even when no limit is needed.
+            account.is_active().then(|| account.observed.swapped.next_power_of_two())
         } else {
-            Some(share)
+            let share = spare / 2 / if account.is_active() { active_count } else { idle_count };
+            // Each change of a lease wakes the VMM, and a power of two seldom changes.
+            Some(if share >= MIN_GAIN { 1 << share.ilog2() } else { 0 })
         };
-        account.leases.fetch = limit.filter(|_| account.seen.swapped >= MIN_GAIN / 4);
     }
 }
 
-fn steer_oom_killer(accounts: &mut [&mut Account]) {
-    let standing = |account: &&mut Account| Standing {
-        weight: account.seen.weight,
-        is_within_minimum: account.seen.minimum > 0 && account.seen.held <= account.seen.floor(),
-    };
-    let scores = oom_scores(&accounts.iter().map(standing).collect::<Vec<_>>());
-    let is_steering = scores.iter().any(|&score| score > 0);
+/// Leases an OOM score to every guest, unless all the guests rank the same.
+fn set_oom_scores(accounts: &mut [&mut Account]) {
+    let candidates = accounts.iter().map(|account| {
+        let guest = &account.observed;
+        let is_within_minimum = guest.minimum > 0 && guest.held <= guest.floor();
+        Candidate { weight: guest.weight, is_within_minimum }
+    });
+    let scores = oom_scores(&candidates.collect::<Vec<_>>());
+    let scores_differ = scores.iter().any(|&score| score > 0);
     for (account, score) in accounts.iter_mut().zip(scores) {
-        account.leases.oom_score = is_steering.then_some(score);
+        account.leases.oom_score = scores_differ.then_some(score);
     }
 }

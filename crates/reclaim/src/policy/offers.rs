@@ -1,86 +1,58 @@
-//! What each guest could give, and at what price.
+//! Step 2, the offers: what each guest could give, and at what price.
 //!
-//! A price is in seconds for each byte that the host gains. It is the CPU time to take the byte, plus the time to get it
-//! back multiplied by a risk. The risk is the chance that it comes back, scaled by the guest's activity and its weight.
+//! A price is in seconds for each byte that the host gains. It is the CPU time to take the byte,
+//! plus the time to get it back multiplied by a risk. The risk is the chance that the guest needs
+//! the byte again, multiplied by the guest's urgency, which follows from its activity and its
+//! weight.
 
 use std::time::Duration;
 
-use strum::EnumCount;
-
-use super::{Account, Activity, Need, Settings, bytes};
-use crate::mechanisms::Order;
+use super::account::{Account, Activity, Trimmable};
+use super::chance;
+use super::costs::Costs;
+use super::math::to_u64;
+use super::need::Need;
 use crate::tuning::*;
-use crate::{Action, HostState, Reason};
+use crate::{Action, HostState, Observation, Reason};
 
 /// One way in which a guest could give memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Offer {
-    /// How it would be taken.
+    /// How the memory would be taken.
     pub action: Action,
     /// What the guest would lose.
     pub bytes: u64,
-    /// The whole price.
+    /// The whole price, in seconds for each byte that the host gains.
     pub price: f64,
-    /// The part of that which is the host's CPU time.
+    /// The part of the price that is the CPU time to take the memory.
     pub cpu_price: f64,
     /// The chance that the guest needs the memory again soon.
     pub chance: f64,
-    /// Whether it may be taken for headroom, and not only to keep the budget.
+    /// Whether the offer may be taken for headroom, and not only to keep the budget.
     pub is_for_headroom: bool,
-    /// The bytes that the action has to go through, and the CPU seconds for each.
+    /// The bytes that the action has to process, which can differ from what it frees.
     pub(super) work: u64,
+    /// The CPU seconds for each byte of `work`.
     pub(super) cost: f64,
 }
 
-/// The CPU seconds that each action has taken for each byte that it went through.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Costs([Option<f64>; Action::COUNT]);
-
-impl Costs {
-    pub fn measured(&self, action: Action) -> Option<f64> {
-        self.0[action as usize]
-    }
-
-    /// Until an action has been measured, the one that does most of the same work stands in for it.
-    fn known(&self, action: Action) -> Option<f64> {
-        self.measured(action).or(match action {
-            Action::Offload => self.measured(Action::Park),
-            Action::Park => self.measured(Action::Offload),
-            Action::Trim => self.measured(Action::TrimFree),
-            _ => None,
-        })
-    }
-
-    pub fn get(&self, action: Action) -> f64 {
-        let guess = if action.uses_swap() { FIRST_SWAP_COST } else { FIRST_DROP_COST };
-        self.known(action).unwrap_or(guess)
-    }
-
-    /// The geometric mean keeps one odd order, or one slow guest, from moving a cost far.
-    pub fn learn(&mut self, action: Action, cost: f64) {
-        let known = &mut self.0[action as usize];
-        *known = Some(known.map_or(cost, |known| (known * cost).sqrt()));
-    }
-}
-
-/// All that a price depends on, other than the guest itself.
+/// The state of the whole host at one step: all that a price depends on, other than the guest.
 #[derive(Debug, Default)]
-pub(super) struct Market {
+pub(super) struct Pricing {
     pub now: Duration,
     pub host: HostState,
     pub need: Need,
     pub costs: Costs,
     mean_weight: f64,
-    /// What the guests that are at work hold for each unit of their weight.
+    /// What the active guests hold for each unit of their weight.
     held_per_weight: f64,
-    /// The part of what goes to swap that leaves the host's memory. zram keeps the rest.
+    /// The fraction of swapped memory that leaves the host's RAM. zram keeps the rest.
     swap_yield: f64,
-    /// A guest that holds less has fewer of its refaults activated. So of two alike that both overflow the budget, the
-    /// one with the lower weight could pass for a streamer, and would then lose even more.
-    pub streamers_count_as_working: bool,
+    /// Whether an active guest overflows the budget without being classed as streaming.
+    has_working_overflow: bool,
 }
 
-impl Market {
+impl Pricing {
     pub fn new(
         now: Duration,
         host: HostState,
@@ -88,75 +60,159 @@ impl Market {
         costs: Costs,
         accounts: &[&mut Account],
     ) -> Self {
-        let at_work = || accounts.iter().filter(|account| account.is_at_work());
-        let weights: f64 = accounts.iter().map(|account| account.weight()).sum();
-        let held: u64 = at_work().map(|account| account.seen.held).sum();
-        let swapped: u64 = accounts.iter().map(|account| account.seen.swapped).sum();
-        let works_in_overflow = |account: &&&mut Account| {
-            account.overflows(need.capacity) && account.estimate.activity == Activity::Working
-        };
+        let active = || accounts.iter().filter(|account| account.is_active());
+        let total_weight: f64 = accounts.iter().map(|account| account.weight()).sum();
+        let active_weight: f64 = active().map(|account| account.weight()).sum();
+        let held_by_active: u64 = active().map(|account| account.observed.held).sum();
+        let swapped: u64 = accounts.iter().map(|account| account.observed.swapped).sum();
         Self {
             now,
             host,
             need,
             costs,
-            mean_weight: weights / accounts.len() as f64,
-            held_per_weight: held as f64
-                / at_work().map(|account| account.weight()).sum::<f64>().max(1.0),
-            // zram's first few pages take up more room than they save.
+            mean_weight: total_weight / accounts.len() as f64,
+            held_per_weight: held_by_active as f64 / active_weight.max(1.0),
+            // zram's first few pages take up more room than they save, so the divisor has a
+            // minimum.
             swap_yield: 1.0 - host.pool.min(swapped) as f64 / swapped.max(MIN_GAIN) as f64,
-            streamers_count_as_working: at_work().any(|account| works_in_overflow(&account)),
+            has_working_overflow: active().any(|account| {
+                account.overflows(need.capacity) && account.estimate.activity == Activity::Working
+            }),
         }
     }
 
-    /// The seconds that it takes to get a byte back from swap: about its way out, and the wait for the device.
-    pub fn return_cost(&self) -> f64 {
-        self.costs.get(Action::Park) + self.host.swap.latency.as_secs_f64() / 4096.0
+    /// Whether a guest gets the lower priority of a streaming guest.
+    ///
+    /// No guest does while a working guest overflows the budget too. A guest that holds less has
+    /// fewer of its refaults activated. So of two guests with the same workload, the one with the
+    /// lower weight could be classed as streaming, and would then lose even more.
+    pub fn treats_as_streaming(&self, account: &Account) -> bool {
+        account.estimate.activity == Activity::Streaming && !self.has_working_overflow
     }
 
-    /// Why none of a guest can go to swap.
+    /// Whether the guest can go to swap, and the host would gain memory by that.
+    pub fn may_swap(&self, account: &Account) -> bool {
+        let obstacle = self.host.swap.obstacle().or(account.observed.swap_obstacle);
+        obstacle.is_none() && self.swap_yield > 0.0
+    }
+
+    /// Why none of a guest's memory can go to swap, for the operator.
     pub fn swap_obstacle(&self, account: &Account) -> Option<Reason> {
-        let seen = &account.seen;
-        let is_at_minimum = seen.minimum > 0 && seen.held < seen.floor() + MIN_GAIN;
-        self.host
-            .swap
-            .obstacle()
-            .or(seen.swap_obstacle)
-            .or(is_at_minimum.then_some(Reason::Minimum))
+        let guest = &account.observed;
+        let is_at_minimum = guest.minimum > 0 && guest.held < guest.floor() + MIN_GAIN;
+        let obstacle = self.host.swap.obstacle().or(guest.swap_obstacle);
+        obstacle.or(is_at_minimum.then_some(Reason::Minimum))
     }
 
-    /// What a guest's stall counts for, against the same time of the host's CPU. For guests that are at work it falls
-    /// as they hold more, so that those which need all their memory end up with shares in proportion to their weights.
-    fn urgency(&self, account: &Account) -> f64 {
-        let is_streaming =
-            account.estimate.activity == Activity::Streaming && !self.streamers_count_as_working;
-        if account.is_at_work() {
-            let share = account.weight() * self.held_per_weight / account.seen.held.max(1) as f64;
-            share * if is_streaming { ACTIVITY_FACTOR } else { ACTIVITY_FACTOR.powi(2) }
-        } else {
-            let is_sleeping = account.estimate.activity == Activity::Sleeping;
-            account.weight() / self.mean_weight * if is_sleeping { 1.0 } else { ACTIVITY_FACTOR }
-        }
-    }
-
-    /// What the host could take from a guest, in no order.
+    /// All that the host could take from a guest, unsorted.
     pub fn offers(&self, account: &Account) -> Vec<Offer> {
-        let seen = &account.seen;
-        let is_at_work = account.is_at_work();
-        let cache = seen.cache.min(self.need.spare_cache);
-        let cache_chance = if is_at_work { account.chance_from_swap() } else { LEAST_CHANCE };
-        let trims = self.trims(account);
-        // What a trim could have dropped comes back from swap for nothing, as soon as the guest reuses those pages.
-        let stale = trims.iter().flatten().map(|trim| trim.bytes).max().unwrap_or(0);
+        let guest = &account.observed;
+        let cache = guest.cache.min(self.need.droppable_cache);
+        let cache_chance =
+            if account.is_active() { chance::of_swapped_memory(account) } else { LEAST_CHANCE };
+        let lazy_chance = chance::of_free_memory(account);
+        let trims = [self.free_trim_offer(account), self.cache_trim_offer(account)];
+        let trimmable = trims.iter().flatten().map(|trim| trim.bytes).max().unwrap_or(0);
         let others = [
-            self.offer(account, Action::DropLazy, seen.lazy, seen.lazy, account.chance_of_unused()),
+            self.offer(account, Action::DropLazy, guest.lazy, guest.lazy, lazy_chance),
             self.offer(account, Action::DropCache, cache, cache, cache_chance),
-            self.swapping(account, stale),
+            self.swap_offer(account, trimmable),
         ];
         trims.into_iter().chain(others).flatten().collect()
     }
 
-    /// An offer of `bytes`, for which the action has to go through `work`. It is `None` if it is not worth making.
+    /// The offer of a guest's unreported free memory, which a small balloon takes.
+    fn free_trim_offer(&self, account: &Account) -> Option<Offer> {
+        let guest = &account.observed;
+        let free = account.trimmable().free;
+        // Some of a guest's free pages are out of the balloon's reach, and their number varies. So
+        // a small amount is not offered.
+        if !guest.takes_orders || free < 2 * MIN_GAIN {
+            return None;
+        }
+        let gain = self.trim_gain(guest, free);
+        let chance = chance::of_free_memory(account);
+        self.offer(account, Action::TrimFree, gain, guest.unreported_free(), chance)
+    }
+
+    /// The offer of a guest's page cache, together with its unreported free memory.
+    fn cache_trim_offer(&self, account: &Account) -> Option<Offer> {
+        let guest = &account.observed;
+        let balloon = guest.balloon.filter(|_| guest.takes_orders)?;
+        let may_swap = self.may_swap(account);
+        let Trimmable { free, with_cache: mut total } = account.trimmable();
+        // What a small balloon has missed may be out of any balloon's reach. Swap is the surer way
+        // to get it, so a trim offers it only where the guest cannot go to swap.
+        if !may_swap {
+            total = (total + account.leftover.missed_by_small_balloon()).min(balloon.room());
+        }
+        // ebb's init drops the whole cache. Only the balloon can stop at an amount or at a minimum.
+        let uses_init = guest.has_init && guest.minimum == 0 && !account.is_active();
+        let action = if uses_init { Action::TrimByInit } else { Action::Trim };
+        let work = if uses_init { total } else { balloon.room() };
+        let gain = self.trim_gain(guest, total);
+        let mut offer = self.offer(account, action, gain, work, chance::of_page_cache(account))?;
+        offer.is_for_headroom &= !account.is_active();
+
+        // The balloon has to take all of the guest's free memory before any cache. For a small
+        // cache that costs much more than swapping the cache would.
+        let cache = total - free;
+        let cost_limit = ACTIVITY_FACTOR
+            * self.costs.estimate(Action::Park)
+            * self.trim_gain(guest, cache) as f64;
+        let is_worthwhile = !may_swap || offer.cost * work as f64 <= cost_limit;
+        (cache >= MIN_GAIN && is_worthwhile).then_some(offer)
+    }
+
+    /// The host memory that a trim of `amount` would free. Any part that the kernel has already
+    /// swapped out still frees its place in zram.
+    fn trim_gain(&self, guest: &Observation, amount: u64) -> u64 {
+        let resident = amount.min(guest.above_floor());
+        let swapped = if guest.minimum == 0 { (amount - resident).min(guest.swapped) } else { 0 };
+        resident + to_u64(swapped as f64 * (1.0 - self.swap_yield))
+    }
+
+    /// The offer to move a guest's memory to swap. `trimmable` is what a trim could drop instead.
+    ///
+    /// An active guest is offloaded, because the kernel knows its coldest pages. An idle guest is
+    /// parked, because its VMM can cancel a park. If a park has failed, an offload is the last
+    /// resort.
+    fn swap_offer(&self, account: &Account, trimmable: u64) -> Option<Offer> {
+        if !self.may_swap(account) {
+            return None;
+        }
+        let guest = &account.observed;
+        let is_idle = !account.is_active();
+        let is_blocked = |action| account.cooldowns.blocks(self.now, action);
+
+        // An idle guest's swap cache is already on disk, so it is offered first and costs nothing.
+        // The kernel may take mapped pages in its place, so the floor applies to the two together.
+        let above_floor = (guest.held + guest.swap_cache).saturating_sub(guest.floor());
+        let swap_cache = guest.swap_cache.min(above_floor);
+        if is_idle && swap_cache >= MIN_GAIN && !is_blocked(Action::Offload) {
+            return self.offer(account, Action::Offload, swap_cache, 0, 0.0);
+        }
+
+        // Pages that a trim could have dropped refault needlessly as soon as the guest reuses them.
+        let trimmable_fraction = trimmable as f64 / guest.held.max(1) as f64;
+        let chance = chance::of_swapped_memory(account).max(trimmable_fraction).min(1.0);
+        let (action, chance) = if is_idle && is_blocked(Action::Park) {
+            (Action::Offload, 1.0)
+        } else if is_idle && guest.takes_orders {
+            (Action::Park, chance)
+        } else {
+            (Action::Offload, chance)
+        };
+        let bytes = guest.above_floor().min(self.host.swap.room());
+        let mut offer = self.offer(account, action, bytes, bytes, chance)?;
+        // `memory.reclaim` cannot be told to leave a cgroup's page cache alone, so an offload may
+        // evict an image that other guests use.
+        offer.is_for_headroom &= action == Action::Park || !guest.has_shared_cache;
+        Some(offer)
+    }
+
+    /// Prices an offer of `bytes`, for which the action has to process `work` bytes. Returns `None`
+    /// if the offer is too small, or the action is cooling down.
     fn offer(
         &self,
         account: &Account,
@@ -165,180 +221,63 @@ impl Market {
         work: u64,
         chance: f64,
     ) -> Option<Offer> {
-        let cost = account.own_costs.known(action).unwrap_or(self.costs.get(action));
-        let gain = bytes as f64 * if action.uses_swap() { self.swap_yield } else { 1.0 };
-        let cpu_price = cost * work as f64 / gain;
-        // Free memory comes back as a minor fault, which costs about what taking it did.
-        let is_free = matches!(action, Action::DropLazy | Action::TrimFree);
-        let urgency = self.urgency(account);
-        let risk = chance * urgency;
-        // The guest fills its balloon itself, with CPU time that its job then lacks.
-        let delay =
-            if action.is_trim() && account.is_at_work() { cpu_price * urgency } else { 0.0 };
-        let price = cpu_price + delay + risk * if is_free { cost } else { self.return_cost() };
-        // The last of swap, or of a guest above its minimum, may still be needed to keep the budget.
+        // An offload may be smaller than other actions, because keeping the budget may take the
+        // last of the swap, or the last of a guest's memory above its minimum.
         let least = if action == Action::Offload { MIN_GAIN / 4 } else { MIN_GAIN };
-        let is_for_headroom = risk <= MAX_RISK;
-        (bytes >= least && !account.is_resting(self.now, action)).then_some(Offer {
-            action,
-            bytes,
-            price,
-            cpu_price,
-            chance,
-            is_for_headroom,
-            work,
-            cost,
-        })
-    }
-
-    pub fn may_swap(&self, account: &Account) -> bool {
-        self.host.swap.obstacle().or(account.seen.swap_obstacle).is_none() && self.swap_yield > 0.0
-    }
-
-    /// The offers of a guest's unreported free memory, and of that together with its page cache.
-    fn trims(&self, account: &Account) -> [Option<Offer>; 2] {
-        let seen = &account.seen;
-        let is_at_work = account.is_at_work();
-        let Some(balloon) = seen.balloon.filter(|_| seen.takes_orders) else { return [None; 2] };
-        // What the kernel has swapped out already is still worth its place in zram.
-        let gain = |amount: u64| {
-            let swapped = if seen.minimum == 0 {
-                amount.saturating_sub(seen.above_floor()).min(seen.swapped)
-            } else {
-                0
-            };
-            amount.min(seen.above_floor()) + bytes(swapped as f64 * (1.0 - self.swap_yield))
-        };
-        let (free, mut all) = account.trimmable();
-        // What a small balloon has missed may be out of any balloon's reach, so swap is the surer way for that.
-        if !self.may_swap(account) {
-            all = (all + account.missed()).min(balloon.room());
-        }
-        let shallow = self.offer(
-            account,
-            Action::TrimFree,
-            gain(free),
-            account.unused(),
-            account.chance_of_unused(),
-        );
-        // An init drops all the cache, and only the balloon can stop at an amount or at a minimum.
-        let (action, work) = if seen.has_init && seen.minimum == 0 && !is_at_work {
-            (Action::TrimByInit, all)
-        } else {
-            (Action::Trim, balloon.room())
-        };
-        // The balloon has to take all free memory first, which a small cache does not repay.
-        let repays = |deep: &Offer| {
-            let worth = ACTIVITY_FACTOR * self.costs.get(Action::Park) * gain(all - free) as f64;
-            all - free >= MIN_GAIN && (!self.may_swap(account) || deep.cost * work as f64 <= worth)
-        };
-        let deep =
-            self.offer(account, action, gain(all), work, account.chance_of_cache()).filter(repays);
-        [
-            // Some of a guest's free pages are out of the balloon's reach, and their number varies.
-            shallow.filter(|_| free >= 2 * MIN_GAIN),
-            deep.map(|deep| Offer { is_for_headroom: deep.is_for_headroom && !is_at_work, ..deep }),
-        ]
-    }
-
-    /// A guest at work is offloaded, since the kernel knows its coldest pages. An idle one is parked, since its VMM
-    /// can cancel that. If that has failed, an offload is the last resort.
-    fn swapping(&self, account: &Account, stale: u64) -> Option<Offer> {
-        let seen = &account.seen;
-        let is_idle = !account.is_at_work();
-        let is_resting = |action| account.is_resting(self.now, action);
-        if !self.may_swap(account) {
+        if bytes < least || account.cooldowns.blocks(self.now, action) {
             return None;
         }
-        // The kernel may take mapped pages in place of the swap cache, so the floor is kept for the two together.
-        let cached =
-            seen.swap_cache.min((seen.held + seen.swap_cache).saturating_sub(seen.floor()));
-        if is_idle && cached >= MIN_GAIN && !is_resting(Action::Offload) {
-            return self.offer(account, Action::Offload, cached, 0, 0.0);
+        let own_cost = account.trim_costs.measured_or_similar(action);
+        let cost = own_cost.unwrap_or(self.costs.estimate(action));
+        let gain = bytes as f64 * if action.uses_swap() { self.swap_yield } else { 1.0 };
+        let cpu_price = cost * work as f64 / gain;
+
+        let urgency = self.urgency(account);
+        // A guest fills its balloon with its own CPU time, which delays its job.
+        let job_delay =
+            if action.is_trim() && account.is_active() { cpu_price * urgency } else { 0.0 };
+        // Free memory comes back by a minor fault, which costs about as much as taking it did.
+        let is_free_memory = matches!(action, Action::DropLazy | Action::TrimFree);
+        let return_cost = if is_free_memory { cost } else { self.swap_in_cost() };
+        let risk = chance * urgency;
+        let price = cpu_price + job_delay + risk * return_cost;
+        let is_for_headroom = risk <= MAX_RISK;
+        Some(Offer { action, bytes, price, cpu_price, chance, is_for_headroom, work, cost })
+    }
+
+    /// The seconds that it takes to get a byte back from swap: about the CPU time of swapping it
+    /// out, plus the wait for the device.
+    fn swap_in_cost(&self) -> f64 {
+        self.costs.estimate(Action::Park) + self.host.swap.latency.as_secs_f64() / PAGE_SIZE as f64
+    }
+
+    /// How many seconds of the host's CPU time one second of this guest's stall is worth.
+    ///
+    /// An active guest's urgency falls as it holds more. So guests that need all their memory end
+    /// up with shares in proportion to their weights.
+    fn urgency(&self, account: &Account) -> f64 {
+        if account.is_active() {
+            let fair_share = account.weight() * self.held_per_weight;
+            let is_streaming = self.treats_as_streaming(account);
+            let factor = if is_streaming { ACTIVITY_FACTOR } else { ACTIVITY_FACTOR.powi(2) };
+            fair_share / account.observed.held.max(1) as f64 * factor
+        } else {
+            let is_sleeping = account.estimate.activity == Activity::Sleeping;
+            let factor = if is_sleeping { 1.0 } else { ACTIVITY_FACTOR };
+            account.weight() / self.mean_weight * factor
         }
-        let size = seen.above_floor().min(self.host.swap.room());
-        let chance =
-            account.chance_from_swap().max(stale as f64 / seen.held.max(1) as f64).min(1.0);
-        let (action, chance) = match (is_idle, seen.takes_orders) {
-            (true, _) if is_resting(Action::Park) => (Action::Offload, 1.0),
-            (true, true) => (Action::Park, chance),
-            _ => (Action::Offload, chance),
-        };
-        let mut offer = self.offer(account, action, size, size, chance)?;
-        // Reclaim from a cgroup cannot be told to leave its page cache alone.
-        offer.is_for_headroom &= action == Action::Park || !seen.has_shared_cache;
-        Some(offer)
     }
 }
 
-impl Account {
-    /// What can be had of an offer after the order in progress. The price of a guest at work rises as it shrinks, so it
-    /// is the cheapest only down to its share.
-    pub(super) fn rest_of(&self, offer: &Offer, reason: Reason) -> u64 {
-        let share = self.estimate.ceiling.filter(|_| self.is_at_work() && reason == Reason::Budget);
-        let bytes = offer.bytes.min(self.seen.held.saturating_sub(share.unwrap_or(0)));
-        bytes.saturating_sub(self.pending.map_or(0, |pending| pending.gain))
-    }
-
-    /// The order that takes `wanted` from an offer, or as much of that as one order should. Also returns its gain.
-    pub(super) fn order_for(
-        &self,
-        offer: &Offer,
-        reason: Reason,
-        wanted: u64,
-        settings: &Settings,
-    ) -> (Order, u64) {
-        let seen = &self.seen;
-        let is_at_work = self.is_at_work();
-        let mut gain = offer.bytes;
-        if !offer.action.is_trim() && offer.action != Action::DropLazy {
-            let mut slice = bytes(SLICE.as_secs_f64() / offer.cost);
-            // A remainder that is too small for an offer of its own goes with the last slice.
-            if settings.is_dry_run || offer.bytes.saturating_sub(slice) < MIN_GAIN {
-                slice = offer.bytes;
-            }
-            // A step that finds the working set has to be small, and more so when there is no hurry.
-            let steps = if reason == Reason::Budget {
-                SHARE_DIVISOR
-            } else {
-                SHARE_DIVISOR * SHARE_DIVISOR / 2
-            };
-            let step = if is_at_work && offer.action == Action::Offload {
-                seen.held / steps
-            } else {
-                u64::MAX
-            };
-            let least = if is_at_work { MIN_GAIN / 4 } else { MIN_GAIN };
-            gain = gain.min(wanted.min(slice).min(step).max(least));
-        }
-        // Left in the balloon, scattered free pages stay out of the next job, which then gets whole huge pages.
-        let actual = seen.balloon.map_or(0, |balloon| balloon.actual);
-        let mut keep_bytes =
-            (actual + self.unused()).min(seen.size / SHARE_DIVISOR).max(self.leases.balloon);
-        let bytes = match offer.action {
-            Action::TrimFree => offer.work,
-            // A guest at work would fill its cache again at once, so the whole balloon stays.
-            Action::Trim if is_at_work => {
-                gain = gain.min(wanted.max(MIN_GAIN));
-                keep_bytes = seen.size;
-                gain
-            }
-            Action::Trim | Action::TrimByInit => u64::MAX,
-            _ => gain,
-        };
-        let idle = if reason == Reason::Idle {
-            settings.reclaim_idle
-        } else {
-            (!is_at_work).then_some(SETTLE_TIME)
-        };
-        let order = Order {
-            action: offer.action,
-            bytes,
-            floor_bytes: if seen.minimum > 0 { seen.floor() } else { 0 },
-            keep_bytes,
-            idle_ms: idle.map(|idle| idle.as_millis().try_into().unwrap_or(u64::MAX)),
-            may_swap: false,
-        };
-        (order, gain)
+/// Guesses how much free memory is out of a balloon's reach in each guest that has not been
+/// trimmed.
+///
+/// Every Linux guest keeps some such memory, and the own memory of a VMM other than ebb looks the
+/// same. The guess is the least that a trim has left in any other guest.
+pub(super) fn guess_leftovers(accounts: &mut [&mut Account]) {
+    let measured = accounts.iter().filter(|account| account.leftover.is_measured);
+    let least = measured.map(|account| account.leftover.free).min().unwrap_or(0);
+    for account in accounts.iter_mut().filter(|account| !account.leftover.is_measured) {
+        account.leftover.free = least.min(account.observed.size / RESERVE_DIVISOR);
     }
 }

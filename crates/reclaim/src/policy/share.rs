@@ -3,21 +3,23 @@
 /// A guest's claim on the budget.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Claim {
-    /// What it gets however small the budget is.
+    /// What the guest gets however small the budget is.
     pub floor: u64,
-    /// What it would hold if it were left alone.
+    /// What the guest would hold if nothing were taken from it.
     pub demand: u64,
     pub weight: u64,
 }
 
 impl Claim {
+    /// The guest's share, when each unit of weight gets `level` bytes.
     pub fn ceiling(&self, level: u64) -> u64 {
         level.saturating_mul(self.weight).max(self.floor)
     }
 }
 
-/// The bytes for each unit of weight at which the claims use up `total`, or `None` if all can have what they want.
-/// What one guest does not want goes to the others. Floors stand even if they alone exceed the total.
+/// Finds the bytes for each unit of weight at which the claims use up `total`, or returns `None` if
+/// every demand fits. What one guest does not want goes to the others. Each guest keeps its floor
+/// even if the floors alone exceed the total.
 pub(super) fn level(total: u64, claims: &[Claim]) -> Option<u64> {
     let fits = |level| {
         claims.iter().map(|claim| claim.ceiling(level).min(claim.demand)).sum::<u64>() <= total
@@ -29,7 +31,11 @@ pub(super) fn level(total: u64, claims: &[Claim]) -> Option<u64> {
     let mut high = total + 1;
     while high - low > 1 {
         let middle = low.midpoint(high);
-        *(if fits(middle) { &mut low } else { &mut high }) = middle;
+        if fits(middle) {
+            low = middle;
+        } else {
+            high = middle;
+        }
     }
     Some(low)
 }
