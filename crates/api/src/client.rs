@@ -291,7 +291,7 @@ impl Client {
         let upgraded = tokio::time::timeout(TIMEOUT, upgrade)
             .await
             .map_err(|_| ClientError::Silent(name()))?;
-        let cause = "its VMM is from an older ebb, or has too many connections";
+        let cause = "its VMM has not accepted the request, and may have too many connections";
         upgraded.ok_or_else(|| ClientError::Refused(name(), cause.into()))
     }
 

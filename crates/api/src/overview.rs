@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Charge, HostReport, Status};
+use crate::Status;
 
 /// The state of the host, as reported by `ebb host`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -12,7 +12,6 @@ pub struct Overview {
     /// The resident memory of all guests and their VMMs.
     pub resident_bytes: u64,
     /// All the RAM that the guests cost, with what they share counted once.
-    #[serde(default)]
     pub charged_bytes: u64,
     /// Whether the service only logs its decisions (`--dry-run`).
     pub dry_run: bool,
@@ -41,8 +40,18 @@ pub struct GuestOverview {
     /// What it costs the host.
     pub charge: Option<Charge>,
     /// Whether another VMM runs it.
-    #[serde(default)]
     pub managed: bool,
+}
+
+/// What one guest costs its host.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Charge {
+    /// All of it: its RAM, its VMM, kernel memory, its part of compressed swap, and `host_cache_bytes`.
+    pub charged_bytes: u64,
+    /// The host's page cache of its files. An image that several guests use is divided equally between them.
+    pub host_cache_bytes: u64,
+    /// The host's page cache of the images that other guests use too, undivided.
+    pub shared_bytes: u64,
 }
 
 /// A decision in an [`Overview`]. The action and the reason are the labels of the metrics.
@@ -54,27 +63,4 @@ pub struct LastDecision {
     pub reason: String,
     /// How long ago it decided.
     pub age_seconds: u64,
-}
-
-impl From<HostReport> for Overview {
-    fn from(host: HostReport) -> Self {
-        let guests = host.guests.into_iter().map(|guest| GuestOverview {
-            name: guest.name,
-            working_set_bytes: guest.working_set,
-            ceiling_bytes: guest.ceiling,
-            refaults_per_second: guest.refault_rate,
-            activity: guest.activity.into(),
-            decision: guest.last_decision,
-            status: guest.status,
-            charge: Some(guest.charge),
-            managed: guest.vmm.is_some(),
-        });
-        Self {
-            budget_bytes: host.budget,
-            resident_bytes: host.resident,
-            charged_bytes: host.charged,
-            dry_run: host.is_dry_run,
-            guests: guests.collect(),
-        }
-    }
 }

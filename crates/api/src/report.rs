@@ -4,9 +4,7 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use crate::{HostNeed, LastDecision, Status, VmmKind};
+use crate::{Charge, GuestOverview, HostNeed, LastDecision, Overview, Status, VmmKind};
 
 /// The host as a whole.
 #[derive(Clone, Debug, Default)]
@@ -37,17 +35,6 @@ pub struct HostReport {
     pub is_dry_run: bool,
     /// The guests, in order of name.
     pub guests: Vec<GuestReport>,
-}
-
-/// What one guest costs its host.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Charge {
-    /// All of it: its RAM, its VMM, kernel memory, its part of compressed swap, and `host_cache_bytes`.
-    pub charged_bytes: u64,
-    /// The host's page cache of its files. An image that several guests use is divided equally between them.
-    pub host_cache_bytes: u64,
-    /// The host's page cache of the images that other guests use too, undivided.
-    pub shared_bytes: u64,
 }
 
 /// The service's measurements and decisions for one guest.
@@ -91,4 +78,27 @@ pub struct GuestReport {
     pub decisions: Vec<(&'static str, &'static str, u64)>,
     /// The host memory that each action has freed, and the CPU time that it has taken.
     pub reclaimed: Vec<(&'static str, u64, Duration)>,
+}
+
+impl From<HostReport> for Overview {
+    fn from(host: HostReport) -> Self {
+        let guests = host.guests.into_iter().map(|guest| GuestOverview {
+            name: guest.name,
+            working_set_bytes: guest.working_set,
+            ceiling_bytes: guest.ceiling,
+            refaults_per_second: guest.refault_rate,
+            activity: guest.activity.into(),
+            decision: guest.last_decision,
+            status: guest.status,
+            charge: Some(guest.charge),
+            managed: guest.vmm.is_some(),
+        });
+        Self {
+            budget_bytes: host.budget,
+            resident_bytes: host.resident,
+            charged_bytes: host.charged,
+            dry_run: host.is_dry_run,
+            guests: guests.collect(),
+        }
+    }
 }

@@ -50,21 +50,16 @@ pub struct Status {
     /// Whether a disk is waiting for room on the host. `None` for a guest of another VMM.
     pub disk_full: Option<bool>,
     /// Whether it is paused only because it is being saved, and will then go on.
-    #[serde(default)]
     pub saving: bool,
     /// Whether it has been stopped by force, and is writing out its disks first. The VMM limits how long that takes.
-    #[serde(default)]
     pub flushing: bool,
     /// The CPU time that the VMM has spent on answering its API, which is no sign that the guest is busy.
-    #[serde(default)]
     pub api_cpu_ms: u64,
     /// The time since its disks, its network, its vsock device or its console were last at work.
     pub idle_ms: Option<u64>,
     /// The host's page cache of each of its disks and pmem images, where the kernel says.
-    #[serde(default)]
     pub images: Vec<CachedImage>,
     /// What `park`, `wake` and fault-around have moved.
-    #[serde(default)]
     pub paging: PagingStatus,
     /// Counters of discarded and skipped memory, from free page reporting and the balloon.
     pub discards: Discards,
@@ -73,7 +68,6 @@ pub struct Status {
     /// The guest's own statistics, if it has given any.
     pub statistics: Option<GuestStats>,
     /// Whether it runs ebb's init, as a guest of `--image` does.
-    #[serde(default)]
     pub has_init: bool,
     /// `None` for a guest of ebb's own VMM.
     pub managed: Option<Managed>,

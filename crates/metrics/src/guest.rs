@@ -146,6 +146,8 @@ mod tests {
         let status = json!({
             "name": name, "pid": 1, "state": "Running", "uptime_seconds": 0, "cpus": 1, "memory_bytes": 0,
             "locked_bytes": 0, "min_memory_bytes": 0, "weight": 1, "protected_bytes": 0,
+            "saving": false, "flushing": false, "api_cpu_ms": 0, "images": [], "has_init": false,
+            "paging": ebb_api::PagingStatus::default(),
             "discards": ebb_memory::Discards::default(),
             "balloon": { "operator_bytes": 0, "target_bytes": 0, "actual_bytes": 0 },
             "statistics": { "age_ms": 0, "free_bytes": free_bytes },
