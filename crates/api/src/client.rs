@@ -22,18 +22,18 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// Enough for the overview of 30,000 guests.
+/// The limit on a reply's size, which is enough for the overview of 30,000 guests.
 const MAX_REPLY_BYTES: usize = 64 << 20;
 /// The delay before connecting again when the listener's backlog is full.
 const CONNECT_RETRY: Duration = Duration::from_millis(100);
 
-/// What the connection of `POST /ebb/v1/snapshot` is upgraded to.
+/// The protocol to which `POST /ebb/v1/snapshot` upgrades its connection.
 pub const SNAPSHOT_PROTOCOL: &str = "ebb-snapshot";
 
-/// What the connection of `POST /ebb/v1/vsock` is upgraded to.
+/// The protocol to which `POST /ebb/v1/vsock` upgrades its connection.
 pub const VSOCK_PROTOCOL: &str = "ebb-vsock";
 
-/// What the connection of `POST /ebb/v1/ending` is upgraded to.
+/// The protocol to which `POST /ebb/v1/ending` upgrades its connection.
 pub const ENDING_PROTOCOL: &str = "ebb-ending";
 const MAX_ENDING_BYTES: u64 = 64 << 10;
 
@@ -41,7 +41,8 @@ const MAX_ENDING_BYTES: u64 = 64 << 10;
 pub struct EndingWatch(TokioIo<Upgraded>);
 
 impl EndingWatch {
-    /// Waits for the guest to end. `None` if the VMM does not say how, as when it is killed.
+    /// Waits for the guest to end. Returns `None` if the VMM does not say how it ended, as when the
+    /// VMM is killed.
     pub async fn ending(self) -> Option<Ending> {
         let mut reply = Vec::new();
         self.0.take(MAX_ENDING_BYTES).read_to_end(&mut reply).await.ok()?;
@@ -83,11 +84,11 @@ impl ClientError {
 /// The result of asking `ebb host` for its overview.
 #[derive(Clone, Debug)]
 pub enum ServiceState {
-    /// Nothing listens on its socket.
+    /// Nothing listens on the service's socket.
     NotRunning,
-    /// Its socket exists, but the request failed or timed out.
+    /// The service's socket exists, but the request failed or timed out.
     Silent,
-    /// It returned its overview.
+    /// The service returned its overview.
     Running(Overview),
 }
 
@@ -96,7 +97,7 @@ pub enum ServiceState {
 pub struct Client {
     name: Name,
     socket: PathBuf,
-    /// The VMM of a guest that is reached through `ebb host`.
+    /// The kind of VMM, if it is not ebb. Requests for such a guest go to `ebb host`.
     managed: Option<VmmKind>,
 }
 
@@ -106,7 +107,8 @@ impl Client {
         Self { socket: runtime.socket(&name), name, managed: None }
     }
 
-    /// Likewise, but a guest of another VMM is found too, and is then reached through `ebb host`.
+    /// Like [`Self::new`], but also finds a guest of another VMM, which is reached through
+    /// `ebb host`.
     pub async fn find(runtime: &RuntimeDir, name: Name) -> Self {
         let own = Self::new(runtime, name);
         if socket::is_bound(&own.socket) != Ok(false) {
@@ -115,7 +117,7 @@ impl Client {
         match Self::service(runtime).get::<VmmKind>(&format!("{}/vmm", guest_path(&own.name))).await
         {
             Ok(vmm) => Self { socket: runtime.host_socket(), managed: Some(vmm), ..own },
-            // No such guest is managed, or the service cannot say.
+            // The service does not manage such a guest, or has not answered.
             Err(_) => own,
         }
     }
@@ -125,7 +127,8 @@ impl Client {
         self.managed
     }
 
-    /// `ebb host` has a VMM's routes under the path of each guest that it manages.
+    /// The path to request for one of a VMM's routes. For a guest of another VMM, `ebb host` serves
+    /// those routes under `/ebb/v1/guests/{name}`.
     fn route(&self, path: &str) -> String {
         match path.strip_prefix("/ebb/v1").filter(|_| self.managed.is_some()) {
             Some(rest) => guest_path(&self.name) + rest,
@@ -208,9 +211,10 @@ impl Client {
         self.move_memory("/ebb/v1/wake").await
     }
 
-    /// Has the VMM carry out an order, and returns when that has ended. Dropping the future cancels the order.
+    /// Has the VMM carry out an order, and returns when that has ended. Dropping the future cancels
+    /// the order.
     pub async fn reclaim(&self, order: Order) -> Result<Ended, ClientError> {
-        self.parse(&self.wait_for(Method::POST, "/ebb/v1/reclaim", to_json(order)).await?)
+        self.parse(&self.send_long_request(Method::POST, "/ebb/v1/reclaim", to_json(order)).await?)
     }
 
     /// Takes or renews the lease on the VMM's `oom_score_adj`.
@@ -228,13 +232,13 @@ impl Client {
         self.command(Method::POST, "/ebb/v1/stop", Stop { force }).await
     }
 
-    /// Ends a pause. A save that is in progress is waited for.
+    /// Resumes a paused guest. If the guest is being saved, this waits for the save.
     pub async fn resume(&self) -> Result<(), ClientError> {
         let body = to_json(VmUpdate { state: StateChange::Resumed });
-        self.wait_for(Method::PATCH, "/vm", body).await.map(drop)
+        self.send_long_request(Method::PATCH, "/vm", body).await.map(drop)
     }
 
-    /// Has the VMM say how the guest ends, whenever that is.
+    /// Opens a connection on which the VMM will say how the guest has ended.
     pub async fn watch_ending(&self) -> Result<EndingWatch, ClientError> {
         Ok(EndingWatch(TokioIo::new(self.upgrade("/ebb/v1/ending", ENDING_PROTOCOL).await?)))
     }
@@ -263,12 +267,14 @@ impl Client {
         self.socket.symlink_metadata().is_ok() && socket::is_bound(&self.socket) == Ok(false)
     }
 
-    /// Has the guest paused and its snapshot sent. The guest goes on when this connection is closed.
+    /// Pauses the guest, and returns a connection on which the VMM sends its snapshot. The guest
+    /// resumes when the connection is closed.
     pub async fn snapshot_stream(&self) -> Result<TokioIo<Upgraded>, ClientError> {
         self.upgrade("/ebb/v1/snapshot", SNAPSHOT_PROTOCOL).await.map(TokioIo::new)
     }
 
-    /// A new connection to the guest's vsock device, which awaits the line `CONNECT PORT`.
+    /// Opens a connection to the guest's vsock device. The caller must first send the line
+    /// `CONNECT PORT`.
     pub async fn vsock(&self) -> Result<UnixStream, ClientError> {
         let parts =
             self.upgrade("/ebb/v1/vsock", VSOCK_PROTOCOL).await?.downcast::<TokioIo<UnixStream>>();
@@ -300,11 +306,12 @@ impl Client {
     }
 
     async fn move_memory(&self, path: &str) -> Result<Moved, ClientError> {
-        self.parse(&self.wait_for(Method::POST, path, String::new()).await?)
+        self.parse(&self.send_long_request(Method::POST, path, String::new()).await?)
     }
 
-    /// Makes a request that takes as long as the guest is large. It is waited for as long as the VMM answers others.
-    async fn wait_for(
+    /// Sends a request whose duration grows with the guest's size, and so has no fixed timeout. It
+    /// times out only if the VMM stops answering requests for its status.
+    async fn send_long_request(
         &self,
         method: Method,
         path: &str,
@@ -371,7 +378,7 @@ impl Client {
         };
         let reply = match exchange(stream, method, &self.route(path), body, MAX_REPLY_BYTES).await {
             Ok(reply) => reply,
-            Err(error) => return Err(self.explain(&*error).await),
+            Err(error) => return Err(self.diagnose(&*error).await),
         };
         match reply {
             (status, body) if status.is_success() => Ok(body),
@@ -385,11 +392,12 @@ impl Client {
 
     /// Works out why a request was cut off. A VMM closes the connection both when it exits and when
     /// it has too many connections.
-    async fn explain(&self, error: &(dyn Error + Send + Sync + 'static)) -> ClientError {
+    async fn diagnose(&self, error: &(dyn Error + Send + Sync + 'static)) -> ClientError {
         if error.downcast_ref().is_none_or(hyper::Error::is_parse) {
             return ClientError::Garbled(self.name.clone());
         }
-        // An exiting process closes its sockets one by one, so the listener may outlive the connection.
+        // An exiting process closes its sockets one by one, so the listener may outlive the
+        // connection.
         for _ in 0..5 {
             if socket::is_bound(&self.socket) == Ok(false) {
                 return ClientError::Stopped(self.name.clone());

@@ -22,15 +22,16 @@ pub struct Explanation {
 /// How much memory the host wants back.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct HostNeed {
-    /// What the guests may cost: the budget less its reserve, or their cgroup's limit if that is lower.
+    /// What the guests may cost: the budget less its reserve, or their cgroup's limit if that is
+    /// lower.
     pub capacity_bytes: u64,
-    /// What they cost, without the shared cache that is left to the kernel.
+    /// What the guests cost, without the shared cache that is left to the kernel.
     pub charged_bytes: u64,
     /// What the host wants free for the next jobs.
     pub headroom_bytes: u64,
-    /// What has to be taken back for that.
+    /// What has to be reclaimed to free the headroom.
     pub need_bytes: u64,
-    /// The part of that which is taken at any price, to keep the budget.
+    /// The part of the need that is reclaimed at any price, to keep the budget.
     pub deficit_bytes: u64,
 }
 
@@ -41,31 +42,33 @@ pub struct PricedOffer {
     pub action: String,
     /// What the guest would lose.
     pub bytes: u64,
-    /// The CPU time to take it, plus what the guest will probably pay to get it back.
+    /// The CPU time to take the memory, plus the time that the guest will probably spend to get it
+    /// back.
     pub price_ms: f64,
-    /// The first part of that.
+    /// The part of the price that is the CPU time to take the memory.
     pub cpu_ms: f64,
     /// The chance that the guest needs the memory again soon, from 0 to 1.
     pub chance: f64,
-    /// Whether it may be taken for headroom, and not only to keep the budget.
+    /// Whether the offer may be taken for headroom, and not only to keep the budget.
     pub for_headroom: bool,
 }
 
-/// A decision, or the last of a series with the same action and reason. Those two are the labels of the metrics.
+/// A decision, or the last of a series with the same action and reason. The action and the reason
+/// are the labels of the metrics.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PastDecision {
-    /// How long ago it was made.
+    /// How long ago the decision was made.
     pub age_seconds: u64,
-    /// The length of the series.
+    /// The number of decisions in the series.
     pub count: u64,
     /// What the policy decided to do.
     pub action: String,
-    /// Why it decided that.
+    /// Why the policy decided that.
     pub reason: String,
-    /// How much memory it concerns.
+    /// How much memory the decision concerns.
     pub bytes: u64,
     /// For an offer that was taken, its price for each MiB.
     pub price_ms: Option<f64>,
-    /// All of that, as the log has it.
+    /// The decision as a sentence, in the words of the service's log.
     pub text: String,
 }

@@ -1,4 +1,5 @@
-//! Firecracker's JSON: the bodies of the routes that ebb shares with it, and its configuration file.
+//! Firecracker's JSON: the bodies of the routes that ebb shares with it, and its configuration
+//! file.
 //!
 //! The field names are Firecracker's. Fields of type `Value` are settings that ebb does not
 //! support, or that only `ebb firecracker` does. `null` is the same as an omitted
@@ -241,7 +242,7 @@ pub struct MachineConfig {
     pub vcpu_count: Option<u8>,
     pub mem_size_mib: Option<u32>,
     pub huge_pages: Option<HugePages>,
-    /// `ht_enabled` before Firecracker 1.0.
+    /// Config files for Firecracker before 1.0 call this `ht_enabled`.
     #[serde(alias = "ht_enabled")]
     pub smt: Option<bool>,
     pub track_dirty_pages: Option<bool>,
@@ -303,7 +304,8 @@ pub struct Pmem {
     pub unknown: Unknown,
 }
 
-/// A `T`, or a value that tools write to disable one. See [`is_set`].
+/// Deserialises a `T`. A value that tools write to disable the setting becomes `None`; see
+/// [`is_set`].
 fn or_disabled<'de, D: Deserializer<'de>, T: DeserializeOwned>(
     input: D,
 ) -> Result<Option<T>, D::Error> {

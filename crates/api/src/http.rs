@@ -8,7 +8,8 @@ use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 
-/// Sends a JSON `body`, and returns the reply's status and its body, which may have up to `limit` bytes.
+/// Sends a JSON `body`, and returns the reply's status and its body, which may have up to `limit`
+/// bytes.
 pub async fn exchange(
     stream: UnixStream,
     method: Method,

@@ -1,4 +1,5 @@
-//! The control API's types, its socket paths, and a client. `docs/openapi.json` describes the routes.
+//! The control API's types, its socket paths, and a client. `docs/openapi.json` describes the
+//! routes.
 
 #![forbid(unsafe_code)]
 

@@ -1,9 +1,10 @@
-//! What is particular to a guest of another VMM, which `ebb host --manage` looks after.
+//! The types that describe a guest of another VMM, which `ebb host --manage` manages.
 
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
-/// A VMM other than ebb. It converts to and from its name in `--manage`, and displays as its proper name.
+/// A VMM other than ebb. It converts to and from its name in `--manage`, and displays as its proper
+/// name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
@@ -29,18 +30,18 @@ impl std::fmt::Display for VmmKind {
     }
 }
 
-/// The part of a [`Status`](crate::Status) that only such a guest has.
+/// The part of a [`Status`](crate::Status) that only a guest of another VMM has.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Managed {
-    /// What runs it.
+    /// The VMM that runs the guest.
     pub vmm: VmmKind,
-    /// Whether it is being migrated or saved.
+    /// Whether the guest is being migrated or saved.
     pub migrating: bool,
-    /// Whether its RAM is locked, on hugetlb pages, or pinned for a device.
+    /// Whether the guest's RAM is locked, on hugetlb pages, or pinned for a device.
     pub pinned: bool,
-    /// Whether the operator has set its balloon over a lease within the last minute.
+    /// Whether the operator has overridden a lease on the balloon within the last minute.
     pub balloon_overridden: bool,
-    /// The settings that it lacks.
+    /// The settings that the guest lacks.
     pub missing: Vec<Missing>,
 }
 
@@ -49,6 +50,6 @@ pub struct Managed {
 pub struct Missing {
     /// What is missing, and what follows from that.
     pub effect: String,
-    /// How to get it.
+    /// How to add the setting.
     pub remedy: String,
 }

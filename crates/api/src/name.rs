@@ -1,3 +1,5 @@
+//! Guests' names.
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -13,14 +15,19 @@ impl Name {
         Self(format!("guest-{}", std::process::id()))
     }
 
-    /// The nearest name to what another program calls a guest. If `taken` such names are in use, it ends in a number.
+    /// Makes a valid name from the name that another program has given a guest. `taken` is the
+    /// number of guests that already have the result; if it is not 0, the name gets a suffix such
+    /// as `@2`.
     pub fn from_any(text: &str, taken: u32) -> Self {
         let suffix = if taken == 0 { String::new() } else { format!("@{}", u64::from(taken) + 1) };
         let mut name = text
             .trim_start_matches(|c: char| !c.is_alphanumeric())
             .replace(|c| !is_allowed(c), "_");
         name.truncate(name.floor_char_boundary(MAX_BYTES - suffix.len()));
-        Self(if name.is_empty() { "guest".into() } else { name } + &suffix)
+        if name.is_empty() {
+            name = "guest".into();
+        }
+        Self(name + &suffix)
     }
 }
 

@@ -24,7 +24,7 @@ pub struct Overview {
 pub struct GuestOverview {
     /// The name of the guest's socket.
     pub name: String,
-    /// The estimate of its working set.
+    /// The estimate of the guest's working set.
     pub working_set_bytes: u64,
     /// The guest's share of the budget, while the budget is tight.
     pub ceiling_bytes: Option<u64>,
@@ -35,20 +35,23 @@ pub struct GuestOverview {
     pub activity: String,
     /// What the policy last decided.
     pub decision: Option<LastDecision>,
-    /// Its status at the last poll, unless that failed. A guest that sleeps is polled only every 2 minutes.
+    /// The guest's status at the last poll, unless that poll failed. A sleeping guest is polled
+    /// only every 2 minutes.
     pub status: Option<Status>,
-    /// What it costs the host.
+    /// What the guest costs the host.
     pub charge: Option<Charge>,
-    /// Whether another VMM runs it.
+    /// Whether a VMM other than ebb runs the guest.
     pub managed: bool,
 }
 
 /// What one guest costs its host.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Charge {
-    /// All of it: its RAM, its VMM, kernel memory, its part of compressed swap, and `host_cache_bytes`.
+    /// The total: the guest's RAM, its VMM, kernel memory, its part of compressed swap, and
+    /// `host_cache_bytes`.
     pub charged_bytes: u64,
-    /// The host's page cache of its files. An image that several guests use is divided equally between them.
+    /// The host's page cache of the guest's files. An image that several guests use is divided
+    /// equally between them.
     pub host_cache_bytes: u64,
     /// The host's page cache of the images that other guests use too, undivided.
     pub shared_bytes: u64,
@@ -59,8 +62,8 @@ pub struct Charge {
 pub struct LastDecision {
     /// What the policy decided to do.
     pub action: String,
-    /// Why it decided that.
+    /// Why the policy decided that.
     pub reason: String,
-    /// How long ago it decided.
+    /// How long ago the decision was made.
     pub age_seconds: u64,
 }

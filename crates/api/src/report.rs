@@ -1,6 +1,5 @@
-//! A snapshot of the state of `ebb host`, from which both the metrics and the
-//! [`Overview`](crate::Overview) are built. Amounts of memory are in bytes, and `None` means
-//! unknown.
+//! The state of `ebb host` at one moment, from which both the metrics and the [`Overview`] are
+//! built. Amounts of memory are in bytes, and `None` means unknown.
 
 use std::time::Duration;
 
@@ -19,7 +18,7 @@ pub struct HostReport {
     pub need: HostNeed,
     /// The CPU seconds that each action has been measured to take for each byte.
     pub costs: Vec<(&'static str, f64)>,
-    /// Guests that the host's OOM killer has ended.
+    /// The number of guests that the host's OOM killer has ended.
     pub oom_killed: u64,
     /// The sum of the guests' minimums.
     pub minimums: u64,
@@ -27,9 +26,9 @@ pub struct HostReport {
     pub configured: u64,
     /// The host's memory, or the limit that its guests share if that is lower.
     pub memory: u64,
-    /// The size of its swap.
+    /// The size of the host's swap.
     pub swap: u64,
-    /// The unused part of its swap.
+    /// The unused part of the host's swap.
     pub swap_free: u64,
     /// Whether the service only reports what it would do.
     pub is_dry_run: bool,
@@ -42,35 +41,36 @@ pub struct HostReport {
 pub struct GuestReport {
     /// The name of the guest's socket.
     pub name: String,
-    /// Its VMM, unless that is ebb.
+    /// The guest's VMM, unless that is ebb.
     pub vmm: Option<VmmKind>,
     /// The VMM's reply to the last poll, or `None` if that poll failed.
     pub status: Option<Status>,
-    /// What it costs the host.
+    /// What the guest costs the host.
     pub charge: Charge,
-    /// Refaults, activations and restores of anonymous pages in its cgroup.
+    /// The refaults, activations and restores of anonymous pages in the guest's cgroup, in that
+    /// order.
     pub workingset: Option<[u64; 3]>,
     /// The total memory stall time (PSI) of the guest's cgroup.
     pub stall: Option<Duration>,
-    /// The time that it has waited for memory to come back, with what PSI misses.
+    /// The total time that the guest has waited for memory to come back, including what PSI misses.
     pub estimated_stall: Duration,
-    /// The major faults of its cgroup, or else of its process.
+    /// The major faults of the guest's cgroup, or else of its VMM's process.
     pub major_faults: u64,
     /// The recent rate of refaults from the host's swap, in pages per second.
     pub refault_rate: u64,
-    /// The estimate of its working set.
+    /// The estimate of the guest's working set.
     pub working_set: u64,
     /// `working`, `streaming` or `sleeping`.
     pub activity: &'static str,
     /// The guest's share of the budget, while the budget is tight.
     pub ceiling: Option<u64>,
-    /// The lease on its `memory.low`.
+    /// The lease on the guest's `memory.low`.
     pub protected: u64,
     /// About how much a trim would return to the host.
     pub trimmable: Option<u64>,
     /// About how much a park would then move to swap.
     pub parkable: u64,
-    /// How far its balloon fell short of the policy's last target.
+    /// How far the guest's balloon fell short of the policy's last target.
     pub shortfall: u64,
     /// The policy's most recent decision.
     pub last_decision: Option<LastDecision>,

@@ -14,18 +14,19 @@ use crate::Name;
 pub struct RuntimeDir(PathBuf);
 
 impl RuntimeDir {
-    /// `$EBB_RUNTIME_DIR`, else `/run/ebb` for root, else `$XDG_RUNTIME_DIR/ebb`, else a private
-    /// folder under the temporary one. It is made if it is missing.
+    /// Opens the runtime folder, and creates it if it is missing. The folder is `$EBB_RUNTIME_DIR`,
+    /// else `/run/ebb` for root, else `$XDG_RUNTIME_DIR/ebb`, else a private folder under the
+    /// temporary one.
     pub fn open() -> io::Result<Self> {
         Self::find(true)
     }
 
-    /// The same folder, if it is there and can be used.
+    /// Like [`Self::open`], but returns `None` if the folder is missing or cannot be used.
     pub fn existing() -> Option<Self> {
         Self::find(false).ok()
     }
 
-    fn find(makes_it: bool) -> io::Result<Self> {
+    fn find(creates_it: bool) -> io::Result<Self> {
         let variable =
             |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let user = geteuid();
@@ -37,7 +38,7 @@ impl RuntimeDir {
             chosen.unwrap_or_else(|| std::env::temp_dir().join(format!("ebb-{}", user.as_raw())));
 
         let prepare = || {
-            if makes_it {
+            if creates_it {
                 DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
             }
             // In a shared temporary folder, another user could have created this path first.

@@ -18,8 +18,8 @@ fn new_socket(kind: SocketType) -> rustix::io::Result<OwnedFd> {
     net::socket_with(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)
 }
 
-/// Calls `act` with an address for `path`. A path that is too long is reached through a descriptor for
-/// its folder, so only the file's own name has to fit.
+/// Calls `act` with an address for `path`. A path that is too long is reached through a descriptor
+/// for its folder, so only the file's own name has to fit.
 fn with_address(
     path: &Path,
     act: impl FnOnce(&SocketAddrUnix) -> rustix::io::Result<()>,
@@ -30,9 +30,8 @@ fn with_address(
     let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
     let (folder, name) = parent.zip(path.file_name()).ok_or(Errno::NAMETOOLONG)?;
     let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    act(&SocketAddrUnix::new(
-        Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name),
-    )?)
+    let short_path = Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name);
+    act(&SocketAddrUnix::new(short_path)?)
 }
 
 /// A non-blocking stream socket that is bound to `path`, and does not listen yet.
@@ -68,7 +67,8 @@ pub fn is_bound(path: &Path) -> rustix::io::Result<bool> {
 /// process exits.
 pub fn owner_lock_offset(socket: &Path) -> io::Result<u64> {
     let file = fs::metadata(socket)?;
-    Ok((file.ino() ^ file.dev().rotate_left(40)) & u64::MAX >> 2)
+    // A lock's range must fit in a signed file offset.
+    Ok((file.ino() ^ file.dev().rotate_left(40)) & (u64::MAX >> 2))
 }
 
 /// The process that holds the lock of [`owner_lock_offset`], for an entry of the runtime folder.
@@ -82,5 +82,6 @@ pub(crate) fn owner(entry: &Path) -> Option<i32> {
     };
     let held = fcntl_getlk(File::open(entry.parent()?).ok()?, &query).ok()??;
     // A lock on a wider range belongs to some other program.
-    Some(held.pid.filter(|_| (held.start, held.length) == (query.start, 1))?.as_raw_pid())
+    let is_owner_lock = held.start == query.start && held.length == 1;
+    Some(held.pid.filter(|_| is_owner_lock)?.as_raw_pid())
 }

@@ -28,7 +28,8 @@ pub struct Status {
     pub resident_bytes: Option<u64>,
     /// The part of the resident memory that the host may drop at no cost.
     pub lazy_free_bytes: Option<u64>,
-    /// Whether the VMM can reclaim lazily freed memory on request. Omitted while there is no such memory.
+    /// Whether the VMM can reclaim lazily freed memory on request. Omitted while there is no such
+    /// memory.
     pub can_drop_lazy: Option<bool>,
     /// The part of the resident memory that is on huge pages.
     pub huge_page_bytes: Option<u64>,
@@ -41,7 +42,7 @@ pub struct Status {
     pub min_memory_bytes: u64,
     /// The guest's weight, relative to other guests, when a tight budget is divided.
     pub weight: u32,
-    /// The current lease on its cgroup's `memory.low`.
+    /// The current lease on the `memory.low` of the guest's cgroup.
     pub protected_bytes: u64,
     /// Bytes read from the guest's disks, or `None` if it has no disks.
     pub disk_read_bytes: Option<u64>,
@@ -49,15 +50,18 @@ pub struct Status {
     pub disk_written_bytes: Option<u64>,
     /// Whether a disk is waiting for room on the host. `None` for a guest of another VMM.
     pub disk_full: Option<bool>,
-    /// Whether it is paused only because it is being saved, and will then go on.
+    /// Whether the guest is paused only because it is being saved, and will resume after that.
     pub saving: bool,
-    /// Whether it has been stopped by force, and is writing out its disks first. The VMM limits how long that takes.
+    /// Whether the guest has been stopped by force, and the VMM is flushing its disks before it
+    /// exits. The VMM limits how long that takes.
     pub flushing: bool,
-    /// The CPU time that the VMM has spent on answering its API, which is no sign that the guest is busy.
+    /// The CPU time that the VMM has spent on answering its API. The service does not count that as
+    /// activity of the guest.
     pub api_cpu_ms: u64,
-    /// The time since its disks, its network, its vsock device or its console were last at work.
+    /// The time since the guest last used its disks, its network, its vsock device or its console.
     pub idle_ms: Option<u64>,
-    /// The host's page cache of each of its disks and pmem images, where the kernel says.
+    /// The host's page cache of each of the guest's disks and pmem images, where the kernel can
+    /// report that.
     pub images: Vec<CachedImage>,
     /// What `park`, `wake` and fault-around have moved.
     pub paging: PagingStatus,
@@ -67,14 +71,14 @@ pub struct Status {
     pub balloon: BalloonStatus,
     /// The guest's own statistics, if it has given any.
     pub statistics: Option<GuestStats>,
-    /// Whether it runs ebb's init, as a guest of `--image` does.
+    /// Whether the guest runs ebb's init, as a guest of `--image` does.
     pub has_init: bool,
-    /// `None` for a guest of ebb's own VMM.
+    /// The details of a guest of another VMM, or `None` for a guest of ebb's own.
     pub managed: Option<Managed>,
 }
 
 impl Status {
-    /// The name of its VMM, as `--manage` and the metrics have it.
+    /// The name of the guest's VMM, as `--manage` and the metrics have it.
     pub fn vmm(&self) -> &'static str {
         self.managed.as_ref().map_or("ebb", |managed| managed.vmm.into())
     }
@@ -143,7 +147,7 @@ impl Lease {
     /// The longest TTL. It bounds how long a lease stays in force after its holder dies.
     pub const MAX_TTL_MS: u64 = 60_000;
 
-    /// A `ttl_ms` as a time, or why it is refused.
+    /// Converts a `ttl_ms` to a duration, or says why it is refused.
     pub fn ttl(ttl_ms: u64) -> Result<Duration, String> {
         if ttl_ms > Self::MAX_TTL_MS {
             return Err(format!(
@@ -199,14 +203,14 @@ pub struct Ending {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EndingKind {
-    /// It powered off or rebooted.
+    /// The guest powered off or rebooted.
     ShutDown,
-    /// It reset the machine with nothing on its console, which may hide a panic.
+    /// The guest reset the machine with nothing on its console, which may hide a panic.
     SilentReset,
-    /// ebb ended it on request.
+    /// ebb ended the guest on request.
     Forced,
-    /// Its kernel panicked.
+    /// The guest's kernel panicked.
     Panicked,
-    /// It crashed, KVM could not run it, or a disk lacks writes that the guest had made.
+    /// The guest crashed, KVM could not run it, or a disk lacks writes that the guest had made.
     Failed,
 }

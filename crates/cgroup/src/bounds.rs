@@ -4,7 +4,8 @@ use std::io;
 
 use crate::Cgroup;
 
-/// The kernel rounds to whole pages. We round first, so that the value reads back as it was written.
+/// The kernel rounds to whole pages. We round first, so that the value reads back as it was
+/// written.
 const PAGE: u64 = 4096;
 
 /// The `memory.low` and `memory.high` of a cgroup. Dropping this puts the operator's values back.
@@ -14,26 +15,34 @@ pub struct Bounds {
     high: Bound,
 }
 
+/// One of the two files.
 struct Bound {
     file: &'static str,
-    /// While it is changed: the operator's value, and the value that we wrote.
-    changed: Option<(u64, u64)>,
+    /// `None` while the file has the operator's value.
+    changed: Option<Change>,
+}
+
+#[derive(Clone, Copy)]
+struct Change {
+    operator_value: u64,
+    written: u64,
 }
 
 impl Bound {
-    /// Any value other than the one that we wrote was set by the operator, possibly after our write.
-    fn operators(&self, cgroup: &Cgroup) -> Option<u64> {
+    /// The value that the operator has set. If the file has any value other than the one that we
+    /// wrote, the operator has set it, possibly after our write.
+    fn operator_value(&self, cgroup: &Cgroup) -> Option<u64> {
         let found = cgroup.amount(self.file)?;
-        let ours = self.changed.filter(|&(_, written)| written == found);
-        Some(ours.map_or(found, |(before, _)| before))
+        let ours = self.changed.filter(|change| change.written == found);
+        Some(ours.map_or(found, |change| change.operator_value))
     }
 
-    /// `wanted` is given the operator's value.
+    /// Writes the value that `wanted` calculates from the operator's value.
     fn set(&mut self, cgroup: &Cgroup, wanted: impl FnOnce(u64) -> u64) -> io::Result<()> {
-        let operators = self.operators(cgroup).ok_or(io::ErrorKind::NotFound)?;
-        let bytes = wanted(operators);
-        cgroup.set_amount(self.file, bytes)?;
-        self.changed = (bytes != operators).then_some((operators, bytes));
+        let operator_value = self.operator_value(cgroup).ok_or(io::ErrorKind::NotFound)?;
+        let written = wanted(operator_value);
+        cgroup.set_amount(self.file, written)?;
+        self.changed = (written != operator_value).then_some(Change { operator_value, written });
         Ok(())
     }
 }
@@ -57,7 +66,7 @@ impl Bounds {
 
     /// What the operator protects, by `memory.low` or `memory.min`.
     pub fn operator_protection(&self) -> u64 {
-        self.low.operators(&self.cgroup).max(self.cgroup.amount("memory.min")).unwrap_or(0)
+        self.low.operator_value(&self.cgroup).max(self.cgroup.amount("memory.min")).unwrap_or(0)
     }
 
     /// Protects at least `bytes`. With 0, only the operator's value is left.
@@ -65,27 +74,29 @@ impl Bounds {
         if bytes == 0 && self.low.changed.is_none() {
             return Ok(());
         }
-        self.low.set(&self.cgroup, |operators| operators.max(bytes / PAGE * PAGE))
+        self.low.set(&self.cgroup, |operator_value| operator_value.max(bytes / PAGE * PAGE))
     }
 
-    /// Keeps the cgroup from growing beyond `bytes`, or beyond what it has if that is more. With `None`, only the
-    /// operator's value is left.
+    /// Keeps the cgroup from growing beyond `bytes`, or beyond its present usage if that is more.
+    /// With `None`, only the operator's value is left.
     ///
-    /// A lower value would make the write wait for reclaim, which can take seconds.
+    /// A limit below the usage would make the write wait for reclaim, which can take seconds.
     pub fn limit(&mut self, bytes: Option<u64>) -> io::Result<()> {
-        let written = self.high.changed.map(|(_, written)| written);
+        let written = self.high.changed.map(|change| change.written);
         if bytes.is_none() && written.is_none() {
             return Ok(());
         }
-        // If we were killed, the next process there would take the limit for the operator's.
+        // If this process were killed, the limit would stay, and the next process in the cgroup
+        // would take it for the operator's.
         if !self.cgroup.is_temporary() {
             return Err(io::Error::other("the cgroup may outlive the guest"));
         }
-        // A cgroup at its limit is often a few pages over it, and renewals must not add those up.
-        let has = self.cgroup.amount("memory.current").unwrap_or(u64::MAX);
-        let has = has.min(written.unwrap_or(u64::MAX));
-        let limit = bytes.map_or(u64::MAX, |bytes| bytes.max(has) / PAGE * PAGE);
-        self.high.set(&self.cgroup, |operators| operators.min(limit))
+        // A cgroup at its limit is often a few pages over it. The usage is capped at the present
+        // limit, so that each renewal does not raise the limit by those pages.
+        let usage = self.cgroup.amount("memory.current").unwrap_or(u64::MAX);
+        let usage = usage.min(written.unwrap_or(u64::MAX));
+        let limit = bytes.map_or(u64::MAX, |bytes| bytes.max(usage) / PAGE * PAGE);
+        self.high.set(&self.cgroup, |operator_value| operator_value.min(limit))
     }
 }
 

@@ -1,3 +1,5 @@
+//! Finding a cgroup, reading its files, and reclaiming from it.
+
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -67,9 +69,10 @@ impl Cgroup {
         self.0.ancestors().take_while(|level| level.starts_with(ROOT)).map(|path| Self(path.into()))
     }
 
-    /// The text of one of its files.
+    /// Reads one of the cgroup's files.
     pub fn read(&self, file: &str) -> Option<String> {
-        // These files report a size of 0, so without a preallocated buffer a read takes many system calls.
+        // These files report a size of 0, so without a preallocated buffer a read takes many system
+        // calls.
         let mut text = String::with_capacity(4096);
         File::open(self.0.join(file)).ok()?.take(1 << 20).read_to_string(&mut text).ok()?;
         Some(text)
@@ -80,11 +83,12 @@ impl Cgroup {
         parse::amount(&self.read(file)?)
     }
 
-    /// Its page cache that the kernel can drop without writing anything.
+    /// The cgroup's page cache that the kernel can drop without writing anything.
     pub fn clean_cache(&self) -> u64 {
         let stat = self.read("memory.stat").unwrap_or_default();
         let amount = |key| parse::keyed(&stat, key).unwrap_or(0);
-        // The lists hold lazily freed pages too, and `file` includes locked ones.
+        // Both figures overstate the cache, so the lower one is used: the file LRU lists also hold
+        // lazily freed pages, and `file` includes locked pages.
         let on_lists = amount("active_file") + amount("inactive_file");
         let cache = amount("file").saturating_sub(amount("shmem")).min(on_lists);
         cache.saturating_sub(amount("file_dirty") + amount("file_writeback"))
@@ -94,7 +98,7 @@ impl Cgroup {
         File::options().write(true).open(self.0.join(file))?.write_all(text.as_bytes())
     }
 
-    /// Whether this process may write one of its files.
+    /// Whether this process may write one of the cgroup's files.
     pub fn may_write(&self, file: &str) -> bool {
         accessat(CWD, self.0.join(file), Access::WRITE_OK, AtFlags::EACCESS).is_ok()
     }
@@ -104,13 +108,14 @@ impl Cgroup {
         self.0.join("memory.current").exists()
     }
 
-    /// The lower of its own `memory.max` and `memory.high`, if either is set.
+    /// The lower of the cgroup's own `memory.max` and `memory.high`, if either is set.
     pub fn limit(&self) -> Option<u64> {
         let limits = ["memory.max", "memory.high"].into_iter().filter_map(|file| self.amount(file));
         limits.min().filter(|&limit| limit < u64::MAX)
     }
 
-    /// Whether `pid` is the only process here, so that the memory counters and reclaim apply to it alone.
+    /// Whether `pid` is the only process here, so that the memory counters and reclaim apply to it
+    /// alone.
     pub fn holds_only(&self, pid: u32) -> bool {
         let Some(members) = self.read("cgroup.procs") else { return false };
         let pid = pid.to_string();
@@ -118,16 +123,23 @@ impl Cgroup {
         let is_kernel_thread = |other: &str| {
             fs::read(format!("/proc/{other}/cmdline")).is_ok_and(|line| line.is_empty())
         };
+        // Children would count towards the cgroup's memory. Only systemd's own is allowed.
+        let has_no_children = || {
+            let stat = self.read("cgroup.stat").unwrap_or_default();
+            let allowed = u64::from(self.0.join(SYSTEMD_HELPERS).exists());
+            parse::keyed(&stat, "nr_descendants") == Some(allowed)
+        };
         self.counts_memory()
             && members.lines().any(|member| member == pid)
             && members.lines().all(|member| member == pid || is_kernel_thread(member))
-            && self.read("cgroup.stat").and_then(|text| parse::keyed(&text, "nr_descendants"))
-                == Some(self.0.join(SYSTEMD_HELPERS).exists().into())
+            && has_no_children()
     }
 
-    /// The cgroup whose memory is that of `pid` alone, given that the process is in this one.
+    /// Finds the cgroup that counts the memory of `pid` and of no other guest, given that the
+    /// process is in this cgroup.
     pub fn owned_by(self, pid: u32) -> Option<Self> {
-        // libvirt puts a guest's threads, and its helper processes, in threaded children of a cgroup for the guest.
+        // libvirt puts a guest's threads, and its helper processes, in threaded children of a
+        // cgroup for the guest.
         let is_libvirts = self.0.ends_with("emulator")
             && self.read("cgroup.type").is_some_and(|kind| kind.trim() == "threaded");
         let own = if is_libvirts {
@@ -135,7 +147,8 @@ impl Cgroup {
         } else {
             self.holds_only(pid).then_some(self)?
         };
-        // Under systemd that is in turn the only child of a scope, whose `memory.low` caps its own.
+        // Under systemd, libvirt's cgroup for the guest is the only child of a scope. The scope is
+        // used, because its `memory.low` caps that of the child.
         let is_scope = |parent: &Self| {
             own.0.ends_with("libvirt") && parent.0.extension().is_some_and(|end| end == "scope")
         };
@@ -143,7 +156,7 @@ impl Cgroup {
         Some(scope.unwrap_or(own))
     }
 
-    /// Sets an amount such as its `memory.low`.
+    /// Writes a number of bytes to a file such as `memory.low`. `u64::MAX` is written as `max`.
     pub fn set_amount(&self, file: &str, bytes: u64) -> io::Result<()> {
         self.write(file, &if bytes == u64::MAX { "max".into() } else { bytes.to_string() })
     }
@@ -153,7 +166,7 @@ impl Cgroup {
     pub fn reclaim(&self, bytes: u64, swapping: Swapping) -> io::Result<bool> {
         let option = match swapping {
             Swapping::Allowed => "",
-            // The kernel's default.
+            // 60 is the kernel's default swappiness.
             Swapping::Forced => " swappiness=60",
             Swapping::Preferred => " swappiness=200",
             Swapping::Never => " swappiness=0",
@@ -170,7 +183,7 @@ impl Cgroup {
         self.reclaim(0, Swapping::Never).is_ok()
     }
 
-    /// Whether `memory.swap.max` is 0 for it or for a cgroup above.
+    /// Whether `memory.swap.max` is 0 for this cgroup or for an ancestor.
     pub fn forbids_swap(&self) -> bool {
         self.ancestors().any(|level| level.amount("memory.swap.max") == Some(0))
     }

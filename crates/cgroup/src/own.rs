@@ -38,7 +38,7 @@ pub enum Error {
 }
 
 impl Cgroup {
-    /// Whether it is removed once its processes have ended: by ebb, or by systemd.
+    /// Whether ebb or systemd removes the cgroup once its processes have ended.
     pub(crate) fn is_temporary(&self) -> bool {
         self.0
             .extension()
@@ -60,12 +60,7 @@ impl Own {
         let has_version_2 = Path::new(ROOT).join("cgroup.controllers").exists();
         let origin = Cgroup::current().filter(|_| has_version_2).ok_or(Error::NoVersion2)?;
         let parent = if parent == Path::new(".") { origin.clone() } else { Cgroup::find(parent)? };
-        let has_memory = |file| {
-            parent
-                .read(file)
-                .is_some_and(|list| list.split_whitespace().any(|name| name == "memory"))
-        };
-        if !has_memory("cgroup.controllers") {
+        if !lists_memory(&parent, "cgroup.controllers") {
             return Err(Error::NoController(parent.0));
         }
 
@@ -75,7 +70,8 @@ impl Own {
         if lock.is_some() {
             remove_empty_children(&parent);
         } else {
-            // We have claimed the guest name, so an empty cgroup of that name was left by a killed VMM.
+            // We have claimed the guest name, so an empty cgroup of that name was left by a killed
+            // VMM.
             let _ = fs::remove_dir(&cgroup.0);
         }
         fs::create_dir(&cgroup.0).map_err(|error| match error.kind() {
@@ -83,9 +79,10 @@ impl Own {
             _ => refused(error),
         })?;
         let own = Self { cgroup, origin };
-        // Move first: cgroup v2 cannot enable a controller for the children of a cgroup that has processes.
+        // Move first: cgroup v2 cannot enable a controller for the children of a cgroup that has
+        // processes.
         join(&own.cgroup).map_err(refused)?;
-        if !has_memory("cgroup.subtree_control") {
+        if !lists_memory(&parent, "cgroup.subtree_control") {
             parent.write("cgroup.subtree_control", "+memory").map_err(|error| {
                 match error.kind() {
                     io::ErrorKind::ResourceBusy => Error::Occupied(parent.0.clone()),
@@ -96,8 +93,10 @@ impl Own {
         Ok(own)
     }
 
-    /// Like [`Self::enter`], for a guest whose user has named no parent. The cgroup goes beside the current one,
-    /// unless the process would then escape a limit, or a service manager that is to stop it.
+    /// Like [`Self::enter`], for a guest whose user has named no parent. The new cgroup is a
+    /// sibling of the current one. Returns `None` if the process already has a cgroup to itself, or
+    /// if moving would take it out of a resource limit or out of the systemd service that has to
+    /// stop it.
     pub fn enter_if_allowed(name: &str) -> Option<Self> {
         let current = Cgroup::current()?;
         let parent = current.ancestors().nth(1).unwrap_or(current.clone());
@@ -106,11 +105,12 @@ impl Own {
                 .iter()
                 .filter_map(|file| current.read(file))
                 .any(|value| !value.starts_with("max") && !value.trim().is_empty());
-        let is_held = is_limited || current.0.extension().is_some_and(|kind| kind == "service");
+        let must_stay = is_limited || current.0.extension().is_some_and(|kind| kind == "service");
         let is_needed = !current.counts_memory() || !current.holds_only(std::process::id());
-        let has_memory =
-            parent.read("cgroup.subtree_control")?.split_whitespace().any(|name| name == "memory");
-        (is_needed && !is_held && has_memory).then(|| Self::enter(&parent.0, name).ok())?
+        if must_stay || !is_needed || !lists_memory(&parent, "cgroup.subtree_control") {
+            return None;
+        }
+        Self::enter(&parent.0, name).ok()
     }
 
     /// The cgroup that was created.
@@ -142,6 +142,12 @@ impl Drop for Own {
     }
 }
 
+/// Whether the memory controller is in one of a cgroup's lists of controllers.
+fn lists_memory(cgroup: &Cgroup, file: &str) -> bool {
+    cgroup.read(file).is_some_and(|list| list.split_whitespace().any(|name| name == "memory"))
+}
+
+/// Moves this process into a cgroup.
 fn join(cgroup: &Cgroup) -> io::Result<()> {
     cgroup.write("cgroup.procs", "0")
 }

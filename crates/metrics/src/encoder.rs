@@ -31,7 +31,8 @@ impl Value {
 
     fn encode(&self, mut encoder: MetricEncoder<'_>) -> fmt::Result {
         match self {
-            // The library refuses a larger gauge, and some of these come from the guest.
+            // prometheus-client refuses a gauge above `i64::MAX`, and the guest controls some of
+            // these values.
             Self::Gauge(value) => encoder.encode_gauge(&i64::try_from(*value).unwrap_or(i64::MAX)),
             Self::Real(value) => encoder.encode_gauge(value),
             Self::Time(time) => {
@@ -57,6 +58,23 @@ pub(crate) fn family<'a>(
     let Some((_, first)) = series.peek() else { return Ok(()) };
     let mut family = encoder.encode_descriptor(name, help, None, first.kind())?;
     series.try_for_each(|(labels, value)| value.encode(family.encode_family(&labels)?))
+}
+
+/// A family's name, its help text, and a function that reads its value from a `T` if that is known.
+pub(crate) type Family<T> = (&'static str, &'static str, fn(&T) -> Option<Value>);
+
+/// Writes families that have one series for each guest, with the guest's name as the `vm` label.
+pub(crate) fn per_guest<'a, T: 'a>(
+    encoder: &mut DescriptorEncoder<'_>,
+    families: &[Family<T>],
+    guests: impl Iterator<Item = (&'a str, &'a T)> + Clone,
+) -> fmt::Result {
+    for (name, help, read) in families {
+        let series =
+            guests.clone().filter_map(|(vm, guest)| Some((vec![("vm", vm)], read(guest)?)));
+        family(encoder, name, help, series)?;
+    }
+    Ok(())
 }
 
 /// A text format for metrics.

@@ -8,12 +8,10 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use strum::VariantArray;
 
-use crate::encoder::{Value, family};
-
-type Read = fn(&Status) -> Option<Value>;
+use crate::encoder::{Family, Value, family, per_guest};
 
 /// The families that have one series for each guest.
-const SINGLE: &[(&str, &str, Read)] = &[
+const SINGLE: &[Family<Status>] = &[
     ("ebb_guest_memory_bytes", "Configured size of the guest's RAM.", |guest| {
         Some(Value::Gauge(guest.memory_bytes))
     }),
@@ -83,7 +81,7 @@ const SINGLE: &[(&str, &str, Read)] = &[
     }),
 ];
 
-/// Only ebb's own VMM counts these.
+/// The guest's counters of discards, which only ebb's own VMM keeps.
 fn discards(guest: &Status) -> Option<&Discards> {
     guest.managed.is_none().then_some(&guest.discards)
 }
@@ -99,19 +97,12 @@ impl Collector for Guest {
 
 /// Writes the families of some guests, each with its `vm` label.
 pub(crate) fn write(guests: &[(&str, &Status)], mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-    let guests = || guests.iter().map(|&(name, guest)| (("vm", name), guest));
-    for (name, help, read) in SINGLE {
-        let series = guests().filter_map(|(vm, guest)| Some((vec![vm], read(guest)?)));
-        family(&mut encoder, name, help, series)?;
-    }
+    per_guest(&mut encoder, SINGLE, guests.iter().copied())?;
 
+    let guests = || guests.iter().map(|&(name, guest)| (("vm", name), guest));
     let info = guests().map(|(vm, guest)| (vec![vm, ("vmm", guest.vmm())], Value::Gauge(1)));
-    family(
-        &mut encoder,
-        "ebb_guest_info",
-        "1, with the VMM that runs the guest as a label.",
-        info,
-    )?;
+    let help = "1, with the VMM that runs the guest as a label.";
+    family(&mut encoder, "ebb_guest_info", help, info)?;
 
     let guests = || guests().filter(|(_, guest)| discards(guest).is_some());
     let discarded = guests().flat_map(|(vm, guest)| {

@@ -6,9 +6,7 @@ use ebb_api::{GuestReport, HostReport};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 
-use crate::encoder::{Value, family};
-
-type Family<T> = (&'static str, &'static str, fn(&T) -> Option<Value>);
+use crate::encoder::{Family, Value, family, per_guest};
 
 const HOST: &[Family<HostReport>] = &[
     ("ebb_host_budget_bytes", "RAM that the guests may cost together.", |host| {
@@ -118,24 +116,19 @@ pub(crate) struct Host(pub HostReport);
 impl Collector for Host {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         for (name, help, read) in HOST {
-            family(
-                &mut encoder,
-                name,
-                help,
-                read(&self.0).map(|value| (Vec::new(), value)).into_iter(),
-            )?;
+            let series = read(&self.0).map(|value| (Vec::new(), value));
+            family(&mut encoder, name, help, series.into_iter())?;
         }
+        per_guest(&mut encoder, GUEST, self.0.guests.iter().map(|guest| (&*guest.name, guest)))?;
+
         let guests = || self.0.guests.iter().map(|guest| (("vm", guest.name.as_str()), guest));
-        for (name, help, read) in GUEST {
-            let series = guests().filter_map(|(vm, guest)| Some((vec![vm], read(guest)?)));
-            family(&mut encoder, name, help, series)?;
-        }
         let actions = guests().flat_map(|(vm, guest)| {
             guest.decisions.iter().map(move |&(action, reason, count)| {
                 (vec![vm, ("action", action), ("reason", reason)], Value::Counter(count))
             })
         });
         family(&mut encoder, "ebb_reclaim_actions", "What the policy decided, and why.", actions)?;
+
         let reclaimed = || {
             guests().flat_map(|(vm, guest)| {
                 let amounts = guest.reclaimed.iter();
@@ -146,11 +139,14 @@ impl Collector for Host {
         family(&mut encoder, "ebb_reclaim_bytes", "Host memory that the policy has freed.", bytes)?;
         let cpu = reclaimed().map(|(labels, _, cpu)| (labels, Value::Time(cpu)));
         family(&mut encoder, "ebb_reclaim_cpu_seconds", "CPU time that this has taken.", cpu)?;
+
         let costs = self.0.costs.iter();
         let costs = costs.map(|&(action, cost)| (vec![("action", action)], Value::Real(cost)));
         let help = "CPU time that an action has been measured to take for each byte.";
         family(&mut encoder, "ebb_reclaim_byte_cost_seconds", help, costs)?;
-        // A socket may be a link under another name, and labels must not repeat. So the socket's name is used.
+
+        // The `vm` label is the socket's name, and not the name in the status. A socket may be a
+        // link to another guest's, and the two would then have the same labels.
         let statuses =
             self.0.guests.iter().filter_map(|guest| Some((&*guest.name, guest.status.as_ref()?)));
         crate::guest::write(&statuses.collect::<Vec<_>>(), encoder)

@@ -1,4 +1,5 @@
-//! Turns the figures of the other crates into Prometheus series. Every metric's name, help and labels are here.
+//! Turns the figures of the other crates into Prometheus series. Every metric's name, help and
+//! labels are here.
 
 #![forbid(unsafe_code)]
 

@@ -1,5 +1,5 @@
-//! The memory statistics that a guest gives through its balloon. The device, the API, the policy and the
-//! metrics all use this one type.
+//! The memory statistics that a guest gives through its balloon. The device, the API, the policy
+//! and the metrics all use this one type.
 
 #![forbid(unsafe_code)]
 
@@ -8,7 +8,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use strum::{FromRepr, IntoStaticStr, VariantArray};
 
-/// A statistic, numbered as in the virtio specification. It converts to its name in Firecracker's API.
+/// A statistic, numbered as in the virtio specification. It converts to its name in Firecracker's
+/// API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "snake_case")]
 #[repr(u16)]
@@ -34,10 +35,11 @@ pub enum Tag {
     DirectReclaim,
 }
 
-/// One set of statistics. All but the age is guest-controlled, and `None` is a figure that the guest left out.
+/// One set of statistics. The guest controls every field but the age, and `None` is a figure that
+/// it left out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GuestStats {
-    /// How long ago the guest gave them.
+    /// How long ago the guest gave these statistics.
     pub age_ms: u64,
     /// Unused memory.
     pub free_bytes: Option<u64>,
@@ -55,12 +57,12 @@ pub struct GuestStats {
 }
 
 impl GuestStats {
-    /// How long ago the guest gave them.
+    /// How long ago the guest gave these statistics.
     pub fn age(&self) -> Duration {
         Duration::from_millis(self.age_ms)
     }
 
-    /// The same figures, `time` later.
+    /// The same figures, with `time` added to their age.
     pub fn aged(self, time: Duration) -> Self {
         Self {
             age_ms: self.age_ms.saturating_add(time.as_millis().try_into().unwrap_or(u64::MAX)),

@@ -39,7 +39,7 @@ impl FromStr for Size {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let (number, unit) = split(text);
+        let (number, unit) = split_unit(text);
         let (prefix, suffix) = unit.split_at_checked(1).unwrap_or_default();
         let is_suffix = ["", "b", "i", "ib"].iter().any(|known| suffix.eq_ignore_ascii_case(known));
         let scale = match PREFIXES.iter().position(|known| prefix.eq_ignore_ascii_case(known)) {
@@ -74,9 +74,9 @@ impl fmt::Display for Size {
     }
 }
 
-/// Parses a time in `ms`, `s`, `m` or `h`. A bare number is seconds.
+/// Parses a time in `ms`, `s`, `m` or `min`, `h` or `d`. A bare number is seconds.
 pub fn parse_time(text: &str) -> Result<Duration, ParseError> {
-    let (number, unit) = split(text);
+    let (number, unit) = split_unit(text);
     let millis = match unit {
         "ms" => 1,
         "s" | "" => 1000,
@@ -90,14 +90,15 @@ pub fn parse_time(text: &str) -> Result<Duration, ParseError> {
 
 /// Parses a percentage such as `12.5%` into parts per million. Only 0 may omit the `%`.
 pub fn parse_percentage(text: &str) -> Result<u32, ParseError> {
-    let (number, unit) = split(text);
+    let (number, unit) = split_unit(text);
     let millionths = scaled(number, 10_000).and_then(|value| u32::try_from(value).ok());
     let is_valid =
-        |&value: &u32| value <= 1_000_000 && (unit == "%" || unit.is_empty() && value == 0);
+        |&value: &u32| value <= 1_000_000 && (unit == "%" || (unit.is_empty() && value == 0));
     millionths.filter(is_valid).ok_or(ParseError::Percentage)
 }
 
-fn split(text: &str) -> (&str, &str) {
+/// Splits a text such as `1.5 GiB` into its number and its unit.
+fn split_unit(text: &str) -> (&str, &str) {
     let text = text.trim();
     let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
     (&text[..digits], text[digits..].trim_start())
@@ -149,7 +150,7 @@ mod tests {
     }
 
     #[test]
-    fn times_and_percentages() {
+    fn times_and_percentages_are_parsed_with_their_units() {
         assert_eq!(["1.5s", "1500ms", "1.5"].map(parse_time), [Ok(Duration::from_millis(1500)); 3]);
         assert_eq!(parse_time("2 weeks"), Err(ParseError::Time));
         assert_eq!(parse_percentage("12.5%"), Ok(125_000));

@@ -22,7 +22,8 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// The mean job, the slowest job and the CPU time, each over the same in a reference.
+    /// The mean job time, the worst slowdown of one job, and the CPU time, each relative to a
+    /// reference run.
     pub fn ratios(&self, reference: &Self) -> [f64; 3] {
         let slowest = self.jobs.iter().zip(&reference.jobs).map(|(job, reference)| job / reference);
         [
@@ -33,7 +34,8 @@ impl Outcome {
     }
 }
 
-/// Runs the scenario with `ebb host`, or without it, on a host that has the guests' memory over `overcommit`.
+/// Runs the scenario with or without `ebb host`, on a host whose RAM is the guests' total size
+/// divided by `overcommit`.
 pub fn run(seed: u64, overcommit: u64, has_service: bool) -> Outcome {
     // The guests start with nothing, and grow as they boot.
     let guest = Guest { size: 1024, image: 105, driver: Driver::Honest, ..Guest::default() };

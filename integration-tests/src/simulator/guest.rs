@@ -1,29 +1,29 @@
-//! What a simulated guest is and does.
+//! The configuration and the workload of a simulated guest.
 
 /// How a guest's balloon driver behaves.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Driver {
-    /// There is none.
+    /// The guest has no driver.
     #[default]
     Absent,
-    /// It follows its target.
+    /// The driver follows its target.
     Honest,
-    /// It inflates no further than this many MiB.
+    /// The driver inflates no further than this many MiB.
     StuckAt(u64),
-    /// It deflates by this many MiB a second.
+    /// The driver deflates by this many MiB a second.
     SlowToDeflate(u64),
-    /// It never deflates when it is told to.
+    /// The driver ignores requests to deflate.
     Clinging,
-    /// It claims a huge cache and ever more OOM kills, and inflates a MiB a second.
+    /// The driver claims a huge cache and ever more OOM kills, and inflates by a MiB a second.
     Lying,
-    /// It inflates by a MiB a second, unasked.
+    /// The driver inflates by a MiB a second, without being asked to.
     Eager,
 }
 
-/// What a guest is and does, in MiB. A test may change it between runs.
+/// A guest's configuration and workload, with amounts in MiB. A test may change it between runs.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Guest {
-    /// The RAM that it is configured with.
+    /// The configured size of the guest's RAM.
     pub size: u64,
     /// `--min-memory`.
     pub minimum: u64,
@@ -31,50 +31,54 @@ pub struct Guest {
     pub weight: u32,
     /// Anonymous memory.
     pub anonymous: u64,
-    /// The part of that which it sweeps, at 100 MiB a second.
+    /// The part of the anonymous memory that the guest keeps sweeping through, at 100 MiB a second.
     pub hot: u64,
-    /// Further pages that it touches each second, anywhere in its anonymous memory.
-    pub strays: u64,
-    /// A file that it has read once.
+    /// The number of further pages that the guest touches each second, anywhere in its anonymous
+    /// memory.
+    pub random_touches: u64,
+    /// The size of a file that the guest has read into its page cache.
     pub file: u64,
-    /// Whether it reads that again each second.
+    /// Whether the guest reads that file again each second.
     pub rereads: bool,
     /// Memory that counts as cache, but cannot be dropped.
     pub tmpfs: u64,
     /// Lazily freed memory.
     pub lazy: u64,
-    /// What its VMM holds for itself.
+    /// What the guest's VMM holds for itself.
     pub overhead: u64,
     /// Anonymous memory that the host's kernel cannot evict.
     pub locked: u64,
-    /// The percentage of a CPU that it uses. By default that is 100 if it sweeps or rereads, and otherwise 0.
+    /// The percentage of a CPU that the guest uses. The default is 100 if it sweeps or rereads, and
+    /// otherwise 0.
     pub cpu: Option<u64>,
-    /// The seconds between two scrapes of its VMM, each of which takes that a fifth of a second, or 0 for none.
+    /// The seconds between two scrapes of the guest's VMM, or 0 for none. Each scrape takes a fifth
+    /// of a second of the VMM's CPU time.
     pub scrape_period: u64,
-    /// What it writes to its disk each second.
+    /// What the guest writes to its disk each second.
     pub writes: u64,
-    /// The seconds between two requests over its network, or 0 for none.
+    /// The seconds between two requests over the guest's network, or 0 for none.
     pub request_period: u64,
-    /// The host's page cache of an image that all the guests with such a cache share. The first is charged for it.
+    /// The host's page cache of an image. All the guests that set this share one image, and the
+    /// first of them is charged for it.
     pub image: u64,
-    /// Whether the service has no right to offload it.
+    /// Whether the guest lacks a cgroup of its own, so that the service cannot move it to swap.
     pub has_no_cgroup: bool,
-    /// Whether its OOM killer ends a process every second.
+    /// Whether the guest's OOM killer ends a process every second.
     pub is_crash_looping: bool,
-    /// Whether it runs ebb's init.
+    /// Whether the guest runs ebb's init.
     pub has_init: bool,
-    /// Its balloon driver.
+    /// How the guest's balloon driver behaves.
     pub driver: Driver,
 }
 
-/// A job, in MiB.
+/// A job, with amounts in MiB.
 #[derive(Clone, Copy, Debug)]
 pub struct Job {
-    /// The seconds of CPU time that it needs, without any fault.
+    /// The seconds of CPU time that the job needs if it takes no faults.
     pub work: f64,
-    /// The memory that it allocates, and frees at its end.
+    /// The memory that the job allocates, and frees at its end.
     pub fresh: u64,
-    /// What it uses of the guest's anonymous memory, such as its kernel.
+    /// How much of the guest's existing anonymous memory the job touches, such as the kernel's.
     pub reused: u64,
 }
 

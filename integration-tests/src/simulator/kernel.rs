@@ -24,7 +24,8 @@ impl Kernel for Adapter {
         (world.hardware.cpus, world.hardware.cpus.saturating_sub(world.runnable()))
     }
 
-    /// The service's budget is all of this, so changing it changes the budget.
+    /// The service's budget is 100% of this total, so a test changes the budget by changing the
+    /// total.
     fn memory(&self, _: Option<&Cgroup>) -> Option<HostMemory> {
         let hardware = self.world.lock().hardware;
         let limit = hardware.limit.map(|limit| limit * MIB);
@@ -60,12 +61,13 @@ impl Handle {
         if image > 0 && is_first() { image * MIB } else { 0 }
     }
 
-    /// Returns once the service has had the CPU time for freeing so many bytes.
-    async fn pay(&self, bytes: u64, cost: f64) -> io::Result<Freed> {
+    /// Charges the service for freeing `bytes` at `cost` seconds for each MiB, and returns once it
+    /// has had that CPU time.
+    async fn spend_cpu(&self, bytes: u64, cost: f64) -> io::Result<Freed> {
         let seconds = bytes as f64 / MIB as f64 * cost;
         self.world.lock().service_cpu += seconds;
-        self.machine().service_debt += seconds;
-        while self.machine().service_debt > STEP.as_secs_f64() {
+        self.machine().service_backlog += seconds;
+        while self.machine().service_backlog > STEP.as_secs_f64() {
             sleep(STEP / 4).await;
         }
         Ok(Freed { bytes, cpu: Duration::from_secs_f64(seconds) })
@@ -102,12 +104,12 @@ impl Process for Handle {
     async fn offload(&self, bytes: u64) -> io::Result<Freed> {
         let bytes = bytes.min(self.world.lock().swap().room());
         let freed = self.machine().evict(bytes);
-        self.pay(freed, costs::SWAP_OUT).await
+        self.spend_cpu(freed, costs::SWAP_OUT).await
     }
 
     async fn drop_cache(&self, bytes: u64) -> io::Result<Freed> {
         let dropped = self.machine().guest.image.min(bytes.div_ceil(MIB));
         self.machine().guest.image -= dropped;
-        self.pay(dropped * MIB, costs::DROP).await
+        self.spend_cpu(dropped * MIB, costs::DROP).await
     }
 }

@@ -12,7 +12,7 @@ enum Place {
     Absent,
     Inactive,
     Active,
-    /// With the clock's reading when it was evicted.
+    /// The page is in swap. The value is the clock's reading at its eviction.
     Swapped(u64),
 }
 
@@ -31,7 +31,7 @@ pub(super) enum Fault {
 pub(super) struct Pages {
     kind: Lru,
     pages: Vec<Page>,
-    /// Oldest first.
+    /// The active and the inactive list each have their oldest page first.
     active: VecDeque<usize>,
     inactive: VecDeque<usize>,
     /// Evictions and activations so far. The difference of two readings is a refault distance.
@@ -42,9 +42,15 @@ pub(super) struct Pages {
 
 impl Pages {
     pub fn new(kind: Lru, count: usize) -> Self {
-        let (active, inactive) = Default::default();
-        let pages = vec![Page::default(); count];
-        Self { kind, pages, active, inactive, clock: 0, swapped: 0, faults: Faults::default() }
+        Self {
+            kind,
+            pages: vec![Page::default(); count],
+            active: VecDeque::new(),
+            inactive: VecDeque::new(),
+            clock: 0,
+            swapped: 0,
+            faults: Faults::default(),
+        }
     }
 
     pub fn resident(&self) -> u64 {
@@ -56,7 +62,8 @@ impl Pages {
         page.place = place;
         page.is_referenced = false;
         page.was_active |= place == Place::Active;
-        if place == Place::Active { &mut self.active } else { &mut self.inactive }.push_back(index);
+        let list = if place == Place::Active { &mut self.active } else { &mut self.inactive };
+        list.push_back(index);
     }
 
     pub fn is_swapped(&self, index: usize) -> bool {
@@ -67,7 +74,7 @@ impl Pages {
         self.pages.len()
     }
 
-    /// Returns the fault that this took, if any.
+    /// Accesses a page, and returns the fault that the access took, if any.
     pub fn touch(&mut self, index: usize) -> Option<Fault> {
         let place = self.pages[index].place;
         match place {
@@ -98,15 +105,15 @@ impl Pages {
         self.put(index, Place::Active);
     }
 
-    /// Returns how many were evicted.
+    /// Evicts up to `count` of the coldest pages, and returns how many were evicted.
     pub fn evict(&mut self, count: u64) -> u64 {
         let count = count.min(self.resident());
         let goal = self.swapped + count;
         while self.swapped < goal {
             let Some(index) = self.inactive.pop_front() else {
                 let index = self.active.pop_front().expect("something is resident");
-                // The classic LRU demotes without asking whether a page has been used. At its worst,
-                // which this is, it evicts the page before that can be used again.
+                // The classic LRU demotes an active page whether or not it has been referenced.
+                // This models the worst case, in which the page is evicted before its next use.
                 let is_spared = self.kind == Lru::Generations && self.pages[index].is_referenced;
                 self.put(index, if is_spared { Place::Active } else { Place::Inactive });
                 continue;
@@ -122,8 +129,8 @@ impl Pages {
         count
     }
 
-    /// Evicts up to `count` pages in the order of their addresses, from `hand` on, and returns how many it did. Those
-    /// below `locked` stay.
+    /// Evicts up to `count` pages in the order of their addresses, starting after `hand`, and
+    /// returns how many were evicted. Pages below the index `locked` stay.
     pub fn page_out(&mut self, hand: &mut usize, count: u64, locked: usize) -> u64 {
         let before = self.swapped;
         for _ in 0..self.pages.len() {
@@ -144,7 +151,8 @@ impl Pages {
         self.swapped - before
     }
 
-    /// Discarded pages leave no trace.
+    /// Frees a range of pages, in RAM and in swap. The next access to one is a minor fault, and not
+    /// a refault.
     pub fn discard(&mut self, range: std::ops::Range<usize>) {
         if range.is_empty() {
             return;

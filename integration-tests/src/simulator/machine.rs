@@ -1,7 +1,9 @@
-//! A simulated guest as it runs, with its VMM. Amounts are in MiB, and times in seconds, unless they say otherwise.
+//! A simulated guest as it runs, with its VMM. Amounts are in MiB, and times in seconds, unless
+//! they say otherwise.
 //!
-//! From the bottom of its addresses it has anonymous memory and tmpfs, then free pages that lie scattered between
-//! those, and then a job's memory. Its page cache grows from the top.
+//! From its lowest address up, the guest has anonymous memory and tmpfs, then the pages that stand
+//! for its scattered free memory, and then a job's memory. Its page cache grows down from the
+//! highest address.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -17,7 +19,8 @@ use crate::lab::host::Lru;
 pub(super) const PAGES_PER_MIB: u64 = 256;
 /// What a guest that sweeps goes through in a second.
 const SWEEP_RATE: u64 = 100;
-/// A first job leaves this much in free blocks that are too small to report, and each later job adds to that.
+/// A first job leaves this much in free blocks that are too small to report, and each later job
+/// adds to that.
 const SCATTERED: Scattered = Scattered { first: 36, later: 7, most: 60 };
 /// Linux reports freed memory after this long.
 const REPORTING_DELAY: Duration = Duration::from_secs(2);
@@ -42,21 +45,22 @@ struct RunningJob {
 pub(super) enum Paging {
     #[default]
     None,
-    /// So many bytes.
+    /// This many bytes are still to be paged out.
     Out(u64),
-    /// From this page on.
+    /// Swapped pages from this index on are still to be fetched.
     In(usize),
 }
 
 #[derive(Default)]
 pub(super) struct Counters {
     pub vcpu: f64,
-    /// The CPU time of its VMM's other threads.
+    /// The CPU time of the VMM's threads other than the vCPU.
     pub vmm: f64,
-    /// The part of that which went to its API.
+    /// The part of `vmm` that was spent on the API.
     pub api: f64,
     pub reads: u64,
     pub written: u64,
+    /// The minor faults that the guest's own kernel has counted.
     pub own_faults: f64,
     pub paged_out: u64,
     pub fetched: u64,
@@ -69,7 +73,7 @@ pub(super) struct Machine {
     pub balloon: u64,
     pub balloon_leases: BalloonLeases,
     pub protection: Leased<u64>,
-    /// Its `memory.high`, in bytes.
+    /// The lease on the guest's `memory.high`, in bytes.
     pub limit: Leased<u64>,
     pub fetch_limit: Leased<u64>,
     pub oom_score: Leased<u64>,
@@ -77,22 +81,26 @@ pub(super) struct Machine {
     pub fetched_under_limit: u64,
     pub paging: Paging,
     pub counters: Counters,
-    /// The time that each of its jobs has taken.
+    /// The time that each finished job has taken.
     pub job_times: Vec<f64>,
     pub last_io: Instant,
-    /// Work that its vCPU has to do before any other, such as direct reclaim.
-    pub debt: f64,
-    /// Work that the service is doing for it.
-    pub service_debt: f64,
+    /// CPU time that the vCPU has to spend before any other work, for example on direct reclaim.
+    pub backlog: f64,
+    /// CPU time that the service has yet to spend on reclaim from this guest.
+    pub service_backlog: f64,
     pub steps: u64,
     job: Option<RunningJob>,
-    /// The end of what its jobs have freed, and when that will be reported.
+    /// The end address of the memory that jobs have freed, and when the guest will report it.
     unreported: Option<(u64, Instant)>,
+    /// Free memory in blocks that are too small to report.
     scattered: u64,
-    /// The part of that which is in the balloon.
+    /// The part of `scattered` that is in the balloon.
     scattered_in_balloon: u64,
+    /// The anonymous memory and tmpfs that the guest has touched so far.
     filled: u64,
+    /// The page that the sweep of the hot memory has reached.
     cursor: u64,
+    /// The page at which the last page-out stopped.
     hand: usize,
     random: fastrand::Rng,
 }
@@ -102,7 +110,7 @@ fn index(page: u64) -> usize {
 }
 
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
-pub(super) fn whole(amount: f64) -> u64 {
+pub(super) fn to_u64(amount: f64) -> u64 {
     amount as u64
 }
 
@@ -123,8 +131,8 @@ impl Machine {
             counters: Counters::default(),
             job_times: Vec::new(),
             last_io: Instant::now(),
-            debt: 0.0,
-            service_debt: 0.0,
+            backlog: 0.0,
+            service_backlog: 0.0,
             steps: 0,
             job: None,
             unreported: None,
@@ -144,18 +152,18 @@ impl Machine {
         self.guest.anonymous + self.guest.tmpfs
     }
 
-    /// What neither its programs nor its balloon have.
+    /// The memory that neither the guest's programs nor its balloon have.
     pub fn available(&self) -> u64 {
-        let job = self.job.as_ref().map_or(0, |it| whole(it.job.fresh as f64 * it.progress));
+        let job = self.job.as_ref().map_or(0, |it| to_u64(it.job.fresh as f64 * it.progress));
         self.guest.size.saturating_sub(self.used() + self.balloon + job)
     }
 
-    /// In bytes.
+    /// The host memory that the guest and its VMM hold, in bytes.
     pub fn held(&self) -> u64 {
         self.pages.resident() * 4096 + (self.guest.lazy + self.guest.overhead) * MIB
     }
 
-    /// Returns what this has cost.
+    /// Accesses a page, and returns the CPU time of any fault.
     fn touch(&mut self, page: u64) -> f64 {
         let is_scattered =
             (self.used()..self.used() + self.scattered).contains(&(page / PAGES_PER_MIB));
@@ -176,6 +184,7 @@ impl Machine {
         self.pages.discard(index(mib.start * PAGES_PER_MIB)..index(mib.end * PAGES_PER_MIB));
     }
 
+    /// Applies a change in the guest's anonymous memory or tmpfs, and returns the CPU time of that.
     fn fill(&mut self) -> f64 {
         let before = std::mem::replace(&mut self.filled, self.guest.anonymous + self.guest.tmpfs);
         self.discard(self.filled..before);
@@ -185,21 +194,21 @@ impl Machine {
     fn resize_cache(&mut self, cache: u64) -> f64 {
         let old = self.guest.size - self.cache;
         let new = self.guest.size - cache;
-        // Like Debian's kernel, it clears each page that the balloon takes.
+        // Like Debian's kernel, the guest zeroes each page that the balloon takes.
         let cost = self.touch_all(old..new) + self.touch_all(new..old);
         self.discard(old..new);
         self.cache = cache;
         cost
     }
 
-    /// What its init does in a trim.
+    /// Drops the page cache and the scattered free memory, as ebb's init does in a trim.
     pub fn drop_cache(&mut self) {
         let size = self.guest.size;
         let used = self.used();
         let cache = std::mem::take(&mut self.cache);
         self.discard(size - cache..size);
         self.discard(used..used + self.scattered);
-        self.debt += (cache + self.scattered) as f64 * costs::DROP;
+        self.backlog += (cache + self.scattered) as f64 * costs::DROP;
     }
 
     pub fn start_job(&mut self, job: Job) {
@@ -223,47 +232,52 @@ impl Machine {
             Driver::Lying => target.min(self.balloon + second),
             Driver::Eager => self.balloon + second,
         };
-        // It deflates on OOM.
+        // The driver deflates on OOM, so the balloon never holds memory that programs need.
         wanted.min((self.available() + self.balloon).min(self.guest.size - self.used()))
     }
 
     fn is_new_second(&self) -> bool {
-        (STEP * u32::try_from(self.steps).unwrap()).subsec_nanos() == 0
+        self.uptime().subsec_nanos() == 0
+    }
+
+    fn uptime(&self) -> Duration {
+        STEP * u32::try_from(self.steps).unwrap()
     }
 
     fn is_spinning(&self) -> bool {
         self.guest.cpu.is_none() && (self.guest.hot > 0 || self.guest.rereads)
     }
 
-    /// The number of its threads that want a CPU.
+    /// The number of threads that want a CPU for this guest: its vCPU, its VMM's pager and the
+    /// service.
     pub fn runnable(&self) -> usize {
-        let vcpu = self.debt > 0.0
+        let vcpu = self.backlog > 0.0
             || self.has_job()
             || self.is_spinning()
             || self.wanted_balloon() != self.balloon;
         usize::from(vcpu)
             + usize::from(self.paging != Paging::None)
-            + usize::from(self.service_debt > 0.0)
+            + usize::from(self.service_backlog > 0.0)
     }
 
-    /// Runs for one step, in which each of its threads can have `share` of CPU time. `swap_room` is in bytes.
+    /// Runs for one step, in which each thread gets `share` seconds of CPU time. `swap_room` is in
+    /// bytes.
     pub fn step(&mut self, share: f64, swap_room: u64) {
         self.steps += 1;
-        self.service_debt = (self.service_debt - share).max(0.0);
+        self.service_backlog = (self.service_backlog - share).max(0.0);
         self.page(share, swap_room);
         if let Some((end, _)) =
             self.unreported.take_if(|(_, due)| Instant::now() >= *due && self.job.is_none())
         {
             self.discard(self.used() + self.scattered..end);
         }
-        let mut spent = std::mem::take(&mut self.debt) + self.fill();
+        let mut spent = std::mem::take(&mut self.backlog) + self.fill();
         spent += self.move_balloon(if self.has_job() { share / 2.0 } else { share });
         if self.is_new_second() {
-            spent += self.do_chores();
+            spent += self.run_periodic_work();
         }
-        for _ in
-            0..whole(STEP.as_secs_f64() * (self.guest.hot.min(SWEEP_RATE) * PAGES_PER_MIB) as f64)
-        {
+        let swept_per_second = self.guest.hot.min(SWEEP_RATE) * PAGES_PER_MIB;
+        for _ in 0..to_u64(STEP.as_secs_f64() * swept_per_second as f64) {
             if spent < share {
                 self.cursor = (self.cursor + 1) % (self.guest.hot * PAGES_PER_MIB);
                 spent += self.touch(self.cursor);
@@ -274,7 +288,7 @@ impl Machine {
         if excess > 0 {
             spent += self.evict(excess.min(swap_room)) as f64 / MIB as f64 * costs::SWAP_OUT;
         }
-        self.debt = (spent - share).max(0.0);
+        self.backlog = (spent - share).max(0.0);
         let background = self.guest.cpu.unwrap_or(0) as f64 / 100.0 * STEP.as_secs_f64();
         self.counters.vcpu +=
             if self.is_spinning() { share } else { spent.min(share) + background };
@@ -283,9 +297,9 @@ impl Machine {
     fn move_balloon(&mut self, share: f64) -> f64 {
         let before = self.balloon;
         let wanted = self.wanted_balloon();
-        let inflates = whole(share / costs::INFLATE);
-        let deflates = whole(share / costs::DEFLATE);
-        // A guest that is out of memory does not wait.
+        let inflates = to_u64(share / costs::INFLATE);
+        let deflates = to_u64(share / costs::DEFLATE);
+        // A guest that is out of memory deflates at once, without the limit on the balloon's speed.
         let lowest = before.saturating_sub(deflates).min(self.guest.size - self.used());
         self.balloon = wanted.clamp(lowest, before + inflates);
         let added = self.balloon.saturating_sub(before);
@@ -302,8 +316,8 @@ impl Machine {
         cost + moving + self.resize_cache(self.cache.min(self.available()))
     }
 
-    /// What it does once a second.
-    fn do_chores(&mut self) -> f64 {
+    /// Does the work that the guest does once a second, and returns its CPU time.
+    fn run_periodic_work(&mut self) -> f64 {
         let guest = self.guest;
         let mut cost = 0.0;
         let missing = if guest.rereads { guest.file - self.cache } else { 0 };
@@ -312,13 +326,13 @@ impl Machine {
                 + missing as f64 * costs::REREAD;
             cost += self.touch_all(guest.size - self.cache..guest.size);
         }
-        for _ in 0..guest.strays {
+        for _ in 0..guest.random_touches {
             let page = self.random.u64(..guest.anonymous * PAGES_PER_MIB);
             cost += self.touch(page);
         }
         self.counters.reads += missing * MIB;
         self.counters.written += guest.writes * MIB;
-        let seconds = (STEP * u32::try_from(self.steps).unwrap()).as_secs();
+        let seconds = self.uptime().as_secs();
         if missing + guest.writes > 0 || seconds.checked_rem(guest.request_period) == Some(0) {
             self.last_io = Instant::now();
         }
@@ -329,13 +343,14 @@ impl Machine {
         cost
     }
 
-    /// Returns what has then been spent in this step.
+    /// Advances the job. `spent` is the CPU time already used in this step, and the result is the
+    /// new total.
     fn run_job(&mut self, share: f64, mut spent: f64) -> f64 {
         let Some(mut running) = self.job.take() else { return spent };
         let Job { work, fresh, reused } = running.job;
         let start = self.used() + self.scattered_in_balloon;
-        // A job goes through both kinds of memory evenly, a MiB of its own at a time.
-        let mut done = whole((running.progress * fresh as f64).round());
+        // A job touches fresh and reused memory at even rates, one MiB of fresh memory at a time.
+        let mut done = to_u64((running.progress * fresh as f64).round());
         let stride = self.guest.anonymous / reused;
         while done < fresh && spent < share {
             let own = |done: u64| done * reused * PAGES_PER_MIB / fresh;
@@ -363,7 +378,7 @@ impl Machine {
     }
 
     fn page(&mut self, share: f64, swap_room: u64) {
-        let pages_for = |cost: f64| whole(share / cost * PAGES_PER_MIB as f64);
+        let pages_for = |cost: f64| to_u64(share / cost * PAGES_PER_MIB as f64);
         match self.paging {
             Paging::None => {}
             Paging::Out(bytes) => {
@@ -396,7 +411,8 @@ impl Machine {
         }
     }
 
-    /// Offloads up to this many of its coldest bytes, and returns how many it did.
+    /// Offloads up to `bytes` of the guest's coldest memory, and returns the bytes that were
+    /// offloaded.
     pub fn evict(&mut self, bytes: u64) -> u64 {
         let evictable = self.pages.resident().saturating_sub(self.guest.locked * PAGES_PER_MIB);
         self.pages.evict(evictable.min(bytes / 4096)) * 4096

@@ -1,5 +1,5 @@
-//! A deterministic host for the real service and the real mechanisms. Every action takes CPU time, which the guests'
-//! jobs have to share. The clock is tokio's, paused, so an hour takes seconds.
+//! A deterministic host for the real service and the real mechanisms. Every action takes CPU time,
+//! which the guests' jobs have to share. The clock is tokio's, paused, so an hour takes seconds.
 
 mod costs;
 pub mod fleet;
@@ -28,7 +28,8 @@ use self::world::World;
 use crate::MIB;
 use crate::lab::host::Lru;
 
-/// The guests do this much work in an instant, and then the service runs for as long.
+/// The simulation's time step. The guests do a step's work in an instant, and the service then runs
+/// for a step of simulated time.
 pub const STEP: Duration = Duration::from_millis(100);
 
 /// What the service decides, each with the index of its guest.
@@ -38,65 +39,66 @@ type Decisions = mpsc::Receiver<(usize, Decision)>;
 pub struct Simulated {
     handle: Arc<Handle>,
     runtime: runtime::Handle,
-    /// What the service says of it.
+    /// The service's latest report of the guest.
     pub report: GuestReport,
-    /// Each decision, with its second.
+    /// Each decision about the guest, with the second at which it was made.
     pub decisions: Vec<(u64, Decision)>,
 }
 
 impl Simulated {
-    /// A lease goes by the simulated clock.
+    /// Accesses the machine inside the runtime, because leases expire by the runtime's simulated
+    /// clock.
     fn with_clock<T>(&self, read: impl FnOnce(&mut Machine) -> T) -> T {
         let _clock = self.runtime.enter();
         read(&mut self.handle.machine())
     }
 
-    /// What it is and does.
+    /// The guest's configuration and workload, which a test may change.
     pub fn guest(&self) -> MappedMutexGuard<'_, Guest> {
         MappedMutexGuard::map(self.handle.machine(), |machine| &mut machine.guest)
     }
 
-    /// Its host memory.
+    /// The host memory that the guest holds.
     pub fn held(&self) -> u64 {
         self.handle.machine().held() / MIB
     }
 
-    /// What it has in swap.
+    /// What the guest has in the host's swap.
     pub fn swapped(&self) -> u64 {
         self.handle.machine().pages.swapped * 4096 / MIB
     }
 
-    /// Its page cache.
+    /// The size of the guest's page cache.
     pub fn cache(&self) -> u64 {
         self.handle.machine().cache
     }
 
-    /// What its balloon holds.
+    /// What the guest's balloon holds.
     pub fn balloon(&self) -> u64 {
         self.handle.machine().balloon
     }
 
-    /// What its balloon is asked to hold.
+    /// What the guest's balloon is asked to hold.
     pub fn balloon_target(&self) -> u64 {
         self.with_clock(|machine| machine.balloon_leases.target() / MIB)
     }
 
-    /// The service's lease on its `memory.low`.
+    /// The service's lease on the guest's `memory.low`.
     pub fn protection(&self) -> u64 {
         self.with_clock(|machine| machine.protection.get().unwrap_or(0) / MIB)
     }
 
-    /// The service's lease on its `memory.high`.
+    /// The service's lease on the guest's `memory.high`.
     pub fn limit(&self) -> Option<u64> {
         self.with_clock(|machine| machine.limit.get().map(|bytes| bytes / MIB))
     }
 
-    /// What the service lets its VMM fetch from swap.
+    /// What the service lets the guest's VMM fetch from swap.
     pub fn fetch_limit(&self) -> Option<u64> {
         self.with_clock(|machine| machine.fetch_limit.get().map(|bytes| bytes / MIB))
     }
 
-    /// The `oom_score_adj` that the service has given it.
+    /// The `oom_score_adj` that the service has given the guest.
     pub fn oom_score(&self) -> Option<u64> {
         self.with_clock(|machine| machine.oom_score.get())
     }
@@ -111,12 +113,12 @@ impl Simulated {
         self.with_clock(|machine| machine.start_job(job));
     }
 
-    /// Whether its last job is still running.
+    /// Whether the guest's last job is still running.
     pub fn has_job(&self) -> bool {
         self.handle.machine().has_job()
     }
 
-    /// The seconds that each of its jobs has taken.
+    /// The seconds that each of the guest's jobs has taken.
     pub fn job_times(&self) -> Vec<f64> {
         self.handle.machine().job_times.clone()
     }
@@ -139,11 +141,11 @@ impl Simulated {
     }
 }
 
-/// A host.
+/// A simulated host, with its guests and optionally the service.
 pub struct Host {
-    /// Its guests.
+    /// The guests, in the order in which [`Host::new`] was given them.
     pub guests: Vec<Simulated>,
-    /// What the service says of it, but for its guests.
+    /// The service's latest report. The guests' reports are moved to [`Simulated::report`].
     pub report: HostReport,
     /// The simulated time.
     pub now: Duration,
@@ -205,19 +207,19 @@ impl Host {
         self
     }
 
-    /// What it has.
+    /// The host's resources, which a test may change.
     pub fn hardware(&self) -> MappedMutexGuard<'_, Hardware> {
         MutexGuard::map(self.adapter.world.lock(), |world| &mut world.hardware)
     }
 
-    /// The seconds of CPU time that its guests, their VMMs and reclaim have used.
+    /// The seconds of CPU time that the guests, their VMMs and reclaim have used.
     pub fn cpu_seconds(&self) -> f64 {
         let world = self.adapter.world.lock();
         world.machines.iter().map(|it| it.counters.vcpu + it.counters.vmm).sum::<f64>()
             + world.service_cpu
     }
 
-    /// The MiB that its kernel has had to reclaim by itself.
+    /// The MiB that the host's kernel has had to reclaim by itself.
     pub fn evicted_by_kernel(&self) -> u64 {
         self.adapter.world.lock().evicted_by_kernel / MIB
     }
@@ -228,7 +230,7 @@ impl Host {
         self.runtime.block_on(async { service.explain(&name_of(guest)).unwrap() })
     }
 
-    /// Runs for so many seconds.
+    /// Runs for `seconds` of simulated time.
     pub fn run(&mut self, seconds: u64) {
         let end = self.now + Duration::from_secs(seconds);
         while self.now < end {

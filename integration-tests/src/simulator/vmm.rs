@@ -15,11 +15,12 @@ use ebb_stats::{GuestStats, Tag};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::time::sleep;
 
-use super::machine::{Machine, Paging, whole};
+use super::machine::{Machine, Paging, to_u64};
 use super::world::World;
 use super::{Driver, STEP, costs};
 use crate::MIB;
 
+/// The service's view of the simulated host: its `Discovery` and its `Kernel`.
 #[derive(Clone)]
 pub(super) struct Adapter {
     pub world: Arc<Mutex<World>>,
@@ -52,9 +53,9 @@ impl Discovery for Adapter {
 }
 
 /// Ends the paging in progress when it is dropped.
-struct EndsPaging<'a>(&'a Handle);
+struct PagingGuard<'a>(&'a Handle);
 
-impl Drop for EndsPaging<'_> {
+impl Drop for PagingGuard<'_> {
     fn drop(&mut self) {
         self.0.machine().paging = Paging::None;
     }
@@ -66,7 +67,7 @@ impl Handle {
     }
 
     async fn page(&self, paging: Paging) {
-        let _ends = EndsPaging(self);
+        let _guard = PagingGuard(self);
         self.machine().paging = paging;
         while self.machine().paging != Paging::None {
             sleep(STEP / 4).await;
@@ -94,9 +95,9 @@ impl Handle {
                 ..GuestStats::default()
             }),
         };
-        statistics
-            .iter_mut()
-            .for_each(|stats| stats.set(Tag::MinorFaults, whole(counters.own_faults)));
+        if let Some(stats) = &mut statistics {
+            stats.set(Tag::MinorFaults, to_u64(counters.own_faults));
+        }
         let driver = statistics.map(|_| ebb_api::Driver {
             reporting: true,
             statistics: true,
@@ -115,7 +116,7 @@ impl Handle {
             disk_full: None,
             saving: false,
             flushing: false,
-            api_cpu_ms: whole(counters.api * 1000.0),
+            api_cpu_ms: to_u64(counters.api * 1000.0),
             idle_ms: Some(millis(machine.last_io.elapsed())),
             has_init: guest.has_init,
             managed: None,
@@ -173,8 +174,8 @@ impl Vmm for Handle {
             }
             Setting::Protection => machine.protection.set(value, time),
             Setting::Growth => {
-                let has = machine.held().min(machine.limit.get().unwrap_or(u64::MAX));
-                machine.limit.set(value.map(|bytes| bytes.max(has)), time);
+                let usage = machine.held().min(machine.limit.get().unwrap_or(u64::MAX));
+                machine.limit.set(value.map(|bytes| bytes.max(usage)), time);
             }
             Setting::OomScore => machine.oom_score.set(value, time),
             Setting::Fetch => {
@@ -241,9 +242,11 @@ impl Controls for Handle {
     }
 
     async fn trim_by_init(&self) -> Option<Result<(), Refusal>> {
-        self.machine().guest.has_init.then_some(())?;
+        if !self.machine().guest.has_init {
+            return None;
+        }
         self.machine().drop_cache();
-        while self.machine().debt > 0.0 {
+        while self.machine().backlog > 0.0 {
             sleep(STEP).await;
         }
         Some(Ok(()))

@@ -1,4 +1,5 @@
-//! Everything outside the service: the guests, and the host's CPUs, memory and swap. Amounts are in bytes.
+//! Everything outside the service: the guests, and the host's CPUs, memory and swap. Amounts are in
+//! bytes.
 
 use std::time::Duration;
 
@@ -15,13 +16,14 @@ pub struct Hardware {
     pub cpus: usize,
     /// The service's budget, in MiB.
     pub budget: u64,
-    /// The RAM that the guests and zram can have, in MiB. Beyond it, a guest that works has to wait for reclaim.
+    /// The RAM that the guests and zram can have, in MiB. Beyond it, jobs have to wait for direct
+    /// reclaim.
     pub ram: Option<u64>,
     /// `memory.max` above the guests, in MiB.
     pub limit: Option<u64>,
-    /// The size of its swap, in MiB.
+    /// The size of the host's swap, in MiB.
     pub swap: u64,
-    /// The percentage of what is in swap that it takes up in RAM, as in zram.
+    /// The RAM that swapped memory takes up, as in zram, as a percentage of its size.
     pub compressed: u64,
     /// How long a read from swap takes.
     pub latency: Duration,
@@ -42,7 +44,7 @@ impl Default for Hardware {
     }
 }
 
-/// A guest's index is also its process ID.
+/// The state that all the simulated parts share. A guest's index is also its process ID.
 #[derive(Default)]
 pub(super) struct World {
     pub hardware: Hardware,
@@ -72,7 +74,7 @@ impl World {
         self.machines.iter().map(Machine::runnable).sum()
     }
 
-    /// The threads that can run share the CPUs equally.
+    /// Runs every guest for one step. The runnable threads share the CPUs equally.
     pub fn step(&mut self) {
         let share =
             (self.hardware.cpus as f64 / self.runnable() as f64).min(1.0) * STEP.as_secs_f64();
@@ -89,7 +91,8 @@ impl World {
             || self.hardware.ram.is_some_and(|ram| held() + image() + self.pool() > ram * MIB)
     }
 
-    /// The kernel takes from the guest that is furthest above its `memory.low`, and the jobs wait for that.
+    /// The kernel takes from the guest that is furthest above its `memory.low`, and the jobs wait
+    /// for that.
     fn reclaim_directly(&mut self) {
         while self.is_short() {
             let exposure = |machine: &&mut Machine| {
@@ -100,10 +103,11 @@ impl World {
             }
             self.evicted_by_kernel += MIB;
             let waiting = self.machines.iter_mut().filter(|machine| machine.has_job());
-            waiting
-                .min_by(|one, other| one.debt.total_cmp(&other.debt))
-                .into_iter()
-                .for_each(|it| it.debt += costs::SWAP_OUT);
+            if let Some(machine) =
+                waiting.min_by(|one, other| one.backlog.total_cmp(&other.backlog))
+            {
+                machine.backlog += costs::SWAP_OUT;
+            }
         }
     }
 }

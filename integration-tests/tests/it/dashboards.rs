@@ -32,7 +32,7 @@ struct Prometheus {
 }
 
 impl Prometheus {
-    /// With the shipped configuration, but for its one target and a faster pace.
+    /// Starts Prometheus with the shipped configuration, changed to scrape one target every second.
     fn start(target: u16) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let port = free_port();
@@ -72,7 +72,8 @@ impl Prometheus {
         reply["data"].take()
     }
 
-    /// Whether a query had a value at any time. It must be valid, and name only what has been seen.
+    /// Whether a query had a value at any time. Panics if the query is invalid, or names a metric
+    /// that has never been scraped.
     fn has_data(&self, query: &str) -> bool {
         let query = query
             .replace("$instance", ".+")
@@ -96,7 +97,8 @@ impl Prometheus {
     }
 }
 
-/// The words of a query that are no function, keyword, label, number or string.
+/// The metric names in a PromQL query: every word that is not a function, keyword, label, number or
+/// string.
 fn metric_names(query: &str) -> BTreeSet<&str> {
     const WITH_LABELS: [&str; 6] = ["by", "without", "on", "ignoring", "group_left", "group_right"];
     const KEYWORDS: [&str; 10] =
@@ -139,11 +141,9 @@ fn promtool_accepts_the_configuration_and_each_alert_has_a_test_and_a_paragraph(
     promtool(["check", "config", "prometheus.yml"]);
     promtool(["test", "rules", "rules.test.yml"]);
     let read = |name| fs::read_to_string(path(name)).unwrap();
-    let (rules, tests, page) = (
-        read("prometheus/rules.yml"),
-        read("prometheus/rules.test.yml"),
-        read("../docs/monitoring.md"),
-    );
+    let rules = read("prometheus/rules.yml");
+    let tests = read("prometheus/rules.test.yml");
+    let page = read("../docs/monitoring.md");
     let alerts: Vec<_> =
         rules.lines().filter_map(|line| Some(line.split_once("- alert: ")?.1)).collect();
     assert!(alerts.len() >= 5);
@@ -169,7 +169,8 @@ fn lab_every_panel_and_rule_works_on_the_suite_in_its_direct_mode() {
     let prometheus = Prometheus::start(lab.metrics_port.unwrap());
     let mut shell = lab.start();
     shell.run(&format!("{}; {}", host::ADD_SWAP, host::ADD_CGROUP));
-    // As from `systemd-run --scope -p Delegate=yes`.
+    // Each script runs the suite in a delegated cgroup, as `systemd-run --scope -p Delegate=yes`
+    // would.
     for scenarios in ["bursts", "stampede linux --modes service"] {
         let script = format!(
             "mkdir /sys/fs/cgroup/scope; echo 0 >/sys/fs/cgroup/scope/cgroup.procs

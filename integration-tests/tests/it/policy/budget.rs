@@ -84,7 +84,7 @@ fn of_two_idle_guests_the_lighter_gives_first() {
 }
 
 #[test]
-fn a_running_job_is_not_cut_while_an_idle_guest_has_something_to_give() {
+fn a_running_job_is_not_offloaded_while_an_idle_guest_has_something_to_give() {
     let mut host = after_a_minute(&[runner(); 4]);
     host.hardware().budget = 430;
     run_job(&mut host, 0);
@@ -145,11 +145,11 @@ fn without_swap_the_balloon_holds_a_budget_and_gives_back_when_there_is_room() {
 
 #[test]
 fn the_budget_is_kept_beside_a_guest_that_cannot_be_offloaded() {
-    for (stubborn, reason) in [
+    for (unreclaimable, reason) in [
         (Guest { has_no_cgroup: true, ..busy(220, 220) }, Reason::NoCgroup),
         (Guest { locked: 220, ..busy(220, 220) }, Reason::Done),
     ] {
-        let mut host = host(300, &[stubborn, busy(220, 220)]);
+        let mut host = host(300, &[unreclaimable, busy(220, 220)]);
         host.run(15);
         for _ in 0..5 {
             let held = mean_held::<2>(&mut host);
@@ -165,7 +165,7 @@ fn the_budget_is_kept_beside_a_guest_that_cannot_be_offloaded() {
 }
 
 #[test]
-fn a_guest_that_faults_faster_than_the_service_swaps_is_held_to_the_budget_until_it_rests() {
+fn a_guest_that_faults_faster_than_the_service_swaps_is_held_to_the_budget_until_it_is_idle() {
     let mut host = host(200, &[busy(600, 600)]);
     host.run(30);
     for _ in 0..600 {
@@ -181,8 +181,8 @@ fn a_guest_that_faults_faster_than_the_service_swaps_is_held_to_the_budget_until
 #[test]
 fn a_limit_leaves_a_guest_its_minimum_and_its_share_whatever_its_neighbour_holds() {
     for (minimum, least) in [(0, 140), (200, 200)] {
-        let stubborn = Guest { has_no_cgroup: true, ..busy(320, 320) };
-        let mut host = host(300, &[Guest { minimum, ..busy(400, 400) }, stubborn]);
+        let unreclaimable = Guest { has_no_cgroup: true, ..busy(320, 320) };
+        let mut host = host(300, &[Guest { minimum, ..busy(400, 400) }, unreclaimable]);
         host.run(30);
         host.guests[0].guest().hot = 50;
         host.guests[0].guest().anonymous = 50;
@@ -237,7 +237,7 @@ fn zram_counts_against_the_budget() {
 }
 
 #[test]
-fn memory_that_does_not_compress_does_not_squeeze_the_guests_to_nothing() {
+fn memory_that_does_not_compress_does_not_shrink_the_guests_to_nothing() {
     for compressed in [90, 100] {
         let mut host = host(400, &[busy(300, 300), busy(300, 300)]);
         host.hardware().compressed = compressed;
@@ -311,7 +311,8 @@ fn the_oom_killer_is_steered_to_the_lightest_and_away_from_a_guest_within_its_mi
 
 #[test]
 fn a_trim_that_drags_on_does_not_keep_a_guest_from_the_budget() {
-    let mut host = squeezing(&[Guest { size: 2048, driver: Driver::Lying, ..busy(600, 0) }]);
+    let mut host =
+        host_with_reclaim_idle(&[Guest { size: 2048, driver: Driver::Lying, ..busy(600, 0) }]);
     host.hardware().swap = 0;
     host.run_until(|host| host.guests[0].balloon() > 3);
     host.hardware().swap = Hardware::default().swap;

@@ -1,11 +1,12 @@
-//! Activity cancels what is being done to a guest, and what comes back raises its price.
+//! Activity cancels an order, and refaults raise the price of a guest's memory.
 
 use super::*;
 
-/// Starts a job in the middle of an order. Returns how long the job took, over what it takes undisturbed.
+/// Starts a job in the middle of an order. Returns the host, and the job's time relative to that of
+/// an undisturbed job.
 fn interrupt(guest: Guest, has_begun: impl Fn(&Simulated) -> bool) -> (Host, f64) {
     let undisturbed = run_job(&mut after_a_minute(&[guest]), 0);
-    let mut host = squeezing(&[guest]);
+    let mut host = host_with_reclaim_idle(&[guest]);
     host.hardware().cpus = 1;
     host.run_until(|host| has_begun(&host.guests[0]));
     let slowdown = run_job(&mut host, 0) / undisturbed;
@@ -38,7 +39,7 @@ fn a_job_ends_a_page_out_at_once() {
 
 #[test]
 fn use_of_the_cpu_alone_ends_a_page_out() {
-    let mut host = squeezing(&[busy(400, 0)]);
+    let mut host = host_with_reclaim_idle(&[busy(400, 0)]);
     host.run_until(|host| host.guests[0].swapped() > 0);
     host.guests[0].guest().cpu = Some(100);
     host.run(20);
@@ -46,7 +47,7 @@ fn use_of_the_cpu_alone_ends_a_page_out() {
 }
 
 #[test]
-fn a_guest_that_keeps_coming_back_is_left_in_memory() {
+fn a_guest_whose_memory_keeps_refaulting_is_left_in_memory() {
     let regular = Job { reused: 96, ..Job::CI };
     let mut host = host(400, &[runner(); 3]);
     for _ in 0..20 {
@@ -57,10 +58,11 @@ fn a_guest_that_keeps_coming_back_is_left_in_memory() {
     assert!(host.guests[0].held() >= 90 && host.guests[1..].iter().all(|guest| guest.held() < 80));
 }
 
-/// A host with one guest that is at work, and that would like it to be much smaller.
+/// A host that lacks headroom, and can get it only from its first guest, which is active.
 fn short_of_headroom(lru: Lru, guest: Guest) -> Host {
     let mut host = host_with(lru, ROOMY, &[guest, runner()]);
-    // The host learns from this how much a job needs. What it cannot take from here, it looks for in the first guest.
+    // A burst in the second guest teaches the policy to want much headroom. That guest then frees
+    // its memory, and so has nothing left to give.
     host.run(15);
     host.guests[1].guest().anonymous = 1000;
     host.run(2);
@@ -113,7 +115,7 @@ fn a_hot_set_that_triples_stops_reclaim_and_is_protected() {
 }
 
 #[test]
-fn unbroken_harm_is_one_back_off_and_is_then_reported_every_ten_seconds_as_the_alert_expects() {
+fn a_lasting_stall_is_one_back_off_and_is_then_reported_every_ten_seconds_as_the_alert_expects() {
     let mut host = host(200, &[busy(384, 384)]);
     host.run(305);
     let [back_offs, protections] =
@@ -124,7 +126,7 @@ fn unbroken_harm_is_one_back_off_and_is_then_reported_every_ten_seconds_as_the_a
 #[test]
 fn a_balloon_that_nobody_asked_for_hides_no_refaults() {
     let stall = |driver| {
-        let mut host = host(300, &[Guest { strays: 300, driver, ..busy(384, 96) }]);
+        let mut host = host(300, &[Guest { random_touches: 300, driver, ..busy(384, 96) }]);
         host.run(60);
         host.guests[0].report.estimated_stall
     };
@@ -152,7 +154,7 @@ fn offloading_stops_and_says_why_once_when_swap_is_absent_full_or_slow() {
 
 #[test]
 fn faults_on_a_disk_count_as_stalls_that_psi_does_not_see() {
-    let mut host = host(300, &[Guest { strays: 16, ..busy(384, 96) }]);
+    let mut host = host(300, &[Guest { random_touches: 16, ..busy(384, 96) }]);
     host.hardware().latency = Duration::from_millis(10);
     host.run(100);
     assert_eq!(host.guests[0].reasons(Action::BackOff).last(), Some(&Reason::Stall));

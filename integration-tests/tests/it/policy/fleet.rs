@@ -3,7 +3,7 @@
 use ebb_integration_tests::simulator::fleet::run;
 
 #[test]
-fn at_twice_the_hosts_memory_jobs_cannot_tell_and_at_eight_times_they_pay_little() {
+fn jobs_are_unaffected_at_twice_the_hosts_memory_and_slow_down_little_at_eight_times() {
     for seed in 1..=8 {
         let reference = run(seed, 1, false);
         let roomy = run(seed, 2, true);

@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn a_pause_between_two_jobs_is_not_sleep() {
-    let mut host = squeezing(&[Guest { file: 400, ..runner() }]);
+    let mut host = host_with_reclaim_idle(&[Guest { file: 400, ..runner() }]);
     for _ in 0..4 {
         run_job(&mut host, 0);
         for _ in 0..25 {
@@ -18,14 +18,14 @@ fn a_pause_between_two_jobs_is_not_sleep() {
 }
 
 #[test]
-fn cpu_disks_and_network_each_keep_a_guest_from_being_squeezed() {
+fn cpu_disks_and_network_each_keep_a_guest_from_being_trimmed() {
     let idle = Guest { file: 400, cpu: Some(1), ..runner() };
     let others = [
         Guest { cpu: Some(8), ..idle },
         Guest { writes: 1, ..idle },
         Guest { request_period: 3, ..idle },
     ];
-    let mut host = squeezing(&[&[idle][..], &others].concat());
+    let mut host = host_with_reclaim_idle(&[&[idle][..], &others].concat());
     host.run(600);
     assert!(
         (30..=32).contains(&host.guests[0].times(Action::Trim)[0]) && host.guests[0].held() <= 16
@@ -39,7 +39,7 @@ fn cpu_disks_and_network_each_keep_a_guest_from_being_squeezed() {
 fn scrapes_of_a_vmm_neither_pass_for_work_nor_hide_it() {
     for scrape_period in [1, 7, 15] {
         let scraped = Guest { file: 400, scrape_period, ..runner() };
-        let mut host = squeezing(&[scraped, Guest { cpu: Some(12), ..scraped }]);
+        let mut host = host_with_reclaim_idle(&[scraped, Guest { cpu: Some(12), ..scraped }]);
         host.run(90);
         assert!(host.guests[0].held() <= 16, "{scrape_period}: {:?}", host.guests[0].decisions);
         for _ in 0..200 {
@@ -48,7 +48,8 @@ fn scrapes_of_a_vmm_neither_pass_for_work_nor_hide_it() {
         }
         assert_eq!(host.guests[1].decisions, [], "{scrape_period}");
 
-        // Work that is lighter than the scrapes were takes their place.
+        // The scrapes stop, and real work starts that uses less CPU time than the most frequent
+        // scrapes did.
         *host.guests[0].guest() = Guest { scrape_period: 0, cpu: Some(12), ..scraped };
         host.run(12);
         assert_eq!(host.guests[0].report.activity, "working", "{scrape_period}");
@@ -57,7 +58,7 @@ fn scrapes_of_a_vmm_neither_pass_for_work_nor_hide_it() {
 
 #[test]
 fn an_idle_guest_is_trimmed_and_parked_after_each_job_and_is_then_left_alone() {
-    let mut host = squeezing(&[runner()]);
+    let mut host = host_with_reclaim_idle(&[runner()]);
     for _ in 0..3 {
         run_job(&mut host, 0);
         host.run(45);
@@ -78,7 +79,7 @@ fn an_idle_guest_is_trimmed_and_parked_after_each_job_and_is_then_left_alone() {
 #[test]
 fn a_park_leaves_no_remainder_whatever_the_guests_size() {
     for anonymous in (40..100).step_by(3) {
-        let mut host = squeezing(&[busy(anonymous, 0)]);
+        let mut host = host_with_reclaim_idle(&[busy(anonymous, 0)]);
         host.run(45);
         assert_eq!(host.guests[0].held(), 16, "{:?}", host.guests[0].decisions);
     }
@@ -86,7 +87,7 @@ fn a_park_leaves_no_remainder_whatever_the_guests_size() {
 
 #[test]
 fn a_guest_that_takes_its_memory_straight_back_is_parked_ever_less_often() {
-    let mut host = squeezing(&[Guest { cpu: Some(1), ..busy(128, 128) }]);
+    let mut host = host_with_reclaim_idle(&[Guest { cpu: Some(1), ..busy(128, 128) }]);
     host.run(3600);
     let guest = &host.guests[0];
     let late = guest.times(Action::Park).into_iter().filter(|&second| second > 1800).count();
@@ -99,8 +100,8 @@ fn a_guest_that_takes_its_memory_straight_back_is_parked_ever_less_often() {
 }
 
 #[test]
-fn a_minimum_stands_and_a_guest_with_no_right_to_swap_is_not_parked() {
-    let mut host = squeezing(&[
+fn a_minimum_is_kept_and_a_guest_without_a_cgroup_is_not_parked() {
+    let mut host = host_with_reclaim_idle(&[
         Guest { minimum: 100, ..busy(256, 0) },
         Guest { has_no_cgroup: true, ..busy(256, 0) },
     ]);
@@ -114,7 +115,7 @@ fn a_minimum_stands_and_a_guest_with_no_right_to_swap_is_not_parked() {
 
 #[test]
 fn a_wake_ends_a_trim_and_the_guest_is_then_left_alone_for_two_minutes() {
-    let mut host = squeezing(&[Guest { file: 400, ..runner() }]);
+    let mut host = host_with_reclaim_idle(&[Guest { file: 400, ..runner() }]);
     host.run_until(|host| host.guests[0].cache() < 380);
     host.guests[0].wake();
     let woken = host.now.as_secs();
@@ -128,8 +129,11 @@ fn a_wake_ends_a_trim_and_the_guest_is_then_left_alone_for_two_minutes() {
 #[test]
 fn a_park_waits_for_a_balloon_that_is_still_deflating_but_not_for_one_that_has_stopped() {
     for (rate, is_empty) in [(10, true), (0, false)] {
-        let mut host =
-            squeezing(&[Guest { driver: Driver::SlowToDeflate(rate), file: 400, ..runner() }]);
+        let mut host = host_with_reclaim_idle(&[Guest {
+            driver: Driver::SlowToDeflate(rate),
+            file: 400,
+            ..runner()
+        }]);
         host.run_until(|host| !host.guests[0].times(Action::Park).is_empty());
         assert!(
             host.now < Duration::from_secs(200) && (host.guests[0].balloon() == 0) == is_empty,
@@ -140,7 +144,7 @@ fn a_park_waits_for_a_balloon_that_is_still_deflating_but_not_for_one_that_has_s
 
 #[test]
 fn growth_that_is_no_refault_does_not_stop_a_park() {
-    let mut host = squeezing(&[busy(400, 0)]);
+    let mut host = host_with_reclaim_idle(&[busy(400, 0)]);
     host.run_until(|host| host.guests[0].swapped() > 64);
     host.guests[0].guest().anonymous += 100;
     host.run(45);

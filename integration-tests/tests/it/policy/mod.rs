@@ -16,16 +16,17 @@ use ebb_reclaim::{Action, Reason};
 
 const LRUS: [Lru; 2] = [Lru::Generations, Lru::Classic];
 
+/// A guest of 1 GiB with `anonymous` MiB in use, of which it keeps touching `hot` MiB.
 fn busy(anonymous: u64, hot: u64) -> Guest {
     Guest { size: 1024, anonymous, hot, ..Guest::default() }
 }
 
-/// One that hardly runs, and has a page cache.
+/// A guest that hardly uses its CPU, and has a page cache of 400 MiB.
 fn cached(driver: Driver) -> Guest {
     Guest { file: 400, driver, cpu: Some(1), ..busy(64, 64) }
 }
 
-/// One that waits for a job.
+/// An idle guest that waits for a job.
 fn runner() -> Guest {
     Guest { driver: Driver::Honest, ..busy(96, 0) }
 }
@@ -44,7 +45,7 @@ fn host(budget: u64, guests: &[Guest]) -> Host {
 const ROOMY: u64 = 1 << 20;
 
 /// A roomy host with `--reclaim-idle 30s`.
-fn squeezing(guests: &[Guest]) -> Host {
+fn host_with_reclaim_idle(guests: &[Guest]) -> Host {
     Host::new(Lru::Generations, guests).with_service(Some(Duration::from_secs(30)))
 }
 
@@ -60,10 +61,12 @@ fn after_a_minute(guests: &[Guest]) -> Host {
     host
 }
 
+/// The host memory that all the guests hold, in MiB.
 fn total(host: &Host) -> u64 {
     host.guests.iter().map(Simulated::held).sum()
 }
 
+/// Runs the CI job in a guest, and returns the seconds that it took.
 fn run_job(host: &mut Host, guest: usize) -> f64 {
     host.guests[guest].start_job(Job::CI);
     host.run_until(|host| !host.guests[guest].has_job());

@@ -1,4 +1,4 @@
-//! What is done, and how much at once, follows from what the host needs.
+//! The host's need decides what is reclaimed, and how many orders run at once.
 
 use super::*;
 
@@ -55,11 +55,12 @@ fn headroom_follows_what_jobs_have_needed_and_the_next_job_does_not_wait_for_rec
     assert!(host.report.need.headroom_bytes < 40 * MIB);
 }
 
-/// How many guests are losing memory at once, at most, while a host regains its headroom. Also returns how much they lose.
+/// Lets a host regain its headroom. Returns the largest number of guests that lost memory in one
+/// step, and the MiB that went to swap.
 fn regain_headroom(cpus: usize, spinners: usize) -> (usize, u64) {
     let guests = [vec![busy(100, 0); 40], vec![busy(16, 16); spinners]].concat();
     let mut host = after_a_minute(&guests);
-    // This is within the budget, but lacks headroom.
+    // With this budget the guests fit, but the host lacks headroom.
     host.hardware().cpus = cpus;
     host.hardware().budget = total(&host) * 106 / 100;
     let mut most = 0;
@@ -92,7 +93,7 @@ fn a_host_that_is_never_idle_still_regains_its_headroom() {
 
 #[test]
 fn fetch_limits_add_up_to_no_more_than_the_spare_memory_and_end_when_there_is_room() {
-    let mut host = squeezing(&[busy(200, 0); 6]);
+    let mut host = host_with_reclaim_idle(&[busy(200, 0); 6]);
     host.run(60);
     assert!(host.guests.iter().all(|guest| guest.held() <= 16 && guest.fetch_limit().is_none()));
     host.hardware().budget = 500;

@@ -2,9 +2,9 @@
 
 use super::*;
 
-/// One that has just begun to trim the guest's cache.
+/// A host that has just begun to trim its guest's page cache.
 fn trimming(driver: Driver) -> Host {
-    let mut host = without_swap(squeezing(&[cached(driver)]));
+    let mut host = without_swap(host_with_reclaim_idle(&[cached(driver)]));
     host.run_until(|host| host.guests[0].cache() < 380);
     host
 }
@@ -45,7 +45,7 @@ fn a_balloon_that_has_stayed_is_released_when_the_guest_needs_all_its_memory() {
 
 #[test]
 fn a_cache_is_dropped_and_not_compressed_unless_it_is_too_small_to_repay_a_trim() {
-    let mut host = squeezing(&[400, 20].map(|file| Guest { file, ..runner() }));
+    let mut host = host_with_reclaim_idle(&[400, 20].map(|file| Guest { file, ..runner() }));
     host.run(60);
     let [large, small] = &host.guests[..] else { unreachable!() };
     assert!(large.cache() <= 24 && large.swapped() <= 96 + 24, "{:?}", large.decisions);
@@ -73,7 +73,7 @@ fn what_no_trim_reaches_is_learnt_from_one_guest_and_remembered_through_jobs() {
 
 #[test]
 fn a_target_out_of_reach_is_given_up_and_its_shortfall_is_reported() {
-    let mut host = without_swap(squeezing(&[cached(Driver::StuckAt(300))]));
+    let mut host = without_swap(host_with_reclaim_idle(&[cached(Driver::StuckAt(300))]));
     host.run(40);
     let guest = &host.guests[0];
     assert_eq!(guest.reasons(Action::Release), [Reason::NoProgress]);
@@ -107,8 +107,11 @@ fn distress_ends_the_lease_whatever_the_balloon_still_holds() {
 #[test]
 fn a_cache_that_is_read_again_at_once_is_trimmed_ever_less_often() {
     for (has_init, action) in [(false, Action::Trim), (true, Action::TrimByInit)] {
-        let mut host =
-            without_swap(squeezing(&[Guest { rereads: true, has_init, ..cached(Driver::Honest) }]));
+        let mut host = without_swap(host_with_reclaim_idle(&[Guest {
+            rereads: true,
+            has_init,
+            ..cached(Driver::Honest)
+        }]));
         host.run(3600);
         let guest = &host.guests[0];
         assert!(
@@ -121,8 +124,11 @@ fn a_cache_that_is_read_again_at_once_is_trimmed_ever_less_often() {
 
 #[test]
 fn tmpfs_is_not_taken_for_cache() {
-    let mut host =
-        without_swap(squeezing(&[Guest { tmpfs: 800, file: 100, ..cached(Driver::Honest) }]));
+    let mut host = without_swap(host_with_reclaim_idle(&[Guest {
+        tmpfs: 800,
+        file: 100,
+        ..cached(Driver::Honest)
+    }]));
     for _ in 0..1200 {
         host.step();
         assert!(host.guests[0].balloon_target() <= 1024 - 864);
@@ -132,7 +138,8 @@ fn tmpfs_is_not_taken_for_cache() {
 
 #[test]
 fn a_guests_own_oom_kills_end_a_trim_but_neither_stop_swapping_nor_earn_protection() {
-    let mut host = squeezing(&[Guest { is_crash_looping: true, file: 400, ..runner() }]);
+    let mut host =
+        host_with_reclaim_idle(&[Guest { is_crash_looping: true, file: 400, ..runner() }]);
     for _ in 0..300 {
         host.run(1);
         assert_eq!(host.guests[0].protection(), 0);
@@ -144,7 +151,7 @@ fn a_guests_own_oom_kills_end_a_trim_but_neither_stop_swapping_nor_earn_protecti
 #[test]
 fn a_guest_with_the_init_is_trimmed_once_without_its_balloon_unless_it_has_a_minimum() {
     let guest = Guest { has_init: true, ..cached(Driver::Honest) };
-    let mut host = without_swap(squeezing(&[guest, Guest { minimum: 200, ..guest }]));
+    let mut host = without_swap(host_with_reclaim_idle(&[guest, Guest { minimum: 200, ..guest }]));
     host.run(900);
     let plain = &host.guests[0];
     let with_minimum = &host.guests[1];
