@@ -6,9 +6,10 @@
 use ebb_cgroup::Swapping;
 use zerocopy::FromZeros;
 
-use crate::advise::Hint;
-use crate::ledger::{Millis, zeroed};
+use crate::hint::Hint;
+use crate::millis::Millis;
 use crate::pages::Block;
+use crate::zeroed::zeroed;
 use crate::{BLOCK_SIZE, GuestRam, host};
 
 /// A block that is reused and reported again within this time is freed lazily. It is reclaimed

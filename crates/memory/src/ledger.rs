@@ -7,14 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use zerocopy::FromZeros;
 
 use crate::Page;
+use crate::millis::Millis;
 use crate::pages::{BLOCK_PAGES, Block, Run, merge};
-
-/// Zeroed storage that costs nothing until it is written, so a large guest starts no slower.
-pub(crate) fn zeroed<T: FromZeros>(len: usize) -> Box<[T]> {
-    T::new_vec_zeroed(len)
-        .expect("the ledger is a tiny part of the RAM that was just mapped")
-        .into()
-}
+use crate::zeroed::zeroed;
 
 /// One bit for each page. Only the ledger writes it; the fault handler reads it without a lock.
 pub(crate) struct HeldPages(Box<[AtomicU64]>);
@@ -50,9 +45,6 @@ pub(crate) struct Entry {
     pub forbids_huge_pages: bool,
     queued: bool,
 }
-
-/// Milliseconds since the ledger was made.
-pub(crate) type Millis = u64;
 
 pub(crate) struct Ledger {
     pages: Arc<HeldPages>,

@@ -3,13 +3,15 @@
 //! [`GuestRam`] owns the mapped regions. A [`Discarder`] takes what the guest gives up and decides when and
 //! how it goes back. No other crate advises the kernel about guest RAM.
 
-mod advise;
 mod clone;
 mod discarder;
 mod fault_around;
+mod file_runs;
+mod hint;
 mod host;
 mod lazy;
 mod ledger;
+mod millis;
 mod no_huge_pages;
 mod options;
 mod pages;
@@ -23,6 +25,7 @@ mod residency;
 mod save;
 mod tmpfs;
 mod totals;
+mod zeroed;
 
 pub use discarder::{Discarder, Timing};
 pub use host::{can_drop_lazy, has_swap};

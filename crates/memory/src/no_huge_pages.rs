@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use crate::GuestRam;
-use crate::advise::Hint;
+use crate::hint::Hint;
 use crate::pages::Block;
 
 const MAX_SECTIONS: usize = 2048;

@@ -7,11 +7,11 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, MlockFlags, ProtFlags, mlock_with};
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, MmapRegion};
 
-use crate::advise::Hint;
-use crate::clone::FileRuns;
+use crate::file_runs::FileRuns;
+use crate::hint::Hint;
 use crate::pages::{BLOCK_PAGES, Block, PAGE_BYTES, Run};
 use crate::region::{Kind, PROTECTION, Region, check_hugetlb_pool};
 use crate::{BLOCK_SIZE, Backing, Error, Options, PAGE_SIZE, Page};
@@ -172,6 +172,33 @@ impl GuestRam {
         self.base
     }
 
+    pub(crate) fn hint(&self, run: Run, hint: Hint) -> io::Result<()> {
+        self.madvise(run, hint as i32)
+    }
+
+    /// Locks these guest addresses with `MLOCK_ONFAULT`, and returns the number of bytes locked.
+    /// The range is rounded out to whole blocks, to keep their huge pages. Pages that the guest
+    /// frees are still discarded.
+    pub fn lock(&self, addresses: Range<u64>) -> io::Result<u64> {
+        let block = |number| usize::try_from(number).unwrap_or(usize::MAX).min(self.blocks());
+        let blocks = block(addresses.start / BLOCK_SIZE)..block(addresses.end.div_ceil(BLOCK_SIZE));
+        self.runs_of(blocks).try_fold(0, |locked, run| {
+            let (start, len) = self.host_range(run);
+            // SAFETY: a run lies in guest RAM, and locking changes none of it.
+            unsafe { mlock_with(start, len, MlockFlags::ONFAULT) }?;
+            Ok(locked + run.bytes())
+        })
+    }
+
+    pub(crate) fn madvise(&self, run: Run, advice: i32) -> io::Result<()> {
+        let (start, len) = self.host_range(run);
+        // SAFETY: a run lies in guest RAM, to which no Rust reference exists.
+        match unsafe { libc::madvise(start, len, advice) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
     /// The page with this frame number, if that is RAM.
     pub fn page(&self, frame: u32) -> Option<Page> {
         let page = frame as usize;
@@ -237,6 +264,16 @@ impl GuestRam {
             return &Kind::PrivateFile;
         }
         &self.find_region(block.first_page()).expect("the block is RAM").kind
+    }
+
+    /// The parts of `run` that are mapped from the file.
+    pub(crate) fn file_parts(&self, run: Run) -> Vec<Run> {
+        let Some(runs) = self.file_runs.get() else { return Vec::new() };
+        runs.lock().overlapping(run).filter_map(|other| other.intersect(run)).collect()
+    }
+
+    pub(crate) fn is_from_file(&self, run: Run) -> bool {
+        self.file_runs.get().is_some_and(|runs| runs.lock().overlapping(run).next().is_some())
     }
 
     pub(crate) fn host_range(&self, run: Run) -> (*mut c_void, usize) {

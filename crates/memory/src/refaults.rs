@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use procfs::FromRead;
 use procfs::process::Status;
 
-use crate::ledger::Millis;
+use crate::millis::Millis;
 
 /// How often the guest is checked while it is refaulting, and while it is not.
 const BUSY_PERIOD: Millis = 100;

@@ -6,7 +6,7 @@
 use procfs::FromRead;
 use procfs::process::Stat;
 
-use crate::ledger::Millis;
+use crate::millis::Millis;
 
 /// How often the count of page faults is read, while huge pages are forbidden anywhere.
 const CHECK_PERIOD: Millis = 4000;

@@ -6,9 +6,9 @@ use std::os::fd::OwnedFd;
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, ftruncate, memfd_create};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use crate::advise::Hint;
+use crate::hint::Hint;
 use crate::pages::Run;
-use crate::{Backing, Method, Residency};
+use crate::{Backing, Method};
 
 pub(crate) const PROTECTION: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -91,27 +91,6 @@ impl Kind {
             Self::Anonymous { .. } if lazily => Method::Free,
             Self::Anonymous { .. } | Self::PrivateFile => Method::DontNeed,
             Self::SharedFile(_) | Self::Hugetlb(_) => Method::Remove,
-        }
-    }
-
-    /// Adds one field of a mapping's entry in `smaps` to `total`.
-    pub fn measure(&self, field: &str, bytes: u64, total: &mut Residency) {
-        match (self, field) {
-            // The kernel leaves hugetlb pages out of `Rss`, and never swaps them.
-            (Self::Hugetlb(_), "Shared_Hugetlb:" | "Private_Hugetlb:") => {
-                total.resident += bytes;
-                total.huge_pages += bytes;
-            }
-            (Self::Hugetlb(_), _) => {}
-            // `Rss` would include a snapshot's page cache, which is not any one clone's.
-            (Self::Anonymous { .. }, "Anonymous:") | (Self::SharedFile(_), "Rss:") => {
-                total.resident += bytes
-            }
-            (_, "Swap:") => total.swapped += bytes,
-            (Self::Anonymous { .. }, "LazyFree:") => total.lazy_free += bytes,
-            (Self::Anonymous { .. }, "AnonHugePages:")
-            | (Self::SharedFile(_), "ShmemPmdMapped:") => total.huge_pages += bytes,
-            _ => {}
         }
     }
 }

@@ -10,7 +10,8 @@ use linux_raw_sys::general::{PAGE_IS_HUGE, PAGE_IS_PRESENT, page_region, pm_scan
 use zerocopy::IntoBytes;
 
 use crate::GuestRam;
-use crate::pages::{PAGE_BYTES, Run};
+use crate::pages::{BLOCK_PAGES, Block, PAGE_BYTES, Run};
+use crate::region::Kind;
 
 const PAGEMAP_SCAN: libc::Ioctl = libc::_IOWR::<pm_scan_arg>(b'f' as u32, 16);
 
@@ -32,6 +33,57 @@ pub struct Residency {
     pub huge_pages: u64,
     /// In swap.
     pub swapped: u64,
+}
+
+impl Residency {
+    /// Adds one field of a mapping's entry in `smaps` to `total`.
+    fn add_smaps_field(&mut self, kind: &Kind, field: &str, bytes: u64) {
+        match (kind, field) {
+            // The kernel leaves hugetlb pages out of `Rss`, and never swaps them.
+            (Kind::Hugetlb(_), "Shared_Hugetlb:" | "Private_Hugetlb:") => {
+                self.resident += bytes;
+                self.huge_pages += bytes;
+            }
+            (Kind::Hugetlb(_), _) => {}
+            // `Rss` would include a snapshot's page cache, which is not any one clone's.
+            (Kind::Anonymous { .. }, "Anonymous:") | (Kind::SharedFile(_), "Rss:") => {
+                self.resident += bytes
+            }
+            (_, "Swap:") => self.swapped += bytes,
+            (Kind::Anonymous { .. }, "LazyFree:") => self.lazy_free += bytes,
+            (Kind::Anonymous { .. }, "AnonHugePages:")
+            | (Kind::SharedFile(_), "ShmemPmdMapped:") => self.huge_pages += bytes,
+            _ => {}
+        }
+    }
+}
+
+/// Which pages of a run are resident, according to `mincore`.
+#[derive(Default)]
+pub(crate) struct Presence {
+    first_page: usize,
+    pages: Vec<u8>,
+}
+
+impl Presence {
+    pub fn covers(&self, run: Run) -> bool {
+        self.first_page <= run.start && run.end <= self.first_page + self.pages.len()
+    }
+
+    /// Whether at least half of a block is resident, which makes it worth a huge page.
+    pub fn is_dense(&self, block: Run) -> bool {
+        self.count(block) >= BLOCK_PAGES / 2
+    }
+
+    pub fn resident_runs(&self) -> impl Iterator<Item = Run> {
+        Run::matching(self.first_page, &self.pages, |flags| flags & 1 != 0)
+    }
+
+    /// Counts the resident pages of `run`, which must be no longer than a block.
+    pub fn count(&self, run: Run) -> usize {
+        let pages = &self.pages[run.start - self.first_page..run.end - self.first_page];
+        usize::from(pages.iter().map(|flags| u16::from(flags & 1)).sum::<u16>())
+    }
 }
 
 /// The entries in `pagemap` for a run of pages.
@@ -61,6 +113,19 @@ impl PageMap {
 }
 
 impl GuestRam {
+    pub(crate) fn presence(&self, block: Block) -> Presence {
+        self.presence_of(self.block_run(block))
+    }
+
+    /// If `mincore` fails, every page counts as resident.
+    pub(crate) fn presence_of(&self, run: Run) -> Presence {
+        let mut presence = Presence { first_page: run.start, pages: vec![1; run.pages().len()] };
+        let (start, len) = self.host_range(run);
+        // SAFETY: the kernel writes one byte for each page of the run.
+        unsafe { libc::mincore(start, len, presence.pages.as_mut_ptr()) };
+        presence
+    }
+
     pub(crate) fn page_map(&self, run: Run) -> Option<PageMap> {
         let mut entries = vec![0u64; run.pages().len()];
         let offset = self.host_range(run).0 as usize / PAGE_BYTES * size_of::<u64>();
@@ -120,7 +185,7 @@ impl GuestRam {
                     .checked_sub(ours.start)
                     .and_then(|offset| self.find_region(offset / PAGE_BYTES));
             } else if let Some((region, kib)) = region.zip(value.parse::<u64>().ok()) {
-                region.kind.measure(key, kib * 1024, &mut total);
+                total.add_smaps_field(&region.kind, key, kib * 1024);
             }
         }
         Ok(total)

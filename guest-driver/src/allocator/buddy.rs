@@ -2,8 +2,8 @@
 
 use core::ops::Range;
 
-use super::compact::Buckets;
-use super::isolate::BalloonState;
+use super::balloon_state::BalloonState;
+use super::buckets::Buckets;
 use super::list::{End, Links, List};
 use super::map::{Map, PAGEBLOCK_PAGES, State};
 use super::shuffle::Shuffler;

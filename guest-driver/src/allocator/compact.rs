@@ -1,8 +1,9 @@
 //! Compaction: emptying sparse pageblocks into full ones, so that they can be reported.
 
+use super::buckets::{BUCKETS, SOURCE_BUCKETS};
 use super::buddy::{Buddy, MOVABLE, Origin};
-use super::list::{End, List};
-use super::map::{Map, PAGEBLOCK_PAGES, Pageblock, Pageblocks, State};
+use super::list::End;
+use super::map::{PAGEBLOCK_PAGES, State};
 use super::{Mapping, Usage};
 use crate::Block;
 
@@ -28,79 +29,6 @@ pub struct Compaction {
     pub refused: u32,
     /// Whether this round is over: nothing worth moving is left, except blocks that were refused.
     pub finished: bool,
-}
-
-const DIRTY_PER_STEP: u32 = 64;
-const BUCKET_PAGES: u16 = 16;
-const BUCKETS: usize = PAGEBLOCK_PAGES as usize / BUCKET_PAGES as usize;
-/// A pageblock that is seven eighths full costs too much copying for what it frees.
-const SOURCE_BUCKETS: usize = BUCKETS * 7 / 8;
-
-/// The partly used pageblocks that hold only movable pages, bucketed by how full they are. A
-/// pageblock is identified by its first frame.
-pub(super) struct Buckets {
-    /// One list per bucket, emptiest first. The extra last list holds the deferred pageblocks.
-    lists: [List; BUCKETS + 1],
-    /// How many deferred pageblocks are due to be retried.
-    retries: u32,
-    /// The head (a frame in the pageblock) and the length of the list of dirty pageblocks. They are
-    /// moved to the right bucket when compaction runs, which keeps that work out of allocation and
-    /// freeing.
-    dirty: (u32, u32),
-}
-
-impl Buckets {
-    pub const fn new() -> Self {
-        Self { lists: [List::EMPTY; BUCKETS + 1], retries: 0, dirty: (0, 0) }
-    }
-
-    #[inline]
-    #[expect(clippy::cast_possible_truncation, reason = "there are 32 buckets")]
-    fn bucket_for(pageblock: &Pageblock) -> u8 {
-        let partly_used = (1..PAGEBLOCK_PAGES).contains(&u32::from(pageblock.used));
-        match (partly_used && pageblock.pinned == 0, pageblock.deferred) {
-            (false, _) => 0,
-            (true, 0) => (pageblock.used / BUCKET_PAGES + 1) as u8,
-            (true, _) => BUCKETS as u8 + 1,
-        }
-    }
-
-    #[inline(always)]
-    pub fn mark_dirty(&mut self, pageblock: &mut Pageblock, frame: u32) {
-        if pageblock.is_dirty == 0 {
-            pageblock.is_dirty = 1;
-            pageblock.next_dirty = self.dirty.0;
-            self.dirty = (frame, self.dirty.1 + 1);
-        }
-    }
-
-    /// Moves a bounded number of dirty pageblocks to the right bucket, and returns whether none is
-    /// left.
-    fn flush_dirty(&mut self, map: &mut Map<'_>) -> bool {
-        for _ in 0..self.dirty.1.min(DIRTY_PER_STEP) {
-            let (frame, count) = self.dirty;
-            let pageblock = map.pageblock(frame);
-            (pageblock.is_dirty, self.dirty) = (0, (pageblock.next_dirty, count - 1));
-            self.update_bucket(map, frame);
-        }
-        self.dirty.1 == 0
-    }
-
-    fn update_bucket(&mut self, map: &mut Map<'_>, frame: u32) {
-        let pageblock = map.pageblock(frame);
-        let new = Self::bucket_for(pageblock);
-        let old = core::mem::replace(&mut pageblock.bucket, new);
-        if old == new {
-            return;
-        }
-        let first = frame & !(PAGEBLOCK_PAGES - 1);
-        if let Some(bucket) = old.checked_sub(1) {
-            self.lists[usize::from(bucket)].remove(&mut Pageblocks(map), first);
-        }
-        if let Some(bucket) = new.checked_sub(1) {
-            self.lists[usize::from(bucket)].push(&mut Pageblocks(map), first, End::Tail);
-        }
-    }
 }
 
 pub(super) enum Step {

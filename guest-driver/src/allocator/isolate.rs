@@ -1,6 +1,5 @@
 //! Isolating free blocks for a report or for the balloon, and putting them back.
 
-use super::AllocError;
 use super::buddy::{Buddy, MOVABLE, Origin, PINNED};
 use super::list::{End, List};
 use super::map::State;
@@ -51,60 +50,6 @@ pub(crate) struct Pass {
     blocks: [[u32; 2]; Order::COUNT],
     pages: u32,
     end: End,
-}
-
-/// The allocator's state for reporting and ballooning, which the driver reads and updates.
-pub(super) struct BalloonState {
-    pub reporting: u32,
-    /// Pages in the balloon, or in an inflate or deflate request.
-    pub ballooned: u32,
-    balloon: [List; Order::COUNT],
-    deflates_on_oom: bool,
-    /// The device ignored a reset, so the pages that it holds may never be returned.
-    device_lost: bool,
-    /// The largest order of an allocation that has failed since the driver's last poll.
-    oom_order: Option<Order>,
-    pub needs_poll: bool,
-    pub activity: u64,
-    pub reused: u64,
-    /// The minimum of `reportable` since the last [`Buddy::reset_surplus`].
-    surplus: u32,
-}
-
-impl BalloonState {
-    pub const fn new() -> Self {
-        Self {
-            reporting: 0,
-            ballooned: 0,
-            balloon: [List::EMPTY; Order::COUNT],
-            deflates_on_oom: false,
-            device_lost: false,
-            oom_order: None,
-            needs_poll: false,
-            activity: 0,
-            reused: 0,
-            surplus: 0,
-        }
-    }
-
-    #[inline]
-    pub fn record_allocation(&mut self, order: Order, was_reported: bool, reportable: u32) {
-        self.activity += 1;
-        self.reused += if was_reported { order.pages().into() } else { 0 };
-        self.surplus = self.surplus.min(reportable);
-    }
-
-    #[cold]
-    pub fn allocation_failed(&mut self, order: Order) -> AllocError {
-        if self.reporting == 0 || self.device_lost {
-            if !self.deflates_on_oom || self.ballooned == 0 {
-                return AllocError::OutOfMemory;
-            }
-            self.oom_order = self.oom_order.max(Some(order));
-            self.needs_poll = true;
-        }
-        AllocError::WouldBlock
-    }
 }
 
 /// A snapshot of the allocator's state, from which the driver decides when to report.

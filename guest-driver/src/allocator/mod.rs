@@ -1,5 +1,7 @@
 //! The page allocator that a kernel shares between its CPUs and the balloon driver.
 
+mod balloon_state;
+mod buckets;
 mod buddy;
 mod compact;
 mod error;

@@ -5,7 +5,7 @@
 use std::time::Instant;
 
 use super::{Batch, Discarder};
-use crate::ledger::Millis;
+use crate::millis::Millis;
 use crate::pages::{Block, Run, bytes, merge};
 use crate::{Page, Skip, Source};
 

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::balloon::GRACE_PERIOD;
 use super::{Discarder, Timing};
-use crate::advise::Hint;
+use crate::hint::Hint;
 use crate::pages::{BLOCK_PAGES, Block, Run};
 use crate::{Backing, BalloonedPages};
 
@@ -58,5 +58,57 @@ impl Discarder {
             self.ram.make_anonymous(block, run, hint) || !self.expects_zeros
         });
         parts.map(|(_, run)| run).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::os::unix::fs::FileExt;
+
+    use procfs::process::Process;
+    use rustix::fs::{MemfdFlags, memfd_create};
+    use vm_memory::{Bytes, GuestAddress};
+
+    use super::*;
+    use crate::clone::MAX_CUTS_WITHIN_BLOCKS;
+    use crate::{GuestRam, Options, PAGE_SIZE};
+
+    #[test]
+    fn reported_pages_read_as_zeros_and_mappings_stay_bounded_however_a_clone_scatters_them() {
+        const PAGES: u64 = 16_384;
+        let file = File::from(memfd_create("memory", MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(PAGES * PAGE_SIZE).unwrap();
+        (0..PAGES).for_each(|page| file.write_all_at(&[7], page * PAGE_SIZE).unwrap());
+        let ram = std::sync::Arc::new(
+            GuestRam::new(Options { size: PAGES * PAGE_SIZE, ..Options::default() }).unwrap(),
+        );
+        ram.map_snapshot(&file, std::slice::from_ref(&(0..32))).unwrap();
+        let mut discarder = Discarder::new(ram.clone()).unwrap();
+        discarder.expect_zeros(true);
+
+        let address = |page| GuestAddress(page * PAGE_SIZE);
+        for page in (0..PAGES).step_by(2) {
+            ram.memory().write_obj(0u8, address(page)).unwrap();
+            discarder.report(&[(address(page), 4096)], Instant::now());
+        }
+        assert!(
+            (0..PAGES).all(|page| u64::from(ram.memory().read_obj::<u8>(address(page)).unwrap())
+                == page % 2 * 7)
+        );
+        let mappings = || {
+            let ours = ram.host_base() as u64..ram.host_base() as u64 + PAGES * PAGE_SIZE;
+            Process::myself()
+                .unwrap()
+                .maps()
+                .unwrap()
+                .iter()
+                .filter(|map| ours.contains(&map.address.0))
+                .count()
+        };
+        assert!(mappings() <= 2 * MAX_CUTS_WITHIN_BLOCKS + 1, "{}", mappings());
+
+        discarder.report(&[(address(0), 64 << 20)], Instant::now());
+        assert_eq!((mappings(), ram.residency().unwrap().resident), (1, 0));
     }
 }

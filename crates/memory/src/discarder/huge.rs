@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 
 use super::Discarder;
 use super::balloon::GRACE_PERIOD;
-use crate::advise::{Hint, RangeDiscarder};
+use super::ranges::RangeDiscarder;
+use crate::hint::Hint;
 use crate::pages::{BLOCK_PAGES, Block, Run};
 use crate::{BLOCK_SIZE, Backing, GuestRam, Method, Options, Page};
 

@@ -3,6 +3,7 @@
 mod balloon;
 mod clone;
 mod huge;
+mod ranges;
 mod report;
 mod swap;
 
@@ -13,11 +14,12 @@ use parking_lot::Mutex;
 use strum::VariantArray;
 
 pub use self::balloon::Timing;
+use self::ranges::RangeDiscarder;
 use self::swap::Pager;
-use crate::advise::RangeDiscarder;
 use crate::fault_around::FaultAround;
 use crate::lazy::LazyBlocks;
-use crate::ledger::{Ledger, Millis};
+use crate::ledger::Ledger;
+use crate::millis::Millis;
 use crate::no_huge_pages::NoHugePageRanges;
 use crate::pages::{Block, Run, bytes, merge};
 use crate::refill::RefillTimer;

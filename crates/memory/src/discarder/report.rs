@@ -6,8 +6,8 @@ use std::time::Instant;
 use vm_memory::GuestAddress;
 
 use super::{Batch, Discarder};
-use crate::advise::Presence;
 use crate::pages::{BLOCK_PAGES, Run, bytes, merge};
+use crate::residency::Presence;
 use crate::{Advice, Skip, Source};
 
 /// `mincore` is called on this many pages at once. One call for each block would slow a report measurably.

@@ -4,8 +4,8 @@
 use std::time::{Duration, Instant};
 
 use super::Discarder;
-use crate::advise::Hint;
-use crate::ledger::Millis;
+use crate::hint::Hint;
+use crate::millis::Millis;
 use crate::pages::{Block, Run, bytes};
 use crate::paging::Request;
 use crate::refaults::RefaultWatch;

@@ -14,6 +14,7 @@ use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
 use crate::GuestRam;
 use crate::pages::{BLOCK_PAGES, PAGE_BYTES, Page, Run};
+use crate::zeroed::zeroed;
 
 const USERFAULTFD_IOC_NEW: libc::Ioctl = 0xAA00;
 const REGISTER_MODE_MISSING: u64 = 1;
@@ -28,7 +29,7 @@ pub(super) struct Userfault {
 impl Userfault {
     /// Takes over the faults on missing pages of `ram`, until this is dropped.
     pub fn new(ram: &GuestRam) -> io::Result<Self> {
-        let this = Self { fd: open()?, zeros: crate::ledger::zeroed(BLOCK_PAGES * PAGE_BYTES) };
+        let this = Self { fd: open()?, zeros: zeroed(BLOCK_PAGES * PAGE_BYTES) };
         let mut api = uffdio_api { api: UFFD_API.into(), features: 0, ioctls: 0 };
         // SAFETY: the request takes this type.
         unsafe { this.ioctl(UFFDIO_API, &mut api) }?;
