@@ -37,8 +37,9 @@
 //! # Ok::<(), Box<dyn std::error::Error + Send + Sync>>(())
 //! ```
 //!
-//! - [`Allocator`] is a buddy allocator for any number of CPUs. It keeps [pinned and movable](Usage)
-//!   pages in different pageblocks, and can [compact](Allocator::compact) the movable ones.
+//! - [`Allocator`] is a buddy allocator for any number of CPUs. It keeps [pinned and
+//!   movable](Usage) pages in different pageblocks, and can [compact](Allocator::compact) the
+//!   movable ones.
 //! - [`Balloon`] reports free blocks at the chosen [`Pacing`], follows the host's target, sends
 //!   statistics, and deflates when [an allocation would fail](Allocator::allocate_or_wait).
 //!

@@ -19,16 +19,23 @@ const WORKLOAD: &str = "burst,size=768M,hold=1.5s,idle=3s,rounds=3";
 /// About how long the workload takes.
 pub const DURATION: Duration = Duration::from_secs(15);
 
-type Ending = Pin<Box<dyn Future<Output = anyhow::Result<()>>>>;
+/// A future that runs guests until they have ended.
+type Completion = Pin<Box<dyn Future<Output = anyhow::Result<()>>>>;
+
+struct Guest {
+    ram: Arc<GuestRam>,
+    finished: Completion,
+}
 
 /// The guest with reporting, and the one without.
 pub struct Pair {
     rams: [Arc<GuestRam>; 2],
     /// Awaiting this runs both guests to completion.
-    pub finished: Ending,
+    pub finished: Completion,
 }
 
-/// Under `auto`, bursts this close together would be freed lazily, and so still count as resident.
+/// The demo uses `dontneed`. Under `auto`, bursts this close together would be freed lazily, and so
+/// would still count as resident.
 const OPTIONS: Options = Options {
     size: MEMORY.0,
     advice: Advice::DontNeed,
@@ -37,15 +44,14 @@ const OPTIONS: Options = Options {
 };
 
 impl Pair {
-    fn start(
-        start: impl Fn(Workload, Offer) -> anyhow::Result<(Arc<GuestRam>, Ending)>,
-    ) -> anyhow::Result<Self> {
+    fn start(start: impl Fn(Workload, Offer) -> anyhow::Result<Guest>) -> anyhow::Result<Self> {
         let workload: Workload = WORKLOAD.parse().map_err(anyhow::Error::msg)?;
         let start = |reporting| start(workload.clone(), Offer { reporting, ..Offer::default() });
         let with = start(true)?;
         let without = start(false)?;
-        let finished = Box::pin(async { tokio::try_join!(with.1, without.1).map(drop) });
-        Ok(Self { rams: [with.0, without.0], finished })
+        let finished =
+            Box::pin(async { tokio::try_join!(with.finished, without.finished).map(drop) });
+        Ok(Self { rams: [with.ram, without.ram], finished })
     }
 
     /// Boots both guests on KVM.
@@ -54,9 +60,9 @@ impl Pair {
             let config =
                 MachineConfig { balloon, ..MachineConfig::plain(Boot::BuiltIn(workload), OPTIONS) };
             let machine = Machine::build(&config, Default::default())?.boot(BootFiles::default())?;
-            Ok((
-                Arc::clone(&machine.ram),
-                Box::pin(async move {
+            Ok(Guest {
+                ram: Arc::clone(&machine.ram),
+                finished: Box::pin(async move {
                     machine.resume();
                     match machine.exited().await {
                         Exit::PowerOff | Exit::Reboot | Exit::SilentReset => Ok(()),
@@ -66,7 +72,7 @@ impl Pair {
                         Exit::Failed(reason) => bail!(reason),
                     }
                 }),
-            ))
+            })
         })
     }
 
@@ -76,12 +82,12 @@ impl Pair {
             let machine = Arc::new(
                 ebb_loopback::Machine::new(OPTIONS, offer).map_err(|error| anyhow!(error))?,
             );
-            Ok((
-                Arc::clone(&machine.ram),
-                Box::pin(async move {
+            Ok(Guest {
+                ram: Arc::clone(&machine.ram),
+                finished: Box::pin(async move {
                     tokio::task::spawn_blocking(move || run_on_thread(&machine, &workload)).await?
                 }),
-            ))
+            })
         })
     }
 
@@ -105,6 +111,7 @@ fn run_on_thread(machine: &ebb_loopback::Machine, workload: &Workload) -> anyhow
     Ok(system.run(&workload.spec)?)
 }
 
+/// The platform of a guest that runs on a thread of this process.
 struct Thread<'a> {
     machine: &'a ebb_loopback::Machine,
     started: Instant,
@@ -118,7 +125,7 @@ impl Platform for Thread<'_> {
         self.started.elapsed()
     }
 
-    fn rest(&self, deadline: Option<Duration>) {
+    fn wait_for_interrupt(&self, deadline: Option<Duration>) {
         self.machine.wait(deadline.map(|deadline| self.started + deadline));
     }
 

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use crate::interrupts::{TIMER_COUNT, TIMER_START, TIMER_TICK_NANOS, halt};
+use crate::interrupts::{TIMER_CURRENT_COUNT, TIMER_INITIAL_COUNT, TIMER_TICK_NANOS, halt};
 
 /// Calibration runs until the elapsed time is this many times the uncertainty of the readings.
 const PRECISION: u64 = 200;
@@ -29,8 +29,11 @@ impl Reading {
     /// Takes the most precise of several readings, since the host may preempt the vCPU during any
     /// one.
     fn take() -> Self {
-        let readings =
-            (0..8).map(|_| Self { before: ticks(), count: TIMER_COUNT.read(), after: ticks() });
+        let readings = (0..8).map(|_| Self {
+            before: ticks(),
+            count: TIMER_CURRENT_COUNT.read(),
+            after: ticks(),
+        });
         readings.min_by_key(Self::uncertainty).expect("there are eight")
     }
 
@@ -42,7 +45,7 @@ impl Reading {
 impl Clock {
     /// Calibrates the TSC against the APIC timer, whose rate is known.
     pub fn calibrate() -> Self {
-        TIMER_START.write(u32::MAX);
+        TIMER_INITIAL_COUNT.write(u32::MAX);
         let first = Reading::take();
         let last = loop {
             let last = Reading::take();
@@ -50,7 +53,7 @@ impl Clock {
                 break last;
             }
         };
-        TIMER_START.write(0);
+        TIMER_INITIAL_COUNT.write(0);
         let nanos = u128::from(first.count - last.count) * u128::from(TIMER_TICK_NANOS);
         Self { origin: first.before, scale: (nanos << 32) / u128::from(last.before - first.before) }
     }
@@ -60,14 +63,15 @@ impl Clock {
         Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX))
     }
 
-    pub fn rest(&self, deadline: Option<Duration>) {
+    /// Arms the APIC timer for `deadline`, and halts until the next interrupt.
+    pub fn wait_for_interrupt(&self, deadline: Option<Duration>) {
         // A count of 0 stops the timer.
         let count = deadline.map_or(0, |deadline| {
             let count =
                 deadline.saturating_sub(self.now()).as_nanos() / u128::from(TIMER_TICK_NANOS);
             u32::try_from(count + 1).unwrap_or(u32::MAX)
         });
-        TIMER_START.write(count);
+        TIMER_INITIAL_COUNT.write(count);
         halt();
     }
 }

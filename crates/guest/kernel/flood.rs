@@ -21,6 +21,7 @@ const RINGS: u64 = 8 << 20;
 const SCRATCH_START: u64 = 12 << 20;
 /// Most buffers lie in this first part of the scratch area, which is filled with generated data.
 const DATA_BYTES: u64 = 64 << 10;
+/// A progress line is printed after every this many requests.
 const REQUESTS_PER_LINE: u64 = 1 << 16;
 
 struct Flood {
@@ -29,18 +30,19 @@ struct Flood {
 }
 
 fn write<T>(address: u64, value: T) {
-    // SAFETY: every caller passes an aligned address in the rings or the scratch area, which are unused RAM.
+    // SAFETY: every caller passes an aligned address in the rings or the scratch area, which are
+    // unused RAM.
     unsafe { (address as *mut T).write_volatile(value) };
 }
 
 pub fn run(mut devices: impl Iterator<Item = MmioTransport<'static>>, ram: &Ram) -> ! {
     let mut devices: [_; MAX_DEVICES] = core::array::from_fn(|_| devices.next());
-    let end = ram
+    let frames = ram
         .iter()
         .find(|frames| frames.end.address() > SCRATCH_START)
-        .expect("RAM reaches the playground");
+        .expect("RAM reaches the scratch area");
     let mut flood =
-        Flood { random: SmallRng::seed_from_u64(1), scratch: SCRATCH_START..end.end.address() };
+        Flood { random: SmallRng::seed_from_u64(1), scratch: SCRATCH_START..frames.end.address() };
     let mut requests = 0;
     loop {
         for (number, device) in (0..).zip(devices.iter_mut().flatten()) {
@@ -83,10 +85,9 @@ impl Flood {
                 write(table + 0x1004 + 2 * u64::from(*avail_index % ENTRIES), head);
                 *avail_index = avail_index.wrapping_add(1);
             }
-            write(
-                table + 0x1002,
-                if self.random.random_ratio(1, 500) { self.random.random() } else { *avail_index },
-            );
+            // Once in a while, publish a random index, which breaks the ring.
+            let is_corrupt = self.random.random_ratio(1, 500);
+            write(table + 0x1002, if is_corrupt { self.random.random() } else { *avail_index });
             device.notify(queue);
             requests += u64::from(count);
             if device.get_status().contains(DeviceStatus::DEVICE_NEEDS_RESET) {
@@ -98,7 +99,8 @@ impl Flood {
 
     /// Writes a descriptor and some of its buffer, and returns its index.
     fn descriptor(&mut self, table: u64) -> u16 {
-        // Never set, because a random indirect table could point at the kernel's own memory.
+        // This flag is never set, because a random indirect table could point at the kernel's own
+        // memory.
         const INDIRECT: u16 = 4;
         let random = &mut self.random;
         let data = SCRATCH_START + random.random_range(0..DATA_BYTES / 4 - 64) * 4;

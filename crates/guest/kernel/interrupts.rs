@@ -14,8 +14,8 @@ pub struct Register(usize);
 
 const SPURIOUS: Register = Register(0xfee0_00f0);
 const TIMER: Register = Register(0xfee0_0320);
-pub const TIMER_START: Register = Register(0xfee0_0380);
-pub const TIMER_COUNT: Register = Register(0xfee0_0390);
+pub const TIMER_INITIAL_COUNT: Register = Register(0xfee0_0380);
+pub const TIMER_CURRENT_COUNT: Register = Register(0xfee0_0390);
 const TIMER_DIVIDER: Register = Register(0xfee0_03e0);
 const IO_SELECT: Register = Register(0xfec0_0000);
 const IO_WINDOW: Register = Register(0xfec0_0010);
@@ -73,12 +73,15 @@ pub fn init() {
 
 /// Routes an I/O APIC IRQ to this CPU, edge-triggered.
 pub fn route_device(irq: u32) {
+    // Write the redirection entry's high half (APIC ID 0), and then its low half (the vector),
+    // which unmasks it.
     for (register, value) in [(0x11, 0), (0x10, DEVICE_VECTOR)] {
         IO_SELECT.write(register + 2 * irq);
         IO_WINDOW.write(value);
     }
 }
 
+/// Whether the device has interrupted since the last call.
 pub fn take_device_interrupt() -> bool {
     DEVICE_INTERRUPTED.load(Ordering::Relaxed) && DEVICE_INTERRUPTED.swap(false, Ordering::Acquire)
 }

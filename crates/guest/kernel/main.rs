@@ -43,8 +43,8 @@ impl Platform for Hardware {
         self.0.now()
     }
 
-    fn rest(&self, deadline: Option<Duration>) {
-        self.0.rest(deadline);
+    fn wait_for_interrupt(&self, deadline: Option<Duration>) {
+        self.0.wait_for_interrupt(deadline);
     }
 
     fn take_interrupt(&self) -> bool {
@@ -60,6 +60,7 @@ impl Platform for Hardware {
     }
 }
 
+/// The entry point in ring 3, which `ring0.s` calls once the CPU is set up.
 extern "C" fn start(is_pvh: u32, boot_data: u32) -> ! {
     interrupts::init();
     println!("guest: started");
@@ -80,7 +81,7 @@ extern "C" fn start(is_pvh: u32, boot_data: u32) -> ! {
         probe::run(transport, &ram, &clock, &spec).unwrap_or_else(|error| fail(error));
     } else {
         let pages = Pages::new(spec.settings(clock::ticks()));
-        memory::hand_over(ram, &pages);
+        memory::add_to_allocator(ram, &pages);
         let device = device.map(|(transport, irq)| {
             interrupts::route_device(irq);
             transport
@@ -93,6 +94,8 @@ extern "C" fn start(is_pvh: u32, boot_data: u32) -> ! {
     ports::reset()
 }
 
+/// Called by `ring0.s` after a CPU exception, with the top two words of the exception's stack
+/// frame.
 extern "C" fn exception(top: u64, next: u64) -> ! {
     fail(format_args!("CPU exception, with {top:#x} and {next:#x} on the stack"))
 }

@@ -8,9 +8,11 @@ use ebb_guest_driver::{Frame, PAGE_SIZE, metadata_bytes};
 use crate::boot::BootInfo;
 
 const GIB: u64 = 1 << 30;
-/// `ring0.s` maps this much.
-const MAPPED_AT_BOOT: u64 = 4;
+/// The GiB that the page tables in `ring0.s` map already.
+const GIB_MAPPED_AT_BOOT: u64 = 4;
+/// The flags of an entry that points to a page table: present, writable and user.
 const TABLE: u64 = 0x7;
+/// The flags of a 2 MiB page: the same, and also accessed and dirty.
 const HUGE_PAGE: u64 = 0xe7;
 
 type PageTable = [u64; 512];
@@ -23,7 +25,8 @@ unsafe extern "C" {
     safe static image_end: [u8; 0];
 }
 
-/// Extends the identity map over all of RAM, and returns what is left after the image and the tables.
+/// Extends the identity map over all of RAM, and returns what is left after the image and the
+/// tables.
 pub fn map(boot: &BootInfo) -> Ram {
     let frame = |address| Frame::containing(address).expect("RAM ends below 16 TiB");
     let first_unused = (&raw const image_end) as u64;
@@ -35,30 +38,30 @@ pub fn map(boot: &BootInfo) -> Ram {
 
     let end = ram.iter().map(|frames| frames.end.address()).max().unwrap_or(0);
     let mut new_table = || take(&mut ram[0], PAGE_SIZE).as_mut_ptr().cast::<PageTable>();
-    for gib in MAPPED_AT_BOOT..end.div_ceil(GIB) {
-        let [outer, inner] =
+    for gib in GIB_MAPPED_AT_BOOT..end.div_ceil(GIB) {
+        let [pml4_index, pdpt_index] =
             [gib / 512, gib % 512].map(|index| usize::try_from(index).expect("an index"));
         // SAFETY: the new tables are unused RAM, and only entries that are not present are changed.
         unsafe {
-            let upper = &raw mut pml4[outer];
-            if upper.read_volatile() == 0 {
+            let pml4_entry = &raw mut pml4[pml4_index];
+            if pml4_entry.read_volatile() == 0 {
                 let table = new_table();
                 table.write([0; 512]);
-                upper.write_volatile(table as u64 | TABLE);
+                pml4_entry.write_volatile(table as u64 | TABLE);
             }
             let directory = new_table();
             directory.write(core::array::from_fn(|index| {
                 (gib * GIB + ((index as u64) << 21)) | HUGE_PAGE
             }));
-            let middle = (upper.read_volatile() & !0xfff) as *mut PageTable;
-            (&raw mut (*middle)[inner]).write_volatile(directory as u64 | TABLE);
+            let pdpt = (pml4_entry.read_volatile() & !0xfff) as *mut PageTable;
+            (&raw mut (*pdpt)[pdpt_index]).write_volatile(directory as u64 | TABLE);
         }
     }
     ram
 }
 
 /// Adds RAM to the allocator. The metadata of each range is taken from the start of that range.
-pub fn hand_over(ram: Ram, pages: &Pages<'static>) {
+pub fn add_to_allocator(ram: Ram, pages: &Pages<'static>) {
     for mut frames in ram {
         let needed = metadata_bytes(frames.clone());
         if frames.end.address() - frames.start.address() > 2 * needed as u64 {

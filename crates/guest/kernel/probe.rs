@@ -4,6 +4,15 @@
 //! frames, with one request in flight. It busy-polls the used ring. The benchmark controls it over
 //! the console: after a command letter it prints `armed`, any further byte starts the command, and
 //! it prints `took N us` when done.
+//!
+//! | Letter | Command |
+//! |---|---|
+//! | `w`, `p` | write to every page, or to one page in every 2 MiB |
+//! | `r` | report the memory |
+//! | `i`, `s` | inflate the balloon with it, in order or scattered |
+//! | `d` | deflate the balloon |
+//! | `k` | leave the first 64 MiB that is still in use out of later commands |
+//! | any other | exit |
 
 use core::time::Duration;
 
@@ -39,6 +48,7 @@ struct Probe<'a> {
     deflate: Queue,
     reports: Queue,
     ram: &'a Ram,
+    /// The number of 64 MiB windows that the workload's size covers.
     windows: usize,
     /// The number of windows at the start that the commands leave alone.
     kept: usize,
@@ -82,7 +92,7 @@ pub fn run(
         let command = loop {
             match read_console() {
                 Some(command) => break command,
-                None => clock.rest(Some(clock.now() + Duration::from_millis(5))),
+                None => clock.wait_for_interrupt(Some(clock.now() + Duration::from_millis(5))),
             }
         };
         println!("probe: armed");
@@ -143,9 +153,10 @@ impl<'a> Probe<'a> {
         }
     }
 
-    fn send_frames(&mut self, inflates: bool, place: impl Fn(u32) -> u32) -> Outcome {
+    /// Inflates or deflates every window. `page_at(n)` is the page of a window that is sent `n`th.
+    fn send_frames(&mut self, inflates: bool, page_at: impl Fn(u32) -> u32) -> Outcome {
         for first in self.windows() {
-            let mut frames = (0..WINDOW_PAGES).map(|n| (first + place(n)).to_le_bytes());
+            let mut frames = (0..WINDOW_PAGES).map(|n| (first + page_at(n)).to_le_bytes());
             for _ in 0..WINDOW_PAGES / 256 {
                 let buffer: [_; 256] = core::array::from_fn(|_| frames.next().unwrap_or_default());
                 let queue = if inflates { &mut self.inflate } else { &mut self.deflate };

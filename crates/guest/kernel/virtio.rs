@@ -9,9 +9,10 @@ use virtio_drivers::{BufferDirection, Hal, PhysAddr};
 
 use crate::boot::BootInfo;
 
-/// The registers, and a balloon's configuration space.
+/// The size of the virtio-mmio registers, with room for a balloon's configuration space.
 const REGISTER_BYTES: usize = 0x200;
-/// The driver starts once, and takes 11 pages.
+/// The size of the DMA pool. Its pages are never reused, which is enough because the driver starts
+/// only once, and takes 11 pages.
 const DMA_PAGES: usize = 16;
 
 /// The devices in the `virtio_mmio.device=SIZE@0xADDRESS:IRQ` parameters, each with its IRQ.
@@ -33,7 +34,8 @@ static TAKEN: AtomicUsize = AtomicUsize::new(0);
 
 pub struct IdentityHal;
 
-// SAFETY: every address is its own physical address, and each page of the zeroed pool is given once.
+// SAFETY: every address is its own physical address, and each page of the zeroed pool is given
+// once.
 unsafe impl Hal for IdentityHal {
     fn dma_alloc(pages: usize, _: BufferDirection) -> (PhysAddr, NonNull<u8>) {
         let first = TAKEN.fetch_add(pages, Ordering::Relaxed);

@@ -10,8 +10,10 @@ use crate::{Failure, Platform, System};
 const SLOTS_PER_CHUNK: u32 = Order::PAGEBLOCK.pages() * 1024;
 /// Enough for 1 TiB of single pages.
 const MAX_CHUNKS: usize = 512;
+/// The table's entry for a slot that has no block.
 const VACANT: u32 = u32::MAX;
 
+/// A fixed number of slots, each of which can hold one movable block of `order`.
 pub(crate) struct Arena<'s, 'a, 'm, P: Platform> {
     pub system: &'s mut System<'a, 'm, P>,
     table_chunks: [*mut u32; MAX_CHUNKS],
@@ -98,13 +100,15 @@ impl<'s, 'a, 'm, P: Platform> Arena<'s, 'a, 'm, P> {
         if is_ours {
             let source = self.system.pointer::<u8>(from.frame);
             let target = self.system.pointer(to.frame);
-            // SAFETY: both blocks are allocated to this arena, and are different blocks of one size.
+            // SAFETY: both blocks are allocated to this arena, and are different blocks of one
+            // size.
             unsafe { source.copy_to_nonoverlapping(target, from.order.bytes()) };
             self.set(mapping.index, Some(to.frame));
         }
         is_ours
     }
 
+    /// Calls `step` for every slot, and polls the driver once for each 2 MiB.
     fn each_slot(
         &mut self,
         mut step: impl FnMut(&mut Self, u32) -> Result<(), Failure>,
@@ -128,7 +132,8 @@ impl<'s, 'a, 'm, P: Platform> Arena<'s, 'a, 'm, P> {
             .flat_map(move |first| (0..pages).map(move |n| (Frame(first.0 + n), slot * pages + n)))
     }
 
-    /// The host discards only whole pages, so one word is enough to show whether a page was lost.
+    /// The value that is written to a page. The host discards only whole pages, so one word is
+    /// enough to show whether a page was lost.
     fn stamp(&self, page: u32) -> u64 {
         u64::from(self.generation) << 32 | u64::from(page)
     }

@@ -27,32 +27,48 @@ pub enum Kind {
     Flood,
 }
 
-/// Each workload's name, and the keys that it takes.
-const KINDS: [(&str, Kind, &[&str]); 8] = [
-    (
-        "burst",
-        Kind::Burst,
-        &["size", "hold", "idle", "rounds", "linger", "cue", "pacing", "shuffle"],
-    ),
-    ("churn", Kind::Churn, &["size", "time", "linger", "pacing", "shuffle"]),
-    ("fragment", Kind::Fragment, &["size", "keep", "hold", "idle", "compact", "pacing", "shuffle"]),
-    (
-        "hotcold",
-        Kind::HotCold,
-        &["size", "hot", "then", "time", "laps", "stride", "pause", "cue", "pacing", "shuffle"],
-    ),
-    (
-        "zipf",
-        Kind::Zipf,
-        &["size", "alpha", "time", "laps", "stride", "pause", "cue", "pacing", "shuffle"],
-    ),
-    (
-        "stream",
-        Kind::Stream,
-        &["size", "time", "laps", "stride", "pause", "cue", "pacing", "shuffle"],
-    ),
-    ("probe", Kind::Probe, &["size"]),
-    ("flood", Kind::Flood, &[]),
+/// A workload as the user names it, and the keys that it takes.
+struct Syntax {
+    name: &'static str,
+    kind: Kind,
+    keys: &'static [&'static str],
+}
+
+const WORKLOADS: [Syntax; 8] = [
+    Syntax {
+        name: "burst",
+        kind: Kind::Burst,
+        keys: &["size", "hold", "idle", "rounds", "linger", "cue", "pacing", "shuffle"],
+    },
+    Syntax {
+        name: "churn",
+        kind: Kind::Churn,
+        keys: &["size", "time", "linger", "pacing", "shuffle"],
+    },
+    Syntax {
+        name: "fragment",
+        kind: Kind::Fragment,
+        keys: &["size", "keep", "hold", "idle", "compact", "pacing", "shuffle"],
+    },
+    Syntax {
+        name: "hotcold",
+        kind: Kind::HotCold,
+        keys: &[
+            "size", "hot", "then", "time", "laps", "stride", "pause", "cue", "pacing", "shuffle",
+        ],
+    },
+    Syntax {
+        name: "zipf",
+        kind: Kind::Zipf,
+        keys: &["size", "alpha", "time", "laps", "stride", "pause", "cue", "pacing", "shuffle"],
+    },
+    Syntax {
+        name: "stream",
+        kind: Kind::Stream,
+        keys: &["size", "time", "laps", "stride", "pause", "cue", "pacing", "shuffle"],
+    },
+    Syntax { name: "probe", kind: Kind::Probe, keys: &["size"] },
+    Syntax { name: "flood", kind: Kind::Flood, keys: &[] },
 ];
 
 /// A workload with its settings.
@@ -60,25 +76,35 @@ const KINDS: [(&str, Kind, &[&str]); 8] = [
 pub struct Spec {
     /// The workload to run.
     pub kind: Kind,
-    /// The memory that it works on, or `None` for half of the guest's.
+    /// How much memory the workload uses, or `None` for half of the guest's.
     pub size: Option<Size>,
+    /// The size of `hotcold`'s hot set.
     pub(crate) hot: Option<Size>,
     /// The hot set of a second phase.
     pub(crate) then: Option<Size>,
     /// How much memory is accessed after each cue.
     pub(crate) stride: Option<Size>,
+    /// How long `burst` and `fragment` keep their memory before they free it.
     pub(crate) hold: Duration,
+    /// How long they sleep after freeing it.
     pub(crate) idle: Duration,
+    /// How long the guest keeps running after the workload has finished.
     pub(crate) linger: Duration,
+    /// How long a phase lasts, or zero for no limit.
     pub(crate) time: Duration,
+    /// The sleep after each 512 page accesses.
     pub(crate) pause: Duration,
+    /// The number of bursts, or 0 for no limit.
     pub(crate) rounds: u32,
+    /// A phase ends after this many accesses for each page of the workload, or 0 for no limit.
     pub(crate) laps: u32,
-    /// A line on the console ends each phase.
+    /// Whether each phase lasts until a cue, which is a newline on the console.
     pub(crate) cue: bool,
     /// The share of pages that `fragment` keeps, in parts per million.
     pub(crate) keep: u32,
+    /// The exponent of `zipf`'s distribution.
     pub(crate) alpha: f64,
+    /// Whether `fragment` compacts the pages that it keeps.
     pub(crate) compact: bool,
     pacing: Pacing,
     shuffle: bool,
@@ -88,7 +114,7 @@ pub struct Spec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages are the documentation")]
 pub enum SpecError<'a> {
-    #[error("there is no workload {0:?}; choose one of {names}", names = Words(&KINDS.map(|kind| kind.0)))]
+    #[error("there is no workload {0:?}; choose one of {names}", names = Words(&WORKLOADS.map(|syntax| syntax.name)))]
     UnknownWorkload(&'a str),
     #[error("{workload} has no key {key:?}; it takes {}", Words(keys))]
     UnknownKey { workload: &'static str, key: &'a str, keys: &'static [&'static str] },
@@ -98,6 +124,7 @@ pub enum SpecError<'a> {
     Value { key: &'a str, value: &'a str, expected: &'static str },
 }
 
+/// Displays a list of words with commas between them.
 struct Words<'a>(&'a [&'a str]);
 
 impl fmt::Display for Words<'_> {
@@ -113,8 +140,9 @@ impl Spec {
     pub fn parse(text: &str) -> Result<Self, SpecError<'_>> {
         let mut parts = text.split(',').map(str::trim);
         let name = parts.next().unwrap_or_default();
-        let known = KINDS.into_iter().find(|kind| kind.0 == name);
-        let (workload, kind, keys) = known.ok_or(SpecError::UnknownWorkload(name))?;
+        let known = WORKLOADS.into_iter().find(|syntax| syntax.name == name);
+        let Syntax { name: workload, kind, keys } =
+            known.ok_or(SpecError::UnknownWorkload(name))?;
         let mut spec = Self::new(kind);
         for part in parts.filter(|part| !part.is_empty()) {
             let (key, value) = part.split_once('=').unwrap_or((part, ""));

@@ -25,7 +25,7 @@ pub trait Platform {
     /// The time since some fixed moment.
     fn now(&self) -> Duration;
     /// Sleeps until `deadline` or an interrupt. It may return sooner.
-    fn rest(&self, deadline: Option<Duration>);
+    fn wait_for_interrupt(&self, deadline: Option<Duration>);
     /// Whether the device may have interrupted since the last call.
     fn take_interrupt(&self) -> bool;
     /// Writes a line to the console.
@@ -59,6 +59,7 @@ pub struct System<'a, 'm, P: Platform> {
     pub(crate) pages: &'a Pages<'m>,
     balloon: Option<Balloon<'a, 'm, spin::Mutex<()>, P::Hal, P::Transport>>,
     direct_map: usize,
+    /// The deadline that the driver's last poll returned.
     poll_at: Option<Duration>,
     next_cue_poll: Duration,
 }
@@ -121,7 +122,7 @@ impl<'a, 'm, P: Platform> System<'a, 'm, P> {
         self.poll_driver();
         let wake = self.poll_at.into_iter().chain(deadline).min();
         if wake.is_none_or(|wake| wake > self.platform.now()) {
-            self.platform.rest(wake);
+            self.platform.wait_for_interrupt(wake);
         }
     }
 
@@ -159,6 +160,7 @@ impl<'a, 'm, P: Platform> System<'a, 'm, P> {
         pages.allocate_or_wait(order, usage, wait).ok_or(Failure::OutOfMemory)
     }
 
+    /// The address of a frame in the direct map.
     pub(crate) fn pointer<T>(&self, frame: Frame) -> *mut T {
         core::ptr::with_exposed_provenance_mut(self.direct_map + frame.0 as usize * PAGE_SIZE)
     }

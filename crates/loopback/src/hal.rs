@@ -21,7 +21,7 @@ thread_local! {
     static CURRENT: RefCell<Weak<DmaPool>> = const { RefCell::new(Weak::new()) };
 }
 
-/// The first 2 MiB of a machine's RAM.
+/// The memory for a machine's virtqueues, which is the first 2 MiB of its RAM.
 pub(crate) struct DmaPool {
     ram: Arc<GuestRam>,
     taken: Mutex<[bool; Self::END.0 as usize]>,
@@ -39,6 +39,7 @@ impl DmaPool {
         pool
     }
 
+    /// Makes this the pool that the calling thread's next DMA allocations come from.
     pub fn make_current(self: &Arc<Self>) {
         CURRENT.set(Arc::downgrade(self));
     }
@@ -65,8 +66,8 @@ impl DmaPool {
 /// virtio-drivers' `Hal` for a [`Machine`](crate::Machine). Every buffer must lie in its RAM.
 pub struct Hal;
 
-// SAFETY: `dma_alloc` returns zeroed pages that nothing else is given until they are returned, in RAM
-// that the transport keeps mapped. `share` translates and never copies.
+// SAFETY: `dma_alloc` returns zeroed pages that nothing else is given until they are returned, in
+// RAM that the transport keeps mapped. `share` translates and never copies.
 unsafe impl virtio_drivers::Hal for Hal {
     fn dma_alloc(pages: usize, _: BufferDirection) -> (PhysAddr, NonNull<u8>) {
         let pool = CURRENT.with_borrow(Weak::upgrade);

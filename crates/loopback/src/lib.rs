@@ -67,7 +67,8 @@ impl Machine {
         self.ram.host_base()
     }
 
-    /// The frames available to the guest's allocator: the first region of RAM, minus [`Hal`]'s DMA pool.
+    /// The frames available to the guest's allocator: the first region of RAM, minus [`Hal`]'s DMA
+    /// pool.
     pub fn frames(&self) -> Range<Frame> {
         let end =
             self.ram.memory().iter().next().and_then(|region| Frame::containing(region.len()));

@@ -38,6 +38,7 @@ impl Transport {
     }
 }
 
+/// The low and the high 32 bits of a value, each with its index.
 fn halves(value: u64) -> impl Iterator<Item = (u32, u32)> {
     let [low, high]: [u32; 2] = zerocopy::transmute!(value);
     [(0, low), (1, high)].into_iter()

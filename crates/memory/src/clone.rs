@@ -1,7 +1,8 @@
 //! The part of a clone's RAM that is a private mapping of its snapshot's memory file.
 //!
-//! A page that the guest gives up there is replaced with anonymous memory. `MADV_DONTNEED` would free the private
-//! copy too, but the page would then read as it was in the snapshot, and could never be part of a huge page.
+//! A page that the guest gives up there is replaced with anonymous memory. `MADV_DONTNEED` would
+//! free the private copy too, but the page would then read as it was in the snapshot, and could
+//! never be part of a huge page.
 
 use std::fs::File;
 use std::io;
@@ -16,7 +17,7 @@ use crate::pages::{Block, Run};
 use crate::region::PROTECTION;
 use crate::{GuestRam, tmpfs};
 
-/// The most mappings of the file that a clone starts with.
+/// The most mappings of the memory file that a clone starts with.
 const MAX_INITIAL_RUNS: usize = 2048;
 /// Once mappings have been cut this many times, no more are cut to replace a whole block. A guest
 /// could otherwise make the VMM run out of VMAs.
@@ -24,7 +25,8 @@ const MAX_CUTS: usize = 8192;
 /// The same limit for replacing less than a block.
 pub(crate) const MAX_CUTS_WITHIN_BLOCKS: usize = 2048;
 
-/// Joins the runs that are closest together until few enough are left. The file has zeros between them.
+/// Joins the runs that are closest together, until at most [`MAX_INITIAL_RUNS`] are left. Mapping
+/// the gaps between them is harmless, because the file has zeros there.
 fn coarsen(mut runs: Vec<Run>) -> Vec<Run> {
     let mut least_gap = 1;
     while runs.len() > MAX_INITIAL_RUNS {
@@ -39,8 +41,8 @@ fn coarsen(mut runs: Vec<Run>) -> Vec<Run> {
 }
 
 impl GuestRam {
-    /// Maps the `live` blocks from a snapshot's memory file, which must be as long as the RAM. The RAM must be
-    /// private and unused, and the ranges must ascend.
+    /// Maps the `live` blocks from a snapshot's memory file, which must be as long as the RAM. The
+    /// RAM must be private and unused, and the ranges must ascend.
     pub fn map_snapshot(&self, file: &File, live: &[Range<u32>]) -> io::Result<()> {
         let is_valid =
             live.iter().all(|blocks| !blocks.is_empty() && blocks.end as usize <= self.blocks())
@@ -54,7 +56,8 @@ impl GuestRam {
             live.iter().map(|blocks| Run { start: page(blocks.start), end: page(blocks.end) });
         let runs: Vec<_> =
             coarsen(runs.collect()).into_iter().flat_map(|run| self.runs_in(run)).collect();
-        // The file's trailer takes up a further page.
+        // The file's trailer takes up a further page, so a file with no holes in these runs stores
+        // more bytes than they add up to.
         if tmpfs::stores_less_than(file, runs.iter().map(|run| run.bytes()).sum::<u64>() + 1)? {
             let holes = runs.iter().flat_map(|run| {
                 let offset = self.file_offset(run.start);
@@ -74,15 +77,18 @@ impl GuestRam {
         self.file_runs.set(runs).map_err(|_| io::Error::other("the RAM has a snapshot already"))
     }
 
-    /// Replaces a run within one block with zeros. Returns `false` if that would make too many mappings, or has failed.
+    /// Replaces a run within one block with fresh anonymous memory, which reads as zeros. Returns
+    /// `false` if that would make too many mappings, or if the `mmap` fails.
     pub(crate) fn make_anonymous(&self, block: Block, run: Run, page_size: Hint) -> bool {
         let Some(mut runs) = self.file_runs.get().map(Mutex::lock) else { return false };
         let overlapping: Vec<_> = runs.overlapping(run).collect();
         let is_whole = run == self.block_run(block);
-        // Pages that are taken from the end of a mapping one at a time need not join up either.
-        let cuts = !is_whole
+        // Less than a block always counts as a cut, even at the end of a mapping, because the
+        // kernel need not merge pieces that are replaced one at a time.
+        let is_cut = !is_whole
             || overlapping.iter().any(|other| other.start < run.start && run.end < other.end);
-        if cuts && runs.cuts >= if is_whole { MAX_CUTS } else { MAX_CUTS_WITHIN_BLOCKS } {
+        let max_cuts = if is_whole { MAX_CUTS } else { MAX_CUTS_WITHIN_BLOCKS };
+        if is_cut && runs.cuts >= max_cuts {
             return false;
         }
         let (start, len) = self.host_range(run);
@@ -91,9 +97,10 @@ impl GuestRam {
         if unsafe { mm::mmap_anonymous(start, len, PROTECTION, flags) }.is_err() {
             return false;
         }
-        // With the same advice as its neighbours, it joins their mapping.
-        let _ = (self.hint(run, Hint::DontDump), self.hint(run, page_size));
-        runs.cuts += usize::from(cuts);
+        // The kernel merges the new VMA with its neighbours only if it has the same advice.
+        let _ = self.hint(run, Hint::DontDump);
+        let _ = self.hint(run, page_size);
+        runs.cuts += usize::from(is_cut);
         for other in overlapping {
             runs.remove_from(other, run);
         }

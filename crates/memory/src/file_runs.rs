@@ -24,7 +24,8 @@ impl FileRuns {
         before_end.take_while(move |other| other.end > run.start)
     }
 
-    /// Takes the pages of `removed` out of `mapped`, which must be one of the runs that it overlaps.
+    /// Takes the pages of `removed` out of `mapped`, which must be one of the runs that it
+    /// overlaps.
     pub fn remove_from(&mut self, mapped: Run, removed: Run) {
         self.ends.remove(&mapped.start);
         let rest = [(mapped.start, removed.start), (removed.end, mapped.end)];

@@ -7,7 +7,8 @@ pub(crate) enum Hint {
     DontDump = libc::MADV_DONTDUMP,
     HugePages = libc::MADV_HUGEPAGE,
     NoHugePages = libc::MADV_NOHUGEPAGE,
-    /// On a part of a huge page, this splits it.
+    /// `MADV_COLD`. It is used for its side effect: given a part of a huge page, the kernel splits
+    /// that huge page.
     Cold = libc::MADV_COLD,
     PageOut = libc::MADV_PAGEOUT,
     WillNeed = libc::MADV_WILLNEED,

@@ -9,9 +9,10 @@ use procfs::{Current, Meminfo};
 /// Whether at least 10% of the host's memory is available, and 10% of each enclosing cgroup's limit
 /// is unused or holds only clean page cache.
 pub(crate) fn has_spare_memory() -> bool {
-    let machine = match Meminfo::current() {
+    let host_has_room = match Meminfo::current() {
         Ok(info) => info.mem_available.is_some_and(|spare| spare >= info.mem_total / 10),
-        // A jail has no /proc. This leaves out the page cache, so it errs towards a shortage.
+        // A jail has no /proc. `sysinfo` does not count the page cache as free, so this errs
+        // towards finding the host short of memory.
         Err(_) => {
             let info = rustix::system::sysinfo();
             info.freeram >= info.totalram / 10
@@ -19,28 +20,32 @@ pub(crate) fn has_spare_memory() -> bool {
     };
     let is_below_limit = |level: Cgroup| {
         level.limit().is_none_or(|limit| {
-            let most = limit / 10 * 9;
-            // The second figure is slower to read.
+            let threshold = limit / 10 * 9;
+            // The size of the clean page cache is slower to read, so it is read only when the usage
+            // alone is over the threshold.
             level.amount("memory.current").is_some_and(|used| {
-                used <= most || used.saturating_sub(level.clean_cache()) <= most
+                used <= threshold || used.saturating_sub(level.clean_cache()) <= threshold
             })
         })
     };
-    machine && Cgroup::current().is_none_or(|cgroup| cgroup.ancestors().all(is_below_limit))
+    host_has_room && Cgroup::current().is_none_or(|cgroup| cgroup.ancestors().all(is_below_limit))
 }
 
+/// Whether the host has transparent huge pages set to `madvise` or `always`.
 pub(crate) fn has_thp() -> bool {
     static RESULT: LazyLock<bool> = LazyLock::new(|| {
         match fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled") {
             Ok(modes) => !modes.contains("[never]"),
-            // A jail has no /sys. Taking care of huge pages that are not there costs only time.
+            // A jail has no /sys, so assume that THP is on. If it is off, the needless splits and
+            // collapses cost only time.
             Err(_) => !std::path::Path::new("/sys/kernel/mm").exists(),
         }
     });
     *RESULT
 }
 
-/// This process's cgroup, if lazily freed pages can be reclaimed from it without swapping others out.
+/// This process's cgroup, if lazily freed pages can be reclaimed from it without swapping others
+/// out.
 pub(crate) fn reclaimable_cgroup() -> Option<Cgroup> {
     Cgroup::current()
         .filter(|cgroup| cgroup.holds_only(std::process::id()) && cgroup.takes_swappiness())

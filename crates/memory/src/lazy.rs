@@ -22,24 +22,33 @@ const BLOCKS_PER_DROP: usize = 128;
 /// `memory.reclaim` is retried, because it may reclaim page cache before the lazily freed pages.
 const RECLAIM_ROUNDS: usize = 4;
 
+/// What is remembered of a block's last report.
 #[derive(Clone, Copy, FromZeros)]
 pub(crate) struct History {
-    /// A report before this time counts as a repeat.
+    /// A report before this time counts as a repeat. A lazy block is reclaimed at this time.
     expires: Millis,
+    /// The block was freed with `MADV_FREE`, and we have not had it reclaimed since.
     lazy: bool,
 }
 
 pub(crate) struct LazyBlocks {
     history: Box<[History]>,
-    /// Set while any block is lazy.
+    /// When to look for expired blocks next. It is `None` while no block is lazy.
     next_check: Option<Millis>,
-    /// Whether the host had spare memory, and until when that result is cached.
-    spare_memory: (bool, Millis),
+    /// The cached result of [`host::has_spare_memory`].
+    has_spare_memory: bool,
+    /// When that result has to be read again.
+    spare_memory_expires: Millis,
 }
 
 impl LazyBlocks {
     pub fn new(blocks: usize) -> Self {
-        Self { history: zeroed(blocks), next_check: None, spare_memory: (false, 0) }
+        Self {
+            history: zeroed(blocks),
+            next_check: None,
+            has_spare_memory: false,
+            spare_memory_expires: 0,
+        }
     }
 
     /// Notes the report of a whole, resident block, and returns whether to free it lazily.
@@ -52,7 +61,8 @@ impl LazyBlocks {
         lazy
     }
 
-    /// Records a block that `--advice free` freed lazily. It expires only through [`Self::expire_all`].
+    /// Records a block that `--advice free` freed lazily. It expires only through
+    /// [`Self::expire_all`].
     pub fn record_lazy_free(&mut self, block: Block) {
         self.history[block.0] = History { expires: Millis::MAX, lazy: true };
     }
@@ -69,7 +79,8 @@ impl LazyBlocks {
         self.next_check
     }
 
-    /// Drops the lazy blocks that have expired, or any if the host is short of memory, and returns them.
+    /// Asks the kernel to reclaim the lazy blocks that have expired, and returns them. If the host
+    /// is short of memory, every lazy block counts as expired.
     pub fn drop_due(&mut self, ram: &GuestRam, now: Millis) -> Vec<Block> {
         if self.next_check.is_none_or(|due| now < due) {
             return Vec::new();
@@ -90,7 +101,8 @@ impl LazyBlocks {
         let pause = if due.len() == BLOCKS_PER_DROP { 0 } else { CHECK_PERIOD };
         self.next_check = (kept > 0).then_some(now + pause);
 
-        // Where there is swap, paging out would also evict what the guest has written since.
+        // `MADV_PAGEOUT` is the fallback only on a host without swap. With swap, it would also
+        // evict the pages that the guest has written since its report.
         if !due.is_empty() && !reclaim_through_cgroup(ram, kept * BLOCK_SIZE) && !host::has_swap() {
             for &block in &due {
                 // If this fails, the kernel can still reclaim the pages under memory pressure.
@@ -101,14 +113,16 @@ impl LazyBlocks {
     }
 
     pub fn host_has_spare_memory(&mut self, now: Millis) -> bool {
-        if now >= self.spare_memory.1 {
-            self.spare_memory = (host::has_spare_memory(), now + CHECK_PERIOD);
+        if now >= self.spare_memory_expires {
+            self.has_spare_memory = host::has_spare_memory();
+            self.spare_memory_expires = now + CHECK_PERIOD;
         }
-        self.spare_memory.0
+        self.has_spare_memory
     }
 }
 
-/// Returns whether lazily freed memory came down to `keep` bytes.
+/// Reclaims lazily freed memory through `memory.reclaim`, without swapping. Returns whether at most
+/// `keep` bytes of it are left.
 fn reclaim_through_cgroup(ram: &GuestRam, keep: u64) -> bool {
     let Some(cgroup) = host::reclaimable_cgroup() else {
         return false;

@@ -1,7 +1,11 @@
 //! Guest RAM, and every way of giving it back to the host.
 //!
-//! [`GuestRam`] owns the mapped regions. A [`Discarder`] takes what the guest gives up and decides when and
-//! how it goes back. No other crate advises the kernel about guest RAM.
+//! [`GuestRam`] owns the mapped regions. A [`Discarder`] takes the pages that the guest reports
+//! free or puts in the balloon, and decides when and how they go back to the host. It also pages
+//! the guest out to swap and back in. No other crate advises the kernel about guest RAM.
+//!
+//! Two terms are used throughout. A *block* is an aligned 2 MiB of guest RAM, which one huge page
+//! can back. A *run* is a range of consecutive 4 KiB pages.
 
 mod clone;
 mod discarder;

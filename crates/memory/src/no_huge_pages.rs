@@ -1,9 +1,10 @@
 //! Keeps huge pages out of blocks that the guest has given up only a part of.
 //!
-//! A page fault or khugepaged would otherwise fill such a block completely, including the pages that were
-//! discarded. The only way to prevent that is `MADV_NOHUGEPAGE`, which splits the mapping. To bound the number
-//! of mappings that a guest can cause, the advice is applied to a fixed number of sections. A section is
-//! one block in a guest of up to 4 GiB of address space, and several in a larger one.
+//! A page fault or khugepaged would otherwise fill such a block completely, including the pages
+//! that were discarded. The only way to prevent that is `MADV_NOHUGEPAGE`, which splits the
+//! mapping. To bound the number of mappings that a guest can cause, the advice is applied to a
+//! fixed number of sections. A section is one block in a guest of up to 4 GiB of address space, and
+//! several in a larger one.
 
 use std::ops::Range;
 
@@ -31,6 +32,8 @@ impl NoHugePageRanges {
         }
     }
 
+    /// Whether `MADV_NOHUGEPAGE` applies to a block, for its own sake or for that of another block
+    /// in its section.
     pub fn covers(&self, block: Block) -> bool {
         self.counts[block.0 / self.section_blocks] > 0
     }
@@ -50,8 +53,9 @@ impl NoHugePageRanges {
         section * self.section_blocks..(section + 1) * self.section_blocks
     }
 
-    /// For each block, calls must alternate between forbidding and allowing. Returns the blocks whose advice has
-    /// changed, if any.
+    /// Forbids or allows huge pages in a block. For each block, calls must alternate between the
+    /// two. Returns the blocks of its section if the section's advice has changed, and an empty
+    /// range otherwise.
     pub fn set(&mut self, ram: &GuestRam, block: Block, is_forbidden: bool) -> Range<usize> {
         let section = block.0 / self.section_blocks;
         let was_covered = self.covers(block);
@@ -63,7 +67,7 @@ impl NoHugePageRanges {
         self.covered_sections =
             if is_forbidden { self.covered_sections + 1 } else { self.covered_sections - 1 };
         for run in ram.runs_of(self.blocks_of(section)) {
-            // If this fails, memory is wasted or slow, but none is lost.
+            // If this fails, the guest may use more memory or run more slowly, but loses no data.
             let _ = ram.hint(run, if is_forbidden { Hint::NoHugePages } else { Hint::HugePages });
         }
         self.blocks_of(section)

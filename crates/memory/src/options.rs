@@ -63,9 +63,9 @@ pub enum Advice {
 pub struct Options {
     /// Bytes of RAM.
     pub size: u64,
-    /// The kind of host memory behind it.
+    /// The kind of host memory behind the RAM.
     pub backing: Backing,
-    /// How reports are handled.
+    /// How reported memory is discarded.
     pub advice: Advice,
     /// The most pages that one fault brings in. 0 and 1 turn fault-around off.
     pub fault_around: u32,
@@ -75,7 +75,7 @@ pub struct Options {
 const MAX_SIZE: u64 = 1 << 40;
 
 impl Options {
-    /// Refuses a combination that cannot work.
+    /// Returns an error if the size is invalid, or if the options cannot work together.
     pub fn check(&self) -> Result<(), Error> {
         let unit = if self.backing == Backing::Hugetlb { BLOCK_SIZE } else { PAGE_SIZE };
         let has_small_pages = matches!(self.backing, Backing::Small | Backing::Memfd);

@@ -65,7 +65,7 @@ impl Run {
         (run.start < run.end).then_some(run)
     }
 
-    /// The run cut at every block boundary.
+    /// Cuts the run at every block boundary, and returns each part with its block.
     pub fn by_block(self) -> impl Iterator<Item = (Block, Self)> {
         (self.start / BLOCK_PAGES..self.end.div_ceil(BLOCK_PAGES)).filter_map(move |index| {
             let start = Block(index).first_page();
@@ -80,6 +80,7 @@ impl From<Page> for Run {
     }
 }
 
+/// The size of this many pages.
 pub(crate) fn bytes(pages: usize) -> u64 {
     pages as u64 * PAGE_SIZE
 }

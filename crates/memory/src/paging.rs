@@ -1,5 +1,5 @@
-//! Requests to move guest RAM to swap or back. Any thread may make them, and the [`Discarder`](crate::Discarder)
-//! carries them out.
+//! Requests to move guest RAM to swap or back. Any thread may make them, and the
+//! [`Discarder`](crate::Discarder) carries them out.
 
 use std::time::Instant;
 
@@ -17,11 +17,11 @@ pub enum Direction {
 /// A limit on what is fetched from swap ahead of the guest's own faults.
 #[derive(Clone, Copy, Debug)]
 pub struct FetchLimit {
-    /// What may still be fetched.
+    /// The bytes that may still be fetched.
     pub bytes: u64,
     /// Whether a burst of refaults starts a fetch.
     pub on_refault: bool,
-    /// When the limit ends.
+    /// The time after which the limit does not apply.
     pub expires: Instant,
 }
 
@@ -44,19 +44,20 @@ pub(crate) struct Request {
 pub(crate) struct Shared {
     /// A request that the discarder has yet to see.
     pub request: Option<Request>,
-    /// Whether the discarder is working on one.
+    /// Whether the discarder is working on a request.
     pub is_serving: bool,
     pub limit: Option<FetchLimit>,
     pub paged: Paged,
 }
 
-/// The handle for such requests. The thread that owns the discarder must be woken after each.
+/// The handle through which other threads ask for the guest to be paged out or in. After each
+/// request or new limit, the caller must wake the thread that owns the discarder.
 #[derive(Default)]
 pub struct Paging(pub(crate) Mutex<Shared>);
 
 impl Paging {
-    /// Starts to move up to this many bytes of the guest's RAM, in place of any earlier request. So a request for
-    /// no bytes ends the one in progress.
+    /// Asks for up to this many bytes of the guest's RAM to be moved. The request replaces any
+    /// earlier one, so a request for 0 bytes cancels the one in progress.
     pub fn request(&self, direction: Direction, bytes: u64) {
         self.0.lock().request = Some(Request { direction, bytes });
     }
@@ -67,12 +68,13 @@ impl Paging {
         shared.request.is_some() || shared.is_serving
     }
 
-    /// Replaces the limit. Without one, fetching stops only when the host is short of memory.
+    /// Replaces the limit on fetching. While there is no limit, fetching stops only when the host
+    /// is short of memory.
     pub fn set_limit(&self, limit: FetchLimit) {
         self.0.lock().limit = Some(limit);
     }
 
-    /// The running totals.
+    /// How much has been paged out and fetched so far.
     pub fn paged(&self) -> Paged {
         self.0.lock().paged
     }
@@ -81,6 +83,7 @@ impl Paging {
         self.0.lock().limit.filter(|limit| now < limit.expires)
     }
 
+    /// Counts fetched bytes, and charges them to the limit.
     pub(crate) fn add_fetched(&self, bytes: u64) {
         let mut shared = self.0.lock();
         shared.paged.fetched += bytes;

@@ -9,14 +9,15 @@ use vm_memory::{GuestAddress, GuestRegionMmap, MmapRegion};
 
 use crate::{BLOCK_SIZE, tmpfs};
 
-/// Each hole that is replaced with anonymous memory costs two mappings.
+/// On tmpfs, this many of a file's largest holes are replaced with anonymous memory, and the others
+/// are allocated. The number is limited because each replacement costs two VMAs.
 const MAX_REPLACED_HOLES: usize = 512;
 
-/// Maps the first `bytes` of `file` for reading, at this guest physical address. The mapping is shared,
-/// so every guest that has the file uses the same pages of the host's page cache.
+/// Maps the first `bytes` of `file` for reading, at this guest physical address. The mapping is
+/// shared, so every guest that has the file uses the same pages of the host's page cache.
 ///
-/// Linux needs a whole number of blocks, so zeros follow the file. They are anonymous memory, because
-/// reading a mapped file past its end raises SIGBUS.
+/// Linux needs a whole number of blocks, so zeros follow the file. They are anonymous memory,
+/// because reading a mapped file past its end raises SIGBUS.
 pub(crate) fn map(
     file: &File,
     bytes: u64,

@@ -1,4 +1,8 @@
 //! The mapping behind guest RAM.
+//!
+//! Guest RAM is only ever accessed through volatile operations, and the guest can change it at any
+//! moment, so no `madvise` or `mmap` on it can break Rust's memory model. Making sure that the
+//! guest loses no data is the job of the [`Discarder`](crate::Discarder).
 
 use std::ffi::c_void;
 use std::fs::File;
@@ -26,19 +30,24 @@ const BLOCK_BYTES: usize = BLOCK_PAGES * PAGE_BYTES;
 /// neighbouring VMAs and mixing their counters in `smaps`.
 pub struct GuestRam {
     options: Options,
+    /// The host address of guest physical address 0.
     base: usize,
     regions: Vec<Region>,
-    /// Set in a clone.
+    /// The pages that are mapped from a snapshot's memory file. Only a clone has any.
     pub(crate) file_runs: OnceLock<Mutex<FileRuns>>,
     memory: GuestMemoryMmap,
     pmem: Vec<Arc<GuestRegionMmap>>,
+    /// The regions of `memory` and of `pmem` together.
     readable: GuestMemoryMmap,
-    /// Dropped after `memory` and `readable`.
+    /// This must be the last field, so that it is dropped after the views of it in `memory` and
+    /// `readable`.
     reservation: Reservation,
 }
 
+/// The range of host address space that holds all of the RAM's regions.
 struct Reservation {
     addresses: Range<usize>,
+    /// The vm-memory regions that point into the range. They do not own their mappings.
     views: Vec<Weak<MmapRegion>>,
 }
 
@@ -70,8 +79,8 @@ impl GuestRam {
         Self::with_layout(options, std::iter::once(0..options.size))
     }
 
-    /// Maps RAM as one region for each range of guest physical addresses. The ranges must ascend, start on
-    /// block boundaries, and add up to the size in `options`.
+    /// Maps RAM as one region for each range of guest physical addresses. The ranges must ascend,
+    /// start on block boundaries, and add up to the size in `options`.
     pub fn with_layout(
         options: Options,
         ranges: impl IntoIterator<Item = Range<u64>>,
@@ -116,8 +125,8 @@ impl GuestRam {
         Ok(ram)
     }
 
-    /// Maps the first `bytes` of a file read-only, at a guest physical address outside RAM. Returns the
-    /// addresses that it takes, which are a whole number of blocks.
+    /// Maps the first `bytes` of a file read-only, at a guest physical address outside RAM. Returns
+    /// the addresses that it takes, which are a whole number of blocks.
     pub fn add_pmem(&mut self, file: &File, bytes: u64, address: u64) -> io::Result<Range<u64>> {
         let region = crate::pmem::map(file, bytes, GuestAddress(address))?;
         self.readable =
@@ -147,17 +156,18 @@ impl GuestRam {
             .ok_or_else(|| io::ErrorKind::InvalidInput.into())
     }
 
-    /// The options that it was made with.
+    /// The options that this RAM was created with.
     pub fn options(&self) -> &Options {
         &self.options
     }
 
-    /// Checked access to the contents.
+    /// The RAM as vm-memory regions, for bounds-checked reads and writes.
     pub fn memory(&self) -> &GuestMemoryMmap {
         &self.memory
     }
 
-    /// RAM and pmem. This is only for reading: a write to pmem raises SIGSEGV.
+    /// The RAM and the pmem regions together. Use this only for reading, because a write to pmem
+    /// raises SIGSEGV.
     pub fn readable(&self) -> &GuestMemoryMmap {
         &self.readable
     }
@@ -172,6 +182,7 @@ impl GuestRam {
         self.base
     }
 
+    /// Gives the kernel advice about a run, without changing what the guest reads there.
     pub(crate) fn hint(&self, run: Run, hint: Hint) -> io::Result<()> {
         self.madvise(run, hint as i32)
     }
@@ -190,6 +201,7 @@ impl GuestRam {
         })
     }
 
+    /// Calls `madvise` with any advice, including advice that destroys the run's contents.
     pub(crate) fn madvise(&self, run: Run, advice: i32) -> io::Result<()> {
         let (start, len) = self.host_range(run);
         // SAFETY: a run lies in guest RAM, to which no Rust reference exists.
@@ -205,13 +217,14 @@ impl GuestRam {
         self.find_region(page).map(|_| Page(page))
     }
 
-    /// The whole pages of RAM among these bytes. A range that wraps has none.
+    /// The whole pages of RAM that lie within `len` bytes from `start`. A range that wraps around
+    /// the address space has none.
     pub(crate) fn runs_within(&self, start: GuestAddress, len: u64) -> impl Iterator<Item = Run> {
         let run = start.0.checked_add(len).and_then(|end| whole_pages(start.0..end));
         self.regions.iter().filter_map(move |region| region.pages.intersect(run?))
     }
 
-    /// The pages of RAM in some blocks.
+    /// The pages of RAM in a range of block numbers, as one run for each region.
     pub(crate) fn runs_of(&self, blocks: Range<usize>) -> impl Iterator<Item = Run> {
         self.runs_in(Run {
             start: Block(blocks.start).first_page(),
@@ -219,11 +232,12 @@ impl GuestRam {
         })
     }
 
-    /// The pages of RAM in a run that may reach outside it.
+    /// The parts of `run` that are RAM, as one run for each region.
     pub(crate) fn runs_in(&self, run: Run) -> impl Iterator<Item = Run> {
         self.regions.iter().filter_map(move |region| region.pages.intersect(run))
     }
 
+    /// Whether a block is RAM, and does not lie in a hole between regions or past the end.
     pub(crate) fn has_block(&self, block: Block) -> bool {
         self.runs_of(block.0..block.0 + 1).next().is_some()
     }
@@ -233,6 +247,7 @@ impl GuestRam {
         self.runs_of(first..self.blocks()).next().map(|run| Page(run.start).block())
     }
 
+    /// The pages of a block. The last block of RAM may have fewer than 512.
     pub(crate) fn block_run(&self, block: Block) -> Run {
         let start = block.first_page();
         Run { start, end: self.end_page().min(start + BLOCK_PAGES) }
@@ -243,6 +258,7 @@ impl GuestRam {
         self.end_page().div_ceil(BLOCK_PAGES)
     }
 
+    /// One more than the last page's number.
     pub(crate) fn end_page(&self) -> usize {
         self.regions.last().map_or(0, |last| last.pages.end)
     }
@@ -251,14 +267,15 @@ impl GuestRam {
         self.regions.iter().find(|region| region.pages.pages().contains(&page))
     }
 
-    /// A merged run may cross from one region into an adjacent one, which has a file of its own.
+    /// Punches a run out of its backing files. The run may cross from one region into an adjacent
+    /// one, and each region has a file of its own.
     pub(crate) fn punch_holes(&self, run: Run) -> io::Result<()> {
         let mut parts =
             self.regions.iter().filter_map(|region| Some((region, region.pages.intersect(run)?)));
         parts.try_for_each(|(region, part)| region.punch_hole(part))
     }
 
-    /// The kind of region that a block of RAM is in. No block spans two.
+    /// The kind of memory that backs a block of RAM. No block spans two regions.
     pub(crate) fn kind(&self, block: Block) -> &Kind {
         if self.is_from_file(self.block_run(block)) {
             return &Kind::PrivateFile;
@@ -266,22 +283,25 @@ impl GuestRam {
         &self.find_region(block.first_page()).expect("the block is RAM").kind
     }
 
-    /// The parts of `run` that are mapped from the file.
+    /// The parts of `run` that are mapped from a snapshot's memory file.
     pub(crate) fn file_parts(&self, run: Run) -> Vec<Run> {
         let Some(runs) = self.file_runs.get() else { return Vec::new() };
         runs.lock().overlapping(run).filter_map(|other| other.intersect(run)).collect()
     }
 
+    /// Whether any page of `run` is mapped from a snapshot's memory file.
     pub(crate) fn is_from_file(&self, run: Run) -> bool {
         self.file_runs.get().is_some_and(|runs| runs.lock().overlapping(run).next().is_some())
     }
 
+    /// The host address of a run, and its length in bytes.
     pub(crate) fn host_range(&self, run: Run) -> (*mut c_void, usize) {
         let start = self.base + run.start * PAGE_BYTES;
         (std::ptr::with_exposed_provenance_mut(start), run.pages().len() * PAGE_BYTES)
     }
 }
 
+/// The pages that lie entirely within a range of guest physical addresses, if there are any.
 fn whole_pages(bytes: Range<u64>) -> Option<Run> {
     let start = usize::try_from(bytes.start.div_ceil(PAGE_SIZE)).ok()?;
     let end = usize::try_from(bytes.end / PAGE_SIZE).ok()?;

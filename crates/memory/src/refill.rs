@@ -1,7 +1,7 @@
 //! When to check whether the guest has refilled its split blocks.
 //!
-//! A guest does not say when it reuses a page that it has reported or deflated, so the VMM has to look. It
-//! looks only after the process has taken page faults, which keeps an idle guest cheap.
+//! A guest does not say when it reuses a page that it has reported or deflated, so the VMM has to
+//! look. It looks only after the process has taken page faults, which keeps an idle guest cheap.
 
 use procfs::FromRead;
 use procfs::process::Stat;
@@ -34,8 +34,9 @@ impl RefillTimer {
         self.due = None;
     }
 
-    /// Returns whether the `blocks` that are being watched should be scanned now. Each of them puts the next
-    /// scan off by a millisecond, which bounds the share of a CPU that a large guest can cost.
+    /// Returns whether to scan the split blocks now. `blocks` is how many there are. Each one
+    /// delays the next scan by a millisecond, which bounds the share of a CPU that the scans of a
+    /// large guest take.
     pub fn poll(&mut self, now: Millis, blocks: usize) -> bool {
         if self.due.is_none_or(|due| now < due) {
             return false;

@@ -1,4 +1,4 @@
-//! The kinds of region that guest memory is made of. Each has its own way to be mapped, discarded and measured.
+//! The kinds of region that guest RAM is made of, and how each is mapped and discarded.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -21,11 +21,13 @@ pub(crate) struct Region {
 pub(crate) enum Kind {
     /// Private anonymous memory, on transparent huge pages or on 4 KiB pages.
     Anonymous { uses_thp: bool },
-    /// A memfd on 4 KiB pages. It is mapped shared, since a private mapping would hold each written page twice.
+    /// A memfd on 4 KiB pages. It is mapped shared, since a private mapping would hold each written
+    /// page twice.
     SharedFile(OwnedFd),
     /// A memfd on 2 MiB pages from the hugetlb pool, mapped shared.
     Hugetlb(OwnedFd),
-    /// A block of an anonymous region, some of which is mapped from a snapshot. See [`crate::clone`].
+    /// A block of an anonymous region, some of which is mapped from a snapshot. See
+    /// [`crate::clone`].
     PrivateFile,
 }
 
@@ -64,6 +66,7 @@ impl Kind {
         Ok(mapped? - MapFlags::FIXED)
     }
 
+    /// The advice that gives a new mapping of this kind the right page size.
     pub fn page_size_hint(&self) -> Option<Hint> {
         match self {
             Self::Anonymous { uses_thp: true } => Some(Hint::HugePages),
@@ -76,16 +79,18 @@ impl Kind {
         matches!(self, Self::Anonymous { uses_thp: true }) && crate::host::has_thp()
     }
 
-    /// Whether the kernel can free less than a whole block of it.
+    /// Whether the kernel can free less than a whole block of this kind of memory.
     pub fn can_discard_pages(&self) -> bool {
         !matches!(self, Self::Hugetlb(_))
     }
 
+    /// Whether `MADV_FREE` works here. The kernel takes it only for private anonymous memory.
     pub fn can_free_lazily(&self) -> bool {
         matches!(self, Self::Anonymous { .. })
     }
 
-    /// The method that really frees its memory. `MADV_DONTNEED` on a shared file would only unmap it.
+    /// The method that frees this kind of memory. A shared file needs a hole punched in it, because
+    /// `MADV_DONTNEED` would only unmap its pages.
     pub fn discard_method(&self, lazily: bool) -> Method {
         match self {
             Self::Anonymous { .. } if lazily => Method::Free,
@@ -96,7 +101,7 @@ impl Kind {
 }
 
 impl Region {
-    /// Carries out [`Method::Remove`] on some of its pages.
+    /// Frees a run of this region's pages by punching a hole in its file ([`Method::Remove`]).
     pub fn punch_hole(&self, run: Run) -> io::Result<()> {
         let (Kind::SharedFile(file) | Kind::Hugetlb(file)) = &self.kind else {
             return Err(io::ErrorKind::Unsupported.into());
@@ -121,7 +126,8 @@ fn hugetlb_file(bytes: u64) -> io::Result<OwnedFd> {
     memory_file(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, bytes)
 }
 
-/// Fails unless the hugetlb pool could supply this many bytes at the moment.
+/// Fails unless the hugetlb pool could supply this many bytes at the moment. The test is a mapping
+/// without `MAP_NORESERVE`, for which the kernel has to reserve the pages.
 pub(crate) fn check_hugetlb_pool(bytes: u64) -> io::Result<()> {
     let file = hugetlb_file(bytes)?;
     let len = bytes.try_into().map_err(io::Error::other)?;

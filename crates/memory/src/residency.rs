@@ -1,4 +1,4 @@
-//! Measuring the resident size of guest RAM, from `smaps` and `pagemap`.
+//! Finding out which pages of guest RAM are resident, from `mincore`, `smaps` and `pagemap`.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
@@ -36,7 +36,7 @@ pub struct Residency {
 }
 
 impl Residency {
-    /// Adds one field of a mapping's entry in `smaps` to `total`.
+    /// Adds one field of the `smaps` entry of a mapping of this `kind`.
     fn add_smaps_field(&mut self, kind: &Kind, field: &str, bytes: u64) {
         match (kind, field) {
             // The kernel leaves hugetlb pages out of `Rss`, and never swaps them.
@@ -45,7 +45,8 @@ impl Residency {
                 self.huge_pages += bytes;
             }
             (Kind::Hugetlb(_), _) => {}
-            // `Rss` would include a snapshot's page cache, which is not any one clone's.
+            // For anonymous memory, `Rss` would include the page cache of a snapshot's memory file,
+            // which all of its clones share.
             (Kind::Anonymous { .. }, "Anonymous:") | (Kind::SharedFile(_), "Rss:") => {
                 self.resident += bytes
             }
@@ -60,12 +61,13 @@ impl Residency {
 
 /// Which pages of a run are resident, according to `mincore`.
 #[derive(Default)]
-pub(crate) struct Presence {
+pub(crate) struct Mincore {
     first_page: usize,
     pages: Vec<u8>,
 }
 
-impl Presence {
+impl Mincore {
+    /// Whether this has an answer for every page of `run`.
     pub fn covers(&self, run: Run) -> bool {
         self.first_page <= run.start && run.end <= self.first_page + self.pages.len()
     }
@@ -98,6 +100,7 @@ impl PageMap {
         self.entries.iter().filter(|&entry| entry & PRESENT != 0).count()
     }
 
+    /// The pages that are mapped or in swap.
     pub fn populated_runs(&self) -> impl Iterator<Item = Run> {
         Run::matching(self.first_page, &self.entries, |entry| entry & (PRESENT | SWAPPED) != 0)
     }
@@ -113,19 +116,21 @@ impl PageMap {
 }
 
 impl GuestRam {
-    pub(crate) fn presence(&self, block: Block) -> Presence {
-        self.presence_of(self.block_run(block))
+    pub(crate) fn mincore_block(&self, block: Block) -> Mincore {
+        self.mincore(self.block_run(block))
     }
 
-    /// If `mincore` fails, every page counts as resident.
-    pub(crate) fn presence_of(&self, run: Run) -> Presence {
-        let mut presence = Presence { first_page: run.start, pages: vec![1; run.pages().len()] };
+    /// Calls `mincore` on a run. If the call fails, every page counts as resident.
+    pub(crate) fn mincore(&self, run: Run) -> Mincore {
+        let mut mincore = Mincore { first_page: run.start, pages: vec![1; run.pages().len()] };
         let (start, len) = self.host_range(run);
         // SAFETY: the kernel writes one byte for each page of the run.
-        unsafe { libc::mincore(start, len, presence.pages.as_mut_ptr()) };
-        presence
+        unsafe { libc::mincore(start, len, mincore.pages.as_mut_ptr()) };
+        mincore
     }
 
+    /// Reads a run's entries in `pagemap`. Returns `None` if that fails, as in a jail without
+    /// /proc.
     pub(crate) fn page_map(&self, run: Run) -> Option<PageMap> {
         let mut entries = vec![0u64; run.pages().len()];
         let offset = self.host_range(run).0 as usize / PAGE_BYTES * size_of::<u64>();
@@ -165,8 +170,8 @@ impl GuestRam {
 
     /// Measures the host memory behind this RAM.
     ///
-    /// `smaps` is read as a stream: a guest can split its RAM into two thousand mappings, and a parser
-    /// that keeps them all would let it grow the VMM by megabytes.
+    /// `smaps` is read as a stream: a guest can split its RAM into two thousand mappings, and a
+    /// parser that keeps them all would let it grow the VMM by megabytes.
     pub fn residency(&self) -> io::Result<Residency> {
         let ours = self.host_base()..self.host_base() + self.end_page() * PAGE_BYTES;
         let mut total = Residency::default();

@@ -11,12 +11,14 @@ use crate::pages::{BLOCK_PAGES, Block, PAGE_BYTES, Run, bytes};
 use crate::region::Kind;
 use crate::{GuestRam, PAGE_SIZE};
 
-/// The pages in a balloon: the number of each block that has any, in ascending order, and a bit for each of its pages.
+/// The pages in a balloon, as a snapshot stores them. Each block that has any is listed, in
+/// ascending order, by its number and a bitmap of its pages.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct BalloonedPages(pub Vec<(u32, [u64; BLOCK_PAGES / 64])>);
 
 impl BalloonedPages {
-    fn of(&self, block: Block) -> impl Fn(usize) -> bool {
+    /// Returns a test of whether the page at an index within `block` is in the balloon.
+    fn in_block(&self, block: Block) -> impl Fn(usize) -> bool {
         let index = self.0.binary_search_by_key(&block.0, |&(number, _)| number as usize);
         let words = index.map_or([0; _], |index| self.0[index].1);
         move |page| words[page / 64] & 1 << (page % 64) != 0
@@ -24,14 +26,17 @@ impl BalloonedPages {
 }
 
 impl GuestRam {
-    /// Where a page is in a memory file, which has the regions one after another.
+    /// The offset of a page in a snapshot's memory file, which stores the regions with no gaps
+    /// between them.
     pub(crate) fn file_offset(&self, page: usize) -> u64 {
         self.runs_in(Run { start: 0, end: page }).map(Run::bytes).sum()
     }
 
-    /// Passes each run of live pages to `write`, with its offset in a memory file. Returns the blocks that have any.
+    /// Passes each run of live pages to `write`, with its offset in a memory file. Returns the
+    /// blocks that have any.
     ///
-    /// A page is left out only if it is `unused`, is known to be neither in memory nor in swap, or is all zeros.
+    /// A page is left out only if it is `unused`, is known to be neither in memory nor in swap, or
+    /// is all zeros.
     pub fn save(
         &self,
         unused: &BalloonedPages,
@@ -39,14 +44,12 @@ impl GuestRam {
     ) -> io::Result<Vec<Range<u32>>> {
         let mut live = Vec::<Range<u32>>::new();
         let mut buffer = vec![0; BLOCK_PAGES * PAGE_BYTES];
-        for (number, block) in
-            (0..).zip(0..self.blocks()).map(|(number, index)| (number, Block(index)))
-        {
+        for (number, block) in (0..).zip((0..self.blocks()).map(Block)) {
             if !self.has_block(block) {
                 continue;
             }
             let mut pages = self.may_have_data(block);
-            let is_unused = unused.of(block);
+            let is_unused = unused.in_block(block);
             (0..).zip(&mut pages).for_each(|(page, is_live)| *is_live &= !is_unused(page));
             let mut has_data = false;
             for run in Run::matching(block.first_page(), &pages, |&is_live| is_live) {
@@ -71,17 +74,19 @@ impl GuestRam {
         Ok(live)
     }
 
-    /// For each page of a block, `false` if it is known to hold nothing.
+    /// Returns a flag for each page of a block, which is `false` if the page is known to hold no
+    /// data.
     fn may_have_data(&self, block: Block) -> Vec<bool> {
         let run = self.block_run(block);
         let region = self.find_region(block.first_page()).expect("the block is RAM");
-        let resident = || self.presence(block).resident_runs().collect();
+        let resident = || self.mincore_block(block).resident_runs().collect();
         let mut runs: Vec<_> = match &region.kind {
             Kind::SharedFile(file) => data_runs(file, region.pages.start, run),
             Kind::Hugetlb(_) => resident(),
             _ => match self.page_map(run) {
                 Some(map) => map.populated_runs().collect(),
-                // A jail has no page map, and `mincore` cannot tell swapped from absent.
+                // A jail has no `pagemap`, and `mincore` cannot tell a swapped page from an
+                // unpopulated one.
                 None if crate::has_swap() => vec![run],
                 None => resident(),
             },
@@ -93,7 +98,8 @@ impl GuestRam {
     }
 }
 
-/// The parts of `run` that are not holes in a memfd, which starts at `first_page`. Its pages in swap count as data.
+/// The parts of `run` that are not holes in a memfd, which starts at `first_page`. Its pages in
+/// swap count as data.
 fn data_runs(file: &std::os::fd::OwnedFd, first_page: usize, run: Run) -> Vec<Run> {
     let find = |from: SeekFrom| {
         seek(file, from).map(|offset| first_page + usize::try_from(offset / PAGE_SIZE).unwrap_or(0))

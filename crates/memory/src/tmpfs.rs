@@ -1,7 +1,7 @@
 //! Holes in a mapped file that is on tmpfs.
 //!
-//! There, even reading a hole through a mapping allocates a page, and raises `SIGBUS` if the file system is full. So
-//! no hole may be left in a mapping when the guest starts.
+//! On tmpfs, even reading a hole through a mapping allocates a page, and raises `SIGBUS` if the
+//! file system is full. So no hole may be left in a mapping when the guest starts.
 
 use std::fs::File;
 use std::io;
@@ -27,7 +27,8 @@ pub(crate) fn holes(file: &File, bytes: Range<u64>) -> impl Iterator<Item = Rang
     })
 }
 
-/// Has tmpfs allocate these holes now. This needs no write access, and leaves the file's times as they are.
+/// Makes tmpfs allocate these holes, by prefaulting them for reading. This needs no write access,
+/// and leaves the file's timestamps as they are.
 pub(crate) fn allocate(file: &File, holes: &[Range<u64>]) -> io::Result<()> {
     let needed: u64 = holes.iter().map(|hole| hole.end - hole.start).sum();
     let full = || {
@@ -36,7 +37,8 @@ pub(crate) fn allocate(file: &File, holes: &[Range<u64>]) -> io::Result<()> {
             format!("the tmpfs that it is on is full, and its holes need {mib} MiB there");
         io::Error::new(io::ErrorKind::StorageFull, message)
     };
-    // Trying anyway would take all the room that is left. A tmpfs of no blocks has no limit.
+    // Check for room first, because a failed attempt would use up all the room that is left. A
+    // tmpfs that reports 0 blocks has no size limit.
     let space = fstatfs(file)?;
     if space.f_blocks > 0 && space.f_bavail * crate::PAGE_SIZE < needed {
         return Err(full());
@@ -54,7 +56,7 @@ pub(crate) fn allocate(file: &File, holes: &[Range<u64>]) -> io::Result<()> {
         };
         match outcome {
             Err(Errno::FAULT) => return Err(full()),
-            // Linux has this advice from 5.14.
+            // `MADV_POPULATE_READ` needs Linux 5.14. On an older kernel the holes stay.
             Err(Errno::INVAL) => break,
             outcome => outcome?,
         }

@@ -35,11 +35,11 @@ pub enum Method {
 pub enum Skip {
     /// A reported page was not resident to begin with.
     NotResident,
-    /// It was not a whole page of the guest's RAM.
+    /// The range was not a whole page of the guest's RAM.
     Invalid,
     /// The same page was reported or inflated twice.
     Duplicate,
-    /// It was only a part of a hugetlb page.
+    /// The range was only a part of a hugetlb page.
     PartialHugePage,
     /// The page must keep the guest's poison value.
     Poisoned,
@@ -47,7 +47,7 @@ pub enum Skip {
     Failed,
 }
 
-/// Upper bounds, in seconds.
+/// The upper bounds of the buckets in the histogram of discard times, in seconds.
 const DURATION_BUCKETS: [f64; 7] = [1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, f64::INFINITY];
 
 /// The counters for one guest. Byte counts saturate, so a guest's reports cannot overflow them.
@@ -91,7 +91,7 @@ impl Discards {
         self.discarded[source as usize][method as usize]
     }
 
-    /// Bytes that freed nothing.
+    /// Bytes that the guest gave up, but that freed nothing for this reason.
     pub fn skipped(&self, reason: Skip) -> u64 {
         self.skipped[reason as usize]
     }
@@ -106,14 +106,14 @@ impl Discards {
         self.time
     }
 
-    /// The number of discards by their duration, each with its upper bound in seconds.
+    /// The histogram of discard times: each bucket's upper bound in seconds, and its count.
     pub fn duration_buckets(&self) -> Vec<(f64, u64)> {
         DURATION_BUCKETS.into_iter().zip(self.durations).collect()
     }
 }
 
-/// The JSON form of the counters. They are keyed by label, since the service may be newer than a
-/// running VMM.
+/// The JSON form of the counters, in which they are keyed by their metric labels. A missing label
+/// reads as 0, and an unknown one is ignored.
 #[derive(Serialize, Deserialize)]
 struct ByLabel {
     reported_bytes: u64,

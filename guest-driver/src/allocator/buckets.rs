@@ -3,10 +3,13 @@
 use super::list::{End, List};
 use super::map::{Map, PAGEBLOCK_PAGES, Pageblock, Pageblocks};
 
+/// The most dirty pageblocks that one step of compaction moves to their buckets.
 const DIRTY_PER_STEP: u32 = 64;
+/// Pageblocks are sorted into buckets by their used pages, in steps of this many.
 const BUCKET_PAGES: u16 = 16;
 pub(super) const BUCKETS: usize = PAGEBLOCK_PAGES as usize / BUCKET_PAGES as usize;
-/// A pageblock that is seven eighths full costs too much copying for what it frees.
+/// Only pageblocks in this many of the emptiest buckets are emptied. A pageblock that is seven
+/// eighths full would cost too much copying for what it frees.
 pub(super) const SOURCE_BUCKETS: usize = BUCKETS * 7 / 8;
 
 /// The partly used pageblocks that hold only movable pages, bucketed by how full they are. A
@@ -29,6 +32,8 @@ impl Buckets {
         Self { lists: [List::EMPTY; BUCKETS + 1], retries: 0, first_dirty: 0, dirty_count: 0 }
     }
 
+    /// The value that [`Pageblock::bucket`] should have: one more than the index of its list, or 0
+    /// if compaction has no use for the pageblock.
     #[inline]
     #[expect(clippy::cast_possible_truncation, reason = "there are 32 buckets")]
     fn bucket_for(pageblock: &Pageblock) -> u8 {
@@ -40,6 +45,7 @@ impl Buckets {
         }
     }
 
+    /// Puts the pageblock of `frame` on the dirty list, unless it is there already.
     #[inline(always)]
     pub fn mark_dirty(&mut self, pageblock: &mut Pageblock, frame: u32) {
         if pageblock.is_dirty == 0 {
@@ -64,6 +70,7 @@ impl Buckets {
         self.dirty_count == 0
     }
 
+    /// Moves the pageblock of `frame` to the bucket that it belongs in.
     pub fn update_bucket(&mut self, map: &mut Map<'_>, frame: u32) {
         let pageblock = map.pageblock(frame);
         let new = Self::bucket_for(pageblock);

@@ -38,24 +38,32 @@ impl FreeList {
 /// Why a block is going onto a free list.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Origin {
+    /// Its user has freed the block.
     Freed,
     /// A block that is not known to be reported and was not freed by its user: it comes from a
     /// deflation, an aborted report or a migration.
     Returned,
+    /// The device has completed a report of the block.
     Reported,
 }
 
+/// All of the allocator's state, which one lock protects. `compact` and `isolate` add the methods
+/// for compaction and for the balloon driver.
 pub(crate) struct Buddy<'m> {
     pub(super) settings: Settings,
     pub(super) map: Map<'m>,
+    /// The free lists, by order and then by group.
     pub(super) lists: [[FreeList; 2]; Order::COUNT],
     /// For each group, a bitmap of the orders whose free list is not empty.
     nonempty_orders: [u16; 2],
     pub(super) buckets: Buckets,
     pub(super) balloon_state: BalloonState,
     shuffler: Option<Shuffler>,
+    /// Pages in all regions.
     pub(super) total: u32,
+    /// Pages on the free lists.
     pub(super) free: u32,
+    /// Free pages in blocks that have been reported.
     pub(super) reported: u32,
     /// Free pages in unreported blocks that are large enough to report.
     pub(super) reportable: u32,
@@ -155,7 +163,8 @@ impl<'m> Buddy<'m> {
         Ok(())
     }
 
-    /// Returns `false`, and changes nothing, while the block's owner is being asked to move it.
+    /// Changes the usage of an allocated block. Returns `false`, and changes nothing, while the
+    /// block's owner is being asked to move it.
     pub(super) fn set_usage(&mut self, block: Block, usage: Usage) -> Result<bool, FreeError> {
         let can_change = self.state_of_allocated(block)? != State::MOVING;
         if can_change {
@@ -183,6 +192,7 @@ impl<'m> Buddy<'m> {
     /// Chooses the free block that an allocation will be split from.
     #[inline(always)]
     pub(super) fn pick(&mut self, order: Order, group: u8) -> Option<Block> {
+        // These are bitmaps of orders. Whole free pageblocks serve either group.
         let large_enough = |orders: u16| orders >> order.0 << order.0;
         let whole = self.nonempty_orders[usize::from(PINNED)] & u16::MAX << Order::PAGEBLOCK.0;
         let own = large_enough(self.nonempty_orders[usize::from(group & 1)] | whole);
@@ -202,12 +212,15 @@ impl<'m> Buddy<'m> {
         Some(block)
     }
 
+    /// The block at the head of a free list, or `None` if `order` is out of range.
     #[inline(always)]
     fn first(&self, order: u32, group: u8) -> Option<Block> {
         let order = Order::new(order.try_into().ok()?)?;
         Some(Block::at(self.lists[order.index()][list_index(order, group)].first()?, order))
     }
 
+    /// Moves the pageblock of `frame`, and its free blocks, from the movable group to the pinned
+    /// one.
     fn claim_for_pinned(&mut self, frame: u32) {
         let mut frames = self.map.region(frame).pageblock_frames(frame);
         while let Some(piece) = self.map.first_block(frames.clone(), |_, state| state.is_free()) {
@@ -346,6 +359,7 @@ impl<'m> Buddy<'m> {
         }
     }
 
+    /// Puts a block on a free list, and adds it to the counts.
     #[inline(always)]
     fn link(&mut self, block: Block, group: u8, state: State, end: End) {
         let Block { frame: Frame(frame), order } = block;
@@ -364,6 +378,7 @@ impl<'m> Buddy<'m> {
         }
     }
 
+    /// Takes a block off its free list and out of the counts, and returns the state that it had.
     #[inline(always)]
     fn unlink(&mut self, block: Block, group: u8) -> State {
         let Block { frame: Frame(frame), order } = block;
@@ -382,6 +397,7 @@ impl<'m> Buddy<'m> {
         state
     }
 
+    /// The count, besides `free`, that includes a free block of this order and state.
     #[inline(always)]
     fn counter_for(&mut self, order: Order, state: State) -> Option<&mut u32> {
         if state == State::REPORTED {

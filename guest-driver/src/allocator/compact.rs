@@ -15,7 +15,8 @@ pub struct Move {
     pub mapping: Mapping,
     /// Where the block is.
     pub from: Block,
-    /// Where it should go. This block is already allocated with the same mapping.
+    /// Where the block should go. The allocator has already allocated this one with the same
+    /// mapping.
     pub to: Block,
 }
 
@@ -31,6 +32,7 @@ pub struct Compaction {
     pub finished: bool,
 }
 
+/// The outcome of one step of compaction.
 pub(super) enum Step {
     Migrate(Move),
     /// The step was spent on maintaining the buckets.
@@ -69,7 +71,7 @@ impl Buddy<'_> {
             let fits = |order, state: State| state.is_free() && order >= from.order;
             Some((from, targets.find_map(|target| self.map.first_block(frames(target), fits))?))
         });
-        let Some((from, gap)) = pair else {
+        let Some((from, free_block)) = pair else {
             self.set_deferred(source, true);
             return Step::Skipped;
         };
@@ -77,11 +79,12 @@ impl Buddy<'_> {
         let page = self.map.page(from.frame.0);
         page.state = State::MOVING;
         let mapping = Mapping { owner: page.links.next, index: page.links.previous };
-        let to = self.split_off(gap, from.order, MOVABLE);
+        let to = self.split_off(free_block, from.order, MOVABLE);
         self.mark_allocated(to, Usage::Movable(mapping));
         Step::Migrate(Move { mapping, from, to })
     }
 
+    /// Finishes a move after its owner has answered, and frees whichever block is not in use.
     pub(super) fn end_move(&mut self, Move { from, to, .. }: Move, moved: bool) {
         if !moved {
             // Another CPU's compaction may have started to move `to`, in which case `free` defers
@@ -97,6 +100,7 @@ impl Buddy<'_> {
         }
     }
 
+    /// Ends the round, and makes the deferred pageblocks due for a retry in the next one.
     fn finish_round(&mut self) -> Step {
         self.buckets.retries = self.buckets.lists[BUCKETS].len();
         Step::Finished

@@ -1,3 +1,5 @@
+//! The allocator's errors.
+
 use crate::{Frame, Order};
 
 /// Why an allocation failed.

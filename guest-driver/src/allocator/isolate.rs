@@ -47,8 +47,11 @@ pub(crate) enum Scope {
 
 /// The remaining budget of a pass. It refers to no block, so the lock can be dropped at any time.
 pub(crate) struct Pass {
+    /// How many more blocks may be taken from each free list, by order and group.
     blocks: [[u32; 2]; Order::COUNT],
+    /// How many more pages may be taken in all.
     pages: u32,
+    /// The end of the free lists that blocks are taken from.
     end: End,
 }
 
@@ -105,6 +108,7 @@ impl Buddy<'_> {
         self.balloon_state.balloon = [List::EMPTY; Order::COUNT];
     }
 
+    /// Starts a reporting pass, by working out its budget.
     pub(crate) fn plan(&self, scope: Scope) -> Pass {
         let everything =
             Pass { blocks: [[u32::MAX; 2]; Order::COUNT], pages: self.reportable, end: End::Head };
@@ -112,6 +116,7 @@ impl Buddy<'_> {
             Scope::Everything => everything,
             Scope::Surplus(pages) => Pass { pages, end: End::Tail, ..everything },
             Scope::Sixteenth => {
+                // This is `BATCH`, a power of two, as a `u32` without a cast.
                 let batch = const { 1 << BATCH.ilog2() };
                 let blocks = self.lists.map(|groups| {
                     groups.map(|list| {
@@ -146,6 +151,8 @@ impl Buddy<'_> {
         (batch.len > 0).then_some(batch)
     }
 
+    /// Returns a batch to the free lists. It is marked as reported only if the device `completed`
+    /// the request.
     pub(crate) fn end_report(&mut self, batch: &Batch, completed: bool) {
         self.balloon_state.reporting -= batch.pages();
         for &block in batch.blocks() {
@@ -171,6 +178,7 @@ impl Buddy<'_> {
         (batch.len > 0).then_some(batch)
     }
 
+    /// Records that the device has acknowledged the inflation of a batch.
     pub(crate) fn end_inflation(&mut self, batch: &Batch) {
         for block in batch.blocks() {
             self.balloon_state.balloon[block.order.index()].push(
@@ -205,6 +213,7 @@ impl Buddy<'_> {
         None
     }
 
+    /// Splits a block that was taken off the balloon's lists, and puts both halves back on them.
     fn split_ballooned(&mut self, Block { frame, order }: Block) {
         if order == Order::PAGEBLOCK {
             let region = self.map.region(frame.0);
@@ -224,6 +233,7 @@ impl Buddy<'_> {
         }
     }
 
+    /// Returns a deflated batch to the free lists.
     pub(crate) fn end_deflation(&mut self, batch: &Batch) {
         self.balloon_state.ballooned -= batch.pages();
         for &block in batch.blocks() {
@@ -238,6 +248,7 @@ impl Buddy<'_> {
         Some(Block::at(frame, order))
     }
 
+    /// Whether free memory stays at or above the watermark without a block of this order.
     fn can_spare(&self, order: Order) -> bool {
         self.free.checked_sub(order.pages()).is_some_and(|left| left >= self.settings.watermark)
     }

@@ -27,8 +27,9 @@ impl State {
     pub const PINNED: Self = Self(3);
     /// Allocated; `links` holds the owner and the index.
     pub const MOVABLE: Self = Self(4);
-    /// Its owner is being asked to move it.
+    /// Allocated, and its owner is being asked to move it.
     pub const MOVING: Self = Self(5);
+    /// Freed by its owner during a move. It goes to the free lists when the move ends.
     pub const FREED_WHILE_MOVING: Self = Self(6);
     /// Off the free lists for the device: in a report, in the balloon, or in an inflate or deflate
     /// request.
@@ -40,6 +41,8 @@ impl State {
     }
 }
 
+/// The metadata of a page, like Linux's `struct page`. Only a block's first page has a meaningful
+/// order and links.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout)]
 #[repr(C)]
 pub(super) struct Page {
@@ -49,6 +52,7 @@ pub(super) struct Page {
     padding: [u8; 2],
 }
 
+/// The metadata of an aligned 2 MiB of pages.
 #[derive(FromBytes, IntoBytes, KnownLayout)]
 #[repr(C)]
 pub(super) struct Pageblock {
@@ -87,6 +91,7 @@ const fn pageblocks(start: u32, end: u32) -> usize {
     end.div_ceil(PAGEBLOCK_PAGES).saturating_sub(start / PAGEBLOCK_PAGES) as usize
 }
 
+/// A range of frames, and its metadata in the buffer that the kernel supplied.
 pub(super) struct Region<'m> {
     pub start: u32,
     pub end: u32,
@@ -109,6 +114,7 @@ impl Region<'_> {
         frame.wrapping_sub(self.start) < self.end - self.start
     }
 
+    /// The index of a frame in `pages`, which starts at the pageblock boundary at or below `start`.
     #[inline(always)]
     fn offset(&self, frame: u32) -> usize {
         (frame - (self.start & !(PAGEBLOCK_PAGES - 1))) as usize

@@ -28,8 +28,8 @@ use crate::{Block, Frame, Order};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
-    /// The smallest block that is reported. Anything below [`Order::PAGEBLOCK`], the default, breaks
-    /// up the host's huge pages.
+    /// The smallest block that is reported. Anything below [`Order::PAGEBLOCK`], the default,
+    /// breaks up the host's huge pages.
     pub reporting_order: Order,
     /// Free pages that neither a report nor the balloon may take. The default is 1,024 (4 MiB).
     pub watermark: u32,
@@ -59,8 +59,8 @@ pub struct Mapping {
     pub index: u32,
 }
 
-/// Whether an allocation can be moved. The two kinds are kept in different pageblocks for as long as
-/// memory allows.
+/// Whether an allocation can be moved. The two kinds are kept in different pageblocks for as long
+/// as memory allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Usage {
@@ -155,21 +155,23 @@ impl<'m, R: RawMutex> Allocator<'m, R> {
 
     /// Pins an allocated block, unpins it, or gives it another owner.
     ///
-    /// Returns `false`, and changes nothing, while [`compact`](Self::compact) is asking its owner to
-    /// move it. The owner can refuse the move, and then call this again.
+    /// Returns `false`, and changes nothing, while [`compact`](Self::compact) is asking its owner
+    /// to move it. The owner can refuse the move, and then call this again.
     pub fn set_usage(&self, block: Block, usage: Usage) -> Result<bool, FreeError> {
         self.lock().set_usage(block, usage)
     }
 
-    /// Changes [`Settings::watermark`], for a kernel that learns its size after making the allocator.
+    /// Changes [`Settings::watermark`], for a kernel that learns its size after making the
+    /// allocator.
     pub fn set_watermark(&self, pages: u32) {
         let mut buddy = self.lock();
         buddy.settings.watermark = pages;
         buddy.balloon_state.needs_poll = true;
     }
 
-    /// Changes [`Settings::shuffle`], for a kernel that finds its entropy after making the allocator.
-    /// Like adding a region, turning it on permutes all free memory while holding the lock.
+    /// Changes [`Settings::shuffle`], for a kernel that finds its entropy after making the
+    /// allocator. Like adding a region, turning it on permutes all free memory while holding the
+    /// lock.
     pub fn set_shuffle(&self, shuffle: Option<Shuffle>) {
         self.lock().set_shuffle(shuffle);
     }

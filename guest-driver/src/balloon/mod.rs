@@ -60,8 +60,8 @@ pub enum DeviceError {
     /// The device has set `DEVICE_NEEDS_RESET`.
     #[error("the device asks to be reset")]
     NeedsReset,
-    /// The device ignored a reset. It may still discard the pages that it holds, so they stay out of
-    /// the allocator until a later [`Balloon::reset`] succeeds.
+    /// The device ignored a reset. It may still discard the pages that it holds, so they stay out
+    /// of the allocator until a later [`Balloon::reset`] succeeds.
     #[error("the device ignored a reset")]
     ResetIgnored,
     /// A queue or the configuration space could not be used.
@@ -139,7 +139,8 @@ impl<'a, 'm, R: RawMutex, H: Hal, T: Transport> Balloon<'a, 'm, R, H, T> {
     /// [`Allocator::needs_poll`] is true. `now` is the time since any fixed moment.
     ///
     /// After an error the device has been reset and the allocator has its pages back, unless the
-    /// error is [`DeviceError::ResetIgnored`]. The driver then stays stopped until [`reset`](Self::reset).
+    /// error is [`DeviceError::ResetIgnored`]. The driver then stays stopped until
+    /// [`reset`](Self::reset).
     pub fn poll(&mut self, now: Duration) -> Result<Option<Duration>, DeviceError> {
         self.step(now).or_else(|error| self.stop().and(Err(error)))
     }
@@ -206,6 +207,7 @@ impl<'a, 'm, R: RawMutex, H: Hal, T: Transport> Balloon<'a, 'm, R, H, T> {
         Ok(earliest([resize, report]))
     }
 
+    /// Resets the device, and returns its pages to the allocator if the reset took effect.
     fn stop(&mut self) -> Result<(), DeviceError> {
         self.running = false;
         self.transport.set_status(DeviceStatus::empty());

@@ -39,38 +39,43 @@ pub(super) enum Decision {
 #[derive(Clone, Copy)]
 struct ReuseCheck {
     until: Duration,
+    /// The pass was wasted if [`Signals::reused`] reaches this value before `until`.
     wasted_at: u64,
 }
 
 pub(super) struct Pacer {
     pacing: Pacing,
+    /// How long the allocator must be quiet before a pass covers everything.
     quiet: Duration,
     /// When `quiet` was last adjusted.
     adjusted_at: Duration,
     /// When reportable blocks started waiting for a pass.
     requested_at: Option<Duration>,
-    /// The allocator's activity counter, and when it was first seen at that value.
-    activity: (u64, Duration),
+    /// The allocator's activity counter, as last seen.
+    activity: u64,
+    /// When the counter was first seen at that value.
+    active_at: Duration,
     reuse_check: Option<ReuseCheck>,
 }
 
 impl Pacer {
     pub fn new(pacing: Pacing) -> Self {
-        let never = Duration::ZERO;
         Self {
             pacing,
             quiet: MIN_QUIET,
-            adjusted_at: never,
+            adjusted_at: Duration::ZERO,
             requested_at: None,
-            activity: (u64::MAX, never),
+            activity: u64::MAX,
+            active_at: Duration::ZERO,
             reuse_check: None,
         }
     }
 
     pub fn decide(&mut self, now: Duration, signals: Signals) -> Decision {
         self.adjust_quiet_period(now, signals);
-        if self.activity.0 != signals.activity {
-            self.activity = (signals.activity, now);
+        if self.activity != signals.activity {
+            self.activity = signals.activity;
+            self.active_at = now;
         }
         let check_ends = self.reuse_check.map(|reuse_check| reuse_check.until);
         let Some(since) = self.requested_at else {
@@ -83,7 +88,7 @@ impl Pacer {
 
         // Blocks that return from the device without being marked as reported do not count as
         // activity. The minimum delay keeps them from starting back-to-back passes.
-        let quiet_at = (self.activity.1 + self.quiet).max(since + MIN_QUIET);
+        let quiet_at = (self.active_at + self.quiet).max(since + MIN_QUIET);
         let (due, scope) = match self.pacing {
             Pacing::Linux => (since + LINUX_DELAY, Scope::Sixteenth),
             Pacing::Adaptive if now >= quiet_at || quiet_at <= since + SURPLUS_PERIOD => {
@@ -102,7 +107,8 @@ impl Pacer {
         if signals.can_report { Decision::Start(scope) } else { Decision::Wait(check_ends) }
     }
 
-    /// `reused` is the value of [`Signals::reused`] when the pass began.
+    /// Starts to check whether a pass of `pages` was wasted. `reused` is the value of
+    /// [`Signals::reused`] when the pass began.
     pub fn pass_ended(&mut self, now: Duration, pages: u64, reused: u64) {
         if self.pacing == Pacing::Adaptive && pages > 0 {
             self.reuse_check = Some(ReuseCheck {
@@ -112,13 +118,10 @@ impl Pacer {
         }
     }
 
+    /// Doubles the quiet period after a wasted pass, and halves it after a useful one.
     fn adjust_quiet_period(&mut self, now: Duration, signals: Signals) {
-        let (is_wasted, is_over) = match self.reuse_check {
-            Some(reuse_check) => {
-                (signals.reused >= reuse_check.wasted_at, now >= reuse_check.until)
-            }
-            None => (false, false),
-        };
+        let is_wasted = self.reuse_check.is_some_and(|check| signals.reused >= check.wasted_at);
+        let is_over = self.reuse_check.is_some_and(|check| now >= check.until);
         let backoff_expired =
             self.requested_at.is_none() && now >= self.adjusted_at + BACKOFF_RESET;
         self.quiet = if is_wasted {

@@ -15,7 +15,14 @@ use crate::PAGE_SIZE;
 pub(super) struct RequestQueue<H: Hal, const SIZE: usize> {
     queue: VirtQueue<H, SIZE>,
     index: u16,
-    in_flight: Option<(u16, Option<Duration>)>,
+    in_flight: Option<InFlight>,
+}
+
+#[derive(Clone, Copy)]
+struct InFlight {
+    /// What the used ring will identify the request by.
+    token: u16,
+    deadline: Option<Duration>,
 }
 
 impl<H: Hal, const SIZE: usize> RequestQueue<H, SIZE> {
@@ -28,13 +35,15 @@ impl<H: Hal, const SIZE: usize> RequestQueue<H, SIZE> {
     }
 
     pub fn deadline(&self) -> Option<Duration> {
-        self.in_flight?.1
+        self.in_flight?.deadline
     }
 
+    /// Adds a request to the queue, and notifies the device unless it has suppressed that.
+    ///
     /// # Safety
     ///
-    /// The buffers must stay valid and untouched until [`Self::pop_used`] takes them back or the device
-    /// has been reset.
+    /// The buffers must stay valid and untouched until [`Self::pop_used`] takes them back or the
+    /// device has been reset.
     pub unsafe fn send<'a>(
         &mut self,
         transport: &mut impl Transport,
@@ -43,7 +52,8 @@ impl<H: Hal, const SIZE: usize> RequestQueue<H, SIZE> {
         deadline: Option<Duration>,
     ) -> Result<(), DeviceError> {
         // SAFETY: the caller keeps the buffers valid for as long as the device has them.
-        self.in_flight = Some((unsafe { self.queue.add(inputs, outputs) }?, deadline));
+        let token = unsafe { self.queue.add(inputs, outputs) }?;
+        self.in_flight = Some(InFlight { token, deadline });
         // The device must see the new request before we read its notification suppression flag.
         fence(Ordering::SeqCst);
         if self.queue.should_notify() {
@@ -56,9 +66,11 @@ impl<H: Hal, const SIZE: usize> RequestQueue<H, SIZE> {
     /// deadline still counts if it is there when this is called.
     pub fn is_completed(&self, now: Duration) -> Result<bool, DeviceError> {
         match (self.queue.peek_used(), self.in_flight) {
-            (Some(used), Some((token, _))) if used == token => Ok(true),
+            (Some(used), Some(request)) if used == request.token => Ok(true),
             (Some(_), _) => Err(DeviceError::WrongAnswer),
-            (None, Some((_, Some(deadline)))) if now >= deadline => Err(DeviceError::NoAnswer),
+            (None, _) if self.deadline().is_some_and(|deadline| now >= deadline) => {
+                Err(DeviceError::NoAnswer)
+            }
             (None, _) => Ok(false),
         }
     }
@@ -73,7 +85,7 @@ impl<H: Hal, const SIZE: usize> RequestQueue<H, SIZE> {
         inputs: &'a [&'a [u8]],
         outputs: &'a mut [&'a mut [u8]],
     ) -> Result<(), DeviceError> {
-        let (token, _) = self.in_flight.take().ok_or(DeviceError::WrongAnswer)?;
+        let token = self.in_flight.take().ok_or(DeviceError::WrongAnswer)?.token;
         // SAFETY: the caller passes the buffers that this token was issued for.
         unsafe { self.queue.pop_used(token, inputs, outputs) }?;
         Ok(())
@@ -107,16 +119,22 @@ impl<H: Hal> MessageQueue<H> {
         assert!(!self.queue.is_busy(), "the device still has the page");
         // SAFETY: the page is ours and initialised, and the device does not have it.
         let page = unsafe { self.page.start.as_mut() };
-        let slots = page.as_chunks_mut::<N>().0.iter_mut();
-        self.len = N * slots.zip(records).map(|(slot, record)| *slot = record).count();
-        // SAFETY: the page is written only when nothing is in flight, and outlives the device's use.
+        let mut len = 0;
+        for (slot, record) in page.as_chunks_mut::<N>().0.iter_mut().zip(records) {
+            *slot = record;
+            len += N;
+        }
+        self.len = len;
+        // SAFETY: the page is written only when nothing is in flight, and outlives the device's
+        // use.
         unsafe { self.queue.send(transport, &[&page[..self.len]], &mut [], deadline) }
     }
 
     /// Pops the previous message if it has completed, and returns whether another can be sent.
     pub fn is_free(&mut self, now: Duration) -> Result<bool, DeviceError> {
         if self.queue.is_completed(now)? {
-            // SAFETY: the page is ours and initialised, and `len` has not changed since it was sent.
+            // SAFETY: the page is ours and initialised, and `len` has not changed since it was
+            // sent.
             unsafe { self.queue.pop_used(&[&self.page.start.as_ref()[..self.len]], &mut []) }?;
         }
         Ok(!self.queue.is_busy())

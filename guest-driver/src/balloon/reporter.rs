@@ -12,6 +12,7 @@ use super::pacing::{Decision, Pacer, Pacing};
 use super::queue::RequestQueue;
 use crate::allocator::isolate::{BATCH, Batch, Pass};
 
+/// A reporting pass that is in progress.
 struct Running {
     pass: Pass,
     pages: u64,
@@ -22,6 +23,7 @@ pub(super) struct Reporter<H: Hal> {
     queue: RequestQueue<H, BATCH>,
     pacer: Pacer,
     running: Option<Running>,
+    /// The blocks of the report in flight.
     batch: Option<Batch>,
 }
 
@@ -35,7 +37,8 @@ impl<H: Hal> Reporter<H> {
         Ok(Self { queue, pacer: Pacer::new(pacing), running: None, batch: None })
     }
 
-    /// Adds the pages that the device has acknowledged to `reported`.
+    /// Takes a completed report off the used ring, or sends the next one. Adds the pages that the
+    /// device has acknowledged to `reported`, and returns when to poll again.
     pub fn poll<R: RawMutex>(
         &mut self,
         guest: &Guest<'_, '_, R>,

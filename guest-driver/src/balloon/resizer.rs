@@ -27,9 +27,11 @@ enum Direction {
     DeflateOnOom,
 }
 
+/// A batch on its way into or out of the balloon. It may take several requests.
 struct Transfer {
     direction: Direction,
     batch: Batch,
+    /// How many of the batch's frames have been sent. The last request may take this past the end.
     sent: u32,
 }
 
@@ -40,6 +42,7 @@ pub(super) struct Resizer<H: Hal> {
     target: u32,
     actual: u32,
     oom_order: Option<Order>,
+    /// The balloon does not inflate before this time.
     inflate_after: Duration,
 }
 
@@ -66,7 +69,8 @@ impl<H: Hal> Resizer<H> {
         Ok(())
     }
 
-    /// `oom_order` is the order of an allocation that is waiting for the balloon.
+    /// Takes the balloon one request closer to its target, and returns when to poll again.
+    /// `oom_order` is the order of an allocation that is waiting for the balloon to deflate.
     pub fn poll<R: RawMutex>(
         &mut self,
         guest: &Guest<'_, '_, R>,
@@ -122,6 +126,7 @@ impl<H: Hal> Resizer<H> {
         Ok(Some(now))
     }
 
+    /// Chooses the next batch to inflate or deflate, if there is one.
     fn begin<R: RawMutex>(&mut self, guest: &Guest<'_, '_, R>, now: Duration) -> Option<Transfer> {
         let excess = self.actual.saturating_sub(self.target);
         let (direction, batch) = if let Some(order) = self.oom_order.take() {

@@ -35,9 +35,10 @@ pub(super) struct Session<H: Hal> {
 }
 
 impl<H: Hal> Session<H> {
-    /// The device must just have been reset.
+    /// Negotiates features and sets up the virtqueues. The device must just have been reset.
     pub fn open(transport: &mut impl Transport, config: &Config) -> Result<Self, DeviceError> {
-        // `begin_init` sets two of these bits in one write, which Firecracker ignores.
+        // virtio-drivers' `begin_init` is not used, because it sets two status bits in one write,
+        // and Firecracker ignores such a write.
         let driver = DeviceStatus::ACKNOWLEDGE | DeviceStatus::DRIVER;
         transport.set_status(DeviceStatus::ACKNOWLEDGE);
         transport.set_status(driver);

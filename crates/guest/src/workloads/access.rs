@@ -49,7 +49,8 @@ pub(super) fn zipf<P: Platform>(
     run(arena, spec, "zipf", [picks])
 }
 
-/// Each phase is an endless sequence of page numbers to access.
+/// Fills the arena, runs the phases, and checks every page. Each phase is an endless sequence of
+/// page numbers to access.
 fn run<P: Platform>(
     arena: &mut Arena<'_, '_, '_, P>,
     spec: &Spec,

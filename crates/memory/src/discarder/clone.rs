@@ -1,4 +1,5 @@
-//! What a snapshot and its clones need of the discarder.
+//! Saving and restoring the balloon's pages, and discarding memory that a clone maps from its
+//! snapshot.
 
 use std::time::Instant;
 
@@ -9,52 +10,59 @@ use crate::pages::{BLOCK_PAGES, Block, Run};
 use crate::{Backing, BalloonedPages};
 
 impl Discarder {
-    /// Sets whether the driver expects the pages that it gives up to read as zeros, as with a poison value of 0.
+    /// Sets whether the driver expects the pages that it gives up to read as zeros, as with a
+    /// poison value of 0.
     pub fn expect_zeros(&mut self, expects_zeros: bool) {
         self.expects_zeros = expects_zeros;
     }
 
-    /// Whether the guest tells the device before it reuses a ballooned page, so that those need not be saved.
+    /// Whether the driver negotiated `MUST_TELL_HOST`. Such a guest does not use ballooned pages,
+    /// so a snapshot can leave their contents out.
     pub fn is_balloon_unused(&self) -> bool {
         self.timing == Timing::UntilDeflated
     }
 
-    /// The ledger, for a snapshot.
+    /// The pages that are in the balloon, in the form that a snapshot stores.
     pub fn ballooned_pages(&mut self) -> BalloonedPages {
         let blocks = (0..).zip((0..self.ram.blocks()).map(Block));
-        let held = blocks.filter_map(|(number, block)| Some((number, self.ledger.bitmap(block)?)));
-        BalloonedPages(held.collect())
+        let ballooned =
+            blocks.filter_map(|(number, block)| Some((number, self.ledger.bitmap(block)?)));
+        BalloonedPages(ballooned.collect())
     }
 
-    /// Fills the ledger of a clone. Any page that is not RAM is ignored.
+    /// Puts a snapshot's ballooned pages in a clone's balloon. Any page that is not RAM is ignored.
     pub fn restore_ballooned(&mut self, pages: &BalloonedPages, now: Instant) {
-        let due = self.advance(now) + GRACE_PERIOD;
+        let due = self.advance_clock(now) + GRACE_PERIOD;
         for &(block, words) in &pages.0 {
             let set = (0..BLOCK_PAGES).filter(|page| words[page / 64] & 1 << (page % 64) != 0);
             let frames = set
                 .filter_map(|page| u32::try_from(Block(block as usize).first_page() + page).ok());
             for page in frames.filter_map(|frame| self.ram.page(frame)) {
                 self.ledger.insert(page);
-                self.ledger.settle_at(page.block(), due);
+                self.ledger.defer(page.block(), due);
             }
         }
     }
 
-    /// Makes anonymous what it can of the runs that are about to be discarded. Returns those that may still be.
+    /// Prepares runs for a discard, by replacing the parts that are mapped from a snapshot with
+    /// anonymous memory where possible. Returns the runs that are safe to discard.
     pub(super) fn detach_from_snapshot(&self, runs: Vec<Run>) -> Vec<Run> {
         if !runs.iter().any(|&run| self.ram.is_from_file(run)) {
             return runs;
         }
         let parts = runs.into_iter().flat_map(Run::by_block).filter(|&(block, run)| {
             let is_whole = run == self.ram.block_run(block);
-            if !self.ram.is_from_file(run) || !is_whole && !self.expects_zeros {
+            // Replacing less than a block costs VMAs, so it is done only for a driver that needs
+            // zeros. For any other, `MADV_DONTNEED` frees the private copies.
+            if !self.ram.is_from_file(run) || (!is_whole && !self.expects_zeros) {
                 return true;
             }
             let is_huge = is_whole
                 && self.ram.options().backing == Backing::Thp
                 && !self.no_huge_pages.covers(block);
             let hint = if is_huge { Hint::HugePages } else { Hint::NoHugePages };
-            // Otherwise the guest's own zeros must stay, or the snapshot's bytes would come back.
+            // If the run stays on the file, a discard would bring the snapshot's bytes back. A
+            // driver that expects zeros must then keep the pages that it has zeroed.
             self.ram.make_anonymous(block, run, hint) || !self.expects_zeros
         });
         parts.map(|(_, run)| run).collect()

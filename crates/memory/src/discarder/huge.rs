@@ -11,15 +11,17 @@ use crate::pages::{BLOCK_PAGES, Block, Run};
 use crate::{BLOCK_SIZE, Backing, GuestRam, Method, Options, Page};
 
 impl Discarder {
+    /// Forbids huge pages in a block, or allows them again. The block's section is marked
+    /// `MADV_NOHUGEPAGE` for as long as any of its blocks forbids them.
     pub(super) fn forbid_huge_pages(&mut self, block: Block, forbids_huge_pages: bool) {
-        if !self.ram.kind(block).uses_thp()
-            || std::mem::replace(
-                &mut self.ledger.entry(block).forbids_huge_pages,
-                forbids_huge_pages,
-            ) == forbids_huge_pages
-        {
+        if !self.ram.kind(block).uses_thp() {
             return;
         }
+        let entry = self.ledger.entry(block);
+        if entry.forbids_huge_pages == forbids_huge_pages {
+            return;
+        }
+        entry.forbids_huge_pages = forbids_huge_pages;
         // While huge pages are forbidden, every block of the section faults in as small pages.
         let section = self.no_huge_pages.set(&self.ram, block, forbids_huge_pages);
         for block in section.map(Block) {
@@ -39,11 +41,11 @@ impl Discarder {
         }
     }
 
-    /// Allows huge pages again in a block that holds nothing and has no page in the balloon.
+    /// Allows huge pages again in a block that has no page in memory, in swap or in the balloon.
     pub(super) fn allow_huge_pages_if_empty(&mut self, block: Block) {
         let entry = *self.ledger.entry(block);
         if entry.forbids_huge_pages
-            && entry.held == 0
+            && entry.ballooned == 0
             && self.ram.is_unpopulated(self.ram.block_run(block))
         {
             self.forbid_huge_pages(block, false);
@@ -57,8 +59,8 @@ impl Discarder {
         }
         for block in self.no_huge_pages.blocks().filter(|&block| self.ram.has_block(block)) {
             let entry = self.ledger.entry(block);
-            if entry.held == 0 && (entry.split || entry.forbids_huge_pages) {
-                self.ledger.settle_at(block, self.clock + GRACE_PERIOD);
+            if entry.ballooned == 0 && (entry.split || entry.forbids_huge_pages) {
+                self.ledger.defer(block, self.clock + GRACE_PERIOD);
             }
         }
     }
@@ -86,7 +88,7 @@ impl Discarder {
     /// A kernel without `CONFIG_PT_RECLAIM` keeps the empty page table, so the block would fault in
     /// as 4 KiB pages from then on. `MADV_COLLAPSE` replaces the table, but needs at least one
     /// resident page.
-    pub(super) fn restore_discarded(&mut self, block: Block) {
+    pub(super) fn reset_page_table(&mut self, block: Block) {
         let is_covered = self.no_huge_pages.covers(block);
         let was_split = std::mem::replace(&mut self.ledger.entry(block).split, is_covered);
         if was_split && !is_covered && !kernel_frees_page_tables() {
@@ -97,32 +99,34 @@ impl Discarder {
         }
     }
 
-    /// Gives a block with no page in the balloon its huge page back, if that fills in nothing which the guest
-    /// has given up. So a block that was discarded in part must be entirely resident again. Any other is left
-    /// to khugepaged if it is mostly empty, or if the host is short of memory.
-    pub(super) fn restore_in_use(&mut self, block: Block) {
+    /// Collapses a split block that has no page in the balloon, provided that this does not
+    /// repopulate memory which the guest has given up. So a block that was partly discarded must be
+    /// fully resident again first. A block that was split for another reason must be half resident.
+    /// Nothing is collapsed while the host is short of memory.
+    pub(super) fn collapse_if_refilled(&mut self, block: Block) {
         let entry = *self.ledger.entry(block);
         let run = self.ram.block_run(block);
         if !entry.split && !entry.forbids_huge_pages {
             return;
         }
-        let presence = self.ram.presence(block);
-        match presence.count(run) {
+        let mincore = self.ram.mincore_block(block);
+        match mincore.count(run) {
             0 => return self.allow_huge_pages_if_empty(block),
             all if all == run.pages().len() => self.forbid_huge_pages(block, false),
             _ if entry.forbids_huge_pages => return,
             _ => {}
         }
-        if presence.is_dense(run) && self.lazy.host_has_spare_memory(self.clock) {
+        if mincore.is_dense(run) && self.lazy.host_has_spare_memory(self.clock) {
             self.ledger.entry(block).split = !self.collapse(block);
         }
     }
 
-    /// Returns whether the block is now a huge page.
+    /// Calls `MADV_COLLAPSE` on a block, and returns whether it has a huge page afterwards.
     fn collapse(&self, block: Block) -> bool {
         let run = self.ram.block_run(block);
         let is_covered = self.no_huge_pages.covers(block);
-        // The advice on a section prevents a collapse, but does not split a huge page that is there.
+        // `MADV_NOHUGEPAGE` on the block's section prevents a collapse, so it is lifted for the
+        // call. Putting it back does not split the new huge page.
         if is_covered {
             let _ = self.ram.hint(run, Hint::HugePages);
         }
@@ -133,16 +137,18 @@ impl Discarder {
         is_huge
     }
 
-    /// Notes that a block may have been split, and schedules a collapse for the end of its grace period.
+    /// Notes that a block may have been split, and schedules a collapse for the end of its grace
+    /// period.
     pub(super) fn schedule_collapse(&mut self, block: Block) {
         if self.ram.kind(block).uses_thp() {
             self.ledger.entry(block).split = true;
-            self.ledger.settle_at(block, self.clock + GRACE_PERIOD);
+            self.ledger.defer(block, self.clock + GRACE_PERIOD);
         }
     }
 }
 
-/// Probes for `CONFIG_PT_RECLAIM`: maps a small page, discards the whole block, and faults it in again.
+/// Probes for `CONFIG_PT_RECLAIM`: maps a small page, discards the whole block, and faults it in
+/// again.
 fn kernel_frees_page_tables() -> bool {
     static RESULT: LazyLock<bool> = LazyLock::new(|| {
         let options = Options { size: BLOCK_SIZE, backing: Backing::Small, ..Options::default() };
@@ -152,7 +158,7 @@ fn kernel_frees_page_tables() -> bool {
             let _ = ram.hint(first, Hint::Populate).and(ram.hint(run, Hint::HugePages));
             RangeDiscarder::new().discard_ranges(&ram, &[run], Method::DontNeed, |_, _| {});
             ram.hint(first, Hint::Populate).is_ok()
-                && ram.presence(Block(0)).count(run) == BLOCK_PAGES
+                && ram.mincore_block(Block(0)).count(run) == BLOCK_PAGES
         })
     });
     *RESULT

@@ -1,4 +1,9 @@
 //! Decides when and how memory that the guest gives up goes back to the host.
+//!
+//! `report` handles free page reports, and `balloon` handles inflation and deflation. Both collect
+//! runs in a [`Batch`], which `ranges` turns into system calls. `huge` splits and collapses huge
+//! pages around those discards, `clone` has what snapshots need, and `swap` pages the guest out and
+//! in. Work that can wait is done by [`Discarder::run_due_work`].
 
 mod balloon;
 mod clone;
@@ -25,7 +30,7 @@ use crate::pages::{Block, Run, bytes, merge};
 use crate::refill::RefillTimer;
 use crate::{Discards, Error, GuestRam, Method, Paging, Skip, Source};
 
-/// The most blocks to process before the device serves its queues again.
+/// The most blocks of deferred work to process before the device serves its queues again.
 const BLOCKS_PER_TURN: usize = 8;
 
 /// Each discard interrupts the guest's vCPUs, which costs more than freeing a block does. So while
@@ -36,6 +41,7 @@ const BLOCKS_PER_DISCARD: usize = 32;
 pub struct Discarder {
     ram: Arc<GuestRam>,
     totals: Arc<Mutex<Discards>>,
+    /// The moment from which [`Millis`] are counted.
     epoch: Instant,
     /// The latest time that a caller has passed in.
     clock: Millis,
@@ -44,13 +50,14 @@ pub struct Discarder {
     timing: Timing,
     /// The driver expects a page that it has given up to read as zeros.
     expects_zeros: bool,
-    /// Blocks whose last page has just entered the balloon.
-    completed: Vec<Block>,
+    /// The blocks that have just become fully ballooned, and are waiting to be discarded together.
+    full_blocks: Vec<Block>,
     no_huge_pages: NoHugePageRanges,
     refill: RefillTimer,
     lazy: LazyBlocks,
     paging: Arc<Paging>,
     pager: Pager,
+    /// A failed discard has been logged. Later ones are only counted.
     has_warned: bool,
     _fault_around: Option<FaultAround>,
 }
@@ -82,7 +89,7 @@ impl Discarder {
             ledger,
             timing: Timing::AtOnce,
             expects_zeros: false,
-            completed: Vec::new(),
+            full_blocks: Vec::new(),
             no_huge_pages: NoHugePageRanges::new(ram.blocks()),
             refill: RefillTimer::default(),
             lazy: LazyBlocks::new(ram.blocks()),
@@ -99,7 +106,8 @@ impl Discarder {
         &self.ram
     }
 
-    /// The running totals. The lock is never held across a system call.
+    /// The counters of reported, discarded and skipped memory. The lock is never held across a
+    /// system call.
     pub fn totals(&self) -> &Arc<Mutex<Discards>> {
         &self.totals
     }
@@ -112,14 +120,15 @@ impl Discarder {
     /// Makes the next [`Self::run_due_work`] reclaim all lazily freed memory, if the host can do so
     /// without swapping out live pages.
     pub fn drop_lazy(&mut self, now: Instant) {
-        let now = self.advance(now);
+        let now = self.advance_clock(now);
         self.lazy.expire_all(now);
     }
 
     /// Whether [`Self::run_due_work`] should be called even though more requests are waiting.
     pub fn has_backlog(&mut self, now: Instant) -> bool {
-        let now = self.advance(now);
-        self.completed.len() >= BLOCKS_PER_DISCARD || self.next_due().is_some_and(|due| due <= now)
+        let now = self.advance_clock(now);
+        self.full_blocks.len() >= BLOCKS_PER_DISCARD
+            || self.next_due().is_some_and(|due| due <= now)
     }
 
     fn next_due(&self) -> Option<Millis> {
@@ -136,35 +145,35 @@ impl Discarder {
 
     /// Does a bounded amount of the work that has come due, and returns when there will be more.
     pub fn run_due_work(&mut self, now: Instant) -> Option<Instant> {
-        let instant = now;
-        let now = self.advance(now);
-        self.discard_completed();
+        let clock = self.advance_clock(now);
+        self.discard_full_blocks();
         self.check_for_refills();
         for _ in 0..BLOCKS_PER_TURN {
-            let Some(block) = self.ledger.pop_due(now) else { break };
-            self.settle(block);
+            let Some(block) = self.ledger.pop_due(clock) else { break };
+            self.run_deferred(block);
         }
-        for block in self.lazy.drop_due(&self.ram, now) {
+        for block in self.lazy.drop_due(&self.ram, clock) {
             // Reclaim may split a lazily freed huge page that the guest has written to since.
             self.schedule_collapse(block);
         }
-        self.run_pager(instant);
+        self.run_pager(now);
         Some(self.epoch + Duration::from_millis(self.next_due()?))
     }
 
-    fn advance(&mut self, now: Instant) -> Millis {
+    /// Moves the clock forward to `now`, but never back, and returns its new value.
+    fn advance_clock(&mut self, now: Instant) -> Millis {
         let now = now.duration_since(self.epoch).as_millis().try_into().unwrap_or(Millis::MAX);
         self.clock = self.clock.max(now);
         self.clock
     }
 
-    fn skip(&self, reason: Skip, bytes: u64) {
+    fn count_skipped(&self, reason: Skip, bytes: u64) {
         if bytes > 0 {
             self.totals.lock().add_skipped(reason, bytes);
         }
     }
 
-    /// Discards a batch, each part by the method of its region.
+    /// Discards a batch with one group of system calls for each method, and counts the outcome.
     fn discard(&mut self, batch: Batch, source: Source) {
         for (&method, (mut runs, resident)) in Method::VARIANTS.iter().zip(batch.0) {
             if runs.is_empty() {
@@ -175,8 +184,9 @@ impl Discarder {
             let mut failed_pages = 0;
             let runs = self.detach_from_snapshot(runs);
             self.range_discarder.discard_ranges(&self.ram, &runs, method, |run, error| {
-                let resident = run.by_block().map(|(block, part)| self.ram.presence(block).count(part));
-                failed_pages += resident.sum::<usize>();
+                for (block, part) in run.by_block() {
+                    failed_pages += self.ram.mincore_block(block).count(part);
+                }
                 if !std::mem::replace(&mut self.has_warned, true) {
                     tracing::warn!(
                         "cannot give guest memory back: {error}; further failures are only counted, in \
@@ -186,7 +196,7 @@ impl Discarder {
             });
             let freed = bytes(resident.saturating_sub(failed_pages));
             self.totals.lock().add_discarded(source, method, freed, started.elapsed());
-            self.skip(Skip::Failed, bytes(failed_pages));
+            self.count_skipped(Skip::Failed, bytes(failed_pages));
         }
     }
 }

@@ -13,8 +13,8 @@ use crate::{GuestRam, Method};
 
 /// Makes the system calls that discard guest RAM, in batches where the kernel allows that.
 pub(super) struct RangeDiscarder {
-    /// A pidfd for this process. It is dropped once `process_madvise` has refused to discard, as it does
-    /// before Linux 6.13.
+    /// A pidfd for this process. It is dropped once `process_madvise` has refused to discard, as it
+    /// does before Linux 6.13.
     process: Option<OwnedFd>,
 }
 
@@ -51,9 +51,10 @@ impl RangeDiscarder {
         }
     }
 
+    /// Discards one run with `madvise`.
     fn single(ram: &GuestRam, run: Run, advice: i32) -> io::Result<()> {
         match ram.madvise(run, advice) {
-            // `EINVAL` means that part of the range is mlocked.
+            // `EINVAL` means that part of the range is mlocked, which needs advice of its own.
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
                 ram.madvise(run, libc::MADV_DONTNEED_LOCKED)
             }
@@ -84,9 +85,13 @@ impl RangeDiscarder {
             }
             return 0;
         };
-        let done = |range: &&libc::iovec| {
-            advised.checked_sub(range.iov_len).map(|left| advised = left).is_some()
-        };
-        ranges.iter().take_while(done).count()
+        // The call returns a number of bytes, and may have stopped before the last range.
+        let mut done = 0;
+        for range in &ranges {
+            let Some(left) = advised.checked_sub(range.iov_len) else { break };
+            advised = left;
+            done += 1;
+        }
+        done
     }
 }

@@ -1,5 +1,5 @@
-//! Paging guest RAM out, and fetching it back by the block. Neither changes what the guest reads, and a failure
-//! only leaves a page where it was, so errors are ignored.
+//! Paging guest RAM out, and fetching it back by the block. Neither changes what the guest reads,
+//! and a failure only leaves a page where it was, so errors are ignored.
 
 use std::time::{Duration, Instant};
 
@@ -12,35 +12,40 @@ use crate::refaults::RefaultWatch;
 use crate::region::Kind;
 use crate::{Direction, host};
 
-/// How long to work before the device serves its queues again. A block that has been started is finished.
-const TURN: Duration = Duration::from_millis(10);
+/// How long the pager works before the device serves its queues again. It always finishes the block
+/// that it has started.
+const TIME_SLICE: Duration = Duration::from_millis(10);
 /// A wake that the fetch limit has cut short goes on if the limit is raised within this time.
 const WAKE_TIME: Millis = 15_000;
-/// After a burst, the next is not looked for until a millisecond has passed for this many blocks. That bounds the
-/// share of a CPU that a large guest can spend on surveys.
+/// After a fetch, the refault watch pauses for a millisecond for every this many blocks of RAM.
+/// That bounds the share of a CPU that scanning a large guest can take.
 const BLOCKS_PER_MILLISECOND: usize = 16;
 
+/// The state of paging, which advances one block at a time.
 #[derive(Default)]
 pub(super) struct Pager {
     task: Option<Task>,
     watch: RefaultWatch,
-    /// The guest was paged out on request and has not been fetched whole, so it is watched even with no limit set.
+    /// The guest was paged out on request, and no wake has fetched all of it since. Its refaults
+    /// then cause fetches even if no [`FetchLimit`](crate::FetchLimit) asks for that.
     is_paged_out: bool,
-    /// The block at which the last page-out stopped. The next starts there, so that it reaches what has come back
-    /// from swap only after everything else.
+    /// The clock hand: the block at which the next page-out starts. Each page-out continues where
+    /// the last one stopped, so memory that the guest has faulted back in is reached last.
     hand: usize,
+    /// Until this time, a new fetch limit resumes an incomplete wake.
     waking_until: Millis,
 }
 
 enum Task {
-    /// Pages out up to so many bytes, from up to so many blocks.
+    /// Pages out until `bytes` have left memory, or `blocks` more blocks have been visited.
     PageOut { bytes: u64, blocks: usize },
-    /// Fetches every block from `next` on, up to so many bytes.
+    /// Fetches every block from `next` on, until `bytes` have been fetched.
     Wake { bytes: u64, next: usize },
-    /// Finds the blocks that are in swap, and how many pages of each are resident.
-    Survey { next: usize, found: Vec<(usize, Block)>, credit: u64 },
-    /// Fetches those blocks, from the last, until the credit is spent.
-    FetchAround { blocks: Vec<(usize, Block)>, credit: u64 },
+    /// Follows a burst of refaults. It lists the blocks from `next` on that have pages in swap,
+    /// each with its number of resident pages, and then becomes a `FetchAround`.
+    Scan { next: usize, found: Vec<(usize, Block)>, budget: u64 },
+    /// Fetches `blocks`, starting with the last, until `budget` bytes have been fetched.
+    FetchAround { blocks: Vec<(usize, Block)>, budget: u64 },
 }
 
 impl Pager {
@@ -50,9 +55,10 @@ impl Pager {
 }
 
 impl Discarder {
-    /// Takes up a new request or limit from [`Self::paging`]. [`Self::run_due_work`] does the work.
+    /// Reads a new request or limit from [`Self::paging`], and sets up the task for it.
+    /// [`Self::run_due_work`] carries the task out.
     pub fn update_paging(&mut self, now: Instant) {
-        let clock = self.advance(now);
+        let clock = self.advance_clock(now);
         let mut shared = self.paging.0.lock();
         let request = shared.request.take();
         shared.is_serving |= request.is_some();
@@ -76,10 +82,12 @@ impl Discarder {
         }
     }
 
+    /// Whether a burst of refaults should start a fetch.
     fn fetches_on_refault(&self, now: Instant) -> bool {
         self.paging.limit(now).map_or(self.pager.is_paged_out, |limit| limit.on_refault)
     }
 
+    /// Checks for refaults if that is due, and works on the current task for one time slice.
     pub(super) fn run_pager(&mut self, now: Instant) {
         if self.pager.task.is_none() && self.pager.next_due().is_some_and(|due| due <= self.clock) {
             self.watch_for_refaults(now);
@@ -89,7 +97,7 @@ impl Discarder {
         }
         let started = Instant::now();
         let has_spare_memory = host::has_spare_memory();
-        while started.elapsed() < TURN
+        while started.elapsed() < TIME_SLICE
             && let Some(task) = self.pager.task.take()
         {
             let limit = self.paging.limit(now).map_or(u64::MAX, |limit| limit.bytes);
@@ -98,16 +106,16 @@ impl Discarder {
     }
 
     fn watch_for_refaults(&mut self, now: Instant) {
-        let credit = self.pager.watch.poll(self.clock);
+        let budget = self.pager.watch.poll(self.clock);
         let is_allowed = self.fetches_on_refault(now);
-        if let Some(credit) = credit.filter(|_| is_allowed) {
-            self.pager.task = Some(Task::Survey { next: 0, found: Vec::new(), credit });
+        if let Some(budget) = budget.filter(|_| is_allowed) {
+            self.pager.task = Some(Task::Scan { next: 0, found: Vec::new(), budget });
         } else if !is_allowed && !self.pager.is_paged_out {
             self.pager.watch.stop();
         }
     }
 
-    /// Deals with one block, and returns what is left to do.
+    /// Does one block's worth of a task, and returns the task that is left.
     fn step(&mut self, task: Task, may_fetch: bool) -> Option<Task> {
         match task {
             // With no swap to go to, a page-out would only split huge pages.
@@ -132,24 +140,24 @@ impl Discarder {
                 let bytes = bytes.saturating_sub(self.fetch(block));
                 Some(Task::Wake { bytes, next: block.0 + 1 })
             }
-            Task::Survey { next, mut found, credit } if may_fetch => {
+            Task::Scan { next, mut found, budget } if may_fetch => {
                 let Some(block) = self.ram.block_from(next) else {
                     // The blocks that the guest has touched most are fetched first.
                     found.sort_unstable();
-                    return Some(Task::FetchAround { blocks: found, credit });
+                    return Some(Task::FetchAround { blocks: found, budget });
                 };
                 let pages = self.ram.page_map(self.ram.block_run(block));
                 let in_swap = pages.filter(|pages| pages.swapped_runs().next().is_some());
                 found.extend(in_swap.map(|pages| (pages.resident(), block)));
-                Some(Task::Survey { next: block.0 + 1, found, credit })
+                Some(Task::Scan { next: block.0 + 1, found, budget })
             }
-            Task::FetchAround { mut blocks, credit: credit @ 1.. }
+            Task::FetchAround { mut blocks, budget: budget @ 1.. }
                 if may_fetch && !blocks.is_empty() =>
             {
-                let credit = credit.saturating_sub(self.fetch(blocks.pop()?.1));
-                Some(Task::FetchAround { blocks, credit })
+                let budget = budget.saturating_sub(self.fetch(blocks.pop()?.1));
+                Some(Task::FetchAround { blocks, budget })
             }
-            Task::Survey { .. } | Task::FetchAround { .. } => {
+            Task::Scan { .. } | Task::FetchAround { .. } => {
                 let pause = self.ram.blocks() / BLOCKS_PER_MILLISECOND;
                 self.pager.watch.restart(self.clock + pause as Millis);
                 None
@@ -166,12 +174,14 @@ impl Discarder {
         self.pager.watch.restart(self.clock);
     }
 
-    /// Returns how much has left memory. The kernel refuses to page out a block that is locked.
+    /// Pages a block out, and returns how many bytes have left memory. The kernel refuses to page
+    /// out a block that is mlocked.
     fn page_out(&mut self, block: Block) -> u64 {
         let run = self.ram.block_run(block);
         let mapped = |this: &Self| this.ram.page_map(run).map_or(0, |pages| pages.resident());
         let before = mapped(self);
-        // Other clones use a snapshot's page cache too.
+        // Page out only a clone's private copies, because other clones share the snapshot's page
+        // cache.
         let runs = match self.ram.kind(block) {
             Kind::PrivateFile => {
                 self.ram.page_map(run).iter().flat_map(|pages| pages.private_runs()).collect()
@@ -184,30 +194,35 @@ impl Discarder {
         self.ledger.entry(block).split |= self.ram.kind(block).uses_thp();
         let moved = bytes(before.saturating_sub(mapped(self)));
         self.paging.0.lock().paged.out += moved;
-        // A cgroup's limit on swap stops the pages only after the kernel has split them.
+        // If nothing has moved, a cgroup's swap limit may have refused the pages. The kernel has
+        // split the huge page by then, so collapse it again.
         if moved == 0 && bytes(before) == run.bytes() {
             self.schedule_collapse(block);
         }
         moved
     }
 
-    /// A shared file's pages in swap have no entry in the page map, so they are found once they have been read.
-    /// Those that a disk has yet to deliver stay in the swap cache.
+    /// Maps the pages of a memfd block that `MADV_WILLNEED` has read from swap, and returns how
+    /// many bytes were not among the `mapped` pages before. Swapped shmem pages have no entry in
+    /// `pagemap`, so they can only be found with `mincore`, once they have been read. Pages whose
+    /// read from disk is still in flight stay in the swap cache.
     fn map_swap_cache(&mut self, block: Block, mapped: usize) -> u64 {
-        let presence = self.ram.presence(block);
-        for run in presence.resident_runs() {
+        let mincore = self.ram.mincore_block(block);
+        for run in mincore.resident_runs() {
             let _ = self.ram.hint(run, Hint::Populate);
         }
-        let fetched = bytes(presence.count(self.ram.block_run(block)).saturating_sub(mapped));
+        let fetched = bytes(mincore.count(self.ram.block_run(block)).saturating_sub(mapped));
         self.paging.add_fetched(fetched);
         fetched
     }
 
-    /// Maps all of a block that is in swap, and returns how much that was. Pages that the guest has given up stay
-    /// discarded, so only a block that has none gets a huge page.
+    /// Faults in the pages of a block that are in swap, and returns their size in bytes. Pages that
+    /// the guest has given up stay discarded, so the block gets a huge page only if it has no such
+    /// page.
     fn fetch(&mut self, block: Block) -> u64 {
         let run = self.ram.block_run(block);
-        // This starts all the reads at once. In a snapshot it would also read the holes.
+        // `MADV_WILLNEED` starts all the reads from swap at once. It is skipped on a snapshot's
+        // mapping, where it would also read the file's holes.
         if !self.ram.is_from_file(run) {
             let _ = self.ram.hint(run, Hint::WillNeed);
         }
@@ -221,10 +236,13 @@ impl Discarder {
         }
         let fetched = swapped.into_iter().map(Run::bytes).sum();
         self.paging.add_fetched(fetched);
-        if fetched + bytes(pages.resident()) == run.bytes() && self.ledger.entry(block).held == 0 {
+        if fetched + bytes(pages.resident()) == run.bytes()
+            && self.ledger.entry(block).ballooned == 0
+        {
             self.ledger.entry(block).split |= fetched > 0 && self.ram.kind(block).uses_thp();
-            self.restore_in_use(block);
-            // A collapse fails if the guest faults on the block at that moment, so it gets a second try.
+            self.collapse_if_refilled(block);
+            // A collapse fails if the guest faults on the block at that moment, so it gets a second
+            // try.
             if self.ledger.entry(block).split {
                 self.schedule_collapse(block);
             }

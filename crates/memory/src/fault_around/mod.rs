@@ -12,16 +12,18 @@ use rustix::event::{PollFd, PollFlags, poll};
 use self::userfault::Userfault;
 use self::window::Windows;
 use crate::GuestRam;
-use crate::ledger::HeldPages;
+use crate::ledger::BalloonBitmap;
 use crate::pages::{Page, Run};
 
-/// The handler's thread ends when this is dropped, and the kernel then handles faults again.
+/// A running fault-around thread. The thread ends when this is dropped, and the kernel then handles
+/// faults again.
 pub(crate) struct FaultAround {
+    /// The thread polls the other end of this pipe, and exits when this end is closed.
     _alive: PipeWriter,
 }
 
 impl FaultAround {
-    pub fn start(ram: Arc<GuestRam>, ballooned: Arc<HeldPages>) -> io::Result<Self> {
+    pub fn start(ram: Arc<GuestRam>, ballooned: Arc<BalloonBitmap>) -> io::Result<Self> {
         let faults = Userfault::new(&ram)?;
         let (hangup, alive) = io::pipe()?;
         let handler = move || handle(&ram, &ballooned, &faults, &hangup);
@@ -31,7 +33,7 @@ impl FaultAround {
 }
 
 /// The fault handler. It takes no locks, since the faulting thread may hold any of them.
-fn handle(ram: &GuestRam, ballooned: &HeldPages, faults: &Userfault, hangup: &PipeReader) {
+fn handle(ram: &GuestRam, ballooned: &BalloonBitmap, faults: &Userfault, hangup: &PipeReader) {
     let mut windows = Windows::new(ram.options().fault_around as usize);
     // A window stops at the end of its block, since the next block may have been reported free, and
     // at the first ballooned page.
@@ -42,10 +44,8 @@ fn handle(ram: &GuestRam, ballooned: &HeldPages, faults: &Userfault, hangup: &Pi
     };
     loop {
         while let Some(page) = faults.next_fault(ram) {
-            faults.fill(
-                ram,
-                Run { start: page.0, end: end_of(page, windows.fault(page.0, room(page))) },
-            );
+            let window = windows.fault(page.0, room(page));
+            faults.fill(ram, Run { start: page.0, end: end_of(page, window) });
             // Prefault the next window while the guest uses this one. Its first page stays
             // unmapped, so that a fault signals when the guest reaches it.
             if let Some((next, window)) = windows.ahead()

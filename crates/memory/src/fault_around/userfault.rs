@@ -61,7 +61,8 @@ impl Userfault {
         let mut range = range(ram, run);
         let src = self.zeros[..run.pages().len() * PAGE_BYTES].as_ptr() as u64;
         let mut copy = uffdio_copy { dst: range.start, src, len: range.len, mode: 0, copy: 0 };
-        // SAFETY: the requests take these types. The source is as long as the range, which is guest RAM.
+        // SAFETY: the requests take these types. The source is as long as the range, which is guest
+        // RAM.
         unsafe {
             if self.ioctl(UFFDIO_COPY, &mut copy).is_err() && copy.copy <= 0 {
                 // The faulting thread either finds its page present, or faults again.

@@ -9,6 +9,7 @@ const STREAMS: usize = 32;
 /// then at most an eighth of the stream.
 const LONG_STREAM: usize = 4096;
 
+/// A series of faults, each just past the window of the one before.
 #[derive(Clone, Copy)]
 struct Stream {
     first_page: usize,
@@ -16,9 +17,11 @@ struct Stream {
     window: usize,
 }
 
-/// The streams seen lately, the most recent first.
+/// Sizes each fault's window from the recent streams, as readahead does for a file.
 pub(super) struct Windows {
+    /// The streams, with the most recently used first.
     streams: [Stream; STREAMS],
+    /// The largest window, in pages.
     max: usize,
 }
 

@@ -13,7 +13,7 @@ fn lab_memfd_costs_what_is_touched_and_gives_it_back_to_the_host() {
     lab::inside(|| {
         let figures = || ["Shmem", "AnonPages"].map(|name| host::meminfo(name) / 1024);
         let [shared, private] = figures();
-        let mut raw = Raw::linux(options(256, Backing::Memfd, Advice::Auto));
+        let mut raw = RawDriver::linux(options(256, Backing::Memfd, Advice::Auto));
         raw.write(blocks(1..101), 1);
         let near = |mib: u64| {
             move |now: &[u64; 2]| now[0].abs_diff(shared + mib) < 4 && now[1] < private + 16
@@ -23,20 +23,20 @@ fn lab_memfd_costs_what_is_touched_and_gives_it_back_to_the_host() {
         raw.report(blocks(1..51));
         raw.send(INFLATE, blocks(51..101).step_by(2));
         eventually("50 MiB to be left", figures, near(50));
-        raw.settle();
+        raw.wait_for_deferred_discards();
         let totals = raw.machine.control.discards();
         assert_eq!(totals.discarded(Source::Report, Method::Remove), 100 * MIB);
         let ballooned = totals.discarded(Source::Balloon, Method::Remove);
         assert!(
             (50 * MIB..=50 * MIB + 2 * PAGE).contains(&ballooned),
-            "settling adds two pages: {ballooned}"
+            "waiting for deferred discards adds two pages: {ballooned}"
         );
     });
 }
 
 #[test]
 fn lab_hugetlb_and_fault_around() {
-    // Both take privileges that whoever runs the tests may not have.
+    // Both need privileges that whoever runs the tests may not have, so they share a lab host.
     lab::counted(
         |_| {},
         || {
@@ -50,7 +50,7 @@ fn hugetlb_returns_whole_pages_to_the_pool_and_a_guest_waits_for_an_empty_one() 
     refuses(&mut ebb("run --backing hugetlb"), 1, &["cannot supply 256 pages", "nr_hugepages"]);
     host::set_huge_pages(32);
     let spare = || host::meminfo("HugePages_Free") - host::meminfo("HugePages_Rsvd");
-    let mut raw = Raw::linux(options(64, Backing::Hugetlb, Advice::Auto));
+    let mut raw = RawDriver::linux(options(64, Backing::Hugetlb, Advice::Auto));
     raw.write(blocks(1..32), 1);
     assert_eq!(spare(), 0);
 
@@ -86,8 +86,10 @@ fn hugetlb_returns_whole_pages_to_the_pool_and_a_guest_waits_for_an_empty_one() 
 
 fn fault_around_follows_the_access_pattern_and_spares_what_was_given_back() {
     for backing in [Backing::Small, Backing::Memfd] {
-        let mut raw =
-            Raw::linux(Options { fault_around: 64, ..options(64, backing, Advice::DontNeed) });
+        let mut raw = RawDriver::linux(Options {
+            fault_around: 64,
+            ..options(64, backing, Advice::DontNeed)
+        });
         raw.write(BLOCK..BLOCK + 125, 1);
         assert_eq!(raw.present(blocks(1..2)), 4 + 8 + 16 + 32 + 64 + 64, "{backing}");
         raw.write(blocks(1..2), 1);
@@ -99,7 +101,7 @@ fn fault_around_follows_the_access_pattern_and_spares_what_was_given_back() {
         let first = 20 * BLOCK;
         raw.send(INFLATE, [first + 2]);
         raw.write([first], 1);
-        assert_eq!(raw.present(blocks(20..21)), 2, "the balloon has the third");
+        assert_eq!(raw.present(blocks(20..21)), 2, "the third page is in the balloon");
         raw.write([first + 11], 2);
         raw.write([first + 10], 3);
         assert_eq!(raw.read(first + 11), 2, "a page that exists is not filled");

@@ -26,7 +26,7 @@ fn discarder(mib: u64, now: Instant) -> (Arc<GuestRam>, Discarder) {
     (ram, discarder)
 }
 
-/// Does all that comes due until `end`.
+/// Runs the discarder's deferred work, advancing the clock as far as `end`.
 pub fn run_until(discarder: &mut Discarder, mut now: Instant, end: Instant) {
     while let Some(due) = discarder.run_due_work(now).filter(|&due| due <= end) {
         now = now.max(due);
@@ -35,7 +35,7 @@ pub fn run_until(discarder: &mut Discarder, mut now: Instant, end: Instant) {
 
 #[test]
 fn a_new_target_raises_a_config_interrupt_and_survives_a_reset() {
-    let mut raw = Raw::filled();
+    let mut raw = RawDriver::filled();
     let generation = raw.transport.read_config_generation();
     raw.machine.control.set_target(8 * MIB);
     assert!(raw.transport.ack_interrupt() == InterruptStatus::DEVICE_CONFIGURATION_INTERRUPT);
@@ -47,8 +47,8 @@ fn a_new_target_raises_a_config_interrupt_and_survives_a_reset() {
 }
 
 #[test]
-fn scattered_frames_leave_as_whole_blocks_and_come_back_as_huge_pages() {
-    despite_the_hosts_reclaim(|| {
+fn scattered_frames_are_discarded_as_whole_blocks_and_come_back_as_huge_pages() {
+    retry_if_huge_pages_are_lost(|| {
         let now = Instant::now();
         let (ram, mut discarder) = discarder(64, now);
         ram.write(blocks(0..32), 1);
@@ -57,21 +57,21 @@ fn scattered_frames_leave_as_whole_blocks_and_come_back_as_huge_pages() {
             discarder.run_due_work(now);
             assert!((8..24).all(|block| ram.present(blocks(block..block + 1)) % 512 == 0));
         }
-        assert_eq!((ram.present(blocks(8..24)), ram.kernel().mappings), (0, 1));
+        assert_eq!((ram.present(blocks(8..24)), ram.host_memory().mappings), (0, 1));
         discarder.deflate(blocks(8..24).filter_map(|frame| ram.page(frame)), now);
         ram.write(blocks(8..24), 1);
-        check_huge(ram.kernel().huge, 64 * MIB);
+        check_huge(ram.host_memory().huge, 64 * MIB);
     });
 }
 
 #[test]
-fn stragglers_follow_within_a_second_and_spare_their_neighbours() {
+fn partly_ballooned_blocks_are_discarded_within_a_second_and_keep_their_other_pages() {
     let now = Instant::now();
     let (ram, mut discarder) = discarder(64, now);
     ram.write(blocks(0..32), 1);
     discarder.inflate(blocks(0..32).step_by(2).filter_map(|frame| ram.page(frame)), now);
     run_until(&mut discarder, now, now + Duration::from_millis(900));
-    assert_eq!(ram.kernel().resident, 32 * MIB);
+    assert_eq!(ram.host_memory().resident, 32 * MIB);
     assert!(ram.holds(blocks(0..32).skip(1).step_by(2), 1));
     let totals = discarder.totals().lock().clone();
     assert_eq!(
@@ -82,26 +82,27 @@ fn stragglers_follow_within_a_second_and_spare_their_neighbours() {
 
 #[test]
 fn a_deflation_or_a_reset_cancels_pending_discards() {
-    let mut raw = Raw::filled();
+    let mut raw = RawDriver::filled();
     raw.send(INFLATE, 600..900);
     raw.send(DEFLATE, 600..800);
     raw.write(600..800, 2);
-    raw.settle();
+    raw.wait_for_deferred_discards();
     assert!(raw.present(800..900) == 0 && raw.holds(600..800, 2));
 
     raw.send(INFLATE, 2100..2200);
     raw.start(LINUX, &[0, 1, 2, 3]);
     assert_eq!(raw.machine.control.actual(), 0);
     raw.write((2100..2200).chain(800..900), 3);
-    // These complete the blocks only if the books have kept what the reset took out.
+    // If the ledger still had the pages from before the reset, these would make both blocks fully
+    // ballooned, and the new writes would be lost.
     raw.send(INFLATE, (2048..2100).chain(2200..2560).chain(512..800).chain(900..1024));
-    raw.settle();
+    raw.wait_for_deferred_discards();
     assert!(raw.holds((2100..2200).chain(800..900), 3));
 }
 
 #[test]
-fn without_must_tell_host_nothing_is_discarded_after_its_answer() {
-    let mut raw = Raw::filled();
+fn without_must_tell_host_nothing_is_discarded_after_its_inflation_completes() {
+    let mut raw = RawDriver::filled();
     raw.start(LINUX & !feature::MUST_TELL_HOST, &[0, 1, 2, 3]);
     raw.send(INFLATE, 512..768);
     assert_eq!(raw.present(512..1024), 256);
@@ -114,8 +115,8 @@ fn without_must_tell_host_nothing_is_discarded_after_its_answer() {
 }
 
 #[test]
-fn repeats_strays_and_an_absurd_actual_leave_the_books_right() {
-    let mut raw = Raw::filled();
+fn duplicate_frames_invalid_frames_and_a_false_actual_do_not_corrupt_the_balloons_size() {
+    let mut raw = RawDriver::filled();
     raw.send(INFLATE, [600, 601, 600, u32::MAX, 16384, 601]);
     raw.send(DEFLATE, [700, 601, 601, u32::MAX]);
     raw.transport.write_config_space(4, u32::MAX).unwrap();
@@ -128,22 +129,22 @@ fn repeats_strays_and_an_absurd_actual_leave_the_books_right() {
 }
 
 #[test]
-fn a_deflation_that_cannot_be_read_in_full_spares_every_page() {
-    let mut raw = Raw::filled();
+fn a_deflation_that_cannot_be_read_in_full_cancels_every_pending_discard() {
+    let mut raw = RawDriver::filled();
     let too_long: Vec<_> =
         std::iter::repeat_n(5000, 20_000).chain(600..700).flat_map(u32::to_le_bytes).collect();
-    for descriptor in [raw.buffer(DEFLATE, &too_long), (1 << 40, 400, 0, 0)] {
+    for unreadable in [raw.buffer(DEFLATE, &too_long), descriptor(1 << 40, 400, 0, 0)] {
         raw.send(INFLATE, 600..700);
-        raw.request(DEFLATE, &[descriptor]);
+        raw.request(DEFLATE, &[unreadable]);
         raw.write(600..700, 2);
-        raw.settle();
+        raw.wait_for_deferred_discards();
         assert!(raw.holds(600..700, 2));
     }
 }
 
 #[test]
-fn pages_that_a_fault_brings_back_with_a_deflated_neighbour_leave_again() {
-    let mut raw = Raw::filled();
+fn ballooned_pages_that_a_huge_page_fault_brings_back_are_discarded_again() {
+    let mut raw = RawDriver::filled();
     raw.send(INFLATE, blocks(1..2));
     raw.wait_until_present(blocks(1..2), 0);
     raw.send(DEFLATE, [600]);
@@ -153,11 +154,12 @@ fn pages_that_a_fault_brings_back_with_a_deflated_neighbour_leave_again() {
 }
 
 fn split_blocks_get_their_huge_pages_back() {
-    let mut raw = Raw::filled();
+    let mut raw = RawDriver::filled();
     raw.send(INFLATE, [BLOCK, 2 * BLOCK]);
     wait_for_huge(&raw, 60 * MIB);
 
-    // One is refilled by the guest, one becomes whole in the balloon, and a third in a report.
+    // The guest refills the first block, balloons all of the second, and reports all of a third
+    // that it has split with a smaller report.
     raw.send(DEFLATE, [BLOCK]);
     raw.write([BLOCK], 1);
     wait_for_huge(&raw, 62 * MIB);
@@ -168,30 +170,30 @@ fn split_blocks_get_their_huge_pages_back() {
     raw.report(3 * BLOCK..3 * BLOCK + 1);
     raw.report(blocks(3..4));
     raw.write([2 * BLOCK, 3 * BLOCK], 1);
-    let memory = raw.kernel();
+    let memory = raw.host_memory();
     assert_eq!(memory.mappings, 1);
     check_huge(memory.huge, 64 * MIB);
 }
 
 #[test]
 fn a_split_block_gets_its_huge_page_back_once_it_is_whole() {
-    despite_the_hosts_reclaim(split_blocks_get_their_huge_pages_back);
+    retry_if_huge_pages_are_lost(split_blocks_get_their_huge_pages_back);
 }
 
 #[test]
-fn lab_on_linux_6_12_stragglers_reach_free_memory_and_stay_there() {
+fn lab_on_linux_6_12_partly_discarded_blocks_free_their_memory_and_are_not_refilled() {
     lab::inside(|| {
         // This kernel keeps the page table of a block that is discarded whole.
         split_blocks_get_their_huge_pages_back();
 
-        let mut raw = Raw::linux(options(512, Backing::Thp, Advice::Auto));
+        let mut raw = RawDriver::linux(options(512, Backing::Thp, Advice::Auto));
         raw.write(blocks(1..256), 1);
         let free = host::meminfo("MemFree");
         raw.send(INFLATE, blocks(1..201).filter(|frame| frame % BLOCK != 0));
         raw.wait_until_present(blocks(1..201), 200);
         eventually("MemFree to rise", || host::meminfo("MemFree"), |&now| now > free + 360 * 1024);
 
-        let check_after_khugepaged = |raw: &Raw, count: u32| {
+        let check_after_khugepaged = |raw: &RawDriver, count: u32| {
             host::run_khugepaged();
             assert_eq!(raw.present(blocks(1..1 + count)), count as usize);
             assert!(raw.holds(blocks(1..1 + count).step_by(512), 1));
@@ -201,7 +203,7 @@ fn lab_on_linux_6_12_stragglers_reach_free_memory_and_stay_there() {
         // Neither a deflation nor a report of less than a block lets the memory come back.
         raw.send(DEFLATE, blocks(1..201).filter(|frame| frame % BLOCK != 0));
         (201..240).for_each(|block| raw.report(block * BLOCK + 1..(block + 1) * BLOCK));
-        raw.settle();
+        raw.wait_for_deferred_discards();
         check_after_khugepaged(&raw, 239);
     });
 }
@@ -216,10 +218,10 @@ fn a_guest_cannot_make_mappings_without_limit() {
         let pages = || (0..131_072).step_by(stride).filter_map(|block| ram.page(block * BLOCK));
         discarder.inflate(pages(), now);
         run_until(&mut discarder, later, later);
-        assert!((2..=2050).contains(&ram.kernel().mappings), "{:?}", ram.kernel());
+        assert!((2..=2050).contains(&ram.host_memory().mappings), "{:?}", ram.host_memory());
         discarder.deflate(pages(), now);
         assert_eq!(
-            (ram.kernel().mappings, ram.kernel().resident),
+            (ram.host_memory().mappings, ram.host_memory().resident),
             (3, 0),
             "two regions and the hole"
         );
@@ -228,7 +230,7 @@ fn a_guest_cannot_make_mappings_without_limit() {
 
 #[test]
 fn blocks_that_share_a_section_get_their_huge_pages_back_and_empty_ones_stay_empty() {
-    despite_the_hosts_reclaim(|| {
+    retry_if_huge_pages_are_lost(|| {
         let mut now = Instant::now();
         let (ram, mut discarder) = discarder(5 << 10, now);
         ram.write(blocks(0..16), 1);
@@ -253,18 +255,19 @@ fn blocks_that_share_a_section_get_their_huge_pages_back_and_empty_ones_stay_emp
         }
         assert_eq!(ram.present(blocks(16..32)), 16);
         assert_eq!(ram.present(blocks(0..1)), 511);
-        check_huge(ram.kernel().huge, 30 * MIB);
+        check_huge(ram.host_memory().huge, 30 * MIB);
     });
 }
 
 #[test]
 fn a_block_stays_split_until_the_guest_has_refilled_it() {
-    despite_the_hosts_reclaim(|| {
+    retry_if_huge_pages_are_lost(|| {
         let mut now = Instant::now();
         let (ram, mut discarder) = discarder(8, now);
         let mut wait = |discarder: &mut Discarder| {
             let end = now + Duration::from_secs(60);
-            run_until(discarder, std::mem::replace(&mut now, end), end);
+            run_until(discarder, now, end);
+            now = end;
             end
         };
         ram.write(blocks(0..4), 1);
@@ -279,9 +282,9 @@ fn a_block_stays_split_until_the_guest_has_refilled_it() {
             ram.write(refilled.flat_map(|frame| [frame, BLOCK + frame]), 1);
             wait(&mut discarder);
             assert_eq!([0, 1].map(|block| ram.present(blocks(block..block + 1))), [present; 2]);
-            check_huge(ram.kernel().huge, if present == 512 { 8 * MIB } else { 4 * MIB });
+            check_huge(ram.host_memory().huge, if present == 512 { 8 * MIB } else { 4 * MIB });
         }
-        assert_eq!(ram.kernel().mappings, 1);
+        assert_eq!(ram.host_memory().mappings, 1);
         let end = wait(&mut discarder);
         assert_eq!(discarder.run_due_work(end), None, "a timer is still running");
     });

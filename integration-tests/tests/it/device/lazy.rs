@@ -18,7 +18,8 @@ struct Guest {
 }
 
 impl Guest {
-    /// One that has used and reported 128 MiB twice, and has then written to a quarter of it again.
+    /// A guest that has used and reported 128 MiB twice, and has then written to a quarter of it
+    /// again.
     fn with_lazy_memory() -> Self {
         let ram = Arc::new(GuestRam::new(options(128, Backing::Thp, Advice::Auto)).unwrap());
         let mut guest =
@@ -26,14 +27,14 @@ impl Guest {
         guest.report();
         guest.use_and_report();
         assert_eq!(
-            guest.ram.kernel().resident,
+            guest.ram.host_memory().resident,
             0,
             "a report of untouched memory is not a first use"
         );
         guest.use_and_report();
         guest.ram.write(blocks(0..16), 2);
         guest.wait(5);
-        assert_eq!(guest.ram.kernel().lazy, 96 * MIB);
+        assert_eq!(guest.ram.host_memory().lazy, 96 * MIB);
         guest
     }
 
@@ -55,7 +56,8 @@ impl Guest {
     /// Writes to lazy memory while it is being dropped.
     fn race() {
         let mut raced = 0;
-        // The scheduler decides whether a round has a race, so there are more rounds if none has had one.
+        // The scheduler decides whether a round has a race, so there are more rounds if none has
+        // had one.
         for round in 0..80 {
             if round >= 8 && raced > 0 {
                 break;
@@ -81,7 +83,7 @@ impl Guest {
 
     #[track_caller]
     fn has_only_what_it_wrote(&self) {
-        let memory = self.ram.kernel();
+        let memory = self.ram.host_memory();
         assert_eq!((memory.resident, memory.huge, memory.swapped), (32 * MIB, 32 * MIB, 0));
         assert!(self.ram.holds(blocks(0..16), 2));
     }
@@ -90,7 +92,7 @@ impl Guest {
 #[test]
 fn lab_lazy_memory_is_dropped_by_means_that_neither_lose_a_write_nor_swap() {
     lab::inside(|| {
-        // No swap and no cgroup: it is paged out.
+        // Without swap or a cgroup, lazy memory is dropped with `MADV_PAGEOUT`.
         let mut guest = Guest::with_lazy_memory();
         guest.wait(15);
         guest.has_only_what_it_wrote();
@@ -98,15 +100,15 @@ fn lab_lazy_memory_is_dropped_by_means_that_neither_lose_a_write_nor_swap() {
 
         Guest::race();
 
-        // Swap and no cgroup: it is left to the kernel.
+        // With swap but no cgroup, lazy memory is left to the kernel.
         host::add_swap();
         let mut guest = Guest::with_lazy_memory();
         guest.wait(15);
-        let memory = guest.ram.kernel();
+        let memory = guest.ram.host_memory();
         assert_eq!((memory.lazy, memory.swapped), (96 * MIB, 0));
         drop(guest);
 
-        // Swap and a cgroup: it is reclaimed, on either LRU.
+        // With swap and a cgroup, `memory.reclaim` takes lazy memory, with MGLRU and without.
         let cgroup = host::cgroup("guest");
         host::join(&cgroup);
         for mglru in ["y", "n"] {
@@ -118,7 +120,8 @@ fn lab_lazy_memory_is_dropped_by_means_that_neither_lose_a_write_nor_swap() {
             Guest::race();
         }
 
-        // A host that gets tight does not wait, and frees nothing more lazily.
+        // When the host runs short of memory, lazy blocks are dropped early, and later reports are
+        // discarded at once.
         let mut guest = Guest::with_lazy_memory();
         let used: u64 =
             std::fs::read_to_string(cgroup.join("memory.current")).unwrap().trim().parse().unwrap();
@@ -127,14 +130,14 @@ fn lab_lazy_memory_is_dropped_by_means_that_neither_lose_a_write_nor_swap() {
         guest.has_only_what_it_wrote();
         guest.now += Duration::from_secs(2);
         guest.use_and_report();
-        assert_eq!(guest.ram.kernel().resident, 0);
+        assert_eq!(guest.ram.host_memory().resident, 0);
         assert_eq!(host::vmstat("pswpout"), 0);
     });
 }
 
 #[test]
 fn a_lazy_block_that_the_host_has_split_gets_its_huge_page_back_at_its_next_report() {
-    despite_the_hosts_reclaim(|| {
+    retry_if_huge_pages_are_lost(|| {
         let ram = Arc::new(GuestRam::new(options(128, Backing::Thp, Advice::Free)).unwrap());
         let mut guest = Guest {
             discarder: Discarder::new(Arc::clone(&ram)).unwrap(),
@@ -148,7 +151,7 @@ fn a_lazy_block_that_the_host_has_split_gets_its_huge_page_back_at_its_next_repo
         assert_eq!(result, 0);
         guest.use_and_report();
         guest.ram.write(blocks(0..1), 1);
-        let memory = guest.ram.kernel();
+        let memory = guest.ram.host_memory();
         check_huge(memory.huge, memory.resident);
     });
 }

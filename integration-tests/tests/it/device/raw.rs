@@ -19,7 +19,7 @@ pub const INFLATE: u16 = 0;
 pub const DEFLATE: u16 = 1;
 pub const STATISTICS: u16 = 2;
 pub const VERSION_1: u64 = 1 << 32;
-/// What Linux takes.
+/// The features that Linux's driver negotiates.
 pub const LINUX: u64 =
     feature::MUST_TELL_HOST | feature::STATISTICS | feature::DEFLATE_ON_OOM | feature::REPORTING;
 
@@ -27,10 +27,23 @@ pub const NEXT: u16 = 1;
 pub const WRITE: u16 = 2;
 const QUEUE_SIZE: u16 = 128;
 
+/// An entry of a descriptor table.
+pub struct Descriptor {
+    address: u64,
+    len: u32,
+    flags: u16,
+    next: u16,
+}
+
+pub fn descriptor(address: u64, len: u32, flags: u16, next: u16) -> Descriptor {
+    Descriptor { address, len, flags, next }
+}
+
 pub fn address(frame: u32) -> u64 {
     u64::from(frame) * PAGE
 }
 
+/// The frames of a range of 2 MiB blocks.
 pub fn blocks(numbers: Range<u32>) -> Range<u32> {
     numbers.start * BLOCK..numbers.end * BLOCK
 }
@@ -47,9 +60,10 @@ pub fn x86_ram(options: Options) -> GuestRam {
 /// The payload of a panic for too few huge pages.
 struct HugePageLost;
 
-/// Runs a test that counts huge pages exactly on this machine, whose own reclaim may split one at any moment.
-/// That is rare, so a failure of [`check_huge`] gets three tries. Any other failure is final.
-pub fn despite_the_hosts_reclaim(test: fn()) {
+/// Runs a test that counts huge pages exactly on this machine, whose own reclaim may split one at
+/// any moment. That is rare, so a failure of [`check_huge`] gets three tries. Any other failure is
+/// final.
+pub fn retry_if_huge_pages_are_lost(test: fn()) {
     for _ in 0..3 {
         match std::panic::catch_unwind(test) {
             Ok(()) => return,
@@ -60,7 +74,8 @@ pub fn despite_the_hosts_reclaim(test: fn()) {
     panic!("there were too few huge pages, three times in a row");
 }
 
-/// Asserts that this many bytes are on huge pages. The host's reclaim can only make them fewer.
+/// Asserts that `expected` bytes are on huge pages. A lower figure may be the work of the host's
+/// reclaim, so it panics in the way that [`retry_if_huge_pages_are_lost`] retries.
 #[track_caller]
 pub fn check_huge(bytes: u64, expected: u64) {
     if bytes < expected {
@@ -74,10 +89,10 @@ pub fn check_huge(bytes: u64, expected: u64) {
 #[track_caller]
 pub fn wait_for_huge(ram: &impl Pages, expected: u64) {
     let started = Instant::now();
-    while ram.kernel().huge != expected && started.elapsed() < TIMEOUT / 8 {
+    while ram.host_memory().huge != expected && started.elapsed() < TIMEOUT / 8 {
         std::thread::sleep(std::time::Duration::from_millis(10));
     }
-    check_huge(ram.kernel().huge, expected);
+    check_huge(ram.host_memory().huge, expected);
 }
 
 /// A guest's view of its RAM: one word on each page.
@@ -98,8 +113,8 @@ pub trait Pages {
         frames.into_iter().all(|frame| self.read(frame) == value)
     }
 
-    /// The kernel's figures for all of it.
-    fn kernel(&self) -> Memory {
+    /// The host kernel's memory counters for the whole of this RAM.
+    fn host_memory(&self) -> Memory {
         let base = self.ram().host_base() as u64;
         Memory::own(base..base + self.ram().memory().last_addr().0)
     }
@@ -122,20 +137,20 @@ impl Pages for GuestRam {
     }
 }
 
-pub struct Raw {
+pub struct RawDriver {
     pub machine: Machine,
     pub transport: ebb_loopback::Transport,
     pub reporting_queue: u16,
     sent: [u16; 5],
 }
 
-impl Pages for Raw {
+impl Pages for RawDriver {
     fn ram(&self) -> &GuestRam {
         &self.machine.ram
     }
 }
 
-impl Raw {
+impl RawDriver {
     /// A device that has not been started.
     pub fn new(options: Options) -> Self {
         let machine = Machine::with_ram(x86_ram(options), Offer::default()).unwrap();
@@ -162,7 +177,7 @@ impl Raw {
         self.transport.finish_init();
     }
 
-    /// All of that but the last step.
+    /// Resets the device and sets it up as [`Self::start`] does, but does not set `DRIVER_OK`.
     pub fn prepare(&mut self, features: u64, queues: &[u16]) {
         self.transport.set_status(DeviceStatus::empty());
         self.transport.write_driver_features(features | VERSION_1);
@@ -184,6 +199,8 @@ impl Raw {
         self.reporting_queue = *queues.last().unwrap();
     }
 
+    /// The address of a queue's descriptor table. Its available and used rings are in the next two
+    /// pages.
     pub fn table(queue: u16) -> u64 {
         0x1_0000 * (u64::from(queue) + 1)
     }
@@ -192,9 +209,10 @@ impl Raw {
         self.ram().memory().write_slice(bytes, GuestAddress(address)).unwrap();
     }
 
-    /// Queues descriptors (address, length, flags, next) from entry 0 on, without a kick.
-    pub fn offer(&mut self, queue: u16, descriptors: &[(u64, u32, u16, u16)]) {
-        for (index, (address, len, flags, next)) in (0..).zip(descriptors) {
+    /// Writes descriptors from entry 0 on, and makes entry 0 available, without notifying the
+    /// device.
+    pub fn add_request(&mut self, queue: u16, descriptors: &[Descriptor]) {
+        for (index, Descriptor { address, len, flags, next }) in (0..).zip(descriptors) {
             let fields = [
                 &address.to_le_bytes()[..],
                 &len.to_le_bytes(),
@@ -212,27 +230,29 @@ impl Raw {
             .unwrap();
     }
 
-    pub fn is_answered(&self, queue: u16) -> bool {
+    /// Whether every request that was sent on a queue is in its used ring.
+    pub fn is_completed(&self, queue: u16) -> bool {
         let used: u16 =
             self.ram().memory().load(GuestAddress(Self::table(queue) + 0x2002), Acquire).unwrap();
         used == self.sent[usize::from(queue)]
     }
 
-    pub fn request(&mut self, queue: u16, descriptors: &[(u64, u32, u16, u16)]) {
-        self.offer(queue, descriptors);
+    /// Sends a request, and waits until the device has completed it.
+    pub fn request(&mut self, queue: u16, descriptors: &[Descriptor]) {
+        self.add_request(queue, descriptors);
         self.transport.notify(queue);
         let deadline = Instant::now() + TIMEOUT;
-        while !self.is_answered(queue) {
-            assert!(Instant::now() < deadline, "queue {queue} was not answered");
+        while !self.is_completed(queue) {
+            assert!(Instant::now() < deadline, "queue {queue} did not complete its request");
             self.machine.wait(Some(deadline));
         }
     }
 
     /// Puts `bytes` in a buffer, and returns a descriptor of it.
-    pub fn buffer(&self, queue: u16, bytes: &[u8]) -> (u64, u32, u16, u16) {
+    pub fn buffer(&self, queue: u16, bytes: &[u8]) -> Descriptor {
         let address = 0x10_0000 + 0x3_0000 * u64::from(queue);
         self.put(address, bytes);
-        (address, bytes.len().try_into().unwrap(), 0, 0)
+        descriptor(address, bytes.len().try_into().unwrap(), 0, 0)
     }
 
     /// Inflates or deflates, 256 frames at a time.
@@ -246,7 +266,7 @@ impl Raw {
         let flags = |next| if usize::from(next) < ranges.len() { WRITE | NEXT } else { WRITE };
         let chain: Vec<_> = (1..)
             .zip(ranges)
-            .map(|(next, &(start, len))| (start, len, flags(next), next))
+            .map(|(next, &(start, len))| descriptor(start, len, flags(next), next))
             .collect();
         self.request(self.reporting_queue, &chain);
     }
@@ -260,11 +280,12 @@ impl Raw {
         eventually("pages to leave", || self.present(frames.clone()), |&present| present == count);
     }
 
-    /// Waits until all that the device put off before now has come due and been done, by putting off
-    /// one more page: the last of RAM.
-    pub fn settle(&mut self) {
+    /// Waits until the device has done all the discards that it has deferred so far. They are done
+    /// in order, so this inflates the last page of RAM and waits until that has been discarded.
+    pub fn wait_for_deferred_discards(&mut self) {
         let last = u32::try_from(self.ram().memory().last_addr().0 / PAGE).unwrap();
-        // The first time, its block may have been waiting since an earlier call.
+        // The page's block may still be queued from an earlier call, with an earlier deadline, so
+        // only the second round proves anything.
         for _ in 0..2 {
             self.write([last], 1);
             self.send(INFLATE, [last]);

@@ -8,8 +8,8 @@ use virtio_drivers::transport::Transport;
 use super::raw::*;
 
 #[test]
-fn neighbouring_ranges_leave_in_one_call_before_the_answer() {
-    let mut raw = Raw::filled();
+fn adjacent_ranges_are_discarded_in_one_call_before_the_report_completes() {
+    let mut raw = RawDriver::filled();
     raw.report_bytes(&[(8 * MIB, 4 << 20), (4 * MIB, 4 << 20), (12 * MIB, 4 << 20)]);
     assert_eq!(raw.present(blocks(2..8)), 0);
     assert!(raw.holds(blocks(1..2).chain(blocks(8..32)), 1));
@@ -29,7 +29,7 @@ fn neighbouring_ranges_leave_in_one_call_before_the_answer() {
 #[test]
 fn every_numbering_of_the_queues_is_served() {
     let no_statistics = LINUX & !feature::STATISTICS;
-    let mut raw = Raw::filled();
+    let mut raw = RawDriver::filled();
     for (features, queues) in [
         (LINUX, &[0, 1, 2, 3][..]),
         (LINUX, &[0, 1, 2, 4]),
@@ -46,17 +46,17 @@ fn every_numbering_of_the_queues_is_served() {
 }
 
 #[test]
-fn a_driver_that_declines_reporting_loses_nothing_to_that_queue() {
-    let mut raw = Raw::filled();
+fn the_reporting_queue_is_ignored_unless_reporting_was_negotiated() {
+    let mut raw = RawDriver::filled();
     raw.start(LINUX & !feature::REPORTING, &[0, 1, 2, 3]);
-    raw.offer(3, &[(2 * MIB, 2 << 20, WRITE, 0)]);
-    raw.settle();
-    assert!(raw.holds(blocks(1..2), 1) && !raw.is_answered(3));
+    raw.add_request(3, &[descriptor(2 * MIB, 2 << 20, WRITE, 0)]);
+    raw.wait_for_deferred_discards();
+    assert!(raw.holds(blocks(1..2), 1) && !raw.is_completed(3));
 }
 
 #[test]
 fn a_nonzero_poison_is_kept_and_a_zero_one_is_discarded() {
-    let mut raw = Raw::filled();
+    let mut raw = RawDriver::filled();
     for (poison, left) in [(0xaaaa_aaaa_u32, 512), (0, 0)] {
         raw.prepare(LINUX | feature::PAGE_POISON, &[0, 1, 2, 3]);
         raw.transport.write_config_space(12, poison).unwrap();
@@ -69,7 +69,7 @@ fn a_nonzero_poison_is_kept_and_a_zero_one_is_discarded() {
 
 #[test]
 fn only_whole_pages_of_ram_inside_a_range_are_discarded() {
-    let mut raw = Raw::linux(options(3072 + 8, Backing::Thp, Advice::DontNeed));
+    let mut raw = RawDriver::linux(options(3072 + 8, Backing::Thp, Advice::DontNeed));
     let hole = 3 << 18;
     let high = 4 << 18;
     let written =
@@ -100,7 +100,7 @@ fn a_locked_range_is_discarded_all_the_same() {
         (Backing::Small, Advice::Free),
         (Backing::Memfd, Advice::Auto),
     ] {
-        let mut raw = Raw::linux(options(16, backing, advice));
+        let mut raw = RawDriver::linux(options(16, backing, advice));
         raw.write(blocks(1..8), 1);
         // SAFETY: the range is mapped, and locking it changes nothing in it.
         unsafe { rustix::mm::mlock((raw.machine.direct_map() + (6 << 20)) as *mut _, 2 << 20) }
@@ -114,14 +114,14 @@ fn a_locked_range_is_discarded_all_the_same() {
 
 #[test]
 fn a_queued_report_is_served_before_a_pause_completes_and_a_later_one_is_not() {
-    let mut raw = Raw::filled();
-    raw.offer(3, &[(2 * MIB, 2 << 20, WRITE, 0)]);
+    let mut raw = RawDriver::filled();
+    raw.add_request(3, &[descriptor(2 * MIB, 2 << 20, WRITE, 0)]);
     raw.machine.mmio.pause();
-    assert!(raw.is_answered(3) && raw.present(blocks(1..2)) == 0);
+    assert!(raw.is_completed(3) && raw.present(blocks(1..2)) == 0);
 
-    raw.offer(3, &[(4 * MIB, 2 << 20, WRITE, 0)]);
+    raw.add_request(3, &[descriptor(4 * MIB, 2 << 20, WRITE, 0)]);
     raw.machine.mmio.pause();
-    assert!(!raw.is_answered(3));
+    assert!(!raw.is_completed(3));
     raw.machine.mmio.resume();
     raw.wait_until_present(blocks(2..3), 0);
 }

@@ -25,9 +25,9 @@ enum Page {
 
 fn stress(options: Options, seed: u64) {
     let mut random = fastrand::Rng::with_seed(seed);
-    let mut raw = Raw::linux(options);
+    let mut raw = RawDriver::linux(options);
     let mut pages = vec![Page::Unknown; (BLOCKS * BLOCK) as usize];
-    let check = |raw: &Raw, pages: &[Page], frames: std::ops::Range<u32>, step| {
+    let check = |raw: &RawDriver, pages: &[Page], frames: std::ops::Range<u32>, step| {
         for frame in frames {
             if let Page::Holds(value) = pages[frame as usize] {
                 assert_eq!(
@@ -80,7 +80,7 @@ fn stress(options: Options, seed: u64) {
                 raw.write(freed.iter().copied(), step);
                 freed.iter().for_each(|&frame| pages[frame as usize] = Page::Holds(step));
             }
-            // Long enough for stragglers to come due.
+            // The sleep can outlast the grace period of partly ballooned blocks.
             98..100 => thread::sleep(Duration::from_millis(random.u64(..600))),
             _ => {
                 random.shuffle(&mut ballooned);
@@ -94,7 +94,7 @@ fn stress(options: Options, seed: u64) {
     check(&raw, &pages, blocks(0..BLOCKS), 0);
 }
 
-/// Every combination that works, side by side, with two real guests beside them.
+/// Stresses every valid combination of backing and advice at once, beside two guests on KVM.
 fn stress_all() {
     host::set_huge_pages(2 * u64::from(BLOCKS));
     let cgroup = host::cgroup("stress");
@@ -103,7 +103,7 @@ fn stress_all() {
     thread::scope(|scope| {
         scope.spawn(|| {
             while !is_done.load(Relaxed) {
-                // It fails whenever it finds less than that.
+                // The write fails whenever the kernel reclaims less than was asked for.
                 let _ = std::fs::write(cgroup.join("memory.reclaim"), "16M");
                 thread::sleep(Duration::from_millis(100));
             }

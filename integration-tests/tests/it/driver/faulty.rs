@@ -1,4 +1,5 @@
-//! Devices that answer late, wrongly or never. Each is the real one, behind a transport that meddles.
+//! Devices that complete requests late, wrongly or never. Each is the real device, behind a
+//! transport that injects faults.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -14,15 +15,16 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Kernel, Pages, pages};
 
+/// The faults to inject, and the addresses of the rings, for tests that corrupt them.
 #[derive(Default)]
-struct Meddling {
+struct Faults {
     ignores_resets: Cell<bool>,
     hidden_features: u64,
     used_rings: [Cell<u64>; 5],
     avail_rings: [Cell<u64>; 5],
 }
 
-struct Meddler<'a>(ebb_loopback::Transport, &'a Meddling);
+struct FaultyTransport<'a>(ebb_loopback::Transport, &'a Faults);
 
 macro_rules! forward {
     ($(fn $name:ident($($this:ident)? & self $(, $argument:ident: $kind:ty)*) $(-> $result:ty)?;)*) => {
@@ -36,7 +38,7 @@ macro_rules! forward {
     };
 }
 
-impl Transport for Meddler<'_> {
+impl Transport for FaultyTransport<'_> {
     forward! {
         fn device_type(&self) -> DeviceType;
         fn get_status(&self) -> DeviceStatus;
@@ -87,13 +89,18 @@ impl Transport for Meddler<'_> {
     }
 }
 
-/// Runs `test` with 1,000 pages in the balloon, and a report and an inflation that the device sits on.
-fn with_requests_in_flight(test: impl FnOnce(&mut Kernel<'_, Meddler<'_>>, &Meddling)) {
+/// Runs `test` with 1,000 pages in the balloon, and with a report and an inflation in flight to a
+/// paused device.
+fn with_requests_in_flight(test: impl FnOnce(&mut Kernel<'_, FaultyTransport<'_>>, &Faults)) {
     let machine = Machine::with_defaults(256 * MIB).unwrap();
-    let meddling = Meddling::default();
+    let faults = Faults::default();
     let pages = pages(&machine, Settings::DEFAULT);
-    let mut kernel =
-        Kernel::new(&machine, &pages, Meddler(machine.transport(), &meddling), Config::default());
+    let mut kernel = Kernel::new(
+        &machine,
+        &pages,
+        FaultyTransport(machine.transport(), &faults),
+        Config::default(),
+    );
     kernel.resize(1000);
     kernel.report_everything();
     machine.mmio.pause();
@@ -102,16 +109,16 @@ fn with_requests_in_flight(test: impl FnOnce(&mut Kernel<'_, Meddler<'_>>, &Medd
     kernel.run_until(|kernel| {
         kernel.pages.counts().reporting > 0 && kernel.pages.counts().ballooned > 1000
     });
-    test(&mut kernel, &meddling);
+    test(&mut kernel, &faults);
 }
 
-fn has_everything(pages: &Pages) -> bool {
+fn all_pages_are_free(pages: &Pages) -> bool {
     pages.counts().free == pages.counts().total
 }
 
 #[track_caller]
-fn recovers(kernel: &mut Kernel<'_, Meddler<'_>>) {
-    assert!(has_everything(kernel.pages) && !kernel.driver.is_reporting());
+fn recovers(kernel: &mut Kernel<'_, FaultyTransport<'_>>) {
+    assert!(all_pages_are_free(kernel.pages) && !kernel.driver.is_reporting());
     assert_eq!(kernel.driver.poll(kernel.now), Ok(None));
     kernel.machine.mmio.resume();
     kernel.driver.reset().unwrap();
@@ -120,7 +127,7 @@ fn recovers(kernel: &mut Kernel<'_, Meddler<'_>>) {
 }
 
 #[test]
-fn a_late_answer_counts_if_it_is_there_when_the_driver_looks() {
+fn a_late_completion_counts_if_it_is_in_the_used_ring_at_the_next_poll() {
     with_requests_in_flight(|kernel, _| {
         assert!(kernel.driver.poll(kernel.now + Duration::from_secs(29)).is_ok());
         kernel.machine.mmio.resume();
@@ -143,11 +150,11 @@ fn a_device_that_never_answers_is_reset_and_loses_its_pages() {
 }
 
 #[test]
-fn an_answer_to_no_request_is_an_error() {
+fn a_completion_of_no_request_is_an_error() {
     for queue in [0, 2, 4] {
-        with_requests_in_flight(|kernel, meddling| {
+        with_requests_in_flight(|kernel, faults| {
             let memory = kernel.machine.ram.memory();
-            let used = meddling.used_rings[queue].get();
+            let used = faults.used_rings[queue].get();
             memory.write_slice(&[0xee; 300], GuestAddress(used + 2)).unwrap();
             assert_eq!(kernel.step(), Err(DeviceError::WrongAnswer));
             recovers(kernel);
@@ -157,8 +164,8 @@ fn an_answer_to_no_request_is_an_error() {
 
 #[test]
 fn a_device_that_asks_for_a_reset_gets_one() {
-    with_requests_in_flight(|kernel, meddling| {
-        let index = GuestAddress(meddling.avail_rings[1].get() + 2);
+    with_requests_in_flight(|kernel, faults| {
+        let index = GuestAddress(faults.avail_rings[1].get() + 2);
         kernel.machine.ram.memory().write_obj(999u16, index).unwrap();
         kernel.machine.mmio.resume();
         let error = eventually("an error", || kernel.step().err(), Option::is_some);
@@ -169,8 +176,8 @@ fn a_device_that_asks_for_a_reset_gets_one() {
 
 #[test]
 fn a_device_that_ignores_a_reset_keeps_its_pages_and_nobody_waits_for_them() {
-    with_requests_in_flight(|kernel, meddling| {
-        meddling.ignores_resets.set(true);
+    with_requests_in_flight(|kernel, faults| {
+        faults.ignores_resets.set(true);
         kernel.now += Duration::from_secs(31);
         let before = kernel.pages.counts();
         assert_eq!(kernel.step(), Err(DeviceError::ResetIgnored));
@@ -181,21 +188,22 @@ fn a_device_that_ignores_a_reset_keeps_its_pages_and_nobody_waits_for_them() {
             std::iter::from_fn(|| pages.allocate(Order::MAX, Usage::Pinned).ok()).collect();
         assert_eq!(pages.allocate(Order::MAX, Usage::Pinned), Err(AllocError::OutOfMemory));
         taken.into_iter().for_each(|block| pages.free(block).unwrap());
-        meddling.ignores_resets.set(false);
+        faults.ignores_resets.set(false);
         kernel.driver.reset().unwrap();
-        assert!(has_everything(pages));
+        assert!(all_pages_are_free(pages));
     });
 }
 
 #[test]
 fn reporting_stays_off_if_the_device_would_wipe_the_poison() {
     let machine = Machine::with_defaults(64 * MIB).unwrap();
-    let meddling = Meddling { hidden_features: feature::PAGE_POISON, ..Meddling::default() };
+    let faults = Faults { hidden_features: feature::PAGE_POISON, ..Faults::default() };
     let pages = pages(&machine, Settings::DEFAULT);
     for (poison, reports) in [(None, true), (Some(0), false)] {
         let mut config = Config::default();
         config.poison = poison;
-        let kernel = Kernel::new(&machine, &pages, Meddler(machine.transport(), &meddling), config);
+        let kernel =
+            Kernel::new(&machine, &pages, FaultyTransport(machine.transport(), &faults), config);
         assert_eq!(kernel.driver.is_reporting(), reports);
     }
 }
@@ -203,16 +211,20 @@ fn reporting_stays_off_if_the_device_would_wipe_the_poison() {
 #[test]
 fn a_new_driver_starts_clean_after_one_was_dropped_with_its_pages_lost() {
     let machine = Machine::with_defaults(128 * MIB).unwrap();
-    let meddling = Meddling::default();
+    let faults = Faults::default();
     let pages = pages(&machine, Settings::DEFAULT);
     let total = pages.counts().total;
-    let mut kernel =
-        Kernel::new(&machine, &pages, Meddler(machine.transport(), &meddling), Config::default());
+    let mut kernel = Kernel::new(
+        &machine,
+        &pages,
+        FaultyTransport(machine.transport(), &faults),
+        Config::default(),
+    );
     kernel.resize(1000);
     kernel.report_everything();
-    meddling.ignores_resets.set(true);
+    faults.ignores_resets.set(true);
     drop(kernel);
-    assert!(has_everything(&pages) && pages.counts().total == total - 1000);
+    assert!(all_pages_are_free(&pages) && pages.counts().total == total - 1000);
 
     let mut kernel = Kernel::new(&machine, &pages, machine.transport(), Config::default());
     kernel.resize(2000);

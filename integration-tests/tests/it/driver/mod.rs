@@ -22,7 +22,8 @@ fn pages(machine: &Machine, settings: Settings) -> Pages {
     pages
 }
 
-/// A driver on a clock that skips ahead whenever the device has nothing in hand.
+/// A driver on a simulated clock. The clock jumps to the driver's next deadline, unless that is the
+/// timeout of a request in flight.
 struct Kernel<'a, T: Transport> {
     machine: &'a Machine,
     pages: &'a Pages,
@@ -32,7 +33,8 @@ struct Kernel<'a, T: Transport> {
 
 impl<'a, T: Transport> Kernel<'a, T> {
     fn new(machine: &'a Machine, pages: &'a Pages, transport: T, config: Config) -> Self {
-        // SAFETY: the allocator has only this machine's frames, and each test makes one driver at a time.
+        // SAFETY: the allocator has only this machine's frames, and each test makes one driver at a
+        // time.
         let driver =
             unsafe { Driver::new(transport, pages, machine.direct_map(), config) }.unwrap();
         Self { machine, pages, driver, now: Duration::ZERO }

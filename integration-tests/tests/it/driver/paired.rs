@@ -19,7 +19,8 @@ fn linux_pacing_reports_a_sixteenth_every_two_seconds() {
     let mut config = Config::default();
     config.reporting = Some(Pacing::Linux);
     let mut kernel = Kernel::new(&machine, &pages, machine.transport(), config);
-    // One odd pageblock, and 767 blocks: a sixteenth of those is two batches.
+    // Free memory is one 2 MiB block and 767 of 4 MiB. A sixteenth of those rounds up to two
+    // batches.
     for (pass, blocks) in [(1, 64), (2, 128), (3, 192)] {
         kernel.run_until(|kernel| kernel.now > Duration::from_secs(2 * pass));
         assert_eq!(kernel.driver.reported_pages(), 512 + blocks * 1024);
@@ -131,7 +132,7 @@ fn a_trickle_of_small_allocations_does_not_delay_a_report() {
 }
 
 #[test]
-fn only_an_allocation_that_insists_deflates_and_a_slow_device_does_not_take_its_block_back() {
+fn allocate_deflates_unlike_try_allocate_and_a_slow_deflation_is_not_undone_at_once() {
     let machine = Machine::with_defaults(64 * MIB).unwrap();
     let pages = pages(&machine, Settings::DEFAULT);
     pages.set_watermark(0);
@@ -144,7 +145,7 @@ fn only_an_allocation_that_insists_deflates_and_a_slow_device_does_not_take_its_
     while pages.counts().free == 0 {
         kernel.now += Duration::from_secs(2);
         kernel.driver.poll(kernel.now).unwrap();
-        // This serves what is queued.
+        // A pause makes the device complete the requests that are queued.
         machine.mmio.pause();
         machine.mmio.resume();
     }

@@ -8,9 +8,9 @@ use ebb_integration_tests::product::guest_image;
 use ebb_integration_tests::{MIB, eventually, peers};
 use serde_json::{Value, json};
 
-struct Monitor(BufReader<UnixStream>);
+struct QmpClient(BufReader<UnixStream>);
 
-impl Monitor {
+impl QmpClient {
     fn execute(&mut self, command: &str, arguments: Value) -> Value {
         writeln!(self.0.get_mut(), "{}", json!({ "execute": command, "arguments": arguments }))
             .unwrap();
@@ -38,7 +38,7 @@ fn the_built_in_guest_reports_inflates_and_gives_statistics_under_qemu() {
     qemu.expect("every page intact");
     eventually("the reports", || qemu.resident(), |&now| now < full - 240 * MIB);
 
-    let mut vmm = Monitor(BufReader::new(UnixStream::connect(socket).unwrap()));
+    let mut vmm = QmpClient(BufReader::new(UnixStream::connect(socket).unwrap()));
     vmm.execute("qmp_capabilities", json!({}));
     let path = "/machine/peripheral/balloon";
     vmm.execute(

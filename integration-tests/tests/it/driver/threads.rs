@@ -21,7 +21,7 @@ type Slot = Option<(Block, u64)>;
 struct Shared<'a> {
     machine: &'a Machine,
     pages: &'a Pages,
-    /// One for each CPU.
+    /// The slots of each CPU. A CPU's number is the owner in its blocks' mappings.
     owners: Vec<Mutex<Vec<Slot>>>,
     moved: AtomicU32,
 }
@@ -94,7 +94,7 @@ impl Shared<'_> {
 
 #[test]
 fn no_page_and_no_write_is_lost() {
-    // A reset would end any wait that is stuck, so one run has none.
+    // A reset would hide an allocation that waits for ever, so one run has no resets.
     [false, true].into_iter().for_each(stress);
 }
 
@@ -132,7 +132,7 @@ fn stress(resets: bool) {
     assert_eq!(
         std::iter::from_fn(|| pages.allocate(Order::MAX, Usage::Pinned).ok()).count(),
         63,
-        "all has merged"
+        "all free blocks have merged"
     );
     let totals = machine.control.discards();
     let discarded =
