@@ -6,6 +6,7 @@
 #![deny(unsafe_code)]
 
 mod checksum;
+mod compression;
 mod image_lock;
 mod lock;
 mod sparse;
@@ -16,6 +17,7 @@ mod verify;
 use std::path::PathBuf;
 
 pub use checksum::{Checksum, Hasher};
+pub use compression::{Compression, DecoderLimits, MemberDecoder, decompressed};
 pub use image_lock::{is_image_in_use, lock_image};
 pub use lock::Lock;
 pub use sparse::{BLOCK_BYTES, copy, is_zero};

@@ -6,13 +6,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use ebb_files::decompressed;
 use ebb_units::Size;
 use sha2::{Digest, Sha256};
 
 use crate::accounts::Class;
 use crate::blob::{Files, HostFolder};
 use crate::bundle::Bundle;
-use crate::compression::decompressed;
 use crate::digest::Verifier;
 use crate::entries::Role;
 use crate::manifest::{self, Layer, Settings};

@@ -10,7 +10,6 @@ mod attributes;
 mod blob;
 mod bundle;
 mod cache;
-mod compression;
 mod convert;
 mod digest;
 mod entries;

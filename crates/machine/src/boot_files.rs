@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
+use ebb_files::{Compression, DecoderLimits, MemberDecoder};
 use ebb_units::Size;
 use rustix::fs::{MemfdFlags, memfd_create};
 
@@ -13,6 +14,10 @@ use crate::config::Boot;
 
 /// The most that is read from a pipe or unpacked. A vmlinux with debug information is about half this.
 const MAX_COPY: Size = Size::mib(2048);
+/// A kernel is the user's own file, so it may be compressed with any dictionary or window that its
+/// size can use.
+const DECODER_LIMITS: DecoderLimits =
+    DecoderLimits { xz_memory_kib: u32::MAX, zstd_window_bytes: MAX_COPY.0 };
 
 /// The files that a guest boots from. The built-in guest has none.
 #[derive(Default)]
@@ -54,44 +59,31 @@ fn open(path: &Path, what: &str) -> anyhow::Result<File> {
     Ok(file)
 }
 
-/// A compressed file may have several members, as parallel compressors write it. Whatever follows the last is
-/// ignored: a kernel build appends the unpacked size.
+/// Unpacks a compressed kernel into a memfd. Any other file is returned as it is.
+///
+/// The file may have several members, as parallel compressors write it. Whatever follows the last
+/// is ignored, because a kernel build appends the unpacked size.
 fn decompress(file: File) -> anyhow::Result<File> {
+    if compression_at(&file, 0).is_none() {
+        return Ok(file);
+    }
     let mut input = BufReader::new(&file);
     let mut output = memory_file()?;
-    loop {
-        let mut magic = [0; 8];
-        // A file that is too short for any of these is refused by the loader.
-        let _ = file.read_exact_at(&mut magic, input.stream_position()?);
-        let (format, outcome) = match magic {
-            [0x1f, 0x8b, ..] => {
-                ("gzip", append(&mut output, flate2::bufread::GzDecoder::new(&mut input)))
-            }
-            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => {
-                ("xz", append(&mut output, lzma_rust2::XzReader::new(&mut input, false)))
-            }
-            [0x28, 0xb5, 0x2f, 0xfd, ..] => ("zstd", append_zstd(&mut output, &mut input)),
-            // A skippable frame of zstd's.
-            [0x50..=0x5f, 0x2a, 0x4d, 0x18, length @ ..] => {
-                ("zstd", Ok(input.seek_relative(8 + i64::from(u32::from_le_bytes(length)))?))
-            }
-            _ if input.stream_position()? == 0 => return Ok(file),
-            _ => return Ok(output),
-        };
-        outcome.map_err(|error| {
-            anyhow!("cannot unpack it as {format}: {error}; fetch or build it again")
+    while let Some(compression) = compression_at(&file, input.stream_position()?) {
+        let member = MemberDecoder::new(compression, &mut input, DECODER_LIMITS);
+        append(&mut output, member).map_err(|error| {
+            anyhow!("cannot unpack it as {}: {error}; fetch or build it again", compression.name())
         })?;
     }
+    Ok(output)
 }
 
-fn append_zstd(output: &mut File, input: impl Read) -> anyhow::Result<()> {
-    let mut decoder =
-        ruzstd::decoding::StreamingDecoder::new_with_max_window_size(input, MAX_COPY.0)?;
-    append(output, &mut decoder)?;
-    let frame = decoder.into_frame_decoder();
-    let stated = frame.get_checksum_from_data();
-    ensure!(stated.is_none() || stated == frame.get_calculated_checksum(), "its checksum is wrong");
-    Ok(())
+/// The format of the member that starts at `offset`, if one does. No member is shorter than 8
+/// bytes, so the 4 bytes of an appended size are never taken for one.
+fn compression_at(file: &File, offset: u64) -> Option<Compression> {
+    let mut head = [0; 8];
+    file.read_exact_at(&mut head, offset).ok()?;
+    Compression::detect(&head)
 }
 
 fn memory_file() -> std::io::Result<File> {

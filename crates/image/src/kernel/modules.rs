@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 
 use anyhow::{Context, bail, ensure};
+use ebb_files::decompressed;
 
 use super::files::Files;
-use crate::compression::decompressed;
 
 pub const BUILT_IN_LIST: &str = "modules.builtin";
 /// Some kernels have this as a module, and their file systems look for it only once they are mounted.

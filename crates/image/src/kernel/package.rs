@@ -6,12 +6,11 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use ebb_files::Verifier;
+use ebb_files::{Verifier, decompressed};
 use sha2::{Digest, Sha256};
 
 use super::files::Files;
 use super::modules::{self, BUILT_IN_LIST, DRIVERS};
-use crate::compression::decompressed;
 use crate::convert::Counted;
 use crate::store::Unwritten;
 use crate::{Cache, Progress};
