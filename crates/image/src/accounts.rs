@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::pax::decimal;
+use crate::text::decimal;
 
 /// A longer name is no account's.
 const MAX_NAME_BYTES: usize = 256;

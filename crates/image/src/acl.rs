@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context, ensure};
 
 use crate::accounts::Class;
-use crate::erofs::little_endian;
-use crate::pax::{decimal, quoted};
+use crate::little_endian::little_endian;
+use crate::text::{decimal, quoted};
 
 const XATTR_VERSION: u32 = 2;
 /// What the binary form has in place of an ID, in the entries that name nobody.

@@ -9,8 +9,10 @@ use percent_encoding::percent_decode;
 
 use crate::accounts::Class;
 use crate::acl::{Acl, AclType};
-use crate::entries::{Entry, Role, number};
-use crate::pax::{Records, decimal, quoted};
+use crate::entries::{Entry, Role};
+use crate::header::number;
+use crate::pax::Records;
+use crate::text::{decimal, quoted};
 
 const NANOSECONDS_PER_SECOND: u32 = 1_000_000_000;
 

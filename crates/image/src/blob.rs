@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use serde::de::DeserializeOwned;
 
 use crate::digest::{Digest, Verifier};
-use crate::pax::quoted;
+use crate::text::quoted;
 
 const MAX_JSON_BYTES: u64 = 4 << 20;
 

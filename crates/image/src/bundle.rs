@@ -7,7 +7,7 @@ use crate::accounts::{Class, primary_group};
 use crate::attributes::Attributes;
 use crate::blob::Blob;
 use crate::manifest::Settings;
-use crate::pax::quoted;
+use crate::text::quoted;
 use crate::tree::Id;
 use crate::unpacked::Unpacked;
 

@@ -21,10 +21,12 @@ use ebb_units::Size;
 use rustix::fs::{Advice, fadvise};
 use serde::{Deserialize, Serialize};
 
-use crate::convert::Unpacked;
+use crate::errors::Unwritten;
+use crate::manifest::Settings;
+use crate::progress::Progress;
+use crate::scratch;
 use crate::stall::Stalled;
-use crate::store::Unwritten;
-use crate::{Progress, Settings, scratch};
+use crate::unpacked::Unpacked;
 
 const LOCK_POLL_PERIOD: Duration = Duration::from_millis(50);
 

@@ -1,64 +1,25 @@
 //! From an archive or a folder to an EROFS image.
 
 use std::fs::{File, Metadata};
-use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use ebb_files::decompressed;
 use ebb_units::Size;
-use sha2::{Digest, Sha256};
 
 use crate::accounts::Class;
 use crate::blob::{Files, HostFolder};
 use crate::bundle::Bundle;
+use crate::cache::Cache;
 use crate::digest::Verifier;
 use crate::entries::Role;
 use crate::manifest::{self, Layer, Settings};
+use crate::progress::{Counted, Progress};
 use crate::store::Store;
 use crate::tree::Tree;
-pub use crate::unpacked::Unpacked;
-use crate::{Cache, folder, layer};
-
-/// Follows a conversion.
-pub trait Progress {
-    /// A step starts, which will read `bytes`, or an unknown amount if that is 0.
-    fn begin(&self, step: &str, bytes: u64);
-
-    /// The step has read this much more. An error ends the conversion.
-    fn advance(&self, bytes: u64) -> io::Result<()>;
-}
-
-/// The [`Progress`] of work that nobody follows or cancels.
-pub struct Unwatched;
-
-impl Progress for Unwatched {
-    fn begin(&self, _: &str, _: u64) {}
-
-    fn advance(&self, _: u64) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// A reader that reports its progress.
-pub struct Counted<'a, R>(pub R, pub &'a dyn Progress);
-
-impl<R: Read> Read for Counted<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.0.read(buffer)?;
-        self.1.advance(count as u64).map(|()| count)
-    }
-}
-
-/// A reader that hashes what passes through it.
-pub struct Hashed<'a, R>(pub R, pub &'a mut Sha256);
-
-impl<R: Read> Read for Hashed<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|&count| self.1.update(&buffer[..count]))
-    }
-}
+use crate::unpacked::Unpacked;
+use crate::{folder, layer};
 
 pub struct Converter<'a> {
     pub cache: &'a Cache,

@@ -6,6 +6,8 @@ use std::io::{self, Read};
 use anyhow::{Context, ensure};
 use sha2::{Digest as _, Sha256, Sha512};
 
+use crate::text::quoted;
+
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Digest {
     Sha256([u8; 32]),
@@ -21,7 +23,7 @@ impl Digest {
             _ => None,
         };
         digest.with_context(|| {
-            format!("{} is not a digest of SHA-256 or SHA-512", crate::pax::quoted(text.as_bytes()))
+            format!("{} is not a digest of SHA-256 or SHA-512", quoted(text.as_bytes()))
         })
     }
 

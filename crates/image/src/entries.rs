@@ -5,9 +5,11 @@
 
 use std::io::{self, Read, Take};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use tar::Header;
 
+use crate::errors::{CUT_SHORT, TOO_MUCH, damaged};
+use crate::header::{has_right_checksum, number, until_nul};
 use crate::pax::Records;
 
 pub const BLOCK_BYTES: usize = 512;
@@ -15,11 +17,6 @@ pub const BLOCK_BYTES: usize = 512;
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 /// The limit on what follows the last entry, and on the data of an entry that is no file.
 const MAX_UNUSED_BYTES: u64 = 64 << 20;
-
-pub const TOO_MUCH: &str = "it has too much that is not a file's data";
-pub const CUT_SHORT: &str = "it is cut short";
-pub const MULTI_VOLUME: &str =
-    "it is one volume of several; make the archive without --multi-volume";
 
 /// What a stream is for, which decides how it may end and what names that start with `.wh.` are.
 #[derive(Clone, Copy, PartialEq)]
@@ -49,45 +46,6 @@ pub struct Entries<R> {
     padding: u64,
     globals: Records,
     role: Role,
-}
-
-pub fn damaged(error: io::Error) -> anyhow::Error {
-    let cause: String = error.to_string().chars().take(80).collect();
-    anyhow!("it is damaged: {}", cause.escape_debug())
-}
-
-/// A numeric field of a header. It is octal, or in base 256 if its top bit is set. Some tools leave fields blank.
-pub fn number<T: TryFrom<i128>>(field: &[u8], name: &str) -> anyhow::Result<T> {
-    let value = match field {
-        [first @ 0x80..=0xff, rest @ ..] => {
-            let signed = i128::from((first << 1).cast_signed() >> 1);
-            Some(rest.iter().fold(signed, |value, &byte| value << 8 | i128::from(byte)))
-        }
-        _ => match until_nul(field).trim_ascii() {
-            [] => Some(0),
-            digits => {
-                str::from_utf8(digits).ok().and_then(|text| i128::from_str_radix(text, 8).ok())
-            }
-        },
-    };
-    value
-        .and_then(|value| value.try_into().ok())
-        .with_context(|| format!("its {name} is not a number, or is out of range"))
-}
-
-fn until_nul(text: &[u8]) -> &[u8] {
-    &text[..memchr::memchr(0, text).unwrap_or(text.len())]
-}
-
-/// Some old tools summed the bytes as signed numbers.
-fn has_right_checksum(header: &Header) -> bool {
-    let mut blanked = header.clone();
-    blanked.as_old_mut().cksum = [b' '; 8];
-    let sum =
-        |widen: fn(u8) -> i64| blanked.as_bytes().iter().map(|&byte| widen(byte)).sum::<i64>();
-    number(&header.as_old().cksum, "checksum").is_ok_and(|stated: i64| {
-        stated == sum(i64::from) || stated == sum(|byte| byte.cast_signed().into())
-    })
 }
 
 impl<R: Read> Entries<R> {

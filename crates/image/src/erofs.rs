@@ -7,7 +7,9 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, ensure};
 
-use crate::store::{BLOCK, Store, Unwritten};
+use crate::errors::Unwritten;
+use crate::little_endian::little_endian;
+use crate::store::{BLOCK, Store};
 use crate::tree::{Id, Kind, Node, ROOT, Tree};
 
 const BLOCK_BYTES: usize = 4096;
@@ -30,12 +32,6 @@ const NAMESPACES: [(&[u8], u8, usize); 4] = [
     (b"system.posix_acl_default", 3, 24),
     (b"security.capability", 6, 9),
 ];
-
-/// Joins little-endian integers.
-macro_rules! little_endian {
-    ($($field:expr),* $(,)?) => { [$(&$field.to_le_bytes()[..]),*].concat() };
-}
-pub(crate) use little_endian;
 
 /// A node that can be reached from the root.
 #[derive(Clone, Copy, Default)]

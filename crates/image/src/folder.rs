@@ -12,7 +12,7 @@ use rustix::fs::{major, minor};
 use walkdir::WalkDir;
 
 use crate::attributes::{Attributes, Time, Xattrs};
-use crate::convert::{Counted, Progress};
+use crate::progress::{Counted, Progress};
 use crate::store::Store;
 use crate::tree::{Kind, Node, Tree};
 

@@ -7,10 +7,11 @@ use anyhow::{Context, bail, ensure};
 
 use crate::accounts::Class;
 use crate::attributes::Attributes;
-use crate::entries::{Entries, Entry, MULTI_VOLUME, Role};
-use crate::pax::quoted;
+use crate::entries::{Entries, Entry, Role};
+use crate::errors::MULTI_VOLUME;
 use crate::sparse::Map;
 use crate::store::Store;
+use crate::text::quoted;
 use crate::tree::{self, Kind, Node, Tree};
 
 /// Anything of an entry past this that is not a file's data counts as metadata.

@@ -2,7 +2,9 @@
 
 use anyhow::{Context, bail, ensure};
 
-use crate::entries::{self, MULTI_VOLUME};
+use crate::errors::MULTI_VOLUME;
+use crate::header;
+use crate::text::{decimal, quoted};
 
 /// The starts of the keys that a global header can set for every later entry.
 const GLOBAL_KEYS: [&str; 8] =
@@ -64,20 +66,9 @@ impl Records {
 
     /// The number in a record, or else in the field of the header that such a record overrides.
     pub fn number_or<T: TryFrom<i128>>(&self, key: &str, field: &[u8]) -> anyhow::Result<T> {
-        let Some(text) = self.get(key) else { return entries::number(field, key) };
+        let Some(text) = self.get(key) else { return header::number(field, key) };
         decimal(text).with_context(|| format!("its {key} is not a number, or is out of range"))
     }
-}
-
-/// A number that has only digits.
-pub fn decimal<T: TryFrom<i128>>(text: &[u8]) -> Option<T> {
-    let digits = Some(text).filter(|text| text.iter().all(u8::is_ascii_digit))?;
-    str::from_utf8(digits).ok()?.parse::<i128>().ok()?.try_into().ok()
-}
-
-/// The start of some text from an archive, made safe for a message.
-pub fn quoted(text: &[u8]) -> String {
-    format!("{:?}", String::from_utf8_lossy(&text[..text.len().min(256)]))
 }
 
 /// `LENGTH KEY=VALUE` and a newline, where the length is that of it all.

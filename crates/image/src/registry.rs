@@ -14,9 +14,9 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use sha2::{Digest, Sha256};
 use walkdir::WalkDir;
 
-use crate::Progress;
+use crate::errors::too_large;
+use crate::progress::Progress;
 use crate::stall::{Counts, StallTimer};
-use crate::store::too_large;
 
 const POLL_PERIOD: Duration = Duration::from_millis(20);
 /// Only the end of skopeo's standard error is quoted.

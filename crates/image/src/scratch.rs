@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 
 use ebb_units::Size;
 
-use crate::erofs::little_endian;
+use crate::little_endian::little_endian;
 
 /// The smallest scratch disk, which is one block group. Sizes are rounded up to a multiple of this.
 pub const MIN_SCRATCH: Size = Size::mib(128);

@@ -16,11 +16,14 @@ use ebb_units::Size;
 use sha2::{Digest, Sha256};
 
 use crate::cache::{Cache, Hash, Image};
-use crate::convert::{Converter, Counted, Hashed, Progress};
+use crate::convert::Converter;
+use crate::errors::{Unwritten, too_large};
 use crate::folder;
 use crate::index::OCI_MARKER;
+use crate::manifest::Settings;
+use crate::progress::{Counted, Progress};
 use crate::registry::Reference;
-use crate::store::{Unwritten, too_large};
+use crate::unpacked::Unpacked;
 
 /// This is part of every key. Change it when a source would convert to other bytes than before.
 const CONVERSION_VERSION: &str = "2";
@@ -170,9 +173,7 @@ impl Source {
         progress: &dyn Progress,
         survey: impl Fn() -> anyhow::Result<Vec<(PathBuf, Metadata)>>,
         key: impl FnOnce(&[(PathBuf, Metadata)], &mut Sha256) -> anyhow::Result<()>,
-        convert: impl FnOnce(
-            &[(PathBuf, Metadata)],
-        ) -> anyhow::Result<(crate::convert::Unpacked, crate::Settings)>,
+        convert: impl FnOnce(&[(PathBuf, Metadata)]) -> anyhow::Result<(Unpacked, Settings)>,
     ) -> anyhow::Result<Image> {
         let started = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
         let entries = survey()?;
@@ -261,6 +262,15 @@ fn stamp(entries: &[(PathBuf, Metadata)]) -> Hash {
         hash.update(format!("\0{:?}", (found.dev(), found.ino(), found.len(), times)));
     }
     hash.finalize().into()
+}
+
+/// A reader that hashes what passes through it.
+struct Hashed<'a, R>(R, &'a mut Sha256);
+
+impl<R: Read> Read for Hashed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|&count| self.1.update(&buffer[..count]))
+    }
 }
 
 fn hash_contents(input: impl Read, hash: &mut Sha256) -> io::Result<()> {

@@ -5,9 +5,11 @@ use std::io::Read;
 use anyhow::{Context, bail, ensure};
 use tar::{GnuExtSparseHeader, GnuSparseHeader};
 
-use crate::entries::{BLOCK_BYTES, CUT_SHORT, Entries, Entry, TOO_MUCH, damaged, number};
-use crate::pax::decimal;
+use crate::entries::{BLOCK_BYTES, Entries, Entry};
+use crate::errors::{CUT_SHORT, TOO_MUCH, damaged};
+use crate::header::number;
 use crate::store::Segment;
+use crate::text::decimal;
 
 /// The limit on a map that is not in a pax header. It allows over half a million segments.
 const MAX_MAP_BYTES: u64 = 16 << 20;

@@ -10,7 +10,7 @@ use ebb_units::Size;
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 use rustix::io::Errno;
 
-use crate::entries::CUT_SHORT;
+use crate::errors::{CUT_SHORT, Unwritten, too_large};
 
 pub const BLOCK: u64 = 4096;
 const CHUNK_BYTES: usize = 256 << 10;
@@ -28,28 +28,12 @@ pub struct Segment {
     pub bytes: u64,
 }
 
-/// A failure to write to the cache, which is no fault of the source's.
-#[derive(Debug)]
-pub struct Unwritten(pub io::Error);
-
-impl std::fmt::Display for Unwritten {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl std::error::Error for Unwritten {}
-
 pub struct Store {
     pub file: File,
     /// The first free byte, which starts a block. Block 0 is left for the superblock.
     pub end: u64,
     limit: Size,
     buffer: Vec<u8>,
-}
-
-pub fn too_large(limit: Size) -> String {
-    format!("it unpacks to more than the limit of {limit}; raise --image-limit if that is expected")
 }
 
 impl Store {

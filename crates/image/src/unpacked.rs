@@ -9,8 +9,8 @@ use crate::accounts::{Accounts, Class};
 use crate::blob::Files;
 use crate::erofs;
 use crate::index::DOCKER_MANIFEST;
-use crate::pax::quoted;
 use crate::store::Store;
+use crate::text::quoted;
 use crate::tree::{Id, ROOT, Tree};
 
 /// Folders that nearly every root file system has one of.

@@ -14,8 +14,10 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use self::files::Files;
 pub use self::package::is_kernel_package;
-use crate::store::Unwritten;
-use crate::{Cache, Progress, initramfs};
+use crate::cache::Cache;
+use crate::errors::Unwritten;
+use crate::initramfs;
+use crate::progress::Progress;
 
 /// The remedy for any kernel that will not do.
 const GET_A_PACKAGE: &str = "download the .deb that Debian's linux-image-cloud-amd64 depends on, from \

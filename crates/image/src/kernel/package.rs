@@ -11,9 +11,9 @@ use sha2::{Digest, Sha256};
 
 use super::files::Files;
 use super::modules::{self, BUILT_IN_LIST, DRIVERS};
-use crate::convert::Counted;
-use crate::store::Unwritten;
-use crate::{Cache, Progress};
+use crate::cache::Cache;
+use crate::errors::Unwritten;
+use crate::progress::{Counted, Progress};
 
 /// The name of the kernel among the files that [`open`] gives.
 pub const KERNEL: &str = "vmlinuz";
