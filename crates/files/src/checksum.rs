@@ -1,4 +1,5 @@
-//! The checksum of a file's contents. Snapshots and the image cache store it, so its definition must not change.
+//! The checksum of a file's contents. Snapshots and the image cache store it, so its definition
+//! must not change.
 
 use std::fs::File;
 use std::io;
@@ -8,10 +9,11 @@ use twox_hash::XxHash3_128;
 
 use crate::sparse::{self, BLOCK_BYTES};
 
-/// The 128-bit XXH3 of the offset and the bytes of each 4 KiB block that is not all zeros, and then of the file's
-/// length. So a hole costs no time, and a copy that has filled the holes in has the same checksum.
+/// A 128-bit XXH3 hash of a file. It covers the offset and the bytes of each 4 KiB block that is
+/// not all zeros, and then the file's length. Holes therefore cost no time, and a copy that has
+/// filled the holes in has the same checksum.
 ///
-/// It detects damage. It is no defence against somebody who can write to the file.
+/// The checksum detects damage. It is no defence against somebody who can write to the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checksum(pub(crate) [u8; 16]);
 
@@ -20,7 +22,8 @@ pub struct Checksum(pub(crate) [u8; 16]);
 pub struct Hasher(XxHash3_128);
 
 impl Hasher {
-    /// Parts must come in ascending order. Each must start on a block, and only the file's last may end within one.
+    /// Adds the part of the file that starts at `offset`. Parts must come in ascending order. Each
+    /// must start on a block boundary, and only the file's last part may end within a block.
     pub fn add(&mut self, offset: u64, bytes: &[u8]) {
         for (offset, block) in (offset..).step_by(BLOCK_BYTES).zip(bytes.chunks(BLOCK_BYTES)) {
             if !sparse::is_zero(block) {
@@ -30,7 +33,7 @@ impl Hasher {
         }
     }
 
-    /// `length` is that of the whole file.
+    /// Returns the checksum. `length` is the length of the whole file.
     pub fn finish(mut self, length: u64) -> Checksum {
         self.0.write(&length.to_le_bytes());
         Checksum(self.0.finish_128().to_le_bytes())
@@ -38,19 +41,20 @@ impl Hasher {
 }
 
 impl Checksum {
-    /// Its bytes.
+    /// The form in which the checksum is stored outside JSON.
     pub fn to_bytes(self) -> [u8; 16] {
         self.0
     }
 
-    /// That of a file with these bytes.
+    /// The checksum of a file that holds `bytes`.
     pub fn of_bytes(bytes: &[u8]) -> Self {
         let mut hasher = Hasher::default();
         hasher.add(0, bytes);
         hasher.finish(bytes.len() as u64)
     }
 
-    /// Reads all of a file's data. `progress` is told the size of each read, and its error ends the work.
+    /// Computes the checksum by reading all of a file's data. `progress` is called with the size of
+    /// each read, and can cancel the work by returning an error.
     pub fn of_file(
         file: &File,
         mut progress: impl FnMut(u64) -> io::Result<()>,

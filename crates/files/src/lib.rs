@@ -1,7 +1,11 @@
 //! The files that ebb stores: snapshots, copies of disks, and the image cache.
 //!
-//! A file is written as an [`unnamed_file`], and [`give_name`] makes it visible once it is whole. Its [`Contents`]
-//! are recorded beside it, and a [`Verifier`] later tells whether the file, or a copy of it, still has them.
+//! A file is written as an [`unnamed_file`], and [`give_name`] links it into place once it is
+//! complete. Its [`Contents`] are recorded beside it, and a [`Verifier`] later tells whether the
+//! file, or a copy of it, still has them.
+//!
+//! The crate also has the decompression that container images and kernels share: see
+//! [`decompressed`].
 
 #![deny(unsafe_code)]
 
@@ -24,12 +28,14 @@ pub use sparse::{BLOCK_BYTES, copy, is_zero};
 pub use unnamed::{TEMPORARY_SUFFIX, give_name, has_name, sync_folder_of, unnamed_file};
 pub use verify::{Contents, Verifier};
 
-/// `$EBB_CACHE_DIR`, else `ebb` in `$XDG_CACHE_HOME` or in `~/.cache`. It need not exist.
+/// The user's cache folder: `$EBB_CACHE_DIR`, or else `ebb` in `$XDG_CACHE_HOME` or in `~/.cache`.
+/// The folder need not exist.
 pub fn cache_folder() -> Option<PathBuf> {
     cache_folder_from_environment().or_else(|| Some(std::env::home_dir()?.join(".cache/ebb")))
 }
 
-/// This does not ask the user database for the home folder, which can take a socket.
+/// Like [`cache_folder`], but without falling back on the user database for the home folder. That
+/// lookup may open a socket, which a confined process must not do.
 fn cache_folder_from_environment() -> Option<PathBuf> {
     let variable =
         |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);

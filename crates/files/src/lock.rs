@@ -8,14 +8,16 @@ use rustix::fs::OFlags;
 
 use crate::has_name;
 
-/// A locked file, which is removed on drop. One that a killed process has left is free to take.
+/// An exclusive lock on a file, which is removed on drop. A lock file that a killed process has
+/// left behind is not locked, so the next caller takes it over.
 pub struct Lock {
     path: PathBuf,
     file: File,
 }
 
 impl Lock {
-    /// Fails with [`TryLockError::WouldBlock`] if the lock is held.
+    /// Creates and locks the file at `path`. Fails with [`TryLockError::WouldBlock`] if the lock is
+    /// held.
     pub fn try_take(path: &Path) -> Result<Self, TryLockError> {
         let mut options = File::options();
         options.read(true).write(true).create(true).truncate(false).mode(0o600);
@@ -23,14 +25,15 @@ impl Lock {
         loop {
             let file = options.open(path).map_err(TryLockError::Error)?;
             file.try_lock()?;
-            // If the last holder has removed this file meanwhile, others may be locking a new one.
+            // The previous holder may have unlinked the file since it was opened. A lock on it
+            // would then exclude nobody, so start again with a new file.
             if has_name(&file, path).map_err(TryLockError::Error)? {
                 return Ok(Self { path: path.into(), file });
             }
         }
     }
 
-    /// The locked file, in which its holder can leave a note for those who are waiting with it open.
+    /// The locked file. The holder can write to it to tell something to waiters that have it open.
     pub fn file(&self) -> &File {
         &self.file
     }

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{SeekFrom, ioctl_ficlone, seek};
 use rustix::io::Errno;
 
-/// The unit in which holes are found.
+/// The granularity at which holes and zeros are detected.
 pub const BLOCK_BYTES: usize = 4096;
 const CHUNK_BYTES: usize = 64 << 10;
 
@@ -21,7 +21,8 @@ pub fn length(file: &File) -> io::Result<u64> {
     Ok(seek(file, SeekFrom::End(0))?)
 }
 
-/// Passes the file's data to `take` in ascending order, with offsets that are multiples of [`BLOCK_BYTES`].
+/// Calls `take` with each chunk of the file's data and its offset, skipping holes. The offsets
+/// ascend, and are multiples of [`BLOCK_BYTES`].
 pub fn read_data(
     file: &File,
     mut take: impl FnMut(u64, &[u8]) -> io::Result<()>,
@@ -45,7 +46,8 @@ pub fn read_data(
     Ok(())
 }
 
-/// Copies by reflink where the file system can, and otherwise leaves out holes and zeros. `to` must be empty.
+/// Copies a file, by reflink where the file system supports that. Otherwise holes and zeros are not
+/// written. `to` must be empty.
 pub fn copy(from: &File, to: &File) -> io::Result<()> {
     if ioctl_ficlone(to, from).is_ok() {
         return Ok(());

@@ -1,7 +1,8 @@
 //! The file in which a user's processes remember what they have verified.
 //!
-//! It is a hash table of fixed size, in which a new entry replaces whatever has its slot. So it never needs
-//! pruning. It needs no lock either, since an entry that is torn or damaged fails its own check.
+//! The file is a hash table of fixed size, in which a new entry replaces whatever is in its slot,
+//! so it never needs pruning. It needs no lock either, because a torn or damaged entry fails its
+//! own check.
 
 use std::fs::File;
 use std::io;
@@ -20,11 +21,12 @@ fn offset_of(key: &[u8]) -> u64 {
     u64::try_from(slot).expect("there are few slots") * SLOT_BYTES
 }
 
-/// An entry stores this in place of its key.
+/// The hash that an entry stores in place of its key. It covers the value too, to detect damage.
 fn check_of(key: &[u8], value: &[u8]) -> [u8; CHECK_BYTES] {
     XxHash3_128::oneshot(&[key, value].concat()).to_le_bytes()
 }
 
+/// Returns the value for `key`, or `None` if its entry is missing, replaced or damaged.
 pub fn get<V: FromBytes + IntoBytes + Immutable>(path: &Path, key: &[u8]) -> Option<V> {
     let file = File::open(path).ok()?;
     let mut check = [0; CHECK_BYTES];

@@ -1,4 +1,5 @@
-//! Files that have no name until they are whole, so that a process that is killed leaves nothing of them.
+//! Creating files atomically. A file has no name until it is complete, so a process that is killed
+//! leaves no partial file behind.
 
 use std::ffi::OsString;
 use std::fs::{File, Permissions};
@@ -10,10 +11,12 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, linkat};
 use rustix::io::Errno;
 
-/// The end of the temporary name that [`give_name`] uses for a copy. That name starts with the final one.
+/// The suffix of the temporary file that [`give_name`] makes when it has to copy. The name of that
+/// file starts with the final name.
 pub const TEMPORARY_SUFFIX: &str = ".partial";
 
-/// A private file on the file system of `folder`. It is gone when it is closed, unless it has been given a name.
+/// Creates a file of mode 0600 on the file system of `folder`, with `O_TMPFILE` where that is
+/// supported. The file is deleted when it is closed, unless [`give_name`] has linked it.
 pub fn unnamed_file(folder: &Path) -> io::Result<File> {
     let file = tempfile::tempfile_in(folder)?;
     // This fails only on a file system that has no modes.
@@ -21,11 +24,11 @@ pub fn unnamed_file(folder: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// Gives an open file the name `path`, which must be free. Returns the file that has the name. Sync the file first
-/// if it must be whole after a crash of the host too.
+/// Links an open file to `path`, which must not exist, and returns the file that has that name.
+/// Sync the file first if it must also survive a crash of the host.
 ///
-/// That is a copy if no link can be made: to another file system, or to a file that was unlinked because its file
-/// system has no `O_TMPFILE`.
+/// The returned file is a copy if no link can be made. That happens when `path` is on another file
+/// system, or when the file was created and unlinked for lack of `O_TMPFILE`.
 pub fn give_name(file: File, path: &Path) -> io::Result<File> {
     let source = format!("/proc/self/fd/{}", file.as_raw_fd());
     match linkat(CWD, source, CWD, path, AtFlags::SYMLINK_FOLLOW) {
@@ -49,7 +52,7 @@ pub fn has_name(file: &File, path: &Path) -> io::Result<bool> {
     Ok(path.metadata().is_ok_and(|found| found.ino() == inode))
 }
 
-/// Makes the name `path` survive a crash of the host.
+/// Syncs the folder that holds `path`, so that the name survives a crash of the host.
 pub fn sync_folder_of(path: &Path) -> io::Result<()> {
     File::open(path.with_file_name("."))?.sync_all()
 }

@@ -1,4 +1,5 @@
-//! Checking a file against its checksum, without reading one that cannot have changed since it was last checked.
+//! Verifying a file against its checksum. A file is not read if its metadata shows that it has not
+//! changed since it was last verified.
 
 use std::fs::{DirBuilder, File};
 use std::io;
@@ -12,24 +13,26 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::{Checksum, table};
 
 const TABLE: &str = "verified.table";
-/// Two changes to a file that are closer together than this can leave it with the same times. The first is for file
-/// systems that store nanoseconds, and the second for those that do not.
+/// The granularity of timestamps on a file system that stores nanoseconds. Two changes to a file
+/// that are closer together than this can leave it with the same timestamps.
 const FINE_CLOCK_GRAIN: Duration = Duration::from_millis(20);
+/// The granularity on a file system that stores only seconds.
 const COARSE_CLOCK_GRAIN: Duration = Duration::from_secs(2);
 
-/// Which file this is, and when its data was last written. Times are seconds and nanoseconds.
+/// Identifies a file, and the last write to its data. Times are seconds and nanoseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, IntoBytes, Immutable)]
 #[repr(C)]
 struct Version {
     inode: u64,
-    /// Zero if the file system does not record it.
+    /// The birth time, or zero if the file system does not record it.
     created: [u64; 2],
     bytes: u64,
     modified: [i64; 2],
 }
 
-/// The time of the inode's last change. A program can write to a file and then put its time of modification back, as
-/// `cp -p` does, but it cannot put this time back. A rename, or a change in the number of links, moves it too.
+/// The inode's ctime. A program can write to a file and then restore its mtime, as `cp -p` does,
+/// but it cannot restore the ctime. A rename, or a change in the number of links, updates the ctime
+/// too.
 #[derive(
     Clone, Copy, Debug, PartialEq, Serialize, Deserialize, FromBytes, IntoBytes, Immutable,
 )]
@@ -37,7 +40,7 @@ struct Version {
 struct ChangeTime([i64; 2]);
 
 impl ChangeTime {
-    /// Waits until a further change would get another time.
+    /// Sleeps until any further change to the file would give it a different ctime.
     fn wait_for_the_clock(self) {
         let [seconds, nanoseconds] = self.0.map(|part| part.try_into().unwrap_or(0));
         let grain = if nanoseconds == 0 { COARSE_CLOCK_GRAIN } else { FINE_CLOCK_GRAIN };
@@ -47,7 +50,7 @@ impl ChangeTime {
     }
 }
 
-/// What a file's metadata says of its state.
+/// The metadata that changes whenever a file's contents do.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct Stamp {
     version: Version,
@@ -55,7 +58,7 @@ struct Stamp {
 }
 
 impl Stamp {
-    /// `None` for a block device, whose times do not follow its contents.
+    /// Returns `None` for a block device, whose timestamps do not follow its contents.
     fn of(file: &File) -> io::Result<Option<Self>> {
         let metadata = file.metadata()?;
         let since_epoch = |time: SystemTime| time.duration_since(UNIX_EPOCH).ok();
@@ -71,7 +74,8 @@ impl Stamp {
     }
 }
 
-/// A file's checksum, and the metadata that the file had with those contents. Snapshots and the image cache store it.
+/// A file's checksum, and the metadata that the file had with those contents. Snapshots and the
+/// image cache store it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Contents {
     checksum: Checksum,
@@ -79,27 +83,28 @@ pub struct Contents {
 }
 
 impl Contents {
-    /// Those of a file that the caller has written with this checksum. Give it its name first, since that changes its
-    /// metadata.
+    /// Describes a file that the caller has written, and whose checksum it knows. Call
+    /// [`give_name`](crate::give_name) first, because linking the file changes its ctime.
     pub fn of_written(file: &File, checksum: Checksum) -> io::Result<Self> {
         Ok(Self { checksum, stamp: Stamp::of(file)? })
     }
 
-    /// Whether `file` is the very file that they were recorded for, with a further hard link and the same time of
-    /// modification. This is weaker than [`Verifier::verify`], since it misses a write that has put that time back.
+    /// Whether `file` is the inode that these contents were recorded for, has more than one link,
+    /// and still has the same mtime. This is weaker than [`Verifier::verify`], because it misses a
+    /// write after which the mtime was restored.
     pub fn are_linked_as(&self, file: &File) -> io::Result<bool> {
         let version = |stamp: Option<Stamp>| stamp.map(|stamp| stamp.version);
         let now = version(Stamp::of(file)?);
         Ok(file.metadata()?.nlink() > 1 && now.is_some() && now == version(self.stamp))
     }
 
-    /// Their checksum.
+    /// The checksum that the file had when this was recorded.
     pub fn checksum(&self) -> Checksum {
         self.checksum
     }
 }
 
-/// What the table has for each [`Version`].
+/// The table's value for a [`Version`]: the checksum that the file had at this ctime.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Verified {
@@ -107,25 +112,28 @@ struct Verified {
     checksum: [u8; 16],
 }
 
-/// Finds the checksums of files, and remembers them in a table. Without the table, files are read more often.
+/// Computes the checksums of files, and caches them in a table on disk. If the table cannot be
+/// used, the only effect is that files are read more often.
 #[derive(Clone, Copy)]
 pub enum Verifier<'a> {
-    /// The table is in the user's [cache folder](crate::cache_folder), which is made when it is first needed.
+    /// The table is in the user's [cache folder](crate::cache_folder), which is made when it is
+    /// first needed.
     User,
-    /// The same for a process under a seccomp filter. It neither makes the folder nor asks the user database.
+    /// Like `User`, for a process under a seccomp filter. The folder is not created, and the user
+    /// database is not consulted.
     ConfinedUser,
     /// The table is in this folder.
     InFolder(&'a Path),
 }
 
 impl Verifier<'_> {
-    /// The present contents of a file.
+    /// Returns the current [`Contents`] of a file, reading it unless its checksum is cached.
     pub fn contents(&self, file: &File) -> io::Result<Contents> {
         self.find(file, None, &mut |_| Ok(()))
     }
 
-    /// Whether a file has the `expected` contents. If it has to be read, `progress` is told the size of each read,
-    /// and its error ends the work.
+    /// Whether a file has the `expected` contents. If the file has to be read, `progress` is called
+    /// with the size of each read, and can cancel the work by returning an error.
     pub fn verify(
         &self,
         file: &File,
@@ -152,7 +160,8 @@ impl Verifier<'_> {
             None => {
                 stamp.changed.wait_for_the_clock();
                 let checksum = Checksum::of_file(file, progress)?;
-                // If the file was written meanwhile, it no longer has this stamp, and the entry is never used.
+                // If the file was written meanwhile, it no longer has this stamp, and the entry is
+                // never used.
                 let _ = self.remember(stamp, checksum);
                 checksum
             }
@@ -160,8 +169,8 @@ impl Verifier<'_> {
         Ok(Contents { checksum, stamp: Some(stamp) })
     }
 
-    /// Runs `change`, which must only make or remove a link to the file. A checksum that is remembered for the file
-    /// stays so, although its metadata changes.
+    /// Runs `change`, which must only make or remove a link to the file. That updates the file's
+    /// ctime, so a cached checksum is stored again under the new ctime.
     pub fn across_link_change<T>(&self, file: &File, change: impl FnOnce() -> T) -> T {
         let stamp = || Stamp::of(file).ok().flatten();
         let known = stamp().and_then(|before| Some((before.version, self.recall(before)?)));
@@ -213,7 +222,7 @@ mod tests {
         fs::write(path("original"), "data").unwrap();
         let original = File::options().read(true).write(true).open(path("original")).unwrap();
         let contents = Contents::of_written(&original, Checksum::of_bytes(b"data")).unwrap();
-        // Whether the file has those contents, and whether it was read to find out.
+        // Returns whether the file has those contents, and whether it was read to find out.
         let verify = |name| {
             let mut was_read = false;
             let file = File::open(path(name)).unwrap();

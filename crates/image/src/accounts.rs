@@ -1,12 +1,14 @@
-//! The numbers of users and groups. They come from the image alone, since the host's mean nothing in it.
+//! Mapping the names of users and groups to IDs. Only the image is consulted, because the host's
+//! accounts mean nothing inside it.
 
 use std::collections::BTreeMap;
 
 use crate::text::decimal;
 
-/// A longer name is no account's.
+/// Longer names are ignored.
 const MAX_NAME_BYTES: usize = 256;
 
+/// Whether a name or an ID is a user's or a group's.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
     User,
@@ -21,7 +23,7 @@ impl Class {
         }
     }
 
-    /// The file that lists them in an image.
+    /// The file that lists the accounts of this class in an image.
     pub fn database(self) -> &'static str {
         match self {
             Self::User => "/etc/passwd",
@@ -30,12 +32,13 @@ impl Class {
     }
 }
 
-/// A name that has been seen with two numbers has none.
+/// The ID of each name. A name that has been seen with two different IDs is ambiguous, and maps to
+/// `None`.
 #[derive(Default)]
 pub struct Accounts(BTreeMap<(Class, Vec<u8>), Option<u32>>);
 
 impl Accounts {
-    /// Returns whether the name is new.
+    /// Records the ID of a name, and returns whether the name is new.
     pub fn add(&mut self, class: Class, name: &[u8], id: u32) -> bool {
         let count = self.0.len();
         if (1..=MAX_NAME_BYTES).contains(&name.len()) && id != u32::MAX {
@@ -45,7 +48,7 @@ impl Accounts {
         self.0.len() > count
     }
 
-    /// Adds the lines of the class's database.
+    /// Adds the accounts in the text of an `/etc/passwd` or an `/etc/group`.
     pub fn add_database(&mut self, class: Class, text: &[u8]) {
         for fields in lines(text) {
             if let [name, _, id, ..] = fields[..]
@@ -67,7 +70,7 @@ impl Accounts {
     }
 }
 
-/// The group that `passwd` gives a user.
+/// The primary group of a user, according to the text of an `/etc/passwd`.
 pub fn primary_group(passwd: &[u8], uid: u32) -> Option<u32> {
     lines(passwd).find_map(|fields| match fields[..] {
         [_, _, user, group, ..] if decimal(user) == Some(uid) => decimal(group),
@@ -75,7 +78,7 @@ pub fn primary_group(passwd: &[u8], uid: u32) -> Option<u32> {
     })
 }
 
-/// The first fields of each line.
+/// Splits each line into its first four fields.
 fn lines(text: &[u8]) -> impl Iterator<Item = Vec<&[u8]>> {
     text.split(|&byte| byte == b'\n').map(|line| line.split(|&byte| byte == b':').take(4).collect())
 }

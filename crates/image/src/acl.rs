@@ -1,4 +1,5 @@
-//! POSIX ACLs: reading their text and binary forms, and writing the binary one, which is what Linux stores.
+//! POSIX ACLs: reading their text and binary forms, and writing the binary one, which is what Linux
+//! stores.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +10,7 @@ use crate::little_endian::little_endian;
 use crate::text::{decimal, quoted};
 
 const XATTR_VERSION: u32 = 2;
-/// What the binary form has in place of an ID, in the entries that name nobody.
+/// The ID that the binary form has in entries without a qualifier (`ACL_UNDEFINED_ID`).
 const NO_ID: u32 = u32::MAX;
 
 /// The tags of the binary form. Linux wants the entries in this order.
@@ -23,7 +24,7 @@ const OTHER: u16 = 0x20;
 #[derive(Clone, Copy, PartialEq)]
 pub enum AclType {
     Access,
-    /// What a folder gives to the files that are made in it.
+    /// The ACL that new files in a folder inherit.
     Default,
 }
 
@@ -45,10 +46,11 @@ impl AclType {
     }
 }
 
+/// The user or group that an entry applies to.
 #[derive(Clone)]
 enum Qualifier {
     Id(u32),
-    /// A name has no number until the whole image has been read.
+    /// A name cannot be resolved until the whole image has been read.
     Name(Vec<u8>),
 }
 
@@ -60,16 +62,21 @@ struct Entry {
 }
 
 impl Entry {
-    /// `TAG:QUALIFIER:PERMISSIONS`. bsdtar and star add `:ID` after a name.
+    /// Parses `TAG:QUALIFIER:PERMISSIONS`. bsdtar and star append `:ID` if the qualifier is a name.
     fn from_text(text: &[u8]) -> Option<Self> {
         let text = text.strip_prefix(b"default:").unwrap_or(text);
         let fields: Vec<_> = text.splitn(5, |&byte| byte == b':').map(<[u8]>::trim_ascii).collect();
-        let (tag, name, letters, id) = match fields[..] {
-            [tag @ (b"mask" | b"m" | b"other" | b"o"), letters] => (tag, &[][..], letters, None),
-            [tag, name, letters] => (tag, name, letters, None),
-            [tag, name, letters, id] => (tag, name, letters, Some(id)),
-            _ => return None,
-        };
+        match fields[..] {
+            [tag @ (b"mask" | b"m" | b"other" | b"o"), letters] => {
+                Self::from_fields(tag, b"", letters, None)
+            }
+            [tag, name, letters] => Self::from_fields(tag, name, letters, None),
+            [tag, name, letters, id] => Self::from_fields(tag, name, letters, Some(id)),
+            _ => None,
+        }
+    }
+
+    fn from_fields(tag: &[u8], name: &[u8], letters: &[u8], id: Option<&[u8]>) -> Option<Self> {
         let tag = match (tag, name) {
             (b"user" | b"u", []) => USER_OBJ,
             (b"user" | b"u", _) => USER,
@@ -109,7 +116,7 @@ impl Entry {
         (permissions <= 7).then_some(Self { tag, qualifier: Qualifier::Id(id), permissions })
     }
 
-    /// Whether it names a user or a group.
+    /// The class of the entry's qualifier, or `None` if its tag takes no qualifier.
     fn class(&self) -> Option<Class> {
         match self.tag {
             USER => Some(Class::User),
@@ -119,7 +126,8 @@ impl Entry {
     }
 }
 
-/// libacl doubles a backslash in a name, and writes a space or a separator as `\` and three octal digits.
+/// Undoes libacl's escaping of a name. libacl doubles a backslash, and writes a space or a
+/// separator as `\` and three octal digits.
 fn unescaped(mut text: &[u8]) -> Vec<u8> {
     let mut name = Vec::new();
     loop {
@@ -143,7 +151,8 @@ pub struct Acl {
 }
 
 impl Acl {
-    /// GNU tar ends each entry with a newline, perhaps after a comment, and bsdtar puts commas between them.
+    /// Parses the text form. GNU tar ends each entry with a newline, perhaps after a comment, and
+    /// bsdtar puts commas between entries.
     pub fn from_text(acl_type: AclType, text: &[u8]) -> anyhow::Result<Option<Self>> {
         let entries = text
             .split(|&byte| byte == b'\n')
@@ -159,15 +168,18 @@ impl Acl {
     }
 
     pub fn from_binary(acl_type: AclType, bytes: &[u8]) -> anyhow::Result<Option<Self>> {
-        let entries = match bytes.strip_prefix(&XATTR_VERSION.to_le_bytes()).map(<[u8]>::as_chunks)
-        {
+        if bytes.is_empty() {
+            return Ok(None);
+        }
+        let body = bytes.strip_prefix(&XATTR_VERSION.to_le_bytes());
+        let entries = match body.map(<[u8]>::as_chunks) {
             Some((entries, [])) => entries.iter().map(Entry::from_binary).collect(),
-            _ => bytes.is_empty().then(Vec::new),
+            _ => None,
         };
         Self::checked(acl_type, entries.context("its ACL is damaged")?)
     }
 
-    /// An ACL with no entries is the same as none.
+    /// Checks that the required entries are present. An ACL with no entries is the same as no ACL.
     fn checked(acl_type: AclType, entries: Vec<Entry>) -> anyhow::Result<Option<Self>> {
         if entries.is_empty() {
             return Ok(None);
@@ -182,7 +194,7 @@ impl Acl {
         Ok(Some(Self { acl_type, entries }))
     }
 
-    /// About the memory that it takes.
+    /// An estimate of the ACL's memory, for the limit on an image's metadata.
     pub fn bytes(&self) -> usize {
         let name_bytes = |entry: &Entry| match &entry.qualifier {
             Qualifier::Name(name) => 32 + name.len(),
@@ -199,7 +211,8 @@ impl Acl {
         self.entries.iter().find(|entry| entry.tag == tag).map(|entry| entry.permissions.into())
     }
 
-    /// The permission bits of a file that has this access ACL. Those of the group show the mask.
+    /// The permission bits of a file that has this access ACL. If there is a mask, it takes the
+    /// place of the group's bits.
     pub fn mode(&self) -> u32 {
         let group = self.permissions(MASK).or(self.permissions(GROUP_OBJ));
         [self.permissions(USER_OBJ), group, self.permissions(OTHER)]
@@ -207,7 +220,7 @@ impl Acl {
             .fold(0, |mode, bits| mode << 3 | bits.unwrap_or(0))
     }
 
-    /// Whether the file's mode says all that it does. Linux does not store such an ACL.
+    /// Whether the ACL is equivalent to the file's mode. Linux does not store such an ACL.
     pub fn is_minimal(&self) -> bool {
         self.acl_type == AclType::Access && self.permissions(MASK).is_none()
     }
@@ -220,7 +233,7 @@ impl Acl {
         }
     }
 
-    /// The value of its extended attribute. `look_up` gives the number for a name.
+    /// Encodes the ACL as the value of its extended attribute. `look_up` resolves a name to an ID.
     pub fn to_binary(
         &self,
         mut look_up: impl FnMut(Class, &[u8]) -> anyhow::Result<u32>,
@@ -232,7 +245,7 @@ impl Acl {
                 (Qualifier::Name(_), None) => NO_ID,
                 (Qualifier::Id(id), _) => *id,
             };
-            // Two names may have one number, which then gets only what both entries allow.
+            // Two names may resolve to one ID, which then gets only what both entries allow.
             *sorted.entry((entry.tag, id)).or_insert(entry.permissions) &= entry.permissions;
         }
         let entries = sorted.iter().flat_map(|((tag, id), bits)| little_endian![tag, bits, id]);

@@ -28,12 +28,13 @@ pub struct Time {
 
 #[derive(Clone, Default)]
 pub struct Attributes {
-    /// Without the file's type.
+    /// The permission bits, without the file's type.
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
     pub modified: Time,
-    /// Extended attributes with their names. The ACLs join them when the whole image has been read.
+    /// The names and values of the extended attributes. The ACLs are added to these once the whole
+    /// image has been read.
     pub extended: Vec<(Vec<u8>, Vec<u8>)>,
     pub acls: Vec<Acl>,
 }
@@ -55,7 +56,7 @@ impl Attributes {
         };
         ensure!(attributes.uid.max(attributes.gid) < u32::MAX, "its uid or gid is out of range");
         let xattrs = xattrs(records, role)?;
-        // The binary form comes first, since it has numbers where GNU tar's text has only names.
+        // The binary form is preferred, because it has IDs where GNU tar's text has only names.
         for acl_type in AclType::ALL {
             if let Some(text) = records.get(acl_type.pax_key())
                 && !xattrs.contains_key(acl_type.xattr_name())
@@ -66,6 +67,7 @@ impl Attributes {
         attributes.with_xattrs(xattrs)
     }
 
+    /// Sets the extended attributes, and parses those that hold ACLs.
     pub fn with_xattrs(mut self, mut xattrs: Xattrs) -> anyhow::Result<Self> {
         for acl_type in AclType::ALL {
             if let Some(value) = xattrs.remove(acl_type.xattr_name()) {
@@ -76,7 +78,8 @@ impl Attributes {
         Ok(self)
     }
 
-    /// An access ACL sets the mode, as it does in Linux. bsdtar's mode has the group's rights in place of the mask.
+    /// An access ACL overrides the mode, as it does in Linux. This matters for bsdtar, whose mode
+    /// has the group's permissions where Linux has the mask.
     fn add_acl(&mut self, acl: Option<Acl>) {
         let Some(acl) = acl else { return };
         if acl.acl_type == AclType::Access {
@@ -87,7 +90,7 @@ impl Attributes {
         }
     }
 
-    /// About the memory that it takes, beside its own size.
+    /// An estimate of the heap memory of the attributes, for the limit on an image's metadata.
     pub fn bytes(&self) -> usize {
         let xattrs = self.extended.iter().map(|(name, value)| 64 + name.len() + value.len());
         xattrs.chain(self.acls.iter().map(Acl::bytes)).sum()
@@ -110,7 +113,8 @@ fn modified(entry: &Entry) -> anyhow::Result<Time> {
     pax_time(text, in_header).with_context(|| format!("its mtime {} is not a time", quoted(text)))
 }
 
-/// `[-]SECONDS[.FRACTION]`. Digits past the ninth of the fraction are dropped.
+/// Parses `[-]SECONDS[.FRACTION]`. Digits past the ninth of the fraction are dropped. `in_header`
+/// is the time in the entry's ustar header.
 fn pax_time(text: &[u8], in_header: Option<i64>) -> Option<Time> {
     let unsigned = text.strip_prefix(b"-");
     let mut parts = unsigned.unwrap_or(text).splitn(2, |&byte| byte == b'.');
@@ -121,7 +125,8 @@ fn pax_time(text: &[u8], in_header: Option<i64>) -> Option<Time> {
     Some(if unsigned.is_none() {
         Time { seconds: whole, nanoseconds }
     } else if nanoseconds == 0 || (whole > 0 && in_header == Some(-whole)) {
-        // bsdtar's fraction counts forwards from the negative seconds. It shows itself by repeating those in the header.
+        // In a negative time from bsdtar, the fraction counts forwards from the seconds. bsdtar is
+        // recognised by its header, which repeats those seconds.
         Time { seconds: -whole, nanoseconds }
     } else {
         Time { seconds: -whole - 1, nanoseconds: NANOSECONDS_PER_SECOND - nanoseconds }
@@ -134,7 +139,7 @@ fn xattrs(records: &Records, role: Role) -> anyhow::Result<Xattrs> {
     let encoded: BTreeSet<_> = records.under("LIBARCHIVE.xattr.").map(|(name, _)| name).collect();
     for (name, value) in records.under("SCHILY.xattr.").filter(|(name, _)| !encoded.contains(name))
     {
-        // Container tools write and read a name as it is.
+        // Container tools do not encode names.
         let name = if role == Role::Layer { name.into() } else { gnu_decoded(name) };
         xattrs.insert(name, value.into());
     }
@@ -148,7 +153,7 @@ fn xattrs(records: &Records, role: Role) -> anyhow::Result<Xattrs> {
     Ok(xattrs)
 }
 
-/// GNU tar encodes only `=` and `%` in the name of an attribute.
+/// Decodes the name of an extended attribute. GNU tar percent-encodes only `=` and `%`.
 fn gnu_decoded(mut text: &[u8]) -> Vec<u8> {
     let mut name = Vec::new();
     loop {

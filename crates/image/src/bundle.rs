@@ -8,13 +8,14 @@ use crate::attributes::Attributes;
 use crate::blob::Blob;
 use crate::manifest::Settings;
 use crate::text::quoted;
-use crate::tree::Id;
+use crate::tree::NodeId;
 use crate::unpacked::Unpacked;
 
 const CONFIG: &str = "config.json";
-/// Without privilege, umoci cannot give a file to its owner, and records the owner in this extended attribute.
+/// Without privilege, umoci cannot give a file to its owner, and records the owner in this extended
+/// attribute.
 const ROOTLESS_OWNER: &[u8] = b"user.rootlesscontainers";
-/// Linux's limit for a user namespace.
+/// Linux's limit on the ID mappings of a user namespace.
 const MAX_MAPPINGS: usize = 340;
 
 /// The field that tells a bundle's config from any other file of that name.
@@ -83,13 +84,13 @@ impl Mapping {
 }
 
 pub struct Bundle {
-    root: Id,
+    root: NodeId,
     process: Option<Process>,
     linux: Linux,
 }
 
 impl Bundle {
-    /// `None` if `folder` is no bundle.
+    /// Reads the bundle in `folder`. Returns `None` if the folder is not a bundle.
     pub fn read(files: &mut Unpacked, folder: &[u8]) -> anyhow::Result<Option<Self>> {
         let blob = Blob::at(CONFIG);
         let is_root = files.tree.find_folder(folder).is_some_and(|id| files.looks_like_a_root(id));
@@ -118,8 +119,9 @@ impl Bundle {
         Ok(Some(Self { root, process, linux }))
     }
 
-    /// Leaves only the root file system in `files`, with the owners that a container would see.
-    /// `map_id` is for the IDs that the bundle does not map.
+    /// Makes the bundle's root file system the root of `files`, gives its files the owners that a
+    /// container would see, and returns the bundle's settings. `map_id` translates the IDs that the
+    /// bundle does not map.
     pub fn enter(
         self,
         files: &mut Unpacked,
@@ -140,7 +142,8 @@ impl Bundle {
             return Ok(Settings::default());
         };
         let User { uid, gid, additional_gids } = user.unwrap_or_default();
-        // A user who is given without a group gets all the groups that the image lists for it.
+        // If the settings name no group, the guest's init gives the user all the groups that the
+        // image lists for it. That is how a bundle's supplementary groups are passed on.
         let has_listed_groups = additional_gids.is_some_and(|gids| !gids.is_empty())
             && primary_group(&files.database(Class::User)?, uid) == Some(gid);
         let user = if has_listed_groups { uid.to_string() } else { format!("{uid}:{gid}") };
@@ -148,13 +151,14 @@ impl Bundle {
     }
 }
 
-/// The attribute is a protobuf message, with the uid as field 1 and the gid as field 2.
+/// Applies and removes the [`ROOTLESS_OWNER`] attribute. Its value is a protobuf message, with the
+/// uid as field 1 and the gid as field 2. Returns `None` if the message is damaged.
 fn restore_owner(attributes: &mut Attributes) -> Option<()> {
-    let Some(place) = attributes.extended.iter().position(|(name, _)| name == ROOTLESS_OWNER)
+    let Some(index) = attributes.extended.iter().position(|(name, _)| name == ROOTLESS_OWNER)
     else {
         return Some(());
     };
-    let (_, message) = attributes.extended.remove(place);
+    let (_, message) = attributes.extended.remove(index);
     let mut rest = &message[..];
     while let Some(key) = rest.split_off_first() {
         let length = rest.iter().take(5).position(|&byte| byte < 0x80)? + 1;

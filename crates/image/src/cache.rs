@@ -1,13 +1,17 @@
-//! The folder of converted images. Its files are named by a hash, and by what they are:
+//! The folder of converted images. Each file is named by a hash, with an extension for its kind.
+//! The `source` module explains keys and stamps.
 //!
-//! - `KEY.erofs` is an image, and `KEY.json` its settings and checksums. That one's time is when the image was
-//!   last used.
-//! - `KEY.kernel` is what guests need of a kernel package, and then its checksum. Its time is when it was last used.
-//! - `STAMP.stamp` is a symbolic link whose text is a key.
-//! - `KEY.lock` is held during a conversion, and `KEY.pull` is skopeo's folder.
+//! - `KEY.erofs` is an image.
+//! - `KEY.json` is the image's record, with its settings and checksums. Its mtime is when the image
+//!   was last used.
+//! - `KEY.kernel` is the part of a kernel package that guests need, followed by its checksum. Its
+//!   mtime is when it was last used.
+//! - `STAMP.stamp` is a symbolic link whose target is a key.
+//! - `KEY.lock` is locked during a conversion.
+//! - `KEY.pull` is the folder that skopeo downloads into.
 //!
-//! A file gets its name only when it is whole, so a conversion that ends early leaves nothing. An entry that fails
-//! its checksums counts as missing, and so is made again.
+//! A file gets its name only when it is complete, so a conversion that ends early leaves nothing.
+//! An entry that fails its checksums counts as missing, and so is made again.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Seek, Write};
@@ -21,7 +25,7 @@ use ebb_units::Size;
 use rustix::fs::{Advice, fadvise};
 use serde::{Deserialize, Serialize};
 
-use crate::errors::Unwritten;
+use crate::errors::CacheWriteError;
 use crate::manifest::Settings;
 use crate::progress::Progress;
 use crate::scratch;
@@ -30,17 +34,20 @@ use crate::unpacked::Unpacked;
 
 const LOCK_POLL_PERIOD: Duration = Duration::from_millis(50);
 
+/// A key or a stamp, which are both SHA-256 hashes.
 pub type Hash = [u8; 32];
 
 /// The cache of one user.
 pub struct Cache(PathBuf);
 
+/// The contents of `KEY.json`.
 #[derive(Serialize, Deserialize)]
 struct Record {
     source: String,
-    /// [`Settings`], as they were written, since the checksum is of that.
+    /// The [`Settings`]. They are kept as JSON because the checksum covers the JSON that was
+    /// stored.
     settings: serde_json::Value,
-    /// The first release that had a cache recorded none.
+    /// Records in the oldest cache format have no checksums. Their images are used unverified.
     checksums: Option<Checksums>,
 }
 
@@ -54,24 +61,24 @@ fn checksum_of(settings: &serde_json::Value) -> Checksum {
     Checksum::of_bytes(settings.to_string().as_bytes())
 }
 
-/// A converted image. It is not pruned while this exists.
+/// A converted image. It holds a shared lock on its file, which keeps a prune from removing it.
 pub struct Image {
-    /// Its key, in hexadecimal.
+    /// The image's key, in hexadecimal.
     pub id: String,
-    /// Its EROFS file.
+    /// The path of the EROFS file.
     pub path: PathBuf,
-    /// What it says of the command to run.
+    /// The image's default command, environment, user and working directory.
     pub settings: Settings,
     _in_use: File,
 }
 
 /// An image in the cache's listing.
 pub struct Entry {
-    /// Its key, in hexadecimal.
+    /// The image's key, in hexadecimal.
     pub id: String,
-    /// What it was first converted from, as the user gave that.
+    /// The source that the image was first converted from, as the user wrote it.
     pub source: String,
-    /// The storage that it takes.
+    /// The disk space that the image takes, without its holes.
     pub bytes: u64,
     /// When a guest was last started from it.
     pub last_used: SystemTime,
@@ -80,29 +87,31 @@ pub struct Entry {
 }
 
 impl Cache {
-    /// `$EBB_CACHE_DIR`, else `ebb` in `$XDG_CACHE_HOME` or in `~/.cache`. It is made if it is missing.
+    /// Opens the user's cache: `$EBB_CACHE_DIR`, or else `ebb` in `$XDG_CACHE_HOME` or in
+    /// `~/.cache`. The folder is created if it is missing.
     pub fn open() -> anyhow::Result<Self> {
         let folder = ebb_files::cache_folder();
         Self::at(&folder.context("this user has no home for the image cache; set EBB_CACHE_DIR")?)
     }
 
-    /// The cache in this folder.
+    /// Opens the cache in `path`, which is created if it is missing.
     pub fn at(path: &Path) -> anyhow::Result<Self> {
         let cache = Self(std::path::absolute(path)?);
         DirBuilder::new()
             .recursive(true)
             .mode(0o700)
             .create(path)
-            .map_err(|error| cache.unwritable(&error))?;
+            .map_err(|error| cache.write_error(&error))?;
         Ok(cache)
     }
 
-    /// Its folder.
+    /// The absolute path of the cache's folder.
     pub fn path(&self) -> &Path {
         &self.0
     }
 
-    pub(crate) fn unwritable(&self, error: &io::Error) -> anyhow::Error {
+    /// Describes a failed write to the cache, with a remedy.
+    pub(crate) fn write_error(&self, error: &io::Error) -> anyhow::Error {
         let remedy = match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
                 "free some space, as `ebb image prune` does, or set EBB_CACHE_DIR to another disk"
@@ -120,25 +129,26 @@ impl Cache {
         self.file(&hex::encode(key), "pull")
     }
 
-    pub(crate) fn unnamed_file(&self) -> Result<File, Unwritten> {
-        ebb_files::unnamed_file(&self.0).map_err(Unwritten)
+    pub(crate) fn unnamed_file(&self) -> Result<File, CacheWriteError> {
+        ebb_files::unnamed_file(&self.0).map_err(CacheWriteError)
     }
 
-    /// An empty file system in a file that has no name, and so is gone when it is closed.
+    /// Creates an empty ext4 file system in an unnamed file, which is deleted when it is closed.
     pub fn scratch_disk(&self, size: Size) -> anyhow::Result<File> {
-        let file = self.unnamed_file().map_err(|error| self.unwritable(&error.0))?;
+        let file = self.unnamed_file().map_err(|error| self.write_error(&error.0))?;
         scratch::format(&file, size).map_err(|error| match error.downcast_ref() {
             Some(cause) => {
-                self.unwritable(cause).context(format!("cannot make a scratch disk of {size}"))
+                self.write_error(cause).context(format!("cannot make a scratch disk of {size}"))
             }
             None => error,
         })?;
         Ok(file)
     }
 
-    /// Keeps a prune from starting.
-    pub(crate) fn hold(&self, progress: &dyn Progress) -> anyhow::Result<File> {
-        let folder = File::open(&self.0).map_err(Unwritten)?;
+    /// Takes a shared lock on the cache's folder. No prune can start until the returned file is
+    /// closed.
+    pub(crate) fn block_pruning(&self, progress: &dyn Progress) -> anyhow::Result<File> {
+        let folder = File::open(&self.0).map_err(CacheWriteError)?;
         wait_for(|| folder.try_lock_shared(), "waiting for a prune", progress).map(|()| folder)
     }
 
@@ -147,15 +157,18 @@ impl Cache {
         Some((serde_json::from_reader(io::BufReader::new(&file)).ok()?, file))
     }
 
+    /// Opens an image and marks it as used. Returns `None` if it is missing or damaged.
     fn get(&self, id: &str) -> Option<Image> {
         let (record, record_file) = self.record(id)?;
         let path = self.file(id, "erofs");
         let file = File::open(&path).ok()?;
         file.lock_shared().ok()?;
         if let Some(checksums) = &record.checksums {
-            let is_whole = checksums.settings == checksum_of(&record.settings)
+            let is_intact = checksums.settings == checksum_of(&record.settings)
                 && Verifier::InFolder(&self.0).verify(&file, &checksums.image, |_| Ok(())).ok()?;
-            is_whole.then_some(())?;
+            if !is_intact {
+                return None;
+            }
         }
         let settings = serde_json::from_value(record.settings).ok()?;
         let _ = record_file.set_modified(SystemTime::now());
@@ -170,13 +183,16 @@ impl Cache {
         self.get(self.file(&hex::encode(stamp), "stamp").read_link().ok()?.to_str()?)
     }
 
-    /// If this fails, the source is only read again next time.
+    /// Records that a source with this stamp has this key. Errors are ignored, because they only
+    /// cause the source to be read again next time.
     pub(crate) fn set_stamp(&self, stamp: &Hash, key: &Hash) {
         let path = self.file(&hex::encode(stamp), "stamp");
-        let _ = (fs::remove_file(&path), symlink(hex::encode(key), &path));
+        let _ = fs::remove_file(&path);
+        let _ = symlink(hex::encode(key), &path);
     }
 
-    /// Of several processes that want one new image, one converts it and the others wait.
+    /// Returns the image for `key`, and calls `convert` if the cache lacks it. If several processes
+    /// want the same new image, one converts it and the others wait.
     pub(crate) fn get_or_add(
         &self,
         key: &Hash,
@@ -196,7 +212,8 @@ impl Cache {
             tracing::warn!("the cache's copy of {source:?} is damaged, and is being made again");
         }
         let (files, settings) = convert().inspect_err(|error| {
-            let _ = lock.file().set_len(error.is::<Stalled>().into());
+            // See `lock_conversion` for the meaning of the lock file's length.
+            let _ = lock.file().set_len(u64::from(error.is::<Stalled>()));
         })?;
         let image = files.into_image(key)?;
         let checksum = Checksum::of_file(&image, |_| progress.advance(0))?;
@@ -209,27 +226,32 @@ impl Cache {
         self.get(&id).context("it was removed from the cache as soon as it was added")
     }
 
-    /// A holder whose registry has stalled leaves its lock file with a length. Those that were waiting for it then fail
-    /// too, since each would otherwise wait out a stall of its own in turn.
+    /// Takes the lock for converting the entry `id`, and waits if another process has it.
+    ///
+    /// A holder whose registry has stalled says so by giving the lock file a non-zero length. The
+    /// processes that were waiting for it then fail too. Otherwise each would in turn wait for a
+    /// stall timeout of its own.
     fn lock_conversion(&self, id: &str, progress: &dyn Progress) -> anyhow::Result<Lock> {
         let path = self.file(id, "lock");
+        // The holder unlinks the lock file when it ends, so a waiter keeps the file open.
         let mut awaited: Option<File> = None;
         let try_lock = || {
             let outcome = Lock::try_take(&path);
-            if awaited.as_ref().and_then(|file| file.metadata().ok()).is_some_and(|it| it.len() > 0)
-            {
+            let awaited_metadata = awaited.as_ref().and_then(|file| file.metadata().ok());
+            if awaited_metadata.is_some_and(|metadata| metadata.len() > 0) {
                 return Ok(Err(Stalled));
             }
             awaited = File::open(&path).ok().or(awaited.take());
             outcome.map(Ok)
         };
         let lock = wait_for(try_lock, "waiting for another conversion of it", progress)??;
-        // A process that was killed may have left a file that has a length.
-        lock.file().set_len(0).map_err(Unwritten)?;
+        // A killed process may have left the lock file with a non-zero length.
+        lock.file().set_len(0).map_err(CacheWriteError)?;
         Ok(lock)
     }
 
-    /// The record is named last, so an entry that has one is whole.
+    /// Links a new entry into the cache. The record is linked last, so an entry that has a record
+    /// is complete.
     fn add(
         &self,
         id: &str,
@@ -237,16 +259,17 @@ impl Cache {
         image: File,
         checksum: Checksum,
         settings: serde_json::Value,
-    ) -> Result<(), Unwritten> {
+    ) -> Result<(), CacheWriteError> {
         let mut record_file = self.unnamed_file()?;
         let add = || {
             image.sync_all()?;
-            // Guests that are running from a damaged entry keep their file.
+            // A damaged entry is unlinked, not overwritten, because guests may be running from it.
             for extension in ["json", "erofs"] {
                 let _ = fs::remove_file(self.file(id, extension));
             }
             let image = ebb_files::give_name(image, &self.file(id, "erofs"))?;
-            // Guests read back the part that they use, and the rest would only take up the host's memory.
+            // Drop the image from the page cache. Guests read back the part that they use, and the
+            // rest would only take up the host's memory.
             let _ = fadvise(&image, 0, None, Advice::DontNeed);
             let checksums = Checksums {
                 image: Contents::of_written(&image, checksum)?,
@@ -257,10 +280,11 @@ impl Cache {
             record_file.sync_all()?;
             ebb_files::give_name(record_file, &self.file(id, "json")).map(drop)
         };
-        add().map_err(Unwritten)
+        add().map_err(CacheWriteError)
     }
 
-    /// The file with what `unpack` returns for a kernel package. Of several processes, one unpacks it.
+    /// Returns the cache's file for a kernel package, and calls `unpack` for its contents if it is
+    /// missing or damaged. If several processes want the same package, only one unpacks it.
     pub(crate) fn get_or_add_kernel(
         &self,
         key: &Hash,
@@ -280,7 +304,7 @@ impl Cache {
         if let Some(file) = open() {
             return Ok(file);
         }
-        let _hold = self.hold(progress)?;
+        let _no_pruning = self.block_pruning(progress)?;
         let _lock = self.lock_conversion(&id, progress)?;
         if let Some(file) = open() {
             return Ok(file);
@@ -291,11 +315,11 @@ impl Cache {
         file.write_all(&contents)
             .and_then(|()| file.write_all(&Checksum::of_bytes(&contents).to_bytes()))
             .and_then(|()| ebb_files::give_name(file, &path))
-            .map_err(Unwritten)?;
+            .map_err(CacheWriteError)?;
         open().context("it was damaged as soon as it was added to the cache")
     }
 
-    /// The hash and the extension of each file that is the cache's own.
+    /// Lists the hash and the extension of each file in the folder whose name is a hash.
     fn files(&self) -> anyhow::Result<Vec<(String, String)>> {
         let entries = fs::read_dir(&self.0)
             .with_context(|| format!("cannot list the image cache {:?}", self.0))?;
@@ -306,7 +330,7 @@ impl Cache {
         Ok(parts.filter(|(id, _)| hex::decode_to_slice(id, &mut Hash::default()).is_ok()).collect())
     }
 
-    /// Its images, the most recently used first.
+    /// Lists the cached images, the most recently used first.
     pub fn list(&self) -> anyhow::Result<Vec<Entry>> {
         let entry = |id: String| {
             let (record, record_file) = self.record(&id)?;
@@ -327,8 +351,8 @@ impl Cache {
         Ok(entries)
     }
 
-    /// Removes the images and kernels that no guest uses or has used in `age`, and what killed processes have left.
-    /// Returns those images.
+    /// Removes the images and kernels that no guest uses or has used within `age`, and whatever
+    /// killed processes have left behind. Returns the images that were removed.
     pub fn prune(&self, age: Duration, progress: &dyn Progress) -> anyhow::Result<Vec<Entry>> {
         let folder = File::open(&self.0)?;
         wait_for(|| folder.try_lock(), "waiting for a conversion", progress)?;
@@ -338,36 +362,45 @@ impl Cache {
         let is_kept = |id: &Path| kept.iter().any(|entry| *id == *entry.id);
         for (id, extension) in self.files()? {
             let path = self.file(&id, &extension);
-            match &*extension {
-                "erofs" | "json" if is_kept(id.as_ref()) => Ok(()),
-                "stamp" if path.read_link().is_ok_and(|key| is_kept(&key)) => Ok(()),
-                "kernel" if path.metadata().and_then(|it| it.modified()).is_ok_and(is_recent) => {
-                    Ok(())
+            let is_stale = match &*extension {
+                "erofs" | "json" => !is_kept(id.as_ref()),
+                "stamp" => !path.read_link().is_ok_and(|key| is_kept(&key)),
+                "kernel" => {
+                    !path.metadata().and_then(|found| found.modified()).is_ok_and(is_recent)
                 }
-                "erofs" | "json" | "kernel" | "stamp" | "lock" => fs::remove_file(&path),
-                "pull" => fs::remove_dir_all(&path),
-                _ if extension.ends_with(TEMPORARY_SUFFIX) => fs::remove_file(&path),
-                _ => Ok(()),
+                // No conversion is running, so a killed process has left these.
+                "lock" | "pull" => true,
+                other => other.ends_with(TEMPORARY_SUFFIX),
+            };
+            if is_stale {
+                let outcome = if extension == "pull" {
+                    fs::remove_dir_all(&path)
+                } else {
+                    fs::remove_file(&path)
+                };
+                outcome.with_context(|| format!("cannot remove {path:?}"))?;
             }
-            .with_context(|| format!("cannot remove {path:?}"))?;
         }
         Ok(removed)
     }
 }
 
-/// This polls, so that `progress` can end the wait.
+/// Waits for a lock, and reports `step` if it is not free at once. This polls, so that `progress`
+/// can cancel the wait.
 fn wait_for<T>(
     mut lock: impl FnMut() -> Result<T, TryLockError>,
     step: &str,
     progress: &dyn Progress,
 ) -> anyhow::Result<T> {
-    let mut step = Some(step);
+    let mut has_begun = false;
     loop {
         match lock() {
             Ok(held) => return Ok(held),
-            Err(TryLockError::Error(error)) => return Err(Unwritten(error).into()),
+            Err(TryLockError::Error(error)) => return Err(CacheWriteError(error).into()),
+            Err(TryLockError::WouldBlock) if has_begun => {}
             Err(TryLockError::WouldBlock) => {
-                step.take().into_iter().for_each(|step| progress.begin(step, 0))
+                progress.begin(step, 0);
+                has_begun = true;
             }
         }
         progress.advance(0)?;

@@ -1,4 +1,4 @@
-//! From an archive or a folder to an EROFS image.
+//! Unpacking an archive or a folder into the root file system that it stands for.
 
 use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
@@ -12,10 +12,10 @@ use crate::accounts::Class;
 use crate::blob::{Files, HostFolder};
 use crate::bundle::Bundle;
 use crate::cache::Cache;
-use crate::digest::Verifier;
+use crate::digest::VerifyingReader;
 use crate::entries::Role;
 use crate::manifest::{self, Layer, Settings};
-use crate::progress::{Counted, Progress};
+use crate::progress::{Progress, ProgressReader};
 use crate::store::Store;
 use crate::tree::Tree;
 use crate::unpacked::Unpacked;
@@ -23,6 +23,7 @@ use crate::{folder, layer};
 
 pub struct Converter<'a> {
     pub cache: &'a Cache,
+    /// The most that a source may unpack to.
     pub limit: Size,
     pub progress: &'a dyn Progress,
 }
@@ -35,16 +36,18 @@ impl Converter<'_> {
         })
     }
 
-    /// An archive is unpacked before it is known what kind it is, since that shows only in its files.
+    /// Converts an archive. It is unpacked first, because only its files show whether it is a
+    /// container image, a runtime bundle or a root file system.
     pub fn archive(&self, file: &File) -> anyhow::Result<(Unpacked, Settings)> {
         self.progress.begin("unpacking", file.metadata()?.len());
         let mut files = self.empty()?;
-        let input = decompressed(Counted(file, self.progress))?;
+        let input = decompressed(ProgressReader(file, self.progress))?;
         layer::add(&mut files.tree, &mut files.store, input, Role::Archive)?;
-        self.interpret(files, |_, id| id)
+        self.find_root(files, |_, id| id)
     }
 
-    /// `entries` are from [`folder::list`].
+    /// Converts a folder. `entries` are from [`folder::list`], and are not needed if the folder is
+    /// a container image.
     pub fn folder(
         &self,
         root: &Path,
@@ -60,18 +63,20 @@ impl Converter<'_> {
         self.progress.begin("converting", bytes.sum());
         let mut files = self.empty()?;
         folder::add(&mut files.tree, &mut files.store, entries, self.progress)?;
-        // What belongs to the folder's owner belongs to root in the image, so that an ordinary user can make one.
+        // What belongs to the folder's owner belongs to root in the image, so that an ordinary user
+        // can make one.
         let owner = root.metadata()?;
-        self.interpret(files, |class, id| match class {
+        self.find_root(files, |class, id| match class {
             Class::User if id == owner.uid() => 0,
             Class::Group if id == owner.gid() => 0,
             _ => id,
         })
     }
 
-    /// Finds out whether the files are a container image, a runtime bundle or a root file system.
-    /// `map_id` gives the guest's number for an owner, unless the source has its own way to say that.
-    fn interpret(
+    /// Finds out whether `files` are a container image, a runtime bundle or a root file system, and
+    /// returns the root file system with its settings. `map_id` translates an owner to its ID in
+    /// the guest, unless the source has a mapping of its own.
+    fn find_root(
         &self,
         mut files: Unpacked,
         map_id: impl Fn(Class, u32) -> u32,
@@ -90,7 +95,8 @@ impl Converter<'_> {
         files.check_root().map(|()| (files, Settings::default()))
     }
 
-    /// Applies the layers of a container image, if `files` are one.
+    /// Applies the layers of a container image, lowest first. Returns `None` if `files` are not a
+    /// container image.
     fn image(&self, files: &mut impl Files) -> anyhow::Result<Option<(Unpacked, Settings)>> {
         let Some(manifest) = manifest::read(files)? else { return Ok(None) };
         let mut root = self.empty()?;
@@ -99,14 +105,16 @@ impl Converter<'_> {
             let (file, bytes) = blob.open(files)?;
             self.progress.begin(&format!("converting {name} of {}", manifest.layers.len()), bytes);
             root.tree.layer = number;
-            let mut stored = Verifier::new(Counted(file, self.progress), blob.digest.as_ref());
+            let mut stored =
+                VerifyingReader::new(ProgressReader(file, self.progress), blob.digest.as_ref());
             let mut add = || {
-                let mut tar = Verifier::new(decompressed(&mut stored)?, Some(diff_id));
+                let mut tar = VerifyingReader::new(decompressed(&mut stored)?, Some(diff_id));
                 layer::add(&mut root.tree, &mut root.store, &mut tar, Role::Layer)?;
                 tar.finish("its uncompressed data")
             };
             let outcome = add();
-            // A wrong digest is reported first, since it is the cause of whatever else has gone wrong.
+            // A wrong digest is reported first, since it is the cause of whatever else has gone
+            // wrong.
             stored.finish(&name)?;
             outcome.with_context(|| format!("in {name}"))?;
         }

@@ -15,7 +15,7 @@ pub enum Digest {
 }
 
 impl Digest {
-    /// `ALGORITHM:HEX`.
+    /// Parses `ALGORITHM:HEX`.
     pub fn parse(text: &str) -> anyhow::Result<Self> {
         let digest = match text.split_once(':') {
             Some(("sha256", hash)) => hex::FromHex::from_hex(hash).ok().map(Self::Sha256),
@@ -53,13 +53,14 @@ enum Hasher {
     Sha512(Sha512),
 }
 
-/// A reader that hashes what passes through it, if a digest is stated for that.
-pub struct Verifier<'a, R> {
+/// A reader that checks its input against a stated digest. Without a digest, it only passes the
+/// input through.
+pub struct VerifyingReader<'a, R> {
     input: R,
     check: Option<(&'a Digest, Hasher)>,
 }
 
-impl<'a, R: Read> Verifier<'a, R> {
+impl<'a, R: Read> VerifyingReader<'a, R> {
     pub fn new(input: R, stated: Option<&'a Digest>) -> Self {
         let hasher = |digest: &Digest| match digest {
             Digest::Sha256(_) => Hasher::Sha256(Sha256::new()),
@@ -86,7 +87,7 @@ impl<'a, R: Read> Verifier<'a, R> {
     }
 }
 
-impl<R: Read> Read for Verifier<'_, R> {
+impl<R: Read> Read for VerifyingReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.input.read(buffer)?;
         match &mut self.check {

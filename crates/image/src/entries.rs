@@ -1,28 +1,33 @@
 //! Splitting a tar stream into entries.
 //!
-//! The tar crate gives the layout of a header. Its reader is not used, because it loses a pax size that follows a
-//! value with a newline, puts no limit on headers, and refuses a layer whose last block is not padded.
+//! The tar crate gives the layout of a header. Its reader is not used, because it loses a pax size
+//! that follows a value with a newline, puts no limit on headers, and refuses a layer whose last
+//! block is not padded.
 
 use std::io::{self, Read, Take};
 
 use anyhow::{Context, bail, ensure};
 use tar::Header;
 
-use crate::errors::{CUT_SHORT, TOO_MUCH, damaged};
-use crate::header::{has_right_checksum, number, until_nul};
+use crate::errors::{TOO_MUCH_OVERHEAD, TRUNCATED, damaged};
+use crate::header::{has_valid_checksum, number, until_nul};
 use crate::pax::Records;
 
 pub const BLOCK_BYTES: usize = 512;
 /// The limit on an entry's headers, which are held in memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
-/// The limit on what follows the last entry, and on the data of an entry that is no file.
+/// The limit on what follows the last entry, and on the data of an entry that is not a regular
+/// file.
 const MAX_UNUSED_BYTES: u64 = 64 << 20;
 
-/// What a stream is for, which decides how it may end and what names that start with `.wh.` are.
+/// What a tar stream is. This decides how it may end, and whether names that start with `.wh.` are
+/// whiteouts.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
-    /// A layer has whiteouts. Its digest shows that it is whole, so it may end right after any entry's data.
+    /// A layer of a container image, which has whiteouts. It needs no end marker, because its
+    /// digest shows that it is complete.
     Layer,
+    /// A tar file that the user gave.
     Archive,
 }
 
@@ -31,18 +36,18 @@ pub struct Entry {
     pub path: Vec<u8>,
     /// What a link points to.
     pub target: Vec<u8>,
-    /// The global records, and then its own.
+    /// The global pax records, followed by the entry's own.
     pub records: Records,
-    /// The length of its data in the stream.
+    /// The length of the entry's data in the stream.
     pub bytes: u64,
-    /// The length of its extended headers, with the global records that apply to it.
+    /// The length of the entry's extended headers, including the global records that apply to it.
     pub header_bytes: u64,
 }
 
 pub struct Entries<R> {
-    /// Its limit is what is left of the current entry's data.
+    /// The limit of this reader is what is left of the current entry's data.
     input: Take<R>,
-    /// The zeros that follow the current entry's data.
+    /// The number of zeros that follow the current entry's data.
     padding: u64,
     globals: Records,
     role: Role,
@@ -53,7 +58,7 @@ impl<R: Read> Entries<R> {
         Self { input: input.take(0), padding: 0, globals: Records::default(), role }
     }
 
-    /// What is left of the current entry's data.
+    /// A reader of what is left of the current entry's data.
     pub fn data(&mut self) -> &mut Take<R> {
         &mut self.input
     }
@@ -67,15 +72,15 @@ impl<R: Read> Entries<R> {
 
     /// Reads a block that continues the current entry's header.
     pub fn extension_block(&mut self) -> anyhow::Result<[u8; BLOCK_BYTES]> {
-        self.read(BLOCK_BYTES as u64)?.try_into().ok().context(CUT_SHORT)
+        self.read(BLOCK_BYTES as u64)?.try_into().ok().context(TRUNCATED)
     }
 
-    /// Skips the rest of the current entry, and returns how much data that was.
+    /// Skips the rest of the current entry, and returns how many bytes of data were skipped.
     pub fn finish_entry(&mut self) -> anyhow::Result<u64> {
         let unused = self.input.limit();
-        ensure!(unused <= MAX_UNUSED_BYTES, TOO_MUCH);
+        ensure!(unused <= MAX_UNUSED_BYTES, TOO_MUCH_OVERHEAD);
         let skipped = io::copy(&mut self.input, &mut io::sink()).map_err(damaged)?;
-        ensure!(skipped == unused, CUT_SHORT);
+        ensure!(skipped == unused, TRUNCATED);
         let padding = std::mem::take(&mut self.padding);
         self.read(padding).map(|_| unused)
     }
@@ -85,6 +90,7 @@ impl<R: Read> Entries<R> {
         self.padding = bytes.wrapping_neg() % BLOCK_BYTES as u64;
     }
 
+    /// Reads the next header. Returns `None` at the end of the archive.
     fn header(&mut self) -> anyhow::Result<Option<Header>> {
         let block = self.read(BLOCK_BYTES as u64)?;
         let is_whole = block.len() == BLOCK_BYTES;
@@ -95,7 +101,7 @@ impl<R: Read> Entries<R> {
         ensure!(is_whole, "it is not a tar file, or is cut short");
         let header = Header::from_byte_slice(&block);
         ensure!(
-            has_right_checksum(header),
+            has_valid_checksum(header),
             "it is not a tar file, or is damaged: a header has the wrong checksum"
         );
         Ok(Some(header.clone()))
@@ -109,14 +115,14 @@ impl<R: Read> Entries<R> {
                 return Ok(());
             }
             ensure!(
-                self.role == Role::Layer || !has_right_checksum(Header::from_byte_slice(&block)),
+                self.role == Role::Layer || !has_valid_checksum(Header::from_byte_slice(&block)),
                 "it has entries after its end marker, so it is damaged or is several archives in a row; join archives with `tar --concatenate`"
             );
         }
-        bail!(TOO_MUCH)
+        bail!(TOO_MUCH_OVERHEAD)
     }
 
-    /// The next entry. The previous one must have been finished.
+    /// Reads the next entry's headers. Call [`Self::finish_entry`] for the previous entry first.
     pub fn next(&mut self) -> anyhow::Result<Option<Entry>> {
         let mut extensions = Extensions::default();
         let mut header_bytes = self.globals.bytes();
@@ -125,13 +131,14 @@ impl<R: Read> Entries<R> {
                 [b'x' | b'X'] => &mut extensions.pax,
                 [b'L'] => &mut extensions.long_path,
                 [b'K'] => &mut extensions.long_target,
+                // A global header is added to `self.globals` below, so it needs no slot of its own.
                 [b'g'] => &mut None,
                 _ => return self.entry(header, extensions, header_bytes).map(Some),
             };
             ensure!(slot.is_none(), "it is damaged: an entry has two extended headers of one kind");
             let bytes: u64 = number(&header.as_old().size, "size")?;
             header_bytes = header_bytes.saturating_add(bytes).saturating_add(BLOCK_BYTES as u64);
-            ensure!(header_bytes <= MAX_HEADER_BYTES, TOO_MUCH);
+            ensure!(header_bytes <= MAX_HEADER_BYTES, TOO_MUCH_OVERHEAD);
             self.start_data(bytes);
             let text = slot.insert(Vec::new());
             self.input.read_to_end(text).map_err(damaged)?;
@@ -140,7 +147,7 @@ impl<R: Read> Entries<R> {
                 self.globals.add_global(text)?;
             }
         }
-        ensure!(extensions == Extensions::default(), CUT_SHORT);
+        ensure!(extensions == Extensions::default(), TRUNCATED);
         self.finish().map(|()| None)
     }
 

@@ -1,82 +1,97 @@
 //! Making a store into an EROFS file system, by adding a tree's metadata after its data.
 //!
-//! Files are uncompressed and start on a block, which lets the guest map them straight from pmem. Small folders and
-//! symbolic links are stored beside their inodes.
+//! Files are uncompressed and start on a block boundary, which lets the guest map them straight
+//! from pmem with DAX. Small folders and symbolic links are stored inline, right after their
+//! inodes.
 
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, ensure};
 
-use crate::errors::Unwritten;
+use crate::errors::CacheWriteError;
 use crate::little_endian::little_endian;
 use crate::store::{BLOCK, Store};
-use crate::tree::{Id, Kind, Node, ROOT, Tree};
+use crate::tree::{Kind, Node, NodeId, ROOT, Tree};
 
 const BLOCK_BYTES: usize = 4096;
 const SUPERBLOCK_OFFSET: u64 = 1024;
 const MAGIC: u32 = 0xe0f5_e1e2;
-/// An inode's number is its offset in the metadata, in units of this.
+/// An inode's number (EROFS's nid) is its offset in the metadata area, in units of this.
 const SLOT_BYTES: usize = 32;
 const INODE_BYTES: usize = 64;
 const DIRENT_BYTES: usize = 12;
 const XATTR_HEADER_BYTES: usize = 12;
-/// An inode's format: the extended form, with its data in blocks or right after it.
+/// The `i_format` of an extended inode whose data is in blocks (`EROFS_INODE_FLAT_PLAIN`).
 const IN_BLOCKS: u16 = 1;
+/// The `i_format` of an extended inode whose data follows it (`EROFS_INODE_FLAT_INLINE`).
 const INLINE: u16 = 1 | 2 << 1;
 
-/// The namespaces of extended attributes that are kept, with EROFS's index for each. `trusted.` is left out,
-/// since the overlay would act on it, and so are the host's security labels.
-const NAMESPACES: [(&[u8], u8, usize); 4] = [
-    (b"user.", 1, 5),
-    (b"system.posix_acl_access", 2, 23),
-    (b"system.posix_acl_default", 3, 24),
-    (b"security.capability", 6, 9),
-];
+/// An extended attribute is stored as the index of a well-known prefix, and the rest of its name.
+struct XattrPrefix {
+    text: &'static [u8],
+    index: u8,
+}
 
-/// A node that can be reached from the root.
+impl XattrPrefix {
+    /// Returns `None` for an attribute that is left out of the image. Those include `trusted.*`,
+    /// which overlayfs would act on, and the security labels of the host that made the archive.
+    fn of(name: &[u8]) -> Option<Self> {
+        let (text, index) = match name {
+            _ if name.starts_with(b"user.") => (&b"user."[..], 1),
+            b"system.posix_acl_access" => (&b"system.posix_acl_access"[..], 2),
+            b"system.posix_acl_default" => (&b"system.posix_acl_default"[..], 3),
+            b"security.capability" => (&b"security."[..], 6),
+            _ => return None,
+        };
+        Some(Self { text, index })
+    }
+}
+
+/// Where a node is in the file system.
 #[derive(Clone, Copy, Default)]
-struct Place {
-    parent: Id,
+struct Placement {
+    parent: NodeId,
+    /// The link count. It is 0 for a node that cannot be reached from the root.
     links: u32,
-    /// The offset of its inode in the metadata.
+    /// The offset of the node's inode in the metadata area.
     offset: usize,
 }
 
-/// `uuid` names the file system.
+/// Drops the data of unreachable files from `store`, and then writes the inodes, the folders and
+/// the superblock. The first 16 bytes of `uuid` become the file system's UUID.
 pub fn finish(mut tree: Tree, store: &mut Store, uuid: &[u8]) -> anyhow::Result<()> {
-    let (order, mut places) = survey(&tree);
-    let nodes = tree.nodes.iter_mut().zip(&places).filter(|(_, place)| place.links > 0);
-    store.compact(
-        nodes
-            .filter_map(
-                |(node, _)| {
-                    if let Kind::File(extent) = &mut node.kind { Some(extent) } else { None }
-                },
-            )
-            .collect(),
-    )?;
+    let (order, mut placements) = count_links(&tree);
+    let live_nodes =
+        tree.nodes.iter_mut().zip(&placements).filter(|(_, placement)| placement.links > 0);
+    let live_extents = live_nodes.filter_map(|(node, _)| match &mut node.kind {
+        Kind::File(extent) => Some(extent),
+        _ => None,
+    });
+    store.compact(live_extents.collect())?;
 
-    // Folders hold inode numbers, so those come first. None is 0, which programs take for a deleted entry.
+    // Folders contain inode numbers, so all of those are assigned before anything is written.
+    // Number 0 is skipped, because programs take it for a deleted entry.
     let mut end = SLOT_BYTES;
     for &id in &order {
         let head = INODE_BYTES + xattrs(&tree.nodes[id])?.len();
-        let contents = contents(&tree, &places, id)?.len();
+        let contents = contents(&tree, &placements, id)?.len();
         let bytes = head + if head + contents <= BLOCK_BYTES { contents } else { 0 };
+        // An inode and its inline data must not cross a block boundary.
         if end % BLOCK_BYTES + bytes > BLOCK_BYTES {
             end = end.next_multiple_of(BLOCK_BYTES);
         }
-        places[id].offset = end;
+        placements[id].offset = end;
         end = (end + bytes).next_multiple_of(SLOT_BYTES);
     }
     let metadata_start = store.end;
     let mut metadata = vec![0; end];
     store.end += (end as u64).next_multiple_of(BLOCK);
     for &id in &order {
-        let inode = inode(&tree, &places, id, store)?;
-        metadata[places[id].offset..][..inode.len()].copy_from_slice(&inode);
+        let inode = inode(&tree, &placements, id, store)?;
+        metadata[placements[id].offset..][..inode.len()].copy_from_slice(&inode);
     }
 
-    let root = u16::try_from(places[ROOT].offset / SLOT_BYTES)?;
+    let root = u16::try_from(placements[ROOT].offset / SLOT_BYTES)?;
     let checksum = 0_u32;
     let features = 0_u32;
     let block_bits = 12_u16;
@@ -87,8 +102,8 @@ pub fn finish(mut tree: Tree, store: &mut Store, uuid: &[u8]) -> anyhow::Result<
         &little_endian![block(store.end)?, block(metadata_start)?, 0_u32],
         &uuid[..16],
     ];
-    store.file.write_all_at(&metadata, metadata_start).map_err(Unwritten)?;
-    store.file.write_all_at(&superblock.concat(), SUPERBLOCK_OFFSET).map_err(Unwritten)?;
+    store.file.write_all_at(&metadata, metadata_start).map_err(CacheWriteError)?;
+    store.file.write_all_at(&superblock.concat(), SUPERBLOCK_OFFSET).map_err(CacheWriteError)?;
     Ok(store.seal()?)
 }
 
@@ -96,28 +111,29 @@ fn block(offset: u64) -> anyhow::Result<u32> {
     u32::try_from(offset / BLOCK).context("it is larger than EROFS allows")
 }
 
-/// The live nodes, each folder's together, and a place for every node.
-fn survey(tree: &Tree) -> (Vec<Id>, Vec<Place>) {
+/// Walks the tree breadth first. Returns the reachable nodes in that order, which keeps the
+/// children of a folder together, and the parent and link count of every node.
+fn count_links(tree: &Tree) -> (Vec<NodeId>, Vec<Placement>) {
     let mut order = vec![ROOT];
-    let mut places = vec![Place::default(); tree.nodes.len()];
+    let mut placements = vec![Placement::default(); tree.nodes.len()];
     let mut next = 0;
-    places[ROOT].links = 2;
+    placements[ROOT].links = 2;
     while let Some(&folder) = order.get(next) {
         next += 1;
         for child in
             tree.nodes[folder].children().into_iter().flat_map(|children| children.values())
         {
-            if places[child.id].links == 0 {
+            if placements[child.id].links == 0 {
                 order.push(child.id);
             }
             // A folder's `.` and `..` are links too.
-            let is_folder = u32::from(tree.nodes[child.id].children().is_some());
-            places[child.id].parent = folder;
-            places[child.id].links += 1 + is_folder;
-            places[folder].links += is_folder;
+            let is_folder = u32::from(tree.nodes[child.id].is_folder());
+            placements[child.id].parent = folder;
+            placements[child.id].links += 1 + is_folder;
+            placements[folder].links += is_folder;
         }
     }
-    (order, places)
+    (order, placements)
 }
 
 /// The `S_IFMT` bits of a node, and its type in a folder's entry.
@@ -132,11 +148,17 @@ fn types(node: &Node) -> (u32, u16) {
     }
 }
 
-/// An inode, and what is stored beside it. Larger contents go to the end of `store`.
-fn inode(tree: &Tree, places: &[Place], id: Id, store: &mut Store) -> anyhow::Result<Vec<u8>> {
+/// Encodes an inode with its extended attributes and inline data. The contents of a folder or a
+/// link that do not fit inline are appended to `store`.
+fn inode(
+    tree: &Tree,
+    placements: &[Placement],
+    id: NodeId,
+    store: &mut Store,
+) -> anyhow::Result<Vec<u8>> {
     let node = &tree.nodes[id];
     let xattrs = xattrs(node)?;
-    let contents = contents(tree, places, id)?;
+    let contents = contents(tree, placements, id)?;
     let is_inline =
         !contents.is_empty() && INODE_BYTES + xattrs.len() + contents.len() <= BLOCK_BYTES;
     let bytes = contents.len() as u64;
@@ -145,11 +167,13 @@ fn inode(tree: &Tree, places: &[Place], id: Id, store: &mut Store) -> anyhow::Re
             (extent.bytes, if extent.bytes == 0 { 0 } else { block(extent.start)? })
         }
         Kind::Special { major, minor, .. } => {
+            // This is the encoding of Linux's `new_encode_dev`.
             (0, minor & 0xff | (major & 0xfff) << 8 | (minor & !0xff) << 12)
         }
         _ if is_inline => (bytes, 0),
         _ => (bytes, block(store.add(&contents[..], bytes)?.start)?),
     };
+    // `i_xattr_icount` counts the header as one, and then each 4 bytes of entries.
     let xattr_count =
         xattrs.len().checked_sub(XATTR_HEADER_BYTES).map_or(0, |entries| entries / 4 + 1);
     let attributes = &node.attributes;
@@ -164,51 +188,46 @@ fn inode(tree: &Tree, places: &[Place], id: Id, store: &mut Store) -> anyhow::Re
         attributes.gid,
         attributes.modified.seconds,
         attributes.modified.nanoseconds,
-        places[id].links,
+        placements[id].links,
         0_u128,
     ];
     Ok([fields, xattrs, if is_inline { contents } else { Vec::new() }].concat())
 }
 
+/// Encodes a node's extended attributes. The result is empty if none of them is kept.
 fn xattrs(node: &Node) -> anyhow::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     for (name, value) in &node.attributes.extended {
-        let Some(&(_, index, prefix_bytes)) = NAMESPACES
-            .iter()
-            .find(|(kept, ..)| name == kept || (kept.ends_with(b".") && name.starts_with(kept)))
-        else {
-            continue;
-        };
+        let Some(prefix) = XattrPrefix::of(name) else { continue };
         ensure!(!name.contains(&0), "an extended attribute has a NUL byte in its name");
-        let name = &name[prefix_bytes..];
+        let name = &name[prefix.text.len()..];
         ensure!(
             name.len() <= u8::MAX.into() && value.len() <= u16::MAX.into(),
             "an extended attribute is longer than Linux allows"
         );
+        // A header of zeros comes before the first entry.
         bytes.resize(bytes.len().max(XATTR_HEADER_BYTES), 0);
-        bytes.extend(
-            [
-                &little_endian![u8::try_from(name.len())?, index, u16::try_from(value.len())?],
-                name,
-                value,
-            ]
-            .concat(),
-        );
+        let name_length = u8::try_from(name.len())?;
+        let value_length = u16::try_from(value.len())?;
+        bytes.extend(little_endian![name_length, prefix.index, value_length]);
+        bytes.extend(name);
+        bytes.extend(value);
         bytes.resize(bytes.len().next_multiple_of(4), 0);
     }
     Ok(bytes)
 }
 
-/// A link's target, or a folder's blocks. Each block has its entries and then their names, in byte order.
-fn contents(tree: &Tree, places: &[Place], id: Id) -> anyhow::Result<Vec<u8>> {
+/// Returns a symbolic link's target, or a folder's blocks. Each block has its entries, sorted by
+/// name, followed by their names.
+fn contents(tree: &Tree, placements: &[Placement], id: NodeId) -> anyhow::Result<Vec<u8>> {
     let children = match &tree.nodes[id].kind {
         Kind::Folder(children) => children,
         Kind::Symlink(target) => return Ok(target.clone()),
         _ => return Ok(Vec::new()),
     };
-    let mut entries: Vec<(&[u8], Id)> =
+    let mut entries: Vec<(&[u8], NodeId)> =
         children.iter().map(|(name, child)| (&name[..], child.id)).collect();
-    entries.extend([(&b"."[..], id), (b"..", places[id].parent)]);
+    entries.extend([(&b"."[..], id), (b"..", placements[id].parent)]);
     entries.sort_unstable();
     let mut bytes = Vec::new();
     let mut left = &entries[..];
@@ -218,11 +237,11 @@ fn contents(tree: &Tree, places: &[Place], id: Id) -> anyhow::Result<Vec<u8>> {
             used += DIRENT_BYTES + name.len();
             used <= BLOCK_BYTES
         });
-        let (these, rest) = left.split_at(fits.count());
+        let (in_block, rest) = left.split_at(fits.count());
         bytes.resize(bytes.len().next_multiple_of(BLOCK_BYTES), 0);
-        let mut name_offset = these.len() * DIRENT_BYTES;
-        for &(name, id) in these {
-            let number = (places[id].offset / SLOT_BYTES) as u64;
+        let mut name_offset = in_block.len() * DIRENT_BYTES;
+        for &(name, id) in in_block {
+            let number = (placements[id].offset / SLOT_BYTES) as u64;
             bytes.extend(little_endian![
                 number,
                 u16::try_from(name_offset)?,
@@ -230,7 +249,7 @@ fn contents(tree: &Tree, places: &[Place], id: Id) -> anyhow::Result<Vec<u8>> {
             ]);
             name_offset += name.len();
         }
-        bytes.extend(these.iter().flat_map(|(name, _)| *name));
+        bytes.extend(in_block.iter().flat_map(|(name, _)| *name));
         left = rest;
     }
     Ok(bytes)

@@ -7,23 +7,24 @@ use std::{fmt, io};
 use anyhow::anyhow;
 use ebb_units::Size;
 
-pub const TOO_MUCH: &str = "it has too much that is not a file's data";
-pub const CUT_SHORT: &str = "it is cut short";
+/// Headers, sparse maps or unused data are over their limit.
+pub const TOO_MUCH_OVERHEAD: &str = "it has too much that is not a file's data";
+pub const TRUNCATED: &str = "it is cut short";
 pub const MULTI_VOLUME: &str =
     "it is one volume of several; make the archive without --multi-volume";
 
 /// A failure to write to the cache. It has a type of its own so that the message can blame the
 /// cache, and not the source that was being read.
 #[derive(Debug)]
-pub struct Unwritten(pub io::Error);
+pub struct CacheWriteError(pub io::Error);
 
-impl fmt::Display for Unwritten {
+impl fmt::Display for CacheWriteError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl std::error::Error for Unwritten {}
+impl std::error::Error for CacheWriteError {}
 
 /// Reports a failed read of an archive. The cause is shortened and escaped, to keep it to one line.
 pub fn damaged(error: io::Error) -> anyhow::Error {

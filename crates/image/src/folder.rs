@@ -12,11 +12,12 @@ use rustix::fs::{major, minor};
 use walkdir::WalkDir;
 
 use crate::attributes::{Attributes, Time, Xattrs};
-use crate::progress::{Counted, Progress};
+use crate::progress::{Progress, ProgressReader};
 use crate::store::Store;
 use crate::tree::{Kind, Node, Tree};
 
-/// Everything in `root`, in order. A mount point, and the folder with the metadata `skipped`, come without their contents.
+/// Lists `root` and everything in it but sockets, sorted by name. Mount points are listed without
+/// their contents. The folder whose metadata is `skipped`, which is the cache, is left out.
 pub fn list(root: &Path, skipped: &Metadata) -> anyhow::Result<Vec<(PathBuf, Metadata)>> {
     let mut entries = WalkDir::new(root).same_file_system(true).sort_by_file_name().into_iter();
     let mut found = Vec::new();
@@ -39,13 +40,16 @@ pub fn list(root: &Path, skipped: &Metadata) -> anyhow::Result<Vec<(PathBuf, Met
     Ok(found)
 }
 
+/// Opens a listed file. The flags keep this from following a link, or blocking on a FIFO, that has
+/// replaced the file since it was listed.
 pub fn open(path: &Path) -> anyhow::Result<impl Read> {
     let file =
         File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
     file.with_context(|| format!("cannot read {path:?}"))
 }
 
-/// An attribute that cannot be read is an error, since it may be an ACL that denies access.
+/// Reads a file's extended attributes. An attribute that cannot be read is an error, because it may
+/// be an ACL that denies access.
 pub fn extended_attributes(path: &Path) -> anyhow::Result<Xattrs> {
     let read = || {
         let names = match xattr::list(path) {
@@ -63,7 +67,7 @@ pub fn extended_attributes(path: &Path) -> anyhow::Result<Xattrs> {
     read().with_context(|| format!("cannot read the extended attributes of {path:?}"))
 }
 
-/// `entries` are from [`list`].
+/// Adds `entries`, which are from [`list`], to the tree, and their data to the store.
 pub fn add(
     tree: &mut Tree,
     store: &mut Store,
@@ -84,7 +88,7 @@ pub fn add(
             let kind = match metadata.mode() & libc::S_IFMT {
                 libc::S_IFDIR => Kind::Folder(BTreeMap::new()),
                 libc::S_IFREG => {
-                    Kind::File(store.add(Counted(open(path)?, progress), metadata.len())?)
+                    Kind::File(store.add(ProgressReader(open(path)?, progress), metadata.len())?)
                 }
                 libc::S_IFLNK => Kind::Symlink(path.read_link()?.into_os_string().into_vec()),
                 format => Kind::Special {

@@ -3,10 +3,12 @@
 use anyhow::Context;
 use tar::Header;
 
-/// A numeric field of a header. It is octal, or in base 256 if its top bit is set. Some tools leave fields blank.
+/// Parses a numeric field of a header. The field is octal, or big-endian base 256 if its top bit is
+/// set. A blank field is 0, because some tools leave fields blank. `name` is for the error.
 pub fn number<T: TryFrom<i128>>(field: &[u8], name: &str) -> anyhow::Result<T> {
     let value = match field {
         [first @ 0x80..=0xff, rest @ ..] => {
+            // The first byte has the marker bit, and then a 7-bit signed number.
             let signed = i128::from((first << 1).cast_signed() >> 1);
             Some(rest.iter().fold(signed, |value, &byte| value << 8 | i128::from(byte)))
         }
@@ -26,8 +28,9 @@ pub fn until_nul(text: &[u8]) -> &[u8] {
     &text[..memchr::memchr(0, text).unwrap_or(text.len())]
 }
 
-/// Some old tools summed the bytes as signed numbers.
-pub fn has_right_checksum(header: &Header) -> bool {
+/// Checks a header's checksum. Some old tools summed the bytes as signed numbers, so either sum is
+/// accepted.
+pub fn has_valid_checksum(header: &Header) -> bool {
     let mut blanked = header.clone();
     blanked.as_old_mut().cksum = [b' '; 8];
     let sum =

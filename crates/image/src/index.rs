@@ -1,4 +1,5 @@
-//! Listing the images of an OCI layout, of skopeo's `dir:` format, or of the output of `docker save`.
+//! Listing the images of an OCI layout, of skopeo's `dir:` format, or of the output of `docker
+//! save`.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -7,7 +8,7 @@ use serde::Deserialize;
 
 use crate::blob::{Blob, Files};
 use crate::digest::Digest;
-use crate::platform::{Fit, Platform};
+use crate::platform::{Architecture, Platform};
 
 pub const DOCKER_MANIFEST: &str = "manifest.json";
 /// The file that marks an OCI image layout.
@@ -17,7 +18,8 @@ const DIR_MARKER: &[u8] = b"Directory Transport Version";
 const MAX_MANIFESTS: usize = 256;
 const MAX_LAYERS: usize = 512;
 
-/// The starts of the media types that images are made of. Anything else belongs to an artifact, such as a signature.
+/// The prefixes of the media types that images are made of. Any other type belongs to an artifact,
+/// such as a signature.
 const MANIFEST_TYPES: [&str; 3] = [
     "application/vnd.oci.image.manifest.",
     "application/vnd.oci.image.index.",
@@ -28,20 +30,20 @@ const CONFIG_TYPES: [&str; 2] =
 const LAYER_TYPES: [&str; 2] =
     ["application/vnd.oci.image.layer.", "application/vnd.docker.image.rootfs."];
 
-/// A media type that is not stated passes.
+/// Whether a media type starts with one of `starts`. A missing media type is accepted.
 fn is_among(media_type: &Option<String>, starts: &[&str]) -> bool {
     let stated = media_type.as_deref().unwrap_or_default();
     stated.is_empty() || starts.iter().any(|start| stated.starts_with(start))
 }
 
-/// One image's parts.
+/// The blobs that make up one image.
 pub struct Parts {
     pub config: Blob,
-    /// From the lowest.
+    /// The layers, lowest first.
     pub layers: Vec<Blob>,
-    /// The fit of the platform that its index lists it under, if any.
-    pub listed_fit: Option<Fit>,
-    /// Whether it is attached to another manifest.
+    /// The architecture that the index lists the image under, if there is an index.
+    pub listed_architecture: Option<Architecture>,
+    /// Whether the manifest has a `subject`, which attaches it to another manifest.
     pub is_referrer: bool,
 }
 
@@ -62,12 +64,15 @@ pub fn walk<F: Files>(files: &mut F, visit: Visit<'_, F>) -> anyhow::Result<bool
     ensure!(docker.len() <= MAX_MANIFESTS, too_many_manifests());
     docker.iter().try_for_each(|image| check_layer_count(image.layers.len()))?;
     if files.has(OCI_MARKER) && (docker.is_empty() || files.has(OCI_INDEX)) {
-        // Docker writes a layout beside its own manifest. The layout states more, but may leave images out.
+        // Docker writes a layout beside its own manifest. The layout states more, but may leave
+        // images out.
         walk_manifests(files, Naming::Oci, &mut |files, mut found| {
             if let Found::Image(parts) = &mut found {
                 let is_same = |image: &mut DockerImage| image.config == parts.config.path;
                 let same: Vec<_> = docker.extract_if(.., is_same).collect();
-                same.first().into_iter().for_each(|image| image.order_layers(parts));
+                if let Some(image) = same.first() {
+                    image.order_layers(parts);
+                }
             }
             visit(files, found)
         })?;
@@ -107,7 +112,8 @@ struct DockerImage {
 }
 
 impl DockerImage {
-    /// Docker 25.0.0 lists the layers in the wrong order in its layout, and in the right one here.
+    /// Puts the layers of `parts` in this entry's order. Docker 25.0.0 lists them in the wrong
+    /// order in its OCI layout, and in the right order in `manifest.json`.
     fn order_layers(&self, parts: &mut Parts) {
         let find = |path: &String| parts.layers.iter().find(|layer| layer.path == *path).cloned();
         if let Some(layers) = self.layers.iter().map(find).collect() {
@@ -115,7 +121,8 @@ impl DockerImage {
         }
     }
 
-    /// This format states digests only as file names: `blobs/ALGORITHM/HEX`, or for a config `HEX.json` or `sha256:HEX`.
+    /// This format states digests only as file names: `blobs/ALGORITHM/HEX`, or for a config
+    /// `HEX.json` or `sha256:HEX`.
     fn parts(&self) -> Parts {
         let blob = |path: &String| {
             let digest = match (path.strip_prefix("blobs/"), path.strip_suffix(".json")) {
@@ -128,7 +135,7 @@ impl DockerImage {
         Parts {
             config: blob(&self.config),
             layers: self.layers.iter().map(blob).collect(),
-            listed_fit: None,
+            listed_architecture: None,
             is_referrer: false,
         }
     }
@@ -152,7 +159,8 @@ struct Descriptor {
 }
 
 impl Descriptor {
-    /// skopeo's `dir:` format ends the name with `suffix`.
+    /// The blob that the descriptor points to. `suffix` ends its file name in skopeo's `dir:`
+    /// format.
     fn blob(&self, naming: Naming, suffix: &str) -> anyhow::Result<Blob> {
         let digest = Digest::parse(&self.digest)?;
         let path = match naming {
@@ -182,8 +190,12 @@ struct IndexOrManifest {
 }
 
 impl IndexOrManifest {
-    /// `None` for an index or an artifact.
-    fn parts(self, naming: Naming, listed_fit: Option<Fit>) -> anyhow::Result<Option<Parts>> {
+    /// Returns the image that a manifest describes, or `None` for an index or an artifact.
+    fn parts(
+        self,
+        naming: Naming,
+        listed_architecture: Option<Architecture>,
+    ) -> anyhow::Result<Option<Parts>> {
         let layers = self.layers.unwrap_or_default();
         let Some(config) = self.config.filter(|config| {
             is_among(&self.artifact_type, &CONFIG_TYPES)
@@ -203,7 +215,7 @@ impl IndexOrManifest {
         Ok(Some(Parts {
             config: config.blob(naming, "")?,
             layers: layers.iter().map(|layer| layer.blob(naming, "")).collect::<Result<_, _>>()?,
-            listed_fit,
+            listed_architecture,
             is_referrer: self.subject.is_some(),
         }))
     }
@@ -220,7 +232,7 @@ fn walk_manifests<F: Files>(
     };
     let mut pending = VecDeque::from([(Blob::at(top), None)]);
     let mut seen = BTreeSet::new();
-    while let Some((blob, listed_fit)) = pending.pop_front() {
+    while let Some((blob, listed_architecture)) = pending.pop_front() {
         let mut document: IndexOrManifest = blob.json(files)?;
         ensure!(
             document.schema_version != Some(1),
@@ -231,21 +243,21 @@ fn walk_manifests<F: Files>(
                 continue;
             }
             let listed = descriptor.platform.clone().unwrap_or_default();
-            if listed.fit().is_none() {
+            if listed.runnable_architecture().is_none() {
                 visit(files, Found::Foreign(listed))?;
                 continue;
             }
             let blob = descriptor.blob(naming, ".manifest.json")?;
-            if seen.insert((blob.digest.clone(), blob.bytes, listed.fit())) {
+            if seen.insert((blob.digest.clone(), blob.bytes, listed.runnable_architecture())) {
                 ensure!(seen.len() <= MAX_MANIFESTS, too_many_manifests());
                 if files.has(&blob.path) {
-                    pending.push_back((blob, listed.fit()));
+                    pending.push_back((blob, listed.runnable_architecture()));
                 } else {
                     visit(files, Found::Absent(blob))?;
                 }
             }
         }
-        if let Some(parts) = document.parts(naming, listed_fit)? {
+        if let Some(parts) = document.parts(naming, listed_architecture)? {
             visit(files, Found::Image(parts))?;
         }
     }

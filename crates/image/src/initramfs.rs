@@ -1,4 +1,5 @@
-//! The initramfs: ebb's init, the console's node, and modules under the numbers in whose order it loads them.
+//! The initramfs, which holds ebb's init, `/dev/console` and the kernel modules. The modules are
+//! named by number, in the order in which the init loads them.
 
 use std::fs::File;
 use std::io::{Cursor, Seek};
@@ -9,6 +10,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 /// The program of `ebb-init`, which `build.rs` makes.
 const INIT: &[u8] = include_bytes!(env!("EBB_EMBEDDED"));
 
+/// Writes the initramfs to a memfd.
 pub fn build(modules: &[Vec<u8>]) -> anyhow::Result<File> {
     let entry = |name: &str, format| NewcBuilder::new(name).mode(format | 0o700);
     let fixed = [

@@ -9,21 +9,24 @@ use crate::accounts::Class;
 use crate::attributes::Attributes;
 use crate::entries::{Entries, Entry, Role};
 use crate::errors::MULTI_VOLUME;
-use crate::sparse::Map;
+use crate::sparse::SparseMap;
 use crate::store::Store;
 use crate::text::quoted;
 use crate::tree::{self, Kind, Node, Tree};
 
-/// Anything of an entry past this that is not a file's data counts as metadata.
+/// An entry's headers, sparse map and unused data count against the limit on metadata only as far
+/// as they exceed this.
 const USUAL_HEADER_BYTES: u64 = 4096;
 /// The largest device numbers that Linux has.
 const MAX_MAJOR: u32 = (1 << 12) - 1;
 const MAX_MINOR: u32 = (1 << 20) - 1;
 
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
+/// What follows [`WHITEOUT_PREFIX`] in the name that makes a folder opaque.
 const OPAQUE_MARKER: &[u8] = b".wh..opq";
 
-/// Reads `input` to its end.
+/// Adds each entry of a tar stream to the tree, and its data to the store. `input` is read to its
+/// end.
 pub fn add(tree: &mut Tree, store: &mut Store, input: impl Read, role: Role) -> anyhow::Result<()> {
     let mut entries = Entries::new(input, role);
     while let Some(entry) = entries.next()? {
@@ -51,7 +54,7 @@ fn add_entry(
     role: Role,
 ) -> anyhow::Result<()> {
     let [type_flag] = entry.header.as_old().linkflag;
-    // The label of `tar --label` is no path.
+    // This is the volume label of `tar --label`, which is not a file.
     if type_flag == b'V' {
         return tree.charge(0);
     }
@@ -59,7 +62,8 @@ fn add_entry(
     if let Some((folder, name)) = tree::split(path)?.filter(|_| role == Role::Layer)
         && let Some(hidden) = name.strip_prefix(WHITEOUT_PREFIX)
     {
-        return tree.remove_earlier(&folder, Some(hidden).filter(|&name| name != OPAQUE_MARKER));
+        let hidden = (hidden != OPAQUE_MARKER).then_some(hidden);
+        return tree.apply_whiteout(&folder, hidden);
     }
     let kind = match type_flag {
         b'1' => return tree.link(path, &entry.target),
@@ -67,7 +71,7 @@ fn add_entry(
         b'5' | b'D' => Kind::Folder(BTreeMap::new()),
         b'0' | 0 if path.ends_with(b"/") => Kind::Folder(BTreeMap::new()),
         b'0' | 0 | b'7' | b'S' => {
-            let map = Map::read(entry, entries)?;
+            let map = SparseMap::read(entry, entries)?;
             charge_excess(tree, map.map_bytes)?;
             Kind::File(store.add_sparse(entries.data(), map.file_bytes, &map.segments)?)
         }
@@ -79,11 +83,12 @@ fn add_entry(
         other => bail!("it has the unknown tar type {:?}", char::from(other)),
     };
     let attributes = Attributes::of_entry(entry, role)?;
-    for (class, key, in_header, id) in [
-        (Class::User, "uname", entry.header.username_bytes(), attributes.uid),
-        (Class::Group, "gname", entry.header.groupname_bytes(), attributes.gid),
-    ] {
-        let name = entry.records.get(key).or(in_header).unwrap_or_default();
+    let user = entry.records.get("uname").or(entry.header.username_bytes());
+    let group = entry.records.get("gname").or(entry.header.groupname_bytes());
+    for (class, name, id) in
+        [(Class::User, user, attributes.uid), (Class::Group, group, attributes.gid)]
+    {
+        let name = name.unwrap_or_default();
         if tree.owners.add(class, name, id) {
             tree.charge(name.len())?;
         }

@@ -1,8 +1,15 @@
 //! What a guest needs to run a container image. `docs/images.md` is the user's view.
 //!
-//! A [`Source`] is converted once into an EROFS file in the [`Cache`]. Its files' data is written out as it is
-//! read, and only their metadata is held in memory, so no path in an archive is ever used on the host. A [`Kernel`]
-//! gives the initramfs, and [`Cache::scratch_disk`] the disk that the guest writes to.
+//! A [`Source`] is converted once into an EROFS file in the [`Cache`]. A [`Kernel`] supplies the
+//! initramfs, and [`Cache::scratch_disk`] the disk that the guest writes to.
+//!
+//! A conversion (`convert`) goes through these modules:
+//!
+//! - `index` and `manifest` find the layers of a container image.
+//! - `layer` reads a tar stream, and `folder` a folder of the host.
+//! - File data is appended to the `store` as it is read. Only the metadata is held in memory, in
+//!   the `tree`, so no path from an archive is ever used on the host.
+//! - `erofs` writes the tree after the data, which makes the store a file system.
 
 mod accounts;
 mod acl;

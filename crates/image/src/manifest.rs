@@ -1,4 +1,5 @@
-//! Choosing the one image of a source that is for this machine, and reading its layers and its settings.
+//! Choosing the one image of a source that is for this machine, and reading its layers and its
+//! settings.
 
 use std::collections::BTreeSet;
 
@@ -8,12 +9,12 @@ use serde::{Deserialize, Serialize};
 use crate::blob::{Blob, Files};
 use crate::digest::Digest;
 use crate::index::{self, Found, Parts};
-use crate::platform::{Fit, Platform};
+use crate::platform::{Architecture, Platform};
 
 /// An error names no more platforms than this.
 const MAX_NAMED_PLATFORMS: usize = 16;
 
-/// What an image says of the command to run in it. Any field may be null.
+/// An image's defaults for the command that runs in it. Any field may be null.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Settings {
@@ -45,21 +46,21 @@ struct RootFs {
 
 pub struct Layer {
     pub blob: Blob,
-    /// The digest of its uncompressed bytes.
+    /// The digest of the layer after decompression.
     pub diff_id: Digest,
 }
 
 pub struct Manifest {
     pub settings: Settings,
-    /// From the lowest.
+    /// The layers, lowest first.
     pub layers: Vec<Layer>,
 }
 
-/// The lowest is the best.
+/// The order of preference among images. The lowest rank is the best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     is_referrer: bool,
-    fit: Fit,
+    architecture: Architecture,
 }
 
 struct Candidate {
@@ -92,14 +93,15 @@ impl Choice {
         Ok(())
     }
 
-    /// `docker save` lists every platform of an image, and has the config and the layers only of those that were pulled.
+    /// `docker save` lists every platform of an image, and has the config and the layers only of
+    /// those that were pulled.
     fn consider_image(&mut self, files: &mut impl Files, parts: Parts) -> anyhow::Result<()> {
         if !files.has(&parts.config.path) {
             return self.consider(files, Found::Absent(parts.config));
         }
         let Config { os, architecture, variant, config, rootfs } = parts.config.json(files)?;
         let platform = Platform { os, architecture, variant };
-        let Some(fit) = platform.fit() else {
+        let Some(architecture) = platform.runnable_architecture() else {
             return self.consider(files, Found::Foreign(platform));
         };
         if let Some(first) = parts.layers.first()
@@ -108,8 +110,8 @@ impl Choice {
             return self.consider(files, Found::Absent(first.clone()));
         }
         // A config often lacks the variant that the index states.
-        let fit = fit.max(parts.listed_fit.unwrap_or(fit));
-        let rank = Rank { is_referrer: parts.is_referrer, fit };
+        let architecture = architecture.max(parts.listed_architecture.unwrap_or(architecture));
+        let rank = Rank { is_referrer: parts.is_referrer, architecture };
         match &mut self.best {
             Some(best) if best.rank < rank => {}
             // One image may be listed twice, with its layers compressed in two ways.
@@ -150,7 +152,8 @@ impl Choice {
     }
 }
 
-/// `None` if the files are no container image.
+/// Reads the manifest of the best image for a guest. Returns `None` if the files are not a
+/// container image.
 pub fn read(files: &mut impl Files) -> anyhow::Result<Option<Manifest>> {
     let mut choice = Choice::default();
     let is_image = index::walk(files, &mut |files, found| choice.consider(files, found))?;

@@ -1,4 +1,5 @@
-//! The records of pax headers. The tar crate splits those at newlines, which a name or a file capability may contain.
+//! The records of pax headers. The tar crate's parser is not used, because it splits records at
+//! newlines, which a name or a file capability may contain.
 
 use anyhow::{Context, bail, ensure};
 
@@ -6,10 +7,10 @@ use crate::errors::MULTI_VOLUME;
 use crate::header;
 use crate::text::{decimal, quoted};
 
-/// The starts of the keys that a global header can set for every later entry.
+/// The prefixes of the keys that a global header can set for every later entry.
 const GLOBAL_KEYS: [&str; 8] =
     ["uid", "gid", "uname", "gname", "mtime", "SCHILY.acl.", "SCHILY.xattr.", "LIBARCHIVE.xattr."];
-/// The starts of the keys that make sense only for one entry.
+/// The prefixes of the keys that make sense only for one entry.
 const LOCAL_KEYS: [&str; 4] = ["path", "linkpath", "size", "GNU.sparse."];
 
 /// Keys and values, in order. A key may be repeated.
@@ -27,7 +28,8 @@ impl Records {
         Ok(())
     }
 
-    /// Adds the records of a global header that have an effect on files. `git archive` writes only a comment.
+    /// Adds those records of a global header that have an effect on files. Others are ignored, such
+    /// as the comment that `git archive` writes.
     pub fn add_global(&mut self, text: &[u8]) -> anyhow::Result<()> {
         let mut records = Self::default();
         records.add(text)?;
@@ -44,7 +46,7 @@ impl Records {
         Ok(())
     }
 
-    /// About the memory that they take.
+    /// An estimate of the records' memory, for the limit on an entry's headers.
     pub fn bytes(&self) -> u64 {
         self.iter().map(|(key, value)| (64 + key.len() + value.len()) as u64).sum()
     }
@@ -53,25 +55,26 @@ impl Records {
         self.0.iter().map(|(key, value)| (&key[..], &value[..]))
     }
 
-    /// The records whose keys start with `prefix`, without that.
+    /// The records whose keys start with `prefix`, with that prefix removed.
     pub fn under(&self, prefix: &str) -> impl Iterator<Item = (&[u8], &[u8])> {
         self.iter().filter_map(|(key, value)| Some((key.strip_prefix(prefix.as_bytes())?, value)))
     }
 
-    /// The last value of a key. An empty one cancels those before it.
+    /// The last value of a key. An empty value cancels the earlier ones.
     pub fn get(&self, wanted: &str) -> Option<&[u8]> {
         let (_, value) = self.iter().rfind(|(key, _)| *key == wanted.as_bytes())?;
         Some(value).filter(|value| !value.is_empty())
     }
 
-    /// The number in a record, or else in the field of the header that such a record overrides.
+    /// Parses the record `key` as a number, or else the header field that such a record overrides.
     pub fn number_or<T: TryFrom<i128>>(&self, key: &str, field: &[u8]) -> anyhow::Result<T> {
         let Some(text) = self.get(key) else { return header::number(field, key) };
         decimal(text).with_context(|| format!("its {key} is not a number, or is out of range"))
     }
 }
 
-/// `LENGTH KEY=VALUE` and a newline, where the length is that of it all.
+/// Splits one record off `text`, and returns its key and its value. A record is `LENGTH KEY=VALUE`
+/// and a newline, where the length counts the whole record.
 fn take_record<'a>(text: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
     let space = memchr::memchr(b' ', text)?;
     let record = text.split_off(..decimal::<usize>(&text[..space])?)?;

@@ -9,16 +9,17 @@ pub struct Platform {
     pub variant: Option<String>,
 }
 
-/// The platforms that a guest can run, the best first. A lower level of amd64 runs on more hosts.
+/// The architectures that a guest can run, in order of preference. A lower microarchitecture level
+/// of amd64 is preferred, because it runs on more hosts.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fit {
+pub enum Architecture {
     Amd64 { level: u8 },
     I386,
 }
 
 impl Platform {
-    /// `None` if a guest cannot run it. What is not stated is taken to fit.
-    pub fn fit(&self) -> Option<Fit> {
+    /// Returns `None` if a guest cannot run the platform. A missing field is assumed to match.
+    pub fn runnable_architecture(&self) -> Option<Architecture> {
         let level = match self.variant.as_deref().unwrap_or_default() {
             "" => 1,
             variant => variant.trim_start_matches('v').parse().unwrap_or(u8::MAX),
@@ -27,13 +28,13 @@ impl Platform {
             self.os.as_deref().unwrap_or_default(),
             self.architecture.as_deref().unwrap_or_default(),
         ) {
-            ("linux" | "", "amd64" | "x86_64" | "") => Some(Fit::Amd64 { level }),
-            ("linux" | "", "386") => Some(Fit::I386),
+            ("linux" | "", "amd64" | "x86_64" | "") => Some(Architecture::Amd64 { level }),
+            ("linux" | "", "386") => Some(Architecture::I386),
             _ => None,
         }
     }
 
-    /// BuildKit lists its attestations under this platform.
+    /// Whether this is the platform `unknown`, under which BuildKit lists its attestations.
     pub fn is_unknown(&self) -> bool {
         self.architecture.as_deref() == Some("unknown")
     }

@@ -2,16 +2,16 @@
 
 use std::io::{self, Read};
 
-/// Follows a conversion.
+/// Receives the progress of a conversion, and can cancel it.
 pub trait Progress {
-    /// A step starts, which will read `bytes`, or an unknown amount if that is 0.
+    /// Called when a step starts. `bytes` is how much the step will read, or 0 if that is unknown.
     fn begin(&self, step: &str, bytes: u64);
 
-    /// The step has read this much more. An error ends the conversion.
+    /// Called when the step has read `bytes` more. Returning an error cancels the conversion.
     fn advance(&self, bytes: u64) -> io::Result<()>;
 }
 
-/// The [`Progress`] of work that nobody follows or cancels.
+/// A [`Progress`] that shows nothing and never cancels.
 pub struct Unwatched;
 
 impl Progress for Unwatched {
@@ -22,10 +22,10 @@ impl Progress for Unwatched {
     }
 }
 
-/// A reader that reports its progress.
-pub struct Counted<'a, R>(pub R, pub &'a dyn Progress);
+/// A reader that reports each read to a [`Progress`].
+pub struct ProgressReader<'a, R>(pub R, pub &'a dyn Progress);
 
-impl<R: Read> Read for Counted<'_, R> {
+impl<R: Read> Read for ProgressReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
         self.1.advance(count as u64).map(|()| count)

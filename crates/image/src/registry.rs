@@ -1,4 +1,5 @@
-//! Pulling an image from a registry with skopeo, which has the user's credentials, mirrors and trust policy.
+//! Pulling an image from a registry with skopeo, which has the user's credentials, mirrors and
+//! trust policy.
 
 use std::io::{ErrorKind, Read, Seek};
 use std::net::IpAddr;
@@ -22,7 +23,7 @@ const POLL_PERIOD: Duration = Duration::from_millis(20);
 /// Only the end of skopeo's standard error is quoted.
 const MAX_QUOTED_BYTES: usize = 1000;
 
-/// `[HOST/]NAME[:TAG][@DIGEST]`.
+/// A reference to an image in a registry: `[HOST/]NAME[:TAG][@DIGEST]`.
 pub struct Reference(pub String);
 
 impl Reference {
@@ -38,7 +39,7 @@ impl Reference {
                 .is_ok_and(|address: IpAddr| address.is_loopback())
     }
 
-    /// Without its tag and its digest.
+    /// The reference without its tag and its digest.
     fn repository(&self) -> &str {
         let name = self.0.split('@').next().unwrap_or_default();
         name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(name, |(name, _)| name)
@@ -48,7 +49,8 @@ impl Reference {
         self.0.split_once('@').map(|(_, digest)| digest)
     }
 
-    /// The ways to write it, the fullest first. The tag `latest` may be left out.
+    /// The equivalent ways to write the reference, the fullest first. The tag `latest` may be left
+    /// out.
     pub fn spellings(&self) -> Vec<String> {
         let repository = self.repository();
         let latest = format!("{repository}:latest");
@@ -59,7 +61,7 @@ impl Reference {
         }
     }
 
-    /// The digest that it names now.
+    /// Returns the digest of the manifest. For a tag, this asks the registry.
     pub fn resolve(&self, progress: &dyn Progress) -> anyhow::Result<String> {
         if let Some(digest) = self.digest() {
             return Ok(digest.into());
@@ -68,13 +70,15 @@ impl Reference {
         inspect
             .args(["inspect", "--raw"])
             .args(self.is_on_loopback().then_some("--tls-verify=false"));
-        let manifest = run(inspect.arg(format!("docker://{}", self.0)), || {
-            Ok(progress.advance(0).map(|()| 0)?)
+        inspect.arg(format!("docker://{}", self.0));
+        let manifest = run(&mut inspect, || {
+            progress.advance(0)?;
+            Ok(0)
         })?;
         Ok(format!("sha256:{}", hex::encode(Sha256::digest(manifest))))
     }
 
-    /// Makes `folder` an OCI image layout.
+    /// Downloads the image with this `digest` into `folder`, as an OCI image layout.
     pub fn pull(
         &self,
         digest: &str,
@@ -89,11 +93,13 @@ impl Reference {
             "copy",
             "--quiet",
             "--remove-signatures",
-            // Compressing a layer would cost time, and would hold back the bytes that show progress.
+            // Compressing a layer would cost time, and would hold back the bytes that show
+            // progress.
             "--dest-oci-accept-uncompressed-layers",
         ]);
         copy.args(self.is_on_loopback().then_some("--src-tls-verify=false"));
-        // A colon in the folder's path would start a tag.
+        // skopeo would take a colon in the folder's path for the start of a tag, so it runs in the
+        // folder and is given `.`.
         copy.arg(format!("docker://{}@{digest}", self.repository()))
             .arg("oci:.:image")
             .current_dir(folder);
@@ -104,15 +110,16 @@ impl Reference {
                 WalkDir::new(folder).into_iter().filter_map(|entry| entry.ok()?.metadata().ok());
             let bytes = files.map(|metadata| metadata.len()).sum::<u64>().max(shown);
             ensure!(bytes <= limit.0, too_large(limit));
-            progress.advance(bytes - std::mem::replace(&mut shown, bytes))?;
+            progress.advance(bytes - shown)?;
+            shown = bytes;
             Ok(bytes)
         };
         run(&mut copy, watch).map(drop)
     }
 }
 
-/// Returns the standard output. `watch` returns how many bytes the program has saved so far.
-/// The program is killed if `watch` fails, if the program stalls, or if ebb dies.
+/// Runs skopeo, and returns its standard output. `watch` is polled, and returns how many bytes
+/// skopeo has saved so far. skopeo is killed if `watch` fails, if the pull stalls, or if ebb dies.
 fn run(
     command: &mut Command,
     mut watch: impl FnMut() -> anyhow::Result<u64>,
@@ -121,7 +128,8 @@ fn run(
     let output = capture()?;
     let error = capture()?;
     command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(error.try_clone()?);
-    // SAFETY: this makes one system call, which is safe between fork and exec.
+    // SAFETY: the closure only calls `prctl`, and does not allocate or lock, so it is safe between
+    // fork and exec.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
     let mut child = command.spawn().map_err(|error| match error.kind() {
         ErrorKind::NotFound => anyhow!("pulling from a registry needs skopeo; install that package, or give an archive from `docker save`"),
@@ -133,7 +141,8 @@ fn run(
         if let Err(error) =
             watch().and_then(|saved| timer.check(Instant::now(), Counts { saved, read }))
         {
-            let _ = (child.kill(), child.wait());
+            let _ = child.kill();
+            let _ = child.wait();
             return Err(error);
         }
         match child.try_wait()? {
@@ -149,7 +158,8 @@ fn run(
     Ok(bytes)
 }
 
-/// How much a process has read, from sockets too. It is 0 on a kernel that does not count that.
+/// How many bytes a process has read, including from sockets. This is 0 on a kernel without I/O
+/// accounting.
 fn bytes_read(pid: u32) -> u64 {
     let text = std::fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
     text.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse().ok()).unwrap_or(0)

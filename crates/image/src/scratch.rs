@@ -1,7 +1,8 @@
 //! An empty ext4 file system without a journal, for what a guest writes.
 //!
-//! All its metadata is at the start, and most of that is zeros. So a few blocks of a sparse file are written,
-//! however large it is, and neither `mke2fs` nor time in the guest is needed.
+//! All the metadata is at the start, and most of it is zeros. Formatting therefore writes only a
+//! few blocks of a sparse file, however large that is. It needs no `mke2fs`, and takes no time in
+//! the guest.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -12,7 +13,7 @@ use crate::little_endian::little_endian;
 
 /// The smallest scratch disk, which is one block group. Sizes are rounded up to a multiple of this.
 pub const MIN_SCRATCH: Size = Size::mib(128);
-/// The largest.
+/// The largest scratch disk.
 pub const MAX_SCRATCH: Size = Size::mib(1 << 20);
 
 const BLOCK_BYTES: u32 = 4096;
@@ -32,14 +33,16 @@ const INCOMPATIBLE: u32 = 0x2 | 0x40 | 0x200;
 /// `sparse_super`, `large_file`, `huge_file`, `dir_nlink` and `extra_isize`.
 const READ_ONLY_COMPATIBLE: u32 = 0x1 | 0x2 | 0x8 | 0x20 | 0x40;
 
-/// `file` must be empty.
+/// Formats `file`, which must be empty, and sets its length.
 pub fn format(file: &File, size: Size) -> anyhow::Result<()> {
     let groups = u32::try_from(size.clamp(MIN_SCRATCH, MAX_SCRATCH).0.div_ceil(MIN_SCRATCH.0))?;
+    // These are the first blocks of the areas that follow the superblock and the group descriptors.
     let block_bitmaps = 1 + (groups * DESCRIPTOR_BYTES).div_ceil(BLOCK_BYTES);
     let inode_bitmaps = block_bitmaps + groups;
     let tables = block_bitmaps + 2 * groups;
     let folders = tables + groups * TABLE_BLOCKS;
     let total = groups * PER_GROUP;
+    // The root and `lost+found` take one block each.
     let used = folders + 2;
     let write = |block: u32, offset: u32, bytes: &[u8]| {
         file.write_all_at(bytes, u64::from(block) * u64::from(BLOCK_BYTES) + u64::from(offset))
@@ -50,7 +53,8 @@ pub fn format(file: &File, size: Size) -> anyhow::Result<()> {
     let mut descriptors = Vec::new();
     for group in 0..groups {
         let free_blocks = PER_GROUP - used.saturating_sub(group * PER_GROUP).min(PER_GROUP);
-        let (inodes, folders) = if group == 0 { (LOST_AND_FOUND_INODE, 2_u16) } else { (0, 0) };
+        let used_inodes = if group == 0 { LOST_AND_FOUND_INODE } else { 0 };
+        let folder_count: u16 = if group == 0 { 2 } else { 0 };
         descriptors.extend(little_endian![
             block_bitmaps + group,
             inode_bitmaps + group,
@@ -58,8 +62,8 @@ pub fn format(file: &File, size: Size) -> anyhow::Result<()> {
         ]);
         descriptors.extend(little_endian![
             u16::try_from(free_blocks)?,
-            u16::try_from(PER_GROUP - inodes)?,
-            folders
+            u16::try_from(PER_GROUP - used_inodes)?,
+            folder_count
         ]);
         descriptors.resize(descriptors.len().next_multiple_of(DESCRIPTOR_BYTES as usize), 0);
     }
@@ -74,12 +78,16 @@ pub fn format(file: &File, size: Size) -> anyhow::Result<()> {
         let links = u16::try_from(entries.len())?;
         let sectors = BLOCK_BYTES / 512;
         let inode = little_endian![mode, BLOCK_BYTES, 0_u128, 0_u16, links, sectors, 0_u64, block];
-        write(tables, (entries[0].1 - 1) * u32::from(INODE_BYTES), &inode)?;
+        // The first entry is `.`, and inode numbers start at 1.
+        let (_, inode_number) = entries[0];
+        write(tables, (inode_number - 1) * u32::from(INODE_BYTES), &inode)?;
         write(block, 0, &folder(entries)?)?;
     }
     Ok(())
 }
 
+/// Encodes the superblock. `total` is the number of blocks, and also of inodes. `used` is the
+/// number of blocks in use.
 fn superblock(total: u32, used: u32) -> Vec<u8> {
     let log_block_kib = 2_u32;
     let is_clean = 1_u16;
@@ -113,7 +121,8 @@ fn bitmap(set: u32) -> Vec<u8> {
     bytes
 }
 
-/// The block of a folder that holds only folders. Its last entry reaches to its end.
+/// Encodes the block of a folder whose entries are all folders. The last entry extends to the end
+/// of the block.
 fn folder(entries: &[(&str, u32)]) -> anyhow::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let is_folder = 2_u8;

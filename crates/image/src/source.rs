@@ -1,8 +1,10 @@
 //! Where an image comes from, and how it is recognised in the cache.
 //!
-//! An image's key is a hash of its source's contents. A stamp is a hash of what is cheap to learn of a source, such
-//! as its files' inodes and times. The cache remembers the key for each stamp, so a source is not read twice.
+//! An image's key is a hash of its source's contents. A stamp is a hash of what is cheap to learn
+//! of a source, such as its files' inodes and times. The cache remembers the key for each stamp, so
+//! a source is not read twice.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Seek, Write};
@@ -17,48 +19,52 @@ use sha2::{Digest, Sha256};
 
 use crate::cache::{Cache, Hash, Image};
 use crate::convert::Converter;
-use crate::errors::{Unwritten, too_large};
+use crate::errors::{CacheWriteError, too_large};
 use crate::folder;
 use crate::index::OCI_MARKER;
 use crate::manifest::Settings;
-use crate::progress::{Counted, Progress};
+use crate::progress::{Progress, ProgressReader};
 use crate::registry::Reference;
 use crate::unpacked::Unpacked;
 
-/// This is part of every key. Change it when a source would convert to other bytes than before.
+/// The version of the conversion, which is part of every key. Change it when a source would convert
+/// to different bytes.
 const CONVERSION_VERSION: &str = "2";
-/// A registry's image that an earlier version converted is still used, since the registry may be out of reach.
+/// The older versions whose pulled images may still be in a cache. Those images are used, because
+/// the registry may be out of reach.
 const EARLIER_VERSIONS: [&str; 1] = ["1"];
-/// For that reason, this starts the stamp of a reference, whichever version converted its image.
+/// The version in the stamp of a registry reference. It never changes, so that the stamp finds the
+/// image whichever version converted it.
 const REFERENCE_STAMP_VERSION: &str = "1";
-/// A file that was changed more recently could change again, and keep its times.
+/// A file that changed more recently than this could change again without getting new timestamps.
 const CLOCK_GRAIN_SECONDS: u64 = 2;
 
 /// A folder, an archive, or a reference to a registry.
 pub struct Source {
     /// What the user gave, for messages and for the cache's listing.
     name: String,
-    place: Place,
+    location: Location,
 }
 
 /// When a registry is asked for an image. Other sources are not affected.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pull {
-    /// Only if the cache has no image for the reference.
+    /// Pull only if the cache has no image for the reference.
     Missing,
-    /// Each time, and it is an error if that fails.
+    /// Ask the registry each time, and fail if that fails.
     Always,
-    /// It is an error if the cache has no image for the reference.
+    /// Never ask the registry, and fail if the cache has no image for the reference.
     Never,
 }
 
-enum Place {
+enum Location {
     Path(PathBuf),
     Registry(Reference),
 }
 
 impl Source {
-    /// Text that names no file is a reference only if it looks like one, so that a mistyped path pulls nothing.
+    /// Parses the argument of `--image`. Text that names no file is taken for a registry reference
+    /// only if it looks like one, so that a mistyped path pulls nothing.
     pub fn parse(text: &OsStr) -> anyhow::Result<Self> {
         let text = if text == "-" { OsStr::new("/dev/stdin") } else { text };
         let name = text.to_string_lossy().into_owned();
@@ -77,18 +83,19 @@ impl Source {
         let is_reference = name.starts_with(char::is_alphanumeric)
             && !is_archive
             && (has_host || name.contains([':', '@']));
-        let place = match (name.strip_prefix("docker://"), path.metadata()) {
-            (Some(reference), _) => Place::Registry(Reference(reference.into())),
-            (None, Ok(_)) => Place::Path(path.into()),
-            (None, Err(_)) if is_reference => Place::Registry(Reference(name.clone())),
+        let location = match (name.strip_prefix("docker://"), path.metadata()) {
+            (Some(reference), _) => Location::Registry(Reference(reference.into())),
+            (None, Ok(_)) => Location::Path(path.into()),
+            (None, Err(_)) if is_reference => Location::Registry(Reference(name.clone())),
             (None, Err(error)) => bail!(
                 "cannot open the image {path:?}: {error}; give a folder, an archive, or a registry's NAME:TAG"
             ),
         };
-        Ok(Self { name, place })
+        Ok(Self { name, location })
     }
 
-    /// Finds the image in the cache, or else converts it. `limit` is the most that it may unpack to.
+    /// Finds the image in the cache, or else converts it. `limit` is the most that it may unpack
+    /// to.
     pub fn image(
         &self,
         cache: &Cache,
@@ -97,13 +104,15 @@ impl Source {
         progress: &dyn Progress,
     ) -> anyhow::Result<Image> {
         let converter = Converter { cache, limit, progress };
-        let outcome = cache.hold(progress).and_then(|_hold| match &self.place {
-            Place::Path(path) if path.is_dir() => self.of_folder(&converter, &path.canonicalize()?),
-            Place::Path(path) => self.of_archive(&converter, File::open(path)?),
-            Place::Registry(reference) => self.of_registry(&converter, reference, pull),
+        let outcome = cache.block_pruning(progress).and_then(|_no_pruning| match &self.location {
+            Location::Path(path) if path.is_dir() => {
+                self.of_folder(&converter, &path.canonicalize()?)
+            }
+            Location::Path(path) => self.of_archive(&converter, File::open(path)?),
+            Location::Registry(reference) => self.of_registry(&converter, reference, pull),
         });
         outcome.map_err(|error| match error.downcast_ref() {
-            Some(Unwritten(cause)) => cache.unwritable(cause),
+            Some(CacheWriteError(cause)) => cache.write_error(cause),
             None => error.context(format!("cannot use the image {:?}", self.name)),
         })
     }
@@ -111,72 +120,41 @@ impl Source {
     fn of_archive(&self, converter: &Converter<'_>, file: File) -> anyhow::Result<Image> {
         let Converter { cache, progress, limit } = *converter;
         let file = &if file.metadata()?.is_file() { file } else { spool(converter, file)? };
-        let survey = || anyhow::Ok(vec![(PathBuf::new(), file.metadata()?)]);
+        let list = || anyhow::Ok(vec![(PathBuf::new(), file.metadata()?)]);
         let key = |_: &_, hash: &mut Sha256| {
             let bytes = file.metadata()?.len();
             ensure!(bytes <= limit.0, too_large(limit));
             progress.begin("reading", bytes);
-            hash_contents(Counted(file, progress), hash)?;
+            hash_contents(ProgressReader(file, progress), hash)?;
             Ok((&*file).rewind()?)
         };
-        self.of_files(cache, progress, survey, key, |_| converter.archive(file))
+        self.of_files(cache, progress, list, key, |_| converter.archive(file))
     }
 
     fn of_folder(&self, converter: &Converter<'_>, root: &Path) -> anyhow::Result<Image> {
         let Converter { cache, progress, limit } = *converter;
-        let survey = || folder::list(root, &cache.path().metadata()?);
+        let list = || folder::list(root, &cache.path().metadata()?);
         let key = |entries: &[(PathBuf, Metadata)], hash: &mut Sha256| {
-            let files = entries.iter().filter(|(_, metadata)| metadata.is_file());
-            let inodes: std::collections::HashMap<_, _> =
-                files.map(|(_, metadata)| (metadata.ino(), metadata.len())).collect();
-            let bytes = inodes.values().fold(0, |sum: u64, &bytes| sum.saturating_add(bytes));
+            let bytes = data_bytes(entries);
             ensure!(bytes <= limit.0, too_large(limit));
             progress.begin("reading", bytes);
-            let mut first_names = std::collections::HashMap::new();
-            for (path, found) in entries {
-                let name = path.strip_prefix(root)?;
-                let first = *first_names.entry((found.dev(), found.ino())).or_insert(name);
-                let target = path.read_link().ok();
-                let attributes = folder::extended_attributes(path)?;
-                let numbers = (
-                    found.mode(),
-                    found.uid(),
-                    found.gid(),
-                    found.rdev(),
-                    found.mtime(),
-                    found.mtime_nsec(),
-                );
-                hash.update(format!(
-                    "{:?}",
-                    (
-                        name,
-                        first,
-                        target,
-                        attributes,
-                        numbers,
-                        found.is_file().then_some(found.len())
-                    )
-                ));
-                if found.is_file() && first == name {
-                    hash_contents(Counted(folder::open(path)?, progress), hash)?;
-                }
-            }
-            Ok(())
+            hash_folder(root, entries, progress, hash)
         };
-        self.of_files(cache, progress, survey, key, |entries| converter.folder(root, entries))
+        self.of_files(cache, progress, list, key, |entries| converter.folder(root, entries))
     }
 
-    /// `survey` lists the source's files, `key` hashes their contents, and `convert` unpacks them.
+    /// Finds a local source in the cache, by its stamp and then by its key, or else converts it.
+    /// `list` lists the source's files, `key` hashes their contents, and `convert` unpacks them.
     fn of_files(
         &self,
         cache: &Cache,
         progress: &dyn Progress,
-        survey: impl Fn() -> anyhow::Result<Vec<(PathBuf, Metadata)>>,
+        list: impl Fn() -> anyhow::Result<Vec<(PathBuf, Metadata)>>,
         key: impl FnOnce(&[(PathBuf, Metadata)], &mut Sha256) -> anyhow::Result<()>,
         convert: impl FnOnce(&[(PathBuf, Metadata)]) -> anyhow::Result<(Unpacked, Settings)>,
     ) -> anyhow::Result<Image> {
         let started = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
-        let entries = survey()?;
+        let entries = list()?;
         let stamp = stamp(&entries);
         if let Some(image) = cache.by_stamp(&stamp) {
             return Ok(image);
@@ -187,14 +165,17 @@ impl Source {
         let image = cache.get_or_add(&key, &self.name, progress, || {
             let converted = convert(&entries)?;
             ensure!(
-                self::stamp(&survey()?) == stamp,
+                self::stamp(&list()?) == stamp,
                 "it changed while it was being converted; try again"
             );
             Ok(converted)
         })?;
-        if entries.iter().all(|(_, found)| {
+        // A stamp is of no use for an unlinked file, such as the copy of a pipe. It is not safe for
+        // a file that could change again within the same tick of the file system's clock.
+        let has_reliable_stamp = |found: &Metadata| {
             found.nlink() > 0 && found.ctime().cast_unsigned() + CLOCK_GRAIN_SECONDS <= started
-        }) {
+        };
+        if entries.iter().all(|(_, found)| has_reliable_stamp(found)) {
             cache.set_stamp(&stamp, &key);
         }
         Ok(image)
@@ -221,7 +202,7 @@ impl Source {
         let image = cache.get_or_add(&key, &self.name, progress, || {
             let folder = PullFolder(cache.pull_folder(&key));
             let _ = fs::remove_dir_all(&folder.0);
-            fs::create_dir(&folder.0).map_err(Unwritten)?;
+            fs::create_dir(&folder.0).map_err(CacheWriteError)?;
             reference.pull(&digest, &folder.0, limit, progress)?;
             converter.folder(&folder.0, &[])
         })?;
@@ -229,7 +210,8 @@ impl Source {
         Ok(image)
     }
 
-    /// The image that was last pulled by this reference, or by any reference if this one has a digest.
+    /// The image that was last pulled by this reference, or by any reference if this one has a
+    /// digest.
     fn pulled(cache: &Cache, reference: &Reference) -> Option<Image> {
         if let Some(digest) = reference.digest() {
             let mut versions = [CONVERSION_VERSION].iter().chain(&EARLIER_VERSIONS);
@@ -245,7 +227,8 @@ fn registry_hash(version: &str, text: &str) -> Hash {
     Sha256::digest([version, "registry", text].join(" ")).into()
 }
 
-/// This is removed on drop. If ebb is killed, the next pull of the image or a prune removes it.
+/// The folder that skopeo downloads into, which is removed on drop. If ebb is killed, the next pull
+/// of the image or a prune removes it.
 struct PullFolder(PathBuf);
 
 impl Drop for PullFolder {
@@ -254,6 +237,7 @@ impl Drop for PullFolder {
     }
 }
 
+/// Hashes the paths, inodes, sizes and timestamps of a source's files.
 fn stamp(entries: &[(PathBuf, Metadata)]) -> Hash {
     let mut hash = Sha256::new_with_prefix(CONVERSION_VERSION);
     for (path, found) in entries {
@@ -264,31 +248,74 @@ fn stamp(entries: &[(PathBuf, Metadata)]) -> Hash {
     hash.finalize().into()
 }
 
-/// A reader that hashes what passes through it.
-struct Hashed<'a, R>(R, &'a mut Sha256);
+/// The total size of the regular files, counting hard links once.
+fn data_bytes(entries: &[(PathBuf, Metadata)]) -> u64 {
+    let files = entries.iter().filter(|(_, metadata)| metadata.is_file());
+    let sizes: HashMap<_, _> =
+        files.map(|(_, metadata)| (metadata.ino(), metadata.len())).collect();
+    sizes.into_values().fold(0, u64::saturating_add)
+}
 
-impl<R: Read> Read for Hashed<'_, R> {
+/// Hashes everything in a folder that its image depends on: names, metadata and file contents.
+fn hash_folder(
+    root: &Path,
+    entries: &[(PathBuf, Metadata)],
+    progress: &dyn Progress,
+    hash: &mut Sha256,
+) -> anyhow::Result<()> {
+    let mut first_names = HashMap::new();
+    for (path, found) in entries {
+        let name = path.strip_prefix(root)?;
+        let first_name = *first_names.entry((found.dev(), found.ino())).or_insert(name);
+        let target = path.read_link().ok();
+        let attributes = folder::extended_attributes(path)?;
+        let numbers = (
+            found.mode(),
+            found.uid(),
+            found.gid(),
+            found.rdev(),
+            found.mtime(),
+            found.mtime_nsec(),
+        );
+        let size = found.is_file().then_some(found.len());
+        // The keys in existing caches depend on the `Debug` text of this tuple.
+        hash.update(format!("{:?}", (name, first_name, target, attributes, numbers, size)));
+        if found.is_file() && first_name == name {
+            hash_contents(ProgressReader(folder::open(path)?, progress), hash)?;
+        }
+    }
+    Ok(())
+}
+
+/// A reader that hashes what passes through it.
+struct HashingReader<'a, R>(R, &'a mut Sha256);
+
+impl<R: Read> Read for HashingReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer).inspect(|&count| self.1.update(&buffer[..count]))
     }
 }
 
 fn hash_contents(input: impl Read, hash: &mut Sha256) -> io::Result<()> {
-    io::copy(&mut io::BufReader::with_capacity(128 << 10, Hashed(input, hash)), &mut io::sink())
-        .map(drop)
+    io::copy(
+        &mut io::BufReader::with_capacity(128 << 10, HashingReader(input, hash)),
+        &mut io::sink(),
+    )
+    .map(drop)
 }
 
-/// Copies a pipe, which can be read only once.
+/// Copies a pipe to an unnamed file, because an archive is read twice: to hash it, and to unpack
+/// it.
 fn spool(converter: &Converter<'_>, pipe: File) -> anyhow::Result<File> {
     converter.progress.begin("reading", 0);
-    let mut pipe = Counted(pipe, converter.progress);
+    let mut pipe = ProgressReader(pipe, converter.progress);
     let mut copy = converter.cache.unnamed_file()?;
     let mut buffer = vec![0; 64 << 10];
     let mut total = 0;
     while let count @ 1.. = pipe.read(&mut buffer)? {
         total += count as u64;
         ensure!(total <= converter.limit.0, too_large(converter.limit));
-        copy.write_all(&buffer[..count]).map_err(Unwritten)?;
+        copy.write_all(&buffer[..count]).map_err(CacheWriteError)?;
     }
     copy.rewind()?;
     Ok(copy)

@@ -6,7 +6,7 @@ use anyhow::{Context, bail, ensure};
 use tar::{GnuExtSparseHeader, GnuSparseHeader};
 
 use crate::entries::{BLOCK_BYTES, Entries, Entry};
-use crate::errors::{CUT_SHORT, TOO_MUCH, damaged};
+use crate::errors::{TOO_MUCH_OVERHEAD, TRUNCATED, damaged};
 use crate::header::number;
 use crate::store::Segment;
 use crate::text::decimal;
@@ -16,16 +16,18 @@ const MAX_MAP_BYTES: u64 = 16 << 20;
 const DAMAGED: &str = "its sparse map is damaged";
 
 /// Where an entry's data goes in its file.
-pub struct Map {
-    /// These are in order, do not overlap, and are within the file.
+pub struct SparseMap {
+    /// The segments are in order, do not overlap, and are within the file.
     pub segments: Vec<Segment>,
+    /// The size of the file, including its holes.
     pub file_bytes: u64,
-    /// How much of the stream it took, outside the pax header.
+    /// How many bytes of the stream the map took, outside the pax header.
     pub map_bytes: u64,
 }
 
-impl Map {
-    /// Leaves `entries` at the data of the first segment. A file that is not sparse has one segment.
+impl SparseMap {
+    /// Reads an entry's map, and leaves `entries` at the data of the first segment. A file that is
+    /// not sparse has one segment.
     pub fn read(entry: &Entry, entries: &mut Entries<impl Read>) -> anyhow::Result<Self> {
         let map = if entry.header.entry_type().is_gnu_sparse() {
             Self::of_gnu(entry, entries)?
@@ -61,7 +63,7 @@ impl Map {
         let mut map_bytes = 0;
         while is_extended {
             map_bytes += BLOCK_BYTES as u64;
-            ensure!(map_bytes <= MAX_MAP_BYTES, TOO_MUCH);
+            ensure!(map_bytes <= MAX_MAP_BYTES, TOO_MUCH_OVERHEAD);
             let mut block = GnuExtSparseHeader::new();
             *block.as_mut_bytes() = entries.extension_block()?;
             add(&block.sparse)?;
@@ -102,14 +104,15 @@ impl Map {
     }
 }
 
-/// Format 1.0 starts the data with lines of numbers, padded to a block. The first is the count of segments.
+/// Format 1.0 starts the data with lines of numbers, padded to a block. The first is the count of
+/// segments.
 fn numbers_in_data(data: &mut impl Read) -> anyhow::Result<Vec<u64>> {
     let mut numbers: Vec<u64> = Vec::new();
     let mut line = Vec::new();
     for _ in 0..MAX_MAP_BYTES / BLOCK_BYTES as u64 {
         let mut block = Vec::new();
         data.take(BLOCK_BYTES as u64).read_to_end(&mut block).map_err(damaged)?;
-        ensure!(block.len() == BLOCK_BYTES, CUT_SHORT);
+        ensure!(block.len() == BLOCK_BYTES, TRUNCATED);
         for byte in block {
             if byte != b'\n' {
                 line.push(byte);
@@ -118,11 +121,11 @@ fn numbers_in_data(data: &mut impl Read) -> anyhow::Result<Vec<u64>> {
             numbers.push(decimal(&line).context(DAMAGED)?);
             line.clear();
             // A short line takes more memory as a number than as text.
-            ensure!(numbers.len() as u64 <= MAX_MAP_BYTES / 8, TOO_MUCH);
+            ensure!(numbers.len() as u64 <= MAX_MAP_BYTES / 8, TOO_MUCH_OVERHEAD);
             if Some(numbers.len() as u64 - 1) == numbers[0].checked_mul(2) {
                 return Ok(numbers.split_off(1));
             }
         }
     }
-    bail!(TOO_MUCH)
+    bail!(TOO_MUCH_OVERHEAD)
 }

@@ -4,11 +4,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 
-/// ebb promises to give up within a minute, and this leaves room for a busy host.
+/// A stalled pull must be given up within a minute. This timeout leaves a margin for a busy host.
 const STALL_TIMEOUT: Duration = Duration::from_secs(50);
-/// A longer gap between two checks means that ebb was stopped, as by Ctrl-Z, which is no fault of the registry's.
+/// The most that one interval between checks counts for. A longer one means that ebb was stopped,
+/// as by Ctrl-Z, which is not the registry's fault.
 const MAX_GAP: Duration = Duration::from_secs(5);
-/// skopeo reads a few bytes now and then while it only waits, such as keep-alives.
+/// The least reading that counts as progress. skopeo reads a few bytes, such as keep-alives, even
+/// while it only waits.
 const MIN_READ_BYTES: u64 = 4096;
 
 /// The error of a pull that has stalled.
@@ -22,9 +24,10 @@ pub struct Stalled;
 /// What skopeo has done so far.
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
-    /// The bytes in its folder.
+    /// The size of the files in skopeo's download folder.
     pub saved: u64,
-    /// The bytes that it has read. Only these show progress on a manifest or a config, which it holds in memory.
+    /// The bytes that skopeo has read. Only this count shows progress on a manifest or a config,
+    /// which skopeo holds in memory.
     pub read: u64,
 }
 

@@ -1,4 +1,5 @@
-//! The file that an image's data goes to as it is read, each file's from a block of its own.
+//! The file to which an image's data is appended as it is read. Each file's data starts on a block
+//! boundary. The `erofs` module later makes this same file the image.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -10,12 +11,12 @@ use ebb_units::Size;
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 use rustix::io::Errno;
 
-use crate::errors::{CUT_SHORT, Unwritten, too_large};
+use crate::errors::{CacheWriteError, TRUNCATED, too_large};
 
 pub const BLOCK: u64 = 4096;
 const CHUNK_BYTES: usize = 256 << 10;
 
-/// Where one file's data is.
+/// Where one file's data is in the store.
 #[derive(Clone, Copy, Default)]
 pub struct Extent {
     pub start: u64,
@@ -46,7 +47,8 @@ impl Store {
         self.add_sparse(data, bytes, &[Segment { offset: 0, bytes }])
     }
 
-    /// Likewise, but `data` has only the `segments` of the file, which must be within it.
+    /// Adds a sparse file of `bytes`. `data` holds only its `segments`, which must be within the
+    /// file.
     pub fn add_sparse(
         &mut self,
         mut data: impl Read,
@@ -60,12 +62,12 @@ impl Store {
                 let chunk = &mut self.buffer[..chunk_length(segment.bytes - done)];
                 match data.read_exact(chunk) {
                     Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                        bail!(CUT_SHORT)
+                        bail!(TRUNCATED)
                     }
                     outcome => outcome?,
                 }
                 for run in runs(chunk, start + segment.offset + done).filter(|run| !run.is_zeros) {
-                    self.file.write_all_at(run.bytes, run.position).map_err(Unwritten)?;
+                    self.file.write_all_at(run.bytes, run.position).map_err(CacheWriteError)?;
                 }
             }
         }
@@ -74,40 +76,45 @@ impl Store {
     }
 
     /// Makes the file as long as its contents, which may end in a hole.
-    pub fn seal(&self) -> Result<(), Unwritten> {
-        self.file.set_len(self.end).map_err(Unwritten)
+    pub fn seal(&self) -> Result<(), CacheWriteError> {
+        self.file.set_len(self.end).map_err(CacheWriteError)
     }
 
-    /// Reads an extent, once the store is sealed.
+    /// Returns a reader of an extent. The store must have been [sealed](Self::seal).
     pub fn reader(&self, extent: Extent) -> impl Read {
         ExtentReader(&self.file, extent)
     }
 
-    /// Keeps only `live`, and closes the gaps that replaced and deleted files have left. Holes stay holes.
-    pub fn compact(&mut self, mut live: Vec<&mut Extent>) -> Result<(), Unwritten> {
+    /// Moves the `live` extents down over the gaps that replaced and deleted files have left, and
+    /// updates them. Holes stay holes.
+    pub fn compact(&mut self, mut live: Vec<&mut Extent>) -> Result<(), CacheWriteError> {
         self.seal()?;
         live.sort_by_key(|extent| extent.start);
         self.end = BLOCK;
         for extent in live {
             let length = extent.bytes.next_multiple_of(BLOCK);
-            for offset in (0..length).step_by(CHUNK_BYTES).take_while(|_| extent.start != self.end)
-            {
-                let chunk = &mut self.buffer[..chunk_length(length - offset)];
-                read_chunk(&self.file, chunk, extent.start + offset).map_err(Unwritten)?;
-                for run in runs(chunk, self.end + offset) {
-                    run.overwrite(&self.file).map_err(Unwritten)?;
+            if extent.start != self.end {
+                for offset in (0..length).step_by(CHUNK_BYTES) {
+                    let chunk = &mut self.buffer[..chunk_length(length - offset)];
+                    read_chunk(&self.file, chunk, extent.start + offset)
+                        .map_err(CacheWriteError)?;
+                    for run in runs(chunk, self.end + offset) {
+                        run.overwrite(&self.file).map_err(CacheWriteError)?;
+                    }
                 }
             }
             extent.start = self.end;
             self.end += length;
         }
-        // A conversion leaves the file's offset at its start, and looking for holes has moved it.
-        (&self.file).rewind().map_err(Unwritten)?;
+        // Looking for holes has moved the file's offset, which a conversion must leave at the
+        // start.
+        (&self.file).rewind().map_err(CacheWriteError)?;
         self.seal()
     }
 }
 
-/// A hole is not read, since that would fill the host's page cache with zeros.
+/// Fills `chunk` from `position`. A hole is not read, because that would fill the host's page cache
+/// with zeros.
 fn read_chunk(file: &File, chunk: &mut [u8], position: u64) -> io::Result<()> {
     let is_hole = match seek(file, SeekFrom::Data(position)) {
         Ok(data) => data >= position + chunk.len() as u64,
@@ -122,14 +129,15 @@ fn read_chunk(file: &File, chunk: &mut [u8], position: u64) -> io::Result<()> {
 
 /// Neighbouring blocks that are all zeros, or that all have data.
 struct Run<'a> {
-    /// Where they go in the store.
+    /// The offset in the store that the blocks are written to.
     position: u64,
     bytes: &'a [u8],
     is_zeros: bool,
 }
 
 impl Run<'_> {
-    /// Zeros are written out only on a file system that cannot punch holes.
+    /// Writes the run over old data. Zeros become a hole, unless the file system cannot punch
+    /// holes.
     fn overwrite(&self, file: &File) -> io::Result<()> {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         if self.is_zeros && fallocate(file, punch, self.position, self.bytes.len() as u64).is_ok() {
@@ -139,7 +147,7 @@ impl Run<'_> {
     }
 }
 
-/// Splits a chunk that goes to `position`.
+/// Splits a chunk that will be written at `position` into runs.
 fn runs(mut chunk: &[u8], mut position: u64) -> impl Iterator<Item = Run<'_>> {
     std::iter::from_fn(move || {
         let mut blocks = chunk.chunks(BLOCK_BYTES);

@@ -1,4 +1,5 @@
-//! An image's folders and the metadata of its files. A path is resolved within the tree, as under `chroot`.
+//! An image's folders and the metadata of its files. A path is resolved within the tree, as under
+//! `chroot`.
 
 use std::collections::BTreeMap;
 
@@ -11,25 +12,27 @@ use crate::attributes::Attributes;
 use crate::store::Extent;
 
 /// An index into [`Tree::nodes`].
-pub type Id = usize;
-pub const ROOT: Id = 0;
+pub type NodeId = usize;
+pub const ROOT: NodeId = 0;
 
 /// The limit on the tree's own memory. It allows about a million files.
 const MAX_METADATA: Size = Size::mib(320);
-/// About what a name and its node cost, beside their text.
+/// An estimate of the memory that a name and its node take, apart from the name's text.
 const NODE_BYTES: usize = 256;
-/// How many names each entry may cause to be looked at, on average. Without this, long links would make a small archive slow.
+/// Each entry adds this many steps to the budget for path lookups and whiteouts, where a step looks
+/// at one name. Without a budget, long symbolic links could make a small archive slow to convert.
 const STEPS_PER_ENTRY: usize = 64;
 const INITIAL_STEPS: usize = 1 << 22;
-/// Linux's limits.
+/// This limit and the next two are Linux's.
 const MAX_NAME_BYTES: usize = 255;
 const MAX_PATH_BYTES: usize = 4095;
 const MAX_LINKS_FOLLOWED: u32 = 40;
 
 #[derive(Clone, Copy)]
 pub struct Child {
-    pub id: Id,
-    /// The last layer that named it, or anything in it.
+    pub id: NodeId,
+    /// The last layer that named this child, or anything in it. Whiteouts remove only the children
+    /// of lower layers.
     layer: u32,
 }
 
@@ -37,7 +40,7 @@ pub enum Kind {
     Folder(BTreeMap<Vec<u8>, Child>),
     File(Extent),
     Symlink(Vec<u8>),
-    /// A device or a pipe, with its `S_IFMT` bits.
+    /// A device or a FIFO. `format` has its `S_IFMT` bits.
     Special {
         format: u32,
         major: u32,
@@ -51,12 +54,16 @@ pub struct Node {
 }
 
 impl Node {
-    /// A folder that an archive uses, and does not list.
+    /// A folder that has no entry in the archive, but is in the path of one.
     fn implied_folder() -> Self {
         Self {
             kind: Kind::Folder(BTreeMap::new()),
             attributes: Attributes { mode: 0o755, ..Attributes::default() },
         }
+    }
+
+    pub fn is_folder(&self) -> bool {
+        matches!(self.kind, Kind::Folder(_))
     }
 
     pub fn children(&self) -> Option<&BTreeMap<Vec<u8>, Child>> {
@@ -69,7 +76,7 @@ pub struct Tree {
     pub nodes: Vec<Node>,
     /// The layer that is being added.
     pub layer: u32,
-    /// The names and numbers of the owners in the tar headers.
+    /// The names and IDs of the owners in the tar headers, for resolving the names in ACLs.
     pub owners: Accounts,
     metadata_bytes: usize,
     steps_left: usize,
@@ -79,9 +86,9 @@ pub struct Tree {
 #[derive(Clone, Copy, PartialEq)]
 enum Walk {
     Find,
-    /// Missing folders are made, and the others join the current layer.
+    /// Missing folders are created, and existing ones are marked as part of the current layer.
     Create,
-    /// Likewise, but a symbolic link ends the walk.
+    /// Like `Create`, but the walk finds nothing if it meets a symbolic link.
     CreateWithoutLinks,
 }
 
@@ -97,11 +104,12 @@ impl Default for Tree {
     }
 }
 
+/// The components of a path, without empty ones and `.`.
 fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
 }
 
-/// The folder of an entry, and its name. The root has none.
+/// Checks an entry's path, and splits it into its folder and its name. Returns `None` for the root.
 pub fn split(path: &[u8]) -> anyhow::Result<Option<(Vec<u8>, &[u8])>> {
     ensure!(path.len() <= MAX_PATH_BYTES, "its path is longer than {MAX_PATH_BYTES} bytes");
     ensure!(
@@ -113,14 +121,15 @@ pub fn split(path: &[u8]) -> anyhow::Result<Option<(Vec<u8>, &[u8])>> {
 }
 
 impl Tree {
-    fn children_mut(&mut self, folder: Id) -> &mut BTreeMap<Vec<u8>, Child> {
+    fn children_mut(&mut self, folder: NodeId) -> &mut BTreeMap<Vec<u8>, Child> {
         let Kind::Folder(children) = &mut self.nodes[folder].kind else {
             unreachable!("callers pass a folder")
         };
         children
     }
 
-    /// Counts an entry against the limit on metadata, whether or not it stays.
+    /// Counts an entry and `bytes` more against the limit on metadata, and adds the entry's share
+    /// to the budget of steps. Nothing is refunded if the entry is later replaced.
     pub fn charge(&mut self, bytes: usize) -> anyhow::Result<()> {
         self.metadata_bytes += NODE_BYTES + bytes;
         self.steps_left += STEPS_PER_ENTRY;
@@ -137,7 +146,8 @@ impl Tree {
         Ok(())
     }
 
-    fn put(&mut self, folder: Id, name: &[u8], id: Id) -> anyhow::Result<Id> {
+    /// Enters the node `id` in `folder` under `name`, replacing any child of that name.
+    fn put(&mut self, folder: NodeId, name: &[u8], id: NodeId) -> anyhow::Result<NodeId> {
         ensure!(
             name.len() <= MAX_NAME_BYTES && !name.contains(&0),
             "a name in it is longer than {MAX_NAME_BYTES} bytes, or has a NUL byte"
@@ -148,28 +158,32 @@ impl Tree {
         Ok(id)
     }
 
-    fn push(&mut self, node: Node) -> Id {
+    fn push(&mut self, node: Node) -> NodeId {
         self.nodes.push(node);
         self.nodes.len() - 1
     }
 
-    fn walk(&mut self, path: &[u8], walk: Walk) -> anyhow::Result<Option<Id>> {
+    /// Resolves a path from the root. Symbolic links are followed, in the last component too, and
+    /// `..` stops at the root.
+    fn walk(&mut self, path: &[u8], walk: Walk) -> anyhow::Result<Option<NodeId>> {
         let creates = walk != Walk::Find;
         let mut pending: Vec<Vec<u8>> = names(path).rev().map(Vec::from).collect();
-        let mut trail = Vec::new();
+        let mut ancestors = Vec::new();
         let mut current = ROOT;
         let mut links = 0;
         let layer = self.layer;
         while let Some(name) = pending.pop() {
             self.take_steps(1)?;
             if name == b".." {
-                current = trail.pop().unwrap_or(ROOT);
+                current = ancestors.pop().unwrap_or(ROOT);
                 continue;
             }
             let Kind::Folder(children) = &mut self.nodes[current].kind else { return Ok(None) };
             let id = match children.get_mut(&name) {
                 Some(child) => {
-                    child.layer = if creates { layer } else { child.layer };
+                    if creates {
+                        child.layer = layer;
+                    }
                     child.id
                 }
                 None if creates => {
@@ -179,7 +193,8 @@ impl Tree {
                 None => return Ok(None),
             };
             let Kind::Symlink(target) = &self.nodes[id].kind else {
-                trail.push(std::mem::replace(&mut current, id));
+                ancestors.push(current);
+                current = id;
                 continue;
             };
             if walk == Walk::CreateWithoutLinks {
@@ -188,7 +203,7 @@ impl Tree {
             links += 1;
             ensure!(links <= MAX_LINKS_FOLLOWED, "its path leads through a loop of symbolic links");
             if target.starts_with(b"/") {
-                trail = Vec::new();
+                ancestors.clear();
                 current = ROOT;
             }
             pending.extend(names(target).rev().map(Vec::from));
@@ -204,17 +219,18 @@ impl Tree {
     }
 
     /// The folder that `path` leads to, if there is one.
-    pub fn find_folder(&mut self, path: &[u8]) -> Option<Id> {
-        self.walk(path, Walk::Find).ok()?.filter(|&id| self.nodes[id].children().is_some())
+    pub fn find_folder(&mut self, path: &[u8]) -> Option<NodeId> {
+        self.walk(path, Walk::Find).ok()?.filter(|&id| self.nodes[id].is_folder())
     }
 
     /// Makes a folder the root, and leaves out all that is not in it.
-    pub fn change_root(&mut self, folder: Id) {
+    pub fn change_root(&mut self, folder: NodeId) {
         self.nodes.swap(ROOT, folder);
     }
 
-    /// The nodes that can be reached from the root. A file comes once for each of its names.
-    pub fn live_nodes(&self) -> Vec<Id> {
+    /// The nodes that can be reached from the root. A file with hard links is listed once for each
+    /// name.
+    pub fn live_nodes(&self) -> Vec<NodeId> {
         let mut live = vec![ROOT];
         let mut next = 0;
         while let Some(&id) = live.get(next) {
@@ -231,19 +247,20 @@ impl Tree {
     }
 
     /// The folder that `path` leads to. It is made if it is missing.
-    fn folder(&mut self, path: &[u8]) -> anyhow::Result<Id> {
-        let id = self.walk(path, Walk::Create)?.filter(|&id| self.nodes[id].children().is_some());
+    fn folder(&mut self, path: &[u8]) -> anyhow::Result<NodeId> {
+        let id = self.walk(path, Walk::Create)?.filter(|&id| self.nodes[id].is_folder());
         id.context("its path leads through a file that is not a folder")
     }
 
-    fn child(&self, folder: Id, name: &[u8]) -> Option<Child> {
+    fn child(&self, folder: NodeId, name: &[u8]) -> Option<Child> {
         self.nodes[folder].children()?.get(name).copied()
     }
 
-    /// Adds a node, or replaces what has its path. A folder that is there already keeps its contents.
+    /// Adds a node at `path`, replacing whatever is there. If a folder replaces a folder, the
+    /// contents stay and only the attributes change.
     pub fn add(&mut self, path: &[u8], mut node: Node) -> anyhow::Result<()> {
         // Linux gives a default ACL only to a folder, and no permissions to a symbolic link.
-        if node.children().is_none() {
+        if !node.is_folder() {
             node.attributes.acls.retain(|acl| acl.acl_type == AclType::Access);
         }
         if let Kind::Symlink(target) = &node.kind {
@@ -257,13 +274,13 @@ impl Tree {
         }
         self.metadata_bytes += node.attributes.bytes();
         let Some((folder, name)) = split(path)? else {
-            ensure!(node.children().is_some(), "it would replace the root with a file");
+            ensure!(node.is_folder(), "it would replace the root with a file");
             self.nodes[ROOT].attributes = node.attributes;
             return self.charge(0);
         };
         let folder = self.folder(&folder)?;
         let id = match self.child(folder, name) {
-            Some(Child { id, .. }) if node.children().and(self.nodes[id].children()).is_some() => {
+            Some(Child { id, .. }) if node.is_folder() && self.nodes[id].is_folder() => {
                 self.nodes[id].attributes = node.attributes;
                 id
             }
@@ -282,7 +299,7 @@ impl Tree {
                 }
                 None => None,
             };
-        let found = found.filter(|child| self.nodes[child.id].children().is_none());
+        let found = found.filter(|child| !self.nodes[child.id].is_folder());
         let (Some(found), Some((folder, name))) = (found, split(path)?) else {
             bail!("it is a hard link to {quoted:?}, which is no file of the image");
         };
@@ -290,20 +307,24 @@ impl Tree {
         self.put(folder, name, found.id).map(drop)
     }
 
-    /// Removes what earlier layers have put at `name` in `folder`, or with `None` anywhere in `folder`.
-    pub fn remove_earlier(&mut self, folder: &[u8], name: Option<&[u8]>) -> anyhow::Result<()> {
-        // When a file or a link replaces a folder, umoci still lists what was in that.
+    /// Removes what lower layers have put at `name` in `folder`. With `None`, which stands for an
+    /// opaque whiteout, it removes all that they have put in `folder`.
+    pub fn apply_whiteout(&mut self, folder: &[u8], name: Option<&[u8]>) -> anyhow::Result<()> {
+        // When a file or a link replaces a folder, umoci still writes whiteouts for the folder's
+        // contents. Those must not be applied through the link.
         let Some(folder) = self.walk(folder, Walk::CreateWithoutLinks)? else { return Ok(()) };
         let layer = self.layer;
-        let mut pending = match name.map(|name| (name, self.child(folder, name))) {
-            None => vec![folder],
-            Some((_, None)) => Vec::new(),
-            Some((_, Some(child))) if child.layer == layer => vec![child.id],
-            Some((name, _)) => {
-                self.children_mut(folder).remove(name);
-                Vec::new()
-            }
-        };
+        // These are the folders from which the contents of lower layers have to be removed.
+        let mut pending = Vec::new();
+        match name {
+            None => pending.push(folder),
+            Some(name) => match self.child(folder, name) {
+                None => {}
+                // A whiteout does not hide what its own layer has added.
+                Some(child) if child.layer == layer => pending.push(child.id),
+                Some(_) => _ = self.children_mut(folder).remove(name),
+            },
+        }
         while let Some(id) = pending.pop() {
             self.take_steps(1)?;
             if let Kind::Folder(children) = &mut self.nodes[id].kind {

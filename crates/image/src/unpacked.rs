@@ -1,4 +1,4 @@
-//! Files that have been read, and are no file system yet.
+//! A source that has been read into a tree and a store, but is not an EROFS image yet.
 
 use std::fs::File;
 use std::io::Read;
@@ -11,11 +11,11 @@ use crate::erofs;
 use crate::index::DOCKER_MANIFEST;
 use crate::store::Store;
 use crate::text::quoted;
-use crate::tree::{Id, ROOT, Tree};
+use crate::tree::{NodeId, ROOT, Tree};
 
-/// Folders that nearly every root file system has one of.
+/// Nearly every root file system has at least one of these folders.
 const COMMON_FOLDERS: [&[u8]; 3] = [b"bin", b"etc", b"usr"];
-/// Programs that nearly every root file system has one of.
+/// Nearly every root file system has at least one of these programs.
 const COMMON_PROGRAMS: [&str; 3] = ["bin/sh", "usr/bin/env", "bin/busybox"];
 /// `EM_386` and `EM_X86_64`.
 const OUR_ELF_MACHINES: [u16; 2] = [3, 62];
@@ -45,20 +45,22 @@ impl Files for Within<'_> {
 }
 
 impl Unpacked {
-    /// The store must be sealed.
+    /// A view of the files under `folder`. The store must be sealed.
     pub(crate) fn within<'a>(&'a mut self, folder: &'a [u8]) -> impl Files {
         Within { files: self, folder }
     }
 
-    /// The one entry of a folder. The `._` files in which macOS's tar puts metadata do not count.
-    fn only_child(&self, folder: Id) -> Option<(&[u8], Id)> {
+    /// The name and the node of a folder's child, if it has exactly one. The `._` files in which
+    /// macOS's tar puts metadata do not count.
+    fn only_child(&self, folder: NodeId) -> Option<(&[u8], NodeId)> {
         let children = self.tree.nodes[folder].children()?;
         let mut children = children.iter().filter(|(name, _)| !name.starts_with(b"._"));
         let (name, child) = children.next()?;
         children.next().is_none().then_some((name, child.id))
     }
 
-    /// The paths of the root, and of each folder that holds all the files, as after `tar -c PATH/FOLDER`.
+    /// The paths of the root, and of each folder that holds all the files, as after `tar -c
+    /// PATH/FOLDER`.
     pub(crate) fn wrapping_folders(&self) -> Vec<Vec<u8>> {
         let folders = std::iter::successors(Some((Vec::new(), ROOT)), |(path, id)| {
             let (name, id) = self.only_child(*id)?;
@@ -67,19 +69,21 @@ impl Unpacked {
         folders.map(|(path, _)| path).take(MAX_WRAPPING_DEPTH).collect()
     }
 
-    pub(crate) fn looks_like_a_root(&self, folder: Id) -> bool {
+    pub(crate) fn looks_like_a_root(&self, folder: NodeId) -> bool {
         let children = self.tree.nodes[folder].children();
         children.is_some_and(|names| COMMON_FOLDERS.iter().any(|&name| names.contains_key(name)))
     }
 
-    /// Refuses what is not meant as a root file system. One does not state its architecture, so its programs are asked.
+    /// Refuses files that are evidently not a root file system for x86-64. A root file system does
+    /// not state its architecture, so the ELF headers of its common programs are checked.
     pub(crate) fn check_root(&mut self) -> anyhow::Result<()> {
         let children = self.tree.nodes[ROOT].children();
         ensure!(children.is_some_and(|children| !children.is_empty()), "it holds no files");
         if !self.looks_like_a_root(ROOT) {
             for folder in self.wrapping_folders() {
                 let mut files = self.within(&folder);
-                // An application's folder may well have a manifest of its own.
+                // An application's folder may have an unrelated `manifest.json`, so below the top
+                // the `repositories` file of `docker save` must be there too.
                 ensure!(
                     !(files.has(DOCKER_MANIFEST)
                         && (folder.is_empty() || files.has("repositories"))),
@@ -108,7 +112,8 @@ impl Unpacked {
         Ok(())
     }
 
-    /// The image's own list of users or of groups, which is empty if it has none.
+    /// The contents of the image's `/etc/passwd` or `/etc/group`, or nothing if the file is
+    /// missing.
     pub(crate) fn database(&mut self, class: Class) -> anyhow::Result<Vec<u8>> {
         let path = class.database();
         let mut text = Vec::new();
@@ -129,8 +134,9 @@ impl Unpacked {
 
     /// Turns the ACLs into extended attributes.
     ///
-    /// A name is looked for first among the owners in the tar headers, which show the number that it had where the
-    /// archive was made. An entry with an unknown name cannot be left out, because it may be one that denies access.
+    /// A name is looked up first among the owners in the tar headers, which show the ID that it had
+    /// where the archive was made, and then in the image's own accounts. An entry with an unknown
+    /// name cannot be left out, because it may be one that denies access.
     fn resolve_acls(&mut self) -> anyhow::Result<()> {
         let mut listed = None;
         for id in self.tree.live_nodes() {
@@ -159,7 +165,7 @@ impl Unpacked {
         Ok(())
     }
 
-    /// Returns the image, which has no name yet. `key` identifies its source.
+    /// Finishes the EROFS image, and returns its unnamed file. Its UUID is taken from `key`.
     pub fn into_image(mut self, key: &[u8]) -> anyhow::Result<File> {
         self.resolve_acls()?;
         erofs::finish(self.tree, &mut self.store, key)?;

@@ -12,10 +12,11 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::config::Boot;
 
-/// The most that is read from a pipe or unpacked. A vmlinux with debug information is about half this.
+/// The most that is read from a pipe or unpacked. A vmlinux with debug information is about half
+/// this.
 const MAX_COPY: Size = Size::mib(2048);
-/// A kernel is the user's own file, so it may be compressed with any dictionary or window that its
-/// size can use.
+/// These are higher than the limits for a container image: an xz dictionary may have any size, and
+/// a zstd window may be as large as the unpacked kernel may be.
 const DECODER_LIMITS: DecoderLimits =
     DecoderLimits { xz_memory_kib: u32::MAX, zstd_window_bytes: MAX_COPY.0 };
 
@@ -27,7 +28,8 @@ pub struct BootFiles {
 }
 
 impl BootFiles {
-    /// This blocks until the writer of a pipe has closed it.
+    /// Opens the files that `boot` names. If one is a pipe, this blocks until its writer has closed
+    /// it.
     pub fn open(boot: &Boot) -> anyhow::Result<Self> {
         let Boot::Kernel { kernel: path, initrd, .. } = boot else { return Ok(Self::default()) };
         let kernel = open(path, "kernel")?;
@@ -37,6 +39,7 @@ impl BootFiles {
     }
 }
 
+/// Opens a regular file, or copies a pipe into a memfd, because the loader has to seek.
 fn open(path: &Path, what: &str) -> anyhow::Result<File> {
     let file = File::open(path).map_err(|error| {
         anyhow!("cannot open the {what} {path:?}: {error}; check the path and its permissions")
@@ -90,6 +93,7 @@ fn memory_file() -> std::io::Result<File> {
     Ok(memfd_create("ebb-boot-file", MemfdFlags::CLOEXEC)?.into())
 }
 
+/// Copies `input` to the end of `output`, and fails if `output` would exceed [`MAX_COPY`].
 fn append(output: &mut File, input: impl Read) -> anyhow::Result<()> {
     let room = MAX_COPY.0 - output.stream_position()?;
     ensure!(

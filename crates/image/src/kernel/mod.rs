@@ -15,32 +15,44 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use self::files::Files;
 pub use self::package::is_kernel_package;
 use crate::cache::Cache;
-use crate::errors::Unwritten;
+use crate::errors::CacheWriteError;
 use crate::initramfs;
 use crate::progress::Progress;
 
-/// The remedy for any kernel that will not do.
+/// The advice in every error about an unsuitable kernel.
 const GET_A_PACKAGE: &str = "download the .deb that Debian's linux-image-cloud-amd64 depends on, from \
     https://packages.debian.org/stable/linux-image-cloud-amd64, and give that file as --kernel or in EBB_KERNEL";
-/// A bzImage has its version within this much of its start.
+/// A bzImage has its version string within this many bytes of its start.
 const SETUP_BYTES: u64 = 68 << 10;
 
 /// A kernel and its modules.
 pub struct Kernel {
-    /// The kernel or the package, as the user knows it.
+    /// The path of the kernel or the package, as the user knows it.
     pub source: PathBuf,
-    /// The kernel of a package, in memory.
+    /// A memfd with the kernel, if that comes from a package.
     unpacked: Option<File>,
-    /// What `uname -r` would print under it, if its file says.
+    /// The kernel's release, as `uname -r` would print it, if that is known.
     release: Option<String>,
-    /// The modules, and their folder unless they are the package's. A kernel without any is taken to have every driver
-    /// built in.
-    modules: Option<(Files, Option<PathBuf>)>,
+    /// A kernel without modules is assumed to have every driver built in.
+    modules: Option<Modules>,
+}
+
+struct Modules {
+    files: Files,
+    /// Where the files are, for messages. It is `None` if they come from a package.
+    folder: Option<PathBuf>,
+}
+
+impl Modules {
+    fn in_folder(folder: PathBuf) -> Self {
+        Self { files: Files::of_folder(&folder), folder: Some(folder) }
+    }
 }
 
 impl Kernel {
-    /// The given kernel or Debian package, or else the kernel that the host runs. A package is unpacked into the cache
-    /// once.
+    /// Finds the kernel or Debian package at `path`, or without a path the kernel that the host
+    /// runs. `modules` overrides where the modules are looked for. A package is unpacked into the
+    /// cache once.
     pub fn find(
         path: Option<&Path>,
         modules: Option<&Path>,
@@ -64,7 +76,7 @@ impl Kernel {
                 "{folder:?} is not a folder; give --modules the one that has modules.builtin"
             );
             let folder = release_folder(folder, kernel.release.as_deref()).unwrap_or(folder.into());
-            kernel.modules = Some((Files::of_folder(&folder), Some(folder)));
+            kernel.modules = Some(Modules::in_folder(folder));
         }
         ensure!(
             kernel.modules.is_some() || path.is_some(),
@@ -80,7 +92,7 @@ impl Kernel {
         let folder = places.iter().find_map(|place| {
             release_folder(&path.with_file_name("").join(place), release.as_deref())
         });
-        let modules = folder.map(|folder| (Files::of_folder(&folder), Some(folder)));
+        let modules = folder.map(Modules::in_folder);
         Self { source: path.into(), unpacked: None, release, modules }
     }
 
@@ -88,7 +100,7 @@ impl Kernel {
         let cache = Cache::open()?;
         let files =
             package::open(path, &cache, progress).map_err(|error| match error.downcast_ref() {
-                Some(Unwritten(cause)) => cache.unwritable(cause),
+                Some(CacheWriteError(cause)) => cache.write_error(cause),
                 None => error.context(format!("cannot use the package {path:?}")),
             })?;
         let kernel = files.read(package::KERNEL)?;
@@ -98,29 +110,31 @@ impl Kernel {
             source: path.into(),
             unpacked: Some(unpacked),
             release: release_in(&kernel),
-            modules: Some((files, None)),
+            modules: Some(Modules { files, folder: None }),
         })
     }
 
     fn of_host() -> anyhow::Result<Self> {
         let release = rustix::system::uname().release().to_string_lossy().into_owned();
         let usual = format!("/boot/vmlinuz-{release}");
-        let mut refusal = None;
+        let mut first_error = None;
         for path in [usual.clone(), format!("/lib/modules/{release}/vmlinuz")] {
             match File::open(&path) {
                 Ok(_) => return Ok(Self::of_file(path.as_ref(), Some(release))),
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(error) => drop(refusal.get_or_insert_with(|| {
-                    anyhow!(
+                Err(error) => {
+                    first_error.get_or_insert(anyhow!(
                         "cannot read the host's kernel {path:?}: {error}; run `sudo chmod a+r {path}`, or {GET_A_PACKAGE}"
-                    )
-                })),
+                    ));
+                }
             }
         }
-        Err(refusal.unwrap_or(anyhow!("the host's kernel is not at {usual:?}; {GET_A_PACKAGE}")))
+        Err(first_error
+            .unwrap_or(anyhow!("the host's kernel is not at {usual:?}; {GET_A_PACKAGE}")))
     }
 
-    /// The file to boot. That of a package exists only for as long as this does.
+    /// The path of the file to boot. For a package, the path is valid only until this `Kernel` is
+    /// dropped.
     pub fn path(&self) -> PathBuf {
         match &self.unpacked {
             Some(file) => format!("/proc/self/fd/{}", file.as_raw_fd()).into(),
@@ -128,9 +142,9 @@ impl Kernel {
         }
     }
 
-    /// An initramfs with ebb's init and the drivers that it needs, in a file in memory.
+    /// Builds an initramfs with ebb's init and the drivers that it needs, in a memfd.
     pub fn initramfs(&self, has_network: bool) -> anyhow::Result<File> {
-        let Some((files, folder)) = &self.modules else { return initramfs::build(&[]) };
+        let Some(Modules { files, folder }) = &self.modules else { return initramfs::build(&[]) };
         let select = || {
             let modules = modules::select(files, self.release.as_deref(), has_network)?;
             self.check_dax(files)?;
@@ -142,8 +156,8 @@ impl Kernel {
         })?)
     }
 
-    /// DAX is no module, so only the kernel's configuration shows it. Distributions keep that beside the kernel or its
-    /// modules.
+    /// Fails if the kernel is known to lack DAX. DAX is not a module, so only the kernel's
+    /// configuration shows it. Distributions keep that file beside the kernel or its modules.
     fn check_dax(&self, files: &Files) -> anyhow::Result<()> {
         let name = format!("config-{}", self.release.as_deref().unwrap_or_default());
         let config =
@@ -163,14 +177,15 @@ fn release_folder(parent: &Path, release: Option<&str>) -> Option<PathBuf> {
 }
 
 fn release_of(path: &Path) -> Option<String> {
-    // Opening a pipe here would take it from the loader.
+    // Only a regular file is opened, because reading a pipe here would take its data from the
+    // loader.
     let file = File::open(Some(path).filter(|path| path.is_file())?).ok()?;
     let mut setup = Vec::new();
     file.take(SETUP_BYTES).read_to_end(&mut setup).ok()?;
     release_in(&setup)
 }
 
-/// A bzImage's setup header points to its version.
+/// Reads the release from the version string that a bzImage's setup header points to.
 fn release_in(kernel: &[u8]) -> Option<String> {
     let header = kernel.get(0x202..0x210).filter(|header| header.starts_with(b"HdrS"))?;
     let text = kernel.get(0x200 + usize::from(u16::from_le_bytes([header[12], header[13]]))..)?;

@@ -1,4 +1,5 @@
-//! Choosing the modules that a guest needs. This needs no `modules.dep`, which a package lacks until it is installed.
+//! Choosing the modules that a guest needs. This needs no `modules.dep`, which a package lacks
+//! until it is installed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
@@ -9,11 +10,13 @@ use ebb_files::decompressed;
 use super::files::Files;
 
 pub const BUILT_IN_LIST: &str = "modules.builtin";
-/// Some kernels have this as a module, and their file systems look for it only once they are mounted.
+/// Some kernels have this driver as a module. It is not among the dependencies of the file systems,
+/// which ask for it only when they are mounted.
 const CHECKSUM_DRIVER: &str = "crc32c_generic";
 const ENTROPY_DRIVER: &str = "virtio_rng";
 const NETWORK_DRIVER: &str = "virtio_net";
-/// In the order in which they are loaded. A guest can do without the first and the last.
+/// The drivers that a guest needs, in the order in which they are loaded. The checksum and entropy
+/// drivers are optional.
 pub const DRIVERS: [&str; 12] = [
     CHECKSUM_DRIVER,
     "virtio_mmio",
@@ -48,6 +51,7 @@ struct Selection<'a> {
     ordered: Vec<Module>,
 }
 
+/// The name of the module in a file such as `kernel/fs/erofs/erofs.ko.xz`.
 fn module_name(path: &str) -> Option<String> {
     Some(path.rsplit('/').next()?.split_once(".ko")?.0.replace('-', "_"))
 }
@@ -59,7 +63,8 @@ fn field<'a>(module: &'a [u8], name: &str) -> Option<&'a str> {
     std::ffi::CStr::from_bytes_until_nul(value).ok()?.to_str().ok()
 }
 
-/// The modules to load, in an order that works. `release` is the kernel's, if that is known.
+/// Returns the modules to load, each after its dependencies. `release` is the kernel's release, if
+/// that is known.
 pub fn select(
     files: &Files,
     release: Option<&str>,
@@ -108,8 +113,9 @@ impl Selection<'_> {
             .and_then(|module| module.take(MAX_MODULE_BYTES).read_to_end(&mut bytes))
             .with_context(|| format!("cannot unpack {file_name:?}"))?;
         let built_for = field(&bytes, "vermagic").and_then(|magic| magic.split(' ').next());
-        if let Some((built_for, release)) =
-            built_for.zip(self.release).filter(|(one, other)| one != other)
+        if let Some(built_for) = built_for
+            && let Some(release) = self.release
+            && built_for != release
         {
             bail!(
                 "they are for Linux {built_for:?}, and the kernel is {release:?}; give --modules the kernel's own"

@@ -1,4 +1,5 @@
-//! A Debian package of a kernel. The little of it that a guest needs is kept in the cache, as a tar file.
+//! A Debian package of a kernel. The few files of it that a guest needs are kept in the cache, as a
+//! tar file.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
@@ -12,8 +13,8 @@ use sha2::{Digest, Sha256};
 use super::files::Files;
 use super::modules::{self, BUILT_IN_LIST, DRIVERS};
 use crate::cache::Cache;
-use crate::errors::Unwritten;
-use crate::progress::{Counted, Progress};
+use crate::errors::CacheWriteError;
+use crate::progress::{Progress, ProgressReader};
 
 /// The name of the kernel among the files that [`open`] gives.
 pub const KERNEL: &str = "vmlinuz";
@@ -24,7 +25,8 @@ const MAX_CONTROL_BYTES: u64 = 16 << 20;
 /// Whether the file starts as a Debian package does.
 pub fn is_kernel_package(path: &Path) -> bool {
     let mut head = [0; MAGIC.len()];
-    // Opening a pipe here would take it from the loader.
+    // Only a regular file is opened, because reading a pipe here would take its data from the
+    // loader.
     path.is_file()
         && File::open(path).is_ok_and(|file| file.read_exact_at(&mut head, 0).is_ok())
         && head == MAGIC
@@ -41,11 +43,11 @@ pub fn open(path: &Path, cache: &Cache, progress: &dyn Progress) -> anyhow::Resu
     })?)
 }
 
-/// Returns the bytes of the tar file.
+/// Unpacks the package, and returns the tar file for the cache.
 fn extract(mut package: &File, cache: &Cache, progress: &dyn Progress) -> anyhow::Result<Vec<u8>> {
     let damaged = |error: io::Error| anyhow!("it is damaged: {error}; download it again");
     package.rewind()?;
-    let mut members = ar::Archive::new(Counted(package, progress));
+    let mut members = ar::Archive::new(ProgressReader(package, progress));
     let mut control = Vec::new();
     while let Some(member) = members.next_entry() {
         let member = member.map_err(damaged)?;
@@ -59,7 +61,7 @@ fn extract(mut package: &File, cache: &Cache, progress: &dyn Progress) -> anyhow
             let mut tar = cache.unnamed_file()?;
             let mut buffer = vec![0; 256 << 10];
             while let count @ 1.. = data.read(&mut buffer).map_err(damaged)? {
-                tar.write_all(&buffer[..count]).map_err(Unwritten)?;
+                tar.write_all(&buffer[..count]).map_err(CacheWriteError)?;
             }
             ensure!(data.limit() > 0, "it unpacks to more than 4 GiB");
             tar.rewind()?;
@@ -69,6 +71,7 @@ fn extract(mut package: &File, cache: &Cache, progress: &dyn Progress) -> anyhow
     bail!("it is cut short; download it again")
 }
 
+/// Packs the kernel, its configuration and the needed modules into a tar file.
 fn select(files: &Files, control: &[u8]) -> anyhow::Result<Vec<u8>> {
     let name = files.names().find(|name| name.starts_with(KERNEL));
     let name = name.with_context(|| match kernel_dependency(control) {
@@ -97,8 +100,9 @@ fn select(files: &Files, control: &[u8]) -> anyhow::Result<Vec<u8>> {
     Ok(tar.into_inner()?)
 }
 
-/// A package such as `linux-image-cloud-amd64` is empty, and depends on the one of the latest kernel. The control file
-/// is plain text within `control`, which is a tar file.
+/// The kernel package that this one depends on. A metapackage such as `linux-image-cloud-amd64` is
+/// empty, and depends on the package of the latest kernel. `control` is a tar file, in which the
+/// control file can be searched as plain text.
 fn kernel_dependency(control: &[u8]) -> Option<String> {
     let text = String::from_utf8_lossy(control);
     let dependencies = text.lines().find_map(|line| line.strip_prefix("Depends: "))?;
