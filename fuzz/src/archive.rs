@@ -1,4 +1,5 @@
-//! Image archives. Random bytes would seldom pass a checksum or a digest, so an input is one of three things:
+//! The fuzz target for image archives. Random bytes would seldom pass a checksum or a digest, so an
+//! input is interpreted in one of three ways:
 //!
 //! - a tar file, whose headers get their checksums repaired, or a compressed file;
 //! - a list of files that can state each other's digests, if its first line is `files`;
@@ -17,7 +18,8 @@ use crate::files::check_error_message;
 
 const LIMIT: Size = Size::mib(1);
 const MAX_ENTRIES: usize = 24;
-/// Paths are made of few names, so that entries often meet. The last ones are chosen least often.
+/// Paths are made of few names, so that entries often collide. The last names are chosen least
+/// often.
 const NAMES: [&str; 9] = ["a", "b", "bin", ".wh.a", ".wh..wh..opq", ".", "", "\x1b\n", ".."];
 const PAX_KEYS: [&str; 20] = [
     "path",
@@ -74,10 +76,10 @@ enum Form {
 
 #[derive(Arbitrary)]
 enum Entry {
-    Folder(Place),
-    File(Place, u8),
-    Symlink(Place, Place),
-    HardLink(Place, Place),
+    Folder(EntryPath),
+    File(EntryPath, u8),
+    Symlink(EntryPath, EntryPath),
+    HardLink(EntryPath, EntryPath),
     /// A pax header for the next entry, or for all later ones.
     Pax {
         is_global: bool,
@@ -89,16 +91,17 @@ enum Entry {
 
 #[derive(Arbitrary)]
 enum Value {
-    Path(Place),
-    Usual(u8),
+    Path(EntryPath),
+    Common(u8),
     Any(Vec<u8>),
 }
 
+/// Encodes a pax record.
 fn record((key, value): &(u8, Value)) -> Vec<u8> {
     let key = PAX_KEYS[usize::from(*key) % PAX_KEYS.len()];
     let value = match value {
-        Value::Path(place) => place.text().into(),
-        Value::Usual(index) => PAX_VALUES[usize::from(*index) % PAX_VALUES.len()].into(),
+        Value::Path(path) => path.text().into(),
+        Value::Common(index) => PAX_VALUES[usize::from(*index) % PAX_VALUES.len()].into(),
         Value::Any(bytes) => bytes.clone(),
     };
     let length = "000000 =\n".len() + key.len() + value.len();
@@ -107,16 +110,17 @@ fn record((key, value): &(u8, Value)) -> Vec<u8> {
 
 /// A path of up to three names.
 #[derive(Arbitrary)]
-struct Place(u8, [u8; 3]);
+struct EntryPath(u8, [u8; 3]);
 
-impl Place {
+impl EntryPath {
     fn text(&self) -> String {
         let name = |&byte: &u8| NAMES[usize::from(byte).pow(2) * NAMES.len() / (1 << 16)];
         self.1[..=usize::from(self.0 % 3)].iter().map(name).collect::<Vec<_>>().join("/")
     }
 }
 
-/// This goes round the tar crate's checks on paths.
+/// Encodes a tar entry. The names are copied into the header directly, to bypass the tar crate's
+/// checks on paths.
 fn member(kind: EntryType, path: &str, target: &str, data: &[u8]) -> Vec<u8> {
     let mut header = Header::new_gnu();
     header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
@@ -131,12 +135,12 @@ fn member(kind: EntryType, path: &str, target: &str, data: &[u8]) -> Vec<u8> {
 impl Entry {
     fn bytes(&self) -> Vec<u8> {
         match self {
-            Self::Folder(place) => member(EntryType::Directory, &place.text(), "", b""),
-            Self::File(place, size) => {
-                member(EntryType::Regular, &place.text(), "", &vec![1; usize::from(*size) * 64])
+            Self::Folder(path) => member(EntryType::Directory, &path.text(), "", b""),
+            Self::File(path, size) => {
+                member(EntryType::Regular, &path.text(), "", &vec![1; usize::from(*size) * 64])
             }
-            Self::Symlink(place, to) => member(EntryType::Symlink, &place.text(), &to.text(), b""),
-            Self::HardLink(place, to) => member(EntryType::Link, &place.text(), &to.text(), b""),
+            Self::Symlink(path, to) => member(EntryType::Symlink, &path.text(), &to.text(), b""),
+            Self::HardLink(path, to) => member(EntryType::Link, &path.text(), &to.text(), b""),
             Self::Pax { is_global, first, more } => {
                 let records = [first].into_iter().chain(more.iter().flatten());
                 let kind = if *is_global { EntryType::XGlobalHeader } else { EntryType::XHeader };
@@ -196,8 +200,10 @@ fn with_checksums(input: &[u8]) -> Vec<u8> {
     archive
 }
 
-/// Each line is a path, a space and the contents, where `LAYER` stands for a small tar file. In a path, `@` and `$`
-/// stand for the file's SHA-256 and SHA-512. In contents, `@N`, `$N` and `#N` stand for those and the size of line N.
+/// Builds a tar file from a list. Each line is a path, a space and the contents, where `LAYER`
+/// stands for a small tar file. In a path, `@` and `$` stand for the file's SHA-256 and SHA-512. In
+/// contents, `@N`, `$N` and `#N` stand for the SHA-256, the SHA-512 and the size of the file on
+/// line N.
 fn listed_files(list: &[u8]) -> Vec<u8> {
     let mut placeholders: Vec<(String, String)> = Vec::new();
     let mut members = Vec::new();
@@ -254,7 +260,7 @@ fn convert(archive: &[u8]) -> bool {
 
     assert_eq!(count_files(parent.path()), 1, "a file was made beside the cache");
     match &outcome {
-        // These are the image and its settings.
+        // The two files are the image and its record.
         Ok(_) => assert_eq!((count_files(cache.path()), cache.list().unwrap().len()), (2, 1)),
         Err(error) => {
             check_error_message(&format!("{error:#}"));

@@ -1,4 +1,5 @@
-//! Well-formed requests with any contents, against a model of which pages the guest has given up.
+//! The fuzz target for the balloon. It sends well-formed requests with any contents, and checks the
+//! result against a model of which pages the guest has freed.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -20,7 +21,12 @@ const PAGES: u32 = RAM_BYTES / 4096;
 /// The pages for the driver's rings, plus one for its frame lists and statistics. They are never
 /// ballooned or reported.
 const OWN_PAGES: u32 = RING_BYTES / 4096 + 1;
+const INFLATE_QUEUE: u8 = 0;
+const DEFLATE_QUEUE: u8 = 1;
+const STATISTICS_QUEUE: u8 = 2;
 const REPORTING_QUEUE: u8 = 4;
+/// `VIRTIO_BALLOON_F_PAGE_REPORTING`, which this guest always negotiates.
+const REPORTING_FEATURE: u32 = 1 << 5;
 
 #[derive(Arbitrary, Debug)]
 struct Setup {
@@ -64,19 +70,27 @@ impl Frames {
     }
 }
 
+/// What the guest expects to find in a page.
+#[derive(Clone, Copy, Default)]
+struct Page {
+    /// The byte that the guest last filled the page with.
+    byte: u8,
+    /// Whether the guest has reported or ballooned the page since, so that it may read as zeros.
+    is_freed: bool,
+}
+
 struct Guest {
     driver: Driver,
     control: Arc<Control>,
     features: u64,
     is_poisoned: bool,
-    /// The byte that fills each page, and whether the page may have been zeroed.
-    pages: Vec<(u8, bool)>,
+    pages: Vec<Page>,
     ballooned: BTreeSet<u32>,
 }
 
 impl Guest {
     fn start(&mut self, features: u8) {
-        self.features = self.driver.start(u32::from(features) | 1 << 5).into();
+        self.features = self.driver.start(u32::from(features) | REPORTING_FEATURE).into();
         self.is_poisoned = false;
         self.ballooned = BTreeSet::new();
     }
@@ -86,21 +100,25 @@ impl Guest {
             frames.into_iter().filter(|frame| *frame < PAGES && !self.ballooned.contains(frame))
         {
             let page = &mut self.pages[frame as usize];
-            *page = (page.0 % 255 + 1, false);
-            self.driver.put(u64::from(frame) * 4096, &[page.0; PAGE]);
+            *page = Page { byte: page.byte % 255 + 1, is_freed: false };
+            self.driver.put(u64::from(frame) * 4096, &[page.byte; PAGE]);
         }
     }
 
-    fn give_up(&mut self, frames: Range<u64>) {
+    fn mark_freed(&mut self, frames: Range<u64>) {
         let [first, end] = [frames.start, frames.end]
             .map(|frame| usize::try_from(frame.min(PAGES.into())).unwrap());
-        self.pages[first..end.max(first)].iter_mut().for_each(|page| page.1 = true);
+        self.pages[first..end.max(first)].iter_mut().for_each(|page| page.is_freed = true);
     }
 
     fn request(&mut self, queue: u8, chain: &[(u64, u32, u16)]) {
         self.driver.offer(queue, chain, None);
         self.driver.serve(0);
-        assert!(queue == 2 || self.driver.is_completed(queue), "queue {queue} was not completed");
+        // The device holds on to a statistics buffer until it wants new figures.
+        assert!(
+            queue == STATISTICS_QUEUE || self.driver.is_completed(queue),
+            "queue {queue} was not completed"
+        );
     }
 
     fn send(&mut self, queue: u8, bytes: &[u8]) {
@@ -118,7 +136,7 @@ impl Guest {
             chain.filter(|&(address, ..)| address >= u64::from(OWN_PAGES) * 4096).collect();
         for &(address, length, _) in &chain {
             if let Some(end) = address.checked_add(length.into()).filter(|_| !self.is_poisoned) {
-                self.give_up(address.div_ceil(4096)..end / 4096);
+                self.mark_freed(address.div_ceil(4096)..end / 4096);
             }
         }
         if !chain.is_empty() {
@@ -131,13 +149,13 @@ impl Guest {
         for &frame in frames.iter().filter(|&&frame| frame < PAGES) {
             if inflates {
                 self.ballooned.insert(frame);
-                self.give_up(frame.into()..u64::from(frame) + 1);
+                self.mark_freed(frame.into()..u64::from(frame) + 1);
             } else {
                 self.ballooned.remove(&frame);
             }
         }
         self.send(
-            u8::from(!inflates),
+            if inflates { INFLATE_QUEUE } else { DEFLATE_QUEUE },
             &frames.into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>(),
         );
         assert_eq!(self.control.actual(), self.ballooned.len() as u64 * 4096);
@@ -151,9 +169,9 @@ impl Guest {
         let mut bytes: Vec<_> = bytes.collect();
         bytes.truncate(bytes.len().saturating_sub(usize::from(cut % 16)));
         if self.features & feature::STATISTICS != 0 {
-            self.send(2, &bytes);
+            self.send(STATISTICS_QUEUE, &bytes);
             let whole = &records[..bytes.len() / 10];
-            let said = whole
+            let reported = whole
                 .iter()
                 .rfind(|record| record.0 % 20 == Tag::FreeMemory as u8)
                 .map(|record| record.1);
@@ -162,21 +180,23 @@ impl Guest {
                     .statistics(Duration::MAX, Duration::ZERO)
                     .unwrap()
                     .get(Tag::FreeMemory),
-                said
+                reported
             );
         }
     }
 
     fn check(&self) {
         let mut found = [0; PAGE];
-        for (frame, &(byte, is_given_up)) in (0..PAGES).zip(&self.pages).skip(OWN_PAGES as usize) {
+        for (frame, &Page { byte, is_freed }) in
+            (0..PAGES).zip(&self.pages).skip(OWN_PAGES as usize)
+        {
             self.driver
                 .ram
                 .memory()
                 .read_slice(&mut found, GuestAddress(u64::from(frame) * 4096))
                 .unwrap();
             assert!(
-                found == [byte; PAGE] || is_given_up && found == [0; PAGE],
+                found == [byte; PAGE] || is_freed && found == [0; PAGE],
                 "frame {frame} has changed"
             );
         }
@@ -207,7 +227,7 @@ pub fn balloon(input: &[u8]) {
         driver: Driver::new(ram, device, notifiers),
         features: 0,
         is_poisoned: false,
-        pages: vec![(0, false); PAGES as usize],
+        pages: vec![Page::default(); PAGES as usize],
         ballooned: BTreeSet::new(),
     };
     guest.start(setup.features);
@@ -229,6 +249,7 @@ pub fn balloon(input: &[u8]) {
         }
     }
     // Advance the clock so that all deferred work runs.
-    [u16::MAX; 2].into_iter().for_each(|millis| guest.driver.serve(millis));
+    guest.driver.serve(u16::MAX);
+    guest.driver.serve(u16::MAX);
     guest.check();
 }

@@ -10,14 +10,14 @@ use ebb_virtio::{Description, Device, Fault, Mmio, Notifiers, Ring};
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-/// Two whole blocks and a part of one.
+/// The guest's RAM, which is two whole 2 MiB blocks and a part of a third.
 pub const RAM_BYTES: u32 = 5 << 20;
 pub const QUEUES: u8 = 5;
 pub const ENTRIES: u16 = 16;
 /// Each queue has a page for its rings.
 pub const RING_BYTES: u32 = QUEUES as u32 * 4096;
 
-/// A number that is likely to mean something as an address or a length.
+/// A fuzzed number, biased towards values that are interesting as an address or a length.
 #[derive(Arbitrary, Clone, Copy, Debug)]
 pub enum Number {
     Tiny(u8),
@@ -106,7 +106,8 @@ impl Driver {
         let _ = self.ram.memory().write(bytes, GuestAddress(address));
     }
 
-    /// Resets the device, and starts it with the subset of `features` that it offers. Returns that subset.
+    /// Resets the device, and starts it with the subset of `features` that it offers. Returns that
+    /// subset.
     pub fn start(&mut self, features: u32) -> u32 {
         self.set(VIRTIO_MMIO_STATUS, 0);
         let features = features & self.get(VIRTIO_MMIO_DEVICE_FEATURES);

@@ -1,6 +1,8 @@
-//! Fuzz targets for all that parses outside input. Each takes any bytes, and panics on a finding.
+//! Fuzz targets for the code that parses untrusted input. Each target takes any bytes, and panics
+//! if it finds a bug.
 //!
-//! `cargo test` runs each on seeded input, and `fuzz/run` under libFuzzer.
+//! `cargo test` runs each target on reproducible random input, and `fuzz/run` runs it under
+//! libFuzzer.
 
 mod archive;
 mod balloon;

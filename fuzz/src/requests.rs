@@ -1,4 +1,5 @@
-//! Tests of requests whose result the virtio specification defines, but which Linux cannot be made to send.
+//! Tests of requests whose result the virtio specification defines, but which Linux cannot be made
+//! to send.
 
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::net::UnixDatagram;
@@ -22,9 +23,19 @@ fn ram() -> Arc<GuestRam> {
     Arc::new(GuestRam::new(options).unwrap())
 }
 
-/// Sends a discard or write-zeroes request of (sector, sectors, flags) to a disk of 32 sectors of sevens.
-/// Returns the status, the sectors that are then zero, and the sectors that the image takes up.
-fn clear(set_up: fn(&mut Disk), kind: u32, ranges: &[(u64, u32, u32)]) -> (u32, Vec<usize>, u64) {
+/// What a discard or write-zeroes request has done.
+#[derive(Debug, PartialEq)]
+struct Outcome {
+    status: u32,
+    /// The sectors that read as zeros afterwards.
+    zero_sectors: Vec<usize>,
+    /// How many sectors the disk image takes up on the host.
+    allocated_sectors: u64,
+}
+
+/// Sends a discard or write-zeroes request to a disk of 32 sectors that are filled with sevens.
+/// Each range is (first sector, sector count, flags).
+fn clear(set_up: fn(&mut Disk), kind: u32, ranges: &[(u64, u32, u32)]) -> Outcome {
     let (image, path) = crate::file_of(&[7; 32 * 512]);
     let ram = ram();
     let mut disk = Disk::new(path);
@@ -50,14 +61,22 @@ fn clear(set_up: fn(&mut Disk), kind: u32, ranges: &[(u64, u32, u32)]) -> (u32, 
     image.read_exact_at(&mut contents, 0).unwrap();
     let zeros = contents.chunks(512).enumerate().filter(|(_, sector)| *sector == [0; 512]);
     let status: u8 = driver.ram.memory().read_obj(GuestAddress(BUFFER)).unwrap();
-    (status.into(), zeros.map(|(number, _)| number).collect(), image.metadata().unwrap().blocks())
+    Outcome {
+        status: status.into(),
+        zero_sectors: zeros.map(|(number, _)| number).collect(),
+        allocated_sectors: image.metadata().unwrap().blocks(),
+    }
 }
 
 #[test]
 fn discard_and_write_zeroes_clear_just_their_sectors_and_leave_a_hole_only_where_allowed() {
     let discard = VIRTIO_BLK_T_DISCARD;
     let zeroes = VIRTIO_BLK_T_WRITE_ZEROES;
-    let cleared = |blocks| (VIRTIO_BLK_S_OK, (7..17).collect(), blocks);
+    let cleared = |allocated_sectors| Outcome {
+        status: VIRTIO_BLK_S_OK,
+        zero_sectors: (7..17).collect(),
+        allocated_sectors,
+    };
     assert_eq!(clear(|_| {}, discard, &[(8, 9, 0), (7, 1, 0)]), cleared(24));
     assert_eq!(clear(|_| {}, zeroes, &[(7, 10, 1)]), cleared(24));
     assert_eq!(clear(|_| {}, zeroes, &[(7, 10, 0)]), cleared(32));
@@ -68,8 +87,11 @@ fn discard_and_write_zeroes_clear_just_their_sectors_and_leave_a_hole_only_where
 fn a_bad_discard_or_write_zeroes_changes_nothing() {
     let discard = VIRTIO_BLK_T_DISCARD;
     let zeroes = VIRTIO_BLK_T_WRITE_ZEROES;
-    let [failed, unsupported] =
-        [VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_UNSUPP].map(|status| (status, Vec::new(), 32));
+    let [failed, unsupported] = [VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_UNSUPP].map(|status| Outcome {
+        status,
+        zero_sectors: Vec::new(),
+        allocated_sectors: 32,
+    });
     assert_eq!(clear(|_| {}, discard, &[(0, 8, 0), (30, 3, 0)]), failed);
     assert_eq!(clear(|_| {}, discard, &[(u64::MAX, 8, 0)]), failed);
     assert_eq!(clear(|_| {}, discard, &[(0, 8, 0); 33]), failed);
@@ -79,8 +101,9 @@ fn a_bad_discard_or_write_zeroes_changes_nothing() {
     assert_eq!(clear(|disk| disk.offers_discard = false, discard, &[(0, 8, 0)]), unsupported);
 }
 
-/// The tap has a packet of (flags, GSO type, frame length), and then a short one. Returns the flags and
-/// the frame length of the first that reaches a driver with a buffer for 2,000 bytes and an MTU of 1,000.
+/// Queues a packet with the given flags, GSO type and frame length on the tap, followed by a packet
+/// of 60 bytes. Returns the flags and the frame length of the first packet that reaches the driver,
+/// which has a buffer of 2,000 bytes and an MTU of 1,000.
 fn receive(features: &[u32], (flags, gso_type, frame_bytes): (u32, u32, usize)) -> (u32, usize) {
     let (tap, network) = UnixDatagram::pair().unwrap();
     let ram = ram();

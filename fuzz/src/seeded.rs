@@ -1,4 +1,5 @@
-//! Each target on seeded input: random bytes, or the files in `seeds` with random changes.
+//! Runs each fuzz target on reproducible input: random bytes, or random mutations of the files in
+//! `seeds`.
 
 use std::path::Path;
 
@@ -7,7 +8,7 @@ use fastrand::Rng;
 const WORDS: [&[u8]; 8] =
     [b"0", b"-1", b"18446744073709551615", b"null", b"\\u001b\\n", b"\"", b"..", &[0xff; 8]];
 
-fn random_scripts(mut target: impl FnMut(&[u8]), count: u64) {
+fn run_random_inputs(mut target: impl FnMut(&[u8]), count: u64) {
     for seed in 0..count {
         let mut random = Rng::with_seed(seed);
         let mut input = vec![0; random.usize(..1500)];
@@ -16,7 +17,8 @@ fn random_scripts(mut target: impl FnMut(&[u8]), count: u64) {
     }
 }
 
-fn changed(target: fn(&[u8]), original: &[u8], count: u64) {
+/// Runs `target` on `original`, and on `count` copies of it that each have a few random edits.
+fn run_mutations(target: fn(&[u8]), original: &[u8], count: u64) {
     target(original);
     for seed in 0..count {
         let mut random = Rng::with_seed(seed);
@@ -35,7 +37,7 @@ fn changed(target: fn(&[u8]), original: &[u8], count: u64) {
     }
 }
 
-fn changed_seeds(target: fn(&[u8]), name: &str) {
+fn run_mutated_seeds(target: fn(&[u8]), name: &str) {
     let seeds: Vec<_> = Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("seeds")
         .join(name)
@@ -43,57 +45,58 @@ fn changed_seeds(target: fn(&[u8]), name: &str) {
         .unwrap()
         .collect();
     assert!(!seeds.is_empty());
-    seeds
-        .into_iter()
-        .for_each(|seed| changed(target, &std::fs::read(seed.unwrap().path()).unwrap(), 1000));
+    seeds.into_iter().for_each(|seed| {
+        run_mutations(target, &std::fs::read(seed.unwrap().path()).unwrap(), 1000)
+    });
 }
 
 #[test]
-fn the_balloon_changes_only_what_it_is_given() {
-    random_scripts(crate::balloon, 200);
+fn the_balloon_changes_only_pages_that_the_guest_has_freed() {
+    run_random_inputs(crate::balloon, 200);
 }
 
 #[test]
 fn devices_survive_any_registers_and_rings() {
-    random_scripts(crate::devices, 1000);
+    run_random_inputs(crate::devices, 1000);
 }
 
 #[test]
 fn vsock_survives_any_guest_and_any_host_program() {
-    random_scripts(crate::vsock, 300);
+    run_random_inputs(crate::vsock, 300);
 }
 
 #[test]
 fn a_request_before_the_boot_takes_effect_whole_or_not_at_all() {
-    random_scripts(crate::setup, 200);
+    run_random_inputs(crate::setup, 200);
 }
 
 #[test]
 fn an_archive_is_converted_whole_or_refused_in_one_line() {
     let mut accepted = 0;
-    random_scripts(|input| accepted += u32::from(crate::archive(input)), 2000);
+    run_random_inputs(|input| accepted += u32::from(crate::archive(input)), 2000);
     assert!((100..1900).contains(&accepted), "{accepted} were accepted");
 }
 
 #[test]
 fn json_is_read_or_refused_in_one_line() {
-    changed_seeds(crate::json, "json");
+    run_mutated_seeds(crate::json, "json");
 }
 
 #[test]
 fn a_state_file_is_restored_or_refused_in_one_line() {
-    changed_seeds(crate::snapshot, "snapshot");
+    run_mutated_seeds(crate::snapshot, "snapshot");
 }
 
 #[test]
-fn cgroup_readers_invent_nothing() {
-    changed_seeds(crate::cgroup, "cgroup");
+fn cgroup_readers_report_only_what_the_files_contain() {
+    run_mutated_seeds(crate::cgroup, "cgroup");
 }
 
 #[test]
 fn a_kernel_is_loaded_or_refused_in_one_line() {
     let mut bzimage = vec![0; 4096];
-    // Its setup's length, its magic and protocol, a 64-bit entry, and its limits.
+    // The fields are `setup_sects`, the magic with the protocol version, `loadflags`,
+    // `initrd_addr_max`, and `xloadflags` with `cmdline_size`.
     let header: [(usize, &[u8]); 5] = [
         (0x1f1, &[1]),
         (0x202, b"HdrS\x0f\x02"),
@@ -106,5 +109,5 @@ fn a_kernel_is_loaded_or_refused_in_one_line() {
         .for_each(|(offset, bytes)| bzimage[*offset..][..bytes.len()].copy_from_slice(bytes));
     [&bzimage, ebb_machine::BUILT_IN_GUEST]
         .iter()
-        .for_each(|image| changed(crate::kernel, image, 2000));
+        .for_each(|image| run_mutations(crate::kernel, image, 2000));
 }

@@ -1,4 +1,4 @@
-//! Making archives entry by entry, even such as no tool would make.
+//! Building tar archives entry by entry, including ones that no tool would write.
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -13,7 +13,8 @@ pub enum Item<'a> {
     HardLink(&'a str),
 }
 
-/// This goes round the tar crate's checks on paths.
+/// Builds a header. The names are copied into it directly, to bypass the tar crate's checks on
+/// paths.
 pub fn header(path: &str, kind: EntryType, bytes: u64, target: &str) -> Header {
     let mut header = Header::new_gnu();
     header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
@@ -28,12 +29,15 @@ pub fn header(path: &str, kind: EntryType, bytes: u64, target: &str) -> Header {
 pub fn tar(items: &[(&str, Item<'_>)]) -> Vec<u8> {
     let mut archive = tar::Builder::new(Vec::new());
     for &(path, item) in items {
-        let (kind, data, target) = match item {
-            Item::Folder => (EntryType::Directory, &[][..], ""),
-            Item::File(data) => (EntryType::Regular, data, ""),
-            Item::Symlink(target) => (EntryType::Symlink, &[][..], target),
-            Item::HardLink(target) => (EntryType::Link, &[][..], target),
+        let kind = match item {
+            Item::Folder => EntryType::Directory,
+            Item::File(_) => EntryType::Regular,
+            Item::Symlink(_) => EntryType::Symlink,
+            Item::HardLink(_) => EntryType::Link,
         };
+        let data = if let Item::File(data) = item { data } else { &[] };
+        let target =
+            if let Item::Symlink(target) | Item::HardLink(target) = item { target } else { "" };
         archive.append(&header(path, kind, data.len() as u64, target), data).unwrap();
     }
     archive.into_inner().unwrap()
@@ -60,8 +64,8 @@ pub fn docker_archive(layers: &[Vec<u8>], change: impl FnOnce(&mut Value)) -> Ve
     let mut config = json!({ "os": "linux", "architecture": "amd64", "config": { "Env": null }, "rootfs": { "diff_ids": digests } });
     change(&mut config);
     let names: Vec<_> = (0..layers.len()).map(|number| format!("{number}/layer.tar")).collect();
-    let (config, manifest) =
-        (config.to_string(), json!([{ "Config": "config.json", "Layers": names }]).to_string());
+    let config = config.to_string();
+    let manifest = json!([{ "Config": "config.json", "Layers": names }]).to_string();
     let mut items: Vec<_> =
         names.iter().zip(layers).map(|(name, layer)| (&**name, Item::File(layer))).collect();
     items.extend([

@@ -20,7 +20,7 @@ fn listing() -> Vec<Value> {
 }
 
 #[test]
-fn an_image_is_known_by_its_contents_and_is_converted_once() {
+fn an_image_is_identified_by_its_contents_and_is_converted_once() {
     let bytes = tar(&[("file", File(&vec![1; 32 << 20]))]);
     let source = saved(&bytes);
     let copy = saved(&bytes);
@@ -55,7 +55,7 @@ fn an_image_is_known_by_its_contents_and_is_converted_once() {
 }
 
 #[test]
-fn a_prune_spares_what_is_in_use_or_recent_and_files_that_are_not_the_caches() {
+fn a_prune_keeps_images_that_are_in_use_or_recent_and_unrelated_files() {
     let folder = tempfile::tempdir().unwrap();
     let [used, idle] = ["used", "idle\x1b[2J"].map(|name| {
         fs::write(folder.path().join(name), tar(&[(name, File(b""))])).unwrap();
@@ -145,7 +145,7 @@ fn a_damaged_entry_is_made_again_and_one_without_checksums_is_used() {
 }
 
 #[test]
-fn the_cache_works_where_files_cannot_be_made_without_a_name() {
+fn the_cache_works_on_a_file_system_without_o_tmpfile() {
     let source = saved(&tar(&[("file", File(b"contents"))]));
     let image = output_of(without_unnamed_files(ebb("image add").arg(source.path())));
     let files = unpack(image.trim_end().as_ref());

@@ -66,7 +66,7 @@ fn layers_replace_and_delete_what_is_below_them_and_leave_none_of_its_data() {
             (".wh.first-name", File(b"")),
             (".wh.never-there", File(b"")),
             ("replaced", File(b"new")),
-            // A marker hides only earlier layers, wherever in its own it comes.
+            // A whiteout hides only lower layers, wherever it comes in its own layer.
             ("opaque/inner/new", File(b"")),
             ("opaque/.wh..wh..opq", File(b"")),
             ("kept", Folder),

@@ -9,7 +9,8 @@ use ebb_integration_tests::product::{ebb, run};
 
 use super::outcome;
 
-/// Stops a detached guest, which is no child of the test's.
+/// Stops a detached guest on drop. Nothing else would, because the guest is not a child of the
+/// test.
 pub struct Detached(pub &'static str);
 
 impl Drop for Detached {
@@ -19,7 +20,7 @@ impl Drop for Detached {
 }
 
 #[test]
-fn a_detached_guest_lets_go_of_its_streams_and_its_log_outlives_it() {
+fn a_detached_guest_closes_its_standard_streams_and_its_log_outlives_it() {
     with_kvm(|| {
         let start = "run --detach --name apart --workload burst,size=2M,hold=1h";
         let _guest = Detached("apart");

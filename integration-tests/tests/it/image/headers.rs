@@ -1,4 +1,5 @@
-//! Pax records that the installed tools cannot be made to write: ACLs with other names, and damaged values.
+//! Pax records that the installed tools cannot be made to write: ACLs with other names, and damaged
+//! values.
 
 use tar::EntryType;
 
@@ -6,7 +7,7 @@ use super::add;
 use super::archives::Item::File;
 use super::archives::{docker_archive, header, pax, saved, tar};
 use super::bad_input::assert_archive_refused;
-use super::listing::{self, Facts};
+use super::listing::{self, FileInfo};
 
 const ACCESS: &str = "SCHILY.acl.access";
 
@@ -16,20 +17,20 @@ fn with_records(records: &[(&str, &str)]) -> Vec<u8> {
 }
 
 #[track_caller]
-fn converted(archive: &[u8]) -> Facts {
+fn converted(archive: &[u8]) -> FileInfo {
     listing::of_image(&add(saved(archive).path()))["./file"].clone()
 }
 
-/// An ACL with one entry more than every ACL has, in which the group has no rights.
+/// An ACL that has `entry` beside the required entries, and gives the owning group no permissions.
 fn acl_with(entry: &str) -> String {
     format!("user::rw-\n{entry}\ngroup::---\nmask::rw-\nother::r--\n")
 }
 
-/// The ID in that entry, if it is a user's.
+/// The ID in the extra entry of [`acl_with`], which must be a user's.
 #[track_caller]
-fn named_user(facts: &Facts) -> u32 {
-    let acl = hex::decode(&facts.xattrs["system.posix_acl_access"]).unwrap();
-    assert_eq!((acl.len(), acl[12], facts.mode & 0o777), (44, 2, 0o664));
+fn named_user(info: &FileInfo) -> u32 {
+    let acl = hex::decode(&info.xattrs["system.posix_acl_access"]).unwrap();
+    assert_eq!((acl.len(), acl[12], info.mode & 0o777), (44, 2, 0o664));
     u32::from_le_bytes(acl[16..20].try_into().unwrap())
 }
 

@@ -44,8 +44,9 @@ fn two_images_for_one_platform_are_refused() {
 }
 
 #[test]
-fn the_platforms_that_docker_did_not_save_are_passed_over() {
-    // The parts of an image are fetched in this order, and the other platforms may have any start of it.
+fn the_platforms_that_docker_did_not_save_are_skipped() {
+    // Docker fetches an image's manifest, config and layers in that order, and may have saved any
+    // prefix of them for the other platforms.
     for parts_saved in 0..3 {
         let mut layout = Layout::default();
         let images = ["386", "amd64/v2", "arm64", "amd64"].map(|name| layout.image(name, name));
@@ -66,7 +67,7 @@ fn the_platforms_that_docker_did_not_save_are_passed_over() {
 }
 
 #[test]
-fn dockers_own_manifest_makes_up_for_the_faults_of_its_layout() {
+fn dockers_own_manifest_corrects_a_missing_or_misordered_layout() {
     let mut layout = Layout::default();
     let [lower, upper] =
         ["lower", "upper"].map(|name| layout.blob("", &tar(&[("name", File(name.as_bytes()))])));
@@ -81,7 +82,7 @@ fn dockers_own_manifest_makes_up_for_the_faults_of_its_layout() {
 }
 
 #[test]
-fn referrers_attestations_and_signatures_are_no_images() {
+fn referrers_attestations_and_signatures_are_not_taken_for_images() {
     let mut layout = Layout::default();
     let image = layout.image("amd64", "the image");
     let empty = layout.blob("application/vnd.oci.empty.v1+json", b"{}");
@@ -111,7 +112,8 @@ fn indexed_image(uses_sha512: bool) -> (Layout, [Value; 4]) {
     (layout, [index, image, manifest["config"].clone(), manifest["layers"][0].clone()])
 }
 
-/// Changes a blob so that it keeps its size and stays valid: the time in a gzip header, or a letter that is not needed.
+/// Changes a blob so that it keeps its size and stays valid. This alters the time in a gzip header,
+/// or a letter of the JSON that ebb ignores.
 fn alter(blob: &mut [u8]) {
     let letter = [&b"schemaVersion"[..], b"layers"]
         .iter()

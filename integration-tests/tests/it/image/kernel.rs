@@ -1,4 +1,4 @@
-//! Kernels for `--image`: Debian packages, and what is said of a kernel that will not do.
+//! Kernels for `--image`: Debian packages, and the errors for an unsuitable kernel.
 
 use std::fs;
 use std::path::Path;
@@ -13,7 +13,8 @@ use tempfile::{NamedTempFile, TempDir};
 use super::{cache_files, outcome};
 use crate::bad_input::refuses;
 
-/// The part of a kernel's package that guests need, without the files whose names start with one of `left_out`.
+/// The part of a kernel's package that guests need, without the files whose names start with one of
+/// `left_out`.
 fn unpacked(kernel: Kernel, left_out: &[&str]) -> TempDir {
     let tree = tempfile::tempdir().unwrap();
     for (inside, outside) in kernel.files_for_images() {
@@ -26,7 +27,7 @@ fn unpacked(kernel: Kernel, left_out: &[&str]) -> TempDir {
     tree
 }
 
-/// The same files, packed by `dpkg-deb`.
+/// The files of [`unpacked`], packed by `dpkg-deb`.
 pub fn package(kernel: Kernel, compression: &str, left_out: &[&str]) -> NamedTempFile {
     let tree = unpacked(kernel, left_out);
     let control = "Package: linux-image-test\nVersion: 1\nArchitecture: amd64\nMaintainer: ebb\n\
@@ -71,7 +72,7 @@ fn a_package_is_unpacked_once_and_again_if_its_copy_is_damaged() {
 }
 
 #[test]
-fn a_kernel_that_will_not_do_is_refused_with_all_that_it_lacks_and_the_package_to_get() {
+fn an_unsuitable_kernel_is_refused_with_all_that_it_lacks_and_the_package_to_get() {
     let vmlinuz =
         |tree: &TempDir| tree.path().join("boot").join(Kernel::Cloud.path().file_name().unwrap());
     let without_drivers = unpacked(Kernel::Cloud, &["virtio_mmio", "virtio_pmem"]);
@@ -104,6 +105,6 @@ fn a_kernel_that_will_not_do_is_refused_with_all_that_it_lacks_and_the_package_t
 #[test]
 fn a_guest_that_runs_no_image_boots_the_kernel_of_a_package() {
     let package = package(Kernel::Cloud, "none", &[]);
-    // The loader has read the kernel's header by the time that it finds this out.
+    // The loader reports too little memory only after it has read the kernel's header.
     refuses(ebb("run --memory 16M --kernel").arg(package.path()), 1, &["--memory"]);
 }

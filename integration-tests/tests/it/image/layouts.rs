@@ -1,4 +1,4 @@
-//! Making OCI images blob by blob, even such as no tool here makes.
+//! Building OCI images blob by blob, including ones that the installed tools cannot write.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -17,10 +17,10 @@ pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 pub const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
 pub const LAYER: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
 
-/// The methods that add a blob return its descriptor.
+/// An OCI image layout in memory. The methods that add a blob return its descriptor.
 #[derive(Clone, Default)]
 pub struct Layout {
-    /// By digest.
+    /// The contents of each blob, by its digest.
     pub blobs: BTreeMap<String, Vec<u8>>,
     pub uses_sha512: bool,
 }
@@ -29,13 +29,13 @@ pub fn digest_in(descriptor: &Value) -> &str {
     descriptor["digest"].as_str().unwrap()
 }
 
-/// The name that [`Layout::image`] gave to the image that this was converted from.
+/// Reads the name that [`Layout::image`] stored in an image, from its converted file.
 #[track_caller]
 pub fn name_in(image: &Path) -> String {
     std::fs::read_to_string(unpack(image).path().join("root/name")).unwrap()
 }
 
-/// The data must fit in a pipe.
+/// Compresses `data`, which must fit in a pipe's buffer.
 fn gzip(data: &[u8]) -> Vec<u8> {
     let mut gzip =
         Command::new("gzip").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
@@ -71,7 +71,8 @@ impl Layout {
         self.json(MANIFEST, &manifest)
     }
 
-    /// An image for `ARCHITECTURE[/VARIANT]`, whose one file holds `name`. As is usual, its config has no variant.
+    /// An image for `ARCHITECTURE[/VARIANT]`, whose one file holds `name`. As is usual, its config
+    /// has no variant.
     pub fn image(&mut self, platform: &str, name: &str) -> Value {
         let (architecture, variant) = platform.split_once('/').unwrap_or((platform, ""));
         let files = tar(&[("name", File(name.as_bytes()))]);

@@ -1,6 +1,8 @@
-//! All that can be known of each file in a folder or in an EROFS image, for comparing the two.
+//! Listing the metadata and contents of each file in a folder or in an EROFS image, for comparing
+//! the two.
 //!
-//! The image is read here because erofs-utils 1.5 unpacks no extended attributes, and no owners without root.
+//! The image is read here because erofs-utils 1.5 unpacks no extended attributes, and no owners
+//! without root.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
@@ -14,8 +16,8 @@ use rustix::fs::{SeekFrom, lgetxattr, llistxattr, seek};
 const BLOCK: usize = 4096;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Facts {
-    /// With the file's type.
+pub struct FileInfo {
+    /// The mode, including the file's type.
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
@@ -24,7 +26,7 @@ pub struct Facts {
     pub device: u64,
     /// The length and the checksum of a file's data or a link's target.
     pub contents: (usize, u32),
-    /// The first of its hard links.
+    /// The first path that leads to the same inode, which shows hard links.
     pub first_name: String,
     /// The values are in hexadecimal. ACLs are among these.
     pub xattrs: BTreeMap<String, String>,
@@ -32,8 +34,8 @@ pub struct Facts {
     pub stored_bytes: u64,
 }
 
-/// By path, where the root is `.`.
-pub type Listing = BTreeMap<String, Facts>;
+/// Files by path, where the root is `.`.
+pub type Listing = BTreeMap<String, FileInfo>;
 
 /// An image may have holes where the folder has zeros, and must be the same in all else.
 #[track_caller]
@@ -41,15 +43,19 @@ pub fn assert_same(image: &Listing, folder: &Listing, what: &str) {
     assert_eq!(Vec::from_iter(image.keys()), Vec::from_iter(folder.keys()), "{what}");
     for (path, expected) in folder {
         let stored_bytes = image[path].stored_bytes.max(expected.stored_bytes);
-        assert_eq!(&Facts { stored_bytes, ..image[path].clone() }, expected, "{path} in {what}");
+        assert_eq!(&FileInfo { stored_bytes, ..image[path].clone() }, expected, "{path} in {what}");
     }
 }
 
 /// Replaces this process's user and group with root.
 pub fn as_root(mut listing: Listing) -> Listing {
-    for facts in listing.values_mut() {
-        facts.uid *= u32::from(facts.uid != rustix::process::geteuid().as_raw());
-        facts.gid *= u32::from(facts.gid != rustix::process::getegid().as_raw());
+    for info in listing.values_mut() {
+        if info.uid == rustix::process::geteuid().as_raw() {
+            info.uid = 0;
+        }
+        if info.gid == rustix::process::getegid().as_raw() {
+            info.gid = 0;
+        }
     }
     listing
 }
@@ -69,19 +75,27 @@ fn stored_bytes(file: &File, range: Range<usize>) -> u64 {
     total
 }
 
-/// `read` gives a file's inode number, its facts, and the names in it with what `read` takes for each.
-fn walk<T>(root: T, read: impl Fn(&T) -> (u64, Facts, BTreeMap<Vec<u8>, T>)) -> Listing {
+/// One file that [`walk`] has read.
+struct Visited<T> {
+    inode: u64,
+    info: FileInfo,
+    /// The files in a folder, by name.
+    children: BTreeMap<Vec<u8>, T>,
+}
+
+/// Lists the tree under `root`. `T` is whatever `read` needs to find a file.
+fn walk<T>(root: T, read: impl Fn(&T) -> Visited<T>) -> Listing {
     let mut listing = Listing::new();
     let mut first_names = HashMap::new();
     let mut pending = vec![(".".to_owned(), root)];
     while let Some((path, file)) = pending.pop() {
-        let (inode, facts, children) = read(&file);
+        let Visited { inode, info, children } = read(&file);
         let first_name = first_names.entry(inode).or_insert(path.clone()).clone();
         let children = children.into_iter().rev();
         pending.extend(
             children.map(|(name, child)| (format!("{path}/{}", name.escape_ascii()), child)),
         );
-        listing.insert(path, Facts { first_name, ..facts });
+        listing.insert(path, FileInfo { first_name, ..info });
     }
     listing
 }
@@ -89,14 +103,14 @@ fn walk<T>(root: T, read: impl Fn(&T) -> (u64, Facts, BTreeMap<Vec<u8>, T>)) -> 
 pub fn of_folder(root: &Path) -> Listing {
     walk(root.to_owned(), |path| {
         let found = path.symlink_metadata().unwrap();
-        let mut facts = Facts {
+        let mut info = FileInfo {
             mode: found.mode(),
             uid: found.uid(),
             gid: found.gid(),
             modified: (found.mtime(), found.mtime_nsec()),
             device: found.rdev(),
             xattrs: folder_xattrs(path),
-            ..Facts::default()
+            ..FileInfo::default()
         };
         let mut children = BTreeMap::new();
         if found.is_dir() {
@@ -104,12 +118,12 @@ pub fn of_folder(root: &Path) -> Listing {
             children
                 .extend(entries.map(|entry| (entry.file_name().as_bytes().into(), entry.path())));
         } else if found.is_file() {
-            facts.contents = summary(&fs::read(path).unwrap());
-            facts.stored_bytes = stored_bytes(&File::open(path).unwrap(), 0..facts.contents.0);
+            info.contents = summary(&fs::read(path).unwrap());
+            info.stored_bytes = stored_bytes(&File::open(path).unwrap(), 0..info.contents.0);
         } else if found.is_symlink() {
-            facts.contents = summary(path.read_link().unwrap().as_os_str().as_bytes());
+            info.contents = summary(path.read_link().unwrap().as_os_str().as_bytes());
         }
-        (found.ino(), facts, children)
+        Visited { inode: found.ino(), info, children }
     })
 }
 
@@ -132,7 +146,8 @@ fn field<T: TryFrom<u64, Error: std::fmt::Debug>>(bytes: &[u8], offset: usize, l
     bytes.fold(0, |value, &byte| value << 8 | u64::from(byte)).try_into().unwrap()
 }
 
-/// This reads only extended inodes, with uncompressed data and unshared attributes.
+/// Lists an EROFS image. This supports only extended inodes, with uncompressed data and unshared
+/// attributes.
 pub fn of_image(path: &Path) -> Listing {
     let image = fs::read(path).unwrap();
     let file = File::open(path).unwrap();
@@ -150,25 +165,25 @@ pub fn of_image(path: &Path) -> Listing {
             0b101 => &tail[..size],
             other => panic!("an inode has the format {other}"),
         };
-        let mut facts = Facts {
+        let mut info = FileInfo {
             mode: field(inode, 4, 2),
             uid: field(inode, 24, 4),
             gid: field(inode, 28, 4),
             modified: (field::<u64>(inode, 32, 8).cast_signed(), field(inode, 40, 4)),
             xattrs: image_xattrs(xattrs.get(12..).unwrap_or_default()),
-            ..Facts::default()
+            ..FileInfo::default()
         };
         let mut children = BTreeMap::new();
-        match facts.mode & libc::S_IFMT {
+        match info.mode & libc::S_IFMT {
             libc::S_IFDIR => children.extend(data().chunks(BLOCK).flat_map(dirents)),
             libc::S_IFREG => {
-                facts.contents = summary(data());
-                facts.stored_bytes = stored_bytes(&file, start..start + size);
+                info.contents = summary(data());
+                info.stored_bytes = stored_bytes(&file, start..start + size);
             }
-            libc::S_IFLNK => facts.contents = summary(data()),
-            _ => facts.device = field(inode, 16, 4),
+            libc::S_IFLNK => info.contents = summary(data()),
+            _ => info.device = field(inode, 16, 4),
         }
-        (number as u64, facts, children)
+        Visited { inode: number as u64, info, children }
     })
 }
 

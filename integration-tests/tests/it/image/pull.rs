@@ -1,4 +1,5 @@
-//! `--pull`, and registries that are slow or have stalled. The registry is a server of the test's own, on loopback.
+//! `--pull`, and registries that are slow or have stalled. The registry is a server of the test's
+//! own, on loopback.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -26,11 +27,11 @@ const TLS_HANDSHAKE: u8 = 0x16;
 enum Behaviour {
     #[default]
     Normal,
-    /// It closes each connection at once.
+    /// The registry closes each connection at once.
     Down,
     StallsOnTheManifest,
     StallsInTheLayer,
-    /// It sends the layer byte by byte, over more than the timeout.
+    /// The registry sends the layer byte by byte, and takes longer than the timeout in all.
     Slow,
 }
 
@@ -49,7 +50,7 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// Its image is called `first`.
+    /// Starts a registry whose image has the name `first`.
     pub fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let registry = Self { address: listener.local_addr().unwrap(), state: Arc::default() };
@@ -177,7 +178,7 @@ fn pull_never_refuses_an_image_that_is_not_cached() {
     assert_eq!((registry.connections(), cache_files()), (0, Vec::new()));
 }
 
-/// These take a minute each, and so run side by side.
+/// The cases take a minute each, so they run in parallel.
 #[test]
 fn a_stalled_pull_is_given_up_within_a_minute_and_a_slow_one_goes_on() {
     let start = |behaviour| {

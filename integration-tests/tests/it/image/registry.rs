@@ -1,4 +1,5 @@
-//! Images of several layers that umoci and skopeo have made: in archives, and in a registry on loopback.
+//! Images of several layers that umoci and skopeo have made: in archives, and in a registry on
+//! loopback.
 
 use std::fs;
 use std::process::{Command, Stdio};
@@ -100,8 +101,8 @@ fn lab_an_image_runs_with_its_own_settings_from_an_archive_and_from_a_registry()
         assert_eq!((offline.status, &*offline.stderr), (Some(5), ""), "{offline:?}");
         assert!(cache_files().iter().all(|kind| ["erofs", "json", "stamp"].contains(&&**kind)));
 
-        a_disk_is_written_out_though_the_reader_has_gone();
-        failures_of_the_host_are_told_apart();
+        a_disk_is_flushed_though_stdout_is_closed();
+        each_failure_of_ebb_names_its_cause();
     });
 }
 
@@ -136,7 +137,7 @@ fn lab_a_guest_enforces_an_archives_acls_and_sees_its_times() {
     });
 }
 
-fn a_disk_is_written_out_though_the_reader_has_gone() {
+fn a_disk_is_flushed_though_stdout_is_closed() {
     shell("truncate -s 1M /home/disk; chown 1000 /home/disk");
     let mut command = as_user("run --image /guest/oci.tar --user root --disk /home/disk --");
     let mut job = command
@@ -150,7 +151,7 @@ fn a_disk_is_written_out_though_the_reader_has_gone() {
     assert!(fs::read("/home/disk").unwrap().starts_with(b"written\n"));
 }
 
-fn failures_of_the_host_are_told_apart() {
+fn each_failure_of_ebb_names_its_cause() {
     let run = |flags: &str| {
         let mut command = as_user(&format!("run --image /guest/oci.tar {flags} --"));
         command.arg("echo c >/proc/sysrq-trigger");

@@ -1,4 +1,5 @@
-//! What GNU tar, bsdtar, skopeo and umoci write in each of their formats, against their own unpacking of it.
+//! What GNU tar, bsdtar, skopeo and umoci write in each of their formats, against their own
+//! unpacking of it.
 
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
@@ -62,7 +63,8 @@ impl Work {
         listing::of_image(&image)
     }
 
-    /// `pack` writes an archive to standard output, and `extract` is the same tool's command to unpack one.
+    /// `pack` writes an archive to standard output, and `extract` is the same tool's command to
+    /// unpack one.
     #[track_caller]
     fn compare(&self, pack: &str, extract: &str) {
         self.run(&format!(
@@ -101,7 +103,8 @@ impl Work {
         as_root(self.folder("bundle/rootfs"))
     }
 
-    /// Two layers from `umoci repack`. Rootless, umoci keeps no owners, so every file is first made this user's.
+    /// Two layers from `umoci repack`. Rootless, umoci keeps no owners, so every file is first made
+    /// this user's.
     fn repack(&self) -> Listing {
         self.build_with_umoci(
             r#"chown -hR "$(id -u):$(id -g)" new; chmod 4751 new/data
@@ -148,7 +151,8 @@ fn gnu_tar_with_a_label_or_as_an_incremental_dump() {
     let work = Work::new();
     for format in ["gnu", "pax"] {
         work.compare_gnu_tar("old", &format!("--format={format} --label=label"));
-        // tar sets a folder's time too early in such an archive, unless it knows the archive's kind.
+        // tar sets a folder's time too early in such an archive, unless it knows the archive's
+        // kind.
         let pack = format!("tar -C old --format={format} --listed-incremental={format}.list -c .");
         work.compare(&pack, "tar -x --incremental");
     }
@@ -206,7 +210,8 @@ fn compressed_archives_that_are_padded_with_zeros() {
     }
 }
 
-/// bsdtar's own unpacking adds a second attribute with the encoded name, so these are compared with the original.
+/// bsdtar's own unpacking adds a second attribute with the encoded name, so these are compared with
+/// the original.
 #[test]
 fn names_of_extended_attributes_that_the_tools_encode() {
     let work = Work::new();
@@ -331,7 +336,7 @@ fn a_rootless_bundle_gives_the_owners_that_its_image_had() {
     let found = work.converted("bundle");
     let owners = ["./empty", "./hole"].map(|path| (found[path].uid, found[path].gid));
     assert_eq!(owners, [(1500, 70000), (0, 8)]);
-    assert!(found.values().all(|facts| facts.xattrs.is_empty()), "{found:?}");
+    assert!(found.values().all(|info| info.xattrs.is_empty()), "{found:?}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! A cache that the first version of the conversion has filled.
+//! Using a cache whose entries were stored by version 1 of the conversion.
 
 use std::fs;
 use std::path::PathBuf;
@@ -14,12 +14,13 @@ use super::layouts::name_in;
 use super::pull::{Registry, pull};
 use super::{add, cache_files};
 
-/// That version's keys and stamps were hashes of its number and then the source.
+/// A key or a stamp of version 1, which is the hash of the version number and then the source.
 fn old_hash(source: &[u8]) -> String {
     hex::encode(Sha256::digest([b"1", source].concat()))
 }
 
-/// Writes an entry as that version did, with an image whose name is `old`. Returns the image's path.
+/// Writes an entry in the format of version 1, with an image whose name is `old`. Returns the
+/// image's path.
 fn add_old_entry(key: &str, source: &str) -> PathBuf {
     let elsewhere = tempfile::tempdir().unwrap();
     let archive = saved(&tar(&[("name", File(b"old"))]));
