@@ -1,12 +1,12 @@
-//! Memory over time, for the first run of each mode.
+//! Plots the guests' memory over time, for the first run of each mode.
 
 use std::path::Path;
 
 use clap::ValueEnum;
 use plotters::prelude::*;
 
-use crate::rig::{Mode, Run, Sample};
-use crate::scenarios::Case;
+use crate::harness::Case;
+use crate::measurement::{Mode, Run, Sample};
 
 const COLOURS: [RGBColor; 3] = [RGBColor(213, 94, 0), RGBColor(86, 180, 233), RGBColor(0, 90, 60)];
 

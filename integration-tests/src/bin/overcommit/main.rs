@@ -1,12 +1,13 @@
 //! The overcommit suite: how many more guests fit, and what they pay for it.
 
+mod cgroups;
 mod chart;
 mod fleet;
-mod limits;
+mod harness;
+mod measurement;
 mod relaunch;
-mod rig;
+mod results;
 mod scenarios;
-mod verdict;
 
 use std::error::Error;
 use std::fs;
@@ -17,12 +18,14 @@ use clap::{Parser, ValueEnum};
 use ebb_integration_tests::lab::{self, Clock, Lab, host};
 use ebb_integration_tests::{linux, product};
 
-use crate::limits::Limits;
-use crate::rig::{Mode, Rig, Run};
+use crate::cgroups::Cgroups;
+use crate::harness::Harness;
+use crate::measurement::{Mode, Run};
 use crate::scenarios::Scenario;
 
 /// Runs guests that want more memory than they have, with and without ebb's means, and compares.
-/// Prints tables, and writes them with JSON and charts to a folder. The status is 1 if a target is missed.
+/// Prints tables, and writes them with JSON and charts to a folder. The status is 1 if a target is
+/// missed.
 #[derive(Parser)]
 #[command(bin_name = "integration-tests/run overcommit")]
 pub struct Args {
@@ -50,7 +53,8 @@ pub struct Args {
     #[arg(long)]
     short: bool,
 
-    /// Run workingset and zipf at twice the size, which is the published one, and slow in the lab host
+    /// Run workingset and zipf at twice the size, which is the published one, and slow in the lab
+    /// host
     #[arg(long, conflicts_with = "short")]
     full_size: bool,
 
@@ -70,11 +74,12 @@ pub struct Args {
     fleet: fleet::Options,
 }
 
+/// The name that a value has on the command line.
 fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().unwrap().get_name().into()
 }
 
-fn run_here(args: &Args, scenario: Scenario, limits: Option<&Limits>) -> Vec<Run> {
+fn run_here(args: &Args, scenario: Scenario, cgroups: Option<&Cgroups>) -> Vec<Run> {
     let rounds_of =
         |mode| args.rounds.unwrap_or(if args.short { 1 } else { scenario.rounds(mode) });
     let rounds = rounds_of(Mode::Service);
@@ -82,11 +87,10 @@ fn run_here(args: &Args, scenario: Scenario, limits: Option<&Limits>) -> Vec<Run
     let mut runs = Vec::new();
     for case in scenario.cases(args) {
         for round in 1..=rounds {
-            for &mode in
-                scenario.modes().iter().filter(is_wanted).filter(|&&mode| round <= rounds_of(mode))
-            {
+            let modes = scenario.modes().iter().filter(is_wanted);
+            for &mode in modes.filter(|&&mode| round <= rounds_of(mode)) {
                 eprintln!("{}, round {round} of {rounds}: {}", case.name, mode.title());
-                runs.push(Rig::run(args, &case, mode, limits));
+                runs.push(Harness::run(&case, mode, cgroups, args.metrics_addr.as_deref()));
             }
         }
     }
@@ -118,6 +122,7 @@ fn is_firecracker(binary: &Path) -> bool {
     version.is_ok_and(|output| output.stdout.starts_with(b"Firecracker"))
 }
 
+/// Runs the scenarios that the flags ask for, and returns whether every target is met.
 fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
     if let Some((trial, cgroup)) = args.trial.as_ref().zip(args.cgroup.as_ref()) {
         return fleet::run_trial(trial, cgroup, &args.out).map(|()| true);
@@ -128,21 +133,21 @@ fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
         return Err(format!("{binary:?} is not Firecracker; give --firecracker its binary").into());
     }
     product::binary();
-    let limits = args.cgroup.as_deref().map(Limits::new).transpose()?;
+    let cgroups = args.cgroup.as_deref().map(Cgroups::new).transpose()?;
     let mut text = String::new();
     let mut sections = Vec::new();
     let mut all_runs = Vec::new();
-    for &scenario in
-        if args.scenarios.is_empty() { Scenario::value_variants() } else { &args.scenarios }
-    {
+    let scenarios =
+        if args.scenarios.is_empty() { Scenario::value_variants() } else { &args.scenarios };
+    for &scenario in scenarios {
         let shown = sections.len();
         let runs = match scenario {
             Scenario::Fleet => {
-                sections.push(fleet::run(args, limits.as_ref())?);
+                sections.push(fleet::run(args, cgroups.as_ref())?);
                 Vec::new()
             }
             Scenario::Runners if lab::has_kvm() => run_here(args, scenario, None),
-            _ if limits.is_some() => run_here(args, scenario, limits.as_ref()),
+            _ if cgroups.is_some() => run_here(args, scenario, cgroups.as_ref()),
             Scenario::Runners if !args.short => {
                 return Err("runners needs this machine's /dev/kvm; name the other scenarios, or give --short".into());
             }
@@ -154,7 +159,7 @@ fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
                 return Err(format!("{} has none of those --modes", case.name).into());
             }
             chart::draw(&case, &runs, &args.out.join(format!("{}.svg", case.name)))?;
-            sections.push(verdict::tabulate(scenario, &case, &runs));
+            sections.push(results::tabulate(scenario, &case, &runs));
         }
         let tables: String =
             sections[shown..].iter().map(|section| format!("{section}\n")).collect();

@@ -11,7 +11,7 @@ pub fn start_lab(mut lab: Lab, setup: &str) -> Shell {
     shell
 }
 
-/// Runs this program in such a host, and returns its standard output.
+/// Runs this program in a host that [`start_lab`] has booted, and returns its standard output.
 pub fn run_in(lab: &mut Shell, arguments: &str) -> String {
     let log = if std::env::var_os("RUST_LOG").is_some() { "RUST_LOG=info" } else { "" };
     lab.follow(&format!("{log} overcommit {arguments}"), 4 * TIMEOUT).stdout

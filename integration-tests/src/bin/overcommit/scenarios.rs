@@ -8,7 +8,8 @@ use ebb_integration_tests::linux;
 use ebb_integration_tests::process::Running;
 
 use crate::Args;
-use crate::rig::{Mode, Rig};
+use crate::harness::{Case, Harness};
+use crate::measurement::Mode;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Scenario {
@@ -28,17 +29,14 @@ pub enum Scenario {
     Linux,
 }
 
-/// A scenario at one size.
-pub struct Case {
-    pub name: String,
-    pub title: String,
-    pub limit_mib: u64,
-    pub play: Box<dyn Fn(&Rig) + Sync>,
-}
-
-fn case(name: &str, what: String, limit_mib: u64, play: impl Fn(&Rig) + Sync + 'static) -> Case {
+fn case(
+    name: &str,
+    what: String,
+    limit_mib: u64,
+    workload: impl Fn(&Harness) + Sync + 'static,
+) -> Case {
     let title = format!("{name}: {what}, in {limit_mib} MiB");
-    Case { name: name.into(), title, limit_mib, play: Box::new(play) }
+    Case { name: name.into(), title, limit_mib, workload: Box::new(workload) }
 }
 
 impl Scenario {
@@ -53,8 +51,12 @@ impl Scenario {
     }
 
     pub fn modes(self) -> &'static [Mode] {
-        // With no limit and no swap, guests that keep all they touch would use up the machine.
-        &Mode::value_variants()[usize::from(self == Self::Runners)..]
+        match self {
+            // This scenario has no limit and no swap, so guests without reporting would use up the
+            // machine's memory.
+            Self::Runners => &[Mode::Reporting, Mode::Service],
+            _ => Mode::value_variants(),
+        }
     }
 
     pub fn cases(self, args: &Args) -> Vec<Case> {
@@ -62,24 +64,29 @@ impl Scenario {
         let shrink = if args.full_size { 1 } else { 2 };
         let pick = |short: u64, full: u64| if is_short { short } else { full };
         match self {
-            // It compares VMMs and not modes.
+            // `fleet` compares VMMs and not modes, so it has cells of its own in place of cases.
             Self::Fleet => Vec::new(),
             Self::Bursts => vec![bursts(
                 "bursts",
-                pick(4, 8),
-                pick(160, 256),
-                pick(64, 224),
-                // Two bursts fit, since a guest may start before the last one has reported its memory.
-                pick(160, 512),
-                pick(1, 2),
+                Bursts {
+                    guests: pick(4, 8),
+                    memory_mib: pick(160, 256),
+                    fill_mib: pick(64, 224),
+                    // Two bursts fit, since a guest may start before the last one has reported its
+                    // memory.
+                    limit_mib: pick(160, 512),
+                    turns: pick(1, 2),
+                },
             )],
             Self::Runners => vec![bursts(
                 "runners",
-                pick(4, 32),
-                pick(256, 2048),
-                pick(128, 1024),
-                pick(320, 8192),
-                pick(1, 3),
+                Bursts {
+                    guests: pick(4, 32),
+                    memory_mib: pick(256, 2048),
+                    fill_mib: pick(128, 1024),
+                    limit_mib: pick(320, 8192),
+                    turns: pick(1, 3),
+                },
             )],
             Self::Workingset => vec![workingset(pick(4, shrink), pick(1, 2))],
             Self::Zipf if is_short => vec![zipf(0.7, 8, 2)],
@@ -98,16 +105,28 @@ fn cue(guest: &mut Running, expected: &str) {
     guest.expect(expected);
 }
 
-fn bursts(name: &str, guests: u64, memory: u64, fill: u64, limit: u64, turns: u64) -> Case {
-    let what = format!("{guests} guests of {memory} MiB fill {fill} MiB in turn");
-    case(name, what, limit, move |rig| {
-        let workload = format!("burst,size={fill}M,rounds={turns}");
-        let mut guests: Vec<_> =
-            (0..guests).map(|n| rig.start(&format!("runner-{n}"), memory, &workload)).collect();
+/// The size of a scenario in which guests take turns to fill and free their memory.
+struct Bursts {
+    guests: u64,
+    memory_mib: u64,
+    fill_mib: u64,
+    limit_mib: u64,
+    /// How many times each guest fills its memory.
+    turns: u64,
+}
+
+fn bursts(name: &str, size: Bursts) -> Case {
+    let Bursts { guests, memory_mib, fill_mib, limit_mib, turns } = size;
+    let what = format!("{guests} guests of {memory_mib} MiB fill {fill_mib} MiB in turn");
+    case(name, what, limit_mib, move |harness| {
+        let workload = format!("burst,size={fill_mib}M,rounds={turns}");
+        let mut guests: Vec<_> = (0..guests)
+            .map(|n| harness.start(&format!("runner-{n}"), memory_mib, &workload))
+            .collect();
         for _ in 0..turns {
             for guest in &mut guests {
                 cue(guest, "filled");
-                rig.check_limit();
+                harness.check_limit();
                 sleep(Duration::from_secs(1));
                 cue(guest, "every page intact");
             }
@@ -118,10 +137,10 @@ fn bursts(name: &str, guests: u64, memory: u64, fill: u64, limit: u64, turns: u6
 }
 
 fn stampede(fill: u64) -> Case {
-    case("stampede", format!("4 guests fill {fill} MiB each at once"), 2 * fill, move |rig| {
+    case("stampede", format!("4 guests fill {fill} MiB each at once"), 2 * fill, move |harness| {
         let workload = format!("burst,size={fill}M,rounds=2");
         let mut guests =
-            [0, 1, 2, 3].map(|n| rig.start(&format!("herd-{n}"), fill + 32, &workload));
+            [0, 1, 2, 3].map(|n| harness.start(&format!("herd-{n}"), fill + 32, &workload));
         for expected in ["filled", "every page intact", "filled", "every page intact", "done"] {
             guests.iter_mut().for_each(|guest| guest.send("\n"));
             guests.iter_mut().for_each(|guest| drop(guest.expect(expected)));
@@ -131,63 +150,70 @@ fn stampede(fill: u64) -> Case {
     })
 }
 
-/// Starts a guest, and waits until it has filled `size` MiB. It then waits for a cue to access that memory.
-fn filled(rig: &Rig, name: &str, size: u64, workload: &str) -> Running {
-    let mut guest = rig.start(name, size + 32, &format!("{workload},size={size}M,pause=0"));
+/// Starts a guest, and waits until it has filled `size` MiB. It then waits for a cue to access that
+/// memory.
+fn start_filled(harness: &Harness, name: &str, size: u64, workload: &str) -> Running {
+    let mut guest = harness.start(name, size + 32, &format!("{workload},size={size}M,pause=0"));
     guest.expect("filled");
     guest
 }
 
 /// Makes finished guests verify every page. The swap-ins that this causes are not counted.
-fn check(rig: &Rig, guests: impl IntoIterator<Item = Running>) {
-    rig.end_counting();
+fn verify_pages(harness: &Harness, guests: impl IntoIterator<Item = Running>) {
+    harness.end_counting();
     for mut guest in guests {
         cue(&mut guest, "every page intact");
         guest.succeed();
     }
 }
 
-/// The experiment with which Linux's detection of anonymous working sets was published.
+/// Repeats the experiment that was published with Linux 5.9's working set detection for anonymous
+/// memory, with every size divided by `shrink`.
 fn workingset(shrink: u64, laps: u64) -> Case {
     let [cold, stride, hot, limit] = [512, 128, 96, 280].map(|mib| mib / shrink);
     let what = format!("{hot} MiB hot, {hot} MiB that was, and a stream through {cold} MiB");
-    case("workingset", what, limit, move |rig| {
+    case("workingset", what, limit, move |harness| {
         let strides = laps * cold / stride;
         let mut stream =
-            filled(rig, "stream", cold, &format!("stream,stride={stride}M,laps={laps}"));
-        let mut old = filled(rig, "was-hot", hot, "stream,laps=2");
+            start_filled(harness, "stream", cold, &format!("stream,stride={stride}M,laps={laps}"));
+        let mut old = start_filled(harness, "was-hot", hot, "stream,laps=2");
         cue(&mut old, "visited");
-        let mut new = filled(rig, "hot", hot, &format!("stream,stride={hot}M,laps={strides}"));
-        rig.begin_counting();
+        let mut new =
+            start_filled(harness, "hot", hot, &format!("stream,stride={hot}M,laps={strides}"));
+        harness.begin_counting();
         for _ in 0..strides {
             cue(&mut stream, "visited");
             cue(&mut new, "visited");
         }
-        check(rig, [new, old, stream]);
+        verify_pages(harness, [new, old, stream]);
     })
 }
 
 fn zipf(alpha: f64, shrink: u64, laps: u64) -> Case {
     let [busy, asleep, limit] = [384, 192, 320].map(|mib| mib / shrink);
     let what = format!("skewed access to {busy} MiB, beside {asleep} MiB asleep");
-    case(&format!("zipf-{alpha}"), what, limit, move |rig| {
-        let mut sleeper = filled(rig, "asleep", asleep, "stream,laps=1");
+    case(&format!("zipf-{alpha}"), what, limit, move |harness| {
+        let mut sleeper = start_filled(harness, "asleep", asleep, "stream,laps=1");
         cue(&mut sleeper, "visited");
-        let mut busy = filled(rig, "zipf", busy, &format!("zipf,alpha={alpha},laps={laps}"));
+        let mut busy =
+            start_filled(harness, "zipf", busy, &format!("zipf,alpha={alpha},laps={laps}"));
         cue(&mut busy, "visited");
-        check(rig, [busy, sleeper]);
+        verify_pages(harness, [busy, sleeper]);
     })
 }
 
 /// Each guest in turn loads Redis, reads its disk and runs a job that frees its memory again.
 fn stock_linux(guests: u64, cache: u64, limit: u64, idle_seconds: u64) -> Case {
     let what = format!("{guests} of 512 MiB with Redis and {cache} MiB of page cache");
-    case("linux", what, limit, move |rig| {
+    case("linux", what, limit, move |harness| {
         let start = |n| {
             let disk = tempfile::NamedTempFile::new().unwrap();
             disk.as_file().set_len(cache << 20).unwrap();
-            let flags =
-                format!("{} --disk {},ro", rig.flags(&format!("linux-{n}")), disk.path().display());
+            let flags = format!(
+                "{} --disk {},ro",
+                harness.flags(&format!("linux-{n}")),
+                disk.path().display()
+            );
             let mut guest = linux::boot_with(
                 linux::root_with_redis,
                 &flags,

@@ -33,7 +33,8 @@ pub enum Column {
     Clones,
 }
 
-/// The size of the pages that back a peer's guests, and that those report.
+/// The size of the host pages that back a peer's guests, and of the free blocks that the guests
+/// report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Pages {
@@ -44,8 +45,8 @@ pub enum Pages {
 }
 
 impl Pages {
-    /// The size with which the peers' jobs are faster in the lab host. Huge pages take fewer faults, and small
-    /// ones less memory.
+    /// The size with which the peers' jobs are faster in the lab host. Huge pages take fewer
+    /// faults, and small ones less memory.
     pub fn best_at(overcommit: u32) -> Self {
         if overcommit <= 4 { Self::Huge } else { Self::Small }
     }
@@ -76,7 +77,7 @@ impl Column {
     }
 
     /// The columns whose jobs must not be faster than this one's.
-    pub fn rivals(self) -> &'static [Self] {
+    pub fn baselines(self) -> &'static [Self] {
         match self {
             Self::Service => &[Self::NoService, Self::Qemu, Self::Firecracker],
             Self::QemuManaged => &[Self::Qemu],
@@ -85,7 +86,7 @@ impl Column {
         }
     }
 
-    /// The flags of `ebb host`, if that runs.
+    /// The flags of `ebb host`, or `None` if the column has no service.
     fn service(self) -> Option<&'static str> {
         match self {
             Self::Service
@@ -99,12 +100,13 @@ impl Column {
     }
 }
 
+/// One configuration that is measured: a column at a level of overcommit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Cell {
     /// The guests' memory over the host's. At 1 the host has room for all.
     pub overcommit: u32,
     pub column: Column,
-    /// Only a peer has this.
+    /// The page size of a peer's guests. ebb's columns have `None`.
     pub pages: Option<Pages>,
 }
 
@@ -117,7 +119,8 @@ impl Cell {
         (self.overcommit > 1).then(|| guests as u64 * GUEST_MIB / u64::from(self.overcommit))
     }
 
-    /// `firecracker` must be given for its columns.
+    /// Returns the cell's VMM and settings. For Firecracker's columns, `firecracker` must be its
+    /// binary.
     pub fn setup(self, firecracker: Option<&Path>) -> Setup {
         let vmm = match self.column {
             Column::Service

@@ -1,10 +1,10 @@
 //! The `fleet` scenario: what overcommit costs the jobs of Debian guests, under ebb and its peers.
 
 mod cell;
-mod place;
 mod plot;
 mod results;
 mod server;
+mod testbed;
 mod trial;
 
 use std::error::Error;
@@ -18,17 +18,18 @@ use ebb_integration_tests::report::Section;
 use ebb_integration_tests::{arrivals, debian};
 
 use self::cell::{Cell, Column, Pages};
-use self::place::Place;
-pub use self::place::run_trial;
 use self::results::Results;
+use self::testbed::Testbed;
+pub use self::testbed::run_trial;
 use self::trial::{Plan, Trial};
 use crate::Args;
-use crate::limits::Limits;
+use crate::cgroups::Cgroups;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options of fleet")]
 pub struct Options {
-    /// Who runs the guests, with commas between [default: the first four, and firecracker if given its binary]
+    /// Who runs the guests, with commas between [default: the first four, and firecracker if given
+    /// its binary]
     #[arg(long, value_delimiter = ',')]
     columns: Vec<Column>,
 
@@ -51,11 +52,13 @@ pub struct Options {
     #[arg(long, value_parser = value_parser!(u16).range(1..))]
     jobs: Option<u16>,
 
-    /// The pages of the peers' guests, with commas between; the plot has the faster [default: huge up to 4 times, then small]
+    /// The pages of the peers' guests, with commas between; the plot has the faster [default: huge
+    /// up to 4 times, then small]
     #[arg(long, value_name = "SIZE", value_delimiter = ',')]
     peer_pages: Vec<Pages>,
 
-    /// Keep the runs that earlier commands have made of these cells, and add only those that are missing
+    /// Keep the runs that earlier commands have made of these cells, and add only those that are
+    /// missing
     #[arg(long)]
     resume: bool,
 }
@@ -93,14 +96,16 @@ fn cells(args: &Args) -> Result<Vec<Cell>, &'static str> {
     Ok(cells)
 }
 
-/// Runs the cells that the flags ask for, and the reference if it has not been run yet. The table and the plot
-/// also have the cells that earlier commands with the same plan have run.
-pub fn run(args: &Args, limits: Option<&Limits>) -> Result<Section, Box<dyn Error>> {
+/// Runs the cells that the flags ask for, and the reference if it has not been run yet. The table
+/// and the plot also have the cells that earlier commands with the same plan have run.
+pub fn run(args: &Args, cgroups: Option<&Cgroups>) -> Result<Section, Box<dyn Error>> {
     let plan = plan(args);
     let cells = cells(args)?;
-    let place = Place::new(limits, &args.out)?;
+    let testbed = Testbed::new(cgroups, &args.out)?;
+    // Runs are comparable only if they have the same plan, job and clock, so each combination has
+    // its own folder.
     let mut hasher = DefaultHasher::new();
-    (&plan, debian::JOB, place.clock()).hash(&mut hasher);
+    (&plan, debian::JOB, testbed.clock()).hash(&mut hasher);
     let folder = args.out.join(format!("fleet-{:016x}", hasher.finish()));
     let mut results = Results::open(&folder, plan.jobs())?;
     if !args.fleet.resume {
@@ -125,7 +130,7 @@ pub fn run(args: &Args, limits: Option<&Limits>) -> Result<Section, Box<dyn Erro
             let is_missing = |cell: &&Cell| results.cells.get(cell).map_or(0, Vec::len) <= round;
             trials.extend(cells.iter().filter(is_missing).map(|&cell| (cell, trial(cell))));
         }
-        run_trials(&place, trials, results)
+        run_trials(&testbed, trials, results)
     };
     if results.reference().is_none() {
         results.cells.remove(&Cell::REFERENCE);
@@ -141,16 +146,17 @@ pub fn run(args: &Args, limits: Option<&Limits>) -> Result<Section, Box<dyn Erro
         plan.jobs(),
         plan.guests,
         plan.seed,
-        place.clock()
+        testbed.clock()
     );
     let table = results.tabulate(&title, &reference, &cells);
     plot::draw(&results, &table, &args.out.join("fleet.svg"))?;
     Ok(table)
 }
 
-/// Runs the trials in order, as many at once as the place allows, and saves each outcome as it comes.
+/// Runs the trials in order, as many at once as the testbed allows, and saves each outcome as it
+/// comes.
 fn run_trials(
-    place: &Place<'_>,
+    testbed: &Testbed<'_>,
     trials: Vec<(Cell, Trial)>,
     results: &mut Results,
 ) -> std::io::Result<()> {
@@ -158,13 +164,13 @@ fn run_trials(
     let results = Mutex::new(results);
     let work = || {
         for (cell, trial) in std::iter::from_fn(|| waiting.lock().unwrap().next()) {
-            let outcome = place.run(cell, trial);
+            let outcome = testbed.run(cell, trial);
             results.lock().unwrap().add(cell, outcome)?;
         }
         Ok(())
     };
     thread::scope(|scope| {
-        let workers: Vec<_> = (0..place.trials_at_once()).map(|_| scope.spawn(work)).collect();
+        let workers: Vec<_> = (0..testbed.trials_at_once()).map(|_| scope.spawn(work)).collect();
         workers.into_iter().try_for_each(|worker| worker.join().unwrap())
     })
 }

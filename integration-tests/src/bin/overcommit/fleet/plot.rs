@@ -12,7 +12,7 @@ use plotters::prelude::*;
 use super::cell::Column;
 use super::results::{CPU, MEAN, Results};
 
-/// For the columns, in order. Colour-blind readers can tell them apart.
+/// The colour of each column, in order. Colour-blind readers can tell them apart.
 const COLOURS: [RGBColor; 10] = [
     RGBColor(0, 90, 160),
     RGBColor(86, 180, 233),
@@ -27,6 +27,14 @@ const COLOURS: [RGBColor; 10] = [
 ];
 /// The height of the cross that marks a cell with no figure. Both axes are in powers of 2.
 const FAILED: f64 = 4.5;
+
+/// The figures of one cell.
+#[derive(Clone, Copy)]
+struct Point {
+    mean_job: f64,
+    /// The figure that the panel shows.
+    ratio: f64,
+}
 
 pub fn draw(results: &Results, table: &Section, path: &Path) -> Result<(), Box<dyn Error>> {
     let area = SVGBackend::new(path, (860, 420)).into_drawing_area();
@@ -67,17 +75,19 @@ fn panel(
 
     let columns = Column::value_variants().iter().zip(COLOURS.into_iter().cycle());
     for (index, (&column, colour)) in (0..).zip(columns) {
-        // A peer may have been run with both sizes of page.
+        // A peer may have been run with both page sizes. At each level, keep the run with the
+        // faster mean job.
         let mut best = BTreeMap::new();
         for &cell in results.cells.keys().filter(|cell| cell.column == column) {
-            let ratios = [MEAN, figure].map(|name| table.median(&results.label(cell), name));
-            let known = best.entry(cell.overcommit).or_insert(ratios);
-            if ratios[0] < known[0] {
-                *known = ratios;
+            let median = |name| table.median(&results.label(cell), name);
+            let point = Point { mean_job: median(MEAN), ratio: median(figure) };
+            let known = best.entry(cell.overcommit).or_insert(point);
+            if point.mean_job < known.mean_job {
+                *known = point;
             }
         }
         let points =
-            best.iter().map(|(&level, [_, ratio])| (f64::from(level).log2(), ratio.log2()));
+            best.iter().map(|(&level, point)| (f64::from(level).log2(), point.ratio.log2()));
         let (points, failed): (Vec<_>, Vec<_>) = points.partition(|(_, y)| y.is_finite());
         // The crosses of one level stand side by side.
         let shift = (f64::from(index) - 2.0) * 0.14;

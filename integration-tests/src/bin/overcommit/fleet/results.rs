@@ -1,4 +1,5 @@
-//! The runs of each cell, which are kept in a folder so that a cell can be run alone, and their table.
+//! The runs of each cell, which are kept in a folder so that a cell can be run alone, and their
+//! table.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -75,7 +76,7 @@ impl Results {
     pub fn reference(&self) -> Option<Reference> {
         let runs = self.cells.get(&Cell::REFERENCE)?;
         let job = |index: usize| mean(runs.iter().map(|run| run.jobs[index].unwrap()));
-        runs.iter().all(|run| self.is_whole(run)).then(|| Reference {
+        runs.iter().all(|run| self.is_complete(run)).then(|| Reference {
             jobs: (0..self.jobs).map(job).collect(),
             cpu_seconds: mean(runs.iter().map(|run| run.cpu_seconds)),
         })
@@ -86,17 +87,18 @@ impl Results {
         self.jobs - run.jobs.iter().flatten().count()
     }
 
-    /// Whether a run has done all its work with all its guests. The times of any other would flatter it.
-    fn is_whole(&self, run: &Outcome) -> bool {
+    /// Whether a run has done all its work, and has lost neither a guest nor the service. The times
+    /// of any other run are not used, since doing less work would make it look fast.
+    fn is_complete(&self, run: &Outcome) -> bool {
         let has_all_guests = run.oom_kills == Some(0) && !run.has_lost_service;
         has_all_guests && !run.is_stopped && self.failed_jobs(run) + failed_requests(run) == 0
     }
 
-    /// A cell's row in the table. It says if runs were stopped or have failed.
+    /// The label of a cell's row in the table, which says if any runs were stopped or have failed.
     pub fn label(&self, cell: Cell) -> String {
         let runs = &self.cells[&cell];
         let stopped = runs.iter().filter(|run| run.is_stopped).count();
-        let failed = runs.iter().filter(|run| !run.is_stopped && !self.is_whole(run)).count();
+        let failed = runs.iter().filter(|run| !run.is_stopped && !self.is_complete(run)).count();
         let mut label = cell.to_string();
         for (count, what) in [(stopped, "stopped"), (failed, "failed")] {
             if count == runs.len() {
@@ -110,7 +112,7 @@ impl Results {
 
     fn figures(&self, run: &Outcome, reference: &Reference) -> Figures {
         let mut figures = Figures::default();
-        if self.is_whole(run) {
+        if self.is_complete(run) {
             let jobs = || run.jobs.iter().flatten();
             figures.set(MEAN, jobs().sum::<f64>() / reference.jobs.iter().sum::<f64>());
             let ratios = jobs().zip(&reference.jobs).map(|(job, reference)| job / reference);
@@ -122,10 +124,12 @@ impl Results {
             requests.sort_by(|one, other| one.total_cmp(other));
             for (name, percent) in [("median request, ms", 50), ("p95 request, ms", 95)] {
                 let seconds = requests.get(requests.len() * percent / 100);
-                seconds.inspect(|&&seconds| figures.set(name, seconds * 1e3));
+                if let Some(&&seconds) = seconds {
+                    figures.set(name, seconds * 1e3);
+                }
             }
         } else {
-            // Among a cell's other runs, this counts as the slowest.
+            // Infinity makes this run the slowest when the median of the cell's runs is taken.
             [MEAN, SLOWEST, CPU].iter().for_each(|name| figures.set(name, f64::INFINITY));
         }
         if !run.is_stopped {
@@ -138,8 +142,9 @@ impl Results {
         figures
     }
 
-    /// A row for each cell. Only the cells in `judged` are held to the targets.
-    pub fn tabulate(&self, title: &str, reference: &Reference, judged: &[Cell]) -> Section {
+    /// Returns a table with a row for each cell. Only the cells in `checked` are checked against
+    /// targets.
+    pub fn tabulate(&self, title: &str, reference: &Reference, checked: &[Cell]) -> Section {
         let job_ms = mean(reference.jobs.iter().copied()) * 1e3;
         let cpu_ms = reference.cpu_seconds / self.jobs as f64 * 1e3;
         let mut section = Section::new(&format!(
@@ -150,23 +155,25 @@ impl Results {
                 section.add_row(&self.label(cell), &self.figures(run, reference));
             }
         }
-        for &cell in judged.iter().filter(|cell| self.cells.contains_key(cell)) {
-            self.judge(cell, &mut section);
+        for &cell in checked.iter().filter(|cell| self.cells.contains_key(cell)) {
+            self.check_targets(cell, &mut section);
         }
         section
     }
 
-    /// Adds a cell's targets. One that compares it with another cell is left out unless that has been run.
-    fn judge(&self, cell: Cell, section: &mut Section) {
+    /// Adds a cell's targets. A target that compares two cells is left out unless both have been
+    /// run.
+    fn check_targets(&self, cell: Cell, section: &mut Section) {
         let runs = &self.cells[&cell];
         let median = |cell: Cell, figure| section.median(&self.label(cell), figure);
         let mut targets = Vec::new();
         if matches!(cell.column, Column::Service | Column::Image | Column::ReclaimIdle) {
-            let broken = runs.iter().filter(|run| !self.is_whole(run)).count();
+            let broken = runs.iter().filter(|run| !self.is_complete(run)).count();
             targets.push(("runs that were stopped or failed".to_owned(), broken as f64, 0.0));
         }
         let limits: &[_] = match (cell.column, cell.overcommit) {
-            // The one job of `--short` shows that the scenario works, and is too little to judge speed by.
+            // The one job of `--short` shows that the scenario works, and is too little to judge
+            // speed by.
             _ if runs.iter().all(|run| run.jobs.len() == 1) => &[],
             (Column::Service, 1 | 2) => &[(MEAN, 1.03), (CPU, 1.03)],
             (Column::Service, 8) => &[(MEAN, 1.4), (SLOWEST, 2.0), (CPU, 2.5)],
@@ -178,19 +185,21 @@ impl Results {
         let worst =
             |read: fn(&Outcome) -> Option<f64>| runs.iter().filter_map(read).reduce(f64::max);
         let mut limit = |what: &str, worst: Option<f64>, most| {
-            targets.extend(worst.map(|it| (what.into(), it, most)))
+            targets.extend(worst.map(|worst| (what.into(), worst, most)))
         };
+        let server_in_swap = worst(|run| run.swapped_mib.map(|[server, _]| server));
+        let all_in_swap = worst(|run| run.swapped_mib.map(|[_, all]| all));
         if cell.column == Column::Service && cell.overcommit <= 2 {
-            limit("MiB in swap", worst(|run| Some(run.swapped_mib?[1])), 0.0);
+            limit("MiB in swap", all_in_swap, 0.0);
         } else if cell.column == Column::ReclaimIdle && cell.overcommit <= 2 {
-            limit("MiB of the server in swap", worst(|run| Some(run.swapped_mib?[0])), 0.0);
+            limit("MiB of the server in swap", server_in_swap, 0.0);
             limit("MiB of the largest idle guest", worst(|run| run.largest_runner_mib), 64.0);
         }
-        let rivals = self.cells.keys().filter(|other| other.overcommit == cell.overcommit);
-        for &rival in rivals.filter(|other| cell.column.rivals().contains(&other.column)) {
-            if median(rival, MEAN).is_finite() {
-                let ratio = median(cell, MEAN) / median(rival, MEAN);
-                targets.push((format!("mean job over that of {rival}"), ratio, 1.0));
+        let baselines = self.cells.keys().filter(|other| other.overcommit == cell.overcommit);
+        for &baseline in baselines.filter(|other| cell.column.baselines().contains(&other.column)) {
+            if median(baseline, MEAN).is_finite() {
+                let ratio = median(cell, MEAN) / median(baseline, MEAN);
+                targets.push((format!("mean job over that of {baseline}"), ratio, 1.0));
             }
         }
         for (what, measured, most) in targets {

@@ -16,10 +16,11 @@ const TAP: &str = "server0";
 const HOST_ADDRESS: &str = "192.0.2.1/24";
 const PAGE: &str = "the-server-is-well";
 const REQUEST_GAP_MS: std::ops::Range<u64> = 1_000..5_000;
-/// A request that waits longer has failed.
+/// A request that waits for longer than this counts as failed.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Boots the guest, and waits until it answers. This process must have a network namespace of its own.
+/// Boots the guest, and waits until it answers. This process must have a network namespace of its
+/// own.
 pub fn boot(launcher: &Launcher) -> Guest {
     for arguments in [
         format!("tuntap add {TAP} mode tap"),
@@ -48,7 +49,8 @@ fn request() -> io::Result<Duration> {
     Ok(started.elapsed())
 }
 
-/// Makes requests until the sender of `stop` is dropped. Returns the seconds that each took, or `None` if it failed.
+/// Makes requests until the sender of `stop` is dropped. Returns the seconds that each took, or
+/// `None` if it failed.
 pub fn time_requests(seed: u64, stop: &Receiver<()>) -> Vec<Option<f64>> {
     let mut random = Rng::with_seed(seed);
     let mut times = Vec::new();

@@ -19,6 +19,7 @@ use super::server;
 pub const STOP_RATIO: f64 = 10.0;
 /// The first jobs share one allowance, since the very first has to read the image.
 const FIRST_JOBS: usize = 4;
+/// How often a run prints that it is still alive.
 const HEARTBEAT: Duration = Duration::from_secs(60);
 
 /// What all cells have in common.
@@ -38,7 +39,7 @@ impl Plan {
     }
 }
 
-/// All that a run needs to know. It runs in a process of its own, and gets this as JSON.
+/// The input of one run. Each run has a process of its own, which gets this as JSON.
 #[derive(Serialize, Deserialize)]
 pub struct Trial {
     /// The cell's name, for the lines that show progress.
@@ -54,31 +55,33 @@ pub struct Trial {
 /// What a run has measured.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Outcome {
-    /// The seconds that each job took, or `None` if it failed. Jobs that never started are left out.
+    /// The seconds that each job took, or `None` if it failed. Jobs that never started are left
+    /// out.
     pub jobs: Vec<Option<f64>>,
-    /// The same for the server's requests.
+    /// The seconds that each request to the server took, or `None` if it failed.
     pub requests: Vec<Option<f64>>,
-    /// Whether it was stopped for being too slow.
+    /// Whether the run was stopped for being too slow.
     pub is_stopped: bool,
     /// The host's CPU time from the first gap to the end of the idle time.
     pub cpu_seconds: f64,
     pub major_faults: u64,
-    /// This is unknown if the host itself has died or hung.
+    /// How many VMMs the OOM killer has ended, or `None` if the host itself has died or hung.
     pub oom_kills: Option<u64>,
     /// Whether `ebb host` has ended before the run did.
     pub has_lost_service: bool,
-    /// What each guest costs the host at the end, beside the image.
+    /// The mean memory that a guest costs the host at the end, not counting the shared image.
     pub idle_mib: f64,
-    /// The same for the largest guest other than the server.
+    /// The memory that the largest guest other than the server costs the host at the end.
     pub largest_runner_mib: Option<f64>,
     /// What the server, and all guests together, have in swap at the end.
     pub swapped_mib: Option<[f64; 2]>,
 }
 
 impl Trial {
-    /// Runs it, with the guests under `cgroup` and their disks in `folder`.
+    /// Runs the trial, with the guests under `cgroup` and their disks in `folder`.
     pub fn run(&self, cgroup: Cgroup, folder: &Path) -> Outcome {
-        // A host that thrashes must not be taken for one that has hung.
+        // The parent process takes a long silence for a hang. So print a line now and then, even
+        // while the host thrashes.
         let title = self.title.clone();
         thread::spawn(move || {
             for seconds in (1..).map(|count| count * HEARTBEAT.as_secs()) {
@@ -95,10 +98,9 @@ impl Trial {
             let meter = &launcher.meter;
             let mib = |bytes: u64| bytes as f64 / MIB as f64;
             outcome.largest_runner_mib =
-                runners.iter().map(|it| meter.of_guest(&it.cgroup)).max().map(mib);
-            outcome.swapped_mib = Some(
-                [&server.cgroup, &meter.cgroup].map(|it| mib(it.amount("memory.swap.current"))),
-            );
+                runners.iter().map(|runner| meter.of_guest(&runner.cgroup)).max().map(mib);
+            let swapped = |cgroup: &Cgroup| mib(cgroup.amount("memory.swap.current"));
+            outcome.swapped_mib = Some([swapped(&server.cgroup), swapped(&meter.cgroup)]);
         }
         outcome.oom_kills = Some(launcher.meter.oom_kills());
         if let Some(mut service) = service {
@@ -110,6 +112,7 @@ impl Trial {
         outcome
     }
 
+    /// Returns the server, and the guests that run jobs.
     fn boot(&self, launcher: &Launcher) -> (Guest, Vec<Guest>) {
         let server = server::boot(launcher);
         let snapshot = self.has_clones.then(|| {
@@ -147,7 +150,8 @@ impl Trial {
         outcome.requests = client.join().unwrap();
     }
 
-    /// Adds each job's time to `jobs`. Returns false if it has stopped for being too slow.
+    /// Runs the plan's turns, and adds each job's time to `jobs`. Returns false if the run has been
+    /// stopped for being too slow.
     fn take_turns(&self, runners: &mut [Guest], jobs: &mut Vec<Option<f64>>) -> bool {
         let mut spent = 0.0;
         for turn in &self.plan.turns {
@@ -189,7 +193,8 @@ fn run_jobs(
         for ((_, guest), number) in chosen.zip(jobs_before as u64 + 1..) {
             jobs.push(scope.spawn(move || {
                 let started = Instant::now();
-                // A guest that is killed, hangs or gives a wrong result fails. The panic's message says which.
+                // A guest that is killed, hangs or gives a wrong result fails. The panic's message
+                // says which.
                 let result = catch_unwind(AssertUnwindSafe(|| guest.run_job(number, limit)));
                 (started.elapsed().as_secs_f64(), result.is_ok())
             }));

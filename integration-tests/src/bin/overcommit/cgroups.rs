@@ -1,4 +1,4 @@
-//! The memory limits that runs are held to.
+//! The cgroups that hold runs to their memory limits.
 
 use std::error::Error;
 use std::fs;
@@ -10,14 +10,14 @@ use ebb_integration_tests::service::Cgroup;
 use ebb_integration_tests::{MIB, eventually};
 
 /// The delegated cgroup, in which each run gets a child with its limit.
-pub struct Limits {
+pub struct Cgroups {
     parent: PathBuf,
-    /// Moves this process into a child cgroup, since the parent must be empty to enable the memory
-    /// controller.
+    /// The child cgroup that this process has moved into, since the parent must be empty to enable
+    /// the memory controller.
     _own: Own,
 }
 
-impl Limits {
+impl Cgroups {
     pub fn new(parent: &Path) -> Result<Self, Box<dyn Error>> {
         let own = Own::enter(parent, &format!("suite-{}", std::process::id()))?;
         if host::meminfo("SwapFree") < 1900 << 10 {
@@ -38,7 +38,7 @@ impl Limits {
         cgroup
     }
 
-    /// Removes it, once its guests have ended.
+    /// Waits until a run's guests have ended, and removes its cgroup and their cgroups.
     pub fn remove(cgroup: &Cgroup) {
         let remove = || {
             let children = fs::read_dir(&cgroup.0).unwrap().flatten();

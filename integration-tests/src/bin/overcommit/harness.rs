@@ -1,4 +1,4 @@
-//! One run: a memory limit, guests under it, and the kernel's figures for them.
+//! Runs one case of a scenario under a memory limit, and collects the kernel's figures for it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use clap::ValueEnum;
 use ebb_cgroup::parse;
 use ebb_integration_tests::lab::host::{self, CpuTimer};
 use ebb_integration_tests::process::Running;
@@ -14,77 +13,68 @@ use ebb_integration_tests::report::Figures;
 use ebb_integration_tests::service::{Cgroup, Service};
 use ebb_integration_tests::{MIB, product};
 use procfs::process::Process;
-use serde::{Deserialize, Serialize};
 
-use crate::Args;
-use crate::limits::Limits;
-use crate::scenarios::Case;
+use crate::cgroups::Cgroups;
+use crate::measurement::{Mode, Run, Sample};
 
 const SAMPLE_PERIOD: Duration = Duration::from_millis(200);
 
-#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Mode {
-    /// Guests keep what they free
-    NoReporting,
-    /// Guests report what they free
-    Reporting,
-    /// Guests report what they free, and `ebb host` runs
-    Service,
+/// A scenario at one size.
+pub struct Case {
+    pub name: String,
+    pub title: String,
+    pub limit_mib: u64,
+    /// Starts the guests through the harness, and drives them until they end.
+    pub workload: Box<dyn Fn(&Harness) + Sync>,
 }
 
-impl Mode {
-    pub fn title(self) -> &'static str {
-        match self {
-            Self::NoReporting => "no reporting",
-            Self::Reporting => "reporting",
-            Self::Service => "reporting and ebb host",
-        }
-    }
+/// The numbers of pages that have been swapped in and out so far.
+#[derive(Clone, Copy)]
+struct SwapCounts {
+    swapped_in: u64,
+    swapped_out: u64,
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct Sample {
-    pub seconds: f64,
-    pub resident_mib: f64,
-    pub swapped_mib: f64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Run {
-    pub case: String,
-    pub mode: Mode,
-    pub figures: Figures,
-    pub timeline: Vec<Sample>,
-}
-
-pub struct Rig {
+/// Starts the guests of one run under its memory limit, and measures them.
+pub struct Harness {
     mode: Mode,
     cgroup: Option<Cgroup>,
     limit_mib: u64,
     pids: Mutex<Vec<i32>>,
-    /// The counts of pages swapped in and out, at the start and at the end of the measured interval.
-    marks: Mutex<[Option<[u64; 2]>; 2]>,
+    /// The counts at the start of the interval in which swapping is measured.
+    swap_at_start: Mutex<Option<SwapCounts>>,
+    /// The counts at the end of that interval, if the workload has ended it early.
+    swap_at_end: Mutex<Option<SwapCounts>>,
 }
 
-impl Rig {
-    /// Without `limits` there is no cgroup, and the limit is only watched.
-    pub fn run(args: &Args, case: &Case, mode: Mode, limits: Option<&Limits>) -> Run {
-        let cgroup = limits.map(|limits| limits.make(Some(case.limit_mib)));
-        let rig = Self {
+impl Harness {
+    /// Runs a case once. Without `cgroups` the kernel does not enforce the case's limit, and only
+    /// [`Self::check_limit`] and the service's budget hold the guests to it.
+    pub fn run(
+        case: &Case,
+        mode: Mode,
+        cgroups: Option<&Cgroups>,
+        metrics_addr: Option<&str>,
+    ) -> Run {
+        let cgroup = cgroups.map(|cgroups| cgroups.make(Some(case.limit_mib)));
+        let harness = Self {
             mode,
             cgroup,
             limit_mib: case.limit_mib,
             pids: Mutex::default(),
-            marks: Mutex::default(),
+            swap_at_start: Mutex::default(),
+            swap_at_end: Mutex::default(),
         };
         let mut flags = String::new();
-        flags
-            .extend(args.metrics_addr.as_ref().map(|address| format!("--metrics-addr {address} ")));
-        flags.extend(limits.is_none().then(|| format!("--budget {}M", case.limit_mib)));
+        if let Some(address) = metrics_addr {
+            flags += &format!("--metrics-addr {address} ");
+        }
+        if cgroups.is_none() {
+            flags += &format!("--budget {}M", case.limit_mib);
+        }
         let service = (mode == Mode::Service).then(|| Service::start(&flags));
 
-        rig.begin_counting();
+        harness.begin_counting();
         let cpu = CpuTimer::start();
         let started = Instant::now();
         let is_over = AtomicBool::new(false);
@@ -92,13 +82,13 @@ impl Rig {
             let sampler = scope.spawn(|| {
                 let samples = std::iter::repeat_with(|| {
                     thread::sleep(SAMPLE_PERIOD);
-                    rig.sample(started)
+                    harness.sample(started)
                 });
                 samples.take_while(|_| !is_over.load(SeqCst)).collect::<Vec<_>>()
             });
             // A guest that is killed or finds a corrupt page counts as a failed run. The panic
             // message says which.
-            let outcome = catch_unwind(AssertUnwindSafe(|| (case.play)(&rig)));
+            let outcome = catch_unwind(AssertUnwindSafe(|| (case.workload)(&harness)));
             is_over.store(true, SeqCst);
             (outcome, sampler.join().unwrap())
         });
@@ -113,40 +103,44 @@ impl Rig {
         if let Some(service) = service.filter(|_| std::env::var_os("RUST_LOG").is_some()) {
             eprintln!("{}", service.process.log());
         }
-        rig.finish(&mut figures);
+        harness.finish(&mut figures);
         Run { case: case.name.clone(), mode, figures, timeline }
     }
 
+    /// Adds the cgroup's figures, and removes the cgroup.
     fn finish(&self, figures: &mut Figures) {
         let Some(cgroup) = &self.cgroup else { return };
-        let [before, after] =
-            self.marks.lock().unwrap().map(|mark| mark.unwrap_or_else(|| self.swap_counts()));
-        figures.set_mib("swapped in, MiB", (after[0] - before[0]) * 4096);
-        figures.set_mib("swapped out, MiB", (after[1] - before[1]) * 4096);
+        let before = self.swap_at_start.lock().unwrap().expect("a run begins counting");
+        let after = self.swap_at_end.lock().unwrap().unwrap_or_else(|| self.swap_counts());
+        figures.set_mib("swapped in, MiB", (after.swapped_in - before.swapped_in) * 4096);
+        figures.set_mib("swapped out, MiB", (after.swapped_out - before.swapped_out) * 4096);
         figures.set(
             "OOM kills",
             parse::keyed(&cgroup.read("memory.events"), "oom_kill").unwrap() as f64,
         );
-        Limits::remove(cgroup);
+        Cgroups::remove(cgroup);
     }
 
-    /// A cgroup has these counters from Linux 6.13. Before that they are the whole host's.
-    fn swap_counts(&self) -> [u64; 2] {
+    /// Reads the cgroup's swap counters, or the whole host's on a kernel before 6.13, whose cgroups
+    /// lack them.
+    fn swap_counts(&self) -> SwapCounts {
         let own = self.cgroup.as_ref().map(|cgroup| cgroup.read("memory.stat")).unwrap_or_default();
-        ["pswpin", "pswpout"]
-            .map(|key| parse::keyed(&own, key).unwrap_or_else(|| host::vmstat(key)))
+        let read = |key| parse::keyed(&own, key).unwrap_or_else(|| host::vmstat(key));
+        SwapCounts { swapped_in: read("pswpin"), swapped_out: read("pswpout") }
     }
 
     /// Starts the interval in which swapping is counted.
     pub fn begin_counting(&self) {
-        self.marks.lock().unwrap()[0] = Some(self.swap_counts());
+        *self.swap_at_start.lock().unwrap() = Some(self.swap_counts());
     }
 
     /// Ends the interval in which swapping is counted.
     pub fn end_counting(&self) {
-        self.marks.lock().unwrap()[1] = Some(self.swap_counts());
+        *self.swap_at_end.lock().unwrap() = Some(self.swap_counts());
     }
 
+    /// Returns the bytes that the guests have in memory, and in swap. Without a cgroup, swap is not
+    /// measured.
     fn usage(&self) -> (u64, u64) {
         if let Some(cgroup) = &self.cgroup {
             return (cgroup.amount("memory.current"), cgroup.amount("memory.swap.current"));
@@ -177,9 +171,12 @@ impl Rig {
     /// The flags of `ebb run` that this run needs.
     pub fn flags(&self, name: &str) -> String {
         let mut flags = format!("--name {name}");
-        flags.extend((self.mode == Mode::NoReporting).then_some(" --no-reporting"));
-        flags
-            .extend(self.cgroup.as_ref().map(|cgroup| format!(" --cgroup {}", cgroup.0.display())));
+        if self.mode == Mode::NoReporting {
+            flags += " --no-reporting";
+        }
+        if let Some(cgroup) = &self.cgroup {
+            flags += &format!(" --cgroup {}", cgroup.0.display());
+        }
         flags
     }
 

@@ -1,19 +1,22 @@
-//! A case's table, and the targets that it is held to.
+//! Turns the runs of a case into a table, and checks them against the scenario's targets.
 
 use ebb_integration_tests::report::Goal::{AtLeast, AtMost};
 use ebb_integration_tests::report::{Figure, Section};
 
-use crate::rig::{Mode, Run};
-use crate::scenarios::{Case, Scenario};
+use crate::harness::Case;
+use crate::measurement::{Mode, Run};
+use crate::scenarios::Scenario;
 
-const IN: &str = "swapped in, MiB";
-const OUT: &str = "swapped out, MiB";
+const SWAPPED_IN: &str = "swapped in, MiB";
+const SWAPPED_OUT: &str = "swapped out, MiB";
 
+/// The difference between the largest sample and the smallest.
 fn spread(figure: &Figure) -> f64 {
     figure.samples[figure.samples.len() - 1] - figure.samples[0]
 }
 
-/// A target that compares modes is left out unless both have run.
+/// Returns the case's table with its targets. A target that compares two modes is left out unless
+/// both have run.
 pub fn tabulate(scenario: Scenario, case: &Case, runs: &[&Run]) -> Section {
     let mut section = Section::new(&case.title);
     runs.iter().for_each(|run| section.add_all(run.mode.title(), &run.figures));
@@ -29,18 +32,20 @@ pub fn tabulate(scenario: Scenario, case: &Case, runs: &[&Run]) -> Section {
     if scenario != Scenario::Runners {
         targets.push(("OOM kills".into(), total("OOM kills"), AtMost(0.0)));
     }
-    // A spread means little with fewer runs.
-    let swap_ins = cell(IN, Mode::Reporting).zip(cell(IN, Mode::Service));
+    // Swap-ins are compared beyond their spread, which means little with fewer than five runs.
+    let swap_ins = cell(SWAPPED_IN, Mode::Reporting).zip(cell(SWAPPED_IN, Mode::Service));
     let swap_ins = swap_ins.filter(|(_, with)| with.samples.len() >= 5);
     if matches!(scenario, Scenario::Stampede | Scenario::Workingset | Scenario::Zipf) {
-        let least = all(OUT).into_iter().fold(f64::MAX, f64::min);
+        let least = all(SWAPPED_OUT).into_iter().fold(f64::MAX, f64::min);
         let goal = if scenario == Scenario::Stampede { case.limit_mib } else { 1 };
         targets.push(("MiB swapped out, at the least".into(), least, AtLeast(goal as f64)));
     }
     match (scenario, swap_ins) {
         (Scenario::Bursts, _) => {
             for mode in [Mode::Reporting, Mode::Service] {
-                if let Some((without, with)) = cell(OUT, Mode::NoReporting).zip(cell(OUT, mode)) {
+                if let Some((without, with)) =
+                    cell(SWAPPED_OUT, Mode::NoReporting).zip(cell(SWAPPED_OUT, mode))
+                {
                     let saved = 100.0 - with.median / without.median * 100.0;
                     targets.push((
                         format!("% less swapped out with {}", mode.title()),

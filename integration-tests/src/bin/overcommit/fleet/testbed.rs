@@ -12,24 +12,24 @@ use ebb_integration_tests::{linux, product};
 
 use super::cell::Cell;
 use super::trial::{Outcome, Trial};
-use crate::limits::Limits;
+use crate::cgroups::Cgroups;
 use crate::relaunch;
 
-/// What a lab host with room for all has beside its guests' memory.
+/// The RAM that a lab host has beyond its guests' memory when it is not overcommitted.
 const SPARE_MIB: u64 = 1024;
 
-pub enum Place<'a> {
-    /// Each lab host has just the RAM that its cell allows.
+pub enum Testbed<'a> {
+    /// Each trial runs in a lab host that has just the RAM that its cell allows.
     Lab,
-    /// A cgroup limits the guests, and their disks are in `folder`.
-    Here { limits: &'a Limits, folder: &'a Path },
+    /// Trials run on this machine. A cgroup limits the guests, and their disks are in `folder`.
+    Local { cgroups: &'a Cgroups, folder: &'a Path },
 }
 
-impl<'a> Place<'a> {
-    pub fn new(limits: Option<&'a Limits>, folder: &'a Path) -> Result<Self, &'static str> {
-        match limits {
+impl<'a> Testbed<'a> {
+    pub fn new(cgroups: Option<&'a Cgroups>, folder: &'a Path) -> Result<Self, &'static str> {
+        match cgroups {
             None => Ok(Self::Lab),
-            Some(limits) if linux::can_boot_here() => Ok(Self::Here { limits, folder }),
+            Some(cgroups) if linux::can_boot_here() => Ok(Self::Local { cgroups, folder }),
             Some(_) => Err("Linux guests need /dev/kvm and VMX or SVM; leave --cgroup out"),
         }
     }
@@ -37,25 +37,27 @@ impl<'a> Place<'a> {
     pub fn clock(&self) -> &'static str {
         match self {
             Self::Lab => "counted",
-            Self::Here { .. } => "real",
+            Self::Local { .. } => "real",
         }
     }
 
-    /// Lab hosts do not affect each other's clocks. Each can take several GiB of this machine's memory.
+    /// How many trials may run in parallel. Lab hosts do not affect each other's counted clocks,
+    /// but each can take several GiB of this machine's memory.
     pub fn trials_at_once(&self) -> usize {
         match self {
             Self::Lab => 2,
-            Self::Here { .. } => 1,
+            Self::Local { .. } => 1,
         }
     }
 
-    /// If the trial's process or its host dies or hangs, no job has passed. A lab host that cannot be started at all
-    /// says nothing about the cell, so that is a panic and not an outcome.
+    /// Runs a trial. If its process or its host dies or hangs, the outcome has no jobs, and so
+    /// counts as failed. If a lab host cannot be started at all, this panics, since that says
+    /// nothing about the cell.
     pub fn run(&self, cell: Cell, trial: Trial) -> Outcome {
         let limit_mib = cell.limit_mib(trial.plan.guests);
         let json = match self {
             Self::Lab => run_in_lab(trial, limit_mib),
-            Self::Here { limits, folder } => run_here(&trial, &limits.make(limit_mib), folder),
+            Self::Local { cgroups, folder } => run_here(&trial, &cgroups.make(limit_mib), folder),
         };
         serde_json::from_str(&json).unwrap_or_default()
     }
@@ -72,11 +74,12 @@ fn run_in_lab(mut trial: Trial, limit_mib: Option<u64>) -> String {
     let setup = format!("{zram}; {}; load tun", host::ADD_CGROUP);
     let arguments = "--trial /trial.json --cgroup /sys/fs/cgroup/guests --out /";
     let mut shell = relaunch::start_lab(lab, &setup);
-    // The panic's message says what has happened to the host.
+    // A host that dies or hangs causes a panic, which prints what has happened.
     catch_unwind(AssertUnwindSafe(|| relaunch::run_in(&mut shell, arguments))).unwrap_or_default()
 }
 
-/// The trial gets a network namespace for its tap. An ordinary user needs a user namespace for that.
+/// Runs a trial in a child process, which gets a network namespace for the server's tap. An
+/// ordinary user needs a user namespace to make one.
 fn run_here(trial: &Trial, cgroup: &Cgroup, folder: &Path) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
     serde_json::to_writer(&file, trial).unwrap();
@@ -86,16 +89,18 @@ fn run_here(trial: &Trial, cgroup: &Cgroup, folder: &Path) -> String {
     }
     command.arg("--net").arg(std::env::current_exe().unwrap()).arg("--trial").arg(file.path());
     command.arg("--cgroup").arg(&cgroup.0).arg("--out").arg(folder);
-    // The scratch disks of `--image` are in the cache, and `/tmp` may be in RAM.
+    // `--image` keeps its scratch disks in the image cache, so the cache must not be in `/tmp`,
+    // which may be in RAM.
     let cache = tempfile::tempdir_in(folder.canonicalize().unwrap()).unwrap();
     command.env("EBB_TEST_CACHE_DIR", cache.path());
     let output =
         command.env("EBB_TEST_BINARY", product::binary()).stderr(Stdio::inherit()).output();
-    Limits::remove(cgroup);
+    Cgroups::remove(cgroup);
     String::from_utf8(output.unwrap().stdout).unwrap()
 }
 
-/// The trial's own process. It prints the outcome as JSON.
+/// The entry point of a trial's own process. Runs the trial that `file` describes, and prints the
+/// outcome as JSON.
 pub fn run_trial(file: &Path, cgroup: &Path, folder: &Path) -> Result<(), Box<dyn Error>> {
     let trial: Trial = serde_json::from_slice(&std::fs::read(file)?)?;
     println!("{}", serde_json::to_string(&trial.run(Cgroup(cgroup.into()), folder))?);
