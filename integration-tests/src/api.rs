@@ -1,4 +1,4 @@
-//! A guest's control socket, through curl.
+//! A client for a guest's control socket.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -19,7 +19,8 @@ impl Api {
         Self(runtime_dir().join(format!("{name}.sock")))
     }
 
-    /// The status and the body of the reply. A body that is not JSON comes back as a string.
+    /// Sends a request with curl, and returns the status and the body of the reply. A body that is
+    /// not JSON comes back as a string.
     #[track_caller]
     pub fn request(&self, method: &str, path: &str, body: &str) -> (u16, Value) {
         let mut curl = Command::new("curl");
@@ -41,12 +42,13 @@ impl Api {
         body
     }
 
-    /// The body of a `GET`, without curl, which is too heavy to poll with. `None` if that fails.
+    /// Returns the body of a `GET`, or `None` if the request fails. This does not use curl, which
+    /// is too heavy to poll with.
     pub fn fetch(&self, path: &str) -> Option<String> {
         self.send("GET", path, "")
     }
 
-    /// Sends any request without curl, and returns the reply's body. `None` if that fails.
+    /// Sends any request without curl. Returns the reply's body, or `None` if the request fails.
     pub fn send(&self, method: &str, path: &str, body: &str) -> Option<String> {
         let mut stream = UnixStream::connect(&self.0).ok()?;
         stream.set_read_timeout(Some(crate::TIMEOUT / 4)).ok()?;
@@ -56,7 +58,8 @@ impl Api {
         let mut stream = BufReader::new(stream);
         let mut reply = String::new();
         stream.read_line(&mut reply).ok()?;
-        // Firecracker keeps the connection open.
+        // Firecracker keeps the connection open after a reply with no body, so reading to the end
+        // would block.
         if reply.contains(" 204 ") {
             return Some(String::new());
         }
@@ -72,7 +75,7 @@ impl Api {
         status.pointer(pointer).and_then(Value::as_u64).unwrap_or_else(|| panic!("{status}"))
     }
 
-    /// Makes a change that must succeed.
+    /// Sends a request that must be answered with 204 No Content.
     #[track_caller]
     pub fn change(&self, method: &str, path: &str, body: Value) {
         assert_eq!(

@@ -5,24 +5,25 @@ use std::time::Duration;
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
-/// One job in this many has another start beside it.
+/// For every this many jobs, there is one turn in which two jobs start together.
 const JOBS_PER_PAIR: usize = 6;
 /// One gap in this many is a long one.
 const GAPS_PER_LONG_GAP: usize = 3;
 const SHORT_GAP_MS: std::ops::Range<u64> = 500..5_000;
 const LONG_GAP_MS: std::ops::Range<u64> = 20_000..90_000;
 
-/// One or two jobs that start together. The next turn's gap begins when they have ended, so every cell has the
-/// same jobs side by side, however slow it is.
+/// One or two jobs that start together. The next turn's gap begins when they have ended, so every
+/// cell has the same jobs side by side, however slow it is.
 #[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize)]
 pub struct Turn {
-    /// The idle time before it.
+    /// The idle time before the turn.
     pub gap: Duration,
     /// The guests that run a job.
     pub runners: Vec<usize>,
 }
 
-/// The turns for a seed. Every seed has the same shares of busy guests, pairs and long gaps, in another order.
+/// Returns the turns for a seed. Every seed has the same shares of busy guests, pairs and long
+/// gaps, and only their order and the gaps' lengths differ.
 pub fn turns(seed: u64, runners: usize, jobs: usize) -> Vec<Turn> {
     let mut random = Rng::with_seed(seed);
     let mut waiting = runners_of_jobs(runners, jobs);
@@ -45,8 +46,8 @@ pub fn turns(seed: u64, runners: usize, jobs: usize) -> Vec<Turn> {
     gaps.into_iter().zip(groups).map(|(gap, runners)| Turn { gap, runners }).collect()
 }
 
-/// The runner of each job. Every runner gets one job, and the nth runner gets a share of the rest in
-/// proportion to 1/n.
+/// The runner of each job. Every runner gets one job, and the nth runner gets a share of the rest
+/// in proportion to 1/n.
 fn runners_of_jobs(runners: usize, jobs: usize) -> Vec<usize> {
     let mut counts = vec![0; runners];
     let assign = |_| {

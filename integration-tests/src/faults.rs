@@ -1,4 +1,4 @@
-//! Faults for a program to meet: system calls that fail or stall, and damaged files.
+//! Fault injection: system calls that fail or stall, and damaged files.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -42,7 +42,8 @@ pub fn without_unnamed_files(command: &mut Command) -> &mut Command {
     fail(command, calls, libc::EOPNOTSUPP)
 }
 
-/// The same command under strace, with these space-separated long options. The first lacks its dashes.
+/// Returns the command wrapped in strace. `options` are strace's long options, separated by spaces,
+/// and the first is given without its leading dashes.
 pub fn under_strace(command: &Command, options: &str) -> Command {
     let mut strace = Command::new("strace");
     // With -D the command is the child, so it gets the signals and gives the exit status.
@@ -62,13 +63,15 @@ pub fn damage(path: &Path, offset: u64) {
     file.set_modified(modified).unwrap();
 }
 
-/// The filter also holds for all that the command starts.
+/// Gives the command a seccomp filter under which `calls` return `errno`. The command's children
+/// inherit the filter.
 fn fail(command: &mut Command, calls: BTreeMap<i64, Vec<SeccompRule>>, errno: i32) -> &mut Command {
     let failure = SeccompAction::Errno(errno.cast_unsigned());
     let filter = SeccompFilter::new(calls, SeccompAction::Allow, failure, TargetArch::x86_64);
     let program = BpfProgram::try_from(filter.unwrap()).unwrap();
     let apply =
         move || seccompiler::apply_filter(&program).map_err(|_| std::io::ErrorKind::Other.into());
-    // SAFETY: this makes two system calls and allocates nothing, which is safe between fork and exec.
+    // SAFETY: this makes two system calls and allocates nothing, which is safe between fork and
+    // exec.
     unsafe { command.pre_exec(apply) }
 }

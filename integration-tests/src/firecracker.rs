@@ -1,4 +1,5 @@
-//! ebb in Firecracker's place, or Firecracker itself.
+//! Starts and configures a VMM through Firecracker's API. The VMM is `ebb firecracker` or
+//! Firecracker itself.
 
 use std::path::Path;
 use std::process::Command;

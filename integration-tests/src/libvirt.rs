@@ -11,7 +11,7 @@ use crate::process::{Running, output_of};
 /// Gives a lab host libvirtd, virsh and QEMU.
 pub fn provide(lab: &mut Lab) {
     provide_qemu(lab);
-    // libvirt probes QEMU with this.
+    // libvirt needs QEMU's TCG module to probe QEMU's capabilities.
     let module = "/usr/lib/x86_64-linux-gnu/qemu/accel-tcg-x86_64.so";
     lab.root.add_program(module, module.as_ref());
     for file in [

@@ -15,7 +15,7 @@ pub fn root() -> Root {
     root_for(Kernel::Cloud)
 }
 
-/// Likewise, for either kernel.
+/// Like [`root`], with the modules of `kernel`.
 pub fn root_for(kernel: Kernel) -> Root {
     let devices = ["virtio_mmio", "virtio_balloon", "virtio_blk", "virtio_net", "virtio-rng"];
     Root::new(kernel, &devices, &["button", "evdev", "pvpanic-mmio"])
@@ -37,14 +37,14 @@ pub fn provide(lab: &mut Lab) {
     lab.root.add_programs(&["curl"]);
 }
 
-/// Likewise, and gives it two CPUs, so that a guest's vCPUs run in parallel.
+/// Like [`provide`], and gives the lab host two CPUs, so that a guest's vCPUs run in parallel.
 pub fn provide_with_two_cpus(lab: &mut Lab) {
     provide(lab);
     lab.clock = Clock::Real { cpus: 2 };
 }
 
-/// A command that prints what `yes | head -c BYTES` would. BusyBox's `head` copies byte by byte, which takes the
-/// lab host a third of a second for each MiB.
+/// A command that prints what `yes | head -c BYTES` would. BusyBox's `head` copies byte by byte,
+/// which takes the lab host a third of a second for each MiB.
 pub fn yes(bytes: u64) -> String {
     format!(
         r#"yes "$(yes | head -c 4095)" | dd bs=64k count={bytes} iflag=fullblock,count_bytes status=none"#
@@ -63,13 +63,15 @@ pub fn with_kvm(body: impl FnOnce()) {
     if can_boot_here() { body() } else { lab::inside_with(provide, body) }
 }
 
-/// Boots it from its `vmlinuz`, with space-separated arguments for `ebb run` and for the kernel.
+/// Boots a Linux guest from its `vmlinuz`, with space-separated arguments for `ebb run` and for the
+/// kernel.
 #[track_caller]
 pub fn boot(arguments: &str, kernel_arguments: &str) -> Shell {
     boot_with(root, arguments, kernel_arguments)
 }
 
-/// Likewise with another initramfs, which a lab host must have been given as [`INITRAMFS`].
+/// Like [`boot`], with another initramfs. In a lab host `root` is not called, so the host must have
+/// been given that initramfs as [`INITRAMFS`].
 #[track_caller]
 pub fn boot_with(root: fn() -> Root, arguments: &str, kernel_arguments: &str) -> Shell {
     let built = (!crate::place::is_in_lab()).then(|| root().to_file());

@@ -7,7 +7,8 @@ use serde_json::json;
 
 use crate::lab::{self, Lab};
 
-/// Gives a lab host QEMU, which looks for its firmware relative to itself.
+/// Gives a lab host QEMU and its firmware. They keep their usual paths, since QEMU looks for the
+/// firmware relative to its binary.
 pub fn provide_qemu(lab: &mut Lab) {
     lab.root.add_program("/usr/bin/qemu-system-x86_64", &lab::program("qemu-system-x86_64"));
     for file in [

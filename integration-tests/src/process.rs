@@ -47,11 +47,11 @@ pub struct Running {
 /// How a program ended.
 #[derive(Debug)]
 pub struct Ended {
-    /// Its exit status, or `None` if a signal killed it.
+    /// The exit status, or `None` if a signal killed the program.
     pub status: Option<i32>,
-    /// Its standard output.
+    /// All that the program wrote to its standard output.
     pub stdout: String,
-    /// Its standard error.
+    /// All that the program wrote to its standard error.
     pub stderr: String,
 }
 
@@ -67,7 +67,8 @@ fn each_line(
 }
 
 impl Running {
-    /// Starts it with all three streams captured. It dies with the thread that started it.
+    /// Starts a command with all three streams captured. The program is killed when the thread that
+    /// started it ends.
     #[track_caller]
     pub fn start(command: &mut Command) -> Self {
         // SAFETY: this makes one system call, which is safe between fork and exec.
@@ -85,17 +86,17 @@ impl Running {
         Self { child, lines, transcript: Vec::new(), log, log_reader: Some(log_reader) }
     }
 
-    /// Its process ID.
+    /// The program's process ID.
     pub fn pid(&self) -> i32 {
         self.child.id().cast_signed()
     }
 
-    /// Writes to its standard input.
+    /// Writes to the program's standard input.
     pub fn send(&mut self, text: &str) {
         self.child.stdin.as_mut().unwrap().write_all(text.as_bytes()).unwrap();
     }
 
-    /// Another handle on its standard input.
+    /// Returns another handle on the program's standard input.
     pub fn input(&self) -> std::fs::File {
         std::os::fd::AsFd::as_fd(self.child.stdin.as_ref().unwrap())
             .try_clone_to_owned()
@@ -103,7 +104,7 @@ impl Running {
             .into()
     }
 
-    /// Sends it a signal.
+    /// Sends the program a signal.
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
@@ -114,7 +115,7 @@ impl Running {
         self.expect_within(text, TIMEOUT)
     }
 
-    /// Likewise, with another limit.
+    /// Like [`Self::expect`], with a time limit of the caller's.
     #[track_caller]
     pub fn expect_within(&mut self, text: &str, limit: Duration) -> String {
         let deadline = Instant::now() + limit;
@@ -147,17 +148,17 @@ impl Running {
         self.transcript.extend(self.lines.try_iter());
     }
 
-    /// Whether it has ended.
+    /// Whether the program has ended.
     pub fn has_ended(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
     }
 
-    /// How many descriptors it has open.
+    /// How many file descriptors the program has open.
     pub fn descriptors(&self) -> usize {
         std::fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
     }
 
-    /// Its standard error so far.
+    /// The program's standard error so far.
     pub fn log(&self) -> String {
         self.log.lock().unwrap().clone()
     }
@@ -169,7 +170,7 @@ impl Running {
         log.split_once(text).unwrap().1.lines().next().unwrap_or_default().to_owned()
     }
 
-    /// Waits for it to end.
+    /// Waits for the program to end.
     #[track_caller]
     pub fn wait(mut self) -> Ended {
         let status =
@@ -183,7 +184,7 @@ impl Running {
         }
     }
 
-    /// Waits for it to end with status 0, and returns its standard output.
+    /// Waits for the program to end with status 0, and returns its standard output.
     #[track_caller]
     pub fn succeed(self) -> String {
         let ended = self.wait();
@@ -191,7 +192,7 @@ impl Running {
         ended.stdout
     }
 
-    /// Its resident size in bytes. This is cheap enough to poll.
+    /// The program's resident size in bytes. This is cheap enough to poll.
     pub fn resident(&self) -> u64 {
         let pages = Process::new(self.pid()).unwrap().statm().unwrap().resident;
         // A VMM that has crashed must not pass for one that has given its memory back.
@@ -199,18 +200,18 @@ impl Running {
         pages * procfs::page_size()
     }
 
-    /// Its anonymous and shared memory, in bytes: its resident size without its program's text.
+    /// The program's resident anonymous and shared memory in bytes, which leaves out its text.
     pub fn resident_data(&self) -> u64 {
         let status = Process::new(self.pid()).unwrap().status().unwrap();
         (status.rssanon.expect("it is running") + status.rssshmem.unwrap()) << 10
     }
 
-    /// What it has in swap, in bytes. This is cheap too.
+    /// The bytes that the program has in swap. This is cheap enough to poll.
     pub fn swapped(&self) -> u64 {
         Process::new(self.pid()).unwrap().status().unwrap().vmswap.expect("it is running") << 10
     }
 
-    /// The CPU time that it has used.
+    /// The CPU time that the program has used.
     pub fn cpu(&self) -> Duration {
         let stat = Process::new(self.pid()).unwrap().stat().unwrap();
         Duration::from_millis((stat.utime + stat.stime) * 1000 / procfs::ticks_per_second())
@@ -244,7 +245,7 @@ impl Running {
         Memory::sum(Process::new(self.pid()).unwrap().smaps_rollup().unwrap().memory_map_rollup)
     }
 
-    /// Its mappings.
+    /// The program's mappings, from `smaps`.
     pub fn mappings(&self) -> Vec<MemoryMap> {
         Process::new(self.pid()).unwrap().smaps().unwrap().0
     }

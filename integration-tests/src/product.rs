@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 use crate::place::{checkout, is_in_lab};
 use crate::process::{Running, output_of};
 
-/// Has a command run in the checkout, as if from a shell. What Cargo sets for a test would make it
-/// rebuild crates that read the same variables.
+/// Makes a command run in the checkout, without the variables that Cargo sets for a test. Those
+/// would make a nested Cargo rebuild the crates that read them.
 pub fn outside_cargo(command: &mut Command) -> &mut Command {
     let variables = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     for name in variables
@@ -73,8 +73,8 @@ pub fn runtime_dir() -> PathBuf {
     FOLDER.with(|folder| folder.path().to_owned())
 }
 
-/// `$EBB_TEST_CACHE_DIR`, or an image cache of the calling thread's own. In the lab host it is on the root disk,
-/// since `/tmp` is in RAM.
+/// `$EBB_TEST_CACHE_DIR`, or an image cache of the calling thread's own. In the lab host it is on
+/// the root disk, since `/tmp` is in RAM.
 pub fn cache_dir() -> PathBuf {
     if let Some(path) = std::env::var_os("EBB_TEST_CACHE_DIR") {
         return path.into();
@@ -82,12 +82,13 @@ pub fn cache_dir() -> PathBuf {
     if is_in_lab() { "/cache".into() } else { runtime_dir().join("cache") }
 }
 
-/// `ebb` with these space-separated arguments.
+/// Returns a command that runs `ebb` with these space-separated arguments, and with this thread's
+/// runtime folder and image cache.
 pub fn ebb(arguments: &str) -> Command {
     ebb_from(binary(), arguments)
 }
 
-/// Likewise, with another binary.
+/// Like [`ebb`], with another binary.
 pub fn ebb_from(binary: &Path, arguments: &str) -> Command {
     let mut command = Command::new(binary);
     command

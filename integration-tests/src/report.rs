@@ -36,7 +36,7 @@ pub struct Figure {
     pub row: String,
     /// The column's label.
     pub column: String,
-    /// The median.
+    /// The median of the samples.
     pub median: f64,
     /// The samples, in ascending order.
     pub samples: Vec<f64>,
@@ -152,7 +152,8 @@ impl Section {
     }
 }
 
-/// Formats a value to three significant digits, or as a whole number if it has more digits than that.
+/// Formats a value to three significant digits, or as a whole number if it has more digits than
+/// that.
 pub fn rounded(value: f64) -> String {
     let decimals = [100.0, 10.0].iter().filter(|&&bound| value.abs() < bound).count();
     match value {
@@ -193,8 +194,8 @@ impl fmt::Display for Section {
                 Goal::AtLeast(least) => format!("≥ {least}"),
                 Goal::AtMost(most) => format!("≤ {most}"),
             };
-            let verdict = if target.met { "met" } else { "**missed**" };
-            writeln!(f, "| {} | {goal} | {} | {verdict} |", target.what, rounded(target.measured))
+            let status = if target.met { "met" } else { "**missed**" };
+            writeln!(f, "| {} | {goal} | {} | {status} |", target.what, rounded(target.measured))
         })
     }
 }

@@ -15,12 +15,12 @@ pub const RECLAIM_IDLE: &str = "--reclaim-idle 30s";
 
 /// A running `ebb host`, for the guests that this thread starts.
 pub struct Service {
-    /// Its process.
+    /// The service's process.
     pub process: Running,
 }
 
 impl Service {
-    /// Starts it with these space-separated flags.
+    /// Starts the service with these space-separated flags, and waits until it watches the guests.
     #[track_caller]
     pub fn start(flags: &str) -> Self {
         let process = Running::start(&mut ebb(&format!("host {flags}")));
@@ -28,14 +28,15 @@ impl Service {
         Self { process }
     }
 
-    /// Its metrics.
+    /// Returns the service's page of metrics.
     #[track_caller]
     pub fn scrape(&self) -> String {
         let page = Api::of("_host").fetch("/metrics");
         page.unwrap_or_else(|| panic!("the service does not answer:\n{}", self.process.log()))
     }
 
-    /// Reads a metric that has no labels. Any thread may call the result.
+    /// Returns a function that reads a metric which has no labels. Unlike [`Self::scrape`], the
+    /// function works on any thread.
     pub fn reader_of(&self, metric: &str) -> impl Fn() -> Option<f64> + Sync + use<> {
         let api = Api::of("_host");
         let prefix = format!("{metric} ");
@@ -44,8 +45,8 @@ impl Service {
         }
     }
 
-    /// The labels and the value of each series of a metric. This waits for the metric, so that one which is
-    /// missing or misspelt fails the test, and does not count as 0.
+    /// The labels and the value of each series of a metric. This waits for the metric, so that one
+    /// which is missing or misspelt fails the test, and does not count as 0.
     #[track_caller]
     fn series(&self, metric: &str) -> Vec<(String, f64)> {
         let read = || {
@@ -60,7 +61,8 @@ impl Service {
         eventually(metric, read, |series| !series.is_empty())
     }
 
-    /// The sum of the series of a metric whose labels contain `labels`. This waits until there is one.
+    /// The sum of the series of a metric whose labels contain `labels`. This waits until there is
+    /// one.
     #[track_caller]
     pub fn sum(&self, metric: &str, labels: &str) -> f64 {
         let read = || {
@@ -73,13 +75,13 @@ impl Service {
         eventually(&format!("{metric} with {labels}"), read, Option::is_some).unwrap()
     }
 
-    /// How often it has decided on an action.
+    /// How often the service has decided on an action.
     #[track_caller]
     pub fn count(&self, action: Action) -> f64 {
         self.decisions(&format!("action=\"{}\"", <&str>::from(action)))
     }
 
-    /// How often it has decided on an action for one reason.
+    /// How often the service has decided on an action for one reason.
     #[track_caller]
     pub fn count_for(&self, action: Action, reason: Reason) -> f64 {
         self.decisions(&format!(
@@ -89,7 +91,8 @@ impl Service {
         ))
     }
 
-    /// Whether it has inflated a balloon to take a page cache, and every trim has come to its end.
+    /// Whether the service has started a trim of page cache, and has finished more trims than it
+    /// has started of free pages alone.
     #[track_caller]
     pub fn has_trimmed(&self) -> bool {
         let ended = self.count_for(Action::Release, Reason::Done);
@@ -97,7 +100,8 @@ impl Service {
         deep > 0.0 && ended > self.count(Action::TrimFree)
     }
 
-    /// A decision that has never been made has no series.
+    /// Counts the decisions whose labels contain `labels`. A decision that has never been made has
+    /// no series, and counts as 0.
     #[track_caller]
     fn decisions(&self, labels: &str) -> f64 {
         let series = self.series("ebb_reclaim_actions_total").into_iter();
@@ -115,6 +119,7 @@ impl Service {
     }
 }
 
+/// Text that `Debug` prints as it is, so that a log in a panic's message keeps its line breaks.
 struct Text(String);
 
 impl std::fmt::Debug for Text {
@@ -127,7 +132,7 @@ impl std::fmt::Debug for Text {
 pub struct Cgroup(pub PathBuf);
 
 impl Cgroup {
-    /// The one that `ebb run --cgroup` makes.
+    /// The cgroup that `ebb run --cgroup PARENT` makes for the guest `name`.
     pub fn of(parent: &Path, name: &str) -> Self {
         Self(parent.join(format!("{name}.ebb")))
     }
@@ -152,21 +157,21 @@ impl Cgroup {
         number_after(&format!("\n{}", self.read("memory.stat")), &format!("\n{key} "))
     }
 
-    /// Seconds for which some of it has stalled on memory.
+    /// The seconds for which some task of the cgroup has stalled on memory, according to PSI.
     #[track_caller]
     pub fn stall(&self) -> f64 {
         number_after::<f64>(&self.read("memory.pressure"), "total=") / 1e6
     }
 
-    /// Evicts all that can be.
+    /// Reclaims from the cgroup until its anonymous memory stops shrinking.
     pub fn evict_all(&self) {
         // The classic LRU spends whole passes on ageing pages, and frees none in those.
         let mut least = u64::MAX;
         let mut dry_passes = 0;
         while dry_passes < 8 {
-            // It fails, since there is less than this to find.
+            // The write always fails, since the cgroup has less than this to reclaim.
             drop(fs::write(self.0.join("memory.reclaim"), "64G"));
-            // Reading this also brings the figures that the kernel ages by up to date.
+            // Reading `memory.stat` also flushes the counters by which the kernel ages pages.
             let held = self.stat("anon");
             dry_passes = if held + MIB < least { 0 } else { dry_passes + 1 };
             least = least.min(held);

@@ -51,7 +51,7 @@ pub fn connect(socket: &Path, port: Port) -> Option<UnixStream> {
     Some(stream)
 }
 
-/// Sends `blocks` of 64 KiB, no two alike, and checks that the same come back.
+/// Sends `blocks` blocks of 64 KiB, no two alike, and checks that the same blocks come back.
 pub fn check_echo(mut stream: &UnixStream, seed: u64, blocks: u64) {
     const BLOCK_BYTES: usize = 64 << 10;
     let mut noise = vec![0; 2 * BLOCK_BYTES];

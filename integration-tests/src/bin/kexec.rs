@@ -1,4 +1,5 @@
-//! `kexec KERNEL INITRAMFS COMMAND_LINE`, for a test's guest: starts that kernel in place of the running one.
+//! A program for a test's guest. `kexec KERNEL INITRAMFS COMMAND_LINE` starts that kernel in place
+//! of the running one.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -12,7 +13,8 @@ fn main() {
     let files = [kernel, initramfs].map(|path| File::open(path).unwrap());
     let [kernel, initramfs] = files.each_ref().map(AsRawFd::as_raw_fd);
     let line = CString::new(line.as_str()).unwrap();
-    // SAFETY: the kernel reads the string and its closing zero.
+    // SAFETY: the only pointer is to `line`, which outlives the call, and the length is that of the
+    // string with its closing zero.
     let status = unsafe {
         libc::syscall(
             libc::SYS_kexec_file_load,
@@ -24,7 +26,7 @@ fn main() {
         )
     };
     assert_eq!(status, 0, "{}", Error::last_os_error());
-    // SAFETY: this takes no pointer.
+    // SAFETY: `reboot` takes no pointer.
     unsafe { libc::reboot(libc::RB_KEXEC) };
     panic!("{}", Error::last_os_error());
 }

@@ -1,7 +1,7 @@
-//! For a test's guest: `vsock serve`, or `vsock call PORT COUNT`.
+//! A program for a test's guest, which is run as `vsock serve` or `vsock call PORT COUNT`.
 //!
-//! The server echoes on port 1, discards on port 2, and sends without end on port 3. `call` makes `COUNT`
-//! connections to the host at once, and echoes on each until the host has finished.
+//! The server echoes on port 1, discards on port 2, and sends without end on port 3. `call` makes
+//! `COUNT` connections to the host at once, and echoes on each until the host has finished.
 
 use std::fs::File;
 use std::io::{Error, Read, Write};
@@ -12,7 +12,8 @@ use rustix::net::{self, AddressFamily, Shutdown, SocketType};
 
 type Call = unsafe extern "C" fn(i32, *const libc::sockaddr, libc::socklen_t) -> i32;
 
-/// A socket that has been bound or connected.
+/// Opens a socket, and binds or connects it to an address. `call` is `libc::bind` or
+/// `libc::connect`.
 fn open(call: Call, cid: u32, port: u32) -> OwnedFd {
     let socket = net::socket(AddressFamily::VSOCK, SocketType::STREAM, None).unwrap();
     let address = libc::sockaddr_vm {
@@ -23,7 +24,8 @@ fn open(call: Call, cid: u32, port: u32) -> OwnedFd {
         svm_zero: [0; 4],
     };
     let length = size_of_val(&address).try_into().unwrap();
-    // SAFETY: both calls read an address of this length.
+    // SAFETY: `bind` and `connect` only read `length` bytes at the pointer, which is the size of
+    // `address`.
     let status = unsafe { call(socket.as_raw_fd(), (&raw const address).cast(), length) };
     assert_eq!(status, 0, "{}", Error::last_os_error());
     socket

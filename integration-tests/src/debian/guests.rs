@@ -21,11 +21,11 @@ const JOB_ENTRIES: u64 = 28_000;
 /// A guest that is ready for a job.
 pub struct Guest {
     name: String,
-    /// Its shell.
+    /// The shell on the guest's console.
     pub shell: Shell,
     /// Where the image is mounted, unless it is the root file system.
     image: Option<&'static str>,
-    /// Its cgroup.
+    /// The cgroup that holds the guest's VMM.
     pub cgroup: Cgroup,
 }
 
@@ -43,7 +43,7 @@ impl Guest {
         assert!(ended.status == Some(0) && ended.stdout == expected, "the job failed: {ended:?}");
     }
 
-    /// Runs `ebb wake` on it.
+    /// Runs `ebb wake` on the guest.
     #[track_caller]
     pub fn wake(&self) {
         output_of(&mut ebb(&format!("wake {}", self.name)));
@@ -58,17 +58,18 @@ impl Guest {
     }
 }
 
-/// Starts guests.
+/// Starts guests that all have the same [`Setup`].
 pub struct Launcher {
     setup: Setup,
-    /// What its guests cost.
+    /// Measures what the guests cost the host.
     pub meter: Meter,
     initramfs: PathBuf,
     folder: tempfile::TempDir,
 }
 
 impl Launcher {
-    /// `cgroup` is an empty one, for the guests' own. Their scratch disks go in `folder`.
+    /// Creates a launcher. `cgroup` must be empty, and becomes the parent of the guests' cgroups.
+    /// Their scratch disks go in `folder`.
     pub fn new(setup: Setup, cgroup: Cgroup, folder: &Path) -> Self {
         fs::write(cgroup.0.join("cgroup.subtree_control"), "+memory").unwrap();
         let folder = tempfile::tempdir_in(folder.canonicalize().unwrap()).unwrap();
@@ -79,7 +80,9 @@ impl Launcher {
             super::root().archive()
         };
         fs::write(&initramfs, archive).unwrap();
-        // The image is charged to the guests. The kernel, its modules and the VMM's program are read here first, so they are not.
+        // Page cache is charged to the cgroup that first reads a file. The guests should pay for
+        // the image, so it is evicted. They should not pay for the kernel, its modules or the VMM's
+        // binary, so this process reads those first.
         page_cache::load(&Kernel::Cloud.path());
         let image = if setup.vmm == Vmm::EbbImage {
             output_of(run_image("").args(["--", "sh", "-c", ":"]));
@@ -140,7 +143,7 @@ impl Launcher {
         let snapshot = self.folder.path().join(&guest.name).join("snapshot");
         output_of(ebb(&format!("snapshot --trim {}", guest.name)).arg(&snapshot));
         drop(guest);
-        // The clones are charged for what they read of it.
+        // Evict the memory file, so that the clones are charged for what they read of it.
         page_cache::evict(&snapshot.join("memory"));
         snapshot
     }
@@ -156,7 +159,8 @@ impl Launcher {
     }
 
     fn launch(&self, name: &str, mut command: Command) -> Guest {
-        // It is named as systemd would name it, so that the guest's VMM accepts a limit there.
+        // The cgroup is named as systemd would name it, so that the guest's VMM accepts a limit
+        // there.
         let cgroup = Cgroup(self.meter.cgroup.0.join(format!("{name}.scope")));
         command.current_dir(self.folder.path().join(name));
         page_cache::load_program(Path::new(command.get_program()));

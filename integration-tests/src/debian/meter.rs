@@ -1,4 +1,4 @@
-//! What some guests cost together, by the kernel's figures.
+//! Measures what a group of guests costs the host, by the kernel's figures.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -11,7 +11,7 @@ use crate::lab::host;
 use crate::page_cache;
 use crate::service::Cgroup;
 
-/// Reads those figures.
+/// Reads the memory use and the counters of the guests under one cgroup.
 pub struct Meter {
     /// The parent of the guests' cgroups.
     pub cgroup: Cgroup,
@@ -24,7 +24,8 @@ impl Meter {
         Self { cgroup, image, initial_zram: host::zram_bytes() }
     }
 
-    /// The cgroups' memory, and the RAM that zram has taken since the start. zswap is charged to the cgroups.
+    /// The cgroups' memory, and the RAM that zram has taken since the start. zswap is charged to
+    /// the cgroups.
     pub fn total(&self) -> u64 {
         self.cgroup.amount("memory.current") + host::zram_bytes().saturating_sub(self.initial_zram)
     }
@@ -47,8 +48,8 @@ impl Meter {
         guest.amount("memory.current") - guest.stat("file") + zram
     }
 
-    /// All that the host has read from the block device that holds the image. A process's own count would
-    /// include its reads from swap.
+    /// All that the host has read from the block device that holds the image. A process's own count
+    /// would include its reads from swap.
     pub fn disk_reads(&self) -> u64 {
         let device = self.image.metadata().unwrap().dev();
         let path = format!("/sys/dev/block/{}:{}/stat", major(device), minor(device));

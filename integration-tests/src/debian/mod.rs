@@ -20,21 +20,23 @@ const IMAGE: &str = "/guest/debian.img";
 /// The size of a lab host's disk, which is a sparse file.
 const LAB_DISK_MIB: u64 = 16 << 10;
 
-/// Large files that no job uses. The image is converted and copied many times, so they are left out.
+/// Large files that no job uses. The image is converted and copied many times, so they are left
+/// out.
 const UNUSED: &str = "usr/share/doc usr/share/locale usr/share/man usr/bin/*lto-dump* usr/lib/gcc/*/*/lto1 \
     usr/lib/*/lib*san.so* usr/lib/gcc/*/*/lib*san.a usr/lib/*/gconv";
 
 /// The job's script, which is `/job` in the image.
 pub const JOB: &str = include_str!("job.sh");
 
-/// A script that mounts the image from pmem, and the scratch disk inside it. A device has its node a moment before it
-/// can be opened.
+/// A script that mounts the image from pmem, and the scratch disk inside it. It first waits until
+/// both devices can be opened, which is a moment after their nodes appear.
 const MOUNT: &str = "until true </dev/pmem0 && true </dev/vda; do sleep 0.1; done 2>/dev/null
     mkdir /image; mount -t ext4 -o ro,dax /dev/pmem0 /image
     mount -t ext4 /dev/vda /image/work; mount --bind /dev /image/dev";
 
-/// The image. It is made from the packages that `integration-tests/setup` has unpacked, and kept until the job
-/// or the way to make it changes.
+/// Returns the path of the image. The image is made from the packages that
+/// `integration-tests/setup` has unpacked, and is kept until the job or the script that makes it
+/// changes.
 pub fn image() -> PathBuf {
     if is_in_lab() {
         return IMAGE.into();
@@ -69,12 +71,13 @@ pub fn image() -> PathBuf {
     image
 }
 
-/// The same files in a tar archive, for `--image`. The job is `/job` there.
+/// Returns the path of a tar archive of the image's files, for `--image`.
 pub fn archive() -> PathBuf {
     image().with_extension("tar")
 }
 
-/// Gives a lab host a disk, the archive, and its own kernel's package.
+/// Gives a lab host a disk and the archive, and installs the host's own kernel where
+/// `ebb run --image` finds it.
 pub fn provide_archive(lab: &mut Lab) {
     lab.root.install_kernel(lab.root.kernel());
     lab.root.add(Path::new(IMAGE).with_extension("tar"), fs::read(archive()).unwrap());

@@ -1,5 +1,5 @@
-//! The VMMs and settings that are compared. Each boots the same kernel and initramfs, with free page reporting
-//! and with the image on pmem.
+//! The VMMs and settings that are compared. Each boots the same kernel and initramfs, with free
+//! page reporting and with the image on pmem.
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -36,16 +36,16 @@ pub enum Vmm {
 /// A VMM and its settings.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Setup {
-    /// The VMM.
+    /// The VMM that runs the guests.
     pub vmm: Vmm,
-    /// Whether the guest reports single pages, and not only blocks of 2 MiB. A peer then gets no huge pages,
-    /// since khugepaged would fill in what has been reported.
+    /// Whether the guest reports single pages, and not only blocks of 2 MiB. A peer then gets no
+    /// huge pages, since khugepaged would fill in what has been reported.
     pub reports_single_pages: bool,
     /// The flags of `ebb host`, if that manages the guests.
     pub service: Option<String>,
 }
 
-/// What one guest is made of.
+/// The name, the files and the tap of one guest.
 pub(super) struct Parts<'a> {
     pub name: &'a str,
     pub initramfs: &'a Path,
@@ -55,7 +55,8 @@ pub(super) struct Parts<'a> {
 }
 
 impl Setup {
-    /// Gives a lab host what these guests need. Returns the setup as it is to be used in there.
+    /// Gives a lab host what these guests need. Returns the same setup with the paths that apply
+    /// inside that host.
     pub fn provide(&self, lab: &mut Lab) -> Self {
         let mut inside = self.clone();
         super::provide(lab);
@@ -73,7 +74,8 @@ impl Setup {
 
     /// The command that runs a guest, with its console on standard input and output.
     pub(super) fn command(&self, parts: &Parts<'_>) -> Command {
-        // This is in ebb's default command line. Without it a guest keeps free pages back from reporting.
+        // ebb's default command line has this argument. Without it a guest keeps free pages on its
+        // per-CPU lists, where they are not reported.
         let mut kernel_arguments = "sysctl.vm.percpu_pagelist_high_fraction=256".to_owned();
         if self.reports_single_pages {
             kernel_arguments += " page_reporting.page_reporting_order=0";
@@ -132,7 +134,8 @@ fn ebb(parts: &Parts<'_>, kernel_arguments: &str) -> Command {
     ebb
 }
 
-/// `ebb run --image` with these flags, on the other guests' kernel and without CPU mitigations like them.
+/// Returns `ebb run --image` with these flags. The guest has the same kernel as the guests of the
+/// other setups, and like them has no CPU mitigations.
 pub(super) fn run_image(flags: &str) -> Command {
     let mut ebb = product::ebb(&format!("run --cmdline mitigations=off {flags}"));
     // In a lab host that kernel is installed, so ebb finds it.
@@ -155,7 +158,8 @@ fn qemu(parts: &Parts<'_>, command_line: &str) -> Command {
     let bytes = parts.image.metadata().unwrap().len();
     let pmem =
         format!("memory-backend-file,id=image,share=on,readonly=on,size={bytes},mem-path={image}");
-    // The range for pmem lies above 4 GiB, for which Linux would fill 64 MiB with bounce buffers.
+    // The range for pmem lies above 4 GiB, which would make Linux set 64 MiB aside for bounce
+    // buffers.
     let command_line = &format!("{command_line} swiotlb=noforce");
     let mut qemu = Command::new("qemu-system-x86_64");
     qemu.args(["-accel", "kvm", "-cpu", "host", "-nodefaults", "-no-reboot", "-M", "q35"])

@@ -14,8 +14,10 @@ use super::{COMMAND_LINE, Lab, METRICS_ADDRESS, Shell, packaged};
 use crate::place::checkout;
 use crate::process::Running;
 
-/// The slot for the disk lies above 4 GiB, for which Linux would set 64 MiB of bounce buffers aside. And its watchdog
-/// can take a stall of the emulator for an unstable TSC, after which KVM lets the TSCs of idle vCPUs fall behind.
+/// Further kernel parameters of a lab host. The disk's memory slot lies above 4 GiB, so without
+/// `swiotlb=noforce` Linux would set 64 MiB aside for bounce buffers. Without `tsc=nowatchdog`, the
+/// clocksource watchdog can take a stall of the emulator for an unstable TSC, after which KVM lets
+/// the TSCs of idle vCPUs fall behind.
 const HOST_ARGUMENTS: &str = "hugepagesz=2M swiotlb=noforce tsc=nowatchdog root=/dev/pmem0";
 
 /// How time passes in a lab host.
@@ -26,8 +28,8 @@ pub enum Clock {
         /// The number of CPUs.
         cpus: u8,
     },
-    /// Time is a count of the instructions that the one CPU has run, and idle time is skipped. It does not
-    /// depend on how fast or how busy this machine is.
+    /// Time is a count of the instructions that the one CPU has run, and idle time is skipped. It
+    /// does not depend on how fast or how busy this machine is.
     Counted {
         /// Each instruction takes 2 to this power in nanoseconds.
         shift: u8,
@@ -38,12 +40,13 @@ impl Clock {
     /// A CPU of 1,000 million instructions a second.
     pub const BENCHMARK: Self = Self::Counted { shift: 0 };
 
-    /// A CPU of 125 million. Emulation is faster than that, so a wait is short even while a guest keeps the CPU busy.
+    /// A CPU of 125 million instructions a second. Emulation is faster than that, so a wait is
+    /// short even while a guest keeps the CPU busy.
     pub const TEST: Self = Self::Counted { shift: 3 };
 }
 
-/// Waits until fewer lab hosts are running from this checkout than this machine has cores. The slot is taken
-/// for as long as the file is open.
+/// Waits until fewer lab hosts are running from this checkout than this machine has cores. The slot
+/// is taken for as long as the file is open.
 fn take_slot() -> File {
     let slots = thread::available_parallelism().unwrap().get();
     let notice = Once::new();
@@ -76,15 +79,16 @@ pub(super) fn boot(lab: &Lab, disk: Option<&Path>) -> Shell {
         Clock::Real { cpus } => qemu.args(["-smp", &cpus.to_string()]),
         Clock::Counted { shift } => qemu.args(["-icount", &format!("shift={shift},sleep=off")]),
     };
-    // The CPU reads an NVDIMM itself. It would sleep while it waited for any other disk, and a counted clock
-    // would then jump ahead.
+    // The disk is an NVDIMM, which the CPU reads itself. With any other kind of disk the CPU would
+    // sleep during I/O, and a counted clock would then jump ahead.
     if let Some(disk) = disk {
         let path = disk.display();
         let size = disk.metadata().unwrap().len();
         let backend = format!("memory-backend-file,id=disk,share=on,mem-path={path},size={size}");
         qemu.args(["-object", &backend, "-device", "nvdimm,memdev=disk"]);
     }
-    // With `restrict`, this is the only way in, and there is none out.
+    // With `restrict`, the forwarded port is the only way into the lab host, and the host can
+    // connect to nothing outside.
     if let Some(port) = lab.metrics_port {
         let forward =
             format!("user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{port}-{METRICS_ADDRESS}");

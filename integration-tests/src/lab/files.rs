@@ -12,7 +12,8 @@ use cpio::NewcBuilder;
 use crate::place::{checkout, is_in_lab};
 use crate::process::output_of;
 
-/// The kernel parameters of a machine that boots a [`Root`]. Only emergencies reach the console, which carries the shell's replies.
+/// The kernel parameters of a machine that boots a [`Root`]. Only emergencies reach the console,
+/// which carries the shell's replies.
 pub const COMMAND_LINE: &str =
     "console=ttyS0 loglevel=1 panic=-1 mitigations=off cryptomgr.notests";
 
@@ -48,7 +49,7 @@ fn find_packaged(package: &str, prefix: &str) -> Option<PathBuf> {
 pub enum Kernel {
     /// The 6.12 cloud kernel.
     Cloud,
-    /// Debian 12's own, 6.1. Unlike the other it has MP tables and zswap.
+    /// Debian 12's generic 6.1 kernel. Unlike the cloud kernel, it has MP tables and zswap.
     Generic,
 }
 
@@ -60,18 +61,20 @@ impl Kernel {
         }
     }
 
-    /// Its `vmlinuz`. A lab host has that only after [`Root::add_kernel`].
+    /// The path of the kernel's `vmlinuz`. A lab host has that file only after
+    /// [`Root::add_kernel`].
     pub fn path(self) -> PathBuf {
         if is_in_lab() { self.path_inside() } else { packaged(self.package(), "vmlinuz-") }
     }
 
-    /// Not its path outside, which a mount in the lab host may hide.
+    /// The kernel's path in a lab host. This differs from its path outside, which a mount in the
+    /// lab host may hide.
     fn path_inside(self) -> PathBuf {
         Path::new("/guest").join(self.package())
     }
 
-    /// The kernel and the modules that a guest of `ebb run --image` may need: each one's relative path in the package,
-    /// and its path on this machine.
+    /// The kernel and the modules that a guest of `ebb run --image` may need: each one's relative
+    /// path in the package, and its path on this machine.
     pub fn files_for_images(self) -> Vec<(PathBuf, PathBuf)> {
         let tree = checkout().join("target/lab").join(self.package());
         let wanted = "vmlinuz- config- modules.builtin virtio nd_ libnvdimm vsock vmw_vsock erofs overlay.ko ext4.ko jbd2 mbcache crc16 libcrc32c crc32c_generic failover net_failover rng-core";
@@ -89,14 +92,19 @@ impl Kernel {
     }
 }
 
-/// The files of a root file system, by their absolute paths, and the kernel that its modules are for.
-pub struct Root(BTreeMap<PathBuf, Vec<u8>>, Kernel);
+/// A small root file system that is put together in memory.
+pub struct Root {
+    /// The contents of each file, by its absolute path.
+    files: BTreeMap<PathBuf, Vec<u8>>,
+    kernel: Kernel,
+}
 
 impl Root {
-    /// Busybox, and an init that loads `at_boot` and then serves a [`Shell`](super::Shell). Those
-    /// modules and `spare` are in `/modules`, for the command `load`.
+    /// Creates a root with BusyBox, and an init that loads the modules `at_boot` and then serves a
+    /// [`Shell`](super::Shell). A script can load the modules `spare` later, with the command
+    /// `load`.
     pub fn new(kernel: Kernel, at_boot: &[&str], spare: &[&str]) -> Self {
-        let mut root = Self(BTreeMap::new(), kernel);
+        let mut root = Self { files: BTreeMap::new(), kernel };
         let busybox = fs::read(packaged("busybox", "busybox")).unwrap();
         root.add("/bin/busybox", busybox);
         root.add("/bin/load", include_str!("load.sh"));
@@ -109,17 +117,17 @@ impl Root {
         root
     }
 
-    /// The kernel that its modules are for.
+    /// The kernel that the root's modules are for.
     pub fn kernel(&self) -> Kernel {
-        self.1
+        self.kernel
     }
 
     /// Adds modules and those that they depend on, unless the kernel has them built in.
     pub fn add_modules(&mut self, names: &[&str]) {
         for name in names {
-            let packed = find_packaged(self.1.package(), &format!("{name}.ko"));
+            let packed = find_packaged(self.kernel.package(), &format!("{name}.ko"));
             let Some(packed) = packed else {
-                assert!(self.1.has_built_in(name), "{:?} has no module {name}", self.1);
+                assert!(self.kernel.has_built_in(name), "{:?} has no module {name}", self.kernel);
                 self.add(format!("/modules/{name}.needs"), "");
                 continue;
             };
@@ -136,7 +144,7 @@ impl Root {
 
     /// Adds a file.
     pub fn add(&mut self, path: impl Into<PathBuf>, contents: impl Into<Vec<u8>>) {
-        self.0.insert(path.into(), contents.into());
+        self.files.insert(path.into(), contents.into());
     }
 
     /// Adds a kernel, for [`Kernel::path`] to find.
@@ -144,7 +152,8 @@ impl Root {
         self.add(kernel.path_inside(), fs::read(kernel.path()).unwrap());
     }
 
-    /// Adds a kernel and the modules that a guest of `ebb run --image` may need, where its package installs them.
+    /// Adds a kernel and the modules that a guest of `ebb run --image` may need, where its package
+    /// installs them.
     pub fn install_kernel(&mut self, kernel: Kernel) {
         for (inside, outside) in kernel.files_for_images() {
             self.add(Path::new("/").join(inside), fs::read(outside).unwrap());
@@ -156,7 +165,8 @@ impl Root {
         self.add_linked(Path::new(path), program, Path::new("/"));
     }
 
-    /// Adds a program or a library of an unpacked package at its path there, with the libraries that it needs.
+    /// Adds a program or a library of an unpacked package at its path there, with the libraries
+    /// that it needs.
     pub fn add_packaged(&mut self, package: &str, path: &str) {
         let tree = checkout().join("target/lab").join(package);
         self.add_linked(&Path::new("/").join(path), &tree.join(path), &tree);
@@ -180,16 +190,16 @@ impl Root {
         }
     }
 
-    /// As an ext4 image of `mib`.
+    /// Returns the root as an ext4 image of `mib` MiB.
     pub fn ext4(&self, mib: u64) -> Vec<u8> {
         fs::read(self.ext4_file(mib)).unwrap()
     }
 
-    /// Likewise, in a sparse file.
+    /// Writes the root to a sparse file, as an ext4 image of `mib` MiB.
     pub fn ext4_file(&self, mib: u64) -> tempfile::NamedTempFile {
         let tree = tempfile::tempdir().unwrap();
         let image = tempfile::NamedTempFile::new().unwrap();
-        for (path, contents) in &self.0 {
+        for (path, contents) in &self.files {
             let path = tree.path().join(path.strip_prefix("/").unwrap());
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(&path, contents).unwrap();
@@ -211,20 +221,20 @@ impl Root {
         names.iter().for_each(|name| self.add_program(&format!("/bin/{name}"), &program(name)));
     }
 
-    /// As an initramfs.
+    /// Returns the root as an initramfs.
     pub fn archive(&self) -> Vec<u8> {
         let directories: BTreeSet<_> =
-            self.0.keys().flat_map(|path| path.ancestors().skip(1)).collect();
+            self.files.keys().flat_map(|path| path.ancestors().skip(1)).collect();
         let directories = directories.into_iter().map(|path| (path, DIRECTORY, &[][..]));
         let files =
-            self.0.iter().map(|(path, contents)| (path.as_path(), EXECUTABLE, &contents[..]));
+            self.files.iter().map(|(path, contents)| (path.as_path(), EXECUTABLE, &contents[..]));
         let entries = directories.chain(files).map(|(path, mode, contents)| {
             (NewcBuilder::new(&format!(".{}", path.display())).mode(mode), Cursor::new(contents))
         });
         cpio::write_cpio(entries, Vec::new()).unwrap()
     }
 
-    /// As an initramfs, in a file.
+    /// Writes the root to a file, as an initramfs.
     pub fn to_file(&self) -> tempfile::NamedTempFile {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, self.archive()).unwrap();
@@ -236,7 +246,7 @@ impl Root {
 #[track_caller]
 pub fn program(name: &str) -> PathBuf {
     if ["promtool", "prometheus"].contains(&name) && !is_in_lab() {
-        // Debian 12 has both in one package.
+        // Debian 12 has promtool in the package `prometheus`, and not in a package of its own.
         let path = |package| checkout().join(format!("target/lab/{package}/usr/bin/{name}"));
         let found = [name, "prometheus"].map(path).into_iter().find(|path| path.is_file());
         return found.unwrap_or_else(|| panic!("{name} is missing; run integration-tests/setup"));

@@ -1,4 +1,5 @@
-//! Changes to the host. Each refuses to run anywhere but in the lab host.
+//! Changes the host's settings, and reads its counters. The functions that change anything refuse
+//! to run outside a lab host.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -38,7 +39,7 @@ pub fn add_slow_disk(latency: Duration) {
     ));
 }
 
-/// Turns on swap on such a disk.
+/// Adds a disk with [`add_slow_disk`], and turns on swap there.
 pub fn add_disk_swap(latency: Duration) {
     add_slow_disk(latency);
     change("mkswap /dev/nullb0; swapon /dev/nullb0");
@@ -112,13 +113,14 @@ pub struct CpuTimer {
 }
 
 impl CpuTimer {
-    /// Starts it.
+    /// Starts measuring.
     pub fn start() -> Self {
         Self { started: Instant::now(), unused: Self::unused().0 }
     }
 
-    /// The time that the CPUs have not been at work, and their number. The kernel times idle periods exactly,
-    /// where it may only sample busy ones.
+    /// Returns the total time that the CPUs have not been at work, and the number of CPUs. Busy
+    /// time is worked out from this, because the kernel times idle periods exactly, but may only
+    /// sample busy ones.
     fn unused() -> (Duration, u32) {
         let stats = KernelStats::current().unwrap();
         let waits = [stats.total.iowait_duration(), stats.total.steal_duration()];
@@ -126,7 +128,7 @@ impl CpuTimer {
         (unused, stats.cpu_time.len().try_into().unwrap())
     }
 
-    /// The seconds of CPU time since its start.
+    /// The seconds of CPU time since [`Self::start`].
     pub fn seconds(&self) -> f64 {
         let (unused, cpus) = Self::unused();
         (self.started.elapsed() * cpus + self.unused).saturating_sub(unused).as_secs_f64()

@@ -24,15 +24,16 @@ pub const METRICS_ADDRESS: &str = "10.0.2.15:9464";
 
 /// A lab host that has not been started yet.
 pub struct Lab {
-    /// Its files. `ebb` is on its `PATH`.
+    /// The host's root file system, which has `ebb` on its `PATH`.
     pub root: Root,
-    /// The size of its RAM.
+    /// The size of the host's RAM.
     pub memory_mib: u64,
     /// A loopback port of this machine that leads to [`METRICS_ADDRESS`] inside.
     pub metrics_port: Option<u16>,
-    /// The size of a disk that holds its files. Without one they take up its RAM, and have no page cache.
+    /// The size of a disk that holds the root file system. Without a disk the files take up the
+    /// host's RAM, and cannot be evicted as page cache can.
     pub disk_mib: Option<u64>,
-    /// How its time passes, and with that how many CPUs it can have.
+    /// The host's clock, which also decides how many CPUs it can have.
     pub clock: Clock,
 }
 
@@ -43,7 +44,9 @@ impl Default for Lab {
     }
 }
 
-/// `integration-tests/run quick` leaves tests out by their names. Without KVM, any test may need a lab host.
+/// Checks that a test which boots a lab host is named `lab_*`, since `integration-tests/run quick`
+/// leaves tests out by that prefix. On a machine without KVM any test may need a lab host, so the
+/// check is skipped there.
 fn check_test_name() {
     let thread = std::thread::current();
     let test = thread.name().and_then(|path| path.rsplit_once("::")).filter(|_| has_kvm());
@@ -54,11 +57,12 @@ fn check_test_name() {
 }
 
 impl Lab {
-    /// One that runs this kernel.
+    /// Describes a lab host that runs `kernel`.
     pub fn on(kernel: Kernel) -> Self {
         let mut root = Root::new(kernel, &["kvm-amd"], &["zram", "tun", "null_blk"]);
         if kernel == Kernel::Generic {
-            // Its zram finds a compressor by name, and does not depend on one.
+            // This kernel's zram module looks its compressor up by name, and does not list it as a
+            // dependency.
             root.add_modules(&["lzo-rle"]);
         }
         root.add(LAB_MARKER, "");
@@ -72,7 +76,7 @@ impl Lab {
         }
     }
 
-    /// Boots it.
+    /// Boots the lab host, and returns its shell.
     pub fn start(mut self) -> Shell {
         check_test_name();
         let network = ["virtio_pci", "virtio_net"];
@@ -95,7 +99,8 @@ impl Lab {
         shell
     }
 
-    /// Boots it, and runs this very program there with `arguments`. Returns its standard output.
+    /// Boots the lab host, and runs a copy of the current program there with `arguments`. Returns
+    /// that program's standard output.
     #[track_caller]
     pub fn run_self(mut self, arguments: &str) -> String {
         self.root.add_program("/bin/self", &std::env::current_exe().unwrap());
@@ -149,7 +154,7 @@ pub fn counted(prepare: impl FnOnce(&mut Lab), body: impl FnOnce()) {
     inside_with(prepare, body);
 }
 
-/// Whether this machine's KVM is there to be used.
+/// Whether this process can open `/dev/kvm`, and `EBB_TEST_KVM` allows it to.
 pub fn has_kvm() -> bool {
     let is_wanted = std::env::var(KVM_CHOICE).as_deref() != Ok("lab");
     is_wanted && std::fs::File::options().read(true).write(true).open("/dev/kvm").is_ok()
@@ -161,7 +166,7 @@ pub fn with_kvm(body: impl FnOnce()) {
     with_kvm_and(&[], body);
 }
 
-/// Likewise, for a test that also runs these programs.
+/// Like [`with_kvm`], for a test that also runs these installed programs.
 #[track_caller]
 pub fn with_kvm_and(programs: &[&str], body: impl FnOnce()) {
     if has_kvm() {

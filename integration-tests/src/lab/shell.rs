@@ -1,3 +1,5 @@
+//! Runs shell scripts in a lab host or a Linux guest. `serve.sh` is the other end.
+
 use std::time::Duration;
 
 use base64::Engine;
@@ -8,7 +10,7 @@ use crate::process::{Ended, Running};
 
 /// A machine that runs scripts, through the console of the VMM that it runs under.
 pub struct Shell {
-    /// The VMM.
+    /// The VMM, whose standard input and output are the machine's console.
     pub vmm: Running,
 }
 
@@ -42,7 +44,8 @@ impl Shell {
     #[track_caller]
     pub fn follow(&mut self, command: &str, limit: Duration) -> Ended {
         self.begin(&format!("{command} 2>/dev/console"));
-        // A test that fails in there may quote its own guest's replies.
+        // A test that fails inside the machine may quote its own guest's replies. Those lines start
+        // with "| ", and are not the reply to this command.
         let is_reply =
             |line: &str| line.contains("@done ") && line.ends_with(" .") && !line.starts_with("| ");
         loop {

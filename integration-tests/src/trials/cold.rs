@@ -12,7 +12,8 @@ use crate::product::run;
 use crate::report::Figures;
 use crate::service::{Cgroup, Service};
 
-/// Starts a guest, waits until it has filled its memory, and cues it to start accessing that memory.
+/// Starts a guest, waits until it has filled its memory, and cues it to start accessing that
+/// memory.
 fn start(parent: &Path, name: &str, flags: &str) -> Running {
     let mut guest =
         run(&format!("--name {name} --cgroup {} {flags},pause=5ms,cue=on", parent.display()));
@@ -39,7 +40,8 @@ pub struct HotCold {
 }
 
 impl HotCold {
-    /// Starts the guest, and then the service with a budget that has room for a little more than the first hot set.
+    /// Starts the guest, and then the service with a budget that has room for a little more than
+    /// the first hot set.
     pub fn start(parent: &Path, size: u64, hot: u64, then: u64) -> Self {
         let workload = format!("hotcold,size={size}M,hot={hot}M,then={then}M");
         let guest = start(parent, "hot", &format!("--memory 512M --workload {workload}"));
@@ -49,14 +51,16 @@ impl HotCold {
         Self { guest, cgroup, service, hot: hot * MIB, base, phases: 2 }
     }
 
-    /// Waits until the service takes no more and the guest has its hot set, and then watches for a while.
+    /// Waits until the service takes no more and the guest has its hot set, and then watches for a
+    /// while.
     pub fn settle(&mut self, watch: Duration) -> Figures {
         let started = Instant::now();
         let mut figures = Figures::default();
         let is_settled = || {
             let before = self.cgroup.stat("workingset_refault_anon");
             let steps = self.service.count(Action::Offload);
-            // Steps for headroom come that far apart, and each may find hot pages.
+            // Offloads for headroom come `SETTLE_TIME` apart, and each may evict hot pages, so wait
+            // for longer than that.
             sleep(SETTLE_TIME + Duration::from_secs(2));
             self.cgroup.amount("memory.swap.current") > 0
                 && self.service.count(Action::Offload) == steps
@@ -91,7 +95,8 @@ impl HotCold {
     pub fn grow(&mut self, watch: Duration) -> Figures {
         let responses =
             || self.service.count(Action::BackOff) + self.service.count(Action::Protect);
-        // Harm is reported once in 10 s, so any from before must be over.
+        // The service reports harm to a guest at most once in 10 s. Wait for that long, so that an
+        // earlier report cannot delay the one that is timed.
         sleep(Duration::from_secs(10));
         let before = responses();
         self.guest.send("\n");
@@ -124,7 +129,8 @@ impl HotCold {
 /// The budget in [`weights`], in MiB.
 pub const BUDGET: u64 = 256;
 
-/// Two guests with the same `workload` and weights of 1 and 3, each with a minimum of `minimum` MiB.
+/// Measures how the service divides a budget between two guests with the same `workload` and
+/// weights of 1 and 3. Each has a minimum of `minimum` MiB.
 pub fn weights(parent: &Path, workload: &str, minimum: u64, watch: Duration) -> Figures {
     let guests = [1, 3].map(|weight| {
         let flags = format!(

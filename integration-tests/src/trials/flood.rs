@@ -25,13 +25,15 @@ pub fn flood(time: Duration) -> Figures {
         disk.path().display()
     ));
     let api = Api::of("hostile");
+    // Sends three requests, and returns the time that the slowest took.
     let ask = || {
-        let asked = Instant::now();
-        let answers = ["/ebb/v1/guest", "/metrics", "/balloon"]
-            .map(|path| (api.fetch(path).expect(path), asked.elapsed()));
+        let times = ["/ebb/v1/guest", "/metrics", "/balloon"].map(|path| {
+            let asked = Instant::now();
+            api.fetch(path).expect(path);
+            asked.elapsed()
+        });
         sleep(Duration::from_millis(50));
-        let ends = [Duration::ZERO, answers[0].1, answers[1].1, answers[2].1];
-        ends.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()
+        times.into_iter().max().unwrap()
     };
     hostile.expect("requests");
     let mut slowest = (0..20).map(|_| ask()).max().unwrap();

@@ -19,7 +19,8 @@ use crate::report::Figures;
 use crate::service::{Cgroup, RECLAIM_IDLE, Service};
 use crate::{MIB, eventually, linux, number_after};
 
-/// Writes 160 MiB of small files and keeps one in twenty. That leaves hardly a whole block to report, and no cache.
+/// A script that writes 160 MiB of small files to tmpfs, and keeps one in twenty. That leaves
+/// hardly a whole free block to report, and no page cache.
 pub const FRAGMENT: &str = "mkdir /small; mount -t tmpfs tmpfs /small; cd /small
     seq 10000 | awk '{ printf \"%16384s\", 1 >$1; close($1) }'; seq 10000 | awk 'NR % 20' | xargs rm";
 
@@ -28,7 +29,7 @@ pub struct Guest {
     shell: Shell,
     api: Api,
     cgroup: Cgroup,
-    /// The size of the file in its cache.
+    /// The size in bytes of the file that fills the guest's page cache.
     file: u64,
 }
 
@@ -64,7 +65,8 @@ impl Guest {
         bytes as f64 / self.file as f64 * 100.0
     }
 
-    /// The guest rereads its file in a loop, for `watch` longer than it takes an idle guest to be trimmed.
+    /// The guest rereads its file in a loop, for `watch` longer than it takes an idle guest to be
+    /// trimmed.
     pub fn reread(&mut self, watch: Duration) -> Figures {
         let cache = self.meminfo("Cached");
         let reads = self.api.status("/disk_read_bytes");
@@ -139,7 +141,8 @@ impl Guest {
         figures
     }
 
-    /// Evicts everything evictable, and counts the pages of kernel text that the guest then refaults.
+    /// Evicts everything evictable, and counts the pages of kernel text that the guest then
+    /// refaults.
     pub fn text_faults(&mut self) -> usize {
         let line = self.shell.run("grep 'Kernel code' /proc/iomem");
         let range = line.split_whitespace().next().and_then(|range| range.split_once('-')).unwrap();
@@ -150,6 +153,7 @@ impl Guest {
         let swapped = || {
             let mut entries = vec![0; usize::try_from(last + 1 - first).unwrap() * 8];
             map.read_exact_at(&mut entries, (base + first) * 8).unwrap();
+            // Bit 62 of a pagemap entry is set if the page is in swap.
             entries.as_chunks::<8>().0.iter().filter(|entry| entry[7] & 0x40 != 0).count()
         };
         self.api.change("PATCH", "/vm", json!({ "state": "Paused" }));
@@ -173,7 +177,16 @@ impl Guest {
     }
 }
 
-/// Trims a fragmented guest and one with 400 MiB of cache, and then watches them while khugepaged scans without pause.
+/// A guest that has been trimmed, with its resident sizes in bytes.
+struct Trimmed {
+    guest: Guest,
+    figures: Figures,
+    when_fresh: u64,
+    after_trim: u64,
+}
+
+/// Trims a fragmented guest and one with 400 MiB of cache, and then watches them while khugepaged
+/// scans without pause.
 pub fn after_a_trim(parent: &Path, watch: Duration) -> Vec<Figures> {
     let trimmed = |name, fill: fn(&mut Guest)| {
         let mut guest = Guest::boot(parent, name, "");
@@ -186,7 +199,7 @@ pub fn after_a_trim(parent: &Path, watch: Duration) -> Vec<Figures> {
         output_of(&mut ebb(&format!("trim {name}")));
         let left = guest.shell.vmm.resident();
         figures.set_mib("after it, MiB", left);
-        (guest, figures, fresh, left)
+        Trimmed { guest, figures, when_fresh: fresh, after_trim: left }
     };
     let guests = [
         trimmed("fragmented", |guest| _ = guest.shell.run(FRAGMENT)),
@@ -196,16 +209,24 @@ pub fn after_a_trim(parent: &Path, watch: Duration) -> Vec<Figures> {
     while started.elapsed() < watch {
         host::run_khugepaged();
     }
-    let finish = |(guest, mut figures, fresh, left): (Guest, Figures, u64, u64)| {
+    let finish = |Trimmed { guest, mut figures, when_fresh, after_trim }| {
         let now = guest.shell.vmm.resident();
-        figures.set_mib("growth since, MiB", now.saturating_sub(left));
-        figures.set_mib("over a fresh guest in the end, MiB", now.saturating_sub(fresh));
+        figures.set_mib("growth since, MiB", now.saturating_sub(after_trim));
+        figures.set_mib("over a fresh guest in the end, MiB", now.saturating_sub(when_fresh));
         figures
     };
     guests.map(finish).into()
 }
 
-/// What the host can see while a guest reads its memory back from swap on a disk.
+/// The host's counters that can show a guest's wait for swap.
+struct FaultCounters {
+    stall_seconds: f64,
+    cgroup_major_faults: u64,
+    process_major_faults: u64,
+}
+
+/// Measures what the host's counters show while a guest reads its memory back from swap on a slow
+/// disk.
 pub fn faults_on_a_disk(parent: &Path) -> Figures {
     const LATENCY: Duration = Duration::from_millis(10);
     host::add_disk_swap(LATENCY);
@@ -213,8 +234,10 @@ pub fn faults_on_a_disk(parent: &Path) -> Figures {
     guest.shell.run("dd if=/dev/zero of=/tmp/data bs=1M count=32; cat /tmp/data >/dev/null");
     guest.cgroup.evict_all();
     let process = Process::new(guest.shell.vmm.pid()).unwrap();
-    let read = |cgroup: &Cgroup| {
-        (cgroup.stall(), cgroup.stat("pgmajfault"), process.stat().unwrap().majflt)
+    let read = |cgroup: &Cgroup| FaultCounters {
+        stall_seconds: cgroup.stall(),
+        cgroup_major_faults: cgroup.stat("pgmajfault"),
+        process_major_faults: process.stat().unwrap().majflt,
     };
     let before = read(&guest.cgroup);
     let started = Instant::now();
@@ -222,12 +245,11 @@ pub fn faults_on_a_disk(parent: &Path) -> Figures {
     let after = read(&guest.cgroup);
     let mut figures = Figures::default();
     figures.set("the guest took, s", started.elapsed().as_secs_f64());
-    figures.set("its cgroup's PSI, s", after.0 - before.0);
-    figures.set("its cgroup's major faults", (after.1 - before.1) as f64);
-    figures.set("its process's major faults", (after.2 - before.2) as f64);
-    figures.set(
-        "the cgroup's, times the disk's latency, s",
-        (after.1 - before.1) as f64 * LATENCY.as_secs_f64(),
-    );
+    figures.set("its cgroup's PSI, s", after.stall_seconds - before.stall_seconds);
+    let cgroup_faults = (after.cgroup_major_faults - before.cgroup_major_faults) as f64;
+    let process_faults = (after.process_major_faults - before.process_major_faults) as f64;
+    figures.set("its cgroup's major faults", cgroup_faults);
+    figures.set("its process's major faults", process_faults);
+    figures.set("the cgroup's, times the disk's latency, s", cgroup_faults * LATENCY.as_secs_f64());
     figures
 }

@@ -23,7 +23,8 @@ use crate::{MIB, TIMEOUT, debian, eventually, eventually_within, linux, number_a
 
 const COLD_MIB: u64 = 96;
 const READ_DISK: &str = "dd if=/dev/vda of=/dev/null bs=1M 2>/dev/null";
-/// With a minimum, the guest has a `memory.low` at all times.
+/// The service's config file. It gives the guest a minimum, so that the guest has a `memory.low` at
+/// all times.
 const RULES: &str = "[[guest]]\nname = 'd?'\nmin-memory = '32M'\n";
 
 /// A VMM that `--manage` takes. Its binary is on the lab host's `PATH`.
@@ -46,9 +47,9 @@ pub fn provide(lab: &mut Lab) {
 /// How large a [`Guest`] is.
 #[derive(Clone, Copy)]
 pub struct Size {
-    /// Its RAM.
+    /// The size of the guest's RAM.
     pub memory_mib: u64,
-    /// Its disk, all of which it reads into its page cache.
+    /// The size of the guest's disk, all of which it reads into its page cache.
     pub cache_mib: u64,
 }
 
@@ -59,12 +60,14 @@ pub struct Guest {
     shell: Shell,
     pid: i32,
     cgroup: Cgroup,
-    /// What it held with its cache full.
+    /// The guest's footprint when its page cache had just been filled.
     full: u64,
-    /// libvirtd, if that runs it.
+    /// libvirtd, if the guest runs under libvirt.
     pub daemon: Option<Running>,
 }
 
+/// Starts the guest under libvirt, and returns a command whose standard input and output are its
+/// console.
 fn start_domain(memory_mib: u64) -> Command {
     let kernel = Kernel::Cloud.path().display().to_string();
     let initramfs = linux::INITRAMFS;
@@ -83,6 +86,7 @@ fn start_domain(memory_mib: u64) -> Command {
     console
 }
 
+/// Returns a command that runs `command` in a new cgroup that is named `db`.
 fn in_cgroup(command: &[&str]) -> Command {
     let mut shell = Command::new("sh");
     let script = format!("echo $$ >{}/cgroup.procs; exec \"$@\"", host::cgroup("db").display());
@@ -91,7 +95,7 @@ fn in_cgroup(command: &[&str]) -> Command {
 }
 
 impl Guest {
-    /// Boots it, with the balloon that the guides recommend.
+    /// Boots the guest, with the balloon settings that the manual recommends.
     pub fn boot(peer: Peer, size: Size) -> Self {
         host::add_swap();
         shell(&format!("truncate -s {}M /tmp/disk", size.cache_mib));
@@ -121,7 +125,7 @@ impl Guest {
             Peer::CloudHypervisor => {
                 let flags = format!("cloud-hypervisor --api-socket /tmp/db.sock --memory size={}M --serial tty --console off --disk path=/tmp/disk,image_type=raw
                      --balloon size=0,deflate_on_oom=on,free_page_reporting=on --initramfs", size.memory_mib);
-                // It takes console input only from a terminal.
+                // Cloud Hypervisor takes console input only from a terminal.
                 let (keyboard, terminal) = terminal::open();
                 let [keyboard, terminal] = [keyboard.into(), terminal]
                     .map(|end| rustix::io::dup(end).unwrap().into_raw_fd());
@@ -150,14 +154,15 @@ impl Guest {
         Self { peer, size, shell, pid, cgroup, full: 0, daemon }
     }
 
-    /// The flags with which `ebb host` and `ebb doctor` find it.
+    /// The flags with which `ebb host` and `ebb doctor` find the guest.
     pub fn flags(&self) -> String {
         let name = self.peer.to_possible_value().unwrap().get_name().to_owned();
         let sockets = if self.peer == Peer::Libvirt { "" } else { "=/tmp/*.sock" };
         format!("--manage {name}{sockets} --config-file /tmp/rules.toml")
     }
 
-    fn squeeze(&self) -> Service {
+    /// Starts a service that takes all it can from the guest once that is idle.
+    fn start_reclaiming(&self) -> Service {
         Service::start(&format!("{} {RECLAIM_IDLE}", self.flags()))
     }
 
@@ -166,7 +171,7 @@ impl Guest {
             << 10
     }
 
-    /// What the host holds for it, in memory and in swap.
+    /// The bytes that the host holds for the guest, in memory and in swap.
     fn footprint(&self) -> u64 {
         self.status("RssAnon:") + self.status("VmSwap:")
     }
@@ -175,7 +180,8 @@ impl Guest {
         number_after::<u64>(&self.shell.run("cat /proc/meminfo"), "Buffers:") << 10
     }
 
-    /// What its balloon holds, and the period of its statistics, by the VMM's own tools.
+    /// Asks the VMM's own tools for the bytes in the balloon, and for the period of its statistics
+    /// in seconds.
     pub fn balloon(&self) -> (u64, u64) {
         if self.peer == Peer::Libvirt {
             let xml = virsh("dumpxml db").replace(['\'', '<', '>'], " ");
@@ -191,7 +197,7 @@ impl Guest {
         )
     }
 
-    /// Fills its page cache from its disk, and its tmpfs with data that it then leaves alone.
+    /// Fills the guest's page cache from its disk, and its tmpfs with data that then stays cold.
     pub fn fill(&mut self) {
         // Linux drops a disk's cache when nothing has the disk open.
         self.shell.run(&format!(
@@ -208,7 +214,7 @@ impl Guest {
         self.shell.run(&format!(
             "touch /run/go; (while [ -e /run/go ]; do {READ_DISK}; done) >/dev/null 2>&1 &"
         ));
-        let service = self.squeeze();
+        let service = self.start_reclaiming();
         service.wait_until("the guest", || service.sum("ebb_guest_up", "db") == 1.0);
         sleep(Duration::from_secs(40));
         self.shell.run("rm /run/go");
@@ -224,10 +230,10 @@ impl Guest {
     /// Kills the service in the middle of a trim, and has `ebb host --undo` put everything back.
     pub fn outlive_service(&mut self) {
         let before = self.balloon();
-        let service = self.squeeze();
-        let is_squeezed = || service.sum("ebb_balloon_actual_bytes", "db") > (64 * MIB) as f64;
+        let service = self.start_reclaiming();
+        let is_inflated = || service.sum("ebb_balloon_actual_bytes", "db") > (64 * MIB) as f64;
         service.wait_until("the balloon to inflate", || {
-            is_squeezed() && self.cgroup.amount("memory.low") > 0
+            is_inflated() && self.cgroup.amount("memory.low") > 0
         });
         eprintln!("{}", service.process.log());
         drop(service);
@@ -241,10 +247,11 @@ impl Guest {
         eventually("the balloon to deflate", || self.balloon(), |&now| now == before);
     }
 
-    /// The guest idles until `watch` after a trim, and then reads its cold data. libvirtd is restarted on the way.
+    /// The guest idles until `watch` after a trim, and then reads its cold data. libvirtd is
+    /// restarted on the way.
     pub fn idle(&mut self, watch: Duration) -> Figures {
         self.shell.run(READ_DISK);
-        let service = self.squeeze();
+        let service = self.start_reclaiming();
         let started = Instant::now();
         let mut figures = Figures::default();
         service.wait_until("the guest", || service.sum("ebb_guest_up", "db") == 1.0);
@@ -256,11 +263,11 @@ impl Guest {
         let percent = |bytes: u64| bytes as f64 / cache as f64 * 100.0;
         if self.peer != Peer::CloudHypervisor {
             // QEMU's balloon takes over 2 minutes for this in the lab host.
-            let releases =
-                || (sleep(Duration::from_secs(2)), service.has_trimmed(), service.process.log());
-            eventually_within(2 * TIMEOUT, "a trim to finish", releases, |&(_, is_done, _)| {
-                is_done
-            });
+            let poll = || {
+                sleep(Duration::from_secs(2));
+                (service.has_trimmed(), service.process.log())
+            };
+            eventually_within(2 * TIMEOUT, "a trim to finish", poll, |&(is_done, _)| is_done);
             eprintln!("The guest has been trimmed");
             service
                 .wait_until("the release", || service.sum("ebb_balloon_actual_bytes", "db") == 0.0);
@@ -270,7 +277,7 @@ impl Guest {
                 percent(self.full.saturating_sub(self.footprint())),
             );
         }
-        // It scans at full speed here, and at its usual pace otherwise.
+        // khugepaged scans at full speed for this measurement, and at its usual pace otherwise.
         let before = self.footprint();
         host::run_khugepaged();
         figures
@@ -298,7 +305,8 @@ impl Guest {
         figures
     }
 
-    /// Sets the balloon with the VMM's own tools during an `ebb trim`. That target must stand.
+    /// Sets the balloon with the VMM's own tools during an `ebb trim`, and checks that the service
+    /// leaves that target alone.
     pub fn override_a_trim(&mut self) {
         self.shell.run(READ_DISK);
         let service = Service::start(&self.flags());

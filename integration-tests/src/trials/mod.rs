@@ -1,4 +1,5 @@
-//! Trials with real guests. Tests assert on their figures, and the benchmarks tabulate them at full size.
+//! Experiments with real guests that the tests and the benchmarks share. The tests assert on their
+//! figures, and the benchmarks tabulate them at full size.
 
 pub mod cold;
 pub mod flood;

@@ -1,4 +1,5 @@
-//! The overcommit suite's short versions. `dashboards` runs the rest, in the suite's direct mode.
+//! Runs the overcommit suite with `--short`. The tests in `dashboards` run the other scenarios,
+//! with `--cgroup`.
 
 use std::process::Command;
 
@@ -69,7 +70,7 @@ fn a_fleet_that_cannot_start_a_lab_host_says_why_and_records_no_run() {
     assert_eq!(shell(&format!("find '{}' -type f", out.path().display())), "");
 }
 
-/// The lab host stands in for a user's own.
+/// The lab host stands in for a user's own machine, on which the suite runs with `--cgroup`.
 #[test]
 #[ignore = "takes several minutes"]
 fn lab_an_ordinary_user_runs_the_fleet_in_a_delegated_cgroup_and_leaves_nothing_behind() {

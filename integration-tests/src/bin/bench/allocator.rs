@@ -1,4 +1,4 @@
-//! The allocator by itself.
+//! Benchmarks of the guest driver's page allocator, in this process and without a guest.
 
 use std::collections::HashMap;
 use std::hint::black_box;
@@ -10,11 +10,11 @@ use ebb_guest_driver::{
     Allocator, Balloon, Block, Config, Frame, Mapping, Order, Settings, Shuffle, Usage,
     metadata_bytes,
 };
+use ebb_integration_tests::report::Goal::{AtLeast, AtMost};
+use ebb_integration_tests::report::Section;
 use ebb_loopback::{Hal, Machine};
 
 use crate::Args;
-use ebb_integration_tests::report::Goal::{AtLeast, AtMost};
-use ebb_integration_tests::report::Section;
 
 type Pages<'m> = Allocator<'m, spin::Mutex<()>>;
 
@@ -29,7 +29,8 @@ fn with_pages<T>(frames: Range<u32>, settings: Settings, test: impl FnOnce(&Page
     test(&pages)
 }
 
-/// Each step frees what is in a slot, or else fills the slot with a block of an order.
+/// A sequence of operations. Each names a slot and an order: it frees the block that is in the
+/// slot, or if the slot is empty, allocates a block of that order into it.
 type Script = Vec<(usize, Order)>;
 
 fn scripts() -> [(&'static str, Script); 4] {
@@ -47,8 +48,8 @@ fn scripts() -> [(&'static str, Script); 4] {
     ]
 }
 
-/// Nanoseconds for each step.
-fn play(script: &Script, allocate: impl Fn(Order) -> Block, free: impl Fn(Block)) -> f64 {
+/// Runs a script, and returns the mean nanoseconds for each operation.
+fn time_script(script: &Script, allocate: impl Fn(Order) -> Block, free: impl Fn(Block)) -> f64 {
     let mut slots = vec![None; 200_000];
     let started = Instant::now();
     for &(slot, order) in script {
@@ -67,7 +68,7 @@ pub fn speed(args: &Args) -> Section {
     for _ in section.rounds(3 * args.rounds) {
         for (row, script) in &scripts {
             let ours = with_pages(0..GIB_PAGES, Settings::DEFAULT, |pages| {
-                play(
+                time_script(
                     script,
                     |order| pages.allocate(order, MOVABLE).unwrap(),
                     |block| pages.free(block).unwrap(),
@@ -85,7 +86,7 @@ pub fn speed(args: &Args) -> Section {
             let free = |block: Block| {
                 peer.lock().dealloc(block.frame.0 as usize, block.order.pages() as usize)
             };
-            section.add(row, PEER, play(script, allocate, free));
+            section.add(row, PEER, time_script(script, allocate, free));
         }
     }
     let ratios =
@@ -96,7 +97,7 @@ pub fn speed(args: &Args) -> Section {
     section
 }
 
-/// Only the driver's own time is counted, not its waits for the device.
+/// Times a reporting pass. Only the driver's own time is counted, not its waits for the device.
 pub fn pass(args: &Args) -> Section {
     let mut section = Section::new("Microseconds of the driver's time in a reporting pass");
     for (column, gib) in [("2 GiB free", 2), ("128 GiB free", 128)] {
@@ -144,8 +145,9 @@ pub fn pass(args: &Args) -> Section {
     section
 }
 
-/// A model: 16 GiB behind a direct-mapped cache of 4 GiB, and a job that takes 1 GiB in 4 MiB blocks.
-/// Between jobs, a generation of 16 processes fills three quarters of memory together, and exits.
+/// Simulates 16 GiB behind a direct-mapped cache of 4 GiB, and a job that takes 1 GiB in 4 MiB
+/// blocks. Between jobs, a generation of 16 processes fills three quarters of memory together, and
+/// exits.
 pub fn cache() -> Section {
     const CACHE_BLOCKS: u32 = 1024;
     const JOB_BLOCKS: usize = 256;
@@ -167,11 +169,10 @@ pub fn cache() -> Section {
                     if [0, 1, 10, 100].contains(&age) {
                         let job: Vec<_> = std::iter::repeat_with(take).take(JOB_BLOCKS).collect();
                         let mut sets = HashMap::<_, usize>::new();
-                        job.iter().for_each(|block| {
-                            *sets
-                                .entry(block.frame.0 / Order::MAX.pages() % CACHE_BLOCKS)
-                                .or_default() += 1
-                        });
+                        for block in &job {
+                            let set = block.frame.0 / Order::MAX.pages() % CACHE_BLOCKS;
+                            *sets.entry(set).or_default() += 1;
+                        }
                         let conflicts: usize =
                             sets.into_values().filter(|&sharers| sharers > 1).sum();
                         section.add(

@@ -1,4 +1,4 @@
-//! A section as a bar chart on a logarithmic scale.
+//! Draws a section as a bar chart on a logarithmic scale.
 
 use std::path::Path;
 

@@ -1,16 +1,17 @@
-//! The host's side: discarding, and what it leaves behind.
+//! Benchmarks of the VMM's side: how fast it discards guest memory, and how fast the guest can use
+//! that memory again.
 
 use std::time::{Duration, Instant};
 
 use ebb_integration_tests::process::Running;
 use ebb_integration_tests::product::{self, ebb, guest_image};
+use ebb_integration_tests::report::Goal::{AtLeast, AtMost};
+use ebb_integration_tests::report::Section;
 use ebb_integration_tests::{GIB, MIB, number_after, peers};
 
 use crate::Args;
 use crate::host::{bare_madvise, millis, wait_for_resident, warm};
 use crate::probe::{Discard, Probe};
-use ebb_integration_tests::report::Goal::{AtLeast, AtMost};
-use ebb_integration_tests::report::Section;
 
 const FIRST_USE: &str = "first use";
 const REPORT: &str = "report";
@@ -32,10 +33,13 @@ pub fn peers(args: &Args) -> Section {
         ("QEMU", _) => Probe::start(&mut peers::qemu(image.path(), 2048, &workload), GIB),
         _ => Probe::under_ebb("", GIB),
     };
-    let vmms = &["ebb", "QEMU", "Firecracker"][..2 + usize::from(args.firecracker.is_some())];
+    let mut vmms = vec!["ebb", "QEMU"];
+    if args.firecracker.is_some() {
+        vmms.push("Firecracker");
+    }
 
     for _ in section.rounds(args.rounds) {
-        for &vmm in vmms {
+        for &vmm in &vmms {
             let mut probe = start(vmm);
             section.add(FIRST_USE, vmm, probe.write());
             section.add(REPORT, vmm, probe.discard(Discard::Report));
@@ -82,7 +86,8 @@ pub fn advice(args: &Args) -> Section {
             for round in 1..=6 {
                 let took = number_after(&guest.expect("filled"), " in ");
                 full = guest.resident();
-                // The first free is discarded under either advice.
+                // The first free is discarded under either advice, so only the refills after the
+                // second free show a difference.
                 if round > 2 {
                     section.add(REFILL, advice, took);
                 }

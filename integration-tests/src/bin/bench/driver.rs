@@ -1,19 +1,21 @@
-//! The guest's side, in the built-in guest: pacing, compaction and the cost of reporting.
+//! Benchmarks of the guest driver in the built-in guest: pacing, compaction and the cost of
+//! reporting.
 
 use std::time::{Duration, Instant};
 
 use ebb_integration_tests::process::Running;
 use ebb_integration_tests::product::run;
+use ebb_integration_tests::report::Goal::{AtLeast, AtMost};
+use ebb_integration_tests::report::Section;
 use ebb_integration_tests::{GIB, MIB, number_after};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::Args;
 use crate::host::{wait_for_resident, warm};
-use ebb_integration_tests::report::Goal::{AtLeast, AtMost};
-use ebb_integration_tests::report::Section;
 
-/// The seconds until 95% of `bytes` has left a guest that had `full` resident and has just freed them.
+/// The seconds until 95% of `bytes` has left a guest that had `full` resident and has just freed
+/// them.
 fn seconds_to_return(guest: &Running, full: u64, bytes: u64) -> f64 {
     let freed = Instant::now();
     wait_for_resident(guest, full - bytes / 100 * 95, Duration::from_millis(1));
@@ -57,7 +59,8 @@ pub fn compaction(args: &Args) -> Section {
     section
 }
 
-/// Makes every guest's vCPU run on the same CPU. Its device's thread stays free to use another.
+/// Pins a guest's vCPU to the first CPU that this process may use, which is the same for every
+/// guest. The balloon's thread stays free to use another.
 fn pin_vcpu(guest: &Running) {
     let allowed = sched_getaffinity(None).unwrap();
     let mut first = CpuSet::new();
@@ -68,6 +71,17 @@ fn pin_vcpu(guest: &Running) {
     sched_setaffinity(Pid::from_raw(vcpu.tid), &first).unwrap();
 }
 
+/// What one guest has measured in a round of [`churn`].
+struct ChurnResult {
+    mode: &'static str,
+    pages_per_second: f64,
+    reported_pages: f64,
+    /// This is `None` in the modes in which the memory stays resident.
+    seconds_to_return: Option<f64>,
+}
+
+/// Measures what reporting costs a guest that keeps allocating and freeing.
+///
 /// A machine's speed drifts by more than the effect being measured. So the four guests of a round
 /// run at the same time, sharing one CPU, and are compared over the same interval.
 pub fn churn(args: &Args) -> Section {
@@ -110,18 +124,26 @@ pub fn churn(args: &Args) -> Section {
                         let returns = ["dontneed", "auto"]
                             .contains(&mode)
                             .then(|| seconds_to_return(&guest, full, SIZE));
-                        (mode, laps.iter().sum::<f64>() / laps.len() as f64, reported, returns)
+                        ChurnResult {
+                            mode,
+                            pages_per_second: laps.iter().sum::<f64>() / laps.len() as f64,
+                            reported_pages: reported,
+                            seconds_to_return: returns,
+                        }
                     })
                 });
                 watchers.map(|watcher| watcher.join().unwrap())
             });
-            results.sort_by_key(|result| order.iter().position(|&mode| mode == result.0));
-            for (mode, rate, reported, returns) in results {
-                let row = &format!("{mode}{suffix}");
-                section.add(row, "million pages/s", rate / 1e6);
-                section.add(row, SHARE, rate / results[0].1 * 100.0);
-                section.add(row, "MiB reported", reported / 256.0);
-                returns.into_iter().for_each(|seconds| section.add(row, RETURN, seconds));
+            results.sort_by_key(|result| order.iter().position(|&mode| mode == result.mode));
+            let rate_when_off = results[0].pages_per_second;
+            for result in results {
+                let row = &format!("{}{suffix}", result.mode);
+                section.add(row, "million pages/s", result.pages_per_second / 1e6);
+                section.add(row, SHARE, result.pages_per_second / rate_when_off * 100.0);
+                section.add(row, "MiB reported", result.reported_pages / 256.0);
+                if let Some(seconds) = result.seconds_to_return {
+                    section.add(row, RETURN, seconds);
+                }
             }
         }
         modes.rotate_left(1);

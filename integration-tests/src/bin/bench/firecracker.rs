@@ -20,7 +20,7 @@ use crate::host::millis;
 
 pub const PEER: &str = "Firecracker";
 
-/// Each VMM's name and command.
+/// Returns the name and the command of ebb, and of Firecracker if the flags give its binary.
 pub fn vmms(args: &Args) -> impl Iterator<Item = (&'static str, Command)> {
     let peer = args.firecracker.as_ref().map(|binary| (PEER, Command::new(binary)));
     [("ebb", ebb("firecracker"))].into_iter().chain(peer)
@@ -38,7 +38,9 @@ pub fn start_up(args: &Args) -> Section {
     for _ in section.rounds(args.rounds) {
         for (row, pages) in ROWS.repeat(5) {
             let mut machine = json!({ "vcpu_count": 1, "mem_size_mib": 512 });
-            pages.into_iter().for_each(|pages| machine["huge_pages"] = pages.into());
+            if let Some(pages) = pages {
+                machine["huge_pages"] = pages.into();
+            }
             let source = built_in(image.path(), "burst,size=2M");
             let text = json!({ "boot-source": source, "drives": [], "machine-config": machine });
             std::fs::write(&config, text.to_string()).unwrap();

@@ -7,6 +7,7 @@ use ebb_integration_tests::process::{Running, shell};
 use ebb_integration_tests::{GIB, TIMEOUT};
 use procfs::{CpuInfo, Current};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub fn describe() -> String {
     let cpu = CpuInfo::current().unwrap();
@@ -26,8 +27,11 @@ pub fn millis(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
 }
 
-/// Written memory on transparent huge pages.
-struct Touched(*mut c_void, usize);
+/// An anonymous mapping on transparent huge pages, all of which is resident.
+struct Touched {
+    start: *mut c_void,
+    len: usize,
+}
 
 impl Touched {
     fn new(bytes: u64) -> Self {
@@ -40,7 +44,7 @@ impl Touched {
                     .unwrap();
             mm::madvise(start, len, Advice::LinuxHugepage).unwrap();
             mm::madvise(start, len, Advice::LinuxPopulateWrite).unwrap();
-            Self(start, len)
+            Self { start, len }
         }
     }
 }
@@ -48,16 +52,17 @@ impl Touched {
 impl Drop for Touched {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and nothing refers to it.
-        unsafe { mm::munmap(self.0, self.1) }.unwrap();
+        unsafe { mm::munmap(self.start, self.len) }.unwrap();
     }
 }
 
-/// The baseline: one `MADV_DONTNEED` of 1 GiB, with no guest.
+/// Returns the milliseconds that one `MADV_DONTNEED` of 1 GiB takes with no guest, which is the
+/// lower bound for any VMM.
 pub fn bare_madvise() -> f64 {
     let memory = Touched::new(GIB);
     let started = Instant::now();
     // SAFETY: the mapping is ours, and nothing refers to it.
-    unsafe { mm::madvise(memory.0, memory.1, Advice::LinuxDontNeed) }.unwrap();
+    unsafe { mm::madvise(memory.start, memory.len, Advice::LinuxDontNeed) }.unwrap();
     millis(started.elapsed())
 }
 
@@ -65,6 +70,12 @@ pub fn bare_madvise() -> f64 {
 /// free memory may have been returned to its own host, whose page faults would distort the timing.
 pub fn warm(bytes: u64) {
     drop(Touched::new(bytes + GIB / 2));
+}
+
+/// Raises this process's limit on open files as far as it may.
+pub fn raise_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
 }
 
 /// Polls every `period` until the process's resident size is down to `bytes`.

@@ -77,8 +77,11 @@ pub fn trim(args: &Args) -> Section {
     host::cgroup("guests");
     let resident =
         || Cgroup::of("/sys/fs/cgroup/guests".as_ref(), "guest").stat("anon") as f64 / MIB as f64;
-    let seconds =
-        |command: &mut Command| (Instant::now(), output_of(command)).0.elapsed().as_secs_f64();
+    let seconds = |command: &mut Command| {
+        let started = Instant::now();
+        output_of(command);
+        started.elapsed().as_secs_f64()
+    };
     for _ in section.rounds(args.rounds.div_ceil(2)) {
         for (column, flag) in [("init", ""), ("balloon", "--balloon")] {
             output_of(&mut run("--detach --name guest --cgroup guests"));

@@ -1,5 +1,6 @@
 //! What the VMM itself costs: idle, under a hostile guest, and under stock Linux.
 
+use std::collections::HashMap;
 use std::fs;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -8,12 +9,18 @@ use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{self, Lab, Shell};
 use ebb_integration_tests::process::{Running, is_guest_ram, shell};
 use ebb_integration_tests::product::{self, run};
+use ebb_integration_tests::report::Goal::AtMost;
+use ebb_integration_tests::report::Section;
 use ebb_integration_tests::{MIB, firecracker, linux, trials};
 use serde_json::json;
 
 use crate::Args;
-use ebb_integration_tests::report::Goal::AtMost;
-use ebb_integration_tests::report::Section;
+
+/// The nanoseconds of CPU time that each of a process's threads has used, by thread ID.
+fn cpu_nanos_by_thread(process: &Running) -> HashMap<i32, u64> {
+    let tasks = procfs::process::Process::new(process.pid()).unwrap().tasks().unwrap().flatten();
+    tasks.filter_map(|task| Some((task.tid, task.schedstat().ok()?.sum_exec_runtime))).collect()
+}
 
 pub fn idle(args: &Args) -> Section {
     const PRIVATE: &str = "private memory beside guest RAM, MiB";
@@ -55,19 +62,12 @@ pub fn idle(args: &Args) -> Section {
             .flat_map(|map| ["Private_Clean", "Private_Dirty"].map(|name| map.extension.map[name]));
         section.add(PRIVATE, column, private.sum::<u64>() as f64 / MIB as f64);
 
-        let nanos = || {
-            let tasks = procfs::process::Process::new(guest.pid()).unwrap().tasks().unwrap();
-            tasks
-                .filter_map(|task| {
-                    Some((task.as_ref().ok()?.tid, task.ok()?.schedstat().ok()?.sum_exec_runtime))
-                })
-                .collect::<Vec<_>>()
-        };
-        let before = nanos();
+        let before = cpu_nanos_by_thread(&guest);
         let started = Instant::now();
         std::thread::sleep(Duration::from_secs(10));
-        let earlier = |tid| before.iter().find(|task| task.0 == tid).map_or(0, |task| task.1);
-        let used: u64 = nanos().into_iter().map(|(tid, total)| total - earlier(tid)).sum();
+        let after = cpu_nanos_by_thread(&guest);
+        let used: u64 =
+            after.iter().map(|(tid, total)| total - before.get(tid).unwrap_or(&0)).sum();
         section.add(CPU, column, used as f64 / started.elapsed().as_nanos() as f64 * 100.0);
     }
     for column in COLUMNS {

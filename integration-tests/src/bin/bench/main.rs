@@ -1,4 +1,5 @@
-//! The benchmarks. Every target is a ratio of figures that were measured side by side.
+//! The benchmarks. Where a target is about speed, it is usually a ratio of figures that were
+//! measured side by side, since the machine's speed drifts between runs.
 
 mod allocator;
 mod chart;
@@ -19,7 +20,6 @@ use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum};
 use ebb_integration_tests::product;
-
 use ebb_integration_tests::report::Section;
 
 /// Measures ebb beside its peers. Prints tables, and writes them with JSON and a chart to a folder.
@@ -53,11 +53,11 @@ pub struct Args {
     #[arg(long, value_name = "FOLDER", default_value = "target/bench")]
     out: PathBuf,
 
-    /// What to do in a lab host
+    /// The trial of the service to run; the benchmark passes this to its copy in a lab host
     #[arg(long, hide = true)]
     trial: Option<policy::Trial>,
 
-    /// With the classic LRU
+    /// Run that trial under the classic LRU, and not MGLRU
     #[arg(long, hide = true)]
     classic: bool,
 }
@@ -156,6 +156,8 @@ impl Suite {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let args = Args::parse();
+    // A suite that needs a lab host runs this program again inside it, and reads the JSON that it
+    // prints.
     if ebb_integration_tests::place::is_in_lab() {
         let results = match args.trial {
             Some(trial) => serde_json::to_string(&trial.run(args.classic)),

@@ -11,12 +11,13 @@ use ebb_integration_tests::trials::managed::{self, Guest, Peer, Size};
 
 use crate::Args;
 
-/// Runs in the lab host.
+/// Measures a guest of `peer`. This runs inside the lab host.
 pub fn trial(peer: Peer) -> Vec<Figures> {
     let mut guest = Guest::boot(peer, Size { memory_mib: 1024, cache_mib: 400 });
     guest.fill();
     let mut all = vec![guest.reread()];
-    // Its balloon has no statistics, so it is only offloaded.
+    // Cloud Hypervisor's balloon has no statistics, so the service cannot trim its guest, and only
+    // moves memory to swap.
     if peer == Peer::CloudHypervisor {
         all.push(guest.idle(Duration::from_secs(240)));
         return all;
@@ -48,12 +49,12 @@ pub fn peers(args: &Args) -> Section {
         let all: Vec<Figures> =
             serde_json::from_str(&lab.run_self(&format!("managed --peers {name}"))).unwrap();
         all.iter().for_each(|figures| section.add_all(&name, figures));
-        let goals = [
-            ("rereading: cache kept, %", 95.0),
-            ("idle: cache back with the host in the end, %", 80.0),
-        ];
-        for (row, least) in &goals[..if peer == Peer::CloudHypervisor { 1 } else { 2 }] {
-            section.target(&format!("{name}: {row}"), section.median(row, &name), AtLeast(*least));
+        let mut goals = vec![("rereading: cache kept, %", 95.0)];
+        if peer != Peer::CloudHypervisor {
+            goals.push(("idle: cache back with the host in the end, %", 80.0));
+        }
+        for (row, least) in goals {
+            section.target(&format!("{name}: {row}"), section.median(row, &name), AtLeast(least));
         }
     }
     section

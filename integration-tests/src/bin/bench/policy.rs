@@ -36,7 +36,8 @@ pub enum Trial {
 impl Trial {
     /// Runs the trial. This is called inside the lab host.
     pub fn run(self, is_classic: bool) -> Vec<Figures> {
-        let prepare = || prepare_for_reclaim(LRUS[usize::from(is_classic)].0);
+        let prepare =
+            || prepare_for_reclaim(if is_classic { Lru::Classic } else { Lru::Generations });
         match self {
             Self::Settle | Self::Grow => {
                 let mut trial = HotCold::start(&prepare(), 384, 96, 288);

@@ -9,9 +9,12 @@ use ebb_integration_tests::product::ebb;
 
 use crate::host::{millis, warm};
 
-/// Several times as long as the slowest peer takes.
+/// How long to wait for discarded memory to leave a VMM. This is several times as long as the
+/// slowest peer takes.
 const GIVE_UP_TIME: Duration = Duration::from_secs(30);
 
+/// How the guest gives memory back: by reporting it, or by inflating the balloon with pages in
+/// order or scattered.
 #[derive(Clone, Copy)]
 pub enum Discard {
     Report,
@@ -19,7 +22,7 @@ pub enum Discard {
     Scattered,
 }
 
-/// Every time is in milliseconds.
+/// A guest that runs the `probe` workload. Every time that a method returns is in milliseconds.
 pub struct Probe {
     pub vmm: Running,
     bytes: u64,
@@ -38,7 +41,7 @@ impl Probe {
         Self { vmm, bytes, is_ebb: false }
     }
 
-    /// Under ebb, with 1 GiB to spare.
+    /// Starts a probe of `bytes` under ebb, in a guest that has 1 GiB more than that.
     pub fn under_ebb(flags: &str, bytes: u64) -> Self {
         let flags = format!(
             "run {flags} --memory {}M --workload {}",
@@ -48,6 +51,8 @@ impl Probe {
         Self { is_ebb: true, ..Self::start(&mut ebb(&flags), bytes) }
     }
 
+    /// Has the guest prepare a command, then starts the command, and returns the time of that
+    /// start.
     fn begin(&mut self, command: &str) -> Instant {
         self.vmm.send(command);
         self.vmm.expect("probe: armed");
@@ -56,6 +61,7 @@ impl Probe {
         started
     }
 
+    /// Waits for the command to finish, and returns the time that the guest has measured for it.
     fn guests_time(&mut self) -> f64 {
         number_after::<f64>(&self.vmm.expect("probe: took"), "took") / 1e3
     }
@@ -76,7 +82,7 @@ impl Probe {
         self.run("p");
     }
 
-    /// Takes over a clone of a probe.
+    /// Takes over a guest that is already running the workload, such as a clone of a probe.
     pub fn resume(vmm: Running, bytes: u64) -> Self {
         Self { vmm, bytes, is_ebb: false }
     }
@@ -91,11 +97,16 @@ impl Probe {
         self.run("d");
     }
 
-    /// The time until the guest's last request has completed and the memory has left the process. A
-    /// margin of 0.5% allows for the VMM's own allocations.
+    /// Makes the guest give its memory back. Returns the time until the guest's last request has
+    /// completed and the memory has left the process. A margin of 0.5% allows for the VMM's own
+    /// allocations.
     pub fn discard(&mut self, kind: Discard) -> f64 {
         let left = self.vmm.resident().saturating_sub(self.bytes - self.bytes / 200);
-        let started = self.begin(["r", "i", "s"][kind as usize]);
+        let started = self.begin(match kind {
+            Discard::Report => "r",
+            Discard::InOrder => "i",
+            Discard::Scattered => "s",
+        });
         while self.vmm.resident() > left {
             if started.elapsed() > GIVE_UP_TIME {
                 assert!(

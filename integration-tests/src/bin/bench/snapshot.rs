@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 
 use crate::Args;
 use crate::firecracker::{PEER, vmms};
-use crate::host::millis;
+use crate::host::{millis, raise_file_limit};
 use crate::probe::{Discard, Probe};
 
 const LIVE: &str = "the guest's memory, MiB";
@@ -35,12 +35,14 @@ fn mib(bytes: u64) -> f64 {
     bytes as f64 / MIB as f64
 }
 
+/// Sends a `PUT` that must succeed, and returns the milliseconds that it took.
 fn timed(api: &Api, path: &str, body: Value) -> f64 {
     let started = Instant::now();
     api.send("PUT", path, &body.to_string()).expect(path);
     millis(started.elapsed())
 }
 
+/// Saves a guest of `vmm`, loads the snapshot three times, and adds the figures to `column`.
 fn measure(
     section: &mut Section,
     column: &str,
@@ -127,12 +129,7 @@ pub fn many_clones(args: &Args) -> Section {
     const GUEST: &str = "--memory 256M --workload burst,size=128M,rounds=1,cue=on";
     const LEFT: &str = "a clone that has freed everything, beyond such a guest that booted, MiB";
     let mut section = Section::new("500 clones of a built-in guest that holds 128 MiB");
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    rustix::process::setrlimit(
-        rustix::process::Resource::Nofile,
-        rustix::process::Rlimit { current: limit.maximum, ..limit },
-    )
-    .unwrap();
+    raise_file_limit();
     let folder = tempfile::tempdir_in(&args.out).unwrap();
     let mut parent = run(&format!("--name parent {GUEST}"));
     parent.send("\n");

@@ -12,14 +12,17 @@ use ebb_integration_tests::service::Service;
 use ebb_integration_tests::terminal;
 use rustix::termios::{Winsize, tcsetwinsize};
 
+use crate::host::raise_file_limit;
+
 const GUESTS: u32 = 1000;
-/// By then the guests sleep, and are polled as seldom as they will be.
+/// After this time the service counts the guests as sleeping, and polls them at its slowest rate.
 const SETTLE_TIME: Duration = Duration::from_secs(200);
-/// Each guest is polled once in this time.
+/// The length of each measurement. The service polls each guest once in this time.
 const WATCH: Duration = Duration::from_secs(120);
 const ALL: &str = "all of them, % of a core";
 
-/// The CPU time of a process, to the nanosecond. Each of 1,000 uses less than a clock tick.
+/// The CPU time of a process, to the nanosecond. `/proc/PID/stat` is too coarse, since an idle VMM
+/// uses less than a clock tick.
 fn cpu(pid: i32) -> Duration {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
     let times =
@@ -31,13 +34,8 @@ fn cpu(pid: i32) -> Duration {
 
 pub fn cost() -> Section {
     let mut section = Section::new("Watching 1,000 idle guests");
-    // The pipes of 1,000 guests are more than the usual limit.
-    let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
-    rustix::process::setrlimit(
-        rustix::process::Resource::Nofile,
-        rustix::process::Rlimit { current: most, maximum: most },
-    )
-    .unwrap();
+    // The pipes of 1,000 guests take more file descriptors than the usual limit allows.
+    raise_file_limit();
     let start = |_| {
         let mut guest = run("--memory 64M --backing small --workload burst,size=4K,hold=1h");
         guest.expect("filled");
@@ -63,11 +61,8 @@ pub fn cost() -> Section {
         let time = started.elapsed();
         let shares =
             [0, 1, 2].map(|part| (after[part] - before[part]).div_duration_f64(time) * 100.0);
-        for (row, share) in
-            ["the VMMs, % of a core", "the service, % of a core", "ebb top, % of a core"]
-                .into_iter()
-                .zip(shares)
-        {
+        let rows = ["the VMMs, % of a core", "the service, % of a core", "ebb top, % of a core"];
+        for (row, share) in rows.into_iter().zip(shares) {
             section.add(row, column, share);
         }
         section.add(ALL, column, shares.iter().sum());
@@ -77,6 +72,7 @@ pub fn cost() -> Section {
     tcsetwinsize(&terminal, Winsize { ws_row: 50, ws_col: 160, ws_xpixel: 0, ws_ypixel: 0 })
         .unwrap();
     let mut top = ebb("top").stdin(terminal.try_clone().unwrap()).stdout(terminal).spawn().unwrap();
+    // Drain the terminal, so that `ebb top` never blocks on its output.
     thread::spawn(move || while screen.read(&mut [0; 4096]).is_ok_and(|length| length > 0) {});
     watch("with ebb top", Some(top.id().cast_signed()));
     assert!(top.try_wait().unwrap().is_none(), "ebb top has ended");

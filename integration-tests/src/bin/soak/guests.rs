@@ -1,4 +1,4 @@
-//! The soak's guests.
+//! The guests of the soak test, and the checks of their health and their data.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -13,9 +13,10 @@ use rustix::process::Signal;
 const DIGEST: &str = "cat /dev/vda /tmp/data | md5sum; grep oom_kill /proc/vmstat";
 
 enum Kind {
-    /// It checks its own pages, and ends by itself.
+    /// The built-in guest, which checks its own pages and ends by itself.
     BuiltIn(Running),
-    /// It holds random data in tmpfs and in its page cache, with this digest.
+    /// A Linux guest that holds random data in tmpfs and in its page cache. `digest` is what
+    /// [`DIGEST`] must print there.
     Linux { shell: Shell, digest: String, _disk: tempfile::NamedTempFile },
 }
 
@@ -80,7 +81,7 @@ impl Guest {
         guest
     }
 
-    /// Replaces it with a clone from a snapshot, under the same name.
+    /// Replaces the guest with a clone of the snapshot in `folder`, under the same name.
     pub fn restore(&mut self, folder: &Path, cgroup: &str) {
         self.vmm().signal(Signal::TERM);
         eventually("the end", || self.vmm().has_ended(), |&has_ended| has_ended);
@@ -92,7 +93,8 @@ impl Guest {
         *self.vmm() = run(&flags);
         self.vmm().expect_log("starting");
         self.flags += " (restored)";
-        (self.started, self.descriptors) = (Instant::now(), self.vmm().descriptors());
+        self.started = Instant::now();
+        self.descriptors = self.vmm().descriptors();
     }
 
     pub fn vmm(&mut self) -> &mut Running {
@@ -106,7 +108,7 @@ impl Guest {
         matches!(self.kind, Kind::Linux { .. })
     }
 
-    /// Checks that it neither hangs nor leaks.
+    /// Checks that the guest has not hung, and that its VMM has not leaked file descriptors.
     pub fn check_health(&mut self) {
         let flags = self.flags.clone();
         let descriptors = self.vmm().descriptors();
@@ -133,7 +135,7 @@ impl Guest {
         self.check_data();
         match self.kind {
             Kind::BuiltIn(vmm) => {
-                // A clone may have been saved after its last words.
+                // A clone does not print the last line if its snapshot was taken after that line.
                 let is_clone = self.flags.ends_with("(restored)");
                 assert!(vmm.succeed().contains("guest: done") || is_clone, "{}", self.flags)
             }

@@ -1,7 +1,8 @@
-//! The soak: guests are started, resized, trimmed, paused and killed at random under `ebb host`.
+//! The soak test: guests are started, resized, trimmed, paused and killed at random under
+//! `ebb host`.
 
 mod guests;
-mod world;
+mod operations;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -20,7 +21,8 @@ struct Args {
     #[arg(long, default_value = "30m", value_parser = ebb_units::parse_time)]
     time: Duration,
 
-    /// The same seed makes the same choices, as far as the guests keep the same pace [default: the time]
+    /// The same seed makes the same choices, as far as the guests keep the same pace [default: the
+    /// time]
     #[arg(long)]
     seed: Option<u64>,
 
@@ -59,7 +61,7 @@ fn main() -> ExitCode {
     match Own::enter(parent, &format!("soak-{}", std::process::id())) {
         Ok(own) => {
             eprintln!("Soaking with the seed {seed}");
-            println!("{}", world::soak(own.cgroup().path(), seed, args.time, !args.no_linux));
+            println!("{}", operations::run(own.cgroup().path(), seed, args.time, !args.no_linux));
             ExitCode::SUCCESS
         }
         Err(error) => {

@@ -19,7 +19,7 @@ use crate::guests::Guest;
 const SLOTS: usize = 4;
 const BUDGET: &str = "--budget 320M";
 
-struct World {
+struct Soak {
     random: Rng,
     cgroup: String,
     service: Service,
@@ -27,7 +27,7 @@ struct World {
     counts: BTreeMap<&'static str, u64>,
 }
 
-impl World {
+impl Soak {
     fn count(&mut self, what: &'static str) {
         *self.counts.entry(what).or_default() += 1;
     }
@@ -36,6 +36,7 @@ impl World {
         sleep(Duration::from_millis(self.random.u64(..max_ms)));
     }
 
+    /// Picks a slot, and starts a guest there, kills its guest, or does a random operation on it.
     fn step(&mut self, has_linux: bool) {
         let slot = self.random.usize(..SLOTS);
         let Some(mut guest) = self.guests[slot].take() else {
@@ -51,11 +52,12 @@ impl World {
         {
             guest.check_data();
             guest.vmm().signal(if self.random.bool() { Signal::KILL } else { Signal::TERM });
-            let status = eventually("the end", || guest.vmm().has_ended(), |&has_ended| has_ended);
-            assert!(status && !guest.vmm().log().contains("ERROR"), "{}", guest.vmm().log());
+            let has_ended =
+                eventually("the end", || guest.vmm().has_ended(), |&has_ended| has_ended);
+            assert!(has_ended && !guest.vmm().log().contains("ERROR"), "{}", guest.vmm().log());
             return self.count("killed");
         }
-        let done = self.disturb(&mut guest);
+        let done = self.random_operation(&mut guest);
         self.count(done);
         if guest.vmm().has_ended() {
             guest.finish();
@@ -65,7 +67,9 @@ impl World {
         }
     }
 
-    fn disturb(&mut self, guest: &mut Guest) -> &'static str {
+    /// Does a random operation on a guest or the service, and returns the name that it is counted
+    /// under.
+    fn random_operation(&mut self, guest: &mut Guest) -> &'static str {
         let name = guest.name.clone();
         let api = Api::of(&guest.name);
         // The guest may exit while a command is running, and the command must then exit too.
@@ -82,7 +86,9 @@ impl World {
         match self.random.u8(..13) {
             0..3 => {
                 let most = guest.memory_mib / if guest.is_linux() { 2 } else { 3 };
-                let mib = self.random.u64(..most) * u64::from(self.random.u8(..3) > 0);
+                let size = self.random.u64(..most);
+                // One resize in three empties the balloon.
+                let mib = if self.random.u8(..3) == 0 { 0 } else { size };
                 command(guest, format!("balloon {name} {mib}M"));
                 "resized"
             }
@@ -129,6 +135,16 @@ impl World {
     }
 }
 
+/// What remains after every guest has ended.
+#[derive(Debug)]
+struct Leftovers {
+    /// The names of guests' cgroups and sockets.
+    files: Vec<String>,
+    /// The number of processes in this process's cgroup.
+    processes: usize,
+    service_descriptors: usize,
+}
+
 fn names(folder: &Path) -> Vec<String> {
     fs::read_dir(folder)
         .unwrap()
@@ -136,13 +152,14 @@ fn names(folder: &Path) -> Vec<String> {
         .collect()
 }
 
-/// `own` is this process's cgroup. The guests' cgroups are created as its siblings.
-pub fn soak(own: &Path, seed: u64, time: Duration, has_linux: bool) -> String {
+/// Runs the soak test for `time`, and returns a summary. `own` is this process's cgroup, and the
+/// guests' cgroups are created as its siblings.
+pub fn run(own: &Path, seed: u64, time: Duration, has_linux: bool) -> String {
     let parent = own.parent().unwrap();
     let service = Service::start(BUDGET);
     let descriptors = service.process.descriptors();
     let cgroup = parent.display().to_string();
-    let mut world = World {
+    let mut soak = Soak {
         random: Rng::with_seed(seed),
         cgroup,
         service,
@@ -152,42 +169,43 @@ pub fn soak(own: &Path, seed: u64, time: Duration, has_linux: bool) -> String {
     let started = Instant::now();
     let mut minutes = 0;
     while started.elapsed() < time {
-        world.step(has_linux);
-        world.sleep_up_to(500);
+        soak.step(has_linux);
+        soak.sleep_up_to(500);
         // The service is restarted only in the first half, so that a leak in it has time to show.
-        if started.elapsed() < time / 2 && world.random.u8(..30) == 0 {
-            world.service.process.signal(Signal::KILL);
-            eventually("the end", || world.service.process.has_ended(), |&has_ended| has_ended);
-            world.service = Service::start(BUDGET);
-            world.count("service killed");
+        if started.elapsed() < time / 2 && soak.random.u8(..30) == 0 {
+            soak.service.process.signal(Signal::KILL);
+            eventually("the end", || soak.service.process.has_ended(), |&has_ended| has_ended);
+            soak.service = Service::start(BUDGET);
+            soak.count("service killed");
         }
         if started.elapsed().as_secs() / 60 > minutes {
             minutes += 1;
-            eprintln!("{minutes} min: {:?}", world.counts);
+            eprintln!("{minutes} min: {:?}", soak.counts);
         }
     }
-    for guest in std::mem::take(&mut world.guests).into_iter().flatten() {
+    for guest in std::mem::take(&mut soak.guests).into_iter().flatten() {
         guest.finish();
-        world.count("finished");
+        soak.count("finished");
     }
 
-    let left = || {
+    let leftovers = || {
         let cgroups = names(parent)
             .into_iter()
             .filter(|name| name.starts_with("soak-") && parent.join(name) != own);
         let sockets = names(&runtime_dir()).into_iter().filter(|name| name != "_host.sock");
         let processes = fs::read_to_string(own.join("cgroup.procs")).unwrap().lines().count();
-        (cgroups.chain(sockets).collect::<Vec<_>>(), processes, world.service.process.descriptors())
+        let files = cgroups.chain(sockets).collect();
+        Leftovers { files, processes, service_descriptors: soak.service.process.descriptors() }
     };
-    // This process and the service are all that is left.
-    eventually("nothing to be left", left, |(names, processes, open)| {
-        names.is_empty() && *processes == 2 && *open <= descriptors
+    // The two processes that may be left are this one and the service.
+    eventually("nothing to be left", leftovers, |left| {
+        left.files.is_empty() && left.processes == 2 && left.service_descriptors <= descriptors
     });
-    let resident = world.service.process.resident() >> 20;
-    world.service.process.signal(Signal::TERM);
-    assert_eq!((world.service.process.wait().status, names(&runtime_dir()).len()), (Some(143), 0));
+    let resident = soak.service.process.resident() >> 20;
+    soak.service.process.signal(Signal::TERM);
+    assert_eq!((soak.service.process.wait().status, names(&runtime_dir()).len()), (Some(143), 0));
     format!(
         "{:?}\nThe service ended with {resident} MiB. There was no wrong page, no hang, and no leak.",
-        world.counts
+        soak.counts
     )
 }
