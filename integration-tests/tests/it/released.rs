@@ -65,7 +65,6 @@ fn full_report() -> HostReport {
     });
     let guest = GuestReport {
         name: "db".into(),
-        // This is as a released VMM replies, which may still be running after an upgrade.
         status: Some(
             serde_json::from_str(include_str!("../../../fuzz/seeds/json/status.json")).unwrap(),
         ),

@@ -136,8 +136,8 @@ fn slow_guests_are_waited_for_past_the_limit_on_files_and_unknown_is_never_zero(
         let (guest, api) = start("real", "");
         let status = http_ok(&api.fetch("/ebb/v1/guest").unwrap());
         (0..40).for_each(|n| mock(&format!("slow{n}"), Duration::from_millis(400), status.clone()));
-        let overview =
-            r#"{"budget_bytes": 1073741824, "resident_bytes": 0, "dry_run": false, "guests": []}"#;
+        let overview = r#"{"budget_bytes": 1073741824, "resident_bytes": 0, "charged_bytes": 0,
+            "dry_run": false, "guests": []}"#;
         mock("_host", Duration::from_secs(1), http_ok(overview));
         let limited = |command: &str| {
             let script = format!("ulimit -n 36; exec {} {command}", binary().display());
