@@ -8,7 +8,7 @@
 use std::path::Path;
 
 use arbitrary::{Arbitrary, Unstructured};
-use ebb_image::{Cache, Pull, Source, Unwatched};
+use ebb_image::{Cache, NoProgress, Pull, Source};
 use ebb_units::Size;
 use serde_json::json;
 use sha2::{Digest, Sha256, Sha512};
@@ -256,7 +256,7 @@ fn convert(archive: &[u8]) -> bool {
     let parent = tempfile::tempdir().unwrap();
     let cache = Cache::at(&parent.path().join("cache")).unwrap();
     let outcome =
-        Source::parse(path.as_os_str()).unwrap().image(&cache, LIMIT, Pull::Never, &Unwatched);
+        Source::parse(path.as_os_str()).unwrap().image(&cache, LIMIT, Pull::Never, &NoProgress);
 
     assert_eq!(count_files(parent.path()), 1, "a file was made beside the cache");
     match &outcome {

@@ -5,6 +5,7 @@
 pub mod api;
 pub mod arrivals;
 pub mod debian;
+pub mod environment;
 pub mod faults;
 pub mod firecracker;
 pub mod lab;
@@ -12,7 +13,6 @@ pub mod libvirt;
 pub mod linux;
 pub mod page_cache;
 pub mod peers;
-pub mod place;
 pub mod process;
 pub mod product;
 pub mod report;
@@ -43,7 +43,7 @@ pub fn eventually<T: std::fmt::Debug>(
     eventually_within(TIMEOUT / 2, what, read, is_acceptable)
 }
 
-/// Likewise, with another limit.
+/// Like [`eventually`], with another time limit.
 #[track_caller]
 pub fn eventually_within<T: std::fmt::Debug>(
     limit: Duration,

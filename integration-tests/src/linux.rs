@@ -74,7 +74,7 @@ pub fn boot(arguments: &str, kernel_arguments: &str) -> Shell {
 /// been given that initramfs as [`INITRAMFS`].
 #[track_caller]
 pub fn boot_with(root: fn() -> Root, arguments: &str, kernel_arguments: &str) -> Shell {
-    let built = (!crate::place::is_in_lab()).then(|| root().to_file());
+    let built = (!crate::environment::is_in_lab()).then(|| root().to_file());
     let initramfs = built.as_ref().map_or(Path::new(INITRAMFS), |file| file.path());
     Shell::attach(Running::start(&mut command(
         Kernel::Cloud,

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::place::{checkout, is_in_lab};
+use crate::environment::{checkout, is_in_lab};
 use crate::process::{Running, output_of};
 
 /// Makes a command run in the checkout, without the variables that Cargo sets for a test. Those

@@ -9,7 +9,7 @@ use crate::lab;
 
 /// Opens a pseudo-terminal, and returns its master and slave ends.
 pub fn open() -> (File, OwnedFd) {
-    if crate::place::is_in_lab() {
+    if crate::environment::is_in_lab() {
         lab::host::change(
             "[ -d /dev/pts ] || { mkdir /dev/pts; mount -t devpts devpts /dev/pts; }",
         );

@@ -97,7 +97,7 @@ impl Balloon {
     /// The pages whose contents the guest has no use for. Without `MUST_TELL_HOST` none are known,
     /// since the guest may reuse a ballooned page before it deflates it.
     pub fn pages_known_unused(&mut self) -> Option<BalloonedPages> {
-        self.discarder.is_balloon_unused().then(|| self.discarder.ballooned_pages())
+        self.discarder.must_tell_host().then(|| self.discarder.ballooned_pages())
     }
 
     /// Puts a new device into a saved state. Its transport must have been restored.

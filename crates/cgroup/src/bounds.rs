@@ -4,9 +4,12 @@ use std::io;
 
 use crate::Cgroup;
 
-/// The kernel rounds to whole pages. We round first, so that the value reads back as it was
-/// written.
-const PAGE: u64 = 4096;
+/// Rounds a size down to whole pages, as the kernel does with `memory.low` and `memory.high`. A
+/// value that is rounded first reads back as it was written.
+pub fn whole_pages(bytes: u64) -> u64 {
+    const PAGE: u64 = 4096;
+    bytes / PAGE * PAGE
+}
 
 /// The `memory.low` and `memory.high` of a cgroup. Dropping this puts the operator's values back.
 pub struct Bounds {
@@ -74,7 +77,7 @@ impl Bounds {
         if bytes == 0 && self.low.changed.is_none() {
             return Ok(());
         }
-        self.low.set(&self.cgroup, |operator_value| operator_value.max(bytes / PAGE * PAGE))
+        self.low.set(&self.cgroup, |operator_value| operator_value.max(whole_pages(bytes)))
     }
 
     /// Keeps the cgroup from growing beyond `bytes`, or beyond its present usage if that is more.
@@ -95,7 +98,7 @@ impl Bounds {
         // limit, so that each renewal does not raise the limit by those pages.
         let usage = self.cgroup.amount("memory.current").unwrap_or(u64::MAX);
         let usage = usage.min(written.unwrap_or(u64::MAX));
-        let limit = bytes.map_or(u64::MAX, |bytes| bytes.max(usage) / PAGE * PAGE);
+        let limit = bytes.map_or(u64::MAX, |bytes| whole_pages(bytes.max(usage)));
         self.high.set(&self.cgroup, |operator_value| operator_value.min(limit))
     }
 }

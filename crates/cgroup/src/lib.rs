@@ -7,6 +7,6 @@ mod cgroup;
 mod own;
 pub mod parse;
 
-pub use bounds::Bounds;
+pub use bounds::{Bounds, whole_pages};
 pub use cgroup::{Cgroup, NotFound, ROOT, Swapping};
 pub use own::{Error, Own};

@@ -1,6 +1,6 @@
 //! The files that ebb stores: snapshots, copies of disks, and the image cache.
 //!
-//! A file is written as an [`unnamed_file`], and [`give_name`] links it into place once it is
+//! A file is written as an [`unnamed_file`], and [`link_into_place`] links it into place once it is
 //! complete. Its [`Contents`] are recorded beside it, and a [`Verifier`] later tells whether the
 //! file, or a copy of it, still has them.
 //!
@@ -25,7 +25,7 @@ pub use compression::{Compression, DecoderLimits, MemberDecoder, decompressed};
 pub use image_lock::{is_image_in_use, lock_image};
 pub use lock::Lock;
 pub use sparse::{BLOCK_BYTES, copy, is_zero};
-pub use unnamed::{TEMPORARY_SUFFIX, give_name, has_name, sync_folder_of, unnamed_file};
+pub use unnamed::{TEMPORARY_SUFFIX, has_name, link_into_place, sync_folder_of, unnamed_file};
 pub use verify::{Contents, Verifier};
 
 /// The user's cache folder: `$EBB_CACHE_DIR`, or else `ebb` in `$XDG_CACHE_HOME` or in `~/.cache`.

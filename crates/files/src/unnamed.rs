@@ -11,12 +11,12 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, linkat};
 use rustix::io::Errno;
 
-/// The suffix of the temporary file that [`give_name`] makes when it has to copy. The name of that
+/// The suffix of the temporary file that [`link_into_place`] makes when it has to copy. The name of that
 /// file starts with the final name.
 pub const TEMPORARY_SUFFIX: &str = ".partial";
 
 /// Creates a file of mode 0600 on the file system of `folder`, with `O_TMPFILE` where that is
-/// supported. The file is deleted when it is closed, unless [`give_name`] has linked it.
+/// supported. The file is deleted when it is closed, unless [`link_into_place`] has linked it.
 pub fn unnamed_file(folder: &Path) -> io::Result<File> {
     let file = tempfile::tempfile_in(folder)?;
     // This fails only on a file system that has no modes.
@@ -29,7 +29,7 @@ pub fn unnamed_file(folder: &Path) -> io::Result<File> {
 ///
 /// The returned file is a copy if no link can be made. That happens when `path` is on another file
 /// system, or when the file was created and unlinked for lack of `O_TMPFILE`.
-pub fn give_name(file: File, path: &Path) -> io::Result<File> {
+pub fn link_into_place(file: File, path: &Path) -> io::Result<File> {
     let source = format!("/proc/self/fd/{}", file.as_raw_fd());
     match linkat(CWD, source, CWD, path, AtFlags::SYMLINK_FOLLOW) {
         Ok(()) => return Ok(file),
@@ -71,10 +71,13 @@ mod tests {
         for (name, mut file) in [("a", unnamed_file(folder.path()).unwrap()), ("b", unlinked)] {
             let path = folder.path().join(name);
             file.write_all(b"whole").unwrap();
-            give_name(file.try_clone().unwrap(), &path).unwrap();
+            link_into_place(file.try_clone().unwrap(), &path).unwrap();
             assert_eq!(fs::read(&path).unwrap(), b"whole");
             assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
-            assert_eq!(give_name(file, &path).unwrap_err().kind(), io::ErrorKind::AlreadyExists);
+            assert_eq!(
+                link_into_place(file, &path).unwrap_err().kind(),
+                io::ErrorKind::AlreadyExists
+            );
         }
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
     }

@@ -84,7 +84,7 @@ pub struct Contents {
 
 impl Contents {
     /// Describes a file that the caller has written, and whose checksum it knows. Call
-    /// [`give_name`](crate::give_name) first, because linking the file changes its ctime.
+    /// [`link_into_place`](crate::link_into_place) first, because linking the file changes its ctime.
     pub fn of_written(file: &File, checksum: Checksum) -> io::Result<Self> {
         Ok(Self { checksum, stamp: Stamp::of(file)? })
     }
@@ -92,7 +92,7 @@ impl Contents {
     /// Whether `file` is the inode that these contents were recorded for, has more than one link,
     /// and still has the same mtime. This is weaker than [`Verifier::verify`], because it misses a
     /// write after which the mtime was restored.
-    pub fn are_linked_as(&self, file: &File) -> io::Result<bool> {
+    pub fn matches_hard_link(&self, file: &File) -> io::Result<bool> {
         let version = |stamp: Option<Stamp>| stamp.map(|stamp| stamp.version);
         let now = version(Stamp::of(file)?);
         Ok(file.metadata()?.nlink() > 1 && now.is_some() && now == version(self.stamp))

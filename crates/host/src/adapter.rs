@@ -18,7 +18,7 @@ pub enum Setting {
     /// The `memory.low` of the guest's cgroup.
     Protection,
     /// The `memory.high` of the guest's cgroup: the size that the guest may grow to.
-    Growth,
+    MemoryHigh,
     /// The most that the VMM may fetch from swap ahead of the guest's faults, in bytes.
     Fetch,
     /// The VMM's `oom_score_adj`.

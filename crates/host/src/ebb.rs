@@ -45,7 +45,7 @@ impl Vmm for Client {
         match setting {
             Setting::Balloon => Self::lease(self, Holder::Policy, Lease { bytes, ttl_ms }).await,
             Setting::Protection => self.protect(Lease { bytes, ttl_ms }).await,
-            Setting::Growth => self.limit(Lease { bytes, ttl_ms }).await,
+            Setting::MemoryHigh => self.limit(Lease { bytes, ttl_ms }).await,
             Setting::Fetch => {
                 self.limit_fetching(FetchLimit { bytes, on_refault: bytes > 0, ttl_ms }).await
             }

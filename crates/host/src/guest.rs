@@ -281,7 +281,7 @@ impl Guest {
             // Other VMMs end no lease by themselves, so nothing would lift a `memory.high` if the
             // service were killed.
             takes_limit: !is_managed && measurement.has_own_cgroup,
-            is_awaited: self.is_up && self.needs_fresh_poll(now),
+            awaits_stats: self.is_up && self.needs_fresh_poll(now),
             has_init: fresh.is_some_and(Status::can_trim_itself),
             swap_obstacle: status.and_then(Status::obstacle).or(measurement.offload_obstacle),
             growth: self.size().saturating_sub(self.polled_size),

@@ -56,7 +56,7 @@ impl RequestedLeases {
         let (value, ttl) = match setting {
             Setting::Balloon => (unless_zero(self.balloon)?, short_if_at_work),
             Setting::Protection => (unless_zero(self.memory_low)?, LEASE_TIME),
-            Setting::Growth => (self.memory_high?, LEASE_TIME),
+            Setting::MemoryHigh => (self.memory_high?, LEASE_TIME),
             // The VMM counts the limit down as it fetches, and each renewal resets it.
             Setting::Fetch => match self.fetch_limit? {
                 0 => (0, long),
@@ -119,7 +119,7 @@ fn gap_if_refused(setting: Setting, vmm: &dyn Vmm) -> Option<Gap> {
         Setting::Protection if vmm.kind().is_some() => Some(Gap::ManagedProtection),
         Setting::Protection => Some(Gap::Protection),
         Setting::OomScore => Some(Gap::OomScore),
-        Setting::Growth => Some(Gap::Limit),
+        Setting::MemoryHigh => Some(Gap::Limit),
         Setting::Balloon | Setting::Fetch => None,
     }
 }

@@ -267,7 +267,7 @@ impl Cache {
             for extension in ["json", "erofs"] {
                 let _ = fs::remove_file(self.file(id, extension));
             }
-            let image = ebb_files::give_name(image, &self.file(id, "erofs"))?;
+            let image = ebb_files::link_into_place(image, &self.file(id, "erofs"))?;
             // Drop the image from the page cache. Guests read back the part that they use, and the
             // rest would only take up the host's memory.
             let _ = fadvise(&image, 0, None, Advice::DontNeed);
@@ -278,7 +278,7 @@ impl Cache {
             let record = Record { source: source.into(), settings, checksums: Some(checksums) };
             record_file.write_all(&serde_json::to_vec(&record)?)?;
             record_file.sync_all()?;
-            ebb_files::give_name(record_file, &self.file(id, "json")).map(drop)
+            ebb_files::link_into_place(record_file, &self.file(id, "json")).map(drop)
         };
         add().map_err(CacheWriteError)
     }
@@ -314,7 +314,7 @@ impl Cache {
         let _ = fs::remove_file(&path);
         file.write_all(&contents)
             .and_then(|()| file.write_all(&Checksum::of_bytes(&contents).to_bytes()))
-            .and_then(|()| ebb_files::give_name(file, &path))
+            .and_then(|()| ebb_files::link_into_place(file, &path))
             .map_err(CacheWriteError)?;
         open().context("it was damaged as soon as it was added to the cache")
     }

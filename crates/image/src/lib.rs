@@ -46,6 +46,6 @@ mod unpacked;
 pub use cache::{Cache, Entry, Image};
 pub use kernel::{Kernel, is_kernel_package};
 pub use manifest::Settings;
-pub use progress::{Progress, Unwatched};
+pub use progress::{NoProgress, Progress};
 pub use scratch::{MAX_SCRATCH, MIN_SCRATCH};
 pub use source::{Pull, Source};

@@ -12,9 +12,9 @@ pub trait Progress {
 }
 
 /// A [`Progress`] that shows nothing and never cancels.
-pub struct Unwatched;
+pub struct NoProgress;
 
-impl Progress for Unwatched {
+impl Progress for NoProgress {
     fn begin(&self, _: &str, _: u64) {}
 
     fn advance(&self, _: u64) -> io::Result<()> {

@@ -7,19 +7,7 @@ use strum::{Display, IntoStaticStr, VariantArray};
 use crate::pages::{BLOCK_PAGES, BLOCK_SIZE, PAGE_SIZE};
 
 /// The kind of host memory that backs guest RAM.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    Display,
-    IntoStaticStr,
-    VariantArray,
-    serde::Serialize,
-    serde::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "lowercase")]
 pub enum Backing {
     /// Private memory on transparent huge pages.
@@ -34,19 +22,7 @@ pub enum Backing {
 }
 
 /// How reported memory is discarded. Ballooned memory is never freed lazily.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    Display,
-    IntoStaticStr,
-    VariantArray,
-    serde::Serialize,
-    serde::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "lowercase")]
 pub enum Advice {
     /// Immediately, except that blocks which the guest keeps reusing are freed lazily.
@@ -59,7 +35,7 @@ pub enum Advice {
 }
 
 /// The settings of a guest's RAM.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Options {
     /// Bytes of RAM.
     pub size: u64,

@@ -4,7 +4,6 @@ use std::io;
 use std::ops::Range;
 
 use rustix::fs::{SeekFrom, seek};
-use serde::{Deserialize, Serialize};
 use vm_memory::{Bytes, GuestAddress};
 
 use crate::pages::{BLOCK_PAGES, Block, PAGE_BYTES, Run, bytes};
@@ -13,7 +12,7 @@ use crate::{GuestRam, PAGE_SIZE};
 
 /// The pages in a balloon, as a snapshot stores them. Each block that has any is listed, in
 /// ascending order, by its number and a bitmap of its pages.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct BalloonedPages(pub Vec<(u32, [u64; BLOCK_PAGES / 64])>);
 
 impl BalloonedPages {

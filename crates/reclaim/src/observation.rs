@@ -43,7 +43,7 @@ pub struct Observation {
     /// Whether the VMM can hold a lease on its cgroup's `memory.high`.
     pub takes_limit: bool,
     /// Whether the guest has been active since its last statistics, and new ones are on their way.
-    pub is_awaited: bool,
+    pub awaits_stats: bool,
     /// Whether the guest runs ebb's init, which can trim it without the balloon.
     pub has_init: bool,
     /// Why none of the guest's memory can go to swap, even if the host has swap.

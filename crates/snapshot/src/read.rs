@@ -48,7 +48,7 @@ pub enum Check {
 
 impl Check {
     fn has_contents(self, file: &File, contents: &Contents) -> std::io::Result<bool> {
-        Ok(self == Self::TrustHardLinks && contents.are_linked_as(file)?
+        Ok(self == Self::TrustHardLinks && contents.matches_hard_link(file)?
             || Verifier::User.verify(file, contents, |_| Ok(()))?)
     }
 }

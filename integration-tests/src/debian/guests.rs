@@ -13,7 +13,7 @@ use crate::lab::{Kernel, Shell};
 use crate::process::{Running, output_of};
 use crate::product::ebb;
 use crate::service::{Cgroup, Service};
-use crate::{linux, page_cache, place};
+use crate::{environment, linux, page_cache};
 
 /// The number of entries in the table that `job.sh` fills.
 const JOB_ENTRIES: u64 = 28_000;
@@ -74,7 +74,7 @@ impl Launcher {
         fs::write(cgroup.0.join("cgroup.subtree_control"), "+memory").unwrap();
         let folder = tempfile::tempdir_in(folder.canonicalize().unwrap()).unwrap();
         let initramfs = folder.path().join("initramfs");
-        let archive = if place::is_in_lab() {
+        let archive = if environment::is_in_lab() {
             fs::read(linux::INITRAMFS).unwrap()
         } else {
             super::root().archive()

@@ -10,9 +10,9 @@ use std::path::{Path, PathBuf};
 pub use self::guests::{Guest, Launcher};
 pub use self::meter::Meter;
 pub use self::setup::{GUEST_ADDRESS, GUEST_MIB, Setup, Vmm};
+use crate::environment::{checkout, is_in_lab};
 use crate::lab::{self, Kernel, Lab, Root};
 use crate::linux;
-use crate::place::{checkout, is_in_lab};
 use crate::process::shell;
 
 /// Where a lab host has the image.

@@ -8,8 +8,8 @@ use std::process::Command;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use crate::environment::is_in_lab;
 use crate::lab::{COMMAND_LINE, Kernel, Lab, SERVE};
-use crate::place::is_in_lab;
 use crate::{linux, peers, product};
 
 /// The size of each guest.

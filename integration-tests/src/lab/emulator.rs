@@ -11,7 +11,7 @@ use std::time::Duration;
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::{COMMAND_LINE, Lab, METRICS_ADDRESS, Shell, packaged};
-use crate::place::checkout;
+use crate::environment::checkout;
 use crate::process::Running;
 
 /// Further kernel parameters of a lab host. The disk's memory slot lies above 4 GiB, so without

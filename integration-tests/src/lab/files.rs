@@ -9,7 +9,7 @@ use std::process::Command;
 
 use cpio::NewcBuilder;
 
-use crate::place::{checkout, is_in_lab};
+use crate::environment::{checkout, is_in_lab};
 use crate::process::output_of;
 
 /// The kernel parameters of a machine that boots a [`Root`]. Only emergencies reach the console,

@@ -13,7 +13,7 @@ use crate::process::shell;
 /// Runs a script that changes the host.
 #[track_caller]
 pub fn change(script: &str) -> String {
-    assert!(crate::place::is_in_lab(), "only the lab host may be changed");
+    assert!(crate::environment::is_in_lab(), "only the lab host may be changed");
     shell(script)
 }
 

@@ -11,7 +11,7 @@ mod shell;
 pub use self::emulator::Clock;
 pub use self::files::{COMMAND_LINE, Kernel, Root, SERVE, packaged, program};
 pub use self::shell::Shell;
-use crate::place::{LAB_MARKER, is_in_lab};
+use crate::environment::{LAB_MARKER, is_in_lab};
 use crate::{TIMEOUT, product};
 
 /// Set to `lab` to leave this machine's KVM alone.

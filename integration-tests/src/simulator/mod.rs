@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use ebb_api::{Explanation, GuestReport, HostReport};
 use ebb_host::{Budget, Options, Service};
-use ebb_reclaim::mechanisms::{self, Mover};
+use ebb_reclaim::mechanisms::{self, Operations};
 use ebb_reclaim::{Action, Decision, Reason};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::runtime::{self, Runtime};
@@ -167,8 +167,9 @@ impl Host {
         let machines = runtime
             .block_on(async { guests.iter().map(|&guest| Machine::new(guest, lru)).collect() });
         let world = Arc::new(Mutex::new(World { machines, ..World::default() }));
-        let handle =
-            |index| Arc::new(Handle { world: Arc::clone(&world), index, mover: Mover::default() });
+        let handle = |index| {
+            Arc::new(Handle { world: Arc::clone(&world), index, operations: Operations::default() })
+        };
         let handles: Arc<[_]> = (0..guests.len()).map(handle).collect();
         let simulated = |handle: &Arc<Handle>| Simulated {
             handle: Arc::clone(handle),

@@ -9,7 +9,7 @@ use ebb_api::{
     BalloonStatus, CachedImage, ClientError, Ended, Holder, Name, Order, PagingStatus, Status,
 };
 use ebb_host::{Discovery, Setting, Vmm};
-use ebb_reclaim::mechanisms::{self, Controls, Mover, Refusal};
+use ebb_reclaim::mechanisms::{self, Controls, Operations, Refusal};
 use ebb_reclaim::{Balloon, Reason};
 use ebb_stats::{GuestStats, Tag};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
@@ -31,7 +31,7 @@ pub(super) struct Adapter {
 pub(super) struct Handle {
     pub world: Arc<Mutex<World>>,
     pub index: usize,
-    pub mover: Mover,
+    pub operations: Operations,
 }
 
 pub(super) fn name_of(index: usize) -> Name {
@@ -108,10 +108,10 @@ impl Handle {
         Status {
             images: Vec::from_iter((guest.image > 0).then_some(image)),
             paging: PagingStatus {
-                busy: self.mover.is_busy(),
+                busy: self.operations.is_busy(),
                 paged_out_bytes: counters.paged_out,
                 fetched_bytes: counters.fetched,
-                woken_ms_ago: self.mover.woken_ago().map(millis),
+                woken_ms_ago: self.operations.woken_ago().map(millis),
             },
             disk_full: None,
             saving: false,
@@ -173,7 +173,7 @@ impl Vmm for Handle {
                 machine.balloon_leases.set(Holder::Policy, value.unwrap_or(0), time)
             }
             Setting::Protection => machine.protection.set(value, time),
-            Setting::Growth => {
+            Setting::MemoryHigh => {
                 let usage = machine.held().min(machine.limit.get().unwrap_or(u64::MAX));
                 machine.limit.set(value.map(|bytes| bytes.max(usage)), time);
             }
@@ -203,8 +203,8 @@ impl Vmm for Handle {
 
 #[async_trait]
 impl Controls for Handle {
-    fn mover(&self) -> &Mover {
-        &self.mover
+    fn operations(&self) -> &Operations {
+        &self.operations
     }
 
     fn poll_period(&self) -> Duration {

@@ -13,7 +13,7 @@ use ebb_integration_tests::{TIMEOUT, linux};
 use serde_json::Value;
 
 fn path(name: &str) -> PathBuf {
-    ebb_integration_tests::place::checkout().join("dashboards").join(name)
+    ebb_integration_tests::environment::checkout().join("dashboards").join(name)
 }
 
 fn free_port() -> u16 {

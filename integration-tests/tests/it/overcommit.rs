@@ -30,7 +30,7 @@ fn lab_workingset_and_zipf_keep_their_data_and_write_tables_json_and_charts() {
 fn a_discard_that_does_nothing_fails_the_suite() {
     let test = || {
         let out = tempfile::tempdir().unwrap();
-        let mut suite = Command::new(if ebb_integration_tests::place::is_in_lab() {
+        let mut suite = Command::new(if ebb_integration_tests::environment::is_in_lab() {
             "/bin/overcommit"
         } else {
             SUITE

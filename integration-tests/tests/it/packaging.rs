@@ -43,7 +43,7 @@ fn the_package_has_a_working_binary_its_documents_and_units_that_systemd_accepts
     product::binary();
     let folder = tempfile::tempdir().unwrap();
     let package = output_of(outside_cargo(
-        Command::new(ebb_integration_tests::place::checkout().join("packaging/build-deb"))
+        Command::new(ebb_integration_tests::environment::checkout().join("packaging/build-deb"))
             .arg(folder.path()),
     ));
     let root = folder.path().join("root");

@@ -66,9 +66,9 @@ fn linux_inflates_deflates_gives_statistics_and_deflates_when_out_of_memory() {
     held(300);
     eventually("the memory to leave", || guest.vmm.resident(), |&now| now < full - 200 * MIB);
     assert_eq!(guest.run("grep MemTotal /proc/meminfo"), total);
-    let is_squeezed =
+    let is_inflated =
         |now: &serde_json::Value| now["free_memory"].as_u64().is_some_and(|free| free < 180 * MIB);
-    let statistics = eventually("statistics", || api.get("/balloon/statistics"), is_squeezed);
+    let statistics = eventually("statistics", || api.get("/balloon/statistics"), is_inflated);
     assert_eq!(statistics.as_object().unwrap().len(), 4 + 16, "{statistics}");
     assert_eq!(
         statistics["total_memory"],

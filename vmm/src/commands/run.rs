@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::ensure;
 use ebb_control::{Config, ConfigBuilder, ConsoleOutput, LaunchOptions, NotStarted};
-use ebb_image::{Image, Kernel, Unwatched, is_kernel_package};
+use ebb_image::{Image, Kernel, NoProgress, is_kernel_package};
 use ebb_jobs::{ImageSpec, Job};
 
 use crate::cli::{RunArgs, UsageError};
@@ -90,7 +90,7 @@ fn prepare_kernel_or_clone(args: &RunArgs) -> anyhow::Result<Prepared> {
 /// Of a Debian package, only the kernel is used. Its modules are for the guest's own initrd or disk to bring.
 fn open_boot_files(mut config: ConfigBuilder) -> anyhow::Result<NotStarted> {
     let package = config.kernel.as_deref().filter(|path| is_kernel_package(path));
-    let kernel = package.map(|path| Kernel::find(Some(path), None, &Unwatched)).transpose()?;
+    let kernel = package.map(|path| Kernel::find(Some(path), None, &NoProgress)).transpose()?;
     config.kernel = kernel.as_ref().map(Kernel::path).or(config.kernel);
     NotStarted::new(config.build()?)
 }

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use ebb_api::Ending;
 use ebb_api::firecracker::State;
 use ebb_machine::{Machine, MachineConfig};
-use ebb_reclaim::mechanisms::Mover;
+use ebb_reclaim::mechanisms::Operations;
 use ebb_units::Size;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -53,7 +53,7 @@ pub struct Vm {
     pub config: Config,
     /// The virtual hardware.
     pub machine: Machine,
-    mover: Mover,
+    operations: Operations,
     metrics_file: Option<MetricsFile>,
     /// Whether the API's threads may open and create the files that a request names.
     pub(crate) may_use_any_file: bool,
@@ -89,7 +89,7 @@ impl Vm {
         let vm = Arc::new(Self {
             config,
             machine,
-            mover: Mover::default(),
+            operations: Operations::default(),
             metrics_file,
             may_use_any_file,
             status_cpu_us: AtomicU64::new(0),

@@ -8,7 +8,7 @@ use ebb_api::{Holder, PagingStatus};
 use ebb_balloon::Control;
 use ebb_init::Request;
 use ebb_memory::{Backing, Direction};
-use ebb_reclaim::mechanisms::{Controls, Mover, Refusal};
+use ebb_reclaim::mechanisms::{Controls, Operations, Refusal};
 use ebb_reclaim::{Balloon, Reason};
 use tokio::time::{sleep, timeout};
 
@@ -43,10 +43,13 @@ impl Vm {
         let paging = self.machine.balloon.paging();
         let paged = paging.paged();
         PagingStatus {
-            busy: paging.is_busy() || self.mover.is_busy(),
+            busy: paging.is_busy() || self.operations.is_busy(),
             paged_out_bytes: paged.out,
             fetched_bytes: paged.fetched,
-            woken_ms_ago: self.mover.woken_ago().and_then(|age| age.as_millis().try_into().ok()),
+            woken_ms_ago: self
+                .operations
+                .woken_ago()
+                .and_then(|age| age.as_millis().try_into().ok()),
         }
     }
 
@@ -55,7 +58,7 @@ impl Vm {
         if !self.machine.is_running() {
             return Err(PAUSED.into());
         }
-        if self.mover.is_busy() {
+        if self.operations.is_busy() {
             return Err("a trim, a park or a wake is in progress; try again after it".into());
         }
         self.machine.balloon.page(Direction::Out, u64::MAX);
@@ -95,8 +98,8 @@ impl Vm {
 
 #[async_trait]
 impl Controls for Vm {
-    fn mover(&self) -> &Mover {
-        &self.mover
+    fn operations(&self) -> &Operations {
+        &self.operations
     }
 
     fn poll_period(&self) -> Duration {

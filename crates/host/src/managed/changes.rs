@@ -12,10 +12,6 @@ use parking_lot::Mutex;
 use super::client::Endpoint;
 use super::journal::{Change, Changes, Journal, Record};
 
-/// The kernel rounds `memory.low` to whole pages. We round first, so that it reads back as it was
-/// written.
-const PAGE: u64 = 4096;
-
 pub(super) struct ChangeTracker {
     /// This is `None` in a dry run.
     journal: Option<Arc<Journal>>,
@@ -110,7 +106,7 @@ impl ChangeTracker {
             self.change(
                 self.get().memory_low.map(|(_, change)| change),
                 found,
-                |original| original.max(bytes / PAGE * PAGE),
+                |original| original.max(ebb_cgroup::whole_pages(bytes)),
                 |changes, change| {
                     changes.memory_low = change.map(|change| (cgroup.path().into(), change))
                 },

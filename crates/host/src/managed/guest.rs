@@ -10,7 +10,7 @@ use anyhow::{Context, anyhow};
 use async_trait::async_trait;
 use ebb_api::firecracker::State;
 use ebb_api::{BalloonStatus, ClientError, Driver, Ended, Managed, Name, Order, Status, VmmKind};
-use ebb_reclaim::mechanisms::{self, Controls, Holder, Mover, Refusal};
+use ebb_reclaim::mechanisms::{self, Controls, Holder, Operations, Refusal};
 use ebb_reclaim::{Balloon, Reason};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -205,7 +205,7 @@ impl Vmm for ManagedGuest {
             }
             // The policy never asks for this, because `Guest::observation` tells it that a managed
             // guest takes no limit.
-            Setting::Growth => Err(anyhow!("a managed guest takes no limit")),
+            Setting::MemoryHigh => Err(anyhow!("a managed guest takes no limit")),
             Setting::OomScore => self.tracker.set_oom_score(value),
         };
         outcome.map_err(|error| self.refusal(error))
@@ -232,8 +232,8 @@ impl Vmm for ManagedGuest {
 
 #[async_trait]
 impl Controls for ManagedGuest {
-    fn mover(&self) -> &Mover {
-        &self.paging.mover
+    fn operations(&self) -> &Operations {
+        &self.paging.operations
     }
 
     fn poll_period(&self) -> Duration {

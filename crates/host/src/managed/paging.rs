@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ebb_api::PagingStatus;
-use ebb_reclaim::mechanisms::{Leased, Mover, Refusal};
+use ebb_reclaim::mechanisms::{Leased, Operations, Refusal};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
@@ -16,7 +16,7 @@ use crate::linux::{swap, timed};
 /// The state of one guest's paging. Amounts are in bytes.
 #[derive(Default)]
 pub(super) struct Paging {
-    pub mover: Mover,
+    pub operations: Operations,
     /// The address at which the last page-out stopped.
     cursor: Mutex<u64>,
     paged_out: AtomicU64,
@@ -63,10 +63,13 @@ impl Paging {
 
     pub fn status(&self) -> PagingStatus {
         PagingStatus {
-            busy: self.mover.is_busy(),
+            busy: self.operations.is_busy(),
             paged_out_bytes: self.paged_out.load(Relaxed),
             fetched_bytes: self.fetched.load(Relaxed),
-            woken_ms_ago: self.mover.woken_ago().and_then(|age| age.as_millis().try_into().ok()),
+            woken_ms_ago: self
+                .operations
+                .woken_ago()
+                .and_then(|age| age.as_millis().try_into().ok()),
         }
     }
 }

@@ -110,8 +110,12 @@ impl Selection<'_> {
         };
         let mut bytes = Vec::new();
         decompressed(&self.files.read(file_name)?[..])
-            .and_then(|module| module.take(MAX_MODULE_BYTES).read_to_end(&mut bytes))
+            .and_then(|module| module.take(MAX_MODULE_BYTES + 1).read_to_end(&mut bytes))
             .with_context(|| format!("cannot unpack {file_name:?}"))?;
+        anyhow::ensure!(
+            bytes.len() as u64 <= MAX_MODULE_BYTES,
+            "{file_name:?} unpacks to over 256 MiB"
+        );
         let built_for = field(&bytes, "vermagic").and_then(|magic| magic.split(' ').next());
         if let Some(built_for) = built_for
             && let Some(release) = self.release

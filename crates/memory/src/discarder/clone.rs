@@ -18,7 +18,7 @@ impl Discarder {
 
     /// Whether the driver negotiated `MUST_TELL_HOST`. Such a guest does not use ballooned pages,
     /// so a snapshot can leave their contents out.
-    pub fn is_balloon_unused(&self) -> bool {
+    pub fn must_tell_host(&self) -> bool {
         self.timing == Timing::UntilDeflated
     }
 

@@ -3,7 +3,7 @@
 
 mod activity;
 mod lease;
-mod mover;
+mod operations;
 mod trim;
 
 use std::time::Duration;
@@ -12,7 +12,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 pub use self::lease::{BalloonLeases, Holder, Leased};
-pub use self::mover::{Moved, Mover, carry_out, park, trim, wake};
+pub use self::operations::{Moved, Operations, carry_out, park, trim, wake};
 use crate::{Action, Balloon, Reason};
 
 /// Why a guest's memory cannot be moved, as a sentence for the operator.
@@ -22,7 +22,7 @@ pub type Refusal = String;
 #[async_trait]
 pub trait Controls: Send + Sync + 'static {
     /// The state that the mechanisms keep for this guest.
-    fn mover(&self) -> &Mover;
+    fn operations(&self) -> &Operations;
 
     /// How often to poll the guest while an operation on it is in progress.
     fn poll_period(&self) -> Duration;

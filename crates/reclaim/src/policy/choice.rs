@@ -88,7 +88,7 @@ impl Choice<'_> {
             }
             let Some(request) = self.request(account, &offer, &unmet) else { continue };
             is_counted[guest] = true;
-            let is_ready = account.pending.is_none() && !account.observed.is_awaited;
+            let is_ready = account.pending.is_none() && !account.observed.awaits_stats;
             if is_ready && running < self.slots(request.reason) {
                 let pending = self.start(account, &offer, request);
                 tasks.push(Task { guest, order: pending.order, timeout: pending.due - now });

@@ -132,7 +132,7 @@ fn shrink_leftover(account: &mut Account) {
     let Some(balloon) = guest.balloon else { return };
     // A job may use the unreachable free pages for a time, but they are just as unreachable after
     // it. So only up-to-date statistics of an idle guest count.
-    if !account.is_active() && !guest.is_awaited {
+    if !account.is_active() && !guest.awaits_stats {
         account.leftover.free = account.leftover.free.min(guest.unreported_free() + guest.growth);
     }
     account.leftover.cache = account.leftover.cache.min(balloon.cache());

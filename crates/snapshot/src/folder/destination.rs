@@ -95,7 +95,7 @@ impl Destination {
     /// Gives a file that is whole its name in the new folder. Returns the file that has the name.
     pub fn add(&self, name: &str, file: File) -> anyhow::Result<File> {
         create_folder(&self.partial)?;
-        ebb_files::give_name(file, &self.partial.join(name))
+        ebb_files::link_into_place(file, &self.partial.join(name))
             .with_context(|| format!("cannot write {name} to {:?}", self.folder))
     }
 

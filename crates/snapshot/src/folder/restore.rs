@@ -115,7 +115,7 @@ fn copy_disk(disk: &File, folder: &Path, name: Option<&Path>) -> anyhow::Result<
         // The copy and its name must survive a crash of the host. The guest's own flushes would
         // not cover the name, and the guest takes the copied contents to be durable already.
         copy.sync_all()?;
-        let copy = ebb_files::give_name(copy, name)?;
+        let copy = ebb_files::link_into_place(copy, name)?;
         ebb_files::sync_folder_of(name).map(|()| copy)
     });
     copy.with_context(|| format!("cannot create {name:?}"))

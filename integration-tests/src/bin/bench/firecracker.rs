@@ -12,7 +12,7 @@ use ebb_integration_tests::product::{self, ebb, guest_image};
 use ebb_integration_tests::report::Goal::AtLeast;
 use ebb_integration_tests::report::Section;
 use ebb_integration_tests::vsock::{self, Port, check_echo, connect};
-use ebb_integration_tests::{GIB, MIB, place};
+use ebb_integration_tests::{GIB, MIB, environment};
 use serde_json::json;
 
 use crate::Args;
@@ -67,7 +67,7 @@ pub fn start_up(args: &Args) -> Section {
 pub fn vsock(args: &Args) -> Section {
     const ROWS: [&str; 2] = ["host to guest", "guest to host"];
     const BYTES: u64 = 128 * MIB;
-    if !place::is_in_lab() {
+    if !environment::is_in_lab() {
         eprintln!("Measuring vsock in the lab host; this takes some minutes");
         let mut cargo = Command::new(env!("CARGO"));
         cargo.args([

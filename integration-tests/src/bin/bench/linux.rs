@@ -113,7 +113,7 @@ fn boot_under_qemu() -> Shell {
 }
 
 pub fn beside_qemu(args: &Args) -> Section {
-    if !ebb_integration_tests::place::is_in_lab() {
+    if !ebb_integration_tests::environment::is_in_lab() {
         eprintln!("Booting Linux under each VMM in the lab host; this takes some minutes");
         let mut lab = Lab::default();
         linux::provide(&mut lab);

@@ -158,7 +158,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let args = Args::parse();
     // A suite that needs a lab host runs this program again inside it, and reads the JSON that it
     // prints.
-    if ebb_integration_tests::place::is_in_lab() {
+    if ebb_integration_tests::environment::is_in_lab() {
         let results = match args.trial {
             Some(trial) => serde_json::to_string(&trial.run(args.classic)),
             None if args.suites == [Suite::Managed] => {

@@ -170,7 +170,7 @@ fn run(args: &Args) -> Result<bool, Box<dyn Error>> {
         fs::write(args.out.join("results.json"), format!("{json}\n"))?;
         fs::write(args.out.join("results.md"), &text)?;
     }
-    if !ebb_integration_tests::place::is_in_lab() {
+    if !ebb_integration_tests::environment::is_in_lab() {
         eprintln!("The results are in {}", args.out.display());
     }
     Ok(sections.iter().all(|section| section.is_met()))

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use ebb_integration_tests::environment::{checkout, is_in_lab};
 use ebb_integration_tests::lab::{self, COMMAND_LINE, Kernel, Lab, Root, Shell, host};
-use ebb_integration_tests::place::{checkout, is_in_lab};
 use ebb_integration_tests::process::{Running, output_of};
 use ebb_integration_tests::product::{binary, guest_image, runtime_dir};
 use ebb_integration_tests::{MIB, eventually, linux, number_after};

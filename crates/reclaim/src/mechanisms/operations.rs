@@ -17,7 +17,7 @@ use crate::{Action, Reason};
 
 /// The state that the mechanisms keep for one guest: a lock that serialises operations, and the
 /// guest's last wake.
-pub struct Mover {
+pub struct Operations {
     lock: Arc<Semaphore>,
     /// A wake signals this to interrupt every earlier operation, whether that is running or is
     /// still waiting for the lock.
@@ -25,7 +25,7 @@ pub struct Mover {
     woken_at: Mutex<Option<Instant>>,
 }
 
-impl Default for Mover {
+impl Default for Operations {
     fn default() -> Self {
         Self {
             lock: Arc::new(Semaphore::new(1)),
@@ -35,7 +35,7 @@ impl Default for Mover {
     }
 }
 
-impl Mover {
+impl Operations {
     /// Whether an order, a trim, a park or a wake is in progress.
     pub fn is_busy(&self) -> bool {
         self.lock.available_permits() == 0
@@ -63,8 +63,9 @@ pub struct Moved {
 /// Carries out an order. Dropping the future cancels the order, so it does not outlive the client
 /// that gave it.
 pub async fn carry_out(guest: &dyn Controls, order: Order) -> Result<Ended, Refusal> {
-    let mut wakes = guest.mover().wake_requested.subscribe();
-    if order.idle_ms.is_some() && guest.mover().woken_ago().is_some_and(|age| age < WAKE_TIME) {
+    let mut wakes = guest.operations().wake_requested.subscribe();
+    if order.idle_ms.is_some() && guest.operations().woken_ago().is_some_and(|age| age < WAKE_TIME)
+    {
         return Ok(Reason::Woken.into());
     }
     let activity_seen = async {
@@ -75,7 +76,7 @@ pub async fn carry_out(guest: &dyn Controls, order: Order) -> Result<Ended, Refu
         }
     };
     let work = async {
-        let _permit = guest.mover().lock.acquire().await;
+        let _permit = guest.operations().lock.acquire().await;
         guest.check().await?;
         match order.action {
             Action::TrimFree | Action::Trim => {
@@ -110,7 +111,7 @@ pub async fn trim<G: Controls>(guest: Arc<G>) -> Result<Moved, Refusal> {
 /// Trims the guest, and pages out what is left.
 pub async fn park<G: Controls>(guest: Arc<G>) -> Result<Moved, Refusal> {
     let park = |guest: Arc<G>| async move {
-        *guest.mover().woken_at.lock() = None;
+        *guest.operations().woken_at.lock() = None;
         let warnings = trim_all(&*guest).await;
         guest.page_out(u64::MAX).await.map(|_| warnings)
     };
@@ -125,8 +126,8 @@ pub async fn park<G: Controls>(guest: Arc<G>) -> Result<Moved, Refusal> {
 /// Ends any trim or park, and fetches the guest's memory from swap.
 pub async fn wake<G: Controls>(guest: Arc<G>) -> Result<Moved, Refusal> {
     guest.check().await?;
-    *guest.mover().woken_at.lock() = Some(Instant::now());
-    guest.mover().wake_requested.send_replace(());
+    *guest.operations().woken_at.lock() = Some(Instant::now());
+    guest.operations().wake_requested.send_replace(());
     let wake = |guest: Arc<G>| async move {
         for &holder in Holder::VARIANTS {
             guest.lease(holder, 0, Duration::ZERO);
@@ -171,7 +172,7 @@ async fn run_until_woken<G: Controls, F>(
 where
     F: Future<Output = Result<Vec<String>, Refusal>> + Send + 'static,
 {
-    let mut wakes = guest.mover().wake_requested.subscribe();
+    let mut wakes = guest.operations().wake_requested.subscribe();
     run_exclusively(guest, move |guest| async move {
         tokio::select! {
             biased;
@@ -191,7 +192,7 @@ async fn run_exclusively<G: Controls, F>(
 where
     F: Future<Output = Result<Vec<String>, Refusal>> + Send + 'static,
 {
-    let permit = Arc::clone(&guest.mover().lock).acquire_owned().await;
+    let permit = Arc::clone(&guest.operations().lock).acquire_owned().await;
     guest.check().await?;
     let before = guest.residency().await;
     let work = work(Arc::clone(&guest));
