@@ -19,6 +19,9 @@ jobs:
       options: --init --device /dev/kvm --cap-add SYS_PTRACE --security-opt seccomp=unconfined
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The tests build an earlier release from the history.
+          fetch-depth: 0
       - run: git config --global --add safe.directory "$PWD"
       - run: rustup component add clippy rustfmt
       - id: rust
@@ -35,6 +38,7 @@ jobs:
             /usr/local/cargo/registry
             target/debug
             target/embedded
+            target/lab/releases
             target/release
           key: cargo-${{ steps.rust.outputs.version }}-${{ hashFiles('Cargo.lock', 'Cargo.toml') }}
       - run: .ci/run

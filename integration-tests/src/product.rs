@@ -65,6 +65,11 @@ pub fn static_binary() -> PathBuf {
     })
 }
 
+/// The binary of an earlier release, which `integration-tests/setup` has built from that commit.
+pub fn released_binary(commit: &str) -> PathBuf {
+    checkout().join("target/lab/releases").join(commit)
+}
+
 /// A runtime folder of the calling thread's own, so that a test sees only its own guests.
 pub fn runtime_dir() -> PathBuf {
     thread_local! {

@@ -84,19 +84,16 @@ fn every_field_of_every_format_survives_being_read_and_written_again() {
 }
 
 #[test]
-fn each_device_of_format_1_gets_the_id_of_its_kind() {
-    let virtio_kinds =
-        [("net", 1), ("disk", 2), ("entropy", 4), ("balloon", 5), ("vsock", 19), ("pmem", 27)];
-    let mut seen = BTreeSet::new();
-    for (_, file) in state_files().into_iter().filter(|(version, _)| *version == 1) {
-        for device in Snapshot::decode(&file).unwrap().machine.devices {
-            let id = device.id.to_string();
-            let kind = (id.split('/').next().unwrap(), device.transport.device_id);
-            assert!(virtio_kinds.contains(&kind), "{id}");
-            seen.insert(kind.1);
-        }
-    }
-    assert_eq!(seen.len(), virtio_kinds.len());
+fn the_devices_of_format_1_get_the_ids_that_a_machine_gives_them() {
+    let ids = |file: &[u8]| -> Vec<String> {
+        let devices = Snapshot::decode(file).unwrap().machine.devices;
+        devices.iter().map(|device| device.id.to_string()).collect()
+    };
+    let expected =
+        ["balloon", "disk/scratch", "disk/disk0", "pmem/image", "net/tap0", "entropy", "vsock"];
+    // The second is the state of a clone of the first.
+    assert_eq!(ids(include_bytes!("../../../fuzz/seeds/snapshot/format-1-image-guest")), expected);
+    assert_eq!(ids(include_bytes!("../../../fuzz/seeds/snapshot/format-2")), expected);
 }
 
 #[test]
@@ -105,7 +102,7 @@ fn lists_of_format_1_that_do_not_match_its_configuration_are_refused() {
     let mut states = state_files().into_iter().map(|(_, file)| json_of(&file));
     let state = states.find(has_checksums).unwrap();
     for (list, cause) in [
-        ("/machine/devices", "its devices do not match"),
+        ("/config/disks", "its devices do not match"),
         ("/machine/images", "its images do not match"),
         ("/checksums/images", "its images do not match"),
     ] {

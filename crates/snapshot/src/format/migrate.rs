@@ -4,10 +4,19 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 
-use super::common::Boot;
+use super::common::Transport;
 use super::device::{DeviceId, DeviceState};
 use super::{v1, v2};
 
+/// The virtio specification's numbers for the kinds of device that format 1 can have.
+const VIRTIO_NET: u32 = 1;
+const VIRTIO_BLOCK: u32 = 2;
+const VIRTIO_ENTROPY: u32 = 4;
+const VIRTIO_BALLOON: u32 = 5;
+const VIRTIO_VSOCK: u32 = 19;
+const VIRTIO_PMEM: u32 = 27;
+
+const DEVICES_DIFFER: &str = "its devices do not match its configuration";
 const IMAGES_DIFFER: &str = "its images do not match its configuration";
 
 /// Format 1 does not record the version of the init, and its release had only this one.
@@ -54,11 +63,11 @@ pub fn from_v1(old: v1::Snapshot) -> anyhow::Result<v2::Snapshot> {
     })
 }
 
-/// Gives each transport the ID of the device that format 1 has at its place, and gives the balloon
-/// its state.
+/// Gives each transport its ID, and the balloon its state. Format 1 has the devices of each kind in
+/// the order of the configuration's list of that kind.
 fn devices(
     config: &v1::Config,
-    transports: Vec<super::common::Transport>,
+    transports: Vec<Transport>,
     balloon: &v1::Balloon,
 ) -> anyhow::Result<Vec<v2::Device>> {
     #[derive(serde::Serialize)]
@@ -66,22 +75,28 @@ fn devices(
         V1(&'a v1::Balloon),
     }
 
-    let mut ids = vec![DeviceId::only("balloon")];
-    ids.extend(config.disks.iter().map(|disk| DeviceId::disk(&disk.id)));
-    ids.extend(config.pmem.iter().map(|pmem| DeviceId::pmem(&pmem.id)));
-    ids.extend(config.interfaces.iter().map(|interface| DeviceId::named("net", &interface.id)));
-    if let Boot::Kernel { .. } = config.boot {
-        ids.push(DeviceId::only("entropy"));
-    }
-    if config.vsock.is_some() {
-        ids.push(DeviceId::only("vsock"));
-    }
-    ensure!(ids.len() == transports.len(), "its devices do not match its configuration");
-
-    let device = |(id, transport)| v2::Device { id, transport, state: None };
-    let mut devices: Vec<_> = ids.into_iter().zip(transports).map(device).collect();
-    devices[0].state = Some(DeviceState::encode(&VersionedBalloon::V1(balloon))?);
-    Ok(devices)
+    let mut disks = config.disks.iter().map(|disk| DeviceId::disk(&disk.id));
+    let mut pmem = config.pmem.iter().map(|pmem| DeviceId::pmem(&pmem.id));
+    let mut interfaces = config.interfaces.iter().map(|it| DeviceId::named("net", &it.id));
+    let device = |transport: Transport| {
+        let id = match transport.device_id {
+            VIRTIO_NET => interfaces.next(),
+            VIRTIO_BLOCK => disks.next(),
+            VIRTIO_ENTROPY => Some(DeviceId::only("entropy")),
+            VIRTIO_BALLOON => Some(DeviceId::only("balloon")),
+            VIRTIO_VSOCK => Some(DeviceId::only("vsock")),
+            VIRTIO_PMEM => pmem.next(),
+            _ => None,
+        };
+        let id = id.context(DEVICES_DIFFER)?;
+        let state = (transport.device_id == VIRTIO_BALLOON)
+            .then(|| DeviceState::encode(&VersionedBalloon::V1(balloon)));
+        Ok(v2::Device { id, transport, state: state.transpose()? })
+    };
+    // Each balloon gets a copy of the state, so a file with many could take up much memory.
+    let balloons = transports.iter().filter(|it| it.device_id == VIRTIO_BALLOON).count();
+    ensure!(balloons == 1, DEVICES_DIFFER);
+    transports.into_iter().map(device).collect()
 }
 
 /// `next_image` is called for each disk, and then for each pmem device.

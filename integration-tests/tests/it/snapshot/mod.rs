@@ -6,6 +6,7 @@ mod folder;
 mod linux;
 mod parallel;
 mod races;
+mod released;
 mod routes;
 
 use std::io::{Read, Write};
