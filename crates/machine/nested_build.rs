@@ -1,7 +1,7 @@
 //! Builds a freestanding program of the workspace, for a crate that embeds it.
 //!
-//! That takes a Cargo run of its own: the program needs other code generation flags, and must not get the
-//! `std` features that the VMM turns on in the crates that they share.
+//! That takes a Cargo run of its own: the program needs other code generation flags, and must not
+//! get the `std` features that the VMM turns on in the crates that they share.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -9,11 +9,13 @@ use std::{env, fs};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
-/// Builds the one binary that `feature` turns on, and sets `EBB_EMBEDDED` to its path. `inputs` are its sources.
+/// Builds the `binary` of `package` with `feature` turned on, and sets `EBB_EMBEDDED` to its path.
+/// `inputs` are its source folders, relative to the workspace, in which a change causes a rebuild.
 pub fn build(package: &str, feature: &str, binary: &str, inputs: &[&str]) {
     let variable = |name| PathBuf::from(env::var_os(name).expect("Cargo sets this"));
     let out_dir = variable("OUT_DIR");
-    // That is TARGET/PROFILE/build/CRATE/out. The program is the same for every profile, so they share its build.
+    // `OUT_DIR` is TARGET/PROFILE/build/CRATE/out. The program is the same for every profile, so
+    // all of them share one build in TARGET/embedded.
     let target_dir = out_dir.ancestors().nth(4).expect("a folder of Cargo's").join("embedded");
     let status = Command::new(variable("CARGO"))
         .args(["build", "--locked", "--package", package, "--features", feature, "--profile=guest"])

@@ -1,4 +1,5 @@
-//! Any register accesses and any rings, on each device.
+//! Fuzzes the balloon, disk, network and entropy devices with arbitrary register accesses and ring
+//! contents.
 
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixDatagram;
@@ -27,13 +28,16 @@ enum Kind {
 
 #[derive(Arbitrary, Debug)]
 enum Step {
+    /// Resets the device, and starts it with these features.
     Start(u32),
     WriteRegister(u8, Number),
+    /// An MMIO access of any offset and length, which is a write if it has a value.
     Access {
         offset: Number,
         length: u8,
         value: Option<[u8; 8]>,
     },
+    /// Writes four words at an address in guest RAM.
     Put(Number, [Number; 4]),
     Offer {
         queue: u8,
@@ -54,12 +58,14 @@ enum Step {
         sectors: Number,
         flags: u8,
     },
+    /// Sends the network device a packet of this length from the host.
     Packet(u16),
+    /// Advances the clock by this many milliseconds, and lets the device run.
     Serve(u16),
 }
 
-/// virtio-mmio register sequences, and the queues of each device. Nothing may panic or hang, a reset
-/// must bring the device back, and a disk image may neither grow nor, if it is read-only, change.
+/// Runs a script of [`Step`]s against one device. Nothing may panic or hang, a reset must bring the
+/// device back, and a disk image may neither grow nor, if it is read-only, change.
 pub fn devices(input: &[u8]) {
     let Some((kind, steps)) = crate::script::<Kind, Step>(input) else { return };
     let options = Options { size: RAM_BYTES.into(), backing: Backing::Small, ..Options::default() };
@@ -130,7 +136,7 @@ pub fn devices(input: &[u8]) {
                 driver.offer(0, &[(HEADER, 32, 0), (HEADER + 32, 1, 2)], None);
                 driver.serve(0);
             }
-            // The queue may be full.
+            // An error is ignored, since the socket's queue may be full.
             Step::Packet(length) => drop(network.send(&IMAGE[..length.into()])),
             Step::Serve(millis) => driver.serve(millis),
         }

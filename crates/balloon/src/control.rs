@@ -1,4 +1,5 @@
-//! Balloon state that is shared between the device thread, the rest of the VMM and the configuration space.
+//! Balloon state that is shared between the device thread, the rest of the VMM and the
+//! configuration space.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
@@ -11,6 +12,8 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::protocol::feature;
 
+/// The offsets of `actual` and `poison_val`, the only fields of the configuration space that the
+/// driver may write.
 const ACTUAL_OFFSET: usize = 4;
 const POISON_OFFSET: usize = 12;
 
@@ -19,14 +22,19 @@ pub struct Control {
     notifiers: Arc<Notifiers>,
     totals: Arc<Mutex<Discards>>,
     paging: Arc<Paging>,
+    /// Set when `paging` has a new request or limit that the device thread has not seen yet.
     pub(crate) has_paging_changed: AtomicBool,
     target_pages: AtomicU32,
     /// The configuration space as the driver has written it. The VMM ignores `actual`, and stores
     /// it only for the driver to read back.
-    pub(crate) written: Mutex<[u8; 16]>,
-    pub(crate) held: AtomicU64,
+    pub(crate) driver_config: Mutex<[u8; 16]>,
+    /// The bytes in the balloon, as counted by the device from the inflate and deflate queues.
+    pub(crate) ballooned_bytes: AtomicU64,
+    /// The features that the driver has negotiated, or 0 while no driver is running.
     pub(crate) features: AtomicU64,
+    /// Asks the device thread to request new statistics from the driver.
     pub(crate) wants_statistics: AtomicBool,
+    /// Asks the device thread to reclaim the memory that was freed with `MADV_FREE`.
     pub(crate) wants_lazy_dropped: AtomicBool,
     /// The latest statistics, and when they arrived.
     statistics: Mutex<Option<(GuestStats, Instant)>>,
@@ -45,8 +53,8 @@ impl Control {
             paging,
             has_paging_changed: AtomicBool::new(false),
             target_pages: AtomicU32::new(0),
-            written: Mutex::default(),
-            held: AtomicU64::new(0),
+            driver_config: Mutex::default(),
+            ballooned_bytes: AtomicU64::new(0),
             features: AtomicU64::new(0),
             wants_statistics: AtomicBool::new(false),
             wants_lazy_dropped: AtomicBool::new(false),
@@ -63,22 +71,24 @@ impl Control {
         }
     }
 
-    /// Bytes that the guest is asked to keep in the balloon.
+    /// The number of bytes that the guest has been asked to keep in the balloon.
     pub fn target(&self) -> u64 {
         u64::from(self.target_pages.load(SeqCst)) * PAGE_SIZE
     }
 
-    /// Bytes in the balloon according to the VMM's own ledger, whatever the guest claims.
+    /// The number of bytes in the balloon. The device counts the inflated pages itself, and does
+    /// not trust the `actual` field that the driver writes.
     pub fn actual(&self) -> u64 {
-        self.held.load(SeqCst)
+        self.ballooned_bytes.load(SeqCst)
     }
 
-    /// The [features](crate::feature) that the driver negotiated, or `None` if no driver is running.
+    /// The [features](crate::feature) that the driver negotiated, or `None` if no driver is
+    /// running.
     pub fn driver_features(&self) -> Option<u64> {
         Some(self.features.load(SeqCst)).filter(|&features| features != 0)
     }
 
-    /// Asks the device to drop the memory that it has freed lazily.
+    /// Asks the device to reclaim the memory that it has freed lazily, with `MADV_FREE`.
     pub fn drop_lazy(&self) {
         self.wants_lazy_dropped.store(true, SeqCst);
         self.notifiers.wake();
@@ -87,21 +97,21 @@ impl Control {
     /// Asks the device to move up to this many bytes of the guest's RAM to swap, or back.
     pub fn page(&self, direction: Direction, bytes: u64) {
         self.paging.request(direction, bytes);
-        self.announce_paging();
+        self.notify_paging_changed();
     }
 
-    /// Limits what the device fetches from swap.
+    /// Limits how much of the guest's RAM the device may read back from swap.
     pub fn limit_fetching(&self, limit: FetchLimit) {
         self.paging.set_limit(limit);
-        self.announce_paging();
+        self.notify_paging_changed();
     }
 
-    fn announce_paging(&self) {
+    fn notify_paging_changed(&self) {
         self.has_paging_changed.store(true, SeqCst);
         self.notifiers.wake();
     }
 
-    /// The progress of paging.
+    /// The progress of moving the guest's RAM to swap or back.
     pub fn paging(&self) -> &Paging {
         &self.paging
     }
@@ -127,34 +137,36 @@ impl Control {
         latest.map(|(stats, received)| stats.aged(received.elapsed()))
     }
 
-    pub(crate) fn publish(&self, stats: GuestStats) {
+    /// Stores new statistics, and wakes the callers that are waiting for them.
+    pub(crate) fn publish_statistics(&self, stats: GuestStats) {
         *self.statistics.lock() = Some((stats, Instant::now()));
         self.statistics_arrived.notify_all();
     }
 
     pub(crate) fn has_nonzero_poison(&self) -> bool {
-        self.written.lock()[POISON_OFFSET..] != [0; 4]
+        self.driver_config.lock()[POISON_OFFSET..] != [0; 4]
     }
 
     /// Clears the state that the driver set. The target is set by the host, so it is kept.
     pub(crate) fn reset_driver_state(&self) {
         self.features.store(0, SeqCst);
-        *self.written.lock() = [0; 16];
+        *self.driver_config.lock() = [0; 16];
         *self.statistics.lock() = None;
     }
 }
 
 impl ConfigSpace for Control {
     fn read(&self, offset: usize, data: &mut [u8]) {
-        let mut space = *self.written.lock();
+        let mut space = *self.driver_config.lock();
         space[..4].copy_from_slice(&self.target_pages.load(SeqCst).to_le_bytes());
         read_config_bytes(&space, offset, data);
     }
 
     fn write(&self, offset: usize, data: &[u8]) {
-        let mut space = self.written.lock();
+        let mut space = self.driver_config.lock();
         for ((index, byte), value) in space.iter_mut().enumerate().skip(offset).zip(data) {
-            if [ACTUAL_OFFSET, POISON_OFFSET].contains(&(index & !3)) {
+            let field_offset = index & !3;
+            if [ACTUAL_OFFSET, POISON_OFFSET].contains(&field_offset) {
                 *byte = *value;
             }
         }
@@ -178,7 +190,7 @@ mod tests {
     }
 
     #[test]
-    fn a_driver_writes_only_actual_and_the_poison_and_its_actual_is_not_believed() {
+    fn a_driver_can_write_only_actual_and_the_poison_value_and_its_actual_is_ignored() {
         let control = control();
         control.set_target(3 * PAGE_SIZE + 1);
         control.write(0, &[1; 64]);
@@ -198,7 +210,7 @@ mod tests {
         assert!(!asks(Duration::ZERO));
         control.features.store(feature::STATISTICS, SeqCst);
         assert!(asks(Duration::MAX));
-        control.publish(GuestStats::default());
+        control.publish_statistics(GuestStats::default());
         std::thread::sleep(Duration::from_millis(2));
         assert!(!asks(Duration::MAX) && asks(Duration::from_millis(1)));
         assert!(control.statistics(Duration::MAX, Duration::ZERO).unwrap().age_ms >= 2);

@@ -19,9 +19,10 @@ const STATISTICS_QUEUE: usize = 2;
 /// The specification defines five queues, and a driver may put the reporting queue at any of the
 /// last three.
 const QUEUES: usize = 5;
-/// The most requests to process from one queue before yielding to the other queues, a reset or a pause.
-const FRAME_LISTS_PER_TURN: usize = 8;
-const REPORTS_PER_TURN: usize = 1;
+/// The most requests to process from one queue in a batch. The other queues, a reset and a pause
+/// all wait for the batch to end.
+const FRAME_LISTS_PER_BATCH: usize = 8;
+const REPORTS_PER_BATCH: usize = 1;
 
 /// Which of the optional features the device offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +41,7 @@ impl Default for Offer {
     }
 }
 
-/// What a balloon needs, beyond its transport, to continue in a clone.
+/// The state of a balloon that a snapshot must save, apart from that of its transport.
 #[derive(Clone, Debug)]
 pub struct BalloonState {
     /// The configuration space, as the driver has written it.
@@ -57,13 +58,17 @@ pub struct Balloon {
     control: Arc<Control>,
     discarder: Discarder,
     statistics: Option<StatisticsQueue>,
+    /// The index of the reporting queue, if the driver has negotiated it and set it up.
     reporting_queue: Option<usize>,
-    honours_poison: bool,
+    /// Whether the driver has negotiated `PAGE_POISON`.
+    has_page_poison: bool,
+    /// The buffer that requests are copied into. It is kept to avoid an allocation for each one.
     scratch: Vec<u8>,
 }
 
 impl Balloon {
-    /// A device that gives memory back through `discarder`, and signals its driver through `notifiers`.
+    /// Creates a device that returns memory to the host through `discarder`, and signals its driver
+    /// through `notifiers`.
     pub fn new(discarder: Discarder, offer: Offer, notifiers: Arc<Notifiers>) -> Self {
         Self {
             offer,
@@ -75,7 +80,7 @@ impl Balloon {
             discarder,
             statistics: None,
             reporting_queue: None,
-            honours_poison: false,
+            has_page_poison: false,
             scratch: Vec::new(),
         }
     }
@@ -85,30 +90,32 @@ impl Balloon {
         Arc::clone(&self.control)
     }
 
-    /// Reads the device's state. It must be paused.
+    /// Returns the device's state, for a snapshot. The device must be paused.
     pub fn state(&mut self) -> BalloonState {
         BalloonState {
-            config_space: *self.control.written.lock(),
-            held_statistics_buffer: self.statistics.as_ref().and_then(|queue| queue.held),
+            config_space: *self.control.driver_config.lock(),
+            held_statistics_buffer: self.statistics.as_ref().and_then(|queue| queue.held_buffer),
             ballooned_pages: self.discarder.ballooned_pages(),
         }
     }
 
-    /// The pages whose contents the guest has no use for. Without `MUST_TELL_HOST` none are known,
-    /// since the guest may reuse a ballooned page before it deflates it.
+    /// The ballooned pages, whose contents a snapshot can leave out. Returns `None` without
+    /// `MUST_TELL_HOST`, since the guest may then reuse a ballooned page before it deflates it.
     pub fn pages_known_unused(&mut self) -> Option<BalloonedPages> {
         self.discarder.must_tell_host().then(|| self.discarder.ballooned_pages())
     }
 
     /// Puts a new device into a saved state. Its transport must have been restored.
     pub fn set_state(&mut self, state: &BalloonState) {
-        *self.control.written.lock() = state.config_space;
-        self.statistics.iter_mut().for_each(|queue| queue.held = state.held_statistics_buffer);
+        *self.control.driver_config.lock() = state.config_space;
+        if let Some(queue) = &mut self.statistics {
+            queue.held_buffer = state.held_statistics_buffer;
+        }
         self.discarder.restore_ballooned(&state.ballooned_pages, Instant::now());
-        self.control.held.store(self.discarder.ballooned(), SeqCst);
+        self.control.ballooned_bytes.store(self.discarder.ballooned(), SeqCst);
     }
 
-    /// Returns whether more requests may be waiting.
+    /// Processes one batch from each queue. Returns whether more requests may be waiting.
     fn serve_queues(&mut self, rings: &mut [Ring], now: Instant) -> Result<bool, Fault> {
         let ram = Arc::clone(self.discarder.ram());
         let memory = ram.memory();
@@ -121,17 +128,17 @@ impl Balloon {
                 &mut self.scratch,
             )?;
         }
-        for (queue, apply) in
-            [(INFLATE_QUEUE, frames::inflate as frames::Apply), (DEFLATE_QUEUE, frames::deflate)]
-        {
-            more |= rings[queue].drain(memory, FRAME_LISTS_PER_TURN, |chain| {
-                apply(&mut self.discarder, chain, &mut self.scratch, now);
-                self.control.held.store(self.discarder.ballooned(), SeqCst);
+        let handlers: [(usize, frames::Handler); 2] =
+            [(INFLATE_QUEUE, frames::inflate), (DEFLATE_QUEUE, frames::deflate)];
+        for (queue, handle) in handlers {
+            more |= rings[queue].drain(memory, FRAME_LISTS_PER_BATCH, |chain| {
+                handle(&mut self.discarder, chain, &mut self.scratch, now);
+                self.control.ballooned_bytes.store(self.discarder.ballooned(), SeqCst);
                 0
             })?;
         }
         if let Some(queue) = self.reporting_queue {
-            more |= rings[queue].drain(memory, REPORTS_PER_TURN, |chain| {
+            more |= rings[queue].drain(memory, REPORTS_PER_BATCH, |chain| {
                 self.report(chain, now);
                 0
             })?;
@@ -144,7 +151,7 @@ impl Balloon {
         let ranges =
             chain.take(MAX_DESCRIPTORS).map(|descriptor| (descriptor.addr(), descriptor.len()));
         let ranges: Vec<_> = ranges.collect();
-        if self.honours_poison && self.control.has_nonzero_poison() {
+        if self.has_page_poison && self.control.has_nonzero_poison() {
             self.discarder.report_poisoned(&ranges);
         } else {
             self.discarder.report(&ranges, now);
@@ -178,8 +185,8 @@ impl Device for Balloon {
         let timing =
             if has(feature::MUST_TELL_HOST) { Timing::UntilDeflated } else { Timing::AtOnce };
         self.discarder.reset_balloon(timing, Instant::now());
-        self.honours_poison = has(feature::PAGE_POISON);
-        self.discarder.expect_zeros(self.honours_poison);
+        self.has_page_poison = has(feature::PAGE_POISON);
+        self.discarder.expect_zeros(self.has_page_poison);
         self.statistics = has(feature::STATISTICS).then(StatisticsQueue::default);
         // Linux numbers only the queues that it negotiated, and other drivers follow the
         // specification. Either way the reporting queue is the last that was set up.
@@ -198,6 +205,7 @@ impl Device for Balloon {
         }
         let more = !rings.is_empty() && self.serve_queues(rings, now)?;
         let more = more || rings.iter_mut().any(|ring| ring.busy_poll(self.memory()));
+        // Deferred work waits until the queues are empty, unless the discarder has a backlog of it.
         let due = if !more || self.discarder.has_backlog(now) {
             self.discarder.run_due_work(now)
         } else {
@@ -208,7 +216,7 @@ impl Device for Balloon {
 
     fn reset(&mut self) {
         self.discarder.deflate_all(Instant::now());
-        self.control.held.store(0, SeqCst);
+        self.control.ballooned_bytes.store(0, SeqCst);
         self.control.reset_driver_state();
     }
 }

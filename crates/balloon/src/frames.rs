@@ -7,11 +7,12 @@ use ebb_virtio::Chain;
 
 use crate::protocol::read_request;
 
-/// The most that is read of one request: 16,384 frames, or 64 times what Linux sends.
+/// The most bytes that are read from one request. That is 16,384 page frame numbers, or 64 times
+/// what Linux sends.
 const MAX_BYTES: usize = 64 << 10;
 
-/// A handler for a request. The vector is scratch space.
-pub(crate) type Apply = fn(&mut Discarder, Chain<'_>, &mut Vec<u8>, Instant);
+/// The type of [`inflate`] and [`deflate`]. The vector is scratch space for the request's bytes.
+pub(crate) type Handler = fn(&mut Discarder, Chain<'_>, &mut Vec<u8>, Instant);
 
 fn frames(bytes: &[u8]) -> impl Iterator<Item = u32> {
     bytes.as_chunks().0.iter().map(|&frame| u32::from_le_bytes(frame))
@@ -26,14 +27,14 @@ pub(crate) fn inflate(
     let ram = discarder.ram().clone();
     // Frame numbers that cannot be read are simply not discarded, which is safe.
     read_request(ram.memory(), chain, MAX_BYTES, bytes);
-    let mut outside = 0;
+    let mut pages_outside_ram = 0;
     let pages = frames(bytes).filter_map(|frame| {
         let page = ram.page(frame);
-        outside += u64::from(page.is_none());
+        pages_outside_ram += u64::from(page.is_none());
         page
     });
     discarder.inflate(pages, now);
-    discarder.totals().lock().add_skipped(Skip::Invalid, outside * PAGE_SIZE);
+    discarder.totals().lock().add_skipped(Skip::Invalid, pages_outside_ram * PAGE_SIZE);
 }
 
 pub(crate) fn deflate(

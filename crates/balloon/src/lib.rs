@@ -1,7 +1,8 @@
 //! The virtio-balloon device: inflation, deflation, statistics and free page reporting.
 //!
-//! It reads what the guest sends and hands it to a [`Discarder`](ebb_memory::Discarder), which decides
-//! what happens to the memory. It knows nothing of KVM or of a transport.
+//! The device reads the guest's requests and hands them to a [`Discarder`](ebb_memory::Discarder),
+//! which decides what happens to the memory. This crate does not depend on KVM or on a particular
+//! transport.
 
 #![forbid(unsafe_code)]
 

@@ -18,7 +18,7 @@ pub mod feature {
 }
 
 pub(crate) const QUEUE_SIZE: u16 = 128;
-/// No chain may be longer than its queue.
+/// The specification does not allow a descriptor chain to be longer than its queue.
 pub(crate) const MAX_DESCRIPTORS: usize = QUEUE_SIZE as usize;
 
 /// Reads the device-readable buffers of a request, up to `limit` bytes. Returns `false` if the
@@ -30,7 +30,7 @@ pub(crate) fn read_request(
     bytes: &mut Vec<u8>,
 ) -> bool {
     bytes.clear();
-    let mut ended = false;
+    let mut is_chain_complete = false;
     for descriptor in chain.take(MAX_DESCRIPTORS) {
         let start = bytes.len();
         let len = descriptor.len() as usize;
@@ -44,7 +44,7 @@ pub(crate) fn read_request(
         if start + len > limit {
             return false;
         }
-        ended = !descriptor.has_next();
+        is_chain_complete = !descriptor.has_next();
     }
-    ended
+    is_chain_complete
 }

@@ -10,11 +10,12 @@ use vm_memory::GuestMemoryMmap;
 use crate::Control;
 use crate::protocol::read_request;
 
+/// A record is a 16-bit tag and a 64-bit value, with no padding.
 const RECORD_BYTES: usize = 10;
-/// This leaves room for tags that do not exist yet.
+/// The most records that are read from one buffer. It leaves room for tags that do not exist yet.
 const MAX_RECORDS: usize = 64;
 
-/// Unknown tags and an incomplete last record are ignored.
+/// Parses a buffer of records. Unknown tags and an incomplete last record are ignored.
 fn parse(bytes: &[u8]) -> GuestStats {
     let mut stats = GuestStats::default();
     for &[low, high, value @ ..] in bytes.as_chunks::<RECORD_BYTES>().0 {
@@ -27,11 +28,13 @@ fn parse(bytes: &[u8]) -> GuestStats {
 
 #[derive(Default)]
 pub(crate) struct StatisticsQueue {
-    pub held: Option<u16>,
+    /// The head of the descriptor chain that the device is keeping until it wants an update.
+    pub held_buffer: Option<u16>,
 }
 
 impl StatisticsQueue {
-    /// Returns whether more buffers may be waiting.
+    /// Reads new statistics if the driver has queued any, or else requests them if the VMM wants
+    /// them. Returns whether more buffers may be waiting.
     pub fn serve(
         &mut self,
         ring: &mut Ring,
@@ -40,22 +43,22 @@ impl StatisticsQueue {
         bytes: &mut Vec<u8>,
     ) -> Result<bool, Fault> {
         let chain = ring.pop(memory)?;
-        let arrived = chain.is_some();
-        let spent = if let Some(chain) = chain {
+        let has_arrived = chain.is_some();
+        let to_return = if let Some(chain) = chain {
             control.wants_statistics.store(false, SeqCst);
             let head = chain.head_index();
             read_request(memory, chain, MAX_RECORDS * RECORD_BYTES, bytes);
-            control.publish(parse(bytes));
+            control.publish_statistics(parse(bytes));
             // A driver should queue only one buffer. If it queues more, the newest is kept.
-            self.held.replace(head)
+            self.held_buffer.replace(head)
         } else {
-            self.held.take_if(|_| control.wants_statistics.swap(false, SeqCst))
+            self.held_buffer.take_if(|_| control.wants_statistics.swap(false, SeqCst))
         };
-        if let Some(head) = spent {
+        if let Some(head) = to_return {
             ring.add_used(memory, head, 0)?;
             ring.signal_used_queue(memory);
         }
-        Ok(arrived)
+        Ok(has_arrived)
     }
 }
 

@@ -10,12 +10,13 @@ use crate::arch;
 
 /// The address of a virtio device's registers, and its IRQ.
 #[derive(Clone, Copy)]
-pub struct Slot {
+pub struct DeviceSlot {
     pub address: u32,
     pub irq: u32,
 }
 
-/// Allocation is deterministic: the same sequence of calls gives the same resources.
+/// The resources that are still free. Allocation is deterministic: the same sequence of calls gives
+/// the same resources, so a clone's devices are where the saved guest had them.
 pub struct Allocator {
     addresses: StepBy<Range<u32>>,
     irqs: Range<u32>,
@@ -31,16 +32,17 @@ impl Allocator {
         }
     }
 
-    pub fn device_slot(&mut self) -> anyhow::Result<Slot> {
+    pub fn device_slot(&mut self) -> anyhow::Result<DeviceSlot> {
         let (address, irq) = self
             .addresses
             .next()
             .zip(self.irqs.next())
             .context("the machine has no room for another device")?;
-        Ok(Slot { address, irq })
+        Ok(DeviceSlot { address, irq })
     }
 
-    /// There is no limit check here, since KVM rejects a slot number that is too high.
+    /// The number of the next KVM memory slot. There is no limit check here, since KVM rejects a
+    /// number that is too high.
     pub fn memory_slot(&mut self) -> u32 {
         self.memory_slots.next().unwrap_or(u32::MAX)
     }

@@ -12,8 +12,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::config::Boot;
 
-/// The most that is read from a pipe or unpacked. A vmlinux with debug information is about half
-/// this.
+/// The most bytes that are read from a pipe or unpacked. A vmlinux with debug information is about
+/// half this size.
 const MAX_COPY: Size = Size::mib(2048);
 /// These are higher than the limits for a container image: an xz dictionary may have any size, and
 /// a zstd window may be as large as the unpacked kernel may be.

@@ -16,15 +16,16 @@ pub enum Event {
 /// How a guest ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Exit {
-    /// It turned the machine off through ACPI.
+    /// The guest turned the machine off through ACPI.
     PowerOff,
-    /// It reset the machine.
+    /// The guest reset the machine.
     Reboot,
-    /// It got as far as starting a device, and then reset the machine with nothing on its console.
+    /// The guest started at least one device, and then reset the machine without having written
+    /// anything to its console.
     SilentReset,
-    /// Its kernel panicked.
+    /// The guest's kernel panicked.
     Panic,
-    /// It crashed, KVM could not run it, or it was stopped by force. The text says which.
+    /// The guest crashed, KVM could not run it, or it was stopped by force. The text says which.
     Failed(String),
 }
 

@@ -12,7 +12,7 @@ use kvm_ioctls::{Cap, IoEventAddress, Kvm, NoDatamatch, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::allocator::{Allocator, Slot};
+use crate::allocator::{Allocator, DeviceSlot};
 use crate::arch;
 
 pub const KVM_GET_STATS_FD: libc::Ioctl = libc::_IO(KVMIO, 0xce);
@@ -26,12 +26,13 @@ pub const RUNTIME_IOCTLS: [&[libc::Ioctl]; 2] =
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}; {remedy}")]
 pub struct KvmError {
-    /// What went wrong.
+    /// The operation that failed, and its error.
     pub cause: String,
     /// What the user can do about it.
     pub remedy: &'static str,
 }
 
+/// Opens `/dev/kvm`, and checks that it has the capabilities that every machine needs.
 pub fn open() -> Result<Kvm, KvmError> {
     let kvm = Kvm::new().map_err(|error| KvmError {
         cause: format!("cannot open /dev/kvm: {error}"),
@@ -62,8 +63,8 @@ pub fn probe_kvm() -> Result<(), KvmError> {
     create_vm(&open()?).map(drop)
 }
 
-/// Gives each region of RAM and each pmem image a memory slot. KVM reports a write to a read-only slot as
-/// MMIO, which the bus ignores.
+/// Gives each region of RAM and each pmem image a memory slot. KVM reports a write to a read-only
+/// slot as MMIO, which the bus ignores.
 ///
 /// # Safety
 ///
@@ -107,7 +108,11 @@ pub unsafe fn register_ram(
 }
 
 /// Registers a device's ioeventfd and irqfd, so that neither direction exits to user space.
-pub fn register_device(vm: &Arc<VmFd>, notifiers: &Notifiers, slot: Slot) -> anyhow::Result<()> {
+pub fn register_device(
+    vm: &Arc<VmFd>,
+    notifiers: &Notifiers,
+    slot: DeviceSlot,
+) -> anyhow::Result<()> {
     let probed = Arc::clone(vm);
     notifiers.set_irq_probe(move || arch::is_unmasked(&probed, slot.irq));
     let notify = IoEventAddress::Mmio(u64::from(slot.address) + NOTIFY_OFFSET);

@@ -1,8 +1,8 @@
-//! A KVM virtual machine: RAM, devices, vCPUs, and a kernel to boot. It knows nothing of the command line or
-//! of HTTP.
+//! A KVM virtual machine: RAM, devices, vCPUs, and a kernel to boot. The command line and the HTTP
+//! API are in other crates.
 //!
-//! [`Machine::build`] maps the RAM and opens the devices. [`Unbooted::boot`] loads the kernel and creates the
-//! vCPUs, and [`Machine::resume`] starts them.
+//! [`Machine::build`] maps the RAM and opens the devices. [`Unbooted::boot`] loads the kernel and
+//! creates the vCPUs, and [`Machine::resume`] starts them.
 
 mod allocator;
 pub mod arch;
@@ -12,9 +12,9 @@ mod code_lock;
 mod config;
 pub mod devices;
 mod exit;
+mod hugetlb_wait;
 mod kvm;
 mod machine;
-mod pool_wait;
 mod vcpu;
 
 pub use boot_files::BootFiles;
@@ -23,9 +23,9 @@ pub use config::{
     TokenBucket, Topology, Vsock, Workload,
 };
 pub use exit::Exit;
+pub use hugetlb_wait::retry_bus_errors;
 pub use kvm::{KvmError, RUNTIME_IOCTLS, probe_kvm};
 pub use machine::{Backends, Machine, Saved, Source, Unbooted};
-pub use pool_wait::retry_bus_errors;
 pub use vcpu::TASK_LIMIT_REMEDY;
 
 /// The ELF image of the built-in guest, which `build.rs` makes.

@@ -1,4 +1,5 @@
-//! The vCPU threads. Each owns its vCPU file descriptor, and handles commands between `KVM_RUN` calls.
+//! The vCPU threads. Each owns its vCPU file descriptor, and handles commands between `KVM_RUN`
+//! calls.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -15,16 +16,17 @@ use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 use crate::arch::{self, SharedTsc, StateAccess, VcpuState};
 use crate::bus::Bus;
 use crate::exit::{Event, Exit};
-use crate::pool_wait::{self, SpinDetector};
+use crate::hugetlb_wait::{self, SpinDetector};
 
 /// What a user can do when a thread cannot be started.
 pub const TASK_LIMIT_REMEDY: &str =
     "raise the limit on tasks: pids.max in its cgroup, TasksMax= in its unit, or ulimit -u";
 
-/// A signal that arrives just before a thread enters the guest is lost, so it is sent again this often.
+/// A signal that arrives just before a thread enters `KVM_RUN` does not interrupt it. So the signal
+/// is repeated this often until the thread replies.
 const SIGNAL_PERIOD: Duration = Duration::from_millis(1);
 
-/// A command that has a result carries the channel for it.
+/// A command for a vCPU's thread. Each one that has a reply carries the channel for it.
 enum Command {
     Resume,
     Pause(Sender<()>),
@@ -61,7 +63,7 @@ impl Vcpus {
         let shared = Arc::new(Shared { bus, ram, state_access, exit: SetOnce::new() });
         let threads = fds.into_iter().enumerate().map(|(id, fd)| {
             let (sender, commands) = mpsc::channel();
-            let vcpu = Vcpu { id, fd, shared: Arc::clone(&shared), spins: None };
+            let vcpu = Vcpu { id, fd, shared: Arc::clone(&shared), spin_detector: None };
             let thread =
                 thread::Builder::new().name(format!("vcpu{id}")).spawn(move || vcpu.run(&commands));
             thread.map(|thread| (sender, thread))
@@ -72,7 +74,7 @@ impl Vcpus {
 
     pub fn resume(&self) {
         self.is_running.store(true, SeqCst);
-        // A thread lives for as long as its sender does.
+        // Sending cannot fail, since a thread keeps its receiver for as long as the sender exists.
         self.threads.iter().for_each(|(sender, _)| drop(sender.send(Command::Resume)));
     }
 
@@ -90,8 +92,8 @@ impl Vcpus {
         let of_thread = |thread: &JoinHandle<()>| {
             let mut clock = 0;
             let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-            // SAFETY: the thread has not been joined, so its handle is valid. Each call writes only to the one value
-            // that it is given.
+            // SAFETY: the thread has not been joined, so its handle is valid. Each call writes only
+            // to the one value that it is given.
             unsafe {
                 if libc::pthread_getcpuclockid(thread.pthread_handle(), &raw mut clock) == 0 {
                     libc::clock_gettime(clock, &raw mut time);
@@ -132,7 +134,8 @@ impl Vcpus {
         self.shared.exit.wait().await.clone()
     }
 
-    /// Sends a command to every vCPU, interrupts those that are in the guest, and returns their replies.
+    /// Sends a command to every vCPU, interrupts those that are in the guest, and returns their
+    /// replies.
     fn request<T>(&self, command: impl Fn(usize, Sender<T>) -> Command) -> Vec<T> {
         let sent = self.threads.iter().enumerate().map(|(id, (sender, thread))| {
             let (reply, replies) = mpsc::channel();
@@ -148,7 +151,9 @@ impl Vcpus {
                 Err(RecvTimeoutError::Disconnected) => panic!("a vCPU's thread has panicked"),
             }
         };
-        sent.collect::<Vec<_>>().into_iter().map(wait).collect()
+        // Send to all the vCPUs before waiting for any, so that they act in parallel.
+        let sent: Vec<_> = sent.collect();
+        sent.into_iter().map(wait).collect()
     }
 }
 
@@ -165,13 +170,15 @@ struct Vcpu {
     id: usize,
     fd: VcpuFd,
     shared: Arc<Shared>,
-    spins: Option<SpinDetector>,
+    /// Present only if guest RAM is on hugetlb, and the kernel has the statistics that it needs.
+    spin_detector: Option<SpinDetector>,
 }
 
 impl Vcpu {
     fn run(mut self, commands: &Receiver<Command>) {
-        self.spins =
-            self.uses_hugetlb().then(|| SpinDetector::start(&self.fd, SIGRTMIN())).flatten();
+        if self.uses_hugetlb() {
+            self.spin_detector = SpinDetector::start(&self.fd, SIGRTMIN());
+        }
         let mut is_running = false;
         loop {
             let command = if is_running && !self.shared.exit.initialized() {
@@ -181,11 +188,14 @@ impl Vcpu {
             };
             // Sending a reply fails only if the receiver has stopped waiting.
             match command {
-                Err(TryRecvError::Empty) => drop(self.step()),
+                Err(TryRecvError::Empty) => {
+                    self.run_once();
+                }
                 Err(TryRecvError::Disconnected) => return,
                 Ok(Command::Resume) => is_running = true,
                 Ok(Command::Pause(reply)) => {
-                    if std::mem::take(&mut is_running) {
+                    if is_running {
+                        is_running = false;
                         self.quiesce();
                     }
                     let _ = reply.send(());
@@ -202,47 +212,57 @@ impl Vcpu {
         }
     }
 
-    /// KVM completes an MMIO or port access only in the next `KVM_RUN`, and until then the registers are
-    /// stale. With `immediate_exit`, it does that and runs no further instruction.
+    /// Completes any MMIO or port access that is in progress, before a pause.
+    ///
+    /// KVM completes such an access only in the next `KVM_RUN`, and until then the registers are
+    /// stale. With `immediate_exit`, KVM completes the access and runs no further instruction.
     fn quiesce(&mut self) {
         self.fd.set_kvm_immediate_exit(1);
-        while !self.shared.exit.initialized() && self.step() {}
+        while !self.shared.exit.initialized() && self.run_once() {}
         self.fd.set_kvm_immediate_exit(0);
         arch::announce_pause(&self.fd);
     }
 
     /// Calls `KVM_RUN` once and handles the exit. Returns whether it was an MMIO or port access.
-    fn step(&mut self) -> bool {
+    fn run_once(&mut self) -> bool {
         let bus = &self.shared.bus;
-        let (is_access, exit) = match self.fd.run() {
+        let outcome = self.fd.run();
+        let is_access = matches!(
+            outcome,
+            Ok(VcpuExit::IoIn(..)
+                | VcpuExit::IoOut(..)
+                | VcpuExit::MmioRead(..)
+                | VcpuExit::MmioWrite(..))
+        );
+        let exit = match outcome {
             Ok(VcpuExit::IoIn(port, data)) => {
                 bus.ports.read(port, data);
-                (true, None)
+                None
             }
             Ok(VcpuExit::IoOut(port, data)) => {
-                (true, bus.ports.write(port, data).map(|event| bus.exit_for(event)))
+                bus.ports.write(port, data).map(|event| bus.exit_for(event))
             }
             Ok(VcpuExit::MmioRead(address, data)) => {
                 bus.read_mmio(address, data);
-                (true, None)
+                None
             }
             Ok(VcpuExit::MmioWrite(address, data)) => {
                 bus.write_mmio(address, data);
-                (true, None)
+                None
             }
-            Ok(VcpuExit::Shutdown) => (false, Some(bus.exit_for(Event::TripleFault))),
+            Ok(VcpuExit::Shutdown) => Some(bus.exit_for(Event::TripleFault)),
             Ok(VcpuExit::InternalError) => {
-                (false, Some(Exit::Failed(arch::explain_internal_error(&mut self.fd))))
+                Some(Exit::Failed(arch::explain_internal_error(&mut self.fd)))
             }
-            Ok(VcpuExit::Intr) => (false, None),
-            Ok(VcpuExit::MemoryFault { .. }) => (false, self.wait_for_page()),
+            Ok(VcpuExit::Intr) => None,
+            Ok(VcpuExit::MemoryFault { .. }) => self.wait_for_page(),
             Ok(other) => {
                 let reason = format!(
                     "KVM stopped the guest for a reason that ebb does not handle: {other:?}"
                 );
-                (false, Some(Exit::Failed(reason)))
+                Some(Exit::Failed(reason))
             }
-            Err(error) => (false, self.handle_error(error)),
+            Err(error) => self.handle_error(error),
         };
         if let Some(exit) = exit {
             // If several vCPUs end the guest, the first one's reason stands.
@@ -251,13 +271,14 @@ impl Vcpu {
         is_access
     }
 
+    /// Handles an error from `KVM_RUN`. Returns the guest's exit if the error is fatal.
     fn handle_error(&mut self, error: kvm_ioctls::Error) -> Option<Exit> {
         let reason = match error.errno() {
-            libc::EINTR if !self.spins.as_mut().is_some_and(SpinDetector::is_spinning) => {
+            libc::EINTR if !self.spin_detector.as_mut().is_some_and(SpinDetector::is_spinning) => {
                 return None;
             }
             libc::EINTR | libc::EFAULT => return self.wait_for_page(),
-            // A secondary vCPU gets this each time that it is woken before the guest has started it.
+            // A secondary vCPU gets this whenever it is woken before the guest has started it.
             libc::EAGAIN if self.id > 0 => {
                 thread::sleep(SIGNAL_PERIOD);
                 return None;
@@ -275,14 +296,16 @@ impl Vcpu {
         self.shared.ram.options().backing == Backing::Hugetlb
     }
 
+    /// Handles a guest page fault that the host could not serve. With hugetlb this sleeps before
+    /// the vCPU tries again. With any other backing the failure ends the guest.
     fn wait_for_page(&self) -> Option<Exit> {
         if !self.uses_hugetlb() {
             return Some(Exit::Failed(
                 "the host cannot supply a page of guest RAM; its kernel log may say why".into(),
             ));
         }
-        pool_wait::warn_once();
-        thread::sleep(pool_wait::RETRY_PERIOD);
+        hugetlb_wait::warn_once();
+        thread::sleep(hugetlb_wait::RETRY_PERIOD);
         None
     }
 }

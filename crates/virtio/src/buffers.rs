@@ -15,20 +15,21 @@ pub struct Buffers<'m>(VecDeque<VolatileSlice<'m>>);
 
 /// A request whose every buffer lies in the guest's memory.
 pub struct Request<'m> {
-    /// What the device may read.
+    /// The device-readable buffers.
     pub readable: Buffers<'m>,
-    /// What the device may write.
+    /// The device-writable buffers.
     pub writable: Buffers<'m>,
 }
 
 impl<'m> Request<'m> {
-    /// `None` if the chain does not end within [`MAX_BUFFERS`], or a buffer is not in RAM.
+    /// Validates a descriptor chain. Returns `None` if the chain does not end within
+    /// [`MAX_BUFFERS`] descriptors, or if one of its buffers is not in RAM.
     pub fn new(memory: &'m GuestMemoryMmap, chain: Chain<'m>) -> Option<Self> {
         Self::with_readable(memory, memory, chain)
     }
 
-    /// Like [`Self::new`], but the buffers that the device only reads may be anywhere in `readable`. A guest
-    /// that sends a file from a DAX mount points at pmem.
+    /// Like [`Self::new`], but the device-readable buffers may be anywhere in `readable`, which
+    /// includes pmem. A guest that sends a file from a DAX mount gives addresses in pmem.
     pub fn with_readable(
         ram: &'m GuestMemoryMmap,
         readable: &'m GuestMemoryMmap,
@@ -36,13 +37,13 @@ impl<'m> Request<'m> {
     ) -> Option<Self> {
         let mut request = Self { readable: Buffers::default(), writable: Buffers::default() };
         for descriptor in chain.take(MAX_BUFFERS.into()) {
-            let (side, memory) = if descriptor.is_write_only() {
+            let (buffers, memory) = if descriptor.is_write_only() {
                 (&mut request.writable, ram)
             } else {
                 (&mut request.readable, readable)
             };
             if descriptor.len() > 0 {
-                side.0.push_back(
+                buffers.0.push_back(
                     memory.get_slice(descriptor.addr(), descriptor.len() as usize).ok()?,
                 );
             }
@@ -65,12 +66,12 @@ impl<'m> Buffers<'m> {
         self.0.is_empty()
     }
 
-    /// The pieces, none of which is empty.
+    /// The contiguous slices, in order. None of them is empty.
     pub fn slices(&self) -> impl Iterator<Item = &VolatileSlice<'m>> {
         self.0.iter()
     }
 
-    /// Takes up to `count` bytes off the front.
+    /// Removes up to `count` bytes from the front, and returns them.
     pub fn split_off_front(&mut self, mut count: usize) -> Self {
         let mut front = Self::default();
         while count > 0
@@ -88,20 +89,25 @@ impl<'m> Buffers<'m> {
         front
     }
 
-    /// Takes `N` bytes off the front, if there are that many.
+    /// Copies `N` bytes from the front, and advances past them. Returns `None` if there were fewer.
     pub fn read<const N: usize>(&mut self) -> Option<[u8; N]> {
         let mut bytes = [0; N];
         let front = self.split_off_front(N);
-        let copied =
-            front.slices().fold(0, |copied, piece| copied + piece.copy_to(&mut bytes[copied..]));
+        let mut copied = 0;
+        for piece in front.slices() {
+            copied += piece.copy_to(&mut bytes[copied..]);
+        }
         (copied == N).then_some(bytes)
     }
 
-    /// Fills the front with as much of `bytes` as fits, takes that off, and returns how much it was.
+    /// Copies as much of `bytes` as fits to the front, and advances past it. Returns the number of
+    /// bytes copied.
     pub fn write(&mut self, bytes: &[u8]) -> usize {
-        self.split_off_front(bytes.len()).slices().fold(0, |copied, piece| {
+        let mut copied = 0;
+        for piece in self.split_off_front(bytes.len()).slices() {
             piece.copy_from(&bytes[copied..]);
-            copied + piece.len()
-        })
+            copied += piece.len();
+        }
+        copied
     }
 }

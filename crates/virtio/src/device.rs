@@ -1,4 +1,4 @@
-//! What a device supplies to a transport.
+//! The traits that a device implements, so that a transport can run it.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -23,7 +23,8 @@ pub struct Description {
     pub config: Arc<dyn ConfigSpace>,
 }
 
-/// A device's configuration space. It is used on vCPU threads, so it must never wait for the device.
+/// A device's configuration space. Its methods are called on vCPU threads, so they must never wait
+/// for the device's thread.
 pub trait ConfigSpace: Send + Sync {
     /// Reads from `offset` into `data`, which the caller has zeroed.
     fn read(&self, offset: usize, data: &mut [u8]);
@@ -39,7 +40,7 @@ impl ConfigSpace for Vec<u8> {
     }
 }
 
-/// One that the device rewrites.
+/// A configuration space that the device can change, but the driver cannot.
 impl ConfigSpace for Mutex<Vec<u8>> {
     fn read(&self, offset: usize, data: &mut [u8]) {
         read_config_bytes(&self.lock(), offset, data);
@@ -53,27 +54,31 @@ pub fn read_config_bytes(space: &[u8], offset: usize, data: &mut [u8]) {
 
 /// The part of a device that does the work, on a thread of its own.
 pub trait Device: Send + 'static {
-    /// Called once, before anything else.
+    /// Describes the device to its transport, which calls this once, before any other method.
     fn describe(&self) -> Description;
 
-    /// The RAM that its rings and buffers are in.
+    /// The guest RAM that holds the device's rings and buffers.
     fn memory(&self) -> &GuestMemoryMmap;
 
     /// Called when the driver sets `DRIVER_OK`. `rings` has an entry for every queue, even those
     /// not set up.
     fn activate(&mut self, _features: u64, _rings: &[Ring]) {}
 
-    /// Does a bounded amount of work, and returns when to be called again if nothing else happens.
+    /// Does one bounded batch of work. Returns the time at which to call this again even without a
+    /// notification: `now` if work is left, and `None` if the device needs no timer.
     ///
-    /// It is called on activation and after every notification, and checks all its queues. While the
-    /// device is inactive, `rings` is empty. While it is paused, this is not called at all.
+    /// This is called on activation and after every notification. A notification does not say which
+    /// queue it is for, so the device must check all of them. While the device is inactive, `rings`
+    /// is empty. While it is paused, this is not called at all.
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault>;
 
-    /// An extra file descriptor to poll, if any. [`Self::serve`] is called when it becomes readable.
+    /// An extra file descriptor to poll, if any. [`Self::serve`] is called when it becomes
+    /// readable.
     fn input(&self) -> Option<Arc<OwnedFd>> {
         None
     }
 
-    /// The driver has reset the device, and may reuse all its memory once this returns.
+    /// Called when the driver resets the device. Once this returns, the guest may reuse all the
+    /// memory that it has given to the device.
     fn reset(&mut self) {}
 }

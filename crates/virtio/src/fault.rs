@@ -1,9 +1,10 @@
-//! The mistakes of a driver that stop a device.
+//! Driver errors that put a device into the `DEVICE_NEEDS_RESET` state.
 
 /// A driver error that stops the device until it is reset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
-    /// `DRIVER_OK` came without `FEATURES_OK`.
+    /// The driver set `DRIVER_OK` without `FEATURES_OK`, or a saved state does not match the
+    /// device.
     #[error("the driver started the device without agreeing on features")]
     NotNegotiated,
     /// A queue's size or addresses are invalid.

@@ -1,5 +1,6 @@
-//! What every virtio device shares: checked rings, a thread to serve them on, and the virtio-mmio
-//! register file. Nothing here knows of KVM; [`Notifiers`] are plain eventfds.
+//! The code that all virtio devices share: validated virtqueues, a worker thread that serves them,
+//! and the virtio-mmio transport. This crate does not depend on KVM, since [`Notifiers`] are plain
+//! eventfds.
 
 #![forbid(unsafe_code)]
 

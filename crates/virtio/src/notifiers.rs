@@ -11,24 +11,32 @@ use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_INT_CONFIG, VIRTIO_MMIO_INT_VRING
 
 type IrqProbe = Box<dyn Fn() -> bool + Send + Sync>;
 
-/// A device's queue notification (its kick) and its interrupt. One kick serves all its queues.
+/// The eventfds for a device's queue notification (its kick) and for its interrupt. All of the
+/// device's queues share one kick.
 pub struct Notifiers {
     kick: OwnedFd,
-    /// Separate from `kick`, because only a kick proves that the driver is alive.
+    /// Wakes the device's thread on the host's behalf. This is separate from `kick`, because only a
+    /// kick proves that the driver is alive.
     pub(crate) wakeup: OwnedFd,
     interrupt: OwnedFd,
     irq_probe: OnceLock<IrqProbe>,
     config_interrupt: Mutex<ConfigInterrupt>,
-    pub(crate) causes: AtomicU32,
+    /// The `InterruptStatus` register.
+    pub(crate) interrupt_status: AtomicU32,
+    /// The `ConfigGeneration` register.
     pub(crate) config_generation: AtomicU32,
+    /// The `DEVICE_NEEDS_RESET` bit of the `Status` register.
     pub(crate) needs_reset: AtomicBool,
 }
 
 /// A driver is told of configuration changes only once it has set `DRIVER_OK`.
 #[derive(PartialEq)]
 enum ConfigInterrupt {
+    /// The driver is not ready, and the configuration has not changed.
     Disabled,
+    /// The driver is not ready, and will be interrupted once it is.
     Deferred,
+    /// The driver is ready.
     Enabled,
 }
 
@@ -42,7 +50,7 @@ impl Notifiers {
             interrupt: event()?,
             irq_probe: OnceLock::new(),
             config_interrupt: Mutex::new(ConfigInterrupt::Disabled),
-            causes: AtomicU32::new(0),
+            interrupt_status: AtomicU32::new(0),
             config_generation: AtomicU32::new(0),
             needs_reset: AtomicBool::new(false),
         }))
@@ -90,6 +98,7 @@ impl Notifiers {
         }
     }
 
+    /// Enables configuration interrupts, and raises one if it was deferred.
     pub(crate) fn driver_ready(&self) {
         let state = &mut *self.config_interrupt.lock();
         if std::mem::replace(state, ConfigInterrupt::Enabled) == ConfigInterrupt::Deferred {
@@ -100,15 +109,16 @@ impl Notifiers {
     pub(crate) fn reset(&self) {
         *self.config_interrupt.lock() = ConfigInterrupt::Disabled;
         self.needs_reset.store(false, SeqCst);
-        self.causes.store(0, SeqCst);
+        self.interrupt_status.store(0, SeqCst);
     }
 
     pub(crate) fn signal_used_queue(&self) {
         self.raise(VIRTIO_MMIO_INT_VRING);
     }
 
+    /// Sets the `cause` bits in `InterruptStatus`, and interrupts the driver.
     pub(crate) fn raise(&self, cause: u32) {
-        self.causes.fetch_or(cause, SeqCst);
+        self.interrupt_status.fetch_or(cause, SeqCst);
         signal(&self.interrupt);
     }
 }
@@ -119,6 +129,6 @@ fn signal(event: &OwnedFd) {
 }
 
 /// Clears an eventfd, and returns whether it had been signalled.
-pub(crate) fn take(event: impl AsFd) -> bool {
+pub(crate) fn take_signal(event: impl AsFd) -> bool {
     rustix::io::read(event, &mut [0; 8]).is_ok()
 }

@@ -11,20 +11,22 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::{Fault, Notifiers};
 
-/// About the cost of a notification and a wake-up, so an unsuccessful poll at most doubles that cost.
+/// How long [`Ring::busy_poll`] spins. This is about the cost of a notification and a wake-up, so
+/// an unsuccessful poll at most doubles that cost.
 const BUSY_POLL_TIME: Duration = Duration::from_micros(30);
 
 /// The descriptors of one request. Addresses are guest-controlled and not yet validated.
 pub type Chain<'m> = DescriptorChain<&'m GuestMemoryMmap>;
 
-/// A queue whose rings are known to lie in RAM, or one that the driver has not set up, which is
-/// always empty.
+/// A virtqueue whose rings have been checked to lie in RAM. A queue that the driver has not set up
+/// is represented too, and is always empty.
 pub struct Ring {
     index: usize,
     queue: Option<Queue>,
     notifiers: Arc<Notifiers>,
+    /// Whether the used ring has entries that the driver has not been interrupted for.
     needs_signal: bool,
-    /// A request has been completed since the last [`Self::busy_poll`] gave up.
+    /// Whether a request has been completed since [`Self::busy_poll`] last timed out.
     is_busy: bool,
 }
 
@@ -33,7 +35,7 @@ impl Ring {
         Self { index, queue, notifiers, needs_signal: false, is_busy: false }
     }
 
-    /// Whether the driver has set it up.
+    /// Whether the driver has set the queue up.
     pub fn is_ready(&self) -> bool {
         self.queue.is_some()
     }
@@ -42,16 +44,23 @@ impl Ring {
         self.queue.as_ref().map(Queue::state)
     }
 
-    /// A snapshot may have been taken while [`Self::busy_poll`] had notifications suppressed. This makes the next
-    /// one end that.
-    pub(crate) fn assume_busy(&mut self) {
+    /// Makes the next [`Self::busy_poll`] run, and so enable notifications again. A restore needs
+    /// this, because the snapshot may have been taken while polling had them suppressed.
+    pub(crate) fn assume_busy_polling(&mut self) {
         self.is_busy = true;
     }
 
-    /// Tells the driver whether to notify the device of new buffers. Returns whether one is waiting that it is wanted for.
-    pub fn want_notifications(&mut self, memory: &GuestMemoryMmap, is_wanted: bool) -> bool {
+    /// Enables or suppresses the driver's notifications of new buffers.
+    ///
+    /// When enabling them, this returns whether a buffer is available already, since no
+    /// notification may come for that one. When suppressing them, it returns `false`.
+    pub fn set_notifications_enabled(
+        &mut self,
+        memory: &GuestMemoryMmap,
+        is_enabled: bool,
+    ) -> bool {
         let Some(queue) = &mut self.queue else { return false };
-        if is_wanted {
+        if is_enabled {
             queue.enable_notification(memory).unwrap_or(false)
         } else {
             let _ = queue.disable_notification(memory);
@@ -59,8 +68,9 @@ impl Ring {
         }
     }
 
-    /// The number of requests that the driver has ever queued, modulo 65,536.
-    pub fn offered(&self, memory: &GuestMemoryMmap) -> Option<u16> {
+    /// The available ring's index: the number of requests that the driver has ever queued, modulo
+    /// 65,536.
+    pub fn avail_index(&self, memory: &GuestMemoryMmap) -> Option<u16> {
         Some(self.queue.as_ref()?.avail_idx(memory, Ordering::Acquire).ok()?.0)
     }
 
@@ -68,19 +78,20 @@ impl Ring {
         self.queue = None;
     }
 
-    /// Takes the next request.
+    /// Takes the next request from the available ring.
     pub fn pop<'m>(&mut self, memory: &'m GuestMemoryMmap) -> Result<Option<Chain<'m>>, Fault> {
         let Some(queue) = &mut self.queue else { return Ok(None) };
         Ok(queue.iter(memory).map_err(|_| Fault::BadIndex(self.index))?.next())
     }
 
-    /// Undoes the last [`Self::pop`] that has not been undone yet.
-    pub fn put_back(&mut self) {
+    /// Returns the most recently popped request to the available ring. Call it repeatedly to undo
+    /// several calls of [`Self::pop`].
+    pub fn undo_pop(&mut self) {
         self.queue.iter_mut().for_each(Queue::go_to_previous_position);
     }
 
-    /// Adds a request to the used ring, with the number of bytes written to its buffers. The driver may
-    /// not notice until [`Self::signal_used_queue`].
+    /// Adds a request to the used ring, with the number of bytes written to its buffers. The driver
+    /// may not notice until [`Self::signal_used_queue`].
     pub fn add_used(
         &mut self,
         memory: &GuestMemoryMmap,
@@ -107,8 +118,8 @@ impl Ring {
         }
     }
 
-    /// Completes up to `limit` requests. `handle` returns the number of bytes that it wrote for each.
-    /// Returns whether more may be waiting.
+    /// Completes up to `limit` requests. `handle` returns the number of bytes that it wrote for
+    /// each. Returns whether more may be waiting.
     pub fn drain<'m>(
         &mut self,
         memory: &'m GuestMemoryMmap,
@@ -118,7 +129,8 @@ impl Ring {
         self.drain_while(memory, limit, |chain| Some(handle(chain)))
     }
 
-    /// Like [`Self::drain`], but if `handle` returns `None`, that request stays queued and the call ends.
+    /// Like [`Self::drain`], but if `handle` returns `None`, that request stays queued and the call
+    /// ends.
     pub fn drain_while<'m>(
         &mut self,
         memory: &'m GuestMemoryMmap,
@@ -131,7 +143,7 @@ impl Ring {
         {
             let head = chain.head_index();
             let Some(written) = handle(chain) else {
-                self.put_back();
+                self.undo_pop();
                 break;
             };
             self.add_used(memory, head, written)?;
@@ -141,12 +153,15 @@ impl Ring {
         Ok(served == limit)
     }
 
-    /// If a request was just completed, polls the available ring briefly. Returns whether another came.
+    /// If a request was just completed, polls the available ring briefly. Returns whether another
+    /// came.
     ///
-    /// A driver with one request in flight spends most of its time on notifications and on waiting for
-    /// this thread to wake. So notifications are suppressed until a poll finds nothing. A device that uses
-    /// this must call it before each sleep, and serve its queues again if it returns `true`.
+    /// A driver with one request in flight spends most of its time on notifications and on waiting
+    /// for this thread to wake. So notifications are suppressed until a poll finds nothing. A
+    /// device that uses this must call it before each sleep, and serve its queues again if it
+    /// returns `true`.
     pub fn busy_poll(&mut self, memory: &GuestMemoryMmap) -> bool {
+        // On a single CPU the driver cannot run while this thread spins, so polling is pointless.
         static HAS_SPARE_CPU: LazyLock<bool> =
             LazyLock::new(|| sched_getaffinity(None).is_ok_and(|cpus| cpus.count() > 1));
         let Some(queue) = self.queue.as_mut().filter(|_| self.is_busy) else {

@@ -1,4 +1,4 @@
-//! The transport, the rings and the device thread, with a device that only counts.
+//! Tests of the transport, the rings and the device thread, with a device that echoes requests.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
@@ -8,7 +8,7 @@ use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-use crate::notifiers::take;
+use crate::notifiers::take_signal;
 use crate::{Description, Device, Fault, Mmio, Notifiers, Request, Ring};
 
 const AVAILABLE: u64 = 0x1000;
@@ -20,7 +20,11 @@ const FEATURE: u32 = 1 << 3;
 const QUIET_TIME: Duration = Duration::from_millis(50);
 
 /// Copies four bytes of each request into its reply, and always has a timer running.
-struct Echo(GuestMemoryMmap, Arc<AtomicU32>);
+struct Echo {
+    memory: GuestMemoryMmap,
+    /// The number of calls of `serve`.
+    batches: Arc<AtomicU32>,
+}
 
 impl Device for Echo {
     fn describe(&self) -> Description {
@@ -35,17 +39,17 @@ impl Device for Echo {
     }
 
     fn memory(&self) -> &GuestMemoryMmap {
-        &self.0
+        &self.memory
     }
 
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
-        self.1.fetch_add(1, SeqCst);
+        self.batches.fetch_add(1, SeqCst);
         for ring in rings {
-            ring.drain(&self.0, 8, |chain| {
+            ring.drain(&self.memory, 8, |chain| {
                 let echo = |mut request: Request<'_>| {
                     Some(request.writable.write(&request.readable.read::<4>()?))
                 };
-                Request::new(&self.0, chain)
+                Request::new(&self.memory, chain)
                     .and_then(echo)
                     .map_or(0, |bytes| bytes.try_into().unwrap())
             })?;
@@ -57,16 +61,19 @@ impl Device for Echo {
 struct Driver {
     memory: GuestMemoryMmap,
     mmio: Mmio,
-    turns: Arc<AtomicU32>,
+    batches: Arc<AtomicU32>,
 }
 
 impl Driver {
     fn new() -> Self {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), RAM_BYTES)]).unwrap();
-        let turns = Arc::default();
-        let mmio =
-            Mmio::new(Echo(memory.clone(), Arc::clone(&turns)), Notifiers::new().unwrap()).unwrap();
-        Self { memory, mmio, turns }
+        let batches = Arc::default();
+        let mmio = Mmio::new(
+            Echo { memory: memory.clone(), batches: Arc::clone(&batches) },
+            Notifiers::new().unwrap(),
+        )
+        .unwrap();
+        Self { memory, mmio, batches }
     }
 
     fn set(&self, register: u32, value: u32) {
@@ -79,6 +86,7 @@ impl Driver {
         u32::from_le_bytes(value)
     }
 
+    /// Resets the device and starts it with these feature words and this address for the used ring.
     /// Returns the device's status.
     fn start_with(&self, features: [u32; 2], used_ring: u32) -> u32 {
         self.set(VIRTIO_MMIO_STATUS, 0);
@@ -115,13 +123,13 @@ impl Driver {
     }
 
     /// Lets the device serve all that is queued.
-    fn settle(&self) {
+    fn drain_queues(&self) {
         self.mmio.pause();
         self.mmio.resume();
     }
 
     fn was_interrupted(&self) -> bool {
-        take(self.mmio.notifiers().interrupt_fd())
+        take_signal(self.mmio.notifiers().interrupt_fd())
     }
 }
 
@@ -145,7 +153,7 @@ fn a_request_is_one_sequence_of_bytes_however_its_descriptors_divide_it() {
         (DATA + 8, 3, true),
         (DATA + 11, 9, true),
     ]);
-    driver.settle();
+    driver.drain_queues();
     assert_eq!(driver.memory.read_obj::<[u8; 5]>(GuestAddress(DATA + 8)).unwrap(), *b"abcd\0");
     assert_eq!(
         (driver.used(), driver.memory.read_obj::<u32>(GuestAddress(USED + 8)).unwrap()),
@@ -162,7 +170,7 @@ fn a_buffer_outside_ram_is_never_touched_and_a_suppressed_interrupt_is_not_sent(
     let driver = Driver::new().start();
     driver.memory.write_obj(1u16, GuestAddress(AVAILABLE)).unwrap();
     driver.offer(&[(DATA, 4, false), (RAM_BYTES as u64 - 2, 4, true)]);
-    driver.settle();
+    driver.drain_queues();
     assert_eq!(
         (driver.used(), driver.memory.read_obj::<u32>(GuestAddress(USED + 8)).unwrap()),
         (1, 0)
@@ -183,7 +191,7 @@ fn bad_features_a_bad_queue_or_a_bad_index_stop_the_device_until_a_reset() {
     assert_eq!(driver.start_with([0, 1], 0x4000), failed | 0xf, "a used ring outside RAM");
     let driver = driver.start();
     driver.memory.write_obj(9u16, GuestAddress(AVAILABLE + 2)).unwrap();
-    driver.settle();
+    driver.drain_queues();
     assert_eq!((driver.get(VIRTIO_MMIO_STATUS), driver.used()), (failed | 0xf, 0));
 }
 
@@ -207,13 +215,13 @@ fn a_configuration_change_interrupts_only_a_driver_that_is_ready_and_is_not_lost
 fn a_paused_device_does_nothing_at_all() {
     let driver = Driver::new().start();
     driver.mmio.pause();
-    let turns = driver.turns.load(SeqCst);
+    let batches = driver.batches.load(SeqCst);
     driver.offer(&[(DATA, 4, false)]);
     driver.set(VIRTIO_MMIO_QUEUE_NOTIFY, 0);
     driver.mmio.notifiers().wake();
     std::thread::sleep(QUIET_TIME);
     driver.mmio.pause();
-    assert_eq!((driver.turns.load(SeqCst), driver.used()), (turns, 0));
+    assert_eq!((driver.batches.load(SeqCst), driver.used()), (batches, 0));
     driver.mmio.resume();
     wait_until(|| driver.used() == 1);
 }
@@ -227,9 +235,9 @@ fn while_its_irq_is_masked_a_device_acts_only_on_the_drivers_notification() {
     let driver = driver.start();
     is_unmasked.store(false, SeqCst);
     for served in 0..2 {
-        driver.settle();
+        driver.drain_queues();
         driver.offer(&[(DATA, 4, false)]);
-        driver.settle();
+        driver.drain_queues();
         std::thread::sleep(QUIET_TIME);
         assert_eq!(driver.used(), served);
         match served {

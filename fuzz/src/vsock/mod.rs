@@ -1,6 +1,7 @@
-//! Any packets from the guest, and any behaviour of host programs, on the vsock device.
+//! Fuzzes the vsock device with arbitrary packets from the guest, and arbitrary behaviour of host
+//! programs.
 
-mod rig;
+mod harness;
 #[cfg(test)]
 mod tests;
 
@@ -10,10 +11,11 @@ use std::net::Shutdown;
 use arbitrary::Arbitrary;
 use ebb_machine::devices::vsock::packet::{HOST_CID, Header};
 
-use self::rig::{CID, Rig, header};
+use self::harness::{CID, Harness, header};
 use crate::driver::Number;
 
-/// What the guest's data and the host's consist of.
+/// All of the guest's data consists of one byte value, and all of the host's of another, so a check
+/// can tell where any byte came from.
 const FROM_GUEST: u8 = b'g';
 const FROM_HOST: u8 = b'h';
 
@@ -29,8 +31,8 @@ enum Step {
     },
     SendAnything([u8; 44], u16),
     Receive(u16),
-    Call(u8),
-    CallWith(Vec<u8>),
+    Connect(u8),
+    ConnectWithLine(Vec<u8>),
     Write(u8, u16),
     Read(u8),
     ShutDown(u8, bool),
@@ -39,24 +41,24 @@ enum Step {
     Reset,
 }
 
-/// Nothing may panic or hang. Each packet for the guest must be well formed, and each side may get only the
-/// other's data.
+/// Runs a script of [`Step`]s against the device. Nothing may panic or hang, each packet for the
+/// guest must be well formed, and each side may get only the other's data.
 pub fn vsock(input: &[u8]) {
     let Some(((), steps)) = crate::script::<(), Step>(input) else { return };
-    let mut rig = Rig::new();
+    let mut harness = Harness::new();
     let mut peers = Vec::new();
     let mut last = Header::default();
     let data = [FROM_GUEST; 1 << 16];
     for step in steps {
-        peers.extend(rig.accepted.try_iter().map(|(_, stream)| stream));
+        peers.extend(harness.accepted.try_iter().map(|(_, stream)| stream));
         let count = peers.len().max(1);
         let peer = |index: u8| peers.get(usize::from(index) % count);
         match step {
             Step::Send { ports, op, flags, length, credit } => {
-                let (guest, host) = ports
-                    .map_or((last.dst_port.get(), last.src_port.get()), |ports| {
-                        ((ports.0 % 2).into(), (ports.1 % 3).into())
-                    });
+                let (guest, host) = match ports {
+                    Some((guest, host)) => (u32::from(guest % 2), u32::from(host % 3)),
+                    None => (last.dst_port.get(), last.src_port.get()),
+                };
                 let packet = Header {
                     flags: u32::from(flags % 4).into(),
                     buf_alloc: credit.0.narrow().into(),
@@ -64,27 +66,29 @@ pub fn vsock(input: &[u8]) {
                     len: u32::from(length).into(),
                     ..header(guest, host, (op % 8).into())
                 };
-                rig.send(packet, &data[..length.into()]);
+                harness.send(packet, &data[..length.into()]);
             }
             Step::SendAnything(bytes, length) => {
                 let packet: Header = zerocopy::transmute!(bytes);
-                rig.send(
+                harness.send(
                     Header { src_cid: u64::from(CID).into(), ..packet },
                     &data[..length.into()],
                 );
             }
             Step::Receive(room) => {
-                if let Some((packet, payload)) = rig.receive(u32::from(room) + 1) {
+                if let Some((packet, payload)) = harness.receive(u32::from(room) + 1) {
                     assert!(packet.operation().is_some() && packet.dst_cid.get() == u64::from(CID));
                     assert!(payload.is_empty() || packet.src_cid.get() == HOST_CID);
                     assert!(payload.iter().all(|&byte| byte == FROM_HOST));
                     last = packet;
                 }
             }
-            Step::Call(port) => peers.push(rig.call(format!("CONNECT {}\n", port % 2).as_bytes())),
-            Step::CallWith(line) => {
+            Step::Connect(port) => {
+                peers.push(harness.connect_from_host(format!("CONNECT {}\n", port % 2).as_bytes()))
+            }
+            Step::ConnectWithLine(line) => {
                 let line = line.split_inclusive(|&byte| byte == b'\n').next();
-                drop(rig.call(line.unwrap_or_default()));
+                drop(harness.connect_from_host(line.unwrap_or_default()));
             }
             Step::Write(index, length) => {
                 drop(peer(index).map(|mut peer| peer.write(&vec![FROM_HOST; length.into()])));
@@ -104,8 +108,8 @@ pub fn vsock(input: &[u8]) {
                 drop(peers.remove(usize::from(index) % count))
             }
             Step::Close(_) => {}
-            Step::Wait(millis) => rig.driver.serve(millis),
-            Step::Reset => rig.reset(),
+            Step::Wait(millis) => harness.driver.serve(millis),
+            Step::Reset => harness.reset(),
         }
     }
 }

@@ -9,16 +9,16 @@ use std::time::Duration;
 /// The settings of a token bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TokenBucket {
-    /// The tokens that it holds.
+    /// The number of tokens in a full bucket.
     pub size: NonZeroU64,
-    /// Further tokens, which are spent first and never come back.
+    /// Extra tokens, which are spent first and are never refilled.
     pub one_time_burst: u64,
-    /// How long it takes to fill from empty.
+    /// How long the bucket takes to refill from empty.
     pub refill_time: Duration,
 }
 
 impl TokenBucket {
-    /// `None` if the size or the time is 0, which means no limit.
+    /// Returns `None` if the size or the refill time is 0, which means that there is no limit.
     pub fn new(size: u64, one_time_burst: u64, refill_time: Duration) -> Option<Self> {
         let size = NonZeroU64::new(size).filter(|_| !refill_time.is_zero())?;
         Some(Self { size, one_time_burst, refill_time })
@@ -28,24 +28,25 @@ impl TokenBucket {
 /// A limit on a device, or on one direction of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RateLimit {
-    /// A token is a byte.
+    /// The bucket for bandwidth, in which a token is a byte.
     pub bytes: Option<TokenBucket>,
-    /// A token is a request or a packet.
+    /// The bucket for operations, in which a token is a request or a packet.
     pub requests: Option<TokenBucket>,
 }
 
 /// A virtio-vsock device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Vsock {
-    /// The guest's address.
+    /// The guest's context ID, which is its vsock address.
     pub cid: u32,
-    /// The Unix socket that host programs connect to. The guest's connections go to this path plus `_PORT`.
-    /// It is empty for a device that is there only for ebb's init.
+    /// The Unix socket that host programs connect to. The guest's connections go to this path plus
+    /// `_PORT`. The path is empty if the device exists only for talking to ebb's init.
     pub path: PathBuf,
 }
 
 impl Vsock {
-    /// The addresses below this are the hypervisor's, the loopback and the host's.
+    /// The lowest CID that a guest can have. The lower ones stand for the hypervisor, the loopback
+    /// and the host.
     pub const FIRST_CID: u32 = 3;
 
     /// Whether [`Self::path`] is set.
@@ -54,7 +55,8 @@ impl Vsock {
     }
 }
 
-/// A disk's I/O size hints (`VIRTIO_BLK_F_TOPOLOGY`). The unit is the logical block, and 0 means no hint.
+/// A disk's I/O size hints (`VIRTIO_BLK_F_TOPOLOGY`). The unit is the logical block, and 0 means no
+/// hint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Topology {
     /// The size of a physical block, as a power of two.
@@ -70,7 +72,7 @@ pub struct Topology {
 /// A virtio-blk device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Disk {
-    /// The guest sees this as its serial number.
+    /// The disk's ID, which the guest sees as its serial number.
     pub id: String,
     /// A raw image or a block device.
     pub path: PathBuf,
@@ -86,7 +88,7 @@ pub struct Disk {
     pub block_size: Option<u32>,
     /// The I/O size hints to advertise, if any.
     pub topology: Option<Topology>,
-    /// The limit on its reads and writes together.
+    /// The rate limit on reads and writes together.
     pub rate_limit: RateLimit,
 }
 
@@ -106,7 +108,8 @@ impl Disk {
         }
     }
 
-    /// Applies an option, in any of its usual spellings. Returns `false` if there is no such option.
+    /// Applies an option, in any of its usual spellings. Returns `false` if there is no such
+    /// option.
     fn apply(&mut self, option: &str) -> bool {
         let option = option.replace(['-', '_', ' '], "").to_ascii_lowercase();
         let (name, is_on) = match option.split_once('=') {
@@ -127,8 +130,8 @@ impl Disk {
     }
 }
 
-/// `PATH[,OPTION]...`. A path may have commas of its own, so options are taken off the end only until
-/// what is left names a file. A last `,ro` or `,rw` is always an option.
+/// Parses `PATH[,OPTION]...`. A path may contain commas itself, so options are removed from the end
+/// only until the rest names an existing file. A final `,ro` or `,rw` is always an option.
 impl FromStr for Disk {
     type Err = String;
 
@@ -179,11 +182,11 @@ pub struct Interface {
     pub mtu: Option<u16>,
     /// The limit on what the guest receives.
     pub rx_limit: RateLimit,
-    /// The limit on what it sends.
+    /// The limit on what the guest sends.
     pub tx_limit: RateLimit,
 }
 
-/// `TAP[,mac=MAC]`.
+/// Parses `TAP[,mac=MAC]`.
 impl FromStr for Interface {
     type Err = String;
 
@@ -194,8 +197,14 @@ impl FromStr for Interface {
                 (tap, option.strip_prefix("mac=").ok_or("the only option is mac=MAC")?.parse()?)
             }
         };
-        let (rx_limit, tx_limit) = Default::default();
-        Ok(Self { id: tap.into(), tap: tap.into(), mac, mtu: None, rx_limit, tx_limit })
+        Ok(Self {
+            id: tap.into(),
+            tap: tap.into(),
+            mac,
+            mtu: None,
+            rx_limit: RateLimit::default(),
+            tx_limit: RateLimit::default(),
+        })
     }
 }
 
@@ -221,12 +230,13 @@ impl FromStr for Mac {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_pair =
-            |pair: &&str| pair.len() == 2 && pair.bytes().all(|digit| digit.is_ascii_hexdigit());
-        let bytes = text
-            .split([':', '-'])
-            .map(|pair| u8::from_str_radix(Some(pair).filter(is_pair)?, 16).ok());
-        match bytes.collect::<Option<Vec<_>>>().and_then(|bytes| <[u8; 6]>::try_from(bytes).ok()) {
+        let parse_byte = |pair: &str| {
+            let is_hex_pair =
+                pair.len() == 2 && pair.bytes().all(|digit| digit.is_ascii_hexdigit());
+            if is_hex_pair { u8::from_str_radix(pair, 16).ok() } else { None }
+        };
+        let bytes: Option<Vec<u8>> = text.split([':', '-']).map(parse_byte).collect();
+        match bytes.and_then(|bytes| <[u8; 6]>::try_from(bytes).ok()) {
             Some(bytes) if bytes[0] & 1 == 0 && bytes != [0; 6] => Ok(Self(bytes)),
             Some(_) => Err(format!("{text} is a multicast or empty address; start it with 02")),
             None => Err(format!("{text:?} is not a MAC address such as 02:00:00:00:00:01")),

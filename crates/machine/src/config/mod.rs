@@ -16,7 +16,8 @@ use crate::arch::CpuFeature;
 
 /// The most vCPUs that a machine can have.
 pub const MAX_CPUS: u8 = 32;
-/// The most disks, pmem images, interfaces and vsock devices together. Each takes one of the I/O APIC's IRQs.
+/// The most disks, pmem images, interfaces and vsock devices together. Each takes one of the I/O
+/// APIC's IRQs.
 pub const MAX_DEVICES: usize = 16;
 
 /// Everything that a machine is built from.
@@ -28,25 +29,25 @@ pub struct MachineConfig {
     pub memory: Options,
     /// The number of vCPUs.
     pub cpus: u8,
-    /// Whether each core has two of the vCPUs, and not one.
+    /// Whether the vCPUs appear as two threads on each core, rather than one.
     pub has_smt: bool,
-    /// The optional CPU features that it gets.
+    /// The optional CPU features that the guest gets.
     pub cpu_features: Vec<CpuFeature>,
-    /// The optional features of its balloon.
+    /// The optional features that the balloon offers.
     pub balloon: Offer,
     /// Whether the guest's kernel text and the VMM's own code are locked in memory.
     pub locks_code: bool,
-    /// Its disks, from `/dev/vda` on.
+    /// The disks, in the order `/dev/vda`, `/dev/vdb` and so on.
     pub disks: Vec<Disk>,
-    /// Its pmem images, from `/dev/pmem0` on.
+    /// The pmem images, in the order `/dev/pmem0`, `/dev/pmem1` and so on.
     pub pmem: Vec<PmemImage>,
     /// The device that holds the root file system, if any does.
     pub root: Option<Root>,
-    /// Its network interfaces.
+    /// The virtio-net devices.
     pub interfaces: Vec<Interface>,
-    /// Its vsock device.
+    /// The vsock device, if the guest has one.
     pub vsock: Option<Vsock>,
-    /// The limit on its entropy device.
+    /// The rate limit of the entropy device. The built-in guest has no such device.
     pub entropy_limit: RateLimit,
 }
 
@@ -59,9 +60,9 @@ pub enum Boot {
     Kernel {
         /// A bzImage or an ELF image.
         kernel: PathBuf,
-        /// Its initial RAM disk.
+        /// The kernel's initial RAM disk.
         initrd: Option<PathBuf>,
-        /// Its command line, as the user gave it.
+        /// The kernel's command line, as the user gave it.
         command_line: String,
     },
 }
@@ -81,7 +82,7 @@ pub enum Root {
 /// A workload of the built-in guest.
 #[derive(Clone)]
 pub struct Workload {
-    /// Its text without spaces, for the guest's command line.
+    /// The workload's description with its spaces removed, for the guest's command line.
     pub text: String,
     /// The parsed form of that text.
     pub spec: Spec,
@@ -97,7 +98,7 @@ impl FromStr for Workload {
 }
 
 impl MachineConfig {
-    /// A guest with one vCPU, and no device but the balloon.
+    /// A guest with one vCPU, and none of the optional devices.
     pub fn plain(boot: Boot, memory: Options) -> Self {
         Self {
             boot,
@@ -144,7 +145,9 @@ impl MachineConfig {
         if self.has_smt && self.cpus > 1 && !self.cpus.is_multiple_of(2) {
             return Err(format!("smt needs 1 vCPU or an even number, and not {}", self.cpus));
         }
-        if let Some(Vsock { cid: cid @ (..Vsock::FIRST_CID | u32::MAX), .. }) = self.vsock {
+        if let Some(Vsock { cid, .. }) = self.vsock
+            && (cid < Vsock::FIRST_CID || cid == u32::MAX)
+        {
             return Err(format!(
                 "the guest_cid {cid} is reserved; use one from {}",
                 Vsock::FIRST_CID

@@ -8,12 +8,12 @@ use ebb_virtio::{Mmio, MmioState, Notifiers, QueueState};
 use parking_lot::Mutex;
 
 use super::{Backend, DeviceId, ImageFile, MachineDevice};
-use crate::allocator::Slot;
+use crate::allocator::DeviceSlot;
 
 /// A device with its transport, its thread, its address and its IRQ.
 pub struct AttachedDevice {
     pub id: DeviceId,
-    pub slot: Slot,
+    pub slot: DeviceSlot,
     pub mmio: Mmio<dyn MachineDevice>,
     /// A copy of [`MachineDevice::image`], which can be read while the device is stuck in host I/O.
     image: Mutex<Option<Arc<ImageFile>>>,
@@ -24,7 +24,7 @@ impl AttachedDevice {
     pub fn new(
         device: Box<dyn MachineDevice>,
         notifiers: Arc<Notifiers>,
-        slot: Slot,
+        slot: DeviceSlot,
     ) -> anyhow::Result<Self> {
         let id = device.id();
         let image = Mutex::new(device.image());
@@ -43,7 +43,7 @@ impl AttachedDevice {
         })
     }
 
-    /// The device and the vCPUs must be paused.
+    /// Saves the device and its transport. The device and the vCPUs must be paused.
     pub fn save(&self) -> anyhow::Result<format::Device> {
         Ok(format::Device {
             id: self.id.clone(),
@@ -52,7 +52,8 @@ impl AttachedDevice {
         })
     }
 
-    /// Leaves the device paused. The interrupt controllers must have been restored.
+    /// Restores the device and its transport, and leaves it paused. The interrupt controllers must
+    /// have been restored already, since this may raise an interrupt.
     pub fn restore(&self, saved: &format::Device) -> anyhow::Result<()> {
         ensure!(saved.id == self.id, "the snapshot has {} in its place", saved.id);
         self.mmio.restore(&restore_transport(&saved.transport))?;

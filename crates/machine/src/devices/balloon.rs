@@ -1,4 +1,4 @@
-//! The balloon as a part of the machine.
+//! The [`MachineDevice`] side of the balloon: its ID, and its state in snapshots.
 
 use anyhow::Context;
 use ebb_balloon::{Balloon, BalloonState};
@@ -14,7 +14,8 @@ enum Saved {
     V1 {
         config_space: [u8; 16],
         held_statistics_buffer: Option<u16>,
-        /// The number of each 2 MiB block that has ballooned pages, and a bit for each of its pages.
+        /// The number of each 2 MiB block that has ballooned pages, and a bit for each of its
+        /// pages.
         ledger: Vec<(u32, [u64; 8])>,
     },
 }

@@ -27,6 +27,7 @@ impl Trigger for Irq {
     }
 }
 
+/// The UART's output. It is scanned for the kernel's messages, and then buffered for writing.
 struct Output {
     scanner: Scanner,
     spool: Spool,
@@ -45,7 +46,9 @@ impl Write for Output {
 
 struct Port {
     uart: Serial<Irq, NoEvents, Output>,
-    empty_capacity: usize,
+    /// The free space in the UART's receive FIFO when that is empty.
+    empty_fifo_capacity: usize,
+    /// Input that has not been put into the FIFO yet.
     backlog: VecDeque<u8>,
 }
 
@@ -66,7 +69,7 @@ impl Console {
         let output = Output { scanner: Scanner::default(), spool: spool.clone() };
         let uart = Serial::new(Irq(EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?), output);
         let port = Mutex::new(Port {
-            empty_capacity: uart.fifo_capacity(),
+            empty_fifo_capacity: uart.fifo_capacity(),
             uart,
             backlog: VecDeque::new(),
         });
@@ -77,6 +80,8 @@ impl Console {
         self.port.lock().uart.interrupt_evt().0.try_clone()
     }
 
+    /// The UART's registers, for a snapshot. Pending input is not saved, so the bits that announce
+    /// it are cleared.
     pub(crate) fn state(&self) -> format::Uart {
         const DATA_READY: u8 = 1;
         const RECEIVE_INTERRUPT: u8 = 1 << 2;
@@ -133,7 +138,7 @@ impl Console {
 
     /// Queues input for the guest. What does not fit in the backlog is dropped.
     pub fn send_input(&self, bytes: &[u8]) {
-        self.activity.note();
+        self.activity.record();
         self.access(|port| {
             port.backlog.extend(bytes.iter().take(BACKLOG_BYTES - port.backlog.len()))
         });
@@ -149,13 +154,17 @@ impl Console {
         self.spool.drain();
     }
 
-    /// Refills the UART after any access that empties it, one byte at a time. The UART clears its interrupt
-    /// on every read, so a driver that stopped reading with bytes still in the FIFO would never be told of them.
+    /// Runs `access` on the port, and then moves one byte of the backlog into the FIFO if that is
+    /// empty.
+    ///
+    /// The FIFO is given only one byte at a time because the UART clears its interrupt on every
+    /// read. A driver that stopped reading with bytes still in the FIFO would never be told of
+    /// them.
     fn access<T>(&self, access: impl FnOnce(&mut Port) -> T) -> T {
         let port = &mut *self.port.lock();
         let outcome = access(port);
         if let Some(&byte) = port.backlog.front()
-            && port.uart.fifo_capacity() == port.empty_capacity
+            && port.uart.fifo_capacity() == port.empty_fifo_capacity
             && port.uart.enqueue_raw_bytes(&[byte]).is_ok_and(|taken| taken == 1)
         {
             port.backlog.pop_front();

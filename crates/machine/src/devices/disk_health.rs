@@ -1,4 +1,4 @@
-//! What has gone wrong with the host's side of a guest's disks.
+//! The host I/O problems of a guest's disks: waits for free space, and errors.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -8,19 +8,20 @@ use tokio::sync::watch;
 /// What a disk does with a request that the host has no room for.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum WhenFull {
-    /// It gives the guest an I/O error. Linux then drops the data, and need not tell the program that wrote it.
+    /// Give the guest an I/O error. Linux then drops the data, and may not tell the program that
+    /// wrote it.
     #[default]
     Fail,
-    /// It leaves the request unanswered, and tries it again until there is room.
+    /// Leave the request in its queue, and retry it until there is room.
     Wait,
 }
 
-/// Each message names the disk and the cause.
+/// The problems to report to the user. Each message names the disk and the cause.
 #[derive(Default)]
 struct Messages {
-    /// For each disk that is waiting for room, by its ID.
+    /// The message of each disk that is waiting for room, by the disk's ID.
     waiting: BTreeMap<String, String>,
-    /// The first error of the host's that the guest was given.
+    /// The first host error that was passed on to the guest.
     failure: Option<String>,
 }
 
@@ -33,7 +34,7 @@ pub struct DiskHealth {
 }
 
 impl DiskHealth {
-    /// No disk has had a problem yet.
+    /// Creates the state for disks that have had no problem yet.
     pub fn new(when_full: WhenFull) -> Self {
         Self { when_full, ..Self::default() }
     }
@@ -59,8 +60,9 @@ impl DiskHealth {
         }
     }
 
-    /// Ends all waiting, so that the guest can go on to write out its other disks. A disk that is full then fails
-    /// every request. That leaves its image as a power cut would, which a journal can recover from.
+    /// Makes the disks stop waiting for room, so that the guest can go on to write out its other
+    /// disks. From then on, a disk that is full fails every request. That leaves its image as a
+    /// power cut would, which a journalling file system can recover from.
     pub fn give_up(&self) {
         self.has_given_up.store(true, Relaxed);
     }
@@ -77,6 +79,8 @@ impl DiskHealth {
     }
 
     pub(super) fn set_failure(&self, message: String) {
-        self.messages.send_modify(|messages| _ = messages.failure.get_or_insert(message));
+        self.messages.send_modify(|messages| {
+            messages.failure.get_or_insert(message);
+        });
     }
 }

@@ -37,13 +37,12 @@ impl MachineDevice for Entropy {
 
 impl Device for Entropy {
     fn describe(&self) -> Description {
-        let config = Arc::new(Vec::new());
         Description {
             name: "entropy".into(),
             id: VIRTIO_ID_RNG,
             features: 0,
             queue_sizes: vec![QUEUE_SIZE],
-            config,
+            config: Arc::new(Vec::new()),
         }
     }
 
@@ -58,14 +57,15 @@ impl Device for Entropy {
         let mut blocked_until = None;
         let more = ring.drain_while(memory, QUEUE_SIZE.into(), |chain| {
             blocked_until = limiter.blocked_until(now);
-            blocked_until.is_none().then(|| {
-                let mut bytes = [0; BYTES_PER_REQUEST];
-                let count = getrandom(&mut bytes, GetRandomFlags::empty()).unwrap_or(0);
-                let written = Request::new(memory, chain)
-                    .map_or(0, |mut request| request.writable.write(&bytes[..count]));
-                limiter.charge(written);
-                super::used_length(written)
-            })
+            if blocked_until.is_some() {
+                return None;
+            }
+            let mut bytes = [0; BYTES_PER_REQUEST];
+            let count = getrandom(&mut bytes, GetRandomFlags::empty()).unwrap_or(0);
+            let written = Request::new(memory, chain)
+                .map_or(0, |mut request| request.writable.write(&bytes[..count]));
+            limiter.charge(written);
+            Some(super::used_length(written))
         })?;
         Ok(more.then_some(now).or(blocked_until))
     }

@@ -11,8 +11,8 @@ use anyhow::{anyhow, bail, ensure};
 use linux_raw_sys::general::{__NR_cachestat, cachestat, cachestat_range};
 use parking_lot::Mutex;
 
-/// Counting an image's cached pages takes as long as there are many. A count is used for this many times as long as
-/// it took, up to [`MAX_COUNT_AGE`].
+/// Counting an image's cached pages takes time in proportion to their number. So a count is reused
+/// for this many times as long as it took, up to [`MAX_COUNT_AGE`].
 const COUNT_AGE_FACTOR: u32 = 200;
 const MAX_COUNT_AGE: Duration = Duration::from_secs(60);
 
@@ -23,19 +23,26 @@ pub struct ImageFile {
     pub(crate) is_block_device: bool,
     /// The device and inode numbers.
     pub(crate) id: (u64, u64),
-    /// The last count of cached bytes, and when it expires.
-    count: Mutex<Option<(Option<u64>, Instant)>>,
+    last_count: Mutex<Option<CacheCount>>,
 }
 
-/// Checks that an image can be opened and locked now. `noun` is what messages call it.
+/// A count of an image's bytes in the host's page cache.
+#[derive(Clone, Copy)]
+struct CacheCount {
+    /// `None` if the kernel does not report the count.
+    bytes: Option<u64>,
+    expires: Instant,
+}
+
+/// Checks that an image can be opened and locked now. `noun` names its kind in error messages.
 pub fn check_image(noun: &str, path: &Path, is_read_only: bool) -> anyhow::Result<()> {
     ImageFile::open(noun, path, is_read_only).map(drop)
 }
 
 impl ImageFile {
-    /// `noun` is what messages call the image.
+    /// Opens and locks a regular file or a block device. `noun` names its kind in error messages.
     pub fn open(noun: &str, path: &Path, is_read_only: bool) -> anyhow::Result<Self> {
-        let unopened = |error: io::Error| {
+        let open_error = |error: io::Error| {
             let is_denied = matches!(
                 error.kind(),
                 io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem
@@ -47,13 +54,15 @@ impl ImageFile {
             };
             anyhow!("cannot open the {noun} {path:?}: {error}; {remedy}")
         };
-        // The type is checked before opening, because a named pipe would wait for a writer, and Landlock refuses a folder.
-        let kind = path.metadata().map_err(unopened)?.file_type();
+        // The type is checked before opening, because a named pipe would wait for a writer, and
+        // Landlock refuses a folder.
+        let kind = path.metadata().map_err(open_error)?.file_type();
         ensure!(
             kind.is_file() || kind.is_block_device(),
             "the {noun} {path:?} is not a file or a block device; give a raw image"
         );
-        let file = File::options().read(true).write(!is_read_only).open(path).map_err(unopened)?;
+        let file =
+            File::options().read(true).write(!is_read_only).open(path).map_err(open_error)?;
         match ebb_files::lock_image(&file, is_read_only) {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
@@ -75,7 +84,7 @@ impl ImageFile {
         Ok(Self::new(file)?)
     }
 
-    /// A file that is open already.
+    /// Wraps a file that is open already, without locking it.
     pub fn new(mut file: File) -> io::Result<Self> {
         let bytes = file.seek(SeekFrom::End(0))?;
         let metadata = file.metadata()?;
@@ -85,28 +94,32 @@ impl ImageFile {
             bytes,
             is_block_device: metadata.file_type().is_block_device(),
             id,
-            count: Mutex::default(),
+            last_count: Mutex::default(),
         })
     }
 
-    /// How much of the image is in the host's page cache. The kernel says from Linux 6.5, and from 6.14
-    /// only to a user who owns the file or may write to it.
+    /// The number of the image's bytes that are in the host's page cache. This needs `cachestat`,
+    /// which Linux has from 6.5, and from 6.14 allows only to a user who owns the file or may write
+    /// to it.
     pub fn cached_bytes(&self) -> Option<u64> {
-        let mut count = self.count.lock();
+        let mut last_count = self.last_count.lock();
         let started = Instant::now();
-        if count.is_none_or(|(_, expires)| started >= expires) {
-            *count = Some((
-                self.count_cached_bytes(),
-                started + MAX_COUNT_AGE.min(started.elapsed() * COUNT_AGE_FACTOR),
-            ));
+        if let Some(count) = *last_count
+            && started < count.expires
+        {
+            return count.bytes;
         }
-        count.and_then(|(bytes, _)| bytes)
+        let bytes = self.count_cached_bytes();
+        let expires = started + MAX_COUNT_AGE.min(started.elapsed() * COUNT_AGE_FACTOR);
+        *last_count = Some(CacheCount { bytes, expires });
+        bytes
     }
 
-    /// This only advises. Dirty pages stay until the writeback that it starts is over.
+    /// Asks the kernel to drop the image from its page cache. Dirty pages are not dropped: this
+    /// only starts their writeback.
     pub(super) fn evict_cache(&self) {
         let _ = rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed);
-        *self.count.lock() = None;
+        *self.last_count.lock() = None;
     }
 
     fn count_cached_bytes(&self) -> Option<u64> {

@@ -4,7 +4,8 @@
 //! Any program in the guest can print the same text, so a message is used only to classify an exit,
 //! and never causes one.
 
-/// A panic message is followed by a backtrace. More output than this means that the guest is still running.
+/// A panic message is followed by a backtrace. More output than this means that the guest is still
+/// running.
 const BACKTRACE_BYTES: usize = 64 << 10;
 const TAIL_BYTES: usize = 32;
 const PANIC: &str = "Kernel panic - not syncing";
@@ -35,8 +36,10 @@ pub enum LastMessage {
 
 #[derive(Default)]
 pub struct Scanner {
+    /// The latest bytes of output, which are compared with the end of each message.
     tail: [u8; TAIL_BYTES],
     last: LastMessage,
+    /// The number of bytes of output since the last recognised message.
     bytes_since: usize,
     /// What follows the last panic message, up to the end of its line.
     panic_cause: Vec<u8>,
@@ -49,7 +52,8 @@ impl Scanner {
         self.last
     }
 
-    /// The line of the panic, if that is the last message. It is the guest's text, made safe for a terminal.
+    /// The line with the panic message, if that is the last message. The text comes from the guest,
+    /// so its control characters are replaced to make it safe for a terminal.
     pub fn panic_line(&self) -> Option<String> {
         let cause = String::from_utf8_lossy(&self.panic_cause).replace(char::is_control, " ");
         (self.last == LastMessage::Panic).then(|| format!("{PANIC}{}", cause.trim_end()))
@@ -63,7 +67,9 @@ impl Scanner {
             let is_on_panic_line = self.last == LastMessage::Panic
                 && self.bytes_since <= MAX_PANIC_LINE_BYTES
                 && !self.panic_cause.ends_with(b"\n");
-            self.panic_cause.extend(is_on_panic_line.then_some(byte));
+            if is_on_panic_line {
+                self.panic_cause.push(byte);
+            }
             match MESSAGES.iter().find(|(text, _)| self.tail.ends_with(text.as_bytes())) {
                 Some(&(_, message)) => {
                     self.last = message;
@@ -76,12 +82,14 @@ impl Scanner {
                 None => {}
             }
         }
-        if self.last == LastMessage::Panic && !std::mem::replace(&mut self.has_logged_panic, true) {
+        if self.last == LastMessage::Panic && !self.has_logged_panic {
+            self.has_logged_panic = true;
             tracing::warn!(
                 "the guest's console shows a kernel panic; without panic=1 on its command line, it hangs until `ebb stop`"
             );
         }
-        if self.last == LastMessage::Halt && !std::mem::replace(&mut self.has_logged_halt, true) {
+        if self.last == LastMessage::Halt && !self.has_logged_halt {
+            self.has_logged_halt = true;
             tracing::warn!(
                 "the guest says that it has halted, and it stays so until `ebb stop`; a kernel without ACPI \
                  cannot power off, but `reboot` ends it"

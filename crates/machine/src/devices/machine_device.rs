@@ -41,7 +41,7 @@ pub trait MachineDevice: ebb_virtio::Device {
         None
     }
 
-    /// The guest's pages whose contents the device knows to be of no use. A snapshot leaves them out.
+    /// The guest pages that the device knows to be unused. A snapshot leaves their contents out.
     fn unused_pages(&mut self) -> Option<BalloonedPages> {
         None
     }
@@ -60,7 +60,7 @@ pub enum Backend {
         /// The limit on what the guest sends.
         tx: RateLimit,
     },
-    /// A socket that the vsock device is to treat as if it had connected to the device's own.
+    /// A connected socket, which the vsock device treats as if its own listener had accepted it.
     VsockConnection(UnixStream, Caller),
 }
 

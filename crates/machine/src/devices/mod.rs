@@ -38,7 +38,8 @@ pub use rate_limiter::RateLimiter;
 /// Indirect descriptors let a request with many buffers take only one entry of the queue.
 const INDIRECT_DESCRIPTORS: u64 = 1 << virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;
 
-/// A descriptor chain is under 4 GiB, so this never saturates.
+/// Converts a byte count for the used ring. A descriptor chain is under 4 GiB, so this never
+/// saturates.
 fn used_length(bytes: usize) -> u32 {
     bytes.try_into().unwrap_or(u32::MAX)
 }

@@ -33,7 +33,7 @@ pub struct MappedImage {
     addresses: Range<u64>,
 }
 
-/// The same limit as for RAM, since KVM may allocate tables for every page.
+/// The largest image. RAM has the same limit, since KVM may allocate metadata for every page.
 const MAX_BYTES: u64 = 1 << 40;
 
 /// Opens an image, and maps it after everything else in `ram`.
@@ -94,11 +94,11 @@ impl Device for Pmem {
         let [ring] = rings else { return Ok(None) };
         let memory = self.memory();
         let more = ring.drain(memory, QUEUE_SIZE.into(), |chain| {
-            super::used_length(Request::new(memory, chain).map_or(0, |mut request| {
-                // No write ever reaches the image, so a flush has nothing to wait for.
-                let is_flush = request.readable.read().map(u32::from_le_bytes) == Some(FLUSH);
-                request.writable.write(&if is_flush { SUCCESS } else { FAILURE }.to_le_bytes())
-            }))
+            let Some(mut request) = Request::new(memory, chain) else { return 0 };
+            // No write ever reaches the image, so a flush has nothing to wait for.
+            let is_flush = request.readable.read().map(u32::from_le_bytes) == Some(FLUSH);
+            let status = if is_flush { SUCCESS } else { FAILURE };
+            super::used_length(request.writable.write(&status.to_le_bytes()))
         })?;
         Ok(more.then_some(now))
     }

@@ -1,20 +1,24 @@
 //! Token buckets for a device's bytes and requests.
 //!
-//! A request may start while each bucket has a token, and is charged afterwards. So one that is larger than
-//! its bucket still passes, and the next waits until that debt is paid.
+//! A request may start while each bucket has at least one token, and is charged afterwards. So a
+//! request that is larger than its bucket still passes, and the next one waits until the bucket has
+//! refilled to a whole token.
 
 use std::time::{Duration, Instant};
 
 use crate::config::{RateLimit, TokenBucket};
 
-/// A longer wait is taken in parts, which keeps it within what an `Instant` holds.
+/// A longer wait is split into several, so that adding it to an `Instant` cannot overflow.
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
 struct Bucket {
     settings: TokenBucket,
     burst_left: u64,
-    /// The tokens missing from a full bucket, times the refill time in nanoseconds.
+    /// The tokens that are missing from a full bucket, multiplied by the refill time in
+    /// nanoseconds. In that unit a nanosecond refills exactly `size`, so no fraction of a token is
+    /// lost.
     deficit: u128,
+    /// When the bucket was last refilled.
     refilled: Option<Instant>,
 }
 
@@ -23,10 +27,12 @@ impl Bucket {
         Self { settings, burst_left: settings.one_time_burst, deficit: 0, refilled: None }
     }
 
+    /// Converts tokens to the unit of `deficit`.
     fn scaled(&self, tokens: u64) -> u128 {
         self.settings.refill_time.as_nanos().saturating_mul(tokens.into())
     }
 
+    /// Refills the bucket up to `now`, and returns how long it will take to hold one token.
     fn wait(&mut self, now: Instant) -> Duration {
         let size = self.settings.size;
         let elapsed = self.refilled.replace(now).map_or(Duration::ZERO, |then| now - then);
@@ -52,7 +58,7 @@ pub struct RateLimiter {
 }
 
 impl RateLimiter {
-    /// One whose buckets are full.
+    /// Creates a limiter whose buckets are full.
     pub fn new(limit: RateLimit) -> Self {
         Self { bytes: limit.bytes.map(Bucket::new), requests: limit.requests.map(Bucket::new) }
     }
@@ -74,7 +80,7 @@ impl RateLimiter {
         wait.max().filter(|wait| !wait.is_zero()).map(|wait| now + wait)
     }
 
-    /// Charges for one request.
+    /// Charges for one request of this many bytes.
     pub fn charge(&mut self, bytes: usize) {
         self.charge_bytes(bytes as u64);
         self.requests.iter_mut().for_each(|bucket| bucket.charge(1));
@@ -94,14 +100,17 @@ mod tests {
         TokenBucket::new(size, one_time_burst, Duration::from_millis(refill_ms))
     }
 
-    /// The requests of this size that start in 10 s, for a driver that always has another.
+    /// The number of requests of this size that start in 10 s, if the driver always has another.
     fn served(limiter: &mut RateLimiter, start: Instant, bytes: usize) -> u32 {
         let mut now = start;
         let mut count = 0;
         while now < start + Duration::from_secs(10) {
             match limiter.blocked_until(now) {
                 Some(later) => now = later,
-                None => (_, count) = (limiter.charge(bytes), count + 1),
+                None => {
+                    limiter.charge(bytes);
+                    count += 1;
+                }
             }
         }
         count

@@ -15,7 +15,10 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Default)]
 struct State {
     pending: Vec<u8>,
+    /// Whether the thread is writing bytes that it has taken from `pending`.
     is_writing: bool,
+    /// Whether a wait for room has timed out. Until the thread's write returns, the guest does not
+    /// wait again.
     is_stalled: bool,
     is_closed: bool,
 }
@@ -27,6 +30,7 @@ struct Shared {
     drained: Condvar,
 }
 
+/// A bounded buffer, and the thread that writes it to the console's destination.
 #[derive(Clone)]
 pub struct Spool(Arc<Shared>);
 

@@ -41,13 +41,15 @@ pub fn transfer_slices<'m>(
         Direction::ToGuest => libc::preadv2,
         Direction::FromGuest => libc::pwritev2,
     };
-    // SAFETY: each vector is a volatile slice, which is valid memory that no Rust reference is using.
+    // SAFETY: each vector is a volatile slice, which is valid memory that no Rust reference is
+    // using.
     let moved = unsafe { call(file.as_fd().as_raw_fd(), vectors.as_ptr(), count, offset, 0) };
     usize::try_from(moved).map_err(|_| io::Error::last_os_error())
 }
 
-/// Touches each page of `slices`. Where a system call fails with `EFAULT` because the hugetlb pool is
-/// empty, this waits for a page instead.
+/// Faults in each page of `slices` by reading from it. When the hugetlb pool is empty, a system
+/// call fails with `EFAULT`, whereas this access raises `SIGBUS`, whose handler waits for a page.
+/// See [`retry_bus_errors`](crate::retry_bus_errors).
 pub fn fault_in<'m>(slices: impl Iterator<Item = VolatileSlice<'m>>) {
     for slice in slices {
         for offset in (0..slice.len()).step_by(4096).chain([slice.len() - 1]) {

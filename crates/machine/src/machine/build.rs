@@ -66,7 +66,7 @@ impl Machine {
         let io = IoStatus { disk_health, ..IoStatus::default() };
 
         // The order of the devices decides their addresses and IRQs. A saved guest remembers those,
-        // so a configuration that has been released must keep giving the same order.
+        // so this order must not change for any configuration that a snapshot may have.
         let mut allocator = Allocator::new();
         let notifiers = Notifiers::new()?;
         let discarder = Discarder::new(Arc::clone(&ram))?;
@@ -105,18 +105,19 @@ impl Machine {
 }
 
 impl Unbooted<'_> {
-    /// Writes the kernel and the firmware tables into RAM. This needs no KVM. Returns the guest physical
-    /// addresses of the kernel's text, unless the kernel chooses them at random.
+    /// Writes the kernel and the firmware tables into RAM. This needs no KVM. Returns the guest
+    /// physical addresses of the kernel's text, unless the kernel chooses them at random.
     pub fn load_kernel(&self, files: BootFiles) -> anyhow::Result<Option<Range<u64>>> {
         Ok(self.load(files)?.text)
     }
 
-    fn load(&self, files: BootFiles) -> anyhow::Result<arch::Loaded> {
+    fn load(&self, files: BootFiles) -> anyhow::Result<arch::LoadedKernel> {
         let slots: Vec<_> = self.bus.devices.iter().map(|device| device.slot).collect();
         arch::load(self.ram.memory(), self.config, files, &slots)
     }
 
-    /// Loads the kernel and creates the vCPUs. The machine is left paused at the kernel's first instruction.
+    /// Loads the kernel and creates the vCPUs. The machine is left paused at the kernel's first
+    /// instruction.
     pub fn boot(self, files: BootFiles) -> anyhow::Result<Machine> {
         let kernel = self.load(files)?;
         self.create_vm(kernel.text.clone(), |platform, vm, ram| {
@@ -138,7 +139,8 @@ impl Unbooted<'_> {
         let kvm = kvm::open()?;
         let platform = Platform::new(&kvm, config)?;
         let vm = Arc::new(kvm::create_vm(&kvm)?);
-        // SAFETY: each vCPU's thread holds a reference to the RAM.
+        // SAFETY: each vCPU's thread holds a reference to the RAM, so it stays mapped while one can
+        // run.
         unsafe { kvm::register_ram(&vm, &ram, &mut allocator) }?;
         platform.set_up_vm(&vm)?;
         for device in &bus.devices {

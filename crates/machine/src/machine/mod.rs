@@ -1,4 +1,4 @@
-//! A machine that has a kernel in it: pausing it, changing its devices, and ending it.
+//! A machine that has been booted or restored: pausing it, changing its devices, and ending it.
 
 mod build;
 mod snapshot;
@@ -24,19 +24,19 @@ use crate::{BootFiles, Exit, MachineConfig};
 
 /// What a machine starts from.
 pub enum Source {
-    /// A kernel.
+    /// Boot a kernel from these files.
     Boot(BootFiles),
-    /// A snapshot.
+    /// Restore a clone from this snapshot.
     Snapshot(Box<Saved>),
 }
 
-/// A machine with a kernel in it, which is running or paused.
+/// A machine that has been booted or restored. It is either running or paused.
 pub struct Machine {
     /// The guest's RAM.
     pub ram: Arc<GuestRam>,
     /// The handle that controls the balloon.
     pub balloon: Arc<Control>,
-    /// What the other devices report.
+    /// The counters and the status of the other devices.
     pub io: IoStatus,
     /// Bytes of guest RAM that are locked in memory.
     pub locked: u64,
@@ -67,8 +67,9 @@ impl Machine {
         &self.bus.console
     }
 
-    /// For each device's image and for a clone's memory file: the device and inode numbers, and the
-    /// bytes that are in the host's page cache. A file is left out if the kernel does not say.
+    /// For each device's image and for a clone's memory file, returns the device and inode numbers,
+    /// and the bytes that are in the host's page cache. A file is left out if the kernel does not
+    /// report that count.
     pub fn cached_images(&self) -> impl Iterator<Item = ((u64, u64), u64)> {
         let images = self.bus.devices.iter().filter_map(AttachedDevice::image);
         let files = images.chain(self.memory_file.clone());
@@ -117,7 +118,8 @@ impl Machine {
         self.vcpus.states()
     }
 
-    /// Sets the state of each vCPU of a paused machine. The seccomp filter does not allow this.
+    /// Sets the state of each vCPU of a paused machine. This must be called before the seccomp
+    /// filter is applied, since that forbids the requests.
     pub fn set_vcpu_states(&self, states: &[VcpuState]) -> anyhow::Result<()> {
         self.vcpus.set_states(states)
     }
@@ -142,7 +144,8 @@ impl Machine {
         self.vcpus.end(exit);
     }
 
-    /// Finishes the requests that the devices have been given, and writes out the console.
+    /// Pauses the machine, which lets the devices finish their queued requests, and flushes the
+    /// console's output.
     pub fn shut_down(&self) {
         self.pause();
         self.bus.console.flush();

@@ -23,8 +23,8 @@ pub struct Saved {
 }
 
 impl Machine {
-    /// Saves a paused machine of this configuration. `write` gets its live memory, with offsets in
-    /// a memory file.
+    /// Saves a paused machine that was built from `config`. `write` is called with each range of
+    /// live memory, and with the offset in the memory file at which that belongs.
     pub fn save(
         &self,
         config: &MachineConfig,
@@ -85,8 +85,8 @@ impl Unbooted<'_> {
         Ok(machine)
     }
 
-    /// The devices have opened their images by path. This makes sure that they got the very files
-    /// that were verified.
+    /// Checks that the devices have opened the very files that the caller has verified. They open
+    /// their images by path, so a file could have been replaced in between.
     fn check_images(&self, saved: &format::Config) -> anyhow::Result<()> {
         for (device, image) in saved.images() {
             let opened = self.bus.device(&device)?.image().context("a device has no image")?;

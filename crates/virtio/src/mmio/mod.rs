@@ -16,7 +16,7 @@ pub use self::state::MmioState;
 use crate::worker::{State, Worker};
 use crate::{Description, Device, Fault, Notifiers, Ring};
 
-/// Bytes of address space that a device takes.
+/// The size of a device's MMIO region, in bytes.
 pub const MMIO_SIZE: u32 = 0x1000;
 /// The offset of `QueueNotify`, which can be bound to [`Notifiers::kick_fd`] as an ioeventfd.
 pub const NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
@@ -24,13 +24,13 @@ pub const NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VENDOR: u32 = u32::from_le_bytes(*b"ebb ");
 const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
-/// How often a pause calls [`Device::serve`] at most, to let the device empty its queues.
-const TURNS_BEFORE_PAUSE: usize = 1024;
+/// The most batches that a pause lets the device process in order to empty its queues.
+const BATCHES_BEFORE_PAUSE: usize = 1024;
 
 /// A virtio-mmio device: its registers and its worker thread.
 ///
-/// `D` is the type through which [`Self::update`] reaches the device. A VMM makes that a trait of
-/// its own, with what it needs of every device.
+/// `D` is the type that [`Self::update`] passes to its closure. A VMM can use a trait object of its
+/// own here, to call its own methods on any device.
 pub struct Mmio<D: Device + ?Sized = dyn Device> {
     description: Description,
     notifiers: Arc<Notifiers>,
@@ -55,6 +55,7 @@ impl Registers {
         Self { queues: description.queue_sizes.iter().map(queue).collect(), ..Self::default() }
     }
 
+    /// The queue that `QueueSel` selects, if the device has such a queue.
     fn queue(&mut self) -> Option<&mut QueueState> {
         self.queues.get_mut(self.queue_select as usize)
     }
@@ -68,7 +69,7 @@ impl Mmio {
 }
 
 impl<D: Device + ?Sized> Mmio<D> {
-    /// Like [`Mmio::new`], for a device that is to be reached as a `D`.
+    /// Like [`Mmio::new`], but keeps the type `D` for [`Self::update`].
     pub fn from_box(device: Box<D>, notifiers: Arc<Notifiers>) -> io::Result<Self> {
         let mut description = device.describe();
         description.features |= VERSION_1;
@@ -112,15 +113,16 @@ impl<D: Device + ?Sized> Mmio<D> {
         }
     }
 
-    /// Serves what is queued. After that the device does nothing until it is resumed. Stop the vCPUs first.
+    /// Lets the device finish the requests that are queued, and then stops it until
+    /// [`Self::resume`]. The caller must stop the vCPUs first.
     pub fn pause(&self) {
         self.worker.update(|state| {
-            let turns = if state.is_driver_absent() { 0 } else { TURNS_BEFORE_PAUSE };
-            for _ in 0..turns {
+            let batches = if state.may_have_lost_driver() { 0 } else { BATCHES_BEFORE_PAUSE };
+            for _ in 0..batches {
                 let due = state.serve();
-                let waiting =
+                let has_requests =
                     state.rings.iter().any(|ring| ring.has_requests(state.device.memory()));
-                if due.is_none() || !waiting {
+                if due.is_none() || !has_requests {
                     break;
                 }
             }
@@ -133,7 +135,7 @@ impl<D: Device + ?Sized> Mmio<D> {
         self.worker.update(|state| change(&mut state.device))
     }
 
-    /// Ends a pause.
+    /// Lets a paused device run again.
     pub fn resume(&self) {
         self.worker.update(|state| state.paused = false);
     }
@@ -152,17 +154,13 @@ impl<D: Device + ?Sized> Mmio<D> {
                 registers().queue().map_or(0, |queue| queue.max_size.into())
             }
             VIRTIO_MMIO_QUEUE_READY => registers().queue().map_or(0, |queue| queue.ready.into()),
-            VIRTIO_MMIO_INTERRUPT_STATUS => self.notifiers.causes.load(SeqCst),
+            VIRTIO_MMIO_INTERRUPT_STATUS => self.notifiers.interrupt_status.load(SeqCst),
             VIRTIO_MMIO_STATUS => {
                 let status = registers().status;
-                status
-                    | if self.notifiers.needs_reset.load(SeqCst) {
-                        VIRTIO_CONFIG_S_NEEDS_RESET
-                    } else {
-                        0
-                    }
+                let needs_reset = self.notifiers.needs_reset.load(SeqCst);
+                if needs_reset { status | VIRTIO_CONFIG_S_NEEDS_RESET } else { status }
             }
-            // All ones say that there is no shared memory region.
+            // A length of all ones tells the driver that there is no shared memory region.
             VIRTIO_MMIO_SHM_LEN_LOW..=VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
             VIRTIO_MMIO_CONFIG_GENERATION => self.notifiers.config_generation.load(SeqCst),
             _ => 0,
@@ -172,7 +170,9 @@ impl<D: Device + ?Sized> Mmio<D> {
     fn write_register(&self, offset: u32, value: u32) {
         match offset {
             VIRTIO_MMIO_QUEUE_NOTIFY => self.notifiers.kick(),
-            VIRTIO_MMIO_INTERRUPT_ACK => drop(self.notifiers.causes.fetch_and(!value, SeqCst)),
+            VIRTIO_MMIO_INTERRUPT_ACK => {
+                self.notifiers.interrupt_status.fetch_and(!value, SeqCst);
+            }
             _ => self.configure(&mut self.registers.lock(), offset, value),
         }
     }
@@ -195,6 +195,7 @@ impl<D: Device + ?Sized> Mmio<D> {
                     self.worker.update(|state| state.rings.get_mut(index).map(Ring::disable));
                 }
             }
+            // A queue cannot be reconfigured while the device is running.
             _ if is_running => {}
             _ => {
                 if let Some(queue) = registers.queue() {
@@ -204,7 +205,7 @@ impl<D: Device + ?Sized> Mmio<D> {
         }
     }
 
-    /// Returns only when the device has finished with the guest's memory.
+    /// Resets the device. This blocks until the device has stopped using the guest's memory.
     fn reset(&self, registers: &mut Registers) {
         self.worker.update(|state| {
             state.rings.clear();
@@ -215,11 +216,14 @@ impl<D: Device + ?Sized> Mmio<D> {
         *registers = Registers::new(&self.description);
     }
 
-    /// Handles a nonzero write to the status register. It can only set bits; only a reset clears them.
+    /// Handles a nonzero write to the status register. It can only set bits; only a reset clears
+    /// them.
     fn set_status(&self, registers: &mut Registers, value: u32) {
         let mut added = value & 0xff & !registers.status & !VIRTIO_CONFIG_S_NEEDS_RESET;
         let features = registers.driver_features;
-        if features & !self.description.features != 0 || features & VERSION_1 == 0 {
+        let has_unoffered_feature = features & !self.description.features != 0;
+        let is_legacy_driver = features & VERSION_1 == 0;
+        if has_unoffered_feature || is_legacy_driver {
             added &= !VIRTIO_CONFIG_S_FEATURES_OK;
         }
         registers.status |= added;
@@ -233,20 +237,22 @@ impl<D: Device + ?Sized> Mmio<D> {
         }
     }
 
+    /// Validates the queues that the driver has set up, and hands them to the device.
     fn activate(&self, registers: &Registers, state: &mut State<D>) -> Result<(), Fault> {
         if registers.status & VIRTIO_CONFIG_S_FEATURES_OK == 0 {
             return Err(Fault::NotNegotiated);
         }
-        let rings = registers.queues.iter().enumerate().map(|(index, &queue)| {
-            let checked =
-                || checked_queue(queue, state.device.memory()).ok_or(Fault::BadQueue(index));
-            Ok(Ring::new(
-                index,
-                queue.ready.then(checked).transpose()?,
-                Arc::clone(&self.notifiers),
-            ))
-        });
-        state.rings = rings.collect::<Result<_, _>>()?;
+        let mut rings = Vec::new();
+        for (index, &configured) in registers.queues.iter().enumerate() {
+            let queue = if configured.ready {
+                let checked = checked_queue(configured, state.device.memory());
+                Some(checked.ok_or(Fault::BadQueue(index))?)
+            } else {
+                None
+            };
+            rings.push(Ring::new(index, queue, Arc::clone(&self.notifiers)));
+        }
+        state.rings = rings;
         state.device.activate(registers.driver_features, &state.rings);
         Ok(())
     }
@@ -270,11 +276,13 @@ fn checked_queue(state: QueueState, memory: &GuestMemoryMmap) -> Option<Queue> {
     Queue::try_from(state).ok().filter(|queue| queue.is_valid(memory))
 }
 
+/// The low (0) or high (1) 32 bits of `value`. Any other `which` gives 0.
 #[expect(clippy::cast_possible_truncation, reason = "the point is to take 32 of the bits")]
 fn half(value: u64, which: u32) -> u32 {
     if which < 2 { (value >> (32 * which)) as u32 } else { 0 }
 }
 
+/// Sets the low (0) or high (1) 32 bits of `target`. Any other `which` is ignored.
 fn set_half(target: &mut u64, which: u32, value: u32) {
     if which < 2 {
         *target = *target & !(0xffff_ffff << (32 * which)) | u64::from(value) << (32 * which);

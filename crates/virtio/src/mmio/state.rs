@@ -29,7 +29,7 @@ pub struct MmioState {
     pub interrupt_status: u32,
     /// The `ConfigGeneration` register.
     pub config_generation: u32,
-    /// Whether a fault of the driver's has stopped the device.
+    /// Whether a driver error has stopped the device until the next reset.
     pub needs_reset: bool,
     /// Whether the driver had its IRQ unmasked when it started the device.
     pub uses_irq: bool,
@@ -42,7 +42,8 @@ impl<D: Device + ?Sized> Mmio<D> {
     pub fn state(&self) -> MmioState {
         let registers = self.registers.lock();
         let (queues, uses_irq) = self.worker.update(|state| {
-            // The registers say how a queue was configured, and an active ring has its positions too.
+            // The registers hold only a queue's configuration. An active ring also knows its
+            // `next_avail` and `next_used`, so its state is preferred.
             let queues = registers.queues.iter().enumerate().map(|(index, &configured)| {
                 state.rings.get(index).and_then(Ring::state).unwrap_or(configured)
             });
@@ -56,7 +57,7 @@ impl<D: Device + ?Sized> Mmio<D> {
             driver_features: registers.driver_features,
             queue_select: registers.queue_select,
             queues,
-            interrupt_status: self.notifiers.causes.load(SeqCst),
+            interrupt_status: self.notifiers.interrupt_status.load(SeqCst),
             config_generation: self.notifiers.config_generation.load(SeqCst),
             needs_reset: self.notifiers.needs_reset.load(SeqCst),
             uses_irq,
@@ -64,7 +65,8 @@ impl<D: Device + ?Sized> Mmio<D> {
         }
     }
 
-    /// Puts a new device into a saved state, and leaves it paused. Restore the interrupt controllers first.
+    /// Puts a new device into a saved state, and leaves it paused. Restore the interrupt
+    /// controllers first.
     pub fn restore(&self, saved: &MmioState) -> Result<(), Fault> {
         let is_started = saved.status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
         let is_active = is_started && !saved.needs_reset;
@@ -91,7 +93,8 @@ impl<D: Device + ?Sized> Mmio<D> {
         if is_started {
             self.notifiers.driver_ready();
         }
-        // The interrupt may have been on its way to the controller. A second one is harmless.
+        // When the snapshot was taken, the interrupt may not have reached the interrupt controller
+        // yet. So it is raised again, which is harmless if it had.
         if saved.interrupt_status != 0 {
             self.notifiers.raise(saved.interrupt_status);
         }
@@ -100,7 +103,7 @@ impl<D: Device + ?Sized> Mmio<D> {
             state.uses_irq = saved.uses_irq;
             if is_active {
                 self.activate(registers, state)?;
-                state.rings.iter_mut().for_each(|ring| ring.assume_busy());
+                state.rings.iter_mut().for_each(|ring| ring.assume_busy_polling());
             }
             Ok(())
         })

@@ -1,4 +1,4 @@
-//! Kernel parameters that cannot work on this machine.
+//! Removing kernel parameters that cannot work on this machine.
 
 /// Pairs of a parameter and its replacement. Each parameter makes Linux ignore the I/O APIC. On a
 /// hardware-reduced ACPI machine there is no PIC to fall back on, so no device IRQ would arrive.
@@ -29,9 +29,10 @@ pub fn sanitize(command_line: &str) -> String {
         match REPLACEMENTS.iter().find(|(harmful, _)| *harmful == word && !is_for_init) {
             None => piece.to_owned(),
             Some((_, replacement)) => {
-                let action = match replacement.is_empty() {
-                    true => "dropped from".into(),
-                    false => format!("replaced by {replacement} on"),
+                let action = if replacement.is_empty() {
+                    "dropped from".into()
+                } else {
+                    format!("replaced by {replacement} on")
                 };
                 tracing::warn!(
                     "{word} is {action} the kernel's command line: it turns off the I/O APIC, which every device here needs"

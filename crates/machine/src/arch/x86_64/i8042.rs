@@ -1,7 +1,8 @@
-//! The i8042 keyboard controller, with a keyboard that has only the combinations that end a guest.
+//! The i8042 keyboard controller. Its keyboard can send only the key combinations that are used to
+//! shut a guest down.
 //!
-//! It replies immediately to every command in a driver's probe, so that booting never waits for a
-//! timeout. There is no mouse port.
+//! The controller replies immediately to every command in a driver's probe, so that booting never
+//! waits for a timeout. There is no mouse port.
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,10 +18,11 @@ const STATUS_READY: u8 = 0x14;
 const CONFIG_INTERRUPT: u8 = 1;
 const CONFIG_KEYBOARD_OFF: u8 = 1 << 4;
 const CONFIG_TRANSLATE: u8 = 1 << 6;
-/// As firmware leaves it: translation on, the mouse port off, and no interrupts.
+/// The configuration byte as firmware leaves it: translation on, the mouse port off, and no
+/// interrupts.
 const CONFIG_AT_BOOT: u8 = CONFIG_TRANSLATE | 0x24;
-/// In the output port. Clearing it resets the CPU.
-const OUTPUT_RUNNING: u8 = 1;
+/// The reset line, which is a bit of the output port. Clearing it resets the CPU.
+const OUTPUT_RESET_LINE: u8 = 1;
 
 const ACK: u8 = 0xfa;
 const RESEND: u8 = 0xfe;
@@ -32,14 +34,15 @@ const OUTPUT_BYTES: usize = 32;
 pub enum Keys {
     /// Asks the init system to reboot. Without one, Linux resets at once.
     CtrlAltDel,
-    /// Has Linux write out its cache.
+    /// Alt-SysRq-S, which makes Linux sync its file systems.
     SysRqSync,
-    /// Has Linux remount every file system read-only, which leaves each as an unmount would.
+    /// Alt-SysRq-U, which makes Linux remount every file system read-only. That leaves each as
+    /// clean as an unmount would.
     SysRqUnmount,
 }
 
 impl Keys {
-    /// The three keys going down and coming up again, in scan code set 2 or translated to set 1.
+    /// The scan codes for pressing and releasing the three keys, in set 2 or translated to set 1.
     fn scan_codes(self, is_translated: bool) -> &'static [u8] {
         match (self, is_translated) {
             (Self::CtrlAltDel, false) => {
@@ -64,7 +67,9 @@ pub struct I8042 {
 
 struct State {
     config: u8,
+    /// Where the next byte that is written to the data port goes.
     next_write: Target,
+    /// Whether the keyboard reports key presses.
     is_scanning: bool,
     output: VecDeque<u8>,
 }
@@ -112,7 +117,8 @@ impl I8042 {
         self.access(|state| state.data(value))
     }
 
-    /// Does nothing unless a driver is listening, so that a later driver finds no stale keys.
+    /// Presses and releases `keys`. They are dropped unless a driver has enabled the keyboard and
+    /// its interrupt, so that a later driver finds no stale keys.
     pub fn press(&self, keys: Keys) {
         self.access(|state| {
             let is_on = state.config & (CONFIG_INTERRUPT | CONFIG_KEYBOARD_OFF) == CONFIG_INTERRUPT;
@@ -122,7 +128,8 @@ impl I8042 {
         });
     }
 
-    /// A driver reads one byte for each interrupt, so any access that leaves a byte raises another.
+    /// Runs `access` on the state, and then raises the interrupt if there is output to read. A
+    /// driver reads only one byte for each interrupt, so every remaining byte needs another.
     fn access<T>(&self, access: impl FnOnce(&mut State) -> T) -> T {
         let state = &mut *self.state.lock();
         let outcome = access(state);
@@ -144,6 +151,7 @@ impl State {
     fn command(&mut self, command: u8) -> Option<Reset> {
         self.next_write = Target::Keyboard;
         match command {
+            // Read and write the configuration byte.
             0x20 => self.send(&[self.config]),
             0x60 => self.next_write = Target::Config,
             // The tests of the controller and of its keyboard port, which both pass.
@@ -151,16 +159,17 @@ impl State {
             0xab => self.send(&[0]),
             // The test of the mouse port, which fails.
             0xa9 => self.send(&[1]),
+            // Disable and enable the keyboard port.
             0xad => self.config |= CONFIG_KEYBOARD_OFF,
             0xae => self.config &= !CONFIG_KEYBOARD_OFF,
-            // The output port, with the A20 line on.
-            0xd0 => self.send(&[OUTPUT_RUNNING | 2]),
+            // Read and write the output port. It reads as having the A20 line on.
+            0xd0 => self.send(&[OUTPUT_RESET_LINE | 2]),
             0xd1 => self.next_write = Target::OutputPort,
-            // A driver treats a wrong echo from the mouse port as "no mouse", but would wait if
-            // there were none.
+            // The mouse loopback test, and a write to the mouse. A driver takes a wrong reply to
+            // mean that there is no mouse, whereas with no reply it would wait for a timeout.
             0xd3 | 0xd4 => self.next_write = Target::Mouse,
             // These pulse the lines of the output port whose bits are clear.
-            0xf0.. if command & OUTPUT_RUNNING == 0 => return Some(Reset),
+            0xf0.. if command & OUTPUT_RESET_LINE == 0 => return Some(Reset),
             _ => {}
         }
         None
@@ -171,7 +180,7 @@ impl State {
             Target::Keyboard => self.keyboard_command(value),
             Target::KeyboardParameter => self.send(&[ACK]),
             Target::Config => self.config = value,
-            Target::OutputPort => return (value & OUTPUT_RUNNING == 0).then_some(Reset),
+            Target::OutputPort => return (value & OUTPUT_RESET_LINE == 0).then_some(Reset),
             Target::Mouse => self.send(&[RESEND]),
         }
         None

@@ -23,19 +23,22 @@ pub fn create(vm: &VmFd) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Whether `irq` is unmasked at the I/O APIC or at a PIC. Returns `true` if the state cannot be read.
+/// Whether `irq` is unmasked at the I/O APIC or at a PIC. Returns `true` if the state cannot be
+/// read.
 pub fn is_unmasked(vm: &VmFd, irq: u32) -> bool {
     let irq = irq as usize;
     let at_io_apic = read(vm, KVM_IRQCHIP_IOAPIC).map_or(true, |state| {
         // SAFETY: the chip ID selects this member of the union, and any bits make a valid entry.
         unsafe { state.chip.ioapic.redirtbl[irq].bits & REDIRECTION_MASKED == 0 }
     });
-    at_io_apic
-        || PICS.get(irq / 8).is_some_and(|&chip_id| {
-            // SAFETY: the chip ID selects this member of the union.
-            read(vm, chip_id)
-                .map_or(true, |state| unsafe { state.chip.pic.imr } & 1 << (irq % 8) == 0)
-        })
+    if at_io_apic {
+        return true;
+    }
+    let Some(&chip_id) = PICS.get(irq / 8) else { return false };
+    let Ok(state) = read(vm, chip_id) else { return true };
+    // SAFETY: the chip ID selects this member of the union.
+    let mask = unsafe { state.chip.pic.imr };
+    mask & (1 << (irq % 8)) == 0
 }
 
 /// The state of both PICs and of the I/O APIC.

@@ -31,9 +31,10 @@ pub struct Kernel<I> {
     bzimage_at: Option<GuestAddress>,
     pub header: setup_header,
     pub entry: u64,
-    /// The end of the memory that it needs to start.
+    /// The end of the guest physical memory that the kernel needs in order to start.
     pub end: u64,
-    /// The range of the kernel text. Without KASLR, a bzImage decompresses itself within this range.
+    /// The range of the kernel text. Without KASLR, a bzImage decompresses itself within this
+    /// range.
     pub text: Range<u64>,
 }
 
@@ -44,6 +45,7 @@ fn read_at<T: ByteValued + Default>(image: &mut impl Image, offset: u64) -> Opti
 }
 
 impl<I: Image> Kernel<I> {
+    /// Recognises an ELF image or a bzImage, and validates its headers.
     pub fn inspect(mut image: I) -> anyhow::Result<Self> {
         let setup = read_at::<setup_header>(&mut image, SETUP_HEADER_OFFSET);
         match (read_at::<Elf64_Ehdr>(&mut image, 0), setup) {
@@ -68,23 +70,24 @@ impl<I: Image> Kernel<I> {
             offsets.map(|offset| read_at(&mut image, header.e_phoff.checked_add(offset)?));
         let segments: Vec<Elf64_Phdr> = segments.collect::<Option<_>>().ok_or(anyhow!(DAMAGED))?;
 
-        let is_program = segments.iter().any(|segment| segment.p_type == elf::PT_INTERP);
+        let is_user_program = segments.iter().any(|segment| segment.p_type == elf::PT_INTERP);
         let loaded = segments.iter().filter(|segment| segment.p_type == elf::PT_LOAD);
         let ranges: Vec<_> = loaded
             .clone()
             .map(|segment| {
-                segment.p_paddr
-                    ..segment.p_paddr.saturating_add(segment.p_memsz.max(segment.p_filesz))
+                let size = segment.p_memsz.max(segment.p_filesz);
+                segment.p_paddr..segment.p_paddr.saturating_add(size)
             })
             .collect();
         ensure!(
-            !is_program
+            !is_user_program
                 && ranges.iter().all(|range| range.start >= layout::FIRMWARE.end)
                 && ranges.iter().any(|range| range.contains(&header.e_entry)),
             "it is an ELF file but not a kernel, which loads and starts at physical addresses from 1 MiB; \
              give --kernel a vmlinux or vmlinuz"
         );
-        // Later executable segments hold start-up code, which Linux frees.
+        // The text is the first executable segment. Later ones hold start-up code, which Linux
+        // frees.
         let mut executable =
             loaded.zip(&ranges).filter(|(segment, _)| segment.p_flags & elf::PF_X != 0);
         Ok(Self {
@@ -113,7 +116,7 @@ impl<I: Image> Kernel<I> {
             "it has no 64-bit entry point; give --kernel an x86-64 Linux, 3.8 or later"
         );
         let length = image.seek(SeekFrom::End(0))?;
-        // The size is in units of 16 bytes, rounded up.
+        // `syssize` is in units of 16 bytes, rounded up, so the file may be up to 15 bytes shorter.
         let expected = (u64::from(header.setup_sects) + 1) * 512 + u64::from(header.syssize) * 16;
         ensure!(length + 16 > expected, DAMAGED);
 
@@ -134,11 +137,13 @@ impl<I: Image> Kernel<I> {
         self.bzimage_at.is_some()
     }
 
-    /// RAM must reach [`Self::end`].
+    /// Copies the kernel into guest RAM. The caller must have checked that RAM reaches
+    /// [`Self::end`].
     pub fn load(&mut self, memory: &GuestMemoryMmap) -> anyhow::Result<()> {
         let loaded = match self.bzimage_at {
             Some(start) => BzImage::load(memory, Some(start), &mut self.image, None),
-            // An offset, even of 0, keeps the loader from reading a PVH note that is not used.
+            // ebb does not use the PVH entry point. Giving an offset, even of 0, keeps the loader
+            // from reading the PVH note.
             None => Elf::load(memory, Some(GuestAddress(0)), &mut self.image, None),
         };
         loaded.map(drop).map_err(|_| anyhow!(DAMAGED))

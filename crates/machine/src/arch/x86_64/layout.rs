@@ -5,10 +5,11 @@ use std::ops::Range;
 pub const GDT: u64 = 0x500;
 pub const ZERO_PAGE: u64 = 0x7000;
 pub const BOOT_STACK_TOP: u64 = 0x9000;
-/// Six pages.
+/// The boot page tables, which take six pages: a PML4, a PDPT and four page directories.
 pub const PAGE_TABLES: u64 = 0x9000;
 pub const COMMAND_LINE: u64 = 0x2_0000;
-/// Reserved, as on a PC. A kernel looks for the ACPI root pointer in its upper part.
+/// The firmware's area, which is reserved as on a PC. A kernel looks for the ACPI RSDP in its upper
+/// part.
 pub const FIRMWARE: Range<u64> = 0x9_fc00..0x10_0000;
 /// The 16 bytes of the VM generation ID, in a page of their own.
 pub const GENERATION_ID: u32 = 0xd_f000;
@@ -45,14 +46,16 @@ pub const SERIAL_IRQ: u32 = 4;
 pub const POWER_BUTTON_IRQ: u32 = 5;
 pub const VIRTIO_IRQS: Range<u32> = 6..24;
 
-/// The guest physical addresses of this much RAM: up to the hole for devices, and the rest above it.
+/// The guest physical ranges for `bytes` of RAM: one below [`DEVICE_HOLE`], and one above it for
+/// whatever is left.
 pub fn ram_ranges(bytes: u64) -> [Range<u64>; 2] {
     let low = bytes.min(DEVICE_HOLE.start);
     [0..low, DEVICE_HOLE.end..DEVICE_HOLE.end.saturating_add(bytes - low)]
 }
 
-/// Where to put a pmem image, given the last address in use. Linux adds such memory in sections, which
-/// may not overlap RAM's, and 1 GiB is a multiple of their size.
+/// The address for a pmem image, given the last address that is in use. Linux hot-adds pmem in
+/// whole memory sections, which must not overlap those of RAM. So the address is aligned to 1 GiB,
+/// which is a multiple of the section size.
 pub fn pmem_address(last_used: u64) -> u64 {
     (last_used + 1).max(DEVICE_HOLE.end).next_multiple_of(1 << 30)
 }

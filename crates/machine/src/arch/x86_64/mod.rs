@@ -21,7 +21,7 @@ mod tsc;
 mod vcpu_state;
 mod vm;
 
-pub(crate) use boot::{Loaded, load};
+pub(crate) use boot::{LoadedKernel, load};
 pub use cpuid::CpuFeature;
 pub use i8042::Keys;
 pub(crate) use irqchip::is_unmasked;
@@ -35,7 +35,7 @@ pub use vcpu_state::VcpuState;
 pub(crate) use vm::{Platform, RUNTIME_IOCTLS, announce_pause, explain_internal_error};
 pub use vm::{has_hardware_support, is_nested};
 
-/// The outcome of a request that `kvm-ioctls` has no method for on x86.
+/// Converts the return value of a raw `ioctl`, for requests that `kvm-ioctls` does not wrap on x86.
 fn ioctl_result(status: libc::c_int) -> std::io::Result<()> {
     if status < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -38,7 +38,8 @@ pub fn write(memory: &GuestMemoryMmap, cpus: u8) -> anyhow::Result<()> {
 
 fn floating_pointer() -> Vec<u8> {
     let table = (layout::MP_TABLE + POINTER_BYTES).to_le_bytes();
-    // Its length is in units of 16 bytes. Feature bytes of zero select virtual wire mode.
+    // The pointer's length field is in units of 16 bytes. Feature bytes of zero select virtual wire
+    // mode.
     with_checksum([&b"_MP_"[..], &table, &[1, REVISION, 0], &[0; 5]].concat(), 10)
 }
 
@@ -62,7 +63,7 @@ fn configuration_table(cpus: u8) -> anyhow::Result<Vec<u8>> {
     Ok(with_checksum(parts.concat(), 7))
 }
 
-/// In order of type, as the specification requires.
+/// The entries of the configuration table, sorted by type as the specification requires.
 fn entries(cpus: u8) -> Vec<Vec<u8>> {
     let processors = (0..cpus).map(|id| {
         let flags = if id == 0 { ENABLED | BOOT_PROCESSOR } else { ENABLED };
@@ -80,7 +81,7 @@ fn entries(cpus: u8) -> Vec<Vec<u8>> {
     processors.chain([bus, io_apic]).chain(irqs).chain(local).collect()
 }
 
-/// Sets the byte at `offset` so that all of them add up to zero.
+/// Sets the checksum byte at `offset`, so that all the bytes add up to zero.
 fn with_checksum(mut bytes: Vec<u8>, offset: usize) -> Vec<u8> {
     bytes[offset] = bytes.iter().fold(0, |sum, &byte| sum.wrapping_sub(byte));
     bytes

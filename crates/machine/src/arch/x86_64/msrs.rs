@@ -10,9 +10,11 @@ pub const TSC: u32 = 0x10;
 pub const TSC_ADJUST: u32 = 0x3b;
 pub const TSC_DEADLINE: u32 = 0x6e0;
 const PERF_CAPABILITIES: u32 = 0x345;
-/// A write to one of these is a request: KVM stores the time at the guest address that is written.
+/// `MSR_KVM_WALL_CLOCK` and `MSR_KVM_WALL_CLOCK_NEW`. Writing a guest address to one of these makes
+/// KVM store the time at that address.
 const WALL_CLOCKS: [u32; 2] = [0x11, 0x4b56_4d00];
-/// KVM keeps the MTRRs, but leaves them out of its list: the variable ranges, the fixed ones, and the default.
+/// The MTRRs: the variable ranges, the fixed ranges, and the default type. KVM emulates them, but
+/// leaves them out of `KVM_GET_MSR_INDEX_LIST`.
 const MTRRS: [Range<u32>; 5] =
     [0x200..0x210, 0x250..0x251, 0x258..0x25a, 0x268..0x270, 0x2ff..0x300];
 /// The bit in ECX of CPUID leaf 1 that lets a guest read `PERF_CAPABILITIES`.
@@ -28,12 +30,12 @@ pub fn list(kvm: &Kvm) -> anyhow::Result<Vec<u32>> {
     Ok(listed.as_slice().iter().copied().chain(MTRRS.into_iter().flatten()).collect())
 }
 
-/// The value of an MSR among saved ones.
+/// Looks up the value of the MSR `index` in a list of saved MSRs.
 pub fn find(saved: &[kvm_msr_entry], index: u32) -> Option<u64> {
     saved.iter().find(|msr| msr.index == index).map(|msr| msr.data)
 }
 
-/// Returns `None` if the vCPU has no such MSR.
+/// Reads one MSR. Returns `None` if the vCPU has no such MSR.
 pub fn read(vcpu: &VcpuFd, index: u32) -> anyhow::Result<Option<u64>> {
     let mut one = Msrs::from_entries(&[entry(index, 0)])?;
     let count = vcpu
@@ -42,14 +44,14 @@ pub fn read(vcpu: &VcpuFd, index: u32) -> anyhow::Result<Option<u64>> {
     Ok((count == 1).then(|| one.as_slice()[0].data))
 }
 
-/// It is an error if KVM refuses the value.
+/// Writes one MSR. It is an error if KVM refuses the value.
 pub fn write(vcpu: &VcpuFd, index: u32, data: u64) -> anyhow::Result<()> {
     let accepted = write_until_refused(vcpu, &[entry(index, data)])?;
     ensure!(accepted == 1, "KVM refuses to set MSR {index:#x} to {data:#x}");
     Ok(())
 }
 
-/// Returns how many KVM has accepted.
+/// Writes MSRs in order, up to the first that KVM refuses. Returns how many it has accepted.
 fn write_until_refused(vcpu: &VcpuFd, entries: &[kvm_msr_entry]) -> anyhow::Result<usize> {
     vcpu.set_msrs(&Msrs::from_entries(entries)?).context("KVM_SET_MSRS failed")
 }
@@ -65,16 +67,20 @@ pub fn save(vcpu: &VcpuFd, indices: &[u32]) -> anyhow::Result<Vec<kvm_msr_entry>
     Ok(saved)
 }
 
-/// Sets all of `saved` but the TSC, which must have been set already, since the timer's deadline is relative to it.
+/// Writes all the saved MSRs except the TSC and the wall clocks. The caller must have restored the
+/// TSC already, since `IA32_TSC_DEADLINE` is relative to it.
 pub fn restore(vcpu: &VcpuFd, saved: &[kvm_msr_entry]) -> anyhow::Result<()> {
-    // The guest may have put the memory of its last wall clock request to another use.
+    // Writing a wall clock MSR makes KVM write to guest memory, which the guest may have reused
+    // since its last request.
     let is_wanted = |msr: &&kvm_msr_entry| msr.index != TSC && !WALL_CLOCKS.contains(&msr.index);
     let wanted: Vec<_> = saved.iter().filter(is_wanted).copied().collect();
     // KVM takes one entry fewer than this limit in a call.
     for mut batch in wanted.chunks(KVM_MAX_MSR_ENTRIES - 1) {
-        while let [refused, rest @ ..] = &batch[write_until_refused(vcpu, batch)?..] {
+        loop {
+            let accepted = write_until_refused(vcpu, batch)?;
+            let [refused, rest @ ..] = &batch[accepted..] else { break };
             ensure!(
-                loses_nothing(vcpu, refused)?,
+                is_refusal_harmless(vcpu, refused)?,
                 "KVM refuses to set MSR {:#x} to the guest's value, {:#x}; restore it on the kind of CPU and kernel that saved it",
                 refused.index,
                 refused.data
@@ -87,17 +93,20 @@ pub fn restore(vcpu: &VcpuFd, saved: &[kvm_msr_entry]) -> anyhow::Result<()> {
 
 /// Whether the guest is unaffected by KVM's refusal to set an MSR.
 ///
-/// KVM lists and reads some MSRs that it will not set, not even to the value that it gave. Without a PMU, these are
-/// `PERF_CAPABILITIES` on Intel, and the core performance counters on AMD with Linux 5.15.
-fn loses_nothing(vcpu: &VcpuFd, refused: &kvm_msr_entry) -> anyhow::Result<bool> {
-    // An MSR that this host lacks is one that the guest has not used, if it was still 0.
+/// KVM lists and reads some MSRs that it will not set, not even to the value that it gave. Without
+/// a PMU, these are `PERF_CAPABILITIES` on Intel, and the core performance counters on AMD with
+/// Linux 5.15.
+fn is_refusal_harmless(vcpu: &VcpuFd, refused: &kvm_msr_entry) -> anyhow::Result<bool> {
+    // Nothing is lost if the MSR has the saved value already. If this host lacks the MSR, a saved
+    // value of 0 means that the guest has not used it.
     if read(vcpu, refused.index)?.unwrap_or(0) == refused.data {
         return Ok(true);
     }
     if refused.index != PERF_CAPABILITIES {
         return Ok(false);
     }
-    // KVM fills this in from the host's CPU, so it differs between hosts even for a guest that cannot read it.
+    // KVM takes `PERF_CAPABILITIES` from the host's CPU, so it differs between hosts. That does not
+    // matter to a guest without PDCM, which cannot read it.
     let cpuid = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES).context("KVM_GET_CPUID2 failed")?;
     Ok(!cpuid.as_slice().iter().any(|leaf| leaf.function == 1 && leaf.ecx & CPUID_PDCM != 0))
 }

@@ -1,7 +1,8 @@
 //! The four top-level page table entries of 32-bit PAE paging.
 //!
-//! A CPU loads them when CR3 is written, and goes on using them whatever becomes of the table in memory.
-//! `KVM_SET_SREGS` loads them from memory again, so they are saved apart from the other special registers.
+//! A CPU loads these PDPTRs when CR3 is written, and keeps using them even if the table in memory
+//! changes. `KVM_SET_SREGS` reloads them from memory, so they are saved separately from the other
+//! special registers.
 
 use anyhow::Context;
 use kvm_bindings::{KVM_SREGS2_FLAGS_PDPTRS_VALID, KVMIO, kvm_sregs, kvm_sregs2};
@@ -19,7 +20,7 @@ const VALID: u64 = KVM_SREGS2_FLAGS_PDPTRS_VALID as u64;
 const CR0_PAGING: u64 = 1 << 31;
 const EFER_LONG_MODE: u64 = 1 << 10;
 
-/// Returns `None` for a vCPU in any other paging mode.
+/// Reads the PDPTRs. Returns `None` unless the vCPU uses 32-bit PAE paging.
 pub fn save(vcpu: &VcpuFd, sregs: &kvm_sregs) -> anyhow::Result<Option<[u64; 4]>> {
     if sregs.cr0 & CR0_PAGING == 0 || sregs.cr4 & CR4_PAE == 0 || sregs.efer & EFER_LONG_MODE != 0 {
         return Ok(None);
@@ -28,7 +29,7 @@ pub fn save(vcpu: &VcpuFd, sregs: &kvm_sregs) -> anyhow::Result<Option<[u64; 4]>
     Ok((registers.flags & VALID != 0).then_some(registers.pdptrs))
 }
 
-/// The other special registers must have been set.
+/// Sets the PDPTRs. The caller must have restored the other special registers already.
 pub fn restore(vcpu: &VcpuFd, pdptrs: [u64; 4]) -> anyhow::Result<()> {
     let registers = kvm_sregs2 { pdptrs, flags: VALID, ..read(vcpu)? };
     // SAFETY: the request only reads one structure of this type.

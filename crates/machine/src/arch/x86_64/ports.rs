@@ -1,4 +1,5 @@
-//! The legacy devices, which are on I/O ports. Where there is none, a read gives all ones and a write does nothing.
+//! The legacy devices, which are on I/O ports. A read of an unassigned port returns all ones, and a
+//! write to one is ignored.
 
 use std::io;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ pub struct Ports {
     pub(super) console: Arc<Console>,
     pub(super) i8042: I8042,
     power_button: EventFd,
+    /// The irqfd that tells the guest that the VM generation ID has changed.
     pub(super) new_generation: EventFd,
 }
 
@@ -56,7 +58,7 @@ impl Ports {
         }
     }
 
-    /// Whether the guest listens to the ACPI power button's IRQ.
+    /// Whether the guest has unmasked the ACPI power button's IRQ.
     pub fn has_power_button(vm: &VmFd) -> bool {
         irqchip::is_unmasked(vm, POWER_BUTTON_IRQ)
     }
@@ -70,10 +72,12 @@ impl Ports {
             _ if let Some(register) = serial_register(port) => self.console.read(register),
             I8042_DATA_PORT => self.i8042.read_data(),
             I8042_COMMAND_PORT => self.i8042.read_status(),
-            // All ones would set the RTC's update-in-progress bit, and Linux would wait for it to clear.
+            // All ones would set the RTC's update-in-progress bit, and Linux would wait for it to
+            // clear.
             CMOS_DATA_PORT => 0,
             // The machine is awake, and no reset is in progress.
             SLEEP_PORT | CHIPSET_RESET_PORT => 0,
+            // Reading pvpanic's port gives the events that the device supports.
             PVPANIC_PORT => PVPANIC_PANICKED,
             _ => 0xff,
         });

@@ -18,7 +18,7 @@ const EFER_LONG_MODE_ACTIVE: u64 = 0x500;
 /// The boot protocol wants flat code at selector 0x10 and flat data at 0x18.
 const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
 
-/// Sets what firmware would have set on every CPU.
+/// Sets the MSRs that firmware would have set on every CPU.
 pub fn set_firmware_state(vcpu: &VcpuFd) -> anyhow::Result<()> {
     msrs::write(vcpu, MSR_MTRR_DEFAULT, MTRR_ON_WRITE_BACK)?;
     msrs::write(vcpu, MSR_MISC_ENABLE, FAST_STRINGS)
@@ -33,6 +33,8 @@ pub fn enter_kernel(vcpu: &VcpuFd, memory: &GuestMemoryMmap, entry: u64) -> anyh
     let table = |number: u64| layout::PAGE_TABLES + number * 0x1000;
     let writable = 0x3;
     let huge = 0x80;
+    // One PML4 entry points to the PDPT, whose four entries point to four consecutive page
+    // directories. Those map 4 GiB in 2 MiB pages.
     write(table(0), vec![table(1) | writable])?;
     write(table(1), (2..6).map(|number| table(number) | writable).collect())?;
     write(table(2), (0..2048).map(|number| number << 21 | writable | huge).collect())?;
@@ -59,7 +61,12 @@ pub fn enter_kernel(vcpu: &VcpuFd, memory: &GuestMemoryMmap, entry: u64) -> anyh
     special.efer = EFER_LONG_MODE_ACTIVE;
     vcpu.set_sregs(&special)?;
 
-    let rsi = layout::ZERO_PAGE;
-    let rsp = layout::BOOT_STACK_TOP;
-    Ok(vcpu.set_regs(&kvm_regs { rip: entry, rsi, rsp, rflags: 2, ..Default::default() })?)
+    let general = kvm_regs {
+        rip: entry,
+        rsi: layout::ZERO_PAGE,
+        rsp: layout::BOOT_STACK_TOP,
+        rflags: 2,
+        ..Default::default()
+    };
+    Ok(vcpu.set_regs(&general)?)
 }

@@ -11,7 +11,7 @@ use vm_memory::GuestMemoryMmap;
 use super::kvm_bytes::{from_bytes, list_from_bytes, list_to_bytes, to_bytes};
 use super::{Ports, acpi, irqchip};
 
-/// What a guest was told about its CPUs when it booted. Its clones must be told the same.
+/// The CPUID tables and the TSC frequency that a guest booted with. Its clones must get the same.
 #[derive(Clone)]
 pub struct CpuModel {
     /// The CPUID table of each vCPU.
@@ -56,7 +56,8 @@ pub fn save_platform(vm: &VmFd, ports: &Ports, cpu: &CpuModel) -> anyhow::Result
 
 /// Restores the platform. The vCPUs must have been restored, since this raises interrupts.
 ///
-/// kvmclock continues from its saved value. With `advances_clock`, the time since the save is added.
+/// kvmclock continues from its saved value. With `advances_clock`, the time since the save is
+/// added.
 pub fn restore_platform(
     saved: &format::Platform,
     vm: &VmFd,

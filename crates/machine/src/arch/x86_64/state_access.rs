@@ -22,10 +22,13 @@ impl StateAccess {
 
     pub fn get(&self, vcpu: &VcpuFd) -> anyhow::Result<VcpuState> {
         self.check_xsave()?;
-        // This comes first, since it makes KVM process a pending INIT or SIPI, which changes the rest.
+        // The MP state is read first, since reading it makes KVM process a pending INIT or SIPI,
+        // which changes the rest of the state.
         let mp_state = vcpu.get_mp_state().context("KVM_GET_MP_STATE failed")?;
-        // With APICv, any request can make KVM deliver an expired timer, which clears the deadline MSR and sets a bit
-        // in the APIC. If the APIC were read first, both could miss it. In this order it is at worst delivered twice.
+        // The MSRs are read before the local APIC. With APICv, any vCPU ioctl can make KVM deliver
+        // an expired timer, which clears the deadline MSR and sets an interrupt bit in the APIC. If
+        // the APIC were read first, the timer could be missing from both. In this order it is at
+        // worst delivered twice.
         let msrs = msrs::save(vcpu, &self.msrs)?;
         let lapic = vcpu.get_lapic().context("KVM_GET_LAPIC failed")?;
         let sregs = vcpu.get_sregs().context("KVM_GET_SREGS failed")?;
@@ -45,17 +48,22 @@ impl StateAccess {
         })
     }
 
-    /// The order matters: the APIC's base is among the special registers, the TSC deadline needs the APIC and
-    /// the TSC, and setting the registers clears pending exceptions.
+    /// Sets all of a vCPU's state.
+    ///
+    /// The order of the calls matters. The APIC's base address is among the special registers, the
+    /// TSC deadline depends on the APIC and the TSC, and setting the general registers clears
+    /// pending exceptions.
     pub fn set(&self, vcpu: &VcpuFd, state: &VcpuState, tsc: &SharedTsc) -> anyhow::Result<()> {
         self.check_xsave()?;
         vcpu.set_mp_state(state.mp_state).context("KVM_SET_MP_STATE failed")?;
         vcpu.set_regs(&state.regs).context("KVM_SET_REGS failed")?;
         vcpu.set_sregs(&state.sregs).context("KVM_SET_SREGS failed")?;
-        state.pdptrs.map_or(Ok(()), |saved| pdptrs::restore(vcpu, saved))?;
+        if let Some(saved) = state.pdptrs {
+            pdptrs::restore(vcpu, saved)?;
+        }
         let region = state.xsave[..].try_into().context("the XSAVE area has the wrong size")?;
         let xsave = kvm_xsave { region, ..Default::default() };
-        // SAFETY: KVM reads no more than this structure, as was just checked.
+        // SAFETY: `check_xsave` has shown that KVM reads no more than the size of `kvm_xsave`.
         unsafe { vcpu.set_xsave(&xsave) }.context("KVM_SET_XSAVE failed")?;
         vcpu.set_xcrs(&state.xcrs).context("KVM_SET_XCRS failed")?;
         vcpu.set_debug_regs(&state.debug_regs).context("KVM_SET_DEBUGREGS failed")?;
@@ -63,8 +71,9 @@ impl StateAccess {
         tsc.restore(vcpu, state)?;
         msrs::restore(vcpu, &state.msrs)?;
         if !state.is_timer_complete && msrs::find(&state.msrs, msrs::TSC_DEADLINE) == Some(0) {
-            // A guest copes with a spare timer interrupt, but may wait for ever for a lost one. This deadline has
-            // passed, and KVM ignores it if the timer is in another mode.
+            // This snapshot may have lost a timer interrupt. A guest copes with a spurious one, but
+            // may wait for ever for a lost one. So set a deadline that has already passed, which
+            // KVM ignores unless the timer is in TSC-deadline mode.
             msrs::write(vcpu, msrs::TSC_DEADLINE, 1)?;
         }
         shadow_stack::restore(vcpu, state)?;

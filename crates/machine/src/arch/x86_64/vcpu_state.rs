@@ -24,13 +24,14 @@ pub struct VcpuState {
     pub msrs: Vec<kvm_msr_entry>,
     /// Pending exceptions, interrupts and NMIs.
     pub events: kvm_vcpu_events,
-    /// Whether it is running, halted, or waiting to be started.
+    /// Whether the vCPU is running, halted, or waiting to be started.
     pub mp_state: kvm_mp_state,
-    /// The page directory pointers, if it uses 32-bit PAE paging.
+    /// The page directory pointers, if the vCPU uses 32-bit PAE paging.
     pub pdptrs: Option<[u64; 4]>,
-    /// The shadow stack pointer, if it has CET.
+    /// The shadow stack pointer, if the vCPU has CET.
     pub shadow_stack_pointer: Option<u64>,
-    /// Whether the MSRs were read before the local APIC. If not, a timer's interrupt may be in neither.
+    /// Whether the MSRs were read before the local APIC. This is `false` for snapshots that lack
+    /// the field, in which an expired timer may be missing from both.
     pub is_timer_complete: bool,
 }
 

@@ -10,10 +10,11 @@ use libc::{_IO, _IOR, _IOWR, Ioctl};
 use vm_memory::GuestMemoryBackend;
 
 use super::{
-    CpuFeature, CpuModel, Loaded, cpuid, irqchip, layout, pdptrs, registers, shadow_stack,
+    CpuFeature, CpuModel, LoadedKernel, cpuid, irqchip, layout, pdptrs, registers, shadow_stack,
 };
 use crate::{Boot, MachineConfig};
 
+/// The x86-specific KVM requests that the seccomp filter must allow once the guest runs.
 pub const RUNTIME_IOCTLS: [Ioctl; 15] = [
     _IOWR::<kvm_irqchip>(KVMIO, 0x62), // KVM_GET_IRQCHIP
     _IOR::<kvm_regs>(KVMIO, 0x81),     // KVM_GET_REGS
@@ -46,20 +47,23 @@ pub fn is_nested() -> bool {
     __cpuid(1).ecx >> 31 != 0
 }
 
-/// Tells the guest that this vCPU has been paused, which Linux would otherwise report as a soft lockup.
+/// Tells the guest that this vCPU has been paused, which Linux would otherwise report as a soft
+/// lockup.
 pub fn announce_pause(vcpu: &VcpuFd) {
     // This fails for a guest without kvmclock.
     let _ = vcpu.kvmclock_ctrl();
 }
 
-/// Sets a VM up as a PC, in the order that KVM requires: [`Self::new`], [`Self::set_up_vm`], [`Self::create_vcpus`].
+/// Sets a VM up as a PC, in the order that KVM requires: [`Self::new`], [`Self::set_up_vm`],
+/// [`Self::create_vcpus`].
 pub struct Platform<'a> {
     config: &'a MachineConfig,
     host: cpuid::Host,
 }
 
 impl<'a> Platform<'a> {
-    /// It is an error if the host lacks a CPU feature that `config` asks for.
+    /// Reads the CPUID features that KVM supports. It is an error if the host lacks an optional
+    /// feature that `config` asks for.
     pub fn new(kvm: &Kvm, config: &'a MachineConfig) -> anyhow::Result<Self> {
         if config.cpu_features.contains(&CpuFeature::Amx) {
             const ARCH_REQ_XCOMP_GUEST_PERM: usize = 0x1025;
@@ -73,13 +77,13 @@ impl<'a> Platform<'a> {
         let supported = kvm
             .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
             .context("KVM_GET_SUPPORTED_CPUID failed")?;
-        let own = cpuid::HOST_LEAVES.map(|function| {
+        let native = cpuid::HOST_LEAVES.map(|function| {
             let CpuidResult { eax, ebx, ecx, edx } = __cpuid(function);
             kvm_cpuid_entry2 { function, eax, ebx, ecx, edx, ..Default::default() }
         });
         let host = cpuid::Host {
             supported: supported.as_slice().to_vec(),
-            own: own.collect(),
+            native: native.collect(),
             has_deadline_timer: kvm.check_extension(Cap::TscDeadlineTimer),
         };
         if let Some(missing) = config.cpu_features.iter().find(|&&feature| !host.offers(feature)) {
@@ -88,10 +92,12 @@ impl<'a> Platform<'a> {
         Ok(Self { config, host })
     }
 
+    /// Creates the in-kernel interrupt controllers and the PIT. This must precede the vCPUs.
     pub fn set_up_vm(&self, vm: &VmFd) -> anyhow::Result<()> {
         vm.set_tss_address(layout::KVM_TSS).context("KVM_SET_TSS_ADDR failed")?;
         if !self.config.cpu_features.contains(&CpuFeature::Pmu) {
-            // AMD's first four counters have no CPUID bit to hide. Linux has this switch from 5.18.
+            // Hiding CPUID bits is not enough, since AMD's first four counters have none. The
+            // capability exists from Linux 5.18, so an error is ignored.
             let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
             let _ = vm.enable_cap(&kvm_enable_cap {
                 cap: KVM_CAP_PMU_CAPABILITY,
@@ -100,7 +106,8 @@ impl<'a> Platform<'a> {
             });
         }
         irqchip::create(vm)?;
-        // A kernel without ACPI needs the PIT to boot. It costs a kernel thread, so the built-in guest has none.
+        // A kernel without ACPI needs the PIT to boot. It costs a kernel thread, so the built-in
+        // guest has none.
         if let Boot::Kernel { .. } = self.config.boot {
             let pit = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
             vm.create_pit2(pit).context("KVM_CREATE_PIT2 failed")?;
@@ -142,12 +149,13 @@ impl<'a> Platform<'a> {
             .collect()
     }
 
-    /// The first vCPU is left at the kernel's entry point, and the others wait for the kernel to start them.
+    /// Creates the vCPUs for a boot. The first is left at the kernel's entry point, and the others
+    /// wait for the kernel to start them.
     pub fn create_vcpus(
         &self,
         vm: &VmFd,
         ram: &GuestRam,
-        kernel: &Loaded,
+        kernel: &LoadedKernel,
     ) -> anyhow::Result<(Vec<VcpuFd>, CpuModel)> {
         if kernel.is_linux && !has_hardware_support() {
             tracing::warn!("the guest is unlikely to boot: {NO_HARDWARE_SUPPORT}");
@@ -160,25 +168,28 @@ impl<'a> Platform<'a> {
         Ok((vcpus, CpuModel { cpuid, tsc_khz }))
     }
 
-    /// Creates vCPUs of a snapshot's model, if this host can run that.
+    /// Creates the vCPUs for a restore, with the snapshot's CPUID and TSC frequency. It is an error
+    /// if this host cannot provide those.
     pub fn recreate_vcpus(
         &self,
         vm: &VmFd,
         ram: &GuestRam,
         model: &CpuModel,
     ) -> anyhow::Result<(Vec<VcpuFd>, CpuModel)> {
-        /// Hosts measure the same TSC a little differently at each boot. KVM has the same tolerance.
+        /// Hosts measure the same TSC a little differently at each boot. KVM has the same
+        /// tolerance.
         const TOLERANCE_PPM: u64 = 250;
         let offered = self.tables();
         ensure!(model.cpuid.len() == offered.len(), "it has the wrong number of CPUID tables");
         cpuid::compatibility::check(&model.cpuid[0], &offered[0])?;
         let vcpus = self.create(vm, ram, &model.cpuid)?;
         let khz = model.tsc_khz;
-        let own = vcpus[0].get_tsc_khz().unwrap_or(0);
-        if khz > 0 && u64::from(own.abs_diff(khz)) * 1_000_000 > u64::from(khz) * TOLERANCE_PPM {
+        let host_khz = vcpus[0].get_tsc_khz().unwrap_or(0);
+        let difference = u64::from(host_khz.abs_diff(khz));
+        if khz > 0 && difference * 1_000_000 > u64::from(khz) * TOLERANCE_PPM {
             vcpus.iter().try_for_each(|vcpu| vcpu.set_tsc_khz(khz)).with_context(|| {
                 format!(
-                    "its TSC ran at {khz} kHz, and KVM cannot scale this host's {own} kHz to that"
+                    "its TSC ran at {khz} kHz, and KVM cannot scale this host's {host_khz} kHz to that"
                 )
             })?;
         }
@@ -186,6 +197,7 @@ impl<'a> Platform<'a> {
     }
 }
 
+/// The message for a `KVM_EXIT_INTERNAL_ERROR` exit, with its likely cause.
 pub fn explain_internal_error(vcpu: &mut VcpuFd) -> String {
     // SAFETY: the exit reason says that this member of the union is the valid one.
     let kind = unsafe { vcpu.get_kvm_run().__bindgen_anon_1.internal.suberror };

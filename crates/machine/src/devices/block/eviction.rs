@@ -4,10 +4,11 @@
 
 use std::time::{Duration, Instant};
 
-/// The cache is dropped each time that this much has gone through it.
+/// The cache is dropped each time that this many bytes have gone through it.
 const BATCH_BYTES: u64 = 16 << 20;
-/// Dirty pages can only be dropped once they are written. So after the last request the cache is dropped
-/// again after each of these delays, and then the disk has no timer.
+/// Dirty pages can be dropped only once they have been written back. So after the last request, the
+/// cache is dropped again after each of these delays in turn. After the last of them the disk has
+/// no timer.
 const DELAYS: [Duration; 5] = [
     Duration::from_secs(1),
     Duration::from_secs(2),
@@ -20,24 +21,27 @@ const DELAYS: [Duration; 5] = [
 pub struct Eviction {
     /// Bytes through the cache since it was last dropped.
     bytes: u64,
+    /// Whether the cache has been used since the last [`Self::take_due`], which restarts the timer.
     is_newly_used: bool,
-    /// The deadline, and the index of the delay that led to it.
+    /// When the cache is next to be dropped, and the index in [`DELAYS`] of the current delay.
     timer: Option<(Instant, usize)>,
 }
 
 impl Eviction {
-    /// An image that has just been copied is in the cache already, so the first request starts the timer even if
-    /// it is direct.
-    pub fn of_new_image() -> Self {
+    /// The state for an image that has just been opened. An image that was copied just before is in
+    /// the cache already, so the timer starts even if all of the guest's I/O is direct.
+    pub fn for_new_image() -> Self {
         Self { is_newly_used: true, ..Self::default() }
     }
 
+    /// Counts bytes that have gone through the cache.
     pub fn add(&mut self, bytes: u64) {
         self.bytes += bytes;
         self.is_newly_used = true;
     }
 
-    /// Whether to drop the cache now. If so, it is taken as done.
+    /// Returns whether to drop the cache now. If so, the caller must do that, since the count of
+    /// bytes is reset here.
     pub fn take_due(&mut self, now: Instant) -> bool {
         let start = |index: usize| DELAYS.get(index).map(|&delay| (now + delay, index));
         if std::mem::take(&mut self.is_newly_used) {

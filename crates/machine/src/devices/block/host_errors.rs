@@ -1,4 +1,5 @@
-//! What one disk does about the host's errors: it waits for room, or passes them on to the guest.
+//! How a disk handles I/O errors from the host. It either waits for free space and retries the
+//! request, or passes the error on to the guest.
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
@@ -13,13 +14,16 @@ const LOGGED_WAITS: u32 = 5;
 
 pub struct HostErrors {
     health: Arc<DiskHealth>,
+    /// The disk's ID, which is its key in [`DiskHealth`].
     id: String,
-    /// What messages call the disk.
+    /// The disk's name in messages.
     name: String,
     /// While a request is waiting for room, when it is tried next.
     retry_at: Option<Instant>,
+    /// How many times the disk has started to wait for room.
     waits: u32,
-    is_abandoned: bool,
+    fails_all_requests: bool,
+    /// Whether an error has been passed to the guest. Only the first is logged.
     has_failed: bool,
 }
 
@@ -31,12 +35,12 @@ impl HostErrors {
             name,
             retry_at: None,
             waits: 0,
-            is_abandoned: false,
+            fails_all_requests: false,
             has_failed: false,
         }
     }
 
-    /// Starts afresh, for another image.
+    /// Clears the state when the disk gets another image, which messages call `name`.
     pub fn reset(&mut self, name: String) {
         self.end_wait();
         *self = Self::new(Arc::clone(&self.health), &self.id, name);
@@ -48,8 +52,8 @@ impl HostErrors {
     }
 
     /// Whether every request must fail. See [`DiskHealth::give_up`].
-    pub fn is_abandoned(&self) -> bool {
-        self.is_abandoned
+    pub fn fails_all_requests(&self) -> bool {
+        self.fails_all_requests
     }
 
     /// Records a request's error. Returns whether the request is to wait, and be tried again.
@@ -58,10 +62,12 @@ impl HostErrors {
             error.kind(),
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge
         );
-        let waits = lacks_room && self.health.when_full == WhenFull::Wait;
+        let should_wait = lacks_room && self.health.when_full == WhenFull::Wait;
         let no_room = || format!("the host has no room for a write to {}: {error}", self.name);
-        if waits && !self.health.has_given_up() {
-            if self.retry_at.replace(now + RETRY_PERIOD).is_none() {
+        if should_wait && !self.health.has_given_up() {
+            let is_new_wait = self.retry_at.is_none();
+            self.retry_at = Some(now + RETRY_PERIOD);
+            if is_new_wait {
                 self.waits += 1;
                 if self.waits <= LOGGED_WAITS {
                     tracing::warn!("{}; the write is held back", no_room());
@@ -70,10 +76,11 @@ impl HostErrors {
             }
             return true;
         }
-        if waits {
-            self.is_abandoned = true;
+        if should_wait {
+            self.fails_all_requests = true;
             self.health.set_failure(no_room());
-        } else if !std::mem::replace(&mut self.has_failed, true) {
+        } else if !self.has_failed {
+            self.has_failed = true;
             let message = format!("{} failed: {error}", self.name);
             tracing::error!("{message}; the guest gets I/O errors, and no more are logged");
             self.health.set_failure(message);
@@ -81,11 +88,11 @@ impl HostErrors {
         false
     }
 
-    /// Call this when no request is waiting any more.
+    /// Records that no request is waiting for room any more.
     pub fn end_wait(&mut self) {
         if self.retry_at.take().is_some() {
             self.health.set_waiting(&self.id, None);
-            if self.waits <= LOGGED_WAITS && !self.is_abandoned {
+            if self.waits <= LOGGED_WAITS && !self.fails_all_requests {
                 tracing::info!("no write to {} is held back any more", self.name);
             }
         }

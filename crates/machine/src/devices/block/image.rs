@@ -19,19 +19,21 @@ use crate::devices::ImageFile;
 use crate::devices::vectored::{Direction, fault_in, transfer};
 
 pub const SECTOR_SIZE: u64 = 512;
-/// A write of this size bypasses the host's cache, where filling and dropping that would cost six times the CPU time.
-/// A smaller write is not made to wait for the disk.
+/// A write of at least this size uses direct I/O, because filling the host's page cache and then
+/// dropping it would cost six times the CPU time. A smaller write goes through the cache, so that
+/// it need not wait for the disk.
 const LARGE_WRITE_BYTES: usize = 128 << 10;
 
 pub struct Image {
     pub opened: Arc<ImageFile>,
     /// The same file, opened with `O_DIRECT`.
     direct: Option<File>,
-    /// Whether every request uses that, and not only the large writes.
+    /// Whether every request uses `direct`. Otherwise only large writes do.
     is_always_direct: bool,
-    /// `None` for an image whose cache is worth keeping, because other guests may read it too.
+    /// When to drop the host's page cache of the image. This is `None` for a read-only image, whose
+    /// cache is worth keeping because other guests may read it too.
     eviction: Option<Eviction>,
-    /// What messages call it.
+    /// The image's name in messages.
     pub name: String,
     pub sectors: u64,
     /// After a failed sync the kernel forgets the pages that it could not write, and the next sync
@@ -51,7 +53,7 @@ impl Image {
         }
         let direct = if disk.is_direct {
             Some(open_direct(disk, &opened)?)
-        } else if !disk.is_read_only && takes_unstable_pages(&opened) {
+        } else if !disk.is_read_only && tolerates_unstable_pages(&opened) {
             open_direct(disk, &opened).ok()
         } else {
             None
@@ -59,7 +61,7 @@ impl Image {
         Ok(Self {
             direct,
             is_always_direct: disk.is_direct,
-            eviction: (!disk.is_read_only).then(Eviction::of_new_image),
+            eviction: (!disk.is_read_only).then(Eviction::for_new_image),
             name: name_of(disk),
             sectors: opened.bytes / SECTOR_SIZE,
             opened: Arc::new(opened),
@@ -75,7 +77,8 @@ impl Image {
         }
         let mut old = std::mem::replace(self, Self::open(disk)?);
         if !disk.is_read_only && disk.offers_flush {
-            // The guest's next flush must also answer for what it wrote to the old image.
+            // The guest's next flush also covers what it wrote to the old image, so that flush must
+            // fail if syncing the old image does.
             self.has_lost_writes = !old.has_lost_writes && old.sync().is_err();
         }
         Ok(())
@@ -96,9 +99,11 @@ impl Image {
         }
     }
 
+    /// Makes one read or write, which may be short. Returns the number of bytes transferred.
+    ///
     /// Direct I/O fails with `EINVAL` unless the buffers and the offset are aligned to the host's
-    /// sectors, which a guest is not bound to. Such a request goes through the cache, and the kernel
-    /// keeps the two paths coherent.
+    /// sectors, and a guest need not align them. Such a request goes through the page cache
+    /// instead, and the kernel keeps the two paths coherent.
     fn transfer_once(
         &mut self,
         direction: Direction,
@@ -107,8 +112,8 @@ impl Image {
     ) -> io::Result<usize> {
         let is_large_write =
             matches!(direction, Direction::FromGuest) && buffers.len() >= LARGE_WRITE_BYTES;
-        if let Some(direct) =
-            self.direct.as_ref().filter(|_| self.is_always_direct || is_large_write)
+        if let Some(direct) = &self.direct
+            && (self.is_always_direct || is_large_write)
         {
             match transfer(direct, direction, buffers, Some(offset)) {
                 Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
@@ -120,13 +125,15 @@ impl Image {
         Ok(moved)
     }
 
-    /// The byte offset of `sector`, or `None` unless `bytes` is a whole number of sectors within the image.
+    /// The byte offset of `sector`, or `None` unless `bytes` is a whole number of sectors within
+    /// the image.
     pub fn locate(&self, sector: u64, bytes: u64) -> Option<u64> {
         let is_inside =
             sector.checked_add(bytes / SECTOR_SIZE).is_some_and(|end| end <= self.sectors);
         (is_inside && bytes.is_multiple_of(SECTOR_SIZE)).then(|| sector * SECTOR_SIZE)
     }
 
+    /// Reads or writes all of `buffers` at the byte `offset`, continuing after short transfers.
     pub fn transfer(
         &mut self,
         direction: Direction,
@@ -161,11 +168,11 @@ impl Image {
         let request = linux_raw_sys::ioctl::BLKDISCARD.into();
         let range = [bytes.start, bytes.end - bytes.start];
         // SAFETY: the request takes a pointer to an offset and a length.
-        let outcome =
-            match unsafe { libc::ioctl(self.opened.file.as_raw_fd(), request, range.as_ptr()) } {
-                0 => Ok(()),
-                _ => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
-            };
+        let status = unsafe { libc::ioctl(self.opened.file.as_raw_fd(), request, range.as_ptr()) };
+        let outcome = match status {
+            0 => Ok(()),
+            _ => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
+        };
         was_supported(outcome).map(drop)
     }
 
@@ -184,6 +191,7 @@ impl Image {
         })
     }
 
+    /// Calls `fallocate`, and returns whether the host supports that mode for that range.
     fn try_fallocate(&self, mode: FallocateFlags, bytes: &Range<u64>) -> io::Result<bool> {
         let mode = mode | FallocateFlags::KEEP_SIZE;
         let length = bytes.end - bytes.start;
@@ -197,8 +205,9 @@ impl Image {
         self.record_writeback(outcome)
     }
 
-    /// Fails if the host has dropped data that it could not write back, as NFS and thin volumes do when they are
-    /// full. A read may then have returned older data, and a guest that cannot flush has no other way to learn that.
+    /// Fails if the host has dropped data that it could not write back, as NFS and thin volumes do
+    /// when they are full. A read may then have returned stale data, and a guest that cannot flush
+    /// has no other way to learn that.
     pub fn check_writeback(&mut self) -> io::Result<()> {
         let descriptor = self.opened.file.as_raw_fd();
         // This reports the errors of the whole file, and waits only for a write to its first page.
@@ -208,7 +217,9 @@ impl Image {
         self.record_writeback(if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) })
     }
 
-    /// The error is never one of a full disk, since waiting for room would not bring the data back.
+    /// Records the outcome of a sync or of a writeback check. The error that this returns never has
+    /// the kind `StorageFull`, because waiting for room and retrying would not bring the lost data
+    /// back.
     fn record_writeback(&mut self, outcome: io::Result<()>) -> io::Result<()> {
         match outcome {
             Err(error) => {
@@ -221,7 +232,9 @@ impl Image {
     }
 }
 
-/// A file with no name is opened through its descriptor. Its folder tells the user which file system it is on.
+/// The name of a disk in messages. An unlinked file is opened as `/proc/self/fd/N`, which would
+/// tell the user nothing. So such a disk is named by its ID and its folder, which shows the file
+/// system that it is on.
 fn name_of(disk: &Disk) -> String {
     let target = disk.path.read_link().ok().filter(|_| disk.path.starts_with("/proc/self/fd"));
     match target.as_deref().and_then(std::path::Path::parent) {
@@ -230,9 +243,10 @@ fn name_of(disk: &Disk) -> String {
     }
 }
 
-/// Whether the image is on ext4 or XFS. A guest may change a page while it is being written, and with direct I/O a
-/// file system that keeps checksums of data, such as btrfs, would then record a wrong one.
-fn takes_unstable_pages(opened: &ImageFile) -> bool {
+/// Whether the image's file system tolerates a page that changes while it is being written, which a
+/// guest's pages may. ext4 and XFS do. With direct I/O, a file system that keeps checksums of data,
+/// such as btrfs, would record a wrong checksum.
+fn tolerates_unstable_pages(opened: &ImageFile) -> bool {
     let kind = rustix::fs::fstatfs(&opened.file).map(|found| found.f_type);
     !opened.is_block_device && matches!(kind, Ok(libc::EXT4_SUPER_MAGIC | libc::XFS_SUPER_MAGIC))
 }
@@ -254,7 +268,8 @@ fn open_direct(disk: &Disk, opened: &ImageFile) -> anyhow::Result<File> {
     Ok(file)
 }
 
-/// `EINVAL` is for a range that is empty, or not aligned to a block device's own sectors.
+/// Turns the errors that mean "not supported" into `Ok(false)`. Those include `EINVAL`, which the
+/// kernel returns for a range that is empty or is not aligned to a block device's own sectors.
 fn was_supported(outcome: rustix::io::Result<()>) -> io::Result<bool> {
     match outcome {
         Err(Errno::OPNOTSUPP | Errno::INVAL) => Ok(false),

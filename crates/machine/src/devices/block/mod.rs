@@ -31,15 +31,17 @@ use crate::config::Disk;
 /// The `size_max` and `seg_max` limits in the configuration space.
 const MAX_SEGMENT_BYTES: u32 = 1 << 20;
 const MAX_SEGMENTS: u32 = MAX_BUFFERS as u32 - 2;
-/// Each completion is signalled before the next request starts, which may be a long flush.
-const REQUESTS_PER_TURN: usize = 1;
+/// A batch is one request, so that each completion is signalled before the next request starts.
+/// That next request may be a long flush.
+const REQUESTS_PER_BATCH: usize = 1;
 /// The limits of a discard or write-zeroes request, which are also in the configuration space.
 const MAX_DISCARD_RANGES: u32 = 32;
 const MAX_DISCARD_SECTORS: u32 = 1 << 21;
-/// Zeros may have to be written out, so this is about the size of the largest write.
+/// The host may have to write the zeros out, so this limit is about the size of the largest write.
 const MAX_ZEROES_SECTORS: u32 = 1 << 19;
 /// A hole smaller than a block of the host's file system frees nothing.
 const DISCARD_ALIGNMENT_BYTES: u32 = 4096;
+/// The size of `virtio_blk_discard_write_zeroes`, which describes one range.
 const RANGE_BYTES: usize = 16;
 const FLUSH: u64 = 1 << VIRTIO_BLK_F_FLUSH;
 
@@ -53,15 +55,18 @@ pub struct Block {
     rate: DiskRate,
     config: Arc<Mutex<Vec<u8>>>,
     limiter: RateLimiter,
-    /// If the driver does not negotiate `VIRTIO_BLK_F_FLUSH`, each write must be durable when it completes.
+    /// If the driver does not negotiate `VIRTIO_BLK_F_FLUSH`, each write must be durable when it
+    /// completes.
     syncs_every_write: bool,
     host_errors: HostErrors,
 }
 
+/// Why a request has failed.
 enum Failure {
     BadRequest,
     Unsupported,
-    Abandoned,
+    /// The disk has stopped waiting for room on the host, and fails every request.
+    GaveUp,
     Host(io::Error),
 }
 
@@ -95,13 +100,13 @@ impl Block {
         Ok(())
     }
 
-    /// Returns the bytes written to the guest, or `None` if the request must be tried again. The last writable byte
-    /// is the status.
+    /// Executes a request, and writes its status to its last writable byte. Returns the number of
+    /// bytes written to the guest's buffers, or `None` if the request must be retried later.
     fn handle(&mut self, request: Request<'_>, now: Instant) -> Option<usize> {
         let Request { readable, mut writable } = request;
         let data_bytes = writable.len().saturating_sub(1);
         if self.rate.add(readable.len() + data_bytes, now) {
-            self.activity.note();
+            self.activity.record();
         }
         let outcome = self.execute(readable, writable.split_off_front(data_bytes));
         if let Err(Failure::Host(error)) = &outcome
@@ -117,17 +122,19 @@ impl Block {
         Some(outcome.unwrap_or(0) + writable.write(&status.to_le_bytes()[..1]))
     }
 
+    /// Parses a request's header and carries the request out. Returns the number of bytes written
+    /// to `output`.
     fn execute(
         &mut self,
         mut input: Buffers<'_>,
         mut output: Buffers<'_>,
     ) -> Result<usize, Failure> {
-        if self.host_errors.is_abandoned() {
-            return Err(Failure::Abandoned);
+        if self.host_errors.fails_all_requests() {
+            return Err(Failure::GaveUp);
         }
         let kind = u32::from_le_bytes(input.read().ok_or(Failure::BadRequest)?);
-        let (_reserved, sector) = input.read::<4>().zip(input.read()).ok_or(Failure::BadRequest)?;
-        let sector = u64::from_le_bytes(sector);
+        let _reserved = input.read::<4>().ok_or(Failure::BadRequest)?;
+        let sector = u64::from_le_bytes(input.read().ok_or(Failure::BadRequest)?);
         self.limiter.charge(match kind {
             VIRTIO_BLK_T_IN => output.len(),
             VIRTIO_BLK_T_OUT => input.len(),
@@ -174,11 +181,12 @@ impl Block {
         buffers: Buffers<'_>,
         sector: u64,
     ) -> Result<(), Failure> {
-        let is_within_limit = buffers.len() <= (MAX_SEGMENTS * MAX_SEGMENT_BYTES) as usize;
-        let offset = self.image.locate(sector, buffers.len() as u64).filter(|_| is_within_limit);
-        self.image
-            .transfer(direction, buffers, offset.ok_or(Failure::BadRequest)?)
-            .map_err(Failure::Host)
+        let bytes = buffers.len();
+        if bytes > (MAX_SEGMENTS * MAX_SEGMENT_BYTES) as usize {
+            return Err(Failure::BadRequest);
+        }
+        let offset = self.image.locate(sector, bytes as u64).ok_or(Failure::BadRequest)?;
+        self.image.transfer(direction, buffers, offset).map_err(Failure::Host)
     }
 
     fn discard(&mut self, input: Buffers<'_>) -> Result<usize, Failure> {
@@ -199,8 +207,8 @@ impl Block {
         self.finish_write()
     }
 
-    /// The byte ranges of a discard or write-zeroes request, with their flags. All are checked before
-    /// any is acted on.
+    /// The byte ranges of a discard or write-zeroes request, with their flags. All are checked
+    /// before any is acted on.
     fn ranges(
         &self,
         mut input: Buffers<'_>,
@@ -214,19 +222,22 @@ impl Block {
         }
         let range = |_| {
             let sector = u64::from_le_bytes(input.read().ok_or(Failure::BadRequest)?);
-            let (sectors, flags) = input.read().zip(input.read()).ok_or(Failure::BadRequest)?;
-            let sectors = u32::from_le_bytes(sectors);
-            let flags = u32::from_le_bytes(flags);
+            let sectors = u32::from_le_bytes(input.read().ok_or(Failure::BadRequest)?);
+            let flags = u32::from_le_bytes(input.read().ok_or(Failure::BadRequest)?);
             if flags & !known_flags != 0 {
                 return Err(Failure::Unsupported);
             }
+            if sectors > max_sectors {
+                return Err(Failure::BadRequest);
+            }
             let bytes = u64::from(sectors) * SECTOR_SIZE;
-            let start = self.image.locate(sector, bytes).filter(|_| sectors <= max_sectors);
-            start.map(|start| (start..start + bytes, flags)).ok_or(Failure::BadRequest)
+            let start = self.image.locate(sector, bytes).ok_or(Failure::BadRequest)?;
+            Ok((start..start + bytes, flags))
         };
         (0..count).map(range).collect()
     }
 
+    /// Completes a request that has changed the image, with a sync if the driver cannot flush.
     fn finish_write(&mut self) -> Result<usize, Failure> {
         if self.syncs_every_write { self.sync() } else { Ok(0) }
     }
@@ -330,10 +341,10 @@ impl Device for Block {
         }
         let ram = Arc::clone(&self.ram);
         // A malformed request has no status byte to report an error in, so completing it could look
-        // like success.
+        // like success. The device is stopped instead.
         let mut is_malformed = false;
         let mut blocked_until = None;
-        let more = ring.drain_while(ram.memory(), REQUESTS_PER_TURN, |chain| {
+        let more = ring.drain_while(ram.memory(), REQUESTS_PER_BATCH, |chain| {
             blocked_until = self.limiter.blocked_until(now);
             if blocked_until.is_some() {
                 return None;
@@ -341,13 +352,15 @@ impl Device for Block {
             let request = Request::with_readable(ram.memory(), ram.readable(), chain)
                 .filter(|request| !request.writable.is_empty());
             is_malformed = request.is_none();
-            Some(super::used_length(self.handle(request?, now)?))
+            let written = self.handle(request?, now)?;
+            Some(super::used_length(written))
         })?;
         if is_malformed {
             return Err(Fault::BadRequest);
         }
         let retry = self.host_errors.blocked_until(now);
-        // A request that the rate limiter has held back may still be one that is waiting for room.
+        // The wait for room ends only if no request is held back. One that the rate limiter holds
+        // has not been retried yet, so it may still lack room.
         if retry.or(blocked_until).is_none() {
             self.host_errors.end_wait();
         }

@@ -2,8 +2,10 @@
 
 use virtio_bindings::virtio_net::*;
 
+/// The size of `virtio_net_hdr_v1`.
 pub const BYTES: usize = 12;
 
+// The offsets of the header's `flags`, `gso_type` and `num_buffers` fields.
 const FLAGS: usize = 0;
 const GSO_TYPE: usize = 1;
 const BUFFER_COUNT: usize = 10;
@@ -12,6 +14,7 @@ const ETHERNET_HEADER_BYTES: usize = 14;
 const VLAN_TAG_BYTES: usize = 4;
 const VLAN_TYPES: [u16; 2] = [0x8100, 0x88a8];
 
+/// The features and the MTU that the driver has accepted.
 #[derive(Default)]
 pub struct Negotiated {
     features: u64,

@@ -1,5 +1,5 @@
-//! virtio-net on a tap device. The two share the offload header, so checksums and segmentation are
-//! left to whichever kernel handles the packet last.
+//! virtio-net on a tap device. The tap uses the same offload header as virtio-net, so checksums and
+//! segmentation are left to whichever kernel handles the packet last.
 
 mod header;
 mod tap;
@@ -23,7 +23,7 @@ use super::vectored::{Direction, transfer, transfer_slices};
 use super::{Activity, Backend, DeviceId, IoStatus, MachineDevice, NetTotals, RateLimiter};
 use crate::config::Interface;
 
-const PACKETS_PER_TURN: usize = 64;
+const PACKETS_PER_BATCH: usize = 64;
 /// The largest packet that segmentation offload makes, with its headers.
 const MAX_PACKET_BYTES: usize = 65_562;
 const SEND_OFFLOADS: [u32; 3] = [VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6];
@@ -44,9 +44,12 @@ pub struct Net {
     rx_limiter: RateLimiter,
     tx_limiter: RateLimiter,
     negotiated: Negotiated,
-    /// The guest has a buffer ready, and the tap has nothing for it yet.
+    /// Whether the guest has a receive buffer ready, and the tap had no packet for it. The tap is
+    /// polled only then.
     awaits_packet: bool,
+    /// Whether the last packet that was read from the tap was dropped.
     has_dropped: bool,
+    /// Whether the tap device has been deleted on the host.
     is_tap_gone: bool,
 }
 
@@ -58,20 +61,34 @@ impl Net {
 
     /// Creates the device on `tap`, which may be any non-blocking, packet-oriented file descriptor.
     pub fn new(interface: &Interface, tap: OwnedFd, ram: Arc<GuestRam>, io: &IoStatus) -> Self {
-        let interface = interface.clone();
-        let tap = Arc::new(tap);
         Self {
             ram,
             totals: Arc::clone(&io.net_totals),
             activity: Arc::clone(&io.activity),
             rx_limiter: RateLimiter::new(interface.rx_limit),
             tx_limiter: RateLimiter::new(interface.tx_limit),
-            interface,
-            tap,
+            interface: interface.clone(),
+            tap: Arc::new(tap),
             negotiated: Negotiated::default(),
             awaits_packet: false,
             has_dropped: false,
             is_tap_gone: false,
+        }
+    }
+
+    /// Writes one packet, with its virtio-net header, to the tap. An oversized packet is dropped.
+    fn transmit(&mut self, mut packet: Buffers<'_>) {
+        let length = packet.len();
+        if length > MAX_PACKET_BYTES {
+            return;
+        }
+        // A packet that the tap rejects is dropped, as on a real network.
+        let _ = transfer(&*self.tap, Direction::FromGuest, &packet, None);
+        self.tx_limiter.charge(length);
+        self.totals.sent.fetch_add(length as u64, Relaxed);
+        packet.split_off_front(header::BYTES);
+        if let Some(head) = packet.read() {
+            self.activity.record_frame(head);
         }
     }
 
@@ -84,7 +101,8 @@ impl Net {
             return Some(0);
         }
         let mut guest_header = buffers.split_off_front(header::BYTES);
-        // The tap silently truncates long packets. One that reaches the spare byte did not fit.
+        // The tap silently truncates a packet that is too long. To detect that, the read gets one
+        // spare byte after the guest's buffers: a packet that reaches it did not fit.
         let mut header = [0; header::BYTES];
         let mut spare = [0];
         let [head, tail] = [&mut header[..], &mut spare].map(VolatileSlice::from);
@@ -98,7 +116,9 @@ impl Net {
                     .and_then(|bytes| self.negotiated.header_for(header, bytes, ether_type));
                 self.has_dropped = header.is_none();
                 guest_header.write(&header?);
-                head.into_iter().for_each(|head| self.activity.note_frame(head));
+                if let Some(head) = head {
+                    self.activity.record_frame(head);
+                }
                 self.rx_limiter.charge(length);
                 self.totals.received.fetch_add(length as u64, Relaxed);
                 Some(length)
@@ -154,54 +174,44 @@ impl Device for Net {
 
     fn activate(&mut self, features: u64, _: &[Ring]) {
         self.negotiated = Negotiated::new(features, self.interface.mtu);
-        let taken = RECEIVE_OFFLOADS.iter().filter(|(feature, _)| features & 1 << feature != 0);
-        // The tap rejects TSO without checksum offload, a combination that the specification forbids too.
-        let _ = tap::set_offloads(&self.tap, taken.map(|(_, flag)| flag).sum())
+        let accepted = RECEIVE_OFFLOADS.iter().filter(|(feature, _)| features & 1 << feature != 0);
+        // The tap rejects TSO without checksum offload, a combination that the specification
+        // forbids too.
+        let _ = tap::set_offloads(&self.tap, accepted.map(|(_, flag)| flag).sum())
             .or_else(|_| tap::set_offloads(&self.tap, 0));
     }
 
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
         self.awaits_packet = false;
-        let [incoming, outgoing] = rings else { return Ok(None) };
+        let [rx, tx] = rings else { return Ok(None) };
         let ram = Arc::clone(&self.ram);
         let memory = ram.memory();
 
         let mut tx_blocked_until = None;
         let mut rx_blocked_until = None;
-        let mut more = outgoing.drain_while(memory, PACKETS_PER_TURN, |chain| {
+        let mut more = tx.drain_while(memory, PACKETS_PER_BATCH, |chain| {
             tx_blocked_until = self.tx_limiter.blocked_until(now);
             if tx_blocked_until.is_some() {
                 return None;
             }
-            if let Some(mut packet) = Request::with_readable(memory, ram.readable(), chain)
-                .filter(|packet| packet.readable.len() <= MAX_PACKET_BYTES)
-            {
-                // A packet that the tap rejects is dropped, as on a real network.
-                let _ = transfer(&*self.tap, Direction::FromGuest, &packet.readable, None);
-                self.tx_limiter.charge(packet.readable.len());
-                self.totals.sent.fetch_add(packet.readable.len() as u64, Relaxed);
-                if let Some((_, head)) =
-                    packet.readable.read::<{ header::BYTES }>().zip(packet.readable.read())
-                {
-                    self.activity.note_frame(head);
-                }
+            if let Some(request) = Request::with_readable(memory, ram.readable(), chain) {
+                self.transmit(request.readable);
             }
             Some(0)
         })?;
         if !self.is_tap_gone {
-            more |= incoming.drain_while(memory, PACKETS_PER_TURN, |chain| {
+            more |= rx.drain_while(memory, PACKETS_PER_BATCH, |chain| {
                 rx_blocked_until = self.rx_limiter.blocked_until(now);
                 if rx_blocked_until.is_some() {
                     return None;
                 }
-                let length = Request::new(memory, chain)
-                    .map_or(Some(0), |request| self.receive(request.writable));
-                length.map(super::used_length)
+                let Some(request) = Request::new(memory, chain) else { return Some(0) };
+                self.receive(request.writable).map(super::used_length)
             })?;
             // After a dropped packet the buffer is still queued, and the tap may have another.
             more |= std::mem::take(&mut self.has_dropped);
         }
-        Ok(more.then_some(now).into_iter().chain(tx_blocked_until).chain(rx_blocked_until).min())
+        Ok([more.then_some(now), tx_blocked_until, rx_blocked_until].into_iter().flatten().min())
     }
 
     fn input(&self) -> Option<Arc<OwnedFd>> {

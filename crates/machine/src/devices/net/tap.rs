@@ -8,12 +8,13 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{anyhow, ensure};
 
-/// Attaches to a tap device. With `may_create`, a missing one is made if this user has the right, and lasts
-/// until it is closed.
+/// Attaches to a tap device. With `may_create`, a missing tap is created if this user has the
+/// permission, and it lasts until its descriptor is closed.
 pub fn attach(name: &str, may_create: bool) -> anyhow::Result<OwnedFd> {
     let create = format!("`ip tuntap add {} mode tap user $USER`", name.escape_debug());
     let c_name = CString::new(name).ok().filter(|_| (1..libc::IFNAMSIZ).contains(&name.len()));
-    // As root, `TUNSETIFF` creates a missing tap, which is down and unconfigured.
+    // As root, `TUNSETIFF` would create a missing tap that is down and unconfigured, so the name
+    // is looked up first.
     // SAFETY: the name ends with a zero.
     let exists = |name: CString| unsafe { libc::if_nametoindex(name.as_ptr()) } != 0;
     ensure!(
@@ -29,11 +30,9 @@ pub fn attach(name: &str, may_create: bool) -> anyhow::Result<OwnedFd> {
 
     // SAFETY: all zeros is a valid `ifreq`.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request
-        .ifr_name
-        .iter_mut()
-        .zip(name.bytes())
-        .for_each(|(slot, byte)| *slot = byte.cast_signed());
+    for (slot, byte) in request.ifr_name.iter_mut().zip(name.bytes()) {
+        *slot = byte.cast_signed();
+    }
     request.ifr_ifru.ifru_flags =
         (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR).try_into()?;
     // SAFETY: the request takes a pointer to an `ifreq`.

@@ -1,4 +1,5 @@
-//! One stream between a guest's socket and a host's Unix socket: its credit, its buffer and its shutdown.
+//! One stream between a guest's socket and a host's Unix socket: its credit, its buffer and its
+//! shutdown.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Write};
@@ -12,20 +13,22 @@ use vm_memory::VolatileSlice;
 use super::packet::*;
 use crate::devices::vectored::{Direction, fault_in, transfer, transfer_slices};
 
+/// How far a connection's handshake has got.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
-    /// The host has called, and the guest has not been told.
-    OwesRequest,
-    AwaitsResponse,
-    /// The guest has called, and has not been answered.
-    OwesResponse,
-    Open,
+    /// A host program has connected, and the request has not been sent to the guest yet.
+    MustSendRequest,
+    /// The request has been sent to the guest, which has not responded yet.
+    AwaitingResponse,
+    /// The guest has connected, and the response has not been sent to it yet.
+    MustSendResponse,
+    Established,
 }
 
 /// The guest has broken the protocol, and the connection must be reset.
-pub struct Violation;
+pub struct ProtocolError;
 
-fn is_fault(error: &io::Error) -> bool {
+fn is_efault(error: &io::Error) -> bool {
     error.raw_os_error() == Some(libc::EFAULT)
 }
 
@@ -33,44 +36,51 @@ pub struct Connection {
     stream: UnixStream,
     pub ports: Ports,
     phase: Phase,
-    /// The credit that the guest gets, which is the most that `unwritten` can hold.
-    pub window: u32,
-    /// What the guest has sent, and the socket has had no room for.
-    unwritten: VecDeque<u8>,
-    /// Bytes from the guest that have left the VMM, and how many of those the guest knows of.
-    forwarded: Wrapping<u32>,
-    announced: Wrapping<u32>,
-    /// Bytes sent to the guest, how many of those it has consumed, and how many it has room for.
-    sent: Wrapping<u32>,
-    guest_forwarded: Wrapping<u32>,
-    guest_window: u32,
-    owes_credit_update: bool,
+    /// The `buf_alloc` that is advertised to the guest, which is the most that `tx_buffer` can
+    /// hold.
+    pub buf_alloc: u32,
+    /// Data from the guest that the host's socket has had no room for yet.
+    tx_buffer: VecDeque<u8>,
+    /// The number of bytes from the guest that have left the VMM.
+    fwd_cnt: Wrapping<u32>,
+    /// The value of `fwd_cnt` in the last packet that was sent to the guest.
+    last_sent_fwd_cnt: Wrapping<u32>,
+    /// The number of bytes that have been sent to the guest.
+    rx_cnt: Wrapping<u32>,
+    /// How many of those bytes the guest has consumed, according to its last packet.
+    guest_fwd_cnt: Wrapping<u32>,
+    /// The size of the guest's receive buffer, according to its last packet.
+    guest_buf_alloc: u32,
+    /// Whether the guest has sent a credit request that has not been answered.
+    is_credit_requested: bool,
     /// The socket's events are edge-triggered, so this stays set until a read finds nothing.
     is_readable: bool,
-    /// The shutdown flags of each side, and those of the host's that the guest has been sent.
+    /// The `SHUTDOWN_*` flags of the guest's end.
     guest_shutdown: u32,
+    /// The `SHUTDOWN_*` flags of the host's end.
     host_shutdown: u32,
-    told_shutdown: u32,
+    /// The flags in the last shutdown packet that was sent to the guest.
+    sent_shutdown: u32,
 }
 
 impl Connection {
-    pub fn new(stream: UnixStream, ports: Ports, phase: Phase, window: u32) -> Self {
+    pub fn new(stream: UnixStream, ports: Ports, phase: Phase, buf_alloc: u32) -> Self {
         Self {
             stream,
             ports,
             phase,
-            window,
-            unwritten: VecDeque::new(),
-            forwarded: Wrapping(0),
-            announced: Wrapping(0),
-            sent: Wrapping(0),
-            guest_forwarded: Wrapping(0),
-            guest_window: 0,
-            owes_credit_update: false,
+            buf_alloc,
+            tx_buffer: VecDeque::new(),
+            fwd_cnt: Wrapping(0),
+            last_sent_fwd_cnt: Wrapping(0),
+            rx_cnt: Wrapping(0),
+            guest_fwd_cnt: Wrapping(0),
+            guest_buf_alloc: 0,
+            is_credit_requested: false,
             is_readable: true,
             guest_shutdown: 0,
             host_shutdown: 0,
-            told_shutdown: 0,
+            sent_shutdown: 0,
         }
     }
 
@@ -79,52 +89,61 @@ impl Connection {
         self.guest_shutdown == SHUTDOWN_BOTH
     }
 
-    /// Whether, besides, all that it sent has been passed on.
+    /// Whether the guest has closed the connection, and all of its data has been passed on.
     pub fn is_finished(&self) -> bool {
-        self.is_closed_by_guest() && self.unwritten.is_empty()
+        self.is_closed_by_guest() && self.tx_buffer.is_empty()
     }
 
-    /// Whether the host's program has hung up before the guest answered it.
+    /// Whether the host program has hung up before the guest has responded to its request.
     pub fn is_abandoned(&self) -> bool {
-        self.phase == Phase::AwaitsResponse && self.host_shutdown != 0
+        self.phase == Phase::AwaitingResponse && self.host_shutdown != 0
     }
 
-    pub fn take_credit(&mut self, header: &Header) {
-        self.guest_window = header.buf_alloc.get();
-        self.guest_forwarded = Wrapping(header.fwd_cnt.get());
+    /// Records the credit information that every packet from the guest carries.
+    pub fn update_guest_credit(&mut self, header: &Header) {
+        self.guest_buf_alloc = header.buf_alloc.get();
+        self.guest_fwd_cnt = Wrapping(header.fwd_cnt.get());
     }
 
-    /// How much more the guest has room for.
+    /// The number of bytes that the guest has room to receive.
     pub fn credit(&self) -> usize {
-        self.guest_window.saturating_sub((self.sent - self.guest_forwarded).0) as usize
+        let in_flight = (self.rx_cnt - self.guest_fwd_cnt).0;
+        self.guest_buf_alloc.saturating_sub(in_flight) as usize
     }
 
     /// Handles a packet from the guest.
-    pub fn receive(&mut self, header: &Header, mut payload: Buffers<'_>) -> Result<(), Violation> {
-        self.take_credit(header);
-        match (self.phase, header.operation().ok_or(Violation)?) {
+    pub fn receive(
+        &mut self,
+        header: &Header,
+        mut payload: Buffers<'_>,
+    ) -> Result<(), ProtocolError> {
+        self.update_guest_credit(header);
+        match (self.phase, header.operation().ok_or(ProtocolError)?) {
             (_, Operation::Reset) => self.shut_down(SHUTDOWN_BOTH),
-            (Phase::AwaitsResponse, Operation::Response) => {
-                self.phase = Phase::Open;
-                // A new socket has room for this. If its peer has gone, the next read or write says so.
+            (Phase::AwaitingResponse, Operation::Response) => {
+                self.phase = Phase::Established;
+                // A new socket's buffer has room for this line. If the host program has gone, the
+                // next read or write reports that.
                 let _ = self.stream.write_all(format!("OK {}\n", self.ports.host).as_bytes());
             }
-            (Phase::Open, Operation::Data) if self.guest_shutdown & SHUTDOWN_SEND == 0 => {
+            (Phase::Established, Operation::Data) if self.guest_shutdown & SHUTDOWN_SEND == 0 => {
                 let length = header.len.get() as usize;
-                if length > payload.len() || self.unwritten.len() + length > self.window as usize {
-                    return Err(Violation);
+                if length > payload.len() || self.tx_buffer.len() + length > self.buf_alloc as usize
+                {
+                    return Err(ProtocolError);
                 }
                 self.forward(payload.split_off_front(length));
             }
-            (Phase::Open, Operation::Shutdown) => self.shut_down(header.flags.get()),
-            (Phase::Open, Operation::CreditRequest) => self.owes_credit_update = true,
+            (Phase::Established, Operation::Shutdown) => self.shut_down(header.flags.get()),
+            (Phase::Established, Operation::CreditRequest) => self.is_credit_requested = true,
             (_, Operation::CreditUpdate) => {}
-            _ => return Err(Violation),
+            _ => return Err(ProtocolError),
         }
         Ok(())
     }
 
-    /// Records the guest's shutdown flags. The host's program sees the end after the last byte.
+    /// Records the guest's shutdown flags. The host program sees the end of the stream only after
+    /// all buffered data has been written.
     pub fn shut_down(&mut self, flags: u32) {
         self.guest_shutdown |= flags & SHUTDOWN_BOTH;
         if flags & SHUTDOWN_RECEIVE != 0 {
@@ -133,68 +152,74 @@ impl Connection {
         self.flush();
     }
 
-    /// Writes straight from guest RAM, and copies only what the socket does not take.
+    /// Passes the guest's data to the host's socket. It is written straight from guest RAM, and
+    /// only what the socket does not take is copied into `tx_buffer`.
     fn forward(&mut self, mut data: Buffers<'_>) {
-        if self.unwritten.is_empty() && !data.is_empty() {
+        if self.tx_buffer.is_empty() && !data.is_empty() {
             let outcome = transfer(&self.stream, Direction::FromGuest, &data, None);
             data.split_off_front(self.count_written(outcome, data.len()));
         }
         if data.is_empty() {
             return;
         }
-        self.unwritten.reserve_exact(self.window as usize - self.unwritten.len());
+        self.tx_buffer.reserve_exact(self.buf_alloc as usize - self.tx_buffer.len());
         for slice in data.slices() {
             let mut bytes = vec![0; slice.len()];
             slice.copy_to(&mut bytes);
-            self.unwritten.extend(bytes);
+            self.tx_buffer.extend(bytes);
         }
         self.flush();
     }
 
-    /// Returns how many of the `offered` bytes are done with. If the host reads no more, that is all of them.
+    /// Accounts for a write of `offered` bytes to the socket, and returns how many of them need not
+    /// be kept. If the host program has stopped reading, all of them are discarded.
     fn count_written(&mut self, outcome: io::Result<usize>, offered: usize) -> usize {
         let count = match outcome {
             Ok(count) => count,
-            // After a fault the data is copied, which waits for a page of hugetlb.
-            Err(error) if error.kind() == ErrorKind::WouldBlock || is_fault(&error) => 0,
+            // `EFAULT` means that the hugetlb pool had no page for the guest's buffer. The caller
+            // then copies the data, and that access waits for a page.
+            Err(error) if error.kind() == ErrorKind::WouldBlock || is_efault(&error) => 0,
             Err(_) => {
                 self.host_shutdown |= SHUTDOWN_RECEIVE;
                 offered
             }
         };
-        self.forwarded += crate::devices::used_length(count);
+        self.fwd_cnt += crate::devices::used_length(count);
         count
     }
 
+    /// Writes as much of `tx_buffer` as the socket takes. Once it is empty, this frees it, and
+    /// passes on the guest's shutdown.
     fn flush(&mut self) {
-        while let (bytes @ [_, ..], _) = self.unwritten.as_slices() {
+        while !self.tx_buffer.is_empty() {
+            let (bytes, _) = self.tx_buffer.as_slices();
             let outcome = (&self.stream).write(bytes);
             let offered = bytes.len();
             match self.count_written(outcome, offered) {
                 0 => return,
-                count => drop(self.unwritten.drain(..count)),
+                count => drop(self.tx_buffer.drain(..count)),
             }
         }
-        self.unwritten = VecDeque::new();
+        self.tx_buffer = VecDeque::new();
         if self.guest_shutdown & SHUTDOWN_SEND != 0 {
             let _ = self.stream.shutdown(Shutdown::Write);
         }
     }
 
     /// Handles an event on the socket.
-    pub fn poll(&mut self, is_readable: bool, has_hung_up: bool) {
+    pub fn handle_event(&mut self, is_readable: bool, has_hung_up: bool) {
         self.is_readable |= is_readable || has_hung_up;
         if has_hung_up {
             self.host_shutdown |= SHUTDOWN_RECEIVE;
         }
-        if !self.unwritten.is_empty() {
+        if !self.tx_buffer.is_empty() {
             self.flush();
         }
     }
 
     /// Whether the socket may have data that the guest wants.
     fn has_input(&self) -> bool {
-        self.phase == Phase::Open
+        self.phase == Phase::Established
             && self.is_readable
             && self.host_shutdown & SHUTDOWN_SEND == 0
             && self.guest_shutdown & SHUTDOWN_RECEIVE == 0
@@ -202,56 +227,63 @@ impl Connection {
 
     /// The kind of packet that the guest is to get next, if any.
     pub fn next_operation(&self) -> Option<Operation> {
-        let untold = self.shutdown_flags() & !self.told_shutdown;
+        let unsent_flags = self.shutdown_flags() & !self.sent_shutdown;
         match self.phase {
             _ if self.is_closed_by_guest() => None,
-            Phase::OwesRequest => Some(Operation::Request),
-            Phase::OwesResponse => Some(Operation::Response),
-            Phase::AwaitsResponse => None,
-            Phase::Open if self.has_input() && self.credit() > 0 => Some(Operation::Data),
-            Phase::Open if untold != 0 => Some(Operation::Shutdown),
-            Phase::Open => self.needs_credit_update().then_some(Operation::CreditUpdate),
+            Phase::MustSendRequest => Some(Operation::Request),
+            Phase::MustSendResponse => Some(Operation::Response),
+            Phase::AwaitingResponse => None,
+            Phase::Established if self.has_input() && self.credit() > 0 => Some(Operation::Data),
+            Phase::Established if unsent_flags != 0 => Some(Operation::Shutdown),
+            Phase::Established => self.needs_credit_update().then_some(Operation::CreditUpdate),
         }
     }
 
-    /// Linux sends no more than its own buffer holds, whatever credit it has, and never asks for an update.
+    /// Whether to send the guest a credit update. Linux never asks for one, and has no more data in
+    /// flight than its own buffer holds, whatever credit it was given. So an update is sent once a
+    /// quarter of the smaller buffer has been forwarded.
     fn needs_credit_update(&self) -> bool {
-        self.owes_credit_update
-            || (self.forwarded - self.announced).0 > self.window.min(self.guest_window) / 4
+        let unreported = (self.fwd_cnt - self.last_sent_fwd_cnt).0;
+        self.is_credit_requested || unreported > self.buf_alloc.min(self.guest_buf_alloc) / 4
     }
 
-    /// Once the guest has stopped receiving, the end of the host's data is never read, so it is assumed.
+    /// The host's shutdown flags, as the guest is to see them. Once the guest has stopped
+    /// receiving, the socket is not read any more, so its end of file would never be seen. Any
+    /// shutdown by the host is then taken to include `SHUTDOWN_SEND`.
     fn shutdown_flags(&self) -> u32 {
         let is_unwanted = self.guest_shutdown & SHUTDOWN_RECEIVE != 0 && self.host_shutdown != 0;
         self.host_shutdown | if is_unwanted { SHUTDOWN_SEND } else { 0 }
     }
 
-    /// Reads from the socket into the guest's buffers, which must not be empty. Returns the bytes read.
+    /// Reads from the socket into the guest's buffers, which must not be empty. Returns the bytes
+    /// read.
     pub fn read(&mut self, buffers: &[VolatileSlice<'_>]) -> usize {
         match transfer_slices(&self.stream, Direction::ToGuest, buffers.iter().copied(), None) {
             Ok(count @ 1..) => return count,
-            Err(error) if is_fault(&error) => fault_in(buffers.iter().copied()),
+            Err(error) if is_efault(&error) => fault_in(buffers.iter().copied()),
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.is_readable = false,
             _ => self.host_shutdown |= SHUTDOWN_SEND,
         }
         0
     }
 
-    /// The header of a packet that is being sent to the guest. Each one also brings its credit up to date.
+    /// Records that a packet is being sent to the guest, and returns its header. Every packet also
+    /// carries a credit update.
     pub fn send(&mut self, operation: Operation, length: u32) -> Header {
         match operation {
-            Operation::Request => self.phase = Phase::AwaitsResponse,
-            Operation::Response => self.phase = Phase::Open,
-            Operation::Shutdown => self.told_shutdown = self.shutdown_flags(),
-            _ => self.sent += length,
+            Operation::Request => self.phase = Phase::AwaitingResponse,
+            Operation::Response => self.phase = Phase::Established,
+            Operation::Shutdown => self.sent_shutdown = self.shutdown_flags(),
+            _ => self.rx_cnt += length,
         }
-        self.announced = self.forwarded;
-        self.owes_credit_update = false;
+        self.last_sent_fwd_cnt = self.fwd_cnt;
+        self.is_credit_requested = false;
+        let flags = if operation == Operation::Shutdown { self.sent_shutdown } else { 0 };
         Header {
             len: length.into(),
-            flags: if operation == Operation::Shutdown { self.told_shutdown } else { 0 }.into(),
-            buf_alloc: self.window.into(),
-            fwd_cnt: self.forwarded.0.into(),
+            flags: flags.into(),
+            buf_alloc: self.buf_alloc.into(),
+            fwd_cnt: self.fwd_cnt.0.into(),
             ..Header::to_guest(self.ports, operation)
         }
     }

@@ -1,8 +1,8 @@
 //! virtio-vsock, with Unix sockets on the host's side. This file moves packets through the queues.
 
 mod connection;
+mod muxer;
 pub mod packet;
-mod switch;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -16,58 +16,60 @@ use vm_memory::GuestMemoryMmap;
 use zerocopy::IntoBytes;
 
 use self::connection::Connection;
+use self::muxer::Muxer;
+pub use self::muxer::{Host, MAX_CONNECTIONS};
 use self::packet::{HEADER_BYTES, Header, Operation};
-use self::switch::Switch;
-pub use self::switch::{Host, MAX_CONNECTIONS};
 use super::{Backend, DeviceId, IoStatus, MachineDevice, used_length};
 
-/// The most packets taken from the guest in a batch, and the most reads of host sockets.
-const STEPS_PER_TURN: usize = 32;
-/// Linux's receive buffers are 4 KiB each, so one read of a socket fills many.
+/// The most packets that one batch takes from the guest, and the most sends that it makes to the
+/// guest. Each send is one control packet, or one read of a host socket.
+const STEPS_PER_BATCH: usize = 32;
+/// The most slices of guest RAM that are gathered for one read of a socket. Linux's receive buffers
+/// are only 4 KiB each, so one read fills many of them.
 const SLICES_PER_READ: usize = 64;
 const MAX_PAYLOAD_BYTES: usize = 64 << 10;
 
-/// The event that makes a driver drop its connections, and keep its listeners.
+/// `VIRTIO_VSOCK_EVENT_TRANSPORT_RESET`, which makes a driver drop its connections but keep its
+/// listening sockets.
 const TRANSPORT_RESET: u32 = 0;
 const RESET_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The reset of a clone's transport.
+/// The progress of the transport reset that tells a clone's driver that its connections are gone.
 #[derive(Clone, Copy)]
 enum TransportReset {
+    /// The event has not been sent yet.
     Due,
-    /// The driver queues another event buffer once it has dropped its connections. One that was made before then
-    /// would be dropped too, so no packet moves until that happens, or until the deadline.
-    Sent {
-        offered: Option<u16>,
-        deadline: Instant,
-    },
+    /// The event has been sent. The driver would also drop a connection that is made before it has
+    /// handled the event, so no packet moves until then, or until the deadline. The driver shows
+    /// that it has finished by queueing another event buffer, which changes `avail_index`.
+    Sent { avail_index: Option<u16>, deadline: Instant },
 }
 
 /// A virtio-vsock device.
 pub struct Device {
     ram: Arc<GuestRam>,
     cid: u64,
-    switch: Switch,
+    muxer: Muxer,
     transport_reset: Option<TransportReset>,
 }
 
-/// A buffer that the guest has offered for a packet.
-struct Slot<'m> {
+/// A buffer from the receive queue, split into the parts for a packet's header and its payload.
+struct RxBuffer<'m> {
     head: u16,
     header: Buffers<'m>,
     payload: Buffers<'m>,
 }
 
 /// The guest's receive queue.
-struct Inbox<'a, 'm> {
+struct RxQueue<'a, 'm> {
     ring: &'a mut Ring,
     memory: &'m GuestMemoryMmap,
     cid: u64,
 }
 
-impl<'m> Inbox<'_, 'm> {
-    /// Takes a buffer, of which at most `limit` bytes will be used for data.
-    fn take(&mut self, limit: usize) -> Result<Option<Slot<'m>>, Fault> {
+impl<'m> RxQueue<'_, 'm> {
+    /// Pops a buffer, of which at most `limit` bytes will be used for the payload.
+    fn take(&mut self, limit: usize) -> Result<Option<RxBuffer<'m>>, Fault> {
         let Some(chain) = self.ring.pop(self.memory)? else { return Ok(None) };
         let head = chain.head_index();
         let buffers = Request::new(self.memory, chain).map(|request| request.writable);
@@ -75,42 +77,49 @@ impl<'m> Inbox<'_, 'm> {
             buffers.filter(|buffers| buffers.len() > HEADER_BYTES).ok_or(Fault::BadRequest)?;
         let header = buffers.split_off_front(HEADER_BYTES);
         let payload = buffers.split_off_front(limit.min(MAX_PAYLOAD_BYTES));
-        Ok(Some(Slot { head, header, payload }))
+        Ok(Some(RxBuffer { head, header, payload }))
     }
 
-    fn complete(&mut self, mut slot: Slot<'m>, header: Header) -> Result<(), Fault> {
-        slot.header.write(Header { dst_cid: self.cid.into(), ..header }.as_bytes());
-        self.ring.add_used(self.memory, slot.head, used_length(HEADER_BYTES) + header.len.get())
+    /// Writes the packet's header, and adds the buffer to the used ring.
+    fn complete(&mut self, mut buffer: RxBuffer<'m>, header: Header) -> Result<(), Fault> {
+        buffer.header.write(Header { dst_cid: self.cid.into(), ..header }.as_bytes());
+        self.ring.add_used(self.memory, buffer.head, used_length(HEADER_BYTES) + header.len.get())
     }
 
+    /// Sends a packet with no payload. `header` is called only if the guest has a buffer for it.
     fn send_control(&mut self, header: impl FnOnce() -> Header) -> Result<(), Fault> {
-        self.take(0)?.map_or(Ok(()), |slot| self.complete(slot, header()))
+        let Some(buffer) = self.take(0)? else { return Ok(()) };
+        self.complete(buffer, header())
     }
 
+    /// Reads from the connection's socket straight into as many of the guest's buffers as its
+    /// credit allows. Buffers that get no data go back to the queue.
     fn send_data(&mut self, connection: &mut Connection) -> Result<(), Fault> {
-        let mut slots = Vec::new();
+        let mut rx_buffers = Vec::new();
         let mut slices = 0;
         let mut credit = connection.credit();
         while credit > 0
             && slices < SLICES_PER_READ
-            && let Some(slot) = self.take(credit)?
+            && let Some(buffer) = self.take(credit)?
         {
-            credit -= slot.payload.len();
-            slices += slot.payload.slices().count();
-            slots.push(slot);
+            credit -= buffer.payload.len();
+            slices += buffer.payload.slices().count();
+            rx_buffers.push(buffer);
         }
-        if slots.is_empty() {
+        if rx_buffers.is_empty() {
             return Ok(());
         }
-        let buffers: Vec<_> =
-            slots.iter().flat_map(|slot| slot.payload.slices().copied()).collect();
-        let mut left = connection.read(&buffers);
-        for slot in slots {
-            let length = left.min(slot.payload.len());
+        let destination: Vec<_> =
+            rx_buffers.iter().flat_map(|buffer| buffer.payload.slices().copied()).collect();
+        let mut left = connection.read(&destination);
+        for buffer in rx_buffers {
+            let length = left.min(buffer.payload.len());
             left -= length;
             match length {
-                0 => self.ring.put_back(),
-                _ => self.complete(slot, connection.send(Operation::Data, used_length(length)))?,
+                0 => self.ring.undo_pop(),
+                _ => {
+                    self.complete(buffer, connection.send(Operation::Data, used_length(length)))?
+                }
             }
         }
         Ok(())
@@ -118,33 +127,33 @@ impl<'m> Inbox<'_, 'm> {
 }
 
 impl Device {
-    /// `cid` is the guest's address.
+    /// Creates the device. `cid` is the guest's context ID, which is its vsock address.
     pub fn new(cid: u32, host: Host, ram: Arc<GuestRam>, io: &IoStatus) -> std::io::Result<Self> {
         Ok(Self {
             ram,
             cid: cid.into(),
-            switch: Switch::new(host, Arc::clone(&io.activity))?,
+            muxer: Muxer::new(host, Arc::clone(&io.activity))?,
             transport_reset: None,
         })
     }
 
-    /// Returns when to stop waiting, if the reset is still in progress.
+    /// Sends the transport reset event if it is due, and checks whether the driver has handled it.
+    /// While the reset is still in progress, this returns its deadline.
     fn advance_reset(&mut self, events: &mut Ring, now: Instant) -> Result<Option<Instant>, Fault> {
         let memory = self.ram.memory();
         if let Some(TransportReset::Due) = self.transport_reset {
-            let offered = events.offered(memory);
+            let avail_index = events.avail_index(memory);
             events.drain(memory, 1, |chain| {
                 let event = TRANSPORT_RESET.to_le_bytes();
-                used_length(
-                    Request::new(memory, chain).map_or(0, |mut it| it.writable.write(&event)),
-                )
+                let Some(mut request) = Request::new(memory, chain) else { return 0 };
+                used_length(request.writable.write(&event))
             })?;
             self.transport_reset =
-                Some(TransportReset::Sent { offered, deadline: now + RESET_TIMEOUT });
+                Some(TransportReset::Sent { avail_index, deadline: now + RESET_TIMEOUT });
         }
         match self.transport_reset {
-            Some(TransportReset::Sent { offered, deadline })
-                if now < deadline && events.offered(memory) == offered =>
+            Some(TransportReset::Sent { avail_index, deadline })
+                if now < deadline && events.avail_index(memory) == avail_index =>
             {
                 return Ok(Some(deadline));
             }
@@ -153,30 +162,31 @@ impl Device {
         Ok(None)
     }
 
-    /// Sends the guest what is waiting for it. Returns whether it could take more of that at once.
+    /// Sends the guest one batch of the packets that are waiting for it. Returns whether the batch
+    /// was full, in which case more may be waiting.
     fn deliver(&mut self, ring: &mut Ring) -> Result<bool, Fault> {
         let memory = self.ram.memory();
-        let switch = &mut self.switch;
-        let mut inbox = Inbox { ring, memory, cid: self.cid };
-        for _ in 0..STEPS_PER_TURN {
-            if !inbox.ring.has_requests(memory) {
+        let muxer = &mut self.muxer;
+        let mut rx = RxQueue { ring, memory, cid: self.cid };
+        for _ in 0..STEPS_PER_BATCH {
+            if !rx.ring.has_requests(memory) {
                 return Ok(false);
             }
-            if let Some(reset) = switch.resets.pop_front() {
-                inbox.send_control(|| reset)?;
+            if let Some(reset) = muxer.resets.pop_front() {
+                rx.send_control(|| reset)?;
                 continue;
             }
-            let Some(token) = switch.ready.pop_front() else { return Ok(false) };
-            let Some(connection) = switch.connections.get_mut(&token) else { continue };
+            let Some(token) = muxer.ready.pop_front() else { return Ok(false) };
+            let Some(connection) = muxer.connections.get_mut(&token) else { continue };
             match connection.next_operation() {
                 Some(Operation::Data) => {
-                    inbox.send_data(connection)?;
-                    switch.note_traffic(token);
+                    rx.send_data(connection)?;
+                    muxer.record_activity(token);
                 }
-                Some(operation) => inbox.send_control(|| connection.send(operation, 0))?,
+                Some(operation) => rx.send_control(|| connection.send(operation, 0))?,
                 None => {}
             }
-            switch.settle(token);
+            muxer.update_connection(token);
         }
         Ok(true)
     }
@@ -194,7 +204,7 @@ impl MachineDevice for Device {
 
     /// Connections are not saved, so this tells the clone's driver that they are gone.
     fn restore(&mut self, _: Option<&DeviceState>) -> anyhow::Result<()> {
-        self.switch.skip_ports();
+        self.muxer.randomize_host_port();
         self.transport_reset = Some(TransportReset::Due);
         Ok(())
     }
@@ -203,7 +213,7 @@ impl MachineDevice for Device {
         let Backend::VsockConnection(stream, caller) = backend else {
             return backend.refuse(&self.id());
         };
-        self.switch.adopt(stream, caller);
+        self.muxer.add_host_stream(stream, caller);
         Ok(())
     }
 }
@@ -224,43 +234,47 @@ impl ebb_virtio::Device for Device {
     }
 
     fn serve(&mut self, rings: &mut [Ring], now: Instant) -> Result<Option<Instant>, Fault> {
-        let [incoming, outgoing, events] = rings else { return Ok(None) };
+        let [rx, tx, events] = rings else { return Ok(None) };
         if let Some(deadline) = self.advance_reset(events, now)? {
             return Ok(Some(deadline));
         }
         let ram = Arc::clone(&self.ram);
-        let switch = &mut self.switch;
+        let muxer = &mut self.muxer;
         let memory = ram.memory();
-        switch.poll(now);
-        let mut more = outgoing.drain_while(memory, STEPS_PER_TURN, |chain| {
-            switch.takes_packets().then(|| {
-                // A packet with no header, or with another guest's address, cannot be answered.
-                if let Some(Request { mut readable, .. }) =
-                    Request::with_readable(memory, ram.readable(), chain)
-                    && let Some(bytes) = readable.read::<HEADER_BYTES>()
-                    && let header @ Header { .. } = zerocopy::transmute!(bytes)
-                    && header.src_cid.get() == self.cid
-                {
-                    switch.receive(header, readable, now);
+        muxer.poll(now);
+        let mut more = tx.drain_while(memory, STEPS_PER_BATCH, |chain| {
+            if !muxer.can_receive() {
+                return None;
+            }
+            // A packet with no header, or with another guest's address, cannot be answered, so it
+            // is dropped.
+            if let Some(mut request) = Request::with_readable(memory, ram.readable(), chain)
+                && let Some(bytes) = request.readable.read::<HEADER_BYTES>()
+            {
+                let header: Header = zerocopy::transmute!(bytes);
+                if header.src_cid.get() == self.cid {
+                    muxer.receive(header, request.readable, now);
                 }
-                0
-            })
+            }
+            Some(0)
         })?;
-        let was_blocked = !switch.takes_packets();
-        more |= self.deliver(incoming)? || was_blocked && self.switch.takes_packets();
-        // New receive buffers are of no interest until there is something to put in them.
-        let has_backlog = !self.switch.ready.is_empty() || !self.switch.resets.is_empty();
-        more |= incoming.want_notifications(memory, has_backlog);
-        incoming.signal_used_queue(memory);
-        Ok(more.then_some(now).or(self.switch.retry))
+        let was_blocked = !muxer.can_receive();
+        more |= self.deliver(rx)?;
+        // Delivering resets may have made room for the packets that were left in the queue.
+        more |= was_blocked && self.muxer.can_receive();
+        // Notifications of new receive buffers are needed only while a packet is waiting for one.
+        let has_backlog = !self.muxer.ready.is_empty() || !self.muxer.resets.is_empty();
+        more |= rx.set_notifications_enabled(memory, has_backlog);
+        rx.signal_used_queue(memory);
+        Ok(more.then_some(now).or(self.muxer.retry_at))
     }
 
     fn input(&self) -> Option<Arc<OwnedFd>> {
-        self.transport_reset.is_none().then(|| Arc::clone(&self.switch.epoll))
+        self.transport_reset.is_none().then(|| Arc::clone(&self.muxer.epoll))
     }
 
     fn reset(&mut self) {
-        self.switch.reset();
+        self.muxer.reset();
         self.transport_reset = None;
     }
 }

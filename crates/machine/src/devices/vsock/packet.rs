@@ -10,13 +10,13 @@ pub const HOST_CID: u64 = 2;
 /// The only socket type that the device offers.
 pub const STREAM: u16 = 1;
 
-/// In a shutdown: the sender will receive no more.
+/// The flag of a shutdown packet that says that its sender will receive no more data.
 pub const SHUTDOWN_RECEIVE: u32 = 1;
-/// In a shutdown: the sender will send no more.
+/// The flag of a shutdown packet that says that its sender will send no more data.
 pub const SHUTDOWN_SEND: u32 = 2;
 pub(super) const SHUTDOWN_BOTH: u32 = SHUTDOWN_RECEIVE | SHUTDOWN_SEND;
 
-/// What a packet does.
+/// The `op` field of a packet: the specification's `VIRTIO_VSOCK_OP_*` values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 #[repr(u16)]
 #[expect(missing_docs, reason = "these are the specification's")]
@@ -47,7 +47,7 @@ pub struct Header {
     pub fwd_cnt: U32,
 }
 
-/// What tells one connection from another.
+/// The pair of ports that identifies a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Ports {
     pub host: u32,
@@ -55,7 +55,7 @@ pub(super) struct Ports {
 }
 
 impl Header {
-    /// `None` for an operation that is not known.
+    /// The packet's operation, or `None` if its `op` field is invalid.
     pub fn operation(&self) -> Option<Operation> {
         Operation::from_repr(self.op.get())
     }
@@ -78,7 +78,7 @@ impl Header {
     }
 
     /// The reset that answers this packet from the guest.
-    pub(super) fn refusal(&self) -> Self {
+    pub(super) fn reset_reply(&self) -> Self {
         let reset = Self::to_guest(self.ports(), Operation::Reset);
         Self { src_cid: self.dst_cid, kind: self.kind, ..reset }
     }

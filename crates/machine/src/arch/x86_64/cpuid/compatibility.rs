@@ -1,4 +1,4 @@
-//! Whether a guest that was saved on one CPU can go on under another.
+//! Checking that a guest that was saved on one CPU can be restored on another.
 
 use anyhow::{bail, ensure};
 
@@ -14,11 +14,11 @@ const FEATURE_REGISTERS: [(u32, u32, usize); 17] = [
     (7, 1, 0),
     (7, 1, 3),
     (7, 2, 3),
-    // The components of the XSAVE area, and its instructions.
+    // The XSAVE state components, and the XSAVE instruction variants.
     (0xd, 0, 0),
     (0xd, 1, 0),
     (0xd, 1, 2),
-    // KVM's own features.
+    // KVM's paravirtual features.
     (0x4000_0001, 0, 0),
     (EXTENDED_FEATURES, 0, 2),
     (EXTENDED_FEATURES, 0, 3),
@@ -29,18 +29,19 @@ const FEATURE_REGISTERS: [(u32, u32, usize); 17] = [
 ];
 const REMEDY: &str = "restore it on the kind of CPU and kernel that saved it";
 
-/// `offered` is the table that the same machine would get if it booted here.
+/// Fails if this CPU is from another vendor, or lacks a feature of the `saved` CPUID table.
+/// `offered` is the table that the same machine would get if it booted on this host.
 pub fn check(saved: &[Leaf], offered: &[Leaf]) -> anyhow::Result<()> {
     let read = |table, function, index| find(table, function, index).map_or([0; 4], registers);
     let vendor = |table| {
         let [_, b, c, d] = read(table, VENDOR, 0).map(u32::to_le_bytes);
         [b, d, c].as_flattened().escape_ascii().to_string()
     };
-    let theirs = vendor(saved);
-    let ours = vendor(offered);
+    let saved_vendor = vendor(saved);
+    let host_vendor = vendor(offered);
     ensure!(
-        theirs == ours,
-        "it was saved on a CPU from {theirs}, and this one is from {ours}; {REMEDY}"
+        saved_vendor == host_vendor,
+        "it was saved on a CPU from {saved_vendor}, and this one is from {host_vendor}; {REMEDY}"
     );
     for (function, index, register) in FEATURE_REGISTERS {
         let missing =

@@ -33,10 +33,11 @@ const VMX: Bits = (FEATURES, 0, ECX, 1 << 5);
 const SVM: Bits = (EXTENDED_FEATURES, 0, ECX, 1 << 2);
 const WAITPKG: Bits = (STRUCTURED_FEATURES, 0, ECX, 1 << 5);
 const AMD_CORE_COUNTERS: Bits = (EXTENDED_FEATURES, 0, ECX, 1 << 23);
-/// TILECFG and TILEDATA in XCR0. XSETBV faults unless they are set together, and Linux 5.17 to 6.3
-/// offer only the first to a VMM that has not asked for the second.
+/// The TILECFG and TILEDATA bits of XCR0. XSETBV faults unless both are set together, and Linux
+/// 5.17 to 6.3 offer TILECFG alone to a VMM that has not asked for permission to use TILEDATA.
 const AMX_STATE: Bits = (XSAVE, 0, EAX, 0b11 << 17);
 
+/// Whether a CPUID table advertises all that is needed to use `feature`.
 pub(super) fn is_offered(leaves: &[Leaf], feature: CpuFeature) -> bool {
     let has = |(function, index, register, mask): Bits| {
         find(leaves, function, index).is_some_and(|leaf| registers(leaf)[register] & mask == mask)

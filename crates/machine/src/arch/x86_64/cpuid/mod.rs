@@ -1,5 +1,5 @@
-//! What each vCPU's CPUID instruction returns. This is a pure function of the table that KVM supports,
-//! so that it can be tested for CPUs that are not at hand.
+//! What each vCPU's CPUID instruction returns. This is a pure function of the table that KVM
+//! supports, so that it can be tested for CPUs that are not at hand.
 
 pub mod compatibility;
 mod features;
@@ -18,24 +18,28 @@ const VENDOR: u32 = 0;
 const FEATURES: u32 = 1;
 const EXTENDED_FEATURES: u32 = 0x8000_0001;
 const ADDRESS_SIZES: u32 = 0x8000_0008;
-/// The brand string and the L1 and L2 caches. KVM leaves some of these empty, depending on its version.
+/// The brand string and the L1 and L2 caches. KVM leaves some of these empty, depending on its
+/// version.
 pub const HOST_LEAVES: Range<u32> = 0x8000_0002..0x8000_0007;
 
-/// What the host offers.
+/// The CPUID features that the host can give to a guest.
 pub struct Host {
-    /// From `KVM_GET_SUPPORTED_CPUID`.
+    /// The table that `KVM_GET_SUPPORTED_CPUID` returns.
     pub supported: Vec<Leaf>,
-    /// The host CPU's own [`HOST_LEAVES`].
-    pub own: Vec<Leaf>,
+    /// The [`HOST_LEAVES`], as the CPUID instruction returns them on the host.
+    pub native: Vec<Leaf>,
+    /// Whether KVM emulates the TSC-deadline mode of the local APIC's timer.
     pub has_deadline_timer: bool,
 }
 
 impl Host {
     /// The width of a guest physical address.
     pub fn address_bits(&self) -> u32 {
-        // The guest width is nonzero when nested paging supports fewer address bits than the CPU does.
-        let widths = find(&self.supported, ADDRESS_SIZES, 0).map(|leaf| leaf.eax.to_le_bytes());
-        widths.map_or(36, |[cpu, _, guest, _]| if guest > 0 { guest } else { cpu }.into())
+        let Some(leaf) = find(&self.supported, ADDRESS_SIZES, 0) else { return 36 };
+        // The guest width is nonzero when nested paging supports fewer address bits than the CPU
+        // does.
+        let [cpu_bits, _, guest_bits, _] = leaf.eax.to_le_bytes();
+        u32::from(if guest_bits > 0 { guest_bits } else { cpu_bits })
     }
 
     pub fn offers(&self, feature: CpuFeature) -> bool {
@@ -47,13 +51,14 @@ impl Host {
         let mut leaves = self.supported.clone();
         for leaf in &mut leaves {
             if leaf.function == FEATURES {
+                // The TSC-deadline bit.
                 set(&mut leaf.ecx, 24..25, self.has_deadline_timer.into());
                 // The hypervisor-present bit.
                 set(&mut leaf.ecx, 31..32, 1);
             } else if registers(leaf) == [0; 4]
-                && let Some(own) = find(&self.own, leaf.function, 0)
+                && let Some(native) = find(&self.native, leaf.function, 0)
             {
-                [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx] = registers(own);
+                [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx] = registers(native);
             }
         }
         for &feature in CpuFeature::VARIANTS {
@@ -61,7 +66,8 @@ impl Host {
                 features::hide(&mut leaves, feature);
             }
         }
-        topology::describe(leaves, id.into(), cpus.into(), if has_smt && cpus > 1 { 2 } else { 1 })
+        let threads_per_core = if has_smt && cpus > 1 { 2 } else { 1 };
+        topology::describe(leaves, id.into(), cpus.into(), threads_per_core)
     }
 }
 
@@ -73,7 +79,9 @@ fn registers(leaf: &Leaf) -> [u32; 4] {
     [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]
 }
 
+/// Replaces the bit field `bits` of `register` with `value`.
 fn set(register: &mut u32, bits: Range<u32>, value: u32) {
-    let mask = u32::MAX >> (32 - (bits.end - bits.start)) << bits.start;
-    *register = *register & !mask | value << bits.start & mask;
+    let width = bits.end - bits.start;
+    let mask = (u32::MAX >> (32 - width)) << bits.start;
+    *register = (*register & !mask) | ((value << bits.start) & mask);
 }

@@ -26,10 +26,10 @@ fn leaves(rows: &[Row]) -> Vec<Leaf> {
 
 fn host(rows: &[&[Row]]) -> Host {
     let empty: Vec<_> = HOST_LEAVES.map(|function| (function, 0, [0; 4])).collect();
-    let own: Vec<_> = HOST_LEAVES.map(|function| (function, 0, [function; 4])).collect();
+    let native: Vec<_> = HOST_LEAVES.map(|function| (function, 0, [function; 4])).collect();
     Host {
         supported: leaves(&[rows.concat(), empty].concat()),
-        own: leaves(&own),
+        native: leaves(&native),
         has_deadline_timer: true,
     }
 }
@@ -79,8 +79,15 @@ fn amd(signature: u32, rest: &[Row]) -> Host {
     host(&[&common, rest])
 }
 
-/// Each test host's name, its CPUID, and the optional features that it offers.
-fn hosts() -> Vec<(&'static str, Host, &'static [CpuFeature])> {
+struct TestHost {
+    name: &'static str,
+    host: Host,
+    /// The optional features that the host is expected to offer.
+    offered: &'static [CpuFeature],
+}
+
+fn hosts() -> Vec<TestHost> {
+    let case = |name, host, offered: &'static [CpuFeature]| TestHost { name, host, offered };
     let older =
         |ebx, ecx, xcr0| [(7, 0, [0, ebx, ecx, 0xac00_0400]), (0xd, 0, [xcr0, 0xa88, 0xa88, 0])];
     let genoa = [
@@ -89,14 +96,14 @@ fn hosts() -> Vec<(&'static str, Host, &'static [CpuFeature])> {
         (0x8000_0026, 0, [1, 2, 0x100, 0x2b]),
     ];
     vec![
-        ("Skylake", intel(0x50654, &older(0xd19f_6ffb, 0xc, 0x2ff)), &[Nested, Pmu]),
-        ("Ice Lake", intel(0x606a6, &older(0xf1bf_27eb, 0x40_5f4e, 0x2e7)), &[Nested, Pmu]),
-        ("Sapphire Rapids on Linux 6.1", sapphire_rapids(0x202e7), &[Nested, Pmu, Waitpkg]),
-        ("Sapphire Rapids on Linux 6.12", sapphire_rapids(0x2e7), &[Nested, Pmu, Waitpkg]),
-        ("Sapphire Rapids with AMX permitted", sapphire_rapids(0x602e7), CpuFeature::VARIANTS),
-        ("Rome", amd(0x83_0f10, &[(0x8000_0008, 0, [0x3030, 0, 0x703f, 0])]), &[Nested, Pmu]),
-        ("Milan", amd(0xa0_0f11, &[(0x8000_0008, 0, [0x3030, 0, 0x603f, 0])]), &[Nested, Pmu]),
-        ("Genoa", amd(0xa1_0f11, &genoa), &[Nested, Pmu]),
+        case("Skylake", intel(0x50654, &older(0xd19f_6ffb, 0xc, 0x2ff)), &[Nested, Pmu]),
+        case("Ice Lake", intel(0x606a6, &older(0xf1bf_27eb, 0x40_5f4e, 0x2e7)), &[Nested, Pmu]),
+        case("Sapphire Rapids on Linux 6.1", sapphire_rapids(0x202e7), &[Nested, Pmu, Waitpkg]),
+        case("Sapphire Rapids on Linux 6.12", sapphire_rapids(0x2e7), &[Nested, Pmu, Waitpkg]),
+        case("Sapphire Rapids with AMX permitted", sapphire_rapids(0x602e7), CpuFeature::VARIANTS),
+        case("Rome", amd(0x83_0f10, &[(0x8000_0008, 0, [0x3030, 0, 0x703f, 0])]), &[Nested, Pmu]),
+        case("Milan", amd(0xa0_0f11, &[(0x8000_0008, 0, [0x3030, 0, 0x603f, 0])]), &[Nested, Pmu]),
+        case("Genoa", amd(0xa1_0f11, &genoa), &[Nested, Pmu]),
     ]
 }
 
@@ -131,7 +138,7 @@ fn shows(table: &[Leaf], feature: CpuFeature) -> bool {
 
 #[test]
 fn an_optional_feature_shows_only_if_it_is_wanted_and_offered_whole() {
-    for (name, host, offered) in hosts() {
+    for TestHost { name, host, offered } in hosts() {
         for wanted in [&[][..], &[Nested], &[Pmu], &[Waitpkg], &[Amx], CpuFeature::VARIANTS] {
             let table = host.table_for(0, 1, false, wanted);
             for &feature in CpuFeature::VARIANTS {
@@ -149,7 +156,7 @@ fn an_optional_feature_shows_only_if_it_is_wanted_and_offered_whole() {
 
 #[test]
 fn ordinary_features_pass_and_empty_leaves_come_from_the_host() {
-    for (name, host, _) in hosts() {
+    for TestHost { name, host, .. } in hosts() {
         let table = host.table_for(0, 1, false, &[]);
         let is_kept = |function, register: usize, mask: u32| {
             read(&table, function, 0)[register] & mask
@@ -165,7 +172,7 @@ fn ordinary_features_pass_and_empty_leaves_come_from_the_host() {
 
 #[test]
 fn the_topology_is_the_guests_and_not_the_hosts() {
-    for (name, host, _) in hosts() {
+    for TestHost { name, host, .. } in hosts() {
         let table = host.table_for(2, 3, false, &[]);
         assert_eq!(
             [0, 1].map(|level| read(&table, 0xb, level)),

@@ -1,11 +1,12 @@
 //! Waiting for a page from an empty hugetlb pool.
 //!
-//! A page that the guest gave back may have been taken by another process. No data is lost, so the guest
-//! waits until there is a page again. The failed fault shows up in one of three ways:
+//! A huge page that the guest gave back may have been taken by another process by the time that the
+//! guest touches it again. No data is lost, so the guest waits until the pool has a page. The
+//! failed fault shows up in one of three ways:
 //!
 //! - `KVM_RUN` fails with `EFAULT`, if the guest had interrupts off.
-//! - Otherwise KVM hands the fault to a kernel thread, ignores its failure, and lets the guest fault
-//!   again without end. Only the vCPU's statistics show that: see [`SpinDetector`].
+//! - Otherwise KVM hands the fault to a kernel thread, ignores its failure, and lets the guest
+//!   fault again without end. Only the vCPU's statistics show that: see [`SpinDetector`].
 //! - A device thread gets `SIGBUS`: see [`retry_bus_errors`].
 
 use std::fs::File;
@@ -26,7 +27,8 @@ pub const RETRY_PERIOD: Duration = Duration::from_millis(200);
 
 const WARNING: &str =
     "the hugetlb pool is empty, and the guest is waiting for a page; raise nr_hugepages";
-/// A vCPU is checked each time that it has used this much CPU, so an idle one never is.
+/// A vCPU is checked each time that it has used this much CPU time, so an idle vCPU is never woken
+/// for a check.
 const CHECK_PERIOD_NS: i64 = 20_000_000;
 /// A vCPU is spinning once it has taken this many faults in a row that KVM could not resolve.
 const SPIN_FAULTS: u64 = 100;
@@ -42,11 +44,14 @@ pub fn warn_once() {
 /// Notices a vCPU that keeps taking page faults which KVM cannot resolve.
 pub struct SpinDetector {
     statistics: File,
-    /// The offsets of the count of all faults, and of the counts of each way to resolve one.
-    taken: u64,
-    resolved: Vec<u64>,
-    /// The counts of taken and resolved faults when a fault was last resolved.
-    baseline: (u64, u64),
+    /// The offset in `statistics` of the count of all page faults.
+    taken_offset: u64,
+    /// The offsets of the counts of faults that were resolved, one for each way of resolving them.
+    resolved_offsets: Vec<u64>,
+    /// The count of all faults at the last check that found a newly resolved one.
+    taken_at_progress: u64,
+    /// The sum of the resolved faults at the last check.
+    last_resolved: u64,
 }
 
 impl SpinDetector {
@@ -61,9 +66,14 @@ impl SpinDetector {
         let offset =
             |wanted: &str| counters.iter().find(|(name, _)| name == wanted).map(|found| found.1);
         let resolved = ["pf_fixed", "pf_emulate", "pf_spurious", "pf_guest"].map(offset);
-        let taken = offset("pf_taken")?;
-        let resolved = resolved.into_iter().collect::<Option<_>>()?;
-        start_cpu_timer(signal).then_some(Self { statistics, taken, resolved, baseline: (0, 0) })
+        let detector = Self {
+            statistics,
+            taken_offset: offset("pf_taken")?,
+            resolved_offsets: resolved.into_iter().collect::<Option<_>>()?,
+            taken_at_progress: 0,
+            last_resolved: 0,
+        };
+        start_cpu_timer(signal).then_some(detector)
     }
 
     pub fn is_spinning(&mut self) -> bool {
@@ -73,12 +83,13 @@ impl SpinDetector {
                 .read_exact_at(&mut value, offset)
                 .map_or(0, |()| u64::from_ne_bytes(value))
         };
-        let taken = read(&self.taken);
-        let resolved = self.resolved.iter().map(read).sum();
-        if resolved != self.baseline.1 {
-            self.baseline = (taken, resolved);
+        let taken = read(&self.taken_offset);
+        let resolved = self.resolved_offsets.iter().map(read).sum();
+        if resolved != self.last_resolved {
+            self.taken_at_progress = taken;
+            self.last_resolved = resolved;
         }
-        taken.saturating_sub(self.baseline.0) >= SPIN_FAULTS
+        taken.saturating_sub(self.taken_at_progress) >= SPIN_FAULTS
     }
 }
 
@@ -88,23 +99,29 @@ fn counter_offsets(statistics: &File) -> io::Result<Vec<(String, u64)>> {
     let word = |bytes: &[u8], index: usize| u32::from_ne_bytes(bytes.as_chunks().0[index]);
     let mut header = [0; 24];
     statistics.read_exact_at(&mut header, 0)?;
-    let [name_bytes, count, descriptors_at, data_at] =
-        [1, 2, 4, 5].map(|index| word(&header, index));
+    // These are the 32-bit fields of `kvm_stats_header`.
+    let name_bytes = word(&header, 1);
+    let count = word(&header, 2);
+    let descriptors_at = word(&header, 4);
+    let data_at = word(&header, 5);
     let stride = DESCRIPTOR_BYTES + name_bytes as usize;
     let mut descriptors = vec![0; stride * count as usize];
     statistics.read_exact_at(&mut descriptors, descriptors_at.into())?;
     let counters = descriptors.chunks(stride).map(|descriptor| {
         let name = String::from_utf8_lossy(&descriptor[DESCRIPTOR_BYTES..]);
-        (name.trim_end_matches('\0').into(), u64::from(data_at) + u64::from(word(descriptor, 2)))
+        let offset_in_data = word(descriptor, 2);
+        (name.trim_end_matches('\0').into(), u64::from(data_at) + u64::from(offset_in_data))
     });
     Ok(counters.collect())
 }
 
-/// The timer lasts as long as the process does.
+/// Starts a timer on the calling thread's CPU time, which sends it `signal` periodically. Returns
+/// whether that worked. The timer is never deleted, so it lasts as long as the process does.
 fn start_cpu_timer(signal: libc::c_int) -> bool {
     let period = libc::timespec { tv_sec: 0, tv_nsec: CHECK_PERIOD_NS };
     let schedule = libc::itimerspec { it_interval: period, it_value: period };
-    // SAFETY: all zeros is a valid `sigevent`, and each pointer is to a live value of the right type.
+    // SAFETY: all zeros is a valid `sigevent`, and each pointer is to a live value of the right
+    // type.
     unsafe {
         let mut event = std::mem::zeroed::<libc::sigevent>();
         let mut timer = std::ptr::null_mut();
@@ -116,7 +133,8 @@ fn start_cpu_timer(signal: libc::c_int) -> bool {
     }
 }
 
-/// Makes a thread that gets `SIGBUS` on `ram` wait and try again. Any other `SIGBUS` goes to `fatal`.
+/// Makes a thread that gets `SIGBUS` on `ram` wait and try again. Any other `SIGBUS` goes to
+/// `fatal`.
 pub fn retry_bus_errors(ram: &GuestRam, fatal: extern "C" fn(libc::c_int)) -> io::Result<()> {
     static START: AtomicUsize = AtomicUsize::new(0);
     static LAST: AtomicUsize = AtomicUsize::new(0);
@@ -125,15 +143,20 @@ pub fn retry_bus_errors(ram: &GuestRam, fatal: extern "C" fn(libc::c_int)) -> io
     extern "C" fn handle(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
         // SAFETY: the kernel passes a whole `siginfo_t`, and any bytes of it make an address.
         let (code, address) = unsafe { ((*info).si_code, (*info).si_addr().addr()) };
-        if code != libc::BUS_ADRERR || !(START.load(SeqCst)..=LAST.load(SeqCst)).contains(&address)
-        {
-            return FATAL.get().into_iter().for_each(|fatal| fatal(signal));
+        let is_in_ram = (START.load(SeqCst)..=LAST.load(SeqCst)).contains(&address);
+        if code != libc::BUS_ADRERR || !is_in_ram {
+            if let Some(fatal) = FATAL.get() {
+                fatal(signal);
+            }
+            return;
         }
-        // The logger takes locks and allocates, which a signal handler must not.
+        // The warning is written directly, because the logger takes locks and allocates, which a
+        // signal handler must not do.
         if !HAS_WARNED.swap(true, SeqCst) {
             let line = ["ebb: ", WARNING, "\n"].map(|part| io::IoSlice::new(part.as_bytes()));
             let _ = rustix::io::writev(rustix::stdio::stderr(), &line);
         }
+        // Returning from the handler retries the access.
         std::thread::sleep(RETRY_PERIOD);
     }
 

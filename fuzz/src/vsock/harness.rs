@@ -24,7 +24,7 @@ const RX_BUFFER: u64 = 1 << 20;
 const TX_BUFFER: u64 = 2 << 20;
 const WRITABLE: u16 = 2;
 
-/// A packet from the guest, which has plenty of room for data.
+/// The header of a packet from the guest. It advertises plenty of credit.
 pub fn header(guest_port: u32, host_port: u32, op: u16) -> Header {
     Header {
         src_cid: u64::from(CID).into(),
@@ -38,20 +38,22 @@ pub fn header(guest_port: u32, host_port: u32, op: u16) -> Header {
     }
 }
 
-pub struct Rig {
+pub struct Harness {
     pub driver: Driver,
     /// The host's end of each connection that the guest has made, with its port.
     pub accepted: mpsc::Receiver<(u32, UnixStream)>,
+    /// While this is set, the guest's connections fail as if the host's listen backlog were full.
     #[cfg_attr(not(test), expect(dead_code))]
     pub is_backlog_full: Arc<AtomicBool>,
     address: SocketAddr,
-    has_offered: bool,
+    /// Whether a receive buffer is in the queue.
+    has_rx_buffer: bool,
 }
 
-impl Rig {
+impl Harness {
     pub fn new() -> Self {
-        static RIGS: AtomicU64 = AtomicU64::new(0);
-        let name = format!("ebb-fuzz-{}-{}", std::process::id(), RIGS.fetch_add(1, SeqCst));
+        static INSTANCES: AtomicU64 = AtomicU64::new(0);
+        let name = format!("ebb-fuzz-{}-{}", std::process::id(), INSTANCES.fetch_add(1, SeqCst));
         let address = SocketAddr::from_abstract_name(name).unwrap();
         let listener = UnixListener::bind_addr(&address).unwrap();
         listener.set_nonblocking(true).unwrap();
@@ -78,17 +80,17 @@ impl Rig {
             &Default::default(),
         );
         let driver = Driver::new(ram, device.unwrap(), Notifiers::new().unwrap());
-        let mut rig = Self { driver, accepted, is_backlog_full, address, has_offered: false };
-        rig.reset();
-        rig
+        let mut harness = Self { driver, accepted, is_backlog_full, address, has_rx_buffer: false };
+        harness.reset();
+        harness
     }
 
     pub fn reset(&mut self) {
         self.driver.start(0);
-        self.has_offered = false;
+        self.has_rx_buffer = false;
     }
 
-    /// Returns whether the device has taken the packet.
+    /// Sends a packet from the guest. Returns whether the device has taken it from the queue.
     pub fn send(&mut self, header: Header, payload: &[u8]) -> bool {
         let packet = [header.as_bytes(), payload].concat();
         self.driver.put(TX_BUFFER, &packet);
@@ -97,16 +99,18 @@ impl Rig {
         self.driver.is_completed(TX)
     }
 
-    /// The next packet for the guest, if there is one. A buffer that stays unused is kept for the next call.
+    /// The next packet for the guest, if there is one. A buffer that stays unused is kept for the
+    /// next call.
     pub fn receive(&mut self, room: u32) -> Option<(Header, Vec<u8>)> {
-        if !std::mem::replace(&mut self.has_offered, true) {
+        if !std::mem::replace(&mut self.has_rx_buffer, true) {
             let length = u32::try_from(HEADER_BYTES).unwrap() + room;
             self.driver.offer(RX, &[(RX_BUFFER, length, WRITABLE)], None);
         }
-        // The first turn may only accept a connection, and the second read its first line.
+        // The device runs twice, since the first run may only accept a connection, and the second
+        // read its `CONNECT` line.
         (0..2).for_each(|_| self.driver.serve(0));
-        self.has_offered = !self.driver.is_completed(RX);
-        (!self.has_offered).then(|| {
+        self.has_rx_buffer = !self.driver.is_completed(RX);
+        (!self.has_rx_buffer).then(|| {
             let memory = self.driver.ram.memory();
             let mut header = Header::default();
             memory.read_slice(header.as_mut_bytes(), GuestAddress(RX_BUFFER)).unwrap();
@@ -117,7 +121,7 @@ impl Rig {
     }
 
     /// Connects as a host program, and writes `text`.
-    pub fn call(&self, text: &[u8]) -> UnixStream {
+    pub fn connect_from_host(&self, text: &[u8]) -> UnixStream {
         let mut stream = UnixStream::connect_addr(&self.address).unwrap();
         stream.set_nonblocking(true).unwrap();
         drop(stream.write(text));
