@@ -1,4 +1,4 @@
-//! Each mistake gets one line that names the cause and the remedy.
+//! Bad input to `ebb run`. Each mistake must get a one-line error that names its cause and remedy.
 
 use std::fs;
 use std::net::TcpListener;
@@ -8,6 +8,8 @@ use ebb_integration_tests::lab::{self, with_kvm};
 use ebb_integration_tests::process::Running;
 use ebb_integration_tests::product::{ebb, guest_image};
 
+/// Asserts that `command` exits with `status`, and that its error is one plain line that contains
+/// each of `words`.
 #[track_caller]
 pub fn refuses(command: &mut Command, status: i32, words: &[&str]) {
     let ended = Running::start(command.env("RUST_LOG", "error")).wait();
@@ -24,6 +26,7 @@ fn a_kernel_that_cannot_boot_is_explained() {
     let linux = fs::read(lab::Kernel::Cloud.path()).unwrap();
     let built_in = fs::read(guest_image()).unwrap();
     let mut for_arm = built_in.clone();
+    // The ELF header's `e_machine` is at offset 18, and 183 is `EM_AARCH64`.
     for_arm[18] = 183;
     for (contents, cause) in [
         (&b""[..], "neither ELF nor a bzImage"),
@@ -87,26 +90,35 @@ fn a_metrics_address_that_cannot_be_used_is_explained() {
     refuses(&mut ebb("run --metrics-addr 9464"), 1, &["such as 127.0.0.1:9464"]);
 }
 
-/// The built-in guest's image, with other code at its entry point.
+/// Returns a kernel file that runs `code`. The file is the built-in guest's image, with `code`
+/// written over its entry point.
 pub fn kernel_of(code: &[u8]) -> tempfile::NamedTempFile {
     let file = guest_image();
     let mut image = fs::read(&file).unwrap();
     let word = |at: usize| usize::from_le_bytes(image[at..at + 8].try_into().unwrap());
+    // These are the ELF header's `e_entry` and `e_phoff`, and the first segment's `p_paddr` and
+    // `p_offset`.
     let entry = word(24);
-    let segment = word(32);
-    let start = entry - word(segment + 24) + word(segment + 8);
+    let program_header = word(32);
+    let segment_address = word(program_header + 24);
+    let segment_offset = word(program_header + 8);
+    let start = entry - segment_address + segment_offset;
     image[start..start + code.len()].copy_from_slice(code);
     fs::write(&file, image).unwrap();
     file
 }
 
 #[test]
-fn a_guest_that_kvm_cannot_go_on_with_is_explained() {
+fn an_emulation_failure_or_a_triple_fault_is_explained() {
     with_kvm(|| {
-        // mov eax, 0xc0000000; jmp rax: there is nothing to fetch there.
-        let lost = kernel_of(&[0xb8, 0, 0, 0, 0xc0, 0xff, 0xe0]);
-        refuses(ebb("run --kernel").arg(lost.path()), 1, &["cannot emulate", "at 0xc0000000: "]);
-        // mov rsp, 1 << 40; push rax: a page fault, with no handler.
+        // `mov eax, 0xc0000000; jmp rax` jumps to an address that has no RAM.
+        let jumps_out_of_ram = kernel_of(&[0xb8, 0, 0, 0, 0xc0, 0xff, 0xe0]);
+        refuses(
+            ebb("run --kernel").arg(jumps_out_of_ram.path()),
+            1,
+            &["cannot emulate", "at 0xc0000000: "],
+        );
+        // `mov rsp, 1 << 40; push rax` causes a page fault, and the guest has no handler for it.
         let crashing = kernel_of(&[0x48, 0xbc, 0, 0, 0, 0, 0, 1, 0, 0, 0x50]);
         refuses(ebb("run --kernel").arg(crashing.path()), 1, &["triple fault"]);
     });

@@ -1,4 +1,5 @@
-//! How a guest starts and ends: requests at any moment, kernels without ACPI, and what the log says.
+//! How a guest starts and ends: API requests at any moment, kernels without ACPI, compressed
+//! kernels, and what the log says about each ending.
 
 use std::io::Write;
 use std::path::Path;
@@ -16,7 +17,8 @@ use fastrand::Rng;
 
 use crate::bad_input::{kernel_of, refuses};
 
-/// Makes random requests of the guest `noisy` while `body` runs, from the moment that its socket answers.
+/// Runs `body` while another thread sends random API requests to the guest named `noisy`, and types
+/// random keys at `console` if there is one. At least one request must be answered.
 fn with_noise<T>(seed: u64, mut console: Option<fs::File>, body: impl FnOnce() -> T) -> T {
     struct SetOnDrop<'a>(&'a AtomicBool);
     impl Drop for SetOnDrop<'_> {
@@ -39,7 +41,7 @@ fn with_noise<T>(seed: u64, mut console: Option<fs::File>, body: impl FnOnce() -
                     &format!(r#"{{"bytes": {}, "ttl_ms": 90}}"#, mib * MIB),
                 ),
                 3 => api.fetch("/balloon/statistics"),
-                // Nothing in the guest listens to the button.
+                // This does not stop the guest, because nothing in it handles the power button.
                 4 => api.send("POST", "/ebb/v1/stop", "{}"),
                 5 => api.send("DELETE", "/ebb/v1/lazy-memory", ""),
                 6 => api.send("PATCH", "/vm", r#"{"state": "Paused"}"#).and(api.send(
@@ -48,7 +50,8 @@ fn with_noise<T>(seed: u64, mut console: Option<fs::File>, body: impl FnOnce() -
                     r#"{"state": "Resumed"}"#,
                 )),
                 _ => console.as_mut().and_then(|console| {
-                    // Control characters and bytes past ASCII, so that no line is a script.
+                    // The keys are control characters and bytes above 127, so the guest's shell
+                    // cannot decode any line of them as a script.
                     let keys: Vec<_> = (0..random.u8(1..40))
                         .map(|_| random.u8(..32) | random.u8(..2) << 7)
                         .collect();
@@ -56,7 +59,8 @@ fn with_noise<T>(seed: u64, mut console: Option<fs::File>, body: impl FnOnce() -
                 }),
             };
             answered += u32::from(reply.is_some());
-            // It is at its densest at the start, when the kernel has no handlers yet.
+            // The delay grows with the number of replies, so requests are most frequent early in
+            // the boot, when the kernel has no interrupt handlers yet.
             thread::sleep(Duration::from_millis(random.u64(..=u64::from(answered).clamp(1, 120))));
         }
         answered
@@ -71,21 +75,24 @@ fn with_noise<T>(seed: u64, mut console: Option<fs::File>, body: impl FnOnce() -
     })
 }
 
-/// Boots a guest under noise, with a balloon target that stands from its first instruction.
+/// Boots a guest under [`with_noise`]. Its balloon has a target before the guest runs its first
+/// instruction.
 fn boot_noisily(kernel: Kernel, seed: u64) -> Shell {
     fs::write("/tmp/vm.json", r#"{"balloon": {"amount_mib": 64, "deflate_on_oom": true}}"#)
         .unwrap();
     let flags = format!("--name noisy --config-file /tmp/vm.json --cpus {}", 1 + seed % 2);
     let vmm = Running::start(&mut linux::command(kernel, Path::new(linux::INITRAMFS), &flags, ""));
     let mut guest = with_noise(seed, Some(vmm.input()), || Shell::attach(vmm));
-    // The shell has yet to answer what was typed at it.
+    // The shell may still be replying to the random input. End that input's last line, and skip to
+    // the reply to a known command (`YWxpdmUK` is "alive\n" in base64).
     guest.vmm.send("\n");
     guest.begin("echo alive");
     guest.vmm.expect("@done 0 YWxpdmUK");
     guest
 }
 
-fn balloon_works(mib: u64) {
+/// Sets the balloon's target, and waits for the guest to reach it.
+fn resize_balloon(mib: u64) {
     let api = Api::of("noisy");
     api.send("PATCH", "/balloon", &format!(r#"{{"amount_mib": {mib}}}"#)).unwrap();
     eventually("the balloon", || api.status("/balloon/actual_bytes"), |&bytes| bytes == mib * MIB);
@@ -99,7 +106,7 @@ fn lab_linux_takes_requests_and_console_input_at_any_moment_of_its_boot_a_driver
             let mut guest = boot_noisily(Kernel::Cloud, seed);
             let reload = "for n in 1 2 3; do rmmod virtio_balloon virtio_mmio; load virtio_mmio virtio_balloon; done";
             with_noise(seed + 100, None, || guest.run(reload));
-            balloon_works(100);
+            resize_balloon(100);
             let input = guest.vmm.input();
             guest.begin("sleep 1; poweroff -f");
             let ended = with_noise(seed + 200, Some(input), || guest.vmm.wait());
@@ -112,7 +119,8 @@ fn lab_linux_takes_requests_and_console_input_at_any_moment_of_its_boot_a_driver
     });
 }
 
-/// Linux 6.1 leaves its virtio devices running. The second kernel has no driver until it is given one.
+/// Linux 6.1 does not reset its virtio devices before a kexec, so they still point at rings in
+/// memory that the second kernel reuses. That kernel has no virtio driver until the test loads one.
 #[test]
 fn lab_requests_during_and_after_a_kexec_leave_the_next_kernels_memory_alone() {
     let prepare = |lab: &mut Lab| {
@@ -128,7 +136,7 @@ fn lab_requests_during_and_after_a_kexec_leave_the_next_kernels_memory_alone() {
     };
     lab::inside_with(prepare, || {
         let mut guest = boot_noisily(Kernel::Generic, 4);
-        balloon_works(100);
+        resize_balloon(100);
         guest.begin(&format!(
             "kexec {} /second '{}'",
             Kernel::Cloud.path().display(),
@@ -136,13 +144,15 @@ fn lab_requests_during_and_after_a_kexec_leave_the_next_kernels_memory_alone() {
         ));
         with_noise(5, None, || {
             guest.vmm.expect("@ready");
-            // This covers the old rings, and the pages that were in the balloon.
+            // Fill the guest's RAM with copies of one file, so that they lie over the old rings and
+            // the pages that were in the balloon. A write or a discard by the device would change a
+            // copy.
             guest.run("dd if=/dev/urandom of=/tmp/seed bs=1M count=4; for n in $(seq 85); do cp /tmp/seed /tmp/$n; done");
             let sums = guest.run("cd /tmp; md5sum seed $(seq 85) | cut -c 1-32 | uniq -c");
             assert_eq!(sums.split_whitespace().next(), Some("86"), "{sums}");
             guest.run("cd /tmp; rm $(seq 85); load virtio_mmio virtio_balloon");
         });
-        balloon_works(80);
+        resize_balloon(80);
         assert!(!guest.vmm.log().contains("until the guest resets it"), "{}", guest.vmm.log());
     });
 }
@@ -165,7 +175,8 @@ fn lab_linux_runs_without_acpi_or_with_noapic_and_shuts_down_on_ctrl_alt_del() {
                 ),
                 "0-1\n1\n"
             );
-            // The keys then become a signal to init, as on any real system.
+            // With this setting, Ctrl-Alt-Del sends init a signal instead of resetting the machine.
+            // Init systems set it too.
             guest.run("echo 0 >/proc/sys/kernel/ctrl-alt-del");
             guest
         };
@@ -181,19 +192,21 @@ fn lab_linux_runs_without_acpi_or_with_noapic_and_shuts_down_on_ctrl_alt_del() {
         };
         let has_svm = |guest: &mut Shell| guest.run("grep ^flags /proc/cpuinfo").contains(" svm ");
 
-        // Without ACPI the keys come at once: a third of this timeout is longer than the test may take.
+        // A guest without ACPI must get Ctrl-Alt-Del at once. Any other guest gets it after a third
+        // of the timeout, which here is longer than the test may take.
         let mut guest = boot("", "acpi=off");
         assert!(
             !has_svm(&mut guest) && guest.run("dmesg | grep SMP").contains("found SMP MP-table")
         );
         stop(guest, "1h");
 
-        // This guest has ACPI, but no driver for the button.
+        // This guest has ACPI but no driver for the power button, so it also stops on Ctrl-Alt-Del.
         let mut guest = boot("--cpu-features nested", "noapic reboot=t");
         assert!(has_svm(&mut guest) && guest.run("ls /sys/bus/virtio/devices").contains("virtio0"));
         assert!(stop(guest, "30s").contains("noapic is dropped"));
 
-        // Nor has it one for pvpanic, so it resets as it would for a reboot.
+        // This guest panics, because its initrd is not an archive. It has no pvpanic driver, so it
+        // resets as it would for a reboot, and only its console output shows the panic.
         let mut command = linux::command(Kernel::Generic, Path::new("/bin/load"), "", "acpi=off");
         let ended = Running::start(&mut command).wait();
         assert!(
@@ -204,15 +217,19 @@ fn lab_linux_runs_without_acpi_or_with_noapic_and_shuts_down_on_ctrl_alt_del() {
 }
 
 #[test]
-fn an_early_irq_is_no_exception_and_each_ending_is_logged() {
+fn an_early_irq_does_not_crash_the_guest_and_each_ending_is_logged() {
     with_kvm(|| {
+        // Returns the machine code for `mov dx, port; mov al, value; out dx, al`.
         let out = |port: u16, value: u8| {
             [&[0x66, 0xba][..], &port.to_le_bytes(), &[0xb0, value, 0xee]].concat()
         };
         let print = |text: &str| text.bytes().flat_map(|byte| out(0x3f8, byte)).collect::<Vec<_>>();
-        // With the UART's interrupt raised: sti; mov ecx, 1000; out 0x80, al; loop
+        // This raises the UART's interrupt, and then spins with interrupts enabled: `sti; mov ecx,
+        // 1000; out 0x80, al; loop`.
         let interrupted =
             [out(0x3f9, 2), vec![0xfb, 0xb9, 0xe8, 3, 0, 0, 0xe6, 0x80, 0xe2, 0xfc]].concat();
+        // Port 0x600 is ACPI's sleep register. Ports 0x64 (the i8042), 0xcf9 and 0x601 each reset
+        // the machine.
         for (code, status, words) in [
             ([interrupted, out(0x600, 0x34)], 0, "INFO the guest powered off"),
             ([print("hi"), out(0x64, 0xfe)], 0, "INFO the guest reset the machine"),
@@ -239,14 +256,15 @@ fn an_early_irq_is_no_exception_and_each_ending_is_logged() {
 }
 
 #[test]
-fn a_kernel_may_be_compressed_and_it_and_its_initrd_may_be_pipes() {
+fn a_kernel_may_be_compressed_and_the_kernel_and_initrd_may_be_pipes() {
     with_kvm_and(&["bash", "xz", "zstd"], || {
         let image = guest_image();
         let folder = tempfile::tempdir().unwrap();
         let image = image.path().display();
         let packed = folder.path().join("vmlinux");
         let run = "run --cmdline ebb.workload=burst,size=2M,hold=0,idle=0,rounds=1 --kernel";
-        // The last two are as a kernel build packs them, with the size at the end.
+        // The last two commands imitate a kernel build, which appends four bytes with the
+        // uncompressed size.
         for pack in [
             "gzip",
             "xz",

@@ -1,16 +1,17 @@
-//! The built-in guest under `ebb run`, judged by the kernel's figures for the process.
+//! The built-in guest under `ebb run`. The tests check the host kernel's figures for the VMM.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use ebb_integration_tests::lab::with_kvm;
-use ebb_integration_tests::process::Running;
+use ebb_integration_tests::lab::{self, with_kvm};
+use ebb_integration_tests::process::{Memory, Running};
 use ebb_integration_tests::product::run;
 use ebb_integration_tests::{GIB, MIB, eventually, number_after};
 use rustix::process::Signal;
 
-/// Stops the process while it is measured, so that a slow test cannot miss a phase.
-fn at<T>(ebb: &mut Running, line: &str, measure: impl FnOnce(&Running) -> T) -> T {
+/// Waits for a line of output that contains `line`, and then calls `measure`. The VMM is stopped
+/// meanwhile, so that the guest cannot move to its next phase during a slow measurement.
+fn measure_at<T>(ebb: &mut Running, line: &str, measure: impl FnOnce(&Running) -> T) -> T {
     ebb.expect(line);
     ebb.signal(Signal::STOP);
     let measured = measure(ebb);
@@ -23,12 +24,12 @@ fn freed_memory_returns_to_the_host_and_comes_back_as_huge_pages() {
     with_kvm(|| {
         let mut ebb =
             run("--memory 2G --advice dontneed --workload burst,size=1G,hold=1s,idle=3s,rounds=2");
-        let full = at(&mut ebb, "burst 1: filled", Running::resident);
+        let full = measure_at(&mut ebb, "burst 1: filled", Running::resident);
         assert!(full >= GIB, "{full}");
         ebb.expect("burst 1: freed");
         eventually("95% to return", || ebb.resident(), |&now| now <= full - GIB / 100 * 95);
 
-        let again = at(&mut ebb, "burst 2: filled", Running::memory);
+        let again = measure_at(&mut ebb, "burst 2: filled", Running::memory);
         assert!(again.huge >= GIB / 100 * 95, "{again:?}");
         assert!(ebb.succeed().contains("burst 2: freed 1 GiB, every page intact"));
     });
@@ -57,8 +58,9 @@ fn without_reporting_nothing_returns() {
 
 #[test]
 fn lab_auto_discards_a_first_free_and_frees_a_repeated_one_lazily() {
-    // The choice depends on how much room the host has.
-    ebb_integration_tests::lab::counted(
+    // `--advice auto` chooses by how much memory the host has available, so this test needs a host
+    // of its own.
+    lab::counted(
         |_| {},
         || {
             let mut ebb = run("--workload burst,size=256M,hold=0,idle=2s");
@@ -74,18 +76,16 @@ fn lab_auto_discards_a_first_free_and_frees_a_repeated_one_lazily() {
 fn ram_past_4_gib_is_used_and_returned() {
     let body = || {
         let mut ebb = run("--memory 5G --workload burst,size=3584M,hold=1s,idle=1h");
-        let above = at(&mut ebb, "burst 1: filled", |ebb| {
-            let high = ebb.guest_ram();
-            ebb_integration_tests::process::Memory::sum(high).resident
-        });
-        assert!(above >= 512 * MIB, "{above}");
+        let resident =
+            measure_at(&mut ebb, "burst 1: filled", |ebb| Memory::sum(ebb.guest_ram()).resident);
+        assert!(resident >= 512 * MIB, "{resident}");
         ebb.expect("every page intact");
         eventually("the memory to return", || ebb.resident(), |&now| now < 64 * MIB);
     };
-    if ebb_integration_tests::lab::has_kvm() {
+    if lab::has_kvm() {
         body();
     } else {
-        ebb_integration_tests::lab::inside_with(|lab| lab.memory_mib = 5120, body);
+        lab::inside_with(|lab| lab.memory_mib = 5120, body);
     }
 }
 
@@ -93,7 +93,7 @@ fn ram_past_4_gib_is_used_and_returned() {
 fn compaction_returns_scattered_memory_and_keeps_every_page() {
     with_kvm(|| {
         let mut ebb = run("--workload fragment,size=256M,keep=10%,hold=1s,idle=3s");
-        let full = at(&mut ebb, "fragment: filled", Running::resident);
+        let full = measure_at(&mut ebb, "fragment: filled", Running::resident);
         let freed = number_after::<u64>(&ebb.expect("fragment: freed"), "freed") * 4096;
         eventually("85% to return", || ebb.resident(), |&now| now <= full - freed / 100 * 85);
         assert!(ebb.succeed().contains("every kept page intact"));
@@ -128,7 +128,7 @@ fn a_wrong_page_ends_the_run_with_status_3() {
         ebb.expect("stream: filled");
         let ram = ebb.guest_ram().remove(0);
         let memory = File::options().write(true).open(format!("/proc/{}/mem", ebb.pid())).unwrap();
-        // Two pages, in case the guest is just writing one.
+        // Corrupt two pages, because the guest may be about to overwrite one of them.
         for offset in [24 * MIB, 25 * MIB] {
             memory.write_all_at(&[0; 8], ram.address.0 + offset).unwrap();
         }
@@ -157,15 +157,12 @@ fn an_idle_guest_halts_and_no_thread_wakes() {
         let mut ebb = run("--workload burst,size=64M,hold=0,idle=1h");
         ebb.expect("burst 1: freed");
         let activity = || {
-            let tasks = procfs::process::Process::new(ebb.pid())
-                .unwrap()
-                .tasks()
-                .unwrap()
-                .map(Result::unwrap);
-            let each = tasks.map(|task| {
+            let process = procfs::process::Process::new(ebb.pid()).unwrap();
+            let tasks = process.tasks().unwrap().map(Result::unwrap);
+            let counters = tasks.map(|task| {
                 (task.status().unwrap().voluntary_ctxt_switches, task.stat().unwrap().utime)
             });
-            each.collect::<Vec<_>>()
+            counters.collect::<Vec<_>>()
         };
         let two_seconds = || {
             let before = activity();

@@ -1,4 +1,5 @@
-//! A VMM that its guest has taken over. A debugger plays the attacker, by making a thread call the kernel.
+//! What a VMM can still do if its guest has taken it over. The test stands in for that guest by
+//! using ptrace to inject system calls into the VMM's threads.
 
 use std::ffi::c_void;
 use std::fs::{self, File};
@@ -12,6 +13,7 @@ use ebb_integration_tests::product::runtime_dir;
 use libc::c_long;
 use procfs::process::Process;
 
+/// Starts a guest as an ordinary user, with `/tmp/disk` as a read-only disk.
 fn start(flags: &str) -> Running {
     let script = format!(
         "exec ebb run --name taken --memory 64M --workload burst,size=8M,hold=1h --disk /tmp/disk,ro {flags}"
@@ -23,12 +25,13 @@ fn start(flags: &str) -> Running {
     guest
 }
 
-/// Where `path` is put for [`call`] to use: below the thread's stack pointer.
+/// A placeholder argument, which [`inject_syscall`] replaces with the address of its `path`.
 const PATH: u64 = u64::MAX;
 
-/// Has a thread that is waiting in the kernel make another system call. Returns the call's result, or
-/// `None` if that raised a signal, which the thread then gets.
-fn call(
+/// Makes the VMM's thread named `thread`, which must be blocked in a system call, make the system
+/// call `number`. Returns the call's result. If the call raises a signal, the signal is delivered
+/// to the thread and this returns `None`.
+fn inject_syscall(
     vmm: &Running,
     thread: &str,
     number: c_long,
@@ -38,17 +41,18 @@ fn call(
     let mut tasks = Process::new(vmm.pid()).unwrap().tasks().unwrap().map(Result::unwrap);
     let id = tasks.find(|task| task.stat().unwrap().comm == thread).expect(thread).tid;
     let trace = |request, data: *mut c_void| {
-        // SAFETY: the only requests that use `data` as a pointer are given a whole set of registers.
+        // SAFETY: only `PTRACE_GETREGS` and `PTRACE_SETREGS` use `data` as a pointer, and both are
+        // given a whole `user_regs_struct`.
         assert_eq!(unsafe { libc::ptrace(request, id, 0usize, data) }, 0);
     };
     let stop_signal = || {
         let mut status = 0;
-        // SAFETY: the kernel writes one integer.
+        // SAFETY: `waitpid` writes one integer to `status`, which outlives the call.
         assert_eq!(unsafe { libc::waitpid(id, &raw mut status, libc::__WALL) }, id);
         libc::WSTOPSIG(status)
     };
     let registers = || {
-        // SAFETY: all zeros is a valid set of registers.
+        // SAFETY: `user_regs_struct` has only integer fields, so all zeros is a valid value.
         let mut registers: libc::user_regs_struct = unsafe { std::mem::zeroed() };
         trace(libc::PTRACE_GETREGS, (&raw mut registers).cast());
         registers
@@ -60,10 +64,12 @@ fn call(
     let mut saved = registers();
     assert_ne!(saved.orig_rax, u64::MAX, "{thread} is not in a system call");
     let memory = File::options().write(true).open(format!("/proc/{id}/mem")).unwrap();
-    let place = saved.rsp - 1024;
-    memory.write_all_at(format!("{path}\0").as_bytes(), place).unwrap();
-    let [rdi, rsi, rdx] = arguments.map(|argument| if argument == PATH { place } else { argument });
-    // The instruction that it came in by is two bytes back.
+    // The path goes in the unused part of the thread's stack.
+    let path_address = saved.rsp - 1024;
+    memory.write_all_at(format!("{path}\0").as_bytes(), path_address).unwrap();
+    let [rdi, rsi, rdx] =
+        arguments.map(|argument| if argument == PATH { path_address } else { argument });
+    // Rewind to the two-byte `syscall` instruction by which the thread entered the kernel.
     let rip = saved.rip - 2;
     let rax = number.cast_unsigned();
     let mut forged =
@@ -88,16 +94,22 @@ fn lab_an_ordinary_users_vmm_can_reach_only_its_own_files_and_dies_of_a_forbidde
         host::add_user();
         host::change("truncate -s 1M /tmp/disk; touch /tmp/other; chown 1000 /tmp/disk /tmp/other");
         let open = |guest: &Running, path, flags: i32| {
-            call(guest, "balloon", libc::SYS_open, [PATH, flags.try_into().unwrap(), 0], path)
-                .unwrap()
+            inject_syscall(
+                guest,
+                "balloon",
+                libc::SYS_open,
+                [PATH, flags.try_into().unwrap(), 0],
+                path,
+            )
+            .unwrap()
         };
         let socket =
             [libc::AF_UNIX, libc::SOCK_STREAM, 0].map(|argument| argument.try_into().unwrap());
 
-        let free = start("--no-confinement");
-        assert!(open(&free, "/tmp/other", libc::O_RDWR) > 0);
-        assert!(call(&free, "balloon", libc::SYS_socket, socket, "").unwrap() > 0);
-        drop(free);
+        let unconfined = start("--no-confinement");
+        assert!(open(&unconfined, "/tmp/other", libc::O_RDWR) > 0);
+        assert!(inject_syscall(&unconfined, "balloon", libc::SYS_socket, socket, "").unwrap() > 0);
+        drop(unconfined);
 
         let guest = start("--cpus 2");
         let tasks: Vec<_> = fs::read_dir(format!("/proc/{}/task", guest.pid())).unwrap().collect();
@@ -118,7 +130,7 @@ fn lab_an_ordinary_users_vmm_can_reach_only_its_own_files_and_dies_of_a_forbidde
             assert_eq!(open(&guest, path, flags), denied, "{path}");
         }
         assert_eq!(
-            call(&guest, "balloon", libc::SYS_unlink, [PATH, 0, 0], "/tmp/other"),
+            inject_syscall(&guest, "balloon", libc::SYS_unlink, [PATH, 0, 0], "/tmp/other"),
             Some(denied)
         );
         drop(guest);
@@ -132,7 +144,11 @@ fn lab_an_ordinary_users_vmm_can_reach_only_its_own_files_and_dies_of_a_forbidde
             ("console-in", libc::SYS_mprotect, [0, 4096, 7], "mprotect (10)"),
         ] {
             let guest = start("");
-            assert_eq!(call(&guest, thread, number, arguments, "/bin/true"), None, "{name}");
+            assert_eq!(
+                inject_syscall(&guest, thread, number, arguments, "/bin/true"),
+                None,
+                "{name}"
+            );
             let ended = guest.wait();
             assert!(
                 ended.status.is_none()

@@ -1,10 +1,12 @@
-//! `ebb demo`.
+//! `ebb demo`, with KVM and without it.
 
 use ebb_integration_tests::lab::{Clock, Lab, with_kvm};
 use ebb_integration_tests::number_after;
 use ebb_integration_tests::process::Running;
 use ebb_integration_tests::product::ebb;
 
+/// Asserts that the demo's output has a sample in which the guest with free page reporting uses far
+/// less memory than the other, that it states the saving, and that it has no escape codes.
 fn check_savings(output: &str) {
     let samples = output.lines().filter(|line| line.contains(" s   with reporting"));
     let samples: Vec<(u64, u64)> = samples
@@ -24,7 +26,7 @@ fn the_demo_prints_plain_lines_to_a_pipe_and_ends_with_the_saving() {
 }
 
 #[test]
-fn lab_without_kvm_run_gives_the_remedy_and_the_demo_says_so_and_goes_on() {
+fn lab_without_kvm_run_fails_with_a_remedy_and_the_demo_runs_in_process() {
     let mut lab = Lab { clock: Clock::TEST, ..Lab::default() }.start();
     let script =
         "echo 'user:x:1000:1000::/:/bin/sh' >/tmp/passwd; mkdir -p /etc; cp /tmp/passwd /etc

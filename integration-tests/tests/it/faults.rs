@@ -1,4 +1,5 @@
-//! What goes wrong around a guest does not reach it.
+//! Faults on the host must not harm a guest: discards that fail, a blocked console, API clients
+//! that misbehave, and a cgroup or a service that goes away.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -19,8 +20,10 @@ use crate::control::start;
 const BURSTS: &str =
     "run --name bursts --memory 256M --advice dontneed --workload burst,size=128M,rounds=2,cue=on";
 
-/// Plays both rounds, and returns what was counted as failed and what stayed resident.
-fn play_bursts(mut guest: Running) -> (u64, u64) {
+/// Takes a guest of [`BURSTS`] through both rounds, and asserts that it loses no page and that the
+/// VMM logs the failed discards once. Returns the bytes whose discard failed, and the bytes that
+/// stayed resident.
+fn run_bursts(mut guest: Running) -> (u64, u64) {
     let api = Api::of("bursts");
     for answer in ["filled", "every page intact", "filled", "every page intact"] {
         guest.send("\n");
@@ -31,7 +34,8 @@ fn play_bursts(mut guest: Running) -> (u64, u64) {
             + api.status("/discards/discarded_bytes/report/dontneed")
     };
     eventually("the reports", freed, |&bytes| bytes >= 120 * MIB);
-    let figures = (api.status("/discards/skipped_bytes/failed"), api.status("/resident_bytes"));
+    let failed = api.status("/discards/skipped_bytes/failed");
+    let resident = api.status("/resident_bytes");
     guest.send("\n");
     let ended = guest.wait();
     assert_eq!(
@@ -39,14 +43,14 @@ fn play_bursts(mut guest: Running) -> (u64, u64) {
         (Some(0), 1),
         "{ended:?}"
     );
-    figures
+    (failed, resident)
 }
 
 #[test]
-fn discards_that_fail_always_or_at_times_are_counted_and_lose_nothing() {
+fn discards_that_fail_always_or_intermittently_are_counted_and_lose_nothing() {
     with_kvm_and(&["strace"], || {
         let (failed, resident) =
-            play_bursts(Running::start(break_discards(&mut ebb(BURSTS), libc::EIO)));
+            run_bursts(Running::start(break_discards(&mut ebb(BURSTS), libc::EIO)));
         assert!(failed >= 120 * MIB && resident >= 128 * MIB, "{failed} {resident}");
 
         let mut strace = Command::new("strace");
@@ -58,7 +62,7 @@ fn discards_that_fail_always_or_at_times_are_counted_and_lose_nothing() {
             "inject=madvise:error=ENOMEM:when=4+2:syscall=getpid",
         ]);
         strace.arg(binary()).args(BURSTS.split(' ')).env("EBB_RUNTIME_DIR", runtime_dir());
-        play_bursts(Running::start(&mut strace));
+        run_bursts(Running::start(&mut strace));
     });
 }
 
@@ -66,7 +70,8 @@ fn discards_that_fail_always_or_at_times_are_counted_and_lose_nothing() {
 fn a_guest_outlives_a_console_that_is_closed_or_never_read() {
     with_kvm(|| {
         for is_closed in [true, false] {
-            // This prints 200 KiB, which is more than the pipe and the spool hold.
+            // The guest prints 200 KiB, which is more than the pipe and the VMM's output buffer
+            // hold.
             let mut command =
                 ebb("run --memory 64M --workload burst,size=2M,hold=0,idle=0,rounds=2600");
             let mut guest = command
@@ -86,14 +91,15 @@ fn a_guest_outlives_a_console_that_is_closed_or_never_read() {
 }
 
 #[test]
-fn clients_that_never_read_or_never_finish_are_limited_and_hold_nobody_up() {
+fn clients_that_never_read_or_never_finish_are_limited_and_block_no_other() {
     with_kvm(|| {
         let (guest, api) = start("besieged", "");
         let connect = || UnixStream::connect(&api.0).unwrap();
         let reply = |request: &[u8]| {
             let mut stream = connect();
             let mut reply = Vec::new();
-            // The server may hang up on the rest.
+            // The server may close the connection before it has read the whole request, so the
+            // reply is read even if the write fails.
             let _ = stream.write_all(request).and_then(|()| stream.read_to_end(&mut reply));
             let _ = stream.read_to_end(&mut reply);
             String::from_utf8(reply).unwrap()
@@ -105,13 +111,13 @@ fn clients_that_never_read_or_never_finish_are_limited_and_hold_nobody_up() {
         let before = guest.resident_data();
         let descriptors = guest.descriptors();
 
-        let deaf = |_| {
+        let client_that_never_reads = |_| {
             let mut stream = connect();
             stream.set_write_timeout(Some(Duration::from_millis(20))).unwrap();
             while stream.write_all(&b"GET /vm/config HTTP/1.1\r\n\r\n".repeat(1000)).is_ok() {}
             stream
         };
-        let mut clients: Vec<_> = (0..8).map(deaf).collect();
+        let mut clients: Vec<_> = (0..8).map(client_that_never_reads).collect();
         assert!(api.fetch("/ebb/v1/guest").is_some());
         clients.extend((8..32).map(|_| connect()));
         let refusal = reply(b"GET / HTTP/1.1\r\n\r\n");
@@ -121,7 +127,7 @@ fn clients_that_never_read_or_never_finish_are_limited_and_hold_nobody_up() {
         );
         assert!(guest.resident_data() < before + 2 * MIB);
 
-        // They are hung up on, although they are still there.
+        // The server closes these connections by itself, while the clients still hold them open.
         eventually(
             "the connections to be closed",
             || guest.descriptors(),
@@ -165,7 +171,7 @@ fn lab_guests_outlive_their_cgroups_and_a_service_that_is_stopped() {
             service.process.expect_log("without a cgroup of its own");
             assert_eq!(service.sum("ebb_guest_up", ""), 2.0);
 
-            // Nor can a VMM that may start no more threads be killed by a request.
+            // A request must not kill a VMM whose cgroup allows it no more threads.
             host::change(
                 "cd /sys/fs/cgroup; echo +pids >cgroup.subtree_control; echo 1 >guests/pids.max",
             );

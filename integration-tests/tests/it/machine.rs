@@ -9,7 +9,7 @@ use ebb_integration_tests::{MIB, TIMEOUT};
 use ebb_machine::{Boot, BootFiles, Exit, Machine, MachineConfig};
 use ebb_memory::Options;
 
-/// The built-in guest with two vCPUs, paused at its first instruction.
+/// Returns a machine with the built-in guest and two vCPUs, paused at its first instruction.
 fn booted() -> Machine {
     let boot = Boot::BuiltIn("churn,size=8M,time=1s".parse().unwrap());
     let config = MachineConfig {
@@ -19,8 +19,9 @@ fn booted() -> Machine {
     Machine::build(&config, Default::default()).unwrap().boot(BootFiles::default()).unwrap()
 }
 
-/// Sets pointers that differ from the table in memory. A KVM without VMX or SVM may lack 32-bit paging, so this is a
-/// step of a test in the lab host.
+/// Checks that a vCPU keeps the page directory pointers that it is given, even though they differ
+/// from the table in guest memory. A KVM without VMX or SVM may lack 32-bit paging, so a test in
+/// the lab host calls this.
 fn check_page_directory_pointers() {
     let machine = booted();
     let mut states = machine.vcpu_states().unwrap();
@@ -40,7 +41,8 @@ fn a_deadline_timer_that_a_snapshot_may_have_lost_fires_once() {
     with_kvm(|| {
         let machine = booted();
         let mut states = machine.vcpu_states().unwrap();
-        // These enable the APIC, and put its timer in TSC-deadline mode.
+        // Enable the APIC (register 0xf0), and give its timer (register 0x320) a vector and
+        // TSC-deadline mode.
         states[0].lapic.regs[0xf1] = 1;
         states[0].lapic.regs[0x320] = u8::try_from(VECTOR).unwrap().cast_signed();
         states[0].lapic.regs[0x322] = 4;
@@ -49,6 +51,8 @@ fn a_deadline_timer_that_a_snapshot_may_have_lost_fires_once() {
             machine.set_vcpu_states(&states).unwrap();
             let state = &machine.vcpu_states().unwrap()[0];
             let is_armed = state.msrs.iter().any(|msr| msr.index == TSC_DEADLINE && msr.data != 0);
+            // The APIC's interrupt request register starts at 0x200, with 32 vectors in every 16
+            // bytes.
             let is_requested = state.lapic.regs[0x200 + VECTOR / 32 * 0x10] & 1 != 0;
             assert_eq!(is_armed || is_requested, !is_timer_complete);
         }
@@ -67,7 +71,8 @@ fn a_paused_guests_vcpu_state_is_read_and_set_whole() {
         );
         assert!(machine.set_vcpu_states(&at_boot[..1]).is_err());
 
-        // Some of these pauses catch the guest in the middle of an access to its console or its balloon.
+        // Some of these pauses catch the guest in the middle of an access to its console or its
+        // balloon.
         for round in 0..40 {
             machine.resume();
             assert!(machine.vcpu_states().is_err());
@@ -87,12 +92,8 @@ fn a_paused_guests_vcpu_state_is_read_and_set_whole() {
         machine.resume();
         let (sender, exit) = mpsc::channel();
         std::thread::spawn(move || {
-            sender.send(
-                tokio::runtime::Builder::new_current_thread()
-                    .build()
-                    .unwrap()
-                    .block_on(machine.exited()),
-            )
+            let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+            sender.send(runtime.block_on(machine.exited()))
         });
         assert_eq!(exit.recv_timeout(TIMEOUT), Ok(Exit::Reboot));
     });

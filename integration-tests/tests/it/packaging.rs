@@ -6,7 +6,7 @@ use ebb_integration_tests::lab::program;
 use ebb_integration_tests::process::{output_of, shell};
 use ebb_integration_tests::product::{self, outside_cargo};
 
-/// None of these asks for more than that its notice is kept.
+/// The licences that a dependency may have. None requires more than keeping its notice.
 const ALLOWED: [&str; 9] = [
     "Apache-2.0",
     "MIT",
@@ -69,7 +69,8 @@ fn the_package_has_a_working_binary_its_documents_and_units_that_systemd_accepts
     ] {
         assert!(in_root(&format!("zcat -f usr/share/{file}")).contains(text), "{file}");
     }
-    // systemd checks that a unit's program exists, and this one is not installed.
+    // `systemd-analyze verify` checks that a unit's program exists. The package is only unpacked,
+    // so the units are first pointed at the unpacked binary.
     let complaints = in_root(&format!(
         "cd usr/lib/systemd/system; sed -i \"s|/usr/bin/ebb|{}/usr/bin/ebb|\" *.service
          '{}' verify --man=no ./ebb.slice ./ebb-host.service ./ebb-guest@db.service 2>&1",

@@ -1,4 +1,4 @@
-//! Images that guests map, and the host's cache of those that they do not.
+//! pmem images, which guests map and share, and the host's page cache of writable disks.
 
 use std::fs;
 use std::path::Path;
@@ -58,7 +58,7 @@ fn lab_guests_share_one_copy_of_a_pmem_image_and_a_writable_disk_is_not_cached_t
     lab::inside_with(debian::provide, || {
         shell("cd /; dd if=/dev/urandom of=data bs=1M count=40; truncate -s 64M plain direct");
         let mut first = boot("first", "--disk /plain --disk /direct,direct");
-        a_second_guest_reads_the_image_for_nothing(&mut first);
+        a_second_guest_reads_the_image_without_using_more_memory(&mut first);
         writes_to_pmem_change_nothing(&mut first);
         the_host_keeps_no_cache_of_a_writable_disk(&mut first);
     });
@@ -67,15 +67,17 @@ fn lab_guests_share_one_copy_of_a_pmem_image_and_a_writable_disk_is_not_cached_t
 fn boot(name: &str, flags: &str) -> Shell {
     let flags = format!("--name {name} --pmem {} --pmem /data {flags}", debian::image().display());
     let mut guest = linux::boot(&flags, "");
-    // Linux probes the two in the background, and either can appear first.
+    // Linux probes the two pmem devices in the background, and either can appear first.
     guest.run("until true </dev/pmem0 && true </dev/pmem1; do sleep 0.1; done 2>/dev/null");
     guest.run("mkdir /image; mount -t ext4 -o ro,dax /dev/pmem0 /image");
     guest
 }
 
-fn a_second_guest_reads_the_image_for_nothing(first: &mut Shell) {
+fn a_second_guest_reads_the_image_without_using_more_memory(first: &mut Shell) {
     let image = debian::image();
     let mut second = boot("second", "");
+    // Reads files from the image, and returns how much the guest's and the host's page caches have
+    // grown together.
     let read = |guest: &mut Shell| {
         let cache = |guest: &mut Shell| {
             number_after::<u64>(&guest.run("cat /proc/meminfo"), "\nCached:") << 10

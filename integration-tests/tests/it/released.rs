@@ -1,4 +1,4 @@
-//! Holds the flags, routes, fields and metric names in `released.txt`.
+//! Checks that ebb still offers every flag, route, field and metric name in `released.txt`.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use ebb_reclaim::{Action, Reason};
 use serde_json::Value;
 use strum::VariantArray;
 
-/// The words of each line of one kind.
+/// Returns the lines of `released.txt` that start with `kind`, each split into its other words.
 fn released(kind: &str) -> Vec<Vec<&'static str>> {
     let lines = include_str!("released.txt")
         .lines()
@@ -30,7 +30,7 @@ fn released_commands_have_their_flags() {
     }
 }
 
-/// Other tests hold the description to the server, in both directions.
+/// This checks only `openapi.json`. Other tests check that the server and that file agree.
 #[test]
 fn released_routes_have_their_fields() {
     let description: Value =
@@ -58,7 +58,8 @@ fn released_routes_have_their_fields() {
     }
 }
 
-/// A host on which every figure is known, and every decision has been made.
+/// Returns a report in which every optional figure is present, and every pair of an action and a
+/// reason has been counted.
 fn full_report() -> HostReport {
     let pairs = Action::VARIANTS.iter().flat_map(|action| {
         Reason::VARIANTS.iter().map(move |reason| (action.into(), reason.into(), 1))
@@ -98,9 +99,10 @@ fn the_services_overview_has_its_released_fields() {
 #[test]
 fn released_metrics_have_their_names_and_labels() {
     let page = ebb_metrics::encode_host(full_report(), Format::OpenMetrics);
+    // Each series becomes its name followed by the names of its labels, as in `released.txt`.
     let series = page.lines().filter(|line| !line.starts_with('#')).map(|line| {
-        let mut parts = line.split(' ').next().unwrap().split(['{', ',']);
-        parts.by_ref().map(|part| part.split('=').next().unwrap()).collect::<Vec<_>>()
+        let parts = line.split(' ').next().unwrap().split(['{', ',']);
+        parts.map(|part| part.split('=').next().unwrap()).collect::<Vec<_>>()
     });
     let series: Vec<_> = series.collect();
     for line in released("metric") {

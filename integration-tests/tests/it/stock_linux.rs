@@ -30,7 +30,8 @@ fn linux_boots_from_its_vmlinuz_reports_what_it_frees_and_powers_off() {
     assert!(
         guest.run("readlink /sys/bus/virtio/devices/virtio0/driver").ends_with("/virtio_balloon\n")
     );
-    // Linux reads its console 256 bytes at a time, and must be told of what is left.
+    // Linux reads at most 256 bytes from its console for each interrupt, so the UART must interrupt
+    // again while input is left.
     for length in [190, 200, 220, 390, 1000] {
         assert_eq!(guest.run(&format!("echo {}", "x".repeat(length))).len(), length + 1);
     }
@@ -58,12 +59,12 @@ fn linux_inflates_deflates_gives_statistics_and_deflates_when_out_of_memory() {
     let total = guest.run("grep MemTotal /proc/meminfo");
     guest.run("dd if=/dev/zero of=/tmp/fill bs=1M count=300; rm /tmp/fill");
     let full = guest.vmm.resident();
-    let held = |mib: u64| {
+    let await_balloon = |mib: u64| {
         eventually("the balloon", || api.get("/balloon/statistics"), |now| now["actual_mib"] == mib)
     };
 
     output_of(&mut ebb("balloon linux 300M"));
-    held(300);
+    await_balloon(300);
     eventually("the memory to leave", || guest.vmm.resident(), |&now| now < full - 200 * MIB);
     assert_eq!(guest.run("grep MemTotal /proc/meminfo"), total);
     let is_inflated =
@@ -75,7 +76,8 @@ fn linux_inflates_deflates_gives_statistics_and_deflates_when_out_of_memory() {
         ebb_integration_tests::number_after::<u64>(&total, ":") * 1024
     );
 
-    // More than the guest has left, while the target stands.
+    // Write more than the guest has free while the balloon's target is still set, so that the guest
+    // has to deflate on OOM.
     let fill = "head -c 1048576 /dev/urandom >/tmp/one; for n in $(seq 200); do cp /tmp/one /tmp/fill$n; done";
     let check = "cd /tmp; for n in $(seq 1 9 200); do cmp one fill$n; done";
     guest.run(&format!("{fill}; {check}"));
@@ -83,13 +85,14 @@ fn linux_inflates_deflates_gives_statistics_and_deflates_when_out_of_memory() {
     assert!(api.get("/balloon/statistics")["actual_mib"].as_u64().unwrap() < 300);
     assert_eq!(guest.run("grep oom_kill /proc/vmstat"), "oom_kill 0\n");
 
-    // Unloading the driver empties the balloon, and the next one takes up the target again.
+    // Unloading the driver empties the balloon. Once reloaded, the driver inflates to the same
+    // target.
     guest.run("rmmod virtio_balloon");
-    held(0);
+    await_balloon(0);
     guest.run(&format!("{check}; rm fill*; insmod /modules/virtio_balloon.ko"));
-    held(300);
+    await_balloon(300);
     output_of(&mut ebb("balloon linux 0"));
-    held(0);
+    await_balloon(0);
 
     guest.begin("load pvpanic-mmio; echo c >/proc/sysrq-trigger");
     assert_eq!(guest.vmm.wait().status, Some(3));

@@ -1,4 +1,4 @@
-//! Disks.
+//! Disks: their locks and options, flushes, discards, and a host file system that is full or fails.
 
 use std::fs;
 use std::path::Path;
@@ -18,16 +18,16 @@ fn a_disk_has_one_writer_or_many_readers() {
     with_kvm(|| {
         let file = tempfile::NamedTempFile::new().unwrap();
         let disk = file.path().display();
-        let is_refused = |option| {
+        let assert_in_use = |option| {
             refuses(&mut ebb(&format!("run --disk {disk}{option}")), 1, &["in use by a guest"])
         };
         let writer = crate::control::start("writer", &format!("--disk {disk}"));
-        is_refused("");
-        is_refused(",ro");
+        assert_in_use("");
+        assert_in_use(",ro");
         drop(writer);
         let _readers =
             ["a", "b"].map(|name| crate::control::start(name, &format!("--disk {disk},ro")));
-        is_refused("");
+        assert_in_use("");
     });
 }
 
@@ -44,7 +44,7 @@ fn a_missing_disk_or_tap_is_explained() {
     refuses(&mut ebb(&format!("run {}", "--disk a ".repeat(17))), 2, &["at most 16"]);
 }
 
-fn a_flush_is_answered_after_the_sync_and_a_full_disk_waits_and_a_failing_one_is_an_io_error() {
+fn flushes_wait_for_the_sync_writes_wait_for_room_and_a_failed_sync_is_an_io_error() {
     host::change(
         "mkdir /small; mount -t tmpfs -o size=1M tmpfs /small; cd /tmp; rm -f a b; truncate -s 8M a b /small/c; yes | head -c 4096 >ro",
     );
@@ -52,13 +52,13 @@ fn a_flush_is_answered_after_the_sync_and_a_full_disk_waits_and_a_failing_one_is
         "--name disks --disk /tmp/a --disk /tmp/ro,ro --disk /small/c --disk /tmp/b --disk /ext4",
         "",
     );
-    let fails = |guest: &mut lab::Shell, script: &str| guest.try_run(script, TIMEOUT).stderr;
+    let stderr_of = |guest: &mut lab::Shell, script: &str| guest.try_run(script, TIMEOUT).stderr;
     assert_eq!(
         guest.run("cd /sys/block; cat vda/queue/write_cache vda/size vdb/ro vdd/serial"),
         "write back\n16384\n1\ndisk3"
     );
     assert_eq!(guest.run("head -c 4 /dev/vdb"), "y\ny\n");
-    assert!(fails(&mut guest, "dd if=/dev/zero of=/dev/vdb count=1").contains("not permitted"));
+    assert!(stderr_of(&mut guest, "dd if=/dev/zero of=/dev/vdb count=1").contains("not permitted"));
     let digest = guest.run("head -c 4194304 /dev/urandom >/tmp/large; md5sum </tmp/large");
     guest.begin("dd if=/tmp/large of=/dev/vdc bs=1M oflag=direct");
     eventually(
@@ -88,18 +88,18 @@ fn a_flush_is_answered_after_the_sync_and_a_full_disk_waits_and_a_failing_one_is
         strace.wait();
     };
 
-    // A sync that fails once has lost data, so no later flush may succeed.
-    // strace puts another call in its place, which has to be one that the VMM may make.
+    // A sync that fails once has lost data, so no later flush may succeed. strace injects the error
+    // by replacing the system call with another, which the VMM's seccomp filter must allow.
     let strace = trace(thread_of(&guest, "disk disk3"), "error=EIO:when=1:syscall=getpid");
     for _ in 0..2 {
         assert!(
-            fails(&mut guest, "dd if=/dev/zero of=/dev/vdd bs=4k count=1 conv=fsync")
+            stderr_of(&mut guest, "dd if=/dev/zero of=/dev/vdd bs=4k count=1 conv=fsync")
                 .contains("Input/output error")
         );
     }
     detach(strace);
 
-    // The sync is held up, and the guest's flush must wait for it.
+    // strace delays the host's sync, and the guest's flush must wait for it.
     let written = guest.run("head -c 65536 /dev/urandom >/tmp/data; md5sum </tmp/data");
     let strace = trace(thread_of(&guest, "disk disk0"), "delay_exit=3s");
     let started = std::time::Instant::now();
@@ -108,12 +108,12 @@ fn a_flush_is_answered_after_the_sync_and_a_full_disk_waits_and_a_failing_one_is
     detach(strace);
     let calls = fs::read_to_string("/tmp/trace").unwrap();
     let names: Vec<_> = calls.lines().filter_map(|call| Some(call.split_once('(')?.0)).collect();
-    // Each `write` is the interrupt that announces an answer.
+    // Each `write` is to the irqfd, and tells the guest that a request has completed.
     assert_eq!(names, ["pwritev2", "write", "fdatasync", "write"], "{calls}");
     assert!(calls.contains("</tmp/a>)") && calls.contains("eventfd"), "{calls}");
 
-    // This guest does not listen to the button, and Ctrl-Alt-Del would reset it at once. It keeps writing to its cache,
-    // and still loses nothing.
+    // This guest does not handle the power button, and Ctrl-Alt-Del would reset it at once. It
+    // keeps writing to its page cache while it is stopped, and must still lose no write.
     guest.run("mkdir /m; mount /dev/vde /m");
     guest.begin("n=0; while echo $((n += 1)) >>/m/count; do echo wrote $n >/dev/console; sleep 0.1; done; sleep 999");
     guest.vmm.expect("wrote 1");
@@ -128,7 +128,7 @@ fn a_flush_is_answered_after_the_sync_and_a_full_disk_waits_and_a_failing_one_is
 }
 
 #[test]
-fn a_disks_options_may_be_spelled_as_people_do_and_a_path_may_have_commas() {
+fn disk_options_have_several_spellings_and_a_path_may_have_commas() {
     lab::with_kvm_and(&["curl"], || {
         let folder = tempfile::tempdir().unwrap();
         let path = |name: &str| folder.path().join(name).display().to_string();
@@ -166,7 +166,7 @@ fn lab_linux_uses_disks() {
     };
     lab::inside_with(prepare, || {
         linux_sees_a_disks_geometry_and_its_discards_make_the_image_sparse();
-        a_flush_is_answered_after_the_sync_and_a_full_disk_waits_and_a_failing_one_is_an_io_error();
+        flushes_wait_for_the_sync_writes_wait_for_room_and_a_failed_sync_is_an_io_error();
         in_firecrackers_place_a_full_disk_is_an_io_error();
         large_writes_bypass_the_hosts_cache_and_keep_their_order_with_small_ones();
     });

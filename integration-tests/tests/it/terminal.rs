@@ -9,6 +9,7 @@ use ebb_integration_tests::product::{ebb, guest_image};
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::termios::{LocalModes, tcgetattr};
 
+/// Something that the test does to end a guest's VMM.
 type Ending<'a> = &'a dyn Fn(&Child);
 
 #[test]
@@ -21,7 +22,8 @@ fn the_terminal_is_raw_while_a_guest_runs_and_is_restored_however_it_ends() {
 
         let signal =
             |signal| move |guest: &Child| kill_process(Pid::from_child(guest), signal).unwrap();
-        // This guest never reads its console, and the escape key must get past what is waiting.
+        // This guest never reads its console, so the VMM must see the escape sequence behind
+        // 100,000 bytes of unread input.
         let escape =
             |_: &Child| (&keyboard).write_all(&[&[3; 100_000][..], b"\x1dq"].concat()).unwrap();
         let endings: [(Ending<'_>, _); 4] = [

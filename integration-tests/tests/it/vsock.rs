@@ -1,4 +1,4 @@
-//! `--vsock` with Linux's own driver. The fuzz crate has the cases that take a driver written by hand.
+//! `--vsock` with Linux's own driver. The cases that need a custom driver are in the fuzz crate.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
@@ -10,7 +10,9 @@ use ebb_integration_tests::lab::{self, Lab};
 use ebb_integration_tests::vsock::{self, Port, check_echo, connect};
 use ebb_integration_tests::{TIMEOUT, eventually, linux};
 
-fn echo_at_once(streams: Vec<UnixStream>) {
+/// Checks on all streams at once that data is echoed, including data that is sent just before a
+/// half-close.
+fn check_echoes_concurrently(streams: Vec<UnixStream>) {
     thread::scope(|scope| {
         for (seed, mut stream) in (0..).zip(streams) {
             scope.spawn(move || {
@@ -42,11 +44,11 @@ fn lab_vsock_carries_data_both_ways_on_many_connections_beside_one_that_is_stall
 
         let never_read = connect(socket, Port::Send).unwrap();
         check_echo(&connect(socket, Port::Echo).unwrap(), 1, 1024);
-        echo_at_once((0..100).map(|_| connect(socket, Port::Echo).unwrap()).collect());
+        check_echoes_concurrently((0..100).map(|_| connect(socket, Port::Echo).unwrap()).collect());
 
         let listener = UnixListener::bind("/tmp/v.sock_9").unwrap();
         guest.begin("vsock call 9 100");
-        echo_at_once(listener.incoming().take(100).map(Result::unwrap).collect());
+        check_echoes_concurrently(listener.incoming().take(100).map(Result::unwrap).collect());
         assert_eq!(guest.finish(TIMEOUT).status, Some(0));
 
         drop(never_read);

@@ -29,7 +29,8 @@ fn lab_redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
         );
         let mut guest = linux::boot(
             "--name db --memory 1G --cpus 2 --disk /root.ext4 --net tap0,mac=02:00:00:00:00:07",
-            // As on ebb's default command line.
+            // ebb's default command line has this setting, and the test's command line replaces
+            // that one.
             "sysctl.vm.percpu_pagelist_high_fraction=256",
         );
         crate::bad_input::refuses(&mut ebb("run --net tap0"), 1, &["another guest has it"]);
@@ -49,7 +50,8 @@ fn lab_redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
             |reply| reply == "PONG\n",
         );
 
-        // Each half is 16 values of 8 MiB. Every value is the same random data, stamped with its key.
+        // The kept half and the dropped half each have 16 values of 8 MiB. Every value is the same
+        // random data, with its own number written over the first four bytes.
         shell("dd if=/dev/urandom of=/tmp/value bs=1M count=8");
         redis("-x set seed </tmp/value");
         for half in ["kept", "dropped"] {
@@ -60,7 +62,8 @@ fn lab_redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
         let full = guest.vmm.resident();
         redis("eval \"for n = 1, 16 do redis.call('del', 'dropped' .. n) end\" 0");
         redis("memory purge");
-        // How much more depends on where Linux has put the pages that are still in use.
+        // Only a quarter of the dropped 128 MiB has to return. How much more does depends on where
+        // Linux has put the pages that are still in use.
         let returned = || full.saturating_sub(guest.vmm.resident()) / MIB;
         eventually("a quarter of that to return", returned, |&mib| mib >= 32);
         let expected = shell(
@@ -70,7 +73,8 @@ fn lab_redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
 
         println!("{} MiB returned", returned());
 
-        // Packets larger than the link's 1,500 bytes show that segmentation was offloaded, both ways.
+        // Packets larger than the link's 1,500 bytes show that segmentation was offloaded, both
+        // ways.
         let counter = |name: &str| {
             shell(&format!("cat /sys/class/net/tap0/statistics/{name}"))
                 .trim()
@@ -85,7 +89,8 @@ fn lab_redis_on_a_root_disk_serves_over_tap_and_gives_back_what_it_drops() {
         assert!(mean > 1514, "{mean} bytes in a packet");
 
         crate::control::openapi::check_every_get(&Api::of("db"));
-        // The guest starts to listen only after the first press.
+        // The guest starts to listen for the power button only after the first press, so `ebb stop`
+        // has to press it again.
         guest.run(
             "(sleep 3; load evdev button; dd if=/dev/input/event1 bs=24 count=1
               echo pressed-and-saved >/note; poweroff -f) >/dev/null 2>&1 &",
@@ -109,6 +114,8 @@ fn lab_trim_returns_the_page_cache_and_leaves_the_guest_as_it_was() {
                    sleep 9999 >/dev/null 2>&1 &");
         let state = "grep MemTotal /proc/meminfo; grep oom_kill /proc/vmstat; pidof sleep";
         let before = guest.run(state);
+        // Trims the guest. Returns the VMM's resident bytes before the trim, and some seconds after
+        // it.
         let trim = |vmm: &Running| {
             let full = vmm.resident();
             println!("{}", output_of(&mut ebb("trim ci")));
@@ -137,7 +144,8 @@ fn lab_trim_returns_the_page_cache_and_leaves_the_guest_as_it_was() {
         assert!(left <= full - 320 * MIB);
         assert_eq!(guest.run(state), before);
 
-        // Nothing in this guest listens to the button, or acts on Ctrl-Alt-Del.
+        // Nothing in this guest handles the power button, and Ctrl-Alt-Del is made to signal only
+        // `sleep`. So `ebb stop` has to use force, and must still save the unsynced write.
         guest.run("cd /proc/sys/kernel; echo 0 >ctrl-alt-del; pidof sleep >cad_pid");
         guest.run("printf 'last %s' words >/data/note");
         assert_eq!(output_of(&mut ebb("stop ci --timeout 1s")), "ci was stopped by force\n");

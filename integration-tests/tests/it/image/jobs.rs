@@ -23,7 +23,8 @@ use super::{NO_MITIGATIONS, outcome};
 
 const USERS_CGROUP: &str = "/sys/fs/cgroup/user";
 
-/// Adds the user, with a cache and a delegated cgroup as a desktop session has.
+/// Adds the ordinary user, with an image cache and a delegated cgroup like that of a desktop
+/// session, and moves the test into that cgroup.
 pub fn log_in() {
     host::add_user();
     host::cgroup("user");
@@ -34,6 +35,7 @@ pub fn log_in() {
     host::join(format!("{USERS_CGROUP}/shell").as_ref());
 }
 
+/// Returns an `ebb` command that runs as the user that [`log_in`] adds.
 pub fn as_user(arguments: &str) -> Command {
     let mut command = ebb(arguments);
     command.uid(1000).gid(36).current_dir("/home");
@@ -46,6 +48,7 @@ fn exec(guest: &str, script: &str) -> Command {
     command
 }
 
+/// Runs a script in a guest, and returns its standard output. The script must succeed.
 #[track_caller]
 fn inside(guest: &str, script: &str) -> String {
     output_of(exec(guest, script).stdin(Stdio::null()))
@@ -72,12 +75,12 @@ fn lab_an_ordinary_user_runs_jobs_from_a_debian_image_with_the_packaged_binary()
         let _guest = Detached("box");
         assert_eq!((started.status, &*started.stdout, &*started.stderr), (Some(0), "box\n", ""));
         the_guest_is_set_up();
-        commands_get_what_they_are_given();
+        commands_get_their_arguments_environment_and_user_and_give_their_status();
         data_passes_both_ways();
         signals_reach_the_command();
         a_shell_works_in_a_terminal();
         a_trim_needs_no_balloon();
-        the_balloon_trims_a_guest_whose_init_cannot();
+        a_trim_uses_the_balloon_if_the_init_cannot_drop_the_cache();
         a_command_a_packet_or_a_hang_up_cancels_an_order();
         clones_take_commands();
     });
@@ -108,6 +111,7 @@ fn one_command_runs_a_job() {
     assert_eq!(fs::read_dir(product::runtime_dir()).unwrap().count(), 0);
 }
 
+/// The cgroup of the guest `box`.
 fn cgroup() -> Cgroup {
     Cgroup::of(USERS_CGROUP.as_ref(), "box")
 }
@@ -123,14 +127,14 @@ fn the_guest_is_set_up() {
         "{found}"
     );
     assert!(number_after::<u64>(&found, "VmRSS:") < 512, "{found}");
-    // An orphan is reaped.
+    // The init must reap an orphaned process, or this loop would never end.
     inside(
         "box",
         "(sleep 0.1 & echo $! >/orphan); while [ -e /proc/$(cat /orphan) ]; do sleep 0.1; done",
     );
 }
 
-fn commands_get_what_they_are_given() {
+fn commands_get_their_arguments_environment_and_user_and_give_their_status() {
     let odd = std::ffi::OsStr::from_bytes(b"a b\n$HOME '\" * \xff");
     let mut show =
         as_user("exec box --user 1234:56 --workdir /new/folder --env PASSED --env B=x=y -- sh -c");
@@ -159,7 +163,7 @@ fn commands_get_what_they_are_given() {
         let ended = outcome(&mut as_user(&format!("exec box {arguments}")));
         assert!(ended.status == Some(status) && ended.stderr.contains(cause), "{ended:?}");
     }
-    // A process that is left behind, with the output open, does not hold up the exit.
+    // A background process that keeps the output open must not delay the exit of `ebb exec`.
     let ended = outcome(&mut exec("box", "sleep 1000 & echo out; echo err >&2; kill -9 $$"));
     assert_eq!((ended.status, &*ended.stdout, &*ended.stderr), (Some(137), "out\n", "err\n"));
 }
@@ -186,7 +190,7 @@ fn signals_reach_the_command() {
         "trap 'echo caught; exit 9' TERM; echo ready; sleep 1000 & wait",
     ));
     command.expect("ready");
-    // Input that the command does not read must not be in the signal's way.
+    // The signal must not have to wait behind input that the command does not read.
     let mut input = command.input();
     std::thread::spawn(move || input.write_all(&vec![0; 4 << 20]));
     command.signal(Signal::TERM);
@@ -233,7 +237,7 @@ fn a_shell_works_in_a_terminal() {
     type_and_await("", "# ");
     type_and_await("stty size\r", "24 80\r\n");
     resize(50, 132);
-    // The kernel would send this if the terminal were the command's controlling one.
+    // The kernel would send `SIGWINCH` itself if this were the controlling terminal of `ebb exec`.
     kill_process(Pid::from_child(&child), Signal::WINCH).unwrap();
     type_and_await("while [ \"$(stty size)\" = '24 80' ]; do :; done; stty size\r", "50 132\r\n");
     type_and_await("sh -c 'echo $((6 * 7)); exec sleep 1000'\r", "42\r\n");
@@ -250,7 +254,8 @@ fn a_trim_needs_no_balloon() {
     let before = cgroup().stat("anon");
     output_of(&mut as_user("trim box"));
     let after = cgroup().stat("anon");
-    // The file that the guest wrote is whole, and no longer in its RAM.
+    // The trim has dropped the cache of the 100 MiB file `/data`, and the file must still be
+    // intact.
     assert!(after + 90 * MIB < before, "{before} {after}");
     assert_eq!(inside("box", "touch /trimmed; md5sum </data"), shell("md5sum </tmp/data"));
     let samples = watcher.succeed();
@@ -259,10 +264,11 @@ fn a_trim_needs_no_balloon() {
         .filter(|line| line.contains(':'))
         .map(|line| number_after::<u64>(line, ":"))
         .min();
+    // An inflated balloon would have lowered the guest's `MemAvailable` during the trim.
     assert!(least > Some(700 << 10), "{samples}");
 }
 
-fn the_balloon_trims_a_guest_whose_init_cannot() {
+fn a_trim_uses_the_balloon_if_the_init_cannot_drop_the_cache() {
     const CONTROL: &str = "/proc/sys/vm/drop_caches";
     inside("box", &format!("busybox mount --bind /dev/full {CONTROL}"));
     let before = cgroup().stat("anon");
@@ -312,7 +318,7 @@ fn clones_take_commands() {
     assert!(output_of(&mut as_user("stop box")).contains("has shut down"));
     assert_eq!(server.wait().status, Some(4));
     assert!(!cgroup().0.exists());
-    // The snapshot has the image too.
+    // The snapshot contains the root image, so clones must work after the image cache is pruned.
     assert!(output_of(&mut as_user("image prune")).contains("removed"));
 
     let ended = outcome(as_user("run --restore saved --name c -- sh -c").arg(

@@ -1,4 +1,5 @@
-//! What a restore hands to KVM. The tests edit a state file to hold what other hosts would have saved.
+//! What a restore hands to KVM. The tests edit a state file to hold what other hosts would have
+//! saved.
 
 use std::fs;
 use std::os::unix::process::CommandExt;
@@ -28,6 +29,7 @@ struct Snapshot {
 }
 
 impl Snapshot {
+    /// Saves the running guest `name`, and parses the JSON after its state file's 24-byte header.
     fn of(name: &str) -> Self {
         let parent = tempfile::tempdir().unwrap();
         let folder = parent.path().join("saved");
@@ -36,7 +38,7 @@ impl Snapshot {
         Self { folder, state, _parent: parent }
     }
 
-    /// One of the built-in guest, with two vCPUs.
+    /// Saves a new built-in guest that has two vCPUs.
     fn new() -> Self {
         let mut guest = run(&format!("--name parent --cpus 2 --memory 64M --workload {WORKLOAD}"));
         guest.send("\n");
@@ -48,7 +50,8 @@ impl Snapshot {
         &mut self.state["machine"]["vcpus"][id]
     }
 
-    /// Each entry is the 16 bytes of a `kvm_msr_entry`, with the index first and the value last.
+    /// Returns a vCPU's saved MSRs. Each is the 16 bytes of a `kvm_msr_entry`, with the index first
+    /// and the value last.
     fn msrs(&mut self, id: usize) -> Vec<[u8; 16]> {
         serde_json::from_value(self.vcpu(id)["msrs"].clone()).unwrap()
     }
@@ -58,7 +61,8 @@ impl Snapshot {
         u64::from_le_bytes(*entry.unwrap().last_chunk().unwrap())
     }
 
-    /// The MSR goes first, so that all the others have to be set after it.
+    /// Sets a saved MSR, and moves it to the front of the list. If KVM refuses it, the restore
+    /// still has to set all the others.
     fn set_msr(&mut self, id: usize, index: u32, value: u64) {
         let mut entries = self.msrs(id);
         entries.retain(|entry| !entry.starts_with(&index.to_le_bytes()));
@@ -82,7 +86,7 @@ impl Snapshot {
     }
 }
 
-/// Starts a clone, saves it at once, and has it finish its workload.
+/// Starts a clone, saves it at once, and lets it finish its workload. Returns the clone's snapshot.
 fn restore_and_save(command: &mut Command) -> Snapshot {
     let mut clone = Running::start(command);
     clone.expect_log("starting");
@@ -99,10 +103,12 @@ fn an_msr_that_kvm_refuses_fails_a_restore_only_if_the_guest_would_lose_its_valu
     with_kvm(|| {
         let mut snapshot = Snapshot::new();
         snapshot.set_msr(1, KERNEL_GS_BASE, 0x7654_3000);
-        // Every KVM reads MTRRcap as this and refuses to set it, as Linux 5.15 does with AMD's counters.
+        // Every KVM reads MTRRcap (0xfe) as 0x508 and refuses to set it. Linux 5.15 does the same
+        // with AMD's performance counters, such as 0xc0010200.
         snapshot.set_msr(1, 0xfe, 0x508);
         snapshot.set_msr(1, 0xc001_0200, 0);
-        // This is what an Intel host gives for PERF_CAPABILITIES, which a guest without a PMU cannot read.
+        // An Intel host saves this value for PERF_CAPABILITIES, which a guest without a PMU cannot
+        // read.
         snapshot.set_msr(1, 0x345, 0x2000);
         snapshot.set_msr(1, UNKNOWN, 0);
         let mut clone = restore_and_save(&mut snapshot.restore_command());
@@ -128,7 +134,7 @@ fn a_restore_does_not_repeat_the_guests_last_request_for_the_wall_clock() {
 }
 
 #[test]
-fn a_shadow_stack_pointer_is_never_dropped_in_silence() {
+fn a_shadow_stack_pointer_that_kvm_refuses_fails_the_restore() {
     with_kvm(|| {
         let mut snapshot = Snapshot::new();
         // A KVM with CET refuses this address, and any other refuses the register.
@@ -161,7 +167,8 @@ fn hide_tsc_offset(command: &mut Command) -> &mut Command {
     let filter =
         SeccompFilter::new(calls.into(), SeccompAction::Allow, refusal, TargetArch::x86_64);
     let program: BpfProgram = filter.unwrap().try_into().unwrap();
-    // SAFETY: applying a filter only makes system calls, and this kind of error allocates nothing.
+    // SAFETY: applying a filter only makes system calls, and an error made from an `ErrorKind`
+    // allocates nothing, so the closure is safe between fork and exec.
     unsafe {
         command.pre_exec(move || {
             seccompiler::apply_filter(&program).or(Err(std::io::ErrorKind::Other.into()))
@@ -179,7 +186,9 @@ fn lab_linux_6_1_restores_page_directory_pointers_and_tscs_that_are_in_sync_with
 
             let mut snapshot = Snapshot::new();
             let khz = snapshot.state["machine"]["platform"]["cpu"]["tsc_khz"].as_u64().unwrap();
-            // One guest is under a second old. In the other, a vCPU's thread was slow to read its state.
+            // In the first case the guest is under a second old, and Linux 6.1 would take a plain
+            // write of its TSC back to 0. In the second, one vCPU's TSC was read 10 s after the
+            // other's.
             for times in [[SECOND * 9 / 10; 2], [100 * SECOND, 110 * SECOND]] {
                 snapshot.state["machine"]["platform"]["kvmclock_ns"] = times[1].into();
                 for (id, time) in times.into_iter().enumerate() {
@@ -192,7 +201,8 @@ fn lab_linux_6_1_restores_page_directory_pointers_and_tscs_that_are_in_sync_with
                     let kvmclock =
                         clone.state["machine"]["platform"]["kvmclock_ns"].as_u64().unwrap();
                     let tscs = [0, 1].map(|id| clone.msr(id, MSR_TSC) * 1_000_000 / khz);
-                    // The TSCs are set before kvmclock and read after it, so they can only be ahead.
+                    // The TSCs are set before kvmclock and read after it, so they can only be
+                    // ahead.
                     let expected = kvmclock - SECOND / 100..kvmclock + 5 * SECOND;
                     assert!(
                         kvmclock >= times[1] && tscs.iter().all(|tsc| expected.contains(tsc)),
@@ -211,13 +221,15 @@ fn traced(command: &Command, log: &Path) -> Running {
     Running::start(strace.env("EBB_RUNTIME_DIR", runtime_dir()))
 }
 
-/// A timer is lost only if it expires between two requests, and the local APIC's only with APICv. So this checks the
-/// order of the requests.
+/// A wrong order loses a timer interrupt only if the timer expires between two ioctls, and for the
+/// local APIC's timer only with APICv. A test cannot bring that about, so this one checks the order
+/// of the ioctls.
 #[test]
 fn timers_are_saved_and_restored_in_an_order_that_loses_no_interrupt() {
     with_kvm_and(&["strace"], || {
         let image = guest_image();
         let log = tempfile::NamedTempFile::new().unwrap();
+        // Whether the last `first` in the log comes before the last `second`.
         let is_last_before = |first: &str, second: &str| {
             let requests = fs::read_to_string(&log).unwrap();
             requests.rfind(first).expect(first) < requests.rfind(second).expect(second)

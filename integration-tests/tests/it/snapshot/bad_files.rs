@@ -9,8 +9,11 @@ use serde_json::Value;
 use super::{filled, save};
 use crate::bad_input::refuses;
 
+/// The size of a state file's header: 12 bytes of magic number and version, and then the CRC-32 and
+/// the length of the JSON that follows.
 const HEADER_BYTES: usize = 24;
 
+/// Returns a state file with `edit` applied to its JSON, and with a header to match.
 pub fn edited(state: &[u8], edit: impl FnOnce(&mut Value)) -> Vec<u8> {
     let mut json = serde_json::from_slice(&state[HEADER_BYTES..]).unwrap();
     edit(&mut json);
@@ -19,8 +22,9 @@ pub fn edited(state: &[u8], edit: impl FnOnce(&mut Value)) -> Vec<u8> {
         .concat()
 }
 
-/// Sets the bits of a byte in the first vCPU's entry for a CPUID leaf.
-fn claim(state: &[u8], leaf: u8, byte: usize) -> Vec<u8> {
+/// Returns a state file in which every bit of one byte is set in the first vCPU's
+/// `kvm_cpuid_entry2` for `leaf`.
+fn with_cpuid_byte_set(state: &[u8], leaf: u8, byte: usize) -> Vec<u8> {
     edited(state, |json| {
         let entries = json["machine"]["platform"]["cpu"]["cpuid"][0].as_array_mut().unwrap();
         entries.iter_mut().find(|entry| entry[0] == leaf && entry[3] == 0).unwrap()[byte] =
@@ -35,7 +39,8 @@ fn a_damaged_or_foreign_snapshot_is_refused_with_its_cause() {
         let _parent = filled("--name parent");
         let folder = work.path().join("saved");
         let other = work.path().join("other");
-        [&folder, &other].iter().for_each(|folder| save("parent", folder));
+        save("parent", &folder);
+        save("parent", &other);
         let refused = |cause| refuses(ebb("run --restore").arg(&folder), 1, &[cause]);
         let state = fs::read(folder.join("state")).unwrap();
         let with_byte =
@@ -48,9 +53,10 @@ fn a_damaged_or_foreign_snapshot_is_refused_with_its_cause() {
             (b"#!/bin/sh\necho".to_vec(), "not a state file"),
             (0x0710_1984_8664_0000_u64.to_le_bytes().repeat(4), "Firecracker's"),
             (fs::read(other.join("state")).unwrap(), "from another snapshot"),
-            (claim(&state, 0, 16), "was saved on a CPU from"),
-            // Bit 10 of EDX is reserved.
-            (claim(&state, 1, 25), "this CPU lacks features"),
+            // Byte 16 is in EBX, which in leaf 0 has the start of the vendor's name.
+            (with_cpuid_byte_set(&state, 0, 16), "was saved on a CPU from"),
+            // Byte 25 has bit 10 of EDX, which is reserved, so no CPU has that feature.
+            (with_cpuid_byte_set(&state, 1, 25), "this CPU lacks features"),
             (
                 edited(&state, |json| json["machine"]["live_blocks"][0]["end"] = 9999.into()),
                 "does not fit the RAM",

@@ -1,4 +1,5 @@
-//! Files that have been damaged, copied or replaced since they were saved, and file systems that lack something.
+//! Files that have been damaged, copied or replaced since they were saved, and file systems that
+//! are full or lack `O_TMPFILE`.
 
 use std::fs;
 use std::os::unix::fs::FileExt;
@@ -14,7 +15,8 @@ use super::bad_files::edited;
 use super::{filled, finish, restore, save};
 use crate::bad_input::refuses;
 
-/// Makes a disk, a read-only disk and a pmem image in `work`, and starts the guest `parent` with them.
+/// Makes a disk, a read-only disk and a pmem image in `work`, and starts the guest `parent` with
+/// them.
 fn parent_with_images(work: &Path) -> Running {
     shell(&format!(
         "cd {work:?}; for name in disk base pmem; do yes | head -c 2097152 >$name; done"
@@ -23,7 +25,8 @@ fn parent_with_images(work: &Path) -> Running {
     filled(&format!("--name parent --disk {work}/disk --disk {work}/base,ro --pmem {work}/pmem"))
 }
 
-/// Puts a file in the place of `path` that has its size, its times and its first MiB.
+/// Replaces `path` with a copy that has the same size and mtime, but differs in one bit after the
+/// first MiB. The original is kept as `PATH.old`.
 fn replace_by_rename(path: &Path) {
     shell(&format!(
         "cp -p {path:?} {path:?}.new; mv {path:?} {path:?}.old; mv {path:?}.new {path:?}"
@@ -46,12 +49,14 @@ fn a_damaged_file_is_refused_and_a_copy_is_read_only_once() {
             finish(clone);
             number_after::<u64>(&figures, "rchar:")
         };
+        // A restore trusts the files that the save wrote. It reads a copy in full to verify it, but
+        // only the first time.
         assert!(bytes_read("saved") < 8 * MIB);
         assert!(bytes_read("copy") > 64 * MIB);
         assert!(bytes_read("copy") < 8 * MIB);
 
         for folder in ["saved", "copy"] {
-            // One of these is in a hole of the memory file.
+            // One of the two offsets in the memory file is in a hole.
             let places = [("memory", 32 * MIB), ("memory", 250 * MIB), ("disk0.img", MIB)];
             for (name, offset) in places {
                 let file = path(folder).join(name);
@@ -63,12 +68,14 @@ fn a_damaged_file_is_refused_and_a_copy_is_read_only_once() {
             finish(restore(&path(folder), "--ephemeral"));
         }
 
-        // A hard link changes the same time as a write does, and must not hide one.
+        // Making a hard link updates the ctime, as a write does. The link must not hide an earlier
+        // write.
         damage(&path("saved/memory"), 32 * MIB);
         shell(&format!("cp -al {:?} {:?}", path("saved"), path("links")));
         refuses(ebb("run --ephemeral --restore").arg(path("links")), 1, &["is damaged"]);
 
-        // A disk that was written to is the user's, even in a copy of the folder.
+        // A disk that has been written to since the save holds the user's data, so a save must not
+        // replace it, even in a copy of the folder.
         damage(&path("copy/disk0.img"), MIB);
         refuses(ebb("snapshot parent").arg(path("copy")), 1, &["has changed since"]);
     });
@@ -86,7 +93,7 @@ fn an_image_that_was_replaced_by_a_rename_is_refused_by_a_save_and_by_a_restore(
             let named = format!("{image:?}");
             refuses(ebb("snapshot parent").arg(&folder), 1, &[&named, "no longer the file"]);
             refuses(ebb("run --ephemeral --restore").arg(&folder), 1, &[&named, "has changed"]);
-            // An exact copy will do for a clone.
+            // Flipping the bit back makes the new file an exact copy, which a restore accepts.
             damage(&image, MIB);
             finish(restore(&folder, "--ephemeral"));
             fs::rename(image.with_extension("old"), image).unwrap();
@@ -122,7 +129,7 @@ fn a_snapshot_without_checksums_restores_and_is_saved_over() {
 }
 
 #[test]
-fn snapshots_and_clones_work_where_files_cannot_be_made_without_a_name() {
+fn snapshots_and_clones_work_without_o_tmpfile() {
     with_kvm(|| {
         let work = tempfile::tempdir().unwrap();
         let _parent = parent_with_images(work.path());
@@ -139,7 +146,8 @@ fn snapshots_and_clones_work_where_files_cannot_be_made_without_a_name() {
     });
 }
 
-/// Reading a hole of a mapped file takes a page of its tmpfs.
+/// Reading a hole in a mapped tmpfs file allocates a page, and raises `SIGBUS` if the tmpfs is
+/// full.
 #[test]
 fn lab_a_full_tmpfs_is_an_error_before_a_clone_starts_and_cannot_hurt_one_that_runs() {
     lab::inside(|| {

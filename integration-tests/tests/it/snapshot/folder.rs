@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{with_kvm, with_kvm_and};
-use ebb_integration_tests::process::{output_of, shell};
+use ebb_integration_tests::process::{Running, output_of, shell};
 use ebb_integration_tests::product::{ebb, run};
 use ebb_integration_tests::{MIB, eventually};
 
@@ -13,7 +13,7 @@ use super::{filled, finish, restore, save, stalled_save};
 use crate::bad_input::refuses;
 
 #[test]
-fn the_file_has_only_live_memory_and_a_clone_shares_that_and_gives_it_back() {
+fn the_memory_file_has_only_live_pages_and_a_clone_maps_them_until_it_frees_them() {
     with_kvm(|| {
         for backing in ["thp", "small", "memfd"] {
             let temporary = tempfile::tempdir().unwrap();
@@ -21,10 +21,8 @@ fn the_file_has_only_live_memory_and_a_clone_shares_that_and_gives_it_back() {
             let folder = temporary.path().join("saved");
             let dense = temporary.path().join("dense");
             save("parent", &folder);
-            let (memory, contents) = (
-                folder.join("memory").metadata().unwrap(),
-                fs::read(folder.join("memory")).unwrap(),
-            );
+            let memory = folder.join("memory").metadata().unwrap();
+            let contents = fs::read(folder.join("memory")).unwrap();
             assert!(
                 (64 * MIB..70 * MIB).contains(&(memory.blocks() * 512)),
                 "{backing}: {}",
@@ -33,11 +31,13 @@ fn the_file_has_only_live_memory_and_a_clone_shares_that_and_gives_it_back() {
             assert_eq!(memory.mode() & 0o777, 0o600);
             finish(parent);
 
+            // A copy of the snapshot whose memory file has no holes must behave in the same way.
             fs::create_dir(&dense).unwrap();
             fs::copy(folder.join("state"), dense.join("state")).unwrap();
             fs::write(dense.join("memory"), &contents).unwrap();
             for source in [&folder, &dense] {
-                let (mut clone, api) = (restore(source, "--name clone"), Api::of("clone"));
+                let mut clone = restore(source, "--name clone");
+                let api = Api::of("clone");
                 assert!(clone.resident_data() < 8 * MIB && api.status("/resident_bytes") < 4 * MIB);
                 assert!(
                     api.status("/images/0/inode")
@@ -45,7 +45,7 @@ fn the_file_has_only_live_memory_and_a_clone_shares_that_and_gives_it_back() {
                 );
                 clone.send("\n");
                 clone.expect("burst 1: freed 64 MiB, every page intact");
-                let is_mapped = |clone: &ebb_integration_tests::process::Running| {
+                let mapped_bytes = |clone: &Running| {
                     let files = clone
                         .mappings()
                         .into_iter()
@@ -54,7 +54,7 @@ fn the_file_has_only_live_memory_and_a_clone_shares_that_and_gives_it_back() {
                 };
                 eventually(
                     "the file to be unmapped",
-                    || is_mapped(&clone),
+                    || mapped_bytes(&clone),
                     |&bytes| bytes <= 8 * MIB,
                 );
                 clone.send("\n");
@@ -82,7 +82,8 @@ fn a_clone_is_saved_over_its_own_snapshot_with_its_balloon_and_runs_on() {
         let first = restore(folder.path(), "--name first");
         save("first", folder.path());
 
-        let (second, api) = (restore(folder.path(), "--name second"), Api::of("second"));
+        let second = restore(folder.path(), "--name second");
+        let api = Api::of("second");
         assert_eq!((api.status("/balloon/actual_bytes"), api.status("/weight")), (101 * MIB, 5));
         for mib in [150, 0] {
             output_of(&mut ebb(&format!("balloon second {mib}M")));
@@ -94,7 +95,8 @@ fn a_clone_is_saved_over_its_own_snapshot_with_its_balloon_and_runs_on() {
     });
 }
 
-/// The guest is always in the middle of something: a write to its console, a report, or a page freed lazily.
+/// Each save catches the guest at a different point: in a write to its console, in a report, or
+/// with pages that have been freed lazily.
 #[test]
 fn a_busy_guest_is_saved_at_any_moment_without_a_wrong_page() {
     with_kvm(|| {
@@ -184,8 +186,9 @@ fn a_snapshot_never_replaces_a_disk_that_is_not_its_own() {
 #[test]
 fn a_snapshot_that_fails_leaves_the_guest_running_and_the_last_one_whole() {
     with_kvm_and(&["curl"], || {
-        let (work, parent, api) =
-            (tempfile::tempdir().unwrap(), filled("--name parent"), Api::of("parent"));
+        let work = tempfile::tempdir().unwrap();
+        let parent = filled("--name parent");
+        let api = Api::of("parent");
         let folder = work.path().join("saved");
         save("parent", &folder);
         let state = fs::read(folder.join("state")).unwrap();
@@ -202,7 +205,8 @@ fn a_snapshot_that_fails_leaves_the_guest_running_and_the_last_one_whole() {
         assert_eq!(fs::read_dir(work.path()).unwrap().count(), 1);
         refuses(ebb("snapshot parent").arg(work.path()), 1, &["no part of a snapshot"]);
 
-        // A command that is killed in the middle.
+        // Dropping the connection imitates an `ebb snapshot` that is killed in the middle of a
+        // save.
         let stream = stalled_save(&api);
         assert_eq!(api.get("/")["state"], "Paused");
         drop(stream);

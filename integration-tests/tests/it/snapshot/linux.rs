@@ -13,11 +13,16 @@ use ebb_integration_tests::{MIB, eventually, linux, number_after, page_cache};
 
 use super::{filled, finish, restore, save};
 
-/// Keeps both vCPUs and the disk busy until there is a file `/tmp/stop`, and checks its results.
+/// A script that keeps both vCPUs and the disk busy until `/tmp/stop` exists. It creates
+/// `/tmp/wrong` if it ever reads back wrong data.
 const JOB: &str = "cd /tmp; sum=$(md5sum <data)
     check() { until [ -e stop ]; do [ \"$($1 | md5sum)\" = \"$sum\" ] || touch wrong; done; }
     through_disk() { dd if=data of=/dev/vda bs=1M oflag=direct; dd if=/dev/vda bs=1M count=2 iflag=direct; }
     (check through_disk & check 'cat data'; wait; touch done) >/dev/null 2>&1 &";
+
+/// A script that lets [`JOB`] run a little longer, stops it, and fails if it has read wrong data.
+const STOP_JOB: &str =
+    "cd /tmp; sleep 2; touch stop; until [ -e done ]; do sleep 0.2; done; [ ! -e wrong ]";
 
 #[test]
 fn lab_clones_of_linux_finish_its_job_with_their_own_disk_tap_vsock_and_random_numbers() {
@@ -47,7 +52,7 @@ fn lab_clones_of_linux_finish_its_job_with_their_own_disk_tap_vsock_and_random_n
             ),
             ""
         );
-        // Only what Linux logs from here on is of interest.
+        // Clear the kernel's log, so that later checks see only what follows the boot.
         parent.run("dmesg -c >/dev/null");
         parent.run(JOB);
         let uptime = |guest: &mut Shell| {
@@ -61,13 +66,15 @@ fn lab_clones_of_linux_finish_its_job_with_their_own_disk_tap_vsock_and_random_n
 
         let numbers = [1, 2].map(|n| {
             let flags = format!("--name clone{n} --ephemeral --net tap{n} --vsock /tmp/v{n}");
-            let (mut clone, api) = (Shell { vmm: restore(Path::new("/tmp/saved"), &flags) }, Api::of(&format!("clone{n}")));
+            let mut clone = Shell { vmm: restore(Path::new("/tmp/saved"), &flags) };
+            let api = Api::of(&format!("clone{n}"));
             check_echo(&connect(Path::new(&format!("/tmp/v{n}")), Port::Echo).unwrap(), n, 4);
             let number = clone.run("head -c 16 /dev/urandom | md5sum");
             assert!(clone.run("dmesg").contains("crng reseeded due to virtual machine fork"));
             assert!(uptime(&mut clone) >= before);
-            clone.run("cd /tmp; sleep 2; touch stop; until [ -e done ]; do sleep 0.2; done; [ ! -e wrong ]");
-            // Only the listeners' threads are left, and the main one.
+            clone.run(STOP_JOB);
+            // The guest's vsock server has a thread for each connection. Once the parent's
+            // connection has been reset, only the main thread and the three listeners are left.
             let threads = || clone.run("ls /proc/$(pidof vsock)/task | wc -l");
             eventually("the parent's connection to be reset", threads, |count| count == "4\n");
 
@@ -76,14 +83,25 @@ fn lab_clones_of_linux_finish_its_job_with_their_own_disk_tap_vsock_and_random_n
             host::change(&format!("ip addr flush dev tap{n}"));
             assert_eq!(api.status("/balloon/actual_bytes"), 101 * MIB);
             output_of(&mut ebb(&format!("balloon clone{n} 0")));
-            eventually("statistics", || api.get("/balloon/statistics"), |now| now["actual_mib"] == 0 && now["free_memory"].is_u64());
+            eventually(
+                "statistics",
+                || api.get("/balloon/statistics"),
+                |now| now["actual_mib"] == 0 && now["free_memory"].is_u64(),
+            );
 
             clone.run("dd if=/dev/zero of=/tmp/large bs=1M count=57 conv=notrunc");
             let reported = api.status("/discards/reported_bytes");
-let private = api.status("/resident_bytes");
+            let private = api.status("/resident_bytes");
             clone.run("rm /tmp/large");
-            eventually("its copies to be freed", || api.status("/resident_bytes"), |&now| now + 40 * MIB < private);
-            assert!(api.status("/discards/reported_bytes") > reported && clone.vmm.mappings().len() < 8000);
+            eventually(
+                "its copies to be freed",
+                || api.status("/resident_bytes"),
+                |&now| now + 40 * MIB < private,
+            );
+            assert!(
+                api.status("/discards/reported_bytes") > reported
+                    && clone.vmm.mappings().len() < 8000
+            );
             clone.run(&format!("{} >/tmp/again", linux::yes(30_000_000)));
             clone.run("! dmesg | grep -E 'BUG|Call Trace'");
             clone.begin("poweroff -f");
@@ -109,7 +127,7 @@ fn lab_swapped_memory_is_saved_and_what_clones_share_is_counted_once_and_not_pag
 
             let clones =
                 ["a", "b"].map(|name| restore(folder, &format!("--name {name} --cgroup guests")));
-            // This reads all of its memory.
+            // Saving the clone reads all of its memory, which maps every page of the shared file.
             save("a", Path::new("/again"));
             output_of(&mut ebb("park a"));
             assert!(page_cache::cached(&folder.join("memory")) >= 64 * MIB);

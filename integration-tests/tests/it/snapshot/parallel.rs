@@ -12,7 +12,8 @@ use serde_json::json;
 
 use super::{restore, save};
 
-/// On each vCPU, copies a file into new pages, checks the copy and frees it, until there is a file `/tmp/stop`.
+/// A script that runs a loop on each vCPU until `/tmp/stop` exists. The loop copies a file into new
+/// pages, checks the copy and frees it.
 const JOB: &str = "cd /tmp; head -c 2000000 /dev/urandom >data
     for cpu in 1 2; do
         taskset $cpu sh -c 'until [ -e stop ]; do
@@ -40,7 +41,7 @@ fn resize_and_save(rounds: u64) {
         let api = Api::of("busy");
         let saved = Path::new("/tmp/saved");
         let mut guest = linux::boot("--name busy --cpus 2 --memory 256M", "");
-        // Only what Linux logs from here on is of interest.
+        // Clear the kernel's log, so that the last check sees only what follows the boot.
         guest.run("dmesg -c >/dev/null");
         guest.run(JOB);
         let mut random = Rng::with_seed(rounds);
@@ -48,14 +49,14 @@ fn resize_and_save(rounds: u64) {
             let mib = if round % 2 == 1 { random.u64(48..96) } else { random.u64(..16) };
             let target = json!({ "amount_mib": mib }).to_string();
             api.send("PATCH", "/balloon", &target).unwrap();
-            // So the saves catch the balloon at different points on its way.
+            // The random delay makes the saves catch the balloon at different points of a resize.
             sleep(Duration::from_millis(random.u64(..200)));
             save("busy", saved);
             if round % ROUNDS_PER_CLONE == 0 {
                 drop(guest);
                 guest = Shell { vmm: restore(saved, "--name busy") };
             }
-            both_vcpus_go_on(&mut guest);
+            await_progress_on_both_vcpus(&mut guest);
             let actual = || api.status("/balloon/actual_bytes");
             eventually("the balloon", actual, |&bytes| bytes == mib * MIB);
             eprintln!("round {round} of {rounds} has passed");
@@ -68,7 +69,7 @@ fn resize_and_save(rounds: u64) {
     });
 }
 
-fn both_vcpus_go_on(guest: &mut Shell) {
+fn await_progress_on_both_vcpus(guest: &mut Shell) {
     let mut laps = || {
         let counts = guest.run("cd /tmp; [ ! -e wrong ]; touch laps1 laps2; stat -c '%n %s' laps?");
         ["laps1", "laps2"].map(|file| number_after::<u64>(&counts, file))

@@ -1,4 +1,4 @@
-//! Saves, restores and signals that meet in one folder.
+//! Saves and restores that race for one folder, and signals that interrupt them.
 
 use std::fs;
 use std::os::unix::fs::FileExt;
@@ -21,19 +21,23 @@ use rustix::process::Signal;
 use super::{filled, finish, save, stalled_save};
 use crate::bad_input::refuses;
 
-/// This is past the start of the disk, so that the disks of all guests begin alike.
+/// Where a disk has its guest's tag. This is past the start of the disk, so that the disks of all
+/// guests begin with the same bytes.
 const TAG_OFFSET: u64 = 512 << 10;
 
-/// Guests whose memory and disk each tell which guest they are from, and one folder for all their snapshots.
-struct Rig {
+/// Several guests, and one folder that they are all saved to. Each guest has a tag, which is a
+/// number that shows in both its memory and its disk. So a test can tell whether a clone's memory
+/// and disk came from the same guest.
+struct Fixture {
     work: tempfile::TempDir,
     runtime: PathBuf,
-    /// The lock lets threads share the rig.
+    /// The guests' VMMs. The mutex is there only to make the fixture `Sync`.
     _guests: Mutex<Vec<Running>>,
 }
 
-impl Rig {
-    /// Each guest is named for the MiB that it keeps filling and checking. Its disk has the same number.
+impl Fixture {
+    /// Starts a guest named `gTAG` for each tag. The guest keeps filling and checking that many
+    /// MiB, and its disk has 1 MiB of bytes with the tag's value.
     fn new(tags: &[u8]) -> Self {
         let work = tempfile::tempdir().unwrap();
         let start = |&tag: &u8| {
@@ -67,10 +71,12 @@ impl Rig {
         command
     }
 
-    /// Checks that a clone's memory is intact, and that its disk is from the same guest. Returns that guest's tag.
+    /// Checks that a clone's memory is intact, and that its disk is from the same guest. Returns
+    /// that guest's tag.
     #[track_caller]
     fn check(mut clone: Running, disk: &Path) -> u8 {
-        // The guest may have been saved in the middle of a line, which is then passed over.
+        // The guest may have been saved in the middle of a line, and `expect` then skips the rest
+        // of that line.
         let line = clone.expect(": freed ");
         assert!(line.ends_with("every page intact"), "{line}");
         let tag = number_after(&line, "freed");
@@ -89,6 +95,8 @@ impl Rig {
         tagged[0]
     }
 
+    /// Restores the folder's snapshot with the new disk `name`, checks the clone, and returns its
+    /// tag.
     #[track_caller]
     fn restored_tag(&self, name: &str) -> u8 {
         let disk = self.work.path().join(name);
@@ -105,58 +113,59 @@ impl Rig {
 #[test]
 fn a_save_that_starts_while_another_swaps_the_folder_cannot_damage_it() {
     with_kvm_and(&["strace"], || {
-        let rig = Rig::new(&[4, 6]);
-        output_of(&mut rig.save(6));
-        let before = fs::read(rig.folder().join("state")).unwrap();
+        let fixture = Fixture::new(&[4, 6]);
+        output_of(&mut fixture.save(6));
+        let before = fs::read(fixture.folder().join("state")).unwrap();
         let first =
-            Running::start(&mut under_strace(&rig.save(4), "inject=renameat2:delay_exit=2s"));
+            Running::start(&mut under_strace(&fixture.save(4), "inject=renameat2:delay_exit=2s"));
         eventually(
             "the swap",
-            || fs::read(rig.folder().join("state")).unwrap() != before,
-            |&is| is,
+            || fs::read(fixture.folder().join("state")).unwrap() != before,
+            |&has_changed| has_changed,
         );
         let second =
-            Running::start(&mut under_strace(&rig.save(6), "inject=renameat2:delay_enter=4s"));
+            Running::start(&mut under_strace(&fixture.save(6), "inject=renameat2:delay_enter=4s"));
         first.succeed();
         let second = second.wait();
         let has_saved = second.status == Some(0);
         assert!(has_saved || second.stderr.contains("another snapshot is being written"));
-        assert_eq!(rig.restored_tag("copy"), if has_saved { 6 } else { 4 });
+        assert_eq!(fixture.restored_tag("copy"), if has_saved { 6 } else { 4 });
     });
 }
 
 #[test]
 fn a_restore_that_overlaps_a_save_gets_the_memory_and_the_disk_of_one_snapshot() {
     with_kvm_and(&["strace"], || {
-        let rig = Rig::new(&[4, 6]);
-        output_of(&mut rig.save(4));
-        let disk = rig.work.path().join("copy");
+        let fixture = Fixture::new(&[4, 6]);
+        output_of(&mut fixture.save(4));
+        let disk = fixture.work.path().join("copy");
         let delay = format!(
             "inject=openat:delay_enter=3s:when=1 --trace-path={}",
-            rig.folder().join("disk0.img").display()
+            fixture.folder().join("disk0.img").display()
         );
-        let clone = Running::start(&mut under_strace(&rig.restore(&disk), &delay));
+        let clone = Running::start(&mut under_strace(&fixture.restore(&disk), &delay));
         sleep(Duration::from_secs(1));
-        output_of(&mut rig.save(6));
-        Rig::check(clone, &disk);
+        output_of(&mut fixture.save(6));
+        Fixture::check(clone, &disk);
     });
 }
 
 #[test]
 fn a_save_or_a_restore_that_is_killed_leaves_no_part_of_a_file() {
     with_kvm_and(&["strace"], || {
-        let rig = Rig::new(&[4]);
-        // The second option rules out a reflink, which is made in one step.
+        let fixture = Fixture::new(&[4]);
+        // The second option makes a reflink fail. A reflink copies the disk in one step, which
+        // would leave no write to kill the restore in.
         let kill = "inject=pwrite64:signal=KILL:when=2 --inject=ioctl:error=EOPNOTSUPP";
-        Running::start(&mut under_strace(&rig.save(4), "inject=pwrite64:signal=KILL:when=2"))
+        Running::start(&mut under_strace(&fixture.save(4), "inject=pwrite64:signal=KILL:when=2"))
             .wait();
-        assert!(!rig.folder().exists());
-        assert_eq!(rig.leftovers(), [".saved.lock"]);
+        assert!(!fixture.folder().exists());
+        assert_eq!(fixture.leftovers(), [".saved.lock"]);
 
-        output_of(&mut rig.save(4));
-        assert_eq!(rig.leftovers(), [""; 0]);
-        let disk = rig.work.path().join("copy");
-        let ended = Running::start(&mut under_strace(&rig.restore(&disk), kill)).wait();
+        output_of(&mut fixture.save(4));
+        assert_eq!(fixture.leftovers(), [""; 0]);
+        let disk = fixture.work.path().join("copy");
+        let ended = Running::start(&mut under_strace(&fixture.restore(&disk), kill)).wait();
         assert!(ended.status.is_none() && !disk.exists(), "{ended:?}");
     });
 }
@@ -194,16 +203,18 @@ fn every_snapshot_that_is_reported_as_saved_restores_whole_among_saves_restores_
     let time = Duration::from_secs(setting("EBB_TEST_RACE_SECONDS", 12));
     let seed = setting("EBB_TEST_SEED", 22);
     with_kvm(|| {
-        let rig = Rig::new(&TAGS);
-        output_of(&mut rig.save(TAGS[0]));
+        let fixture = Fixture::new(&TAGS);
+        output_of(&mut fixture.save(TAGS[0]));
         let [saved, refused, interrupted, restored] = [(); 4].map(|()| AtomicU64::new(0));
         let started = Instant::now();
-        // On a busy machine it may take longer for one to succeed.
+        // A thread runs for `time`. If nothing has succeeded by then, as can happen on a busy
+        // machine, it goes on for up to `TIMEOUT` more.
         let needs_more = |successes: &AtomicU64| {
             started.elapsed() < if successes.load(Relaxed) == 0 { time + TIMEOUT } else { time }
         };
-        // Returns whether it has sent a signal. Short delays are the likelier, so that some fall within any command.
-        let disturb = |command: &Running, random: &mut Rng| {
+        // Sends the command a signal in three cases out of seven, and returns whether it did. Short
+        // delays are more likely than long ones, so that some signals hit even a quick command.
+        let maybe_signal = |command: &Running, random: &mut Rng| {
             let signal = [Signal::INT, Signal::TERM, Signal::KILL].get(random.usize(..7));
             if let Some(&signal) = signal {
                 let longest = 1 << random.u32(12..18);
@@ -216,19 +227,21 @@ fn every_snapshot_that_is_reported_as_saved_restores_whole_among_saves_restores_
             let mut random = Rng::with_seed(seed + number);
             while needs_more(&saved) {
                 sleep(Duration::from_millis(random.u64(..100)));
-                let command = Running::start(&mut rig.save(TAGS[random.usize(..TAGS.len())]));
-                let is_disturbed = disturb(&command, &mut random);
+                let command = Running::start(&mut fixture.save(TAGS[random.usize(..TAGS.len())]));
+                let is_signalled = maybe_signal(&command, &mut random);
                 let ended = command.wait();
                 let count = if ended.status == Some(0) {
-                    // Another save may have come since, but whichever is there must be whole.
-                    rig.restored_tag(&format!("check{number}"));
+                    // Another save may have replaced this snapshot already, but whichever one is in
+                    // the folder must be whole.
+                    fixture.restored_tag(&format!("check{number}"));
                     &saved
                 } else if ended.stderr.contains("another snapshot is being written") {
                     &refused
                 } else {
-                    // A signal can come in the middle of a refusal's text.
+                    // A signal can kill the command while it prints a refusal, so an error message
+                    // counts as a failure only if the command exited by itself.
                     let has_failed = ended.status.is_some() && !ended.stderr.is_empty();
-                    assert!(is_disturbed && !has_failed, "seed {seed}: {ended:?}");
+                    assert!(is_signalled && !has_failed, "seed {seed}: {ended:?}");
                     &interrupted
                 };
                 count.fetch_add(1, Relaxed);
@@ -236,18 +249,21 @@ fn every_snapshot_that_is_reported_as_saved_restores_whole_among_saves_restores_
         };
         let keep_restoring = |number: u64| {
             let mut random = Rng::with_seed(seed + number);
-            let disk = rig.work.path().join(format!("copy{number}"));
+            let disk = fixture.work.path().join(format!("copy{number}"));
             while needs_more(&restored) {
-                let clone = Running::start(&mut rig.restore(&disk));
-                if disturb(&clone, &mut random) {
-                    // A test that runs in the background of a script passes on that `SIGINT` is ignored.
+                let clone = Running::start(&mut fixture.restore(&disk));
+                if maybe_signal(&clone, &mut random) {
+                    // A test that a script runs in the background ignores `SIGINT`, and the clone
+                    // inherits that. So `SIGKILL` follows.
                     sleep(Duration::from_millis(50));
                     clone.signal(Signal::KILL);
                     let ended = clone.wait();
                     assert_ne!(ended.status, Some(1), "seed {seed}: {ended:?}");
-                    disk.exists().then(|| Rig::take_disk(&disk));
+                    if disk.exists() {
+                        Fixture::take_disk(&disk);
+                    }
                 } else {
-                    Rig::check(clone, &disk);
+                    Fixture::check(clone, &disk);
                     restored.fetch_add(1, Relaxed);
                 }
             }
@@ -261,16 +277,17 @@ fn every_snapshot_that_is_reported_as_saved_restores_whole_among_saves_restores_
             }
         });
 
-        // No guest was left paused, and one more save clears up after those that were killed.
+        // Check that no guest was left paused, and that a later save removes what the killed ones
+        // left.
         for tag in TAGS {
-            output_of(&mut rig.save(tag));
-            assert_eq!(rig.restored_tag("last"), tag);
+            output_of(&mut fixture.save(tag));
+            assert_eq!(fixture.restored_tag("last"), tag);
             assert_eq!(
-                Api::of(&format!("g{tag}")).fetch("/").map(|it| it.contains("Running")),
+                Api::of(&format!("g{tag}")).fetch("/").map(|reply| reply.contains("Running")),
                 Some(true)
             );
         }
-        assert_eq!(rig.leftovers(), [""; 0]);
+        assert_eq!(fixture.leftovers(), [""; 0]);
         println!(
             "saved {saved:?}, refused {refused:?}, interrupted {interrupted:?}, restored {restored:?}"
         );

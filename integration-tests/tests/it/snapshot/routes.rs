@@ -52,10 +52,10 @@ fn a_client_creates_and_loads_a_snapshot_and_can_retry_what_is_refused() {
         );
         api.change("PUT", "/snapshot/create", files());
 
-        let (clone, clones_api) = start(&path("clone.sock"), "");
+        let (clone, clone_api) = start(&path("clone.sock"), "");
         let uffd = json!({ "snapshot_path": path("state"), "mem_backend": { "backend_type": "Uffd", "backend_path": "x" } });
-        refused(&clones_api, "PUT /snapshot/load", uffd, "Uffd");
-        refused(&clones_api, "PUT /snapshot/load", files(), "something is listening");
+        refused(&clone_api, "PUT /snapshot/load", uffd, "Uffd");
+        refused(&clone_api, "PUT /snapshot/load", files(), "something is listening");
         let load = |api: &Api, vsock| {
             api.change(
                 "PUT",
@@ -65,18 +65,18 @@ fn a_client_creates_and_loads_a_snapshot_and_can_retry_what_is_refused() {
             assert_eq!(api.get("/")["state"], "Paused");
             api.change("PATCH", "/vm", json!({ "state": "Resumed" }));
         };
-        load(&clones_api, "clone.vsock");
+        load(&clone_api, "clone.vsock");
 
-        // Put the files as a kill between the two renames would leave them.
-        [("state", "old"), ("memory", "older")]
-            .iter()
-            .for_each(|(from, to)| fs::hard_link(path(from), path(to)).unwrap());
+        // Leave the files as they would be if a save were killed between its two renames: the
+        // earlier state file, the new memory file, and the earlier memory file as
+        // `.memory.partial`.
+        fs::hard_link(path("state"), path("old")).unwrap();
+        fs::hard_link(path("memory"), path("older")).unwrap();
         api.change("PUT", "/snapshot/create", files());
-        [("old", "state"), ("older", ".memory.partial")]
-            .iter()
-            .for_each(|(from, to)| fs::rename(path(from), path(to)).unwrap());
-        let (second, seconds_api) = start(&path("second.sock"), "");
-        load(&seconds_api, "second.vsock");
+        fs::rename(path("old"), path("state")).unwrap();
+        fs::rename(path("older"), path(".memory.partial")).unwrap();
+        let (second, second_api) = start(&path("second.sock"), "");
+        load(&second_api, "second.vsock");
         api.change("PATCH", "/vm", json!({ "state": "Resumed" }));
         [parent, clone, second].into_iter().for_each(finish);
 
@@ -85,7 +85,8 @@ fn a_client_creates_and_loads_a_snapshot_and_can_retry_what_is_refused() {
     });
 }
 
-/// A paused guest with the drive `NAME.img`.
+/// Starts `vmm`, boots a guest that has the drive `NAME.img`, and pauses it once it has filled its
+/// memory.
 fn paused_with_drive(vmm: &mut Command, folder: &Path, name: &str) -> (Running, Api) {
     let image = guest_image();
     let drive = folder.join(format!("{name}.img"));
@@ -109,10 +110,11 @@ fn a_snapshot_replaces_no_drive_and_no_snapshot_in_progress_and_damage_is_refuse
         let files =
             |state, memory| json!({ "snapshot_path": path(state), "mem_file_path": path(memory) });
         let (first, api) = paused_with_drive(&mut ebb("firecracker"), folder.path(), "first");
-        // The second has a file system that cannot swap two names, and is slow to finish.
+        // strace makes the second VMM's file system seem to lack `RENAME_EXCHANGE`, and delays an
+        // fsync so that the first VMM can start a save in the middle of the second's.
         let faults = "inject=renameat2:error=EINVAL --inject=fsync:delay_exit=2s:when=2";
         let mut slow = under_strace(&ebb("firecracker --no-seccomp"), faults);
-        let (second, seconds_api) = paused_with_drive(&mut slow, folder.path(), "second");
+        let (second, second_api) = paused_with_drive(&mut slow, folder.path(), "second");
 
         std::os::unix::fs::symlink("first.img", path("link")).unwrap();
         for drive in ["first.img", "second.img", "link"] {
@@ -127,7 +129,7 @@ fn a_snapshot_replaces_no_drive_and_no_snapshot_in_progress_and_damage_is_refuse
         api.change("PUT", "/snapshot/create", files("state", "memory"));
 
         std::thread::scope(|scope| {
-            scope.spawn(|| seconds_api.change("PUT", "/snapshot/create", files("state", "memory")));
+            scope.spawn(|| second_api.change("PUT", "/snapshot/create", files("state", "memory")));
             eventually("the save to start", || path(".state.partial").exists(), |&exists| exists);
             refused(&api, "PUT /snapshot/create", files("state", "memory"), "is being written");
         });
@@ -141,7 +143,8 @@ fn a_snapshot_replaces_no_drive_and_no_snapshot_in_progress_and_damage_is_refuse
             refused(&api, "PUT /snapshot/load", files("state", "memory"), "is damaged");
             damage(&path(name), offset);
         }
-        // A file that is linked into a jail is not read.
+        // A load must not read the whole memory file again just because it has been hard-linked, as
+        // it is into a jail.
         fs::hard_link(path("memory"), path("jailed")).unwrap();
         let bytes_read = || procfs::process::Process::new(clone.pid()).unwrap().io().unwrap().rchar;
         let before = bytes_read();
