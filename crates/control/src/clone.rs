@@ -1,4 +1,4 @@
-//! The configuration of a clone: what its snapshot has, and what the user gives it of its own.
+//! The configuration of a clone: that of its snapshot, with the user's overrides.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -13,16 +13,18 @@ use ebb_units::Size;
 
 use crate::config::{Config, InvalidConfig};
 
-/// What a clone has of its own. `None`, or an empty list, keeps what the snapshot has.
+/// The settings in which a clone differs from its snapshot. `None`, or an empty list, keeps the
+/// snapshot's setting.
 #[derive(Default)]
-#[expect(missing_docs, reason = "the others are those of `Config`")]
+#[expect(missing_docs, reason = "see the fields of `Config` and `MachineConfig`")]
 pub struct Overrides {
     pub name: Option<Name>,
-    /// A new file for each writable disk. A scratch disk needs none.
+    /// The paths at which to create the clone's copies of the writable disks. The scratch disk may
+    /// be left out.
     pub disks: Vec<PathBuf>,
     /// Whether what the clone writes to its disks may be thrown away when it ends.
     pub is_ephemeral: bool,
-    /// A tap for each interface.
+    /// The name of a tap device for each network interface, in order.
     pub taps: Vec<String>,
     pub vsock: Option<PathBuf>,
     pub min_memory: Option<Size>,
@@ -31,18 +33,12 @@ pub struct Overrides {
 }
 
 impl Config {
-    /// The checked configuration of a clone. Its memory is private, whatever the saved guest's was.
+    /// Makes and validates the configuration of a clone. A clone's RAM is a private mapping,
+    /// whatever the saved guest's backing was, so only the backings `small` and `thp` apply.
     pub fn of_clone(snapshot: &Snapshot) -> anyhow::Result<Self> {
-        let machine =
-            MachineConfig::from_saved(&snapshot.machine.config).and_then(|mut machine| {
-                machine.memory.fault_around = 0;
-                if machine.memory.backing != Backing::Small {
-                    machine.memory.backing = Backing::Thp;
-                }
-                machine.check().map(|()| machine)
-            });
-        let machine =
-            machine.map_err(anyhow::Error::msg).context("the snapshot's machine is not valid")?;
+        let machine = machine_of_clone(snapshot)
+            .map_err(anyhow::Error::msg)
+            .context("the snapshot's machine is not valid")?;
         let init = snapshot.init_version.map(ebb_init::Version::from_number).transpose();
         Ok(Self {
             name: Name::generate(),
@@ -59,23 +55,39 @@ impl Config {
     }
 }
 
+fn machine_of_clone(snapshot: &Snapshot) -> Result<MachineConfig, String> {
+    let mut machine = MachineConfig::from_saved(&snapshot.machine.config)?;
+    machine.memory.fault_around = 0;
+    if machine.memory.backing != Backing::Small {
+        machine.memory.backing = Backing::Thp;
+    }
+    machine.check()?;
+    Ok(machine)
+}
+
+/// A snapshot folder that is ready to be restored.
+pub struct PreparedClone {
+    pub config: Config,
+    pub saved: Saved,
+    pub disk_copies: DiskCopies,
+}
+
 /// Opens a folder of `ebb snapshot`, verifies it, and copies its writable disks.
-pub fn open_folder(
-    path: &Path,
-    overrides: &Overrides,
-) -> anyhow::Result<(Config, Saved, DiskCopies)> {
+pub fn open_folder(path: &Path, overrides: &Overrides) -> anyhow::Result<PreparedClone> {
     let folder = Folder::open(path)?;
     let copy_paths = overrides.copy_paths(folder.snapshot())?;
-    // Verifying and copying can take minutes, so a mistake in the flags is reported first. The
-    // configuration that counts is made afterwards, with the paths of the copies.
+    // Verifying and copying can take minutes, so the overrides are validated first, to report a
+    // mistake in the flags at once. The configuration is made again afterwards, when the snapshot
+    // has the paths of the copies.
     overrides.config(folder.snapshot())?;
-    let (Opened { snapshot, memory }, copies) =
+    let (Opened { snapshot, memory }, disk_copies) =
         folder.prepare_clone(|disk| copy_paths.get(&disk).cloned())?;
 
     let mut config = overrides.config(&snapshot)?;
     config.ephemeral_disks =
         writable_disks(&snapshot).filter(|disk| !copy_paths.contains_key(disk)).collect();
-    Ok((config, Saved { state: snapshot.machine, memory, advances_clock: false }, copies))
+    let saved = Saved { state: snapshot.machine, memory, advances_clock: false };
+    Ok(PreparedClone { config, saved, disk_copies })
 }
 
 /// The index of each writable disk among all the disks.
@@ -87,6 +99,7 @@ fn writable_disks(snapshot: &Snapshot) -> impl Iterator<Item = usize> {
 }
 
 impl Overrides {
+    /// Returns the snapshot's configuration with these overrides applied.
     fn config(&self, snapshot: &Snapshot) -> anyhow::Result<Config> {
         let mut config = Config::of_clone(snapshot)?;
         let machine = &mut config.machine;
@@ -121,17 +134,16 @@ impl Overrides {
     fn copy_paths(&self, snapshot: &Snapshot) -> anyhow::Result<BTreeMap<usize, PathBuf>> {
         let has_scratch = snapshot.init_version.is_some();
         let writable = writable_disks(snapshot).count();
-        let users_disks = writable.saturating_sub(has_scratch.into());
-        let has = match users_disks {
-            1 => "the snapshot has 1 writable disk".to_owned(),
-            count => format!("the snapshot has {count} writable disks"),
-        } + if has_scratch { " beside its scratch disk" } else { "" };
+        let data_disks = writable.saturating_sub(has_scratch.into());
+        let plural = if data_disks == 1 { "" } else { "s" };
+        let scratch = if has_scratch { " beside its scratch disk" } else { "" };
+        let summary = format!("the snapshot has {data_disks} writable disk{plural}{scratch}");
         match self.disks.len() {
-            0 if users_disks > 0 && !self.is_ephemeral => bail!(InvalidConfig(format!(
-                "{has}, and what the clone writes there would be lost; give --disk a new file for each, or --ephemeral to throw the writes away"
+            0 if data_disks > 0 && !self.is_ephemeral => bail!(InvalidConfig(format!(
+                "{summary}, and what the clone writes there would be lost; give --disk a new file for each, or --ephemeral to throw the writes away"
             ))),
-            named if ![0, users_disks, writable].contains(&named) => {
-                bail!("{has}, and --disk names {named}; give one new file for each")
+            named if ![0, data_disks, writable].contains(&named) => {
+                bail!("{summary}, and --disk names {named}; give one new file for each")
             }
             _ => {}
         }

@@ -41,7 +41,8 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
     }
 }
 
-/// Call this before refusing a request unread. A client that is still writing would get a broken pipe, and no reply.
+/// Reads a request's body and drops it. Call this before refusing a request whose body has not been
+/// read. Otherwise a client that is still writing would get a broken pipe, and no reply.
 pub(crate) async fn discard_body(request: Request) {
     let _ = axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES.load(Relaxed)).await;
 }
@@ -61,10 +62,10 @@ impl IntoResponse for Refusal {
     }
 }
 
-/// The reply to a request that changes something.
-pub(crate) type Done = Result<StatusCode, Refusal>;
+/// The reply to a request that changes something: status 204, or an error.
+pub(crate) type EmptyReply = Result<StatusCode, Refusal>;
 
-pub(crate) const DONE: Done = Ok(StatusCode::NO_CONTENT);
+pub(crate) const NO_CONTENT: EmptyReply = Ok(StatusCode::NO_CONTENT);
 
 /// A metrics page in the format that the request asks for.
 pub fn metrics_reply(headers: &HeaderMap, encode: impl FnOnce(Format) -> String) -> Response {

@@ -1,4 +1,5 @@
-//! The host's side of a connection to ebb's init. All that comes from it is guest-controlled.
+//! The host's side of a connection to ebb's init. The guest controls every reply, so none is
+//! trusted.
 
 use std::io;
 use std::time::Duration;
@@ -12,43 +13,51 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
-/// An init that is not ready hangs up, and is called again after this.
+/// An init that is not ready closes the connection, and the host connects again after this time.
 const RETRY_PERIOD: Duration = Duration::from_millis(20);
+/// Text from the init is cut to this length.
 const MAX_MESSAGE_CHARS: usize = 2000;
 /// The error for a message that is not expected.
 pub const GARBLED: &str = "the guest does not answer as ebb's init does";
 
-/// The init's refusal of a request.
+/// The error for a request that the init could not carry out.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Failed {
-    /// The exit status for it.
+    /// The status with which `ebb` should exit.
     pub status: u8,
     message: String,
 }
 
 /// A connection whose request has been accepted.
 pub struct Channel {
-    /// What the init sends.
+    /// The messages from the init.
     pub replies: Replies,
-    /// What it is sent.
+    /// The messages to the init.
     pub inputs: Inputs,
 }
 
 /// The receiving half of a [`Channel`].
-pub struct Replies(OwnedReadHalf, Vec<u8>);
+pub struct Replies {
+    socket: OwnedReadHalf,
+    /// Bytes that have been read but not yet decoded.
+    received: Vec<u8>,
+}
 
 /// The sending half of a [`Channel`].
 pub struct Inputs(OwnedWriteHalf);
 
+/// Makes a guest's text safe for a terminal, by removing control characters and limiting its
+/// length.
 pub(crate) fn printable(text: &str) -> String {
     text.chars().filter(|c| !c.is_control()).take(MAX_MESSAGE_CHARS).collect()
 }
 
 impl Replies {
-    /// `None` once the init has hung up. A [`Reply::Failed`] becomes the error [`Failed`].
+    /// Returns the next reply, or `None` once the init has closed the connection. A
+    /// [`Reply::Failed`] becomes the error [`Failed`].
     pub async fn next(&mut self) -> anyhow::Result<Option<Reply>> {
-        let Self(socket, received) = self;
+        let Self { socket, received } = self;
         loop {
             match decode(received, MAX_MESSAGE_BYTES).map_err(|_| anyhow::anyhow!(GARBLED))? {
                 Some(Reply::Failed { status, message }) => anyhow::bail!(Failed {
@@ -73,14 +82,14 @@ impl Replies {
 }
 
 impl Inputs {
-    /// This waits for as long as the guest does not read.
+    /// Sends a message. This waits for as long as the guest does not read.
     pub async fn send(&mut self, input: &Input) -> io::Result<()> {
         self.0.write_all(&encode(input)).await
     }
 }
 
-/// Makes a request, once the init is ready for it. That may be never. `connect` gives a new connection to the
-/// guest's vsock device.
+/// Sends a request, and tries again until the init accepts or refuses it. There is no timeout.
+/// `connect` opens a new connection to the guest's vsock device.
 pub async fn call<F>(connect: impl Fn() -> F, request: &Request) -> anyhow::Result<Channel>
 where
     F: Future<Output = anyhow::Result<UnixStream>>,
@@ -90,13 +99,13 @@ where
         request.len() <= MAX_REQUEST_BYTES,
         "the command and its environment are longer than Linux allows"
     );
-    let opening = [format!("CONNECT {PORT}\n").as_bytes(), &request].concat();
+    let first_bytes = [format!("CONNECT {PORT}\n").as_bytes(), &request].concat();
     loop {
         let (mut reader, mut writer) = connect().await?.into_split();
-        if writer.write_all(&opening).await.is_ok() {
-            // The device's own answer is one short line.
+        if writer.write_all(&first_bytes).await.is_ok() {
+            // Skip the vsock device's reply to `CONNECT`, which is one short line.
             while reader.read_u8().await.is_ok_and(|byte| byte != b'\n') {}
-            let mut replies = Replies(reader, Vec::new());
+            let mut replies = Replies { socket: reader, received: Vec::new() };
             if let Some(reply) = replies.next().await? {
                 ensure!(reply == Reply::Done, GARBLED);
                 return Ok(Channel { replies, inputs: Inputs(writer) });

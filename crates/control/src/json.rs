@@ -25,7 +25,8 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
     Ok(value)
 }
 
-/// Serializes a value without its null fields, since a schema that says "integer" does not allow null.
+/// Serializes a value without its null fields, since a schema that says "integer" does not allow
+/// null.
 pub fn without_nulls(value: impl Serialize) -> Value {
     fn strip(value: &mut Value) {
         match value {

@@ -13,8 +13,8 @@ use ebb_memory::Backing;
 use ebb_snapshot::folder::DiskCopies;
 use ebb_units::Size;
 
-use crate::clone::{self, Overrides};
-use crate::confine::{Die, Threads};
+use crate::clone::{self, Overrides, PreparedClone};
+use crate::confine::{FatalSignalHandler, Threads};
 use crate::console_log::{self, ConsoleLog};
 use crate::socket::{Access, Claim};
 use crate::{Config, Vm, confine, routes, server};
@@ -25,12 +25,12 @@ pub struct LaunchOptions {
     pub api_socket: Option<PathBuf>,
     /// A TCP address to serve metrics on.
     pub metrics_address: Option<String>,
-    /// The cgroup under which the VM gets one of its own.
+    /// The cgroup under which the VM's own cgroup is created.
     pub cgroup_parent: Option<PathBuf>,
     /// Whether to apply Landlock and seccomp.
     pub is_confined: bool,
-    /// See [`Die`].
-    pub die: Die,
+    /// Ends the process after a forbidden system call or an unexpected `SIGBUS`.
+    pub die: FatalSignalHandler,
 }
 
 /// Where a guest's console output goes.
@@ -46,36 +46,37 @@ pub enum ConsoleOutput {
 pub struct NotStarted {
     config: Config,
     source: Source,
-    copies: DiskCopies,
+    disk_copies: DiskCopies,
 }
 
 /// A booted VM with its sockets and its cgroup, which are removed on drop.
 pub struct Instance {
-    /// What the API acts on.
+    /// The VM, which is shared with the API's tasks.
     pub vm: Arc<Vm>,
-    log: Option<console_log::Owner>,
+    log: Option<console_log::LogGuard>,
     uses_seccomp: bool,
-    die: Die,
+    die: FatalSignalHandler,
     _cgroup: Option<Own>,
     _claims: Vec<Claim>,
 }
 
 impl NotStarted {
-    /// Opens the kernel and the initrd. If one is a pipe, this blocks until its writer has finished.
+    /// Opens the kernel and the initrd. If one is a pipe, this blocks until its writer has
+    /// finished.
     pub fn new(config: Config) -> anyhow::Result<Self> {
         survive_file_size_limit();
         let source = Source::Boot(BootFiles::open(&config.machine.boot)?);
-        Ok(Self { config, source, copies: DiskCopies::default() })
+        Ok(Self { config, source, disk_copies: DiskCopies::default() })
     }
 
     /// Opens the folder of a snapshot, and copies its writable disks.
     pub fn from_snapshot(folder: &Path, overrides: Overrides) -> anyhow::Result<Self> {
         survive_file_size_limit();
-        let (config, saved, copies) = clone::open_folder(folder, &overrides)?;
-        Ok(Self { config, source: Source::Snapshot(Box::new(saved)), copies })
+        let PreparedClone { config, saved, disk_copies } = clone::open_folder(folder, &overrides)?;
+        Ok(Self { config, source: Source::Snapshot(Box::new(saved)), disk_copies })
     }
 
-    /// What it will be booted with.
+    /// The configuration that the VM will be booted with.
     pub fn config(&self) -> &Config {
         &self.config
     }
@@ -88,16 +89,18 @@ impl NotStarted {
         options: LaunchOptions,
         console_output: ConsoleOutput,
     ) -> anyhow::Result<Instance> {
-        let Self { config, source, copies } = self;
+        let Self { config, source, disk_copies } = self;
         let runtime = RuntimeDir::open()?;
         let listen =
             |vsock: &ebb_machine::Vsock| Claim::at(&vsock.path, "--vsock", Access::Private);
+        // Only a guest of ebb's init may have a vsock device without a socket. For any other,
+        // `Claim::at` reports the empty path.
         let vsock =
             config.machine.vsock.as_ref().filter(|vsock| vsock.has_socket() || !config.has_init());
         let vsock = vsock.map(listen).transpose()?;
         console_log::remove_old(&runtime);
         let claim = Claim::new(&runtime, &config.name, options.api_socket.as_deref())?;
-        // The last guest of this name may have left one.
+        // An earlier guest of this name may have left its log.
         let _ = std::fs::remove_file(runtime.log(&config.name));
         let log = (console_output == ConsoleOutput::Log)
             .then(|| ConsoleLog::create(&runtime, &config.name))
@@ -105,16 +108,17 @@ impl NotStarted {
         let metrics = options.metrics_address.as_deref().map(server::bind_metrics).transpose()?;
         // Enter the cgroup before mapping RAM, because a page stays charged to the cgroup that
         // first touched it.
-        let enter = |parent| Own::enter(parent, &config.name.to_string());
-        let cgroup = options.cgroup_parent.as_deref().map(enter).transpose()?;
-        let cgroup = cgroup.or_else(|| {
-            config.has_init().then(|| Own::enter_if_allowed(&config.name.to_string()))?
-        });
+        let cgroup = match &options.cgroup_parent {
+            Some(parent) => Some(Own::enter(parent, &config.name.to_string())?),
+            None if config.has_init() => Own::enter_if_allowed(&config.name.to_string()),
+            None => None,
+        };
         let taps =
             config.machine.interfaces.iter().map(|interface| attach_tap(&interface.tap, false));
         let taps = taps.collect::<anyhow::Result<_>>()?;
-        // Landlock would not let them be removed.
-        copies.keep();
+        // From here on, a failure leaves the copies in place, since Landlock would forbid removing
+        // them.
+        disk_copies.keep();
         if options.is_confined {
             confine::restrict_files(
                 &config.machine,
@@ -148,7 +152,7 @@ impl Instance {
     pub(crate) fn new(
         vm: Arc<Vm>,
         uses_seccomp: bool,
-        die: Die,
+        die: FatalSignalHandler,
         cgroup: Option<Own>,
         claims: Vec<Claim>,
     ) -> Self {
@@ -159,12 +163,13 @@ impl Instance {
         Self { vm, log: None, uses_seccomp, die, _cgroup: cgroup, _claims: claims }
     }
 
-    /// What `ebb logs` reads.
+    /// The console log that `ebb logs` reads, if the console goes to one.
     pub fn log(&self) -> Option<&Arc<ConsoleLog>> {
         self.log.as_ref().map(|log| &log.0)
     }
 
-    /// Runs `prepare`, which is the last chance to do what seccomp forbids, and then starts the guest.
+    /// Runs `prepare`, which is the last chance to do what seccomp forbids, and then starts the
+    /// guest.
     pub fn start<T>(&self, prepare: impl FnOnce(&Arc<Vm>) -> io::Result<T>) -> anyhow::Result<T> {
         let prepared = self.confine(prepare)?;
         self.vm.machine.resume();
@@ -186,11 +191,11 @@ impl Instance {
         Ok(prepared)
     }
 
-    /// Waits for the guest to end, lets the devices complete their requests, and tells the clients that are watching.
-    /// This can block for as long as a device is stuck in host I/O.
+    /// Waits for the guest to end, lets the devices complete their requests, and tells the clients
+    /// that are watching. This can block for as long as a device is stuck in host I/O.
     pub async fn finish(&self) -> Ending {
         let exit = self.vm.machine.exited().await;
-        Arc::clone(&self.vm).transition(Machine::shut_down).await;
+        Arc::clone(&self.vm).change_run_state(Machine::shut_down).await;
         self.vm.flush_metrics();
         self.vm.announce_ending(exit).await
     }
@@ -198,19 +203,23 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        // These fail only if the cgroup was removed, or we lost write access to it.
-        let _ = self.vm.change(|settings| settings.leases.protect(0, Duration::ZERO));
-        let _ = self.vm.change(|settings| settings.leases.limit(0, Duration::ZERO));
+        // Restore the operator's `memory.low` and `memory.high`. This fails only if the cgroup was
+        // removed, or we lost write access to it.
+        let _ = self.vm.change_settings(|settings| settings.leases.protect(0, Duration::ZERO));
+        let _ = self.vm.change_settings(|settings| settings.leases.limit(0, Duration::ZERO));
     }
 }
 
-/// Makes a write past `ulimit -f` an I/O error, which does not end the process.
+/// Ignores `SIGXFSZ`, so that a write past `ulimit -f` fails with an error and does not end the
+/// process.
 pub fn survive_file_size_limit() {
     // SAFETY: ignoring a signal runs no code.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }
 
-/// tokio panics if it needs a blocking thread, has none, and cannot start one. So one is started now, and kept.
+/// Starts tokio's first blocking thread, which is then kept. tokio panics if it needs such a
+/// thread, has none, and cannot start one. So a probe thread first checks that the task limit
+/// leaves room.
 pub(crate) async fn start_blocking_thread() -> anyhow::Result<()> {
     let probe = std::thread::Builder::new().spawn(rustix::thread::gettid);
     let probe = probe.map_err(|error| explain_task_limit(error.into()))?;
@@ -224,7 +233,8 @@ pub(crate) async fn start_blocking_thread() -> anyhow::Result<()> {
     Ok(tokio::task::spawn_blocking(|| ()).await?)
 }
 
-/// While a guest is set up, `EAGAIN` means that a thread could not be started.
+/// Adds a remedy to an `EAGAIN`, which during a guest's setup means that a thread could not be
+/// started. Other errors are returned as they are.
 pub(crate) fn explain_task_limit(error: anyhow::Error) -> anyhow::Error {
     match error.root_cause().downcast_ref::<io::Error>() {
         Some(cause) if cause.kind() == io::ErrorKind::WouldBlock => {

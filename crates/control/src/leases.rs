@@ -1,4 +1,5 @@
-//! What `ebb host` has changed for a time. The VMM ends each lease, so none outlives a service that has died.
+//! Leases: the temporary settings that `ebb host` makes on a guest's balloon, cgroup and OOM score.
+//! The VMM expires each lease itself, so none outlives a service that has died.
 
 use std::fs::File;
 use std::io;
@@ -11,29 +12,40 @@ use ebb_reclaim::mechanisms::{BalloonLeases, Leased};
 
 use crate::http::Refusal;
 
-/// This is opened before the VMM is confined. A Landlock rule would not last, since a file in `/proc` may get a new inode.
+/// The process's `oom_score_adj`, which is opened before the VMM is confined. A Landlock rule for
+/// it would not be reliable, since a file in `/proc` may get a new inode.
 pub(crate) static OOM_SCORE: LazyLock<Option<File>> =
     LazyLock::new(|| File::options().read(true).write(true).open("/proc/self/oom_score_adj").ok());
 const MAX_OOM_SCORE: u16 = 1000;
 
+/// The leases on one VM.
 #[derive(Default)]
 pub(crate) struct Leases {
     pub balloon: BalloonLeases,
+    /// The lease on `memory.low`.
     protection: Leased<u64>,
+    /// The lease on `memory.high`.
     limit: Leased<u64>,
     cgroup: Option<Bounds>,
     oom_score: Leased<u16>,
-    /// While the score is changed: the operator's value, and the one that we wrote.
-    changed_score: Option<(i32, i32)>,
+    /// `None` while `oom_score_adj` has the operator's value.
+    changed_score: Option<ChangedScore>,
+}
+
+#[derive(Clone, Copy)]
+struct ChangedScore {
+    operator_value: i32,
+    written: i32,
 }
 
 impl Leases {
-    /// The lease on `memory.low`.
+    /// The bytes that are leased on `memory.low`, or 0.
     pub fn protection(&self) -> u64 {
         self.protection.get().unwrap_or(0)
     }
 
-    /// The process may change cgroup at any time, and others may join or leave it.
+    /// The VMM's cgroup, if no other process is in it. This is checked at each use, because the VMM
+    /// may be moved, and other processes may join or leave.
     fn cgroup(&mut self) -> Option<&mut Bounds> {
         if !self.cgroup.as_ref().is_some_and(Bounds::is_current) {
             self.cgroup = Bounds::new();
@@ -41,12 +53,13 @@ impl Leases {
         self.cgroup.as_mut()
     }
 
-    /// The amount that the operator protects.
+    /// The bytes that the operator protects with `memory.low` or `memory.min`.
     pub fn operator_protection(&mut self) -> u64 {
         self.cgroup().map_or(0, |cgroup| cgroup.operator_protection())
     }
 
-    /// A lease of 0 bytes can be given up without a cgroup.
+    /// Calls `set` on the VMM's cgroup, and names `file` in any error. Giving a lease up, with 0
+    /// bytes, succeeds even without a cgroup.
     fn set_bound(
         &mut self,
         file: &str,
@@ -61,59 +74,71 @@ impl Leases {
         .map_err(|cause| Refusal(format!("cannot set {file}: {cause}; start it with --cgroup")))
     }
 
-    pub fn protect(&mut self, bytes: u64, time: Duration) -> Result<(), Refusal> {
+    /// Takes or renews the lease on `memory.low`. 0 bytes gives it up.
+    pub fn protect(&mut self, bytes: u64, ttl: Duration) -> Result<(), Refusal> {
         self.set_bound("memory.low", bytes, |cgroup| cgroup.protect(bytes))?;
-        self.protection.set((bytes > 0).then_some(bytes), time);
+        self.protection.set((bytes > 0).then_some(bytes), ttl);
         Ok(())
     }
 
-    pub fn limit(&mut self, bytes: u64, time: Duration) -> Result<(), Refusal> {
+    /// Takes or renews the lease on `memory.high`. 0 bytes gives it up.
+    pub fn limit(&mut self, bytes: u64, ttl: Duration) -> Result<(), Refusal> {
         let limit = (bytes > 0).then_some(bytes);
         self.set_bound("memory.high", bytes, |cgroup| cgroup.limit(limit))?;
-        self.limit.set(limit, time);
+        self.limit.set(limit, ttl);
         Ok(())
     }
 
-    pub fn set_oom_score(&mut self, score: u16, time: Duration) -> Result<(), Refusal> {
+    /// Takes or renews the lease on `oom_score_adj`. A `ttl` of 0 gives it up.
+    pub fn set_oom_score(&mut self, score: u16, ttl: Duration) -> Result<(), Refusal> {
         if score > MAX_OOM_SCORE {
             return Err(Refusal(format!(
                 "a score of {score} is over the limit of {MAX_OOM_SCORE}"
             )));
         }
-        let score = (!time.is_zero()).then_some(score);
+        let score = (!ttl.is_zero()).then_some(score);
         self.write_oom_score(score)
             .map_err(|error| Refusal(format!("cannot set oom_score_adj: {error}")))?;
-        self.oom_score.set(score, time);
+        self.oom_score.set(score, ttl);
         Ok(())
     }
 
-    /// `None` puts the operator's value back. One that is negative always stands.
+    /// Writes `score`, or restores the operator's value if that is `None`. An operator's value that
+    /// is negative is never overridden.
     fn write_oom_score(&mut self, score: Option<u16>) -> io::Result<()> {
         let file = OOM_SCORE.as_ref().ok_or_else(|| io::Error::other("the VMM has no /proc"))?;
         let mut text = [0; 8];
         let length = file.read_at(&mut text, 0)?;
         let found =
             String::from_utf8_lossy(&text[..length]).trim().parse().map_err(io::Error::other)?;
-        let ours = self.changed_score.filter(|&(_, written)| written == found);
-        let original = ours.map_or(found, |(original, _)| original);
-        let wanted = score.filter(|_| original >= 0).map_or(original, i32::from);
+        // Any value other than the one that we wrote has been set by the operator.
+        let ours = self.changed_score.filter(|change| change.written == found);
+        let operator_value = ours.map_or(found, |change| change.operator_value);
+        let wanted = match score {
+            Some(score) if operator_value >= 0 => score.into(),
+            _ => operator_value,
+        };
         if wanted != found {
             file.write_all_at(wanted.to_string().as_bytes(), 0)?;
         }
-        self.changed_score = (wanted != original).then_some((original, wanted));
+        self.changed_score =
+            (wanted != operator_value).then_some(ChangedScore { operator_value, written: wanted });
         Ok(())
     }
 
-    /// Undoes what has lapsed, and returns when the next lease will. Undoing fails only if we have lost the right to
-    /// write the setting.
+    /// Restores the settings whose leases have expired, and returns when the next lease expires.
+    /// Restoring fails only if we have lost the right to write the setting.
     pub fn expire(&mut self) -> Option<Instant> {
-        let [protection, limit] = [self.protection.expiry(), self.limit.expiry()];
+        let protection = self.protection.expiry();
+        let limit = self.limit.expiry();
         let oom_score = self.oom_score.expiry();
-        if let Some(cgroup) = self.cgroup.as_mut().filter(|_| protection.is_none()) {
-            let _ = cgroup.protect(0);
-        }
-        if let Some(cgroup) = self.cgroup.as_mut().filter(|_| limit.is_none()) {
-            let _ = cgroup.limit(None);
+        if let Some(cgroup) = &mut self.cgroup {
+            if protection.is_none() {
+                let _ = cgroup.protect(0);
+            }
+            if limit.is_none() {
+                let _ = cgroup.limit(None);
+            }
         }
         if oom_score.is_none() && self.changed_score.is_some() {
             let _ = self.write_oom_score(None);

@@ -1,7 +1,9 @@
-//! A VM's configuration and life cycle, and the HTTP API over it. It knows nothing of the command line.
+//! A VM's configuration and life cycle, and the HTTP API over it. This crate knows nothing of the
+//! command line.
 //!
-//! A [`ConfigBuilder`] gathers settings into a [`Config`]. From that a VM goes through [`NotStarted`] to an
-//! [`Instance`], whose [`Vm`] is running or paused. [`firecracker`] is the other way to an instance.
+//! For `ebb run`, a [`ConfigBuilder`] gathers settings into a [`Config`]. [`NotStarted`] opens the
+//! kernel or the snapshot, and boots it into an [`Instance`], whose [`Vm`] is running or paused.
+//! For `ebb firecracker`, the [`firecracker`] module builds an instance from a client's requests.
 
 mod clone;
 pub mod config;
@@ -20,6 +22,6 @@ mod vm;
 
 pub use clone::Overrides;
 pub use config::{Config, ConfigBuilder};
-pub use confine::{Die, has_landlock};
+pub use confine::{FatalSignalHandler, has_landlock};
 pub use launch::{ConsoleOutput, Instance, LaunchOptions, NotStarted, survive_file_size_limit};
 pub use vm::{InitState, PRESS_PERIOD, Vm, fall_back_to_ctrl_alt_del};

@@ -22,7 +22,8 @@ use tokio::time::timeout;
 
 use crate::http::Json;
 
-/// The limit is per listener, so that scrapers on TCP cannot lock an operator out of the Unix socket.
+/// The limit on connections. It is per listener, so that scrapers on TCP cannot lock an operator
+/// out of the Unix socket.
 const MAX_CONNECTIONS: usize = 32;
 /// The limit on a request's first line and headers.
 const MAX_HEAD_BYTES: usize = 16 << 10;
@@ -58,6 +59,8 @@ pub fn serve_tcp(listener: std::net::TcpListener, router: Router) -> io::Result<
     Ok(())
 }
 
+/// Accepts connections for ever. The first [`MAX_CONNECTIONS`] are served in full. As many again
+/// get one request each, and a further one displaces the oldest of those.
 async fn serve(mut listener: impl Listener, router: Router) {
     let regular = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let mut overflow = VecDeque::<JoinHandle<_>>::new();
@@ -68,8 +71,10 @@ async fn serve(mut listener: impl Listener, router: Router) {
             tokio::spawn(async move { (serve_connection(stream, router).await, permit) });
         } else {
             overflow.retain(|task| !task.is_finished());
-            if overflow.len() == MAX_CONNECTIONS {
-                overflow.pop_front().inspect(|oldest| oldest.abort());
+            if overflow.len() == MAX_CONNECTIONS
+                && let Some(oldest) = overflow.pop_front()
+            {
+                oldest.abort();
             }
             overflow.push_back(tokio::spawn(timeout(
                 OVERFLOW_TIMEOUT,
@@ -81,23 +86,24 @@ async fn serve(mut listener: impl Listener, router: Router) {
     }
 }
 
+/// Serves a connection until the client closes it, or it has been idle for [`IDLE_TIMEOUT`].
 async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     router: Router,
 ) {
     let router = TowerToHyperService::new(router);
-    let completed = Arc::new(Notify::new());
+    let activity = Arc::new(Notify::new());
     let service = service_fn(|request: Request<Incoming>| {
-        let is_slow = crate::routes::is_slow(request.uri().path());
+        let is_long_running = crate::routes::is_long_running(request.uri().path());
         let reply = router.call(request);
-        let completed = Arc::clone(&completed);
+        let activity = Arc::clone(&activity);
         async move {
             let mut reply = std::pin::pin!(reply);
             loop {
                 match timeout(IDLE_TIMEOUT / 2, &mut reply).await {
-                    Ok(reply) => return reply.inspect(|_| completed.notify_one()),
+                    Ok(reply) => return reply.inspect(|_| activity.notify_one()),
                     // The client is waiting for us, so it is not idle.
-                    Err(_) if is_slow => completed.notify_one(),
+                    Err(_) if is_long_running => activity.notify_one(),
                     Err(_) => {}
                 }
             }
@@ -108,14 +114,16 @@ async fn serve_connection(
         .max_buf_size(MAX_HEAD_BYTES)
         .serve_connection(TokioIo::new(stream), service)
         .with_upgrades();
+    let idle = async { while timeout(IDLE_TIMEOUT, activity.notified()).await.is_ok() {} };
     tokio::select! {
         _ = connection => {}
-        () = async { while timeout(IDLE_TIMEOUT, completed.notified()).await.is_ok() {} } => {}
+        () = idle => {}
     }
 }
 
-/// Past the limit, a connection gets one request, and only to the routes that ebb's commands and its
-/// service use. So another client that leaks connections cannot keep a guest from being stopped.
+/// Serves a connection beyond the limit. It gets one request, and only to the routes that ebb's
+/// commands and its service use. So another client that leaks connections cannot keep a guest from
+/// being stopped.
 async fn serve_one_request(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     router: Router,

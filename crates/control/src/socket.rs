@@ -1,8 +1,9 @@
 //! Claiming a guest's name by binding its socket.
 //!
-//! A name is in use while a socket is bound to its entry in the runtime folder. Binding is atomic, so
-//! taking a free name needs no lock. Removing a stale entry does: of two processes that have both found
-//! it stale, the second could otherwise remove the socket that the first has put in its place.
+//! A name is in use while a socket is bound to its entry in the runtime folder. Binding is atomic,
+//! so taking a free name needs no lock. Removing a stale entry does: of two processes that have
+//! both found it stale, the second could otherwise remove the socket that the first has put in its
+//! place.
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io;
@@ -19,41 +20,48 @@ use ebb_machine::devices::vsock;
 const BACKLOG: i32 = 128;
 /// The lock is normally held for microseconds, so a timeout means that its holder is suspended.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
+const RUNTIME_REMEDY: &str = "set EBB_RUNTIME_DIR to a folder that this user can write";
 
 /// Who may connect to a socket.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Access {
-    /// Its owner, plus the group if the folder is setgid and group-writable, as the packaged one is.
+    /// The socket's owner, and also its group if the folder is setgid and group-writable, as the
+    /// packaged runtime folder is.
     Private,
     /// Whoever the umask allows, as with Firecracker.
     ByUmask,
 }
 
-/// The socket, and the link to it if it is not in the runtime folder. Dropping this removes them.
+/// A listening Unix socket whose path this process owns. Dropping this removes the socket, and any
+/// symlink to it in the runtime folder.
 pub struct Claim {
+    /// The socket's path, followed by that of the symlink if there is one.
     paths: Vec<PathBuf>,
-    /// Keeps the socket bound until its path is unlinked, so that no other process replaces it as stale.
+    /// Keeps the socket bound until its path is unlinked, so that no other process replaces it as
+    /// stale.
     listener: UnixListener,
-    /// See [`socket::owner_lock_offset`]. POSIX drops the lock when the process closes any descriptor
-    /// of the folder, so a VMM must not open the folder again.
+    /// See [`socket::owner_lock_offset`]. POSIX drops the lock when the process closes any
+    /// descriptor of the folder, so a VMM must not open the folder again.
     _owner_lock: Option<File>,
 }
 
 impl Claim {
+    /// Claims a guest's name. With `api_socket`, the socket is bound at that path, and the name's
+    /// entry in the runtime folder is a symlink to it.
     pub(crate) fn new(
         runtime: &RuntimeDir,
         name: &Name,
-        elsewhere: Option<&Path>,
+        api_socket: Option<&Path>,
     ) -> anyhow::Result<Self> {
         let entry = runtime.socket(name);
         let name_in_use =
             || anyhow!("a guest named {name} is running already; give this one another --name");
-        ensure!(clear(runtime.path(), &entry, LOCK_TIMEOUT)?, name_in_use());
-        let mut claim = match elsewhere {
+        ensure!(remove_stale(runtime.path(), &entry, LOCK_TIMEOUT)?, name_in_use());
+        let mut claim = match api_socket {
             None => {
                 Self::listen(&entry, RUNTIME_REMEDY, Access::Private)?.ok_or_else(name_in_use)?
             }
-            Some(path) => Self::listen_elsewhere(runtime, path)?,
+            Some(path) => Self::listen_at_custom_path(runtime, path)?,
         };
         if !is_same_file(&entry, &claim.paths[0]) {
             match symlink(&claim.paths[0], &entry) {
@@ -68,10 +76,10 @@ impl Claim {
         Ok(claim)
     }
 
-    /// Returns `None` if the name is in use.
+    /// Claims a guest's name, or returns `None` if the name is in use.
     pub(crate) fn if_free(runtime: &RuntimeDir, name: &Name) -> anyhow::Result<Option<Self>> {
         let entry = runtime.socket(name);
-        clear(runtime.path(), &entry, LOCK_TIMEOUT)?;
+        remove_stale(runtime.path(), &entry, LOCK_TIMEOUT)?;
         let claim = Self::listen(&entry, RUNTIME_REMEDY, Access::Private)?;
         Ok(claim.map(|mut claim| {
             claim._owner_lock = lock_as_owner(runtime, &entry).ok();
@@ -79,17 +87,18 @@ impl Claim {
         }))
     }
 
-    /// A socket that has no entry in the runtime folder. `setting` is where the user gave its path.
+    /// Listens on `path`, with no entry in the runtime folder. `setting` is the flag or field in
+    /// which the user gave the path, for error messages.
     pub(crate) fn at(path: &Path, setting: &str, access: Access) -> anyhow::Result<Self> {
         ensure!(path.file_name().is_some(), "{setting} needs the path of a socket");
-        clear(&path.with_file_name("."), path, LOCK_TIMEOUT)?;
+        remove_stale(&path.with_file_name("."), path, LOCK_TIMEOUT)?;
         let remedy = format!("give {setting} a path in a folder that this user can write");
         Self::listen(path, &remedy, access)?.with_context(|| {
             format!("something is listening on {path:?} already; give {setting} another path")
         })
     }
 
-    /// Moves a claim from [`Self::at`] to `path`, unless its socket is there already.
+    /// Moves a socket that [`Self::at`] has made to `path`, unless it is there already.
     pub(crate) fn move_to(
         &mut self,
         path: &Path,
@@ -98,13 +107,15 @@ impl Claim {
     ) -> anyhow::Result<()> {
         if !is_same_file(&self.paths[0], path) {
             let mut old = std::mem::replace(self, Self::at(path, setting, access)?);
-            // If the old socket had been removed, its path may now be the new one's.
+            // If something has removed the old socket, the new one may have taken its path.
+            // Dropping `old` must not unlink that.
             old.paths.retain(|old| !is_same_file(old, path));
         }
         Ok(())
     }
 
-    /// The host's side of a vsock device on this socket.
+    /// Makes the host's side of a vsock device, which listens on this socket. A connection from the
+    /// guest goes to this socket's path with `_PORT` appended.
     pub(crate) fn vsock_host(&self) -> io::Result<vsock::Host> {
         let stem = self.paths[0].clone().into_os_string();
         let connect = move |port: u32| {
@@ -118,19 +129,20 @@ impl Claim {
     /// Claims the runtime folder for `ebb host`.
     pub fn for_host(runtime: &RuntimeDir) -> anyhow::Result<Self> {
         let path = runtime.host_socket();
-        clear(runtime.path(), &path, LOCK_TIMEOUT)?;
+        remove_stale(runtime.path(), &path, LOCK_TIMEOUT)?;
         Self::listen(&path, RUNTIME_REMEDY, Access::Private)?.with_context(|| format!(
             "`ebb host` is running already for {:?}; stop it, or set EBB_RUNTIME_DIR to another folder",
             runtime.path()
         ))
     }
 
-    /// A handle on the listening socket.
+    /// Duplicates the descriptor of the listening socket.
     pub fn listener(&self) -> io::Result<UnixListener> {
         self.listener.try_clone()
     }
 
-    fn listen_elsewhere(runtime: &RuntimeDir, path: &Path) -> anyhow::Result<Self> {
+    /// Listens on the path of `--api-sock`.
+    fn listen_at_custom_path(runtime: &RuntimeDir, path: &Path) -> anyhow::Result<Self> {
         let absolute =
             std::path::absolute(path).context("--api-sock needs the path of a socket")?;
         // Remove stale symlinks to this path, or a killed guest's name would resolve to this guest.
@@ -138,10 +150,10 @@ impl Claim {
             if is_same_file(&link, path)
                 || fs::read_link(&link).is_ok_and(|target| target == absolute)
             {
-                clear(runtime.path(), &link, LOCK_TIMEOUT)?;
+                remove_stale(runtime.path(), &link, LOCK_TIMEOUT)?;
             }
         }
-        clear(runtime.path(), path, LOCK_TIMEOUT)?;
+        remove_stale(runtime.path(), path, LOCK_TIMEOUT)?;
         let claim = Self::listen(
             path,
             "give --api-sock a path in a folder that this user can write",
@@ -186,8 +198,6 @@ pub(crate) fn private_mode(path: &Path) -> io::Result<u32> {
     Ok(if folder & shared == shared { 0o660 } else { 0o600 })
 }
 
-const RUNTIME_REMEDY: &str = "set EBB_RUNTIME_DIR to a folder that this user can write";
-
 impl Drop for Claim {
     fn drop(&mut self) {
         for path in self.paths.iter().rev() {
@@ -200,11 +210,12 @@ impl Drop for Claim {
 /// Removes the entry that a killed VMM left behind, if that can be done without waiting.
 pub fn remove_if_stale(runtime: &RuntimeDir, name: &Name) {
     // This can fail if the entry belongs to another user, or is not a socket.
-    let _ = clear(runtime.path(), &runtime.socket(name), Duration::ZERO);
+    let _ = remove_stale(runtime.path(), &runtime.socket(name), Duration::ZERO);
 }
 
-/// Removes a stale socket, or a link to one, under the lock of `folder`. Returns `false` if it is in use.
-fn clear(folder: &Path, path: &Path, timeout: Duration) -> anyhow::Result<bool> {
+/// Removes `path` if it is a stale socket or a symlink to one, under the lock of `folder`. Returns
+/// whether the path is free.
+fn remove_stale(folder: &Path, path: &Path, timeout: Duration) -> anyhow::Result<bool> {
     let inode = || fs::symlink_metadata(path).map(|found| found.ino()).ok();
     let is_bound = || socket::is_bound(path).with_context(|| format!("cannot use {path:?}"));
     if fs::metadata(path).is_ok_and(|found| !found.file_type().is_socket()) {
@@ -216,7 +227,7 @@ fn clear(folder: &Path, path: &Path, timeout: Duration) -> anyhow::Result<bool> 
     if is_bound()? {
         return Ok(false);
     }
-    let _lock = lock(folder, timeout)?;
+    let _lock = lock_folder(folder, timeout)?;
     // Another process may replace the socket at any time, so check that it is still the inode that
     // was probed.
     let probed = inode();
@@ -232,7 +243,8 @@ fn clear(folder: &Path, path: &Path, timeout: Duration) -> anyhow::Result<bool> 
     }
 }
 
-fn lock(path: &Path, timeout: Duration) -> anyhow::Result<File> {
+/// Takes an exclusive `flock` on a folder, which lasts until the returned file is closed.
+fn lock_folder(path: &Path, timeout: Duration) -> anyhow::Result<File> {
     let started = Instant::now();
     let unusable = |error| {
         anyhow!(
@@ -254,6 +266,7 @@ fn lock(path: &Path, timeout: Duration) -> anyhow::Result<File> {
     }
 }
 
+/// Takes the one-byte POSIX lock by which other processes find the PID of the socket's owner.
 fn lock_as_owner(runtime: &RuntimeDir, entry: &Path) -> anyhow::Result<File> {
     let folder = File::open(runtime.path())?;
     let offset = socket::owner_lock_offset(entry)?;
@@ -264,7 +277,7 @@ fn lock_as_owner(runtime: &RuntimeDir, entry: &Path) -> anyhow::Result<File> {
         l_len: 1,
         l_pid: 0,
     };
-    // SAFETY: the command takes a pointer to this type.
+    // SAFETY: `F_SETLK` only reads the `flock` that it is given, which outlives the call.
     ensure!(unsafe { libc::fcntl(folder.as_raw_fd(), libc::F_SETLK, &raw const byte) } == 0);
     Ok(folder)
 }

@@ -16,13 +16,18 @@ use ebb_units::Size;
 use super::{Config, InvalidConfig, rate_limit};
 
 const DEFAULT_MEMORY: Size = Size::mib(512);
-/// Without the sysctl, Linux from 6.7 keeps up to an eighth of its memory on per-CPU free lists, which it
-/// does not report. The machine has no PCI bus, and Linux logs the failure of its search for one as "Fatal", even with
-/// `pci=off`.
+/// The kernel command line of a guest that is given none.
+///
+/// Without the sysctl, Linux 6.7 and later keep up to an eighth of their memory on per-CPU free
+/// lists, which free page reporting does not cover. `pci_arch_init` is skipped because the machine
+/// has no PCI bus, and Linux logs its failure to find one as "Fatal", even with `pci=off`.
 const DEFAULT_COMMAND_LINE: &str = "console=ttyS0 reboot=k panic=1 sysctl.vm.percpu_pagelist_high_fraction=256 initcall_blacklist=pci_arch_init";
-/// A job's needs are not known, and what it leaves unused costs little.
+/// A guest that runs an image gets more memory by default, because the needs of its job are
+/// unknown, and memory that it leaves unused costs the host little.
 const DEFAULT_MEMORY_WITH_INIT: Size = Size::mib(1024);
-/// These shorten the boot, since each byte on the console is an exit to the VMM.
+/// Kernel parameters that are added for a guest that runs ebb's init. `quiet` shortens the boot,
+/// since each byte on the console is an exit to the VMM, and so does skipping the crypto
+/// self-tests. `panic=-1` makes a panic reset the machine at once.
 const PARAMETERS_WITH_INIT: &str = "quiet panic=-1 cryptomgr.notests";
 /// The logical block sizes that every x86-64 Linux accepts.
 const BLOCK_SIZES: [u32; 4] = [512, 1024, 2048, 4096];
@@ -31,8 +36,8 @@ const MIN_MTU: u16 = 68;
 
 /// The settings given so far. `None`, or an empty list, selects the default.
 ///
-/// Flags set the fields. Firecracker's JSON objects, which are both the sections of a config file and the
-/// bodies of its API requests, go through the methods. A method that fails changes nothing.
+/// Flags set the fields. Firecracker's JSON objects, which are both the sections of a config file
+/// and the bodies of its API requests, go through the methods. A method that fails changes nothing.
 #[derive(Clone, Default)]
 #[expect(missing_docs, reason = "each field is that of `Config` or `MachineConfig`")]
 pub struct ConfigBuilder {
@@ -54,7 +59,7 @@ pub struct ConfigBuilder {
     pub cpu_features: Vec<CpuFeature>,
     pub reporting: Option<bool>,
     pub deflate_on_oom: Option<bool>,
-    /// 0 turns statistics off.
+    /// Seconds between requests for the guest's statistics. 0 turns statistics off.
     pub statistics_interval: Option<u16>,
     pub balloon_target: Option<Size>,
     pub min_memory: Option<Size>,
@@ -69,7 +74,8 @@ pub struct ConfigBuilder {
 }
 
 impl ConfigBuilder {
-    /// Makes it a guest that runs ebb's init, which is in `initramfs`. A command line that is set already is added to the default.
+    /// Configures a guest that runs a container image under ebb's init, which is in `initramfs`. A
+    /// command line that is already set is appended to the default one.
     pub fn set_image(&mut self, initramfs: PathBuf, image: PathBuf, scratch: PathBuf) {
         let added = self.command_line.take().unwrap_or_default();
         self.command_line = Some(format!("{DEFAULT_COMMAND_LINE} {PARAMETERS_WITH_INIT} {added}"));
@@ -79,12 +85,12 @@ impl ConfigBuilder {
         self.memory.get_or_insert(DEFAULT_MEMORY_WITH_INIT);
         self.vsock.get_or_insert(Vsock { cid: Vsock::FIRST_CID, path: PathBuf::new() });
         self.pmem.insert(0, PmemImage { id: "image".into(), path: image });
-        // Nothing on it outlives the guest, so nothing needs to reach stable storage.
+        // The scratch disk is thrown away with the guest, so its writes need no flush.
         self.disks
             .insert(0, Disk { id: "scratch".into(), offers_flush: false, ..Disk::new(scratch) });
     }
 
-    /// Firecracker's `boot-source`.
+    /// Applies Firecracker's `boot-source`.
     pub fn set_boot_source(&mut self, source: firecracker::BootSource) {
         // Firecracker's SDKs write an empty string for a path that is not set.
         let path = |path: Option<String>| path.filter(|path| !path.is_empty()).map(Into::into);
@@ -93,7 +99,7 @@ impl ConfigBuilder {
         self.command_line = source.boot_args;
     }
 
-    /// Firecracker's `machine-config`. What it omits stays as it is.
+    /// Applies Firecracker's `machine-config`. A field that is omitted keeps its value.
     pub fn update_machine_config(&mut self, machine: &firecracker::MachineConfig) {
         let backing = machine.huge_pages.map(|pages| match pages {
             HugePages::None => Backing::Small,
@@ -107,12 +113,12 @@ impl ConfigBuilder {
         self.tracks_dirty_pages = machine.track_dirty_pages.unwrap_or(self.tracks_dirty_pages);
     }
 
-    /// Firecracker's `vsock`.
+    /// Applies Firecracker's `vsock`.
     pub fn set_vsock(&mut self, vsock: firecracker::Vsock) {
         self.vsock = Some(Vsock { cid: vsock.guest_cid, path: vsock.uds_path.into() });
     }
 
-    /// Firecracker's `balloon`.
+    /// Applies Firecracker's `balloon`.
     pub fn set_balloon(&mut self, balloon: &firecracker::Balloon) {
         self.balloon_target = balloon.amount_mib.map(|mib| Size::mib(mib.into()));
         self.reporting = balloon.free_page_reporting;
@@ -120,7 +126,7 @@ impl ConfigBuilder {
         self.statistics_interval = balloon.stats_polling_interval_s;
     }
 
-    /// One of Firecracker's `drives`. The root drive goes first, whenever it is added.
+    /// Adds one of Firecracker's `drives`. The root drive is put first, whenever it is added.
     pub fn add_drive(&mut self, drive: firecracker::Drive) -> Result<(), InvalidConfig> {
         let index = self.disks.len();
         let invalid = |problem: &str| InvalidConfig(format!("drives[{index}]{problem}"));
@@ -161,7 +167,8 @@ impl ConfigBuilder {
         Ok(())
     }
 
-    /// One of Firecracker's `pmem` devices. The root device goes first, whenever it is added.
+    /// Adds one of Firecracker's `pmem` devices. The root device is put first, whenever it is
+    /// added.
     pub fn add_pmem(&mut self, pmem: firecracker::Pmem) -> Result<(), InvalidConfig> {
         let index = self.pmem.len();
         let invalid = |problem: &str| InvalidConfig(format!("pmem[{index}]{problem}"));
@@ -191,7 +198,7 @@ impl ConfigBuilder {
         Ok(())
     }
 
-    /// One of Firecracker's `network-interfaces`.
+    /// Adds one of Firecracker's `network-interfaces`.
     pub fn add_interface(
         &mut self,
         interface: firecracker::NetworkInterface,
@@ -269,6 +276,8 @@ impl ConfigBuilder {
         }
     }
 
+    /// Chooses what to boot: a workload of the built-in guest, else the kernel, else the built-in
+    /// guest's default workload.
     fn boot(&self) -> Result<Boot, String> {
         match (&self.workload, &self.kernel) {
             (Some(workload), _) => Ok(Boot::BuiltIn(workload.clone())),

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{Config, rate_limit};
 
-/// `GET /`.
+/// The reply to `GET /`.
 pub fn instance(config: &Config, state: impl serde::Serialize) -> Value {
     let (id, version) = match &config.firecracker_id {
         Some(id) => (id.clone(), VERSION),
@@ -18,11 +18,12 @@ pub fn instance(config: &Config, state: impl serde::Serialize) -> Value {
     json!({ "app_name": "ebb", "id": id, "state": state, "vmm_version": version })
 }
 
+/// Converts bytes to whole MiB, or returns `None` if those do not fit Firecracker's 32-bit fields.
 pub(crate) fn mib(bytes: u64) -> Option<u32> {
     (bytes >> 20).try_into().ok()
 }
 
-/// `GET /machine-config`.
+/// The reply to `GET /machine-config`.
 pub fn machine_config(config: &Config) -> MachineConfig {
     MachineConfig {
         vcpu_count: Some(config.machine.cpus),
@@ -38,13 +39,14 @@ pub fn machine_config(config: &Config) -> MachineConfig {
     }
 }
 
-/// `GET /balloon`.
+/// The reply to `GET /balloon`.
 pub fn balloon(config: &Config) -> Balloon {
     let offer = config.machine.balloon;
     Balloon {
         amount_mib: mib(config.balloon_target.0),
         deflate_on_oom: Some(offer.deflate_on_oom),
-        // Clients read 0 as "statistics are off", so on-demand statistics are reported as an interval of 1.
+        // Clients read 0 as "statistics are off", so on-demand statistics are reported as an
+        // interval of 1.
         stats_polling_interval_s: Some(
             config.statistics_interval.unwrap_or(offer.statistics.into()),
         ),
@@ -54,7 +56,7 @@ pub fn balloon(config: &Config) -> Balloon {
     }
 }
 
-/// `GET /vm/config`.
+/// The reply to `GET /vm/config`.
 pub fn vm_config(config: &Config) -> VmConfig {
     let machine_config = machine_config(config);
     let balloon = balloon(config);

@@ -13,7 +13,7 @@ use super::{ConfigBuilder, rate_limit};
 
 const MAX_BYTES: u64 = 1 << 20;
 
-/// The text of a config file of any kind.
+/// Reads the text of any of ebb's config files, in UTF-8 or UTF-16 and up to 1 MiB.
 pub fn read_text(path: &Path) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     let outcome =
@@ -23,100 +23,117 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
         length as u64 <= MAX_BYTES,
         "it is over the limit of 1 MiB; check that it is the right file"
     );
-    // `decode` honours a byte-order mark, which Windows writes before UTF-8 and PowerShell before UTF-16.
+    // `decode` honours a byte-order mark, which Windows writes before UTF-8 and PowerShell before
+    // UTF-16.
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!is_malformed, "it is not Unicode text; save it as UTF-8");
     Ok(text.into_owned())
 }
 
-/// Reads the file, and passes all but its `ignored` sections to `take`. An error from either names the file.
+/// Parses a Firecracker config file without its `ignored` sections, and passes the result to
+/// `apply`. An error from either step names the file.
 pub fn read_with<T>(
     path: &Path,
     ignored: &[&str],
-    take: impl FnOnce(VmConfig) -> anyhow::Result<T>,
+    apply: impl FnOnce(VmConfig) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
     let read = || {
         let text = read_text(path)?;
         let mut sections: Unknown = crate::json::parse(text.as_bytes())?;
-        // Rewriting the text loses the positions in its errors, so that is done only when it must be.
-        match ignored.iter().filter_map(|&name| sections.remove(name)).count() {
-            0 => take(crate::json::parse(text.as_bytes())?),
-            _ => take(crate::json::parse(&serde_json::to_vec(&sections)?)?),
-        }
+        let section_count = sections.len();
+        sections.retain(|name, _| !ignored.contains(&name.as_str()));
+        // Errors give a line and a column, which are the file's own only if its text is parsed. So
+        // the JSON is serialized again only if a section was removed.
+        let config = if sections.len() == section_count {
+            crate::json::parse(text.as_bytes())?
+        } else {
+            crate::json::parse(&serde_json::to_vec(&sections)?)?
+        };
+        apply(config)
     };
     read().with_context(|| format!("cannot use the config file {path:?}"))
 }
 
 impl ConfigBuilder {
-    /// Fills the unset fields from a config file. Disks, pmem images or interfaces that are already set
-    /// replace the file's whole list, and a workload replaces the file's boot source.
+    /// Fills the unset fields from a config file. Disks, pmem images or interfaces that are already
+    /// set replace the file's whole list, and a workload replaces the file's boot source.
     pub fn fill_from_file(self, path: &Path) -> anyhow::Result<Self> {
         let file = read(path, &self)?;
-        let mut base = Self::default();
-        base.set_boot_source(file.boot_source.unwrap_or_default());
-        base.update_machine_config(&file.machine_config.unwrap_or_default());
-        file.vsock.into_iter().for_each(|vsock| base.set_vsock(vsock));
-        let cpus = self.cpus.or(base.cpus);
-        if base.has_smt && cpus.is_some_and(|cpus| cpus > 1 && !cpus.is_multiple_of(2)) {
+        let mut from_file = Self::default();
+        from_file.set_boot_source(file.boot_source.unwrap_or_default());
+        from_file.update_machine_config(&file.machine_config.unwrap_or_default());
+        if let Some(vsock) = file.vsock {
+            from_file.set_vsock(vsock);
+        }
+        let cpus = self.cpus.or(from_file.cpus);
+        if from_file.has_smt && cpus.is_some_and(|cpus| cpus > 1 && !cpus.is_multiple_of(2)) {
             tracing::warn!(
                 "config file: machine-config.smt is ignored, since the number of vCPUs is odd"
             );
-            base.has_smt = false;
+            from_file.has_smt = false;
         }
-        base.set_balloon(&file.balloon.unwrap_or_default());
-        file.drives.into_iter().flatten().try_for_each(|drive| base.add_drive(drive))?;
-        file.pmem.into_iter().flatten().try_for_each(|pmem| base.add_pmem(pmem))?;
-        file.network_interfaces
-            .into_iter()
-            .flatten()
-            .try_for_each(|interface| base.add_interface(interface))?;
+        from_file.set_balloon(&file.balloon.unwrap_or_default());
+        for drive in file.drives.unwrap_or_default() {
+            from_file.add_drive(drive)?;
+        }
+        for pmem in file.pmem.unwrap_or_default() {
+            from_file.add_pmem(pmem)?;
+        }
+        for interface in file.network_interfaces.unwrap_or_default() {
+            from_file.add_interface(interface)?;
+        }
         Ok(Self {
-            kernel: self.kernel.or(base.kernel),
-            initrd: self.initrd.or(base.initrd),
-            command_line: self.command_line.or(base.command_line),
-            memory: self.memory.or(base.memory),
-            backing: self.backing.or(base.backing),
+            kernel: self.kernel.or(from_file.kernel),
+            initrd: self.initrd.or(from_file.initrd),
+            command_line: self.command_line.or(from_file.command_line),
+            memory: self.memory.or(from_file.memory),
+            backing: self.backing.or(from_file.backing),
             cpus,
-            has_smt: base.has_smt,
-            vsock: self.vsock.or(base.vsock),
+            has_smt: from_file.has_smt,
+            vsock: self.vsock.or(from_file.vsock),
             entropy_limit: rate_limit::new(file.entropy.and_then(|entropy| entropy.rate_limiter)),
-            reporting: self.reporting.or(base.reporting),
-            deflate_on_oom: self.deflate_on_oom.or(base.deflate_on_oom),
-            statistics_interval: self.statistics_interval.or(base.statistics_interval),
-            balloon_target: self.balloon_target.or(base.balloon_target),
-            root: self.root.or(base.root),
-            disks: [self.disks, base.disks].concat(),
-            pmem: [self.pmem, base.pmem].concat(),
-            interfaces: [self.interfaces, base.interfaces].concat(),
+            reporting: self.reporting.or(from_file.reporting),
+            deflate_on_oom: self.deflate_on_oom.or(from_file.deflate_on_oom),
+            statistics_interval: self.statistics_interval.or(from_file.statistics_interval),
+            balloon_target: self.balloon_target.or(from_file.balloon_target),
+            root: self.root.or(from_file.root),
+            // `read` has dropped each list that the flags set, so one of each pair is empty.
+            disks: [self.disks, from_file.disks].concat(),
+            pmem: [self.pmem, from_file.pmem].concat(),
+            interfaces: [self.interfaces, from_file.interfaces].concat(),
             ..self
         })
     }
 }
 
-/// Reads the file of `ebb run`. Sections that `stated` overrides are dropped before validation, so they cannot
-/// cause an error.
-fn read(path: &Path, stated: &ConfigBuilder) -> anyhow::Result<VmConfig> {
+/// Reads the config file of `ebb run`. Sections that `flags` overrides are dropped before
+/// validation, so they cannot cause an error.
+fn read(path: &Path, flags: &ConfigBuilder) -> anyhow::Result<VmConfig> {
     let overrides = [
-        ("boot-source", stated.workload.is_some()),
-        ("drives", !stated.disks.is_empty()),
-        ("pmem", !stated.pmem.is_empty()),
-        ("network-interfaces", !stated.interfaces.is_empty()),
-        ("vsock", stated.vsock.is_some()),
+        ("boot-source", flags.workload.is_some()),
+        ("drives", !flags.disks.is_empty()),
+        ("pmem", !flags.pmem.is_empty()),
+        ("network-interfaces", !flags.interfaces.is_empty()),
+        ("vsock", flags.vsock.is_some()),
     ];
-    let ignored: Vec<_> =
-        overrides.iter().filter(|(_, is_stated)| *is_stated).map(|(name, _)| *name).collect();
+    let ignored: Vec<_> = overrides
+        .iter()
+        .filter(|(_, is_overridden)| *is_overridden)
+        .map(|(name, _)| *name)
+        .collect();
     read_with(path, &ignored, |mut config| {
-        // Tools write a vsock of zeros and empty strings for none.
+        // Some tools write a CID of 0 and an empty path to mean that there is no vsock device.
         config.vsock.take_if(|vsock| vsock.guest_cid == 0 && vsock.uds_path.is_empty());
-        check_supported(&config, stated)?;
+        check_supported(&config, flags)?;
         Ok(config)
     })
 }
 
 /// A key that ebb does not know.
 struct UnknownKey {
-    /// Its path, and the key that was probably meant.
+    /// The key's path, and the known key that was probably meant.
     description: String,
+    /// Whether the key's value asks for something, so that ignoring it would be wrong.
     is_enabled: bool,
 }
 
@@ -126,24 +143,27 @@ fn unknown_in<T: Default + Serialize>(
     object: Option<&T>,
     unknown: fn(&T) -> &Unknown,
 ) -> Vec<UnknownKey> {
+    // The default value serializes with every known key.
     let Ok(Value::Object(known)) = serde_json::to_value(T::default()) else { return Vec::new() };
-    let letters = |key: &str| key.replace(['-', '_'], "").to_ascii_lowercase();
+    let normalize = |key: &str| key.replace(['-', '_'], "").to_ascii_lowercase();
     let keys = object.into_iter().flat_map(unknown).map(|(key, value)| {
-        let meant = known.keys().find(|known| letters(known) == letters(key));
+        let meant = known.keys().find(|known| normalize(known) == normalize(key));
         let hint = meant.map_or(String::new(), |known| format!(" (did you mean {known}?)"));
         // JSON has no comments, so people write them as keys.
         let is_comment = value.is_string()
             && (key.starts_with(['_', '$', '#', '/'])
                 || ["comment", "description"].contains(&key.as_str()));
-        // Under a misspelt key, false or 0 may be meant to turn off a setting that is on by default.
-        let is_stated = match value {
+        // Under a misspelt key, false or 0 may be meant to turn off a setting that is on by
+        // default.
+        let has_value = match value {
             Value::Array(items) => !items.is_empty(),
             Value::Object(fields) => !fields.is_empty(),
             other => !other.is_null(),
         };
+        let asks_for_something = if meant.is_some() { has_value } else { is_set(value) };
         UnknownKey {
             description: format!("the unknown key {path}{}{hint}", key.escape_debug()),
-            is_enabled: !is_comment && if meant.is_some() { is_stated } else { is_set(value) },
+            is_enabled: !is_comment && asks_for_something,
         }
     });
     keys.collect()
@@ -176,73 +196,84 @@ fn unknown_keys(config: &VmConfig) -> impl Iterator<Item = UnknownKey> {
     keys.into_iter().flatten()
 }
 
-/// Rejects unsupported settings that affect the guest or other guests, and warns about the harmless ones.
-fn check_supported(config: &VmConfig, stated: &ConfigBuilder) -> anyhow::Result<()> {
+/// Rejects unsupported settings that affect the guest or other guests, and warns about the harmless
+/// ones.
+fn check_supported(config: &VmConfig, flags: &ConfigBuilder) -> anyhow::Result<()> {
     let mut refused = Vec::new();
-    let mut refuse =
-        |name: &str, is_stated: bool| refused.extend(is_stated.then(|| name.to_owned()));
+    let mut refuse_if = |condition: bool, name: &str| {
+        if condition {
+            refused.push(name.to_owned());
+        }
+    };
+    let warn_if = |condition: bool, note: &str| {
+        if condition {
+            tracing::warn!("config file: {note}");
+        }
+    };
     let has = |setting: &Option<Value>| setting.as_ref().is_some_and(is_set);
-    let warn =
-        |is_stated: bool, note: &str| is_stated.then(|| tracing::warn!("config file: {note}"));
 
-    refuse("cpu-config", has(&config.cpu_config));
-    refuse("memory-hotplug", has(&config.memory_hotplug));
-    refuse("mmds-config", has(&config.mmds_config));
-    warn(has(&config.logger), "logger is ignored; logs go to standard error, filtered by RUST_LOG");
-    warn(
+    refuse_if(has(&config.cpu_config), "cpu-config");
+    refuse_if(has(&config.memory_hotplug), "memory-hotplug");
+    refuse_if(has(&config.mmds_config), "mmds-config");
+    warn_if(
+        has(&config.logger),
+        "logger is ignored; logs go to standard error, filtered by RUST_LOG",
+    );
+    warn_if(
         has(&config.metrics),
         "metrics is ignored; use --metrics-addr, or GET /metrics on the socket",
     );
 
     if let Some(machine) = &config.machine_config {
-        refuse(
-            "machine-config.cpu_template",
+        refuse_if(
             machine.cpu_template.as_ref().is_some_and(|name| name != "None"),
+            "machine-config.cpu_template",
         );
-        warn(
+        warn_if(
             machine.track_dirty_pages == Some(true),
             "machine-config.track_dirty_pages is ignored; ebb takes no Diff snapshots",
         );
-        let is_small = machine.huge_pages == Some(HugePages::None) && stated.backing.is_none();
-        warn(
-            is_small,
+        let has_small_pages =
+            machine.huge_pages == Some(HugePages::None) && flags.backing.is_none();
+        warn_if(
+            has_small_pages,
             "machine-config.huge_pages \"None\" makes returned memory slow to reuse; \"Transparent\" or --backing thp is faster",
         );
     }
     if let Some(balloon) = &config.balloon {
         let is_unsafe_to_trim =
             balloon.deflate_on_oom == Some(false) || balloon.stats_polling_interval_s == Some(0);
-        warn(
+        warn_if(
             is_unsafe_to_trim,
             "balloon has deflate_on_oom or statistics turned off, so `ebb trim` will refuse this guest",
         );
-        warn(
+        warn_if(
             balloon.free_page_hinting == Some(true),
             "balloon.free_page_hinting is ignored; ebb offers free page reporting instead",
         );
-        warn(
+        warn_if(
             balloon.free_page_reporting == Some(false),
             "balloon.free_page_reporting is false, so what the guest frees stays with it",
         );
     }
     for (index, drive) in config.drives.iter().flatten().enumerate() {
-        refuse(&format!("drives[{index}].socket"), has(&drive.socket));
-        warn(
+        refuse_if(has(&drive.socket), &format!("drives[{index}].socket"));
+        warn_if(
             drive.io_engine == Some(IoEngine::Async),
             &format!("drives[{index}].io_engine \"Async\" is ignored; each disk has a thread"),
         );
-        let can_lose =
+        let can_lose_writes =
             drive.cache_type == Some(CacheType::Unsafe) && drive.is_read_only != Some(true);
-        warn(
-            can_lose,
+        warn_if(
+            can_lose_writes,
             &format!(
                 "drives[{index}].cache_type \"Unsafe\" loses writes if the host crashes; \"Writeback\" does not"
             ),
         );
     }
     for key in unknown_keys(config) {
-        refuse(&key.description, key.is_enabled);
-        warn(!key.is_enabled, &format!("{} asks for nothing, and is ignored", key.description));
+        refuse_if(key.is_enabled, &key.description);
+        warn_if(!key.is_enabled, &format!("{} asks for nothing, and is ignored", key.description));
     }
     if !refused.is_empty() {
         bail!(

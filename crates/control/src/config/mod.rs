@@ -15,11 +15,11 @@ pub use self::file::read_text;
 /// Everything that describes a VM, checked and with its defaults filled in.
 #[derive(Clone)]
 pub struct Config {
-    /// The name of its socket, and its `vm` label in metrics.
+    /// The VM's name, which is also the name of its socket and its `vm` label in metrics.
     pub name: Name,
     /// The `--id` of a VM of `ebb firecracker`.
     pub firecracker_id: Option<String>,
-    /// Firecracker's `track_dirty_pages`, which is only reported back.
+    /// Firecracker's `track_dirty_pages`. It has no effect, and is kept only for the API's replies.
     pub tracks_dirty_pages: bool,
     /// The virtual hardware and the boot source.
     pub machine: MachineConfig,
@@ -44,8 +44,8 @@ impl Config {
         self.init.is_some()
     }
 
-    /// Whether anything that the guest writes outlives it.
-    pub fn has_lasting_disks(&self) -> bool {
+    /// Whether the guest has a writable disk that is kept after the guest ends.
+    pub fn has_persistent_disks(&self) -> bool {
         let mut disks = self.machine.disks.iter().enumerate();
         disks.any(|(index, disk)| !disk.is_read_only && !self.ephemeral_disks.contains(&index))
     }

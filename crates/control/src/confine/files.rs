@@ -12,30 +12,39 @@ use landlock::{
 };
 
 /// The Landlock ABI to request. An older kernel enforces the subset that it supports.
-const VERSION: ABI = ABI::V9;
+const LANDLOCK_ABI: ABI = ABI::V9;
 
-/// The threads that a ruleset is for.
+/// The threads that a Landlock ruleset applies to.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Threads {
-    /// The whole process.
+    /// All the threads of `ebb run`.
     All,
-    /// The vCPUs and the devices.
+    /// The vCPU and device threads of `ebb firecracker`.
     Machine,
-    /// Those that serve Firecracker's API, whose requests can name any file for a drive or a snapshot.
+    /// The API threads of `ebb firecracker`, where a request can name any file for a drive or a
+    /// snapshot.
     Api,
 }
 
 /// Whether the kernel has Landlock turned on.
 pub fn has_landlock() -> bool {
-    const ASK_FOR_VERSION: libc::c_uint = 1;
+    const LANDLOCK_CREATE_RULESET_VERSION: libc::c_uint = 1;
     // SAFETY: with this flag the call reads no memory, and makes no descriptor.
-    unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_FOR_VERSION) > 0 }
+    unsafe {
+        libc::syscall(
+            libc::SYS_landlock_create_ruleset,
+            0usize,
+            0usize,
+            LANDLOCK_CREATE_RULESET_VERSION,
+        ) > 0
+    }
 }
 
+/// The paths that `threads` may use, and the access that they get to each.
 fn grants(
     config: &MachineConfig,
     runtime: Option<&RuntimeDir>,
-    own: Option<&Own>,
+    own_cgroup: Option<&Own>,
     threads: Threads,
 ) -> Vec<(PathBuf, BitFlags<AccessFs>)> {
     let read = BitFlags::from(AccessFs::ReadFile);
@@ -49,7 +58,8 @@ fn grants(
     if config.memory.fault_around > 1 {
         grants.push(("/dev/userfaultfd".into(), device));
     }
-    // The guest's connections go to sockets beside this one, which may not exist yet.
+    // A connection from the guest goes to the socket `PATH_PORT`, which may not exist yet, so the
+    // rule is for the whole folder.
     if let Some(vsock) =
         config.vsock.as_ref().filter(|vsock| vsock.has_socket() && threads != Threads::Api)
     {
@@ -59,56 +69,66 @@ fn grants(
         let replace = AccessFs::MakeReg | AccessFs::RemoveFile | AccessFs::ReadDir;
         grants.push(("/".into(), device | replace));
     }
-    // A rule on a folder would cover all that is in it.
-    let mut file =
-        |path: &PathBuf, access| grants.extend((!path.is_dir()).then(|| (path.clone(), access)));
+    // A rule on a folder would cover everything in it, so a path that is a folder gets none.
+    let mut grant_file = |path: &PathBuf, access| {
+        if !path.is_dir() {
+            grants.push((path.clone(), access));
+        }
+    };
     // Discarding from a block device takes an ioctl.
     for disk in &config.disks {
-        file(&disk.path, if disk.is_read_only { read } else { device });
+        grant_file(&disk.path, if disk.is_read_only { read } else { device });
     }
     for image in &config.pmem {
-        file(&image.path, read);
+        grant_file(&image.path, read);
     }
     if let Some(cgroup) = Cgroup::current().filter(|cgroup| cgroup.holds_only(std::process::id())) {
-        ["memory.low", "memory.high", "memory.reclaim"]
-            .iter()
-            .for_each(|name| file(&cgroup.path().join(name), write));
+        for name in ["memory.low", "memory.high", "memory.reclaim"] {
+            grant_file(&cgroup.path().join(name), write);
+        }
     }
 
     // The access needed to clean up at exit. A rule covers everything beneath its folder, so none
     // is added for a socket outside the runtime folder, where disk images may be. The next guest
     // replaces that socket.
     grants.extend(runtime.map(|runtime| (runtime.path().into(), AccessFs::RemoveFile.into())));
-    if let Some(own) = own {
-        grants.push((own.origin().path().join("cgroup.procs"), write));
+    if let Some(own_cgroup) = own_cgroup {
+        grants.push((own_cgroup.origin().path().join("cgroup.procs"), write));
         grants.extend(
-            own.cgroup().path().parent().map(|parent| (parent.into(), AccessFs::RemoveDir.into())),
+            own_cgroup
+                .cgroup()
+                .path()
+                .parent()
+                .map(|parent| (parent.into(), AccessFs::RemoveDir.into())),
         );
     }
     grants
 }
 
-/// Landlock restricts only the calling thread and threads started later, so call this before starting any.
+/// Applies a Landlock ruleset. It restricts only the calling thread and the threads that this
+/// starts later, so call it before starting any.
 pub fn restrict_files(
     config: &MachineConfig,
     runtime: Option<&RuntimeDir>,
-    own: Option<&Own>,
+    own_cgroup: Option<&Own>,
     threads: Threads,
 ) -> anyhow::Result<()> {
+    // The file must be opened before the ruleset forbids writing to `/proc`.
     std::sync::LazyLock::force(&crate::leases::OOM_SCORE);
-    // The API's threads signal the vCPUs. Some kernels forbid that across rulesets, even within a process.
+    // The API threads get no signal scope, because they signal the vCPU threads, which are under
+    // another ruleset. Some kernels forbid that even within one process.
     let scopes = if threads == Threads::Api {
         Scope::AbstractUnixSocket.into()
     } else {
-        Scope::from_all(VERSION)
+        Scope::from_all(LANDLOCK_ABI)
     };
     let restrict = || {
         let mut rules = Ruleset::default()
-            .handle_access(AccessFs::from_all(VERSION))?
-            .handle_access(AccessNet::from_all(VERSION))?
+            .handle_access(AccessFs::from_all(LANDLOCK_ABI))?
+            .handle_access(AccessNet::from_all(LANDLOCK_ABI))?
             .scope(scopes)?
             .create()?;
-        for (path, access) in grants(config, runtime, own, threads) {
+        for (path, access) in grants(config, runtime, own_cgroup, threads) {
             // A file that cannot be found gets its own error when it is opened.
             let Ok(file) = PathFd::new(path) else { continue };
             match (&mut rules).add_rule(PathBeneath::new(file, access)) {

@@ -18,10 +18,12 @@ use syscalls::Sysno;
 
 use crate::Config;
 
-/// Ends the process on a fatal signal that this crate handles first. It must be async-signal-safe.
-pub type Die = extern "C" fn(c_int);
+/// A function that ends the process after a fatal signal, once this crate's own handler has run. It
+/// must be async-signal-safe.
+pub type FatalSignalHandler = extern "C" fn(c_int);
 
-/// System calls that every machine may make with any arguments. None creates a socket, a process or a file, or runs a program.
+/// System calls that every machine may make with any arguments. None creates a socket, a process or
+/// a file, or runs a program.
 const ALLOWED: &[&[c_long]] = &[
     // Descriptors that are open already.
     &[
@@ -62,7 +64,7 @@ const ALLOWED: &[&[c_long]] = &[
 ];
 
 /// The `ioctl` requests of every machine, other than those to KVM.
-const REQUESTS: [Ioctl; 8] = [
+const IOCTLS: [Ioctl; 8] = [
     _IOWR::<pm_scan_arg>(b'f' as u32, 16), // PAGEMAP_SCAN
     FIONBIO,
     TIOCGPGRP,
@@ -73,12 +75,14 @@ const REQUESTS: [Ioctl; 8] = [
     TCSETS2,
 ];
 
-static DIE: OnceLock<Die> = OnceLock::new();
+static ON_FATAL_SIGNAL: OnceLock<FatalSignalHandler> = OnceLock::new();
 
+/// The allowed system calls. A call must match one of its rules, unless it has none.
 type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
 
-fn rules(vm: &Config) -> Result<Rules, seccompiler::BackendError> {
-    let config = &vm.machine;
+/// The system calls that this VM's devices and features need.
+fn rules(config: &Config) -> Result<Rules, seccompiler::BackendError> {
+    let machine = &config.machine;
     let when = |argument, test: SeccompCmpOp, value: u64| {
         SeccompRule::new(vec![SeccompCondition::new(
             argument,
@@ -89,64 +93,65 @@ fn rules(vm: &Config) -> Result<Rules, seccompiler::BackendError> {
     };
     let bits = |flags: c_int| u64::from(flags.cast_unsigned());
     let without = |argument, flags| when(argument, MaskedEq(bits(flags)), 0);
-    let us = std::process::id().into();
+    let own_pid = std::process::id().into();
     let mut calls = ALLOWED.concat();
-    let mut commands = vec![F_GETFD];
-    let mut requests = [&ebb_machine::RUNTIME_IOCTLS.concat()[..], &REQUESTS].concat();
-    let mut creating = O_CREAT | O_TRUNC | O_TMPFILE & !O_DIRECTORY;
-    if vm.firecracker_id.is_some() {
-        // To write a snapshot.
+    let mut fcntls = vec![F_GETFD];
+    let mut ioctls = [&ebb_machine::RUNTIME_IOCTLS.concat()[..], &IOCTLS].concat();
+    let mut forbidden_open_flags = O_CREAT | O_TRUNC | O_TMPFILE & !O_DIRECTORY;
+    if config.firecracker_id.is_some() {
+        // `PUT /snapshot/create` writes files.
         calls.extend([SYS_flock, SYS_fsync, SYS_rename, SYS_renameat2]);
-        commands.push(F_OFD_GETLK);
-        creating &= !O_CREAT;
+        fcntls.push(F_OFD_GETLK);
+        forbidden_open_flags &= !O_CREAT;
     }
-    if !config.disks.is_empty() {
-        // To open and lock the image that a request swaps in.
+    if !machine.disks.is_empty() {
+        // `PATCH /drives` opens and locks a new image.
         calls.push(SYS_fstatfs);
-        commands.push(F_OFD_SETLK);
+        fcntls.push(F_OFD_SETLK);
     }
-    if config.disks.iter().any(|disk| !disk.is_read_only) {
+    if machine.disks.iter().any(|disk| !disk.is_read_only) {
         calls.extend([SYS_fdatasync, SYS_sync_file_range, SYS_fallocate, SYS_fadvise64]);
-        requests.push(BLKDISCARD.into());
+        ioctls.push(BLKDISCARD.into());
     }
-    if matches!(config.memory.backing, Backing::Memfd | Backing::Hugetlb) {
+    if matches!(machine.memory.backing, Backing::Memfd | Backing::Hugetlb) {
         calls.push(SYS_fallocate);
     }
-    if !config.interfaces.is_empty() {
-        requests.push(TUNSETOFFLOAD);
+    if !machine.interfaces.is_empty() {
+        ioctls.push(TUNSETOFFLOAD);
     }
-    if config.memory.fault_around > 1 {
-        requests.extend([UFFDIO_COPY, UFFDIO_WAKE].map(Ioctl::from));
+    if machine.memory.fault_around > 1 {
+        ioctls.extend([UFFDIO_COPY, UFFDIO_WAKE].map(Ioctl::from));
     }
     let mut sockets = Vec::new();
-    if config.vsock.as_ref().is_some_and(ebb_machine::Vsock::has_socket) {
+    if machine.vsock.as_ref().is_some_and(ebb_machine::Vsock::has_socket) {
         calls.push(SYS_connect);
         sockets.push((SYS_socket, vec![when(0, Eq, bits(AF_UNIX))?]));
     }
-    if vm.has_init() {
+    if config.has_init() {
         sockets.push((SYS_socketpair, vec![when(0, Eq, bits(AF_UNIX))?]));
     }
-    let second_is_any = |values: Vec<u64>| {
+    let second_argument_in = |values: Vec<u64>| {
         values.into_iter().map(|value| when(1, Eq, value)).collect::<Result<_, _>>()
     };
-    let limited = [
-        (SYS_ioctl, second_is_any(requests)?),
-        (SYS_fcntl, second_is_any(commands.into_iter().map(bits).collect())?),
-        (SYS_open, vec![without(1, creating)?]),
-        (SYS_openat, vec![without(2, creating)?]),
+    let conditional = [
+        (SYS_ioctl, second_argument_in(ioctls)?),
+        (SYS_fcntl, second_argument_in(fcntls.into_iter().map(bits).collect())?),
+        (SYS_open, vec![without(1, forbidden_open_flags)?]),
+        (SYS_openat, vec![without(2, forbidden_open_flags)?]),
         (SYS_mmap, vec![without(2, PROT_EXEC)?]),
         (SYS_mprotect, vec![without(2, PROT_EXEC)?]),
         (SYS_clone, vec![when(0, MaskedEq(bits(CLONE_THREAD)), bits(CLONE_THREAD))?]),
         (SYS_prctl, vec![when(0, Eq, bits(PR_SET_NAME))?]),
-        (SYS_tgkill, vec![when(0, Eq, us)?]),
-        (SYS_pidfd_open, vec![when(0, Eq, us)?]),
+        (SYS_tgkill, vec![when(0, Eq, own_pid)?]),
+        (SYS_pidfd_open, vec![when(0, Eq, own_pid)?]),
     ];
-    Ok(calls.into_iter().map(|call| (call, Vec::new())).chain(limited).chain(sockets).collect())
+    Ok(calls.into_iter().map(|call| (call, Vec::new())).chain(conditional).chain(sockets).collect())
 }
 
-/// Applies to every thread, present and future, and sets no_new_privs. `die` ends the process after a forbidden call.
-pub fn restrict_system_calls(config: &Config, die: Die) -> anyhow::Result<()> {
-    DIE.get_or_init(|| die);
+/// Applies the seccomp filter to every thread, present and future, and sets `no_new_privs`. `die`
+/// ends the process after a forbidden call.
+pub fn restrict_system_calls(config: &Config, die: FatalSignalHandler) -> anyhow::Result<()> {
+    ON_FATAL_SIGNAL.get_or_init(|| die);
     let apply = |rules, otherwise, matched| {
         let program = BpfProgram::try_from(SeccompFilter::new(
             rules,
@@ -157,9 +162,10 @@ pub fn restrict_system_calls(config: &Config, die: Die) -> anyhow::Result<()> {
         seccompiler::apply_filter_all_threads(&program)
     };
     vmm_sys_util::signal::register_signal_handler(SIGSYS, report_and_die)?;
-    // seccomp cannot inspect the flags of `clone3`. Returning `ENOSYS` makes libc fall back to `clone`.
-    let absent = SeccompAction::Errno(ENOSYS.cast_unsigned());
-    apply(Rules::from([(SYS_clone3, Vec::new())]), SeccompAction::Allow, absent)
+    // seccomp cannot inspect the flags of `clone3`. Returning `ENOSYS` makes libc fall back to
+    // `clone`.
+    let enosys = SeccompAction::Errno(ENOSYS.cast_unsigned());
+    apply(Rules::from([(SYS_clone3, Vec::new())]), SeccompAction::Allow, enosys)
         .and_then(|()| apply(rules(config)?, SeccompAction::Trap, SeccompAction::Allow))
         .context("cannot confine the VMM with seccomp; --no-confinement runs without")
 }
@@ -167,12 +173,12 @@ pub fn restrict_system_calls(config: &Config, die: Die) -> anyhow::Result<()> {
 /// The `SIGSYS` handler. The kernel has already blocked the call, so security does not depend on
 /// this running.
 extern "C" fn report_and_die(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
-    const FROM_SECCOMP: c_int = 1;
+    const SYS_SECCOMP: c_int = 1;
     // SAFETY: the kernel passes a whole `siginfo_t`, and any bytes of it make an integer.
     let number = unsafe {
         let info =
             &(*info.cast::<linux_raw_sys::general::siginfo>()).__bindgen_anon_1.__bindgen_anon_1;
-        (info.si_code == FROM_SECCOMP).then_some(info._sifields._sigsys._syscall)
+        (info.si_code == SYS_SECCOMP).then_some(info._sifields._sigsys._syscall)
     };
     if let Some(number) = number {
         let name =
@@ -186,5 +192,7 @@ extern "C" fn report_and_die(signal: c_int, info: *mut siginfo_t, _: *mut c_void
         let length = usize::try_from(line.position()).unwrap_or(0);
         let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..length]);
     }
-    DIE.get().into_iter().for_each(|die| die(signal));
+    if let Some(die) = ON_FATAL_SIGNAL.get() {
+        die(signal);
+    }
 }

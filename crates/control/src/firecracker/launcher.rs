@@ -1,8 +1,8 @@
 //! Serving the API before the boot, and booting when the client asks.
 //!
-//! Landlock cannot be undone, and a boot that fails must be open to another try with other files. So the
-//! machine is built on a thread that confines only itself and the threads that it starts. The API's threads
-//! are confined once that has succeeded.
+//! Landlock cannot be undone, but after a failed boot the client must be able to try again with
+//! other files. So the machine is built on a thread that confines only itself and the threads that
+//! it starts. The API's threads are confined once the build has succeeded.
 
 use std::io;
 use std::path::Path;
@@ -19,26 +19,26 @@ use tokio::sync::{Mutex, mpsc};
 use super::{Setup, load};
 use crate::confine::{self, Threads};
 use crate::launch::{Instance, explain_task_limit, start_blocking_thread, survive_file_size_limit};
-use crate::routes::{self, Stage, StartRequest};
+use crate::routes::{self, PreBootApi, StartRequest};
 use crate::socket::{Access, Claim};
-use crate::{Config, Die, Vm, server};
+use crate::{Config, FatalSignalHandler, Vm, server};
 
-/// This leaves room in a name for a suffix.
-const MAX_STEM_BYTES: usize = 40;
+/// How much of `--id` goes into the VM's name. The limit leaves room for a suffix such as `-2`.
+const MAX_STEM_CHARS: usize = 40;
 
-/// A VM that waits to be started.
+/// Serves Firecracker's pre-boot API, and starts the VM when a client asks.
 pub struct Launcher {
-    stage: Arc<Stage>,
+    api: Arc<PreBootApi>,
     starts: mpsc::Receiver<StartRequest>,
     socket: Option<Claim>,
 }
 
 /// A machine that is ready to run.
-struct Built {
+struct BuiltMachine {
     config: Config,
     machine: Machine,
-    /// Its entry in the runtime folder.
-    listing: Option<(RuntimeDir, Claim)>,
+    /// The VM's socket in the runtime folder, or `None` if it could not be registered there.
+    registration: Option<(RuntimeDir, Claim)>,
     /// The socket of a clone's vsock device.
     vsock: Option<Claim>,
 }
@@ -47,7 +47,8 @@ impl Launcher {
     /// The ID of a VM that was given none.
     pub const DEFAULT_ID: &str = "anonymous-instance";
 
-    /// Starts to serve the API on `socket`, if there is one. Every request is refused once `is_ending` is set.
+    /// Starts to serve the API on `socket`, if there is one. Every request is refused once
+    /// `is_ending` is set.
     pub fn new(
         setup: Setup,
         socket: Option<&Path>,
@@ -56,51 +57,58 @@ impl Launcher {
         survive_file_size_limit();
         let (sender, starts) = mpsc::channel(1);
         let setup = Mutex::new(Some(setup));
-        let stage = Arc::new(Stage { setup, starts: sender, booted: OnceLock::new(), is_ending });
+        let api =
+            Arc::new(PreBootApi { setup, starts: sender, booted: OnceLock::new(), is_ending });
         let socket =
             socket.map(|path| Claim::at(path, "--api-sock", Access::ByUmask)).transpose()?;
         if let Some(socket) = &socket {
-            server::serve_unix(socket.listener()?, Arc::clone(&stage).router())?;
+            server::serve_unix(socket.listener()?, Arc::clone(&api).router())?;
         }
-        Ok(Self { stage, starts, socket })
+        Ok(Self { api, starts, socket })
     }
 
-    /// Starts the guest: now if `at_once`, and otherwise at the first `InstanceStart` or load that succeeds.
+    /// Starts the guest: immediately if `at_once` is set, and otherwise at the first
+    /// `InstanceStart` or snapshot load that succeeds.
     ///
-    /// `prepare` is as for [`Instance::start`], and is told whether the console is on standard output.
+    /// `prepare` is as for [`Instance::start`]. Its second argument is whether the console is on
+    /// standard input and output.
     pub async fn start<T>(
         mut self,
         at_once: bool,
         uses_seccomp: bool,
-        die: Die,
+        die: FatalSignalHandler,
         prepare: impl FnOnce(&Arc<Vm>, bool) -> io::Result<T>,
     ) -> anyhow::Result<(Instance, T)> {
-        let (Built { config, machine, listing, vsock }, setup, request, _lock) = loop {
-            let request = if at_once { None } else { self.starts.recv().await };
-            let mut lock = self.stage.setup.lock().await;
-            let setup = lock.take().context("the guest has started already")?;
+        // The lock is held until this function returns, so requests wait until the boot is over.
+        let mut locked_setup;
+        let mut request;
+        let (built, setup) = loop {
+            request = if at_once { None } else { self.starts.recv().await };
+            locked_setup = self.api.setup.lock().await;
+            let setup = locked_setup.take().context("the guest has started already")?;
             let snapshot = request.as_ref().and_then(|request| request.snapshot.as_ref());
-            match (build(&setup, snapshot), request) {
-                (Ok(built), request) => break (built, setup, request, lock),
-                (Err(error), None) => return Err(error),
-                (Err(error), Some(request)) => {
-                    *lock = Some(setup);
-                    tracing::error!("cannot start the guest: {error:#}");
-                    drop(request.reply.send(Err(error.into())));
-                }
-            }
+            let error = match build(&setup, snapshot) {
+                Ok(built) => break (built, setup),
+                Err(error) => error,
+            };
+            let Some(failed) = request else { return Err(error) };
+            *locked_setup = Some(setup);
+            tracing::error!("cannot start the guest: {error:#}");
+            drop(failed.reply.send(Err(error.into())));
+            drop(locked_setup);
         };
+        let BuiltMachine { config, machine, registration, vsock } = built;
 
         if !uses_seccomp {
             // The Go SDK passes this flag unless its user has asked for seccomp.
             tracing::warn!("--no-seccomp has turned off the filter on the VMM's system calls");
         }
-        let (runtime, entry) = listing.unzip();
+        let (runtime, entry) = registration.unzip();
         confine::restrict_files(&config.machine, runtime.as_ref(), None, Threads::Api)?;
         start_blocking_thread().await?;
         let uses_stdio = setup.uses_stdio();
         let vm = Vm::new(config, machine, setup.metrics, true);
-        let router = self.stage.booted.get_or_init(|| routes::api(Arc::clone(&vm)));
+        let router = self.api.booted.get_or_init(|| routes::api(Arc::clone(&vm)));
         if let Some(entry) = &entry {
             server::serve_unix(entry.listener()?, router.clone())?;
         }
@@ -111,17 +119,21 @@ impl Launcher {
         if snapshot.is_none_or(|snapshot| snapshot.resume_vm == Some(true)) {
             instance.vm.machine.resume();
         }
-        // The client may have hung up.
-        drop(request.map(|request| request.reply.send(Ok(()))));
+        if let Some(request) = request {
+            // This fails if the client has hung up.
+            let _ = request.reply.send(Ok(()));
+        }
         Ok((instance, prepared))
     }
 }
 
-fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<Built> {
+/// Builds the machine from the settings, or from `snapshot` if that is given.
+fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<BuiltMachine> {
     let mut config = setup.config()?;
-    let (backends, source, vsock) = if let Some(request) = snapshot {
+    let mut vsock = None;
+    let (backends, source) = if let Some(request) = snapshot {
         ensure!(
-            !setup.has_machine(),
+            !setup.is_machine_configured(),
             "a snapshot cannot be loaded once the machine has been configured; start a new VMM, and set only its logger, metrics and serial"
         );
         let (clone, saved) = load::open(request)?;
@@ -129,38 +141,38 @@ fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<Built
         let taps =
             config.machine.interfaces.iter().map(|interface| attach_tap(&interface.tap, true));
         let listen = |vsock: &Vsock| Claim::at(&vsock.path, "vsock_override", Access::ByUmask);
-        let vsock = config.machine.vsock.as_ref().map(listen).transpose()?;
+        vsock = config.machine.vsock.as_ref().map(listen).transpose()?;
         let backends = Backends {
             console: setup.console()?,
             taps: taps.collect::<anyhow::Result<_>>()?,
             vsock: vsock.as_ref().map(Claim::vsock_host).transpose()?,
             when_full: WhenFull::Fail,
         };
-        (backends, Source::Snapshot(Box::new(saved)), vsock)
+        (backends, Source::Snapshot(Box::new(saved)))
     } else {
         ensure!(
             matches!(&config.machine.boot, Boot::Kernel { kernel, .. } if kernel != Path::new("")),
             "the guest has no kernel; give it a boot-source"
         );
-        (setup.backends()?, Source::Boot(BootFiles::open(&config.machine.boot)?), None)
+        (setup.backends()?, Source::Boot(BootFiles::open(&config.machine.boot)?))
     };
-    let listing = list(&mut config);
-    let build = || {
+    let registration = register(&mut config);
+    let confine_and_build = || {
         confine::restrict_files(&config.machine, None, None, Threads::Machine)?;
         Machine::new(&config.machine, backends, source)
     };
     let machine = std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, build)?;
+        let thread = std::thread::Builder::new().spawn_scoped(scope, confine_and_build)?;
         thread.join().expect("a panic ends the process")
     });
     let machine = machine.map_err(explain_task_limit)?;
-    let listing = listing.inspect_err(|error| tracing::warn!("{error:#}")).ok();
-    Ok(Built { config, machine, listing, vsock })
+    let registration = registration.inspect_err(|error| tracing::warn!("{error:#}")).ok();
+    Ok(BuiltMachine { config, machine, registration, vsock })
 }
 
-/// Gives the VM a name that is free, and a socket in the runtime folder, where ebb's commands look for it.
-/// The client's own socket will not do, since a client may move or remove it.
-fn list(config: &mut Config) -> anyhow::Result<(RuntimeDir, Claim)> {
+/// Gives the VM an unused name, and a socket in the runtime folder, where ebb's commands look for
+/// it. A link to `--api-sock` would not do, since the client may move or remove that socket.
+fn register(config: &mut Config) -> anyhow::Result<(RuntimeDir, Claim)> {
     ensure!(
         Path::new("/proc/self").exists(),
         "there is no /proc, as under the jailer: reporting and the balloon work, but `ebb ls` and `ebb host` \
@@ -171,7 +183,7 @@ fn list(config: &mut Config) -> anyhow::Result<(RuntimeDir, Claim)> {
         .as_deref()
         .filter(|&id| id != Launcher::DEFAULT_ID)
         .unwrap_or_default();
-    let stem: String = id.trim_start_matches('-').chars().take(MAX_STEM_BYTES).collect();
+    let stem: String = id.trim_start_matches('-').chars().take(MAX_STEM_CHARS).collect();
     let stem = stem.parse().unwrap_or_else(|_| Name::generate());
     let mut claim = || {
         let runtime = RuntimeDir::open()?;

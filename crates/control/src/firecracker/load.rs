@@ -9,7 +9,8 @@ use ebb_snapshot::{Opened, pair};
 use super::Lack;
 use crate::Config;
 
-/// Opens the files, and returns the configuration of the clone.
+/// Opens the state file and the memory file, and returns the clone's configuration and its saved
+/// state.
 pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, Saved)> {
     let memory = match (&request.mem_file_path, &request.mem_backend) {
         (None, Some(backend)) if backend.backend_type == BackendType::Uffd => bail!(Lack::Uffd),

@@ -13,12 +13,14 @@ use serde_json::{Value, json};
 
 use super::open_output;
 
+/// The open metrics file.
 #[derive(Clone)]
 pub struct MetricsFile {
     file: Arc<File>,
     /// The fields that every line has.
     labels: Value,
-    /// The totals at the last line that was written.
+    /// The totals when the last line was written: bytes read from and written to disks, and bytes
+    /// received from and sent to the network.
     totals: Arc<Mutex<[u64; 4]>>,
 }
 
@@ -37,7 +39,8 @@ impl MetricsFile {
         })
     }
 
-    /// If the file is full, the counts go into the next line.
+    /// Writes a line with the counts since the last one. If the write fails, as on a full FIFO,
+    /// those counts are carried into the next line.
     pub fn write(&self, machine: &Machine) {
         let disks = &machine.io.disk_totals;
         let net = &machine.io.net_totals;

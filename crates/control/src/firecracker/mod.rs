@@ -7,14 +7,14 @@ mod load;
 mod metrics_file;
 mod output;
 mod setup;
-mod strict;
+mod validate;
 
 pub use self::launcher::Launcher;
 pub(crate) use self::metrics_file::MetricsFile;
 pub use self::output::open_output;
 pub use self::setup::Setup;
 
-/// A feature of Firecracker's that ebb does not have.
+/// The error for a Firecracker feature that ebb does not support.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say what each is")]
 pub enum Lack {

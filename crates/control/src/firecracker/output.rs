@@ -9,9 +9,10 @@ use std::time::Instant;
 use anyhow::anyhow;
 use ebb_machine::devices::RateLimiter;
 
-/// Opens or creates a file to append to. `what` is what messages call it.
+/// Opens or creates a file to append to. `what` names the file in an error message.
 ///
-/// A FIFO is opened for reading too, so it needs no reader, and it never blocks. What does not fit is lost.
+/// A FIFO is opened for reading too, so it needs no reader. Writes never block, so what does not
+/// fit in a FIFO is lost.
 pub fn open_output(what: &str, path: &Path) -> anyhow::Result<File> {
     let mut options = File::options();
     options.read(true).append(true).create(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
@@ -21,20 +22,23 @@ pub fn open_output(what: &str, path: &Path) -> anyhow::Result<File> {
 }
 
 /// A writer that drops the bytes over a rate limit.
-pub struct Limited<W>(pub W, pub RateLimiter);
+pub struct RateLimitedWriter<W> {
+    pub writer: W,
+    pub limiter: RateLimiter,
+}
 
-impl<W: Write> Write for Limited<W> {
+impl<W: Write> Write for RateLimitedWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let now = Instant::now();
         let allowed = bytes.iter().take_while(|_| {
-            let has_token = self.1.blocked_until(now).is_none();
-            self.1.charge(has_token.into());
+            let has_token = self.limiter.blocked_until(now).is_none();
+            self.limiter.charge(has_token.into());
             has_token
         });
-        self.0.write_all(&bytes[..allowed.count()]).map(|()| bytes.len())
+        self.writer.write_all(&bytes[..allowed.count()]).map(|()| bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+        self.writer.flush()
     }
 }

@@ -11,22 +11,24 @@ use ebb_api::firecracker::*;
 use ebb_machine::devices::{RateLimiter, WhenFull, attach_tap, check_image};
 use ebb_machine::{Backends, RateLimit, Root};
 
-use super::output::Limited;
-use super::strict::{check_fields, device_id};
+use super::output::RateLimitedWriter;
+use super::validate::{check_fields, device_id};
 use super::{Lack, MetricsFile, open_output};
 use crate::config::{describe, file, rate_limit};
 use crate::socket::{Access, Claim};
 use crate::{Config, ConfigBuilder, json};
 
-/// The most that Linux takes on x86-64.
+/// The longest command line that Linux accepts on x86-64.
 const MAX_BOOT_ARGS_BYTES: usize = 2047;
 
-/// What the requests before the boot have set. A method that fails changes nothing.
+/// The settings that a client's requests have made before the boot. A method that fails changes
+/// nothing.
 ///
-/// Each request opens the files that it names, so that a mistake is reported by the request that made it.
+/// Each request opens the files that it names, so that a mistake is reported in the reply to that
+/// request.
 pub struct Setup {
     builder: ConfigBuilder,
-    /// By name. A tap that did not exist lasts only while it is held.
+    /// The open tap devices, by name. A tap that ebb has created exists only while it is open.
     taps: BTreeMap<String, OwnedFd>,
     pub(super) vsock: Option<Claim>,
     console: Option<File>,
@@ -35,25 +37,33 @@ pub struct Setup {
     configure_log: fn(Logger) -> anyhow::Result<()>,
 }
 
-/// Removes the device at `index`, if any, and returns the index.
-fn remove<T>(devices: &mut Vec<T>, index: Option<usize>) -> Option<usize> {
-    index.inspect(|&index| drop(devices.remove(index)))
+/// Removes the device that a request replaces, if there is one, and returns the index that it had.
+fn remove_replaced<T>(devices: &mut Vec<T>, has_id: impl Fn(&T) -> bool) -> Option<usize> {
+    let index = devices.iter().position(has_id)?;
+    devices.remove(index);
+    Some(index)
 }
 
-/// Moves the last device to where the one that it replaces was, so the guest's names for them stay the same.
-fn keep_place<T>(devices: &mut [T], index: Option<usize>) {
-    index.into_iter().for_each(|index| devices[index..].rotate_right(1));
+/// Moves the last device to the index of the device that it replaces, if any, so that the guest's
+/// names for its devices stay the same.
+fn move_last_to<T>(devices: &mut [T], index: Option<usize>) {
+    if let Some(index) = index {
+        devices[index..].rotate_right(1);
+    }
 }
 
 #[expect(missing_docs, reason = "each `set_` is Firecracker's PUT, and `update_` its PATCH")]
 impl Setup {
-    /// `configure_log` carries out `PUT /logger`.
+    /// Makes the default settings for the VM with this `--id`. `configure_log` carries out
+    /// `PUT /logger`.
     pub fn new(id: String, configure_log: fn(Logger) -> anyhow::Result<()>) -> Self {
-        // Without a kernel, even an empty path, the built-in guest would be configured.
-        let firecracker_id = Some(id);
-        let kernel = Some("".into());
         Self {
-            builder: ConfigBuilder { firecracker_id, kernel, ..ConfigBuilder::default() },
+            builder: ConfigBuilder {
+                firecracker_id: Some(id),
+                // An empty path stands for "no kernel yet". `None` would select the built-in guest.
+                kernel: Some("".into()),
+                ..ConfigBuilder::default()
+            },
             taps: BTreeMap::new(),
             vsock: None,
             console: None,
@@ -63,12 +73,14 @@ impl Setup {
         }
     }
 
+    /// The configuration that the requests so far have made.
     pub fn config(&self) -> anyhow::Result<Config> {
         Ok(self.builder.clone().build()?)
     }
 
-    /// The builder after a change, if that leaves a valid configuration.
-    fn changed(
+    /// Applies `change` to a copy of the builder, and returns the copy if its configuration is
+    /// valid.
+    fn try_on_copy(
         &self,
         change: impl FnOnce(&mut ConfigBuilder) -> anyhow::Result<()>,
     ) -> anyhow::Result<ConfigBuilder> {
@@ -78,29 +90,28 @@ impl Setup {
         Ok(builder)
     }
 
+    /// Applies `change`, unless that would make the configuration invalid.
     fn change(&mut self, change: impl FnOnce(&mut ConfigBuilder)) -> anyhow::Result<()> {
-        self.builder = self.changed(|builder| {
+        self.builder = self.try_on_copy(|builder| {
             change(builder);
             Ok(())
         })?;
         Ok(())
     }
 
-    /// Makes the request for each section of a config file.
+    /// Applies each section of a config file as if it were a request.
     pub fn load_file(&mut self, path: &Path) -> anyhow::Result<()> {
         file::read_with(path, &[], |config| self.load(config))
     }
 
     fn load(&mut self, config: VmConfig) -> anyhow::Result<()> {
-        let lacks = [
+        let unsupported = [
             (&config.mmds_config, Lack::Mmds),
             (&config.cpu_config, Lack::CpuTemplates),
             (&config.memory_hotplug, Lack::MemoryHotplug),
         ];
-        if let Some((_, lack)) =
-            lacks.iter().find(|(section, _)| section.as_ref().is_some_and(is_set))
-        {
-            bail!(*lack);
+        for (section, feature) in unsupported {
+            ensure!(!section.as_ref().is_some_and(is_set), feature);
         }
         if let Some(logger) = config.logger {
             self.set_logger(json::parse(logger.to_string().as_bytes()).context("logger")?)?;
@@ -111,18 +122,31 @@ impl Setup {
         for key in config.unknown.keys() {
             tracing::warn!("config file: the unknown section {key:?} is ignored");
         }
-        config.machine_config.into_iter().try_for_each(|it| self.set_machine_config(it))?;
-        config.boot_source.into_iter().try_for_each(|it| self.set_boot_source(it))?;
-        config.drives.into_iter().flatten().try_for_each(|it| self.set_drive(it))?;
-        config.pmem.into_iter().flatten().try_for_each(|it| self.set_pmem(it))?;
-        config
-            .network_interfaces
-            .into_iter()
-            .flatten()
-            .try_for_each(|it| self.set_interface(it))?;
-        config.balloon.into_iter().try_for_each(|it| self.set_balloon(it))?;
-        config.vsock.into_iter().try_for_each(|it| self.set_vsock(it))?;
-        config.entropy.into_iter().try_for_each(|it| self.set_entropy(it))
+        if let Some(machine) = config.machine_config {
+            self.set_machine_config(machine)?;
+        }
+        if let Some(source) = config.boot_source {
+            self.set_boot_source(source)?;
+        }
+        for drive in config.drives.unwrap_or_default() {
+            self.set_drive(drive)?;
+        }
+        for pmem in config.pmem.unwrap_or_default() {
+            self.set_pmem(pmem)?;
+        }
+        for interface in config.network_interfaces.unwrap_or_default() {
+            self.set_interface(interface)?;
+        }
+        if let Some(balloon) = config.balloon {
+            self.set_balloon(balloon)?;
+        }
+        if let Some(vsock) = config.vsock {
+            self.set_vsock(vsock)?;
+        }
+        if let Some(entropy) = config.entropy {
+            self.set_entropy(entropy)?;
+        }
+        Ok(())
     }
 
     pub fn set_machine_config(&mut self, machine: MachineConfig) -> anyhow::Result<()> {
@@ -132,7 +156,10 @@ impl Setup {
         ];
         check_machine_config(&machine, &required)?;
         self.change(|builder| {
-            (builder.backing, builder.has_smt, builder.tracks_dirty_pages) = Default::default();
+            // Unlike a PATCH, a PUT resets the optional fields that it omits.
+            builder.backing = None;
+            builder.has_smt = false;
+            builder.tracks_dirty_pages = false;
             builder.update_machine_config(&machine);
         })
     }
@@ -153,9 +180,12 @@ impl Setup {
             source.boot_args.as_ref().is_none_or(|text| text.len() <= MAX_BOOT_ARGS_BYTES),
             "boot_args is over the limit of {MAX_BOOT_ARGS_BYTES} bytes; shorten it"
         );
-        let initrd = source.initrd_path.as_ref().filter(|path| !path.is_empty());
-        source.kernel_image_path.iter().try_for_each(|path| check_boot_file("kernel", path))?;
-        initrd.into_iter().try_for_each(|path| check_boot_file("initrd", path))?;
+        if let Some(path) = &source.kernel_image_path {
+            check_boot_file("kernel", path)?;
+        }
+        if let Some(path) = source.initrd_path.as_ref().filter(|path| !path.is_empty()) {
+            check_boot_file("initrd", path)?;
+        }
         self.change(|builder| builder.set_boot_source(source))
     }
 
@@ -180,12 +210,13 @@ impl Setup {
         let path = drive.path_on_host.clone().unwrap_or_default();
         let is_root = drive.is_root_device == Some(true);
         check_image("disk", path.as_ref(), drive.is_read_only == Some(true))?;
-        self.builder = self.changed(|builder| {
-            let index = builder.disks.iter().position(|disk| disk.id == id);
-            let index = remove(&mut builder.disks, index);
-            builder.root.take_if(|root| index == Some(0) && matches!(root, Root::Disk { .. }));
+        self.builder = self.try_on_copy(|builder| {
+            let index = remove_replaced(&mut builder.disks, |disk| disk.id == id);
+            if index == Some(0) && matches!(builder.root, Some(Root::Disk { .. })) {
+                builder.root = None;
+            }
             builder.add_drive(drive)?;
-            keep_place(&mut builder.disks, index.filter(|_| !is_root));
+            move_last_to(&mut builder.disks, index.filter(|_| !is_root));
             Ok(())
         })?;
         Ok(())
@@ -200,12 +231,13 @@ impl Setup {
         )?;
         check_image("pmem image", pmem.path_on_host.as_deref().unwrap_or_default().as_ref(), true)?;
         let is_root = pmem.root_device == Some(true);
-        self.builder = self.changed(|builder| {
-            let index = builder.pmem.iter().position(|image| image.id == id);
-            let index = remove(&mut builder.pmem, index);
-            builder.root.take_if(|root| index == Some(0) && *root == Root::Pmem);
+        self.builder = self.try_on_copy(|builder| {
+            let index = remove_replaced(&mut builder.pmem, |image| image.id == id);
+            if index == Some(0) && builder.root == Some(Root::Pmem) {
+                builder.root = None;
+            }
             builder.add_pmem(pmem)?;
-            keep_place(&mut builder.pmem, index.filter(|_| !is_root));
+            move_last_to(&mut builder.pmem, index.filter(|_| !is_root));
             Ok(())
         })?;
         Ok(())
@@ -219,9 +251,8 @@ impl Setup {
             &[("host_dev_name", interface.host_dev_name.is_some())],
         )?;
         let tap = interface.host_dev_name.clone().unwrap_or_default();
-        let builder = self.changed(|builder| {
-            let index = builder.interfaces.iter().position(|other| other.id == id);
-            let index = remove(&mut builder.interfaces, index);
+        let builder = self.try_on_copy(|builder| {
+            let index = remove_replaced(&mut builder.interfaces, |other| other.id == id);
             builder.add_interface(interface)?;
             if let [others @ .., new] = &builder.interfaces[..]
                 && let Some(other) =
@@ -232,7 +263,7 @@ impl Setup {
                     other.id
                 );
             }
-            keep_place(&mut builder.interfaces, index);
+            move_last_to(&mut builder.interfaces, index);
             Ok(())
         })?;
         if !self.taps.contains_key(&tap) {
@@ -246,13 +277,13 @@ impl Setup {
 
     pub fn set_vsock(&mut self, vsock: Vsock) -> anyhow::Result<()> {
         let path = std::path::PathBuf::from(&vsock.uds_path);
-        let builder = self.changed(|builder| {
+        let builder = self.try_on_copy(|builder| {
             builder.set_vsock(vsock);
             Ok(())
         })?;
         match &mut self.vsock {
             Some(claim) => claim.move_to(&path, "uds_path", Access::ByUmask)?,
-            none => *none = Some(Claim::at(&path, "uds_path", Access::ByUmask)?),
+            None => self.vsock = Some(Claim::at(&path, "uds_path", Access::ByUmask)?),
         }
         self.builder = builder;
         Ok(())
@@ -288,23 +319,26 @@ impl Setup {
         self.console.is_none()
     }
 
+    /// Makes the writer for the serial console's output.
     pub(super) fn console(&self) -> anyhow::Result<Box<dyn Write + Send>> {
         let console: Box<dyn Write + Send> = match &self.console {
             Some(file) => Box::new(file.try_clone()?),
             None => Box::new(std::io::stdout()),
         };
-        Ok(Box::new(Limited(console, RateLimiter::new(self.console_limit))))
+        let limiter = RateLimiter::new(self.console_limit);
+        Ok(Box::new(RateLimitedWriter { writer: console, limiter }))
     }
 
-    /// Whether any request has set a part of the machine.
-    pub(super) fn has_machine(&self) -> bool {
+    /// Whether any request has changed the machine's configuration from the default.
+    pub(super) fn is_machine_configured(&self) -> bool {
         let describe = |setup: &Self| {
             setup.config().ok().map(|config| json::without_nulls(describe::vm_config(&config)))
         };
         describe(self) != describe(&Self::new(String::new(), self.configure_log))
     }
 
-    /// Duplicates of the descriptors that the machine needs, so a boot that fails can be tried again.
+    /// Makes the machine's back ends from duplicates of the descriptors, so that a failed boot can
+    /// be tried again.
     pub(super) fn backends(&self) -> anyhow::Result<Backends> {
         let taps =
             self.builder.interfaces.iter().map(|interface| self.taps[&interface.tap].try_clone());
@@ -323,14 +357,15 @@ fn check_machine_config(machine: &MachineConfig, required: &[(&str, bool)]) -> a
     Ok(())
 }
 
-/// A pipe is refused, since reading it would hold up the API.
+/// Checks that a kernel or an initrd is a regular file that can be opened. A pipe is refused, since
+/// reading it would block the API.
 fn check_boot_file(what: &str, path: &str) -> anyhow::Result<()> {
-    let unopened = |error| {
+    let cannot_open = |error| {
         anyhow!("cannot open the {what} {path:?}: {error}; check the path and its permissions")
     };
     ensure!(
-        std::fs::metadata(path).map_err(unopened)?.is_file(),
+        std::fs::metadata(path).map_err(cannot_open)?.is_file(),
         "the {what} {path:?} is not a regular file; give the file itself"
     );
-    File::open(path).map(drop).map_err(unopened)
+    File::open(path).map(drop).map_err(cannot_open)
 }

@@ -17,7 +17,7 @@ use super::{Route, check_id, version};
 use crate::Vm;
 use crate::config::describe::{self, mib};
 use crate::firecracker::Lack;
-use crate::http::{DONE, Done, Json, Refusal};
+use crate::http::{EmptyReply, Json, NO_CONTENT, Refusal};
 
 type Shared = State<Arc<Vm>>;
 
@@ -27,48 +27,47 @@ const NO_STATISTICS: &str =
 
 pub fn routes() -> [Route; 12] {
     [
-        (
-            "GET",
-            "/",
-            get(async |State(vm): Shared| Json(describe::instance(&vm.config, vm.state()))),
-        ),
-        ("GET", "/version", get(version)),
-        (
-            "GET",
-            "/machine-config",
-            get(async |State(vm): Shared| Json(describe::machine_config(&vm.config))),
-        ),
-        (
-            "GET",
-            "/vm/config",
-            get(async |State(vm): Shared| Json(describe::vm_config(&vm.current_config()))),
-        ),
-        ("PUT", "/actions", put(act)),
-        ("PATCH", "/vm", patch(set_state)),
-        (
-            "GET|PATCH",
-            "/balloon",
-            get(async |State(vm): Shared| Json(describe::balloon(&vm.current_config())))
-                .patch(set_balloon),
-        ),
-        ("GET|PATCH", "/balloon/statistics", get(statistics).patch(set_interval)),
-        ("PUT", CREATE_SNAPSHOT, put(create_snapshot)),
-        ("PATCH", "/drives/{id}", patch(update_drive)),
-        ("PATCH", "/pmem/{id}", patch(update_pmem)),
-        ("PATCH", "/network-interfaces/{id}", patch(update_interface)),
+        Route::new("GET", "/", get(instance)),
+        Route::new("GET", "/version", get(version)),
+        Route::new("GET", "/machine-config", get(machine_config)),
+        Route::new("GET", "/vm/config", get(vm_config)),
+        Route::new("PUT", "/actions", put(perform_action)),
+        Route::new("PATCH", "/vm", patch(set_state)),
+        Route::new("GET|PATCH", "/balloon", get(balloon).patch(set_balloon)),
+        Route::new("GET|PATCH", "/balloon/statistics", get(statistics).patch(set_interval)),
+        Route::new("PUT", CREATE_SNAPSHOT, put(create_snapshot)),
+        Route::new("PATCH", "/drives/{id}", patch(update_drive)),
+        Route::new("PATCH", "/pmem/{id}", patch(update_pmem)),
+        Route::new("PATCH", "/network-interfaces/{id}", patch(update_interface)),
     ]
 }
 
-async fn act(State(vm): Shared, Json(action): Json<Action>) -> Done {
+async fn instance(State(vm): Shared) -> Json<Value> {
+    Json(describe::instance(&vm.config, vm.state()))
+}
+
+async fn machine_config(State(vm): Shared) -> Json<MachineConfig> {
+    Json(describe::machine_config(&vm.config))
+}
+
+async fn vm_config(State(vm): Shared) -> Json<VmConfig> {
+    Json(describe::vm_config(&vm.current_config()))
+}
+
+async fn balloon(State(vm): Shared) -> Json<Balloon> {
+    Json(describe::balloon(&vm.current_config()))
+}
+
+async fn perform_action(State(vm): Shared, Json(action): Json<Action>) -> EmptyReply {
     match action.action_type {
-        ActionType::InstanceStart => return Err(super::refusals::too_late("InstanceStart")),
+        ActionType::InstanceStart => return Err(super::errors::too_late("InstanceStart")),
         ActionType::SendCtrlAltDel => vm.press_ctrl_alt_del(),
         ActionType::FlushMetrics => vm.flush_metrics(),
     }
-    DONE
+    NO_CONTENT
 }
 
-async fn create_snapshot(State(vm): Shared, Json(request): Json<CreateSnapshot>) -> Done {
+async fn create_snapshot(State(vm): Shared, Json(request): Json<CreateSnapshot>) -> EmptyReply {
     if request.snapshot_type == Some(SnapshotType::Diff) {
         return Err(Refusal(Lack::DiffSnapshots.to_string()));
     }
@@ -77,58 +76,55 @@ async fn create_snapshot(State(vm): Shared, Json(request): Json<CreateSnapshot>)
             "a confined guest of `ebb run` cannot create files; use `ebb snapshot`".into(),
         ));
     }
-    vm.in_turn(move |vm| vm.save_to_files(&request.snapshot_path, &request.mem_file_path)).await?;
-    DONE
+    vm.run_exclusive(move |vm| vm.save_to_files(&request.snapshot_path, &request.mem_file_path))
+        .await?;
+    NO_CONTENT
 }
 
-async fn update_drive(State(vm): Shared, uri: Uri, Json(update): Json<DriveUpdate>) -> Done {
+async fn update_drive(State(vm): Shared, uri: Uri, Json(update): Json<DriveUpdate>) -> EmptyReply {
     check_id(&uri, "drive_id", &update.drive_id)?;
-    vm.in_turn(|vm| vm.update_drive(update)).await?;
-    DONE
+    vm.run_exclusive(|vm| vm.update_drive(update)).await?;
+    NO_CONTENT
 }
 
-/// A read-only image has no I/O to limit.
-async fn update_pmem(State(vm): Shared, uri: Uri, Json(update): Json<PmemUpdate>) -> Done {
+/// Only validates the request, since a read-only image has no I/O to limit.
+async fn update_pmem(State(vm): Shared, uri: Uri, Json(update): Json<PmemUpdate>) -> EmptyReply {
     check_id(&uri, "id", &update.id)?;
     crate::vm::find_device(
         "pmem device",
         &update.id,
         vm.config.machine.pmem.iter().map(|image| &image.id),
     )?;
-    DONE
+    NO_CONTENT
 }
 
 async fn update_interface(
     State(vm): Shared,
     uri: Uri,
     Json(update): Json<InterfaceUpdate>,
-) -> Done {
+) -> EmptyReply {
     check_id(&uri, "iface_id", &update.iface_id)?;
-    vm.in_turn(move |vm| vm.update_interface(&update)).await?;
-    DONE
+    vm.run_exclusive(move |vm| vm.update_interface(&update)).await?;
+    NO_CONTENT
 }
 
-async fn set_state(State(vm): Shared, Json(update): Json<VmUpdate>) -> Done {
-    vm.transition(if update.state == StateChange::Paused {
-        Machine::pause
-    } else {
-        Machine::resume
-    })
-    .await;
-    DONE
+async fn set_state(State(vm): Shared, Json(update): Json<VmUpdate>) -> EmptyReply {
+    let change = if update.state == StateChange::Paused { Machine::pause } else { Machine::resume };
+    vm.change_run_state(change).await;
+    NO_CONTENT
 }
 
-async fn set_balloon(State(vm): Shared, Json(update): Json<BalloonUpdate>) -> Done {
-    let bytes = vm.check_target(Size::mib(update.amount_mib.into()).0)?;
-    vm.change(|settings| settings.balloon_target = bytes);
-    DONE
+async fn set_balloon(State(vm): Shared, Json(update): Json<BalloonUpdate>) -> EmptyReply {
+    let bytes = vm.check_balloon_target(Size::mib(update.amount_mib.into()).0)?;
+    vm.change_settings(|settings| settings.balloon_target = bytes);
+    NO_CONTENT
 }
 
 async fn statistics(State(vm): Shared) -> Result<Json<Value>, Refusal> {
     if !vm.config.machine.balloon.statistics {
         return Err(Refusal(NO_STATISTICS.into()));
     }
-    let figures = vm.blocking(Vm::statistics).await;
+    let stats = vm.blocking(Vm::statistics).await;
     let target = vm.machine.balloon.target();
     let actual = vm.machine.balloon.actual();
     let mut reply = json!({
@@ -140,12 +136,12 @@ async fn statistics(State(vm): Shared) -> Result<Json<Value>, Refusal> {
     for &tag in Tag::VARIANTS {
         // Clients parse these as `i64`, and would fail on a larger value.
         reply[<&str>::from(tag)] =
-            figures.and_then(|figures| i64::try_from(figures.get(tag)?).ok()).into();
+            stats.and_then(|stats| i64::try_from(stats.get(tag)?).ok()).into();
     }
     Ok(Json(reply))
 }
 
-async fn set_interval(State(vm): Shared, Json(update): Json<StatisticsUpdate>) -> Done {
+async fn set_interval(State(vm): Shared, Json(update): Json<StatisticsUpdate>) -> EmptyReply {
     match (vm.config.machine.balloon.statistics, update.stats_polling_interval_s) {
         (false, 0) => {}
         (false, _) => return Err(Refusal(NO_STATISTICS.into())),
@@ -154,7 +150,9 @@ async fn set_interval(State(vm): Shared, Json(update): Json<StatisticsUpdate>) -
                 "statistics cannot be turned off once the guest has started".into(),
             ));
         }
-        (true, seconds) => vm.change(|settings| settings.statistics_interval = Some(seconds)),
+        (true, seconds) => {
+            vm.change_settings(|settings| settings.statistics_interval = Some(seconds))
+        }
     }
-    DONE
+    NO_CONTENT
 }

@@ -12,7 +12,7 @@ use crate::Vm;
 use crate::http::metrics_reply;
 
 pub fn route() -> Route {
-    ("GET", "/metrics", get(metrics))
+    Route::new("GET", "/metrics", get(metrics))
 }
 
 async fn metrics(State(vm): State<Arc<Vm>>, headers: HeaderMap) -> Response {

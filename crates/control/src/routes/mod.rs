@@ -1,10 +1,10 @@
 //! The routes of a VM's API.
 
+mod ebb;
+mod errors;
 mod firecracker;
 mod metrics;
-mod own;
-mod refusals;
-mod setup;
+mod pre_boot;
 
 use std::sync::Arc;
 
@@ -14,61 +14,75 @@ use axum::http::{Method, Uri};
 use axum::routing::MethodRouter;
 use serde_json::{Value, json};
 
-pub(crate) use self::own::is_slow;
-pub(crate) use self::setup::{Stage, StartRequest};
+pub(crate) use self::ebb::is_long_running;
+pub(crate) use self::pre_boot::{PreBootApi, StartRequest};
 use crate::Vm;
 use crate::http::{Json, Refusal, discard_body};
 
-/// A route's methods and path, as the reply to an unknown request lists them, and its handlers.
-type Route<S = Vm> = (&'static str, &'static str, MethodRouter<Arc<S>>);
+/// One path of the API, and its handlers.
+struct Route<S = Vm> {
+    /// The methods, joined by `|`, as the reply to an unknown request lists them.
+    methods: &'static str,
+    path: &'static str,
+    handlers: MethodRouter<Arc<S>>,
+}
+
+impl<S> Route<S> {
+    fn new(methods: &'static str, path: &'static str, handlers: MethodRouter<Arc<S>>) -> Self {
+        Self { methods, path, handlers }
+    }
+}
 
 /// The router for the TCP listener, which serves only metrics.
 pub fn metrics_only(vm: Arc<Vm>) -> Router {
-    let (_, path, handlers) = metrics::route();
+    let Route { path, handlers, .. } = metrics::route();
     Router::new().route(path, handlers).with_state(vm)
 }
 
 fn after_boot() -> Vec<Route> {
-    firecracker::routes().into_iter().chain(own::routes()).chain([metrics::route()]).collect()
+    firecracker::routes().into_iter().chain(ebb::routes()).chain([metrics::route()]).collect()
 }
 
 /// The router of a VM that has been booted.
 pub fn api(vm: Arc<Vm>) -> Router {
-    router(after_boot(), &setup::routes(), refusals::too_late, vm)
+    router(after_boot(), &pre_boot::routes(), errors::too_late, vm)
 }
 
-/// A request for one of the routes of the `other` state gets the refusal from `untimely`.
+/// Builds the router for before the boot, or for after it. `other` has the routes of the other
+/// phase, and `wrong_phase` makes the error for a request to one of those.
 fn router<S: Send + Sync + 'static, Other>(
     routes: Vec<Route<S>>,
     other: &[Route<Other>],
-    untimely: fn(&str) -> Refusal,
+    wrong_phase: fn(&str) -> Refusal,
     state: Arc<S>,
 ) -> Router {
     let listing: Vec<_> =
-        routes.iter().map(|(methods, path, _)| format!("{methods} {path}")).collect();
-    let other: Vec<_> = other.iter().map(|&(methods, path, _)| (methods, path)).collect();
+        routes.iter().map(|route| format!("{} {}", route.methods, route.path)).collect();
+    let other: Vec<_> = other.iter().map(|route| (route.methods, route.path)).collect();
     let known = Arc::new((listing.join(", "), other));
-    let unknown = async move |method: Method, uri: Uri, unread: Request| {
-        discard_body(unread).await;
+    let unknown = async move |method: Method, uri: Uri, request: Request| {
+        discard_body(request).await;
         let (listing, other) = &*known;
-        let request = format!("{method} {}", uri.path());
-        let is_route = |&(methods, path): &(&str, &str)| {
-            let fits = match path.split_once('{') {
+        let request_line = format!("{method} {}", uri.path());
+        let matches_request = |&(methods, path): &(&str, &str)| {
+            let path_matches = match path.split_once('{') {
                 Some((prefix, _)) => uri.path().starts_with(prefix),
                 None => uri.path() == path,
             };
-            fits && methods.split('|').any(|one| one == method)
+            path_matches && methods.split('|').any(|one| one == method)
         };
-        if other.iter().any(is_route) {
-            return untimely(&request);
+        if other.iter().any(matches_request) {
+            return wrong_phase(&request_line);
         }
-        refusals::unsupported(&method, uri.path()).unwrap_or_else(|| {
-            Refusal(format!("Invalid request method and/or path: {request}. ebb serves: {listing}"))
+        errors::unsupported(&method, uri.path()).unwrap_or_else(|| {
+            Refusal(format!(
+                "Invalid request method and/or path: {request_line}. ebb serves: {listing}"
+            ))
         })
     };
     let router = routes
         .into_iter()
-        .fold(Router::new(), |router, (_, path, handlers)| router.route(path, handlers));
+        .fold(Router::new(), |router, route| router.route(route.path, route.handlers));
     router.fallback(unknown.clone()).method_not_allowed_fallback(unknown).with_state(state)
 }
 
@@ -76,7 +90,8 @@ async fn version() -> Json<Value> {
     Json(json!({ "firecracker_version": ebb_api::firecracker::VERSION }))
 }
 
-/// A device's ID is both the end of the path and a field of the body.
+/// Checks that the device ID at the end of the path is the same as `id`, which is the body's
+/// `field`.
 fn check_id(uri: &Uri, field: &str, id: &str) -> Result<(), Refusal> {
     match uri.path().rsplit('/').next().unwrap_or_default() {
         in_path if in_path == id => Ok(()),

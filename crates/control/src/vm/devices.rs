@@ -1,4 +1,5 @@
-//! Changes to the devices of a VM that has been booted. Each waits for its device, and they must be made in turn.
+//! Changes to the devices of a booted VM. An update waits for its device, so call it through
+//! [`Vm::run_exclusive`].
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -43,14 +44,14 @@ impl Vm {
         }
         disk.rate_limit = updated(disk.rate_limit, update.rate_limiter);
         self.machine.set_backend(&device, Backend::DiskLimit(disk.rate_limit))?;
-        self.change(|settings| settings.machine.disks[index] = disk);
+        self.change_settings(|settings| settings.machine.disks[index] = disk);
         Ok(())
     }
 
     pub(crate) fn update_interface(&self, update: &InterfaceUpdate) -> Result<(), Refusal> {
         let ids = self.config.machine.interfaces.iter().map(|interface| &interface.id);
         let index = find_device("interface", &update.iface_id, ids)?;
-        let (rx, tx) = self.change(|settings| {
+        let (rx, tx) = self.change_settings(|settings| {
             let interface = &mut settings.machine.interfaces[index];
             interface.rx_limit = updated(interface.rx_limit, update.rx_rate_limiter);
             interface.tx_limit = updated(interface.tx_limit, update.tx_rate_limiter);
@@ -60,8 +61,9 @@ impl Vm {
         Ok(())
     }
 
-    /// Treats a socket as if it had connected to the vsock device's own.
-    pub(crate) fn adopt_vsock(&self, stream: UnixStream, caller: Caller) -> anyhow::Result<()> {
+    /// Hands a connection to the vsock device, as if it had been accepted on the device's own
+    /// socket.
+    pub(crate) fn connect_vsock(&self, stream: UnixStream, caller: Caller) -> anyhow::Result<()> {
         self.machine.set_backend(&vsock::device_id(), Backend::VsockConnection(stream, caller))
     }
 }

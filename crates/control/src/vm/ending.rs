@@ -1,4 +1,4 @@
-//! Saying how a guest has ended, to `ebb run` and to the clients that wait for that.
+//! Reporting how a guest has ended, to `ebb run` and to the clients of `POST /ebb/v1/ending`.
 
 use std::time::Duration;
 
@@ -10,16 +10,17 @@ use tokio::time::timeout;
 
 use super::Vm;
 
-/// Each client that waits for the ending holds a descriptor.
+/// The limit on clients that wait for the ending, since each holds a descriptor.
 const MAX_WATCHERS: usize = 256;
+/// How long the VMM waits for the ending to be written to those clients before it exits.
 const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A client's place among those that are told of the ending. It has none if there are too many.
+/// A client's subscription to the ending. It is empty if there were [`MAX_WATCHERS`] already.
 pub(crate) struct Watcher(Option<watch::Receiver<Option<Ending>>>);
 
 impl Watcher {
     /// Writes the ending as JSON once there is one, unless the client hangs up first.
-    pub async fn tell(self, mut client: impl AsyncRead + AsyncWrite + Unpin) {
+    pub async fn notify(self, mut client: impl AsyncRead + AsyncWrite + Unpin) {
         let Some(mut announced) = self.0 else { return };
         let json = tokio::select! {
             Ok(ending) = announced.wait_for(Option::is_some) => serde_json::to_vec(&*ending),
@@ -34,22 +35,29 @@ impl Vm {
         Watcher((self.ending.receiver_count() < MAX_WATCHERS).then(|| self.ending.subscribe()))
     }
 
-    /// Call this once the devices have stopped, since they can still fail until then.
+    /// Works out how the guest has ended, and sends that to the watchers. Call this only after the
+    /// devices have stopped, since a disk can still fail until then.
     pub(crate) async fn announce_ending(&self, exit: Exit) -> Ending {
-        let ending = self.explain(exit);
+        let ending = self.classify_exit(exit);
         self.ending.send_replace(Some(ending.clone()));
         let _ = timeout(ANNOUNCE_TIMEOUT, self.ending.closed()).await;
         ending
     }
 
-    fn explain(&self, exit: Exit) -> Ending {
+    /// Turns the machine's exit into an ending for the user. A panic takes precedence over lost
+    /// writes, and those over the exit itself.
+    fn classify_exit(&self, exit: Exit) -> Ending {
         let ending = |kind, message: &str| Ending { kind, message: message.into() };
         let health = &self.machine.io.disk_health;
-        // A guest with its own init system has had the I/O error, and has logs to report it in.
+        // A disk that is still waiting for room has lost writes. So has one that gave an I/O error,
+        // but that is reported only under ebb's init: a guest with its own init system has seen the
+        // error, and has logs to report it in.
         let lost_writes = health.waiting().or(health.failure().filter(|_| self.config.has_init()));
-        let forced_because = self.shutdown.forced_because();
-        // Without `panic=1`, Linux hangs after a panic until it is ended by force. A guest of ebb's init has that
-        // setting, and its console also carries the output of a saved job, which can say anything.
+        let force_reason = self.shutdown.force_reason();
+        // Without `panic=` on its command line, Linux hangs after a panic until it is ended by
+        // force, so a failed exit may hide a panic. That does not apply under ebb's init, where
+        // `panic=` is set, and where the console also carries the output of a saved job, which
+        // could look like a panic.
         let may_have_panicked = match exit {
             Exit::Failed(_) => !self.config.has_init(),
             _ => exit == Exit::Panic,
@@ -68,11 +76,11 @@ impl Vm {
                 EndingKind::Failed,
                 &format!("the guest's last writes are lost, because {cause}"),
             ),
-            (Exit::Failed(reason), ..) if Some(&*reason) != forced_because => {
+            (Exit::Failed(reason), ..) if Some(&*reason) != force_reason => {
                 ending(EndingKind::Failed, &reason)
             }
             (Exit::Failed(reason), ..) => ending(EndingKind::Forced, &reason),
-            _ if let Some(reason) = forced_because => ending(EndingKind::Forced, reason),
+            _ if let Some(reason) = force_reason => ending(EndingKind::Forced, reason),
             (Exit::PowerOff, ..) => ending(EndingKind::ShutDown, "the guest powered off"),
             (Exit::Reboot, ..) => {
                 ending(EndingKind::ShutDown, "the guest reset the machine, which ends it")

@@ -1,4 +1,4 @@
-//! A VM's own connections to ebb's init.
+//! The VMM's own connections to ebb's init.
 
 use std::sync::Arc;
 
@@ -9,29 +9,31 @@ use tokio::net::UnixStream;
 use super::Vm;
 use crate::init::{Channel, call, printable};
 
-/// What the init has said on the connection of its set-up.
+/// What the init has reported on the connection that carried its setup.
 #[derive(Clone, Default)]
 pub struct InitState {
-    /// Whether the set-up is finished, so that commands may run.
+    /// Whether the setup is finished, so that commands may run.
     pub is_set_up: bool,
     /// Whether this is a clone whose main command was running when it was saved.
     pub has_saved_command: bool,
-    /// Its last message, which it sends once the disks are written out.
+    /// The init's last message, which it sends once the disks are written out.
     pub ended: Option<Ended>,
 }
 
 impl Vm {
-    /// [`call`], from within the VMM.
+    /// Sends a request to the init as [`call`] does, over a socket pair that is handed straight to
+    /// the vsock device.
     pub async fn call_init(&self, request: &Request) -> anyhow::Result<Channel> {
         let connect = async || {
-            let (ours, devices) = UnixStream::pair()?;
-            self.adopt_vsock(devices.into_std()?, Caller::Vmm)?;
-            Ok(ours)
+            let (vmm_end, device_end) = UnixStream::pair()?;
+            self.connect_vsock(device_end.into_std()?, Caller::Vmm)?;
+            Ok(vmm_end)
         };
         call(connect, request).await
     }
 
-    /// Finishes the boot, or gives a clone its identity. This fills in the seed, and what the VM knows of its disks.
+    /// Sends the init its setup, which finishes the boot or gives a clone its identity. This fills
+    /// in the random seed, and whether the scratch disk is kept.
     pub async fn set_up_init(self: &Arc<Self>, mut setup: Setup) -> anyhow::Result<()> {
         rustix::rand::getrandom(&mut setup.seed, rustix::rand::GetRandomFlags::empty())?;
         setup.keeps_scratch = !self.config.ephemeral_disks.contains(&0);
@@ -41,7 +43,8 @@ impl Vm {
         Ok(())
     }
 
-    /// Each message comes at most once, so a hostile guest cannot keep this busy.
+    /// Records what the init reports after its setup. Each kind of message is read at most once, so
+    /// a hostile guest cannot keep this task busy.
     async fn listen_to_init(self: Arc<Self>, mut channel: Channel) {
         let mut reply = channel.replies.next().await;
         if let Ok(Some(Reply::HasCommand)) = reply {
@@ -61,7 +64,7 @@ impl Vm {
         self.config.init.is_some_and(|version| version.has(feature))
     }
 
-    /// What the init has said so far.
+    /// What the init has reported so far.
     pub fn init_state(&self) -> InitState {
         self.init.borrow().clone()
     }

@@ -41,7 +41,7 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    /// The largest of the operator's target and the leases.
+    /// The balloon's target: the largest of the operator's target and the leases.
     fn effective_target(&self) -> u64 {
         self.balloon_target.max(self.leases.balloon.target())
     }
@@ -49,27 +49,30 @@ impl Settings {
 
 /// A VM that has been booted. Every route works on this.
 pub struct Vm {
-    /// The configuration that it was booted with.
+    /// The configuration that the VM was booted with.
     pub config: Config,
     /// The virtual hardware.
     pub machine: Machine,
+    /// The state of any trim, park or wake.
     operations: Operations,
     metrics_file: Option<MetricsFile>,
     /// Whether the API's threads may open and create the files that a request names.
     pub(crate) may_use_any_file: bool,
     /// The CPU time that [`Self::status`] has taken, in microseconds.
     status_cpu_us: AtomicU64,
-    /// What its init has said, if it has ebb's.
+    /// What ebb's init has reported, if the guest runs it.
     init: watch::Sender<InitState>,
     shutdown: ShutdownState,
     /// How the guest has ended, once that is known.
     ending: watch::Sender<Option<Ending>>,
-    /// Whether a save has paused the guest, and will resume it.
+    /// Whether the guest is paused only for a snapshot, and will be resumed after it.
     is_saving: watch::Sender<bool>,
     started: Instant,
     settings: Mutex<Settings>,
+    /// Wakes [`Self::run_timers`].
     settings_changed: Notify,
-    transition: tokio::sync::Mutex<()>,
+    /// Held during each [`Self::run_exclusive`].
+    exclusive: tokio::sync::Mutex<()>,
 }
 
 impl Vm {
@@ -100,9 +103,10 @@ impl Vm {
             started: Instant::now(),
             settings,
             settings_changed: Notify::new(),
-            transition: tokio::sync::Mutex::new(()),
+            exclusive: tokio::sync::Mutex::new(()),
         });
-        vm.change(|_| ());
+        // This gives the balloon its initial target.
+        vm.change_settings(|_| ());
         tokio::spawn(Arc::clone(&vm).run_timers());
         if vm.metrics_file.is_some() {
             tokio::spawn(Arc::clone(&vm).flush_metrics_regularly());
@@ -114,12 +118,13 @@ impl Vm {
         if self.machine.is_running() { State::Running } else { State::Paused }
     }
 
-    /// Waits for the end of any save that has paused the guest.
+    /// Waits until the guest is no longer paused for a snapshot.
     pub(crate) async fn wait_for_save(&self) {
         let _ = self.is_saving.subscribe().wait_for(|is_saving| !is_saving).await;
     }
 
-    /// The state, and whether that is a pause for a save. The lock keeps a save from starting or ending in between.
+    /// Returns the run state, and whether the guest is paused for a snapshot. The borrow of
+    /// `is_saving` is a lock, which keeps a snapshot from starting or ending between the two reads.
     pub(crate) fn state_and_saving(&self) -> (State, bool) {
         let is_saving = self.is_saving.borrow();
         (self.state(), *is_saving)
@@ -136,8 +141,11 @@ impl Vm {
         }
     }
 
+    /// Writes a line to Firecracker's metrics file, if there is one.
     pub(crate) fn flush_metrics(&self) {
-        self.metrics_file.iter().for_each(|file| file.write(&self.machine));
+        if let Some(file) = &self.metrics_file {
+            file.write(&self.machine);
+        }
     }
 
     async fn flush_metrics_regularly(self: Arc<Self>) {
@@ -147,7 +155,8 @@ impl Vm {
         }
     }
 
-    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Settings) -> T) -> T {
+    /// Changes the settings, and then updates the balloon's target and the timers to match.
+    pub(crate) fn change_settings<T>(&self, change: impl FnOnce(&mut Settings) -> T) -> T {
         let mut settings = self.settings.lock();
         let outcome = change(&mut settings);
         self.machine.balloon.set_target(settings.effective_target());
@@ -155,7 +164,8 @@ impl Vm {
         outcome
     }
 
-    pub(crate) fn check_target(&self, bytes: u64) -> Result<u64, Refusal> {
+    /// Returns `bytes`, unless a balloon of that size would be larger than the guest.
+    pub(crate) fn check_balloon_target(&self, bytes: u64) -> Result<u64, Refusal> {
         let size = self.config.machine.memory.size;
         if bytes > size {
             let wanted = bytes.div_ceil(Size::mib(1).0);
@@ -167,7 +177,8 @@ impl Vm {
         Ok(bytes)
     }
 
-    /// Runs `work` on a blocking thread, since it may wait for a page table walk, the guest or a device.
+    /// Runs `work` on a blocking thread, since it may wait for a page table walk, the guest or a
+    /// device.
     pub(crate) async fn blocking<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> T + Send + 'static,
@@ -176,29 +187,31 @@ impl Vm {
         tokio::task::spawn_blocking(move || work(&vm)).await.expect("a panic ends the process")
     }
 
-    /// Makes a change that waits for the machine's devices. Such changes are serialized, so that they
-    /// neither interleave nor use up the threads that the other routes need.
-    pub(crate) async fn in_turn<T: Send + 'static>(
+    /// Runs an operation that waits for the machine's devices, on a blocking thread. Such
+    /// operations run one at a time, so that they neither interleave nor use up the threads that
+    /// the other routes need.
+    pub(crate) async fn run_exclusive<T: Send + 'static>(
         self: Arc<Self>,
-        change: impl FnOnce(&Self) -> T + Send + 'static,
+        operation: impl FnOnce(&Self) -> T + Send + 'static,
     ) -> T {
-        // The lock must be held until the change is made, even if the client hangs up.
-        let turn = async move {
-            let _turn = self.transition.lock().await;
-            self.blocking(change).await
+        // A request's future is dropped if its client hangs up. A task of its own holds the lock
+        // until the operation has finished.
+        let task = async move {
+            let _guard = self.exclusive.lock().await;
+            self.blocking(operation).await
         };
-        tokio::spawn(turn).await.expect("a panic ends the process")
+        tokio::spawn(task).await.expect("a panic ends the process")
     }
 
-    /// Pauses or resumes the machine.
-    pub(crate) async fn transition(self: Arc<Self>, change: fn(&Machine)) {
-        self.in_turn(move |vm| change(&vm.machine)).await;
+    /// Pauses, resumes or shuts down the machine, through [`Self::run_exclusive`].
+    pub(crate) async fn change_run_state(self: Arc<Self>, change: fn(&Machine)) {
+        self.run_exclusive(move |vm| change(&vm.machine)).await;
     }
 
     /// Expires leases, and polls statistics if an interval is set. With no lease and no interval,
     /// this task never wakes.
     async fn run_timers(self: Arc<Self>) {
-        let mut last_asked = Instant::now();
+        let mut last_poll = Instant::now();
         loop {
             let now = Instant::now();
             let due = {
@@ -207,11 +220,12 @@ impl Vm {
                 self.machine.balloon.set_target(settings.effective_target());
                 let interval =
                     settings.statistics_interval.map(|seconds| Duration::from_secs(seconds.into()));
-                if interval.is_some_and(|interval| now >= last_asked + interval) {
+                if interval.is_some_and(|interval| now >= last_poll + interval) {
                     self.machine.balloon.statistics(Duration::ZERO, Duration::ZERO);
-                    last_asked = now;
+                    last_poll = now;
                 }
-                interval.map(|interval| last_asked + interval).into_iter().chain(next_expiry).min()
+                let next_poll = interval.map(|interval| last_poll + interval);
+                next_poll.into_iter().chain(next_expiry).min()
             };
             let changed = self.settings_changed.notified();
             match due {

@@ -1,4 +1,4 @@
-//! What trims, parks and wakes need of ebb's own VMM.
+//! The [`Controls`] of ebb's own VMM, through which `ebb_reclaim` trims, parks and wakes its guest.
 
 use std::time::{Duration, Instant};
 
@@ -14,23 +14,27 @@ use tokio::time::{sleep, timeout};
 
 use super::Vm;
 
-/// Activity cancels an order within about this time.
+/// How often an operation in progress polls the guest. Activity in the guest cancels an order
+/// within about this time.
 const POLL_PERIOD: Duration = Duration::from_millis(25);
-/// Each request for statistics wakes the guest, so they are made less often.
+/// How often an operation asks for new statistics. That is less often than it polls, since each
+/// request wakes the guest.
 const STATISTICS_PERIOD: Duration = Duration::from_millis(75);
 /// How long the init gets to write out and drop its cache.
 const INIT_TIMEOUT: Duration = Duration::from_secs(30);
-/// Linux reports a batch every 2 s, so it has finished once it has reported less than [`LEAST_REPORT`] in this time.
-const REPORTING_PAUSE: Duration = Duration::from_secs(3);
-const LEAST_REPORT: u64 = 1 << 20;
-/// It takes 16 batches over its free lists. A guest that is working goes on after that.
+/// Linux reports a batch of free pages every 2 s. Reporting is taken to have finished once less
+/// than [`MIN_REPORTED_BYTES`] has been reported in this time.
+const REPORTING_QUIET_TIME: Duration = Duration::from_secs(3);
+const MIN_REPORTED_BYTES: u64 = 1 << 20;
+/// The longest wait for reporting to finish. Linux needs 16 batches to cover its free lists, but a
+/// busy guest keeps reporting after that.
 const REPORTING_TIMEOUT: Duration = Duration::from_secs(40);
 const PAUSED: &str = "the guest is paused; resume it first, with `ebb resume`";
 
-/// Ends a page-out that is still in progress when it is dropped.
-struct PagingOut<'a>(&'a Control);
+/// Cancels any page-out that is still in progress when this is dropped.
+struct PageOutGuard<'a>(&'a Control);
 
-impl Drop for PagingOut<'_> {
+impl Drop for PageOutGuard<'_> {
     fn drop(&mut self) {
         if self.0.paging().is_busy() {
             self.0.page(Direction::Out, 0);
@@ -65,6 +69,7 @@ impl Vm {
         Ok(())
     }
 
+    /// Moves up to `bytes` to swap or back, and waits until that is done.
     async fn page(&self, direction: Direction, bytes: u64) -> Result<(), Refusal> {
         self.machine.balloon.page(direction, bytes);
         while self.machine.balloon.paging().is_busy() {
@@ -74,21 +79,25 @@ impl Vm {
         Ok(())
     }
 
-    async fn have_init_trim(&self) -> Result<(), Refusal> {
+    /// Has the init drop the guest's page cache, and waits until the guest has reported the freed
+    /// pages.
+    async fn ask_init_to_trim(&self) -> Result<(), Refusal> {
         let reply = timeout(INIT_TIMEOUT, self.call_init(&Request::Trim)).await;
-        // The guest reports single pages for as long as this is open.
+        // The guest reports free pages of every order for as long as this connection is open.
         let _channel = reply
             .map_err(|_| "the guest's init has not answered")?
             .map_err(|error| error.to_string())?;
         let reported = || self.machine.balloon.discards().reported();
         let started = Instant::now();
-        let mut counted = reported();
-        let mut since = started;
-        while since.elapsed() < REPORTING_PAUSE && started.elapsed() < REPORTING_TIMEOUT {
-            sleep(REPORTING_PAUSE / 12).await;
-            if reported() - counted >= LEAST_REPORT {
-                counted = reported();
-                since = Instant::now();
+        let mut reported_at_progress = reported();
+        let mut last_progress = started;
+        while last_progress.elapsed() < REPORTING_QUIET_TIME
+            && started.elapsed() < REPORTING_TIMEOUT
+        {
+            sleep(REPORTING_QUIET_TIME / 12).await;
+            if reported() - reported_at_progress >= MIN_REPORTED_BYTES {
+                reported_at_progress = reported();
+                last_progress = Instant::now();
             }
         }
         self.machine.balloon.drop_lazy();
@@ -106,7 +115,7 @@ impl Controls for Vm {
         POLL_PERIOD
     }
 
-    /// A pause for a save is waited out, and any other is refused.
+    /// Waits out a pause for a snapshot, and fails if the guest is paused for any other reason.
     async fn check(&self) -> Result<(), Refusal> {
         loop {
             match self.state_and_saving() {
@@ -134,7 +143,7 @@ impl Controls for Vm {
     }
 
     fn lease(&self, holder: Holder, bytes: u64, time: Duration) {
-        self.change(|settings| settings.leases.balloon.set(holder, bytes, time));
+        self.change_settings(|settings| settings.leases.balloon.set(holder, bytes, time));
     }
 
     fn cpu_time(&self) -> Duration {
@@ -147,11 +156,11 @@ impl Controls for Vm {
 
     async fn trim_by_init(&self) -> Option<Result<(), Refusal>> {
         let reports = self.balloon_status(0).driver.is_some_and(|driver| driver.reporting);
-        if self.config.has_init() && reports { Some(self.have_init_trim().await) } else { None }
+        if self.config.has_init() && reports { Some(self.ask_init_to_trim().await) } else { None }
     }
 
     async fn page_out(&self, bytes: u64) -> Result<Duration, Refusal> {
-        let _paging = PagingOut(&self.machine.balloon);
+        let _guard = PageOutGuard(&self.machine.balloon);
         self.page(Direction::Out, bytes).await.map(|()| Duration::ZERO)
     }
 

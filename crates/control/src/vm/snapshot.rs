@@ -11,7 +11,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::Vm;
 
 impl Vm {
-    /// Saves a paused VM to the two files of Firecracker's routes. Call this through [`Self::in_turn`].
+    /// Saves a paused VM to the two files of Firecracker's routes. Call this through
+    /// [`Self::run_exclusive`].
     pub(crate) fn save_to_files(
         &self,
         state_path: &Path,
@@ -27,7 +28,7 @@ impl Vm {
     }
 
     /// Pauses the VM, sends its snapshot to `ebb snapshot`, and resumes it if it was running. Call
-    /// this through [`Self::in_turn`].
+    /// this through [`Self::run_exclusive`].
     pub(crate) fn send_snapshot(&self, mut connection: impl AsyncRead + AsyncWrite + Unpin) {
         let was_running = self.machine.is_running();
         self.is_saving.send_replace(was_running);
@@ -39,7 +40,8 @@ impl Vm {
         self.is_saving.send_replace(false);
     }
 
-    /// The VM must be paused. `write` gets the parts of the memory file that are not holes.
+    /// Saves the state of the VM, which must be paused. `write` is called with the offset and the
+    /// bytes of each part of the memory file that is not a hole.
     fn take_snapshot(
         &self,
         write: &mut dyn FnMut(u64, &[u8]) -> io::Result<()>,

@@ -16,13 +16,15 @@ const STATISTICS_MAX_AGE: Duration = Duration::from_millis(200);
 const STATISTICS_TIMEOUT: Duration = Duration::from_millis(50);
 
 impl Vm {
-    /// Blocks briefly for the guest's reply.
+    /// Returns the guest's statistics. If they are stale, this blocks briefly while the guest sends
+    /// new ones.
     pub(crate) fn statistics(&self) -> Option<GuestStats> {
         let timeout = if self.machine.is_running() { STATISTICS_TIMEOUT } else { Duration::ZERO };
         self.machine.balloon.statistics(STATISTICS_MAX_AGE, timeout)
     }
 
-    /// Call this on the thread that serves the API, whose CPU time it includes.
+    /// Measures the VM for `GET /ebb/v1/guest`. Call this on the thread that serves the API,
+    /// because `api_cpu_ms` includes the calling thread's CPU time.
     pub(crate) async fn status(self: &Arc<Self>) -> Status {
         let measure = |vm: &Self| {
             let before = thread_cpu_us();
@@ -34,7 +36,8 @@ impl Vm {
         Status { api_cpu_ms: (thread_cpu_us() + self.status_cpu_us.load(Relaxed)) / 1000, ..status }
     }
 
-    /// Blocks briefly for the guest's statistics, and while the kernel walks the page tables.
+    /// Gathers the status, except for `api_cpu_ms`. This blocks briefly for the guest's statistics,
+    /// and while the kernel walks the page tables.
     fn measure(&self) -> Status {
         let config = &self.config;
         let machine = &self.machine;
@@ -101,10 +104,11 @@ impl Vm {
     }
 }
 
-/// This goes through libc, since rustix looks for the vDSO with a call that the seccomp filter forbids.
+/// The CPU time of the calling thread, in microseconds. This uses libc, because rustix looks for
+/// the vDSO with a system call that the seccomp filter forbids.
 fn thread_cpu_us() -> u64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the call fills in the structure that it is given.
+    // SAFETY: the call writes only to `time`, which is a valid `timespec`.
     unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
     (time.tv_sec * 1_000_000 + time.tv_nsec / 1000).cast_unsigned()
 }

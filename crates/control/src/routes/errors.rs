@@ -1,24 +1,28 @@
-//! Replies to Firecracker's requests that come in the wrong state, or ask for what ebb lacks.
+//! The errors for Firecracker's requests that come at the wrong time, or ask for an unsupported
+//! feature.
 
 use axum::http::Method;
 
 use crate::firecracker::Lack;
 use crate::http::Refusal;
 
-// Some clients look for the words "not supported before starting" and "not supported after starting".
-
+/// The error for a request that needs a booted VM. Some clients look for the words "not supported
+/// before starting".
 pub fn too_early(request: &str) -> Refusal {
     Refusal(format!(
         "{request} is not supported before starting the microVM; send InstanceStart first"
     ))
 }
 
+/// The error for a request that is valid only before the boot. Some clients look for the words "not
+/// supported after starting".
 pub fn too_late(request: &str) -> Refusal {
     Refusal(format!("{request} is not supported after starting the microVM"))
 }
 
+/// The error for a Firecracker route that ebb does not support, or `None` for any other route.
 pub fn unsupported(method: &Method, path: &str) -> Option<Refusal> {
-    let lack = match path.split('/').skip(1).collect::<Vec<_>>()[..] {
+    let feature = match path.split('/').skip(1).collect::<Vec<_>>()[..] {
         ["mmds", ..] => Lack::Mmds,
         ["cpu-config"] => Lack::CpuTemplates,
         ["hotplug", "memory"] => Lack::MemoryHotplug,
@@ -28,5 +32,5 @@ pub fn unsupported(method: &Method, path: &str) -> Option<Refusal> {
         }
         _ => return None,
     };
-    Some(Refusal(lack.to_string()))
+    Some(Refusal(feature.to_string()))
 }

@@ -1,4 +1,4 @@
-//! ebb's own routes.
+//! ebb's own routes, under `/ebb/v1/`.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,15 +21,19 @@ use strum::VariantArray;
 
 use super::Route;
 use crate::Vm;
-use crate::http::{DONE, Done, Json, Refusal, discard_body};
+use crate::http::{EmptyReply, Json, NO_CONTENT, Refusal, discard_body};
 use crate::vm::STOPPED_BY_FORCE;
 
-/// How long a connection to the vsock device waits for the guest to be ready. `ebb exec` then connects again.
+/// How long a connection to the vsock device waits for the guest to be ready. `ebb exec` then
+/// connects again.
 const VSOCK_WAIT: Duration = Duration::from_secs(30);
 
-/// Whether a request for this path takes as long as the guest is large. None of these waits for the client.
-pub fn is_slow(path: &str) -> bool {
-    // `ebb host` has the first three under each managed guest's path. A pause or a resume waits for a save.
+/// Whether a request for this path can take a time that grows with the guest's size, and so is
+/// exempt from the idle timeout. None of these requests waits for its client.
+pub fn is_long_running(path: &str) -> bool {
+    // Only the end of the path is compared, because `ebb host` serves the first three under each
+    // managed guest's path. `/vm` is here because a pause or a resume waits for any snapshot that
+    // is in progress.
     ["/park", "/wake", "/reclaim", "/ebb/v1/trim", "/vm", super::firecracker::CREATE_SNAPSHOT]
         .iter()
         .any(|end| path.ends_with(end))
@@ -37,22 +41,22 @@ pub fn is_slow(path: &str) -> bool {
 
 pub fn routes() -> [Route; 16] {
     [
-        ("GET", "/ebb/v1/guest", get(status)),
-        ("PUT|DELETE", "/ebb/v1/leases/{holder}", put(lease).delete(release)),
-        ("PUT", "/ebb/v1/protection", put(protect)),
-        ("PUT", "/ebb/v1/limit", put(limit)),
-        ("PUT", "/ebb/v1/oom-score", put(lease_oom_score)),
-        ("POST", "/ebb/v1/reclaim", post(reclaim)),
-        ("DELETE", "/ebb/v1/lazy-memory", delete(drop_lazy)),
-        ("POST", "/ebb/v1/trim", post(trim)),
-        ("POST", "/ebb/v1/park", post(park)),
-        ("POST", "/ebb/v1/wake", post(wake)),
-        ("POST", "/ebb/v1/page-out", post(page_out)),
-        ("PUT", "/ebb/v1/fetch-limit", put(limit_fetching)),
-        ("POST", "/ebb/v1/snapshot", post(snapshot)),
-        ("POST", "/ebb/v1/vsock", post(vsock)),
-        ("POST", "/ebb/v1/ending", post(ending)),
-        ("POST", "/ebb/v1/stop", post(stop)),
+        Route::new("GET", "/ebb/v1/guest", get(status)),
+        Route::new("PUT|DELETE", "/ebb/v1/leases/{holder}", put(lease).delete(release)),
+        Route::new("PUT", "/ebb/v1/protection", put(protect)),
+        Route::new("PUT", "/ebb/v1/limit", put(limit)),
+        Route::new("PUT", "/ebb/v1/oom-score", put(lease_oom_score)),
+        Route::new("POST", "/ebb/v1/reclaim", post(reclaim)),
+        Route::new("DELETE", "/ebb/v1/lazy-memory", delete(drop_lazy)),
+        Route::new("POST", "/ebb/v1/trim", post(trim)),
+        Route::new("POST", "/ebb/v1/park", post(park)),
+        Route::new("POST", "/ebb/v1/wake", post(wake)),
+        Route::new("POST", "/ebb/v1/page-out", post(page_out)),
+        Route::new("PUT", "/ebb/v1/fetch-limit", put(limit_fetching)),
+        Route::new("POST", "/ebb/v1/snapshot", post(snapshot)),
+        Route::new("POST", "/ebb/v1/vsock", post(vsock)),
+        Route::new("POST", "/ebb/v1/ending", post(ending)),
+        Route::new("POST", "/ebb/v1/stop", post(stop)),
     ]
 }
 
@@ -72,32 +76,32 @@ fn ttl(ttl_ms: u64) -> Result<Duration, Refusal> {
     Lease::ttl(ttl_ms).map_err(Refusal)
 }
 
-async fn lease(State(vm): State<Arc<Vm>>, uri: Uri, Json(lease): Json<Lease>) -> Done {
-    vm.lease(holder(&uri)?, vm.check_target(lease.bytes)?, ttl(lease.ttl_ms)?);
-    DONE
+async fn lease(State(vm): State<Arc<Vm>>, uri: Uri, Json(lease): Json<Lease>) -> EmptyReply {
+    vm.lease(holder(&uri)?, vm.check_balloon_target(lease.bytes)?, ttl(lease.ttl_ms)?);
+    NO_CONTENT
 }
 
-async fn protect(State(vm): State<Arc<Vm>>, Json(lease): Json<Lease>) -> Done {
-    let time = ttl(lease.ttl_ms)?;
-    vm.change(|settings| settings.leases.protect(lease.bytes, time))?;
-    DONE
+async fn protect(State(vm): State<Arc<Vm>>, Json(lease): Json<Lease>) -> EmptyReply {
+    let ttl = ttl(lease.ttl_ms)?;
+    vm.change_settings(|settings| settings.leases.protect(lease.bytes, ttl))?;
+    NO_CONTENT
 }
 
-async fn limit(State(vm): State<Arc<Vm>>, Json(lease): Json<Lease>) -> Done {
-    let time = ttl(lease.ttl_ms)?;
-    vm.change(|settings| settings.leases.limit(lease.bytes, time))?;
-    DONE
+async fn limit(State(vm): State<Arc<Vm>>, Json(lease): Json<Lease>) -> EmptyReply {
+    let ttl = ttl(lease.ttl_ms)?;
+    vm.change_settings(|settings| settings.leases.limit(lease.bytes, ttl))?;
+    NO_CONTENT
 }
 
-async fn lease_oom_score(State(vm): State<Arc<Vm>>, Json(lease): Json<OomScore>) -> Done {
-    let time = ttl(lease.ttl_ms)?;
-    vm.change(|settings| settings.leases.set_oom_score(lease.score, time))?;
-    DONE
+async fn lease_oom_score(State(vm): State<Arc<Vm>>, Json(lease): Json<OomScore>) -> EmptyReply {
+    let ttl = ttl(lease.ttl_ms)?;
+    vm.change_settings(|settings| settings.leases.set_oom_score(lease.score, ttl))?;
+    NO_CONTENT
 }
 
-async fn drop_lazy(State(vm): State<Arc<Vm>>) -> Done {
+async fn drop_lazy(State(vm): State<Arc<Vm>>) -> EmptyReply {
     vm.machine.balloon.drop_lazy();
-    DONE
+    NO_CONTENT
 }
 
 async fn trim(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, Refusal> {
@@ -119,7 +123,8 @@ async fn reclaim(
     mechanisms::carry_out(&*vm, order).await.map(Json).map_err(Refusal)
 }
 
-/// Switches the connection to `protocol`, which `command` speaks, and then hands it to `serve`.
+/// Upgrades the connection to `protocol`, and then hands it to `serve`. `command` is the ebb
+/// command that speaks the protocol, which the error suggests.
 async fn upgrade<F: Future<Output = ()> + Send>(
     mut request: Request,
     protocol: &'static str,
@@ -143,24 +148,27 @@ async fn upgrade<F: Future<Output = ()> + Send>(
 }
 
 async fn snapshot(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, Refusal> {
-    let send = move |connection| vm.in_turn(|vm| vm.send_snapshot(TokioIo::new(connection)));
+    let send = move |connection| vm.run_exclusive(|vm| vm.send_snapshot(TokioIo::new(connection)));
     upgrade(request, SNAPSHOT_PROTOCOL, "ebb snapshot", send).await
 }
 
+/// Upgrades the connection, and hands its socket to the vsock device.
 async fn vsock(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, Refusal> {
     if vm.config.machine.vsock.is_none() {
         discard_body(request).await;
         return Err(Refusal("the guest has no vsock device".into()));
     }
     let hand_over = move |connection: Upgraded| async move {
-        // Bytes that came before the reply cannot be put back on the socket.
+        // The device gets only the socket. If the client has sent bytes before the reply, hyper has
+        // read them already, so the connection is dropped.
         let parts = connection
             .downcast::<TokioIo<tokio::net::UnixStream>>()
             .ok()
             .filter(|parts| parts.read_buf.is_empty());
         let Some(socket) = parts.map(|parts| parts.io.into_inner()) else { return };
         let is_ready = async {
-            // A clone's init would run a command before its kernel has been reseeded. `ebb firecracker` sets up none.
+            // Wait for the init's setup, or a clone would run a command before its kernel has been
+            // reseeded. `ebb firecracker` never sets an init up, so there is nothing to wait for.
             if vm.config.has_init() && vm.config.firecracker_id.is_none() {
                 vm.wait_for_init(|init| init.is_set_up).await;
             }
@@ -170,46 +178,47 @@ async fn vsock(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, 
             && let Ok(stream) = socket.into_std()
         {
             // This fails only without a vsock device, which has been checked.
-            let _ = vm.adopt_vsock(stream, Caller::Program);
+            let _ = vm.connect_vsock(stream, Caller::Program);
         }
     };
     upgrade(request, VSOCK_PROTOCOL, "ebb exec", hand_over).await
 }
 
 async fn ending(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, Refusal> {
-    // The watch starts before the reply, so the client cannot miss an ending that it causes itself.
-    let watch = vm.watch_ending();
-    let tell = |connection| watch.tell(TokioIo::new(connection));
-    upgrade(request, ENDING_PROTOCOL, "ebb stop", tell).await
+    // Subscribe before the reply is sent, so that the client cannot miss an ending that it then
+    // causes itself.
+    let watcher = vm.watch_ending();
+    let notify = |connection| watcher.notify(TokioIo::new(connection));
+    upgrade(request, ENDING_PROTOCOL, "ebb stop", notify).await
 }
 
-async fn page_out(State(vm): State<Arc<Vm>>) -> Done {
+async fn page_out(State(vm): State<Arc<Vm>>) -> EmptyReply {
     vm.start_page_out().map_err(Refusal)?;
-    DONE
+    NO_CONTENT
 }
 
-async fn limit_fetching(State(vm): State<Arc<Vm>>, Json(limit): Json<FetchLimit>) -> Done {
+async fn limit_fetching(State(vm): State<Arc<Vm>>, Json(limit): Json<FetchLimit>) -> EmptyReply {
     let FetchLimit { bytes, on_refault, ttl_ms } = limit;
     vm.machine.balloon.limit_fetching(ebb_memory::FetchLimit {
         bytes,
         on_refault,
         expires: Instant::now() + ttl(ttl_ms)?,
     });
-    DONE
+    NO_CONTENT
 }
 
-async fn release(State(vm): State<Arc<Vm>>, uri: Uri) -> Done {
+async fn release(State(vm): State<Arc<Vm>>, uri: Uri) -> EmptyReply {
     vm.lease(holder(&uri)?, 0, Duration::ZERO);
-    DONE
+    NO_CONTENT
 }
 
-async fn stop(State(vm): State<Arc<Vm>>, Json(stop): Json<Stop>) -> Done {
+async fn stop(State(vm): State<Arc<Vm>>, Json(stop): Json<Stop>) -> EmptyReply {
     match vm.config.machine.boot {
-        // The built-in guest has nothing to save, and no driver for the button.
+        // The built-in guest has no data to write out, and no driver for the power button.
         Boot::BuiltIn(_) => vm.machine.end(Exit::PowerOff),
         _ if stop.force => vm.force_off(STOPPED_BY_FORCE),
         _ if vm.config.has_init() => vm.ask_init_to_shut_down().await,
         _ => vm.press_power_button().await,
     }
-    DONE
+    NO_CONTENT
 }
