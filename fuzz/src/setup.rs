@@ -1,4 +1,4 @@
-//! Any sequence of the requests that configure a VM before its boot.
+//! Fuzzes the requests that configure a VM of `ebb firecracker` before its boot, in any sequence.
 
 use std::path::Path;
 
@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 use crate::driver::Number;
 use crate::files::check_error_message;
 
-/// A field's value. Each path is in a temporary folder, and no tap has a valid name, so nothing else is touched.
+/// A value that replaces one field of a request's body. It is never a string, so every path stays
+/// in the temporary folder, no tap gets a valid name, and nothing else on the host is touched.
 #[derive(Arbitrary, Debug)]
 enum Field {
     Object(u8),
@@ -21,14 +22,17 @@ enum Field {
     Flag(bool),
 }
 
+/// One request.
 #[derive(Arbitrary, Debug)]
 struct Step {
     route: u8,
+    /// The bytes from which the body's values are chosen.
     choices: [u8; 6],
-    /// A field to replace, and with what.
+    /// The index of a field to replace, and its new value.
     change: Option<(u8, Field)>,
 }
 
+/// Parses a body, and passes it to one of the methods of [`Setup`].
 type Apply = fn(&mut Setup, &[u8]) -> anyhow::Result<()>;
 
 fn request<T: DeserializeOwned>(
@@ -39,40 +43,40 @@ fn request<T: DeserializeOwned>(
     apply(setup, parse(body)?)
 }
 
-/// A plausible body for one of the routes.
-fn plausible(
-    folder: &Path,
-    Step { route, choices: [a, b, c, d, e, f], .. }: &Step,
-) -> (Value, Apply) {
-    let id = ["a", "b", "c", "\u{1b}-"][usize::from(a % 4)];
-    let path = folder.join(["one", "two", "", "absent/\n"][usize::from(b % 4)]);
-    let bucket =
-        json!({ "size": e, "refill_time": u64::MAX >> (f % 64), "one_time_burst": u64::MAX });
+/// Makes a plausible body for the step's route, and returns it with that route's handler.
+fn plausible_request(folder: &Path, step: &Step) -> (Value, Apply) {
+    let [id_choice, path_choice, flag_choice, read_only_choice, number, other_number] =
+        step.choices;
+    let id = ["a", "b", "c", "\u{1b}-"][usize::from(id_choice % 4)];
+    let path_choice = usize::from(path_choice % 4);
+    let path = folder.join(["one", "two", "", "absent/\n"][path_choice]);
+    let socket = folder.join(["x.sock", "y.sock", "one", "absent/z"][path_choice]);
+    let refill_time = u64::MAX >> (other_number % 64);
+    let bucket = json!({ "size": number, "refill_time": refill_time, "one_time_burst": u64::MAX });
     let limiter = json!({ "ops": bucket, "bandwidth": bucket });
-    let is_on = c % 2 == 0;
-    let is_other_on = d % 4 > 0;
-    let machine = json!({ "vcpu_count": e % 40, "mem_size_mib": f, "smt": is_on });
-    match route % 12 {
+    let is_on = flag_choice % 2 == 0;
+    let is_read_only = read_only_choice % 4 > 0;
+    let machine = json!({ "vcpu_count": number % 40, "mem_size_mib": other_number, "smt": is_on });
+    match step.route % 12 {
         0 => (machine, |it, body| request(it, body, Setup::set_machine_config)),
         1 => (machine, |it, body| request(it, body, Setup::update_machine_config)),
         2 => (json!({ "kernel_image_path": path, "boot_args": id }), |it, body| {
             request(it, body, Setup::set_boot_source)
         }),
-        3 => (json!({ "amount_mib": e, "deflate_on_oom": is_on }), |it, body| {
+        3 => (json!({ "amount_mib": number, "deflate_on_oom": is_on }), |it, body| {
             request(it, body, Setup::set_balloon)
         }),
         4 => (
-            json!({ "id": id, "path_on_host": path, "root_device": is_on, "read_only": is_other_on }),
+            json!({ "id": id, "path_on_host": path, "root_device": is_on, "read_only": is_read_only }),
             |it, body| request(it, body, Setup::set_pmem),
         ),
         5 => (
-            json!({ "iface_id": id, "host_dev_name": "a name that is too long", "mtu": e }),
+            json!({ "iface_id": id, "host_dev_name": "a name that is too long", "mtu": number }),
             |it, body| request(it, body, Setup::set_interface),
         ),
-        6 => (
-            json!({ "guest_cid": e % 8, "uds_path": folder.join(["x.sock", "y.sock", "one", "absent/z"][usize::from(b % 4)]) }),
-            |it, body| request(it, body, Setup::set_vsock),
-        ),
+        6 => (json!({ "guest_cid": number % 8, "uds_path": socket }), |it, body| {
+            request(it, body, Setup::set_vsock)
+        }),
         7 => (json!({ "rate_limiter": limiter }), |it, body| request(it, body, Setup::set_entropy)),
         8 => (json!({ "serial_out_path": path, "rate_limiter": bucket }), |it, body| {
             request(it, body, Setup::set_serial)
@@ -87,18 +91,18 @@ fn plausible(
     }
 }
 
-/// A request that fails must say why in one line, and change nothing. One that succeeds must leave a valid
-/// configuration, in which a drive that it names is as it was stated.
+/// A request that fails must say why in one line, and change nothing. A request that succeeds must
+/// leave a valid configuration, and any drive that it names must be configured as it asked.
 pub fn setup(input: &[u8]) {
     let Some(((), steps)) = crate::script::<(), Step>(input) else { return };
     let folder = tempfile::tempdir().unwrap();
-    ["one", "two"]
-        .iter()
-        .for_each(|name| std::fs::write(folder.path().join(name), [0; 512]).unwrap());
+    for name in ["one", "two"] {
+        std::fs::write(folder.path().join(name), [0; 512]).unwrap();
+    }
     let mut setup = Setup::new("fuzzed".into(), |_| Ok(()));
     let state = |setup: &Setup| without_nulls(describe::vm_config(&setup.config().unwrap()));
     for step in steps {
-        let (mut body, apply) = plausible(folder.path(), &step);
+        let (mut body, apply) = plausible_request(folder.path(), &step);
         let before = state(&setup);
         if let Some((index, field)) = step.change {
             let fields = body.as_object_mut().unwrap();

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::bad_input::refuses;
 
+/// Writes `contents` to a config file in `folder`, and returns an `ebb run` that reads it.
 fn with_file(folder: &Path, contents: &[u8], flags: &str) -> Command {
     fs::write(folder.join("vm.json"), contents).unwrap();
     let mut command = ebb(&format!("run --name filed --config-file vm.json {flags}"));
@@ -19,8 +20,8 @@ fn with_file(folder: &Path, contents: &[u8], flags: &str) -> Command {
     command
 }
 
-/// What the guest runs with, and the log.
-fn effective(command: &mut Command) -> (Value, String) {
+/// Starts the guest, and returns its `GET /vm/config` and its log.
+fn config_and_log(command: &mut Command) -> (Value, String) {
     let mut guest = Running::start(command);
     guest.expect("to allocate");
     guest.expect_log("starting filed");
@@ -28,7 +29,7 @@ fn effective(command: &mut Command) -> (Value, String) {
 }
 
 #[test]
-fn what_the_file_states_is_honoured_however_it_was_saved_and_flags_override_it() {
+fn a_config_file_is_honoured_in_utf8_or_utf16_and_flags_override_it() {
     with_kvm_and(&["curl"], || {
         let folder = tempfile::tempdir().unwrap();
         let kernel = guest_image();
@@ -49,7 +50,7 @@ fn what_the_file_states_is_honoured_however_it_was_saved_and_flags_override_it()
             "network_interfaces": null, "device-passthrough": [], "_comment": "for CI", "entropy": { "new": { "on": false } },
         });
         let text = format!("{file:#}\n");
-        let (config, log) = effective(&mut with_file(folder.path(), text.as_bytes(), ""));
+        let (config, log) = config_and_log(&mut with_file(folder.path(), text.as_bytes(), ""));
         let drive = |id, path, is_root, cache| {
             json!({
                 "drive_id": id, "path_on_host": path, "is_root_device": is_root, "is_read_only": is_root, "cache_type": cache, "io_engine": "Sync",
@@ -76,14 +77,14 @@ fn what_the_file_states_is_honoured_however_it_was_saved_and_flags_override_it()
         let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for saved in [windows.as_bytes(), &utf16, config.to_string().as_bytes()] {
-            assert_eq!(effective(&mut with_file(folder.path(), saved, "")).0, config);
+            assert_eq!(config_and_log(&mut with_file(folder.path(), saved, "")).0, config);
         }
 
-        let (odd, log) = effective(&mut with_file(folder.path(), text.as_bytes(), "--cpus 3"));
+        let (odd, log) = config_and_log(&mut with_file(folder.path(), text.as_bytes(), "--cpus 3"));
         assert!(odd["machine-config"]["smt"] == false && log.contains("smt is ignored"), "{log}");
 
         let flags = "--memory 64M --cpus 1 --backing thp --disk other.img --no-reporting";
-        let (config, _) = effective(&mut with_file(folder.path(), text.as_bytes(), flags));
+        let (config, _) = config_and_log(&mut with_file(folder.path(), text.as_bytes(), flags));
         let machine = &config["machine-config"];
         assert!(
             machine["mem_size_mib"] == 64
@@ -101,7 +102,7 @@ fn what_the_file_states_is_honoured_however_it_was_saved_and_flags_override_it()
 }
 
 #[test]
-fn what_cannot_be_honoured_or_read_is_named() {
+fn an_unsupported_or_malformed_setting_is_refused_by_name() {
     let folder = tempfile::tempdir().unwrap();
     for (contents, status, words) in [
         ("", 1, "expected a JSON object"),

@@ -17,7 +17,7 @@ fn listed() -> Value {
     serde_json::from_str(&output_of(&mut ebb("ls --json"))).unwrap()
 }
 
-fn files() -> usize {
+fn runtime_folder_entries() -> usize {
     fs::read_dir(runtime_dir()).unwrap().count()
 }
 
@@ -65,7 +65,10 @@ fn guests_are_listed_resized_and_stopped_by_name() {
             guest.succeed();
         }
         // A confined VMM may not remove anything outside the runtime folder.
-        assert!(files() == 0 && std::os::unix::net::UnixStream::connect(&elsewhere).is_err());
+        assert!(
+            runtime_folder_entries() == 0
+                && std::os::unix::net::UnixStream::connect(&elsewhere).is_err()
+        );
     });
 }
 
@@ -78,7 +81,7 @@ fn a_name_is_held_while_its_vmm_lives_and_is_free_once_that_is_killed() {
         assert_eq!(listed()[0]["pid"], first.pid());
 
         drop(first);
-        assert_eq!(files(), 1);
+        assert_eq!(runtime_folder_entries(), 1);
         let (second, _) = start("db", "");
         second.signal(Signal::STOP);
         refuses(&mut ebb("run --name db"), 1, &["running already"]);
@@ -87,9 +90,10 @@ fn a_name_is_held_while_its_vmm_lives_and_is_free_once_that_is_killed() {
             output_of(&mut ebb("stop db --timeout 0")),
             "db did not answer, and was killed\n"
         );
-        assert_eq!((listed(), files()), (Value::Array(Vec::new()), 0));
+        assert_eq!((listed(), runtime_folder_entries()), (Value::Array(Vec::new()), 0));
 
-        // A path that is used again does not answer to the name of the guest that was killed there.
+        // When a new guest reuses a killed guest's socket path, the killed guest's name must not
+        // lead to it.
         let folder = tempfile::tempdir().unwrap();
         let flags = format!("--api-sock {}/api", folder.path().display());
         drop(start("old", &flags));
@@ -99,7 +103,7 @@ fn a_name_is_held_while_its_vmm_lives_and_is_free_once_that_is_killed() {
 }
 
 #[test]
-fn a_place_that_cannot_hold_the_socket_is_explained_and_left_alone() {
+fn an_unusable_socket_path_is_refused_with_its_cause_and_left_alone() {
     let file = tempfile::NamedTempFile::new().unwrap();
     refuses(ebb("run --api-sock").arg(file.path()), 1, &["is not a socket"]);
     assert!(file.path().is_file());

@@ -10,10 +10,15 @@ use ebb_integration_tests::api::Api;
 use ebb_integration_tests::process::Running;
 use ebb_integration_tests::product::run;
 
-/// A guest of 256 MiB that holds 64 MiB and rests.
+/// Starts a built-in guest of 256 MiB, and waits until it has filled 64 MiB and gone idle.
 pub fn start(name: &str, flags: &str) -> (Running, Api) {
     let mut guest =
         run(&format!("--name {name} --memory 256M --workload burst,size=64M,hold=1h {flags}"));
     guest.expect("burst 1: filled");
     (guest, Api::of(name))
+}
+
+/// A whole HTTP reply, for a mock VMM to send.
+fn http_ok(body: &str) -> String {
+    format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len())
 }

@@ -15,7 +15,7 @@ use ebb_integration_tests::service::Service;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 use rustix::process::Signal;
 
-use super::start;
+use super::{http_ok, start};
 use crate::bad_input::refuses;
 
 #[test]
@@ -82,11 +82,13 @@ fn of_many_guests_that_start_under_one_stale_name_exactly_one_runs() {
         let mut guests: Vec<_> = (0..8)
             .map(|_| run("--name wanted --memory 64M --workload burst,size=2M,hold=1h"))
             .collect();
-        let left = || {
+        let running = || {
             guests.retain_mut(|guest| !guest.has_ended());
             guests.len()
         };
-        ebb_integration_tests::eventually("the others to give up", left, |&left| left <= 1);
+        ebb_integration_tests::eventually("the others to give up", running, |&running| {
+            running <= 1
+        });
         guests[0].expect("filled");
         assert_eq!(Api::of("wanted").status("/pid"), u64::try_from(guests[0].pid()).unwrap());
     });
@@ -115,7 +117,7 @@ fn sockets_work_in_a_folder_of_any_depth() {
 }
 
 /// Stands in for a VMM: answers each request with `reply`, after `delay`.
-fn mock(name: &str, delay: Duration, reply: String) {
+fn mock_vmm(name: &str, delay: Duration, reply: String) {
     let listener = UnixListener::bind(Api::of(name).0).unwrap();
     std::thread::spawn(move || {
         for mut stream in listener.incoming().map(Result::unwrap) {
@@ -126,19 +128,17 @@ fn mock(name: &str, delay: Duration, reply: String) {
     });
 }
 
-pub fn http_ok(body: &str) -> String {
-    format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len())
-}
-
 #[test]
-fn slow_guests_are_waited_for_past_the_limit_on_files_and_unknown_is_never_zero() {
+fn more_slow_guests_than_the_file_limit_are_all_listed_and_missing_figures_are_not_shown_as_zero() {
     with_kvm(|| {
         let (guest, api) = start("real", "");
         let status = http_ok(&api.fetch("/ebb/v1/guest").unwrap());
-        (0..40).for_each(|n| mock(&format!("slow{n}"), Duration::from_millis(400), status.clone()));
+        (0..40).for_each(|n| {
+            mock_vmm(&format!("slow{n}"), Duration::from_millis(400), status.clone())
+        });
         let overview = r#"{"budget_bytes": 1073741824, "resident_bytes": 0, "charged_bytes": 0,
             "dry_run": false, "guests": []}"#;
-        mock("_host", Duration::from_secs(1), http_ok(overview));
+        mock_vmm("_host", Duration::from_secs(1), http_ok(overview));
         let limited = |command: &str| {
             let script = format!("ulimit -n 36; exec {} {command}", binary().display());
             output_of(
@@ -153,7 +153,7 @@ fn slow_guests_are_waited_for_past_the_limit_on_files_and_unknown_is_never_zero(
         );
 
         drop(guest);
-        mock("other", Duration::ZERO, "220 this is no HTTP\r\n".into());
+        mock_vmm("other", Duration::ZERO, "220 this is no HTTP\r\n".into());
         let frame = limited("top");
         assert!(
             frame.starts_with("41 guests: 40 of 10 GiB cost")
@@ -173,14 +173,14 @@ fn a_guest_that_stops_during_a_request_is_said_to_have_stopped() {
 }
 
 #[test]
-fn lab_awkward_runtime_folders_and_cgroups() {
+fn lab_read_only_or_shared_runtime_folders_and_a_locked_cgroup() {
     lab::inside(|| {
-        a_read_only_runtime_folder_and_a_locked_cgroup_are_dealt_with();
+        a_read_only_runtime_folder_is_refused_and_a_locked_cgroup_is_usable();
         a_users_fallback_folder_must_be_private();
     });
 }
 
-fn a_read_only_runtime_folder_and_a_locked_cgroup_are_dealt_with() {
+fn a_read_only_runtime_folder_is_refused_and_a_locked_cgroup_is_usable() {
     host::change("mkdir /tmp/ro; mount -t tmpfs -o ro tmpfs /tmp/ro");
     for command in ["run", "host"] {
         refuses(

@@ -1,4 +1,4 @@
-//! Holds `docs/openapi.json` to the server.
+//! Checks that `docs/openapi.json` and the server agree.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,8 @@ fn description() -> Value {
     serde_json::from_str(include_str!("../../../../docs/openapi.json")).unwrap()
 }
 
-/// Checks the part of JSON Schema that the file uses. A field that it does not list is an error.
+/// Validates `value` against `schema`, with the subset of JSON Schema that the file uses. A field
+/// that the schema does not list is an error. `place` names the value in a failure.
 fn check(description: &Value, schema: &Value, value: &Value, place: &str) {
     if let Some(reference) = schema["$ref"].as_str() {
         return check(
@@ -56,7 +57,8 @@ fn check_reply(description: &Value, operation: &Value, (status, body): (u16, Val
     }
 }
 
-/// Checks the reply to every `GET`, for a guest that has more to say than the built-in one.
+/// Validates the reply to every `GET`. Other tests call this on guests whose replies have fields
+/// that the built-in guest's lack.
 pub fn check_every_get(api: &Api) {
     let description = description();
     for (path, operations) in description["paths"].as_object().unwrap() {
@@ -66,8 +68,18 @@ pub fn check_every_get(api: &Api) {
     }
 }
 
+/// One method of one path in the file.
+struct Operation<'a> {
+    method: &'a str,
+    /// The path as the file has it, such as `/drives/{id}`.
+    template: &'a str,
+    /// The path with its parameters filled in.
+    path: String,
+    spec: &'a Value,
+}
+
 #[test]
-fn the_file_and_the_server_have_the_same_routes_and_bodies() {
+fn the_openapi_file_and_the_server_have_the_same_routes_and_bodies() {
     with_kvm_and(&["curl"], || {
         let image = tempfile::NamedTempFile::new().unwrap();
         image.as_file().set_len(4096).unwrap();
@@ -88,7 +100,9 @@ fn the_file_and_the_server_have_the_same_routes_and_bodies() {
                 let id = if path.starts_with("/pmem") { "pmem0" } else { "disk0" };
                 let concrete = path.replace("{holder}", "trim").replace("{id}", id);
                 match item.get(method.to_lowercase()) {
-                    Some(operation) => operations.push((method, path, concrete, operation)),
+                    Some(spec) => {
+                        operations.push(Operation { method, template: path, path: concrete, spec })
+                    }
                     None => {
                         let reply = api.request(method, &concrete, "{}").1.to_string();
                         let causes = ["Invalid request method", "not support"];
@@ -97,12 +111,12 @@ fn the_file_and_the_server_have_the_same_routes_and_bodies() {
                 }
             }
         }
-        let described =
-            operations.iter().map(|(method, path, ..)| ((*method).to_owned(), (*path).clone()));
+        let described = operations.iter().map(|it| (it.method.to_owned(), it.template.to_owned()));
         assert_eq!(served.collect::<BTreeSet<_>>(), described.collect());
 
-        operations.sort_by_key(|(_, path, ..)| path.ends_with("/stop"));
-        for (method, _, path, operation) in operations {
+        // The request that stops the guest must come last.
+        operations.sort_by_key(|operation| operation.path.ends_with("/stop"));
+        for Operation { method, path, spec: operation, .. } in operations {
             let media = &operation["requestBody"]["content"]["application/json"];
             let mut body = String::new();
             if media.is_object() {
@@ -113,7 +127,8 @@ fn the_file_and_the_server_have_the_same_routes_and_bodies() {
                 body = media["example"].to_string();
             }
             let reply = api.request(method, &path, &body);
-            // This guest has no tap and no vsock, and may not create files. curl cannot take a snapshot's stream.
+            // These are refused because this guest has no tap and no vsock device and may not
+            // create files, or because the request has no `Upgrade` header.
             let is_refused = path.starts_with("/network-interfaces")
                 || path.contains("/snapshot")
                 || path.ends_with("/vsock")

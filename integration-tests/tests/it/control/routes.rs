@@ -1,4 +1,4 @@
-//! What the routes do.
+//! The effects and the replies of the routes of a running guest.
 
 use std::time::Duration;
 
@@ -78,7 +78,7 @@ fn a_paused_guest_uses_no_cpu_and_goes_on_when_resumed() {
 }
 
 #[test]
-fn the_target_is_the_largest_of_the_operators_and_the_leases_which_lapse() {
+fn the_balloon_target_is_the_largest_of_the_operators_target_and_the_unexpired_leases() {
     with_kvm_and(&["curl"], || {
         let (_guest, api) = start("leased", "");
         let targets = || {
@@ -94,7 +94,7 @@ fn the_target_is_the_largest_of_the_operators_and_the_leases_which_lapse() {
         assert_eq!(api.request("DELETE", "/ebb/v1/leases/trim", "").0, 204);
         assert_eq!(targets(), [10, 20]);
         api.change("PUT", "/ebb/v1/leases/policy", json!({ "bytes": 20 * MIB, "ttl_ms": 300 }));
-        eventually("the lease to lapse", targets, |now| *now == [10, 10]);
+        eventually("the lease to expire", targets, |now| *now == [10, 10]);
     });
 }
 

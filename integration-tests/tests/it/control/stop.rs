@@ -12,8 +12,7 @@ use ebb_integration_tests::process::Running;
 use ebb_integration_tests::product::ebb;
 use rustix::process::Signal;
 
-use super::obstacles::http_ok;
-use super::start;
+use super::{http_ok, start};
 
 #[test]
 fn a_guest_that_is_killed_meanwhile_is_not_said_to_have_shut_down() {
@@ -48,12 +47,14 @@ fn ctrl_alt_del_is_sent_only_once_the_guest_has_stopped_writing() {
                 }
                 if request.starts_with(b"GET /ebb/v1/guest") {
                     polls += 1;
+                    // The count grows until the second poll, so the third finds the disks quiet.
                     status["disk_written_bytes"] = (polls.min(2) * 4096).into();
                 }
                 let _ = stream.write_all(http_ok(&status.to_string()).as_bytes());
             }
         });
-        // This process stands in for the VMM, so the command is ended before it would resort to a kill.
+        // This process stands in for the VMM, so the test must end `ebb stop` before its timeout,
+        // when it would kill the VMM.
         let _stop = Running::start(&mut ebb("stop writer --timeout 24s"));
         assert_eq!(receiver.recv_timeout(Duration::from_secs(22)), Ok(3));
     });

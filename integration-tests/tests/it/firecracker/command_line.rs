@@ -43,9 +43,9 @@ fn a_config_file_starts_the_guest_and_sets_its_log_and_metrics() {
         let image = guest_image();
         let command = |config: serde_json::Value| {
             fs::write(folder.path().join("vm.json"), config.to_string()).unwrap();
-            let jailers = "--start-time-us 1 --start-time-cpu-us 2 --parent-cpu-time-us 3";
+            let jailer_flags = "--start-time-us 1 --start-time-cpu-us 2 --parent-cpu-time-us 3";
             let mut command =
-                ebb(&format!("firecracker --id job --no-api --config-file vm.json {jailers}"));
+                ebb(&format!("firecracker --id job --no-api --config-file vm.json {jailer_flags}"));
             command.current_dir(folder.path());
             command
         };
@@ -62,7 +62,7 @@ fn a_config_file_starts_the_guest_and_sets_its_log_and_metrics() {
             serde_json::from_str(read("metrics").lines().last().unwrap()).unwrap();
         assert!(line["id"] == "job" && line["utc_timestamp_ms"].is_u64(), "{line}");
 
-        // A panic is how many jobs end.
+        // Many jobs end with a guest panic, so the exit status for one is 0, as under Firecracker.
         let source = built_in(image.path(), "nonsense");
         let config =
             json!({ "boot-source": source, "logger": { "log_path": "log", "show_level": true } });

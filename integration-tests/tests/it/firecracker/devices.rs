@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{refused, start};
 
-/// A bucket that takes days to refill, so that a test need not depend on time.
+/// A token bucket that in effect never refills, so that a test need not depend on time.
 fn allowance(size: u64) -> Value {
     json!({ "size": size, "refill_time": 1_000_000_000_000_u64 })
 }

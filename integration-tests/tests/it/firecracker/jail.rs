@@ -1,4 +1,5 @@
-//! The static binary in what Firecracker's jailer leaves it: a chroot with /dev/kvm, and another user.
+//! The static binary in the environment that Firecracker's jailer makes: a chroot with `/dev/kvm`,
+//! and an unprivileged user.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;

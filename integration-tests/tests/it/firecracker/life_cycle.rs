@@ -29,7 +29,7 @@ fn a_start_that_fails_can_be_tried_again_with_other_files_and_ends_confined() {
         let start = || json!({ "action_type": "InstanceStart" });
         let drive =
             |name| json!({ "drive_id": "d", "path_on_host": path(name), "is_root_device": false });
-        // Nothing ever reads these.
+        // These FIFOs never get a reader, which must not block the VMM.
         api.change("PUT", "/logger", json!({ "log_path": path("log"), "level": "Debug" }));
         api.change("PUT", "/metrics", json!({ "metrics_path": path("metrics") }));
         refused(&api, "PUT /actions", start(), "no kernel");
@@ -53,7 +53,7 @@ fn a_start_that_fails_can_be_tried_again_with_other_files_and_ends_confined() {
             let status = fs::read_to_string(task.unwrap().path().join("status")).unwrap();
             assert!(status.contains("Seccomp:\t2"), "{status}");
         }
-        // Several times what the FIFO holds.
+        // This writes several times what the metrics FIFO holds.
         for _ in 0..2000 {
             api.send("PUT", "/actions", r#"{"action_type": "FlushMetrics"}"#).unwrap();
         }

@@ -17,10 +17,12 @@ use ebb_integration_tests::product::ebb;
 /// A workload that fills some memory, and then waits.
 const HOLDING: &str = "burst,size=8M,hold=1h";
 
+/// Starts `ebb firecracker` with its API on `socket`.
 pub fn start(socket: &Path, flags: &str) -> (Running, Api) {
     firecracker::start(&mut ebb(&format!("firecracker {flags}")), socket)
 }
 
+/// Asserts that `request`, a method and a path, gets status 400 with `cause` in its message.
 #[track_caller]
 pub fn refused(api: &Api, request: &str, body: serde_json::Value, cause: &str) {
     let (method, path) = request.split_once(' ').unwrap();

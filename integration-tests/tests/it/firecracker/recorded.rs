@@ -1,4 +1,5 @@
-//! One sequence of requests, with the statuses and the fields of Firecracker's replies.
+//! Replays the requests in `recorded.txt`, and compares the status and the fields of each reply
+//! with those that Firecracker gave.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -9,7 +10,7 @@ use ebb_integration_tests::lab::{self, Lab, host};
 use ebb_integration_tests::product::{ebb, guest_image};
 use serde_json::Value;
 
-/// The path of each field that is not null. A list's items count as one.
+/// The dotted path of each field that is not null. The items of a list share the list's path.
 fn fields(value: &Value, path: &str) -> BTreeSet<String> {
     match value {
         Value::Object(object) if !object.is_empty() => object
@@ -37,19 +38,23 @@ fn replay(mut vmm: Command, is_ebb: bool) {
         let mut words = request.splitn(4, ' ');
         let [statuses, method, path, body] =
             std::array::from_fn(|_| words.next().unwrap_or_default());
-        let (theirs, ours) = statuses.split_once('/').unwrap_or((statuses, statuses));
-        let (expected, own, other) = if is_ebb { (ours, '+', '-') } else { (theirs, '-', '+') };
-        let listed = listed.split_whitespace().filter(|field| !field.starts_with(other));
+        let (firecracker_status, ebb_status) =
+            statuses.split_once('/').unwrap_or((statuses, statuses));
+        let expected = if is_ebb { ebb_status } else { firecracker_status };
+        // A field that only ebb sends is marked with +, and one that only Firecracker sends with -.
+        let own_mark = if is_ebb { '+' } else { '-' };
+        let other_mark = if is_ebb { '-' } else { '+' };
+        let listed = listed.split_whitespace().filter(|field| !field.starts_with(other_mark));
         let listed = match expected {
             "400" => BTreeSet::from(["fault_message".into()]),
-            _ => listed.map(|field| field.trim_start_matches(own).to_owned()).collect(),
+            _ => listed.map(|field| field.trim_start_matches(own_mark).to_owned()).collect(),
         };
         let (status, reply) = api.request(method, path, body);
         if status.to_string() != expected || fields(&reply, "") != listed {
             let found = fields(&reply, "");
-            let odd: Vec<_> = found.symmetric_difference(&listed).collect();
+            let mismatched: Vec<_> = found.symmetric_difference(&listed).collect();
             differences +=
-                &format!("{request}\n    got {status} {odd:?} {}\n", reply["fault_message"]);
+                &format!("{request}\n    got {status} {mismatched:?} {}\n", reply["fault_message"]);
         }
     }
     assert!(differences.is_empty(), "\n{differences}");

@@ -12,11 +12,13 @@ use rustix::process::Signal;
 
 use super::HOLDING;
 
+/// The path of the Go program. Outside a lab host, this builds it first.
 fn program() -> PathBuf {
     if is_in_lab() {
         return "/bin/sdk".into();
     }
-    let (program, mut go) = (checkout().join("target/lab/sdk"), Command::new(lab::program("go")));
+    let program = checkout().join("target/lab/sdk");
+    let mut go = Command::new(lab::program("go"));
     go.current_dir(checkout().join("integration-tests/sdk")).env("CGO_ENABLED", "0");
     output_of(go.args(["build", "-buildvcs=false", "-o"]).arg(&program));
     program
@@ -34,7 +36,8 @@ fn orchestrator(folder: &Path, kernel: &Path, boot_args: &str) -> Command {
     command
 }
 
-/// Lets the program go on, and checks each of its steps.
+/// Signals the program, which waits after the boot, to take its remaining steps, and checks each of
+/// them.
 fn finish(program: Running, outcome: &str) {
     program.signal(Signal::USR1);
     let ended = program.wait();
