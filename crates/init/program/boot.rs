@@ -1,4 +1,5 @@
-//! From the initramfs to the guest's root: the image on pmem, under an overlay on the scratch disk.
+//! Booting from the initramfs into the guest's root file system. That is an overlay, with the image
+//! on pmem as its lower layer and the scratch disk as its upper layer.
 
 use alloc::format;
 use core::ffi::CStr;
@@ -16,14 +17,15 @@ use crate::io;
 const DEVICE_TIMEOUT_MS: u32 = 60_000;
 const DEVICE_POLL_MS: u32 = 2;
 
-/// The host has numbered them in an order that works. A driver that is missing is reported where it is needed.
+/// Loads the initramfs's kernel modules, which the host has numbered in dependency order. A failure
+/// is only logged, because a missing driver causes an error later if it is needed.
 pub fn load_modules() {
     for path in (0..).map(|number| format!("/modules/{number}")) {
         let Ok(file) = open(&path, OFlags::CLOEXEC, Mode::empty()) else { return };
         if let Err(failure) = finit_module(file, c"", 0).cannot(&format!("load {path}")) {
             io::log(&failure.message);
         }
-        // The initramfs stays in RAM.
+        // The initramfs stays in RAM, so deleting the file frees its memory.
         let _ = unlink(&path);
     }
 }
@@ -57,16 +59,17 @@ fn wait_for_device(path: &str, drivers: &str) -> Outcome<()> {
         .into())
 }
 
-/// Returns the top folder of the scratch disk, to which no path leads afterwards.
+/// Mounts the root file system and switches to it. Returns a descriptor for the root of the scratch
+/// disk, which no path reaches after the switch.
 pub fn mount_root() -> Outcome<OwnedFd> {
     let plain = MountFlags::empty();
     mount_at("devtmpfs", "/dev", "devtmpfs", plain, c"")?;
     wait_for_device("/dev/vda", "virtio_blk")?;
-    // Discarding gives the host back the storage and the cache of deleted files.
+    // With `discard`, the host gets back the disk space and the page cache of deleted files.
     mount_at("/dev/vda", "/scratch", "ext4", plain, c"discard,no_prefetch_block_bitmaps")?;
     wait_for_device("/dev/pmem0", "virtio_pmem and nd_pmem")?;
     mount_at("/dev/pmem0", "/image", "erofs", MountFlags::RDONLY, c"dax=always")?;
-    make_layer().cannot("write to the scratch disk")?;
+    create_upper_layer().cannot("write to the scratch disk")?;
     let scratch = open("/scratch", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
     let scratch = scratch.cannot("open the scratch disk")?;
     let layers =
@@ -77,8 +80,9 @@ pub fn mount_root() -> Outcome<OwnedFd> {
     set_up_root().map(|()| scratch)
 }
 
-/// The overlay's root takes its owner and mode from the upper layer.
-fn make_layer() -> Result<()> {
+/// Creates the overlay's upper and work folders. The overlay's root takes its owner and mode from
+/// the upper folder, so those are copied from the image's root.
+fn create_upper_layer() -> Result<()> {
     let root = stat("/image")?;
     mkdir("/scratch/work", Mode::RWXU)?;
     mkdir("/scratch/upper", Mode::RWXU)?;
@@ -107,7 +111,8 @@ fn set_up_root() -> Outcome<()> {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(512 << 10) });
     // Ctrl-Alt-Del then signals the init, and does not reset the machine.
     let _ = reboot(RebootCommand::CadOff);
-    // Sessions inherit this, so that they outlive a command that runs out of memory.
+    // This exempts the init from the OOM killer. Sessions inherit the score, so they survive to
+    // report on a command that runs out of memory.
     let _ = io::write_file("/proc/self/oom_score_adj", b"-1000");
     Ok(())
 }

@@ -28,16 +28,17 @@ const DEFAULT_PATH: &[u8] = b"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr
 /// A command that is running, and the session's non-blocking ends of its streams.
 pub struct Command {
     pub pid: Pid,
-    /// With a terminal, this is its master.
+    /// The command's standard input. With a terminal, this is the master side.
     pub input: Option<OwnedFd>,
-    /// Its standard output and its standard error.
+    /// The command's standard output and standard error. Each is `None` once it has ended, and
+    /// standard error is also `None` if it goes to the terminal.
     pub outputs: [Option<OwnedFd>; 2],
 }
 
-/// One standard stream.
+/// The two ends of one standard stream.
 struct Stream {
-    ours: Option<OwnedFd>,
-    theirs: OwnedFd,
+    session_end: Option<OwnedFd>,
+    command_end: OwnedFd,
 }
 
 pub fn resize(terminal: &OwnedFd, size: WindowSize) -> Result<()> {
@@ -49,10 +50,14 @@ pub fn resize(terminal: &OwnedFd, size: WindowSize) -> Result<()> {
 
 fn open_streams(run: &Run, user: &User) -> Result<[Stream; 3]> {
     let pipe = || pipe_with(PipeFlags::CLOEXEC);
-    let output = || pipe().map(|(reader, writer)| Stream { ours: Some(reader), theirs: writer });
+    let output =
+        || pipe().map(|(reader, writer)| Stream { session_end: Some(reader), command_end: writer });
     let streams = match run.terminal {
         None => [
-            pipe().map(|(reader, writer)| Stream { ours: Some(writer), theirs: reader })?,
+            pipe().map(|(reader, writer)| Stream {
+                session_end: Some(writer),
+                command_end: reader,
+            })?,
             output()?,
             output()?,
         ],
@@ -62,12 +67,12 @@ fn open_streams(run: &Run, user: &User) -> Result<[Stream; 3]> {
             unlockpt(&master).and_then(|()| resize(&master, size))?;
             let terminal = || {
                 Ok(Stream {
-                    ours: Some(fcntl_dupfd_cloexec(&master, 0)?),
-                    theirs: ioctl_tiocgptpeer(&master, flags)?,
+                    session_end: Some(fcntl_dupfd_cloexec(&master, 0)?),
+                    command_end: ioctl_tiocgptpeer(&master, flags)?,
                 })
             };
             let error = if run.has_error_on_terminal {
-                Stream { ours: None, ..terminal()? }
+                Stream { session_end: None, ..terminal()? }
             } else {
                 output()?
             };
@@ -75,13 +80,14 @@ fn open_streams(run: &Run, user: &User) -> Result<[Stream; 3]> {
         }
     };
     for stream in &streams {
-        stream.ours.iter().try_for_each(|ours| ioctl_fionbio(ours, true))?;
-        // This lets the user open /dev/stdout and the like.
-        fchown(&stream.theirs, Some(user.uid), None)?;
+        stream.session_end.iter().try_for_each(|session_end| ioctl_fionbio(session_end, true))?;
+        // The command's user must own the stream to reopen it through /dev/stdout and the like.
+        fchown(&stream.command_end, Some(user.uid), None)?;
     }
     Ok(streams)
 }
 
+/// Forks and executes the command. Returns once the exec has succeeded or failed.
 pub fn start(run: &Run, defaults: &Context) -> Outcome<Command> {
     let user =
         User::find(if run.context.user.is_empty() { &defaults.user } else { &run.context.user })?;
@@ -99,38 +105,41 @@ pub fn start(run: &Run, defaults: &Context) -> Outcome<Command> {
     if let Ok(Some(Reply::Failed { status, message })) = decode(&mut report, MAX_MESSAGE_BYTES) {
         return Err(Failure { status, message });
     }
-    let [input, output, error] = streams.map(|stream| stream.ours);
+    let [input, output, error] = streams.map(|stream| stream.session_end);
     Ok(Command { pid, input, outputs: [output, error] })
 }
 
-/// A part of a message. It is cut short, since an argument can be longer than a message may be.
+/// Quotes bytes for an error message. They are truncated, since an argument can be longer than the
+/// limit on a message.
 fn quoted(bytes: &[u8]) -> String {
     format!("{:?}", String::from_utf8_lossy(&bytes[..bytes.len().min(1024)]))
 }
 
+/// Runs in the child: attaches the streams, enters the working directory, switches to the user, and
+/// executes the command. This returns only on failure.
 fn become_command(
     run: &Run,
     defaults: &Context,
     user: &User,
     streams: &[Stream; 3],
 ) -> Outcome<core::convert::Infallible> {
-    let [input, output, error] = streams.each_ref().map(|stream| &stream.theirs);
+    let [input, output, error] = streams.each_ref().map(|stream| &stream.command_end);
     let attach = || {
         setsid()?;
-        run.terminal.iter().try_for_each(|_| ioctl_tiocsctty(input))?;
+        if run.terminal.is_some() {
+            ioctl_tiocsctty(input)?;
+        }
         dup2_stdin(input).and(dup2_stdout(output)).and(dup2_stderr(error))?;
-        io::write_file("/proc/self/oom_score_adj", b"0").or(Ok(())).and(signals::unblock_all())
+        // The command must not inherit the init's exemption from the OOM killer.
+        let _ = io::write_file("/proc/self/oom_score_adj", b"0");
+        signals::unblock_all()
     };
     attach().cannot("attach the command's streams")?;
-    // A relative directory continues from the image's.
+    // Both directories are entered in turn, so that a relative one starts from the default.
     for directory in
         [&defaults.directory, &run.context.directory].into_iter().filter(|path| !path.is_empty())
     {
-        let ends = (1..=directory.len())
-            .filter(|&end| directory.get(end).is_none_or(|&byte| byte == b'/'));
-        for end in ends {
-            let _ = mkdir(&directory[..end], Mode::from(0o755));
-        }
+        create_directories(directory);
         chdir(&directory[..])
             .cannot(&format!("enter the working directory {}", quoted(directory)))?;
     }
@@ -140,12 +149,21 @@ fn become_command(
     let home = format!("HOME={}", user.home);
     let given = defaults.environment.iter().chain(&run.context.environment).map(Vec::as_slice);
     let pairs = [DEFAULT_PATH, home.as_bytes()].into_iter().chain(given);
+    // The map is keyed by name, so a later pair replaces an earlier one.
     let variables: BTreeMap<_, _> =
         pairs.map(|pair| (pair.split(|&byte| byte == b'=').next(), pair)).collect();
     let search_path = variables[&Some(&b"PATH"[..])].get("PATH=".len()..).unwrap_or_default();
     let environment = without_nuls(variables.values().copied())?;
     let arguments = without_nuls(run.arguments.iter().map(Vec::as_slice))?;
     Err(execute(&arguments, &environment, search_path))
+}
+
+/// Creates a directory and its parents, as `mkdir -p` does. Errors are left for `chdir` to find.
+fn create_directories(path: &[u8]) {
+    let ends = (1..=path.len()).filter(|&end| path.get(end).is_none_or(|&byte| byte == b'/'));
+    for end in ends {
+        let _ = mkdir(&path[..end], Mode::from(0o755));
+    }
 }
 
 /// Refuses a string with a NUL byte, at which `execve` would cut it off.
@@ -157,7 +175,8 @@ fn without_nuls<'a>(strings: impl Iterator<Item = &'a [u8]>) -> Outcome<Vec<&'a 
     strings.map(check).collect()
 }
 
-/// Tries each place where the program may be. Unlike `execvp`, this never hands a file to a shell.
+/// Executes the program, searching `search_path` if its name has no slash. Unlike `execvp`, this
+/// never falls back on running the file with a shell.
 fn execute(arguments: &[&[u8]], environment: &[&[u8]], search_path: &[u8]) -> Failure {
     let program = arguments.first().copied().unwrap_or_default();
     let is_path = program.contains(&b'/') || program.is_empty();

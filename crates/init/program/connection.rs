@@ -1,4 +1,5 @@
-//! A connection from the host. Only [`Connection::flush`] and the waits block.
+//! A connection from the host. Its socket is non-blocking: [`Connection::send`] only queues a
+//! message, and [`Connection::transfer`] never waits.
 
 use alloc::vec::Vec;
 
@@ -12,7 +13,8 @@ use rustix::io::{Errno, read, write};
 
 use crate::vsock;
 
-/// The init serves nobody else while it waits for a request.
+/// How long the host may stay silent when a message is due. There is a limit because the init
+/// serves no other connection while it waits.
 const REQUEST_TIMEOUT: Timespec = Timespec { tv_sec: 10, tv_nsec: 0 };
 
 pub struct Connection {
@@ -23,6 +25,7 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// Accepts a connection and waits for its request. Returns `None` if no valid request arrives.
     pub fn accept(listener: &OwnedFd) -> Option<(Self, Request)> {
         let mut connection = Self {
             socket: Some(vsock::accept(listener)?),
@@ -52,7 +55,7 @@ impl Connection {
         self.socket.is_some()
     }
 
-    /// Whether the host has taken everything that was sent.
+    /// Whether every queued message has been written to the socket.
     pub fn is_flushed(&self) -> bool {
         self.unsent.is_empty()
     }
@@ -63,17 +66,20 @@ impl Connection {
         Some(PollFd::new(self.socket.as_ref()?, flags))
     }
 
+    /// Queues a message, or drops it if the host has hung up.
     pub fn send(&mut self, reply: &Reply) {
         if self.is_open() {
             self.unsent.extend(encode(reply));
         }
     }
 
+    /// Takes the next whole message that has been received. A garbled one closes the connection.
     pub fn next_input(&mut self) -> Option<Input> {
         decode(&mut self.received, MAX_MESSAGE_BYTES).inspect_err(|_| self.close()).ok()?
     }
 
-    /// Moves what it can in both directions.
+    /// Writes and reads as much as is possible without blocking. An error or the end of the stream
+    /// closes the connection.
     pub fn transfer(&mut self) {
         let Some(socket) = &self.socket else { return };
         let written = if self.is_flushed() { Ok(0) } else { write(socket, &self.unsent) };
@@ -85,19 +91,22 @@ impl Connection {
         }
     }
 
+    /// Blocks until every queued message is written, or the host has hung up.
     pub fn flush(&mut self) {
         while !self.is_flushed() && self.wait(None) {}
     }
 
-    /// Sends what is left, and waits until the host hangs up, which shows that it has read that.
+    /// Sends the queued messages, and waits until the host hangs up, which shows that it has read
+    /// them.
     pub fn wait_for_close(&mut self) {
         while self.wait(None) {
             self.received.clear();
         }
     }
 
-    /// Sends what is left, and waits for a message. Returns `false` if the host has hung up, or is silent.
-    pub fn is_answered(&mut self) -> bool {
+    /// Sends the queued messages, and waits for one from the host. Returns `false` if the host
+    /// hangs up or stays silent.
+    pub fn wait_for_answer(&mut self) -> bool {
         while self.wait(Some(&REQUEST_TIMEOUT)) {
             if self.next_input().is_some() {
                 return true;
@@ -106,7 +115,8 @@ impl Connection {
         false
     }
 
-    /// Returns `false` if the connection was closed, or nothing has happened in time.
+    /// Waits until the socket is ready, and transfers data. Returns `false` if the connection was
+    /// already closed, or on a timeout.
     fn wait(&mut self, timeout: Option<&Timespec>) -> bool {
         let is_ready =
             self.interest().is_some_and(|interest| poll(&mut [interest], timeout) != Ok(0));

@@ -11,29 +11,36 @@ use rustix::process::fchdir;
 
 use crate::io;
 
-/// The init's own mounts, unless a job has mounted a device there.
+/// The mount points that the init has set up. They stay mounted, unless a job has mounted a device
+/// on one.
 const OWN_MOUNTS: [&[u8]; 7] =
     [b"/", b"/proc", b"/sys", b"/sys/fs/cgroup", b"/dev", b"/dev/pts", b"/dev/shm"];
 
-/// Call this once the other processes are gone. `sync` is avoided where it can be, because it would also write out a
-/// scratch disk that is about to be thrown away.
+/// Unmounts the job's file systems and flushes the user's disks. Call this once the other processes
+/// are gone. `kept_scratch` is the root of the scratch disk, if that disk outlives the guest.
+///
+/// `sync` is avoided where possible, because it would also write out a scratch disk that is about
+/// to be thrown away.
 pub fn write_out(kept_scratch: Option<&OwnedFd>) {
     let are_unmounted = unmount_all();
     // The first disk is the scratch disk.
     let paths = (b'b'..=b'z').map(|letter| format!("/dev/vd{}", char::from(letter)));
-    // An exclusive open fails while a file system has the disk, even one that this process cannot see.
+    // An exclusive open fails while the disk is still mounted, even in a mount namespace that this
+    // process cannot see. Such a disk needs the `sync`.
     let flushes = paths.map(|path| open(path, OFlags::EXCL, Mode::empty()).and_then(fsync));
     let failures = flushes.take_while(|flush| *flush != Err(Errno::NOENT)).filter(Result::is_err);
     if failures.count() > 0 || !are_unmounted || kept_scratch.is_some() {
         sync();
     }
-    // The root is on it, so it cannot be unmounted. This marks it as clean too.
+    // The scratch disk holds the root, so it cannot be unmounted. Remounting it read-only also
+    // marks its file system as clean.
     if let Some(scratch) = kept_scratch {
         let _ = fchdir(scratch).and_then(|()| mount_remount(".", MountFlags::RDONLY, ""));
     }
 }
 
-/// Returns whether all of the job's mounts are gone. One may keep another busy, so this goes on while it gets anywhere.
+/// Unmounts what the job has mounted, and returns whether all of it is gone. One mount may keep
+/// another busy, so this repeats until a pass unmounts nothing.
 fn unmount_all() -> bool {
     loop {
         let Ok(table) = io::read_file("/proc/self/mounts") else { return false };
@@ -54,7 +61,8 @@ fn job_mount(line: &[u8]) -> Option<Vec<u8>> {
     (source.starts_with(b"/dev/") || !OWN_MOUNTS.contains(&target)).then(|| unescape(target))
 }
 
-/// The table writes a space, and each backslash, as a backslash and three octal digits.
+/// Decodes a field of the mount table, in which a character such as a space or a backslash is
+/// written as a backslash and three octal digits.
 fn unescape(field: &[u8]) -> Vec<u8> {
     let mut parts = field.split(|&byte| byte == b'\\');
     let mut path = parts.next().unwrap_or_default().to_vec();

@@ -7,6 +7,7 @@ use ebb_init::{OWN_FAILURE, Reply};
 use rustix::io::Errno;
 
 pub struct Failure {
+    /// The exit status that ebb reports for this failure.
     pub status: u8,
     pub message: String,
 }
@@ -30,7 +31,8 @@ pub fn describe(error: Errno) -> &'static str {
 }
 
 pub trait Explain<T> {
-    /// `action` follows the word "cannot". A remedy may follow it, after a semicolon.
+    /// Turns an error into "cannot ACTION: CAUSE". If `action` ends in a semicolon and a remedy,
+    /// the remedy goes after the cause.
     fn cannot(self, action: &str) -> Outcome<T>;
 }
 

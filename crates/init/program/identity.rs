@@ -1,4 +1,4 @@
-//! The guest's host name, clock and name servers.
+//! Setting the guest's host name, clock, network and name servers.
 
 use alloc::format;
 use alloc::string::String;
@@ -19,7 +19,8 @@ pub fn apply(setup: &Setup) -> Outcome<()> {
             Timespec { tv_sec: time.as_secs().cast_signed(), tv_nsec: time.subsec_nanos().into() };
         clock_settime(ClockId::Realtime, time).cannot("set the clock")?;
     }
-    // A clone is slow to run code for the first time, so it does only what it must.
+    // A clone must fault in any code that it runs for the first time, which is slow, so it skips
+    // what it does not need.
     let is_clone = setup.defaults.is_none();
     if !is_clone || !setup.addresses.is_empty() {
         network::configure(setup)?;
@@ -35,9 +36,11 @@ pub fn apply(setup: &Setup) -> Outcome<()> {
     if servers.is_empty() { Ok(()) } else { replace("/etc/resolv.conf", &servers) }
 }
 
-/// An image may have a dangling link there.
+/// Writes a new file in `/etc`. The old one is unlinked first, since in an image it may be a
+/// dangling symbolic link.
 fn replace(path: &str, contents: &str) -> Outcome<()> {
-    let _ = (mkdir("/etc", Mode::from(0o755)), unlink(path));
+    let _ = mkdir("/etc", Mode::from(0o755));
+    let _ = unlink(path);
     io::write_file(path, contents.as_bytes()).cannot(&format!("write {path}"))
 }
 
@@ -49,7 +52,8 @@ fn hosts() -> String {
     local.lines().chain(old.lines()).map(|line| format!("{line}\n")).collect()
 }
 
-/// Changes both files in place, which needs no request to the disk.
+/// Appends `host` to `/etc/hosts` and writes `name` over `/etc/hostname`. Changing the files in
+/// place needs no request to the disk.
 fn update_names(name: &str, host: &str) -> Result<()> {
     let open = |path, flags| open(path, flags | OFlags::WRONLY | OFlags::NONBLOCK, Mode::empty());
     io::write_all(open("/etc/hosts", OFlags::APPEND)?, host.as_bytes())?;

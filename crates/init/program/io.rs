@@ -33,7 +33,7 @@ pub fn write_file(path: &str, contents: &[u8]) -> Result<()> {
     write_all(open(path, flags, Mode::from(0o644))?, contents)
 }
 
-/// Reads at most 1 MiB.
+/// Reads a file, and stops after its first MiB.
 pub fn read_file(path: &str) -> Result<Vec<u8>> {
     let file = open(path, OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
     let mut contents = Vec::new();

@@ -1,5 +1,6 @@
-//! The first process of a guest that runs an image. It mounts the root, reaps orphans, and serves the host's
-//! requests, each command in a process of its own.
+//! The first process of a guest that runs an image. It mounts the root, reaps orphans, and serves
+//! the host's requests. Each command gets a session: a child process that starts the command and
+//! relays its streams.
 
 #![no_std]
 #![no_main]
@@ -46,11 +47,12 @@ const STEP_SECONDS: i64 = 10;
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Step {
     Running,
-    /// Processes have had `SIGTERM`, and are ending.
+    /// Every process has been sent `SIGTERM`, and the init is waiting for them to exit.
     Terminating,
-    /// They have had `SIGKILL`. Until they are gone, they keep file systems busy.
+    /// Every process has been sent `SIGKILL`. The init waits for them, because they keep file
+    /// systems busy until they are gone.
     Killing,
-    /// The disks are written out, and the host is to be told.
+    /// The disks have been written out, and the host has yet to acknowledge [`Reply::Ended`].
     Reporting,
     Finished,
 }
@@ -60,20 +62,21 @@ struct Init {
     step: Step,
     /// Expires when the step has taken too long.
     timer: Option<OwnedFd>,
-    /// `None` until the host has set the guest up.
+    /// The default context of commands, or `None` until the host has set the guest up.
     defaults: Option<Context>,
-    /// The connection on which it last did that.
+    /// The connection of the latest set-up, on which the init reports how the guest has ended.
     host: Option<Connection>,
-    /// The top folder of the scratch disk.
+    /// The root of the scratch disk.
     scratch: OwnedFd,
+    /// Whether the scratch disk outlives the guest.
     keeps_scratch: bool,
-    /// The sessions whose end is the guest's.
+    /// The sessions of main commands. The guest ends when any of them exits.
     main_sessions: Vec<Pid>,
-    /// The exit status of the first of those.
-    status: Option<u8>,
+    /// The exit status of the first main session, once it has exited.
+    main_status: Option<u8>,
     oom_log: OomLog,
     random: Random,
-    reporting: trim::Reporting,
+    page_reporting: trim::PageReporting,
 }
 
 fn main() -> ! {
@@ -84,7 +87,7 @@ fn main() -> ! {
     process::exit(1)
 }
 
-/// Returns when the guest is to power off.
+/// Boots the guest and runs the event loop. Returns when the guest is to power off.
 fn serve() -> Outcome<()> {
     let signals = signals::open().cannot("watch signals")?;
     boot::load_modules();
@@ -99,41 +102,41 @@ fn serve() -> Outcome<()> {
         scratch,
         keeps_scratch: false,
         main_sessions: Vec::new(),
-        status: None,
+        main_status: None,
         oom_log: OomLog::from_now(),
         random: Random::open()?,
-        reporting: trim::Reporting::find(),
+        page_reporting: trim::PageReporting::find(),
     };
     while init.step != Step::Finished {
         let watched = [&signals, &init.listener].into_iter().chain(&init.timer);
         let mut events: Vec<_> = watched.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
         let _ = poll(&mut events, None);
-        let [has_signal, has_caller, is_overdue] =
-            [0, 1, 2].map(|index| events.get(index).is_some_and(|it| !it.revents().is_empty()));
-        if is_overdue {
-            init.enter(match init.step {
+        let [has_signal, has_connection, has_timed_out] = [0, 1, 2]
+            .map(|index| events.get(index).is_some_and(|event| !event.revents().is_empty()));
+        if has_timed_out {
+            init.advance_to(match init.step {
                 Step::Terminating => Step::Killing,
                 Step::Killing => Step::Reporting,
                 _ => Step::Finished,
             });
         }
         if has_signal && signals::is_shutdown_request(&signals) {
-            init.enter(Step::Terminating);
+            init.advance_to(Step::Terminating);
         }
-        if has_caller && let Some((connection, request)) = Connection::accept(&init.listener) {
-            init.answer(connection, request);
+        if has_connection && let Some((connection, request)) = Connection::accept(&init.listener) {
+            init.handle_request(connection, request);
         }
         init.reap();
         if init.step == Step::Reporting {
-            init.report();
+            init.report_ending();
         }
     }
     Ok(())
 }
 
 impl Init {
-    /// Does nothing if the guest has got that far already.
-    fn enter(&mut self, step: Step) {
+    /// Advances to `step` and restarts the timer, unless the guest has got that far already.
+    fn advance_to(&mut self, step: Step) {
         if step <= self.step {
             return;
         }
@@ -148,48 +151,57 @@ impl Init {
         self.timer = io::timer(STEP_SECONDS).ok();
     }
 
+    /// Reaps every child that has exited. The exit of a main session starts the shutdown, and a
+    /// shutdown moves on to its report once no child is left.
     fn reap(&mut self) {
         loop {
             match wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) if self.main_sessions.contains(&pid) => {
-                    if pid == self.main_sessions[0] && self.status.is_none() {
-                        self.status = status.exit_status().and_then(|code| code.try_into().ok());
+                    if pid == self.main_sessions[0] && self.main_status.is_none() {
+                        self.main_status =
+                            status.exit_status().and_then(|code| code.try_into().ok());
                     }
                     if self.step == Step::Running {
-                        self.enter(Step::Killing);
+                        self.advance_to(Step::Killing);
                     }
                 }
                 Ok(Some(_)) => {}
                 Err(Errno::CHILD) if self.step > Step::Running => {
-                    return self.enter(Step::Reporting);
+                    return self.advance_to(Step::Reporting);
                 }
                 _ => return,
             }
         }
     }
 
-    /// A clone may get here before its own host has connected. The report is then made again once that has.
-    fn report(&mut self) {
+    /// Tells the host how the guest has ended. A clone may get here before its new host has
+    /// connected, so an unanswered report is repeated after the next set-up.
+    fn report_ending(&mut self) {
         let is_done = self.host.take().is_some_and(|mut host| {
-            let ended = Ended { status: self.status, out_of_memory: self.oom_log.last_kill() };
+            let ended = Ended { status: self.main_status, out_of_memory: self.oom_log.last_kill() };
             host.send(&Reply::Ended(ended));
-            host.is_answered()
+            host.wait_for_answer()
         });
         if is_done || self.defaults.is_none() {
-            self.enter(Step::Finished);
+            self.advance_to(Step::Finished);
         }
     }
 
-    fn answer(&mut self, mut connection: Connection, request: Request) {
-        let is_set_up = matches!(request, Request::SetUp(_));
+    fn handle_request(&mut self, mut connection: Connection, request: Request) {
+        let is_setup_request = matches!(request, Request::SetUp(_));
         let outcome = match request {
             Request::SetUp(setup) => self.set_up(&mut connection, setup),
             Request::ShutDown | Request::Kill => {
                 connection.send(&Reply::Done);
                 connection.flush();
-                let is_gentle = matches!(request, Request::ShutDown);
-                return self.enter(if is_gentle { Step::Terminating } else { Step::Killing });
+                let is_graceful = matches!(request, Request::ShutDown);
+                return self.advance_to(if is_graceful {
+                    Step::Terminating
+                } else {
+                    Step::Killing
+                });
             }
+            // The guest has not been set up yet, so the init hangs up.
             _ if self.defaults.is_none() => return,
             _ if self.step > Step::Running => {
                 Err(String::from("the guest is shutting down").into())
@@ -197,7 +209,7 @@ impl Init {
             Request::Run(run) => self.run(&mut connection, &run),
             Request::Trim => {
                 let trim = || {
-                    self.reporting.trim(&mut connection);
+                    self.page_reporting.trim(&mut connection);
                     0
                 };
                 process::spawn(&self.listener, trim).map(drop).cannot("start a process")
@@ -207,7 +219,7 @@ impl Init {
             connection.send(&failure.into());
         }
         connection.flush();
-        if is_set_up {
+        if is_setup_request {
             self.host = Some(connection);
         }
     }
@@ -215,13 +227,14 @@ impl Init {
     fn set_up(&mut self, connection: &mut Connection, setup: Setup) -> Outcome<()> {
         self.keeps_scratch = setup.keeps_scratch;
         self.random.reseed(setup.seed)?;
-        // A clone that was about to end has only its report left to make.
+        // A clone that was saved while it was ending needs no identity, since it only has its
+        // report left to send.
         if self.step < Step::Killing {
             identity::apply(&setup)?;
         }
         match setup.defaults {
             Some(defaults) => self.defaults = Some(defaults),
-            None => self.reporting.report_single_pages(),
+            None => self.page_reporting.report_single_pages(),
         }
         connection.send(&Reply::Done);
         if !self.main_sessions.is_empty() {
@@ -233,7 +246,10 @@ impl Init {
     fn run(&mut self, connection: &mut Connection, run: &Run) -> Outcome<()> {
         let Some(defaults) = &self.defaults else { return Ok(()) };
         let session = process::spawn(&self.listener, || session::run(connection, run, defaults));
-        self.main_sessions.extend(Some(session.cannot("start a process")?).filter(|_| run.is_main));
+        let session = session.cannot("start a process")?;
+        if run.is_main {
+            self.main_sessions.push(session);
+        }
         Ok(())
     }
 }

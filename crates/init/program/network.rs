@@ -41,6 +41,7 @@ struct RouteEntry {
     rest: [u8; 62],
 }
 
+/// Brings up every interface, and applies the addresses and the gateway.
 pub fn configure(setup: &Setup) -> Outcome<()> {
     let socket = socket(AddressFamily::INET, SocketType::DGRAM, None).cannot("open a socket")?;
     let interfaces = (0..).map(|number| format!("eth{number}"));

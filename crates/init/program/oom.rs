@@ -6,19 +6,22 @@ use rustix::fd::OwnedFd;
 use rustix::fs::{Mode, OFlags, SeekFrom, open, seek};
 use rustix::io::{Errno, read};
 
-/// A read must have room for a whole record.
+/// The size of the buffer for `/dev/kmsg`, which refuses a read that has no room for a whole
+/// record.
 const RECORD_BYTES: usize = 8192;
 
 /// A position in the kernel's log.
 pub struct OomLog(Option<OwnedFd>);
 
 impl OomLog {
+    /// Opens the log at its end. If that fails, no kill is ever found.
     pub fn from_now() -> Self {
         let log = open("/dev/kmsg", OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty());
         Self(log.ok().filter(|log| seek(log, SeekFrom::End(0)).is_ok()))
     }
 
-    /// Reads on to the end. Returns the kernel's last line about a kill, as far as the name of the process.
+    /// Reads the new records, and returns the last one about an OOM kill, cut off after the name of
+    /// the process.
     pub fn last_kill(&self) -> Option<String> {
         let mut record = [0; RECORD_BYTES];
         let mut last = None;

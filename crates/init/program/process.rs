@@ -26,7 +26,8 @@ pub fn spawn(listener: &OwnedFd, work: impl FnOnce() -> u8) -> Result<Pid> {
     }))
 }
 
-/// A string for `nc`, which without the standard library would otherwise take only UTF-8.
+/// Passes arbitrary bytes to `nc` as a path. Without the standard library, `nc` otherwise accepts
+/// only UTF-8.
 struct Bytes<'a>(&'a [u8]);
 
 impl AsRef<nc::path::Path> for Bytes<'_> {

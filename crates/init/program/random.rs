@@ -1,4 +1,5 @@
-//! Reseeding the kernel's random numbers, which every clone of a snapshot starts with the same state of.
+//! Reseeding the kernel's random number generator, whose state is otherwise the same in every clone
+//! of a snapshot.
 
 use linux_raw_sys::ioctl::{RNDADDENTROPY, RNDRESEEDCRNG};
 use rustix::fd::OwnedFd;
@@ -15,7 +16,7 @@ struct Entropy {
     data: [u8; 32],
 }
 
-/// The device stays open from the boot, since a job may remove its node.
+/// `/dev/urandom`, which is opened at boot and kept open, since a job may remove the device node.
 pub struct Random(OwnedFd);
 
 impl Random {
@@ -23,10 +24,12 @@ impl Random {
         open("/dev/urandom", OFlags::CLOEXEC, Mode::empty()).map(Self).cannot("open /dev/urandom")
     }
 
-    /// Adding entropy alone would not change the output until the kernel next reseeds, up to a minute later.
+    /// Adds `seed` to the entropy pool and forces a reseed. Adding entropy alone would not change
+    /// the output until the kernel's next reseed, up to a minute later.
     pub fn reseed(&self, seed: [u8; 32]) -> Outcome<()> {
         let entropy = Entropy { bits: 256, bytes: 32, data: seed };
-        // SAFETY: the first request takes a `rand_pool_info` that is followed by its data. The second takes nothing.
+        // SAFETY: the first request takes a `rand_pool_info` that is followed by its data. The
+        // second takes nothing.
         let outcome = unsafe {
             ioctl(&self.0, Setter::<RNDADDENTROPY, _>::new(entropy))
                 .and_then(|()| ioctl(&self.0, NoArg::<RNDRESEEDCRNG>::new()))

@@ -1,10 +1,10 @@
-//! What a C library would provide: the entry point, a heap, and the end of a panic. A static glibc alone is
-//! nearly 1 MiB, which every guest would hold.
+//! What a C library would provide: the entry point, a heap, and the panic handler. The init has no
+//! C library because a static glibc would cost every guest nearly 1 MiB.
 
 use buddy_system_allocator::LockedHeap;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 
-/// Only the pages that are touched cost anything.
+/// The size of the heap's mapping. Only the pages that are touched use memory.
 const HEAP_BYTES: usize = 64 << 20;
 
 #[global_allocator]

@@ -1,4 +1,5 @@
-//! One command, from its start to its exit status, with its streams carried over a connection.
+//! A session: the process that runs one command, from its start to its exit status, and relays its
+//! streams over a connection.
 
 use alloc::vec::Vec;
 
@@ -14,26 +15,34 @@ use crate::failure::{Explain, Outcome};
 use crate::oom::OomLog;
 use crate::{io, signals};
 
-/// What a stream holds when the command exits is at most this, which is the limit on the size of a pipe. Reading
-/// on could take for ever, if the command has left a process behind.
-const MAX_LEFT_BYTES: usize = 1 << 20;
+/// The most that is read from a stream after the command has exited, which is the limit on a pipe's
+/// capacity. Reading to the end could take for ever, if the command has left a process behind that
+/// keeps writing.
+const MAX_DRAIN_BYTES: usize = 1 << 20;
+
+/// Indices into [`Command::outputs`].
+const STDOUT: usize = 0;
+const STDERR: usize = 1;
 
 struct Session<'a> {
     connection: &'a mut Connection,
     command: Command,
-    /// Input that the command has had no room for.
+    /// Input from the host that the command's standard input has had no room for yet.
     unwritten: Vec<u8>,
     has_input_ended: bool,
 }
 
-/// Returns the exit status, once the host has read it or has gone.
+/// Runs the command. Returns its exit status once the host has read that or has hung up.
 pub fn run(connection: &mut Connection, run: &Run, defaults: &Context) -> u8 {
     let oom_log = OomLog::from_now();
     let outcome = command::start(run, defaults).and_then(|command| {
         connection.send(&Reply::Done);
         Session { connection, command, unwritten: Vec::new(), has_input_ended: false }.follow(run)
     });
-    let status = outcome.as_ref().map_or_else(|failure| failure.status, |&status| status);
+    let status = match &outcome {
+        Ok(status) => *status,
+        Err(failure) => failure.status,
+    };
     if let Some(line) = oom_log.last_kill().filter(|_| outcome.is_ok()) {
         connection.send(&Reply::OutOfMemory(line));
     }
@@ -43,11 +52,13 @@ pub fn run(connection: &mut Connection, run: &Run, defaults: &Context) -> u8 {
 }
 
 impl Session<'_> {
-    /// Returns the command's exit status.
+    /// Relays the streams until the command exits, and returns its exit status.
     fn follow(mut self, run: &Run) -> Outcome<u8> {
         let pid = self.command.pid;
         let exit = pidfd_open(pid, PidfdFlags::empty()).cannot("watch the command")?;
         let status = loop {
+            // Output is read only once the earlier output has been sent, so that a slow host blocks
+            // the command instead of filling the heap.
             let outputs =
                 self.command.outputs.iter().flatten().filter(|_| self.connection.is_flushed());
             let input = self.command.input.iter().filter(|_| !self.unwritten.is_empty());
@@ -59,8 +70,8 @@ impl Session<'_> {
             let _ = poll(&mut events, None);
 
             if self.connection.is_flushed() {
-                self.forward_output(0);
-                self.forward_output(1);
+                self.forward_output(STDOUT);
+                self.forward_output(STDERR);
             }
             self.connection.transfer();
             self.forward_input(run);
@@ -74,8 +85,8 @@ impl Session<'_> {
                 break status;
             }
         };
-        for stream in [0, 1] {
-            let mut left = MAX_LEFT_BYTES;
+        for stream in [STDOUT, STDERR] {
+            let mut left = MAX_DRAIN_BYTES;
             while left > 0
                 && let count @ 1.. = self.forward_output(stream)
             {
@@ -101,28 +112,32 @@ impl Session<'_> {
             Err(Errno::AGAIN) => {}
             Ok(0) | Err(_) => self.command.outputs[stream] = None,
             Ok(_) if !self.connection.is_open() => io::write_to_console(&data),
-            Ok(_) => self.connection.send(&[Reply::Output, Reply::Error][stream](data)),
+            Ok(_) if stream == STDOUT => self.connection.send(&Reply::Output(data)),
+            Ok(_) => self.connection.send(&Reply::Error(data)),
         }
         outcome.unwrap_or(0)
     }
 
+    /// Acts on the host's messages, and writes as much input as the command has room for.
     fn forward_input(&mut self, run: &Run) {
         while let Some(input) = self.connection.next_input() {
             match input {
                 Input::Data(data) => self.unwritten.extend(data),
-                // Closing a terminal would hang it up.
+                // The end of input is ignored on a terminal, since closing that would hang it up.
                 Input::End => self.has_input_ended = run.terminal.is_none(),
                 Input::Signal(signal) => self.signal(signal),
                 Input::Resize(size) => {
-                    let _ =
-                        self.command.input.as_ref().map(|terminal| command::resize(terminal, size));
+                    if let Some(terminal) = &self.command.input {
+                        let _ = command::resize(terminal, size);
+                    }
                 }
             }
         }
         if let Some(input) = self.command.input.as_ref().filter(|_| !self.unwritten.is_empty()) {
             match write(input, &self.unwritten) {
                 Err(Errno::AGAIN) => {}
-                // Nothing more is acknowledged, so the host stops reading its own input.
+                // The command has closed its input. The dropped bytes are not acknowledged, so the
+                // host's window fills and it stops reading its own input.
                 Err(_) => self.unwritten.clear(),
                 Ok(count) => {
                     self.unwritten.drain(..count);

@@ -15,7 +15,7 @@ fn set_mask(mask: usize) -> Result<()> {
         .map_err(Errno::from_raw_os_error)
 }
 
-/// A command would otherwise inherit the init's mask, in which every signal is blocked.
+/// Unblocks every signal. A command would otherwise inherit the init's mask, which blocks them all.
 pub fn unblock_all() -> Result<()> {
     set_mask(0)
 }
@@ -25,7 +25,7 @@ pub fn unblock_all() -> Result<()> {
 pub fn open() -> Result<OwnedFd> {
     set_mask(usize::MAX)?;
     let wanted = [Signal::CHILD, Signal::INT, Signal::TERM, Signal::USR1, Signal::USR2];
-    let mask = nc::sigset_t { sig: [wanted.iter().map(|it| 1 << (it.as_raw() - 1)).sum()] };
+    let mask = nc::sigset_t { sig: [wanted.iter().map(|signal| 1 << (signal.as_raw() - 1)).sum()] };
     // SAFETY: given -1, the call returns a new descriptor, which nothing else owns.
     unsafe { nc::signalfd4(-1, &mask, nc::O_CLOEXEC).map(|fd| OwnedFd::from_raw_fd(fd)) }
         .map_err(Errno::from_raw_os_error)
@@ -37,7 +37,8 @@ pub fn is_shutdown_request(signals: &OwnedFd) -> bool {
     read(signals, &mut record).is_ok() && !record.starts_with(&Signal::CHILD.as_raw().to_ne_bytes())
 }
 
-/// Signals every process but the init. That is what Linux does for the init's own process group.
+/// Signals every process but the init. Process group 1 becomes `kill(-1, …)`, to which Linux gives
+/// that meaning.
 pub fn send_to_all(signal: Signal) {
     let _ = kill_process_group(Pid::INIT, signal);
 }

@@ -16,60 +16,72 @@ pub struct User {
     pub home: String,
 }
 
+// The fields of `/etc/passwd`. `/etc/group` has a group's name and ID in the same places.
+const NAME: usize = 0;
+const ID: usize = 2;
+const PRIMARY_GID: usize = 3;
+const HOME: usize = 5;
+/// The field of `/etc/group` that lists a group's members.
+const MEMBERS: usize = 3;
+
 fn read(path: &str) -> String {
     String::from_utf8_lossy(&io::read_file(path).unwrap_or_default()).into_owned()
 }
 
+/// Splits each line at its colons, and skips the lines that have fewer than `fields` fields.
 fn records(text: &str, fields: usize) -> impl Iterator<Item = Vec<&str>> {
     text.lines()
         .map(|line| line.split(':').collect::<Vec<_>>())
         .filter(move |record| record.len() >= fields)
 }
 
-/// The largest number means "unchanged" to the kernel.
-fn id(text: &str) -> Option<u32> {
+/// Parses a user or group ID. `u32::MAX` is refused, because to the kernel it means "leave
+/// unchanged".
+fn parse_id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|&id| id != u32::MAX)
 }
 
 impl User {
-    /// `USER[:GROUP]`. A number needs no entry, and its group is then 0, as in a container.
+    /// Looks up `USER[:GROUP]`. As in a container, a numeric user needs no entry, and without one
+    /// its group is 0. Supplementary groups are added only if no group is given.
     pub fn find(text: &str) -> Outcome<Self> {
         let (user, group) = text.split_once(':').unwrap_or((text, ""));
         let user = if user.is_empty() { "0" } else { user };
         let passwd = read("/etc/passwd");
         let groups = read("/etc/group");
-        let entry =
-            records(&passwd, 6).find(|entry| entry[if id(user).is_some() { 2 } else { 0 }] == user);
-        let number = |name, listed: Option<&str>| {
-            listed.and_then(id).or(id(name)).or((name == "root").then_some(0))
+        let key = if parse_id(user).is_some() { ID } else { NAME };
+        let entry = records(&passwd, HOME + 1).find(|entry| entry[key] == user);
+        // An ID comes from the file's entry, or else is the name itself. "root" needs no entry.
+        let resolve = |name, listed: Option<&str>| {
+            listed.and_then(parse_id).or(parse_id(name)).or((name == "root").then_some(0))
         };
-        let uid = number(user, entry.as_ref().map(|entry| entry[2]));
+        let uid = resolve(user, entry.as_ref().map(|entry| entry[ID]));
         let uid = uid.ok_or_else(|| {
             format!("the image's /etc/passwd has no user {user:?}; give --user a number")
         })?;
         let gid = if group.is_empty() {
-            entry.as_ref().and_then(|entry| id(entry[3])).unwrap_or(0)
+            entry.as_ref().and_then(|entry| parse_id(entry[PRIMARY_GID])).unwrap_or(0)
         } else {
-            let gid = number(
+            let gid = resolve(
                 group,
-                records(&groups, 3).find(|entry| entry[0] == group).map(|entry| entry[2]),
+                records(&groups, ID + 1).find(|entry| entry[NAME] == group).map(|entry| entry[ID]),
             );
             gid.ok_or_else(|| {
                 format!("the image's /etc/group has no group {group:?}; give --user a number")
             })?
         };
-        let name = entry.as_ref().map(|entry| entry[0]).filter(|_| group.is_empty());
-        let memberships = records(&groups, 4)
-            .filter(|entry| entry[3].split(',').any(|member| Some(member) == name));
+        let name = entry.as_ref().map(|entry| entry[NAME]).filter(|_| group.is_empty());
+        let memberships = records(&groups, MEMBERS + 1)
+            .filter(|entry| entry[MEMBERS].split(',').any(|member| Some(member) == name));
         Ok(Self {
             uid: Uid::from_raw(uid),
             gid: Gid::from_raw(gid),
             groups: [gid]
                 .into_iter()
-                .chain(memberships.filter_map(|entry| id(entry[2])))
+                .chain(memberships.filter_map(|entry| parse_id(entry[ID])))
                 .map(Gid::from_raw)
                 .collect(),
-            home: entry.map_or("/", |entry| entry[5]).into(),
+            home: entry.map_or("/", |entry| entry[HOME]).into(),
         })
     }
 }

@@ -1,8 +1,10 @@
-//! The messages between the host and ebb's init, which is the first process of a guest that runs an image.
+//! The messages between the host and ebb's init, which is the first process of a guest that runs an
+//! image.
 //!
-//! The host connects to vsock port [`PORT`] and sends one [`Request`]. The init answers [`Reply::Done`] or
-//! [`Reply::Failed`]. After a [`Request::Run`], [`Input`] and [`Reply`] messages flow until the command exits. Each
-//! message is its length in four little-endian bytes, and then its postcard encoding.
+//! The host connects to vsock port [`PORT`] and sends one [`Request`]. The init answers
+//! [`Reply::Done`] or [`Reply::Failed`]. After a [`Request::Run`], [`Input`] and [`Reply`] messages
+//! flow until the command exits. Each message is its length in four little-endian bytes, and then
+//! its postcard encoding.
 //!
 //! A snapshot keeps the init that it was taken with, so the host must work with the init of every
 //! release. The protocol therefore has a [`Version`], which snapshots record. The messages may only
@@ -29,50 +31,54 @@ pub use self::version::{Feature, Version};
 pub const PORT: u32 = 1;
 /// The most data in one message.
 pub const CHUNK_BYTES: usize = 64 << 10;
-/// The most input that may be on its way to a command. So the init can always read on to the next signal.
+/// The most input that the host may send before a [`Reply::Consumed`]. The init can buffer this
+/// much, so a signal never waits behind input that the command does not read.
 pub const INPUT_WINDOW: usize = 4 * CHUNK_BYTES;
 /// The limit on a [`Request`], which is above Linux's on a command's arguments and environment.
 pub const MAX_REQUEST_BYTES: usize = 3 << 20;
 /// The limit on any other message.
 pub const MAX_MESSAGE_BYTES: usize = 2 * CHUNK_BYTES;
 
-/// The exit status when ebb itself has failed. These three are those of `docker run`.
+/// The exit status when ebb itself has failed. This status and the next two match `docker run`.
 pub const OWN_FAILURE: u8 = 125;
 /// The exit status for a command that exists and cannot be run.
 pub const CANNOT_RUN: u8 = 126;
 /// The exit status for a command that does not exist.
 pub const NOT_FOUND: u8 = 127;
 
-/// What a connection is for.
+/// The first message on a connection, which says what the connection is for.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Finishes the boot, or gives a clone its identity. Until then, the init hangs up on requests for commands and trims.
+    /// Finishes the boot, or gives a clone its own identity. Until the first set-up, the init hangs
+    /// up on [`Self::Run`] and [`Self::Trim`].
     ///
     /// The connection stays open for [`Reply::HasCommand`] and [`Reply::Ended`]. An init without
     /// [`Feature::ReportEnding`] closes it.
     SetUp(Setup),
     /// Starts a command.
     Run(Run),
-    /// Drops the page cache and compacts memory. Single pages are reported until the connection closes.
+    /// Drops the page cache and compacts memory. Until the connection closes, free page reporting
+    /// covers even single pages.
     Trim,
-    /// Sends every process `SIGTERM`, gives them time to end, and then goes on as for [`Self::Kill`].
+    /// Sends every process `SIGTERM`, gives them time to end, and then goes on as for
+    /// [`Self::Kill`].
     ShutDown,
     /// Kills every process, unmounts the disks, and powers off. This needs [`Feature::Kill`].
     Kill,
 }
 
-/// A guest's identity.
+/// A guest's identity and settings, which the host sends after a boot or a restore.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Setup {
     /// The guest's host name.
     pub hostname: String,
-    /// The time since the Unix epoch, for a clock that has to be set.
+    /// The time since the Unix epoch, or `None` to leave the guest's clock alone.
     pub time: Option<Duration>,
-    /// What each command starts from. A clone gets `None`, and keeps what it has.
+    /// The default context of every command. A clone gets `None`, and keeps the saved defaults.
     pub defaults: Option<Context>,
     /// The addresses and prefix lengths of `eth0`, `eth1` and so on.
     pub addresses: Vec<(Ipv4Addr, u8)>,
-    /// The default route.
+    /// The gateway for the default route.
     pub gateway: Option<Ipv4Addr>,
     /// The servers for `/etc/resolv.conf`.
     pub nameservers: Vec<IpAddr>,
@@ -82,10 +88,10 @@ pub struct Setup {
     pub keeps_scratch: bool,
 }
 
-/// What a command runs with. An empty field keeps the default.
+/// A command's environment, user and working directory. An empty field keeps the default.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Context {
-    /// `NAME=VALUE` pairs. The last of each name counts.
+    /// `NAME=VALUE` pairs. If a name is repeated, its last value is used.
     pub environment: Vec<Vec<u8>>,
     /// `USER[:GROUP]`, by name or number.
     pub user: String,
@@ -98,35 +104,36 @@ pub struct Context {
 pub struct Run {
     /// The program and its arguments.
     pub arguments: Vec<Vec<u8>>,
-    /// What it has on top of the guest's defaults.
+    /// Settings that are applied on top of [`Setup::defaults`].
     pub context: Context,
-    /// With this, its standard input and output are a pseudo-terminal.
+    /// If set, the command's standard input and output are a pseudo-terminal of this size.
     pub terminal: Option<WindowSize>,
-    /// Whether its standard error is that terminal too.
+    /// Whether the command's standard error is that terminal too.
     pub has_error_on_terminal: bool,
-    /// Whether the guest ends with it. Such a command outlives its connection, and then writes to the console.
+    /// Whether the guest ends when this command does. A main command keeps running if its
+    /// connection closes, and its output then goes to the console.
     pub is_main: bool,
 }
 
 /// A terminal's size in characters.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct WindowSize {
-    /// Its height.
+    /// The number of lines.
     pub rows: u16,
-    /// Its width.
+    /// The number of characters in a line.
     pub columns: u16,
 }
 
 /// What the host sends to a running command.
 #[derive(Serialize, Deserialize)]
 pub enum Input {
-    /// Bytes for its standard input, within [`INPUT_WINDOW`].
+    /// Bytes for the command's standard input, within [`INPUT_WINDOW`].
     Data(#[serde(with = "serde_bytes")] Vec<u8>),
-    /// The end of its standard input. This is also the answer to [`Reply::Ended`].
+    /// The end of the command's standard input. This also acknowledges [`Reply::Ended`].
     End,
-    /// A signal for its process group.
+    /// A signal for the command's process group.
     Signal(i32),
-    /// Its terminal's new size.
+    /// The new size of the command's terminal.
     Resize(WindowSize),
 }
 
@@ -135,33 +142,37 @@ pub enum Input {
 pub enum Reply {
     /// The request has been carried out, or the command has started.
     Done,
-    /// It has not.
+    /// The request has failed, or the command could not be started.
     Failed {
-        /// The exit status for that.
+        /// The exit status for ebb: [`OWN_FAILURE`], [`CANNOT_RUN`] or [`NOT_FOUND`].
         status: u8,
-        /// The cause.
+        /// The cause, in words for the user.
         message: String,
     },
     /// Bytes of the command's standard output.
     Output(#[serde(with = "serde_bytes")] Vec<u8>),
-    /// Bytes of its standard error.
+    /// Bytes of the command's standard error.
     Error(#[serde(with = "serde_bytes")] Vec<u8>),
-    /// This many bytes of input have left the window.
+    /// This many bytes of input have been passed to the command, so the host may send as many more.
     Consumed(usize),
-    /// Its exit status, or 128 plus the signal that ended it.
+    /// The command's exit status, or 128 plus the number of the signal that killed it.
     Exited(u8),
-    /// The kernel's line about a process that the OOM killer has ended. It comes just before the exit status.
+    /// The kernel's line about a process that the OOM killer has ended. It comes just before the
+    /// exit status.
     OutOfMemory(String),
-    /// This guest is a clone of one that had a main command.
+    /// Follows the [`Self::Done`] of a set-up if the guest is a clone that was saved with a main
+    /// command.
     HasCommand,
     /// The disks are written out, and the guest powers off once the host has answered.
     Ended(Ended),
 }
 
-/// How the guest's first main command has ended. A clone has no other connection to the command that was saved.
+/// How the guest's first main command has ended. This is how the host of a clone learns the status
+/// of the saved command, to which it has no connection.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ended {
-    /// As in [`Reply::Exited`]. `None` if there was no command, or if it was killed as the guest ended.
+    /// As in [`Reply::Exited`]. `None` if there was no command, or if it was killed as the guest
+    /// ended.
     pub status: Option<u8>,
     /// As in [`Reply::OutOfMemory`].
     pub out_of_memory: Option<String>,
@@ -171,13 +182,14 @@ pub struct Ended {
 #[derive(Debug, PartialEq)]
 pub struct Garbled;
 
-/// The bytes of a message.
+/// Encodes a message, with its length in front.
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     let body = postcard::to_allocvec(message).expect("every sequence has a known length");
     [&u32::try_from(body.len()).unwrap_or(u32::MAX).to_le_bytes()[..], &body].concat()
 }
 
-/// Takes the first message out of `received`, if all of it is there.
+/// Removes the first message from `received` and decodes it, or returns `None` if it is still
+/// incomplete. A message of more than `limit` bytes is an error.
 pub fn decode<T: DeserializeOwned>(
     received: &mut Vec<u8>,
     limit: usize,
@@ -211,7 +223,8 @@ mod tests {
         assert_eq!(received, [9]);
     }
 
-    /// An init of version 1 reads these bytes, up to the two last fields of the set-up.
+    /// An init of version 1 must be able to read these bytes. It ignores the last two fields of the
+    /// set-up.
     #[test]
     fn the_requests_of_version_1_keep_their_encoding() {
         let context = Context {

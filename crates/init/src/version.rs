@@ -15,7 +15,8 @@ pub enum Feature {
     Reseed,
     /// Unmounting the guest's disks before it powers off.
     UnmountDisks,
-    /// Sending [`Reply::HasCommand`](crate::Reply::HasCommand) and [`Reply::Ended`](crate::Reply::Ended).
+    /// Sending [`Reply::HasCommand`](crate::Reply::HasCommand) and
+    /// [`Reply::Ended`](crate::Reply::Ended).
     ReportEnding,
     /// Acting on [`Request::Kill`](crate::Request::Kill).
     Kill,
@@ -28,7 +29,7 @@ impl Feature {
         }
     }
 
-    /// Words that follow "cannot".
+    /// Describes the feature, in words that follow "cannot" in an error.
     fn action(self) -> &'static str {
         match self {
             Self::Reseed => "reseed the kernel's random numbers",
