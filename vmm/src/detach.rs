@@ -1,4 +1,5 @@
-//! `--detach`: the VMM runs in a child process, and the command returns once that says its guest is ready.
+//! `--detach`: the VMM runs in a child process, and the parent exits once the child says that its
+//! guest is ready.
 
 use std::fs::File;
 use std::io::{self, PipeWriter, Read, Write};
@@ -11,23 +12,27 @@ use ebb_control::console_log::ConsoleLog;
 use rustix::process::{Pid, WaitOptions, setsid, waitpid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
-/// This takes the place of standard error once the process has detached.
+/// The guest's log, which replaces standard error once the process has detached.
 static LOG: OnceLock<Arc<ConsoleLog>> = OnceLock::new();
 
-/// The process that waits for this one's guest.
+/// The child's handle on the parent process, which is waiting for the guest to be ready.
 pub struct Parent {
+    /// The parent reads the guest's name from this pipe, or sees it close if the child fails.
     pipe: PipeWriter,
-    /// Landlock would not let this be opened later.
+    /// `/dev/null`, which is opened early because Landlock would forbid opening it later.
     null: File,
 }
 
+/// Which side of the fork this process is on.
 pub enum Forked {
     Child(Parent),
-    /// The child is ready, or has failed and said why.
+    /// This is the parent, which must exit with the given status. The guest is ready, or the child
+    /// has failed and has printed why.
     Parent(ExitCode),
 }
 
-/// Call this while the process has one thread.
+/// Forks. The child returns at once, and the parent returns when the child has called
+/// [`Parent::release`] or has exited. Call this only while the process has one thread.
 pub fn fork() -> anyhow::Result<Forked> {
     close_inherited();
     let (mut reader, pipe) = io::pipe()?;
@@ -46,33 +51,35 @@ pub fn fork() -> anyhow::Result<Forked> {
     }
     let status =
         waitpid(Some(child), WaitOptions::empty())?.and_then(|(_, status)| status.exit_status());
-    Ok(Forked::Parent(
-        u8::try_from(status.context("the VMM was killed before its guest was ready")?)?.into(),
-    ))
+    let status = status.context("the VMM was killed before its guest was ready")?;
+    Ok(Forked::Parent(u8::try_from(status)?.into()))
 }
 
-/// A guest that kept its caller's lock or pipe open would hold the caller up. A descriptor that an argument names is needed.
+/// Closes the inherited descriptors, since a long-lived VMM that kept its caller's lock or pipe
+/// open would block the caller. The standard streams stay open, and so does a descriptor that an
+/// argument names, as in `--kernel /dev/fd/3`.
 fn close_inherited() {
     let arguments: Vec<_> =
         std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
     let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let open: Vec<i32> =
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    for fd in open
-        .into_iter()
-        .filter(|fd| *fd > 2 && !arguments.iter().any(|word| word.contains(&format!("/fd/{fd}"))))
-    {
-        // SAFETY: this process has opened nothing yet but the listing, which is closed already.
+    let is_named = |fd: i32| arguments.iter().any(|word| word.contains(&format!("/fd/{fd}")));
+    for fd in open.into_iter().filter(|&fd| fd > 2 && !is_named(fd)) {
+        // SAFETY: no Rust value owns these descriptors. The only one that this process has opened
+        // so far is for the listing above, and that is closed already.
         unsafe { libc::close(fd) };
     }
 }
 
 impl Parent {
-    /// Leaves the terminal and the standard streams, and has the parent print the guest's name.
+    /// Detaches this process from the terminal and the standard streams, and lets the parent print
+    /// the guest's name and exit.
     pub fn release(mut self, instance: &Instance) -> anyhow::Result<()> {
         setsid()?;
         dup2_stdin(&self.null).and(dup2_stdout(&self.null)).and(dup2_stderr(&self.null))?;
-        // If the parent has been killed, nobody knows of this guest, and the error ends it.
+        // If the parent has been killed, nobody will learn of this guest. The write then fails, and
+        // the error ends the guest.
         self.pipe.write_all(instance.vm.config.name.to_string().as_bytes())?;
         if let Some(log) = instance.log() {
             LOG.get_or_init(|| Arc::clone(log)).keep();
@@ -85,7 +92,7 @@ pub fn has_detached() -> bool {
     LOG.get().is_some()
 }
 
-/// Where ebb's own messages go.
+/// The stream for ebb's own messages: standard error, or the guest's log after detaching.
 pub fn stderr() -> Box<dyn Write + Send> {
     LOG.get().map_or(Box::new(io::stderr()), ConsoleLog::writer)
 }

@@ -4,7 +4,7 @@ use ebb_api::Status;
 use ebb_api::firecracker::State;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// An age in at most three characters, for up to 99 days.
+/// Formats an age in at most three characters, for up to 99 days.
 pub fn age(seconds: u64) -> String {
     match seconds {
         ..100 => format!("{seconds}s"),
@@ -14,11 +14,12 @@ pub fn age(seconds: u64) -> String {
     }
 }
 
-/// Another program's text, made safe for a terminal.
+/// Replaces the control characters in untrusted text, so that it cannot act on a terminal.
 pub fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
+/// The guest's state, as `ebb ls` and `ebb top` show it.
 pub fn state(status: &Status) -> &'static str {
     match &status.managed {
         Some(managed) if managed.migrating => "migrating",

@@ -1,4 +1,4 @@
-//! The last moments of a guest of `ebb run` or `ebb firecracker`, and the exit status for them.
+//! Waiting for a guest of `ebb run` or `ebb firecracker` to finish, and choosing the exit status.
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -10,38 +10,43 @@ use crate::signals::{Interrupted, Termination};
 
 /// The exit status for a guest whose kernel has panicked.
 pub const PANIC_STATUS: u8 = 3;
+/// The reason that is logged when a signal makes ebb end its guest.
 pub const ENDED_BY_SIGNAL: &str = "the guest was ended by a signal to ebb";
 
-/// One act can send several signals within this time, as closing a terminal or `timeout` does.
-const SAME_ACT: Duration = Duration::from_secs(1);
+/// Further signals are ignored for this long, because one action can send several, as closing a
+/// terminal or `timeout` does.
+const SIGNAL_DEBOUNCE: Duration = Duration::from_secs(1);
 
-/// Waits for a guest that has ended or is ending, and for its devices. A further signal cuts that short. If writes
-/// could be lost, only one from the keyboard does, since programs escalate by themselves, and the wait is bounded.
+/// Waits until a guest that is ending has exited and its devices have stopped.
+///
+/// A further signal cuts the wait short. If that could lose disk writes, only `SIGINT` and
+/// `SIGQUIT` count, which come from the keyboard: programs repeat their signals without a user's
+/// decision, and the shutdown has a time limit anyway.
 pub async fn wait(instance: &Instance, termination: &mut Termination) -> anyhow::Result<Ending> {
     let could_lose_writes = instance.vm.needs_shutdown();
     let started = Instant::now();
-    let impatience = async {
+    let further_signal = async {
         loop {
             let signal = termination.next().await;
             let is_from_keyboard = [libc::SIGINT, libc::SIGQUIT].contains(&signal.into());
-            if started.elapsed() >= SAME_ACT && (is_from_keyboard || !could_lose_writes) {
+            if started.elapsed() >= SIGNAL_DEBOUNCE && (is_from_keyboard || !could_lose_writes) {
                 return signal;
             }
         }
     };
-    let message = match could_lose_writes {
-        true => {
-            "the guest was ended before it had shut down, so its disks may lack its last writes"
-        }
-        false => ENDED_BY_SIGNAL,
+    let message = if could_lose_writes {
+        "the guest was ended before it had shut down, so its disks may lack its last writes"
+    } else {
+        ENDED_BY_SIGNAL
     };
     tokio::select! {
         ending = instance.finish() => Ok(ending),
-        signal = impatience => Err(Interrupted { signal, message }.into()),
+        signal = further_signal => Err(Interrupted { signal, message }.into()),
     }
 }
 
-/// Logs how the guest has ended, and returns the exit status. `signal` is the one that has made ebb end it.
+/// Logs how the guest has ended, and returns the exit status. `signal` is the signal that made ebb
+/// end the guest, if any.
 pub fn report(ending: &Ending, signal: Option<u8>, panic_status: u8) -> anyhow::Result<ExitCode> {
     let Ending { kind, message } = ending;
     let status = match kind {
@@ -61,8 +66,12 @@ pub fn report(ending: &Ending, signal: Option<u8>, panic_status: u8) -> anyhow::
             tracing::info!("{message}");
             0
         }
-        // Even after a signal, this status must not be the one that a service manager takes for success.
+        // A failure is an error even after a signal, because a service manager takes 128 plus the
+        // signal's number for a clean stop.
         EndingKind::Forced | EndingKind::Failed => anyhow::bail!("{message}"),
     };
-    Ok(signal.filter(|_| status == 0).map_or(status, |signal| 128 + signal).into())
+    Ok(ExitCode::from(match signal {
+        Some(signal) if status == 0 => 128 + signal,
+        _ => status,
+    }))
 }

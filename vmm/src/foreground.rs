@@ -1,4 +1,4 @@
-//! A guest that is not a job, in the foreground of this process: its console, and waiting for it.
+//! Running a guest that is not a job: attaching its console, and waiting for it to end.
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -37,7 +37,8 @@ fn end(vm: &Arc<Vm>, reason: &'static str) {
     vm.end(reason);
 }
 
-/// Connects standard input to the guest's serial console.
+/// Connects standard input to the guest's serial console. If that puts the terminal in raw mode,
+/// the returned guard restores it.
 pub fn attach_console(vm: &Arc<Vm>) -> std::io::Result<Option<RawMode>> {
     // The built-in guest has no use for Ctrl-C, so that stays a signal.
     let is_interactive = matches!(vm.config.machine.boot, Boot::Kernel { .. });
@@ -49,6 +50,7 @@ pub fn attach_console(vm: &Arc<Vm>) -> std::io::Result<Option<RawMode>> {
     let vm = Arc::clone(vm);
     let runtime = tokio::runtime::Handle::current();
     let has_quit = AtomicBool::new(false);
+    // The first quit ends the guest in an orderly way, and a second ends it at once.
     let quit = move || {
         const REASON: &str = "the guest was ended from its console";
         let _entered = runtime.enter();

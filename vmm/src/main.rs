@@ -35,42 +35,35 @@ use crate::signals::Interrupted;
 /// prevent starting new ones.
 const FOR_EVER: std::time::Duration = std::time::Duration::from_secs(1 << 32);
 
+/// The service makes at most one blocking call per guest at a time, and no call may have to wait
+/// for a free thread.
+const SERVICE_BLOCKING_THREADS: usize = 4096;
+const BLOCKING_THREADS: usize = 4;
+
+/// The exit status that a shell shows for a process that `SIGPIPE` has killed.
+const BROKEN_PIPE_STATUS: u8 = 141;
+
 fn main() -> ExitCode {
     let arguments = firecracker::arguments();
     let cli = match Cli::try_parse_from(&arguments) {
         Ok(cli) => cli,
-        Err(error)
-            if error.use_stderr() && arguments.get(1).is_some_and(|it| it == "firecracker") =>
-        {
-            let _ = error.print();
-            return ExitCode::from(firecracker::USAGE_STATUS);
-        }
-        Err(error) if error.use_stderr() && asks_for_a_job(&arguments) => {
-            let _ = error.print();
-            if error.kind() == clap::error::ErrorKind::UnknownArgument
-                && !arguments.iter().any(|word| word == "--")
-            {
-                let _ = writeln!(std::io::stderr(), "A command for the guest goes after `--`.");
-            }
-            return ExitCode::from(OWN_FAILURE);
-        }
-        Err(error) => error.exit(),
+        Err(error) => return report_parse_error(&error, &arguments),
     };
-    let (is_job, detaches) = match &cli.command {
-        Command::Run(args) => (args.is_job(), args.detach),
-        command => (matches!(command, Command::Exec { .. }), false),
+    let is_job = match &cli.command {
+        Command::Run(args) => args.is_job(),
+        Command::Exec { .. } => true,
+        _ => false,
     };
+    let detaches = matches!(&cli.command, Command::Run(args) if args.detach);
     match &cli.command {
         Command::Firecracker(args) => firecracker::start_logging(&args.id),
         _ => start_logging(is_job || detaches),
     }
     execute(cli.command, detaches).unwrap_or_else(|error| {
-        if error
-            .downcast_ref::<std::io::Error>()
-            .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
-        {
-            // The reader has closed the pipe, as `head` does. This is the status of a death by SIGPIPE.
-            return ExitCode::from(141);
+        let io_error = error.downcast_ref::<std::io::Error>();
+        if io_error.is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+            // The reader has closed the pipe, as `head` does, which needs no message.
+            return ExitCode::from(BROKEN_PIPE_STATUS);
         }
         // Standard error may be closed, and there is nowhere else to say so.
         let _ = writeln!(detach::stderr(), "ebb: {error:#}");
@@ -78,16 +71,36 @@ fn main() -> ExitCode {
     })
 }
 
+/// Prints clap's message. `ebb firecracker` and jobs have their own exit statuses for bad usage.
+/// In every other case, including `--help` and `--version`, clap exits the process.
+fn report_parse_error(error: &clap::Error, arguments: &[OsString]) -> ExitCode {
+    let is_bad_usage = error.use_stderr();
+    if is_bad_usage && arguments.get(1).is_some_and(|command| command == "firecracker") {
+        let _ = error.print();
+        return ExitCode::from(firecracker::USAGE_STATUS);
+    }
+    if is_bad_usage && asks_for_a_job(arguments) {
+        let _ = error.print();
+        let has_separator = arguments.iter().any(|word| word == "--");
+        if error.kind() == clap::error::ErrorKind::UnknownArgument && !has_separator {
+            let _ = writeln!(std::io::stderr(), "A command for the guest goes after `--`.");
+        }
+        return ExitCode::from(OWN_FAILURE);
+    }
+    error.exit()
+}
+
 /// Whether arguments that cannot be parsed were meant to run a command in a guest.
 fn asks_for_a_job(arguments: &[OsString]) -> bool {
     let is_job_flag =
         |word: &OsString| word == "--" || word.as_encoded_bytes().starts_with(b"--image");
     arguments.get(1).is_some_and(|command| {
-        command == "exec" || command == "run" && arguments.iter().any(is_job_flag)
+        command == "exec" || (command == "run" && arguments.iter().any(is_job_flag))
     })
 }
 
-/// With a job, the low statuses are its command's.
+/// The exit status for an error. A job's command may itself exit with 1 or 2, so ebb reports its
+/// own failures in a job with 125 and above.
 fn status_of(error: &anyhow::Error, is_job: bool) -> u8 {
     if let Some(Interrupted { signal, .. }) = error.downcast_ref() {
         128 + signal
@@ -102,29 +115,33 @@ fn status_of(error: &anyhow::Error, is_job: bool) -> u8 {
     }
 }
 
+/// Forks if the command `detaches`, and then runs the command on a single-threaded runtime.
 fn execute(command: Command, detaches: bool) -> anyhow::Result<ExitCode> {
     let parent = match detaches.then(detach::fork).transpose()? {
         Some(Forked::Parent(status)) => return Ok(status),
         Some(Forked::Child(parent)) => Some(parent),
         None => None,
     };
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    // The service makes at most one blocking call per guest at a time, and none may wait for a free thread.
-    let threads = if matches!(command, Command::Host(_)) { 4096 } else { 4 };
-    let runtime =
-        runtime.enable_all().max_blocking_threads(threads).thread_keep_alive(FOR_EVER).build()?;
+    let is_service = matches!(command, Command::Host(_));
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(if is_service { SERVICE_BLOCKING_THREADS } else { BLOCKING_THREADS })
+        .thread_keep_alive(FOR_EVER)
+        .build()?;
     let outcome = runtime.block_on(commands::execute(command, parent));
     runtime.shutdown_background();
     outcome
 }
 
-/// If it `is_quiet`, standard error gets only warnings by default, since it is a job's or a script's.
+/// Sets up the log. With `is_quiet`, standard error belongs to a job or a script, and gets only
+/// warnings and errors unless `RUST_LOG` is set. A detached guest's log file is never quiet.
 fn start_logging(is_quiet: bool) {
     let wanted = std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty());
     let filter = wanted.and_then(|filter| filter.parse().ok());
     let is_quiet = is_quiet && filter.is_none();
     let filter: Targets = filter.unwrap_or_default();
-    // An invalid level such as "warning" parses as a target name, and must not turn off all other logging.
+    // An invalid level such as "warning" parses as a target name, and must not turn off all other
+    // logging.
     let level = filter.default_level().unwrap_or(LevelFilter::INFO);
     let filter = filter.with_default(level);
     let output = tracing_subscriber::fmt::layer()

@@ -11,27 +11,30 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// Handles the termination signals from its creation onward, so that a command can clean up before
 /// it exits.
-pub struct Termination(Vec<(u8, Signal)>);
+pub struct Termination {
+    /// Each handled signal's number, and the stream on which it arrives.
+    streams: Vec<(u8, Signal)>,
+}
 
 impl Termination {
     pub fn new() -> io::Result<Self> {
-        let numbers = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
-        // `nohup` ignores SIGHUP on our behalf, and catching it would undo that.
-        let wanted =
-            numbers.into_iter().filter(|&number| number != libc::SIGHUP || !is_ignored(number));
-        let streams = wanted.map(|number| {
-            Ok((
-                u8::try_from(number).map_err(io::Error::other)?,
-                signal(SignalKind::from_raw(number))?,
-            ))
-        });
-        streams.collect::<io::Result<_>>().map(Self)
+        let mut streams = Vec::new();
+        for number in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM] {
+            // `nohup` ignores SIGHUP on our behalf, and catching it would undo that.
+            if number == libc::SIGHUP && is_ignored(number) {
+                continue;
+            }
+            let stream = signal(SignalKind::from_raw(number))?;
+            streams.push((u8::try_from(number).map_err(io::Error::other)?, stream));
+        }
+        Ok(Self { streams })
     }
 
-    /// A flag that the handlers set, before any task has had a chance to run.
+    /// Returns a flag that the signal handlers set directly, so that code can notice a signal
+    /// without yielding to the runtime.
     pub fn flag(&self) -> io::Result<Arc<AtomicBool>> {
         let flag = Arc::<AtomicBool>::default();
-        for &(number, _) in &self.0 {
+        for &(number, _) in &self.streams {
             signal_hook::flag::register(number.into(), Arc::clone(&flag))?;
         }
         Ok(flag)
@@ -45,8 +48,7 @@ impl Termination {
     /// Waits for a signal, and returns its number.
     pub async fn next(&mut self) -> u8 {
         poll_fn(|context| {
-            let mut streams = self.0.iter_mut();
-            let number = streams.find_map(|(number, stream)| {
+            let number = self.streams.iter_mut().find_map(|(number, stream)| {
                 stream.poll_recv(context).is_ready().then_some(*number)
             });
             number.map_or(Poll::Pending, Poll::Ready)
@@ -55,7 +57,8 @@ impl Termination {
     }
 }
 
-/// A signal has ended a command that has something to say about that.
+/// The error of a command that a signal has cut short. ebb prints the message, and exits with 128
+/// plus the signal's number.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Interrupted {

@@ -8,21 +8,21 @@ use ebb_host::Charges;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Semaphore;
 
-/// Descriptors that the command keeps for itself.
+/// The number of file descriptors that are set aside for everything but status requests.
 const RESERVED_FILES: u64 = 16;
 /// With more requests in flight, some could time out on a busy host.
 const MAX_IN_FLIGHT: u64 = 256;
 
-/// With more guests than this, those that sleep are not woken for their figures if `ebb host` has some.
+/// With more guests than this, the status of a sleeping guest comes from `ebb host`, so that its
+/// VMM is not woken to answer.
 const MANY_GUESTS: usize = 64;
 
-/// The guests whose figures are taken from the service's last poll, and not asked for.
+/// The guests whose status is taken from the service's last poll instead of from their VMMs: those
+/// of other VMMs, and the sleeping ones on a host with many guests.
 pub fn from_service(host: &Overview) -> BTreeMap<Name, &GuestOverview> {
     let is_asleep = |guest: &GuestOverview| guest.activity == "sleeping" && guest.status.is_some();
-    let guests = host
-        .guests
-        .iter()
-        .filter(|guest| guest.managed || host.guests.len() > MANY_GUESTS && is_asleep(guest));
+    let has_many = host.guests.len() > MANY_GUESTS;
+    let guests = host.guests.iter().filter(|guest| guest.managed || (has_many && is_asleep(guest)));
     guests.filter_map(|guest| Some((guest.name.parse().ok()?, guest))).collect()
 }
 
@@ -34,6 +34,7 @@ pub fn raise_file_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
+/// Makes concurrent status requests, within the limit on open files.
 pub struct Survey {
     runtime: RuntimeDir,
     in_flight: Arc<Semaphore>,
@@ -50,21 +51,24 @@ impl Survey {
         &self.runtime
     }
 
-    /// What each of these guests costs, where this user can see its process, and what they cost together.
+    /// Measures the host memory that is charged to each guest, and returns those charges and their
+    /// total in bytes. A guest is left out if this user cannot see its process.
     pub fn charges<'a>(
         &self,
         guests: impl Iterator<Item = (&'a Name, &'a Status)>,
     ) -> (BTreeMap<Name, Charge>, u64) {
         let measure = |(name, status): (&Name, &'a Status)| {
             let pid = Client::new(&self.runtime, name.clone()).pid().ok()??;
-            Some((name.clone(), (ebb_host::usage_of(pid.try_into().ok()?)?, &status.images[..])))
+            let usage = ebb_host::usage_of(pid.try_into().ok()?)?;
+            Some((name.clone(), (usage, &status.images[..])))
         };
         let (names, usage): (Vec<_>, Vec<_>) = guests.filter_map(measure).unzip();
         let charges = Charges::new(&usage, ebb_host::pool());
         (names.into_iter().zip(charges.guests).collect(), charges.total)
     }
 
-    /// The present status of a guest that the service manages, if it can be had.
+    /// Requests the current status of another VMM's guest through `ebb host`. Any failure gives
+    /// `None`.
     pub fn managed_status(&self, name: Name) -> impl Future<Output = Option<Status>> + use<> {
         let runtime = self.runtime.clone();
         async move { Client::find(&runtime, name).await.status().await.ok() }

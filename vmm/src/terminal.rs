@@ -6,12 +6,11 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
+use ebb_machine::devices::Console;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::getpgrp;
 use rustix::stdio::stdin;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr};
-
-use ebb_machine::devices::Console;
 
 /// Ctrl-], as in telnet and virsh.
 const ESCAPE: u8 = 0x1d;
@@ -32,6 +31,7 @@ const FATAL_SIGNALS: [libc::c_int; 10] = [
     libc::SIGXCPU,
 ];
 
+/// How often a background job checks whether it is in the foreground again.
 const BACKGROUND_CHECK: Duration = Duration::from_millis(500);
 
 type Handler = extern "C" fn(libc::c_int);
@@ -41,17 +41,20 @@ struct Modes {
     raw: Termios,
 }
 
+/// The terminal's modes, which are in a static so that the signal handlers can reach them.
 static MODES: OnceLock<Modes> = OnceLock::new();
 
 /// What a terminal in raw mode does with a line feed in the output.
 pub enum Newlines {
-    /// It adds a carriage return, which log lines need.
+    /// The terminal adds a carriage return, which log lines need.
     Translated,
-    /// Nothing, since a terminal in the guest has done that.
+    /// The terminal adds nothing, since a pseudo-terminal in the guest has added the carriage
+    /// return.
     Raw,
 }
 
-/// Keeps the terminal in raw mode until it is dropped, so that every key, even Ctrl-C, goes to the guest.
+/// Keeps the terminal in raw mode until it is dropped, so that every key, even Ctrl-C, goes to the
+/// guest.
 pub struct RawMode(());
 
 impl RawMode {
@@ -71,7 +74,7 @@ impl RawMode {
 
         let handlers = FATAL_SIGNALS.map(|signal| (signal, restore_and_die as Handler));
         for (signal, handler) in
-            handlers.into_iter().chain([(libc::SIGCONT, enter_again as Handler)])
+            handlers.into_iter().chain([(libc::SIGCONT, reenter_raw_mode as Handler)])
         {
             // SAFETY: the handlers make only system calls, and read a value that is already set.
             unsafe { libc::signal(signal, handler as libc::sighandler_t) };
@@ -88,32 +91,38 @@ impl Drop for RawMode {
 }
 
 fn restore() {
-    switch(|modes| &modes.original);
+    set_mode(|modes| &modes.original);
 }
 
-/// Sets the terminal's mode, except in a background job, where that would stop the process with `SIGTTOU`.
-fn switch(mode: fn(&Modes) -> &Termios) {
+/// Sets the terminal's mode, except in a background job, where that would stop the process with
+/// `SIGTTOU`.
+fn set_mode(mode: fn(&Modes) -> &Termios) {
     if let Some(modes) = MODES.get().filter(|_| !is_in_background()) {
         // The terminal may have hung up.
         let _ = tcsetattr(stdin(), OptionalActions::Now, mode(modes));
     }
 }
 
-/// The `SIGCONT` handler. It re-enters raw mode, since the shell resets the terminal when a job is stopped.
-extern "C" fn enter_again(_: libc::c_int) {
-    switch(|modes| &modes.raw);
+/// The `SIGCONT` handler. It re-enters raw mode, since the shell resets the terminal when a job is
+/// stopped.
+extern "C" fn reenter_raw_mode(_: libc::c_int) {
+    set_mode(|modes| &modes.raw);
 }
 
+/// The handler for fatal signals. It restores the terminal, and then lets the signal kill the
+/// process.
 pub extern "C" fn restore_and_die(signal: libc::c_int) {
     restore();
-    // SAFETY: both calls are safe in a signal handler. The signal arrives when this returns.
+    // SAFETY: both calls are async-signal-safe. The raised signal is delivered when this handler
+    // returns.
     unsafe {
         libc::signal(signal, libc::SIG_DFL);
         libc::raise(signal);
     }
 }
 
-/// Whether this is a background job, in which reading the terminal would stop the VMM and its guest.
+/// Whether this is a background job, in which reading the terminal would stop the VMM and its
+/// guest.
 fn is_in_background() -> bool {
     tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != getpgrp())
 }
@@ -130,7 +139,7 @@ pub fn forward_input(
     is_raw: bool,
     quit: impl Fn() + Send + 'static,
 ) -> io::Result<()> {
-    let mut keys = Keys::default();
+    let mut keys = EscapeFilter::default();
     read_input(is_raw, 1024, move |input| {
         if !is_raw {
             console.send_input(input);
@@ -144,8 +153,8 @@ pub fn forward_input(
     })
 }
 
-/// Reads standard input on a thread of its own, up to `limit` bytes at a time, until it ends or `take` returns
-/// `false`. A job that starts in the background reads nothing.
+/// Reads standard input on a thread of its own, up to `limit` bytes at a time, until it ends or
+/// `take` returns `false`. A job that starts in the background reads nothing.
 pub fn read_input(
     is_raw: bool,
     limit: usize,
@@ -154,7 +163,8 @@ pub fn read_input(
     if is_in_background() {
         return Ok(());
     }
-    // A job that is put in the background later then gets an error, rather than being stopped.
+    // With `SIGTTIN` ignored, a job that is later put in the background gets an error from `read`,
+    // instead of being stopped.
     // SAFETY: ignoring a signal runs no code.
     unsafe { libc::signal(libc::SIGTTIN, libc::SIG_IGN) };
     let forward = move || {
@@ -165,7 +175,7 @@ pub fn read_input(
                 // A running job gets no signal when it returns to the foreground, so poll.
                 Err(_) if is_raw && is_in_background() => {
                     thread::sleep(BACKGROUND_CHECK);
-                    switch(|modes| &modes.raw);
+                    set_mode(|modes| &modes.raw);
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     wait_until_ready(stdin(), PollFlags::IN)
@@ -181,18 +191,20 @@ pub fn read_input(
     thread::Builder::new().name("console-in".into()).spawn(forward).map(drop)
 }
 
-/// Another process that shares a standard stream may have made it non-blocking.
+/// Blocks until a standard stream is ready. A read or a write can fail with `EAGAIN`, because
+/// another process that shares the stream may have made it non-blocking.
 pub fn wait_until_ready(stream: BorrowedFd<'_>, flags: PollFlags) {
     let _ = poll(&mut [PollFd::new(&stream, flags)], None);
 }
 
-/// Finds the escape key in what is typed.
+/// Recognises the escape sequences in what the user types.
 #[derive(Default)]
-pub struct Keys {
+pub struct EscapeFilter {
+    /// Whether the previous key was the escape key.
     is_escaped: bool,
 }
 
-impl Keys {
+impl EscapeFilter {
     /// Returns the bytes to forward to the guest, or `None` to quit. Pressing the escape key twice
     /// sends it once.
     pub fn filter(&mut self, keys: &[u8]) -> Option<Vec<u8>> {
@@ -215,7 +227,7 @@ mod tests {
 
     #[test]
     fn only_the_escape_key_and_then_q_quits() {
-        let mut keys = Keys::default();
+        let mut keys = EscapeFilter::default();
         assert_eq!(keys.filter(b"q\x03\x1d\x1dq\x1dx\x1d").unwrap(), b"q\x03\x1dq\x1dx");
         assert_eq!(keys.filter(b"q"), None);
     }

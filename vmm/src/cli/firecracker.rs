@@ -10,11 +10,11 @@ const MAX_ID_BYTES: usize = 64;
 
 #[derive(Args)]
 pub struct FirecrackerArgs {
-    /// Where the API socket goes
+    /// The path of the API socket
     #[arg(long, value_name = "PATH", default_value = "/run/firecracker.socket")]
     pub api_sock: PathBuf,
 
-    /// The instance's ID, which its name in `ebb ls` is made from
+    /// The instance's ID, from which its name in `ebb ls` is made
     #[arg(long, default_value = Launcher::DEFAULT_ID, value_parser = parse_id)]
     pub id: String,
 
@@ -22,7 +22,7 @@ pub struct FirecrackerArgs {
     #[arg(long, value_name = "FILE")]
     pub config_file: Option<PathBuf>,
 
-    /// Make no socket at --api-sock
+    /// Do not create a socket at --api-sock
     #[arg(long, requires = "config_file")]
     pub no_api: bool,
 
@@ -54,23 +54,23 @@ pub struct FirecrackerArgs {
     #[arg(long, value_name = "PATH")]
     pub metrics_path: Option<PathBuf>,
 
-    /// The limit on a request's body [default: 51200]
+    /// The largest request body that the API accepts [default: 51200]
     #[arg(long, value_name = "BYTES")]
     pub http_api_max_payload_size: Option<usize>,
 
-    /// Print the version of Firecracker whose API this follows
+    /// Print the version of Firecracker whose API ebb implements
     #[arg(long)]
     pub version: bool,
 
-    /// Print the format version of the snapshots that this writes
+    /// Print the format version of the snapshots that ebb writes
     #[arg(long)]
     pub snapshot_version: bool,
 
-    /// Check a state file, and print its format version
+    /// Check a snapshot's state file, and print its format version
     #[arg(long, value_name = "FILE")]
     pub describe_snapshot: Option<PathBuf>,
 
-    // These have no effect. The jailer adds the first three.
+    // These flags are accepted and have no effect. The jailer adds the first three.
     #[arg(long, hide = true)]
     pub start_time_us: Option<u64>,
     #[arg(long, hide = true)]
@@ -82,7 +82,7 @@ pub struct FirecrackerArgs {
     #[arg(long, hide = true)]
     pub boot_timer: bool,
 
-    // These are refused by name.
+    // ebb lacks these features. The flags are parsed so that the error can say which is missing.
     #[arg(long, hide = true)]
     pub metadata: Option<PathBuf>,
     #[arg(long, hide = true)]

@@ -16,19 +16,21 @@ use ebb_units::Size;
 #[derive(Args)]
 #[command(next_help_heading = "Images")]
 pub struct ImageFlags {
-    /// Run a container image: a folder, a tar file of one, an OCI or `docker save` archive, or a registry's NAME:TAG
+    /// Run a container image: a folder, a tar file of one, an OCI or `docker save` archive, or a
+    /// registry's NAME:TAG
     #[arg(long, value_name = "SOURCE", conflicts_with_all = ["restore", "initrd", "workload", "config_file"])]
     pub image: Option<OsString>,
 
-    /// The modules of its kernel [default: /lib/modules/RELEASE]
+    /// The folder with the kernel's modules [default: /lib/modules/RELEASE]
     #[arg(long, value_name = "FOLDER", requires = "image")]
     pub modules: Option<PathBuf>,
 
-    /// Use this in place of the image's entry point and default command; an empty one means none
+    /// Run PROGRAM instead of the image's entry point and default command; an empty value means no
+    /// entry point
     #[arg(long, value_name = "PROGRAM", requires = "image")]
     pub entrypoint: Option<OsString>,
 
-    /// The size of the sparse disk that takes what the guest writes
+    /// The size of the sparse scratch disk that holds the guest's writes
     #[arg(long, value_name = "SIZE", default_value = "32G", requires = "image", value_parser = parse_scratch)]
     pub scratch: Size,
 
@@ -42,9 +44,9 @@ pub struct ImageFlags {
 
 #[derive(Subcommand)]
 pub enum ImageCommand {
-    /// Convert an image ahead of its first guest, and print the path of the result
+    /// Convert an image into the cache before a guest needs it, and print the path of the result
     Add {
-        /// What `ebb run --image` takes
+        /// The image, in any form that `ebb run --image` accepts
         source: OsString,
         /// When to ask a registry for the image
         #[arg(long, value_name = "WHEN", default_value = "missing", value_parser = pull_parser())]
@@ -60,7 +62,7 @@ pub enum ImageCommand {
     },
     /// Remove the images that no guest is running from
     Prune {
-        /// Keep those that were used within this time, such as 48h
+        /// Keep the images that were used within this time, such as 48h
         #[arg(long, value_name = "TIME", default_value = "0s", value_parser = ebb_units::parse_time)]
         keep: Duration,
     },
@@ -83,23 +85,24 @@ pub struct ImageLimit {
 
 fn parse_scratch(text: &str) -> Result<Size, String> {
     let size = text.parse::<Size>().map_err(|error| error.to_string())?;
-    (MIN_SCRATCH..=MAX_SCRATCH)
-        .contains(&size)
-        .then_some(size)
-        .ok_or(format!("give a size from {MIN_SCRATCH} to {MAX_SCRATCH}"))
+    if (MIN_SCRATCH..=MAX_SCRATCH).contains(&size) {
+        Ok(size)
+    } else {
+        Err(format!("give a size from {MIN_SCRATCH} to {MAX_SCRATCH}"))
+    }
 }
 
 #[derive(Args)]
 pub struct CommandFlags {
-    /// Set a variable; NAME alone passes on its value here
+    /// Set an environment variable; NAME alone passes on the value that it has in ebb's environment
     #[arg(long, short, value_name = "NAME=VALUE", value_parser = OsStringValueParser::new().try_map(parse_variable))]
     env: Vec<OsString>,
 
-    /// Who runs the command, by name or number [default: the image's user, or root]
+    /// The user to run the command as, by name or number [default: the image's user, or root]
     #[arg(long, short, value_name = "USER[:GROUP]")]
     user: Option<String>,
 
-    /// Where the command starts [default: the image's working directory, or /]
+    /// The command's working directory [default: the image's, or /]
     #[arg(long, short, value_name = "FOLDER")]
     workdir: Option<PathBuf>,
 
@@ -116,10 +119,13 @@ fn parse_variable(text: OsString) -> Result<OsString, &'static str> {
 }
 
 impl CommandFlags {
+    /// Whether any of `--env`, `--user` and `--workdir` was given.
     pub fn has_context(&self) -> bool {
         !self.env.is_empty() || self.user.is_some() || self.workdir.is_some()
     }
 
+    /// The command's environment, user and working directory. `--env NAME` is left out if this
+    /// process has no such variable.
     pub fn context(&self) -> Context {
         let pair = |text: &OsString| match text.as_bytes().contains(&b'=') {
             true => Some(text.as_bytes().into()),
@@ -139,11 +145,11 @@ impl CommandFlags {
 
 #[derive(Args)]
 pub struct NetworkFlags {
-    /// The IPv4 address of the first --net, and when repeated of the next
+    /// The IPv4 address of the first --net; repeat it for the following ones
     #[arg(long, value_name = "ADDRESS/PREFIX", value_parser = parse_address)]
     pub ip: Vec<(Ipv4Addr, u8)>,
 
-    /// The default route
+    /// The gateway for the default route
     #[arg(long, value_name = "ADDRESS", requires = "ip")]
     pub gateway: Option<Ipv4Addr>,
 
@@ -159,10 +165,10 @@ impl NetworkFlags {
 }
 
 fn parse_address(text: &str) -> Result<(Ipv4Addr, u8), &'static str> {
-    let parse = |(address, prefix): (&str, &str)| {
-        address.parse().ok().zip(prefix.parse().ok().filter(|&bits| bits <= 32))
+    let parse = || {
+        let (address, prefix) = text.split_once('/')?;
+        let prefix = prefix.parse().ok().filter(|&bits| bits <= 32)?;
+        Some((address.parse().ok()?, prefix))
     };
-    text.split_once('/')
-        .and_then(parse)
-        .ok_or("expected an IPv4 address and its prefix length, such as 192.168.100.2/24")
+    parse().ok_or("expected an IPv4 address and its prefix length, such as 192.168.100.2/24")
 }

@@ -7,18 +7,19 @@ use ebb_machine::{Disk, PmemImage, Root};
 
 #[derive(Args)]
 struct Flags {
-    /// A raw disk image: /dev/vda, then /dev/vdb. The first --disk or --pmem is the root, unless the kernel's
-    /// command line names one
+    /// Add a raw disk image, as /dev/vda, then /dev/vdb and so on. The first --disk or --pmem is
+    /// the root, unless the kernel's command line names one
     #[arg(long, value_name = "PATH[,ro][,direct][,nodiscard]")]
     disk: Vec<Disk>,
 
-    /// A read-only image that the guest maps, and does not cache: /dev/pmem0, then /dev/pmem1. Guests share its
-    /// pages, so each can tell which of them the others use
+    /// Add a read-only image that the guest maps instead of caching, as /dev/pmem0, then /dev/pmem1
+    /// and so on. Guests share its pages, so each can tell which pages the others use
     #[arg(long, value_name = "PATH")]
     pmem: Vec<PathBuf>,
 }
 
-/// The guest's disks and pmem images, and which of them is the root.
+/// The guest's disks and pmem images, and which of them is the root. `Args` is implemented by hand
+/// because the derived code loses the order between two different flags.
 pub struct Storage {
     pub disks: Vec<Disk>,
     pub pmem: Vec<PmemImage>,

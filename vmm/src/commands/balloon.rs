@@ -5,12 +5,14 @@ use std::io::Write;
 use ebb_api::Client;
 use ebb_units::Size;
 
-use super::progress::{cannot_move, follow, if_stopped};
+use super::progress::{cannot_move, reword_if_stopped, wait_for_balloon};
 
 pub async fn run(client: &Client, size: Size) -> anyhow::Result<()> {
-    client.set_balloon(size.0.div_ceil(Size::mib(1).0).try_into().unwrap_or(u32::MAX)).await?;
-    let status =
-        follow(client, "resizing").await.map_err(|error| if_stopped(error.into(), "resized"))?;
+    let mib = size.0.div_ceil(Size::mib(1).0);
+    client.set_balloon(mib.try_into().unwrap_or(u32::MAX)).await?;
+    let status = wait_for_balloon(client, "resizing")
+        .await
+        .map_err(|error| reword_if_stopped(error.into(), "resized"))?;
     let name = client.name();
     let balloon = status.balloon;
     let holds = Size(balloon.actual_bytes);

@@ -15,11 +15,12 @@ use rustix::process::{Resource, geteuid, getrlimit};
 use crate::cli::ManageArgs;
 use crate::display::printable;
 
-/// Enough for a distribution's bzImage and the VMM.
+/// An `RLIMIT_MEMLOCK` that is enough to lock a distribution's kernel and the VMM's code.
 const MEMLOCK: Size = Size::mib(128);
-/// Enough for `ebb host` to watch 800 guests.
+/// An `RLIMIT_NOFILE` that is enough for `ebb host` to watch several hundred guests.
 const OPEN_FILES: u64 = 4096;
-/// A guest can split its RAM into 2,048 mappings.
+/// A `vm.max_map_count` that is enough for a VMM, whose guest can split its RAM into 2,048
+/// mappings.
 const MAPPINGS: u64 = 4096;
 
 enum Finding {
@@ -39,7 +40,8 @@ fn lacking(effect: impl Into<String>, remedy: impl Into<String>) -> Finding {
 pub async fn run(args: &ManageArgs, kernel: Option<&Path>) -> anyhow::Result<ExitCode> {
     let gaps = host_gaps();
     let guests = check_guests(args).await?;
-    let unless = |gap: Gap, otherwise: Finding| {
+    // Reports `gap` if the host has it, and `otherwise` if not.
+    let gap_or = |gap: Gap, otherwise: Finding| {
         if gaps.contains(&gap) { lacking(gap.effect(), gap.remedy()) } else { otherwise }
     };
     let findings = [
@@ -47,22 +49,22 @@ pub async fn run(args: &ManageArgs, kernel: Option<&Path>) -> anyhow::Result<Exi
         ("huge pages", check_huge_pages()),
         (
             "cgroup v2",
-            unless(
+            gap_or(
                 Gap::CgroupV2,
-                unless(
+                gap_or(
                     Gap::MemoryReclaim,
                     Fine("with the memory controller and memory.reclaim".into()),
                 ),
             ),
         ),
-        ("PSI", unless(Gap::Psi, Fine("memory stalls are measured".into()))),
-        ("swap", unless(Gap::Swap, check_swap())),
-        ("swappiness", unless(Gap::Swappiness, Fine("it does not keep guests out of swap".into()))),
+        ("PSI", gap_or(Gap::Psi, Fine("memory stalls are measured".into()))),
+        ("swap", gap_or(Gap::Swap, check_swap())),
+        ("swappiness", gap_or(Gap::Swappiness, Fine("it does not keep guests out of swap".into()))),
         (
             "lazy drop",
-            unless(Gap::ReclaimSwappiness, Fine("memory.reclaim takes a swappiness".into())),
+            gap_or(Gap::ReclaimSwappiness, Fine("memory.reclaim takes a swappiness".into())),
         ),
-        ("refaults", unless(Gap::RefaultCounts, Fine("the kernel counts all of them".into()))),
+        ("refaults", gap_or(Gap::RefaultCounts, Fine("the kernel counts all of them".into()))),
         ("Landlock", check_landlock()),
         ("overcommit", check_overcommit()),
         ("memlock", check_memlock()),
@@ -70,17 +72,20 @@ pub async fn run(args: &ManageArgs, kernel: Option<&Path>) -> anyhow::Result<Exi
         ("mappings", check_mappings()),
         ("kernel", check_kernel(kernel)),
     ];
-    let refill = (!guests.is_empty()).then(|| ("khugepaged", check_khugepaged()));
-    let findings = findings.into_iter().chain(refill).map(|(what, finding)| (what.into(), finding));
-    let findings: Vec<_> = findings.chain(guests).collect();
+    let mut findings = Vec::from(findings.map(|(what, finding)| (what.to_owned(), finding)));
+    if !guests.is_empty() {
+        findings.push(("khugepaged".into(), check_khugepaged()));
+    }
+    findings.extend(guests);
+
     let mut output = std::io::stdout().lock();
     for (what, finding) in &findings {
-        let (verdict, text, remedy) = match finding {
+        let (label, text, remedy) = match finding {
             Fine(text) => ("ok", text, None),
             Lacking(text, remedy) => ("warn", text, Some(remedy)),
             Fatal(text, remedy) => ("FAIL", text, Some(remedy)),
         };
-        writeln!(output, "{verdict:4}  {what:10}  {text}")?;
+        writeln!(output, "{label:4}  {what:10}  {text}")?;
         if let Some(remedy) = remedy {
             writeln!(output, "{:18}to fix: {remedy}", "")?;
         }
@@ -89,7 +94,8 @@ pub async fn run(args: &ManageArgs, kernel: Option<&Path>) -> anyhow::Result<Exi
     Ok(ExitCode::from(u8::from(has_failed)))
 }
 
-/// The guests that `--manage` names, or else those that a running `ebb host` manages.
+/// Checks the guests that `--manage` names, or else those that a running `ebb host` manages. Each
+/// finding comes with its guest's name.
 async fn check_guests(args: &ManageArgs) -> anyhow::Result<Vec<(String, Finding)>> {
     let mut guests = Manager::survey(&args.manage, &args.rules()?).await;
     if args.manage.is_empty()
@@ -128,6 +134,7 @@ fn check_kernel(flag: Option<&Path>) -> Finding {
         Ok(path) => Fine(format!("guests of --image boot {path:?}")),
         Err(error) => {
             let text = format!("{error:#}");
+            // By convention, an error's remedy follows its last semicolon.
             let (cause, remedy) = text.rsplit_once("; ").unwrap_or((&text, "give --kernel"));
             lacking(format!("--image needs another kernel: {cause}"), remedy)
         }
@@ -147,6 +154,7 @@ fn check_khugepaged() -> Finding {
     }
 }
 
+/// Reads a file of `/proc` or `/sys`.
 fn setting(path: &str) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().into())
 }
@@ -167,10 +175,10 @@ fn check_huge_pages() -> Finding {
     const PATH: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
     let effect =
         "transparent huge pages are off, so guests are far slower to reuse returned memory";
-    match setting(PATH)
-        .as_deref()
-        .and_then(|modes| Some(modes.split_once('[')?.1.split_once(']')?.0))
-    {
+    // The file lists every mode, with the current one in brackets.
+    let modes = setting(PATH);
+    let mode = modes.as_deref().and_then(|modes| Some(modes.split_once('[')?.1.split_once(']')?.0));
+    match mode {
         None => lacking(effect, "use a kernel that has CONFIG_TRANSPARENT_HUGEPAGE"),
         Some("never") => lacking(effect, format!("echo madvise >{PATH}")),
         Some(mode) => Fine(format!("transparent, in the mode {mode}")),

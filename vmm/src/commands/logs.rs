@@ -16,6 +16,7 @@ pub async fn run(client: &Client, follows: bool) -> anyhow::Result<()> {
     let path = runtime.log(name);
     let file = match File::open(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
+            // If no such guest is running, this request fails with the better message.
             client.status().await?;
             bail!(
                 "{name} has no log, since its console is the standard output of its VMM; start it with --detach to get one"
@@ -30,10 +31,11 @@ pub async fn run(client: &Client, follows: bool) -> anyhow::Result<()> {
     };
     let mut position = 0;
     loop {
+        // An unlinked log belongs to a guest that has ended, even if a new guest has its name.
         let is_running =
             socket::is_bound(&runtime.socket(name)) == Ok(true) && file.metadata()?.nlink() > 0;
         if follows && !is_running {
-            // The VMM's last words come after its socket is gone.
+            // The VMM writes its last messages after it has closed its socket.
             tokio::time::sleep(POLL_PERIOD).await;
         }
         let before = position;

@@ -5,15 +5,16 @@ use std::io::Write;
 use std::time::Duration;
 
 use ebb_api::{Charge, Client, Name, Overview, RuntimeDir, ServiceState, Status};
+use ebb_control::socket::remove_if_stale;
 use ebb_units::Size;
 use serde_json::json;
 use tokio::time::timeout;
 
 use crate::survey::{self, Survey};
-use ebb_control::socket::remove_if_stale;
 
 const SERVICE_TIMEOUT: Duration = Duration::from_secs(3);
-/// Up to this many guests of other VMMs are asked anew, each on a connection to `ebb host`.
+/// With at most this many guests of other VMMs, each is asked for its current status, on a
+/// connection of its own to `ebb host`. With more, the service's last poll is used.
 const FEW_MANAGED: usize = 16;
 
 const HEADINGS: [&str; 13] = [
@@ -32,6 +33,7 @@ const HEADINGS: [&str; 13] = [
     "VMM",
 ];
 
+/// A guest's entry in the output of `--json`.
 #[derive(serde::Serialize)]
 struct Listed<'a> {
     #[serde(flatten)]
@@ -40,7 +42,25 @@ struct Listed<'a> {
     charge: Option<&'a Charge>,
 }
 
+/// The guests to list.
+struct Listing {
+    /// The status is `None` for a guest that is unreachable.
+    guests: BTreeMap<Name, Option<Status>>,
+    charges: BTreeMap<Name, Charge>,
+}
+
 pub async fn run(as_json: bool) -> anyhow::Result<()> {
+    let listing = gather().await?;
+    let mut output = std::io::BufWriter::new(std::io::stdout().lock());
+    if as_json {
+        write_json(&mut output, &listing)?;
+    } else {
+        write_table(&mut output, &listing)?;
+    }
+    Ok(output.flush()?)
+}
+
+async fn gather() -> anyhow::Result<Listing> {
     let survey = Survey::new(RuntimeDir::open()?);
     let overview = timeout(SERVICE_TIMEOUT, Client::overview(survey.runtime())).await;
     let host = match overview.unwrap_or(ServiceState::Silent) {
@@ -51,67 +71,81 @@ pub async fn run(as_json: bool) -> anyhow::Result<()> {
             Overview::default()
         }
     };
-    let mut known = survey::from_service(&host);
+    let mut from_service = survey::from_service(&host);
     let names = survey.runtime().names()?;
-    known.retain(|name, guest| guest.managed || names.binary_search(name).is_ok());
+    // An ebb guest that has no socket has ended since the service's last poll.
+    from_service.retain(|name, guest| guest.managed || names.binary_search(name).is_ok());
 
     // Requests run concurrently, so that unresponsive guests time out together.
-    let ask = |name: Name| (name.clone(), tokio::spawn(survey.status(name)));
-    let requests: Vec<_> =
-        names.into_iter().filter(|name| !known.contains_key(name)).map(ask).collect();
-    let managed: Vec<_> =
-        known.iter().filter(|(_, guest)| guest.managed).map(|(name, _)| name).collect();
-    let ask = |&name: &&Name| (name.clone(), tokio::spawn(survey.managed_status(name.clone())));
-    let managed: Vec<_> =
-        managed.iter().filter(|_| managed.len() <= FEW_MANAGED).map(ask).collect();
+    let requests: Vec<_> = names
+        .into_iter()
+        .filter(|name| !from_service.contains_key(name))
+        .map(|name| (name.clone(), tokio::spawn(survey.status(name))))
+        .collect();
+    let managed = from_service.iter().filter(|(_, guest)| guest.managed).map(|(name, _)| name);
+    let managed_requests = if managed.clone().count() <= FEW_MANAGED {
+        let ask = |name: &Name| (name.clone(), tokio::spawn(survey.managed_status(name.clone())));
+        managed.map(ask).collect()
+    } else {
+        Vec::new()
+    };
+
     let mut guests = BTreeMap::new();
     for (name, request) in requests {
         match request.await? {
+            Ok(status) => {
+                guests.insert(name, Some(status));
+            }
             Err(error) if error.is_gone() => remove_if_stale(survey.runtime(), &name),
-            outcome => {
-                _ = guests.insert(name, outcome.inspect_err(|error| tracing::warn!("{error}")).ok())
+            Err(error) => {
+                tracing::warn!("{error}");
+                guests.insert(name, None);
             }
         }
     }
-    let (mut charges, _) =
-        survey.charges(guests.iter().filter_map(|(name, status)| Some((name, status.as_ref()?))));
-    for (name, guest) in known {
+    let statuses = guests.iter().filter_map(|(name, status)| Some((name, status.as_ref()?)));
+    let (mut charges, _) = survey.charges(statuses);
+    for (name, guest) in from_service {
         charges.extend(guest.charge.map(|charge| (name.clone(), charge)));
         guests.insert(name, guest.status.clone());
     }
-    for (name, request) in managed {
+    for (name, request) in managed_requests {
         guests.insert(name, request.await?);
     }
+    Ok(Listing { guests, charges })
+}
 
-    let mut output = std::io::BufWriter::new(std::io::stdout().lock());
-    if as_json {
-        let list = guests.iter().map(|(name, status)| match status {
-            Some(status) => {
-                ebb_control::json::without_nulls(&Listed { status, charge: charges.get(name) })
-            }
-            None => json!({ "name": name.to_string(), "state": "Unreachable" }),
-        });
-        writeln!(output, "{:#}", json!(list.collect::<Vec<_>>()))?;
-        return Ok(output.flush()?);
-    }
-    let rows = guests.iter().map(|(name, status)| row(name, status.as_ref(), charges.get(name)));
-    let rows: Vec<_> = [HEADINGS.map(String::from).to_vec()].into_iter().chain(rows).collect();
-    let width = |column| {
-        rows.iter()
-            .filter_map(|row: &Vec<String>| row.get(column))
-            .map(|cell: &String| cell.chars().count())
-            .max()
-    };
-    let widths: Vec<_> = (0..HEADINGS.len()).map(|column| width(column).unwrap_or(0)).collect();
+fn write_json(output: &mut impl Write, listing: &Listing) -> std::io::Result<()> {
+    let Listing { guests, charges } = listing;
+    let list = guests.iter().map(|(name, status)| match status {
+        Some(status) => {
+            ebb_control::json::without_nulls(&Listed { status, charge: charges.get(name) })
+        }
+        None => json!({ "name": name.to_string(), "state": "Unreachable" }),
+    });
+    writeln!(output, "{:#}", json!(list.collect::<Vec<_>>()))
+}
+
+fn write_table(output: &mut impl Write, listing: &Listing) -> std::io::Result<()> {
+    let Listing { guests, charges } = listing;
+    let mut rows = vec![HEADINGS.map(String::from).to_vec()];
+    rows.extend(guests.iter().map(|(name, status)| row(name, status.as_ref(), charges.get(name))));
+    let mut widths = [0; HEADINGS.len()];
     for row in &rows {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.chars().count().max(*width);
+        }
+    }
+    for row in &rows {
+        // The name and the state are aligned to the left, and the other columns to the right.
         let cells =
-            row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| match column {
+            row.iter().zip(widths).enumerate().map(|(column, (cell, width))| match column {
                 0 | 1 => format!("{cell:<width$}"),
                 _ => format!("{cell:>width$}"),
             });
         writeln!(output, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
     }
-    Ok(output.flush()?)
+    Ok(())
 }
 
 fn row(name: &Name, status: Option<&Status>, charge: Option<&Charge>) -> Vec<String> {

@@ -25,13 +25,15 @@ use ebb_api::{Client, RuntimeDir};
 use crate::cli::{Cli, Command, UsageError};
 use crate::detach::Parent;
 
+/// Runs a subcommand. `parent` is given in the child process of `ebb run --detach`.
 pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result<ExitCode> {
     let client = async |name| anyhow::Ok(Client::find(&RuntimeDir::open()?, name).await);
-    let own_client = async |name, instead: &str| {
+    // Refuses a guest of another VMM. `action` is what to do with that VMM's own tools instead.
+    let ebb_client = async |name, action: &str| {
         let client = client(name).await?;
         match client.managed() {
             Some(vmm) => anyhow::bail!(
-                "{} runs under {vmm}, so {instead} with that VMM's own tools",
+                "{} runs under {vmm}, so {action} with that VMM's own tools",
                 client.name()
             ),
             None => Ok(client),
@@ -41,10 +43,10 @@ pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result
         Command::Demo => return crate::demo::run().await,
         Command::Run(args) => return run::run(&args, parent).await,
         Command::Exec { name, command } => {
-            return exec::run(&own_client(name, "run a command in it").await?, &command).await;
+            return exec::run(&ebb_client(name, "run a command in it").await?, &command).await;
         }
         Command::Logs { name, follow } => {
-            logs::run(&own_client(name, "read its console").await?, follow).await?
+            logs::run(&ebb_client(name, "read its console").await?, follow).await?
         }
         Command::Image(command) => image::run(command).await?,
         Command::Firecracker(args) => return crate::firecracker::run(&args).await,
@@ -55,20 +57,20 @@ pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result
         }
         Command::Trim { name, balloon } => return trim::run(&client(name).await?, balloon).await,
         Command::Snapshot { name, folder, trim } => {
-            return snapshot::run(&own_client(name, "save it").await?, &folder, trim).await;
+            return snapshot::run(&ebb_client(name, "save it").await?, &folder, trim).await;
         }
         Command::Ls { json } => ls::run(json).await?,
         Command::Balloon { name, size } => {
-            balloon::run(&own_client(name, "set its balloon").await?, size).await?
+            balloon::run(&ebb_client(name, "set its balloon").await?, size).await?
         }
         Command::Park { name } => park::park(&client(name).await?).await?,
         Command::Wake { name } => park::wake(&client(name).await?).await?,
         Command::Why { name, json } => why::run(&client(name).await?, json).await?,
         Command::Stop { name, timeout } => {
-            return stop::run(&own_client(name, "stop it").await?, timeout).await;
+            return stop::run(&ebb_client(name, "stop it").await?, timeout).await;
         }
         Command::Resume { name } => {
-            let client = own_client(name, "resume it").await?;
+            let client = ebb_client(name, "resume it").await?;
             client.resume().await?;
             writeln!(std::io::stdout(), "{} is running", client.name())?;
         }

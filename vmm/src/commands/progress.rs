@@ -13,21 +13,21 @@ const BALLOON_STALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Detects when the balloon's distance from its target stops shrinking.
 struct StallDetector {
-    least: u64,
-    since: Instant,
+    least_distance: u64,
+    last_progress: Instant,
 }
 
 impl StallDetector {
     fn new() -> Self {
-        Self { least: u64::MAX, since: Instant::now() }
+        Self { least_distance: u64::MAX, last_progress: Instant::now() }
     }
 
     fn has_stalled(&mut self, distance: u64) -> bool {
-        if distance < self.least {
-            self.least = distance;
-            self.since = Instant::now();
+        if distance < self.least_distance {
+            self.least_distance = distance;
+            self.last_progress = Instant::now();
         }
-        self.since.elapsed() >= BALLOON_STALL_TIMEOUT
+        self.last_progress.elapsed() >= BALLOON_STALL_TIMEOUT
     }
 }
 
@@ -43,20 +43,23 @@ pub async fn status_after_save(client: &Client) -> Result<Status, ClientError> {
 }
 
 /// Waits until the balloon is at its target or has stopped short of it.
-pub async fn follow(client: &Client, message: &'static str) -> Result<Status, ClientError> {
+pub async fn wait_for_balloon(
+    client: &Client,
+    message: &'static str,
+) -> Result<Status, ClientError> {
     let distance =
         |status: &Status| status.balloon.actual_bytes.abs_diff(status.balloon.target_bytes);
     let mut status = status_after_save(client).await?;
-    let whole = distance(&status);
-    let mut watch = StallDetector::new();
-    let bar = bar(message, whole);
+    let initial_distance = distance(&status);
+    let mut detector = StallDetector::new();
+    let bar = bar(message, initial_distance);
     while distance(&status) > 0
         && cannot_move(&status).is_none()
-        && !watch.has_stalled(distance(&status))
+        && !detector.has_stalled(distance(&status))
     {
         tokio::time::sleep(POLL_PERIOD).await;
         status = status_after_save(client).await?;
-        bar.set_position(whole.saturating_sub(distance(&status)));
+        bar.set_position(initial_distance.saturating_sub(distance(&status)));
     }
     Ok(status)
 }
@@ -65,19 +68,18 @@ pub async fn follow(client: &Client, message: &'static str) -> Result<Status, Cl
 pub fn cannot_move(status: &Status) -> Option<&'static str> {
     if status.state == State::Paused {
         Some("the guest is paused")
+    } else if status.balloon.driver.is_some() {
+        None
     } else if status.managed.is_some() {
-        status
-            .balloon
-            .driver
-            .is_none()
-            .then_some("the guest has no balloon, or has not loaded virtio_balloon")
+        Some("the guest has no balloon, or has not loaded virtio_balloon")
     } else {
-        status.balloon.driver.is_none().then_some("the guest has not loaded virtio_balloon")
+        Some("the guest has not loaded virtio_balloon")
     }
 }
 
-/// Rewords the error of a command whose guest has stopped since the command began.
-pub fn if_stopped(error: anyhow::Error, being: &str) -> anyhow::Error {
+/// Rewords the error of a command whose guest has stopped since the command began. `being` is a
+/// participle, such as "trimmed".
+pub fn reword_if_stopped(error: anyhow::Error, being: &str) -> anyhow::Error {
     match error.downcast_ref() {
         Some(ClientError::NotRunning(name) | ClientError::Stopped(name)) => {
             anyhow::anyhow!("{name} stopped while it was being {being}")

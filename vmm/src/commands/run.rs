@@ -18,14 +18,15 @@ use crate::{job, terminal};
 /// A guest whose files are open, and which has not been booted yet.
 struct Prepared {
     vm: NotStarted,
-    /// What its init is to do, if it runs ebb's.
+    /// The work for the guest's init, or `None` if the guest does not run ebb's init.
     job: Option<Job>,
     termination: Termination,
-    /// The cache is not pruned of the image while this is held.
+    /// Holding the image keeps `ebb image prune` from removing it.
     image: Option<Image>,
 }
 
-/// `parent` is the process that waits for a guest with `--detach`.
+/// Runs the guest until it ends. With `--detach`, `parent` is the process that waits for the guest
+/// to be ready.
 pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitCode> {
     let Prepared { vm, job, mut termination, image: _image } = match args.image_spec() {
         Some(spec) => prepare_image(args, spec).await?,
@@ -43,7 +44,7 @@ pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitC
     let instance = vm
         .boot(options, if has_console { ConsoleOutput::Stdout } else { ConsoleOutput::Log })
         .await?;
-    // The init does not read the console.
+    // ebb's init does not read the console, so only other guests get keyboard input.
     let takes_keys = has_console && job.is_none();
     let raw_mode = instance.start(|vm| if takes_keys { attach_console(vm) } else { Ok(None) })?;
     if let Some(job) = job {
@@ -52,17 +53,23 @@ pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitC
         let keeps_input_open = args.command.command.is_empty();
         return job::run(&instance, job, parent, keeps_input_open, &mut termination).await;
     }
-    parent.map(|parent| parent.release(&instance)).transpose()?;
+    if let Some(parent) = parent {
+        parent.release(&instance)?;
+    }
     supervise(&instance, raw_mode, termination, PANIC_STATUS).await
 }
 
 async fn prepare_image(args: &RunArgs, spec: ImageSpec) -> anyhow::Result<Prepared> {
     let mut termination = Termination::new()?;
     let config = args.config()?;
-    let step = spec.clone();
-    let kernel = with_progress(&mut termination, move |shown| step.find_kernel(shown)).await?;
-    let step = spec.clone();
-    let image = with_progress(&mut termination, move |shown| step.fetch_image(shown)).await?;
+    let kernel = {
+        let spec = spec.clone();
+        with_progress(&mut termination, move |progress| spec.find_kernel(progress)).await?
+    };
+    let image = {
+        let spec = spec.clone();
+        with_progress(&mut termination, move |progress| spec.fetch_image(progress)).await?
+    };
 
     let entrypoint = args.image.entrypoint.as_deref();
     let command = &args.command;
@@ -76,8 +83,8 @@ async fn prepare_image(args: &RunArgs, spec: ImageSpec) -> anyhow::Result<Prepar
 }
 
 fn prepare_kernel_or_clone(args: &RunArgs) -> anyhow::Result<Prepared> {
-    // This can block on a pipe. It runs before the signal handlers are installed, so that Ctrl-C
-    // still ends the process.
+    // Opening the files can block on a pipe. That happens before the signal handlers are installed,
+    // so that Ctrl-C still ends the process.
     let vm = match &args.restore {
         Some(folder) => NotStarted::from_snapshot(folder, args.overrides()?)?,
         None => open_boot_files(args.config()?)?,
@@ -87,7 +94,8 @@ fn prepare_kernel_or_clone(args: &RunArgs) -> anyhow::Result<Prepared> {
     Ok(Prepared { vm, job, termination: Termination::new()?, image: None })
 }
 
-/// Of a Debian package, only the kernel is used. Its modules are for the guest's own initrd or disk to bring.
+/// Opens the guest's files. If `--kernel` is a Debian package, only the kernel in it is used, and
+/// the guest must have the modules in its own initrd or on its disk.
 fn open_boot_files(mut config: ConfigBuilder) -> anyhow::Result<NotStarted> {
     let package = config.kernel.as_deref().filter(|path| is_kernel_package(path));
     let kernel = package.map(|path| Kernel::find(Some(path), None, &NoProgress)).transpose()?;

@@ -24,15 +24,15 @@ pub async fn run(client: &Client, folder: &Path, trims: bool) -> anyhow::Result<
     let estimate = status.resident_bytes.unwrap_or(0) + status.swapped_bytes.unwrap_or(0);
     let mut termination = Termination::new()?;
     let bar = bar("saving", estimate);
-    let show = move |written| {
+    let show_progress = move |written| {
         bar.set_length(estimate.max(written));
         bar.set_position(written);
     };
     let save = async {
         ebb_control::survive_file_size_limit();
-        let vmm = client.pid()?.context("cannot find the guest's process")?;
+        let vmm_pid = client.pid()?.context("cannot find the guest's process")?;
         let connect = async || Ok(client.snapshot_stream().await?);
-        ebb_snapshot::folder::save(folder, vmm, connect, show).await
+        ebb_snapshot::folder::save(folder, vmm_pid, connect, show_progress).await
     };
     let written = tokio::select! {
         outcome = save => outcome.with_context(|| format!("cannot save {name}"))?,

@@ -1,6 +1,7 @@
 //! `ebb stop`.
 
 use std::io::Write;
+use std::os::fd::OwnedFd;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -18,39 +19,56 @@ use crate::ending::PANIC_STATUS;
 /// How long to wait for the VMM to exit after a forced stop or `SIGKILL`.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<ExitCode> {
-    let name = client.name();
-    let pid = match client.pid() {
-        Err(ClientError::Busy(_)) => None,
-        pid => pid?,
-    };
-    // In another PID namespace there is no pidfd to poll, so only the socket shows whether the VMM
-    // has exited.
-    let process =
-        pid.and_then(Pid::from_raw).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-    let has_ended = || match &process {
-        Some(process) => {
-            poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+/// The VMM's process.
+///
+/// A VMM may exit before it replies, or reply slowly while its guest flushes its disks. So a stop
+/// is judged by whether the process exits, and not by the replies.
+struct VmmProcess<'a> {
+    client: &'a Client,
+    /// `None` if the process cannot be found, as when it is in another PID namespace. Only its
+    /// socket then shows whether it has exited.
+    pidfd: Option<OwnedFd>,
+}
+
+impl<'a> VmmProcess<'a> {
+    fn find(client: &'a Client) -> Result<Self, ClientError> {
+        let pid = match client.pid() {
+            Err(ClientError::Busy(_)) => None,
+            pid => pid?,
+        };
+        let pidfd =
+            pid.and_then(Pid::from_raw).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        Ok(Self { client, pidfd })
+    }
+
+    fn has_exited(&self) -> bool {
+        match &self.pidfd {
+            Some(pidfd) => {
+                poll(&mut [PollFd::new(pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+            }
+            None => matches!(self.client.pid(), Err(ClientError::NotRunning(_))),
         }
-        None => matches!(client.pid(), Err(ClientError::NotRunning(_))),
-    };
-    let ends_within = async |limit: Duration, message: &str| {
+    }
+
+    /// Waits for up to `limit`, with `message` beside a spinner. Returns whether the VMM has
+    /// exited.
+    async fn exits_within(&self, limit: Duration, message: &str) -> bool {
         let started = Instant::now();
         let spinner = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
-        while !has_ended() && started.elapsed() < limit {
-            spinner.set_message(format!(
-                "{message}, {} s left",
-                limit.saturating_sub(started.elapsed()).as_secs()
-            ));
+        while !self.has_exited() && started.elapsed() < limit {
+            let left = limit.saturating_sub(started.elapsed()).as_secs();
+            spinner.set_message(format!("{message}, {left} s left"));
             spinner.tick();
             tokio::time::sleep(POLL_PERIOD).await;
         }
-        has_ended()
-    };
-    // The VMM may exit before it replies, or reply slowly while its guest flushes its disks. So
-    // success is judged by whether the process exits.
-    let ask = async |force: bool, limit: Duration, message| {
-        let keep_asking = async {
+        self.has_exited()
+    }
+
+    /// Repeats a stop request for up to `limit`. Returns whether the VMM has exited.
+    async fn stop(&self, force: bool, limit: Duration) -> Result<bool, ClientError> {
+        let client = self.client;
+        let message = if force { "forcing it" } else { "waiting for the guest to shut down" };
+        let repeat_until_refused = async {
             loop {
                 if let Err(error @ ClientError::Refused(..)) = client.stop(force).await {
                     return error;
@@ -59,43 +77,70 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<ExitCode>
             }
         };
         let written = || async { client.status().await.ok()?.disk_written_bytes };
-        // A VMM that was started before an upgrade may refuse this.
+        // An error is ignored, because the VMM may be exiting, and the keys are pressed again.
         let press = || async { drop(client.send_ctrl_alt_del().await) };
         tokio::select! {
-            has_ended = ends_within(limit, message) => Ok(has_ended),
-            error = keep_asking => Err(error),
+            has_exited = self.exits_within(limit, message) => Ok(has_exited),
+            error = repeat_until_refused => Err(error),
             () = fall_back_to_ctrl_alt_del(limit, written, press), if !force => Ok(false),
         }
-    };
-
-    let watch = client.watch_ending().await.ok();
-
-    let has_shut_down =
-        !timeout.is_zero() && ask(false, timeout, "waiting for the guest to shut down").await?;
-    let mut is_gone = has_shut_down || ask(true, EXIT_TIMEOUT, "forcing it").await?;
-    // The VMM gets its full time to exit after the last poll that finds it flushing.
-    let mut was_flushing = true;
-    while !is_gone && was_flushing {
-        let status = client.status().await;
-        was_flushing = status.as_ref().is_ok_and(|status| status.flushing);
-        is_gone = !matches!(status, Err(ClientError::Silent(_)))
-            && ends_within(EXIT_TIMEOUT, "writing out its disks").await;
     }
-    if !is_gone {
-        let process = process
-                .as_ref()
-                .with_context(|| format!("{name} does not answer, and its process cannot be found from here; `ss -xlp` shows which one to kill"))?;
-        pidfd_send_signal(process, Signal::KILL)
+
+    /// Waits while the guest is flushing its disks after a forced stop, and for a further
+    /// [`EXIT_TIMEOUT`] after that. Returns whether the VMM has exited.
+    async fn exits_after_flush(&self) -> bool {
+        loop {
+            let status = self.client.status().await;
+            if matches!(status, Err(ClientError::Silent(_))) {
+                return false;
+            }
+            if self.exits_within(EXIT_TIMEOUT, "writing out its disks").await {
+                return true;
+            }
+            if !status.is_ok_and(|status| status.flushing) {
+                return false;
+            }
+        }
+    }
+
+    async fn kill(&self) -> anyhow::Result<()> {
+        let name = self.client.name();
+        let pidfd = self.pidfd.as_ref().with_context(|| {
+            format!(
+                "{name} does not answer, and its process cannot be found from here; `ss -xlp` shows which one to kill"
+            )
+        })?;
+        pidfd_send_signal(pidfd, Signal::KILL)
             .with_context(|| format!("{name} does not answer, and cannot be killed"))?;
         ensure!(
-            ends_within(EXIT_TIMEOUT, "killing it").await,
+            self.exits_within(EXIT_TIMEOUT, "killing it").await,
             "{name} was killed, but is stuck in the kernel; check its disks"
         );
+        Ok(())
+    }
+}
+
+/// Asks the guest to shut down, then forces it off, and as a last resort kills its VMM.
+pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<ExitCode> {
+    let name = client.name();
+    let vmm = VmmProcess::find(client)?;
+    // The VMM says on this connection how the guest has ended. One that does not answer must still
+    // be stopped, so a failure to connect is not an error.
+    let watch = client.watch_ending().await.ok();
+
+    let has_shut_down = !timeout.is_zero() && vmm.stop(false, timeout).await?;
+    let has_exited =
+        has_shut_down || vmm.stop(true, EXIT_TIMEOUT).await? || vmm.exits_after_flush().await;
+    if !has_exited {
+        vmm.kill().await?;
         tracing::warn!("{name} could not write out its disks, if it has any");
         writeln!(std::io::stdout(), "{name} did not answer, and was killed")?;
         return Ok(ExitCode::SUCCESS);
     }
-    let ending = async { watch?.ending().await }.await;
+    let ending = match watch {
+        Some(watch) => watch.ending().await,
+        None => None,
+    };
     let outcome = match ending {
         Some(Ending { kind: EndingKind::ShutDown, .. }) => "has shut down",
         Some(Ending { kind: EndingKind::SilentReset, .. }) => "has reset, and may have panicked",

@@ -1,6 +1,8 @@
-//! `ebb trim`: has the guest's init drop its page cache, or else pushes that out with the balloon.
+//! `ebb trim`: has the guest's init drop the page cache, or else evicts the cache by inflating the
+//! balloon.
 //!
-//! The VMM ends a trim with the balloon when its client hangs up, so the guest is released even if this command is killed.
+//! The VMM cancels a balloon trim when its client hangs up, so the balloon is deflated even if this
+//! command is killed.
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -11,7 +13,7 @@ use ebb_api::{Client, Order, Status};
 use ebb_reclaim::{Action, Reason};
 use ebb_units::Size;
 
-use super::progress::{POLL_PERIOD, cannot_move, if_stopped, status_after_save};
+use super::progress::{POLL_PERIOD, cannot_move, reword_if_stopped, status_after_save};
 use crate::display::bar;
 
 const STATISTICS_TIMEOUT: Duration = Duration::from_secs(5);
@@ -22,7 +24,7 @@ pub async fn run(client: &Client, uses_balloon: bool) -> anyhow::Result<ExitCode
         true => by_init(client, &status).await,
         false => by_balloon(client, &status).await,
     };
-    outcome.map_err(|error| if_stopped(error, "trimmed"))
+    outcome.map_err(|error| reword_if_stopped(error, "trimmed"))
 }
 
 async fn by_init(client: &Client, before: &Status) -> anyhow::Result<ExitCode> {
@@ -65,10 +67,12 @@ async fn by_balloon(client: &Client, status: &Status) -> anyhow::Result<ExitCode
     report(client, &before, &fresh_status(client).await?)
 }
 
+/// Shows a bar that follows the balloon's growth. The caller drops this future when the trim ends.
 async fn show_progress(client: &Client, before: &Status) -> std::convert::Infallible {
     let bar =
         bar("trimming", before.statistics.and_then(|stats| stats.available_bytes).unwrap_or(0));
-    // A status takes CPU time from the guest, so none is asked for if nobody would see it.
+    // Answering a status request takes CPU time from the guest, so there is no polling while the
+    // bar is hidden.
     while !bar.is_hidden()
         && let Ok(status) = client.status().await
     {
@@ -90,7 +94,7 @@ fn report(client: &Client, before: &Status, after: &Status) -> anyhow::Result<Ex
     Ok(ExitCode::SUCCESS)
 }
 
-/// A status whose statistics the guest gave after this was called.
+/// Polls until the status has balloon statistics that the guest sent after this call began.
 async fn fresh_status(client: &Client) -> anyhow::Result<Status> {
     let asked = Instant::now();
     loop {

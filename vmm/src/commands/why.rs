@@ -11,6 +11,7 @@ use crate::display::{age, printable};
 pub async fn run(client: &Client, as_json: bool) -> anyhow::Result<()> {
     let runtime = RuntimeDir::open()?;
     let name = client.name();
+    // This fails with a clear message if the guest is not running.
     client.pid()?;
     let explanation = match Client::explanation(&runtime, name).await {
         Ok(explanation) => explanation,
@@ -33,14 +34,14 @@ pub async fn run(client: &Client, as_json: bool) -> anyhow::Result<()> {
     };
     writeln!(output, "\n{heading}")?;
     for decision in &explanation.decisions {
-        let series = if decision.count > 1 {
+        let repeats = if decision.count > 1 {
             format!("; the last of {}", decision.count)
         } else {
             String::new()
         };
         writeln!(
             output,
-            "  {:>3} ago  {}{series}",
+            "  {:>3} ago  {}{repeats}",
             age(decision.age_seconds),
             printable(&decision.text)
         )?;

@@ -15,12 +15,17 @@ use ratatui::widgets::{self, Axis, Dataset, GraphType};
 
 use super::{DURATION, MEMORY, Sample};
 
-type Series = (&'static str, Color, fn(&Sample) -> Size);
+/// One line of the chart.
+struct Series {
+    name: &'static str,
+    colour: Color,
+    value: fn(&Sample) -> Size,
+}
 
-/// The later one is drawn on top.
+/// A later series is drawn on top of an earlier one.
 const SERIES: [Series; 2] = [
-    ("without", Color::Yellow, |sample| sample.without),
-    ("with reporting", Color::Cyan, |sample| sample.with_reporting),
+    Series { name: "without", colour: Color::Yellow, value: |sample| sample.without },
+    Series { name: "with reporting", colour: Color::Cyan, value: |sample| sample.with_reporting },
 ];
 
 /// Owns the terminal's alternate screen until it is dropped. Raw mode stays off, so Ctrl-C works.
@@ -38,17 +43,17 @@ impl Chart {
 
     pub fn draw(&mut self, samples: &[Sample]) -> io::Result<()> {
         let Some(last) = samples.last() else { return Ok(()) };
-        let points = SERIES.map(|(_, _, read)| {
+        let points = SERIES.map(|Series { value, .. }| {
             samples
                 .iter()
-                .map(|sample| (sample.time.as_secs_f64(), read(sample).0 as f64))
+                .map(|sample| (sample.time.as_secs_f64(), value(sample).0 as f64))
                 .collect::<Vec<_>>()
         });
-        let datasets = SERIES.iter().zip(&points).map(|((_, colour, _), points)| {
+        let datasets = SERIES.iter().zip(&points).map(|(series, points)| {
             Dataset::default()
                 .marker(Marker::Braille)
                 .graph_type(GraphType::Line)
-                .style(*colour)
+                .style(series.colour)
                 .data(points)
         });
         let seconds = last.time.max(DURATION).as_secs_f64().ceil();
@@ -58,9 +63,9 @@ impl Chart {
                 Axis::default().bounds([0.0, seconds]).labels(["0".into(), format!("{seconds} s")]),
             )
             .y_axis(Axis::default().bounds([0.0, MEMORY.0 as f64]).labels(sizes));
-        let legend = SERIES.iter().rev().map(|(name, colour, read)| {
+        let legend = SERIES.iter().rev().map(|Series { name, colour, value }| {
             Line::styled(
-                format!("━ {name:15}{:>8} of host memory", read(last).to_string()),
+                format!("━ {name:15}{:>8} of host memory", value(last).to_string()),
                 *colour,
             )
         });

@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::ensure;
+use anyhow::Context;
 use ebb_demo::{DURATION, MEMORY, Pair};
 use ebb_units::Size;
 
@@ -16,6 +16,7 @@ use crate::signals::Termination;
 /// The demo's time limit. On a slow host it ends early with the samples so far.
 const LIMIT: Duration = Duration::from_secs(27);
 const SAMPLE_PERIOD: Duration = Duration::from_millis(100);
+/// Without a chart, one line is printed for this many samples.
 const SAMPLES_PER_LINE: usize = 5;
 
 /// The host memory behind each guest, by the kernel's count.
@@ -79,14 +80,15 @@ fn line(sample: Sample) -> String {
 }
 
 fn summarise(output: &mut impl Write, samples: &[Sample]) -> anyhow::Result<()> {
-    ensure!(!samples.is_empty(), "the guests ended before they could be measured");
-    let last = samples[samples.len() - 1];
+    let last = samples.last().context("the guests ended before they could be measured")?;
     let mean = |read: fn(&Sample) -> Size| {
         Size(samples.iter().map(|sample| read(sample).0).sum::<u64>() / samples.len() as u64)
     };
+    let mean_with = mean(|sample| sample.with_reporting);
+    let mean_without = mean(|sample| sample.without);
     let rows = [
-        ("with reporting", mean(|sample| sample.with_reporting), last.with_reporting),
-        ("without", mean(|sample| sample.without), last.without),
+        ("with reporting", mean_with, last.with_reporting),
+        ("without", mean_without, last.without),
     ];
     writeln!(output, "\n{:16}{:>12}{:>12}", "Host memory", "on average", "at the end")?;
     for (name, mean, last) in rows {
@@ -96,7 +98,7 @@ fn summarise(output: &mut impl Write, samples: &[Sample]) -> anyhow::Result<()> 
         let saved = without.0.saturating_sub(with.0);
         format!("{} ({}%)", Size(saved), saved * 100 / without.0.max(1))
     };
-    let on_average = saved(rows[0].1, rows[1].1);
-    let at_end = saved(rows[0].2, rows[1].2);
+    let on_average = saved(mean_with, mean_without);
+    let at_end = saved(last.with_reporting, last.without);
     Ok(writeln!(output, "\nReporting saved {on_average} on average, and {at_end} at the end.")?)
 }

@@ -33,17 +33,19 @@ static SETTINGS: RwLock<Settings> = RwLock::new(Settings {
     shows_origin: false,
 });
 
-/// Changes the settings that are stated, or none of them.
-pub fn configure(stated: Logger) -> anyhow::Result<()> {
-    let level = stated.level.as_deref().map(parse_level).transpose()?;
-    let file = stated.log_path.map(|path| open_output("log", &path)).transpose()?;
+/// Applies the settings that `request` contains, and keeps the others. On an error nothing changes.
+pub fn configure(request: Logger) -> anyhow::Result<()> {
+    let level = request.level.as_deref().map(parse_level).transpose()?;
+    let file = request.log_path.map(|path| open_output("log", &path)).transpose()?;
     {
         let settings = &mut *SETTINGS.write().unwrap_or_else(PoisonError::into_inner);
         settings.file = file.or(settings.file.take());
         settings.level = level.unwrap_or(settings.level);
-        settings.module = stated.module.unwrap_or_else(|| settings.module.clone());
-        settings.shows_level = stated.show_level.unwrap_or(settings.shows_level);
-        settings.shows_origin = stated.show_log_origin.unwrap_or(settings.shows_origin);
+        if let Some(module) = request.module {
+            settings.module = module;
+        }
+        settings.shows_level = request.show_level.unwrap_or(settings.shows_level);
+        settings.shows_origin = request.show_log_origin.unwrap_or(settings.shows_origin);
     }
     tracing::info!("this is ebb {}, standing in for Firecracker", env!("CARGO_PKG_VERSION"));
     Ok(())
@@ -51,26 +53,28 @@ pub fn configure(stated: Logger) -> anyhow::Result<()> {
 
 fn parse_level(text: &str) -> anyhow::Result<LevelFilter> {
     let name = text.to_ascii_lowercase().replace("warning", "warn");
+    // `LevelFilter` also parses numbers and the empty string, which are not names of levels.
     name.parse().ok().filter(|_| name.starts_with(char::is_alphabetic)).ok_or_else(|| {
         anyhow!("{text:?} is not a log level; use Off, Error, Warning, Info, Debug or Trace")
     })
 }
 
-/// `id` is the instance's ID, which each line has.
+/// Installs the logger. `id` is the instance's ID, which appears in each line.
 pub fn start_logging(id: &str) {
-    tracing_subscriber::registry().with(Lines { id: id.into() }).init();
+    tracing_subscriber::registry().with(FirecrackerLayer { id: id.into() }).init();
 }
 
-struct Lines {
+struct FirecrackerLayer {
     id: String,
 }
 
-impl Lines {
+impl FirecrackerLayer {
     fn format(&self, event: &Event<'_>, settings: &Settings) -> Result<String, std::fmt::Error> {
         let mut line = String::new();
         let origin = event.metadata();
         SystemTime.format_time(&mut Writer::new(&mut line))?;
-        // Firecracker has nanoseconds and no time zone.
+        // Firecracker's timestamps have nanoseconds and no time zone, where `tracing` writes
+        // microseconds and a `Z`.
         line = line.replace('Z', "000");
         write!(line, " [{}:{}", self.id, std::thread::current().name().unwrap_or("-"))?;
         if settings.shows_level {
@@ -85,7 +89,7 @@ impl Lines {
     }
 }
 
-impl<S: Subscriber> Layer<S> for Lines {
+impl<S: Subscriber> Layer<S> for FirecrackerLayer {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let settings = SETTINGS.read().unwrap_or_else(PoisonError::into_inner);
         let origin = event.metadata();

@@ -21,7 +21,8 @@ use crate::terminal;
 /// Firecracker's exit status for a bad command line.
 pub const USAGE_STATUS: u8 = 153;
 
-/// The process's arguments. Under a name that contains "firecracker", they are for that subcommand.
+/// The process's arguments. If the program's file name contains "firecracker", that name is
+/// replaced with `ebb firecracker`.
 pub fn arguments() -> Vec<OsString> {
     let mut arguments: Vec<_> = std::env::args_os().collect();
     let name = arguments.first().and_then(|path| Path::new(path).file_name()).unwrap_or_default();
@@ -62,10 +63,12 @@ pub async fn run(args: &FirecrackerArgs) -> anyhow::Result<ExitCode> {
         started = start => started?,
         status = termination.received() => return Ok(status),
     };
-    // Orchestrators end a job by letting its init exit, which is a panic. Firecracker's status for that is 0.
+    // Orchestrators end a job by letting the guest's init exit, which panics its kernel.
+    // Firecracker exits with 0 after that, so ebb does too.
     supervise(&instance, raw_mode, termination, 0).await
 }
 
+/// Applies the flags and the config file, as if each had been a request to the API.
 fn setup(args: &FirecrackerArgs) -> anyhow::Result<Setup> {
     let refused = [
         (args.metadata.is_some(), Lack::Mmds),
@@ -92,6 +95,8 @@ fn setup(args: &FirecrackerArgs) -> anyhow::Result<Setup> {
     if let Some(metrics_path) = args.metrics_path.clone() {
         setup.set_metrics(Metrics { metrics_path, ..Metrics::default() })?;
     }
-    args.config_file.iter().try_for_each(|path| setup.load_file(path))?;
+    if let Some(path) = &args.config_file {
+        setup.load_file(path)?;
+    }
     Ok(setup)
 }

@@ -1,4 +1,5 @@
-//! A job of `ebb run`: what this process's streams and signals mean to it, and the exit status.
+//! A job of `ebb run`: connects it to this process's streams and signals, and chooses the exit
+//! status.
 
 mod streams;
 
@@ -25,8 +26,10 @@ const QUOTED_LINE_CHARS: usize = 300;
 #[error("{0:#}")]
 pub struct JobFailure(anyhow::Error);
 
-/// Runs the guest to its end, and returns the exit status. `parent` waits for a guest with
-/// `--detach`, whose command gets no input. `keeps_input_open` says whether that input ends.
+/// Runs the guest to its end, and returns the exit status.
+///
+/// `parent` is given with `--detach`. The command then gets no input, and `keeps_input_open` says
+/// whether its standard input stays open or ends at once.
 pub async fn run(
     instance: &Instance,
     mut job: Job,
@@ -47,8 +50,9 @@ pub async fn run(
         stop_signal.set(Some(signal));
         Event::Stopped(ENDED_BY_SIGNAL)
     };
-    // Whoever sends a detached VMM `SIGTERM` wants it to end, even if its command ignores that signal.
-    let is_for_command = |signal: u8| {
+    // `SIGTERM` to a detached VMM shuts the guest down instead of being forwarded, because the
+    // sender wants the VMM to end even if the command ignores that signal.
+    let should_forward = |signal: u8| {
         let stops_guest = is_detached && i32::from(signal) == libc::SIGTERM;
         if stops_guest {
             stop_signal.set(Some(signal));
@@ -61,11 +65,14 @@ pub async fn run(
             command = supervisor.start() => command?,
             signal = termination.next() => return Ok(stop(signal)),
         };
-        parent.map(|parent| parent.release(instance)).transpose()?;
+        if let Some(parent) = parent {
+            parent.release(instance)?;
+        }
         let Some((command, streams)) = command.zip(streams) else {
+            // There is no command to follow, so only a signal is left to wait for.
             return Ok(stop(termination.next().await));
         };
-        let status = streams.follow(command, termination, is_for_command).await?;
+        let status = streams.follow(command, termination, should_forward).await?;
         Ok(status.map_or(Event::Disconnected, Event::Exited))
     };
     let event = supervisor.watch(async { follow.await.unwrap_or_else(event_for_error) }).await;

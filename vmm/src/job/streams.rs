@@ -15,17 +15,20 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use crate::signals::{Interrupted, Termination};
-use crate::terminal::{self, Keys, Newlines, RawMode};
+use crate::terminal::{self, EscapeFilter, Newlines, RawMode};
 
-/// A command, or a hostile guest, can ignore signals. So ebb gives up on it at the third.
-const SIGNALS_PASSED_ON: u32 = 2;
+/// How many signals are forwarded to the command. A command or a hostile guest can ignore them, so
+/// at the next signal ebb stops waiting for the command.
+const MAX_FORWARDED_SIGNALS: u32 = 2;
 
 /// Where a command's standard streams lead.
 #[derive(Clone)]
 pub enum Streams {
-    /// To this process's, through a pseudo-terminal in the guest if it `has_terminal`.
+    /// This process's standard streams. With `has_terminal`, the command is on a pseudo-terminal in
+    /// the guest.
     Standard { has_terminal: bool },
-    /// Both outputs go to the log. The input is empty, and ends at once unless it is kept open.
+    /// Standard output and standard error go to the guest's log. Standard input has no data, and
+    /// ends at once unless `keeps_input_open` is set.
     Log { log: Arc<ConsoleLog>, keeps_input_open: bool },
 }
 
@@ -42,13 +45,14 @@ impl Streams {
         Self::Standard { has_terminal }
     }
 
-    /// Returns the command's exit status, or `None` if the init hangs up first. A signal to this
-    /// process is passed on if it `is_for_command`.
+    /// Relays the command's streams until it exits, and returns its exit status, or `None` if the
+    /// init hangs up first. A signal to this process is forwarded if `should_forward` returns
+    /// `true` for it.
     pub async fn follow(
         self,
         command: Command,
         termination: &mut Termination,
-        is_for_command: impl Fn(u8) -> bool,
+        should_forward: impl Fn(u8) -> bool,
     ) -> anyhow::Result<Option<u8>> {
         let has_terminal = matches!(self, Self::Standard { has_terminal: true });
         let raw_mode = if has_terminal { RawMode::enter(Newlines::Raw)? } else { None };
@@ -65,7 +69,9 @@ impl Streams {
         let read_input = async || match &mut chunks {
             Some(chunks) => {
                 let chunk = chunks.recv().await;
-                chunk.map(|it| it.context("the command was left from the keyboard")).transpose()
+                chunk
+                    .map(|bytes| bytes.context("the command was left from the keyboard"))
+                    .transpose()
             }
             None if matches!(self, Self::Log { keeps_input_open: true, .. }) => pending().await,
             None => Ok(None),
@@ -82,11 +88,11 @@ impl Streams {
                     signal = termination.next() => signal,
                 };
                 signal_count += 1;
-                if signal_count > SIGNALS_PASSED_ON {
+                if signal_count > MAX_FORWARDED_SIGNALS {
                     let message = "the command has not ended after three signals, and was left";
                     bail!(Interrupted { signal, message });
                 }
-                if is_for_command(signal) {
+                if should_forward(signal) {
                     return Ok(Control::Signal(signal));
                 }
             }
@@ -96,7 +102,7 @@ impl Streams {
         command.follow(write_output, read_input, next_control).await
     }
 
-    /// This blocks for as long as the reader at the other end does.
+    /// Writes the command's output. This blocks while the reader at the other end is not reading.
     fn write(&self, stream: OutputStream, mut bytes: &[u8]) -> io::Result<()> {
         let stream = match (self, stream) {
             (Self::Log { log, .. }, _) => return log.writer().write_all(bytes),
@@ -123,10 +129,11 @@ fn window_size() -> WindowSize {
     }
 }
 
-/// Reads standard input on a thread. An item of `None` means that the user has pressed the keys to quit.
+/// Reads standard input on a thread. An item of `None` means that the user has pressed the keys to
+/// quit.
 fn spawn_input_reader(is_raw: bool) -> io::Result<mpsc::Receiver<Option<Vec<u8>>>> {
     let (sender, receiver) = mpsc::channel(1);
-    let mut keys = Keys::default();
+    let mut keys = EscapeFilter::default();
     terminal::read_input(is_raw, CHUNK_BYTES, move |bytes| {
         sender.blocking_send(if is_raw { keys.filter(bytes) } else { Some(bytes.into()) }).is_ok()
     })?;

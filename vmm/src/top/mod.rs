@@ -1,4 +1,5 @@
-//! `ebb top`: a live table of the guests. It asks their VMMs and the service, and needs no Prometheus.
+//! `ebb top`: a live table of the guests. It asks their VMMs and the service, and needs no
+//! Prometheus.
 
 mod model;
 mod view;
@@ -16,7 +17,7 @@ use self::model::Model;
 use crate::signals::Termination;
 
 const PERIOD: Duration = Duration::from_secs(1);
-/// The period is that much longer for each so many guests.
+/// The refresh period grows by [`PERIOD`] for every this many guests.
 const GUESTS_PER_PERIOD: usize = 300;
 /// How long a frame waits for replies.
 const FRAME_WAIT: Duration = Duration::from_millis(300);
@@ -53,8 +54,8 @@ pub async fn run() -> anyhow::Result<ExitCode> {
         while event::read().is_ok_and(|event| sender.blocking_send(event).is_ok()) {}
     });
     let next_refresh = |model: &Model| {
-        Instant::now()
-            + PERIOD * u32::try_from(1 + model.guests.len() / GUESTS_PER_PERIOD).unwrap_or(1)
+        let periods = u32::try_from(1 + model.guests.len() / GUESTS_PER_PERIOD).unwrap_or(1);
+        Instant::now() + PERIOD * periods
     };
     let mut due = next_refresh(&model);
     let mut first_row = 0usize;
@@ -76,7 +77,10 @@ pub async fn run() -> anyhow::Result<ExitCode> {
                 let Event::Key(key) = event else { continue };
                 first_row = match key.code {
                     KeyCode::Char('q') | KeyCode::Esc => return Ok(ExitCode::SUCCESS),
-                    KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Ok(ExitCode::from(130)),
+                    // In raw mode Ctrl-C is a key, so this is the exit status for `SIGINT`.
+                    KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => {
+                        return Ok(ExitCode::from(130));
+                    }
                     KeyCode::Up | KeyCode::Char('k') => first_row.saturating_sub(1),
                     KeyCode::Down | KeyCode::Char('j') => first_row + 1,
                     KeyCode::PageUp => first_row.saturating_sub(page),

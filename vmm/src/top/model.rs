@@ -10,12 +10,13 @@ use tokio::time::timeout_at;
 
 use crate::survey::{self, Survey};
 
+/// The least time that a refresh waits for the service until its first request has ended.
 const FIRST_OVERVIEW_WAIT: Duration = Duration::from_secs(1);
 
-/// The longest sparkline.
+/// How many values a history keeps, which is the width of the longest sparkline.
 pub const HISTORY: usize = 30;
 
-/// The latest values, oldest first. `None` is unknown.
+/// The latest values of a figure, oldest first. `None` stands for a value that was unknown.
 #[derive(Default)]
 pub struct History(pub VecDeque<Option<u64>>);
 
@@ -42,10 +43,12 @@ impl<T> Default for Pending<T> {
 }
 
 impl<T: Send + 'static> Pending<T> {
+    /// Starts the request, unless an earlier one is still pending.
     fn start(&mut self, request: impl Future<Output = T> + Send + 'static) {
         self.0.get_or_insert_with(|| tokio::spawn(request));
     }
 
+    /// Waits for the reply until `deadline`. A request that is not answered by then stays pending.
     async fn reply(&mut self, deadline: Instant) -> Option<T> {
         let reply = timeout_at(deadline.into(), self.0.as_mut()?).await.ok()?;
         self.0 = None;
@@ -68,62 +71,66 @@ pub struct Guest {
     request: Pending<Result<Status, ClientError>>,
 }
 
+impl Guest {
+    /// Records the result of a status request, which is `None` if the request has failed.
+    fn set_status(&mut self, status: Option<Status>) {
+        self.is_unresponsive = status.is_none();
+        self.status = status;
+    }
+}
+
 pub struct Model {
     survey: Survey,
     pub guests: BTreeMap<Name, Guest>,
-    /// What the guests that have a figure cost together.
+    /// The total charge, in bytes, of the guests that could be measured.
     pub charged: u64,
-    /// `None` until the first request to it has ended.
+    /// The state of `ebb host`, or `None` until the first request to it has ended.
     pub service: Option<ServiceState>,
     request: Pending<ServiceState>,
 }
 
 impl Model {
     pub fn new(runtime: RuntimeDir) -> Self {
-        let (guests, request) = Default::default();
-        Self { survey: Survey::new(runtime), guests, charged: 0, service: None, request }
+        Self {
+            survey: Survey::new(runtime),
+            guests: BTreeMap::new(),
+            charged: 0,
+            service: None,
+            request: Pending::default(),
+        }
     }
 
-    /// Polls every guest and the service, waiting at most `wait`. Later replies are used by the
-    /// next refresh.
+    /// Polls the service and then every guest, and waits at most `wait` for each of those two
+    /// steps. Later replies are used by the next refresh.
     pub async fn refresh(&mut self, wait: Duration) -> io::Result<()> {
-        let runtime = self.survey.runtime().clone();
         let deadline = Instant::now() + wait;
-        let mut names = runtime.names()?;
-        self.request.start(async move { Client::overview(&runtime).await });
-        // On a host with many guests, the first overview says which of them need not be asked.
-        let patience = if self.service.is_none() {
-            deadline.max(Instant::now() + FIRST_OVERVIEW_WAIT)
-        } else {
-            deadline
-        };
-        self.service = self.request.reply(patience).await.or(self.service.take());
+        let mut names = self.survey.runtime().names()?;
+        self.poll_service(deadline).await;
+
         let deadline = Instant::now() + wait;
-        let known = match &self.service {
-            Some(ServiceState::Running(host)) => survey::from_service(host),
-            _ => BTreeMap::new(),
+        let host = match &self.service {
+            Some(ServiceState::Running(host)) => Some(host),
+            _ => None,
         };
-        names.extend(known.iter().filter(|(_, guest)| guest.managed).map(|(name, _)| name.clone()));
+        let from_service = host.map(survey::from_service).unwrap_or_default();
+        let managed = from_service.iter().filter(|(_, guest)| guest.managed);
+        names.extend(managed.map(|(name, _)| name.clone()));
         names.sort();
         names.dedup();
         self.guests.retain(|name, _| names.binary_search(name).is_ok());
         for name in &names {
             let guest = self.guests.entry(name.clone()).or_default();
-            match known.get(name) {
-                Some(known) => {
-                    (guest.is_unresponsive, guest.status, guest.request) =
-                        (known.status.is_none(), known.status.clone(), Pending::default())
+            match from_service.get(name) {
+                Some(overview) => {
+                    guest.set_status(overview.status.clone());
+                    guest.request = Pending::default();
                 }
                 None => guest.request.start(self.survey.status(name.clone())),
             }
         }
-        let overviews: BTreeMap<_, _> = match &self.service {
-            Some(ServiceState::Running(host)) => {
-                host.guests.iter().map(|guest| (&guest.name, guest)).collect()
-            }
-            _ => BTreeMap::new(),
-        };
 
+        let overviews: BTreeMap<_, _> =
+            host.iter().flat_map(|host| &host.guests).map(|guest| (&guest.name, guest)).collect();
         for name in names {
             let Some(guest) = self.guests.get_mut(&name) else { continue };
             match guest.request.reply(deadline).await {
@@ -131,31 +138,43 @@ impl Model {
                     self.guests.remove(&name);
                     continue;
                 }
-                Some(reply) => (guest.is_unresponsive, guest.status) = (reply.is_err(), reply.ok()),
+                Some(reply) => guest.set_status(reply.ok()),
                 None => {}
             }
-            guest.overview = overviews.get(&name.to_string()).copied().cloned();
-
-            guest
-                .working_set
-                .push(guest.overview.as_ref().map(|overview| overview.working_set_bytes));
-            guest
-                .refaults
-                .push(guest.overview.as_ref().map(|overview| overview.refaults_per_second));
+            let overview = overviews.get(&name.to_string()).copied();
+            guest.working_set.push(overview.map(|overview| overview.working_set_bytes));
+            guest.refaults.push(overview.map(|overview| overview.refaults_per_second));
+            guest.overview = overview.cloned();
         }
-        let asked = self.guests.iter().filter(|(name, _)| !known.contains_key(name));
-        let (mut charges, total) = self
-            .survey
-            .charges(asked.filter_map(|(name, guest)| Some((name, guest.status.as_ref()?))));
-        charges
-            .extend(known.iter().filter_map(|(name, guest)| Some((name.clone(), guest.charge?))));
-        self.charged = match &self.service {
-            Some(ServiceState::Running(host)) if !known.is_empty() => host.charged_bytes,
+
+        // The guests that were asked directly are measured here, and the others by the service.
+        let asked = self.guests.iter().filter(|(name, _)| !from_service.contains_key(name));
+        let statuses = asked.filter_map(|(name, guest)| Some((name, guest.status.as_ref()?)));
+        let (mut charges, total) = self.survey.charges(statuses);
+        for (name, overview) in &from_service {
+            charges.extend(overview.charge.map(|charge| (name.clone(), charge)));
+        }
+        self.charged = match host {
+            Some(host) if !from_service.is_empty() => host.charged_bytes,
             _ => total,
         };
         for (name, guest) in &mut self.guests {
             guest.charged.push(charges.get(name).map(|charge| charge.charged_bytes));
         }
         Ok(())
+    }
+
+    /// Updates `self.service` if the service replies in time.
+    async fn poll_service(&mut self, mut deadline: Instant) {
+        let runtime = self.survey.runtime().clone();
+        self.request.start(async move { Client::overview(&runtime).await });
+        // The first overview is worth a longer wait, because on a host with many guests it says
+        // which of them need not be asked.
+        if self.service.is_none() {
+            deadline = deadline.max(Instant::now() + FIRST_OVERVIEW_WAIT);
+        }
+        if let Some(state) = self.request.reply(deadline).await {
+            self.service = Some(state);
+        }
     }
 }

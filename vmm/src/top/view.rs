@@ -41,26 +41,42 @@ enum Series {
     Refaults,
 }
 
-/// The columns in display order, each with its heading and its rank. The highest rank is hidden first.
-const COLUMNS: [(Column, &str, u8); 13] = [
-    (Column::Name, "NAME", 0),
-    (Column::Size, "SIZE", 8),
-    (Column::Charged, "CHARGED", 0),
-    (Column::Sparkline(Series::Charged), "", 1),
-    (Column::WorkingSet, "WORKING", 2),
-    (Column::Sparkline(Series::WorkingSet), "", 7),
-    (Column::Refaults, "REFAULT/S", 3),
-    (Column::Sparkline(Series::Refaults), "", 6),
-    (Column::Resident, "RESIDENT", 11),
-    (Column::Swapped, "SWAPPED", 5),
-    (Column::Balloon, "BALLOON", 9),
-    (Column::Activity, "STATE", 10),
-    (Column::Decision, "LAST DECISION", 4),
+struct ColumnSpec {
+    column: Column,
+    heading: &'static str,
+    /// The column with the highest rank is hidden first. Columns of rank 0 are always shown.
+    rank: u8,
+}
+
+const MAX_RANK: u8 = 11;
+
+/// The columns in display order.
+const COLUMNS: [ColumnSpec; 13] = [
+    ColumnSpec { column: Column::Name, heading: "NAME", rank: 0 },
+    ColumnSpec { column: Column::Size, heading: "SIZE", rank: 8 },
+    ColumnSpec { column: Column::Charged, heading: "CHARGED", rank: 0 },
+    ColumnSpec { column: Column::Sparkline(Series::Charged), heading: "", rank: 1 },
+    ColumnSpec { column: Column::WorkingSet, heading: "WORKING", rank: 2 },
+    ColumnSpec { column: Column::Sparkline(Series::WorkingSet), heading: "", rank: 7 },
+    ColumnSpec { column: Column::Refaults, heading: "REFAULT/S", rank: 3 },
+    ColumnSpec { column: Column::Sparkline(Series::Refaults), heading: "", rank: 6 },
+    ColumnSpec { column: Column::Resident, heading: "RESIDENT", rank: 11 },
+    ColumnSpec { column: Column::Swapped, heading: "SWAPPED", rank: 5 },
+    ColumnSpec { column: Column::Balloon, heading: "BALLOON", rank: 9 },
+    ColumnSpec { column: Column::Activity, heading: "STATE", rank: 10 },
+    ColumnSpec { column: Column::Decision, heading: "LAST DECISION", rank: 4 },
 ];
+
+/// A column that fits the terminal, with the width that it has been given.
+struct VisibleColumn {
+    column: Column,
+    heading: &'static str,
+    width: usize,
+}
 
 impl Column {
     /// The column's minimum width. Fixed widths keep the table from shifting as values change.
-    fn width(self, longest_name: usize) -> usize {
+    fn min_width(self, longest_name: usize) -> usize {
         match self {
             Self::Name => longest_name.clamp(4, SHORT_NAME),
             Self::Refaults | Self::Activity => 9,
@@ -139,45 +155,51 @@ fn decision(guest: &Guest) -> Line<'static> {
         words(&last.action),
         words(&last.reason)
     );
-    Line::styled(
-        text,
-        if ["back_off", "protect"].contains(&&*last.action) { Color::Yellow } else { Color::Reset },
-    )
+    let is_highlighted = matches!(last.action.as_str(), "back_off" | "protect");
+    Line::styled(text, if is_highlighted { Color::Yellow } else { Color::Reset })
 }
 
-/// The newest value is at the right. The top is `scale`, or the largest value if that is more.
+/// Draws a history with its newest value at the right. A full bar stands for `scale`, or for the
+/// largest value if that is more.
 fn sparkline(history: &History, scale: u64, width: usize) -> String {
     let values = history.0.iter().skip(history.0.len().saturating_sub(width));
-    let top = u128::from(values.clone().flatten().fold(scale.max(1), |top, &value| top.max(value)));
-    let bar =
-        |value: u64| BARS[usize::try_from((u128::from(value) * 14 + top) / (2 * top)).unwrap_or(7)];
+    let largest = values.clone().flatten().copied().max().unwrap_or(0);
+    let top = u128::from(largest.max(scale).max(1));
+    let bar = |value: u64| {
+        // This is `value / top * 7`, rounded to the nearest of the eight bars.
+        let level = (u128::from(value) * 14 + top) / (2 * top);
+        BARS[usize::try_from(level).unwrap_or(7)]
+    };
     format!("{:>width$}", values.map(|value| value.map_or(' ', bar)).collect::<String>())
 }
 
-/// The columns that fit, with their headings and widths. Sparklines share what is left over.
-fn columns(model: &Model, width: usize) -> Vec<(Column, &'static str, usize)> {
+/// Chooses the columns that fit in `width`. Spare room goes first to long names, and then in equal
+/// parts to the sparklines.
+fn columns(model: &Model, width: usize) -> Vec<VisibleColumn> {
     let names = model.guests.keys().map(|name| Line::from(name.to_string()).width());
     let longest_name = names.max().unwrap_or(0);
-    let up_to = |rank| COLUMNS.into_iter().filter(move |column| column.2 <= rank);
+    let up_to = |rank| COLUMNS.into_iter().filter(move |spec| spec.rank <= rank);
+    // There is one space between each two columns.
     let needed =
-        |rank| up_to(rank).map(|(column, ..)| column.width(longest_name) + 1).sum::<usize>() - 1;
-    let rank = (0..=11).rfind(|&rank| needed(rank) <= width).unwrap_or(0);
-    let is_sparkline = |column| matches!(column, Column::Sparkline(_));
-    let sparklines = up_to(rank).filter(|column| is_sparkline(column.0)).count().max(1);
+        |rank| up_to(rank).map(|spec| spec.column.min_width(longest_name) + 1).sum::<usize>() - 1;
+    let rank = (0..=MAX_RANK).rfind(|&rank| needed(rank) <= width).unwrap_or(0);
+
+    let sparklines = up_to(rank).filter(|spec| matches!(spec.column, Column::Sparkline(_))).count();
     let spare = width.saturating_sub(needed(rank));
     let for_name = longest_name.saturating_sub(SHORT_NAME).min(spare);
-    let for_sparkline = ((spare - for_name) / sparklines).min(HISTORY - SHORTEST_SPARKLINE);
-    let sized = |(column, heading, _): (Column, _, _)| {
+    let for_sparkline = ((spare - for_name) / sparklines.max(1)).min(HISTORY - SHORTEST_SPARKLINE);
+    let with_width = |ColumnSpec { column, heading, .. }| {
         let extra = match column {
             Column::Name => for_name,
             Column::Sparkline(_) => for_sparkline,
             _ => 0,
         };
-        (column, heading, column.width(longest_name) + extra)
+        VisibleColumn { column, heading, width: column.min_width(longest_name) + extra }
     };
-    up_to(rank).map(sized).collect()
+    up_to(rank).map(with_width).collect()
 }
 
+/// The two lines above the table: the guests' totals, and the service's budget.
 fn summary(model: &Model, shown: std::ops::Range<usize>) -> [String; 2] {
     let measured = model.guests.values().filter(|guest| guest.charged.last().is_some());
     let known: Vec<_> =
@@ -224,15 +246,16 @@ pub fn draw(model: &Model, first_row: usize, area: Rect, buffer: &mut Buffer) {
         Line::from(line).render(area, buffer);
     }
     let columns = columns(model, area.width.into());
-    let headings = columns.iter().map(|&(column, heading, _)| match column {
+    let headings = columns.iter().map(|&VisibleColumn { column, heading, .. }| match column {
         Column::Name | Column::Activity | Column::Decision => Line::from(heading),
         _ => Line::from(heading).right_aligned(),
     });
     let rows = model.guests.iter().skip(shown.start).take(shown.len());
     let rows = rows.map(|(name, guest)| {
-        Row::new(columns.iter().map(|&(column, _, width)| column.cell(name, guest, width)))
+        Row::new(columns.iter().map(|visible| visible.column.cell(name, guest, visible.width)))
     });
-    let widths = columns.iter().map(|column| Constraint::Length(column.2.try_into().unwrap_or(0)));
+    let widths =
+        columns.iter().map(|visible| Constraint::Length(visible.width.try_into().unwrap_or(0)));
     let top = HEADER_LINES - 1;
     let rest = Rect { y: area.y + top, height: area.height.saturating_sub(top), ..area };
     Table::new(rows, widths)
@@ -240,19 +263,22 @@ pub fn draw(model: &Model, first_row: usize, area: Rect, buffer: &mut Buffer) {
         .render(rest, buffer);
 }
 
-/// One frame that holds every guest.
+/// Renders one frame as plain text, tall enough for every guest.
 pub fn as_text(model: &Model, width: u16) -> String {
     let height = u16::try_from(model.guests.len()).unwrap_or(u16::MAX).saturating_add(HEADER_LINES);
     let mut buffer = Buffer::empty(Rect::new(0, 0, width, height));
     draw(model, 0, buffer.area, &mut buffer);
     let line = |cells: &[ratatui::buffer::Cell]| {
+        let mut text = String::new();
         // A wide character covers the cell after it.
         let mut is_covered = false;
-        let symbols = cells
-            .iter()
-            .map(|cell| cell.symbol())
-            .filter(|&symbol| !std::mem::replace(&mut is_covered, Line::from(symbol).width() > 1));
-        symbols.collect::<String>().trim_end().to_owned() + "\n"
+        for symbol in cells.iter().map(|cell| cell.symbol()) {
+            if !is_covered {
+                text += symbol;
+            }
+            is_covered = Line::from(symbol).width() > 1;
+        }
+        text.trim_end().to_owned() + "\n"
     };
     buffer.content.chunks(width.into()).map(line).collect()
 }

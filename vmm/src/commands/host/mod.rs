@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use crate::cli::HostArgs;
 use crate::signals::Termination;
 
-/// When a dry run first sums up. By then it has seen which guests sleep.
+/// The delay before a dry run's first summary. By then the service has seen which guests sleep.
 const FIRST_SUMMARY: Duration = Duration::from_secs(50);
 const SUMMARY_PERIOD: Duration = Duration::from_secs(600);
 
@@ -25,8 +25,8 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     let runtime = RuntimeDir::open()?;
     let rules = args.managed.rules()?;
     let claim = Claim::for_host(&runtime)?;
-    let public = args.metrics_addr.as_deref().map(server::bind_metrics).transpose()?;
-    // Each guest takes five descriptors, and a managed one eight.
+    let metrics_listener = args.metrics_addr.as_deref().map(server::bind_metrics).transpose()?;
+    // The service keeps several descriptors open for each guest.
     crate::survey::raise_file_limit();
 
     let manager = Manager::start(runtime.clone(), &args.managed.manage, rules, args.dry_run)?;
@@ -42,7 +42,7 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     let service = Arc::new(Service::for_this_host(Arc::clone(&manager), &options)?);
     service.tick();
 
-    if let Some(listener) = public {
+    if let Some(listener) = metrics_listener {
         server::serve_tcp(listener, routes::metrics(&service))?;
     }
     server::serve_unix(claim.listener()?, routes::api(&service, &manager))?;
@@ -50,26 +50,29 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     tracing::info!("watching the guests in {:?}, with a budget of {budget}", runtime.path());
 
     let mut summaries = tokio::time::interval_at(Instant::now() + FIRST_SUMMARY, SUMMARY_PERIOD);
-    let sum_up = || {
-        ebb_host::savings(&service.report())
-            .iter()
-            .for_each(|line| tracing::info!("dry run: {line}"))
+    let log_summary = || {
+        for line in ebb_host::savings(&service.report()) {
+            tracing::info!("dry run: {line}");
+        }
     };
     loop {
         tokio::select! {
             () = service.until_next_tick() => {}
-            _ = summaries.tick(), if args.dry_run => sum_up(),
+            _ = summaries.tick(), if args.dry_run => log_summary(),
             status = termination.received() => {
                 if args.dry_run {
-                    sum_up();
+                    log_summary();
                 }
                 service.stop().await;
                 manager.stop().await?;
                 return Ok(status);
             }
         }
-        for gone in service.tick().iter().filter(|_| !args.dry_run) {
-            socket::remove_if_stale(&runtime, gone);
+        let ended_guests = service.tick();
+        if !args.dry_run {
+            for name in &ended_guests {
+                socket::remove_if_stale(&runtime, name);
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The routes of `ebb host`. Under each managed guest's path are those that an ebb guest's own VMM would serve.
+//! The HTTP routes of `ebb host`.
 
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ use ebb_control::http::{Json, Refusal, metrics_reply};
 use ebb_host::{ManagedGuest, Manager, Service, Vmm};
 use ebb_reclaim::mechanisms::{self, Controls};
 
+/// The only route that is served on TCP.
 pub fn metrics(service: &Arc<Service>) -> Router {
     let scrape = async |State(service): State<Arc<Service>>, headers: HeaderMap| {
         metrics_reply(&headers, |format| ebb_metrics::encode_host(service.report(), format))
@@ -19,6 +20,7 @@ pub fn metrics(service: &Arc<Service>) -> Router {
     Router::new().route("/metrics", get(scrape)).with_state(Arc::clone(service))
 }
 
+/// The routes on the service's Unix socket.
 pub fn api(service: &Arc<Service>, manager: &Arc<Manager>) -> Router {
     let overview =
         async |State(service): State<Arc<Service>>| Json(Overview::from(service.report()));
@@ -59,6 +61,8 @@ impl FromRequestParts<Arc<Manager>> for Guest {
     }
 }
 
+/// The routes for guests of other VMMs. Under each guest's path, the service answers the requests
+/// that an ebb guest's own VMM would.
 fn managed() -> Router<Arc<Manager>> {
     let status = async |Guest(guest): Guest| {
         ManagedGuest::status(&guest).await.map(Json).map_err(Refusal::from)
