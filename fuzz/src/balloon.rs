@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
-use ebb_balloon::{Balloon, Control, Offer, feature};
+use ebb_balloon::{Balloon, Control, OfferedFeatures, feature};
 use ebb_memory::{Advice, Backing, Discarder, GuestRam, Options};
 use ebb_stats::Tag;
 use ebb_virtio::Notifiers;
@@ -219,7 +219,7 @@ pub fn balloon(input: &[u8]) {
     let notifiers = Notifiers::new().unwrap();
     let device = Balloon::new(
         Discarder::new(Arc::clone(&ram)).unwrap(),
-        Offer::default(),
+        OfferedFeatures::default(),
         Arc::clone(&notifiers),
     );
     let mut guest = Guest {

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
 use arbitrary::Arbitrary;
-use ebb_balloon::{Balloon, Offer};
+use ebb_balloon::{Balloon, OfferedFeatures};
 use ebb_machine::Disk;
 use ebb_machine::devices::{Block, Entropy, IoStatus, Net};
 use ebb_memory::{Backing, Discarder, GuestRam, Options};
@@ -78,7 +78,11 @@ pub fn devices(input: &[u8]) {
     let mut driver = match kind {
         Kind::Balloon => Driver::new(
             ram,
-            Balloon::new(Discarder::new(shared).unwrap(), Offer::default(), Arc::clone(&notifiers)),
+            Balloon::new(
+                Discarder::new(shared).unwrap(),
+                OfferedFeatures::default(),
+                Arc::clone(&notifiers),
+            ),
             notifiers,
         ),
         Kind::Disk | Kind::ReadOnlyDisk => {

@@ -6,7 +6,7 @@ use ebb_api::firecracker::{
 use ebb_api::{Lease, Name, Overview, Status, Stop};
 use ebb_cgroup::parse;
 use ebb_control::{Config, ConfigBuilder};
-use ebb_machine::{Boot, BootFiles, Machine, MachineConfig, Saved, Source};
+use ebb_machine::{Boot, BootFiles, Machine, MachineConfig, SnapshotSource, Source};
 use ebb_memory::{Backing, Options};
 use ebb_metrics::Format;
 use ebb_snapshot::{Snapshot, format};
@@ -121,7 +121,8 @@ pub fn snapshot(input: &[u8]) {
         state.config.disks.clear();
         state.config.pmem.clear();
         state.devices.truncate(1);
-        let source = Source::Snapshot(Box::new(Saved { state, memory, advances_clock: true }));
+        let source =
+            Source::Snapshot(Box::new(SnapshotSource { state, memory, advances_clock: true }));
         if let Err(error) = Machine::new(&config, Default::default(), source) {
             check_error_message(&format!("{error:#}"));
         }

@@ -21,7 +21,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use ebb_control::config::InvalidConfig;
-use ebb_control::init::Failed;
+use ebb_control::init::RequestFailed;
 use ebb_init::OWN_FAILURE;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -105,7 +105,7 @@ fn status_of(error: &anyhow::Error, is_job: bool) -> u8 {
     if let Some(Interrupted { signal, .. }) = error.downcast_ref() {
         128 + signal
     } else if is_job {
-        error.downcast_ref::<Failed>().map_or(OWN_FAILURE, |failed| failed.status)
+        error.downcast_ref::<RequestFailed>().map_or(OWN_FAILURE, |failed| failed.status)
     } else if error.is::<job::JobFailure>() {
         OWN_FAILURE
     } else if error.is::<UsageError>() || error.is::<InvalidConfig>() {

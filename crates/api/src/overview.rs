@@ -39,7 +39,7 @@ pub struct GuestOverview {
     /// only every 2 minutes.
     pub status: Option<Status>,
     /// What the guest costs the host.
-    pub charge: Option<Charge>,
+    pub charge: Charge,
     /// Whether a VMM other than ebb runs the guest.
     pub managed: bool,
 }

@@ -90,7 +90,7 @@ impl From<HostReport> for Overview {
             activity: guest.activity.into(),
             decision: guest.last_decision,
             status: guest.status,
-            charge: Some(guest.charge),
+            charge: guest.charge,
             managed: guest.vmm.is_some(),
         });
         Self {

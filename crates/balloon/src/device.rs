@@ -26,7 +26,7 @@ const REPORTS_PER_BATCH: usize = 1;
 
 /// Which of the optional features the device offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Offer {
+pub struct OfferedFeatures {
     /// Free page reporting.
     pub reporting: bool,
     /// Statistics.
@@ -35,7 +35,7 @@ pub struct Offer {
     pub deflate_on_oom: bool,
 }
 
-impl Default for Offer {
+impl Default for OfferedFeatures {
     fn default() -> Self {
         Self { reporting: true, statistics: true, deflate_on_oom: true }
     }
@@ -54,7 +54,7 @@ pub struct BalloonState {
 
 /// The virtio-balloon device.
 pub struct Balloon {
-    offer: Offer,
+    offer: OfferedFeatures,
     control: Arc<Control>,
     discarder: Discarder,
     statistics: Option<StatisticsQueue>,
@@ -69,7 +69,7 @@ pub struct Balloon {
 impl Balloon {
     /// Creates a device that returns memory to the host through `discarder`, and signals its driver
     /// through `notifiers`.
-    pub fn new(discarder: Discarder, offer: Offer, notifiers: Arc<Notifiers>) -> Self {
+    pub fn new(discarder: Discarder, offer: OfferedFeatures, notifiers: Arc<Notifiers>) -> Self {
         Self {
             offer,
             control: Arc::new(Control::new(
@@ -234,9 +234,9 @@ mod tests {
             let discarder = Discarder::new(Arc::new(GuestRam::new(options).unwrap())).unwrap();
             Balloon::new(discarder, offer, Notifiers::new().unwrap()).describe().features
         };
-        assert_eq!(features(Offer::default()), 0b11_0111);
+        assert_eq!(features(OfferedFeatures::default()), 0b11_0111);
         assert_eq!(
-            features(Offer { reporting: false, statistics: true, deflate_on_oom: false }),
+            features(OfferedFeatures { reporting: false, statistics: true, deflate_on_oom: false }),
             0b01_0011
         );
     }

@@ -13,5 +13,5 @@ mod protocol;
 mod statistics;
 
 pub use control::Control;
-pub use device::{Balloon, BalloonState, Offer};
+pub use device::{Balloon, BalloonState, OfferedFeatures};
 pub use protocol::feature;

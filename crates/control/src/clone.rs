@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use ebb_api::Name;
-use ebb_machine::{MachineConfig, Saved};
+use ebb_machine::{MachineConfig, SnapshotSource};
 use ebb_memory::Backing;
 use ebb_snapshot::folder::{DiskCopies, Folder};
 use ebb_snapshot::{ImageRole, Opened, Snapshot};
@@ -68,7 +68,7 @@ fn machine_of_clone(snapshot: &Snapshot) -> Result<MachineConfig, String> {
 /// A snapshot folder that is ready to be restored.
 pub struct PreparedClone {
     pub config: Config,
-    pub saved: Saved,
+    pub saved: SnapshotSource,
     pub disk_copies: DiskCopies,
 }
 
@@ -86,7 +86,7 @@ pub fn open_folder(path: &Path, overrides: &Overrides) -> anyhow::Result<Prepare
     let mut config = overrides.config(&snapshot)?;
     config.ephemeral_disks =
         writable_disks(&snapshot).filter(|disk| !copy_paths.contains_key(disk)).collect();
-    let saved = Saved { state: snapshot.machine, memory, advances_clock: false };
+    let saved = SnapshotSource { state: snapshot.machine, memory, advances_clock: false };
     Ok(PreparedClone { config, saved, disk_copies })
 }
 

@@ -139,7 +139,7 @@ pub fn read(file: &File, position: &mut u64) -> io::Result<Vec<u8>> {
 }
 
 /// Removes all but the newest logs of guests that have ended. Call this before the process
-/// [claims](crate::socket::Claim) a name: it opens and closes the runtime folder, which would drop
+/// [claims](crate::socket::SocketClaim) a name: it opens and closes the runtime folder, which would drop
 /// the claim's POSIX lock.
 pub(crate) fn remove_old(runtime: &RuntimeDir) {
     let paths =

@@ -27,17 +27,17 @@ impl<T: Serialize> IntoResponse for Json<T> {
 }
 
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
-    type Rejection = Refusal;
+    type Rejection = ApiError;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self, Refusal> {
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
         let limit = MAX_BODY_BYTES.load(Relaxed);
         let body = axum::body::to_bytes(request.into_body(), limit).await;
         let body = body.map_err(|_| {
-            Refusal(format!("the body is cut short, or over the limit of {limit} bytes"))
+            ApiError(format!("the body is cut short, or over the limit of {limit} bytes"))
         })?;
         crate::json::parse(&body)
             .map(Self)
-            .map_err(|error| Refusal(format!("the body is not valid: {error}")))
+            .map_err(|error| ApiError(format!("the body is not valid: {error}")))
     }
 }
 
@@ -48,22 +48,22 @@ pub(crate) async fn discard_body(request: Request) {
 }
 
 /// The reply to a request that was not carried out: status 400, and a `fault_message`.
-pub struct Refusal(pub String);
+pub struct ApiError(pub String);
 
-impl From<anyhow::Error> for Refusal {
+impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
         Self(format!("{error:#}"))
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (StatusCode::BAD_REQUEST, Json(Fault { fault_message: self.0 })).into_response()
     }
 }
 
 /// The reply to a request that changes something: status 204, or an error.
-pub(crate) type EmptyReply = Result<StatusCode, Refusal>;
+pub(crate) type EmptyReply = Result<StatusCode, ApiError>;
 
 pub(crate) const NO_CONTENT: EmptyReply = Ok(StatusCode::NO_CONTENT);
 

@@ -18,12 +18,12 @@ const RETRY_PERIOD: Duration = Duration::from_millis(20);
 /// Text from the init is cut to this length.
 const MAX_MESSAGE_CHARS: usize = 2000;
 /// The error for a message that is not expected.
-pub const GARBLED: &str = "the guest does not answer as ebb's init does";
+pub const UNEXPECTED_REPLY: &str = "the guest does not answer as ebb's init does";
 
 /// The error for a request that the init could not carry out.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
-pub struct Failed {
+pub struct RequestFailed {
     /// The status with which `ebb` should exit.
     pub status: u8,
     message: String,
@@ -55,12 +55,14 @@ pub(crate) fn printable(text: &str) -> String {
 
 impl Replies {
     /// Returns the next reply, or `None` once the init has closed the connection. A
-    /// [`Reply::Failed`] becomes the error [`Failed`].
+    /// [`Reply::Failed`] becomes the error [`RequestFailed`].
     pub async fn next(&mut self) -> anyhow::Result<Option<Reply>> {
         let Self { socket, received } = self;
         loop {
-            match decode(received, MAX_MESSAGE_BYTES).map_err(|_| anyhow::anyhow!(GARBLED))? {
-                Some(Reply::Failed { status, message }) => anyhow::bail!(Failed {
+            match decode(received, MAX_MESSAGE_BYTES)
+                .map_err(|_| anyhow::anyhow!(UNEXPECTED_REPLY))?
+            {
+                Some(Reply::Failed { status, message }) => anyhow::bail!(RequestFailed {
                     status: if [CANNOT_RUN, NOT_FOUND].contains(&status) {
                         status
                     } else {
@@ -107,7 +109,7 @@ where
             while reader.read_u8().await.is_ok_and(|byte| byte != b'\n') {}
             let mut replies = Replies { socket: reader, received: Vec::new() };
             if let Some(reply) = replies.next().await? {
-                ensure!(reply == Reply::Done, GARBLED);
+                ensure!(reply == Reply::Done, UNEXPECTED_REPLY);
                 return Ok(Channel { replies, inputs: Inputs(writer) });
             }
         }

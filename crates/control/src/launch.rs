@@ -16,7 +16,7 @@ use ebb_units::Size;
 use crate::clone::{self, Overrides, PreparedClone};
 use crate::confine::{FatalSignalHandler, Threads};
 use crate::console_log::{self, ConsoleLog};
-use crate::socket::{Access, Claim};
+use crate::socket::{Access, SocketClaim};
 use crate::{Config, Vm, confine, routes, server};
 
 /// How the process around a VM is set up.
@@ -30,7 +30,7 @@ pub struct LaunchOptions {
     /// Whether to apply Landlock and seccomp.
     pub is_confined: bool,
     /// Ends the process after a forbidden system call or an unexpected `SIGBUS`.
-    pub die: FatalSignalHandler,
+    pub on_fatal_signal: FatalSignalHandler,
 }
 
 /// Where a guest's console output goes.
@@ -55,9 +55,9 @@ pub struct Instance {
     pub vm: Arc<Vm>,
     log: Option<console_log::LogGuard>,
     uses_seccomp: bool,
-    die: FatalSignalHandler,
+    on_fatal_signal: FatalSignalHandler,
     _cgroup: Option<Own>,
-    _claims: Vec<Claim>,
+    _claims: Vec<SocketClaim>,
 }
 
 impl NotStarted {
@@ -92,14 +92,14 @@ impl NotStarted {
         let Self { config, source, disk_copies } = self;
         let runtime = RuntimeDir::open()?;
         let listen =
-            |vsock: &ebb_machine::Vsock| Claim::at(&vsock.path, "--vsock", Access::Private);
+            |vsock: &ebb_machine::Vsock| SocketClaim::at(&vsock.path, "--vsock", Access::Private);
         // Only a guest of ebb's init may have a vsock device without a socket. For any other,
-        // `Claim::at` reports the empty path.
+        // `SocketClaim::at` reports the empty path.
         let vsock =
             config.machine.vsock.as_ref().filter(|vsock| vsock.has_socket() || !config.has_init());
         let vsock = vsock.map(listen).transpose()?;
         console_log::remove_old(&runtime);
-        let claim = Claim::new(&runtime, &config.name, options.api_socket.as_deref())?;
+        let claim = SocketClaim::new(&runtime, &config.name, options.api_socket.as_deref())?;
         // An earlier guest of this name may have left its log.
         let _ = std::fs::remove_file(runtime.log(&config.name));
         let log = (console_output == ConsoleOutput::Log)
@@ -132,7 +132,9 @@ impl NotStarted {
         let backends = Backends {
             console: log.as_ref().map_or(Box::new(io::stdout()), |log| log.0.writer()),
             taps,
-            vsock: Some(vsock.as_ref().map(Claim::vsock_host).transpose()?.unwrap_or_default()),
+            vsock: Some(
+                vsock.as_ref().map(SocketClaim::vsock_host).transpose()?.unwrap_or_default(),
+            ),
             when_full: WhenFull::Wait,
         };
         let machine = Machine::new(&config.machine, backends, source);
@@ -142,7 +144,8 @@ impl NotStarted {
             server::serve_tcp(listener, routes::metrics_only(Arc::clone(&vm)))?;
         }
         let claims = [claim].into_iter().chain(vsock).collect();
-        let mut instance = Instance::new(vm, options.is_confined, options.die, cgroup, claims);
+        let mut instance =
+            Instance::new(vm, options.is_confined, options.on_fatal_signal, cgroup, claims);
         instance.log = log;
         Ok(instance)
     }
@@ -152,15 +155,15 @@ impl Instance {
     pub(crate) fn new(
         vm: Arc<Vm>,
         uses_seccomp: bool,
-        die: FatalSignalHandler,
+        on_fatal_signal: FatalSignalHandler,
         cgroup: Option<Own>,
-        claims: Vec<Claim>,
+        claims: Vec<SocketClaim>,
     ) -> Self {
         let memory = Size(vm.config.machine.memory.size);
         let cpus = vm.config.machine.cpus;
         let plural = if cpus == 1 { "" } else { "s" };
         tracing::info!("starting {} with {memory} and {cpus} vCPU{plural}", vm.config.name);
-        Self { vm, log: None, uses_seccomp, die, _cgroup: cgroup, _claims: claims }
+        Self { vm, log: None, uses_seccomp, on_fatal_signal, _cgroup: cgroup, _claims: claims }
     }
 
     /// The console log that `ebb logs` reads, if the console goes to one.
@@ -183,10 +186,10 @@ impl Instance {
     ) -> anyhow::Result<T> {
         let prepared = prepare(&self.vm).map_err(|error| explain_task_limit(error.into()))?;
         if self.vm.config.machine.memory.backing == Backing::Hugetlb {
-            ebb_machine::retry_bus_errors(&self.vm.machine.ram, self.die)?;
+            ebb_machine::retry_bus_errors(&self.vm.machine.ram, self.on_fatal_signal)?;
         }
         if self.uses_seccomp {
-            confine::restrict_system_calls(&self.vm.config, self.die)?;
+            confine::restrict_system_calls(&self.vm.config, self.on_fatal_signal)?;
         }
         Ok(prepared)
     }

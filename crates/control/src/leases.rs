@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use ebb_cgroup::Bounds;
 use ebb_reclaim::mechanisms::{BalloonLeases, Leased};
 
-use crate::http::Refusal;
+use crate::http::ApiError;
 
 /// The process's `oom_score_adj`, which is opened before the VMM is confined. A Landlock rule for
 /// it would not be reliable, since a file in `/proc` may get a new inode.
@@ -65,24 +65,24 @@ impl Leases {
         file: &str,
         bytes: u64,
         set: impl FnOnce(&mut Bounds) -> io::Result<()>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ApiError> {
         match self.cgroup() {
             Some(cgroup) => set(cgroup).map_err(|error| error.to_string()),
             None if bytes == 0 => Ok(()),
             None => Err("the guest has no cgroup of its own".into()),
         }
-        .map_err(|cause| Refusal(format!("cannot set {file}: {cause}; start it with --cgroup")))
+        .map_err(|cause| ApiError(format!("cannot set {file}: {cause}; start it with --cgroup")))
     }
 
     /// Takes or renews the lease on `memory.low`. 0 bytes gives it up.
-    pub fn protect(&mut self, bytes: u64, ttl: Duration) -> Result<(), Refusal> {
+    pub fn protect(&mut self, bytes: u64, ttl: Duration) -> Result<(), ApiError> {
         self.set_bound("memory.low", bytes, |cgroup| cgroup.protect(bytes))?;
         self.protection.set((bytes > 0).then_some(bytes), ttl);
         Ok(())
     }
 
     /// Takes or renews the lease on `memory.high`. 0 bytes gives it up.
-    pub fn limit(&mut self, bytes: u64, ttl: Duration) -> Result<(), Refusal> {
+    pub fn limit(&mut self, bytes: u64, ttl: Duration) -> Result<(), ApiError> {
         let limit = (bytes > 0).then_some(bytes);
         self.set_bound("memory.high", bytes, |cgroup| cgroup.limit(limit))?;
         self.limit.set(limit, ttl);
@@ -90,15 +90,15 @@ impl Leases {
     }
 
     /// Takes or renews the lease on `oom_score_adj`. A `ttl` of 0 gives it up.
-    pub fn set_oom_score(&mut self, score: u16, ttl: Duration) -> Result<(), Refusal> {
+    pub fn set_oom_score(&mut self, score: u16, ttl: Duration) -> Result<(), ApiError> {
         if score > MAX_OOM_SCORE {
-            return Err(Refusal(format!(
+            return Err(ApiError(format!(
                 "a score of {score} is over the limit of {MAX_OOM_SCORE}"
             )));
         }
         let score = (!ttl.is_zero()).then_some(score);
         self.write_oom_score(score)
-            .map_err(|error| Refusal(format!("cannot set oom_score_adj: {error}")))?;
+            .map_err(|error| ApiError(format!("cannot set oom_score_adj: {error}")))?;
         self.oom_score.set(score, ttl);
         Ok(())
     }

@@ -34,7 +34,7 @@ pub(crate) enum Access {
 
 /// A listening Unix socket whose path this process owns. Dropping this removes the socket, and any
 /// symlink to it in the runtime folder.
-pub struct Claim {
+pub struct SocketClaim {
     /// The socket's path, followed by that of the symlink if there is one.
     paths: Vec<PathBuf>,
     /// Keeps the socket bound until its path is unlinked, so that no other process replaces it as
@@ -45,7 +45,7 @@ pub struct Claim {
     _owner_lock: Option<File>,
 }
 
-impl Claim {
+impl SocketClaim {
     /// Claims a guest's name. With `api_socket`, the socket is bound at that path, and the name's
     /// entry in the runtime folder is a symlink to it.
     pub(crate) fn new(
@@ -198,7 +198,7 @@ pub(crate) fn private_mode(path: &Path) -> io::Result<u32> {
     Ok(if folder & shared == shared { 0o660 } else { 0o600 })
 }
 
-impl Drop for Claim {
+impl Drop for SocketClaim {
     fn drop(&mut self) {
         for path in self.paths.iter().rev() {
             // If this fails, the next guest or `ebb ls` removes the stale entry.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, bail};
-use ebb_balloon::Offer;
+use ebb_balloon::OfferedFeatures;
 use ebb_guest::{Pages, Platform, System};
 use ebb_guest_driver::metadata_bytes;
 use ebb_machine::{Boot, BootFiles, Exit, Machine, MachineConfig, Workload};
@@ -44,9 +44,13 @@ const OPTIONS: Options = Options {
 };
 
 impl Pair {
-    fn start(start: impl Fn(Workload, Offer) -> anyhow::Result<Guest>) -> anyhow::Result<Self> {
+    fn start(
+        start: impl Fn(Workload, OfferedFeatures) -> anyhow::Result<Guest>,
+    ) -> anyhow::Result<Self> {
         let workload: Workload = WORKLOAD.parse().map_err(anyhow::Error::msg)?;
-        let start = |reporting| start(workload.clone(), Offer { reporting, ..Offer::default() });
+        let start = |reporting| {
+            start(workload.clone(), OfferedFeatures { reporting, ..OfferedFeatures::default() })
+        };
         let with = start(true)?;
         let without = start(false)?;
         let finished =

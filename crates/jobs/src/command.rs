@@ -4,7 +4,7 @@ use std::future::pending;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, bail};
-use ebb_control::init::{Channel, GARBLED, Replies};
+use ebb_control::init::{Channel, Replies, UNEXPECTED_REPLY};
 use ebb_init::{INPUT_WINDOW, Input, Reply, WindowSize};
 use tokio::sync::{Notify, mpsc};
 
@@ -130,7 +130,7 @@ async fn receive(
                 return Ok(Some(status));
             }
             Reply::Done | Reply::Failed { .. } | Reply::HasCommand | Reply::Ended(_) => {
-                bail!(GARBLED)
+                bail!(UNEXPECTED_REPLY)
             }
         }
     }

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ebb_balloon::{Balloon, Control, Offer};
+use ebb_balloon::{Balloon, Control, OfferedFeatures};
 use ebb_guest_driver::Frame;
 use ebb_memory::{Discarder, GuestRam, Options};
 use ebb_virtio::{Mmio, Notifiers};
@@ -37,12 +37,12 @@ pub struct Machine {
 
 impl Machine {
     /// Maps the RAM and starts the device.
-    pub fn new(options: Options, offer: Offer) -> Result<Self, Error> {
+    pub fn new(options: Options, offer: OfferedFeatures) -> Result<Self, Error> {
         Self::with_ram(GuestRam::new(options)?, offer)
     }
 
     /// Starts the device on RAM that is mapped already.
-    pub fn with_ram(ram: GuestRam, offer: Offer) -> Result<Self, Error> {
+    pub fn with_ram(ram: GuestRam, offer: OfferedFeatures) -> Result<Self, Error> {
         let ram = Arc::new(ram);
         let notifiers = Notifiers::new()?;
         let balloon =
@@ -54,7 +54,7 @@ impl Machine {
 
     /// A machine of `size` bytes, set up as `ebb run` would by default.
     pub fn with_defaults(size: u64) -> Result<Self, Error> {
-        Self::new(Options { size, ..Options::default() }, Offer::default())
+        Self::new(Options { size, ..Options::default() }, OfferedFeatures::default())
     }
 
     /// Creates the driver's transport to the device. Use it with [`Hal`].

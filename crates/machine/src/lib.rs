@@ -25,7 +25,7 @@ pub use config::{
 pub use exit::Exit;
 pub use hugetlb_wait::retry_bus_errors;
 pub use kvm::{KvmError, RUNTIME_IOCTLS, probe_kvm};
-pub use machine::{Backends, Machine, Saved, Source, Unbooted};
+pub use machine::{Backends, Machine, SnapshotSource, Source, Unbooted};
 pub use vcpu::TASK_LIMIT_REMEDY;
 
 /// The ELF image of the built-in guest, which `build.rs` makes.

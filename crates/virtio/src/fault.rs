@@ -3,10 +3,12 @@
 /// A driver error that stops the device until it is reset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
-    /// The driver set `DRIVER_OK` without `FEATURES_OK`, or a saved state does not match the
-    /// device.
+    /// The driver set `DRIVER_OK` without `FEATURES_OK`.
     #[error("the driver started the device without agreeing on features")]
     NotNegotiated,
+    /// A saved state is of another kind of device, or has queues or features that this one lacks.
+    #[error("its saved kind, queues or features are not those of the device")]
+    StateMismatch,
     /// A queue's size or addresses are invalid.
     #[error("queue {0} has a bad size, or is misaligned or outside RAM")]
     BadQueue(usize),

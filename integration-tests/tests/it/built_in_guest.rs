@@ -78,7 +78,8 @@ fn ram_past_4_gib_is_used_and_returned() {
         let mut ebb = run("--memory 5G --workload burst,size=3584M,hold=1s,idle=1h");
         let resident =
             measure_at(&mut ebb, "burst 1: filled", |ebb| Memory::sum(ebb.guest_ram()).resident);
-        assert!(resident >= 512 * MIB, "{resident}");
+        // Only 3 GiB of RAM lie below 4 GiB, so at least 512 MiB of this is above.
+        assert!(resident >= 3584 * MIB, "{resident}");
         ebb.expect("every page intact");
         eventually("the memory to return", || ebb.resident(), |&now| now < 64 * MIB);
     };

@@ -106,7 +106,7 @@ async fn gather() -> anyhow::Result<Listing> {
     let statuses = guests.iter().filter_map(|(name, status)| Some((name, status.as_ref()?)));
     let (mut charges, _) = survey.charges(statuses);
     for (name, guest) in from_service {
-        charges.extend(guest.charge.map(|charge| (name.clone(), charge)));
+        charges.insert(name.clone(), guest.charge);
         guests.insert(name, guest.status.clone());
     }
     for (name, request) in managed_requests {

@@ -38,7 +38,7 @@ pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitC
         metrics_address: args.metrics_addr.clone(),
         cgroup_parent: args.cgroup.clone(),
         is_confined: !args.no_confinement,
-        die: terminal::restore_and_die,
+        on_fatal_signal: terminal::restore_and_die,
     };
     let has_console = !args.detach && job.as_ref().is_none_or(|job| job.command.is_none());
     let instance = vm

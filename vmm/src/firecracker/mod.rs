@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::bail;
 use ebb_api::firecracker::{Logger, Metrics, VERSION};
-use ebb_control::firecracker::{Lack, Launcher, Setup};
+use ebb_control::firecracker::{Launcher, Setup, Unsupported};
 
 pub use self::log::start_logging;
 use crate::cli::FirecrackerArgs;
@@ -71,9 +71,9 @@ pub async fn run(args: &FirecrackerArgs) -> anyhow::Result<ExitCode> {
 /// Applies the flags and the config file, as if each had been a request to the API.
 fn setup(args: &FirecrackerArgs) -> anyhow::Result<Setup> {
     let refused = [
-        (args.metadata.is_some(), Lack::Mmds),
-        (args.seccomp_filter.is_some(), Lack::SeccompFilter),
-        (args.enable_pci, Lack::DeviceHotplug),
+        (args.metadata.is_some(), Unsupported::Mmds),
+        (args.seccomp_filter.is_some(), Unsupported::SeccompFilter),
+        (args.enable_pci, Unsupported::DeviceHotplug),
     ];
     if let Some((_, lack)) = refused.into_iter().find(|&(is_given, _)| is_given) {
         bail!(lack);

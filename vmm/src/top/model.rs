@@ -152,7 +152,7 @@ impl Model {
         let statuses = asked.filter_map(|(name, guest)| Some((name, guest.status.as_ref()?)));
         let (mut charges, total) = self.survey.charges(statuses);
         for (name, overview) in &from_service {
-            charges.extend(overview.charge.map(|charge| (name.clone(), charge)));
+            charges.insert(name.clone(), overview.charge);
         }
         self.charged = match host {
             Some(host) if !from_service.is_empty() => host.charged_bytes,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use ebb_api::Name;
 use ebb_api::firecracker::{self, CacheType, HugePages};
-use ebb_balloon::Offer;
+use ebb_balloon::OfferedFeatures;
 use ebb_machine::arch::CpuFeature;
 use ebb_machine::{
     Boot, Disk, Interface, Mac, MachineConfig, PmemImage, RateLimit, Root, Topology, Vsock,
@@ -237,7 +237,7 @@ impl ConfigBuilder {
                 cpus: self.cpus.unwrap_or(1),
                 has_smt: self.has_smt,
                 cpu_features: self.cpu_features,
-                balloon: Offer {
+                balloon: OfferedFeatures {
                     reporting: self.reporting.unwrap_or(true),
                     statistics: self.statistics_interval != Some(0),
                     deflate_on_oom: self.deflate_on_oom.unwrap_or(true),

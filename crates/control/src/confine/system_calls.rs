@@ -148,10 +148,13 @@ fn rules(config: &Config) -> Result<Rules, seccompiler::BackendError> {
     Ok(calls.into_iter().map(|call| (call, Vec::new())).chain(conditional).chain(sockets).collect())
 }
 
-/// Applies the seccomp filter to every thread, present and future, and sets `no_new_privs`. `die`
+/// Applies the seccomp filter to every thread, present and future, and sets `no_new_privs`. `on_fatal_signal`
 /// ends the process after a forbidden call.
-pub fn restrict_system_calls(config: &Config, die: FatalSignalHandler) -> anyhow::Result<()> {
-    ON_FATAL_SIGNAL.get_or_init(|| die);
+pub fn restrict_system_calls(
+    config: &Config,
+    on_fatal_signal: FatalSignalHandler,
+) -> anyhow::Result<()> {
+    ON_FATAL_SIGNAL.get_or_init(|| on_fatal_signal);
     let apply = |rules, otherwise, matched| {
         let program = BpfProgram::try_from(SeccompFilter::new(
             rules,
@@ -192,7 +195,7 @@ extern "C" fn report_and_die(signal: c_int, info: *mut siginfo_t, _: *mut c_void
         let length = usize::try_from(line.position()).unwrap_or(0);
         let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..length]);
     }
-    if let Some(die) = ON_FATAL_SIGNAL.get() {
-        die(signal);
+    if let Some(on_fatal_signal) = ON_FATAL_SIGNAL.get() {
+        on_fatal_signal(signal);
     }
 }

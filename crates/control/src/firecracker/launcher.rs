@@ -20,7 +20,7 @@ use super::{Setup, load};
 use crate::confine::{self, Threads};
 use crate::launch::{Instance, explain_task_limit, start_blocking_thread, survive_file_size_limit};
 use crate::routes::{self, PreBootApi, StartRequest};
-use crate::socket::{Access, Claim};
+use crate::socket::{Access, SocketClaim};
 use crate::{Config, FatalSignalHandler, Vm, server};
 
 /// How much of `--id` goes into the VM's name. The limit leaves room for a suffix such as `-2`.
@@ -30,7 +30,7 @@ const MAX_STEM_CHARS: usize = 40;
 pub struct Launcher {
     api: Arc<PreBootApi>,
     starts: mpsc::Receiver<StartRequest>,
-    socket: Option<Claim>,
+    socket: Option<SocketClaim>,
 }
 
 /// A machine that is ready to run.
@@ -38,9 +38,9 @@ struct BuiltMachine {
     config: Config,
     machine: Machine,
     /// The VM's socket in the runtime folder, or `None` if it could not be registered there.
-    registration: Option<(RuntimeDir, Claim)>,
+    registration: Option<(RuntimeDir, SocketClaim)>,
     /// The socket of a clone's vsock device.
-    vsock: Option<Claim>,
+    vsock: Option<SocketClaim>,
 }
 
 impl Launcher {
@@ -60,7 +60,7 @@ impl Launcher {
         let api =
             Arc::new(PreBootApi { setup, starts: sender, booted: OnceLock::new(), is_ending });
         let socket =
-            socket.map(|path| Claim::at(path, "--api-sock", Access::ByUmask)).transpose()?;
+            socket.map(|path| SocketClaim::at(path, "--api-sock", Access::ByUmask)).transpose()?;
         if let Some(socket) = &socket {
             server::serve_unix(socket.listener()?, Arc::clone(&api).router())?;
         }
@@ -76,7 +76,7 @@ impl Launcher {
         mut self,
         at_once: bool,
         uses_seccomp: bool,
-        die: FatalSignalHandler,
+        on_fatal_signal: FatalSignalHandler,
         prepare: impl FnOnce(&Arc<Vm>, bool) -> io::Result<T>,
     ) -> anyhow::Result<(Instance, T)> {
         // The lock is held until this function returns, so requests wait until the boot is over.
@@ -113,7 +113,7 @@ impl Launcher {
             server::serve_unix(entry.listener()?, router.clone())?;
         }
         let claims = [entry, self.socket, setup.vsock, vsock].into_iter().flatten().collect();
-        let instance = Instance::new(vm, uses_seccomp, die, None, claims);
+        let instance = Instance::new(vm, uses_seccomp, on_fatal_signal, None, claims);
         let prepared = instance.confine(|vm| prepare(vm, uses_stdio))?;
         let snapshot = request.as_ref().and_then(|request| request.snapshot.as_ref());
         if snapshot.is_none_or(|snapshot| snapshot.resume_vm == Some(true)) {
@@ -140,12 +140,13 @@ fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<Built
         config = Config { firecracker_id: config.firecracker_id, ..clone };
         let taps =
             config.machine.interfaces.iter().map(|interface| attach_tap(&interface.tap, true));
-        let listen = |vsock: &Vsock| Claim::at(&vsock.path, "vsock_override", Access::ByUmask);
+        let listen =
+            |vsock: &Vsock| SocketClaim::at(&vsock.path, "vsock_override", Access::ByUmask);
         vsock = config.machine.vsock.as_ref().map(listen).transpose()?;
         let backends = Backends {
             console: setup.console()?,
             taps: taps.collect::<anyhow::Result<_>>()?,
-            vsock: vsock.as_ref().map(Claim::vsock_host).transpose()?,
+            vsock: vsock.as_ref().map(SocketClaim::vsock_host).transpose()?,
             when_full: WhenFull::Fail,
         };
         (backends, Source::Snapshot(Box::new(saved)))
@@ -172,7 +173,7 @@ fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<Built
 
 /// Gives the VM an unused name, and a socket in the runtime folder, where ebb's commands look for
 /// it. A link to `--api-sock` would not do, since the client may move or remove that socket.
-fn register(config: &mut Config) -> anyhow::Result<(RuntimeDir, Claim)> {
+fn register(config: &mut Config) -> anyhow::Result<(RuntimeDir, SocketClaim)> {
     ensure!(
         Path::new("/proc/self").exists(),
         "there is no /proc, as under the jailer: reporting and the balloon work, but `ebb ls` and `ebb host` \
@@ -192,7 +193,7 @@ fn register(config: &mut Config) -> anyhow::Result<(RuntimeDir, Claim)> {
                 1 => stem.clone(),
                 _ => format!("{stem}-{number}").parse().map_err(anyhow::Error::msg)?,
             };
-            if let Some(claim) = Claim::if_free(&runtime, &config.name)? {
+            if let Some(claim) = SocketClaim::if_free(&runtime, &config.name)? {
                 return Ok((runtime, claim));
             }
         }

@@ -2,23 +2,25 @@
 
 use anyhow::{Context, bail, ensure};
 use ebb_api::firecracker::{BackendType, ClonePages, LoadSnapshot};
-use ebb_machine::Saved;
+use ebb_machine::SnapshotSource;
 use ebb_memory::Backing;
 use ebb_snapshot::{Opened, pair};
 
-use super::Lack;
+use super::Unsupported;
 use crate::Config;
 
 /// Opens the state file and the memory file, and returns the clone's configuration and its saved
 /// state.
-pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, Saved)> {
+pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, SnapshotSource)> {
     let memory = match (&request.mem_file_path, &request.mem_backend) {
-        (None, Some(backend)) if backend.backend_type == BackendType::Uffd => bail!(Lack::Uffd),
+        (None, Some(backend)) if backend.backend_type == BackendType::Uffd => {
+            bail!(Unsupported::Uffd)
+        }
         (None, Some(backend)) => &backend.backend_path,
         (Some(path), None) => path,
         _ => bail!("give one of mem_backend and mem_file_path"),
     };
-    ensure!(request.huge_pages != Some(ClonePages::Hugetlb), Lack::HugetlbClones);
+    ensure!(request.huge_pages != Some(ClonePages::Hugetlb), Unsupported::HugetlbClones);
     let Opened { snapshot, memory } = pair::open(&request.snapshot_path, memory)?;
     let mut config = Config::of_clone(&snapshot)?;
     config.tracks_dirty_pages =
@@ -44,5 +46,5 @@ pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, Saved)> {
         vsock.path.clone_from(&change.uds_path);
     }
     let advances_clock = request.clock_realtime == Some(true);
-    Ok((config, Saved { state: snapshot.machine, memory, advances_clock }))
+    Ok((config, SnapshotSource { state: snapshot.machine, memory, advances_clock }))
 }

@@ -17,7 +17,7 @@ pub use self::setup::Setup;
 /// The error for a Firecracker feature that ebb does not support.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say what each is")]
-pub enum Lack {
+pub enum Unsupported {
     #[error("ebb does not support MMDS; pass the data on a drive, in boot_args or over vsock")]
     Mmds,
     #[error("ebb does not support CPU templates; leave out cpu_template and cpu-config")]

@@ -13,9 +13,9 @@ use ebb_machine::{Backends, RateLimit, Root};
 
 use super::output::RateLimitedWriter;
 use super::validate::{check_fields, device_id};
-use super::{Lack, MetricsFile, open_output};
+use super::{MetricsFile, Unsupported, open_output};
 use crate::config::{describe, file, rate_limit};
-use crate::socket::{Access, Claim};
+use crate::socket::{Access, SocketClaim};
 use crate::{Config, ConfigBuilder, json};
 
 /// The longest command line that Linux accepts on x86-64.
@@ -30,7 +30,7 @@ pub struct Setup {
     builder: ConfigBuilder,
     /// The open tap devices, by name. A tap that ebb has created exists only while it is open.
     taps: BTreeMap<String, OwnedFd>,
-    pub(super) vsock: Option<Claim>,
+    pub(super) vsock: Option<SocketClaim>,
     console: Option<File>,
     console_limit: RateLimit,
     pub(super) metrics: Option<MetricsFile>,
@@ -106,9 +106,9 @@ impl Setup {
 
     fn load(&mut self, config: VmConfig) -> anyhow::Result<()> {
         let unsupported = [
-            (&config.mmds_config, Lack::Mmds),
-            (&config.cpu_config, Lack::CpuTemplates),
-            (&config.memory_hotplug, Lack::MemoryHotplug),
+            (&config.mmds_config, Unsupported::Mmds),
+            (&config.cpu_config, Unsupported::CpuTemplates),
+            (&config.memory_hotplug, Unsupported::MemoryHotplug),
         ];
         for (section, feature) in unsupported {
             ensure!(!section.as_ref().is_some_and(is_set), feature);
@@ -195,13 +195,13 @@ impl Setup {
             ("deflate_on_oom", balloon.deflate_on_oom.is_some()),
         ];
         check_fields("the balloon", &balloon.unknown, &required)?;
-        ensure!(balloon.free_page_hinting != Some(true), Lack::Hinting);
+        ensure!(balloon.free_page_hinting != Some(true), Unsupported::Hinting);
         self.change(|builder| builder.set_balloon(&balloon))
     }
 
     pub fn set_drive(&mut self, drive: Drive) -> anyhow::Result<()> {
         let id = device_id("drive_id", drive.drive_id.as_ref())?;
-        ensure!(!drive.socket.as_ref().is_some_and(is_set), Lack::VhostUser);
+        ensure!(!drive.socket.as_ref().is_some_and(is_set), Unsupported::VhostUser);
         let required = [
             ("is_root_device", drive.is_root_device.is_some()),
             ("path_on_host", drive.path_on_host.is_some()),
@@ -283,7 +283,7 @@ impl Setup {
         })?;
         match &mut self.vsock {
             Some(claim) => claim.move_to(&path, "uds_path", Access::ByUmask)?,
-            None => self.vsock = Some(Claim::at(&path, "uds_path", Access::ByUmask)?),
+            None => self.vsock = Some(SocketClaim::at(&path, "uds_path", Access::ByUmask)?),
         }
         self.builder = builder;
         Ok(())
@@ -345,7 +345,7 @@ impl Setup {
         Ok(Backends {
             console: self.console()?,
             taps: taps.collect::<Result<_, _>>()?,
-            vsock: self.vsock.as_ref().map(Claim::vsock_host).transpose()?,
+            vsock: self.vsock.as_ref().map(SocketClaim::vsock_host).transpose()?,
             when_full: WhenFull::Fail,
         })
     }
@@ -353,7 +353,10 @@ impl Setup {
 
 fn check_machine_config(machine: &MachineConfig, required: &[(&str, bool)]) -> anyhow::Result<()> {
     check_fields("machine-config", &machine.unknown, required)?;
-    ensure!(machine.cpu_template.as_ref().is_none_or(|name| name == "None"), Lack::CpuTemplates);
+    ensure!(
+        machine.cpu_template.as_ref().is_none_or(|name| name == "None"),
+        Unsupported::CpuTemplates
+    );
     Ok(())
 }
 

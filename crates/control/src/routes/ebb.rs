@@ -21,7 +21,7 @@ use strum::VariantArray;
 
 use super::Route;
 use crate::Vm;
-use crate::http::{EmptyReply, Json, NO_CONTENT, Refusal, discard_body};
+use crate::http::{ApiError, EmptyReply, Json, NO_CONTENT, discard_body};
 use crate::vm::STOPPED_BY_FORCE;
 
 /// How long a connection to the vsock device waits for the guest to be ready. `ebb exec` then
@@ -64,16 +64,16 @@ async fn status(State(vm): State<Arc<Vm>>) -> Json<Status> {
     Json(vm.status().await)
 }
 
-fn holder(uri: &Uri) -> Result<Holder, Refusal> {
+fn holder(uri: &Uri) -> Result<Holder, ApiError> {
     let name = uri.path().rsplit('/').next().unwrap_or_default();
     name.parse().map_err(|_| {
         let known: Vec<_> = Holder::VARIANTS.iter().map(Holder::to_string).collect();
-        Refusal(format!("{name:?} cannot hold a lease; use {}", known.join(" or ")))
+        ApiError(format!("{name:?} cannot hold a lease; use {}", known.join(" or ")))
     })
 }
 
-fn ttl(ttl_ms: u64) -> Result<Duration, Refusal> {
-    Lease::ttl(ttl_ms).map_err(Refusal)
+fn ttl(ttl_ms: u64) -> Result<Duration, ApiError> {
+    Lease::ttl(ttl_ms).map_err(ApiError)
 }
 
 async fn lease(State(vm): State<Arc<Vm>>, uri: Uri, Json(lease): Json<Lease>) -> EmptyReply {
@@ -104,23 +104,23 @@ async fn drop_lazy(State(vm): State<Arc<Vm>>) -> EmptyReply {
     NO_CONTENT
 }
 
-async fn trim(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, Refusal> {
-    mechanisms::trim(vm).await.map(Json).map_err(Refusal)
+async fn trim(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, ApiError> {
+    mechanisms::trim(vm).await.map(Json).map_err(ApiError)
 }
 
-async fn park(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, Refusal> {
-    mechanisms::park(vm).await.map(Json).map_err(Refusal)
+async fn park(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, ApiError> {
+    mechanisms::park(vm).await.map(Json).map_err(ApiError)
 }
 
-async fn wake(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, Refusal> {
-    mechanisms::wake(vm).await.map(Json).map_err(Refusal)
+async fn wake(State(vm): State<Arc<Vm>>) -> Result<Json<Moved>, ApiError> {
+    mechanisms::wake(vm).await.map(Json).map_err(ApiError)
 }
 
 async fn reclaim(
     State(vm): State<Arc<Vm>>,
     Json(order): Json<Order>,
-) -> Result<Json<Ended>, Refusal> {
-    mechanisms::carry_out(&*vm, order).await.map(Json).map_err(Refusal)
+) -> Result<Json<Ended>, ApiError> {
+    mechanisms::carry_out(&*vm, order).await.map(Json).map_err(ApiError)
 }
 
 /// Upgrades the connection to `protocol`, and then hands it to `serve`. `command` is the ebb
@@ -130,10 +130,10 @@ async fn upgrade<F: Future<Output = ()> + Send>(
     protocol: &'static str,
     command: &str,
     serve: impl FnOnce(Upgraded) -> F + Send + 'static,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ApiError> {
     if request.headers().get(UPGRADE).is_none_or(|wanted| wanted != protocol) {
         discard_body(request).await;
-        return Err(Refusal(format!(
+        return Err(ApiError(format!(
             "this route needs the header Upgrade: {protocol}; use `{command}`"
         )));
     }
@@ -147,16 +147,16 @@ async fn upgrade<F: Future<Output = ()> + Send>(
         .into_response())
 }
 
-async fn snapshot(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, Refusal> {
+async fn snapshot(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, ApiError> {
     let send = move |connection| vm.run_exclusive(|vm| vm.send_snapshot(TokioIo::new(connection)));
     upgrade(request, SNAPSHOT_PROTOCOL, "ebb snapshot", send).await
 }
 
 /// Upgrades the connection, and hands its socket to the vsock device.
-async fn vsock(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, Refusal> {
+async fn vsock(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, ApiError> {
     if vm.config.machine.vsock.is_none() {
         discard_body(request).await;
-        return Err(Refusal("the guest has no vsock device".into()));
+        return Err(ApiError("the guest has no vsock device".into()));
     }
     let hand_over = move |connection: Upgraded| async move {
         // The device gets only the socket. If the client has sent bytes before the reply, hyper has
@@ -184,7 +184,7 @@ async fn vsock(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, 
     upgrade(request, VSOCK_PROTOCOL, "ebb exec", hand_over).await
 }
 
-async fn ending(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, Refusal> {
+async fn ending(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response, ApiError> {
     // Subscribe before the reply is sent, so that the client cannot miss an ending that it then
     // causes itself.
     let watcher = vm.watch_ending();
@@ -193,7 +193,7 @@ async fn ending(State(vm): State<Arc<Vm>>, request: Request) -> Result<Response,
 }
 
 async fn page_out(State(vm): State<Arc<Vm>>) -> EmptyReply {
-    vm.start_page_out().map_err(Refusal)?;
+    vm.start_page_out().map_err(ApiError)?;
     NO_CONTENT
 }
 

@@ -16,8 +16,8 @@ use strum::VariantArray;
 use super::{Route, check_id, version};
 use crate::Vm;
 use crate::config::describe::{self, mib};
-use crate::firecracker::Lack;
-use crate::http::{EmptyReply, Json, NO_CONTENT, Refusal};
+use crate::firecracker::Unsupported;
+use crate::http::{ApiError, EmptyReply, Json, NO_CONTENT};
 
 type Shared = State<Arc<Vm>>;
 
@@ -69,10 +69,10 @@ async fn perform_action(State(vm): Shared, Json(action): Json<Action>) -> EmptyR
 
 async fn create_snapshot(State(vm): Shared, Json(request): Json<CreateSnapshot>) -> EmptyReply {
     if request.snapshot_type == Some(SnapshotType::Diff) {
-        return Err(Refusal(Lack::DiffSnapshots.to_string()));
+        return Err(ApiError(Unsupported::DiffSnapshots.to_string()));
     }
     if !vm.may_use_any_file {
-        return Err(Refusal(
+        return Err(ApiError(
             "a confined guest of `ebb run` cannot create files; use `ebb snapshot`".into(),
         ));
     }
@@ -120,9 +120,9 @@ async fn set_balloon(State(vm): Shared, Json(update): Json<BalloonUpdate>) -> Em
     NO_CONTENT
 }
 
-async fn statistics(State(vm): Shared) -> Result<Json<Value>, Refusal> {
+async fn statistics(State(vm): Shared) -> Result<Json<Value>, ApiError> {
     if !vm.config.machine.balloon.statistics {
-        return Err(Refusal(NO_STATISTICS.into()));
+        return Err(ApiError(NO_STATISTICS.into()));
     }
     let stats = vm.blocking(Vm::statistics).await;
     let target = vm.machine.balloon.target();
@@ -144,9 +144,9 @@ async fn statistics(State(vm): Shared) -> Result<Json<Value>, Refusal> {
 async fn set_interval(State(vm): Shared, Json(update): Json<StatisticsUpdate>) -> EmptyReply {
     match (vm.config.machine.balloon.statistics, update.stats_polling_interval_s) {
         (false, 0) => {}
-        (false, _) => return Err(Refusal(NO_STATISTICS.into())),
+        (false, _) => return Err(ApiError(NO_STATISTICS.into())),
         (true, 0) => {
-            return Err(Refusal(
+            return Err(ApiError(
                 "statistics cannot be turned off once the guest has started".into(),
             ));
         }

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 pub(crate) use self::ebb::is_long_running;
 pub(crate) use self::pre_boot::{PreBootApi, StartRequest};
 use crate::Vm;
-use crate::http::{Json, Refusal, discard_body};
+use crate::http::{ApiError, Json, discard_body};
 
 /// One path of the API, and its handlers.
 struct Route<S = Vm> {
@@ -53,7 +53,7 @@ pub fn api(vm: Arc<Vm>) -> Router {
 fn router<S: Send + Sync + 'static, Other>(
     routes: Vec<Route<S>>,
     other: &[Route<Other>],
-    wrong_phase: fn(&str) -> Refusal,
+    wrong_phase: fn(&str) -> ApiError,
     state: Arc<S>,
 ) -> Router {
     let listing: Vec<_> =
@@ -75,7 +75,7 @@ fn router<S: Send + Sync + 'static, Other>(
             return wrong_phase(&request_line);
         }
         errors::unsupported(&method, uri.path()).unwrap_or_else(|| {
-            Refusal(format!(
+            ApiError(format!(
                 "Invalid request method and/or path: {request_line}. ebb serves: {listing}"
             ))
         })
@@ -92,10 +92,10 @@ async fn version() -> Json<Value> {
 
 /// Checks that the device ID at the end of the path is the same as `id`, which is the body's
 /// `field`.
-fn check_id(uri: &Uri, field: &str, id: &str) -> Result<(), Refusal> {
+fn check_id(uri: &Uri, field: &str, id: &str) -> Result<(), ApiError> {
     match uri.path().rsplit('/').next().unwrap_or_default() {
         in_path if in_path == id => Ok(()),
-        in_path => Err(Refusal(format!(
+        in_path => Err(ApiError(format!(
             "the path names {in_path:?}, and the body's {field} is {id:?}; make them the same"
         ))),
     }

@@ -20,12 +20,12 @@ use super::{Route, check_id, version};
 use crate::Config;
 use crate::config::describe;
 use crate::firecracker::Setup;
-use crate::http::{EmptyReply, Json, NO_CONTENT, Refusal, discard_body};
+use crate::http::{ApiError, EmptyReply, Json, NO_CONTENT, discard_body};
 
 /// An `InstanceStart`, or a request to load a snapshot.
 pub struct StartRequest {
     pub snapshot: Option<LoadSnapshot>,
-    pub reply: oneshot::Sender<Result<(), Refusal>>,
+    pub reply: oneshot::Sender<Result<(), ApiError>>,
 }
 
 /// The state of an API socket that is opened before the boot.
@@ -53,7 +53,7 @@ impl PreBootApi {
             drop(self.setup.lock().await);
             if self.is_ending.load(SeqCst) {
                 discard_body(request).await;
-                return Ok(Refusal("the VMM is shutting down".into()).into_response());
+                return Ok(ApiError("the VMM is shutting down".into()).into_response());
             }
             let router = self.booted.get().unwrap_or(&before).clone();
             TowerToHyperService::new(router).call(request).await
@@ -64,7 +64,7 @@ impl PreBootApi {
     async fn with_setup<T>(
         &self,
         action: impl FnOnce(&mut Setup) -> anyhow::Result<T>,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, ApiError> {
         let mut setup = self.setup.lock().await;
         let setup = setup.as_mut().ok_or_else(|| too_late("that request"))?;
         Ok(action(setup)?)

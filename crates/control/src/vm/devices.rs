@@ -9,25 +9,25 @@ use ebb_machine::devices::{Backend, Caller, DeviceId, Net, vsock};
 
 use super::Vm;
 use crate::config::rate_limit::updated;
-use crate::http::Refusal;
+use crate::http::ApiError;
 
 /// The index of a device in the configuration's list of its kind, or an error that lists them all.
 pub fn find_device<'a>(
     kind: &str,
     id: &str,
     ids: impl Iterator<Item = &'a String>,
-) -> Result<usize, Refusal> {
+) -> Result<usize, ApiError> {
     let ids: Vec<_> = ids.collect();
     let index = ids.iter().position(|other| *other == id);
-    index.ok_or_else(|| Refusal(format!("there is no {kind} {id:?}; the guest has {ids:?}")))
+    index.ok_or_else(|| ApiError(format!("there is no {kind} {id:?}; the guest has {ids:?}")))
 }
 
 impl Vm {
-    pub(crate) fn update_drive(&self, update: DriveUpdate) -> Result<(), Refusal> {
+    pub(crate) fn update_drive(&self, update: DriveUpdate) -> Result<(), ApiError> {
         let disks = self.current_config().machine.disks;
         let index = find_device("drive", &update.drive_id, disks.iter().map(|disk| &disk.id))?;
         if update.path_on_host.is_none() && update.rate_limiter.is_none() {
-            return Err(Refusal("give path_on_host, rate_limiter or both".into()));
+            return Err(ApiError("give path_on_host, rate_limiter or both".into()));
         }
         let device = DeviceId::disk(&update.drive_id);
         let mut disk = disks[index].clone();
@@ -39,7 +39,7 @@ impl Vm {
                 }
             };
             let outcome = self.machine.set_backend(&device, Backend::DiskImage(path.clone()));
-            outcome.map_err(|error| Refusal(format!("{error:#}{hint}")))?;
+            outcome.map_err(|error| ApiError(format!("{error:#}{hint}")))?;
             disk.path = path;
         }
         disk.rate_limit = updated(disk.rate_limit, update.rate_limiter);
@@ -48,7 +48,7 @@ impl Vm {
         Ok(())
     }
 
-    pub(crate) fn update_interface(&self, update: &InterfaceUpdate) -> Result<(), Refusal> {
+    pub(crate) fn update_interface(&self, update: &InterfaceUpdate) -> Result<(), ApiError> {
         let ids = self.config.machine.interfaces.iter().map(|interface| &interface.id);
         let index = find_device("interface", &update.iface_id, ids)?;
         let (rx, tx) = self.change_settings(|settings| {

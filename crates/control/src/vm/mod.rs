@@ -27,7 +27,7 @@ use self::shutdown::ShutdownState;
 pub use self::shutdown::{PRESS_PERIOD, fall_back_to_ctrl_alt_del};
 use crate::config::Config;
 use crate::firecracker::MetricsFile;
-use crate::http::Refusal;
+use crate::http::ApiError;
 use crate::leases::Leases;
 
 /// The settings that the API can change at run time.
@@ -165,12 +165,12 @@ impl Vm {
     }
 
     /// Returns `bytes`, unless a balloon of that size would be larger than the guest.
-    pub(crate) fn check_balloon_target(&self, bytes: u64) -> Result<u64, Refusal> {
+    pub(crate) fn check_balloon_target(&self, bytes: u64) -> Result<u64, ApiError> {
         let size = self.config.machine.memory.size;
         if bytes > size {
             let wanted = bytes.div_ceil(Size::mib(1).0);
             let size = size >> 20;
-            return Err(Refusal(format!(
+            return Err(ApiError(format!(
                 "a balloon of {wanted} MiB is larger than the guest's {size} MiB"
             )));
         }

@@ -6,7 +6,7 @@ mod saved;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use ebb_balloon::Offer;
+use ebb_balloon::OfferedFeatures;
 use ebb_guest::Spec;
 use ebb_memory::Options;
 use ebb_units::Size;
@@ -34,7 +34,7 @@ pub struct MachineConfig {
     /// The optional CPU features that the guest gets.
     pub cpu_features: Vec<CpuFeature>,
     /// The optional features that the balloon offers.
-    pub balloon: Offer,
+    pub balloon: OfferedFeatures,
     /// Whether the guest's kernel text and the VMM's own code are locked in memory.
     pub locks_code: bool,
     /// The disks, in the order `/dev/vda`, `/dev/vdb` and so on.
@@ -106,7 +106,7 @@ impl MachineConfig {
             cpus: 1,
             has_smt: false,
             cpu_features: Vec::new(),
-            balloon: Offer::default(),
+            balloon: OfferedFeatures::default(),
             locks_code: false,
             disks: Vec::new(),
             pmem: Vec::new(),

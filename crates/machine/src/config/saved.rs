@@ -1,6 +1,6 @@
 //! Converting a machine's configuration to and from the types that snapshots store.
 
-use ebb_balloon::Offer;
+use ebb_balloon::OfferedFeatures;
 use ebb_memory::{Advice, Backing, Options};
 use ebb_snapshot::Fingerprint;
 use ebb_snapshot::format::{self, DeviceId};
@@ -26,7 +26,7 @@ impl MachineConfig {
             let image = image(DeviceId::pmem(&pmem.id), &pmem.path)?;
             Ok(format::Pmem { id: pmem.id.clone(), image })
         };
-        let Offer { reporting, statistics, deflate_on_oom } = self.balloon;
+        let OfferedFeatures { reporting, statistics, deflate_on_oom } = self.balloon;
         Ok(format::Config {
             boot: match self.boot.clone() {
                 Boot::BuiltIn(workload) => format::Boot::BuiltIn(workload.text),
@@ -68,7 +68,7 @@ impl MachineConfig {
             cpus: saved.cpus,
             has_smt: saved.has_smt,
             cpu_features: saved.cpu_features.iter().map(restore_cpu_feature).collect(),
-            balloon: Offer { reporting, statistics, deflate_on_oom },
+            balloon: OfferedFeatures { reporting, statistics, deflate_on_oom },
             locks_code: saved.locks_code,
             disks: saved.disks.into_iter().map(Disk::from_saved).collect(),
             pmem: saved.pmem.into_iter().map(pmem).collect(),

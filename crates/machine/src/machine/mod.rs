@@ -15,7 +15,7 @@ use ebb_memory::GuestRam;
 use kvm_ioctls::VmFd;
 
 pub use self::build::{Backends, Unbooted};
-pub use self::snapshot::Saved;
+pub use self::snapshot::SnapshotSource;
 use crate::arch::{CpuModel, Keys, Ports, VcpuState};
 use crate::bus::Bus;
 use crate::devices::{AttachedDevice, Backend, Console, DeviceId, ImageFile, IoStatus};
@@ -27,7 +27,7 @@ pub enum Source {
     /// Boot a kernel from these files.
     Boot(BootFiles),
     /// Restore a clone from this snapshot.
-    Snapshot(Box<Saved>),
+    Snapshot(Box<SnapshotSource>),
 }
 
 /// A machine that has been booted or restored. It is either running or paused.

@@ -13,7 +13,7 @@ use crate::arch::{self, CpuFeature, CpuModel, VcpuState};
 use crate::devices::{AttachedDevice, DeviceId, ImageFile, MachineDevice};
 
 /// A snapshot to make a clone from.
-pub struct Saved {
+pub struct SnapshotSource {
     /// The machine's state, with the fingerprints of the images that the clone is to open.
     pub state: format::Machine,
     /// The memory file, which must be at least as long as the RAM.
@@ -58,8 +58,8 @@ impl Machine {
 
 impl Unbooted<'_> {
     /// Makes this machine a clone, and leaves it paused.
-    pub(super) fn restore(self, saved: Saved) -> anyhow::Result<Machine> {
-        let Saved { state, memory, advances_clock } = saved;
+    pub(super) fn restore(self, saved: SnapshotSource) -> anyhow::Result<Machine> {
+        let SnapshotSource { state, memory, advances_clock } = saved;
         ensure!(
             state.devices.len() == self.bus.devices.len(),
             "its devices do not match its configuration"

@@ -74,7 +74,7 @@ impl<D: Device + ?Sized> Mmio<D> {
             || saved.queues.len() != self.description.queue_sizes.len()
             || is_active && saved.driver_features & !self.description.features != 0
         {
-            return Err(Fault::NotNegotiated);
+            return Err(Fault::StateMismatch);
         }
         let queues = saved.queues.iter().zip(&self.description.queue_sizes);
         let queues = queues.map(|(&queue, &max_size)| QueueState { max_size, ..queue });

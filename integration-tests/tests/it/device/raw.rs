@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Instant;
 
-use ebb_balloon::{Offer, feature};
+use ebb_balloon::{OfferedFeatures, feature};
 use ebb_integration_tests::process::Memory;
 use ebb_integration_tests::{MIB, TIMEOUT, eventually};
 use ebb_loopback::Machine;
@@ -153,7 +153,7 @@ impl Pages for RawDriver {
 impl RawDriver {
     /// A device that has not been started.
     pub fn new(options: Options) -> Self {
-        let machine = Machine::with_ram(x86_ram(options), Offer::default()).unwrap();
+        let machine = Machine::with_ram(x86_ram(options), OfferedFeatures::default()).unwrap();
         Self { transport: machine.transport(), machine, reporting_queue: 3, sent: [0; 5] }
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ebb_balloon::{Offer, feature};
+use ebb_balloon::{OfferedFeatures, feature};
 use ebb_guest_driver::{AllocError, Config, Order, Pacing, Settings, Statistic, Usage};
 use ebb_integration_tests::{MIB, TIMEOUT};
 use ebb_loopback::Machine;
@@ -48,7 +48,9 @@ fn the_balloon_follows_its_target_in_whole_blocks_first() {
 fn a_target_out_of_reach_stops_at_the_watermark_and_gives_way_to_allocations() {
     for deflate_on_oom in [true, false] {
         let options = Options { size: 64 * MIB, ..Options::default() };
-        let machine = Machine::new(options, Offer { deflate_on_oom, ..Offer::default() }).unwrap();
+        let machine =
+            Machine::new(options, OfferedFeatures { deflate_on_oom, ..OfferedFeatures::default() })
+                .unwrap();
         let pages = pages(&machine, Settings::DEFAULT);
         let mut kernel = Kernel::new(&machine, &pages, machine.transport(), Config::default());
         machine.control.set_target(1 << 40);

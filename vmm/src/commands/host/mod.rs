@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ebb_api::RuntimeDir;
 use ebb_control::server;
-use ebb_control::socket::{self, Claim};
+use ebb_control::socket::{self, SocketClaim};
 use ebb_host::{Manager, Options, Service};
 use ebb_units::Size;
 use tokio::time::Instant;
@@ -24,7 +24,7 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     let mut termination = Termination::new()?;
     let runtime = RuntimeDir::open()?;
     let rules = args.managed.rules()?;
-    let claim = Claim::for_host(&runtime)?;
+    let claim = SocketClaim::for_host(&runtime)?;
     let metrics_listener = args.metrics_addr.as_deref().map(server::bind_metrics).transpose()?;
     // The service keeps several descriptors open for each guest.
     crate::survey::raise_file_limit();

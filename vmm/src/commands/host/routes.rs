@@ -8,7 +8,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{get, post, put};
 use ebb_api::{Holder, Lease, Order, Overview};
-use ebb_control::http::{Json, Refusal, metrics_reply};
+use ebb_control::http::{ApiError, Json, metrics_reply};
 use ebb_host::{ManagedGuest, Manager, Service, Vmm};
 use ebb_reclaim::mechanisms::{self, Controls};
 
@@ -27,7 +27,7 @@ pub fn api(service: &Arc<Service>, manager: &Arc<Manager>) -> Router {
     let decisions = async |State(service): State<Arc<Service>>, Path(name): Path<String>| {
         let explanation = name.parse().ok().and_then(|name| service.explain(&name));
         explanation.map(Json).ok_or_else(|| {
-            Refusal(format!(
+            ApiError(format!(
                 "`ebb host` does not watch {name:?}; try again in a second, or see its log"
             ))
         })
@@ -44,19 +44,19 @@ pub fn api(service: &Arc<Service>, manager: &Arc<Manager>) -> Router {
 struct Guest(Arc<ManagedGuest>);
 
 impl FromRequestParts<Arc<Manager>> for Guest {
-    type Rejection = Refusal;
+    type Rejection = ApiError;
 
     async fn from_request_parts(
         parts: &mut Parts,
         manager: &Arc<Manager>,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ApiError> {
         let name = Path::<String>::from_request_parts(parts, manager)
             .await
             .map(|Path(name)| name)
             .unwrap_or_default();
         let guest = name.parse().ok().and_then(|name| manager.guest(&name));
         guest.map(Self).ok_or_else(|| {
-            Refusal(format!("`ebb host` manages no guest of another VMM that is named {name:?}"))
+            ApiError(format!("`ebb host` manages no guest of another VMM that is named {name:?}"))
         })
     }
 }
@@ -65,12 +65,14 @@ impl FromRequestParts<Arc<Manager>> for Guest {
 /// that an ebb guest's own VMM would.
 fn managed() -> Router<Arc<Manager>> {
     let status = async |Guest(guest): Guest| {
-        ManagedGuest::status(&guest).await.map(Json).map_err(Refusal::from)
+        ManagedGuest::status(&guest).await.map(Json).map_err(ApiError::from)
     };
-    let park = async |Guest(guest): Guest| mechanisms::park(guest).await.map(Json).map_err(Refusal);
-    let wake = async |Guest(guest): Guest| mechanisms::wake(guest).await.map(Json).map_err(Refusal);
+    let park =
+        async |Guest(guest): Guest| mechanisms::park(guest).await.map(Json).map_err(ApiError);
+    let wake =
+        async |Guest(guest): Guest| mechanisms::wake(guest).await.map(Json).map_err(ApiError);
     let reclaim = async |Guest(guest): Guest, Json(order): Json<Order>| {
-        mechanisms::carry_out(&*guest, order).await.map(Json).map_err(Refusal)
+        mechanisms::carry_out(&*guest, order).await.map(Json).map_err(ApiError)
     };
     let lease = async |Guest(guest): Guest, Json(lease): Json<Lease>| set_lease(&guest, lease);
     let release = async |Guest(guest): Guest| set_lease(&guest, Lease { bytes: 0, ttl_ms: 0 });
@@ -83,10 +85,10 @@ fn managed() -> Router<Arc<Manager>> {
         .route("/ebb/v1/guests/{name}/wake", post(wake))
 }
 
-fn set_lease(guest: &ManagedGuest, lease: Lease) -> Result<StatusCode, Refusal> {
+fn set_lease(guest: &ManagedGuest, lease: Lease) -> Result<StatusCode, ApiError> {
     if lease.bytes > 0 {
         guest.require_allowed()?;
     }
-    Controls::lease(guest, Holder::Trim, lease.bytes, Lease::ttl(lease.ttl_ms).map_err(Refusal)?);
+    Controls::lease(guest, Holder::Trim, lease.bytes, Lease::ttl(lease.ttl_ms).map_err(ApiError)?);
     Ok(StatusCode::NO_CONTENT)
 }
