@@ -68,7 +68,9 @@ pub enum ClientError {
     Forbidden(Name),
     #[error("{0} refuses: {1}")]
     Refused(Name, String),
-    #[error("{0} does not answer as an ebb guest does; check what is listening on its socket")]
+    #[error(
+        "{0} does not answer as an ebb guest does; if an earlier ebb started it, stop it and start it again, or else check what is listening on its socket"
+    )]
     Garbled(Name),
     #[error("cannot connect to {0}: {1}")]
     Unreachable(Name, io::Error),

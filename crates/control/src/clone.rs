@@ -33,12 +33,17 @@ pub struct Overrides {
 }
 
 impl Config {
+    /// Refuses a snapshot from which this release cannot make a clone.
+    pub fn check_snapshot(snapshot: &Snapshot) -> anyhow::Result<()> {
+        Self::of_clone(snapshot).map(drop)
+    }
+
     /// Makes and validates the configuration of a clone. A clone's RAM is a private mapping,
     /// whatever the saved guest's backing was, so only the backings `small` and `thp` apply.
     pub fn of_clone(snapshot: &Snapshot) -> anyhow::Result<Self> {
         let machine = machine_of_clone(snapshot)
             .map_err(anyhow::Error::msg)
-            .context("the snapshot's machine is not valid")?;
+            .context("its machine is not valid")?;
         let init = snapshot.init_version.map(ebb_init::Version::from_number).transpose();
         Ok(Self {
             name: Name::generate(),
@@ -74,7 +79,7 @@ pub struct PreparedClone {
 
 /// Opens a folder of `ebb snapshot`, verifies it, and copies its writable disks.
 pub fn open_folder(path: &Path, overrides: &Overrides) -> anyhow::Result<PreparedClone> {
-    let folder = Folder::open(path)?;
+    let folder = Folder::open(path, Config::check_snapshot)?;
     let copy_paths = overrides.copy_paths(folder.snapshot())?;
     // Verifying and copying can take minutes, so the overrides are validated first, to report a
     // mistake in the flags at once. The configuration is made again afterwards, when the snapshot

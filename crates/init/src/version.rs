@@ -49,7 +49,7 @@ impl Version {
         let newest = Self::CURRENT.0;
         if !(1..=newest).contains(&number) {
             return Err(format!(
-                "the snapshot's init has protocol version {number}, and this ebb knows 1 to {newest}; upgrade ebb"
+                "its init has protocol version {number}, and this ebb knows 1 to {newest}; upgrade ebb"
             ));
         }
         Ok(Self(number))

@@ -7,7 +7,8 @@
 //!    A clone's VM comes from [`NotStarted::from_snapshot`](ebb_control::NotStarted::from_snapshot).
 //! 2. A [`Job`] says what the init is to do: the network, the environment and the command.
 //! 3. Once the caller has booted the VM, [`Supervisor::start`] sets the guest up and starts the
-//!    command, and [`Command::follow`] carries its streams until it exits.
+//!    command, and [`Command::follow`] carries its streams until it exits. Run both inside
+//!    [`Supervisor::watch`], which ends the job early if the guest ends or a disk fails.
 //! 4. [`Supervisor::end_guest`] ends the guest without losing its writes, and
 //!    [`Supervisor::outcome`] gives the job's exit status.
 //!

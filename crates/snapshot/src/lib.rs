@@ -25,6 +25,10 @@ pub use self::format::Snapshot;
 pub use self::images::ImageRole;
 pub use self::read::format_version_of;
 
+/// The caller's own check of a state file, such as whether it can build that machine. It runs before
+/// any other file is read, and its error is reported with the state file's path.
+pub type Validate = fn(&Snapshot) -> anyhow::Result<()>;
+
 /// A snapshot whose files have been verified, and from which a clone can start.
 pub struct Opened {
     /// The state. Its paths and fingerprints are those of the images that the clone is to open,

@@ -16,7 +16,7 @@ use ebb_files::{Contents, is_image_in_use, sync_folder_of};
 use crate::format::DeviceId;
 use crate::read::{Check, open_image};
 use crate::write::{self, MemoryWriter, create_private, partial};
-use crate::{Opened, Snapshot};
+use crate::{Opened, Snapshot, Validate};
 
 /// A file under its partial name. Whatever has that name is removed on drop.
 struct Partial {
@@ -145,8 +145,8 @@ pub fn save(
 }
 
 /// Opens and verifies the two files, and the images at the paths that the state file has.
-pub fn open(state_path: &Path, memory_path: &Path) -> anyhow::Result<Opened> {
-    let (mut snapshot, memory) = Snapshot::read_with(state_path, |snapshot| {
+pub fn open(state_path: &Path, memory_path: &Path, validate: Validate) -> anyhow::Result<Opened> {
+    let (mut snapshot, memory) = Snapshot::read_with(state_path, validate, |snapshot| {
         check_disks_are_copies(snapshot, state_path)?;
         open_memory(snapshot, memory_path)
     })?;

@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow, ensure};
 use ebb_files::{Contents, Verifier, has_name};
 
 use crate::format::{Image, MAX_STATE_BYTES, TRAILER_BYTES, unframe};
-use crate::{Fingerprint, Snapshot};
+use crate::{Fingerprint, Snapshot, Validate};
 
 /// Opens a file without blocking, which a named pipe would otherwise do until it has a writer.
 fn open(path: &Path, is_writable: bool) -> anyhow::Result<File> {
@@ -77,10 +77,10 @@ impl Image {
 }
 
 /// Checks a state file, and returns the version of its format.
-pub fn format_version_of(path: &Path) -> anyhow::Result<u32> {
+pub fn format_version_of(path: &Path, validate: Validate) -> anyhow::Result<u32> {
     let check = || {
         let bytes = read_state_bytes(&open_regular(path)?)?;
-        Snapshot::decode(&bytes)?;
+        validate(&Snapshot::decode(&bytes)?)?;
         anyhow::Ok(unframe(&bytes)?.0)
     };
     check().with_context(|| cannot_use_state(path))
@@ -102,13 +102,14 @@ fn read_state_bytes(file: &File) -> anyhow::Result<Vec<u8>> {
 impl Snapshot {
     /// Reads a state file.
     pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
-        Ok(Self::read_with(path, |_| Ok(()))?.0)
+        Ok(Self::read_with(path, |_| Ok(()), |_| Ok(()))?.0)
     }
 
     /// Reads a state file, and has `open_parts` open the files that go with it. This starts again if a save has
     /// replaced the state file meanwhile, so all of the files are of one snapshot.
     pub(crate) fn read_with<T>(
         path: &Path,
+        validate: Validate,
         open_parts: impl Fn(&Self) -> anyhow::Result<T>,
     ) -> anyhow::Result<(Self, T)> {
         let unusable = || cannot_use_state(path);
@@ -117,6 +118,7 @@ impl Snapshot {
             let file = open_regular(path).with_context(unusable)?;
             let snapshot = read_state_bytes(&file).and_then(|bytes| Self::decode(&bytes));
             let snapshot = snapshot.with_context(unusable)?;
+            validate(&snapshot).with_context(unusable)?;
             let parts = open_parts(&snapshot);
             if has_name(&file, path)? {
                 return Ok((snapshot, parts?));

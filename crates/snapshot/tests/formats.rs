@@ -112,3 +112,11 @@ fn lists_of_format_1_that_do_not_match_its_configuration_are_refused() {
         assert!(error.unwrap().to_string().contains(cause), "{list}");
     }
 }
+
+#[test]
+fn two_disks_with_one_id_are_refused() {
+    let mut state = json_of(include_bytes!("../../../fuzz/seeds/snapshot/format-2"));
+    state["machine"]["config"]["disks"][1]["id"] = "scratch".into();
+    let error = Snapshot::decode(&format::frame(2, state.to_string().as_bytes())).err();
+    assert_eq!(error.unwrap().to_string(), "it has two devices with the ID disk/scratch");
+}

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::bail;
 use ebb_api::firecracker::{Logger, Metrics, VERSION};
+use ebb_control::Config;
 use ebb_control::firecracker::{Launcher, Setup, Unsupported};
 
 pub use self::log::start_logging;
@@ -43,7 +44,7 @@ pub async fn run(args: &FirecrackerArgs) -> anyhow::Result<ExitCode> {
     }
     if args.snapshot_version || args.describe_snapshot.is_some() {
         let version = match &args.describe_snapshot {
-            Some(path) => ebb_snapshot::format_version_of(path)?,
+            Some(path) => ebb_snapshot::format_version_of(path, Config::check_snapshot)?,
             None => ebb_snapshot::format::VERSION,
         };
         writeln!(std::io::stdout(), "v{version}.0.0")?;

@@ -254,7 +254,7 @@ impl ConfigBuilder {
             firecracker_id: self.firecracker_id,
             tracks_dirty_pages: self.tracks_dirty_pages,
             init: self.has_init.then_some(ebb_init::Version::CURRENT),
-            ephemeral_disks: if self.has_init { vec![0] } else { Vec::new() },
+            ephemeral_disks: if self.has_init { vec![Config::SCRATCH_DISK] } else { Vec::new() },
             balloon_target: self.balloon_target.unwrap_or_default(),
             statistics_interval: self.statistics_interval.filter(|&seconds| seconds > 0),
             min_memory: self.min_memory.unwrap_or_default(),

@@ -39,6 +39,9 @@ pub struct Config {
 }
 
 impl Config {
+    /// The index of the scratch disk of a guest that runs ebb's init, which mounts `/dev/vda`.
+    pub(crate) const SCRATCH_DISK: usize = 0;
+
     /// Whether the guest runs ebb's init.
     pub fn has_init(&self) -> bool {
         self.init.is_some()

@@ -21,7 +21,8 @@ pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, SnapshotSource)> 
         _ => bail!("give one of mem_backend and mem_file_path"),
     };
     ensure!(request.huge_pages != Some(ClonePages::Hugetlb), Unsupported::HugetlbClones);
-    let Opened { snapshot, memory } = pair::open(&request.snapshot_path, memory)?;
+    let Opened { snapshot, memory } =
+        pair::open(&request.snapshot_path, memory, Config::check_snapshot)?;
     let mut config = Config::of_clone(&snapshot)?;
     config.tracks_dirty_pages =
         request.track_dirty_pages.or(request.enable_diff_snapshots) == Some(true);

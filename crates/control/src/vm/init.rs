@@ -7,6 +7,7 @@ use ebb_machine::devices::Caller;
 use tokio::net::UnixStream;
 
 use super::Vm;
+use crate::Config;
 use crate::init::{Channel, call, printable};
 
 /// What the init has reported on the connection that carried its setup.
@@ -36,7 +37,7 @@ impl Vm {
     /// in the random seed, and whether the scratch disk is kept.
     pub async fn set_up_init(self: &Arc<Self>, mut setup: Setup) -> anyhow::Result<()> {
         rustix::rand::getrandom(&mut setup.seed, rustix::rand::GetRandomFlags::empty())?;
-        setup.keeps_scratch = !self.config.ephemeral_disks.contains(&0);
+        setup.keeps_scratch = !self.config.ephemeral_disks.contains(&Config::SCRATCH_DISK);
         let channel = self.call_init(&Request::SetUp(setup)).await?;
         self.init.send_modify(|init| init.is_set_up = true);
         tokio::spawn(Arc::clone(self).listen_to_init(channel));

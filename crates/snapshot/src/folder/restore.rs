@@ -10,7 +10,7 @@ use anyhow::{Context, anyhow};
 use super::{MEMORY, STATE};
 use crate::format::Image;
 use crate::read::{Check, open_image};
-use crate::{Fingerprint, ImageRole, Opened, Snapshot};
+use crate::{Fingerprint, ImageRole, Opened, Snapshot, Validate};
 
 /// A snapshot's folder with all its files open, so that a save can replace it without harm.
 pub struct Folder {
@@ -41,12 +41,13 @@ impl Drop for DiskCopies {
 
 impl Folder {
     /// Reads the state file and opens the other files. This is quick, since it verifies none of those.
-    pub fn open(path: &Path) -> anyhow::Result<Self> {
-        let (snapshot, (memory, images)) = Snapshot::read_with(&path.join(STATE), |snapshot| {
-            let memory = snapshot.open_memory(&path.join(MEMORY))?;
-            let open = |(role, image)| open_image(&image_path(path, role, image), false);
-            Ok((memory, snapshot.images().map(open).collect::<anyhow::Result<_>>()?))
-        })?;
+    pub fn open(path: &Path, validate: Validate) -> anyhow::Result<Self> {
+        let (snapshot, (memory, images)) =
+            Snapshot::read_with(&path.join(STATE), validate, |snapshot| {
+                let memory = snapshot.open_memory(&path.join(MEMORY))?;
+                let open = |(role, image)| open_image(&image_path(path, role, image), false);
+                Ok((memory, snapshot.images().map(open).collect::<anyhow::Result<_>>()?))
+            })?;
         Ok(Self { path: path.into(), snapshot, memory, images })
     }
 

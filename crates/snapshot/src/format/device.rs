@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 /// Names one of a machine's virtio devices, such as `balloon` or `disk/rootfs`. Snapshots store it,
 /// so the ID of a kind of device must never change.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct DeviceId(String);
 
 impl DeviceId {

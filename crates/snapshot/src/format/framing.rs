@@ -1,5 +1,7 @@
 //! The header of a state file, and the trailer of a memory file.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, anyhow, bail, ensure};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -85,6 +87,10 @@ impl Snapshot {
             snapshot.init_version.is_none() || !snapshot.machine.config.pmem.is_empty(),
             "it is of a guest that runs an image, but has no root image"
         );
+        let mut ids = HashSet::new();
+        for (id, _) in snapshot.machine.config.images() {
+            ensure!(ids.insert(id.clone()), "it has two devices with the ID {id}");
+        }
         Ok(snapshot)
     }
 

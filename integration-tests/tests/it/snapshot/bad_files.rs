@@ -76,6 +76,10 @@ fn a_damaged_or_foreign_snapshot_is_refused_with_its_cause() {
             fs::write(folder.join("state"), contents).unwrap();
             refused(cause);
         }
+        let invalid = edited(&state, |json| json["machine"]["config"]["cpus"] = 0.into());
+        fs::write(folder.join("state"), invalid).unwrap();
+        let mut describe = ebb("firecracker --describe-snapshot");
+        refuses(describe.arg(folder.join("state")), 1, &["saved/state", "0 vCPUs"]);
         fs::write(folder.join("state"), state).unwrap();
         fs::File::options()
             .write(true)
