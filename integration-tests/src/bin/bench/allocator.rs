@@ -101,7 +101,7 @@ pub fn speed(args: &Args) -> Section {
 pub fn pass(args: &Args) -> Section {
     let mut section = Section::new("Microseconds of the driver's time in a reporting pass");
     for (column, gib) in [("2 GiB free", 2), ("128 GiB free", 128)] {
-        let machine = Machine::with_defaults(u64::from(gib + 3) << 30).unwrap();
+        let machine = Machine::with_defaults(u64::from(4 + gib) << 30).unwrap();
         with_pages(4 * GIB_PAGES..(4 + gib) * GIB_PAGES, Settings::DEFAULT, |pages| {
             // SAFETY: the frames are the machine's RAM above 4 GiB, and this is the only driver.
             let driver = unsafe {
