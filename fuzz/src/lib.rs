@@ -9,6 +9,8 @@ mod balloon;
 mod devices;
 mod driver;
 mod files;
+mod frames;
+mod fuse;
 #[cfg(test)]
 mod requests;
 #[cfg(test)]
@@ -28,6 +30,8 @@ pub use crate::archive::archive;
 pub use crate::balloon::balloon;
 pub use crate::devices::devices;
 pub use crate::files::{cgroup, json, kernel, snapshot};
+pub use crate::frames::frames;
+pub use crate::fuse::fuse;
 pub use crate::setup::setup;
 pub use crate::vsock::vsock;
 

@@ -8,7 +8,7 @@ use fastrand::Rng;
 const WORDS: [&[u8]; 8] =
     [b"0", b"-1", b"18446744073709551615", b"null", b"\\u001b\\n", b"\"", b"..", &[0xff; 8]];
 
-fn run_random_inputs(mut target: impl FnMut(&[u8]), count: u64) {
+pub fn run_random_inputs(mut target: impl FnMut(&[u8]), count: u64) {
     for seed in 0..count {
         let mut random = Rng::with_seed(seed);
         let mut input = vec![0; random.usize(..1500)];

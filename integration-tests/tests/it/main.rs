@@ -29,5 +29,8 @@ mod snapshot;
 mod stock_linux;
 mod storage;
 mod terminal;
+mod user;
+mod user_network;
+mod volumes;
 mod vsock;
 mod workloads;

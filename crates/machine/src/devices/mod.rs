@@ -17,6 +17,7 @@ mod machine_device;
 mod net;
 mod pmem;
 mod rate_limiter;
+pub mod share;
 mod spool;
 mod vectored;
 pub mod vsock;

@@ -10,9 +10,11 @@ mod host;
 mod image;
 mod linux;
 mod managed;
+mod network;
 mod policy;
 mod probe;
 mod snapshot;
+mod volume;
 mod watching;
 
 use std::fs;
@@ -96,6 +98,10 @@ enum Suite {
     Job,
     /// A trim by ebb's init beside one by the balloon, in the lab host
     InitTrim,
+    /// A build on a volume beside one on the scratch disk, in the lab host
+    Volume,
+    /// TCP through the user-mode network beside a tap, in the lab host
+    UserNetwork,
     /// `ebb host` leaving a guest its hot set, in the lab host
     HotSet,
     /// `ebb host` backing off when a hot set triples, in the lab host
@@ -138,6 +144,8 @@ impl Suite {
             Self::Clones => vec![snapshot::many_clones(args)],
             Self::Job => vec![image::in_lab(args, "job")],
             Self::InitTrim => vec![image::in_lab(args, "init-trim")],
+            Self::Volume => vec![volume::beside_scratch(args)],
+            Self::UserNetwork => vec![network::beside_tap(args)],
             Self::HotSet => vec![policy::hot_set()],
             Self::Growth => vec![policy::growth()],
             Self::PageCache => vec![policy::page_cache()],
@@ -166,6 +174,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             }
             None if args.suites == [Suite::Job] => serde_json::to_string(&image::start(&args)),
             None if args.suites == [Suite::InitTrim] => serde_json::to_string(&image::trim(&args)),
+            None if args.suites == [Suite::Volume] => {
+                serde_json::to_string(&volume::beside_scratch(&args))
+            }
+            None if args.suites == [Suite::UserNetwork] => {
+                serde_json::to_string(&network::beside_tap(&args))
+            }
             None if args.suites == [Suite::Vsock] => {
                 serde_json::to_string(&firecracker::vsock(&args))
             }

@@ -7,17 +7,7 @@ use ebb_integration_tests::lab::with_kvm;
 use ebb_integration_tests::process::{Running, output_of};
 use ebb_integration_tests::product::{ebb, run};
 
-use super::outcome;
-
-/// Stops a detached guest on drop. Nothing else would, because the guest is not a child of the
-/// test.
-pub struct Detached(pub &'static str);
-
-impl Drop for Detached {
-    fn drop(&mut self) {
-        outcome(&mut ebb(&format!("stop --timeout 0 {}", self.0)));
-    }
-}
+use crate::user::{Detached, outcome};
 
 #[test]
 fn a_detached_guest_closes_its_standard_streams_and_its_log_outlives_it() {

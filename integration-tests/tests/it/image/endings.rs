@@ -18,11 +18,11 @@ use ebb_integration_tests::product::ebb;
 use ebb_integration_tests::{eventually, linux};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::detach::Detached;
 use super::kernel::package;
 use super::{NO_MITIGATIONS, outcome};
 use crate::snapshot::stalled_save;
 use crate::storage::assert_is_unmounted_with;
+use crate::user::Detached;
 
 /// A script that mounts the guest's second disk and links `/m` to it. It makes the disk hard to
 /// unmount: the disk has a mount on top of it, an open file, and a space in its mount point.

@@ -4,55 +4,20 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::mpsc;
 
 use ebb_integration_tests::api::Api;
 use ebb_integration_tests::lab::{self, host};
 use ebb_integration_tests::process::{Running, output_of, shell};
-use ebb_integration_tests::product::{self, cache_dir, ebb};
+use ebb_integration_tests::product;
 use ebb_integration_tests::service::Cgroup;
 use ebb_integration_tests::{MIB, TIMEOUT, debian, eventually, number_after, terminal};
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
 use serde_json::json;
 
-use super::detach::Detached;
-use super::{NO_MITIGATIONS, outcome};
-
-const USERS_CGROUP: &str = "/sys/fs/cgroup/user";
-
-/// Adds the ordinary user, with an image cache and a delegated cgroup like that of a desktop
-/// session, and moves the test into that cgroup.
-pub fn log_in() {
-    host::add_user();
-    host::cgroup("user");
-    host::change(&format!(
-        "mkdir {0} /home; cd {USERS_CGROUP}; mkdir shell; echo +memory >cgroup.subtree_control; chown -R 1000 . {0} /home; chmod 1777 /tmp",
-        cache_dir().display()
-    ));
-    host::join(format!("{USERS_CGROUP}/shell").as_ref());
-}
-
-/// Returns an `ebb` command that runs as the user that [`log_in`] adds.
-pub fn as_user(arguments: &str) -> Command {
-    let mut command = ebb(arguments);
-    command.uid(1000).gid(36).current_dir("/home");
-    command
-}
-
-fn exec(guest: &str, script: &str) -> Command {
-    let mut command = as_user(&format!("exec {guest} -- sh -c"));
-    command.arg(script);
-    command
-}
-
-/// Runs a script in a guest, and returns its standard output. The script must succeed.
-#[track_caller]
-fn inside(guest: &str, script: &str) -> String {
-    output_of(exec(guest, script).stdin(Stdio::null()))
-}
+use crate::user::{Detached, NO_MITIGATIONS, USERS_CGROUP, as_user, exec, inside, log_in, outcome};
 
 #[test]
 fn lab_an_ordinary_user_runs_jobs_from_a_debian_image_with_the_packaged_binary() {

@@ -21,22 +21,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use ebb_integration_tests::lab::program;
-use ebb_integration_tests::process::{Ended, Running, output_of};
+use ebb_integration_tests::process::{Running, output_of};
 use ebb_integration_tests::product::{cache_dir, ebb};
 
-/// For a guest that lives long. Mitigations take the lab host much time to emulate.
-const NO_MITIGATIONS: &str = "mitigations=off";
-
-/// Runs a command with no input.
-fn outcome(command: &mut Command) -> Ended {
-    let output = command.stdin(std::process::Stdio::null()).output().unwrap();
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    Ended {
-        status: output.status.code(),
-        stdout: text(&output.stdout),
-        stderr: text(&output.stderr),
-    }
-}
+use crate::user::{NO_MITIGATIONS, outcome};
 
 /// Converts an image, and returns the path of the result.
 #[track_caller]

@@ -9,8 +9,8 @@ use ebb_integration_tests::lab::{self, Kernel, Lab, host};
 use ebb_integration_tests::process::{Running, output_of, shell};
 use ebb_integration_tests::product::ebb;
 
-use super::jobs::{as_user, log_in};
 use super::{add, cache_files, outcome, unpack};
+use crate::user::{as_user, log_in};
 
 /// Makes `layout`, `oci.tar` and `docker.tar` in a new folder.
 fn make_images() -> tempfile::TempDir {

@@ -1,0 +1,1 @@
+//! The virtio-fs device, as a part of the machine.

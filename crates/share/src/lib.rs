@@ -1,0 +1,1 @@
+//! Sharing the host's folders with a guest over virtio-fs.

@@ -1,0 +1,4 @@
+//! Fuzzes the user-mode network.
+
+/// Runs one input.
+pub fn frames(_input: &[u8]) {}

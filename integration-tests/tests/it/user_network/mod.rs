@@ -1,0 +1,1 @@
+//! `--network user`, `--publish` and `--allow`.
