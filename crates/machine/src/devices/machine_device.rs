@@ -35,6 +35,9 @@ pub trait MachineDevice: ebb_virtio::Device {
         backend.refuse(&self.id())
     }
 
+    /// Called once the guest has ended, since the process may exit without dropping the device.
+    fn shut_down(&mut self) {}
+
     /// The image file that the device serves. A snapshot records which file that is, and the
     /// guest's status says how much of it is in the host's page cache.
     fn image(&self) -> Option<Arc<ImageFile>> {

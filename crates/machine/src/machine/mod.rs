@@ -18,7 +18,9 @@ pub use self::build::{Backends, Unbooted};
 pub use self::snapshot::SnapshotSource;
 use crate::arch::{CpuModel, Keys, Ports, VcpuState};
 use crate::bus::Bus;
-use crate::devices::{AttachedDevice, Backend, Console, DeviceId, ImageFile, IoStatus};
+use crate::devices::{
+    AttachedDevice, Backend, Console, DeviceId, ImageFile, IoStatus, MachineDevice,
+};
 use crate::vcpu::Vcpus;
 use crate::{BootFiles, Exit, MachineConfig};
 
@@ -144,10 +146,11 @@ impl Machine {
         self.vcpus.end(exit);
     }
 
-    /// Pauses the machine, which lets the devices finish their queued requests, and flushes the
-    /// console's output.
+    /// Pauses the machine, which lets the devices finish their queued requests, and flushes what
+    /// they and the console hold.
     pub fn shut_down(&self) {
         self.pause();
+        self.bus.devices.iter().for_each(|device| device.mmio.update(MachineDevice::shut_down));
         self.bus.console.flush();
     }
 

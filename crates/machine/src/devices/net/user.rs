@@ -1,0 +1,98 @@
+//! The user-mode network as the device's link. It runs on the device's thread.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ebb_network::Network;
+use ebb_virtio::Buffers;
+use virtio_bindings::virtio_net::*;
+
+use super::header::{self, Negotiated};
+use super::link::{Link, Offer, Received, copy_from_guest};
+
+/// Linux keeps the receive queue full of buffers that each hold the large MTU, so a long queue
+/// would cost every guest megabytes. Frames that do not fit wait in the network.
+const RECEIVE_QUEUE_SIZE: u16 = 16;
+
+pub struct UserLink {
+    network: Network,
+    /// A copy of the packet that is being sent, which the guest cannot change once it is judged.
+    packet: Vec<u8>,
+}
+
+impl UserLink {
+    pub fn new(mut network: Network, mac: [u8; 6]) -> Self {
+        network.set_guest_mac(mac);
+        Self { network, packet: Vec::new() }
+    }
+}
+
+impl Link for UserLink {
+    fn offer(&self) -> Offer {
+        Offer {
+            name: "net user".into(),
+            offloads: vec![VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_GUEST_CSUM],
+            receive_queue_size: RECEIVE_QUEUE_SIZE,
+        }
+    }
+
+    fn can_send(&self) -> bool {
+        self.network.can_send()
+    }
+
+    fn send(&mut self, packet: &Buffers<'_>, now: Instant) {
+        self.packet.resize(self.packet.len().max(packet.len()), 0);
+        let length = copy_from_guest(packet, &mut self.packet);
+        // The header only asks for offloads, and the network needs neither checksums nor segments.
+        if let Some(frame) = self.packet.get(header::BYTES..length) {
+            self.network.send(frame, now);
+        }
+    }
+
+    fn poll(&mut self, now: Instant) -> bool {
+        self.network.poll(now);
+        self.network.has_frames()
+    }
+
+    fn receive(
+        &mut self,
+        mut header: Buffers<'_>,
+        buffers: &Buffers<'_>,
+        negotiated: &Negotiated,
+    ) -> Received {
+        let received = self.network.receive(|mut frame| {
+            if frame.bytes.len() > buffers.len() {
+                return Received::Dropped;
+            }
+            if !negotiated.has(VIRTIO_NET_F_GUEST_CSUM) {
+                frame.complete_checksum();
+            }
+            header.write(&header::with_checksum(frame.partial_checksum));
+            let mut rest = &*frame.bytes;
+            for slice in buffers.slices() {
+                slice.copy_from(rest);
+                let Some(later) = rest.get(slice.len()..) else { break };
+                rest = later;
+            }
+            Received::Packet(header::BYTES + frame.bytes.len())
+        });
+        received.unwrap_or(Received::Nothing)
+    }
+
+    fn next_poll(&mut self) -> Option<Instant> {
+        let due = self.network.next_poll();
+        if due.is_none() {
+            self.packet = Vec::new();
+        }
+        due
+    }
+
+    fn input(&self) -> Option<Arc<OwnedFd>> {
+        Some(self.network.events())
+    }
+
+    fn shut_down(&mut self) {
+        self.network.shut_down();
+    }
+}
