@@ -66,6 +66,11 @@ fn vsock_survives_any_guest_and_any_host_program() {
 }
 
 #[test]
+fn the_user_mode_network_survives_any_frames_and_reaches_only_what_is_allowed() {
+    run_random_inputs(crate::frames, 1000);
+}
+
+#[test]
 fn a_request_before_the_boot_takes_effect_whole_or_not_at_all() {
     run_random_inputs(crate::setup, 200);
 }

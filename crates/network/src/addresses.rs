@@ -23,12 +23,14 @@ pub const DNS_PORT: u16 = 53;
 /// The two ends of a TCP connection or of a UDP exchange, as the guest sees them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Flow {
+    /// The guest's port.
     pub guest_port: u16,
+    /// The address and the port of the other end.
     pub peer: SocketAddrV4,
 }
 
 impl Flow {
-    pub fn guest(self) -> SocketAddrV4 {
+    pub(crate) fn guest(self) -> SocketAddrV4 {
         SocketAddrV4::new(GUEST, self.guest_port)
     }
 }
@@ -52,14 +54,14 @@ impl ClientNames {
     /// be false for some port.
     pub fn assign(
         &mut self,
-        client: SocketAddr,
+        client: Option<SocketAddr>,
         guest_port: u16,
         is_taken: impl Fn(Flow) -> bool,
     ) -> Flow {
         let is_routable =
             |ip: Ipv4Addr| is_unicast(ip) && !ip.is_loopback() && !SUBNET.contains(&ip);
         let peer = match client {
-            SocketAddr::V4(peer) if is_routable(*peer.ip()) => peer,
+            Some(SocketAddr::V4(peer)) if is_routable(*peer.ip()) => peer,
             _ => SocketAddrV4::new(GATEWAY, 0),
         };
         let mut flow = Flow { guest_port, peer };
@@ -80,7 +82,7 @@ mod tests {
     fn a_client_keeps_its_address_if_the_guest_can_answer_to_it() {
         let mut names = ClientNames::default();
         let mut seen = |client: &str, taken: u16| {
-            let flow = names.assign(client.parse().unwrap(), 80, |flow| flow.peer.port() == taken);
+            let flow = names.assign(client.parse().ok(), 80, |flow| flow.peer.port() == taken);
             flow.peer.to_string()
         };
         assert_eq!(seen("192.0.2.1:5000", 0), "192.0.2.1:5000");

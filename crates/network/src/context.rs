@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use crate::filter::Filter;
-use crate::host::{self, Transport};
+use crate::host::{Host, Transport};
 use crate::outbox::Outbox;
 use crate::poller::{Poller, Source};
 use crate::settings::Publish;
@@ -23,18 +23,21 @@ pub struct Port {
     pub guest_port: u16,
 }
 
-impl Context {
-    /// Opens and watches the published ports of one protocol.
-    pub fn publish(&mut self, all: &[Publish], transport: Transport) -> anyhow::Result<Vec<Port>> {
-        let source = if transport == Transport::Tcp { Source::TcpPort } else { Source::UdpPort };
-        let chosen = all.iter().filter(|publish| publish.transport == transport);
-        let ports = chosen.enumerate().map(|(index, publish)| {
-            let socket = host::listen(transport, publish.host)?;
-            self.poller.watch(&socket, source(index))?;
-            Ok(Port { socket, guest_port: publish.guest_port })
-        });
-        ports.collect()
-    }
+/// Opens and watches the published ports of one protocol.
+pub fn publish(
+    host: &mut dyn Host,
+    poller: &mut Poller,
+    all: &[Publish],
+    transport: Transport,
+) -> anyhow::Result<Vec<Port>> {
+    let source = if transport == Transport::Tcp { Source::TcpPort } else { Source::UdpPort };
+    let chosen = all.iter().filter(|publish| publish.transport == transport);
+    let ports = chosen.enumerate().map(|(index, publish)| {
+        let socket = host.listen(transport, publish.host)?;
+        poller.watch(&socket, source(index))?;
+        Ok(Port { socket, guest_port: publish.guest_port })
+    });
+    ports.collect()
 }
 
 /// How many of `limit` flows the clients of published ports may have. The rest are kept for the

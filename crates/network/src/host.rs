@@ -9,11 +9,13 @@ use anyhow::{Context, anyhow};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use socket2::SockRef;
 
 use crate::routes::Routes;
 
 pub const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 1024;
+const UNSENT_BYTES: u32 = 32 << 10;
 /// The guest's keep-alive probes end at the stack, so the host sends its own after this long.
 const KEEP_ALIVE: Duration = Duration::from_secs(120);
 
@@ -35,9 +37,12 @@ impl fmt::Display for Transport {
     }
 }
 
-/// The only way in which a guest's frames lead to a new socket. Tests supply their own, so that a
-/// fault in the filter cannot reach anything.
+/// The source of all of a network's sockets. Tests supply their own, so that a fault in the filter
+/// cannot reach anything.
 pub trait Host: Send {
+    /// Opens the non-blocking socket of a published port.
+    fn listen(&mut self, transport: Transport, address: SocketAddr) -> anyhow::Result<OwnedFd>;
+
     /// Starts to connect a non-blocking socket. It becomes writable, or fails, when that has ended.
     fn connect(&mut self, transport: Transport, address: SocketAddr) -> io::Result<OwnedFd>;
 
@@ -62,6 +67,10 @@ impl System {
 }
 
 impl Host for System {
+    fn listen(&mut self, transport: Transport, address: SocketAddr) -> anyhow::Result<OwnedFd> {
+        listen(transport, address)
+    }
+
     fn connect(&mut self, transport: Transport, address: SocketAddr) -> io::Result<OwnedFd> {
         let socket = socket(transport, address)?;
         match net::connect(&socket, &address) {
@@ -81,8 +90,7 @@ fn socket(transport: Transport, address: SocketAddr) -> Result<OwnedFd, Errno> {
     net::socket_with(family, kind, SOCKET_FLAGS, None)
 }
 
-/// Opens the socket of a published port.
-pub fn listen(transport: Transport, address: SocketAddr) -> anyhow::Result<OwnedFd> {
+fn listen(transport: Transport, address: SocketAddr) -> anyhow::Result<OwnedFd> {
     let open = || {
         let socket = socket(transport, address)?;
         if address.is_ipv6() {
@@ -116,6 +124,12 @@ pub fn prepare_stream(socket: &OwnedFd) {
     let _ = sockopt::set_tcp_nodelay(socket, true);
     let _ = sockopt::set_tcp_keepidle(socket, KEEP_ALIVE);
     let _ = sockopt::set_socket_keepalive(socket, true);
+}
+
+/// Keeps the kernel from queuing megabytes for a peer that does not read. Unlike a small send
+/// buffer, this does not limit the data in flight, and so costs no speed.
+pub fn limit_unsent_data(socket: &OwnedFd) {
+    let _ = SockRef::from(socket).set_tcp_notsent_lowat(UNSENT_BYTES);
 }
 
 /// Ends the stream to the peer. The kernel delivers the rest of it even if the VMM exits.

@@ -21,7 +21,7 @@ mod settings;
 mod tcp;
 mod udp;
 
-pub use crate::addresses::{GATEWAY, GUEST, MTU, PREFIX};
+pub use crate::addresses::{Flow, GATEWAY, GUEST, MTU, PREFIX};
 pub use crate::host::{Host, Transport};
 pub use crate::network::{MAX_FLOWS, Network};
 pub use crate::outbox::{Frame, PartialChecksum};

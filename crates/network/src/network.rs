@@ -11,8 +11,8 @@ use smoltcp::wire::{
     EthernetAddress, EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, Ipv4Repr,
 };
 
-use crate::addresses::{GATEWAY, GUEST, NAMESERVERS, is_unicast};
-use crate::context::Context;
+use crate::addresses::{Flow, GATEWAY, GUEST, NAMESERVERS, is_unicast};
+use crate::context::{Context, publish};
 use crate::filter::Filter;
 use crate::host::{self, Host, System, Transport};
 use crate::outbox::{Frame, Outbox};
@@ -46,21 +46,22 @@ impl Network {
         Self::with_host(settings, Box::new(host))
     }
 
-    /// Like [`Self::open`], but the guest's own connections are made by `host`.
-    pub fn with_host(settings: &Settings, host: Box<dyn Host>) -> anyhow::Result<Self> {
+    /// Like [`Self::open`], but with the sockets that `host` supplies.
+    pub fn with_host(settings: &Settings, mut host: Box<dyn Host>) -> anyhow::Result<Self> {
         let has_dns = settings.allowed.contains(&Allow::Dns);
         let resolvers = has_dns.then(|| Resolvers::read(&settings.resolvers)).transpose()?;
         let Resolvers { servers, options } = resolvers.unwrap_or_default();
         let nameservers = servers.len();
         let limit = MAX_FLOWS.min(host::raise_file_limit() / 4);
+        let mut poller = Poller::new().context("cannot create the network's epoll instance")?;
+        let tcp_ports = publish(&mut *host, &mut poller, &settings.published, Transport::Tcp)?;
+        let udp_ports = publish(&mut *host, &mut poller, &settings.published, Transport::Udp)?;
         let mut context = Context {
             filter: Filter::new(settings.allowed.clone(), servers, host),
             outbox: Outbox::new(),
-            poller: Poller::new().context("cannot create the network's epoll instance")?,
+            poller,
             now: Instant::now(),
         };
-        let tcp_ports = context.publish(&settings.published, Transport::Tcp)?;
-        let udp_ports = context.publish(&settings.published, Transport::Udp)?;
         Ok(Self {
             tcp: Tcp::new(&mut context, tcp_ports, limit),
             udp: Udp::new(udp_ports, limit),
@@ -146,6 +147,7 @@ impl Network {
                 break;
             }
             match context.poller.take_next() {
+                Some(Source::LostConnections) => self.tcp.probe_lost_connection(context),
                 Some(Source::TcpPort(index)) => self.tcp.serve_port(context, index),
                 Some(Source::Connection(flow)) => self.tcp.serve_connection(context, flow),
                 Some(Source::UdpPort(index)) => self.udp.serve_port(context, index),
@@ -181,6 +183,17 @@ impl Network {
     /// A descriptor that is readable when the network should be polled.
     pub fn events(&self) -> Arc<OwnedFd> {
         Arc::clone(self.context.poller.descriptor())
+    }
+
+    /// The TCP connections that the guest may have, for a snapshot.
+    pub fn connections(&self) -> Vec<Flow> {
+        self.tcp.flows().collect()
+    }
+
+    /// Has a clone's guest reset the [connections](Self::connections) that it was saved with. A
+    /// program that only waits for data would otherwise never learn that they are gone.
+    pub fn reset_lost_connections(&mut self, flows: impl IntoIterator<Item = Flow>) {
+        self.tcp.set_lost_connections(&mut self.context, flows);
     }
 
     /// Closes every TCP connection, after a bounded wait for peers to take the guest's last data. A

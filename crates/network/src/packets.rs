@@ -5,7 +5,8 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{
     ArpOperation, ArpPacket, ArpRepr, EthernetProtocol, IPV4_HEADER_LEN, Icmpv4DstUnreachable,
-    Icmpv4Packet, Icmpv4Repr, IpProtocol, Ipv4Packet, Ipv4Repr, UDP_HEADER_LEN, UdpPacket,
+    Icmpv4Packet, Icmpv4Repr, IpProtocol, Ipv4Packet, Ipv4Repr, TcpPacket, UDP_HEADER_LEN,
+    UdpPacket,
 };
 
 use crate::addresses::{Flow, GATEWAY, GUEST, MTU};
@@ -78,6 +79,19 @@ pub fn answer_ping(outbox: &mut Outbox, request: &[u8]) {
     {
         push_icmp(outbox, GATEWAY, &Icmpv4Repr::EchoReply { ident, seq_no, data });
     }
+}
+
+/// Queues a SYN that has no options, and that no connection waits behind.
+pub fn push_syn(outbox: &mut Outbox, flow: Flow) {
+    const HEADER_BYTES: u8 = 20;
+    push_ip(outbox, *flow.peer.ip(), IpProtocol::Tcp, HEADER_BYTES.into(), |bytes| {
+        bytes.fill(0);
+        let mut segment = TcpPacket::new_unchecked(bytes);
+        segment.set_src_port(flow.peer.port());
+        segment.set_dst_port(flow.guest_port);
+        segment.set_header_len(HEADER_BYTES);
+        segment.set_syn(true);
+    });
 }
 
 /// Tells the guest that a UDP port is unreachable, which its programs see as `ECONNREFUSED`.

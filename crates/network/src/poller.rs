@@ -13,9 +13,11 @@ use crate::addresses::Flow;
 
 const EVENTS_PER_BATCH: usize = 64;
 
-/// What a socket belongs to. A published port is known by its index.
+/// Something that can have work to do. A published port is known by its index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
+    /// The connections that a clone's guest was saved with, which have no sockets.
+    LostConnections,
     TcpPort(usize),
     Connection(Flow),
     UdpPort(usize),

@@ -114,7 +114,7 @@ impl Udp {
         }
         let (port, address) = client;
         let is_taken = |flow| self.flows.contains_key(&flow);
-        let flow = self.names.assign(address, self.ports[port].guest_port, is_taken);
+        let flow = self.names.assign(Some(address), self.ports[port].guest_port, is_taken);
         self.insert(context, flow, Peer::Client(client));
         self.clients.insert(client, flow);
         flow

@@ -10,6 +10,7 @@ use super::stack::{BufferSize, Endpoint, Stack};
 use super::stream::Stream;
 use crate::addresses::Flow;
 use crate::context::Context;
+use crate::host;
 
 /// How long the guest has to complete a handshake.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(60);
@@ -52,6 +53,9 @@ pub struct Connection {
 impl Connection {
     /// Creates a connection that the guest opens with `syn`, or else one that a client has opened.
     pub fn new(flow: Flow, socket: OwnedFd, size: BufferSize, syn: Option<&TcpRepr<'_>>) -> Self {
+        if size == BufferSize::Small {
+            host::limit_unsent_data(&socket);
+        }
         Self {
             flow,
             phase: syn
@@ -84,7 +88,7 @@ impl Connection {
         packet: &[u8],
     ) {
         // smoltcp panics on a SYN that comes before it has sent its own.
-        if !matches!(self.phase, Phase::Open) {
+        if !matches!(self.phase, Phase::Open) || !self.endpoint.is_plausible(segment.seq_number) {
             return;
         }
         let mut input = |segment: TcpRepr<'_>| {
@@ -106,6 +110,12 @@ impl Connection {
                 self.phase = Phase::Reset;
             }
             State::Closed => self.phase = Phase::Draining,
+            // The guest had an earlier connection with these ports in TIME-WAIT, and has just been
+            // sent a reset for it. Starting again saves the client a retransmission timeout.
+            State::SynSent if segment.control == TcpControl::None => {
+                self.endpoint.socket().abort();
+                self.phase = Phase::Accepted;
+            }
             _ => {}
         }
     }

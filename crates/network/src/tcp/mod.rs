@@ -22,6 +22,7 @@ use self::stack::{BufferSize, Stack};
 use crate::addresses::{ClientNames, Flow, GUEST};
 use crate::context::{Context, Port, client_share};
 use crate::host::{SOCKET_FLAGS, Transport};
+use crate::packets;
 use crate::poller::Source;
 
 /// How many connections at a time have large buffers.
@@ -34,6 +35,8 @@ pub struct Tcp {
     ports: Vec<Port>,
     connections: HashMap<Flow, Box<Connection>>,
     timers: BTreeSet<(Instant, Flow)>,
+    /// The connections of a snapshot that the guest has yet to be probed for.
+    lost: Vec<Flow>,
     names: ClientNames,
     limit: usize,
     /// How many of the connections have large buffers, and how many were opened by clients.
@@ -51,6 +54,7 @@ impl Tcp {
             ports,
             connections: HashMap::new(),
             timers: BTreeSet::new(),
+            lost: Vec::new(),
             names: ClientNames::default(),
             limit,
             large: 0,
@@ -112,11 +116,10 @@ impl Tcp {
         let port = &self.ports[index];
         match net::acceptfrom_with(&port.socket, SOCKET_FLAGS) {
             Ok((socket, from)) => {
-                if let Some(client) = from.and_then(|from| from.try_into().ok()) {
-                    let is_taken = |flow| self.connections.contains_key(&flow);
-                    let flow = self.names.assign(client, port.guest_port, is_taken);
-                    self.open(context, flow, socket, None);
-                }
+                let client = from.and_then(|from| from.try_into().ok());
+                let is_taken = |flow| self.connections.contains_key(&flow);
+                let flow = self.names.assign(client, port.guest_port, is_taken);
+                self.open(context, flow, socket, None);
             }
             Err(Errno::AGAIN) => return,
             Err(Errno::CONNABORTED | Errno::INTR) => {}
@@ -159,6 +162,29 @@ impl Tcp {
         context.poller.cancel(Source::Connection(flow));
         if std::mem::take(&mut self.has_backlog) {
             (0..self.ports.len()).for_each(|index| context.poller.schedule(Source::TcpPort(index)));
+        }
+    }
+
+    pub fn flows(&self) -> impl Iterator<Item = Flow> {
+        self.connections.keys().chain(&self.lost).copied()
+    }
+
+    pub fn set_lost_connections(
+        &mut self,
+        context: &mut Context,
+        flows: impl IntoIterator<Item = Flow>,
+    ) {
+        self.lost = flows.into_iter().take(2 * self.limit).collect();
+        context.poller.schedule(Source::LostConnections);
+    }
+
+    /// Sends the guest a SYN on one lost connection. A reset needs the exact sequence number, and
+    /// the guest's challenge ACK (RFC 5961) supplies that. It is then answered like any segment
+    /// that belongs to no connection.
+    pub fn probe_lost_connection(&mut self, context: &mut Context) {
+        if let Some(flow) = self.lost.pop() {
+            packets::push_syn(&mut context.outbox, flow);
+            context.poller.schedule(Source::LostConnections);
         }
     }
 

@@ -12,6 +12,7 @@ use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time::Instant as Timestamp;
 use smoltcp::wire::{
     EthernetProtocol, HardwareAddress, IPV4_HEADER_LEN, IpProtocol, Ipv4Packet, TcpPacket, TcpRepr,
+    TcpSeqNumber,
 };
 
 use crate::addresses::{Flow, GUEST, MTU};
@@ -34,6 +35,8 @@ pub enum BufferSize {
 pub struct Endpoint {
     set: SocketSet<'static>,
     handle: SocketHandle,
+    /// The last acknowledgment number that the guest was sent.
+    acknowledged: Option<TcpSeqNumber>,
 }
 
 impl Endpoint {
@@ -44,7 +47,14 @@ impl Endpoint {
         socket.set_nagle_enabled(false);
         socket.set_ack_delay(None);
         let mut set = SocketSet::new(Vec::with_capacity(1));
-        Self { handle: set.add(socket), set }
+        Self { handle: set.add(socket), set, acknowledged: None }
+    }
+
+    /// Whether a sequence number is anywhere near the window. smoltcp can take one that is 2³¹
+    /// away to lie both before and after a closed window, and then panics.
+    pub fn is_plausible(&self, sequence: TcpSeqNumber) -> bool {
+        self.acknowledged
+            .is_none_or(|near| sequence.0.wrapping_sub(near.0).unsigned_abs() < 1 << 30)
     }
 
     pub fn socket(&mut self) -> &mut Socket<'static> {
@@ -61,7 +71,7 @@ impl Stack {
     pub fn new(context: &mut Context) -> Self {
         let mut config = Config::new(HardwareAddress::Ip);
         config.random_seed = RandomState::new().hash_one(());
-        let mut wire = Wire { input: None, outbox: &mut context.outbox };
+        let mut wire = Wire { input: None, outbox: &mut context.outbox, acknowledged: &mut None };
         let mut interface = Interface::new(config, &mut wire, Timestamp::ZERO);
         interface.set_any_ip(true);
         Self { interface, epoch: context.now }
@@ -79,8 +89,11 @@ impl Stack {
     /// Processes an IP packet of the guest's. Without an endpoint, it is answered with a reset.
     pub fn input(&mut self, context: &mut Context, endpoint: Option<&mut Endpoint>, packet: &[u8]) {
         let mut empty = SocketSet::new(Vec::new());
-        let set = endpoint.map_or(&mut empty, |endpoint| &mut endpoint.set);
-        let mut wire = Wire { input: Some(packet), outbox: &mut context.outbox };
+        let (set, acknowledged) = match endpoint {
+            Some(endpoint) => (&mut endpoint.set, &mut endpoint.acknowledged),
+            None => (&mut empty, &mut None),
+        };
+        let mut wire = Wire { input: Some(packet), outbox: &mut context.outbox, acknowledged };
         self.interface.poll_ingress_single(self.timestamp(context.now), &mut wire, set);
     }
 
@@ -106,7 +119,8 @@ impl Stack {
         // When TIME-WAIT expires, smoltcp discards the data that the host has yet to take.
         let is_waiting = endpoint.socket().state() == State::TimeWait;
         let now = if is_waiting { Timestamp::ZERO } else { self.timestamp(context.now) };
-        let mut wire = Wire { input: None, outbox: &mut context.outbox };
+        let acknowledged = &mut endpoint.acknowledged;
+        let mut wire = Wire { input: None, outbox: &mut context.outbox, acknowledged };
         while self.interface.poll_egress(now, &mut wire, &mut endpoint.set) != PollResult::None {}
     }
 
@@ -121,11 +135,15 @@ impl Stack {
 struct Wire<'a> {
     input: Option<&'a [u8]>,
     outbox: &'a mut Outbox,
+    acknowledged: &'a mut Option<TcpSeqNumber>,
 }
 
 struct Received<'a>(&'a [u8]);
 
-struct Slot<'a>(&'a mut Outbox);
+struct Slot<'a> {
+    outbox: &'a mut Outbox,
+    acknowledged: &'a mut Option<TcpSeqNumber>,
+}
 
 impl phy::Device for Wire<'_> {
     type RxToken<'a>
@@ -138,11 +156,16 @@ impl phy::Device for Wire<'_> {
         Self: 'a;
 
     fn receive(&mut self, _: Timestamp) -> Option<(Received<'_>, Slot<'_>)> {
-        Some((Received(self.input.take()?), Slot(self.outbox)))
+        Some((
+            Received(self.input.take()?),
+            Slot { outbox: self.outbox, acknowledged: self.acknowledged },
+        ))
     }
 
     fn transmit(&mut self, _: Timestamp) -> Option<Slot<'_>> {
-        self.outbox.has_room_for_data().then_some(Slot(self.outbox))
+        self.outbox
+            .has_room_for_data()
+            .then_some(Slot { outbox: self.outbox, acknowledged: self.acknowledged })
     }
 
     fn capabilities(&self) -> DeviceCapabilities {
@@ -164,14 +187,17 @@ impl phy::RxToken for Received<'_> {
 
 impl phy::TxToken for Slot<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, write: F) -> R {
-        let packet = self.0.payload(length);
+        let packet = self.outbox.payload(length);
         let result = write(packet);
         // Rounding to the window's scale can move its right edge back by less than one unit, and
         // smoltcp then drops bytes that it had invited, and ignores the ACKs that follow them. The
         // guest is offered one unit less, so that it stays inside every later window.
         let mut segment = TcpPacket::new_unchecked(&mut packet[IPV4_HEADER_LEN..]);
         segment.set_window_len(segment.window_len().saturating_sub(1));
-        self.0.push(EthernetProtocol::Ipv4, length);
+        if segment.ack() && !segment.rst() {
+            *self.acknowledged = Some(segment.ack_number());
+        }
+        self.outbox.push(EthernetProtocol::Ipv4, length);
         result
     }
 }

@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
+use ebb_snapshot::format::DeviceState;
 use ebb_virtio::Buffers;
 
 use super::header::Negotiated;
@@ -62,6 +63,15 @@ pub trait Link: Send {
 
     /// A descriptor that is readable when the link needs a batch.
     fn input(&self) -> Option<Arc<OwnedFd>>;
+
+    /// Saves what the link of a clone needs to know.
+    fn save(&self) -> anyhow::Result<Option<DeviceState>> {
+        Ok(None)
+    }
+
+    fn restore(&mut self, _state: &DeviceState) -> anyhow::Result<()> {
+        Ok(())
+    }
 
     /// Called when the guest has ended.
     fn shut_down(&mut self) {}

@@ -12,6 +12,7 @@ use std::time::Instant;
 
 use ebb_memory::GuestRam;
 use ebb_network::Network;
+use ebb_snapshot::format::DeviceState;
 use ebb_virtio::{Buffers, Description, Device, Fault, MAX_BUFFERS, Notifiers, Request, Ring};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
@@ -128,6 +129,14 @@ impl Net {
 impl MachineDevice for Net {
     fn id(&self) -> DeviceId {
         Self::id_of(&self.interface.id)
+    }
+
+    fn save(&mut self) -> anyhow::Result<Option<DeviceState>> {
+        self.link.save()
+    }
+
+    fn restore(&mut self, state: Option<&DeviceState>) -> anyhow::Result<()> {
+        state.map_or(Ok(()), |state| self.link.restore(state))
     }
 
     fn set_backend(&mut self, backend: Backend, _: &Notifiers) -> anyhow::Result<()> {

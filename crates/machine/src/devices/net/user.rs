@@ -1,11 +1,14 @@
 //! The user-mode network as the device's link. It runs on the device's thread.
 
+use std::net::SocketAddrV4;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ebb_network::Network;
+use ebb_network::{Flow, Network};
+use ebb_snapshot::format::DeviceState;
 use ebb_virtio::Buffers;
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_net::*;
 
 use super::header::{self, Negotiated};
@@ -14,6 +17,13 @@ use super::link::{Link, Offer, Received, copy_from_guest};
 /// Linux keeps the receive queue full of buffers that each hold the large MTU, so a long queue
 /// would cost every guest megabytes. Frames that do not fit wait in the network.
 const RECEIVE_QUEUE_SIZE: u16 = 16;
+
+/// The link's state as snapshots store it. A variant that has been released must not change.
+#[derive(Serialize, Deserialize)]
+enum Saved {
+    /// The guest's port and the peer of each TCP connection.
+    V1 { connections: Vec<(u16, SocketAddrV4)> },
+}
 
 pub struct UserLink {
     network: Network,
@@ -90,6 +100,19 @@ impl Link for UserLink {
 
     fn input(&self) -> Option<Arc<OwnedFd>> {
         Some(self.network.events())
+    }
+
+    fn save(&self) -> anyhow::Result<Option<DeviceState>> {
+        let flows = self.network.connections().into_iter();
+        let connections = flows.map(|flow| (flow.guest_port, flow.peer)).collect();
+        DeviceState::encode(&Saved::V1 { connections }).map(Some)
+    }
+
+    fn restore(&mut self, state: &DeviceState) -> anyhow::Result<()> {
+        let Saved::V1 { connections } = state.decode()?;
+        let flows = connections.into_iter().map(|(guest_port, peer)| Flow { guest_port, peer });
+        self.network.reset_lost_connections(flows);
+        Ok(())
     }
 
     fn shut_down(&mut self) {

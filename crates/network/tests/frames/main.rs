@@ -1,0 +1,7 @@
+//! Drives a network with a guest's frames.
+
+mod filter;
+mod guest;
+mod host;
+mod tcp;
+mod udp;
