@@ -12,7 +12,7 @@ use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit};
 use rustix::system::{RebootCommand, finit_module, reboot};
 
 use crate::failure::{Explain, Outcome};
-use crate::io;
+use crate::{io, modules, procfs};
 
 const DEVICE_TIMEOUT_MS: u32 = 60_000;
 const DEVICE_POLL_MS: u32 = 2;
@@ -30,7 +30,7 @@ pub fn load_modules() {
     }
 }
 
-fn mount_at(
+pub fn mount_at(
     source: &str,
     target: &str,
     kind: &str,
@@ -47,7 +47,7 @@ fn mount_at(
     }
 }
 
-fn wait_for_device(path: &str, drivers: &str) -> Outcome<()> {
+pub fn wait_for_device(path: &str, drivers: &str) -> Outcome<()> {
     for _ in 0..DEVICE_TIMEOUT_MS / DEVICE_POLL_MS {
         // The node appears a moment before the device can be opened.
         if open(path, OFlags::CLOEXEC, Mode::empty()).is_ok() {
@@ -72,38 +72,54 @@ pub fn mount_root() -> Outcome<OwnedFd> {
     create_upper_layer().cannot("write to the scratch disk")?;
     let scratch = open("/scratch", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
     let scratch = scratch.cannot("open the scratch disk")?;
+    // Without `xino`, a file has the device number of its layer, and `du -x` skips it.
     let layers =
-        c"lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,index=on";
+        c"lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,index=on,xino=on";
     mount_at("overlay", "/overlay", "overlay", plain, layers)?;
+    mount_at("devtmpfs", "/overlay/dev", "devtmpfs", MountFlags::NOSUID, c"")?;
+    modules::bind_modprobe("/overlay").cannot("provide modprobe")?;
     let switch = chdir("/overlay").and_then(|()| mount_move(".", "/")).and_then(|()| chroot("."));
     switch.and_then(|()| chdir("/")).cannot("switch to the image")?;
     set_up_root().map(|()| scratch)
 }
 
 /// Creates the overlay's upper and work folders. The overlay's root takes its owner and mode from
-/// the upper folder, so those are copied from the image's root.
+/// the upper folder, so those are copied from the image's root. As in a container, every user may
+/// enter it, since many images are made from a private temporary folder.
 fn create_upper_layer() -> Result<()> {
     let root = stat("/image")?;
     mkdir("/scratch/work", Mode::RWXU)?;
     mkdir("/scratch/upper", Mode::RWXU)?;
     chown("/scratch/upper", Some(Uid::from_raw(root.st_uid)), Some(Gid::from_raw(root.st_gid)))?;
-    chmod("/scratch/upper", Mode::from_raw_mode(root.st_mode))
+    chmod("/scratch/upper", Mode::from_raw_mode(root.st_mode | 0o555))
 }
 
-/// Adds what programs expect of any Linux system.
+/// Adds what programs expect of any Linux system, and of a container.
 fn set_up_root() -> Outcome<()> {
-    let no_programs = MountFlags::NOSUID | MountFlags::NOEXEC;
+    let no_programs = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     for (kind, target, flags, options) in [
         ("proc", "/proc", no_programs, c""),
         ("sysfs", "/sys", no_programs, c""),
-        ("devtmpfs", "/dev", MountFlags::NOSUID, c""),
-        ("devpts", "/dev/pts", no_programs, c"gid=5,mode=620,ptmxmode=666"),
+        (
+            "devpts",
+            "/dev/pts",
+            MountFlags::NOSUID | MountFlags::NOEXEC,
+            c"gid=5,mode=620,ptmxmode=666",
+        ),
         ("tmpfs", "/dev/shm", MountFlags::NOSUID | MountFlags::NODEV, c""),
     ] {
         mount_at(kind, target, kind, flags, options)?;
     }
+    procfs::hold().cannot("open /proc")?;
     // Few jobs need the rest, so a kernel or an image that does not allow it is no error.
     let _ = mount_at("cgroup2", "/sys/fs/cgroup", "cgroup2", no_programs, c"");
+    let _ = mount_at("mqueue", "/dev/mqueue", "mqueue", no_programs, c"");
+    let _ = symlink("/proc/kcore", "/dev/core");
+    let _ = mkdir("/etc", Mode::from(0o755));
+    let _ = symlink("/proc/mounts", "/etc/mtab");
+    // Any user may bind any port, and send pings, as under Docker.
+    let _ = io::write_file("/proc/sys/net/ipv4/ip_unprivileged_port_start", b"0");
+    let _ = io::write_file("/proc/sys/net/ipv4/ping_group_range", b"0 2147483647");
     for (name, number) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         let _ = symlink(format!("/proc/self/fd{number}"), format!("/dev/{name}"));
     }

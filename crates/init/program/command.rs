@@ -5,21 +5,24 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use alloc::{format, vec};
 
+use ebb_init::tree::quoted;
 use ebb_init::{
     CANNOT_RUN, Context, MAX_MESSAGE_BYTES, NOT_FOUND, Reply, Run, WindowSize, decode, encode,
 };
 use rustix::buffer::spare_capacity;
 use rustix::fd::OwnedFd;
-use rustix::fs::{Mode, fchown, mkdir, stat};
+use rustix::fs::{Mode, OFlags, fchown, open, stat};
 use rustix::io::{Errno, Result, fcntl_dupfd_cloexec, ioctl_fionbio, read};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, chdir, ioctl_tiocsctty, setsid};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+use rustix::system::uname;
 use rustix::termios::{Winsize, tcsetwinsize};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 
 use crate::failure::{Explain, Failure, Outcome, describe};
+use crate::pid1::{self, Place};
 use crate::users::User;
 use crate::{io, process, signals};
 
@@ -52,6 +55,13 @@ fn open_streams(run: &Run, user: &User) -> Result<[Stream; 3]> {
     let pipe = || pipe_with(PipeFlags::CLOEXEC);
     let output =
         || pipe().map(|(reader, writer)| Stream { session_end: Some(reader), command_end: writer });
+    if run.is_detached {
+        let null = || {
+            let command_end = open("/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
+            Ok(Stream { session_end: None, command_end })
+        };
+        return Ok([null()?, null()?, null()?]);
+    }
     let streams = match run.terminal {
         None => [
             pipe().map(|(reader, writer)| Stream {
@@ -88,14 +98,17 @@ fn open_streams(run: &Run, user: &User) -> Result<[Stream; 3]> {
 }
 
 /// Forks and executes the command. Returns once the exec has succeeded or failed.
-pub fn start(run: &Run, defaults: &Context) -> Outcome<Command> {
+pub fn start(run: &Run, defaults: &Context, place: Place) -> Outcome<Command> {
     let user =
         User::find(if run.context.user.is_empty() { &defaults.user } else { &run.context.user })?;
     let streams = open_streams(run, &user).cannot("open the command's streams")?;
     // The child writes why it has failed to this pipe, which a successful exec closes.
     let (reader, writer) = pipe_with(PipeFlags::CLOEXEC).cannot("open a pipe")?;
-    let Some(pid) = process::fork().cannot("start a process")? else {
-        let Err(failure) = become_command(run, defaults, &user, &streams);
+    let Some(pid) = pid1::fork(place).cannot("start a process")? else {
+        let mounted = if place == Place::First { pid1::mount_proc() } else { Ok(()) };
+        let Err(failure) = mounted
+            .cannot("mount /proc")
+            .and_then(|()| become_command(run, defaults, &user, &streams));
         let _ = io::write_all(&writer, &encode(&Reply::from(failure)));
         process::exit(1)
     };
@@ -107,12 +120,6 @@ pub fn start(run: &Run, defaults: &Context) -> Outcome<Command> {
     }
     let [input, output, error] = streams.map(|stream| stream.session_end);
     Ok(Command { pid, input, outputs: [output, error] })
-}
-
-/// Quotes bytes for an error message. They are truncated, since an argument can be longer than the
-/// limit on a message.
-fn quoted(bytes: &[u8]) -> String {
-    format!("{:?}", String::from_utf8_lossy(&bytes[..bytes.len().min(1024)]))
 }
 
 /// Runs in the child: attaches the streams, enters the working directory, switches to the user, and
@@ -139,16 +146,17 @@ fn become_command(
     for directory in
         [&defaults.directory, &run.context.directory].into_iter().filter(|path| !path.is_empty())
     {
-        create_directories(directory);
-        chdir(&directory[..])
+        io::create_folders(directory)
+            .and_then(|()| chdir(&directory[..]))
             .cannot(&format!("enter the working directory {}", quoted(directory)))?;
     }
     let switched = set_thread_groups(&user.groups).and_then(|()| set_thread_gid(user.gid));
     switched.and_then(|()| set_thread_uid(user.uid)).cannot("become the command's user")?;
 
     let home = format!("HOME={}", user.home);
+    let hostname = [b"HOSTNAME=", uname().nodename().to_bytes()].concat();
     let given = defaults.environment.iter().chain(&run.context.environment).map(Vec::as_slice);
-    let pairs = [DEFAULT_PATH, home.as_bytes()].into_iter().chain(given);
+    let pairs = [DEFAULT_PATH, home.as_bytes(), &hostname].into_iter().chain(given);
     // The map is keyed by name, so a later pair replaces an earlier one.
     let variables: BTreeMap<_, _> =
         pairs.map(|pair| (pair.split(|&byte| byte == b'=').next(), pair)).collect();
@@ -156,14 +164,6 @@ fn become_command(
     let environment = without_nuls(variables.values().copied())?;
     let arguments = without_nuls(run.arguments.iter().map(Vec::as_slice))?;
     Err(execute(&arguments, &environment, search_path))
-}
-
-/// Creates a directory and its parents, as `mkdir -p` does. Errors are left for `chdir` to find.
-fn create_directories(path: &[u8]) {
-    let ends = (1..=path.len()).filter(|&end| path.get(end).is_none_or(|&byte| byte == b'/'));
-    for end in ends {
-        let _ = mkdir(&path[..end], Mode::from(0o755));
-    }
 }
 
 /// Refuses a string with a NUL byte, at which `execve` would cut it off.

@@ -115,6 +115,17 @@ impl Connection {
         false
     }
 
+    /// Sends the queued messages, and waits for one from the host for as long as it takes. Returns
+    /// `None` if the host hangs up.
+    pub fn wait_for_input(&mut self) -> Option<Input> {
+        loop {
+            let input = self.next_input();
+            if input.is_some() || !self.wait(None) {
+                return input;
+            }
+        }
+    }
+
     /// Waits until the socket is ready, and transfers data. Returns `false` if the connection was
     /// already closed, or on a timeout.
     fn wait(&mut self, timeout: Option<&Timespec>) -> bool {

@@ -9,14 +9,14 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
 use rustix::process::fchdir;
 
-use crate::io;
+use crate::procfs;
 
 /// The mount points that the init has set up. They stay mounted, unless a job has mounted a device
 /// on one.
-const OWN_MOUNTS: [&[u8]; 7] =
-    [b"/", b"/proc", b"/sys", b"/sys/fs/cgroup", b"/dev", b"/dev/pts", b"/dev/shm"];
+const OWN_MOUNTS: [&[u8]; 8] =
+    [b"/", b"/proc", b"/sys", b"/sys/fs/cgroup", b"/dev", b"/dev/pts", b"/dev/shm", b"/dev/mqueue"];
 
-/// Unmounts the job's file systems and flushes the user's disks. Call this once the other processes
+/// Unmounts the volumes and the job's file systems, and flushes the user's disks. Call this once the other processes
 /// are gone. `kept_scratch` is the root of the scratch disk, if that disk outlives the guest.
 ///
 /// `sync` is avoided where possible, because it would also write out a scratch disk that is about
@@ -43,7 +43,7 @@ pub fn write_out(kept_scratch: Option<&OwnedFd>) {
 /// another busy, so this repeats until a pass unmounts nothing.
 fn unmount_all() -> bool {
     loop {
-        let Ok(table) = io::read_file("/proc/self/mounts") else { return false };
+        let Ok(table) = procfs::read("self/mounts") else { return false };
         let targets: Vec<_> = table.split(|&byte| byte == b'\n').filter_map(job_mount).collect();
         let unmounted =
             targets.iter().rev().filter(|path| unmount(&path[..], UnmountFlags::NOFOLLOW).is_ok());

@@ -3,7 +3,7 @@
 use alloc::format;
 use alloc::string::String;
 
-use ebb_init::{OWN_FAILURE, Reply};
+use ebb_init::{OWN_FAILURE, Reply, tree};
 use rustix::io::Errno;
 
 pub struct Failure {
@@ -23,6 +23,12 @@ impl From<String> for Failure {
 impl From<Failure> for Reply {
     fn from(Failure { status, message }: Failure) -> Self {
         Self::Failed { status, message }
+    }
+}
+
+impl From<tree::Error> for Failure {
+    fn from(error: tree::Error) -> Self {
+        error.message(|cause| describe(cause).into()).into()
     }
 }
 

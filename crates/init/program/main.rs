@@ -1,6 +1,6 @@
-//! The first process of a guest that runs an image. It mounts the root, reaps orphans, and serves
-//! the host's requests. Each command gets a session: a child process that starts the command and
-//! relays its streams.
+//! The first process of a guest that runs an image. It mounts the root, and serves the host's
+//! requests. Each command gets a session: a child process that starts the command and relays its
+//! streams. The commands are in a PID namespace of their own, and see neither the init nor a session.
 
 #![no_std]
 #![no_main]
@@ -10,45 +10,57 @@ extern crate alloc;
 mod boot;
 mod command;
 mod connection;
+mod copy;
 mod disks;
 mod failure;
 mod identity;
 mod io;
+mod modules;
 mod network;
 mod oom;
+mod pid1;
 mod process;
+mod procfs;
 mod random;
 mod runtime;
 mod session;
 mod signals;
 mod trim;
 mod users;
+mod volumes;
 mod vsock;
 
 use alloc::string::String;
 use alloc::vec::Vec;
+use core::time::Duration;
 
-use ebb_init::{Context, Ended, Reply, Request, Run, Setup};
+use ebb_init::{Context, DEFAULT_GRACE, Ended, Reply, Request, Run, Setup};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fd::OwnedFd;
-use rustix::io::Errno;
-use rustix::process::{Pid, Signal, WaitOptions, wait};
+use rustix::io::{Errno, read};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use rustix::system::{RebootCommand, reboot};
 
 use crate::connection::Connection;
 use crate::failure::{Explain, Outcome};
+use crate::identity::Identity;
 use crate::oom::OomLog;
+use crate::pid1::Place;
 use crate::random::Random;
+use crate::signals::Received;
 
-/// How long each step of a shutdown may wait.
-const STEP_SECONDS: i64 = 10;
+/// How long each step of a shutdown may wait, apart from the one in which the job ends.
+const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The steps of the guest's life, in their order.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Step {
     Running,
-    /// Every process has been sent `SIGTERM`, and the init is waiting for them to exit.
+    /// The job has been asked to end, and the init is waiting for that.
     Terminating,
+    /// The job has been killed for taking too long, and its sessions are reporting that.
+    Overdue,
     /// Every process has been sent `SIGKILL`. The init waits for them, because they keep file
     /// systems busy until they are gone.
     Killing,
@@ -70,6 +82,12 @@ struct Init {
     scratch: OwnedFd,
     /// Whether the scratch disk outlives the guest.
     keeps_scratch: bool,
+    identity: Identity,
+    /// PID 1 of the job's namespace, once a command has started.
+    leader: Option<Pid>,
+    /// Whether other commands must wait for a main command, which is to be the leader.
+    expects_command: bool,
+    stop_signal: i32,
     /// The sessions of main commands. The guest ends when any of them exits.
     main_sessions: Vec<Pid>,
     /// The exit status of the first main session, once it has exited.
@@ -79,7 +97,10 @@ struct Init {
     page_reporting: trim::PageReporting,
 }
 
-fn main() -> ! {
+fn main(arguments: &[&[u8]]) -> ! {
+    if arguments.first().is_some_and(|name| name.ends_with(b"modprobe")) {
+        process::exit(modules::modprobe(arguments.get(1..).unwrap_or_default()))
+    }
     if let Err(failure) = serve() {
         io::log(&failure.message);
     }
@@ -101,6 +122,10 @@ fn serve() -> Outcome<()> {
         host: None,
         scratch,
         keeps_scratch: false,
+        identity: Identity::default(),
+        leader: None,
+        expects_command: false,
+        stop_signal: Signal::TERM.as_raw(),
         main_sessions: Vec::new(),
         main_status: None,
         oom_log: OomLog::from_now(),
@@ -115,13 +140,14 @@ fn serve() -> Outcome<()> {
             .map(|index| events.get(index).is_some_and(|event| !event.revents().is_empty()));
         if has_timed_out {
             init.advance_to(match init.step {
-                Step::Terminating => Step::Killing,
+                Step::Terminating => Step::Overdue,
+                Step::Overdue => Step::Killing,
                 Step::Killing => Step::Reporting,
                 _ => Step::Finished,
             });
         }
-        if has_signal && signals::is_shutdown_request(&signals) {
-            init.advance_to(Step::Terminating);
+        if has_signal && let Some(Received::Shutdown { .. }) = signals::take(&signals) {
+            init.stop(DEFAULT_GRACE);
         }
         if has_connection && let Some((connection, request)) = Connection::accept(&init.listener) {
             init.handle_request(connection, request);
@@ -142,17 +168,35 @@ impl Init {
         }
         self.step = step;
         match step {
-            // Sessions block this signal, so each still reports how its command has ended.
-            Step::Terminating => signals::send_to_all(Signal::TERM),
+            Step::Overdue => {
+                let _ = self.leader.map(|leader| kill_process(leader, Signal::KILL));
+            }
             Step::Killing => signals::send_to_all(Signal::KILL),
-            Step::Reporting => disks::write_out(self.keeps_scratch.then_some(&self.scratch)),
-            Step::Running | Step::Finished => {}
+            Step::Reporting => {
+                network::wait_for_unsent_data();
+                disks::write_out(self.keeps_scratch.then_some(&self.scratch));
+            }
+            Step::Running | Step::Terminating | Step::Finished => {}
         }
-        self.timer = io::timer(STEP_SECONDS).ok();
+        self.timer = io::timer(STEP_TIMEOUT).ok();
     }
 
-    /// Reaps every child that has exited. The exit of a main session starts the shutdown, and a
-    /// shutdown moves on to its report once no child is left.
+    /// Asks the job to end, and gives it `grace` to do that.
+    fn stop(&mut self, grace: Duration) {
+        if self.step > Step::Running {
+            return;
+        }
+        self.step = Step::Terminating;
+        self.timer = io::timer(grace).ok();
+        // A main session passes the request on to its command. Without one the leader is the idle
+        // process, which passes it on to every process.
+        let idle = self.leader.filter(|_| self.main_sessions.is_empty());
+        for &pid in self.main_sessions.iter().chain(&idle) {
+            let _ = kill_process(pid, Signal::TERM);
+        }
+    }
+
+    /// Reaps every child that has exited. A shutdown moves on to its report once no child is left.
     fn reap(&mut self) {
         loop {
             match wait(WaitOptions::NOHANG) {
@@ -161,9 +205,14 @@ impl Init {
                         self.main_status =
                             status.exit_status().and_then(|code| code.try_into().ok());
                     }
-                    if self.step == Step::Running {
-                        self.advance_to(Step::Killing);
-                    }
+                    self.advance_to(Step::Killing);
+                }
+                // The idle process has exited, and with it every command. The sessions of
+                // `ebb exec` get time to report how theirs have ended.
+                Ok(Some((pid, _))) if Some(pid) == self.leader => {
+                    self.leader = None;
+                    let has_main = !self.main_sessions.is_empty();
+                    self.advance_to(if has_main { Step::Killing } else { Step::Overdue });
                 }
                 Ok(Some(_)) => {}
                 Err(Errno::CHILD) if self.step > Step::Running => {
@@ -191,29 +240,39 @@ impl Init {
         let is_setup_request = matches!(request, Request::SetUp(_));
         let outcome = match request {
             Request::SetUp(setup) => self.set_up(&mut connection, setup),
-            Request::ShutDown | Request::Kill => {
+            Request::ShutDown | Request::Stop(_) | Request::Kill => {
                 connection.send(&Reply::Done);
                 connection.flush();
-                let is_graceful = matches!(request, Request::ShutDown);
-                return self.advance_to(if is_graceful {
-                    Step::Terminating
-                } else {
-                    Step::Killing
-                });
+                return match request {
+                    Request::Stop(grace) => self.stop(grace),
+                    Request::ShutDown => self.stop(DEFAULT_GRACE),
+                    _ => self.advance_to(Step::Killing),
+                };
             }
-            // The guest has not been set up yet, so the init hangs up.
+            Request::HasSignal(thread) if signals::is_interrupted(thread.cast_signed()) => {
+                connection.send(&Reply::Done);
+                Ok(())
+            }
+            Request::HasSignal(_) => Err(String::from("the thread has no signal").into()),
+            // The guest is not ready yet, so the init hangs up, and the host tries again.
             _ if self.defaults.is_none() => return,
             _ if self.step > Step::Running => {
                 Err(String::from("the guest is shutting down").into())
             }
+            Request::Run(run) if self.expects_command && !run.is_main => return,
             Request::Run(run) => self.run(&mut connection, &run),
-            Request::Trim => {
-                let trim = || {
-                    self.page_reporting.trim(&mut connection);
-                    0
-                };
-                process::spawn(&self.listener, trim).map(drop).cannot("start a process")
+            Request::Trim => self.spawn(|| {
+                self.page_reporting.trim(&mut connection);
+                0
+            }),
+            Request::CopyOut(source) => {
+                self.spawn(|| copy::serve(&mut connection, |host| copy::send(host, &source)))
             }
+            Request::CopyIn { destination, name } => self.spawn(|| {
+                copy::serve(&mut connection, |host| {
+                    copy::receive(host, &destination, name.as_deref())
+                })
+            }),
         };
         if let Err(failure) = outcome {
             connection.send(&failure.into());
@@ -230,8 +289,17 @@ impl Init {
         // A clone that was saved while it was ending needs no identity, since it only has its
         // report left to send.
         if self.step < Step::Killing {
-            identity::apply(&setup)?;
+            self.identity.apply(&setup)?;
         }
+        // An image with a file at `/lib` can still run its job.
+        if let Some(Err(failure)) = setup.modules_disk.map(modules::mount) {
+            io::log(&failure.message);
+        }
+        if let Some(defaults) = &setup.defaults {
+            volumes::mount_all(&setup.volumes, &defaults.user, &self.scratch)?;
+        }
+        self.expects_command = setup.has_command && self.leader.is_none();
+        self.stop_signal = setup.stop_signal.unwrap_or(self.stop_signal);
         match setup.defaults {
             Some(defaults) => self.defaults = Some(defaults),
             None => self.page_reporting.report_single_pages(),
@@ -243,12 +311,32 @@ impl Init {
         Ok(())
     }
 
+    fn spawn(&self, work: impl FnOnce() -> u8) -> Outcome<()> {
+        process::spawn(&self.listener, work).map(drop).cannot("start a process")
+    }
+
     fn run(&mut self, connection: &mut Connection, run: &Run) -> Outcome<()> {
         let Some(defaults) = &self.defaults else { return Ok(()) };
-        let session = process::spawn(&self.listener, || session::run(connection, run, defaults));
+        if self.leader.is_none() && !run.is_main {
+            self.leader = Some(pid1::idle::start().cannot("start the job's first process")?);
+        }
+        let place = self.leader.map_or(Place::First, Place::Beside);
+        let settings = session::Settings { defaults, place, stop_signal: self.stop_signal };
+        // A session that starts the leader writes that process's ID to this pipe, or else closes it.
+        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC).cannot("open a pipe")?;
+        let report = move |pid: Pid| {
+            let _ = io::write_all(writer, &pid.as_raw_pid().to_ne_bytes());
+        };
+        let session =
+            process::spawn(&self.listener, || session::run(connection, run, &settings, report));
         let session = session.cannot("start a process")?;
         if run.is_main {
             self.main_sessions.push(session);
+        }
+        let mut pid = [0; 4];
+        if place == Place::First && read(reader, &mut pid) == Ok(pid.len()) {
+            self.leader = Pid::from_raw(i32::from_ne_bytes(pid));
+            self.expects_command = false;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The guest's network interfaces and its default route.
+//! The guest's network interfaces, its default route, and its connections as it ends.
 
 use alloc::format;
 use core::net::Ipv4Addr;
@@ -12,6 +12,12 @@ use rustix::ioctl::{Opcode, Setter, ioctl};
 use rustix::net::{AddressFamily, SocketType, socket};
 
 use crate::failure::{Explain, Outcome};
+use crate::{io, procfs};
+
+const DRAIN_POLL_MS: u32 = 10;
+const MAX_STALL_MS: u32 = 3000;
+/// The host takes an init that is silent for 30 s to have stalled.
+const MAX_DRAIN_MS: u32 = 20_000;
 
 /// `IFF_UP` and `IFF_MULTICAST`.
 const INTERFACE_FLAGS: u16 = 0x1001;
@@ -60,6 +66,35 @@ pub fn configure(setup: &Setup) -> Outcome<()> {
     let Some(gateway) = setup.gateway else { return Ok(()) };
     add_default_route(&socket, gateway)
         .cannot(&format!("route through {gateway}; give a --gateway in the network of an --ip"))
+}
+
+/// Waits until the connections that the job has closed have sent their last data, as they would
+/// after the end of a container. This gives up on a peer that has stopped reading.
+pub fn wait_for_unsent_data() {
+    let mut least = u64::MAX;
+    let mut stalled_ms = 0;
+    for _ in 0..MAX_DRAIN_MS / DRAIN_POLL_MS {
+        let unsent = unsent_bytes();
+        stalled_ms = if unsent < least { 0 } else { stalled_ms + DRAIN_POLL_MS };
+        least = least.min(unsent);
+        if unsent == 0 || stalled_ms >= MAX_STALL_MS {
+            return;
+        }
+        io::sleep_ms(DRAIN_POLL_MS);
+    }
+}
+
+/// The bytes that TCP peers have yet to acknowledge, with one for each `FIN`.
+fn unsent_bytes() -> u64 {
+    if stat("/sys/class/net/eth0").is_err() {
+        return 0;
+    }
+    let tables = procfs::text("self/net/tcp") + &procfs::text("self/net/tcp6");
+    let send_queue = |line: &str| {
+        let (bytes, _) = line.split_whitespace().nth(4)?.split_once(':')?;
+        u64::from_str_radix(bytes, 16).ok()
+    };
+    tables.lines().filter_map(send_queue).sum()
 }
 
 fn socket_address(address: Ipv4Addr) -> SocketAddress {

@@ -2,6 +2,7 @@
 
 use alloc::vec::Vec;
 
+use linux_raw_sys::general::{CLONE_NEWPID, SIGCHLD};
 use rustix::fd::{AsRawFd, OwnedFd};
 use rustix::io::{Errno, Result};
 use rustix::process::Pid;
@@ -15,6 +16,14 @@ pub fn exit(status: u8) -> ! {
 pub fn fork() -> Result<Option<Pid>> {
     // SAFETY: this program has one thread, so the child's copy of its memory is consistent.
     unsafe { nc::fork() }.map(Pid::from_raw).map_err(Errno::from_raw_os_error)
+}
+
+/// Like [`fork`], but the child is PID 1 of a new PID namespace.
+pub fn fork_into_new_pid_namespace() -> Result<Option<Pid>> {
+    let flags = (CLONE_NEWPID | SIGCHLD) as usize;
+    // SAFETY: with these flags and no new stack, the call is a fork, which is sound as above.
+    let outcome = unsafe { nc::clone(flags, core::ptr::null(), None, None, None) };
+    outcome.map(Pid::from_raw).map_err(Errno::from_raw_os_error)
 }
 
 /// Runs `work` in a new process, which closes `listener`. What `work` returns is the exit status.

@@ -1,6 +1,9 @@
 //! What a C library would provide: the entry point, a heap, and the panic handler. The init has no
 //! C library because a static glibc would cost every guest nearly 1 MiB.
 
+use alloc::vec::Vec;
+use core::ffi::{CStr, c_char};
+
 use buddy_system_allocator::LockedHeap;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 
@@ -12,14 +15,16 @@ static HEAP: LockedHeap<28> = LockedHeap::empty();
 
 core::arch::global_asm!(
     ".global _start",
-    "_start: andq $-16, %rsp",
+    "_start: movq %rsp, %rdi",
+    "andq $-16, %rsp",
     "call {start}",
     include_str!("../../guest/kernel/builtins.s"),
     start = sym start,
     options(att_syntax),
 );
 
-extern "C" fn start() -> ! {
+/// `stack` is as the kernel has set it up: the number of arguments, and then a pointer to each.
+extern "C" fn start(stack: *const usize) -> ! {
     let access = ProtFlags::READ | ProtFlags::WRITE;
     let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
     // SAFETY: the mapping is new and is never unmapped, so the heap is its only user.
@@ -30,7 +35,12 @@ extern "C" fn start() -> ! {
         let _ = madvise(heap, HEAP_BYTES, Advice::LinuxNoHugepage);
         HEAP.lock().init(heap as usize, HEAP_BYTES);
     }
-    crate::main()
+    // SAFETY: the kernel has put that many pointers there, to strings that are never changed.
+    let arguments: Vec<_> = unsafe {
+        let pointers = core::slice::from_raw_parts(stack.add(1).cast::<*const c_char>(), *stack);
+        pointers.iter().map(|&pointer| CStr::from_ptr(pointer).to_bytes()).collect()
+    };
+    crate::main(&arguments)
 }
 
 #[panic_handler]

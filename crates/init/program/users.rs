@@ -24,10 +24,6 @@ const HOME: usize = 5;
 /// The field of `/etc/group` that lists a group's members.
 const MEMBERS: usize = 3;
 
-fn read(path: &str) -> String {
-    String::from_utf8_lossy(&io::read_file(path).unwrap_or_default()).into_owned()
-}
-
 /// Splits each line at its colons, and skips the lines that have fewer than `fields` fields.
 fn records(text: &str, fields: usize) -> impl Iterator<Item = Vec<&str>> {
     text.lines()
@@ -47,8 +43,8 @@ impl User {
     pub fn find(text: &str) -> Outcome<Self> {
         let (user, group) = text.split_once(':').unwrap_or((text, ""));
         let user = if user.is_empty() { "0" } else { user };
-        let passwd = read("/etc/passwd");
-        let groups = read("/etc/group");
+        let passwd = io::read_text("/etc/passwd");
+        let groups = io::read_text("/etc/group");
         let key = if parse_id(user).is_some() { ID } else { NAME };
         let entry = records(&passwd, HOME + 1).find(|entry| entry[key] == user);
         // An ID comes from the file's entry, or else is the name itself. "root" needs no entry.

@@ -15,6 +15,7 @@
 
 extern crate alloc;
 
+pub mod tree;
 mod version;
 
 use alloc::string::String;
@@ -39,6 +40,10 @@ pub const MAX_REQUEST_BYTES: usize = 3 << 20;
 /// The limit on any other message.
 pub const MAX_MESSAGE_BYTES: usize = 2 * CHUNK_BYTES;
 
+/// How long the job gets to end after it is asked to, unless the user has chosen a time. This
+/// matches `docker stop`.
+pub const DEFAULT_GRACE: Duration = Duration::from_secs(10);
+
 /// The exit status when ebb itself has failed. This status and the next two match `docker run`.
 pub const OWN_FAILURE: u8 = 125;
 /// The exit status for a command that exists and cannot be run.
@@ -60,11 +65,28 @@ pub enum Request {
     /// Drops the page cache and compacts memory. Until the connection closes, free page reporting
     /// covers even single pages.
     Trim,
-    /// Sends every process `SIGTERM`, gives them time to end, and then goes on as for
-    /// [`Self::Kill`].
+    /// Like [`Self::Stop`], with [`DEFAULT_GRACE`]. An init without [`Feature::StopGrace`] sends
+    /// `SIGTERM` to every process.
     ShutDown,
     /// Kills every process, unmounts the disks, and powers off. This needs [`Feature::Kill`].
     Kill,
+    /// Sends the main command its stop signal, or every process `SIGTERM` if there is no main
+    /// command. When that has ended, or after this time, goes on as for [`Self::Kill`]. This needs
+    /// [`Feature::StopGrace`].
+    Stop(Duration),
+    /// Sends the tree at this path as [`Reply::Item`]s. This needs [`Feature::Copy`].
+    CopyOut(Vec<u8>),
+    /// Writes the tree that follows as [`Input::Item`]s, and then answers [`Reply::Done`] again. This
+    /// needs [`Feature::Copy`].
+    CopyIn {
+        /// The path in the guest.
+        destination: Vec<u8>,
+        /// The name of the source, from [`tree::name_of`].
+        name: Option<Vec<u8>>,
+    },
+    /// Succeeds if the thread with this ID has a signal to handle. virtio-fs cannot tell the host
+    /// that a wait for a lock has been interrupted, so the host asks.
+    HasSignal(u32),
 }
 
 /// A guest's identity and settings, which the host sends after a boot or a restore.
@@ -86,6 +108,42 @@ pub struct Setup {
     pub seed: [u8; 32],
     /// Whether the scratch disk outlives the guest, and so must be written out like any other.
     pub keeps_scratch: bool,
+    /// Whether a main command follows. Other commands then wait for it, so that it becomes PID 1.
+    pub has_command: bool,
+    /// The signal that asks the main command to end. `None` keeps the present one, which at first is
+    /// `SIGTERM`.
+    pub stop_signal: Option<i32>,
+    /// Lines for `/etc/resolv.conf`, to follow those for the name servers.
+    pub resolver_options: String,
+    /// Further entries for `/etc/hosts`.
+    pub hosts: Vec<(Ipv4Addr, String)>,
+    /// The index of the disk with the kernel's modules, if those are to be mounted.
+    pub modules_disk: Option<u8>,
+    /// The volumes to mount, in this order.
+    pub volumes: Vec<Volume>,
+}
+
+/// A file or a folder that is mounted over the image.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Volume {
+    /// Where its contents are.
+    pub source: VolumeSource,
+    /// The absolute path of its mount point.
+    pub target: Vec<u8>,
+}
+
+/// Where the contents of a [`Volume`] are.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum VolumeSource {
+    /// In a folder of the scratch disk, which starts as a copy of what the image has there.
+    Scratch,
+    /// On the host.
+    Shared {
+        /// The volume's place among those of the virtio-fs device.
+        index: usize,
+        /// Whether the host refuses changes to it.
+        is_read_only: bool,
+    },
 }
 
 /// A command's environment, user and working directory. An empty field keeps the default.
@@ -113,6 +171,9 @@ pub struct Run {
     /// Whether the guest ends when this command does. A main command keeps running if its
     /// connection closes, and its output then goes to the console.
     pub is_main: bool,
+    /// Whether the command runs in the background, with `/dev/null` as its streams. The connection
+    /// closes once it has started. This needs [`Feature::Detach`].
+    pub is_detached: bool,
 }
 
 /// A terminal's size in characters.
@@ -131,10 +192,13 @@ pub enum Input {
     Data(#[serde(with = "serde_bytes")] Vec<u8>),
     /// The end of the command's standard input. This also acknowledges [`Reply::Ended`].
     End,
-    /// A signal for the command's process group.
+    /// A signal for the command's process group. `SIGTERM` for a main command goes to that process
+    /// alone, so that it can end its children in its own order.
     Signal(i32),
     /// The new size of the command's terminal.
     Resize(WindowSize),
+    /// The next part of the tree of a [`Request::CopyIn`].
+    Item(tree::Item),
 }
 
 /// What the init sends. All of it is guest-controlled.
@@ -165,6 +229,8 @@ pub enum Reply {
     HasCommand,
     /// The disks are written out, and the guest powers off once the host has answered.
     Ended(Ended),
+    /// The next part of the tree of a [`Request::CopyOut`].
+    Item(tree::Item),
 }
 
 /// How the guest's first main command has ended. This is how the host of a clone learns the status
@@ -223,8 +289,8 @@ mod tests {
         assert_eq!(received, [9]);
     }
 
-    /// An init of version 1 must be able to read these bytes. It ignores the last two fields of the
-    /// set-up.
+    /// An init of version 1 must be able to read these bytes. It ignores the fields that later
+    /// versions have added at the end of a request.
     #[test]
     fn the_requests_of_version_1_keep_their_encoding() {
         let context = Context {
@@ -242,6 +308,7 @@ mod tests {
             nameservers: alloc::vec![Ipv4Addr::new(10, 0, 0, 3).into()],
             seed: [7; 32],
             keeps_scratch: true,
+            ..Setup::default()
         };
         let network = b"\x01\x0a\0\0\x02\x18\x01\x0a\0\0\x01\x01\0\x0a\0\0\x03";
         let run = Run {
@@ -250,13 +317,14 @@ mod tests {
             terminal: Some(WindowSize { rows: 24, columns: 80 }),
             has_error_on_terminal: false,
             is_main: true,
+            is_detached: false,
         };
         let cases: [(Request, &[&[u8]]); 4] = [
             (
                 Request::SetUp(setup),
-                &[b"\0\x01h\x01\x05\x06\x01", context_bytes, network, &[7; 32], b"\x01"],
+                &[b"\0\x01h\x01\x05\x06\x01", context_bytes, network, &[7; 32], b"\x01", &[0; 6]],
             ),
-            (Request::Run(run), &[b"\x01\x01\x02ls", context_bytes, b"\x01\x18\x50\0\x01"]),
+            (Request::Run(run), &[b"\x01\x01\x02ls", context_bytes, b"\x01\x18\x50\0\x01\0"]),
             (Request::Trim, &[b"\x02"]),
             (Request::ShutDown, &[b"\x03"]),
         ];

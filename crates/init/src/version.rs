@@ -20,12 +20,20 @@ pub enum Feature {
     ReportEnding,
     /// Acting on [`Request::Kill`](crate::Request::Kill).
     Kill,
+    /// Acting on [`Request::Stop`](crate::Request::Stop).
+    StopGrace,
+    /// Acting on [`Request::CopyIn`](crate::Request::CopyIn) and
+    /// [`Request::CopyOut`](crate::Request::CopyOut).
+    Copy,
+    /// Acting on [`Run::is_detached`](crate::Run::is_detached).
+    Detach,
 }
 
 impl Feature {
     fn first_version(self) -> u32 {
         match self {
             Self::Reseed | Self::UnmountDisks | Self::ReportEnding | Self::Kill => 2,
+            Self::StopGrace | Self::Copy | Self::Detach => 3,
         }
     }
 
@@ -36,13 +44,16 @@ impl Feature {
             Self::UnmountDisks => "unmount the disks before it powers off",
             Self::ReportEnding => "say how a saved command has ended",
             Self::Kill => "end the guest's processes at once",
+            Self::StopGrace => "give a job more than 10 s to end",
+            Self::Copy => "copy files",
+            Self::Detach => "run a command in the background",
         }
     }
 }
 
 impl Version {
     /// The version of the init in this release.
-    pub const CURRENT: Self = Self(2);
+    pub const CURRENT: Self = Self(3);
 
     /// The version with this number. The error is a message for the user.
     pub fn from_number(number: u32) -> Result<Self, String> {
