@@ -147,7 +147,7 @@ impl Bundle {
         let has_listed_groups = additional_gids.is_some_and(|gids| !gids.is_empty())
             && primary_group(&files.database(Class::User)?, uid) == Some(gid);
         let user = if has_listed_groups { uid.to_string() } else { format!("{uid}:{gid}") };
-        Ok(Settings { env, user: Some(user), working_dir: cwd, entrypoint: None, cmd: args })
+        Ok(Settings { env, user: Some(user), working_dir: cwd, cmd: args, ..Settings::default() })
     }
 }
 

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use rustix::fs::{major, minor};
+use sha2::{Digest, Sha256};
 use walkdir::WalkDir;
 
 use crate::attributes::{Attributes, Time, Xattrs};
@@ -38,6 +39,17 @@ pub fn list(root: &Path, skipped: &Metadata) -> anyhow::Result<Vec<(PathBuf, Met
         }
     }
     Ok(found)
+}
+
+/// Hashes `version`, and the paths, inodes, sizes and timestamps of some files.
+pub fn stamp(version: &str, entries: &[(PathBuf, Metadata)]) -> [u8; 32] {
+    let mut hash = Sha256::new_with_prefix(version);
+    for (path, found) in entries {
+        hash.update(path.as_os_str().as_bytes());
+        let times = (found.mtime(), found.mtime_nsec(), found.ctime(), found.ctime_nsec());
+        hash.update(format!("\0{:?}", (found.dev(), found.ino(), found.len(), times)));
+    }
+    hash.finalize().into()
 }
 
 /// Opens a listed file. The flags keep this from following a link, or blocking on a FIFO, that has

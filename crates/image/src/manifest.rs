@@ -1,7 +1,7 @@
 //! Choosing the one image of a source that is for this machine, and reading its layers and its
 //! settings.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -28,6 +28,10 @@ pub struct Settings {
     pub entrypoint: Option<Vec<String>>,
     /// The command, unless the user gives one.
     pub cmd: Option<Vec<String>>,
+    /// The signal that asks the command to end, by name or number.
+    pub stop_signal: Option<String>,
+    /// The keys are the folders that are to be volumes, and the values mean nothing.
+    pub volumes: Option<BTreeMap<String, serde_json::Value>>,
 }
 
 #[derive(Deserialize)]

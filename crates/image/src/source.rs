@@ -8,7 +8,6 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -17,7 +16,7 @@ use anyhow::{bail, ensure};
 use ebb_units::Size;
 use sha2::{Digest, Sha256};
 
-use crate::cache::{Cache, Hash, Image};
+use crate::cache::{Cache, Hash, Image, Purpose, SHORT_ID};
 use crate::convert::Converter;
 use crate::errors::{CacheWriteError, too_large};
 use crate::folder;
@@ -28,18 +27,18 @@ use crate::registry::Reference;
 use crate::unpacked::Unpacked;
 
 /// The version of the conversion, which is part of every key. Change it when a source would convert
-/// to different bytes.
-const CONVERSION_VERSION: &str = "2";
+/// to different bytes or settings.
+const CONVERSION_VERSION: &str = "3";
 /// The older versions whose pulled images may still be in a cache. Those images are used, because
 /// the registry may be out of reach.
-const EARLIER_VERSIONS: [&str; 1] = ["1"];
+const EARLIER_VERSIONS: [&str; 2] = ["2", "1"];
 /// The version in the stamp of a registry reference. It never changes, so that the stamp finds the
 /// image whichever version converted it.
 const REFERENCE_STAMP_VERSION: &str = "1";
 /// A file that changed more recently than this could change again without getting new timestamps.
 const CLOCK_GRAIN_SECONDS: u64 = 2;
 
-/// A folder, an archive, or a reference to a registry.
+/// A folder, an archive, a reference to a registry, or the ID of an image in the cache.
 pub struct Source {
     /// What the user gave, for messages and for the cache's listing.
     name: String,
@@ -60,6 +59,8 @@ pub enum Pull {
 enum Location {
     Path(PathBuf),
     Registry(Reference),
+    /// In the cache, under an ID that starts with the source's name.
+    Cache,
 }
 
 impl Source {
@@ -83,9 +84,11 @@ impl Source {
         let is_reference = name.starts_with(char::is_alphanumeric)
             && !is_archive
             && (has_host || name.contains([':', '@']));
+        let is_id = name.len() >= SHORT_ID && name.bytes().all(|byte| byte.is_ascii_hexdigit());
         let location = match (name.strip_prefix("docker://"), path.metadata()) {
             (Some(reference), _) => Location::Registry(Reference(reference.into())),
             (None, Ok(_)) => Location::Path(path.into()),
+            (None, Err(_)) if is_id => Location::Cache,
             (None, Err(_)) if is_reference => Location::Registry(Reference(name.clone())),
             (None, Err(error)) => bail!(
                 "cannot open the image {path:?}: {error}; give a folder, an archive, or a registry's NAME:TAG"
@@ -109,6 +112,7 @@ impl Source {
                 self.of_folder(&converter, &path.canonicalize()?)
             }
             Location::Path(path) => self.of_archive(&converter, File::open(path)?),
+            Location::Cache => cache.by_id(&self.name),
             Location::Registry(reference) => self.of_registry(&converter, reference, pull),
         });
         outcome.map_err(|error| match error.downcast_ref() {
@@ -155,17 +159,17 @@ impl Source {
     ) -> anyhow::Result<Image> {
         let started = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
         let entries = list()?;
-        let stamp = stamp(&entries);
+        let stamp = folder::stamp(CONVERSION_VERSION, &entries);
         if let Some(image) = cache.by_stamp(&stamp) {
             return Ok(image);
         }
         let mut hash = Sha256::new_with_prefix(CONVERSION_VERSION);
         key(&entries, &mut hash)?;
         let key = hash.finalize().into();
-        let image = cache.get_or_add(&key, &self.name, progress, || {
+        let image = cache.get_or_add(&key, &self.name, Purpose::Root, progress, || {
             let converted = convert(&entries)?;
             ensure!(
-                self::stamp(&list()?) == stamp,
+                folder::stamp(CONVERSION_VERSION, &list()?) == stamp,
                 "it changed while it was being converted; try again"
             );
             Ok(converted)
@@ -199,7 +203,7 @@ impl Source {
         );
         let digest = reference.resolve(progress)?;
         let key = registry_hash(CONVERSION_VERSION, &digest);
-        let image = cache.get_or_add(&key, &self.name, progress, || {
+        let image = cache.get_or_add(&key, &self.name, Purpose::Root, progress, || {
             let folder = PullFolder(cache.pull_folder(&key));
             let _ = fs::remove_dir_all(&folder.0);
             fs::create_dir(&folder.0).map_err(CacheWriteError)?;
@@ -235,17 +239,6 @@ impl Drop for PullFolder {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.0);
     }
-}
-
-/// Hashes the paths, inodes, sizes and timestamps of a source's files.
-fn stamp(entries: &[(PathBuf, Metadata)]) -> Hash {
-    let mut hash = Sha256::new_with_prefix(CONVERSION_VERSION);
-    for (path, found) in entries {
-        hash.update(path.as_os_str().as_bytes());
-        let times = (found.mtime(), found.mtime_nsec(), found.ctime(), found.ctime_nsec());
-        hash.update(format!("\0{:?}", (found.dev(), found.ino(), found.len(), times)));
-    }
-    hash.finalize().into()
 }
 
 /// The total size of the regular files, counting hard links once.

@@ -2,15 +2,22 @@
 
 use crate::format::{DeviceId, Image, Snapshot};
 
+/// The ID of the disk with the kernel's modules, in a guest that runs ebb's init.
+pub const MODULES_DISK: &str = "modules";
+/// The file name of the root file system of such a guest, which is its first pmem image.
+const ROOT_IMAGE: &str = "image";
+/// The names that [`ImageRole::Cached`] can have.
+pub(crate) const CACHED_IMAGES: [&str; 2] = [ROOT_IMAGE, MODULES_DISK];
+
 /// What an image is to the guest, which decides whether a snapshot's folder holds it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ImageRole {
     /// The writable disk with this index among all the disks. The folder holds a copy of it.
     WritableDisk(usize),
-    /// The root file system of a guest that runs ebb's init, which is its first pmem image. The
-    /// folder holds a hard link to it, since the image cache may be pruned. Through the link, clones
-    /// still share its pages with the guests that boot from it.
-    Root,
+    /// An image from the image cache, which may be pruned, so the folder holds a hard link to it
+    /// under this name. Through the link, clones still share its pages with the guests that boot
+    /// from it.
+    Cached(&'static str),
     /// Any other read-only image, which stays outside the folder.
     ReadOnly,
 }
@@ -40,12 +47,15 @@ impl Snapshot {
 
     fn image_roles(&self) -> Vec<ImageRole> {
         let config = &self.machine.config;
-        let disks = config.disks.iter().enumerate().map(|(index, disk)| {
-            if disk.is_read_only { ImageRole::ReadOnly } else { ImageRole::WritableDisk(index) }
+        let has_init = self.init_version.is_some();
+        let disks = config.disks.iter().enumerate().map(|(index, disk)| match disk.is_read_only {
+            true if has_init && disk.id == MODULES_DISK => ImageRole::Cached(MODULES_DISK),
+            true => ImageRole::ReadOnly,
+            false => ImageRole::WritableDisk(index),
         });
-        let pmem = (0..config.pmem.len()).map(|index| {
-            let is_root = index == 0 && self.init_version.is_some();
-            if is_root { ImageRole::Root } else { ImageRole::ReadOnly }
+        let pmem = (0..config.pmem.len()).map(|index| match index {
+            0 if has_init => ImageRole::Cached(ROOT_IMAGE),
+            _ => ImageRole::ReadOnly,
         });
         disks.chain(pmem).collect()
     }

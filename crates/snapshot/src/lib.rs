@@ -22,7 +22,7 @@ use std::fs::File;
 
 pub use self::fingerprint::Fingerprint;
 pub use self::format::Snapshot;
-pub use self::images::ImageRole;
+pub use self::images::{ImageRole, MODULES_DISK};
 pub use self::read::format_version_of;
 
 /// The caller's own check of a state file, such as whether it can build that machine. It runs before

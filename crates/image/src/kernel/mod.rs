@@ -1,8 +1,10 @@
 //! The kernel that a guest boots, and the modules that it needs from it.
 
+mod disk;
 mod files;
 mod modules;
 mod package;
+mod trie;
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Write};
@@ -11,13 +13,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
+use sha2::{Digest, Sha256};
 
 use self::files::Files;
+pub use self::modules::Needs;
+use self::package::Package;
 pub use self::package::is_kernel_package;
-use crate::cache::Cache;
+use crate::cache::{Cache, Image, Purpose};
 use crate::errors::CacheWriteError;
-use crate::initramfs;
+use crate::manifest::Settings;
 use crate::progress::Progress;
+use crate::{folder, initramfs};
 
 /// The advice in every error about an unsuitable kernel.
 const GET_A_PACKAGE: &str = "download the .deb that Debian's linux-image-cloud-amd64 depends on, from \
@@ -39,13 +45,17 @@ pub struct Kernel {
 
 struct Modules {
     files: Files,
-    /// Where the files are, for messages. It is `None` if they come from a package.
-    folder: Option<PathBuf>,
+    origin: Origin,
+}
+
+enum Origin {
+    Folder(PathBuf),
+    Package(Package),
 }
 
 impl Modules {
     fn in_folder(folder: PathBuf) -> Self {
-        Self { files: Files::of_folder(&folder), folder: Some(folder) }
+        Self { files: Files::of_folder(&folder), origin: Origin::Folder(folder) }
     }
 }
 
@@ -98,8 +108,8 @@ impl Kernel {
 
     fn of_package(path: &Path, progress: &dyn Progress) -> anyhow::Result<Self> {
         let cache = Cache::open()?;
-        let files =
-            package::open(path, &cache, progress).map_err(|error| match error.downcast_ref() {
+        let (package, files) =
+            Package::open(path, &cache, progress).map_err(|error| match error.downcast_ref() {
                 Some(CacheWriteError(cause)) => cache.write_error(cause),
                 None => error.context(format!("cannot use the package {path:?}")),
             })?;
@@ -110,7 +120,7 @@ impl Kernel {
             source: path.into(),
             unpacked: Some(unpacked),
             release: release_in(&kernel),
-            modules: Some(Modules { files, folder: None }),
+            modules: Some(Modules { files, origin: Origin::Package(package) }),
         })
     }
 
@@ -143,17 +153,49 @@ impl Kernel {
     }
 
     /// Builds an initramfs with ebb's init and the drivers that it needs, in a memfd.
-    pub fn initramfs(&self, has_network: bool) -> anyhow::Result<File> {
-        let Some(Modules { files, folder }) = &self.modules else { return initramfs::build(&[]) };
+    pub fn initramfs(&self, needs: Needs) -> anyhow::Result<File> {
+        let Some(Modules { files, origin }) = &self.modules else { return initramfs::build(&[]) };
         let select = || {
-            let modules = modules::select(files, self.release.as_deref(), has_network)?;
+            let modules = modules::select(files, self.release.as_deref(), needs)?;
             self.check_dax(files)?;
             anyhow::Ok(modules.into_iter().map(|module| module.bytes).collect::<Vec<_>>())
         };
-        initramfs::build(&select().with_context(|| match folder {
-            Some(folder) => format!("cannot boot {:?} with the modules in {folder:?}", self.source),
-            None => format!("cannot boot {:?}", self.source),
+        initramfs::build(&select().with_context(|| match origin {
+            Origin::Folder(folder) => {
+                format!("cannot boot {:?} with the modules in {folder:?}", self.source)
+            }
+            Origin::Package(_) => format!("cannot boot {:?}", self.source),
         })?)
+    }
+
+    /// Returns the disk with all of the kernel's modules, and makes it if the cache lacks it. It is
+    /// `None` for a kernel without modules.
+    pub fn modules_disk(&mut self, progress: &dyn Progress) -> anyhow::Result<Option<Image>> {
+        let Some(Modules { files, origin }) = &mut self.modules else { return Ok(None) };
+        let cache = Cache::open()?;
+        let _no_pruning = cache.block_pruning(progress)?;
+        let is_installed = files.names().any(|name| name == disk::DEPENDENCY_INDEX);
+        let version = match origin {
+            Origin::Package(package) => package.key,
+            Origin::Folder(root) if is_installed => {
+                let index = root.join(disk::DEPENDENCY_INDEX);
+                folder::stamp("", &[(PathBuf::new(), index.metadata()?)])
+            }
+            Origin::Folder(root) => {
+                folder::stamp("", &folder::list(&root.canonicalize()?, &cache.path().metadata()?)?)
+            }
+        };
+        let key = Sha256::new_with_prefix("modules").chain_update(version).finalize().into();
+        let mut pack = || match origin {
+            Origin::Package(package) => {
+                disk::of_files(&package.take_files(&cache, progress)?, &cache, progress)
+            }
+            Origin::Folder(root) if is_installed => disk::of_installed(root, &cache, progress),
+            Origin::Folder(_) => disk::of_files(files, &cache, progress),
+        };
+        let convert = || Ok((pack()?, Settings::default()));
+        let source = self.source.to_string_lossy();
+        cache.get_or_add(&key, &source, Purpose::Modules, progress, convert).map(Some)
     }
 
     /// Fails if the kernel is known to lack DAX. DAX is not a module, so only the kernel's

@@ -2,6 +2,7 @@
 //! until it is installed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::CStr;
 use std::io::Read;
 
 use anyhow::{Context, bail, ensure};
@@ -15,9 +16,10 @@ pub const BUILT_IN_LIST: &str = "modules.builtin";
 const CHECKSUM_DRIVER: &str = "crc32c_generic";
 const ENTROPY_DRIVER: &str = "virtio_rng";
 const NETWORK_DRIVER: &str = "virtio_net";
+const VOLUME_DRIVER: &str = "virtiofs";
 /// The drivers that a guest needs, in the order in which they are loaded. The checksum and entropy
 /// drivers are optional.
-pub const DRIVERS: [&str; 12] = [
+pub const DRIVERS: [&str; 13] = [
     CHECKSUM_DRIVER,
     "virtio_mmio",
     "virtio_balloon",
@@ -29,9 +31,19 @@ pub const DRIVERS: [&str; 12] = [
     "overlay",
     "vmw_vsock_virtio_transport",
     NETWORK_DRIVER,
+    VOLUME_DRIVER,
     ENTROPY_DRIVER,
 ];
 const MAX_MODULE_BYTES: u64 = 256 << 20;
+
+/// The optional devices that a guest needs drivers for.
+#[derive(Clone, Copy, Default)]
+pub struct Needs {
+    /// A network interface.
+    pub network: bool,
+    /// virtio-fs.
+    pub volumes: bool,
+}
 
 /// A module, uncompressed.
 pub struct Module {
@@ -52,24 +64,38 @@ struct Selection<'a> {
 }
 
 /// The name of the module in a file such as `kernel/fs/erofs/erofs.ko.xz`.
-fn module_name(path: &str) -> Option<String> {
+pub fn module_name(path: &str) -> Option<String> {
     Some(path.rsplit('/').next()?.split_once(".ko")?.0.replace('-', "_"))
 }
 
-/// A field of a module's `.modinfo` section.
-fn field<'a>(module: &'a [u8], name: &str) -> Option<&'a str> {
+/// The values of a field of a module's `.modinfo` section.
+pub fn fields<'a>(module: &'a [u8], name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
     let key = format!("\0{name}=");
-    let value = &module[memchr::memmem::find(module, key.as_bytes())? + key.len()..];
-    std::ffi::CStr::from_bytes_until_nul(value).ok()?.to_str().ok()
+    let starts: Vec<_> = memchr::memmem::find_iter(module, &key).map(|at| at + key.len()).collect();
+    starts
+        .into_iter()
+        .filter_map(|at| CStr::from_bytes_until_nul(&module[at..]).ok()?.to_str().ok())
+}
+
+/// The names of the modules that a module depends on directly.
+pub fn dependencies(module: &[u8]) -> impl Iterator<Item = String> {
+    let names = fields(module, "depends").next().unwrap_or_default();
+    names.split_terminator(',').map(|name| name.replace('-', "_"))
+}
+
+/// Decompresses the file of a module, if it is compressed.
+pub fn unpack(file_name: &str, packed: &[u8]) -> anyhow::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    decompressed(packed)
+        .and_then(|module| module.take(MAX_MODULE_BYTES + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot unpack {file_name:?}"))?;
+    ensure!(bytes.len() as u64 <= MAX_MODULE_BYTES, "{file_name:?} unpacks to over 256 MiB");
+    Ok(bytes)
 }
 
 /// Returns the modules to load, each after its dependencies. `release` is the kernel's release, if
 /// that is known.
-pub fn select(
-    files: &Files,
-    release: Option<&str>,
-    has_network: bool,
-) -> anyhow::Result<Vec<Module>> {
+pub fn select(files: &Files, release: Option<&str>, needs: Needs) -> anyhow::Result<Vec<Module>> {
     let built_in = files.read(BUILT_IN_LIST).unwrap_or_default();
     let mut selection = Selection {
         files,
@@ -82,7 +108,8 @@ pub fn select(
     for name in DRIVERS {
         let is_wanted = match name {
             CHECKSUM_DRIVER | ENTROPY_DRIVER => selection.file_names.contains_key(name),
-            NETWORK_DRIVER => has_network,
+            NETWORK_DRIVER => needs.network,
+            VOLUME_DRIVER => needs.volumes,
             _ => true,
         };
         if is_wanted {
@@ -108,15 +135,8 @@ impl Selection<'_> {
             self.missing.push(name.into());
             return Ok(());
         };
-        let mut bytes = Vec::new();
-        decompressed(&self.files.read(file_name)?[..])
-            .and_then(|module| module.take(MAX_MODULE_BYTES + 1).read_to_end(&mut bytes))
-            .with_context(|| format!("cannot unpack {file_name:?}"))?;
-        anyhow::ensure!(
-            bytes.len() as u64 <= MAX_MODULE_BYTES,
-            "{file_name:?} unpacks to over 256 MiB"
-        );
-        let built_for = field(&bytes, "vermagic").and_then(|magic| magic.split(' ').next());
+        let bytes = unpack(file_name, &self.files.read(file_name)?)?;
+        let built_for = fields(&bytes, "vermagic").next().and_then(|magic| magic.split(' ').next());
         if let Some(built_for) = built_for
             && let Some(release) = self.release
             && built_for != release
@@ -125,9 +145,7 @@ impl Selection<'_> {
                 "they are for Linux {built_for:?}, and the kernel is {release:?}; give --modules the kernel's own"
             );
         }
-        for dependency in field(&bytes, "depends").unwrap_or_default().split_terminator(',') {
-            self.add(&dependency.replace('-', "_"))?;
-        }
+        dependencies(&bytes).try_for_each(|dependency| self.add(&dependency))?;
         self.ordered.push(Module { name: name.into(), bytes });
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! A Debian package of a kernel. The few files of it that a guest needs are kept in the cache, as a
+//! A Debian package of a kernel. The few files of it that a guest needs to boot are kept in the cache, as a
 //! tar file.
 
 use std::fs::File;
@@ -11,12 +11,12 @@ use ebb_files::{Verifier, decompressed};
 use sha2::{Digest, Sha256};
 
 use super::files::Files;
-use super::modules::{self, BUILT_IN_LIST, DRIVERS};
-use crate::cache::Cache;
+use super::modules::{self, BUILT_IN_LIST, DRIVERS, Needs};
+use crate::cache::{Cache, Hash};
 use crate::errors::CacheWriteError;
 use crate::progress::{Progress, ProgressReader};
 
-/// The name of the kernel among the files that [`open`] gives.
+/// The name of the kernel among the files that [`Package::open`] gives.
 pub const KERNEL: &str = "vmlinuz";
 const MAGIC: &[u8] = b"!<arch>\ndebian-binary";
 const MAX_UNPACKED_BYTES: u64 = 4 << 30;
@@ -32,19 +32,46 @@ pub fn is_kernel_package(path: &Path) -> bool {
         && head == MAGIC
 }
 
-/// The package's kernel, and the modules that any guest may need.
-pub fn open(path: &Path, cache: &Cache, progress: &dyn Progress) -> anyhow::Result<Files> {
-    let package = File::open(path)?;
-    let contents = Verifier::InFolder(cache.path()).contents(&package)?;
-    let key = Sha256::digest(serde_json::to_vec(&(contents.checksum(), DRIVERS))?);
-    Files::of_tar(cache.get_or_add_kernel(&key.into(), progress, || {
-        progress.begin("unpacking the kernel", package.metadata()?.len());
-        extract(&package, cache, progress)
-    })?)
+/// A package that is open.
+pub struct Package {
+    file: File,
+    /// A hash of the package's contents.
+    pub key: Hash,
+    /// All of the package's files, if this process has unpacked them.
+    all_files: Option<Files>,
 }
 
-/// Unpacks the package, and returns the tar file for the cache.
-fn extract(mut package: &File, cache: &Cache, progress: &dyn Progress) -> anyhow::Result<Vec<u8>> {
+impl Package {
+    /// Opens a package. Returns it with its kernel and the modules that a guest may need to boot.
+    pub fn open(
+        path: &Path,
+        cache: &Cache,
+        progress: &dyn Progress,
+    ) -> anyhow::Result<(Self, Files)> {
+        let file = File::open(path)?;
+        let contents = Verifier::InFolder(cache.path()).contents(&file)?;
+        let key = Sha256::digest(serde_json::to_vec(&(contents.checksum(), DRIVERS))?).into();
+        let mut all_files = None;
+        let selected = cache.get_or_add_kernel(&key, progress, || {
+            let (files, control) = extract(&file, cache, progress)?;
+            select(all_files.insert(files), &control)
+        })?;
+        Ok((Self { file, key, all_files }, Files::of_tar(selected)?))
+    }
+
+    /// All of the package's files.
+    pub fn take_files(&mut self, cache: &Cache, progress: &dyn Progress) -> anyhow::Result<Files> {
+        self.all_files.take().map_or_else(|| Ok(extract(&self.file, cache, progress)?.0), Ok)
+    }
+}
+
+/// Unpacks the package, and returns its files and its control archive.
+fn extract(
+    mut package: &File,
+    cache: &Cache,
+    progress: &dyn Progress,
+) -> anyhow::Result<(Files, Vec<u8>)> {
+    progress.begin("unpacking the kernel", package.metadata()?.len());
     let damaged = |error: io::Error| anyhow!("it is damaged: {error}; download it again");
     package.rewind()?;
     let mut members = ar::Archive::new(ProgressReader(package, progress));
@@ -65,7 +92,7 @@ fn extract(mut package: &File, cache: &Cache, progress: &dyn Progress) -> anyhow
             }
             ensure!(data.limit() > 0, "it unpacks to more than 4 GiB");
             tar.rewind()?;
-            return select(&Files::of_tar(tar)?, &control);
+            return Ok((Files::of_tar(tar)?, control));
         }
     }
     bail!("it is cut short; download it again")
@@ -89,7 +116,8 @@ fn select(files: &Files, control: &[u8]) -> anyhow::Result<Vec<u8>> {
         header.set_size(bytes.len() as u64);
         tar.append_data(&mut header, name, bytes)
     };
-    for module in modules::select(files, Some(&release), true)? {
+    let volumes = files.names().any(|name| name.starts_with("virtiofs.ko"));
+    for module in modules::select(files, Some(&release), Needs { network: true, volumes })? {
         add(&format!("{}.ko", module.name), &module.bytes)?;
     }
     add(BUILT_IN_LIST, &files.read(BUILT_IN_LIST).unwrap_or_default())?;

@@ -9,10 +9,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use ebb_files::{Lock, TEMPORARY_SUFFIX, Verifier, is_image_in_use, sync_folder_of};
 
-use super::{MEMORY, ROOT_IMAGE, STATE, is_disk_name};
-use crate::Snapshot;
+use super::{MEMORY, STATE, is_disk_name};
+use crate::images::CACHED_IMAGES;
 use crate::read::{Check, open_image};
 use crate::write::{create_private, exchange, lock, partial};
+use crate::{ImageRole, Snapshot};
 
 /// A folder that is locked against other saves. The folder at its partial name is removed on drop.
 /// That is an unfinished snapshot, or after the swap the earlier snapshot.
@@ -75,7 +76,9 @@ impl Destination {
                 };
                 name == STATE
                     || name == MEMORY
-                    || name == ROOT_IMAGE && earlier.init_version.is_some()
+                    || earlier
+                        .images()
+                        .any(|(role, _)| matches!(role, ImageRole::Cached(own) if name == own))
                     || is_unchanged_disk().is_some()
             });
             ensure!(
@@ -132,14 +135,14 @@ impl Destination {
     /// Removes the folder at the partial name, but no file in it that a save would not have written.
     fn remove_partial(&self) {
         let is_ours = |name: &OsStr| {
-            [STATE, MEMORY, ROOT_IMAGE].iter().any(|part| name == *part)
+            [STATE, MEMORY].iter().chain(&CACHED_IMAGES).any(|part| name == *part)
                 || is_disk_name(name)
                 || name.as_encoded_bytes().ends_with(TEMPORARY_SUFFIX.as_bytes())
         };
         // Removing a hard link changes the image's ctime. The cache and other snapshots that link to
         // it would then have to read it again, unless the verifier is told.
-        let image = self.partial.join(ROOT_IMAGE);
-        if let Ok(file) = File::open(&image) {
+        for image in CACHED_IMAGES.map(|name| self.partial.join(name)) {
+            let Ok(file) = File::open(&image) else { continue };
             let _ = Verifier::User.across_link_change(&file, || fs::remove_file(&image));
         }
         for entry in entries_of(&self.partial).filter(|entry| is_ours(&entry.file_name())) {

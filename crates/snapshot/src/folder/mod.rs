@@ -1,5 +1,6 @@
 //! The folder that `ebb snapshot` writes and `ebb run --restore` reads. It holds the state file, the
-//! memory file, a copy of each writable disk, and the root image of a guest that runs ebb's init.
+//! memory file, a copy of each writable disk, and the root image and the modules of a guest that
+//! runs ebb's init.
 
 mod destination;
 mod restore;
@@ -12,7 +13,6 @@ pub use self::save::save;
 
 const STATE: &str = "state";
 const MEMORY: &str = "memory";
-const ROOT_IMAGE: &str = "image";
 
 fn disk_name(index: usize) -> String {
     format!("disk{index}.img")

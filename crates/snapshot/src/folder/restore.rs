@@ -80,7 +80,7 @@ impl Folder {
                     image.fingerprint = Fingerprint::of(&copy)?;
                     image.path = path.unwrap_or_else(|| path_by_descriptor(copy));
                 }
-                ImageRole::Root => image.path = path_by_descriptor(file),
+                ImageRole::Cached(_) => image.path = path_by_descriptor(file),
                 ImageRole::ReadOnly => {}
             }
         }

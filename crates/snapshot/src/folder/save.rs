@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::spawn_blocking;
 
 use super::destination::Destination;
-use super::{MEMORY, ROOT_IMAGE, disk_name};
+use super::{MEMORY, disk_name};
 use crate::format::Image;
 use crate::read::open_image;
 use crate::write::{MemoryWriter, check_guest_uses};
@@ -76,7 +76,7 @@ async fn open_or_copy_images(
     for (role, image) in snapshot.images() {
         let path = &image.path;
         ensure!(
-            role == ImageRole::Root || !destination.contains(path),
+            matches!(role, ImageRole::Cached(_)) || !destination.contains(path),
             "the guest uses {path:?}, which would be replaced; choose another folder"
         );
         let file = open_image(path, false)?;
@@ -115,12 +115,12 @@ async fn record_image(
             let contents = Contents::of_written(&file, checksum)?;
             (file, contents)
         }
-        ImageRole::Root => {
-            image.path = ROOT_IMAGE.into();
+        ImageRole::Cached(name) => {
+            image.path = name.into();
             // The first read records the image as verified. The link then carries that record over,
             // so the second reads the data only if the link had to be a copy.
             let (file, _) = read_contents(file).await?;
-            let link = || destination.add(ROOT_IMAGE, file.try_clone()?);
+            let link = || destination.add(name, file.try_clone()?);
             read_contents(Verifier::User.across_link_change(&file, link)?).await?
         }
         ImageRole::ReadOnly => read_contents(file).await?,

@@ -1,7 +1,7 @@
 //! The folder of converted images. Each file is named by a hash, with an extension for its kind.
 //! The `source` module explains keys and stamps.
 //!
-//! - `KEY.erofs` is an image.
+//! - `KEY.erofs` is an image, or the disk with a kernel's modules.
 //! - `KEY.json` is the image's record, with its settings and checksums. Its mtime is when the image
 //!   was last used.
 //! - `KEY.kernel` is the part of a kernel package that guests need, followed by its checksum. Its
@@ -13,18 +13,21 @@
 //! A file gets its name only when it is complete, so a conversion that ends early leaves nothing.
 //! An entry that fails its checksums counts as missing, and so is made again.
 
+mod listing;
+
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, anyhow};
-use ebb_files::{Checksum, Contents, Lock, TEMPORARY_SUFFIX, Verifier};
+use ebb_files::{Checksum, Contents, Lock, Verifier};
 use ebb_units::Size;
 use rustix::fs::{Advice, fadvise};
 use serde::{Deserialize, Serialize};
 
+pub use self::listing::Entry;
 use crate::errors::CacheWriteError;
 use crate::manifest::Settings;
 use crate::progress::Progress;
@@ -34,16 +37,31 @@ use crate::unpacked::Unpacked;
 
 const LOCK_POLL_PERIOD: Duration = Duration::from_millis(50);
 
+/// The digits of an ID that are shown, and that a source must give.
+pub const SHORT_ID: usize = 12;
+
 /// A key or a stamp, which are both SHA-256 hashes.
 pub type Hash = [u8; 32];
 
 /// The cache of one user.
 pub struct Cache(PathBuf);
 
+/// What an EROFS file in the cache is for.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Purpose {
+    /// A guest's root file system. Only these are listed as images.
+    #[default]
+    Root,
+    /// A kernel's modules.
+    Modules,
+}
+
 /// The contents of `KEY.json`.
 #[derive(Serialize, Deserialize)]
 struct Record {
     source: String,
+    #[serde(default)]
+    purpose: Purpose,
     /// The [`Settings`]. They are kept as JSON because the checksum covers the JSON that was
     /// stored.
     settings: serde_json::Value,
@@ -70,20 +88,6 @@ pub struct Image {
     /// The image's default command, environment, user and working directory.
     pub settings: Settings,
     _in_use: File,
-}
-
-/// An image in the cache's listing.
-pub struct Entry {
-    /// The image's key, in hexadecimal.
-    pub id: String,
-    /// The source that the image was first converted from, as the user wrote it.
-    pub source: String,
-    /// The disk space that the image takes, without its holes.
-    pub bytes: u64,
-    /// When a guest was last started from it.
-    pub last_used: SystemTime,
-    /// Whether a guest that was booted from it is running.
-    pub is_in_use: bool,
 }
 
 impl Cache {
@@ -197,6 +201,7 @@ impl Cache {
         &self,
         key: &Hash,
         source: &str,
+        purpose: Purpose,
         progress: &dyn Progress,
         convert: impl FnOnce() -> anyhow::Result<(Unpacked, Settings)>,
     ) -> anyhow::Result<Image> {
@@ -218,7 +223,8 @@ impl Cache {
         let image = files.into_image(key)?;
         let checksum = Checksum::of_file(&image, |_| progress.advance(0))?;
         let settings = serde_json::to_value(settings)?;
-        if let Err(error) = self.add(&id, source, image, checksum, settings) {
+        let record = Record { source: source.into(), purpose, settings, checksums: None };
+        if let Err(error) = self.add(&id, record, image, checksum) {
             let _ = fs::remove_file(self.file(&id, "erofs"));
             return Err(error.into());
         }
@@ -255,10 +261,9 @@ impl Cache {
     fn add(
         &self,
         id: &str,
-        source: &str,
+        mut record: Record,
         image: File,
         checksum: Checksum,
-        settings: serde_json::Value,
     ) -> Result<(), CacheWriteError> {
         let mut record_file = self.unnamed_file()?;
         let add = || {
@@ -271,11 +276,10 @@ impl Cache {
             // Drop the image from the page cache. Guests read back the part that they use, and the
             // rest would only take up the host's memory.
             let _ = fadvise(&image, 0, None, Advice::DontNeed);
-            let checksums = Checksums {
+            record.checksums = Some(Checksums {
                 image: Contents::of_written(&image, checksum)?,
-                settings: checksum_of(&settings),
-            };
-            let record = Record { source: source.into(), settings, checksums: Some(checksums) };
+                settings: checksum_of(&record.settings),
+            });
             record_file.write_all(&serde_json::to_vec(&record)?)?;
             record_file.sync_all()?;
             ebb_files::link_into_place(record_file, &self.file(id, "json")).map(drop)
@@ -317,71 +321,6 @@ impl Cache {
             .and_then(|()| ebb_files::link_into_place(file, &path))
             .map_err(CacheWriteError)?;
         open().context("it was damaged as soon as it was added to the cache")
-    }
-
-    /// Lists the hash and the extension of each file in the folder whose name is a hash.
-    fn files(&self) -> anyhow::Result<Vec<(String, String)>> {
-        let entries = fs::read_dir(&self.0)
-            .with_context(|| format!("cannot list the image cache {:?}", self.0))?;
-        let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-        let parts = names.filter_map(|name| {
-            name.split_once('.').map(|(id, extension)| (id.to_owned(), extension.to_owned()))
-        });
-        Ok(parts.filter(|(id, _)| hex::decode_to_slice(id, &mut Hash::default()).is_ok()).collect())
-    }
-
-    /// Lists the cached images, the most recently used first.
-    pub fn list(&self) -> anyhow::Result<Vec<Entry>> {
-        let entry = |id: String| {
-            let (record, record_file) = self.record(&id)?;
-            let image = File::open(self.file(&id, "erofs")).ok()?;
-            let bytes = image.metadata().ok()?.blocks() * 512;
-            let last_used = record_file.metadata().ok()?.modified().ok()?;
-            Some(Entry {
-                id,
-                source: record.source,
-                bytes,
-                last_used,
-                is_in_use: image.try_lock().is_err(),
-            })
-        };
-        let ids = self.files()?.into_iter().filter(|(_, extension)| extension == "erofs");
-        let mut entries: Vec<_> = ids.filter_map(|(id, _)| entry(id)).collect();
-        entries.sort_by_key(|entry| std::cmp::Reverse(entry.last_used));
-        Ok(entries)
-    }
-
-    /// Removes the images and kernels that no guest uses or has used within `age`, and whatever
-    /// killed processes have left behind. Returns the images that were removed.
-    pub fn prune(&self, age: Duration, progress: &dyn Progress) -> anyhow::Result<Vec<Entry>> {
-        let folder = File::open(&self.0)?;
-        wait_for(|| folder.try_lock(), "waiting for a conversion", progress)?;
-        let is_recent = |used: SystemTime| used.elapsed().unwrap_or_default() < age;
-        let is_wanted = |entry: &Entry| entry.is_in_use || is_recent(entry.last_used);
-        let (kept, removed): (Vec<_>, _) = self.list()?.into_iter().partition(is_wanted);
-        let is_kept = |id: &Path| kept.iter().any(|entry| *id == *entry.id);
-        for (id, extension) in self.files()? {
-            let path = self.file(&id, &extension);
-            let is_stale = match &*extension {
-                "erofs" | "json" => !is_kept(id.as_ref()),
-                "stamp" => !path.read_link().is_ok_and(|key| is_kept(&key)),
-                "kernel" => {
-                    !path.metadata().and_then(|found| found.modified()).is_ok_and(is_recent)
-                }
-                // No conversion is running, so a killed process has left these.
-                "lock" | "pull" => true,
-                other => other.ends_with(TEMPORARY_SUFFIX),
-            };
-            if is_stale {
-                let outcome = if extension == "pull" {
-                    fs::remove_dir_all(&path)
-                } else {
-                    fs::remove_file(&path)
-                };
-                outcome.with_context(|| format!("cannot remove {path:?}"))?;
-            }
-        }
-        Ok(removed)
     }
 }
 
