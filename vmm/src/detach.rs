@@ -8,12 +8,12 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 use ebb_control::Instance;
-use ebb_control::console_log::ConsoleLog;
+use ebb_control::guest_log::{GuestLog, OutputStream};
 use rustix::process::{Pid, WaitOptions, setsid, waitpid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 /// The guest's log, which replaces standard error once the process has detached.
-static LOG: OnceLock<Arc<ConsoleLog>> = OnceLock::new();
+static LOG: OnceLock<Arc<GuestLog>> = OnceLock::new();
 
 /// The child's handle on the parent process, which is waiting for the guest to be ready.
 pub struct Parent {
@@ -82,7 +82,7 @@ impl Parent {
         // the error ends the guest.
         self.pipe.write_all(instance.vm.config.name.to_string().as_bytes())?;
         if let Some(log) = instance.log() {
-            LOG.get_or_init(|| Arc::clone(log)).keep();
+            LOG.get_or_init(|| Arc::clone(log));
         }
         Ok(())
     }
@@ -94,5 +94,5 @@ pub fn has_detached() -> bool {
 
 /// The stream for ebb's own messages: standard error, or the guest's log after detaching.
 pub fn stderr() -> Box<dyn Write + Send> {
-    LOG.get().map_or(Box::new(io::stderr()), ConsoleLog::writer)
+    LOG.get().map_or(Box::new(io::stderr()), |log| Arc::clone(log).writer(OutputStream::Error))
 }

@@ -1,32 +1,42 @@
 //! Running a guest that is not a job: attaching its console, and waiting for it to end.
 
-use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use ebb_control::{Instance, Vm};
 use ebb_machine::{Boot, Exit};
 
-use crate::ending::{self, ENDED_BY_SIGNAL};
+use crate::ending::{self, Conclusion, ENDED_BY_SIGNAL, ENDED_BY_TIMEOUT};
 use crate::signals::Termination;
 use crate::terminal::{self, Newlines, RawMode};
 
-/// Waits for the guest to end or for a signal, and returns the exit status.
+/// Waits for the guest to end, for a signal or for the timeout, and returns the exit status.
 pub async fn supervise(
     instance: &Instance,
     raw_mode: Option<RawMode>,
     mut termination: Termination,
+    timeout: Option<Duration>,
     panic_status: u8,
-) -> anyhow::Result<ExitCode> {
-    let signal = tokio::select! {
-        _ = instance.vm.machine.exited() => None,
-        signal = termination.next() => Some(signal),
-    };
-    if signal.is_some() {
-        end(&instance.vm, ENDED_BY_SIGNAL);
+) -> anyhow::Result<Conclusion> {
+    let mut signal = None;
+    let mut has_timed_out = false;
+    tokio::select! {
+        _ = instance.vm.machine.exited() => {}
+        number = termination.next() => {
+            signal = Some(number);
+            end(&instance.vm, ENDED_BY_SIGNAL);
+        }
+        () = ending::expiry(timeout) => {
+            has_timed_out = true;
+            end(&instance.vm, ENDED_BY_TIMEOUT);
+        }
     }
     let ending = ending::wait(instance, &mut termination).await?;
     drop(raw_mode);
+    if has_timed_out && let Some(conclusion) = ending::after_timeout(&ending) {
+        return Ok(conclusion);
+    }
     ending::report(&ending, signal, panic_status)
 }
 

@@ -6,6 +6,7 @@ mod demo;
 mod detach;
 mod display;
 mod ending;
+mod exit_status;
 mod firecracker;
 mod foreground;
 mod image_progress;
@@ -16,20 +17,17 @@ mod terminal;
 mod top;
 
 use std::ffi::OsString;
-use std::io::{ErrorKind, IsTerminal, Write};
+use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::Parser;
-use ebb_control::config::InvalidConfig;
-use ebb_control::init::RequestFailed;
 use ebb_init::OWN_FAILURE;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::cli::{Cli, Command, UsageError};
+use crate::cli::{Cli, Command};
 use crate::detach::Forked;
-use crate::signals::Interrupted;
 
 /// An effectively infinite timeout. Blocking threads are kept this long, since a task limit may
 /// prevent starting new ones.
@@ -40,18 +38,15 @@ const FOR_EVER: std::time::Duration = std::time::Duration::from_secs(1 << 32);
 const SERVICE_BLOCKING_THREADS: usize = 4096;
 const BLOCKING_THREADS: usize = 4;
 
-/// The exit status that a shell shows for a process that `SIGPIPE` has killed.
-const BROKEN_PIPE_STATUS: u8 = 141;
-
 fn main() -> ExitCode {
-    let arguments = firecracker::arguments();
+    let arguments = cli::accept_docker_order(firecracker::arguments());
     let cli = match Cli::try_parse_from(&arguments) {
         Ok(cli) => cli,
         Err(error) => return report_parse_error(&error, &arguments),
     };
     let is_job = match &cli.command {
         Command::Run(args) => args.is_job(),
-        Command::Exec { .. } => true,
+        Command::Exec(_) | Command::Wait { .. } => true,
         _ => false,
     };
     let detaches = matches!(&cli.command, Command::Run(args) if args.detach);
@@ -59,16 +54,8 @@ fn main() -> ExitCode {
         Command::Firecracker(args) => firecracker::start_logging(&args.id),
         _ => start_logging(is_job || detaches),
     }
-    execute(cli.command, detaches).unwrap_or_else(|error| {
-        let io_error = error.downcast_ref::<std::io::Error>();
-        if io_error.is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
-            // The reader has closed the pipe, as `head` does, which needs no message.
-            return ExitCode::from(BROKEN_PIPE_STATUS);
-        }
-        // Standard error may be closed, and there is nowhere else to say so.
-        let _ = writeln!(detach::stderr(), "ebb: {error:#}");
-        ExitCode::from(status_of(&error, is_job))
-    })
+    execute(cli.command, detaches)
+        .unwrap_or_else(|error| exit_status::report(&error, is_job).into())
 }
 
 /// Prints clap's message. `ebb firecracker` and jobs have their own exit statuses for bad usage.
@@ -81,10 +68,6 @@ fn report_parse_error(error: &clap::Error, arguments: &[OsString]) -> ExitCode {
     }
     if is_bad_usage && asks_for_a_job(arguments) {
         let _ = error.print();
-        let has_separator = arguments.iter().any(|word| word == "--");
-        if error.kind() == clap::error::ErrorKind::UnknownArgument && !has_separator {
-            let _ = writeln!(std::io::stderr(), "A command for the guest goes after `--`.");
-        }
         return ExitCode::from(OWN_FAILURE);
     }
     error.exit()
@@ -97,22 +80,6 @@ fn asks_for_a_job(arguments: &[OsString]) -> bool {
     arguments.get(1).is_some_and(|command| {
         command == "exec" || (command == "run" && arguments.iter().any(is_job_flag))
     })
-}
-
-/// The exit status for an error. A job's command may itself exit with 1 or 2, so ebb reports its
-/// own failures in a job with 125 and above.
-fn status_of(error: &anyhow::Error, is_job: bool) -> u8 {
-    if let Some(Interrupted { signal, .. }) = error.downcast_ref() {
-        128 + signal
-    } else if is_job {
-        error.downcast_ref::<RequestFailed>().map_or(OWN_FAILURE, |failed| failed.status)
-    } else if error.is::<job::JobFailure>() {
-        OWN_FAILURE
-    } else if error.is::<UsageError>() || error.is::<InvalidConfig>() {
-        2
-    } else {
-        1
-    }
 }
 
 /// Forks if the command `detaches`, and then runs the command on a single-threaded runtime.

@@ -229,9 +229,9 @@ impl Client {
         self.command(Method::PUT, "/ebb/v1/fetch-limit", limit).await
     }
 
-    /// Presses the power button. With `force`, stops the guest immediately instead.
-    pub async fn stop(&self, force: bool) -> Result<(), ClientError> {
-        self.command(Method::POST, "/ebb/v1/stop", Stop { force }).await
+    /// Asks the guest to shut down, or forces it off.
+    pub async fn stop(&self, stop: Stop) -> Result<(), ClientError> {
+        self.command(Method::POST, "/ebb/v1/stop", stop).await
     }
 
     /// Resumes a paused guest. If the guest is being saved, this waits for the save.

@@ -73,6 +73,11 @@ impl RuntimeDir {
         self.0.join(format!("{name}.ebb-log"))
     }
 
+    /// The path of the record of how a guest has ended.
+    pub fn record(&self, name: &Name) -> PathBuf {
+        self.0.join(format!("{name}.ebb-record"))
+    }
+
     /// The path of the socket of `ebb host`. It cannot collide with a guest's name.
     pub fn host_socket(&self) -> PathBuf {
         self.0.join("_host.sock")
@@ -80,6 +85,15 @@ impl RuntimeDir {
 
     /// The names that have a socket, sorted. A socket may be stale.
     pub fn names(&self) -> io::Result<Vec<Name>> {
+        self.names_with(".sock")
+    }
+
+    /// The names that have a [record](Self::record), sorted.
+    pub fn recorded_names(&self) -> io::Result<Vec<Name>> {
+        self.names_with(".ebb-record")
+    }
+
+    fn names_with(&self, suffix: &str) -> io::Result<Vec<Name>> {
         let files = fs::read_dir(&self.0).map_err(|error| {
             let message = format!(
                 "cannot list the guests in {:?}: {error}; join its group, or set EBB_RUNTIME_DIR to another folder",
@@ -89,7 +103,7 @@ impl RuntimeDir {
         })?;
         let files = files.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
         let mut names: Vec<_> =
-            files.filter_map(|file| file.strip_suffix(".sock")?.parse().ok()).collect();
+            files.filter_map(|file| file.strip_suffix(suffix)?.parse().ok()).collect();
         names.sort();
         Ok(names)
     }

@@ -73,6 +73,8 @@ pub struct Status {
     pub statistics: Option<GuestStats>,
     /// Whether the guest runs ebb's init, as a guest of `--image` does.
     pub has_init: bool,
+    /// The version of the protocol that this init speaks. A clone's is that of its snapshot.
+    pub init_version: Option<u32>,
     /// The details of a guest of another VMM, or `None` for a guest of ebb's own.
     pub managed: Option<Managed>,
 }
@@ -182,12 +184,15 @@ pub struct OomScore {
 }
 
 /// `POST /ebb/v1/stop`.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Stop {
     /// Stop the guest immediately instead of pressing its power button.
     #[serde(default)]
     pub force: bool,
+    /// How long ebb's init gives the job to end before it kills it. The default is 10 s.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grace_ms: Option<u64>,
 }
 
 /// How a guest has ended, as `POST /ebb/v1/ending` tells it.

@@ -26,6 +26,8 @@ pub struct Overrides {
     pub is_ephemeral: bool,
     /// The name of a tap device for each network interface, in order.
     pub taps: Vec<String>,
+    /// A snapshot stores no such settings, so without these the clone reaches nothing.
+    pub user_network: Option<ebb_network::Settings>,
     pub vsock: Option<PathBuf>,
     pub min_memory: Option<Size>,
     pub weight: Option<u32>,
@@ -51,6 +53,7 @@ impl Config {
             tracks_dirty_pages: false,
             init: init.map_err(anyhow::Error::msg)?,
             ephemeral_disks: Vec::new(),
+            user_network: ebb_network::Settings::default(),
             balloon_target: Size(snapshot.balloon_target_bytes.min(machine.memory.size)),
             statistics_interval: snapshot.statistics_interval_s.filter(|&seconds| seconds > 0),
             min_memory: Size(snapshot.min_memory_bytes.min(machine.memory.size)),
@@ -99,7 +102,7 @@ pub fn open_folder(path: &Path, overrides: &Overrides) -> anyhow::Result<Prepare
 fn writable_disks(snapshot: &Snapshot) -> impl Iterator<Item = usize> {
     snapshot.images().filter_map(|(role, _)| match role {
         ImageRole::WritableDisk(index) => Some(index),
-        ImageRole::Root | ImageRole::ReadOnly => None,
+        ImageRole::Cached(_) | ImageRole::ReadOnly => None,
     })
 }
 
@@ -110,6 +113,17 @@ impl Overrides {
         let machine = &mut config.machine;
         let taps = self.taps.len();
         let interfaces = machine.interfaces.len();
+        ensure!(
+            taps == 0 || !machine.has_user_network(),
+            "the snapshot's guest is on the user-mode network, and so are its clones; leave out --net"
+        );
+        if let Some(settings) = &self.user_network {
+            ensure!(
+                machine.has_user_network(),
+                "the snapshot's guest has no user-mode network, so its clones have none; save one that was started with --network user"
+            );
+            config.user_network = settings.clone();
+        }
         ensure!(
             taps == 0 || taps == interfaces,
             "the snapshot has {interfaces} interfaces, and --net names {taps} taps"

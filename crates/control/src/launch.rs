@@ -1,6 +1,7 @@
 //! Taking a VM from its configuration to a running, confined process that serves its API.
 
 use std::io;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,12 +11,15 @@ use ebb_cgroup::Own;
 use ebb_machine::devices::{WhenFull, attach_tap};
 use ebb_machine::{Backends, BootFiles, Machine, Source, TASK_LIMIT_REMEDY};
 use ebb_memory::Backing;
+use ebb_network::Network;
+use ebb_share::Volumes;
 use ebb_snapshot::folder::DiskCopies;
 use ebb_units::Size;
 
 use crate::clone::{self, Overrides, PreparedClone};
 use crate::confine::{FatalSignalHandler, Threads};
-use crate::console_log::{self, ConsoleLog};
+use crate::guest_log::{GuestLog, OutputStream};
+use crate::record::{self, Recorder};
 use crate::socket::{Access, SocketClaim};
 use crate::{Config, Vm, confine, routes, server};
 
@@ -27,6 +31,8 @@ pub struct LaunchOptions {
     pub metrics_address: Option<String>,
     /// The cgroup under which the VM's own cgroup is created.
     pub cgroup_parent: Option<PathBuf>,
+    /// Whether the guest's record and log are removed when it ends.
+    pub leaves_no_record: bool,
     /// Whether to apply Landlock and seccomp.
     pub is_confined: bool,
     /// Ends the process after a forbidden system call or an unexpected `SIGBUS`.
@@ -38,8 +44,17 @@ pub struct LaunchOptions {
 pub enum ConsoleOutput {
     /// To standard output.
     Stdout,
-    /// To a [`ConsoleLog`], which is removed when the guest ends unless it is kept.
-    Log,
+    /// To this stream of a [`GuestLog`].
+    Log(OutputStream),
+}
+
+/// What the guest's `resolv.conf` needs for the user-mode network.
+#[derive(Clone)]
+pub struct Resolver {
+    /// The name servers, as the guest reaches them.
+    pub nameservers: Vec<IpAddr>,
+    /// Further lines of the file.
+    pub options: String,
 }
 
 /// A VM whose configuration is checked and whose boot files or snapshot are open.
@@ -53,7 +68,11 @@ pub struct NotStarted {
 pub struct Instance {
     /// The VM, which is shared with the API's tasks.
     pub vm: Arc<Vm>,
-    log: Option<console_log::LogGuard>,
+    /// This is set if the guest has the user-mode network.
+    pub resolver: Option<Resolver>,
+    log: Option<Arc<GuestLog>>,
+    /// This is dropped before the claims, since its files belong to whoever holds the name.
+    recorder: Option<Recorder>,
     uses_seccomp: bool,
     on_fatal_signal: FatalSignalHandler,
     _cgroup: Option<Own>,
@@ -98,13 +117,16 @@ impl NotStarted {
         let vsock =
             config.machine.vsock.as_ref().filter(|vsock| vsock.has_socket() || !config.has_init());
         let vsock = vsock.map(listen).transpose()?;
-        console_log::remove_old(&runtime);
+        record::prune(&runtime);
         let claim = SocketClaim::new(&runtime, &config.name, options.api_socket.as_deref())?;
-        // An earlier guest of this name may have left its log.
-        let _ = std::fs::remove_file(runtime.log(&config.name));
-        let log = (console_output == ConsoleOutput::Log)
-            .then(|| ConsoleLog::create(&runtime, &config.name))
-            .transpose()?;
+        let recorder = Recorder::start(&runtime, &config.name, options.leaves_no_record)?;
+        let (log, console): (_, Box<dyn io::Write + Send>) = match console_output {
+            ConsoleOutput::Stdout => (None, Box::new(io::stdout())),
+            ConsoleOutput::Log(stream) => {
+                let log = GuestLog::create(&runtime.log(&config.name))?;
+                (Some(Arc::clone(&log)), log.writer(stream))
+            }
+        };
         let metrics = options.metrics_address.as_deref().map(server::bind_metrics).transpose()?;
         // Enter the cgroup before mapping RAM, because a page stays charged to the cgroup that
         // first touched it.
@@ -113,25 +135,33 @@ impl NotStarted {
             None if config.has_init() => Own::enter_if_allowed(&config.name.to_string()),
             None => None,
         };
-        let taps =
-            config.machine.interfaces.iter().map(|interface| attach_tap(&interface.tap, false));
+        let taps = config.machine.taps().map(|tap| attach_tap(tap, false));
         let taps = taps.collect::<anyhow::Result<_>>()?;
+        let user_network = config
+            .machine
+            .has_user_network()
+            .then(|| Network::open(&config.user_network))
+            .transpose()?;
+        let resolver = user_network.as_ref().map(|network| Resolver {
+            nameservers: network.nameservers(),
+            options: network.resolver_options(),
+        });
+        let volumes = &config.machine.volumes;
+        let volumes = (!volumes.is_empty()).then(|| Volumes::open(volumes)).transpose()?;
+        let lock_waits = volumes.as_ref().map(Volumes::lock_waits);
         // From here on, a failure leaves the copies in place, since Landlock would forbid removing
         // them.
         disk_copies.keep();
         if options.is_confined {
-            confine::restrict_files(
-                &config.machine,
-                Some(&runtime),
-                cgroup.as_ref(),
-                Threads::All,
-            )?;
+            confine::restrict_files(&config, Some(&runtime), cgroup.as_ref(), Threads::All)?;
         }
 
         start_blocking_thread().await?;
         let backends = Backends {
-            console: log.as_ref().map_or(Box::new(io::stdout()), |log| log.0.writer()),
+            console,
             taps,
+            user_network,
+            volumes,
             vsock: Some(
                 vsock.as_ref().map(SocketClaim::vsock_host).transpose()?.unwrap_or_default(),
             ),
@@ -139,6 +169,9 @@ impl NotStarted {
         };
         let machine = Machine::new(&config.machine, backends, source);
         let vm = Vm::new(config, machine.map_err(explain_task_limit)?, None, !options.is_confined);
+        if let Some(waits) = lock_waits {
+            tokio::spawn(Arc::clone(&vm).interrupt_lock_waits(waits));
+        }
         server::serve_unix(claim.listener()?, routes::api(Arc::clone(&vm)))?;
         if let Some(listener) = metrics {
             server::serve_tcp(listener, routes::metrics_only(Arc::clone(&vm)))?;
@@ -146,7 +179,9 @@ impl NotStarted {
         let claims = [claim].into_iter().chain(vsock).collect();
         let mut instance =
             Instance::new(vm, options.is_confined, options.on_fatal_signal, cgroup, claims);
+        instance.resolver = resolver;
         instance.log = log;
+        instance.recorder = Some(recorder);
         Ok(instance)
     }
 }
@@ -163,12 +198,29 @@ impl Instance {
         let cpus = vm.config.machine.cpus;
         let plural = if cpus == 1 { "" } else { "s" };
         tracing::info!("starting {} with {memory} and {cpus} vCPU{plural}", vm.config.name);
-        Self { vm, log: None, uses_seccomp, on_fatal_signal, _cgroup: cgroup, _claims: claims }
+        Self {
+            vm,
+            resolver: None,
+            log: None,
+            recorder: None,
+            uses_seccomp,
+            on_fatal_signal,
+            _cgroup: cgroup,
+            _claims: claims,
+        }
     }
 
-    /// The console log that `ebb logs` reads, if the console goes to one.
-    pub fn log(&self) -> Option<&Arc<ConsoleLog>> {
-        self.log.as_ref().map(|log| &log.0)
+    /// The log that `ebb logs` reads, if the console goes to one.
+    pub fn log(&self) -> Option<&Arc<GuestLog>> {
+        self.log.as_ref()
+    }
+
+    /// Removes the VM's sockets and cgroup, and leaves a record of how it has ended. Call this only
+    /// as the process is about to exit with `status`. `keeps_log` leaves the log beside the record.
+    pub fn conclude(mut self, status: u8, reason: &str, keeps_log: bool) {
+        if let Some(recorder) = self.recorder.take() {
+            recorder.finish(status, reason, keeps_log);
+        }
     }
 
     /// Runs `prepare`, which is the last chance to do what seccomp forbids, and then starts the

@@ -8,13 +8,14 @@
 mod clone;
 pub mod config;
 mod confine;
-pub mod console_log;
 pub mod firecracker;
+pub mod guest_log;
 pub mod http;
 pub mod init;
 pub mod json;
 mod launch;
 mod leases;
+pub mod record;
 mod routes;
 pub mod server;
 pub mod socket;
@@ -23,5 +24,7 @@ mod vm;
 pub use clone::Overrides;
 pub use config::{Config, ConfigBuilder};
 pub use confine::{FatalSignalHandler, has_landlock};
-pub use launch::{ConsoleOutput, Instance, LaunchOptions, NotStarted, survive_file_size_limit};
+pub use launch::{
+    ConsoleOutput, Instance, LaunchOptions, NotStarted, Resolver, survive_file_size_limit,
+};
 pub use vm::{InitState, PRESS_PERIOD, Vm, fall_back_to_ctrl_alt_del};

@@ -4,6 +4,7 @@ use std::future::pending;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, bail};
+use ebb_control::guest_log::OutputStream;
 use ebb_control::init::{Channel, Replies, UNEXPECTED_REPLY};
 use ebb_init::{INPUT_WINDOW, Input, Reply, WindowSize};
 use tokio::sync::{Notify, mpsc};
@@ -13,15 +14,6 @@ const MAX_QUEUED_CONTROLS: usize = 16;
 
 /// A command that the init has started.
 pub struct Command(pub(crate) Channel);
-
-/// One of a command's two outputs.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum OutputStream {
-    /// Standard output.
-    Output,
-    /// Standard error.
-    Error,
-}
 
 /// What a command can be sent apart from its input.
 pub enum Control {
@@ -129,7 +121,11 @@ async fn receive(
                 oom_line.iter().for_each(|line| warn_of_oom(line));
                 return Ok(Some(status));
             }
-            Reply::Done | Reply::Failed { .. } | Reply::HasCommand | Reply::Ended(_) => {
+            Reply::Done
+            | Reply::Failed { .. }
+            | Reply::HasCommand
+            | Reply::Ended(_)
+            | Reply::Item(_) => {
                 bail!(UNEXPECTED_REPLY)
             }
         }

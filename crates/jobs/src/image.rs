@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use ebb_control::{ConfigBuilder, NotStarted};
-use ebb_image::{Cache, Image, Kernel, Progress, Pull, Source};
+use ebb_image::{Cache, Image, Kernel, Needs, Progress, Pull, Source};
+use ebb_machine::{Disk, MAX_DEVICES};
+use ebb_snapshot::MODULES_DISK;
 use ebb_units::Size;
 
 /// What a guest that runs an image is made from.
 ///
-/// Call [`Self::find_kernel`], [`Self::fetch_image`] and [`Self::prepare_vm`], in that order. The
+/// Call [`Self::find_kernel`], [`Self::fetch_images`] and [`Self::prepare_vm`], in that order. The
 /// first two can block for minutes, and can be cancelled through their [`Progress`].
 #[derive(Clone)]
 pub struct ImageSpec {
@@ -26,8 +28,8 @@ pub struct ImageSpec {
     pub kernel: Option<PathBuf>,
     /// The kernel's modules, if they are not in the usual place.
     pub modules: Option<PathBuf>,
-    /// Whether the guest needs the drivers for a network interface.
-    pub has_network: bool,
+    /// The optional devices that the guest has.
+    pub needs: Needs,
     /// The size of the sparse disk that takes what the guest writes.
     pub scratch_size: Size,
 }
@@ -36,6 +38,13 @@ pub struct ImageSpec {
 pub struct BootKernel {
     kernel: Kernel,
     initramfs: File,
+}
+
+/// The files of the cache that a guest runs from. Keep this while it runs, so that they are not pruned.
+pub struct Images {
+    /// The container image.
+    pub root: Image,
+    modules: Option<Image>,
 }
 
 /// The kernel that the user has named, or else `$EBB_KERNEL`. `None` stands for the host's own.
@@ -63,27 +72,50 @@ impl ImageSpec {
         ebb_control::survive_file_size_limit();
         let path = chosen_kernel(self.kernel.as_deref());
         let kernel = Kernel::find(path.as_deref(), self.modules.as_deref(), progress)?;
-        Ok(BootKernel { initramfs: kernel.initramfs(self.has_network)?, kernel })
+        Ok(BootKernel { initramfs: kernel.initramfs(self.needs)?, kernel })
     }
 
-    /// See [`fetch_image`]. Keep the result while the guest runs, so that the cache is not pruned of it.
-    pub fn fetch_image(&self, progress: &dyn Progress) -> anyhow::Result<Image> {
-        fetch_image(&self.source, self.size_limit, self.pull, progress)
+    /// Gets the image as [`fetch_image`] does, and the disk with the kernel's modules.
+    pub fn fetch_images(
+        &self,
+        boot: &mut BootKernel,
+        progress: &dyn Progress,
+    ) -> anyhow::Result<Images> {
+        let root = fetch_image(&self.source, self.size_limit, self.pull, progress)?;
+        // Most jobs load no module, so they can run without that disk.
+        let modules = boot.kernel.modules_disk(progress).unwrap_or_else(|error| {
+            tracing::warn!("the guest will not be able to load modules: {error:#}");
+            None
+        });
+        Ok(Images { root, modules })
     }
 
-    /// Makes the scratch disk, and adds it, the kernel and the image to the rest of `config`.
+    /// Makes the scratch disk, and adds it, the kernel and the images to the rest of `config`.
     pub fn prepare_vm(
         &self,
         boot: BootKernel,
-        image: &Image,
+        images: &Images,
         mut config: ConfigBuilder,
     ) -> anyhow::Result<NotStarted> {
         let path_of = |fd: RawFd| PathBuf::from(format!("/proc/self/fd/{fd}"));
         // This descriptor is never closed, since the disk has no other name.
         let scratch = Cache::open()?.scratch_disk(self.scratch_size)?.into_raw_fd();
         config.kernel = Some(boot.kernel.path());
-        config.set_image(path_of(boot.initramfs.as_raw_fd()), image.path.clone(), path_of(scratch));
-        let vm = NotStarted::new(config.build()?)?;
+        config.set_image(
+            path_of(boot.initramfs.as_raw_fd()),
+            images.root.path.clone(),
+            path_of(scratch),
+        );
+        let mut config = config.build()?;
+        // This disk comes last, so that the user's own keep their names.
+        if let Some(modules) =
+            images.modules.as_ref().filter(|_| config.machine.device_count() < MAX_DEVICES)
+        {
+            let disk =
+                Disk { id: MODULES_DISK.into(), is_read_only: true, ..Disk::new(&modules.path) };
+            config.machine.disks.push(disk);
+        }
+        let vm = NotStarted::new(config)?;
         // A kernel that the user has chosen may have been built for a KVM without VMX or SVM.
         ensure!(
             chosen_kernel(self.kernel.as_deref()).is_some()

@@ -5,8 +5,16 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
+use anyhow::Context as _;
+use ebb_control::Resolver;
 use ebb_image::Settings;
 use ebb_init::{Context, Run};
+
+use crate::stop_signal;
+use crate::volumes::{self, VolumeSpec};
+
+/// The name by which a guest on the user-mode network knows the host.
+const HOST_NAME: &str = "host.ebb.internal";
 
 /// The guest's set-up and its main command.
 #[derive(Default)]
@@ -15,6 +23,10 @@ pub struct Job {
     pub defaults: Option<Context>,
     /// The command with which the guest ends. Without one, the guest runs until it is stopped.
     pub command: Option<Run>,
+    /// The signal that asks the command to end, if that is not `SIGTERM` or what a clone was saved with.
+    pub stop_signal: Option<i32>,
+    /// What the init mounts over the image. A clone has its mounts already.
+    pub volumes: Vec<ebb_init::Volume>,
     /// The guest's addresses and name servers.
     pub network: Network,
     /// Whether a full disk on the host makes the guest wait for space. Otherwise it ends the job,
@@ -31,6 +43,23 @@ pub struct Network {
     pub gateway: Option<Ipv4Addr>,
     /// The servers for `/etc/resolv.conf`.
     pub nameservers: Vec<IpAddr>,
+    /// Further lines for that file.
+    pub resolver_options: String,
+    /// Further entries for `/etc/hosts`.
+    pub hosts: Vec<(Ipv4Addr, String)>,
+}
+
+impl Network {
+    /// The settings of a guest on the user-mode network.
+    pub fn user(resolver: Resolver) -> Self {
+        Self {
+            addresses: vec![(ebb_network::GUEST, ebb_network::PREFIX)],
+            gateway: Some(ebb_network::GATEWAY),
+            nameservers: resolver.nameservers,
+            resolver_options: resolver.options,
+            hosts: vec![(ebb_network::GATEWAY, HOST_NAME.into())],
+        }
+    }
 }
 
 impl Job {
@@ -43,7 +72,8 @@ impl Job {
         entrypoint: Option<&OsStr>,
         arguments: Vec<Vec<u8>>,
         context: Context,
-    ) -> Self {
+        volumes: &[VolumeSpec],
+    ) -> anyhow::Result<Self> {
         let (mut words, default_arguments) = match entrypoint {
             Some(program) => (vec![program.as_bytes().to_vec()], Vec::new()),
             None => (byte_strings(&settings.entrypoint), byte_strings(&settings.cmd)),
@@ -62,8 +92,18 @@ impl Job {
             user: user.or(settings.user.clone()).unwrap_or_default(),
             directory: directory.into_os_string().into_vec(),
         };
-        let command = main_command(words, Context::default());
-        Self { defaults: Some(defaults), command, ..Self::default() }
+        let stop_signal =
+            settings.stop_signal.as_deref().filter(|text| !text.is_empty()).map(|text| {
+                stop_signal::parse(text)
+                    .with_context(|| format!("the image's StopSignal, {text:?}, is not a signal"))
+            });
+        Ok(Self {
+            defaults: Some(defaults),
+            command: main_command(words, Context::default()),
+            stop_signal: stop_signal.transpose()?,
+            volumes: volumes::mounts(volumes, settings.volumes.iter().flat_map(|map| map.keys())),
+            ..Self::default()
+        })
     }
 
     /// The job of a clone. If it has `arguments`, they run with `context` on top of the saved defaults.
@@ -91,9 +131,14 @@ mod tests {
             ..Settings::default()
         };
         let arguments = arguments.iter().map(|word| word.as_bytes().to_vec()).collect();
-        let job =
-            Job::of_image(&settings, entrypoint.map(OsStr::new), arguments, Context::default());
-        job.command.map(|run| String::from_utf8(run.arguments.join(&b' ')).unwrap())
+        let job = Job::of_image(
+            &settings,
+            entrypoint.map(OsStr::new),
+            arguments,
+            Context::default(),
+            &[],
+        );
+        job.unwrap().command.map(|run| String::from_utf8(run.arguments.join(&b' ')).unwrap())
     }
 
     #[test]

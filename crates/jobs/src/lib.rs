@@ -12,16 +12,20 @@
 //! 4. [`Supervisor::end_guest`] ends the guest without losing its writes, and
 //!    [`Supervisor::outcome`] gives the job's exit status.
 //!
-//! [`Exec`] runs a further command in a guest of another process.
+//! [`Exec`] runs a further command in a guest of another process, or copies files in or out.
 
 mod command;
+mod copy;
 mod exec;
 mod image;
 mod job;
+mod stop_signal;
 mod supervisor;
+mod volumes;
 
-pub use self::command::{Command, Control, OutputStream};
+pub use self::command::{Command, Control};
 pub use self::exec::Exec;
-pub use self::image::{BootKernel, ImageSpec, chosen_kernel, fetch_image};
+pub use self::image::{BootKernel, ImageSpec, Images, chosen_kernel, fetch_image};
 pub use self::job::{Job, Network};
 pub use self::supervisor::{Event, Outcome, Supervisor};
+pub use self::volumes::{VolumeSpec, shared_volumes};

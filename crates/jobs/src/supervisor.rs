@@ -10,6 +10,7 @@ use ebb_api::{Ending, EndingKind};
 use ebb_control::Vm;
 use ebb_init::{Feature, Request, Setup};
 use ebb_machine::Exit;
+use ebb_snapshot::MODULES_DISK;
 
 use crate::command::warn_of_oom;
 use crate::{Command, Job};
@@ -73,9 +74,11 @@ impl Supervisor {
 
     /// Sets the guest up, and starts its command if it has one. This waits for as long as the guest boots.
     pub async fn start(&self) -> anyhow::Result<Option<Command>> {
-        let Job { defaults, command, network, .. } = &self.job;
+        let Job { defaults, command, stop_signal, volumes, network, .. } = &self.job;
         // A guest that boots reads the time from KVM. A clone's clock stands at the time of its save.
         let is_clone = defaults.is_none();
+        let disks = &self.vm.config.machine.disks;
+        let modules_disk = disks.iter().zip(0..).find(|(disk, _)| disk.id == MODULES_DISK);
         let setup = Setup {
             hostname: self.vm.config.name.to_string(),
             time: is_clone.then(|| UNIX_EPOCH.elapsed()).transpose()?,
@@ -83,6 +86,12 @@ impl Supervisor {
             addresses: network.addresses.clone(),
             gateway: network.gateway,
             nameservers: network.nameservers.clone(),
+            resolver_options: network.resolver_options.clone(),
+            hosts: network.hosts.clone(),
+            has_command: command.is_some(),
+            stop_signal: *stop_signal,
+            modules_disk: modules_disk.filter(|_| !is_clone).map(|(_, index)| index),
+            volumes: volumes.clone(),
             ..Setup::default()
         };
         self.vm.set_up_init(setup).await?;
@@ -147,9 +156,13 @@ impl Supervisor {
             true => vm.shut_down(reason),
             false => vm.end(reason),
         };
+        let may_be_sending = !vm.config.machine.interfaces.is_empty();
         match event {
-            // The init shuts the guest down by itself once the main command has exited.
-            Event::Exited(_) if vm.needs_shutdown() || vm.is_stopping() => self.await_flush().await,
+            // The init shuts the guest down by itself once the main command has exited. It first
+            // lets the job's connections deliver what was written to them.
+            Event::Exited(_) if vm.needs_shutdown() || vm.is_stopping() || may_be_sending => {
+                self.await_flush().await
+            }
             Event::Exited(_) => vm.machine.end(Exit::PowerOff),
             Event::Error(_) | Event::Abandoned(_) => {
                 end("the guest was ended, because ebb has left its command");

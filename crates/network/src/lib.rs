@@ -28,6 +28,6 @@ pub use crate::outbox::{Frame, PartialChecksum};
 pub use crate::settings::{Allow, Publish, Settings};
 
 /// The system calls that an open [`Network`] makes, beyond those of every VMM. One that
-/// [connects out](Network::connects_out) also needs `socket`, for `AF_INET` and `AF_INET6`.
+/// [connects out](Settings::connects_out) also needs `socket`, for `AF_INET` and `AF_INET6`.
 pub const SYSTEM_CALLS: &[libc::c_long] =
     &[libc::SYS_connect, libc::SYS_getsockopt, libc::SYS_setsockopt];

@@ -35,7 +35,6 @@ pub struct Network {
     udp: Udp,
     nameservers: usize,
     resolver_options: String,
-    connects_out: bool,
 }
 
 impl Network {
@@ -68,7 +67,6 @@ impl Network {
             context,
             nameservers,
             resolver_options: options,
-            connects_out: !settings.allowed.is_empty(),
         })
     }
 
@@ -81,11 +79,6 @@ impl Network {
     /// newline. There are none unless DNS is allowed.
     pub fn resolver_options(&self) -> String {
         self.resolver_options.clone()
-    }
-
-    /// Whether the guest may open connections, for which the process must create sockets.
-    pub fn connects_out(&self) -> bool {
-        self.connects_out
     }
 
     /// Sets the address that frames go to, until the guest sends from another.

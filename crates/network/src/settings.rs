@@ -19,6 +19,13 @@ pub struct Settings {
     pub resolvers: Vec<IpAddr>,
 }
 
+impl Settings {
+    /// Whether the guest may open connections, for which the process must create sockets.
+    pub fn connects_out(&self) -> bool {
+        !self.allowed.is_empty()
+    }
+}
+
 /// Destinations that the guest may connect to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Allow {

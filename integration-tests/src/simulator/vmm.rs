@@ -119,6 +119,7 @@ impl Handle {
             api_cpu_ms: to_u64(counters.api * 1000.0),
             idle_ms: Some(millis(machine.last_io.elapsed())),
             has_init: guest.has_init,
+            init_version: None,
             managed: None,
             name: String::new(),
             pid: 0,

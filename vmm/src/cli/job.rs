@@ -1,23 +1,25 @@
-//! The flags that describe an image, a command in it, and its network.
+//! The flags that describe an image and a command in it.
 
 use std::ffi::OsString;
-use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
+use ebb_api::Name;
 use ebb_image::{MAX_SCRATCH, MIN_SCRATCH, Pull};
 use ebb_init::Context;
-use ebb_jobs::Network;
+use ebb_jobs::VolumeSpec;
 use ebb_units::Size;
+
+use super::env_file;
 
 #[derive(Args)]
 #[command(next_help_heading = "Images")]
 pub struct ImageFlags {
-    /// Run a container image: a folder, a tar file of one, an OCI or `docker save` archive, or a
-    /// registry's NAME:TAG
+    /// Run a container image: a folder, a tar file of one, an OCI or `docker save` archive, a
+    /// registry's NAME:TAG, or an ID from `ebb image ls`
     #[arg(long, value_name = "SOURCE", conflicts_with_all = ["restore", "initrd", "workload", "config_file"])]
     pub image: Option<OsString>,
 
@@ -29,6 +31,11 @@ pub struct ImageFlags {
     /// entry point
     #[arg(long, value_name = "PROGRAM", requires = "image")]
     pub entrypoint: Option<OsString>,
+
+    /// Share a folder or a file of the host with the guest; may be repeated. GUEST alone is a folder
+    /// of the scratch disk
+    #[arg(long, short, value_name = "[HOST:]GUEST[:ro]", requires = "image", value_parser = OsStringValueParser::new().try_map(|text| VolumeSpec::parse(&text)))]
+    pub volume: Vec<VolumeSpec>,
 
     /// The size of the sparse scratch disk that holds the guest's writes
     #[arg(long, value_name = "SIZE", default_value = "32G", requires = "image", value_parser = parse_scratch)]
@@ -59,6 +66,12 @@ pub enum ImageCommand {
         /// Print JSON, with sizes in bytes
         #[arg(long)]
         json: bool,
+    },
+    /// Remove images from the cache
+    Rm {
+        /// An image's ID or source, as `ebb image ls` shows them
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
     },
     /// Remove the images that no guest is running from
     Prune {
@@ -98,6 +111,11 @@ pub struct CommandFlags {
     #[arg(long, short, value_name = "NAME=VALUE", value_parser = OsStringValueParser::new().try_map(parse_variable))]
     env: Vec<OsString>,
 
+    /// Read variables from a file, with one NAME=VALUE or NAME on each line and no quoting; --env
+    /// overrides them
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+
     /// The user to run the command as, by name or number [default: the image's user, or root]
     #[arg(long, short, value_name = "USER[:GROUP]")]
     user: Option<String>,
@@ -105,6 +123,14 @@ pub struct CommandFlags {
     /// The command's working directory [default: the image's, or /]
     #[arg(long, short, value_name = "FOLDER")]
     workdir: Option<PathBuf>,
+
+    /// Keep the command's standard input open, and give it no terminal unless --tty is given too
+    #[arg(long, short)]
+    pub interactive: bool,
+
+    /// Give the command a terminal [default: if standard input and output are terminals]
+    #[arg(long, short)]
+    pub tty: bool,
 
     /// The program to run in the guest, and its arguments; no shell is involved
     #[arg(last = true, value_name = "COMMAND")]
@@ -119,23 +145,26 @@ fn parse_variable(text: OsString) -> Result<OsString, &'static str> {
 }
 
 impl CommandFlags {
-    /// Whether any of `--env`, `--user` and `--workdir` was given.
+    /// Whether the flags set the command's environment, user or working directory.
     pub fn has_context(&self) -> bool {
-        !self.env.is_empty() || self.user.is_some() || self.workdir.is_some()
+        let has_variables = !self.env.is_empty() || !self.env_file.is_empty();
+        has_variables || self.user.is_some() || self.workdir.is_some()
     }
 
-    /// The command's environment, user and working directory. `--env NAME` is left out if this
-    /// process has no such variable.
-    pub fn context(&self) -> Context {
+    /// The command's environment, user and working directory. A `NAME` without a value is left out
+    /// if this process has no such variable. Call this once, since an `--env-file` may be a pipe.
+    pub fn context(&self) -> anyhow::Result<Context> {
         let pair = |text: &OsString| match text.as_bytes().contains(&b'=') {
             true => Some(text.as_bytes().into()),
             false => Some([text.as_bytes(), std::env::var_os(text)?.as_bytes()].join(&b'=')),
         };
-        Context {
-            environment: self.env.iter().filter_map(pair).collect(),
+        let files = self.env_file.iter().map(|path| env_file::read(path));
+        let from_files = files.collect::<anyhow::Result<Vec<_>>>()?.concat();
+        Ok(Context {
+            environment: from_files.iter().chain(&self.env).filter_map(pair).collect(),
             user: self.user.clone().unwrap_or_default(),
             directory: self.workdir.clone().unwrap_or_default().into_os_string().into_vec(),
-        }
+        })
     }
 
     pub fn arguments(&self) -> Vec<Vec<u8>> {
@@ -144,31 +173,27 @@ impl CommandFlags {
 }
 
 #[derive(Args)]
-pub struct NetworkFlags {
-    /// The IPv4 address of the first --net; repeat it for the following ones
-    #[arg(long, value_name = "ADDRESS/PREFIX", value_parser = parse_address)]
-    pub ip: Vec<(Ipv4Addr, u8)>,
+pub struct ExecArgs {
+    /// The guest's name, as `ebb ls` shows it
+    pub name: Name,
 
-    /// The gateway for the default route
-    #[arg(long, value_name = "ADDRESS", requires = "ip")]
-    pub gateway: Option<Ipv4Addr>,
+    /// Start the command in the background, with /dev/null as its streams
+    #[arg(long, short, conflicts_with = "timeout")]
+    pub detach: bool,
 
-    /// A name server for /etc/resolv.conf
-    #[arg(long, value_name = "ADDRESS")]
-    pub dns: Vec<IpAddr>,
+    /// Do not read standard input; the command's own ends at once
+    #[arg(long, short, conflicts_with = "interactive")]
+    pub no_stdin: bool,
+
+    /// Send the command SIGTERM after this time and SIGKILL 10 s later, and exit with status 124
+    #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
+    pub timeout: Option<Duration>,
+
+    #[command(flatten)]
+    pub command: CommandFlags,
 }
 
-impl NetworkFlags {
-    pub fn network(&self) -> Network {
-        Network { addresses: self.ip.clone(), gateway: self.gateway, nameservers: self.dns.clone() }
-    }
-}
-
-fn parse_address(text: &str) -> Result<(Ipv4Addr, u8), &'static str> {
-    let parse = || {
-        let (address, prefix) = text.split_once('/')?;
-        let prefix = prefix.parse().ok().filter(|&bits| bits <= 32)?;
-        Some((address.parse().ok()?, prefix))
-    };
-    parse().ok_or("expected an IPv4 address and its prefix length, such as 192.168.100.2/24")
+pub(super) fn parse_timeout(text: &str) -> Result<Duration, String> {
+    let time = ebb_units::parse_time(text).map_err(|error| error.to_string())?;
+    if time.is_zero() { Err("give a time above 0, or leave the flag out".into()) } else { Ok(time) }
 }

@@ -2,23 +2,27 @@
 //!
 //! The doc comments on clap's types are the text of `--help` and of the manual pages.
 
+mod docker_order;
+mod env_file;
 mod firecracker;
 mod host;
 mod job;
+mod network;
 mod run;
 mod storage;
 mod usage;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use ebb_api::Name;
 use ebb_units::Size;
 
 pub use self::firecracker::FirecrackerArgs;
 pub use self::host::{HostArgs, ManageArgs};
-pub use self::job::{CommandFlags, ImageCommand};
+pub use self::job::{CommandFlags, ExecArgs, ImageCommand};
 pub use self::run::RunArgs;
 pub use self::usage::UsageError;
 
@@ -33,7 +37,7 @@ The manual is in /usr/share/doc/ebb.";
 
 const EXIT_STATUS: &str = "\
 With --image, a command, or a clone of a job, the exit status is the command's, or 125 if ebb has \
-failed, 126 if the command cannot be run, and 127 if it is not found.
+failed, 126 if the command cannot be run, and 127 if it is not found. It is 124 after --timeout.
 
 Otherwise it is 0 when the guest powers off or reboots, 2 for bad usage, 3 when the guest panics, \
 128 + N after signal N, and 1 for any other failure.";
@@ -46,29 +50,44 @@ pub struct Cli {
     pub command: Command,
 }
 
+/// Returns the arguments in the form that [`Cli`] parses, if they are in Docker's order.
+pub fn accept_docker_order(arguments: Vec<OsString>) -> Vec<OsString> {
+    docker_order::rewrite(Cli::command(), arguments)
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Chart the host memory that two guests use, one with free page reporting and one without
     Demo,
     /// Run a command in a container image, or boot a guest with its console on standard input and
     /// output
-    #[command(after_long_help = EXIT_STATUS)]
+    #[command(after_long_help = EXIT_STATUS, override_usage = "ebb run [OPTIONS] [-- <COMMAND>...]\n       ebb run [OPTIONS] <IMAGE> [COMMAND]...")]
     Run(Box<RunArgs>),
     /// Run a command in a guest of `ebb run --image`, or in a clone of one
-    Exec {
-        /// The guest's name, as `ebb ls` shows it
-        name: Name,
-        #[command(flatten)]
-        command: CommandFlags,
+    Exec(ExecArgs),
+    /// Copy a file or a folder into or out of a guest of `ebb run --image`, as `cp -r` does
+    Cp {
+        /// NAME:PATH in a guest, or a PATH of the host; one that has a colon starts with / or .
+        source: OsString,
+        /// Like SOURCE, on the other side
+        destination: OsString,
     },
-    /// Print the end of a guest's console log, which for a detached guest includes its command's
-    /// output
+    /// Print a guest's log, which for a detached guest has its command's output and errors
     Logs {
         /// The guest's name; a detached guest's log can still be read after it has ended
         name: Name,
         /// Keep printing new output until the guest ends
         #[arg(long, short)]
         follow: bool,
+        /// Start with the last N lines
+        #[arg(long, short = 'n', value_name = "N")]
+        tail: Option<usize>,
+    },
+    /// Wait for guests to end, print the exit status of each, and exit with the first that is not 0
+    Wait {
+        /// The guests' names, as `ebb ls --all` shows them
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<Name>,
     },
     /// Manage the cache of converted container images
     #[command(subcommand)]
@@ -81,6 +100,12 @@ pub enum Command {
     Host(HostArgs),
     /// List the running guests
     Ls {
+        /// Also list the guests that have ended, and why
+        #[arg(long, short)]
+        all: bool,
+        /// Print only the names
+        #[arg(long, short, conflicts_with = "json")]
+        quiet: bool,
         /// Print JSON, with amounts in bytes
         #[arg(long)]
         json: bool,
@@ -147,14 +172,16 @@ pub enum Command {
         /// The guest's name, as `ebb ls` shows it
         name: Name,
     },
-    /// Shut a guest down with its power button and then Ctrl-Alt-Del, and force it off if that
-    /// fails
+    /// Shut guests down, and force off any that does not end. A job gets its stop signal, and any
+    /// other guest its power button and then Ctrl-Alt-Del
     Stop {
-        /// The guest's name, as `ebb ls` shows it
-        name: Name,
-        /// How long to wait before forcing the guest off; 0 forces it off at once
-        #[arg(long, value_name = "TIME", default_value = "30s", value_parser = ebb_units::parse_time)]
-        timeout: Duration,
+        /// The guests' names, as `ebb ls` shows them
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<Name>,
+        /// How long a job gets before it is killed, or another guest before it is forced off; 0
+        /// forces either off at once [default: 10s for a job, and otherwise 30s]
+        #[arg(long, short, value_name = "TIME", value_parser = ebb_units::parse_time)]
+        timeout: Option<Duration>,
     },
     /// Write the built-in guest's ELF image to standard output, to run it under another VMM
     GuestImage,
@@ -169,4 +196,30 @@ pub enum Command {
         /// The folder to write them to
         folder: PathBuf,
     },
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_image_and_a_command_may_come_in_dockers_order() {
+        for (given, meant) in [
+            (
+                "run -it --name debian debian ls -m --",
+                "run -it --name debian --image debian -- ls -m --",
+            ),
+            ("run debian", "run --image debian"),
+            ("run debian -- make", "run --image debian -- make"),
+            ("run --image=debian make -j2", "run --image=debian -- make -j2"),
+            ("run --restore saved make", "run --restore saved -- make"),
+            ("exec -u root box ls -t", "exec -u root box -- ls -t"),
+            ("exec box -u root -- ls", "exec box -u root -- ls"),
+            ("run --mistake debian make", "run --mistake debian make"),
+            ("stop a b", "stop a b"),
+        ] {
+            let words = |text: &str| format!("ebb {text}").split(' ').map(OsString::from).collect();
+            assert_eq!(accept_docker_order(words(given)), words(meant));
+        }
+    }
 }

@@ -2,19 +2,22 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ebb_api::Name;
 use ebb_control::{ConfigBuilder, Overrides};
-use ebb_jobs::ImageSpec;
+use ebb_image::Needs;
+use ebb_jobs::{ImageSpec, VolumeSpec, shared_volumes};
 use ebb_machine::arch::CpuFeature;
 use ebb_machine::{Disk, Interface, MAX_CPUS, Mac, Vsock, Workload};
 use ebb_memory::{Advice, Backing};
 use ebb_units::Size;
 use strum::VariantArray;
 
-use super::job::{CommandFlags, ImageFlags, NetworkFlags};
+use super::job::{CommandFlags, ImageFlags, parse_timeout};
+use super::network::NetworkFlags;
 use super::storage::Storage;
 use super::usage::UsageError;
 
@@ -62,7 +65,7 @@ pub struct RunArgs {
     pub name: Option<Name>,
 
     /// The guest's RAM, such as 512M or 1.5G [default: 512M, or 1G with --image]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, short, value_name = "SIZE")]
     pub memory: Option<Size>,
 
     /// The number of vCPUs, up to 32 [default: 1]
@@ -135,6 +138,14 @@ pub struct RunArgs {
     #[arg(long, short)]
     pub detach: bool,
 
+    /// Stop the guest after this time, as `ebb stop` would, and exit with status 124
+    #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
+    pub timeout: Option<Duration>,
+
+    /// Leave no record for `ebb ls --all`, and no log, once the guest has ended
+    #[arg(long)]
+    pub rm: bool,
+
     #[command(flatten)]
     pub image: ImageFlags,
 
@@ -160,7 +171,10 @@ impl RunArgs {
             size_limit: self.image.limit.image_limit,
             kernel: self.kernel.clone(),
             modules: self.image.modules.clone(),
-            has_network: !self.net.is_empty(),
+            needs: Needs {
+                network: !self.net.is_empty() || self.network.is_user(),
+                volumes: self.image.volume.iter().any(VolumeSpec::is_shared),
+            },
             scratch_size: self.image.scratch,
         })
     }
@@ -180,6 +194,7 @@ impl RunArgs {
             disks: self.storage.disks.iter().map(|disk| disk.path.clone()).collect(),
             is_ephemeral: self.ephemeral,
             taps: self.net.iter().map(|interface| interface.tap.clone()).collect(),
+            user_network: self.network.user_network()?,
             vsock: self.vsock.clone(),
             min_memory: self.min_memory,
             weight: self.weight,
@@ -209,6 +224,8 @@ impl RunArgs {
             pmem: self.storage.pmem.clone(),
             root: self.storage.root.clone(),
             interfaces: self.net.clone(),
+            user_network: self.network.user_network()?,
+            volumes: shared_volumes(&self.image.volume)?,
             vsock: self.vsock.clone().map(|path| Vsock { cid: Vsock::FIRST_CID, path }),
             ..ConfigBuilder::default()
         };

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use ebb_api::{Client, RuntimeDir, ServiceState};
 use ebb_host::{Gap, Manager, host_gaps};
-use ebb_image::{Kernel, NoProgress};
+use ebb_image::{Kernel, Needs, NoProgress};
 use ebb_machine::{KvmError, arch};
 use ebb_units::Size;
 use rustix::process::{Resource, geteuid, getrlimit};
@@ -130,7 +130,9 @@ async fn check_guests(args: &ManageArgs) -> anyhow::Result<Vec<(String, Finding)
 
 fn check_kernel(flag: Option<&Path>) -> Finding {
     let kernel = Kernel::find(ebb_jobs::chosen_kernel(flag).as_deref(), None, &NoProgress);
-    match kernel.and_then(|kernel| kernel.initramfs(true).map(|_| kernel.source)) {
+    match kernel.and_then(|kernel| {
+        kernel.initramfs(Needs { network: true, volumes: true }).map(|_| kernel.source)
+    }) {
         Ok(path) => Fine(format!("guests of --image boot {path:?}")),
         Err(error) => {
             let text = format!("{error:#}");

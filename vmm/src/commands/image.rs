@@ -1,20 +1,20 @@
 //! `ebb image`: the cache of converted images.
 
 use std::io::{self, Write};
+use std::process::ExitCode;
 use std::time::UNIX_EPOCH;
 
-use ebb_image::{Cache, Entry};
+use ebb_image::{Cache, Entry, Progress, SHORT_ID};
 use ebb_units::Size;
 use serde_json::json;
 
 use crate::cli::ImageCommand;
 use crate::display::{age, printable};
+use crate::exit_status;
 use crate::image_progress::with_progress;
-use crate::signals::Termination;
+use crate::signals::{Interrupted, Termination};
 
-const SHORT_ID: usize = 12;
-
-pub async fn run(command: ImageCommand) -> anyhow::Result<()> {
+pub async fn run(command: ImageCommand) -> anyhow::Result<ExitCode> {
     let mut output = io::stdout();
     match command {
         ImageCommand::Add { source, pull, limit } => {
@@ -38,18 +38,35 @@ pub async fn run(command: ImageCommand) -> anyhow::Result<()> {
                 writeln!(output, "{id:.SHORT_ID$}  {size:>9}  {used:9}  {}", printable(&source))?;
             }
         }
+        ImageCommand::Rm { ids } => {
+            let mut termination = Termination::new()?;
+            let mut status = ExitCode::SUCCESS;
+            for id in ids {
+                let remove = move |progress: &dyn Progress| Cache::open()?.remove(&id, progress);
+                match with_progress(&mut termination, remove).await {
+                    Ok(entry) => writeln!(output, "{}", removal(&entry))?,
+                    Err(error) if error.is::<Interrupted>() => return Err(error),
+                    Err(error) => status = exit_status::report(&error, false).into(),
+                }
+            }
+            return Ok(status);
+        }
         ImageCommand::Prune { keep } => {
             let removed = with_progress(&mut Termination::new()?, move |progress| {
                 Cache::open()?.prune(keep, progress)
             })
             .await?;
-            for Entry { id, source, .. } in &removed {
-                writeln!(output, "removed {id:.SHORT_ID$}, from {}", printable(source))?;
+            for entry in &removed {
+                writeln!(output, "{}", removal(entry))?;
             }
             writeln!(output, "{} in all", Size(removed.iter().map(|entry| entry.bytes).sum()))?;
         }
     }
-    Ok(())
+    Ok(ExitCode::SUCCESS)
+}
+
+fn removal(Entry { id, source, .. }: &Entry) -> String {
+    format!("removed {id:.SHORT_ID$}, from {}", printable(source))
 }
 
 fn describe(entry: &Entry) -> serde_json::Value {

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use ebb_api::{Charge, Client, Name, Overview, RuntimeDir, ServiceState, Status};
+use ebb_control::record::{self, Record};
 use ebb_control::socket::remove_if_stale;
 use ebb_units::Size;
 use serde_json::json;
 use tokio::time::timeout;
 
+use crate::display::{age, printable};
 use crate::survey::{self, Survey};
 
 const SERVICE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -32,6 +34,7 @@ const HEADINGS: [&str; 13] = [
     "CHARGED",
     "VMM",
 ];
+const ENDED_HEADINGS: [&str; 5] = ["NAME", "STATUS", "ENDED", "RAN", "REASON"];
 
 /// A guest's entry in the output of `--json`.
 #[derive(serde::Serialize)]
@@ -47,15 +50,27 @@ struct Listing {
     /// The status is `None` for a guest that is unreachable.
     guests: BTreeMap<Name, Option<Status>>,
     charges: BTreeMap<Name, Charge>,
+    /// The guests that have ended, with the latest first.
+    ended: Vec<(Name, Record)>,
 }
 
-pub async fn run(as_json: bool) -> anyhow::Result<()> {
-    let listing = gather().await?;
+pub async fn run(includes_ended: bool, is_quiet: bool, as_json: bool) -> anyhow::Result<()> {
+    let mut listing = gather().await?;
+    if includes_ended {
+        listing.ended = record::ended(&RuntimeDir::open()?)?;
+        listing
+            .ended
+            .retain(|(name, record)| !record.is_temporary && !listing.guests.contains_key(name));
+    }
     let mut output = std::io::BufWriter::new(std::io::stdout().lock());
-    if as_json {
+    if is_quiet {
+        for name in listing.guests.keys().chain(listing.ended.iter().map(|(name, _)| name)) {
+            writeln!(output, "{name}")?;
+        }
+    } else if as_json {
         write_json(&mut output, &listing)?;
     } else {
-        write_table(&mut output, &listing)?;
+        write_tables(&mut output, &listing)?;
     }
     Ok(output.flush()?)
 }
@@ -112,40 +127,76 @@ async fn gather() -> anyhow::Result<Listing> {
     for (name, request) in managed_requests {
         guests.insert(name, request.await?);
     }
-    Ok(Listing { guests, charges })
+    Ok(Listing { guests, charges, ended: Vec::new() })
 }
 
 fn write_json(output: &mut impl Write, listing: &Listing) -> std::io::Result<()> {
-    let Listing { guests, charges } = listing;
+    let Listing { guests, charges, ended } = listing;
     let list = guests.iter().map(|(name, status)| match status {
         Some(status) => {
             ebb_control::json::without_nulls(&Listed { status, charge: charges.get(name) })
         }
         None => json!({ "name": name.to_string(), "state": "Unreachable" }),
     });
-    writeln!(output, "{:#}", json!(list.collect::<Vec<_>>()))
+    let ended = ended.iter().map(|(name, record)| {
+        let mut entry = ebb_control::json::without_nulls(record);
+        entry["name"] = name.to_string().into();
+        entry["state"] = "Ended".into();
+        entry
+    });
+    writeln!(output, "{:#}", json!(list.chain(ended).collect::<Vec<_>>()))
 }
 
-fn write_table(output: &mut impl Write, listing: &Listing) -> std::io::Result<()> {
-    let Listing { guests, charges } = listing;
-    let mut rows = vec![HEADINGS.map(String::from).to_vec()];
-    rows.extend(guests.iter().map(|(name, status)| row(name, status.as_ref(), charges.get(name))));
-    let mut widths = [0; HEADINGS.len()];
+fn write_tables(output: &mut impl Write, listing: &Listing) -> std::io::Result<()> {
+    let Listing { guests, charges, ended } = listing;
+    let rows = guests.iter().map(|(name, status)| row(name, status.as_ref(), charges.get(name)));
+    write_table(output, &HEADINGS, rows)?;
+    if !ended.is_empty() {
+        writeln!(output)?;
+        write_table(
+            output,
+            &ENDED_HEADINGS,
+            ended.iter().map(|(name, record)| ended_row(name, record)),
+        )?;
+    }
+    Ok(())
+}
+
+fn write_table(
+    output: &mut impl Write,
+    headings: &[&str],
+    rows: impl Iterator<Item = Vec<String>>,
+) -> std::io::Result<()> {
+    let first_row = headings.iter().map(ToString::to_string).collect();
+    let rows: Vec<_> = [first_row].into_iter().chain(rows).collect();
+    let mut widths = vec![0; headings.len()];
     for row in &rows {
         for (width, cell) in widths.iter_mut().zip(row) {
             *width = cell.chars().count().max(*width);
         }
     }
     for row in &rows {
-        // The name and the state are aligned to the left, and the other columns to the right.
+        // Text is aligned to the left, and figures to the right.
         let cells =
-            row.iter().zip(widths).enumerate().map(|(column, (cell, width))| match column {
-                0 | 1 => format!("{cell:<width$}"),
+            row.iter().zip(&widths).zip(headings).map(|((cell, width), heading)| match *heading {
+                "NAME" | "STATE" | "REASON" => format!("{cell:<width$}"),
                 _ => format!("{cell:>width$}"),
             });
         writeln!(output, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
     }
     Ok(())
+}
+
+fn ended_row(name: &Name, record: &Record) -> Vec<String> {
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let ended = record.ended_unix_seconds;
+    vec![
+        name.to_string(),
+        record.exit_status.to_string(),
+        ended.map_or("-".into(), |ended| format!("{} ago", age(now.saturating_sub(ended)))),
+        ended.map_or("-".into(), |ended| age(ended.saturating_sub(record.started_unix_seconds))),
+        printable(record.reason.lines().next().unwrap_or_default()),
+    ]
 }
 
 fn row(name: &Name, status: Option<&Status>, charge: Option<&Charge>) -> Vec<String> {
@@ -161,7 +212,7 @@ fn row(name: &Name, status: Option<&Status>, charge: Option<&Charge>) -> Vec<Str
         size(status.lazy_free_bytes),
         size(Some(status.balloon.actual_bytes)),
         size(status.statistics.and_then(|statistics| statistics.available_bytes)),
-        crate::display::age(status.uptime_seconds),
+        age(status.uptime_seconds),
         size(status.swapped_bytes),
         size(charge.map(|charge| charge.charged_bytes)),
         status.vmm().into(),

@@ -1,6 +1,7 @@
 //! What each subcommand does.
 
 mod balloon;
+mod cp;
 mod doctor;
 mod exec;
 mod host;
@@ -13,6 +14,7 @@ mod run;
 mod snapshot;
 mod stop;
 mod trim;
+mod wait;
 mod why;
 
 use std::io::{IsTerminal, Write};
@@ -42,13 +44,25 @@ pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result
     match command {
         Command::Demo => return crate::demo::run().await,
         Command::Run(args) => return run::run(&args, parent).await,
-        Command::Exec { name, command } => {
-            return exec::run(&ebb_client(name, "run a command in it").await?, &command).await;
+        Command::Exec(args) => {
+            return exec::run(&ebb_client(args.name.clone(), "run a command in it").await?, &args)
+                .await;
         }
-        Command::Logs { name, follow } => {
-            logs::run(&ebb_client(name, "read its console").await?, follow).await?
+        Command::Cp { source, destination } => {
+            cp::run(async |name| ebb_client(name, "copy its files").await, &source, &destination)
+                .await?
         }
-        Command::Image(command) => image::run(command).await?,
+        Command::Logs { name, follow, tail } => {
+            logs::run(&ebb_client(name, "read its console").await?, follow, tail).await?
+        }
+        Command::Wait { names } => {
+            let mut clients = Vec::new();
+            for name in names {
+                clients.push(ebb_client(name, "wait for it").await?);
+            }
+            return wait::run(&clients).await;
+        }
+        Command::Image(command) => return image::run(command).await,
         Command::Firecracker(args) => return crate::firecracker::run(&args).await,
         Command::Host(args) => return host::run(&args).await,
         Command::Top => return crate::top::run().await,
@@ -59,15 +73,19 @@ pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result
         Command::Snapshot { name, folder, trim } => {
             return snapshot::run(&ebb_client(name, "save it").await?, &folder, trim).await;
         }
-        Command::Ls { json } => ls::run(json).await?,
+        Command::Ls { all, quiet, json } => ls::run(all, quiet, json).await?,
         Command::Balloon { name, size } => {
             balloon::run(&ebb_client(name, "set its balloon").await?, size).await?
         }
         Command::Park { name } => park::park(&client(name).await?).await?,
         Command::Wake { name } => park::wake(&client(name).await?).await?,
         Command::Why { name, json } => why::run(&client(name).await?, json).await?,
-        Command::Stop { name, timeout } => {
-            return stop::run(&ebb_client(name, "stop it").await?, timeout).await;
+        Command::Stop { names, timeout } => {
+            let mut clients = Vec::new();
+            for name in names {
+                clients.push(ebb_client(name, "stop it").await);
+            }
+            return Ok(stop::run(clients, timeout).await.into());
         }
         Command::Resume { name } => {
             let client = ebb_client(name, "resume it").await?;

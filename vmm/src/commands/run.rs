@@ -1,19 +1,23 @@
 //! `ebb run`: one guest, from its start to its exit status.
 
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::ensure;
-use ebb_control::{Config, ConfigBuilder, ConsoleOutput, LaunchOptions, NotStarted};
-use ebb_image::{Image, Kernel, NoProgress, is_kernel_package};
-use ebb_jobs::{ImageSpec, Job};
+use ebb_control::guest_log::OutputStream;
+use ebb_control::{Config, ConfigBuilder, ConsoleOutput, Instance, LaunchOptions, NotStarted};
+use ebb_image::{Kernel, NoProgress, is_kernel_package};
+use ebb_jobs::{ImageSpec, Images, Job, Network};
 
 use crate::cli::{RunArgs, UsageError};
-use crate::detach::Parent;
-use crate::ending::PANIC_STATUS;
+use crate::detach::{self, Parent};
+use crate::ending::Conclusion;
+use crate::exit_status::{self, PANICKED};
 use crate::foreground::{attach_console, supervise};
 use crate::image_progress::with_progress;
+use crate::job::{self, Streams};
 use crate::signals::Termination;
-use crate::{job, terminal};
+use crate::terminal;
 
 /// A guest whose files are open, and which has not been booted yet.
 struct Prepared {
@@ -21,14 +25,14 @@ struct Prepared {
     /// The work for the guest's init, or `None` if the guest does not run ebb's init.
     job: Option<Job>,
     termination: Termination,
-    /// Holding the image keeps `ebb image prune` from removing it.
-    image: Option<Image>,
+    /// Holding the images keeps `ebb image prune` from removing them.
+    images: Option<Images>,
 }
 
 /// Runs the guest until it ends. With `--detach`, `parent` is the process that waits for the guest
 /// to be ready.
 pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitCode> {
-    let Prepared { vm, job, mut termination, image: _image } = match args.image_spec() {
+    let Prepared { vm, job, termination, images: _images } = match args.image_spec() {
         Some(spec) => prepare_image(args, spec).await?,
         None => prepare_kernel_or_clone(args)?,
     };
@@ -37,49 +41,81 @@ pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitC
         api_socket: args.api_sock.clone(),
         metrics_address: args.metrics_addr.clone(),
         cgroup_parent: args.cgroup.clone(),
+        leaves_no_record: args.rm,
         is_confined: !args.no_confinement,
         on_fatal_signal: terminal::restore_and_die,
     };
-    let has_console = !args.detach && job.as_ref().is_none_or(|job| job.command.is_none());
-    let instance = vm
-        .boot(options, if has_console { ConsoleOutput::Stdout } else { ConsoleOutput::Log })
-        .await?;
+    let has_command = job.as_ref().is_some_and(|job| job.command.is_some());
+    let console = match (has_command, args.detach) {
+        // The log's standard output is the command's alone.
+        (true, _) => ConsoleOutput::Log(OutputStream::Error),
+        (false, true) => ConsoleOutput::Log(OutputStream::Output),
+        (false, false) => ConsoleOutput::Stdout,
+    };
+    let instance = vm.boot(options, console).await?;
+    let outcome = run_to_end(args, &instance, job, parent, termination).await;
+    let Conclusion { status, reason } = outcome.unwrap_or_else(|error| Conclusion {
+        status: exit_status::report(&error, args.is_job()),
+        reason: format!("{error:#}"),
+    });
+    instance.conclude(status, &reason, detach::has_detached());
+    Ok(status.into())
+}
+
+async fn run_to_end(
+    args: &RunArgs,
+    instance: &Instance,
+    job: Option<Job>,
+    parent: Option<Parent>,
+    mut termination: Termination,
+) -> anyhow::Result<Conclusion> {
     // ebb's init does not read the console, so only other guests get keyboard input.
-    let takes_keys = has_console && job.is_none();
+    let takes_keys = !args.detach && job.is_none();
     let raw_mode = instance.start(|vm| if takes_keys { attach_console(vm) } else { Ok(None) })?;
     if let Some(job) = job {
-        let job = Job { network: args.network.network(), waits_for_disk_space: args.detach, ..job };
-        // An image's default command is often a shell, which would exit at the end of its input.
-        let keeps_input_open = args.command.command.is_empty();
-        return job::run(&instance, job, parent, keeps_input_open, &mut termination).await;
+        let network =
+            instance.resolver.clone().map_or_else(|| args.network.on_taps(), Network::user);
+        let mut job = Job { network, waits_for_disk_space: args.detach, ..job };
+        let streams =
+            job.command.as_mut().map(|run| match instance.log().filter(|_| args.detach) {
+                Some(log) => Streams::logged(run, &args.command, Arc::clone(log)),
+                None => Streams::standard(run, &args.command, true),
+            });
+        return job::run(instance, job, streams, parent, args.timeout, &mut termination).await;
     }
     if let Some(parent) = parent {
-        parent.release(&instance)?;
+        parent.release(instance)?;
     }
-    supervise(&instance, raw_mode, termination, PANIC_STATUS).await
+    supervise(instance, raw_mode, termination, args.timeout, PANICKED).await
 }
 
 async fn prepare_image(args: &RunArgs, spec: ImageSpec) -> anyhow::Result<Prepared> {
+    // This can block on a pipe, so it comes before the signal handlers.
+    let context = args.command.context()?;
     let mut termination = Termination::new()?;
     let config = args.config()?;
-    let kernel = {
+    let mut kernel = {
         let spec = spec.clone();
         with_progress(&mut termination, move |progress| spec.find_kernel(progress)).await?
     };
-    let image = {
+    let (images, kernel) = {
         let spec = spec.clone();
-        with_progress(&mut termination, move |progress| spec.fetch_image(progress)).await?
+        with_progress(&mut termination, move |progress| {
+            Ok((spec.fetch_images(&mut kernel, progress)?, kernel))
+        })
+        .await?
     };
 
     let entrypoint = args.image.entrypoint.as_deref();
-    let command = &args.command;
-    let job = Job::of_image(&image.settings, entrypoint, command.arguments(), command.context());
+    let arguments = args.command.arguments();
+    let job =
+        Job::of_image(&images.root.settings, entrypoint, arguments, context, &args.image.volume)?;
     ensure!(
         args.detach || job.command.is_some(),
         UsageError("the image names no command; add `-- COMMAND`, or --detach for a guest that waits for `ebb exec`".into())
     );
-    let vm = spec.prepare_vm(kernel, &image, config)?;
-    Ok(Prepared { vm, job: Some(job), termination, image: Some(image) })
+    let vm = spec.prepare_vm(kernel, &images, config)?;
+    Ok(Prepared { vm, job: Some(job), termination, images: Some(images) })
 }
 
 fn prepare_kernel_or_clone(args: &RunArgs) -> anyhow::Result<Prepared> {
@@ -89,9 +125,9 @@ fn prepare_kernel_or_clone(args: &RunArgs) -> anyhow::Result<Prepared> {
         Some(folder) => NotStarted::from_snapshot(folder, args.overrides()?)?,
         None => open_boot_files(args.config()?)?,
     };
-    let command = &args.command;
-    let job = vm.config().has_init().then(|| Job::of_clone(command.arguments(), command.context()));
-    Ok(Prepared { vm, job, termination: Termination::new()?, image: None })
+    let context = args.command.context()?;
+    let job = vm.config().has_init().then(|| Job::of_clone(args.command.arguments(), context));
+    Ok(Prepared { vm, job, termination: Termination::new()?, images: None })
 }
 
 /// Opens the guest's files. If `--kernel` is a Debian package, only the kernel in it is used, and
@@ -107,21 +143,15 @@ fn open_boot_files(mut config: ConfigBuilder) -> anyhow::Result<NotStarted> {
 fn check_init_flags(args: &RunArgs, config: &Config) -> anyhow::Result<()> {
     let network = &args.network;
     let command = &args.command;
-    let needs_init = !command.command.is_empty()
-        || command.has_context()
-        || !network.ip.is_empty()
-        || !network.dns.is_empty();
+    let needs_init = !command.command.is_empty() || command.has_context() || network.needs_init();
     let refusal = |text: &str| UsageError(text.into());
     ensure!(
         config.has_init() || !needs_init,
         refusal(
-            "a command, --env, --user, --workdir, --ip and --dns are for a guest of --image, or a clone of one"
+            "a command, --env, --user, --workdir, --network, --publish, --allow, --ip and --dns are for a guest of --image, or a clone of one"
         )
     );
-    ensure!(
-        network.ip.len() <= config.machine.interfaces.len(),
-        refusal("each --ip needs a --net")
-    );
+    ensure!(network.ip.len() <= config.machine.taps().count(), refusal("each --ip needs a --net"));
     ensure!(
         args.restore.is_none() || !command.has_context() || !command.command.is_empty(),
         refusal(

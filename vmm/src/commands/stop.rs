@@ -2,20 +2,22 @@
 
 use std::io::Write;
 use std::os::fd::OwnedFd;
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use ebb_api::{Client, ClientError, Ending, EndingKind};
+use ebb_api::{Client, ClientError, Ending, EndingKind, Stop};
 use ebb_control::{PRESS_PERIOD, fall_back_to_ctrl_alt_del};
-use indicatif::{ProgressBar, ProgressFinish};
+use ebb_init::{DEFAULT_GRACE, Feature, Version};
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::progress::POLL_PERIOD;
 use crate::display::printable;
-use crate::ending::PANIC_STATUS;
+use crate::exit_status::{self, PANICKED};
 
+/// How long a guest gets to shut down, unless the user has chosen a time.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long to wait for the VMM to exit after a forced stop or `SIGKILL`.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -28,17 +30,18 @@ struct VmmProcess<'a> {
     /// `None` if the process cannot be found, as when it is in another PID namespace. Only its
     /// socket then shows whether it has exited.
     pidfd: Option<OwnedFd>,
+    spinners: &'a MultiProgress,
 }
 
 impl<'a> VmmProcess<'a> {
-    fn find(client: &'a Client) -> Result<Self, ClientError> {
+    fn find(client: &'a Client, spinners: &'a MultiProgress) -> Result<Self, ClientError> {
         let pid = match client.pid() {
             Err(ClientError::Busy(_)) => None,
             pid => pid?,
         };
         let pidfd =
             pid.and_then(Pid::from_raw).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-        Ok(Self { client, pidfd })
+        Ok(Self { client, pidfd, spinners })
     }
 
     fn has_exited(&self) -> bool {
@@ -54,10 +57,11 @@ impl<'a> VmmProcess<'a> {
     /// exited.
     async fn exits_within(&self, limit: Duration, message: &str) -> bool {
         let started = Instant::now();
-        let spinner = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
+        let spinner =
+            self.spinners.add(ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear));
         while !self.has_exited() && started.elapsed() < limit {
             let left = limit.saturating_sub(started.elapsed()).as_secs();
-            spinner.set_message(format!("{message}, {left} s left"));
+            spinner.set_message(format!("{}: {message}, {left} s left", self.client.name()));
             spinner.tick();
             tokio::time::sleep(POLL_PERIOD).await;
         }
@@ -65,12 +69,13 @@ impl<'a> VmmProcess<'a> {
     }
 
     /// Repeats a stop request for up to `limit`. Returns whether the VMM has exited.
-    async fn stop(&self, force: bool, limit: Duration) -> Result<bool, ClientError> {
+    async fn stop(&self, request: Stop, limit: Duration) -> Result<bool, ClientError> {
         let client = self.client;
+        let force = request.force;
         let message = if force { "forcing it" } else { "waiting for the guest to shut down" };
         let repeat_until_refused = async {
             loop {
-                if let Err(error @ ClientError::Refused(..)) = client.stop(force).await {
+                if let Err(error @ ClientError::Refused(..)) = client.stop(request).await {
                     return error;
                 }
                 tokio::time::sleep(PRESS_PERIOD).await;
@@ -120,22 +125,64 @@ impl<'a> VmmProcess<'a> {
     }
 }
 
+/// Stops the guests, all at once. Returns the highest of their exit statuses.
+pub async fn run(clients: Vec<anyhow::Result<Client>>, timeout: Option<Duration>) -> u8 {
+    let spinners = MultiProgress::new();
+    let mut stops = tokio::task::JoinSet::new();
+    for client in clients {
+        let spinners = spinners.clone();
+        stops.spawn(async move {
+            let outcome = async { stop(&client?, timeout, &spinners).await }.await;
+            outcome.unwrap_or_else(|error| spinners.suspend(|| exit_status::report(&error, false)))
+        });
+    }
+    stops.join_all().await.into_iter().max().unwrap_or(0)
+}
+
+/// The request for an orderly shutdown, and how long to wait for it. ebb's init is given the user's
+/// time for its job, and the guest is forced off only a little after that.
+async fn orderly_request(client: &Client, timeout: Option<Duration>) -> (Stop, Duration) {
+    let Some(timeout) = timeout else { return (Stop::default(), DEFAULT_TIMEOUT) };
+    let version = client.status().await.ok().and_then(|status| status.init_version);
+    match version
+        .and_then(|number| Version::from_number(number).ok())
+        .map(|version| version.require(&[Feature::StopGrace]))
+    {
+        Some(Ok(())) => {
+            let grace_ms = Some(timeout.as_millis().try_into().unwrap_or(u64::MAX));
+            return (Stop { grace_ms, ..Stop::default() }, timeout.saturating_add(EXIT_TIMEOUT));
+        }
+        Some(Err(message)) if timeout > DEFAULT_GRACE => tracing::warn!("{message}"),
+        _ => {}
+    }
+    (Stop::default(), timeout)
+}
+
 /// Asks the guest to shut down, then forces it off, and as a last resort kills its VMM.
-pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<ExitCode> {
+async fn stop(
+    client: &Client,
+    timeout: Option<Duration>,
+    spinners: &MultiProgress,
+) -> anyhow::Result<u8> {
     let name = client.name();
-    let vmm = VmmProcess::find(client)?;
+    let vmm = VmmProcess::find(client, spinners)?;
+    let say = |outcome| spinners.suspend(|| writeln!(std::io::stdout(), "{name} {outcome}"));
     // The VMM says on this connection how the guest has ended. One that does not answer must still
     // be stopped, so a failure to connect is not an error.
     let watch = client.watch_ending().await.ok();
 
-    let has_shut_down = !timeout.is_zero() && vmm.stop(false, timeout).await?;
+    let has_shut_down = timeout != Some(Duration::ZERO) && {
+        let (request, limit) = orderly_request(client, timeout).await;
+        vmm.stop(request, limit).await?
+    };
+    let force = Stop { force: true, ..Stop::default() };
     let has_exited =
-        has_shut_down || vmm.stop(true, EXIT_TIMEOUT).await? || vmm.exits_after_flush().await;
+        has_shut_down || vmm.stop(force, EXIT_TIMEOUT).await? || vmm.exits_after_flush().await;
     if !has_exited {
         vmm.kill().await?;
         tracing::warn!("{name} could not write out its disks, if it has any");
-        writeln!(std::io::stdout(), "{name} did not answer, and was killed")?;
-        return Ok(ExitCode::SUCCESS);
+        say("did not answer, and was killed")?;
+        return Ok(0);
     }
     let ending = match watch {
         Some(watch) => watch.ending().await,
@@ -147,13 +194,13 @@ pub async fn run(client: &Client, timeout: Duration) -> anyhow::Result<ExitCode>
         Some(Ending { kind: EndingKind::Forced, .. }) => "was stopped by force",
         Some(Ending { kind, message }) => {
             let _ = writeln!(std::io::stderr(), "ebb: {name} has ended: {}", printable(&message));
-            return Ok(if kind == EndingKind::Panicked { PANIC_STATUS } else { 1 }.into());
+            return Ok(if kind == EndingKind::Panicked { PANICKED } else { 1 });
         }
         None if !has_shut_down => "was stopped by force",
         // A VMM that exits by itself removes its socket.
         None if client.has_stale_socket() => "was killed before it had shut down",
         None => "has ended, and its VMM has not said how",
     };
-    writeln!(std::io::stdout(), "{name} {outcome}")?;
-    Ok(ExitCode::SUCCESS)
+    say(outcome)?;
+    Ok(0)
 }

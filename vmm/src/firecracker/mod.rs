@@ -66,7 +66,7 @@ pub async fn run(args: &FirecrackerArgs) -> anyhow::Result<ExitCode> {
     };
     // Orchestrators end a job by letting the guest's init exit, which panics its kernel.
     // Firecracker exits with 0 after that, so ebb does too.
-    supervise(&instance, raw_mode, termination, 0).await
+    Ok(supervise(&instance, raw_mode, termination, None, 0).await?.status.into())
 }
 
 /// Applies the flags and the config file, as if each had been a request to the API.

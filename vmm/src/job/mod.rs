@@ -4,44 +4,35 @@
 mod streams;
 
 use std::cell::Cell;
-use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::anyhow;
 use ebb_control::Instance;
 use ebb_jobs::{Event, Job, Outcome, Supervisor};
 
-pub use self::streams::Streams;
+pub use self::streams::{KILL_DELAY, Streams};
 use crate::detach::Parent;
 use crate::display::printable;
-use crate::ending::{self, ENDED_BY_SIGNAL, PANIC_STATUS};
+use crate::ending::{self, Conclusion, ENDED_BY_SIGNAL, ENDED_BY_TIMEOUT};
+use crate::exit_status::{JobFailure, PANICKED};
 use crate::signals::{Interrupted, Termination};
 
 /// How much of the console an error quotes.
 const QUOTED_LINES: usize = 12;
 const QUOTED_LINE_CHARS: usize = 300;
 
-/// A failure in a clone of a job. Its exit status is 125, as it would have been in the job itself.
-#[derive(Debug, thiserror::Error)]
-#[error("{0:#}")]
-pub struct JobFailure(anyhow::Error);
-
-/// Runs the guest to its end, and returns the exit status.
-///
-/// `parent` is given with `--detach`. The command then gets no input, and `keeps_input_open` says
-/// whether its standard input stays open or ends at once.
+/// Runs the guest to its end, and returns the exit status. `streams` are those of the job's command,
+/// if it has one, and `parent` is given with `--detach`.
 pub async fn run(
     instance: &Instance,
-    mut job: Job,
+    job: Job,
+    streams: Option<Streams>,
     parent: Option<Parent>,
-    keeps_input_open: bool,
+    timeout: Option<Duration>,
     termination: &mut Termination,
-) -> anyhow::Result<ExitCode> {
+) -> anyhow::Result<Conclusion> {
     let is_detached = parent.is_some();
-    let streams = job.command.as_mut().map(|run| match instance.log().filter(|_| is_detached) {
-        Some(log) => Streams::Log { log: Arc::clone(log), keeps_input_open },
-        None => Streams::standard(run),
-    });
     let supervisor = Supervisor::new(Arc::clone(&instance.vm), job);
 
     // The signal for which this process ends the guest, if any.
@@ -75,21 +66,41 @@ pub async fn run(
         let status = streams.follow(command, termination, should_forward).await?;
         Ok(status.map_or(Event::Disconnected, Event::Exited))
     };
-    let event = supervisor.watch(async { follow.await.unwrap_or_else(event_for_error) }).await;
+    let mut has_timed_out = false;
+    let stop_at_timeout = async {
+        ending::expiry(timeout).await;
+        has_timed_out = true;
+        supervisor.shut_down(ENDED_BY_TIMEOUT);
+        std::future::pending().await
+    };
+    let event = tokio::select! {
+        event = supervisor.watch(async { follow.await.unwrap_or_else(event_for_error) }) => event,
+        never = stop_at_timeout => never,
+    };
 
     let ending = tokio::select! {
         ending = ending::wait(instance, termination) => ending?,
         never = supervisor.end_guest(&event) => never,
     };
     let status = supervisor.outcome(event, &ending).and_then(|outcome| match outcome {
-        Outcome::Exited(status) => Ok(status.into()),
-        Outcome::NoStatus => ending::report(&ending, stop_signal.get(), PANIC_STATUS),
+        _ if has_timed_out && let Some(conclusion) = ending::after_timeout(&ending) => {
+            Ok(conclusion)
+        }
+        Outcome::Exited(status) => Ok(Conclusion { status, reason: exit_reason(instance, status) }),
+        Outcome::NoStatus => ending::report(&ending, stop_signal.get(), PANICKED),
         Outcome::EndedEarly(message) => Err(with_console(instance, message)),
     });
     status.map_err(|error| match supervisor.runs_saved_command() {
         true => JobFailure(error).into(),
         false => error,
     })
+}
+
+fn exit_reason(instance: &Instance, status: u8) -> String {
+    match instance.vm.is_stopping() {
+        true => format!("it was stopped, and its command exited with status {status}"),
+        false => format!("its command exited with status {status}"),
+    }
 }
 
 fn event_for_error(error: anyhow::Error) -> Event {

@@ -1,19 +1,22 @@
 //! Connecting a command in a guest to this process's streams, terminal and signals.
 
 use std::future::pending;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, bail};
-use ebb_control::console_log::ConsoleLog;
+use ebb_control::guest_log::{GuestLog, OutputStream};
 use ebb_init::{CHUNK_BYTES, Run, WindowSize};
-use ebb_jobs::{Command, Control, OutputStream};
+use ebb_jobs::{Command, Control};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::termios::tcgetwinsize;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
 
+use crate::cli::CommandFlags;
 use crate::signals::{Interrupted, Termination};
 use crate::terminal::{self, EscapeFilter, Newlines, RawMode};
 
@@ -21,28 +24,67 @@ use crate::terminal::{self, EscapeFilter, Newlines, RawMode};
 /// at the next signal ebb stops waiting for the command.
 const MAX_FORWARDED_SIGNALS: u32 = 2;
 
+const SIGKILL: u8 = 9;
+const SIGTERM: u8 = 15;
+/// How long after `SIGTERM` a command that has timed out gets `SIGKILL`.
+pub const KILL_DELAY: Duration = ebb_init::DEFAULT_GRACE;
+
+/// Where a command's standard input comes from.
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    /// This process's standard input.
+    Stdin,
+    /// Nothing, and it ends at once.
+    Empty,
+    /// Nothing, and it stays open.
+    Silent,
+}
+
 /// Where a command's standard streams lead.
 #[derive(Clone)]
-pub enum Streams {
-    /// This process's standard streams. With `has_terminal`, the command is on a pseudo-terminal in
-    /// the guest.
-    Standard { has_terminal: bool },
-    /// Standard output and standard error go to the guest's log. Standard input has no data, and
-    /// ends at once unless `keeps_input_open` is set.
-    Log { log: Arc<ConsoleLog>, keeps_input_open: bool },
+pub struct Streams {
+    input: Source,
+    /// Where the output goes, if not to this process's own streams.
+    log: Option<Arc<GuestLog>>,
+    /// Whether the command is on a pseudo-terminal in the guest.
+    has_terminal: bool,
+    /// When the command is to be ended.
+    deadline: Option<Instant>,
 }
 
 impl Streams {
-    /// This process's streams. If a user is at a terminal, `run` is changed to ask for one too.
-    pub fn standard(run: &mut Run) -> Self {
-        let has_terminal = terminal::has_keyboard() && io::stdout().is_terminal();
+    /// This process's streams, or only its outputs without `reads_input`. `run` is changed to ask for
+    /// a terminal if the flags do, or if they say nothing and a user is at one.
+    pub fn standard(run: &mut Run, flags: &CommandFlags, reads_input: bool) -> Self {
+        let has_keyboard = reads_input && terminal::has_keyboard();
+        let has_terminal =
+            flags.tty || (!flags.interactive && has_keyboard && io::stdout().is_terminal());
         if has_terminal {
-            let kind = std::env::var("TERM").unwrap_or("xterm".into());
-            run.context.environment.insert(0, format!("TERM={kind}").into());
-            run.terminal = Some(window_size());
-            run.has_error_on_terminal = io::stderr().is_terminal();
+            ask_for_terminal(run, flags.tty || io::stderr().is_terminal());
         }
-        Self::Standard { has_terminal }
+        let input = match reads_input {
+            // As in Docker, --tty alone does not type a pipe's contents into the terminal.
+            _ if flags.tty && !flags.interactive && !has_keyboard => Source::Silent,
+            true => Source::Stdin,
+            false => Source::Empty,
+        };
+        Self { input, log: None, has_terminal, deadline: None }
+    }
+
+    /// The streams of a detached job, whose output goes to its log.
+    pub fn logged(run: &mut Run, flags: &CommandFlags, log: Arc<GuestLog>) -> Self {
+        if flags.tty {
+            ask_for_terminal(run, true);
+        }
+        // An image's default command is often a shell, which would exit at the end of its input.
+        let stays_open = flags.interactive || flags.tty || flags.command.is_empty();
+        let input = if stays_open { Source::Silent } else { Source::Empty };
+        Self { input, log: Some(log), has_terminal: flags.tty, deadline: None }
+    }
+
+    /// Has the command sent `SIGTERM` at `deadline`, and `SIGKILL` after [`KILL_DELAY`] more.
+    pub fn with_deadline(self, deadline: Option<Instant>) -> Self {
+        Self { deadline, ..self }
     }
 
     /// Relays the command's streams until it exits, and returns its exit status, or `None` if the
@@ -54,18 +96,18 @@ impl Streams {
         termination: &mut Termination,
         should_forward: impl Fn(u8) -> bool,
     ) -> anyhow::Result<Option<u8>> {
-        let has_terminal = matches!(self, Self::Standard { has_terminal: true });
-        let raw_mode = if has_terminal { RawMode::enter(Newlines::Raw)? } else { None };
+        let has_terminal = self.has_terminal && self.log.is_none();
+        let is_typed_into = has_terminal && self.input == Source::Stdin;
+        let raw_mode = if is_typed_into { RawMode::enter(Newlines::Raw)? } else { None };
 
         let write_output = async |stream, bytes: Vec<u8>| {
             let streams = self.clone();
             Ok(tokio::task::spawn_blocking(move || streams.write(stream, &bytes)).await??)
         };
 
-        let mut chunks = match self {
-            Self::Standard { .. } => Some(spawn_input_reader(raw_mode.is_some())?),
-            Self::Log { .. } => None,
-        };
+        let mut chunks = (self.input == Source::Stdin)
+            .then(|| spawn_input_reader(raw_mode.is_some()))
+            .transpose()?;
         let read_input = async || match &mut chunks {
             Some(chunks) => {
                 let chunk = chunks.recv().await;
@@ -73,7 +115,7 @@ impl Streams {
                     .map(|bytes| bytes.context("the command was left from the keyboard"))
                     .transpose()
             }
-            None if matches!(self, Self::Log { keeps_input_open: true, .. }) => pending().await,
+            None if self.input == Source::Silent => pending().await,
             None => Ok(None),
         };
 
@@ -81,9 +123,24 @@ impl Streams {
         // The window may have changed while the guest was booting.
         let mut is_size_stale = has_terminal;
         let mut signal_count = 0;
+        let mut due_signals: Vec<_> = self
+            .deadline
+            .iter()
+            .flat_map(|&deadline| [(deadline + KILL_DELAY, SIGKILL), (deadline, SIGTERM)])
+            .collect();
         let next_control = async || {
             while !std::mem::take(&mut is_size_stale) {
+                let next_due = due_signals.last().copied();
+                let due = async {
+                    let (time, signal) = next_due?;
+                    sleep_until(time).await;
+                    Some(signal)
+                };
                 let signal = tokio::select! {
+                    Some(signal) = due => {
+                        due_signals.pop();
+                        return Ok(Control::Signal(signal));
+                    }
                     _ = resized.recv(), if has_terminal => break,
                     signal = termination.next() => signal,
                 };
@@ -104,10 +161,13 @@ impl Streams {
 
     /// Writes the command's output. This blocks while the reader at the other end is not reading.
     fn write(&self, stream: OutputStream, mut bytes: &[u8]) -> io::Result<()> {
-        let stream = match (self, stream) {
-            (Self::Log { log, .. }, _) => return log.writer().write_all(bytes),
-            (Self::Standard { .. }, OutputStream::Output) => rustix::stdio::stdout(),
-            (Self::Standard { .. }, OutputStream::Error) => rustix::stdio::stderr(),
+        if let Some(log) = &self.log {
+            log.append(stream, bytes);
+            return Ok(());
+        }
+        let stream = match stream {
+            OutputStream::Output => rustix::stdio::stdout(),
+            OutputStream::Error => rustix::stdio::stderr(),
         };
         while !bytes.is_empty() {
             match rustix::io::write(stream, bytes) {
@@ -119,6 +179,13 @@ impl Streams {
         }
         Ok(())
     }
+}
+
+fn ask_for_terminal(run: &mut Run, includes_errors: bool) {
+    let kind = std::env::var("TERM").unwrap_or("xterm".into());
+    run.context.environment.insert(0, format!("TERM={kind}").into());
+    run.terminal = Some(window_size());
+    run.has_error_on_terminal = includes_errors;
 }
 
 fn window_size() -> WindowSize {

@@ -11,6 +11,7 @@ use ebb_machine::{
     Workload,
 };
 use ebb_memory::{Advice, Backing, Options};
+use ebb_share::Volume;
 use ebb_units::Size;
 
 use super::{Config, InvalidConfig, rate_limit};
@@ -69,7 +70,10 @@ pub struct ConfigBuilder {
     pub pmem: Vec<PmemImage>,
     pub root: Option<Root>,
     pub interfaces: Vec<Interface>,
+    /// If this is set, the guest gets an interface on the user-mode network.
+    pub user_network: Option<ebb_network::Settings>,
     pub vsock: Option<Vsock>,
+    pub volumes: Vec<Volume>,
     pub entropy_limit: RateLimit,
 }
 
@@ -225,6 +229,7 @@ impl ConfigBuilder {
     /// Fills in the defaults, and validates the configuration.
     pub fn build(self) -> Result<Config, InvalidConfig> {
         let size = self.memory.unwrap_or(DEFAULT_MEMORY).0;
+        let user_interface = self.user_network.is_some().then(Interface::user);
         let config = Config {
             machine: MachineConfig {
                 boot: self.boot().map_err(InvalidConfig)?,
@@ -246,8 +251,9 @@ impl ConfigBuilder {
                 disks: self.disks,
                 pmem: self.pmem,
                 root: self.root,
-                interfaces: self.interfaces,
+                interfaces: self.interfaces.into_iter().chain(user_interface).collect(),
                 vsock: self.vsock,
+                volumes: self.volumes,
                 entropy_limit: self.entropy_limit,
             },
             name: self.name.unwrap_or_else(Name::generate),
@@ -255,6 +261,7 @@ impl ConfigBuilder {
             tracks_dirty_pages: self.tracks_dirty_pages,
             init: self.has_init.then_some(ebb_init::Version::CURRENT),
             ephemeral_disks: if self.has_init { vec![Config::SCRATCH_DISK] } else { Vec::new() },
+            user_network: self.user_network.unwrap_or_default(),
             balloon_target: self.balloon_target.unwrap_or_default(),
             statistics_interval: self.statistics_interval.filter(|&seconds| seconds > 0),
             min_memory: self.min_memory.unwrap_or_default(),

@@ -28,6 +28,8 @@ pub struct Config {
     pub init: Option<ebb_init::Version>,
     /// The indexes of the writable disks that are thrown away when the guest ends.
     pub ephemeral_disks: Vec<usize>,
+    /// What the guest may reach and which ports are published, if it has the user-mode network.
+    pub user_network: ebb_network::Settings,
     /// The initial balloon target.
     pub balloon_target: Size,
     /// Seconds between requests for statistics, or `None` to request them only on demand.
@@ -47,10 +49,11 @@ impl Config {
         self.init.is_some()
     }
 
-    /// Whether the guest has a writable disk that is kept after the guest ends.
-    pub fn has_persistent_disks(&self) -> bool {
+    /// Whether the guest can write to a volume, or to a disk that is kept after the guest ends.
+    pub fn has_persistent_storage(&self) -> bool {
         let mut disks = self.machine.disks.iter().enumerate();
         disks.any(|(index, disk)| !disk.is_read_only && !self.ephemeral_disks.contains(&index))
+            || self.machine.volumes.iter().any(|volume| !volume.is_read_only)
     }
 }
 

@@ -6,10 +6,13 @@ use anyhow::Context;
 use ebb_api::RuntimeDir;
 use ebb_cgroup::{Cgroup, Own};
 use ebb_machine::MachineConfig;
+use ebb_share::Volume;
 use landlock::{
     ABI, Access, AccessFs, AccessNet, AddRuleError, AddRulesError, BitFlags, PathBeneath, PathFd,
-    Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError, Scope,
+    Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError, Scope, make_bitflags,
 };
+
+use crate::Config;
 
 /// The Landlock ABI to request. An older kernel enforces the subset that it supports.
 const LANDLOCK_ABI: ABI = ABI::V9;
@@ -40,6 +43,16 @@ pub fn has_landlock() -> bool {
     }
 }
 
+/// What the guest may do in a volume. That never includes making a device node.
+fn volume_access(volume: &Volume) -> BitFlags<AccessFs> {
+    let read = make_bitflags!(AccessFs::{ReadFile | ReadDir});
+    let write = make_bitflags!(AccessFs::{
+        WriteFile | Truncate | RemoveDir | RemoveFile | MakeDir | MakeReg | MakeSock | MakeFifo | MakeSym | Refer
+    });
+    let access = if volume.is_read_only { read } else { read | write };
+    if volume.host.is_dir() { access } else { access & AccessFs::from_file(LANDLOCK_ABI) }
+}
+
 /// The paths that `threads` may use, and the access that they get to each.
 fn grants(
     config: &MachineConfig,
@@ -52,7 +65,7 @@ fn grants(
     let device = read | write | AccessFs::IoctlDev;
     let mut grants =
         vec![("/proc".into(), read), ("/sys".into(), read), ("/dev/kvm".into(), device)];
-    if !config.interfaces.is_empty() {
+    if config.taps().next().is_some() {
         grants.push(("/dev/net/tun".into(), device));
     }
     if config.memory.fault_around > 1 {
@@ -69,6 +82,7 @@ fn grants(
         let replace = AccessFs::MakeReg | AccessFs::RemoveFile | AccessFs::ReadDir;
         grants.push(("/".into(), device | replace));
     }
+    grants.extend(config.volumes.iter().map(|volume| (volume.host.clone(), volume_access(volume))));
     // A rule on a folder would cover everything in it, so a path that is a folder gets none.
     let mut grant_file = |path: &PathBuf, access| {
         if !path.is_dir() {
@@ -108,7 +122,7 @@ fn grants(
 /// Applies a Landlock ruleset. It restricts only the calling thread and the threads that this
 /// starts later, so call it before starting any.
 pub fn restrict_files(
-    config: &MachineConfig,
+    config: &Config,
     runtime: Option<&RuntimeDir>,
     own_cgroup: Option<&Own>,
     threads: Threads,
@@ -122,13 +136,18 @@ pub fn restrict_files(
     } else {
         Scope::from_all(LANDLOCK_ABI)
     };
+    // Landlock knows ports and not addresses, so it is the network's filter that limits connections.
+    let mut network_access = AccessNet::from_all(LANDLOCK_ABI);
+    if config.user_network.connects_out() {
+        network_access.remove(AccessNet::ConnectTcp);
+    }
     let restrict = || {
         let mut rules = Ruleset::default()
             .handle_access(AccessFs::from_all(LANDLOCK_ABI))?
-            .handle_access(AccessNet::from_all(LANDLOCK_ABI))?
+            .handle_access(network_access)?
             .scope(scopes)?
             .create()?;
-        for (path, access) in grants(config, runtime, own_cgroup, threads) {
+        for (path, access) in grants(&config.machine, runtime, own_cgroup, threads) {
             // A file that cannot be found gets its own error when it is opened.
             let Ok(file) = PathFd::new(path) else { continue };
             match (&mut rules).add_rule(PathBeneath::new(file, access)) {

@@ -116,16 +116,31 @@ fn rules(config: &Config) -> Result<Rules, seccompiler::BackendError> {
     if matches!(machine.memory.backing, Backing::Memfd | Backing::Hugetlb) {
         calls.push(SYS_fallocate);
     }
-    if !machine.interfaces.is_empty() {
+    if machine.taps().next().is_some() {
         ioctls.push(TUNSETOFFLOAD);
+    }
+    if machine.has_user_network() {
+        calls.extend(ebb_network::SYSTEM_CALLS);
+    }
+    if !machine.volumes.is_empty() {
+        calls.extend(ebb_share::SYSTEM_CALLS);
+        fcntls.extend(ebb_share::FCNTLS);
     }
     if machine.memory.fault_around > 1 {
         ioctls.extend([UFFDIO_COPY, UFFDIO_WAKE].map(Ioctl::from));
     }
-    let mut sockets = Vec::new();
+    let mut families = Vec::new();
     if machine.vsock.as_ref().is_some_and(ebb_machine::Vsock::has_socket) {
         calls.push(SYS_connect);
-        sockets.push((SYS_socket, vec![when(0, Eq, bits(AF_UNIX))?]));
+        families.push(when(0, Eq, bits(AF_UNIX))?);
+    }
+    if config.user_network.connects_out() {
+        families.extend([when(0, Eq, bits(AF_INET))?, when(0, Eq, bits(AF_INET6))?]);
+    }
+    let mut sockets = Vec::new();
+    // An empty list of rules would allow every family.
+    if !families.is_empty() {
+        sockets.push((SYS_socket, families));
     }
     if config.has_init() {
         sockets.push((SYS_socketpair, vec![when(0, Eq, bits(AF_UNIX))?]));

@@ -104,7 +104,7 @@ impl Launcher {
             tracing::warn!("--no-seccomp has turned off the filter on the VMM's system calls");
         }
         let (runtime, entry) = registration.unzip();
-        confine::restrict_files(&config.machine, runtime.as_ref(), None, Threads::Api)?;
+        confine::restrict_files(&config, runtime.as_ref(), None, Threads::Api)?;
         start_blocking_thread().await?;
         let uses_stdio = setup.uses_stdio();
         let vm = Vm::new(config, machine, setup.metrics, true);
@@ -138,8 +138,7 @@ fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<Built
         );
         let (clone, saved) = load::open(request)?;
         config = Config { firecracker_id: config.firecracker_id, ..clone };
-        let taps =
-            config.machine.interfaces.iter().map(|interface| attach_tap(&interface.tap, true));
+        let taps = config.machine.taps().map(|tap| attach_tap(tap, true));
         let listen =
             |vsock: &Vsock| SocketClaim::at(&vsock.path, "vsock_override", Access::ByUmask);
         vsock = config.machine.vsock.as_ref().map(listen).transpose()?;
@@ -148,6 +147,7 @@ fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<Built
             taps: taps.collect::<anyhow::Result<_>>()?,
             vsock: vsock.as_ref().map(SocketClaim::vsock_host).transpose()?,
             when_full: WhenFull::Fail,
+            ..Backends::default()
         };
         (backends, Source::Snapshot(Box::new(saved)))
     } else {
@@ -159,7 +159,7 @@ fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<Built
     };
     let registration = register(&mut config);
     let confine_and_build = || {
-        confine::restrict_files(&config.machine, None, None, Threads::Machine)?;
+        confine::restrict_files(&config, None, None, Threads::Machine)?;
         Machine::new(&config.machine, backends, source)
     };
     let machine = std::thread::scope(|scope| {

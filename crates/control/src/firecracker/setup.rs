@@ -347,6 +347,7 @@ impl Setup {
             taps: taps.collect::<Result<_, _>>()?,
             vsock: self.vsock.as_ref().map(SocketClaim::vsock_host).transpose()?,
             when_full: WhenFull::Fail,
+            ..Backends::default()
         })
     }
 }

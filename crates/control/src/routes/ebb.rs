@@ -217,7 +217,9 @@ async fn stop(State(vm): State<Arc<Vm>>, Json(stop): Json<Stop>) -> EmptyReply {
         // The built-in guest has no data to write out, and no driver for the power button.
         Boot::BuiltIn(_) => vm.machine.end(Exit::PowerOff),
         _ if stop.force => vm.force_off(STOPPED_BY_FORCE),
-        _ if vm.config.has_init() => vm.ask_init_to_shut_down().await,
+        _ if vm.config.has_init() => {
+            vm.ask_init_to_shut_down(stop.grace_ms.map(Duration::from_millis)).await
+        }
         _ => vm.press_power_button().await,
     }
     NO_CONTENT

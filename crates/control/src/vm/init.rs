@@ -1,14 +1,19 @@
 //! The VMM's own connections to ebb's init.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ebb_init::{Ended, Feature, Input, Reply, Request, Setup};
 use ebb_machine::devices::Caller;
+use ebb_share::LockWaits;
 use tokio::net::UnixStream;
 
 use super::Vm;
 use crate::Config;
 use crate::init::{Channel, call, printable};
+
+/// How often the init is asked about a thread that waits for a lock on a volume.
+const LOCK_WAIT_PERIOD: Duration = Duration::from_millis(200);
 
 /// What the init has reported on the connection that carried its setup.
 #[derive(Clone, Default)]
@@ -57,6 +62,20 @@ impl Vm {
             self.init.send_modify(|init| init.ended = Some(ended));
             // If this fails, the init powers off a little later by itself.
             let _ = channel.inputs.send(&Input::End).await;
+        }
+    }
+
+    /// Ends each wait for a lock on a volume whose thread gets a signal. virtio-fs does not pass
+    /// signals on, so such a thread could otherwise not even be killed.
+    pub(crate) async fn interrupt_lock_waits(self: Arc<Self>, waits: Arc<LockWaits>) {
+        loop {
+            let threads = waits.threads().await;
+            tokio::time::sleep(LOCK_WAIT_PERIOD).await;
+            for thread in threads {
+                if self.call_init(&Request::HasSignal(thread)).await.is_ok() {
+                    waits.interrupt(thread);
+                }
+            }
         }
     }
 

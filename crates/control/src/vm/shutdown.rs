@@ -71,12 +71,15 @@ impl Vm {
         self.machine.io.disk_totals.written.load(Relaxed)
     }
 
-    /// Asks the init to end every process and power off, and returns without waiting for that.
-    pub(crate) async fn ask_init_to_shut_down(self: &Arc<Self>) {
+    /// Asks the init to end the job and power off, and returns without waiting for that. `grace` is
+    /// how long the job gets, if not the init's default.
+    pub(crate) async fn ask_init_to_shut_down(self: &Arc<Self>, grace: Option<Duration>) {
         self.resume_if_paused().await;
         if !self.shutdown.is_asked_to_stop.swap(true, Relaxed) {
+            let grace = grace.filter(|_| self.init_has(Feature::StopGrace));
+            let request = grace.map_or(Request::ShutDown, Request::Stop);
             let vm = Arc::clone(self);
-            tokio::spawn(async move { vm.call_init(&Request::ShutDown).await.is_ok() });
+            tokio::spawn(async move { vm.call_init(&request).await.is_ok() });
         }
     }
 
@@ -88,11 +91,11 @@ impl Vm {
     }
 
     /// Whether the guest needs an orderly shutdown, because ending it at once could lose writes to
-    /// a persistent disk.
+    /// a persistent disk or a volume.
     pub fn needs_shutdown(&self) -> bool {
         let is_kernel = matches!(self.config.machine.boot, Boot::Kernel { .. });
         // Orchestrators expect Firecracker to end at once.
-        is_kernel && self.config.has_persistent_disks() && self.config.firecracker_id.is_none()
+        is_kernel && self.config.has_persistent_storage() && self.config.firecracker_id.is_none()
     }
 
     /// Starts to end the guest: with [`Self::shut_down`] if it [needs that](Self::needs_shutdown),
@@ -108,7 +111,7 @@ impl Vm {
         tokio::spawn(async move {
             let try_until_timeout = async {
                 if vm.config.has_init() {
-                    vm.ask_init_to_shut_down().await;
+                    vm.ask_init_to_shut_down(None).await;
                     vm.wait_for_stall(|| false).await;
                 } else {
                     let _ = timeout(BUTTON_TIMEOUT, vm.press_buttons()).await;
@@ -145,11 +148,16 @@ impl Vm {
         }
     }
 
-    /// Presses Ctrl-Alt-Del. During a shutdown, the press waits for the guest to sync its disks. At
-    /// any other time the client wants just these keys, so they are pressed at once.
+    /// Presses Ctrl-Alt-Del. During a shutdown, the press waits for the guest to sync its disks, and
+    /// ebb's init needs none. At any other time the client wants just these keys, so they are
+    /// pressed at once.
     pub(crate) fn press_ctrl_alt_del(self: &Arc<Self>) {
         let press = |machine: &Machine| machine.press(Keys::CtrlAltDel);
-        if self.is_stopping() { self.press_once_synced(press) } else { press(&self.machine) }
+        if !self.is_stopping() {
+            press(&self.machine);
+        } else if !self.config.has_init() {
+            self.press_once_synced(press);
+        }
     }
 
     /// Calls `press` once the guest has no dirty data to lose.

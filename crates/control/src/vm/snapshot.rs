@@ -46,6 +46,10 @@ impl Vm {
         &self,
         write: &mut dyn FnMut(u64, &[u8]) -> io::Result<()>,
     ) -> anyhow::Result<Snapshot> {
+        ensure!(
+            self.config.machine.volumes.is_empty(),
+            "it has volumes, whose files and locks are the host's and cannot be saved; start it without --volume, and bring the files in with `ebb cp`"
+        );
         // A clone would not know of the failed write, and its job would seem to succeed.
         let failure = self.machine.io.disk_health.failure();
         if let Some(cause) = failure.filter(|_| self.config.has_init()) {

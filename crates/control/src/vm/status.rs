@@ -85,6 +85,7 @@ impl Vm {
             balloon: self.balloon_status(settings.balloon_target),
             statistics,
             has_init: config.has_init(),
+            init_version: config.init.map(ebb_init::Version::number),
             managed: None,
         }
     }

@@ -139,6 +139,7 @@ impl ManagedGuest {
             disk_written_bytes: disk_io.map(|(_, written)| written),
             api_cpu_ms: figures.main_thread_ms,
             has_init: false,
+            init_version: None,
             disk_full: None,
             saving: false,
             flushing: false,

@@ -174,7 +174,7 @@ pub struct PmemImage {
 pub struct Interface {
     /// The `iface_id` in the API.
     pub id: String,
-    /// The name of the host's tap device.
+    /// The name of the host's tap device. It is empty for [`Self::user`].
     pub tap: String,
     /// The guest's MAC address.
     pub mac: Mac,
@@ -184,6 +184,28 @@ pub struct Interface {
     pub rx_limit: RateLimit,
     /// The limit on what the guest sends.
     pub tx_limit: RateLimit,
+}
+
+impl Interface {
+    const USER_ID: &str = "user-mode";
+
+    /// The interface on the user-mode network. Its guest has that link to itself, so every guest
+    /// and clone can have the same MAC address.
+    pub fn user() -> Self {
+        Self {
+            id: Self::USER_ID.into(),
+            tap: String::new(),
+            mac: Mac([0x02, 0, 10, 0, 2, 15]),
+            mtu: Some(ebb_network::MTU),
+            rx_limit: RateLimit::default(),
+            tx_limit: RateLimit::default(),
+        }
+    }
+
+    /// Whether this is [`Self::user`].
+    pub fn is_user(&self) -> bool {
+        self.tap.is_empty() && self.id == Self::USER_ID
+    }
 }
 
 /// Parses `TAP[,mac=MAC]`.

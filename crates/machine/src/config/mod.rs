@@ -9,6 +9,7 @@ use std::str::FromStr;
 use ebb_balloon::OfferedFeatures;
 use ebb_guest::Spec;
 use ebb_memory::Options;
+use ebb_share::Volume;
 use ebb_units::Size;
 
 pub use self::devices::{Disk, Interface, Mac, PmemImage, RateLimit, TokenBucket, Topology, Vsock};
@@ -17,7 +18,7 @@ use crate::arch::CpuFeature;
 /// The most vCPUs that a machine can have.
 pub const MAX_CPUS: u8 = 32;
 /// The most disks, pmem images, interfaces and vsock devices together. Each takes one of the I/O
-/// APIC's IRQs.
+/// APIC's IRQs, and all the volumes together take one.
 pub const MAX_DEVICES: usize = 16;
 
 /// Everything that a machine is built from.
@@ -47,6 +48,8 @@ pub struct MachineConfig {
     pub interfaces: Vec<Interface>,
     /// The vsock device, if the guest has one.
     pub vsock: Option<Vsock>,
+    /// The host's folders and files that the guest shares. A machine that has any cannot be saved.
+    pub volumes: Vec<Volume>,
     /// The rate limit of the entropy device. The built-in guest has no such device.
     pub entropy_limit: RateLimit,
 }
@@ -113,6 +116,7 @@ impl MachineConfig {
             root: None,
             interfaces: Vec::new(),
             vsock: None,
+            volumes: Vec::new(),
             entropy_limit: RateLimit::default(),
         }
     }
@@ -130,12 +134,27 @@ impl MachineConfig {
         }
     }
 
+    /// The number of devices that count against [`MAX_DEVICES`].
+    pub fn device_count(&self) -> usize {
+        let single = usize::from(self.vsock.is_some()) + usize::from(!self.volumes.is_empty());
+        self.disks.len() + self.pmem.len() + self.interfaces.len() + single
+    }
+
+    /// Whether an interface is on the user-mode network.
+    pub fn has_user_network(&self) -> bool {
+        self.interfaces.iter().any(Interface::is_user)
+    }
+
+    /// The names of the interfaces' taps, in order.
+    pub fn taps(&self) -> impl Iterator<Item = &str> {
+        self.interfaces.iter().filter(|one| !one.is_user()).map(|one| one.tap.as_str())
+    }
+
     /// Refuses a machine that cannot be built, with a message that names the remedy.
     pub fn check(&self) -> Result<(), String> {
         self.memory.check().map_err(|error| error.to_string())?;
         let size = Size(self.memory.size);
-        let devices =
-            self.disks.len() + self.pmem.len() + self.interfaces.len() + self.vsock.iter().len();
+        let devices = self.device_count();
         if !(1..=MAX_CPUS).contains(&self.cpus) {
             return Err(format!(
                 "a guest cannot have {} vCPUs; give it from 1 to {MAX_CPUS}",

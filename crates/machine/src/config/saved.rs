@@ -78,6 +78,7 @@ impl MachineConfig {
             }),
             interfaces: saved.interfaces.into_iter().map(Interface::from_saved).collect(),
             vsock: saved.vsock.map(|format::Vsock { cid, path }| Vsock { cid, path }),
+            volumes: Vec::new(),
             entropy_limit: RateLimit::from_saved(saved.entropy_limit),
         })
     }

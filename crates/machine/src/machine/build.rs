@@ -8,6 +8,8 @@ use std::sync::Arc;
 use anyhow::Context;
 use ebb_balloon::{Balloon, Control};
 use ebb_memory::{Discarder, GuestRam};
+use ebb_network::Network;
+use ebb_share::Volumes;
 use ebb_virtio::Notifiers;
 use kvm_ioctls::{VcpuFd, VmFd};
 
@@ -17,7 +19,7 @@ use crate::arch::{self, CpuModel, Platform, Ports, StateAccess};
 use crate::bus::Bus;
 use crate::devices::{
     AttachedDevice, Block, Console, DiskHealth, Entropy, IoStatus, MachineDevice, Net, Pmem,
-    WhenFull, map_pmem, vsock,
+    WhenFull, map_pmem, share, vsock,
 };
 use crate::vcpu::Vcpus;
 use crate::{Boot, BootFiles, MachineConfig, code_lock, kvm};
@@ -26,8 +28,12 @@ use crate::{Boot, BootFiles, MachineConfig, code_lock, kvm};
 pub struct Backends {
     /// Where the serial console's output goes.
     pub console: Box<dyn Write + Send>,
-    /// A tap for each interface.
+    /// Each of [`MachineConfig::taps`].
     pub taps: Vec<OwnedFd>,
+    /// The user-mode network, for an interface that is on it.
+    pub user_network: Option<Network>,
+    /// The opened [`MachineConfig::volumes`], if there are any.
+    pub volumes: Option<Volumes>,
     /// The sockets of the vsock device.
     pub vsock: Option<vsock::Host>,
     /// What a disk does when the host has no space for a write.
@@ -39,6 +45,8 @@ impl Default for Backends {
         Self {
             console: Box::new(std::io::sink()),
             taps: Vec::new(),
+            user_network: None,
+            volumes: None,
             vsock: None,
             when_full: WhenFull::default(),
         }
@@ -86,9 +94,16 @@ impl Machine {
             attach(Box::new(Pmem::new(image, Arc::clone(&ram))))?;
         }
         let mut taps = backends.taps.into_iter();
+        let mut user_network = backends.user_network;
         for interface in &config.interfaces {
-            let tap = taps.next().context("an interface has no tap")?;
-            attach(Box::new(Net::new(interface, tap, Arc::clone(&ram), &io)))?;
+            let ram = Arc::clone(&ram);
+            attach(Box::new(if interface.is_user() {
+                let network = user_network.take();
+                let network = network.context("only `ebb run` has the user-mode network")?;
+                Net::with_user_network(interface, network, ram, &io)
+            } else {
+                Net::new(interface, taps.next().context("an interface has no tap")?, ram, &io)
+            }))?;
         }
         if let Boot::Kernel { .. } = config.boot {
             attach(Box::new(Entropy::new(config.entropy_limit, Arc::clone(&ram))))?;
@@ -96,6 +111,9 @@ impl Machine {
         if let Some(settings) = &config.vsock {
             let host = backends.vsock.context("the vsock device has no socket")?;
             attach(Box::new(vsock::Device::new(settings.cid, host, Arc::clone(&ram), &io)?))?;
+        }
+        if let Some(volumes) = backends.volumes {
+            attach(Box::new(share::device(volumes, Arc::clone(&ram), &io)))?;
         }
 
         let console = Console::new(backends.console, Arc::clone(&io.activity))?;

@@ -83,7 +83,6 @@ fn the_resolvers_are_reached_only_on_port_53_and_only_if_dns_is_listed() {
 #[test]
 fn a_published_port_alone_allows_nothing_and_refusals_are_immediate() {
     let mut guest = Guest::new("", "8080:80 8080:80/udp", None);
-    assert!(!guest.network.connects_out());
     for peer in ["10.0.2.2:8080", "10.0.2.3:53", "44.0.0.9:80"] {
         assert!(guest.connect(flow(80, peer)).is_none());
         guest.send(&datagram(flow(80, peer), b"data"));
