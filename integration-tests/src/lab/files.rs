@@ -77,7 +77,7 @@ impl Kernel {
     /// path in the package, and its path on this machine.
     pub fn files_for_images(self) -> Vec<(PathBuf, PathBuf)> {
         let tree = checkout().join("target/lab").join(self.package());
-        let wanted = "vmlinuz- config- modules.builtin virtio nd_ libnvdimm vsock vmw_vsock erofs overlay.ko ext4.ko jbd2 mbcache crc16 libcrc32c crc32c_generic failover net_failover rng-core";
+        let wanted = "vmlinuz- config- modules.builtin virtio nd_ libnvdimm vsock vmw_vsock erofs overlay.ko ext4.ko jbd2 mbcache crc16 libcrc32c crc32c_generic failover net_failover rng-core fuse.ko";
         let listing = output_of(Command::new("find").arg(&tree).args(["-type", "f"]));
         let paths = listing.lines().map(Path::new).filter(|path| {
             let name = path.file_name().unwrap().to_str().unwrap();

@@ -31,7 +31,7 @@ pub async fn run(command: ImageCommand) -> anyhow::Result<ExitCode> {
         ImageCommand::Ls { json: false } => {
             let entries = Cache::open()?.list()?;
             writeln!(output, "{:SHORT_ID$}  {:>9}  {:9}  SOURCE", "ID", "SIZE", "LAST USED")?;
-            for Entry { id, source, bytes, last_used, is_in_use } in entries {
+            for Entry { id, source, bytes, last_used, is_in_use, .. } in entries {
                 let ago = format!("{} ago", age(last_used.elapsed().unwrap_or_default().as_secs()));
                 let size = Size(bytes).to_string();
                 let used = if is_in_use { "in use" } else { &ago };

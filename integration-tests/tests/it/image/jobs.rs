@@ -54,7 +54,7 @@ fn lab_an_ordinary_user_runs_jobs_from_a_debian_image_with_the_packaged_binary()
 fn one_command_runs_a_job() {
     let source = || shell(&format!("stat -c '%s %y %z' {}", debian::archive().display()));
     let before = source();
-    let mut make = as_user("run --image");
+    let mut make = as_user("run --rm --image");
     make.arg(debian::archive()).args([
         "--",
         "make",
@@ -291,7 +291,7 @@ fn clones_take_commands() {
     ));
     assert_eq!(
         (ended.status, &*ended.stdout, &*ended.stderr),
-        (Some(3), "saved\nc\nc\n127.0.1.1 c\n", "")
+        (Some(3), "saved\nc\nc\n10.9.0.2 c\n", "")
     );
     output_of(&mut as_user("run --restore saved --detach --name clone --ip 10.9.0.3/24"));
     let _clone = Detached("clone");
