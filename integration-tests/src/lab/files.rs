@@ -76,14 +76,20 @@ impl Kernel {
     /// The kernel and the modules that a guest of `ebb run --image` may need: each one's relative
     /// path in the package, and its path on this machine.
     pub fn files_for_images(self) -> Vec<(PathBuf, PathBuf)> {
-        let tree = checkout().join("target/lab").join(self.package());
         let wanted = "vmlinuz- config- modules.builtin virtio nd_ libnvdimm vsock vmw_vsock erofs overlay.ko ext4.ko jbd2 mbcache crc16 libcrc32c crc32c_generic failover net_failover rng-core fuse.ko";
-        let listing = output_of(Command::new("find").arg(&tree).args(["-type", "f"]));
-        let paths = listing.lines().map(Path::new).filter(|path| {
+        let mut files = self.files();
+        files.retain(|(path, _)| {
             let name = path.file_name().unwrap().to_str().unwrap();
             wanted.split(' ').any(|prefix| name.starts_with(prefix))
         });
-        paths.map(|path| (path.strip_prefix(&tree).unwrap().into(), path.into())).collect()
+        files
+    }
+
+    /// Like [`Self::files_for_images`], with all of the modules.
+    fn files(self) -> Vec<(PathBuf, PathBuf)> {
+        let tree = checkout().join("target/lab").join(self.package());
+        let listing = output_of(Command::new("find").arg(&tree).args(["-mindepth", "2", "-type", "f"]));
+        listing.lines().map(|path| (Path::new(path).strip_prefix(&tree).unwrap().into(), path.into())).collect()
     }
 
     fn has_built_in(self, module: &str) -> bool {
@@ -155,7 +161,16 @@ impl Root {
     /// Adds a kernel and the modules that a guest of `ebb run --image` may need, where its package
     /// installs them.
     pub fn install_kernel(&mut self, kernel: Kernel) {
-        for (inside, outside) in kernel.files_for_images() {
+        self.install(kernel.files_for_images());
+    }
+
+    /// Like [`Self::install_kernel`], with all of the modules.
+    pub fn install_whole_kernel(&mut self, kernel: Kernel) {
+        self.install(kernel.files());
+    }
+
+    fn install(&mut self, files: Vec<(PathBuf, PathBuf)>) {
+        for (inside, outside) in files {
             self.add(Path::new("/").join(inside), fs::read(outside).unwrap());
         }
     }

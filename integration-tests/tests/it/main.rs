@@ -6,6 +6,7 @@ mod boot;
 mod built_in_guest;
 mod config_file;
 mod confinement;
+mod container;
 mod control;
 mod dashboards;
 mod demo;

@@ -1,6 +1,6 @@
 //! Container images: their conversion, the cache, and the guests that run them.
 
-mod archives;
+pub mod archives;
 mod bad_input;
 mod cache;
 mod conversion;
