@@ -87,7 +87,7 @@ fn the_guest_reaches_public_addresses_and_the_resolver_only() {
     host::change("ip addr add 44.0.0.2/24 dev near");
     assert_eq!(attempts("box", &["44.0.0.2"]), ["refused"], "the host has gained that address");
 
-    let taken = outcome(as_user("run -p 8080:80 --image").arg(debian::archive()));
+    let taken = outcome(as_user("run --detach -p 8080:80 --image").arg(debian::archive()));
     assert!(taken.stderr.contains("cannot publish TCP port 127.0.0.1:8080"), "{taken:?}");
 }
 
