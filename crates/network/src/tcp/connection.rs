@@ -53,7 +53,7 @@ pub struct Connection {
 impl Connection {
     /// Creates a connection that the guest opens with `syn`, or else one that a client has opened.
     pub fn new(flow: Flow, socket: OwnedFd, size: BufferSize, syn: Option<&TcpRepr<'_>>) -> Self {
-        if size == BufferSize::Small {
+        if size != BufferSize::Large {
             host::limit_unsent_data(&socket);
         }
         Self {

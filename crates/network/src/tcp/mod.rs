@@ -25,8 +25,9 @@ use crate::host::{SOCKET_FLAGS, Transport};
 use crate::packets;
 use crate::poller::Source;
 
-/// How many connections at a time have large buffers.
-const LARGE_CONNECTIONS: usize = 32;
+/// How many connections at a time have buffers of each size. The others have small ones. A buffer
+/// cannot grow later, so this is what bounds their memory.
+const QUOTAS: [(BufferSize, usize); 2] = [(BufferSize::Large, 32), (BufferSize::Medium, 224)];
 /// How long peers have to take the guest's last data once the guest has ended.
 const FLUSH_TIME: Duration = Duration::from_secs(5);
 
@@ -39,8 +40,9 @@ pub struct Tcp {
     lost: Vec<Flow>,
     names: ClientNames,
     limit: usize,
-    /// How many of the connections have large buffers, and how many were opened by clients.
-    large: usize,
+    /// How many of the connections have buffers of each size.
+    sizes: HashMap<BufferSize, usize>,
+    /// How many of the connections were opened by clients.
     clients: usize,
     /// Whether clients may be waiting in a port's backlog for a connection to close.
     has_backlog: bool,
@@ -57,7 +59,7 @@ impl Tcp {
             lost: Vec::new(),
             names: ClientNames::default(),
             limit,
-            large: 0,
+            sizes: HashMap::new(),
             clients: 0,
             has_backlog: false,
             has_logged_limit: false,
@@ -140,13 +142,13 @@ impl Tcp {
         socket: OwnedFd,
         syn: Option<&TcpRepr<'_>>,
     ) -> bool {
-        let size =
-            if self.large < LARGE_CONNECTIONS { BufferSize::Large } else { BufferSize::Small };
+        let is_free = |&(size, quota): &(_, usize)| self.sizes.get(&size) < Some(&quota);
+        let size = QUOTAS.into_iter().find(is_free).map_or(BufferSize::Small, |(size, _)| size);
         let connection = Box::new(Connection::new(flow, socket, size, syn));
         if context.poller.watch(&connection.stream.socket, Source::Connection(flow)).is_err() {
             return false;
         }
-        self.large += usize::from(size == BufferSize::Large);
+        *self.sizes.entry(size).or_default() += 1;
         self.clients += usize::from(connection.is_from_client());
         self.connections.insert(flow, connection);
         true
@@ -154,7 +156,7 @@ impl Tcp {
 
     fn close(&mut self, context: &mut Context, flow: Flow) {
         let Some(connection) = self.connections.remove(&flow) else { return };
-        self.large -= usize::from(connection.size == BufferSize::Large);
+        self.sizes.entry(connection.size).and_modify(|count| *count -= 1);
         self.clients -= usize::from(connection.is_from_client());
         if let Some(time) = connection.timer {
             self.timers.remove(&(time, flow));
@@ -222,7 +224,7 @@ impl Tcp {
     pub fn shut_down(&mut self) {
         let deadline = Instant::now() + FLUSH_TIME;
         self.timers.clear();
-        self.large = 0;
+        self.sizes.clear();
         self.clients = 0;
         let mut connections: Vec<_> = self.connections.drain().map(|(_, open)| open).collect();
         loop {

@@ -25,9 +25,10 @@ use crate::packets::ip_header;
 /// smoltcp scales the window of its own SYN, which is not meant to be scaled, and panics on data
 /// that is inside that window but outside the buffer. With a size just below a power of two, the
 /// buffer holds the largest window that its scale can express.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum BufferSize {
     Small = (16 << 10) - 1,
+    Medium = (64 << 10) - 1,
     Large = (256 << 10) - 1,
 }
 

@@ -177,11 +177,12 @@ for peer in peers: peer.setsockopt(SOL_SOCKET, SO_LINGER, b'\\1' + bytes(7))"
     assert_eq!(flood.expect("opened"), "opened 1024");
     let grown = own_memory().saturating_sub(before);
     println!("the VMM has grown by {} KiB", grown >> 10);
-    assert!(grown < 50 * MIB);
+    assert!(grown < 70 * MIB);
     flood.send("\n");
     flood.succeed();
     let descriptors = || vmm("box").fd_count().unwrap();
     eventually("the sockets to be closed", descriptors, |&count| count < 100);
+    eventually("their memory to be given back", own_memory, |&now| now < before + 2 * MIB);
     assert_eq!(attempts("box", &[PUBLIC]), ["echo"]);
 }
 

@@ -49,8 +49,7 @@ pub fn listen(port: u16) -> TcpListener {
 
 pub fn listen_on_other_machine(port: u16) -> TcpListener {
     let in_namespace = move || {
-        move_into_link_name_space(File::open("/run/netns/other").unwrap().as_fd(), None)
-            .unwrap();
+        move_into_link_name_space(File::open("/run/netns/other").unwrap().as_fd(), None).unwrap();
         listen(port)
     };
     thread::spawn(in_namespace).join().unwrap()

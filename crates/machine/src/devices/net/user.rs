@@ -3,7 +3,7 @@
 use std::net::SocketAddrV4;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ebb_network::{Flow, Network};
 use ebb_snapshot::format::DeviceState;
@@ -17,6 +17,9 @@ use super::link::{Link, Offer, Received, copy_from_guest};
 /// Linux keeps the receive queue full of buffers that each hold the large MTU, so a long queue
 /// would cost every guest megabytes. Frames that do not fit wait in the network.
 const RECEIVE_QUEUE_SIZE: u16 = 16;
+/// How long after the guest's last packet unused memory goes back to the host. The network has freed its
+/// own by then.
+const IDLE_TIME: Duration = Duration::from_secs(2);
 
 /// The link's state as snapshots store it. A variant that has been released must not change.
 #[derive(Serialize, Deserialize)]
@@ -29,12 +32,24 @@ pub struct UserLink {
     network: Network,
     /// A copy of the packet that is being sent, which the guest cannot change once it is judged.
     packet: Vec<u8>,
+    /// When to give unused memory back, unless the guest sends a packet before then.
+    idle_at: Option<Instant>,
 }
 
 impl UserLink {
     pub fn new(mut network: Network, mac: [u8; 6]) -> Self {
         network.set_guest_mac(mac);
-        Self { network, packet: Vec::new() }
+        Self { network, packet: Vec::new(), idle_at: None }
+    }
+
+    /// Gives the host the memory of closed connections, which the allocator would otherwise keep.
+    fn release_memory(&mut self) {
+        self.packet = Vec::new();
+        #[cfg(target_env = "gnu")]
+        // SAFETY: this only releases memory that has been freed.
+        unsafe {
+            libc::malloc_trim(0);
+        }
     }
 }
 
@@ -52,6 +67,7 @@ impl Link for UserLink {
     }
 
     fn send(&mut self, packet: &Buffers<'_>, now: Instant) {
+        self.idle_at = Some(now + IDLE_TIME);
         self.packet.resize(self.packet.len().max(packet.len()), 0);
         let length = copy_from_guest(packet, &mut self.packet);
         // The header only asks for offloads, and the network needs neither checksums nor segments.
@@ -62,6 +78,9 @@ impl Link for UserLink {
 
     fn poll(&mut self, now: Instant) -> bool {
         self.network.poll(now);
+        if self.idle_at.take_if(|idle_at| now >= *idle_at).is_some() {
+            self.release_memory();
+        }
         self.network.has_frames()
     }
 
@@ -91,11 +110,7 @@ impl Link for UserLink {
     }
 
     fn next_poll(&mut self) -> Option<Instant> {
-        let due = self.network.next_poll();
-        if due.is_none() {
-            self.packet = Vec::new();
-        }
-        due
+        self.network.next_poll().into_iter().chain(self.idle_at).min()
     }
 
     fn input(&self) -> Option<Arc<OwnedFd>> {
