@@ -66,6 +66,16 @@ fn vsock_survives_any_guest_and_any_host_program() {
 }
 
 #[test]
+fn fuse_requests_stay_within_their_volumes() {
+    use ebb_share::protocol::Opcode;
+    let mut succeeded = vec![Opcode::Forget, Opcode::BatchForget];
+    run_random_inputs(|input| succeeded.extend(crate::fuse(input)), 600);
+    let all = <Opcode as strum::VariantArray>::VARIANTS.iter();
+    let unreached: Vec<_> = all.filter(|opcode| !succeeded.contains(opcode)).collect();
+    assert!(unreached.is_empty(), "{unreached:?} never succeeded");
+}
+
+#[test]
 fn a_request_before_the_boot_takes_effect_whole_or_not_at_all() {
     run_random_inputs(crate::setup, 200);
 }

@@ -110,3 +110,40 @@ impl Owners {
         self.remembered.remove(&Key::of(status));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::OwnedFd;
+
+    use super::*;
+
+    #[test]
+    fn remembered_owners_meet_a_limit_and_a_deleted_file_makes_room() {
+        let job_user = Owner { uid: 5, gid: 6 };
+        let other = Owner { uid: 7, gid: 8 };
+        let mut owners =
+            Owners { host_user: 1000, host_groups: vec![100], job_user, remembered: [].into() };
+        let mut file = HostFile::new(OwnedFd::from(tempfile::tempfile().unwrap()).into()).unwrap();
+        file.status.0.stx_uid = 1000;
+        file.status.0.stx_gid = 100;
+        assert!(owners.of(&file.status) == job_user);
+        for inode in 0..=MAX_OWNERS {
+            file.status.0.stx_ino = inode as u64;
+            assert_eq!(
+                owners.set(&file, other).err(),
+                (inode == MAX_OWNERS).then_some(Errno::DQUOT)
+            );
+        }
+        assert!(owners.for_new_file(other, &file.status).is_err());
+        assert!(owners.for_new_file(job_user, &file.status).is_ok());
+
+        file.status.0.stx_ino = 0;
+        assert!(owners.of(&file.status) == other);
+        owners.forget(&file.status);
+        assert!(owners.for_new_file(other, &file.status).is_ok());
+
+        file.status.0.stx_uid = 1001;
+        assert_eq!(owners.of(&file.status).uid, NOBODY);
+        assert_eq!(owners.set(&file, other), Err(Errno::PERM));
+    }
+}
