@@ -2,20 +2,17 @@
 //! on pmem as its lower layer and the scratch disk as its upper layer.
 
 use alloc::format;
-use core::ffi::CStr;
 
 use rustix::fd::OwnedFd;
 use rustix::fs::{Gid, Mode, OFlags, Uid, chmod, chown, mkdir, open, stat, symlink, unlink};
-use rustix::io::{Errno, Result};
-use rustix::mount::{MountFlags, mount, mount_move};
+use rustix::io::Result;
+use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit};
 use rustix::system::{RebootCommand, finit_module, reboot};
 
 use crate::failure::{Explain, Outcome};
+use crate::mounting::{mount_at, wait_for_device};
 use crate::{io, modules, procfs};
-
-const DEVICE_TIMEOUT_MS: u32 = 60_000;
-const DEVICE_POLL_MS: u32 = 2;
 
 /// Loads the initramfs's kernel modules, which the host has numbered in dependency order. A failure
 /// is only logged, because a missing driver causes an error later if it is needed.
@@ -28,35 +25,6 @@ pub fn load_modules() {
         // The initramfs stays in RAM, so deleting the file frees its memory.
         let _ = unlink(&path);
     }
-}
-
-pub fn mount_at(
-    source: &str,
-    target: &str,
-    kind: &str,
-    flags: MountFlags,
-    options: &CStr,
-) -> Outcome<()> {
-    let _ = mkdir(target, Mode::from(0o755));
-    match mount(source, target, kind, flags, options) {
-        Err(Errno::NODEV) => Err(format!(
-            "the kernel has no {kind} file system; give --modules, or another --kernel"
-        )
-        .into()),
-        outcome => outcome.cannot(&format!("mount {kind} on {target}")),
-    }
-}
-
-pub fn wait_for_device(path: &str, drivers: &str) -> Outcome<()> {
-    for _ in 0..DEVICE_TIMEOUT_MS / DEVICE_POLL_MS {
-        // The node appears a moment before the device can be opened.
-        if open(path, OFlags::CLOEXEC, Mode::empty()).is_ok() {
-            return Ok(());
-        }
-        io::sleep_ms(DEVICE_POLL_MS);
-    }
-    Err(format!("{path} has not appeared; the kernel needs {drivers}, built in or in --modules")
-        .into())
 }
 
 /// Mounts the root file system and switches to it. Returns a descriptor for the root of the scratch

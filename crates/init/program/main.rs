@@ -16,6 +16,7 @@ mod failure;
 mod identity;
 mod io;
 mod modules;
+mod mounting;
 mod network;
 mod oom;
 mod pid1;

@@ -15,7 +15,7 @@ use rustix::mount::{MountFlags, mount_bind};
 use rustix::system::{finit_module, uname};
 
 use crate::failure::{Explain, Outcome};
-use crate::{boot, io};
+use crate::{io, mounting};
 
 /// Where the job and the kernel find this program.
 const MODPROBE: &str = "/dev/.ebb/modprobe";
@@ -43,9 +43,9 @@ pub fn mount(disk: u8) -> Outcome<()> {
     let folder = folder();
     if stat(format!("{folder}/modules.dep")).is_err() {
         let device = format!("/dev/vd{}", char::from(b'a' + disk));
-        boot::wait_for_device(&device, "virtio_blk")?;
+        mounting::wait_for_device(&device, "virtio_blk")?;
         io::create_folders(folder.as_bytes()).cannot(&format!("create {folder}"))?;
-        boot::mount_at(&device, &folder, "erofs", MountFlags::RDONLY, c"")?;
+        mounting::mount_at(&device, &folder, "erofs", MountFlags::RDONLY, c"")?;
         io::write_file("/proc/sys/kernel/modprobe", MODPROBE.as_bytes())
             .cannot("name the program that loads modules")?;
     }

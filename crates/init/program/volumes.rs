@@ -14,7 +14,7 @@ use rustix::process::{chdir, fchdir};
 
 use crate::failure::{Explain, Outcome};
 use crate::users::User;
-use crate::{boot, io};
+use crate::{io, mounting};
 
 /// The tag of the virtio-fs device, whose root has an entry for each shared file or folder.
 const TAG: &str = "ebb";
@@ -29,7 +29,7 @@ pub fn mount_all(volumes: &[Volume], user: &str, scratch: &OwnedFd) -> Outcome<(
     let has_shares = volumes.iter().any(|volume| volume.source != VolumeSource::Scratch);
     if has_shares {
         let User { uid, gid, .. } = User::find(user)?;
-        boot::mount_at(TAG, SHARES, "virtiofs", MountFlags::empty(), c"")?;
+        mounting::mount_at(TAG, SHARES, "virtiofs", MountFlags::empty(), c"")?;
         // This tells the host who the job's user is.
         chown(SHARES, Some(uid), Some(gid)).cannot("give the volumes to the job's user")?;
     }

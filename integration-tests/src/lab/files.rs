@@ -88,8 +88,12 @@ impl Kernel {
     /// Like [`Self::files_for_images`], with all of the modules.
     fn files(self) -> Vec<(PathBuf, PathBuf)> {
         let tree = checkout().join("target/lab").join(self.package());
-        let listing = output_of(Command::new("find").arg(&tree).args(["-mindepth", "2", "-type", "f"]));
-        listing.lines().map(|path| (Path::new(path).strip_prefix(&tree).unwrap().into(), path.into())).collect()
+        let listing =
+            output_of(Command::new("find").arg(&tree).args(["-mindepth", "2", "-type", "f"]));
+        listing
+            .lines()
+            .map(|path| (Path::new(path).strip_prefix(&tree).unwrap().into(), path.into()))
+            .collect()
     }
 
     fn has_built_in(self, module: &str) -> bool {

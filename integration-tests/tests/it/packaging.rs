@@ -7,7 +7,8 @@ use ebb_integration_tests::process::{output_of, shell};
 use ebb_integration_tests::product::{self, outside_cargo};
 
 /// The licences that a dependency may have. None requires more than keeping its notice.
-const ALLOWED: [&str; 9] = [
+const ALLOWED: [&str; 10] = [
+    "0BSD",
     "Apache-2.0",
     "MIT",
     "BSD-2-Clause",

@@ -22,10 +22,13 @@ fn released(kind: &str) -> Vec<Vec<&'static str>> {
 
 #[test]
 fn released_commands_have_their_flags() {
+    let is_short_flag = |word: &str| matches!(word.as_bytes(), [b'-', _, b',']);
     for line in released("command") {
         let help = output_of(&mut ebb(&format!("{} --help", line[0])));
-        let offered: Vec<_> =
-            help.lines().filter_map(|line| line.split_whitespace().next()).collect();
+        let offered: Vec<_> = help
+            .lines()
+            .filter_map(|line| line.split_whitespace().find(|word| !is_short_flag(word)))
+            .collect();
         assert!(line[1..].iter().all(|flag| offered.contains(flag)), "{line:?}:\n{help}");
     }
 }

@@ -188,11 +188,16 @@ pub fn run(own: &Path, seed: u64, time: Duration, has_linux: bool) -> String {
         soak.count("finished");
     }
 
+    // Each name keeps the record of its last guest.
+    let runtime_files = || {
+        let is_record = |name: &String| name.starts_with("soak-") && name.ends_with(".ebb-record");
+        names(&runtime_dir()).into_iter().filter(move |name| !is_record(name))
+    };
     let leftovers = || {
         let cgroups = names(parent)
             .into_iter()
             .filter(|name| name.starts_with("soak-") && parent.join(name) != own);
-        let sockets = names(&runtime_dir()).into_iter().filter(|name| name != "_host.sock");
+        let sockets = runtime_files().filter(|name| name != "_host.sock");
         let processes = fs::read_to_string(own.join("cgroup.procs")).unwrap().lines().count();
         let files = cgroups.chain(sockets).collect();
         Leftovers { files, processes, service_descriptors: soak.service.process.descriptors() }
@@ -203,7 +208,7 @@ pub fn run(own: &Path, seed: u64, time: Duration, has_linux: bool) -> String {
     });
     let resident = soak.service.process.resident() >> 20;
     soak.service.process.signal(Signal::TERM);
-    assert_eq!((soak.service.process.wait().status, names(&runtime_dir()).len()), (Some(143), 0));
+    assert_eq!((soak.service.process.wait().status, runtime_files().count()), (Some(143), 0));
     format!(
         "{:?}\nThe service ended with {resident} MiB. There was no wrong page, no hang, and no leak.",
         soak.counts

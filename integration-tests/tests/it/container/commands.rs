@@ -40,7 +40,8 @@ fn lab_a_job_starts_and_stops_as_a_container_does() {
 
 /// An `ebb run` that boots the small image, and runs `script` in it.
 fn boot(flags: &str, script: &str) -> Command {
-    let mut command = as_user(&format!("run -m 256m --cmdline {NO_MITIGATIONS} {flags} {SMALL_IMAGE} sh -c"));
+    let mut command =
+        as_user(&format!("run -m 256m --cmdline {NO_MITIGATIONS} {flags} {SMALL_IMAGE} sh -c"));
     command.arg(script);
     command
 }
@@ -68,37 +69,49 @@ fn the_main_command_is_pid_1_and_only_it_gets_the_stop_signal() {
     output_of(&mut boot("--detach --name first", script));
     let _guest = Detached("first");
     inside("first", "echo through pid 1 >/proc/1/fd/1");
-    let overlay = "cd /data; mkdir l u w m; mount -t overlay -o lowerdir=l,upperdir=u,workdir=w overlay m";
+    let overlay =
+        "cd /data; mkdir l u w m; mount -t overlay -o lowerdir=l,upperdir=u,workdir=w overlay m";
     output_of(as_user("exec -u root first sh -ec").arg(overlay));
     let waiter = Running::start(&mut as_user("wait first"));
     assert_ends(&ebb("stop --timeout 120s first"), 0, "first has shut down\n", "");
     assert_ends(&waiter.wait(), 5, "5\n", "");
     assert_ends(&ebb("wait first"), 5, "5\n", "");
     assert_ends(&ebb("logs first"), 0, "1 app\nthrough pid 1\nlast words\n", "status 5");
-    assert!(ebb("ls --all").stdout.contains("it was stopped, and its command exited with status 5"));
+    assert!(
+        ebb("ls --all").stdout.contains("it was stopped, and its command exited with status 5")
+    );
 }
 
 fn a_guest_is_saved_for_the_cases_that_follow() {
     // `sleep` is PID 1 here, and reaps nothing by itself.
     output_of(&mut boot("--detach --name parent", "exec sleep 9999"));
     let _guest = Detached("parent");
-    inside("parent", "(sleep 0.1 & echo $! >orphan); while [ -e /proc/$(cat orphan) ]; do sleep 0.1; done");
+    inside(
+        "parent",
+        "(sleep 0.1 & echo $! >orphan); while [ -e /proc/$(cat orphan) ]; do sleep 0.1; done",
+    );
     output_of(&mut as_user("snapshot parent saved"));
     let _clone = detached_clone("twin");
     assert_eq!(ebb("ls --quiet").stdout, "parent\ntwin\n");
     // Neither handles its stop signal, which still ends it.
     let stopped = ebb("stop parent absent twin");
-    assert!(stopped.status == Some(1) && stopped.stdout.matches("has shut down").count() == 2, "{stopped:?}");
+    assert!(
+        stopped.status == Some(1) && stopped.stdout.matches("has shut down").count() == 2,
+        "{stopped:?}"
+    );
     assert_ends(&ebb("wait parent twin"), 138, "138\n138\n", "");
 
-    let id = ebb("image ls").stdout.lines().find(|line| line.ends_with(SMALL_IMAGE)).unwrap()[..12].to_owned();
+    let id = ebb("image ls").stdout.lines().find(|line| line.ends_with(SMALL_IMAGE)).unwrap()[..12]
+        .to_owned();
     assert_ends(&ebb(&format!("run --rm --name by-id {id} absent")), 127, "", "no command");
     assert_ends(&ebb("wait by-id"), 125, "", "no guest named by-id");
 }
 
 fn files_are_copied_in_and_out() {
     let _guest = detached_clone("files");
-    host::change("cd /home; mkdir -p tree/sub; seq 99999 >tree/sub/file; ln -s sub/file tree/link; echo kept >victim; chown -R 1000 tree victim");
+    host::change(
+        "cd /home; mkdir -p tree/sub; seq 99999 >tree/sub/file; ln -s sub/file tree/link; echo kept >victim; chown -R 1000 tree victim",
+    );
     assert_ends(&ebb("cp tree files:/data"), 0, "", "");
     assert_eq!(inside("files", "md5sum </data/tree/link"), shell("md5sum </home/tree/link"));
     let plant = "cd /data/tree; ln -s /home/victim trap; chmod 4755 sub/file; mknod device c 1 3";
@@ -108,7 +121,10 @@ fn files_are_copied_in_and_out() {
     assert_eq!((copied.uid(), copied.mode() & 0o7777, copied.len()), (1000, 0o755, 588_888));
 
     // A link from an earlier copy is never written through.
-    output_of(as_user("exec -u root files sh -ec").arg("cd /data/tree; rm trap device; echo hostile >trap"));
+    output_of(
+        as_user("exec -u root files sh -ec")
+            .arg("cd /data/tree; rm trap device; echo hostile >trap"),
+    );
     assert_ends(&ebb("cp files:/data/tree/trap out/trap"), 1, "", "is a symbolic link");
     assert_ends(&ebb("cp files:/data/tree/. out"), 0, "", "");
     assert_eq!(shell("cat /home/out/trap /home/victim"), "hostile\nkept\n");
@@ -121,7 +137,11 @@ fn files_are_copied_in_and_out() {
 fn exec_detaches_leaves_input_alone_and_times_out() {
     let _guest = detached_clone("box");
     assert_ends(&outcome(as_user("exec -d box sh -c").arg("sleep 1; echo later >note")), 0, "", "");
-    eventually("the note", || outcome(&mut exec("box", "cat note")).stdout, |note| note == "later\n");
+    eventually(
+        "the note",
+        || outcome(&mut exec("box", "cat note")).stdout,
+        |note| note == "later\n",
+    );
     assert_ends(&ebb("exec -d box absent"), 127, "", "no command");
 
     let (mut reader, mut writer) = std::io::pipe().unwrap();
@@ -132,7 +152,12 @@ fn exec_detaches_leaves_input_alone_and_times_out() {
     assert!(ebb("exec -t box tty").stdout.starts_with("/dev/pts/"));
 
     let deaf = "trap 'echo term' TERM; echo $$ >deaf; while :; do sleep 1; done";
-    assert_ends(&outcome(as_user("exec --timeout 3s box sh -c").arg(deaf)), 124, "term\n", "--timeout");
+    assert_ends(
+        &outcome(as_user("exec --timeout 3s box sh -c").arg(deaf)),
+        124,
+        "term\n",
+        "--timeout",
+    );
     inside("box", "test ! -e /proc/$(cat deaf)");
     assert_ends(&ebb("exec --timeout 1h box false"), 1, "", "");
 
@@ -152,7 +177,8 @@ fn ctrl_c_ends_a_job_that_has_no_handler() {
     keyboard.write_all(b"\x03").unwrap();
     assert_eq!(child.wait().unwrap().code(), Some(130));
 
-    let mut job = Running::start(&mut boot("", "sh -c 'echo ready; exec sleep 9999'; echo went on"));
+    let mut job =
+        Running::start(&mut boot("", "sh -c 'echo ready; exec sleep 9999'; echo went on"));
     job.expect("ready");
     job.signal(Signal::INT);
     assert_eq!(job.wait().status, Some(130));

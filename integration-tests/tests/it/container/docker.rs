@@ -41,7 +41,8 @@ fn lab_docker_runs_in_a_guest_and_its_container_differs_from_a_guest_as_the_manu
         let image = start_docker();
         let users = ["app", "root"];
         let under_runc = users.map(|user| {
-            let run = format!("exec box docker run --rm --hostname probe --user {user} {image} sh -c");
+            let run =
+                format!("exec box docker run --rm --hostname probe --user {user} {image} sh -c");
             output_of(as_user(&run).arg(PROBES).stdin(Stdio::null()))
         });
         drop(guest);
@@ -74,7 +75,9 @@ fn start_docker() -> String {
     inside("box", "ln -s xtables-nft-multi /usr/sbin/iptables");
     output_of(as_user("exec --detach box sh -c").arg("exec dockerd >/dockerd.log 2>&1"));
     let log = || inside("box", "sleep 2; cat /dockerd.log");
-    let log = eventually("Docker", log, |log| log.contains("API listen") || log.contains("failed to start"));
+    let log = eventually("Docker", log, |log| {
+        log.contains("API listen") || log.contains("failed to start")
+    });
     assert!(log.contains("API listen") && log.contains("graphdriver(s)=overlay2"), "{log}");
     let loaded = outcome(&mut exec("box", "docker load -qi /small.tar"));
     let id = loaded.stdout.trim().strip_prefix("Loaded image ID: ");

@@ -25,9 +25,14 @@ fn lab_the_readmes_first_example_installs_a_package_and_builds_and_tests_a_share
         provide_packages(lab, "apt", "lto1 *lto-dump* lib*san.*", IMAGE);
         let files = tempfile::NamedTempFile::new().unwrap();
         let folder = checkout().join("target/lab");
-        shell(&format!("tar -cf '{}' -C '{}' project mirror", files.path().display(), folder.display()));
+        shell(&format!(
+            "tar -cf '{}' -C '{}' project mirror",
+            files.path().display(),
+            folder.display()
+        ));
         lab.root.add("/files.tar", fs::read(files).unwrap());
-        servers::provide(lab);
+        lab.root.add_program("/sbin/ip", &lab::program("ip"));
+        lab.root.add_modules(&["veth"]);
         lab.disk_mib = Some(8192);
     };
     lab::inside_with(prepare, || {
@@ -53,7 +58,10 @@ fn lab_the_readmes_first_example_installs_a_package_and_builds_and_tests_a_share
         assert!(ended.status == Some(0) && ended.stdout.contains("Setting up make"), "{ended:?}");
 
         let project = Path::new("/home/project");
-        assert!(fs::read(project.join("sample1.tst")).unwrap() == fs::read(project.join("sample1.ref")).unwrap());
+        assert!(
+            fs::read(project.join("sample1.tst")).unwrap()
+                == fs::read(project.join("sample1.ref")).unwrap()
+        );
         assert_eq!(project.join("bzip2").metadata().unwrap().mode() & 0o777, 0o755);
         assert_eq!(shell("find /home/project ! -user 1000 -o ! -group 36"), "");
     });

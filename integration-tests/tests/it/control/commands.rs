@@ -17,8 +17,10 @@ fn listed() -> Value {
     serde_json::from_str(&output_of(&mut ebb("ls --json"))).unwrap()
 }
 
+/// The number of files in the runtime folder, apart from the records that guests leave there.
 fn runtime_folder_entries() -> usize {
-    fs::read_dir(runtime_dir()).unwrap().count()
+    let paths = fs::read_dir(runtime_dir()).unwrap().map(|entry| entry.unwrap().path());
+    paths.filter(|path| path.extension() != Some("ebb-record".as_ref())).count()
 }
 
 #[test]

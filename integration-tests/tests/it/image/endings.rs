@@ -143,11 +143,13 @@ fn a_commands_exit_unmounts_the_disk() {
 }
 
 fn a_stop_that_runs_out_of_time_unmounts_the_disk() {
-    for (name, timeout) in [("late", "1s"), ("forced", "0")] {
+    for (name, timeout, outcome) in
+        [("late", "1s", "has shut down"), ("forced", "0", "was stopped by force")]
+    {
         let _guest = detached(name, None);
         inside(name, &format!("{}; ({IGNORE_SIGTERM}) >/dev/null 2>&1 &", write_note(name)));
         let reply = output_of(&mut ebb(&format!("stop {name} --timeout {timeout}")));
-        assert_eq!(reply, format!("{name} was stopped by force\n"));
+        assert_eq!(reply, format!("{name} {outcome}\n"));
         assert_is_whole(name);
     }
 }

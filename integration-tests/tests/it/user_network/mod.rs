@@ -1,7 +1,7 @@
 //! An ordinary user's Linux guests on the user-mode network. The tests of `ebb-network` cover the
 //! filter and the ends of connections, on frames.
 
-mod servers;
+pub mod servers;
 
 use std::fs;
 use std::io::{Read, Write};

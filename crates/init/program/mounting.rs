@@ -1,0 +1,43 @@
+//! Waiting for a device and mounting it, with errors that name the driver that may be missing.
+
+use alloc::format;
+use core::ffi::CStr;
+
+use rustix::fs::{Mode, OFlags, mkdir, open};
+use rustix::io::Errno;
+use rustix::mount::{MountFlags, mount};
+
+use crate::failure::{Explain, Outcome};
+use crate::io;
+
+const DEVICE_TIMEOUT_MS: u32 = 60_000;
+const DEVICE_POLL_MS: u32 = 2;
+
+pub fn mount_at(
+    source: &str,
+    target: &str,
+    kind: &str,
+    flags: MountFlags,
+    options: &CStr,
+) -> Outcome<()> {
+    let _ = mkdir(target, Mode::from(0o755));
+    match mount(source, target, kind, flags, options) {
+        Err(Errno::NODEV) => Err(format!(
+            "the kernel has no {kind} file system; give --modules, or another --kernel"
+        )
+        .into()),
+        outcome => outcome.cannot(&format!("mount {kind} on {target}")),
+    }
+}
+
+pub fn wait_for_device(path: &str, drivers: &str) -> Outcome<()> {
+    for _ in 0..DEVICE_TIMEOUT_MS / DEVICE_POLL_MS {
+        // The node appears a moment before the device can be opened.
+        if open(path, OFlags::CLOEXEC, Mode::empty()).is_ok() {
+            return Ok(());
+        }
+        io::sleep_ms(DEVICE_POLL_MS);
+    }
+    Err(format!("{path} has not appeared; the kernel needs {drivers}, built in or in --modules")
+        .into())
+}
