@@ -92,7 +92,9 @@ fn set_up_root() -> Outcome<()> {
         let _ = symlink(format!("/proc/self/fd{number}"), format!("/dev/{name}"));
     }
     let _ = mkdir("/tmp", Mode::RWXU).and_then(|()| chmod("/tmp", Mode::from(0o1777)));
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(512 << 10) });
+    // These are the limits that a container inherits from Docker's service.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(1 << 20), maximum: Some(1 << 20) });
+    let _ = setrlimit(Resource::Nproc, Rlimit { current: None, maximum: None });
     // Ctrl-Alt-Del then signals the init, and does not reset the machine.
     let _ = reboot(RebootCommand::CadOff);
     // This exempts the init from the OOM killer. Sessions inherit the score, so they survive to

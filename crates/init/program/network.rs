@@ -19,8 +19,8 @@ const MAX_STALL_MS: u32 = 3000;
 /// The host takes an init that is silent for 30 s to have stalled.
 const MAX_DRAIN_MS: u32 = 20_000;
 
-/// `IFF_UP` and `IFF_MULTICAST`.
-const INTERFACE_FLAGS: u16 = 0x1001;
+const IFF_UP: u16 = 0x1;
+const IFF_MULTICAST: u16 = 0x1000;
 /// `RTF_UP` and `RTF_GATEWAY`.
 const ROUTE_FLAGS: u16 = 0x3;
 
@@ -53,8 +53,9 @@ pub fn configure(setup: &Setup) -> Outcome<()> {
     let interfaces = (0..).map(|number| format!("eth{number}"));
     let present =
         interfaces.clone().take_while(|name| stat(format!("/sys/class/net/{name}")).is_ok());
-    for name in present.chain(["lo".into()]) {
-        set::<SIOCSIFFLAGS>(&socket, &name, &INTERFACE_FLAGS.to_ne_bytes())
+    let present = present.map(|name| (name, IFF_UP | IFF_MULTICAST));
+    for (name, flags) in present.chain([("lo".into(), IFF_UP)]) {
+        set::<SIOCSIFFLAGS>(&socket, &name, &flags.to_ne_bytes())
             .cannot(&format!("bring {name} up"))?;
     }
     for (&(address, prefix), name) in setup.addresses.iter().zip(interfaces) {

@@ -33,7 +33,10 @@ fn lab_a_job_starts_and_stops_as_a_container_does() {
             a_long_log_keeps_its_streams_apart,
         ];
         // Run every case even if one fails, so that one run shows all the failures.
-        let failures = cases.into_iter().filter(|&case| catch_unwind(case).is_err());
+        let failures = cases.into_iter().filter(|&case| {
+            eprintln!("CASE {:?}", std::time::SystemTime::now());
+            catch_unwind(case).is_err()
+        });
         assert_eq!(failures.count(), 0);
     });
 }
@@ -74,7 +77,7 @@ fn the_main_command_is_pid_1_and_only_it_gets_the_stop_signal() {
     output_of(as_user("exec -u root first sh -ec").arg(overlay));
     let waiter = Running::start(&mut as_user("wait first"));
     assert_ends(&ebb("stop --timeout 120s first"), 0, "first has shut down\n", "");
-    assert_ends(&waiter.wait(), 5, "5\n", "");
+    assert_ends(&waiter.wait(), 5, "5", "");
     assert_ends(&ebb("wait first"), 5, "5\n", "");
     assert_ends(&ebb("logs first"), 0, "1 app\nthrough pid 1\nlast words\n", "status 5");
     assert!(
@@ -169,13 +172,14 @@ fn exec_detaches_leaves_input_alone_and_times_out() {
 fn ctrl_c_ends_a_job_that_has_no_handler() {
     let (mut keyboard, terminal) = terminal::open();
     let stream = || terminal.try_clone().unwrap();
-    let mut command = boot("-it", "echo ready; exec sleep 9999");
+    let mut command = boot("-it", r#"exec awk 'BEGIN { print "ready"; getline }'"#);
     let mut child = command.stdin(stream()).stdout(stream()).stderr(stream()).spawn().unwrap();
     let mut shown = [0; 5];
     keyboard.read_exact(&mut shown).unwrap();
     assert_eq!(&shown, b"ready");
     keyboard.write_all(b"\x03").unwrap();
-    assert_eq!(child.wait().unwrap().code(), Some(130));
+    let status = eventually("the job to end", || child.try_wait().unwrap(), Option::is_some);
+    assert_eq!(status.unwrap().code(), Some(130));
 
     let mut job =
         Running::start(&mut boot("", "sh -c 'echo ready; exec sleep 9999'; echo went on"));
@@ -186,7 +190,7 @@ fn ctrl_c_ends_a_job_that_has_no_handler() {
 
 fn a_job_with_volumes_times_out_and_is_not_saved() {
     let script = "trap 'echo stopped >/out/note; exit' USR1; echo ready; while :; do sleep 1; done";
-    let mut job = Running::start(&mut boot("--name late --timeout 25s -v ./new/out:/out", script));
+    let mut job = Running::start(&mut boot("--name late --timeout 20s -v ./new/out:/out", script));
     job.expect("ready");
     assert_ends(&ebb("snapshot late refused"), 1, "", "it has volumes");
     assert_ends(&job.wait(), 124, "ready", "its --timeout had passed");

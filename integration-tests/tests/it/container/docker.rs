@@ -17,7 +17,20 @@ const PROBES: &str = include_str!("probes.sh");
 const MANUAL: &str = include_str!("../../../../docs/containers.md");
 
 /// The probes whose results differ, each with the words of the manual that say so.
-const DIFFERENCES: [(&str, &str); 0] = [];
+const DIFFERENCES: [(&str, &str); 12] = [
+    ("bounding set", "every capability"),
+    ("capabilities", "every capability"),
+    ("seccomp", "no seccomp filter"),
+    ("writable sysctls", "`/proc/sys`, `/sys` and `/sys/fs/cgroup` are writable"),
+    ("mount /sys", "`/proc/sys`, `/sys` and `/sys/fs/cgroup` are writable"),
+    ("mount /sys/fs/cgroup", "`/proc/sys`, `/sys` and `/sys/fs/cgroup` are writable"),
+    ("mount /dev", "`/dev` is a devtmpfs"),
+    ("other devices", "all of the guest's devices"),
+    ("mount /dev/shm", "programs can run from it"),
+    ("size of /dev/shm", "half of the guest's memory"),
+    ("/.dockerenv", "no `/.dockerenv`"),
+    ("/tmp", "`/tmp` exists"),
+];
 
 #[test]
 fn lab_docker_runs_in_a_guest_and_its_container_differs_from_a_guest_as_the_manual_says() {
@@ -93,9 +106,8 @@ fn compare(under_runc: &[String], under_ebb: &[String]) {
         let [runc, ebb] = [parse(runc), parse(ebb)];
         assert!(runc.len() > 60 && runc.keys().eq(ebb.keys()), "{runc:#?} {ebb:#?}");
         for (name, value) in runc {
-            println!("{name}: {value:?} {}", if value == ebb[name] { "" } else { "DIFFERS" });
             if value != ebb[name] {
-                println!("{name}: {:?} under ebb", ebb[name]);
+                println!("{name}: {value:?} under runc, and {:?} under ebb", ebb[name]);
                 differing.insert(name);
             }
         }

@@ -43,7 +43,7 @@ fn lab_the_readmes_first_example_installs_a_package_and_builds_and_tests_a_share
              mkdir /image; cd /image; tar -xf {IMAGE}
              printf 'root:x:0:0::/root:/bin/sh\\n_apt:x:42:42::/:/bin/sh\\n' >etc/passwd; echo root:x:0: >etc/group
              echo 'deb [trusted=yes] http://mirror.test ./' >etc/apt/sources.list
-             mkdir -p var/lib/apt/lists/partial var/cache/apt/archives/partial"
+             mkdir -p var/lib/apt/lists/partial var/cache/apt/archives/partial; chown -R 1000:36 ."
         ));
         let serve = "netns exec other httpd -f -h /home/mirror";
         let _mirror = Running::start(Command::new("/sbin/ip").args(serve.split(' ')));

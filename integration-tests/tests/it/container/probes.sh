@@ -19,7 +19,7 @@ status() {
 
 probe pid 'echo $$ $PPID'
 probe session 'cut -d " " -f 5-7 /proc/1/stat'
-probe processes 'cat /proc/[0-9]*/cmdline | tr "\0" " " | grep -ciE "init|kthread"'
+probe processes 'cat /proc/[0-9]*/comm 2>/dev/null | grep -xE "init|kthreadd"'
 echo 'output of pid 1: reached' >/proc/1/fd/1
 echo '/dev/stdout: reached' >/dev/stdout
 probe 'standard input' 'cat; tty'
@@ -45,7 +45,7 @@ probe /etc/hosts 'grep -E "localhost|ip6-" /etc/hosts | sed "s/::0/::/"'
 probe /etc/resolv.conf 'grep -q ^nameserver /etc/resolv.conf && echo has a server'
 probe 'default route' 'ip route | grep -c "^default via .* dev eth0"'
 probe loopback 'cat /sys/class/net/lo/flags'
-probe 'port 80' 'httpd -p 80 -h /usr/share && wget -qO - 127.0.0.1/numbers | tail -n 1; killall httpd'
+probe 'port 80' 'httpd -p 80 -h /usr/share && wget -qO - 127.0.0.1/numbers | tail -n 1; killall -q httpd'
 for name in ipv4/ip_unprivileged_port_start ipv4/ping_group_range ipv4/ip_local_port_range core/somaxconn; do
     probe "net/$name" "cat /proc/sys/net/$name"
 done
