@@ -1,15 +1,17 @@
 //! Fuzzes the balloon, disk, network and entropy devices with arbitrary register accesses and ring
 //! contents.
 
+use std::net::SocketAddrV4;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
 use arbitrary::Arbitrary;
 use ebb_balloon::{Balloon, OfferedFeatures};
-use ebb_machine::Disk;
 use ebb_machine::devices::{Block, Entropy, IoStatus, Net};
+use ebb_machine::{Disk, Interface};
 use ebb_memory::{Backing, Discarder, GuestRam, Options};
+use ebb_network::{Flow, GATEWAY, Network, Settings};
 use ebb_virtio::Notifiers;
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_STATUS;
 
@@ -23,6 +25,8 @@ enum Kind {
     Disk,
     ReadOnlyDisk,
     Net,
+    /// The network device on a user-mode network that allows nothing.
+    UserNet,
     Entropy,
 }
 
@@ -94,6 +98,18 @@ pub fn devices(input: &[u8]) {
             Net::new(&"tap0".parse().unwrap(), tap.into(), shared, &IoStatus::default()),
             notifiers,
         ),
+        Kind::UserNet => {
+            let mut network = Network::open(&Settings::default()).unwrap();
+            // This queues frames for the guest.
+            let peer = SocketAddrV4::new(GATEWAY, 80);
+            network.reset_lost_connections((1..200).map(|guest_port| Flow { guest_port, peer }));
+            let io = IoStatus::default();
+            Driver::new(
+                ram,
+                Net::with_user_network(&Interface::user(), network, shared, &io),
+                notifiers,
+            )
+        }
         Kind::Entropy => Driver::new(ram, Entropy::new(Default::default(), shared), notifiers),
     };
 

@@ -38,7 +38,7 @@ fn lab_an_ordinary_user_gives_guests_the_user_mode_network() {
         a_guest_that_connects_without_end_meets_the_limit();
         drop(guest);
         a_clone_reaches_only_what_its_own_flags_allow();
-        a_job_that_exits_at_once_loses_none_of_its_data();
+        a_job_is_told_of_refusals_and_loses_no_data_as_it_exits();
         an_idle_guest_with_a_volume_and_connections_wakes_no_device();
     });
 }
@@ -204,7 +204,7 @@ fn a_clone_reaches_only_what_its_own_flags_allow() {
     use_published_ports(serve_in("clone"), 1 << 16);
 }
 
-fn a_job_that_exits_at_once_loses_none_of_its_data() {
+fn a_job_is_told_of_refusals_and_loses_no_data_as_it_exits() {
     let listener = servers::listen(9002);
     let reader = thread::spawn(move || {
         let (mut job, _) = listener.accept().unwrap();
@@ -216,10 +216,17 @@ fn a_job_that_exits_at_once_loses_none_of_its_data() {
         }
         total
     });
-    let program =
-        format!("peer = socket(); peer.connect((b'{HOST}', 9002)); peer.sendall(bytes(12 << 20))");
-    let mut job = python("run --restore /home/saved --allow 127.0.0.1:9002", &program);
-    output_of(job.stdin(Stdio::null()));
+    let program = format!(
+        "for port in range(9100, 9120): socket().connect_ex((b'{HOST}', port))
+peer = socket(); peer.connect((b'{HOST}', 9002)); peer.sendall(bytes(12 << 20))"
+    );
+    let ended = outcome(&mut python("run --restore /home/saved --allow 127.0.0.1:9002", &program));
+    assert!(
+        ended.status == Some(0)
+            && ended.stderr.contains("`--allow 127.0.0.1:9100` would let it")
+            && ended.stderr.lines().count() == 5,
+        "{ended:?}"
+    );
     assert_eq!(reader.join().unwrap(), 12 << 20);
 }
 

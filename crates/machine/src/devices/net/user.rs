@@ -45,11 +45,8 @@ impl UserLink {
     /// Gives the host the memory of closed connections, which the allocator would otherwise keep.
     fn release_memory(&mut self) {
         self.packet = Vec::new();
-        #[cfg(target_env = "gnu")]
-        // SAFETY: this only releases memory that has been freed.
-        unsafe {
-            libc::malloc_trim(0);
-        }
+        // SAFETY: the call only gives the kernel pages that hold no allocation.
+        unsafe { libc::malloc_trim(0) };
     }
 }
 
