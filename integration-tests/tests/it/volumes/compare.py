@@ -12,8 +12,10 @@ import random
 import stat
 import sys
 
-NAMES = ["a", "b", "c", "d" * 255]
+NAMES = [*"abcdefg", "h" * 255]
 SLOTS = 4
+# A descriptor that is never open.
+CLOSED = 1000
 IS_ROOT = os.getuid() == 0
 
 
@@ -22,7 +24,7 @@ class Folder:
 
     def __init__(self, path):
         self.root = os.open(path, os.O_RDONLY)
-        self.files = [-1] * SLOTS
+        self.files = [CLOSED] * SLOTS
 
     def open(self, slot, *arguments):
         file = os.open(*arguments)
@@ -30,9 +32,9 @@ class Folder:
         self.files[slot] = file
 
     def close(self, slot):
-        if self.files[slot] >= 0:
+        if self.files[slot] != CLOSED:
             os.close(self.files[slot])
-        self.files[slot] = -1
+        self.files[slot] = CLOSED
 
     def run(self, call):
         os.fchdir(self.root)
@@ -85,9 +87,21 @@ def tree(path):
     return found
 
 
+def choose_path(rng, likely_exists):
+    """Walks down from the working directory at random."""
+    path = "."
+    while path == "." or rng.random() < (0.5 if os.path.isdir(path) else 0.03):
+        is_listable = os.path.isdir(path) and os.access(path, os.R_OK)
+        present = sorted(os.listdir(path)) if likely_exists and is_listable and rng.random() < 0.9 else []
+        path += "/" + rng.choice(present or NAMES)
+    return path
+
+
 def choose_call(rng):
     """Returns the name of the chosen call, its arguments for a report, and every call by its name."""
-    path, other = ("/".join(rng.choices(NAMES, k=rng.choice([1, 1, 1, 2, 2, 3]))) for _ in range(2))
+    path = choose_path(rng, True)
+    other = choose_path(rng, False)
+    target = "/".join(rng.choices(NAMES, k=rng.choice([1, 1, 2])))
     slot = rng.randrange(SLOTS)
     offset, length = (rng.randrange(1, rng.choice([100, 10_000, 700_000])) for _ in range(2))
     data = (rng.randbytes(251) * (length // 251 + 1))[:length]
@@ -100,7 +114,7 @@ def choose_call(rng):
         flags |= flag if rng.random() < 0.15 else 0
     lock = rng.choice([fcntl.LOCK_SH, fcntl.LOCK_EX]) | fcntl.LOCK_NB
     calls = {
-        "create": lambda side: side.open(slot, path, flags | os.O_CREAT, mode),
+        "create": lambda side: side.open(slot, other, flags | os.O_CREAT, mode),
         "open": lambda side: side.open(slot, path, flags),
         "close": lambda side: side.close(slot),
         "read": lambda side: hash(os.pread(regular(side.files[slot]), length, offset)),
@@ -121,16 +135,16 @@ def choose_call(rng):
         "chown": lambda _: os.lchown(path, *owner),
         "utime": lambda _: os.utime(path, ns=times, follow_symlinks=False),
         "list": lambda _: listing(path),
-        "mkdir": lambda _: os.mkdir(path, mode),
-        "mkfifo": lambda _: os.mkfifo(path, mode),
-        "symlink": lambda _: os.symlink(other, path),
+        "mkdir": lambda _: os.mkdir(other, mode),
+        "mkfifo": lambda _: os.mkfifo(other, mode),
+        "symlink": lambda _: os.symlink(target, other),
         "readlink": lambda _: os.readlink(path),
         "link": lambda _: os.link(path, other, follow_symlinks=False),
         "rename": lambda _: os.rename(path, other),
         "unlink": lambda _: os.unlink(path),
         "rmdir": lambda _: os.rmdir(path),
     }
-    name = rng.choice([*calls, "create", "create", "mkdir", "rename", "unlink", "unlink", "rmdir"])
+    name = rng.choice([*calls, "create", "create", "mkdir", "symlink", "link", "rename", "unlink", "rmdir"])
     arguments = path[:20], other[:20], slot, offset, length, oct(mode), oct(flags)
     return name, arguments, calls
 
@@ -142,6 +156,7 @@ def main():
     rng = random.Random(int(seed))
     succeeded = set()
     for step in range(int(count)):
+        os.fchdir(sides[1].root)
         name, arguments, calls = choose_call(rng)
         results = [side.run(calls[name]) for side in sides]
         assert results[0] == results[1], f"step {step}, {name}{arguments}: {results}"

@@ -94,7 +94,7 @@ print(*look(), *sorted(os.listdir()))
 "#
     );
     let mut watcher = Running::start(as_user("exec box -- python3 -c").arg(script));
-    watcher.expect("old old old old old old none old old ready\n");
+    watcher.expect("old old old old old old none old old ready");
     shell(
         "cd /home/work/watch; for f in edited mapped open; do echo new 1<>$f; done
          echo new >added; echo new >next; mv next replaced; rm deleted; truncate -s 1 shortened",
@@ -102,12 +102,12 @@ print(*look(), *sorted(os.listdir()))
     sleep(Duration::from_secs(2));
     watcher.send("\n");
     watcher
-        .expect("new new none o new new new new new added edited mapped open replaced shortened\n");
+        .expect("new new none o new new new new new added edited mapped open replaced shortened");
     watcher.succeed();
 }
 
 fn git_make_and_sqlite_work() {
-    let script = r#"set -e; mkdir /work/project; cd /work/project; export HOME=/work
+    let script = r#"set -e; mkdir /work/project; cd /work/project; export HOME=/work CC=gcc
         git config --global user.name a; git config --global user.email a@example.org
         echo 'int main(void) { return 0; }' >main.c; printf 'test: main\n\t./main\n' >Makefile
         git init -q; git add .; git commit -qm first; git mv Makefile GNUmakefile; git commit -qm second
