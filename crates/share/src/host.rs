@@ -104,6 +104,7 @@ pub fn is_privileged(kind: FileType, mode: Mode) -> bool {
 
 /// A file of the host, and its attributes at the time when it was found. The descriptor may be an
 /// `O_PATH` one, which opens no FIFO or device and can refer to a symbolic link itself.
+#[derive(Clone)]
 pub struct HostFile {
     pub fd: Arc<OwnedFd>,
     pub status: Status,

@@ -7,6 +7,7 @@
 //! The guest is not trusted. The server follows no symbolic link, reaches every file from its
 //! volume's root, and keeps each of its tables within the [`limits`].
 
+mod access;
 mod handles;
 mod host;
 pub mod limits;

@@ -7,7 +7,6 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::Arc;
 
 use rustix::io::{Errno, Result};
 
@@ -20,19 +19,11 @@ const TO_THE_END: u64 = i64::MAX as u64;
 
 /// The locks of one owner on one file.
 struct Holder {
-    fd: Arc<OwnedFd>,
+    fd: OwnedFd,
     /// The handle through which the owner first asked for a lock.
     handle: u64,
     /// A copy of what the host's kernel holds, so that it can be counted.
     ranges: Vec<FileLock>,
-}
-
-impl Drop for Holder {
-    fn drop(&mut self) {
-        // Closing is not enough if the description is that of a handle.
-        let everything = FileLock { start: 0, end: TO_THE_END, kind: libc::F_UNLCK, pid: 0 };
-        let _ = fcntl(&self.fd, libc::F_OFD_SETLK, everything);
-    }
 }
 
 #[derive(Default)]
@@ -50,12 +41,7 @@ impl Locks {
         self.holders.contains_key(&(node, owner))
     }
 
-    /// Whether an owner keeps its locks in this description.
-    pub fn uses(&self, node: NodeId, fd: &Arc<OwnedFd>) -> bool {
-        self.holders.range(all_owners(node)).any(|(_, holder)| Arc::ptr_eq(&holder.fd, fd))
-    }
-
-    pub fn add_holder(&mut self, node: NodeId, request: &LockIn, fd: Arc<OwnedFd>) {
+    pub fn add_holder(&mut self, node: NodeId, request: &LockIn, fd: OwnedFd) {
         let holder = Holder { fd, handle: request.fh, ranges: Vec::new() };
         self.holders.insert((node, request.owner), holder);
     }

@@ -53,7 +53,7 @@ impl Owners {
         })
     }
 
-    fn passes_through(&self) -> bool {
+    pub fn passes_through(&self) -> bool {
         self.host_user == 0
     }
 

@@ -49,7 +49,7 @@ impl Server {
         let advise = |fd| fadvise(fd, bytes.start, length, Advice::DontNeed);
         match self.handles.descriptor(node).map(advise) {
             Some(Ok(())) => Ok(()),
-            _ => advise(self.open_node(node, OFlags::RDONLY)?.fd),
+            _ => advise(self.nodes.find(node)?.open(OFlags::RDONLY)?.into()),
         }
     }
 }

@@ -32,6 +32,12 @@ impl Server {
         if file.status.identity().device != root.identity.device && file.is_in_procfs()? {
             return Err(Errno::ACCESS);
         }
+        let needed = match access {
+            OFlags::WRONLY => Mode::WUSR,
+            OFlags::RDWR => Mode::RUSR | Mode::WUSR,
+            _ => Mode::RUSR,
+        };
+        let _access = (!root.is_read_only).then(|| self.add_access(&file, needed));
         Ok(HostFile { fd: file.open(access)?.into(), ..file })
     }
 

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::fs::{FlockOperation, OFlags, flock};
+use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::{Errno, Result};
 
 use super::Server;
@@ -45,18 +45,14 @@ impl Server {
 
     /// An open file description for one owner's locks. It is writable if possible, since the owner
     /// may later take a write lock through another handle.
-    fn description_for_locks(&self, node: NodeId, handle: u64) -> Result<Arc<OwnedFd>> {
+    fn description_for_locks(&self, node: NodeId, handle: u64) -> Result<OwnedFd> {
         self.allow_descriptor().map_err(|_| Errno::NOLCK)?;
         let handle = self.handles.get(node, handle)?;
         let file = HostFile::new(Arc::clone(&handle.fd))?;
         let is_read_only = self.nodes.roots()[self.nodes.volume(node)?].is_read_only;
         let widest = if is_read_only { OFlags::RDONLY } else { OFlags::RDWR };
-        match file.open(widest).or_else(|_| file.open(handle.access)) {
-            Ok(description) => Ok(description.into()),
-            // The file's mode no longer allows the access that the handle has.
-            Err(_) if !self.locks.uses(node, &file.fd) => Ok(file.fd),
-            Err(_) => Err(Errno::NOLCK),
-        }
+        let _access = (!is_read_only).then(|| self.add_access(&file, Mode::RUSR | Mode::WUSR));
+        file.open(widest).or_else(|_| file.open(handle.access)).map_err(|_| Errno::NOLCK)
     }
 
     pub(super) fn park(

@@ -11,10 +11,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rustix::fs::{AtFlags, RenameFlags};
+use rustix::fs::{AtFlags, Mode, RenameFlags};
 use rustix::io::{Errno, Result};
 use zerocopy::IntoBytes;
 
+use crate::access::AddedAccess;
 use crate::handles::Handles;
 use crate::host::HostFile;
 use crate::limits::{MAX_MESSAGE_BYTES, MAX_TRANSFER_BYTES};
@@ -262,6 +263,11 @@ impl Server {
         }
         self.unsynced.insert(volume);
         Ok(())
+    }
+
+    /// Gives a VMM without root the access that it needs to a file of a writable volume.
+    fn add_access(&self, file: &HostFile, needed: Mode) -> Option<AddedAccess> {
+        if self.owners.passes_through() { None } else { AddedAccess::new(file, needed) }
     }
 
     /// A node's file, through a descriptor that the server keeps for it or else by its path. An

@@ -7,6 +7,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, RenameFlags};
 use rustix::io::{Errno, Result};
 
 use super::{CACHE_SECONDS, Server};
+use crate::access::CHANGE_ENTRIES;
 use crate::host::{HostFile, Status, is_privileged};
 use crate::message::Name;
 use crate::nodes::NodeId;
@@ -66,6 +67,7 @@ impl Server {
         self.allow_change(parent)?;
         let folder = self.nodes.find(parent)?;
         let owner = self.owners.for_new_file(caller, &folder.status)?;
+        let _access = self.add_access(&folder, CHANGE_ENTRIES);
         let file = make(&folder.fd)?;
         // Some file systems have no owners or modes. The file exists by now, so the request
         // succeeds with whatever the host has given it.
@@ -145,13 +147,16 @@ impl Server {
         if is_privileged(file.status.kind(), file.status.mode()) {
             return Err(Errno::PERM);
         }
-        file.link(self.nodes.find(parent)?.fd, name)?;
+        let folder = self.nodes.find(parent)?;
+        let _access = self.add_access(&folder, CHANGE_ENTRIES);
+        file.link(folder.fd, name)?;
         self.enter(parent, name, &Status::of(&file.fd)?)
     }
 
     pub(super) fn remove(&mut self, parent: NodeId, name: Name<'_>, flags: AtFlags) -> Result<()> {
         self.allow_change(parent)?;
         let folder = self.nodes.find(parent)?;
+        let _access = self.add_access(&folder, CHANGE_ENTRIES);
         let file = HostFile::find(&folder.fd, name.bytes())?;
         fs::unlinkat(&folder.fd, name.bytes(), flags)?;
         self.note_unlinked(parent, name, file);
@@ -172,11 +177,16 @@ impl Server {
         }
         self.allow_move(old_parent, new_parent)?;
         let volume = self.nodes.volume(new_parent)?;
-        let old_folder = self.nodes.find(old_parent)?.fd;
-        let new_folder = self.nodes.find(new_parent)?.fd;
-        let moved = Status::of_entry(&old_folder, old_name)?;
-        let replaced = HostFile::find(&new_folder, new_name.bytes());
-        fs::renameat_with(old_folder, old_name.bytes(), new_folder, new_name.bytes(), flags)?;
+        let old_folder = self.nodes.find(old_parent)?;
+        let new_folder = self.nodes.find(new_parent)?;
+        let _access =
+            [&old_folder, &new_folder].map(|folder| self.add_access(folder, CHANGE_ENTRIES));
+        let moved = HostFile::find(&old_folder.fd, old_name.bytes())?;
+        let replaced = HostFile::find(&new_folder.fd, new_name.bytes());
+        // A folder that gets another parent has its entry `..` changed.
+        let _own_access = (moved.status.kind().is_dir() && old_parent != new_parent)
+            .then(|| self.add_access(&moved, Mode::WUSR));
+        fs::renameat_with(old_folder.fd, old_name.bytes(), new_folder.fd, new_name.bytes(), flags)?;
 
         // The rename has happened. A node that cannot follow it goes stale, and is looked up again.
         // The old parent is held, since the move of its last child could otherwise remove it.
@@ -184,7 +194,7 @@ impl Server {
         let mut follow = |status: &Status, parent, name| {
             let _ = self.nodes.move_to(self.nodes.id_for(volume, status.identity()), parent, name);
         };
-        follow(&moved, new_parent, new_name);
+        follow(&moved.status, new_parent, new_name);
         match replaced {
             Ok(file) if flags.contains(RenameFlags::EXCHANGE) => {
                 follow(&file.status, old_parent, old_name);

@@ -105,8 +105,8 @@ def choose_call(rng):
     slot = rng.randrange(SLOTS)
     offset, length = (rng.randrange(1, rng.choice([100, 10_000, 700_000])) for _ in range(2))
     data = (rng.randbytes(251) * (length // 251 + 1))[:length]
-    # The guest's root has only the rights of the VMM's user on the host, so it keeps the owner's bits.
-    mode = rng.randrange(0o2000) | (0o700 if IS_ROOT or rng.random() < 0.9 else 0)
+    # The guest's root cannot enter a folder that the VMM's user may not search.
+    mode = rng.randrange(0o2000) | (0o100 if IS_ROOT else 0o700 if rng.random() < 0.9 else 0)
     owner = rng.choice([0, 7, os.getuid(), -1]), rng.choice([0, 8, os.getgid(), -1])
     times = rng.randrange(10**17), rng.randrange(10**17)
     flags = rng.choice([os.O_RDONLY, os.O_WRONLY, os.O_RDWR, os.O_RDWR]) | os.O_NONBLOCK

@@ -31,6 +31,7 @@ fn lab_an_ordinary_users_job_works_on_volumes_as_on_a_local_folder() {
         output_of(as_user(&format!("run --detach {flags} --image")).arg(debian::archive()));
         let _guest = Detached("box");
         files_belong_to_the_jobs_user_in_the_guest_and_to_the_vmms_on_the_host();
+        the_guests_root_needs_no_permission_bits();
         the_host_refuses_what_the_guests_root_tries();
         a_change_on_the_host_shows_within_two_seconds();
         git_make_and_sqlite_work();
@@ -57,6 +58,18 @@ fn files_belong_to_the_jobs_user_in_the_guest_and_to_the_vmms_on_the_host() {
         shell(&format!("cd /home/work; {owners}; stat -c %a new; cat ../note")),
         "1000:36 1000:36 1000:36 1000:36 0:0\n666\none\ntwo\n"
     );
+}
+
+fn the_guests_root_needs_no_permission_bits() {
+    let script = r#"set -e; mkdir -m 555 /work/fixed; cd /work/fixed
+        echo a >file; chmod 0 file; echo b >>file
+        python3 -c '
+import fcntl
+reader, writer = open("file"), open("file", "a")
+fcntl.lockf(reader, fcntl.LOCK_SH)
+fcntl.lockf(writer, fcntl.LOCK_EX)'"#;
+    output_of(&mut as_root(script));
+    assert_eq!(shell("cd /home/work/fixed; stat -c %a . file; cat file"), "555\n0\na\nb\n");
 }
 
 fn the_host_refuses_what_the_guests_root_tries() {
