@@ -33,10 +33,7 @@ fn lab_a_job_starts_and_stops_as_a_container_does() {
             a_long_log_keeps_its_streams_apart,
         ];
         // Run every case even if one fails, so that one run shows all the failures.
-        let failures = cases.into_iter().filter(|&case| {
-            eprintln!("CASE {:?}", std::time::SystemTime::now());
-            catch_unwind(case).is_err()
-        });
+        let failures = cases.into_iter().filter(|&case| catch_unwind(case).is_err());
         assert_eq!(failures.count(), 0);
     });
 }
