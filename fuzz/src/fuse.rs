@@ -48,7 +48,7 @@ struct Fields {
 #[derive(Arbitrary, Debug)]
 enum Step {
     /// Well-formed requests, which random bytes seldom are.
-    Requests([Fields; 6]),
+    Requests(Box<[Fields; 6]>),
     /// A well-formed request that is cut short, or has little room for its reply.
     Cut(Fields, u8, u8),
     /// Any bytes as the arguments.
@@ -142,8 +142,8 @@ impl Guest {
         use Opcode::*;
         let opcode = match one_of(Opcode::VARIANTS, fields.opcode) {
             // These two end all handles, so they are rare, and the others open files instead.
-            Init if fields.flags % 8 != 0 => Create,
-            Destroy if fields.flags % 8 != 0 => Open,
+            Init if !fields.flags.is_multiple_of(8) => Create,
+            Destroy if !fields.flags.is_multiple_of(8) => Open,
             opcode => opcode,
         };
         let node = choose(&self.nodes, fields.node);

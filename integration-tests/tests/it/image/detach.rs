@@ -76,7 +76,7 @@ fn each_way_to_end_is_recorded_unless_the_guest_has_rm() {
         let expected = [
             json!(["killed", 137, "its VMM was killed"]),
             json!(["late", 124, "the guest was stopped, because its --timeout had passed"]),
-            json!(["brief", 0, "the guest powered off"]),
+            json!(["brief", 0, "the guest reset the machine, which ends it"]),
         ];
         assert_eq!(ended_guests(), expected);
         assert_eq!(output_of(&mut ebb("ls -aq")), "killed\nlate\nbrief\n");
