@@ -96,6 +96,8 @@ impl Guest {
             self.require(Opcode::Open, file, [flags.bits(), 0].as_bytes());
             self.require(Opcode::Lookup, root, b"folder\0");
         }
+        // The writable root has the most names to act on, so it comes last and is chosen most.
+        self.require(Opcode::Lookup, ROOT_ID, b"0\0");
         self.succeeded.clear();
     }
 
@@ -147,7 +149,9 @@ impl Guest {
             opcode => opcode,
         };
         let node = choose(&self.nodes, fields.node);
-        let other = choose(&self.nodes, fields.other);
+        // A rename seldom succeeds between two random nodes.
+        let other =
+            if fields.other.is_multiple_of(2) { node } else { choose(&self.nodes, fields.other) };
         let (opened, fh) = choose(&self.handles, fields.handle);
         let [name, second] = fields.names.map(|name| format!("{}\0", one_of(&NAMES, name)));
         let named = |head: &[u8]| [head, name.as_bytes()].concat();
@@ -238,7 +242,8 @@ pub fn fuse(input: &[u8]) -> Vec<Opcode> {
     let protected = || ["ro", "outside"].map(|name| fingerprint(&path(name)));
     let before = protected();
 
-    let volume = |name| Volume { host: path(name), is_read_only: name == "ro" };
+    let volume =
+        |name: &str| Volume { host: path(name), guest: name.into(), is_read_only: name == "ro" };
     let volumes = Volumes::open(&["rw", "ro", "single"].map(volume)).unwrap();
     let waits = volumes.lock_waits();
     let options = Options { size: RAM_BYTES.into(), backing: Backing::Small, ..Options::default() };

@@ -45,7 +45,8 @@ impl VolumeSpec {
         if !parts.is_empty() && host.as_os_str().is_empty() {
             return Err("the host's path is empty; give HOST:/GUEST[:ro]".into());
         }
-        Ok(Self { shared: (!parts.is_empty()).then_some(Volume { host, is_read_only }), target })
+        let volume = Volume { host, guest: target.clone(), is_read_only };
+        Ok(Self { shared: (!parts.is_empty()).then_some(volume), target })
     }
 
     /// Whether the volume is a file or a folder of the host.
@@ -76,7 +77,7 @@ pub fn shared_volumes(specs: &[VolumeSpec]) -> anyhow::Result<Vec<Volume>> {
     }
     let volumes: Vec<_> = specs.iter().filter_map(|spec| spec.shared.clone()).collect();
     let missing = volumes.iter().filter(|volume| matches!(volume.host.try_exists(), Ok(false)));
-    for Volume { host, is_read_only } in missing {
+    for Volume { host, is_read_only, .. } in missing {
         ensure!(
             host.as_os_str().as_bytes().contains(&b'/'),
             "there is no {host:?} to share, and ebb has no named volumes; write {:?} to create that folder",
@@ -128,7 +129,7 @@ mod tests {
             ("/12:30:/x/../src:Z,ro", "/12:30", true),
             ("/12:30:/src", "/12:30", false),
         ] {
-            let shared = Some(Volume { host: host.into(), is_read_only });
+            let shared = Some(Volume { host: host.into(), guest: "/src".into(), is_read_only });
             assert_eq!(parse(text), Ok(VolumeSpec { shared, target: "/src".into() }), "{text}");
         }
         assert_eq!(parse("/src").unwrap().shared, None);

@@ -2,9 +2,11 @@
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::fs::{
-    self, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags, Timestamps,
+    self, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags, StatxTimestamp,
+    Timestamps,
 };
 use rustix::io::{Errno, Result};
 
@@ -18,7 +20,6 @@ pub const SYSTEM_CALLS: &[libc::c_long] = &[
     libc::SYS_fchownat,
     libc::SYS_fdatasync,
     libc::SYS_flock,
-    libc::SYS_fstatfs,
     libc::SYS_fsync,
     libc::SYS_ftruncate,
     libc::SYS_getdents64,
@@ -39,6 +40,8 @@ pub const FCNTLS: &[libc::c_int] = &[libc::F_OFD_GETLK, libc::F_OFD_SETLK];
 
 const BENEATH: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_SYMLINKS);
 const SET_ID: Mode = Mode::SUID.union(Mode::SGID);
+/// Two changes within one tick of the host's clock can give a file the same times.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
 
 /// What tells a file from every other that exists at the same time.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -91,6 +94,31 @@ impl Status {
     pub fn is_deleted(&self) -> bool {
         self.0.stx_nlink == 0
     }
+
+    /// The birth time, which tells a file from a deleted one whose inode number it has got. It is 0
+    /// if the file system has none, and it changes when an overlay copies a file up.
+    pub fn born(&self) -> i64 {
+        nanoseconds(self.0.stx_btime)
+    }
+
+    pub fn modified(&self) -> i64 {
+        nanoseconds(self.0.stx_mtime)
+    }
+
+    pub fn changed(&self) -> i64 {
+        nanoseconds(self.0.stx_ctime)
+    }
+}
+
+/// The nanoseconds since the Unix epoch, wrapped to 64 bits.
+fn nanoseconds(time: StatxTimestamp) -> i64 {
+    time.tv_sec.wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec.into())
+}
+
+/// Whether the next change of a file will give it a time other than this one.
+pub fn is_settled(time: i64) -> bool {
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+    now.cast_signed().abs_diff(time.into()) > CLOCK_TICK.as_nanos()
 }
 
 /// Whether a file with this type and mode would give privileges to a user of the host.

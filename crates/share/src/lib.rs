@@ -8,6 +8,7 @@
 //! volume's root, and keeps each of its tables within the [`limits`].
 
 mod access;
+mod guest_cache;
 mod handles;
 mod host;
 pub mod limits;

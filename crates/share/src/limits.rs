@@ -5,7 +5,7 @@ pub const MAX_TRANSFER_BYTES: usize = 512 << 10;
 /// The largest request or reply.
 pub const MAX_MESSAGE_BYTES: usize = MAX_TRANSFER_BYTES + 4096;
 /// The most descriptors for open files, open folders and lock owners together. A VMM never spends
-/// more than half of its `RLIMIT_NOFILE` on them. One more fails with `ENFILE`.
+/// more than a quarter of its `RLIMIT_NOFILE` on them. One more fails with `ENFILE`.
 pub const MAX_OPEN_FILES: usize = 16_384;
 /// The most files whose place the server knows. Beyond that it forgets the least recently used.
 /// A request for one of those fails with `ESTALE`, upon which Linux looks the file up again.

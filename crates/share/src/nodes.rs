@@ -4,13 +4,13 @@
 //! and each request opens that path from the volume's root.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::Arc;
 
-use rustix::fs::StatxTimestamp;
 use rustix::io::{Errno, Result};
 
-use crate::host::{HostFile, Identity};
+use crate::guest_cache::GuestCache;
+use crate::host::{HostFile, Identity, Status};
 use crate::limits::{MAX_DEPTH, MAX_NODES};
 use crate::message::Name;
 use crate::protocol::ROOT_ID;
@@ -20,9 +20,11 @@ use crate::volumes::Root;
 const EVICTION_BATCH: usize = MAX_NODES / 8;
 /// This many names always fit in `PATH_MAX`.
 const NAMES_PER_PATH: usize = 15;
+/// The bits of a node ID that tell apart the files that have had one inode number.
+const BIRTH_BITS: u64 = 0xffff;
 
-/// A node ID. It is a hash of the file's volume and identity, so a file whose node was evicted gets
-/// the same ID again, and the guest keeps its inode and its cached pages.
+/// A node ID. It is a hash of the file's volume, identity and birth time, so a file whose node was
+/// evicted gets the same ID again, and the guest keeps its inode and its cached pages.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct NodeId(pub u64);
 
@@ -34,6 +36,7 @@ impl NodeId {
 struct Node {
     volume: usize,
     identity: Identity,
+    born: i64,
     /// This is [`NodeId::ROOT`] for a volume's root.
     parent: NodeId,
     name: Box<[u8]>,
@@ -42,8 +45,7 @@ struct Node {
     /// The number of children, handles and other users in the server that need this node.
     holds: u32,
     last_used: u64,
-    /// The file's ctime in nanoseconds when it was last opened, wrapped to 64 bits.
-    ctime_at_open: Option<i64>,
+    cache: GuestCache,
 }
 
 pub struct Nodes {
@@ -64,8 +66,8 @@ impl Nodes {
     pub fn clear(&mut self) {
         self.table.clear();
         for (volume, root) in self.roots.iter().enumerate() {
-            let node = Node { holds: 1, ..Node::new(volume, root.identity) };
-            self.table.insert(self.id_for(volume, root.identity), node);
+            let node = Node { holds: 1, ..Node::new(volume, &root.status) };
+            self.table.insert(Self::of_root(volume), node);
         }
     }
 
@@ -73,14 +75,39 @@ impl Nodes {
         &self.roots
     }
 
-    /// The ID that a file has, or would get.
-    pub fn id_for(&self, volume: usize, identity: Identity) -> NodeId {
-        let mut hash = BuildHasherDefault::<DefaultHasher>::new().hash_one((volume, identity));
-        let is_other = |node: &Node| node.volume != volume || node.identity != identity;
-        while hash <= ROOT_ID || self.table.get(&NodeId(hash)).is_some_and(is_other) {
-            hash = hash.wrapping_add(1);
-        }
-        NodeId(hash)
+    pub fn of_root(volume: usize) -> NodeId {
+        NodeId(ROOT_ID + 1 + volume as u64)
+    }
+
+    /// The node that the table has for the file that `name` leads to. A node with that inode number
+    /// but with another place and another birth time is that of a deleted file.
+    pub fn of_file(&self, parent: NodeId, name: Name<'_>, status: &Status) -> Option<NodeId> {
+        let volume = self.volume(parent).ok()?;
+        let first = first_id(volume, status.identity());
+        let nodes = self.table.range(NodeId(first)..=NodeId(first | BIRTH_BITS));
+        let mut alike =
+            nodes.filter(|(_, node)| node.volume == volume && node.identity == status.identity());
+        let same = alike.clone().find(|(_, node)| node.born == status.born());
+        same.or_else(|| alike.find(|&(&id, _)| self.is_at(id, parent, name))).map(|(&id, _)| id)
+    }
+
+    fn free_id(&self, volume: usize, status: &Status) -> Result<NodeId> {
+        let first = first_id(volume, status.identity());
+        let start = hash(status.born());
+        let mut ids =
+            (0..=BIRTH_BITS).map(|step| NodeId(first | start.wrapping_add(step) & BIRTH_BITS));
+        ids.find(|id| !self.table.contains_key(id)).ok_or(Errno::NFILE)
+    }
+
+    /// Whether the node is in a read-only volume, or in one that is mounted inside its own.
+    pub fn is_read_only(&self, id: NodeId) -> Result<bool> {
+        let Root { is_read_only, read_only_inside, .. } = &self.roots[self.volume(id)?];
+        let is_inside = |&root| self.lineage(id).any(|(_, node)| node.identity == root);
+        Ok(*is_read_only || read_only_inside.iter().any(is_inside))
+    }
+
+    pub fn cache(&mut self, id: NodeId) -> Result<&mut GuestCache> {
+        self.table.get_mut(&id).map(|node| &mut node.cache).ok_or(Errno::STALE)
     }
 
     fn get(&self, id: NodeId) -> Result<&Node> {
@@ -130,25 +157,32 @@ impl Nodes {
         if file.status.identity() == identity { Ok(file) } else { Err(Errno::STALE) }
     }
 
-    /// Counts a lookup of `name` in `parent` that has found the file `identity`.
+    /// Counts a lookup of `name` in `parent` that has found a file with this status.
     pub fn add_lookup(
         &mut self,
         parent: NodeId,
         name: Name<'_>,
-        identity: Identity,
+        status: &Status,
     ) -> Result<NodeId> {
-        let volume = self.volume(parent)?;
-        let id = self.id_for(volume, identity);
-        if self.table.contains_key(&id) {
-            self.move_to(id, parent, name)?;
+        let id = if let Some(id) = self.of_file(parent, name, status) {
+            // A file with several names keeps its place for as long as that leads to it.
+            let has_other_names = !status.identity().is_folder() && status.0.stx_nlink > 1;
+            if !self.is_at(id, parent, name) && !(has_other_names && self.find(id).is_ok()) {
+                self.move_to(id, parent, name)?;
+            }
+            id
         } else {
+            let volume = self.volume(parent)?;
+            let id = self.free_id(volume, status)?;
             self.hold(parent);
             self.make_room().inspect_err(|_| self.release(parent))?;
-            let node = Node { parent, name: name.bytes().into(), ..Node::new(volume, identity) };
+            let node = Node { parent, name: name.bytes().into(), ..Node::new(volume, status) };
             self.table.insert(id, node);
-        }
+            id
+        };
         self.clock += 1;
         let node = self.table.get_mut(&id).ok_or(Errno::STALE)?;
+        node.born = status.born();
         node.lookups += 1;
         node.last_used = self.clock;
         Ok(id)
@@ -169,15 +203,6 @@ impl Nodes {
         self.hold(parent);
         self.release(old_parent);
         Ok(())
-    }
-
-    /// Records the ctime of a file that is being opened, and returns whether the previous open
-    /// recorded the same. `None` never matches.
-    pub fn note_open(&mut self, id: NodeId, ctime: Option<StatxTimestamp>) -> bool {
-        let ctime = ctime
-            .map(|time| time.tv_sec.wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec.into()));
-        let Some(node) = self.table.get_mut(&id) else { return false };
-        std::mem::replace(&mut node.ctime_at_open, ctime) == ctime && ctime.is_some()
     }
 
     pub fn forget(&mut self, id: NodeId, lookups: u64) {
@@ -233,18 +258,28 @@ impl Nodes {
 }
 
 impl Node {
-    fn new(volume: usize, identity: Identity) -> Self {
+    fn new(volume: usize, status: &Status) -> Self {
         Self {
             volume,
-            identity,
+            identity: status.identity(),
+            born: status.born(),
             parent: NodeId::ROOT,
             name: Box::default(),
             lookups: 0,
             holds: 0,
             last_used: 0,
-            ctime_at_open: None,
+            cache: GuestCache::default(),
         }
     }
+}
+
+fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+}
+
+/// The lowest ID that a file can have. The top bit keeps it apart from the IDs of the roots.
+fn first_id(volume: usize, identity: Identity) -> u64 {
+    hash((volume, identity)) & !BIRTH_BITS | 1 << 63
 }
 
 /// Turns the errors that say that a path has changed into `ESTALE`.
@@ -252,5 +287,29 @@ fn stale_if_gone(error: Errno) -> Errno {
     match error {
         Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::XDEV => Errno::STALE,
         other => other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Volume, Volumes};
+
+    #[test]
+    fn a_reused_inode_number_gets_a_node_of_its_own() {
+        let folder = tempfile::tempdir().unwrap();
+        let volume = Volume { host: folder.path().into(), guest: "/v".into(), is_read_only: false };
+        let mut nodes = Nodes::new(Volumes::open(&[volume]).unwrap().roots);
+        let mut status = nodes.roots[0].status;
+        let mut look_up = |name: &str, born| {
+            status.0.stx_btime.tv_sec = born;
+            let name = Name::new(name.as_bytes()).unwrap();
+            nodes.add_lookup(Nodes::of_root(0), name, &status).unwrap().0
+        };
+        let old = look_up("old", 1);
+        let new = look_up("new", 2);
+        assert_ne!(new, old);
+        assert_eq!(look_up("renamed", 2), new);
+        assert_eq!(look_up("renamed", 3), new, "an overlay has copied the file up");
     }
 }

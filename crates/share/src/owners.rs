@@ -25,13 +25,12 @@ pub struct Owner {
 /// A file's device, inode number and birth time. The birth time keeps a new file from getting the
 /// owner of a deleted one whose number it reuses.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Key(u32, u64, i64, u32);
+struct Key(u32, u64, i64);
 
 impl Key {
     fn of(status: &Status) -> Self {
         let identity = status.identity();
-        let birth = status.0.stx_btime;
-        Self(identity.device, identity.inode, birth.tv_sec, birth.tv_nsec)
+        Self(identity.device, identity.inode, status.born())
     }
 }
 

@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use rustix::fs::{FileType, Mode, OFlags, open};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::host::{HostFile, Identity};
+use crate::host::{HostFile, Identity, Status};
 use crate::limits::MAX_OPEN_FILES;
 use crate::owners::Owners;
 use crate::waits::LockWaits;
@@ -19,6 +19,8 @@ use crate::waits::LockWaits;
 pub struct Volume {
     /// The path on the host. Symbolic links in it are followed once, when the volume is opened.
     pub host: PathBuf,
+    /// The path at which the guest mounts it.
+    pub guest: PathBuf,
     /// Whether the server refuses every change.
     pub is_read_only: bool,
 }
@@ -26,8 +28,11 @@ pub struct Volume {
 /// The root of an open volume.
 pub struct Root {
     pub fd: Arc<OwnedFd>,
-    pub identity: Identity,
+    pub status: Status,
     pub is_read_only: bool,
+    /// The roots of the read-only volumes that the guest mounts inside this one. A guest can get
+    /// under a mount, so their files are read-only through this volume too.
+    pub read_only_inside: Vec<Identity>,
 }
 
 /// A guest's volumes, opened and ready to be served.
@@ -45,10 +50,19 @@ impl Volumes {
         let roots = volumes.iter().map(|volume| {
             open_root(volume).with_context(|| format!("cannot share {}", volume.host.display()))
         });
+        let mut roots: Vec<_> = roots.collect::<anyhow::Result<_>>()?;
+        for (index, Volume { guest, .. }) in volumes.iter().enumerate() {
+            let inside = volumes.iter().zip(&roots).filter(|(other, _)| {
+                other.is_read_only && other.guest != *guest && other.guest.starts_with(guest)
+            });
+            let own = roots[index].status.identity();
+            let inside = inside.map(|(_, root)| root.status.identity());
+            roots[index].read_only_inside = inside.filter(|&identity| identity != own).collect();
+        }
         Ok(Self {
-            roots: roots.collect::<anyhow::Result<_>>()?,
+            roots,
             owners: Owners::of_this_process().context("cannot read the VMM's groups")?,
-            max_open_files: MAX_OPEN_FILES.min(raise_descriptor_limit() / 2),
+            max_open_files: MAX_OPEN_FILES.min(raise_descriptor_limit() / 4),
             lock_waits: Arc::new(LockWaits::new().context("cannot create an eventfd")?),
         })
     }
@@ -71,7 +85,8 @@ fn open_root(volume: &Volume) -> anyhow::Result<Root> {
     if root.status.kind().is_dir() {
         HostFile::find(&root.fd, b".").map_err(io::Error::from).context("cannot enter it")?;
     }
-    Ok(Root { identity: root.status.identity(), fd: root.fd, is_read_only: volume.is_read_only })
+    let HostFile { fd, status } = root;
+    Ok(Root { fd, status, is_read_only: volume.is_read_only, read_only_inside: Vec::new() })
 }
 
 /// Returns the limit that is then in force.

@@ -26,7 +26,8 @@ fn a_million_lookups_of_the_longest_names_take_less_than_50_mib() {
     let names: Vec<_> = (0..4000).map(|number| format!("{number:0255}")).collect();
     names.iter().for_each(|name| drop(File::create(folder.path().join(name)).unwrap()));
     // A file has a node of its own in each volume, which saves making a million files.
-    let volumes = vec![Volume { host: folder.path().into(), is_read_only: true }; 250];
+    let volumes =
+        vec![Volume { host: folder.path().into(), guest: "/v".into(), is_read_only: true }; 250];
     let mut server = Server::new(Volumes::open(&volumes).unwrap());
     let before = peak_resident_mib();
     for volume in 0..volumes.len() {

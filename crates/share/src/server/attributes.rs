@@ -6,7 +6,8 @@ use std::sync::Arc;
 use rustix::fs::{self, Mode, OFlags, Timespec, Timestamps};
 use rustix::io::{Errno, Result};
 
-use super::{CACHE_SECONDS, Server};
+use super::Server;
+use crate::guest_cache::CACHE_SECONDS;
 use crate::host::{HostFile, Status, is_privileged};
 use crate::nodes::NodeId;
 use crate::owners::Owner;
@@ -16,11 +17,21 @@ impl Server {
     /// The inode number that the guest sees. All volumes are one device there, so a file that is
     /// not on the first volume's device has its own device mixed into its number.
     pub(super) fn inode_number(&self, device: u32, inode: u64) -> u64 {
-        let first = self.nodes.roots().first().map_or(0, |root| root.identity.device);
+        let first = self.nodes.roots().first().map_or(0, |root| root.status.identity().device);
         inode ^ u64::from(device ^ first) << 32
     }
 
-    pub(super) fn attributes(&self, status: &Status) -> Attr {
+    /// The attributes for a reply to the guest.
+    pub(super) fn attributes(&mut self, node: NodeId, status: &Status) -> AttrOut {
+        let mut attr = self.translate(status);
+        let attr_valid = match self.nodes.cache(node) {
+            Ok(cache) if status.kind().is_file() => cache.tell(status, &mut attr, self.now),
+            _ => CACHE_SECONDS,
+        };
+        AttrOut { attr_valid, attr, ..AttrOut::default() }
+    }
+
+    fn translate(&self, status: &Status) -> Attr {
         let Owner { uid, gid } = self.owners.of(status);
         let Status(raw) = status;
         Attr {
@@ -45,21 +56,14 @@ impl Server {
     }
 
     pub(super) fn get_attributes(&mut self, node: NodeId) -> Result<AttrOut> {
-        let attr = if node == NodeId::ROOT {
+        if node == NodeId::ROOT {
             let Owner { uid, gid } = self.owners.job_user;
-            Attr {
-                ino: ROOT_ID,
-                mode: libc::S_IFDIR | 0o555,
-                nlink: 2,
-                uid,
-                gid,
-                ..Attr::default()
-            }
-        } else {
-            let file = self.kept_or_found(node)?;
-            self.attributes(&file.status)
-        };
-        Ok(cacheable(attr))
+            let mode = libc::S_IFDIR | 0o555;
+            let attr = Attr { ino: ROOT_ID, mode, nlink: 2, uid, gid, ..Attr::default() };
+            return Ok(AttrOut { attr_valid: CACHE_SECONDS, attr, ..AttrOut::default() });
+        }
+        let file = self.kept_or_found(node)?;
+        Ok(self.attributes(node, &file.status))
     }
 
     pub(super) fn set_attributes(&mut self, node: NodeId, new: &SetattrIn) -> Result<AttrOut> {
@@ -76,7 +80,8 @@ impl Server {
         self.allow_change(node)?;
         let file = self.kept_or_found(node)?;
         let mode = Mode::from_raw_mode(new.mode);
-        if has(set::MODE) && is_privileged(file.status.kind(), mode) {
+        let is_device = is_privileged(file.status.kind(), Mode::empty());
+        if is_device || (has(set::MODE) && is_privileged(file.status.kind(), mode)) {
             return Err(Errno::PERM);
         }
         if has(set::SIZE) {
@@ -105,7 +110,7 @@ impl Server {
                 last_modification: time(set::MTIME, set::MTIME_NOW, new.mtime, new.mtimensec),
             })?;
         }
-        Ok(cacheable(self.attributes(&Status::of(&file.fd)?)))
+        Ok(self.attributes(node, &Status::of(&file.fd)?))
     }
 
     pub(super) fn read_link(&mut self, node: NodeId) -> Result<CString> {
@@ -131,8 +136,4 @@ impl Server {
             ..StatfsOut::default()
         })
     }
-}
-
-fn cacheable(attr: Attr) -> AttrOut {
-    AttrOut { attr_valid: CACHE_SECONDS, attr, ..AttrOut::default() }
 }

@@ -24,8 +24,8 @@ impl Server {
         }
     }
 
-    pub(super) fn note_cached(&mut self, node: NodeId, bytes: Range<u64>, how: Use, now: Instant) {
-        if self.cached.add(node, bytes, how, now) {
+    pub(super) fn note_cached(&mut self, node: NodeId, bytes: Range<u64>, how: Use) {
+        if self.cached.add(node, bytes, how, self.now) {
             // The node is needed to find the file, even if the guest forgets it meanwhile.
             self.nodes.hold(node);
         }

@@ -3,12 +3,12 @@
 use std::io::IoSlice;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
 
-use rustix::fs::{self, FallocateFlags, FileType, Mode, OFlags, SeekFrom, StatxTimestamp};
+use rustix::fs::{self, FallocateFlags, FileType, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags, Result, pread, pwritev2};
 
 use super::Server;
+use crate::guest_cache::GuestCache;
 use crate::handles::Handle;
 use crate::host::{HostFile, Status, is_privileged};
 use crate::limits::MAX_TRANSFER_BYTES;
@@ -18,9 +18,6 @@ use crate::owners::Owner;
 use crate::page_cache::Use;
 use crate::protocol::*;
 
-/// Two changes within one tick of the host's clock can give a file the same ctime.
-const CLOCK_TICK: Duration = Duration::from_millis(20);
-
 impl Server {
     /// Opens a node's file anew. The file must be in its volume still, or have been deleted.
     pub(super) fn open_node(&mut self, node: NodeId, access: OFlags) -> Result<HostFile> {
@@ -29,7 +26,7 @@ impl Server {
             if kept.status.is_deleted() { Ok(kept) } else { Err(error) }
         })?;
         let root = &self.nodes.roots()[self.nodes.volume(node)?];
-        if file.status.identity().device != root.identity.device && file.is_in_procfs()? {
+        if file.status.identity().device != root.status.identity().device && file.is_in_procfs()? {
             return Err(Errno::ACCESS);
         }
         let needed = match access {
@@ -37,7 +34,7 @@ impl Server {
             OFlags::RDWR => Mode::RUSR | Mode::WUSR,
             _ => Mode::RUSR,
         };
-        let _access = (!root.is_read_only).then(|| self.add_access(&file, needed));
+        let _access = (!self.nodes.is_read_only(node)?).then(|| self.add_access(&file, needed));
         Ok(HostFile { fd: file.open(access)?.into(), ..file })
     }
 
@@ -57,13 +54,16 @@ impl Server {
         }
         self.allow_descriptor()?;
         let file = self.open_node(node, access)?;
+        let cache = self.nodes.cache(node)?;
         if truncates {
             file.clear_set_id()?;
             fs::ftruncate(&file.fd, 0)?;
+            cache.note_change();
+        } else if cache.take_wrong_size(&file.status, self.now) {
+            // This error makes the guest look the file up again, and then repeat the open.
+            return Err(Errno::STALE);
         }
-        // The guest itself notices only a new size or mtime, which a change need not leave.
-        let is_unchanged = self.nodes.note_open(node, settled_ctime(&file.status));
-        let open_flags = if is_unchanged { OPEN_KEEP_CACHE } else { 0 };
+        let open_flags = if cache.note_open(&file.status) { OPEN_KEEP_CACHE } else { 0 };
         Ok(OpenOut { open_flags, ..self.add_handle(node, file.fd, access) })
     }
 
@@ -96,9 +96,9 @@ impl Server {
         node: NodeId,
         request: &TransferIn,
         reply: &mut Reply<'_>,
-        now: Instant,
     ) -> Result<()> {
         let file = &self.handles.get(node, request.fh)?.fd;
+        self.nodes.cache(node)?.note_read(&Status::of(file)?);
         let buffer = reply.spare(MAX_TRANSFER_BYTES.min(request.size as usize))?;
         // The guest takes a short read for the end of the file.
         let mut done = 0;
@@ -109,7 +109,7 @@ impl Server {
             }
         }
         reply.advance(done);
-        self.note_cached(node, request.offset..request.offset + done as u64, Use::Read, now);
+        self.note_cached(node, request.offset..request.offset + done as u64, Use::Read);
         Ok(())
     }
 
@@ -130,7 +130,6 @@ impl Server {
         node: NodeId,
         request: &TransferIn,
         data: &[u8],
-        now: Instant,
     ) -> Result<WriteOut> {
         let file = self.for_writing(node, request.fh)?;
         // The guest's idea of the file's end may be old, and would overwrite what the host has
@@ -150,14 +149,18 @@ impl Server {
                 Err(error) => return Err(error),
             }
         }
-        self.note_cached(node, start..start + done as u64, Use::Write, now);
+        if request.transfer_flags & WRITE_CACHE == 0 {
+            self.nodes.cache(node)?.note_change();
+        }
+        self.note_cached(node, start..start + done as u64, Use::Write);
         Ok(WriteOut { size: done.try_into().unwrap_or(request.size), padding: 0 })
     }
 
     pub(super) fn allocate(&mut self, node: NodeId, request: FallocateIn) -> Result<()> {
         let file = self.for_writing(node, request.fh)?;
         let flags = FallocateFlags::from_bits_retain(request.mode);
-        fs::fallocate(file.fd, flags, request.offset, request.length)
+        fs::fallocate(file.fd, flags, request.offset, request.length)?;
+        self.nodes.cache(node).map(GuestCache::note_change)
     }
 
     /// Finds data or a hole. The guest does every other kind of seek by itself.
@@ -188,17 +191,17 @@ impl Server {
     }
 
     /// Handles the closing of one descriptor in the guest.
-    pub(super) fn flush(&mut self, node: NodeId, request: CloseIn, now: Instant) {
+    pub(super) fn flush(&mut self, node: NodeId, request: CloseIn) {
         self.locks.remove_owner(node, request.lock_owner);
-        self.retry_waits_at(now);
+        self.retry_waits_at(self.now);
     }
 
     /// Handles the closing of the last descriptor of a handle.
-    pub(super) fn release(&mut self, node: NodeId, request: CloseIn, now: Instant) -> Result<()> {
+    pub(super) fn release(&mut self, node: NodeId, request: CloseIn) -> Result<()> {
         self.handles.remove(node, request.fh)?;
         self.locks.remove_handle(node, request.fh);
         self.nodes.release(node);
-        self.retry_waits_at(now);
+        self.retry_waits_at(self.now);
         Ok(())
     }
 }
@@ -209,12 +212,4 @@ fn access_mode(flags: u32) -> OFlags {
         libc::O_WRONLY => OFlags::WRONLY,
         _ => OFlags::RDWR,
     }
-}
-
-/// The file's ctime, if that is old enough for the next change to give it another.
-fn settled_ctime(status: &Status) -> Option<StatxTimestamp> {
-    let ctime = status.0.stx_ctime;
-    let since_epoch = Duration::new(ctime.tv_sec.try_into().ok()?, ctime.tv_nsec);
-    let age = SystemTime::UNIX_EPOCH.checked_add(since_epoch)?.elapsed().ok()?;
-    (age > CLOCK_TICK).then_some(ctime)
 }

@@ -8,7 +8,7 @@ use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::{Errno, Result};
 
 use super::Server;
-use crate::host::HostFile;
+use crate::host::{HostFile, Status};
 use crate::limits::MAX_LOCK_WAITS;
 use crate::message::reply_header;
 use crate::nodes::NodeId;
@@ -24,8 +24,19 @@ impl Server {
         self.locks.conflict(node, request, &self.handles.get(node, request.fh)?.fd)
     }
 
-    /// Locks or unlocks without waiting. This fails with `EAGAIN` if another lock is in the way.
+    /// Locks or unlocks without waiting. This fails with `EAGAIN` if another lock is in the way, and
+    /// with `EINPROGRESS` if the lock is held but the guest would still read old contents under it.
     pub(super) fn set_lock(&mut self, node: NodeId, request: &LockIn) -> Result<()> {
+        self.set_lock_on_host(node, request)?;
+        if request.lock.kind == libc::F_UNLCK {
+            return Ok(());
+        }
+        let status = Status::of(&self.handles.get(node, request.fh)?.fd)?;
+        let is_current = self.nodes.cache(node)?.note_lock(&status, self.now);
+        if is_current { Ok(()) } else { Err(Errno::INPROGRESS) }
+    }
+
+    fn set_lock_on_host(&mut self, node: NodeId, request: &LockIn) -> Result<()> {
         let handle = self.handles.get(node, request.fh)?;
         if request.lock_flags & LOCK_FLOCK != 0 {
             let operation = match request.lock.kind {
@@ -49,18 +60,13 @@ impl Server {
         self.allow_descriptor().map_err(|_| Errno::NOLCK)?;
         let handle = self.handles.get(node, handle)?;
         let file = HostFile::new(Arc::clone(&handle.fd))?;
-        let is_read_only = self.nodes.roots()[self.nodes.volume(node)?].is_read_only;
+        let is_read_only = self.nodes.is_read_only(node)?;
         let widest = if is_read_only { OFlags::RDONLY } else { OFlags::RDWR };
         let _access = (!is_read_only).then(|| self.add_access(&file, Mode::RUSR | Mode::WUSR));
         file.open(widest).or_else(|_| file.open(handle.access)).map_err(|_| Errno::NOLCK)
     }
 
-    pub(super) fn park(
-        &mut self,
-        header: InHeader,
-        request: LockIn,
-        now: Instant,
-    ) -> Result<Ticket> {
+    pub(super) fn park(&mut self, header: InHeader, request: LockIn) -> Result<Ticket> {
         if self.waits.len() >= MAX_LOCK_WAITS {
             return Err(Errno::NOLCK);
         }
@@ -68,7 +74,7 @@ impl Server {
         let ticket = Ticket(self.last_ticket);
         self.waits.push(Wait { ticket, header, request });
         self.lock_waits.publish(&self.waits);
-        self.next_lock_retry.get_or_insert(now + RETRY_INTERVAL);
+        self.next_lock_retry.get_or_insert(self.now + RETRY_INTERVAL);
         Ok(ticket)
     }
 
@@ -84,10 +90,11 @@ impl Server {
         if interrupted.is_empty() && self.next_lock_retry.is_none_or(|due| due > now) {
             return replies;
         }
+        self.now = now;
         for wait in std::mem::take(&mut self.waits) {
             let result = match self.set_lock(NodeId(wait.header.nodeid), &wait.request) {
                 Err(Errno::AGAIN) if interrupted.contains(&wait.header.pid) => Err(Errno::INTR),
-                Err(Errno::AGAIN) => {
+                Err(Errno::AGAIN | Errno::INPROGRESS) => {
                     self.waits.push(wait);
                     continue;
                 }

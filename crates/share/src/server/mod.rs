@@ -42,8 +42,6 @@ const FEATURES: u32 = feature::ASYNC_READ
     | feature::PARALLEL_DIROPS
     | feature::MAX_PAGES
     | feature::HANDLE_KILLPRIV_V2;
-/// How long the guest may cache a name, its absence, or a file's attributes.
-const CACHE_SECONDS: u64 = 1;
 /// The most readahead and writeback requests that the guest keeps in flight.
 const MAX_BACKGROUND: u16 = 32;
 
@@ -72,6 +70,8 @@ pub struct Server {
     /// The volumes that may have changed since the guest's last `sync`.
     unsynced: BTreeSet<usize>,
     reply_buffer: Vec<u8>,
+    /// The time of the request that is being served.
+    now: Instant,
 }
 
 /// Whether a request shows that the guest is at work. Those that a trim causes do not, and neither
@@ -99,6 +99,7 @@ impl Server {
             cached: Schedule::default(),
             unsynced: BTreeSet::new(),
             reply_buffer: vec![0; MAX_MESSAGE_BYTES],
+            now: Instant::now(),
         }
     }
 
@@ -107,15 +108,17 @@ impl Server {
         let mut arguments = Arguments(request);
         let Ok(header) = arguments.read::<InHeader>() else { return Outcome::Done(&[]) };
         let opcode = Opcode::from_repr(header.opcode);
+        self.now = now;
         let mut buffer = std::mem::take(&mut self.reply_buffer);
         let (head, body) = buffer.split_at_mut(size_of::<OutHeader>());
         let mut reply = Reply::new(body);
-        let result = opcode.ok_or(Errno::NOSYS).and_then(|opcode| {
-            self.dispatch(opcode, &header, Arguments(arguments.0), &mut reply, now)
-        });
+        let result = opcode
+            .ok_or(Errno::NOSYS)
+            .and_then(|opcode| self.dispatch(opcode, &header, Arguments(arguments.0), &mut reply));
         let result = match (opcode, result) {
-            (Some(Opcode::Setlkw), Err(Errno::AGAIN)) => {
-                arguments.read().and_then(|request| self.park(header, request, now)).map(Some)
+            (Some(Opcode::Setlkw), Err(Errno::AGAIN))
+            | (Some(Opcode::Setlk | Opcode::Setlkw), Err(Errno::INPROGRESS)) => {
+                arguments.read().and_then(|request| self.park(header, request)).map(Some)
             }
             (_, result) => result.map(|()| None),
         };
@@ -149,7 +152,6 @@ impl Server {
         header: &InHeader,
         mut input: Arguments<'_>,
         reply: &mut Reply<'_>,
-        now: Instant,
     ) -> Result<()> {
         let node = NodeId(header.nodeid);
         let caller = Owner { uid: header.uid, gid: header.gid };
@@ -201,17 +203,17 @@ impl Server {
                 reply.push(&entry)?;
                 reply.push(&opened)
             }
-            Opcode::Read => self.read(node, &input.read()?, reply, now),
+            Opcode::Read => self.read(node, &input.read()?, reply),
             Opcode::Write => {
                 let request: TransferIn = input.read()?;
-                reply.push(&self.write(node, &request, input.data(request.size)?, now)?)
+                reply.push(&self.write(node, &request, input.data(request.size)?)?)
             }
             Opcode::Fallocate => self.allocate(node, input.read()?),
             Opcode::Lseek => reply.push(&self.seek(node, input.read()?)?),
             Opcode::Fsync | Opcode::Fsyncdir => self.sync_file(node, input.read()?),
             Opcode::Syncfs => self.sync_volumes(),
-            Opcode::Flush => input.read().map(|request| self.flush(node, request, now)),
-            Opcode::Release | Opcode::Releasedir => self.release(node, input.read()?, now),
+            Opcode::Flush => input.read().map(|request| self.flush(node, request)),
+            Opcode::Release | Opcode::Releasedir => self.release(node, input.read()?),
 
             Opcode::Opendir => reply.push(&self.open_folder(node)?),
             Opcode::Readdir | Opcode::Readdirplus => {
@@ -220,7 +222,7 @@ impl Server {
 
             Opcode::Getlk => reply.push(&self.test_lock(node, &input.read()?)?),
             Opcode::Setlk | Opcode::Setlkw => {
-                self.set_lock(node, &input.read()?).map(|()| self.retry_waits_at(now))
+                self.set_lock(node, &input.read()?).map(|()| self.retry_waits_at(self.now))
             }
         }
     }
@@ -252,16 +254,12 @@ impl Server {
         self.nodes.clear();
     }
 
-    /// Fails unless the node's volume may be changed. Every change starts with this.
+    /// Fails unless the node may be changed. Every change starts with this.
     fn allow_change(&mut self, node: NodeId) -> Result<()> {
-        if node == NodeId::ROOT {
+        if node == NodeId::ROOT || self.nodes.is_read_only(node)? {
             return Err(Errno::ROFS);
         }
-        let volume = self.nodes.volume(node)?;
-        if self.nodes.roots()[volume].is_read_only {
-            return Err(Errno::ROFS);
-        }
-        self.unsynced.insert(volume);
+        self.unsynced.insert(self.nodes.volume(node)?);
         Ok(())
     }
 

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use rustix::fs::{self, AtFlags, FileType, Mode, RenameFlags};
 use rustix::io::{Errno, Result};
 
-use super::{CACHE_SECONDS, Server};
+use super::Server;
 use crate::access::CHANGE_ENTRIES;
+use crate::guest_cache::CACHE_SECONDS;
 use crate::host::{HostFile, Status, is_privileged};
 use crate::message::Name;
-use crate::nodes::NodeId;
+use crate::nodes::{NodeId, Nodes};
 use crate::owners::Owner;
-use crate::protocol::{Attr, EntryOut, MkdirIn, MknodIn};
+use crate::protocol::{AttrOut, EntryOut, MkdirIn, MknodIn};
 
 impl Server {
     pub(super) fn look_up(&mut self, parent: NodeId, name: Name<'_>) -> Result<EntryOut> {
@@ -20,17 +21,18 @@ impl Server {
             return self.look_up_volume(name);
         }
         match Status::of_entry(self.nodes.find(parent)?.fd, name) {
-            Err(Errno::NOENT) => Ok(cacheable(NodeId(0), Attr::default())),
+            Err(Errno::NOENT) => Ok(entry(NodeId(0), AttrOut::default())),
             status => self.enter(parent, name, &status?),
         }
     }
 
-    fn look_up_volume(&self, name: Name<'_>) -> Result<EntryOut> {
+    fn look_up_volume(&mut self, name: Name<'_>) -> Result<EntryOut> {
         let number = str::from_utf8(name.bytes()).ok().and_then(|name| name.parse().ok());
         let volume: usize = number.ok_or(Errno::NOENT)?;
         let root = self.nodes.roots().get(volume).ok_or(Errno::NOENT)?;
-        let attr = self.attributes(&Status::of(&root.fd)?);
-        Ok(cacheable(self.nodes.id_for(volume, root.identity), attr))
+        let status = Status::of(&root.fd)?;
+        let node = Nodes::of_root(volume);
+        Ok(entry(node, self.attributes(node, &status)))
     }
 
     /// Gives the guest a node for the file that `name` leads to.
@@ -40,10 +42,10 @@ impl Server {
         name: Name<'_>,
         status: &Status,
     ) -> Result<EntryOut> {
-        let node = self.nodes.add_lookup(parent, name, status.identity())?;
+        let node = self.nodes.add_lookup(parent, name, status)?;
         // The node has a name that works again.
         self.handles.take_unlinked(node);
-        Ok(cacheable(node, self.attributes(status)))
+        Ok(entry(node, self.attributes(node, status)))
     }
 
     pub(super) fn forget(&mut self, node: NodeId, lookups: u64) {
@@ -158,6 +160,7 @@ impl Server {
         let folder = self.nodes.find(parent)?;
         let _access = self.add_access(&folder, CHANGE_ENTRIES);
         let file = HostFile::find(&folder.fd, name.bytes())?;
+        self.allow_removal(parent, &file)?;
         fs::unlinkat(&folder.fd, name.bytes(), flags)?;
         self.note_unlinked(parent, name, file);
         Ok(())
@@ -176,13 +179,15 @@ impl Server {
             return Err(Errno::INVAL);
         }
         self.allow_move(old_parent, new_parent)?;
-        let volume = self.nodes.volume(new_parent)?;
         let old_folder = self.nodes.find(old_parent)?;
         let new_folder = self.nodes.find(new_parent)?;
         let _access =
             [&old_folder, &new_folder].map(|folder| self.add_access(folder, CHANGE_ENTRIES));
         let moved = HostFile::find(&old_folder.fd, old_name.bytes())?;
         let replaced = HostFile::find(&new_folder.fd, new_name.bytes());
+        for file in replaced.iter().chain([&moved]) {
+            self.allow_removal(old_parent, file)?;
+        }
         // A folder that gets another parent has its entry `..` changed.
         let _own_access = (moved.status.kind().is_dir() && old_parent != new_parent)
             .then(|| self.add_access(&moved, Mode::WUSR));
@@ -191,13 +196,15 @@ impl Server {
         // The rename has happened. A node that cannot follow it goes stale, and is looked up again.
         // The old parent is held, since the move of its last child could otherwise remove it.
         self.nodes.hold(old_parent);
-        let mut follow = |status: &Status, parent, name| {
-            let _ = self.nodes.move_to(self.nodes.id_for(volume, status.identity()), parent, name);
+        let mut follow = |status: &Status, (from, from_name), (to, to_name)| {
+            if let Some(node) = self.nodes.of_file(from, from_name, status) {
+                let _ = self.nodes.move_to(node, to, to_name);
+            }
         };
-        follow(&moved.status, new_parent, new_name);
+        follow(&moved.status, (old_parent, old_name), (new_parent, new_name));
         match replaced {
             Ok(file) if flags.contains(RenameFlags::EXCHANGE) => {
-                follow(&file.status, old_parent, old_name);
+                follow(&file.status, (new_parent, new_name), (old_parent, old_name));
             }
             Ok(file) => self.note_unlinked(new_parent, new_name, file),
             Err(_) => {}
@@ -209,18 +216,26 @@ impl Server {
     /// Fails unless both nodes are in the same writable volume.
     fn allow_move(&mut self, from: NodeId, to: NodeId) -> Result<()> {
         self.allow_change(to)?;
-        if self.nodes.volume(from)? == self.nodes.volume(to)? { Ok(()) } else { Err(Errno::XDEV) }
+        if self.nodes.volume(from)? != self.nodes.volume(to)? {
+            return Err(Errno::XDEV);
+        }
+        self.allow_change(from)
+    }
+
+    /// Fails if `file` is the root of a read-only volume that is mounted inside that of `parent`.
+    fn allow_removal(&self, parent: NodeId, file: &HostFile) -> Result<()> {
+        let mounted = &self.nodes.roots()[self.nodes.volume(parent)?].read_only_inside;
+        if mounted.contains(&file.status.identity()) { Err(Errno::BUSY) } else { Ok(()) }
     }
 
     /// Keeps a file that has lost a name, if the guest could not reach it otherwise.
     fn note_unlinked(&mut self, parent: NodeId, name: Name<'_>, file: HostFile) {
-        let Ok(volume) = self.nodes.volume(parent) else { return };
-        let node = self.nodes.id_for(volume, file.status.identity());
-        let is_lost = file.status.0.stx_nlink == 1 || self.nodes.is_at(node, parent, name);
-        let unneeded = if is_lost && self.nodes.is_looked_up(node) {
-            self.handles.keep_unlinked(node, file.fd)
-        } else {
-            Some(file.fd)
+        let is_lost = |node| file.status.0.stx_nlink == 1 || self.nodes.is_at(node, parent, name);
+        let unneeded = match self.nodes.of_file(parent, name, &file.status) {
+            Some(node) if is_lost(node) && self.nodes.is_looked_up(node) => {
+                self.handles.keep_unlinked(node, file.fd)
+            }
+            _ => Some(file.fd),
         };
         if let Some(file) = unneeded {
             self.close_unlinked(file);
@@ -234,12 +249,6 @@ impl Server {
     }
 }
 
-fn cacheable(node: NodeId, attr: Attr) -> EntryOut {
-    EntryOut {
-        nodeid: node.0,
-        entry_valid: CACHE_SECONDS,
-        attr_valid: CACHE_SECONDS,
-        attr,
-        ..EntryOut::default()
-    }
+fn entry(node: NodeId, AttrOut { attr_valid, attr, .. }: AttrOut) -> EntryOut {
+    EntryOut { nodeid: node.0, entry_valid: CACHE_SECONDS, attr_valid, attr, ..EntryOut::default() }
 }

@@ -139,7 +139,31 @@ fn a_fifo_is_never_opened_on_the_host() {
     for (path, reason) in [("rw/fifo", "it is neither a folder"), ("none", "No such file")] {
         let host = guest.path(path);
         let start = format!("cannot share {}: {reason}", host.display());
-        let error = Volumes::open(&[Volume { host, is_read_only: true }]).err().unwrap();
+        let error = Volumes::open(&[Volume { host, guest: "/v".into(), is_read_only: true }])
+            .err()
+            .unwrap();
         assert!(format!("{error:#}").starts_with(&start), "{error:#}");
     }
+}
+
+#[test]
+fn a_read_only_volume_cannot_be_changed_through_the_one_that_it_is_mounted_in() {
+    let guest = Guest::new();
+    fs::create_dir_all(guest.path("rw/ro/out")).unwrap();
+    fs::write(guest.path("rw/ro/file"), "kept").unwrap();
+    let mut guest = guest.with_more(&["rw/ro", "rw/ro/out"]);
+    let rw = guest.rw;
+    let folder = guest.node(rw, "ro");
+    let file = guest.node(folder, "file");
+    assert_eq!(guest.open(file, O_WRONLY), Err(Errno::ROFS));
+    assert_eq!(guest.chmod(folder, 0o777).err(), Some(Errno::ROFS));
+    assert_eq!(guest.create(folder, "new", 0o644), Err(Errno::ROFS));
+    assert_eq!(guest.link(file, rw, "link").err(), Some(Errno::ROFS));
+    assert_eq!(guest.rename((folder, "file"), (rw, "moved"), 0), Err(Errno::ROFS));
+    assert_eq!(guest.rename((rw, "ro"), (rw, "moved"), 0), Err(Errno::BUSY));
+    assert_eq!(guest.rename((rw, "file"), (rw, "ro"), libc::RENAME_EXCHANGE), Err(Errno::BUSY));
+
+    guest.create(rw, "new", 0o644).unwrap();
+    let writable_again = guest.node(ROOT_ID, "3");
+    guest.create(writable_again, "new", 0o644).unwrap();
 }

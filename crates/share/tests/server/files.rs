@@ -126,3 +126,27 @@ fn the_server_has_no_timer_once_it_has_dropped_what_it_cached() {
     }
     assert_eq!(seconds, [5, 10, 15, 20]);
 }
+
+#[test]
+fn a_file_with_a_new_size_is_looked_up_again_before_it_is_opened() {
+    let mut guest = Guest::new();
+    let node = guest.node(guest.rw, "file");
+    fs::write(guest.path("rw/file"), "longer").unwrap();
+    assert_eq!(guest.open(node, libc::O_RDWR), Err(Errno::STALE));
+    let file = guest.open(node, libc::O_RDWR).unwrap();
+
+    // The guest knows of its own changes.
+    guest.stat(node).unwrap();
+    guest.write(file, "longer still", 0).unwrap();
+    guest.open(node, libc::O_RDWR).unwrap();
+}
+
+#[test]
+fn a_file_keeps_its_place_while_another_name_for_it_comes_and_goes() {
+    let mut guest = Guest::new();
+    let node = guest.node(guest.rw, "file");
+    assert_eq!(guest.link(node, guest.rw, "second").unwrap().nodeid, node);
+    guest.unlink(guest.rw, "second").unwrap();
+    let file = guest.open(node, O_RDONLY).unwrap();
+    assert_eq!(guest.read(file), "rw");
+}

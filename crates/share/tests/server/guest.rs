@@ -42,8 +42,22 @@ impl Guest {
             fs::create_dir(folder.path().join(name)).unwrap();
             fs::write(folder.path().join(name).join("file"), name).unwrap();
         }
-        let volume = |name| Volume { host: folder.path().join(name), is_read_only: name == "ro" };
-        let volumes = Volumes::open(&["rw", "ro"].map(volume)).unwrap();
+        Self::with_volumes(folder, &["rw", "ro"])
+    }
+
+    /// Starts the guest again with further volumes. Each has the same path in the guest, and is
+    /// read-only if that ends with `ro`.
+    pub fn with_more(self, paths: &[&str]) -> Self {
+        Self::with_volumes(self.folder, &[&["rw", "ro"], paths].concat())
+    }
+
+    fn with_volumes(folder: tempfile::TempDir, paths: &[&str]) -> Self {
+        let volume = |path: &&str| Volume {
+            host: folder.path().join(path),
+            guest: path.into(),
+            is_read_only: path.ends_with("ro"),
+        };
+        let volumes = Volumes::open(&paths.iter().map(volume).collect::<Vec<_>>()).unwrap();
         let waits = volumes.lock_waits();
         let server = Server::new(volumes);
         let mut guest = Self { server, waits, now: Instant::now(), rw: 0, ro: 0, folder };

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use ebb_share::Outcome;
 use ebb_share::limits::{MAX_LOCK_WAITS, MAX_LOCKED_RANGES};
@@ -117,4 +118,24 @@ fn ranges_and_waits_meet_their_limits() {
     let wanted = range(file, 2, F_WRLCK, 0, 0);
     (0..MAX_LOCK_WAITS).for_each(|_| park(&mut guest, file, wanted));
     assert_eq!(guest.call(Opcode::Setlkw, file.node, &[wanted.as_bytes()]), Err(Errno::NOLCK));
+}
+
+#[test]
+fn a_lock_is_granted_only_once_the_guest_would_read_the_present_contents() {
+    let mut guest = Guest::new();
+    let file = open(&mut guest);
+    std::fs::write(guest.path("rw/file"), "changed").unwrap();
+    let outcome = guest.send(Opcode::Setlk, file.node, &[whole(file).as_bytes()]);
+    assert!(matches!(outcome, Outcome::Parked(_)), "{outcome:?}");
+    assert!(File::open(guest.path("rw/file")).unwrap().try_lock().is_err());
+    guest.now += Duration::from_millis(900);
+    guest.waits.interrupt(THREAD);
+    assert_eq!(answers(&mut guest), []);
+    guest.now += Duration::from_millis(400);
+    assert_eq!(answers(&mut guest), [0]);
+
+    // From now on the guest asks before each read, so no lock has to wait.
+    assert_eq!(guest.look_up(guest.rw, "file").unwrap().attr_valid, 0);
+    std::fs::write(guest.path("rw/file"), "changed again").unwrap();
+    set(&mut guest, file, whole(file)).unwrap();
 }

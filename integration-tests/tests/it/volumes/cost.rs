@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use crate::user::{Detached, NO_MITIGATIONS};
 
-/// The VMM's limit on descriptors. Half of it is for the guest's open files.
+/// The VMM's limit on descriptors. A quarter of it is for the guest's open files.
 const DESCRIPTORS: u64 = 1024;
 
 #[test]
@@ -61,7 +61,7 @@ fn a_guest_that_opens_files_without_end_meets_the_limit(vmm: &Process) {
     let script = r#"n=0; while command eval "exec $((n + 100))</shared/hosts" 2>/error; do n=$((n + 1)); done
         echo opened $n; cat /error"#;
     let output = inside("0", script);
-    assert_eq!(number_after::<u64>(&output, "opened"), DESCRIPTORS / 2);
+    assert_eq!(number_after::<u64>(&output, "opened"), DESCRIPTORS / 4);
     assert!(output.contains("Too many open files in system"), "{output}");
     eventually("the files to be closed", || vmm.fd_count().unwrap(), |&count| count <= before);
 }

@@ -36,6 +36,7 @@ fn lab_an_ordinary_users_job_works_on_volumes_as_on_a_local_folder() {
         a_change_on_the_host_shows_within_two_seconds();
         git_make_and_sqlite_work();
         locks_hold_between_host_and_guest_and_a_waiter_can_be_killed();
+        two_guests_that_write_under_locks_lose_nothing();
         random_calls_have_the_same_results_as_on_the_scratch_disk();
     });
 }
@@ -162,6 +163,48 @@ input()'"#;
     patient.send("\n");
     patient.succeed();
     on_host.try_lock().unwrap();
+}
+
+/// The second guest's command is PID 1, and has an orphan to reap while it waits for a lock. The
+/// holder of that lock goes on only if its output is still relayed.
+fn two_guests_that_write_under_locks_lose_nothing() {
+    let writer = r#"
+import fcntl, os, sqlite3, time
+os.chdir("/work/both")
+held = os.open("held", os.O_RDWR)
+base = sqlite3.connect("db", timeout=600, isolation_level=None)
+os.pread(held, 8, 0)
+print("ready", flush=True); input()
+for _ in range(40):
+    base.execute("insert into rows select count(*) from rows")
+    fcntl.lockf(held, fcntl.LOCK_EX)
+    os.pwrite(held, b"%08d" % (int(os.pread(held, 8, 0)) + 1), 0)
+    with open("reopened", "r+") as file:
+        file.seek(len(file.read())); file.write("x")
+    fcntl.lockf(held, fcntl.LOCK_UN)
+    time.sleep(0.02)
+"#;
+    let orphan = r#"
+fcntl.flock(held, fcntl.LOCK_EX)
+if not os.fork():
+    time.sleep(1); os.system("sleep 0.1 &"); time.sleep(3); print("x" * 300000, flush=True); os._exit(0)
+os.close(held); fcntl.flock(os.open("held", os.O_RDWR), fcntl.LOCK_EX)
+"#;
+    let query = |sql: &str| {
+        let program = "import sqlite3, sys; print(*sqlite3.connect(\"db\").execute(sys.argv[1]))";
+        inside("box", &format!("cd /work/both; python3 -c '{program}' '{sql}'"))
+    };
+    inside("box", "mkdir /work/both; cd /work/both; printf 00000000 >held; touch reopened");
+    query("create table rows(n)");
+    let mut second = as_user(&format!("run --cmdline {NO_MITIGATIONS} -v ./work:/work"));
+    second.arg(debian::archive()).args(["python3", "-c", &[writer, orphan].concat()]);
+    let mut writers =
+        [&mut second, as_user("exec box -- python3 -c").arg(writer)].map(Running::start);
+    writers.iter_mut().for_each(|writer| drop(writer.expect("ready")));
+    writers.iter_mut().for_each(|writer| writer.send("\n"));
+    writers.into_iter().for_each(|writer| drop(writer.succeed()));
+    assert_eq!(query("select count(distinct n) from rows"), "(80,)\n");
+    assert_eq!(shell("cd /home/work/both; cat held; wc -c <reopened"), "0000008080\n");
 }
 
 fn random_calls_have_the_same_results_as_on_the_scratch_disk() {
