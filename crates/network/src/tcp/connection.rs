@@ -16,6 +16,9 @@ use crate::host;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(60);
 /// How long the guest has to take what a peer has sent before it reset the connection.
 const RESET_DELAY: Duration = Duration::from_secs(2);
+/// When the guest is first asked whether it still has a connection whose stream it has ended. Linux
+/// forgets a closed socket after 60 s without telling the peer.
+const FIRST_PROBE_DELAY: Duration = Duration::from_secs(65);
 
 enum Phase {
     /// The host is connecting, and the guest's SYN is held until that has ended.
@@ -46,6 +49,8 @@ pub struct Connection {
     opened_with: Option<TcpSeqNumber>,
     /// When to reset the connection, if its handshake has not ended or its socket has failed.
     deadline: Option<Instant>,
+    /// When to probe the guest next, and how long the wait for that is.
+    probe: Option<(Instant, Duration)>,
     /// The time for which the connection is in the set of timers.
     pub timer: Option<Instant>,
 }
@@ -65,6 +70,7 @@ impl Connection {
             size,
             opened_with: syn.map(|syn| syn.seq_number),
             deadline: None,
+            probe: None,
             timer: None,
         }
     }
@@ -164,7 +170,9 @@ impl Connection {
             guest.abort();
         }
 
+        self.probe_if_due(context.now);
         stack.output(context, &mut self.endpoint);
+        self.endpoint.socket().set_keep_alive(None);
         match self.endpoint.socket().state() {
             State::Closed | State::Listen => Next::Close,
             // The link loses no frames, so the guest will not repeat its FIN.
@@ -174,8 +182,23 @@ impl Connection {
             }
             _ => {
                 let output = stack.next_output(context.now, &self.endpoint);
-                Next::Turn(output.into_iter().chain(self.deadline).min())
+                let probe = self.probe.map(|(due, _)| due);
+                Next::Turn([output, self.deadline, probe].into_iter().flatten().min())
             }
+        }
+    }
+
+    /// Has a keep-alive sent to a guest that has ended its stream, at ever longer intervals. One that
+    /// has forgotten the connection answers with a reset, which frees the connection's place.
+    fn probe_if_due(&mut self, now: Instant) {
+        if !self.stream.has_written_all {
+            return;
+        }
+        let (due, wait) = self.probe.get_or_insert((now + FIRST_PROBE_DELAY, FIRST_PROBE_DELAY));
+        if now >= *due {
+            *wait *= 2;
+            *due = now + *wait;
+            self.endpoint.socket().set_keep_alive(Some((*wait).into()));
         }
     }
 

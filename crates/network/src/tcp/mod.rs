@@ -46,6 +46,7 @@ pub struct Tcp {
     clients: usize,
     /// Whether clients may be waiting in a port's backlog for a connection to close.
     has_backlog: bool,
+    has_logged_backlog: bool,
     has_logged_limit: bool,
 }
 
@@ -62,6 +63,7 @@ impl Tcp {
             sizes: HashMap::new(),
             clients: 0,
             has_backlog: false,
+            has_logged_backlog: false,
             has_logged_limit: false,
         }
     }
@@ -113,6 +115,12 @@ impl Tcp {
     pub fn serve_port(&mut self, context: &mut Context, index: usize) {
         if self.connections.len() >= self.limit || self.clients >= client_share(self.limit) {
             self.has_backlog = true;
+            if !std::mem::replace(&mut self.has_logged_backlog, true) {
+                tracing::warn!(
+                    "the guest has {} clients of published ports, so new ones wait until some close",
+                    self.clients
+                );
+            }
             return;
         }
         let port = &self.ports[index];

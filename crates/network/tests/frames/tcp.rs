@@ -62,6 +62,24 @@ fn send_until_stalled(guest: &mut Guest, socket: &mut Socket, data: &[u8]) -> us
 }
 
 #[test]
+fn a_connection_that_the_guest_has_closed_and_forgotten_is_freed_while_its_peer_stays() {
+    let (mut guest, mut socket, peer) = connected();
+    guest.send(&socket.segment(Fin, b"bye"));
+    while guest.try_receive().is_some() {}
+    for seconds in [70, 135] {
+        guest.now += Duration::from_secs(seconds - 10);
+        assert!(guest.try_receive().is_none());
+        guest.now += Duration::from_secs(10);
+        assert!(guest.try_receive().is_some() && guest.try_receive().is_none());
+        guest.send(&socket.segment(ACK, b""));
+        assert!(guest.try_receive().is_none());
+    }
+    guest.send(&socket.segment(Rst, b""));
+    assert!(guest.try_receive().is_none() && guest.network.connections().is_empty());
+    assert_eq!(read_to_end(&peer).unwrap(), b"bye");
+}
+
+#[test]
 fn the_guest_half_closes_and_still_receives() {
     let (mut guest, mut socket, mut peer) = connected();
     guest.send(&socket.segment(Fin, b"request"));
