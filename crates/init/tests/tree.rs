@@ -63,6 +63,15 @@ fn a_copy_keeps_contents_modes_times_links_and_holes() {
 }
 
 #[test]
+fn a_hole_is_not_read() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    file.as_file().set_len(1 << 34).unwrap();
+    let mut reader = Reader::new(bytes(file.path()));
+    let items = std::iter::from_fn(|| reader.next_item().unwrap());
+    assert_eq!(items.skip(1).take(3).collect::<Vec<_>>(), [Item::Hole(1 << 34), Item::End]);
+}
+
+#[test]
 fn a_copy_is_placed_as_cp_places_it_and_is_never_setuid() {
     let folder = tempfile::tempdir().unwrap();
     let at = |path| folder.path().join(path);

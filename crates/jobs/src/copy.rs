@@ -2,7 +2,8 @@
 
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use ebb_control::init::{Channel, UNEXPECTED_REPLY};
@@ -54,11 +55,11 @@ pub async fn from_guest(
     source: &[u8],
     destination: &Path,
 ) -> anyhow::Result<u64> {
-    // An earlier copy from a guest may have put this link here. A slash at the end follows it.
-    ensure!(
-        !destination.is_symlink(),
-        "{destination:?} is a symbolic link; remove it, or add a slash to copy into the folder that it leads to"
-    );
+    if let Some(link) = destination.ancestors().find(|path| may_be_from_guest(path)) {
+        bail!(
+            "{link:?} is a symbolic link, which an earlier copy from a guest may have made; if you trust it, give the path that it leads to"
+        );
+    }
     ebb_control::survive_file_size_limit();
     let mut writer =
         Writer::new(destination.as_os_str().as_bytes(), name_of(source), Keep::Nothing)
@@ -72,4 +73,12 @@ pub async fn from_guest(
             return Ok(writer.skipped());
         }
     }
+}
+
+/// Whether a path ends in a symbolic link that belongs to this user, as those from a guest do.
+fn may_be_from_guest(path: &Path) -> bool {
+    // This drops a slash or a dot at the end, which would follow the link.
+    let found = path.components().collect::<PathBuf>().symlink_metadata();
+    found
+        .is_ok_and(|found| found.is_symlink() && found.uid() == rustix::process::geteuid().as_raw())
 }

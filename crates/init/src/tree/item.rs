@@ -17,7 +17,7 @@ pub enum Item {
     /// The next bytes of the open file.
     Data(#[serde(with = "serde_bytes")] Vec<u8>),
     /// This many zeros in the open file.
-    Hole(u32),
+    Hole(u64),
     /// Closes the open file, or else the innermost folder.
     End,
     /// A symbolic link, and its target.

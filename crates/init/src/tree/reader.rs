@@ -4,8 +4,11 @@ use alloc::vec::Vec;
 
 use rustix::buffer::spare_capacity;
 use rustix::fd::{BorrowedFd, OwnedFd};
-use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, openat, readlinkat, statat};
-use rustix::io::read;
+use rustix::fs::{
+    AtFlags, CWD, Dir, FileType, Mode, OFlags, SeekFrom, fstat, openat, readlinkat, seek, statat,
+    tell,
+};
+use rustix::io::{Errno, read};
 
 use super::item::{Cause, Error, Header, Item};
 use super::{MAX_DEPTH, is_plain_name};
@@ -41,14 +44,15 @@ impl Reader {
         }
         if let Some(file) = &self.file {
             let mut data = Vec::with_capacity(CHUNK_BYTES);
-            let count = read(file, spare_capacity(&mut data))?;
-            return Ok(Some(match u32::try_from(count) {
-                Ok(0) => {
-                    self.file = None;
-                    Item::End
-                }
-                Ok(count) if data.iter().all(|&byte| byte == 0) => Item::Hole(count),
-                _ => Item::Data(data),
+            let count = read(file, spare_capacity(&mut data))? as u64;
+            if count == 0 {
+                self.file = None;
+                return Ok(Some(Item::End));
+            }
+            let is_hole = data.iter().all(|&byte| byte == 0);
+            return Ok(Some(match is_hole {
+                true => Item::Hole(count + skip_hole(file).unwrap_or(0)),
+                false => Item::Data(data),
             }));
         }
         let Some((folder, path_length)) = self.folders.last_mut() else { return Ok(None) };
@@ -99,4 +103,16 @@ impl Reader {
             _ => Item::Skipped,
         })
     }
+}
+
+/// Moves on to the file's next data, and returns how far that is.
+fn skip_hole(file: &OwnedFd) -> Result<u64, Errno> {
+    let start = tell(file)?;
+    let end = match seek(file, SeekFrom::Data(start)) {
+        Err(Errno::NXIO) if fstat(file)?.st_size.cast_unsigned() > start => {
+            seek(file, SeekFrom::End(0))
+        }
+        outcome => outcome,
+    };
+    Ok(end?.saturating_sub(start))
 }

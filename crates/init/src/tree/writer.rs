@@ -25,7 +25,7 @@ const OUT_OF_ORDER: Cause = Cause::Refused("what was sent is not a tree of files
 pub enum Keep {
     /// None. This is for files from a guest, which must not become setuid on the host.
     Nothing,
-    /// The setuid, setgid and sticky bits.
+    /// The setuid and setgid bits.
     SpecialBits,
     /// Those bits, and the owner and the group.
     Owners,
@@ -125,7 +125,7 @@ impl Writer {
                 }
             }
             (Item::Hole(bytes), Some(file)) => {
-                file.length = file.length.saturating_add(bytes.into());
+                file.length = file.length.saturating_add(bytes);
             }
             (Item::End, Some(_)) => self.close_file()?,
             (Item::End, None) => {
@@ -243,7 +243,7 @@ impl Writer {
         if let Some((uid, gid)) = self.owner(header) {
             fchown(fd, Some(uid), Some(gid))?;
         }
-        let mask = if self.keep == Keep::Nothing { 0o777 } else { 0o7777 };
+        let mask = if self.keep == Keep::Nothing { 0o1777 } else { 0o7777 };
         fchmod(fd, Mode::from_raw_mode(header.mode & mask))?;
         futimens(fd, &times(header))
     }
