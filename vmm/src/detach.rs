@@ -94,5 +94,5 @@ pub fn has_detached() -> bool {
 
 /// The stream for ebb's own messages: standard error, or the guest's log after detaching.
 pub fn stderr() -> Box<dyn Write + Send> {
-    LOG.get().map_or(Box::new(io::stderr()), |log| Arc::clone(log).writer(OutputStream::Error))
+    LOG.get().map_or(Box::new(io::stderr()), |log| Arc::clone(log).writer(OutputStream::Remarks))
 }

@@ -27,14 +27,18 @@ const BLOCK_BYTES: u64 = 4096;
 /// The ring has a spare block, so a write in progress never touches one that a reader may return.
 const RING_BYTES: u64 = CAPACITY + BLOCK_BYTES;
 const RECORD_HEAD_BYTES: u64 = 11;
+/// Logs leave this much of the runtime folder, or an eighth of it, to new guests and other programs.
+const RESERVE_BYTES: u64 = 8 << 20;
 
-/// One of a command's two outputs.
+/// Where a part of a log has come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OutputStream {
     /// Standard output.
     Output,
     /// Standard error.
     Error,
+    /// ebb's own messages, and the console of a guest that has a command.
+    Remarks,
 }
 
 /// A part of a log.
@@ -87,8 +91,8 @@ impl GuestLog {
         Ok(Arc::new(Self { file, end: Mutex::default() }))
     }
 
-    /// Appends to the log. If the runtime folder is full, the bytes are dropped, so that the guest
-    /// keeps running.
+    /// Appends to the log. If the runtime folder is nearly full, the bytes are dropped, so that the
+    /// guest keeps running.
     pub fn append(&self, stream: OutputStream, mut bytes: &[u8]) {
         let mut end = self.end.lock();
         while !bytes.is_empty() {
@@ -99,7 +103,9 @@ impl GuestLog {
                 [&end.offset.to_le_bytes()[..], &[stream as u8], &length.to_le_bytes(), data]
                     .concat();
             end.offset += u64::from(length);
-            let _ = if self.file.write_all_at(&record, end.file_offset()).is_ok() {
+            let grows = end.position < RING_BYTES && end.position.is_multiple_of(BLOCK_BYTES);
+            let has_room = !grows || end.position == 0 || self.may_grow();
+            let _ = if has_room && self.file.write_all_at(&record, end.file_offset()).is_ok() {
                 end.position += record.len() as u64;
                 self.file.write_all_at(&end.position.to_le_bytes(), END_FIELD)
             } else {
@@ -109,12 +115,18 @@ impl GuestLog {
         }
     }
 
+    fn may_grow(&self) -> bool {
+        rustix::fs::fstatvfs(&self.file).is_ok_and(|folder| {
+            folder.f_bavail >= (folder.f_blocks / 8).min(RESERVE_BYTES / folder.f_frsize.max(1))
+        })
+    }
+
     /// Returns a writer that appends to one stream of the log.
     pub fn writer(self: Arc<Self>, stream: OutputStream) -> Box<dyn Write + Send> {
         Box::new(Writer(self, stream))
     }
 
-    /// Returns all the data that the log still holds, of both streams.
+    /// Returns all the data that the log still holds, of all streams.
     pub fn contents(&self) -> Vec<u8> {
         let entries = Reader::new(&self.file).and_then(|mut reader| reader.read());
         let data = entries.into_iter().flatten().filter_map(|entry| match entry {
@@ -189,7 +201,11 @@ impl<'a> Reader<'a> {
         while block.len() as u64 > RECORD_HEAD_BYTES
             && let Some((&offset, [stream, low, high, rest @ ..])) = block.split_first_chunk()
         {
-            let stream = if *stream == 0 { OutputStream::Output } else { OutputStream::Error };
+            let stream = match stream {
+                0 => OutputStream::Output,
+                1 => OutputStream::Error,
+                _ => OutputStream::Remarks,
+            };
             let parts = rest.split_at_checked(u16::from_le_bytes([*low, *high]).into());
             let (data, rest) = parts.ok_or_else(|| io::Error::other("it is damaged"))?;
             self.skip_to(u64::from_le_bytes(offset), entries);

@@ -16,7 +16,8 @@ use serde::{Deserialize, Serialize};
 
 /// How many records of ended guests are kept.
 pub const MAX_RECORDS: usize = 256;
-/// The limit on the logs of all ended guests together. The runtime folder is usually in RAM.
+/// The limit on the logs of all ended guests together, unless a quarter of the runtime folder is less.
+/// That folder is usually in RAM.
 const MAX_LOG_BYTES: u64 = 128 << 20;
 /// With this limit a record stays in its first block, so it can be finished on a full file system.
 const MAX_REASON_CHARS: usize = 600;
@@ -152,6 +153,10 @@ pub fn ended(runtime: &RuntimeDir) -> io::Result<Vec<(Name, Record)>> {
 /// process [claims](crate::socket::SocketClaim) a name: it opens and closes the runtime folder, which
 /// would drop the claim's POSIX lock.
 pub(crate) fn prune(runtime: &RuntimeDir) {
+    let size =
+        rustix::fs::statvfs(runtime.path()).map_or(0, |found| found.f_blocks * found.f_frsize);
+    // A file system without a limit gives a size of 0.
+    let max_log_bytes = if size == 0 { MAX_LOG_BYTES } else { MAX_LOG_BYTES.min(size / 4) };
     let mut log_bytes = 0;
     for (index, (name, record)) in ended(runtime).unwrap_or_default().iter().enumerate() {
         let log = runtime.log(name);
@@ -161,7 +166,7 @@ pub(crate) fn prune(runtime: &RuntimeDir) {
         let is_free = || socket::is_bound(&runtime.socket(name)) == Ok(false);
         if is_surplus && is_free() {
             remove(runtime, name);
-        } else if log_bytes > MAX_LOG_BYTES && is_free() {
+        } else if log_bytes > max_log_bytes && is_free() {
             let _ = fs::remove_file(log);
         }
     }

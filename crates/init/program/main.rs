@@ -169,9 +169,7 @@ impl Init {
         }
         self.step = step;
         match step {
-            Step::Overdue => {
-                let _ = self.leader.map(|leader| kill_process(leader, Signal::KILL));
-            }
+            Step::Overdue => self.signal_job(Signal::ALARM, Signal::KILL),
             Step::Killing => signals::send_to_all(Signal::KILL),
             Step::Reporting => {
                 network::wait_for_unsent_data();
@@ -189,12 +187,16 @@ impl Init {
         }
         self.step = Step::Terminating;
         self.timer = io::timer(grace).ok();
-        // A main session passes the request on to its command. Without one the leader is the idle
-        // process, which passes it on to every process.
-        let idle = self.leader.filter(|_| self.main_sessions.is_empty());
-        for &pid in self.main_sessions.iter().chain(&idle) {
-            let _ = kill_process(pid, Signal::TERM);
-        }
+        self.signal_job(Signal::TERM, Signal::TERM);
+    }
+
+    /// Signals the newest main session, which in a clone is that of the clone's own command. Without
+    /// one the leader is the idle process, which stands for every process.
+    fn signal_job(&self, for_session: Signal, for_idle: Signal) {
+        let _ = match self.main_sessions.last() {
+            Some(&session) => Some(kill_process(session, for_session)),
+            None => self.leader.map(|idle| kill_process(idle, for_idle)),
+        };
     }
 
     /// Reaps every child that has exited. A shutdown moves on to its report once no child is left.
@@ -318,7 +320,8 @@ impl Init {
 
     fn run(&mut self, connection: &mut Connection, run: &Run) -> Outcome<()> {
         let Some(defaults) = &self.defaults else { return Ok(()) };
-        if self.leader.is_none() && !run.is_main {
+        if self.leader.is_none() && (!run.is_main || run.is_below_init) {
+            self.expects_command = false;
             self.leader = Some(pid1::idle::start().cannot("start the job's first process")?);
         }
         let place = self.leader.map_or(Place::First, Place::Beside);

@@ -109,9 +109,12 @@ impl Session<'_> {
             }
             self.wait_for_work(&received);
             while let Some(signal) = signals::take(&received) {
-                if self.run.is_main && matches!(signal, Received::Shutdown { .. }) {
-                    self.signal(Scope::Process, self.settings.stop_signal);
-                }
+                let signal = match signal {
+                    Received::Shutdown { .. } if self.run.is_main => self.settings.stop_signal,
+                    Received::Overdue => Signal::KILL.as_raw(),
+                    _ => continue,
+                };
+                self.signal(Scope::Process, signal);
             }
             self.orphans.iter_mut().for_each(Orphans::update);
             if self.connection.is_flushed() {

@@ -14,6 +14,8 @@ const SENDER: usize = 3;
 /// A signal from the descriptor of [`open`].
 pub enum Received {
     Child,
+    /// The init tells a main session that its command has had its time to end.
+    Overdue,
     /// `sender` is a process ID, which is 0 for one outside the receiver's PID namespace.
     Shutdown {
         sender: i32,
@@ -33,11 +35,12 @@ pub fn unblock_all() -> Result<()> {
     set_mask(0)
 }
 
-/// Blocks every signal, and returns a descriptor that receives `SIGCHLD` and the signals with which
-/// programs ask an init to shut down.
+/// Blocks every signal, and returns a descriptor that receives `SIGCHLD`, `SIGALRM` and the signals
+/// with which programs ask an init to shut down.
 pub fn open() -> Result<OwnedFd> {
     set_mask(usize::MAX)?;
-    let wanted = [Signal::CHILD, Signal::INT, Signal::TERM, Signal::USR1, Signal::USR2];
+    let wanted =
+        [Signal::CHILD, Signal::ALARM, Signal::INT, Signal::TERM, Signal::USR1, Signal::USR2];
     let mask = nc::sigset_t { sig: [wanted.iter().map(|signal| 1 << (signal.as_raw() - 1)).sum()] };
     // SAFETY: given -1, the call returns a new descriptor, which nothing else owns.
     unsafe {
@@ -51,9 +54,10 @@ pub fn take(signals: &OwnedFd) -> Option<Received> {
     let mut record = [0; RECORD_BYTES];
     read(signals, &mut record).ok()?;
     let word = |index: usize| i32::from_ne_bytes(record.as_chunks().0[index]);
-    Some(match word(NUMBER) == Signal::CHILD.as_raw() {
-        true => Received::Child,
-        false => Received::Shutdown { sender: word(SENDER) },
+    Some(match Signal::from_named_raw(word(NUMBER)) {
+        Some(Signal::CHILD) => Received::Child,
+        Some(Signal::ALARM) => Received::Overdue,
+        _ => Received::Shutdown { sender: word(SENDER) },
     })
 }
 

@@ -26,6 +26,12 @@ pub fn mount_all(volumes: &[Volume], user: &str, scratch: &OwnedFd) -> Outcome<(
         return Ok(());
     }
     fchdir(scratch).cannot("enter the scratch disk")?;
+    // The copies come first, since a volume hides what the image has beneath it.
+    for (number, Volume { source, target }) in volumes.iter().enumerate() {
+        if *source == VolumeSource::Scratch {
+            copy_to_scratch(target, &scratch_path(number))?;
+        }
+    }
     let has_shares = volumes.iter().any(|volume| volume.source != VolumeSource::Scratch);
     if has_shares {
         let User { uid, gid, .. } = User::find(user)?;
@@ -35,7 +41,7 @@ pub fn mount_all(volumes: &[Volume], user: &str, scratch: &OwnedFd) -> Outcome<(
     }
     for (number, Volume { source, target }) in volumes.iter().enumerate() {
         match *source {
-            VolumeSource::Scratch => bind(&copy_to_scratch(target, number)?, target, false)?,
+            VolumeSource::Scratch => bind(&scratch_path(number), target, false)?,
             VolumeSource::Shared { index, is_read_only } => {
                 bind(&format!("{SHARES}/{index}"), target, is_read_only)?;
             }
@@ -47,11 +53,14 @@ pub fn mount_all(volumes: &[Volume], user: &str, scratch: &OwnedFd) -> Outcome<(
     chdir("/").cannot("leave the scratch disk")
 }
 
-/// Makes a folder on the scratch disk with what the image has at `target`, and returns its path.
-fn copy_to_scratch(target: &[u8], number: usize) -> Outcome<String> {
-    let path = format!("volume{number}");
+fn scratch_path(number: usize) -> String {
+    format!("volume{number}")
+}
+
+/// Makes the folder `path` with what the image has at `target`.
+fn copy_to_scratch(target: &[u8], path: &str) -> Outcome<()> {
     if matches!(stat(target), Err(Errno::NOENT)) {
-        return mkdir(&path, Mode::from(0o755)).cannot("make a volume").map(|()| path);
+        return mkdir(path, Mode::from(0o755)).cannot("make a volume");
     }
     // The slash makes a symbolic link at the target lead to its folder.
     let mut reader = Reader::new(&[target, b"/"].concat());
@@ -59,7 +68,7 @@ fn copy_to_scratch(target: &[u8], number: usize) -> Outcome<String> {
     while let Some(item) = reader.next_item()? {
         writer.write(item)?;
     }
-    Ok(path)
+    Ok(())
 }
 
 fn bind(source: &str, target: &[u8], is_read_only: bool) -> Outcome<()> {

@@ -174,6 +174,8 @@ pub struct Run {
     /// Whether the command runs in the background, with `/dev/null` as its streams. The connection
     /// closes once it has started. This needs [`Feature::Detach`].
     pub is_detached: bool,
+    /// Whether a main command leaves the place of PID 1 to a process of the init's.
+    pub is_below_init: bool,
 }
 
 /// A terminal's size in characters.
@@ -318,13 +320,14 @@ mod tests {
             has_error_on_terminal: false,
             is_main: true,
             is_detached: false,
+            is_below_init: false,
         };
         let cases: [(Request, &[&[u8]]); 4] = [
             (
                 Request::SetUp(setup),
                 &[b"\0\x01h\x01\x05\x06\x01", context_bytes, network, &[7; 32], b"\x01", &[0; 6]],
             ),
-            (Request::Run(run), &[b"\x01\x01\x02ls", context_bytes, b"\x01\x18\x50\0\x01\0"]),
+            (Request::Run(run), &[b"\x01\x01\x02ls", context_bytes, b"\x01\x18\x50\0\x01\0\0"]),
             (Request::Trim, &[b"\x02"]),
             (Request::ShutDown, &[b"\x03"]),
         ];

@@ -32,6 +32,10 @@ pub struct ImageFlags {
     #[arg(long, value_name = "PROGRAM", requires = "image")]
     pub entrypoint: Option<OsString>,
 
+    /// Run the command as an ordinary process, with one of ebb's as PID 1
+    #[arg(long, requires = "image")]
+    pub init: bool,
+
     /// Share a folder or a file of the host with the guest; may be repeated. GUEST alone is a folder
     /// of the scratch disk
     #[arg(long, short, value_name = "[HOST:]GUEST[:ro]", requires = "image", value_parser = OsStringValueParser::new().try_map(|text| VolumeSpec::parse(&text)))]

@@ -53,7 +53,9 @@ pub async fn run(client: &Client, follows: bool, mut tail: Option<usize>) -> any
                     stream.write_all(&bytes).and_then(|()| stream.flush())?;
                 }
                 Entry::Dropped(lost) => {
-                    tracing::warn!("{lost} earlier bytes are no longer in the log")
+                    tracing::warn!(
+                        "{lost} bytes are missing here, because the log or its folder was full"
+                    )
                 }
             }
         }
@@ -73,11 +75,14 @@ fn harmless(stream: impl RawStream + AsLockedWrite + 'static) -> Box<dyn Write> 
     }
 }
 
-/// Removes all that comes before the last `lines` lines of both streams together.
+/// Removes all that comes before the last `lines` lines of output and errors together.
 fn keep_last_lines(entries: &mut Vec<Entry>, lines: usize) {
+    if lines == 0 {
+        return entries.clear();
+    }
     let data = entries.iter().enumerate().filter_map(|(index, entry)| match entry {
+        Entry::Data(OutputStream::Remarks, _) | Entry::Dropped(_) => None,
         Entry::Data(_, bytes) => Some((index, bytes)),
-        Entry::Dropped(_) => None,
     });
     let bytes =
         data.flat_map(|(index, bytes)| bytes.iter().enumerate().map(move |byte| (index, byte)));
@@ -103,6 +108,7 @@ mod tests {
                 Entry::Dropped(5),
                 Entry::Data(OutputStream::Output, "a\nb\n".into()),
                 Entry::Data(OutputStream::Error, last.into()),
+                Entry::Data(OutputStream::Remarks, "!\n".into()),
             ];
             keep_last_lines(&mut entries, lines);
             let text = entries.into_iter().map(|entry| match entry {
@@ -112,8 +118,8 @@ mod tests {
             text.collect::<String>()
         };
         assert_eq!(tail("c\n", 0), "");
-        assert_eq!(tail("c\n", 1), "c\n");
-        assert_eq!(tail("c", 2), "b\nc");
-        assert_eq!(tail("c\n", 3), "?a\nb\nc\n");
+        assert_eq!(tail("c\n", 1), "c\n!\n");
+        assert_eq!(tail("c", 2), "b\nc!\n");
+        assert_eq!(tail("c\n", 3), "?a\nb\nc\n!\n");
     }
 }

@@ -47,8 +47,7 @@ pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitC
     };
     let has_command = job.as_ref().is_some_and(|job| job.command.is_some());
     let console = match (has_command, args.detach) {
-        // The log's standard output is the command's alone.
-        (true, _) => ConsoleOutput::Log(OutputStream::Error),
+        (true, _) => ConsoleOutput::Log(OutputStream::Remarks),
         (false, true) => ConsoleOutput::Log(OutputStream::Output),
         (false, false) => ConsoleOutput::Stdout,
     };
@@ -108,8 +107,9 @@ async fn prepare_image(args: &RunArgs, spec: ImageSpec) -> anyhow::Result<Prepar
 
     let entrypoint = args.image.entrypoint.as_deref();
     let arguments = args.command.arguments();
-    let job =
+    let mut job =
         Job::of_image(&images.root.settings, entrypoint, arguments, context, &args.image.volume)?;
+    job.command.iter_mut().for_each(|run| run.is_below_init = args.image.init);
     ensure!(
         args.detach || job.command.is_some(),
         UsageError("the image names no command; add `-- COMMAND`, or --detach for a guest that waits for `ebb exec`".into())

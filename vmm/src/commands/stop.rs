@@ -5,7 +5,8 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use ebb_api::{Client, ClientError, Ending, EndingKind, Stop};
+use ebb_api::{Client, ClientError, Ending, EndingKind, Name, RuntimeDir, Stop};
+use ebb_control::record;
 use ebb_control::{PRESS_PERIOD, fall_back_to_ctrl_alt_del};
 use ebb_init::{DEFAULT_GRACE, Feature, Version};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish};
@@ -158,6 +159,12 @@ async fn orderly_request(client: &Client, timeout: Option<Duration>) -> (Stop, D
     (Stop::default(), timeout)
 }
 
+/// Whether `ebb ls --all` shows a guest of this name as ended.
+fn has_record(name: &Name) -> anyhow::Result<bool> {
+    let records = record::ended(&RuntimeDir::open()?)?;
+    Ok(records.iter().any(|(ended, record)| ended == name && !record.is_temporary))
+}
+
 /// Asks the guest to shut down, then forces it off, and as a last resort kills its VMM.
 async fn stop(
     client: &Client,
@@ -165,8 +172,14 @@ async fn stop(
     spinners: &MultiProgress,
 ) -> anyhow::Result<u8> {
     let name = client.name();
-    let vmm = VmmProcess::find(client, spinners)?;
     let say = |outcome| spinners.suspend(|| writeln!(std::io::stdout(), "{name} {outcome}"));
+    let vmm = match VmmProcess::find(client, spinners) {
+        Err(ClientError::NotRunning(_)) if has_record(name)? => {
+            say("has already ended")?;
+            return Ok(0);
+        }
+        vmm => vmm?,
+    };
     // The VMM says on this connection how the guest has ended. One that does not answer must still
     // be stopped, so a failure to connect is not an error.
     let watch = client.watch_ending().await.ok();

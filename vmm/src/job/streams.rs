@@ -64,7 +64,7 @@ impl Streams {
         }
         let input = match reads_input {
             // As in Docker, --tty alone does not type a pipe's contents into the terminal.
-            _ if flags.tty && !flags.interactive && !has_keyboard => Source::Silent,
+            true if flags.tty && !flags.interactive && !has_keyboard => Source::Silent,
             true => Source::Stdin,
             false => Source::Empty,
         };
@@ -167,7 +167,7 @@ impl Streams {
         }
         let stream = match stream {
             OutputStream::Output => rustix::stdio::stdout(),
-            OutputStream::Error => rustix::stdio::stderr(),
+            OutputStream::Error | OutputStream::Remarks => rustix::stdio::stderr(),
         };
         while !bytes.is_empty() {
             match rustix::io::write(stream, bytes) {

@@ -44,6 +44,7 @@ const ALLOWED: &[&[c_long]] = &[
     // Reading kernel statistics, and cleaning up at exit. Landlock restricts the paths.
     &[
         SYS_fstat,
+        SYS_fstatfs,
         SYS_newfstatat,
         SYS_statx,
         SYS_sysinfo,
@@ -106,7 +107,6 @@ fn rules(config: &Config) -> Result<Rules, seccompiler::BackendError> {
     }
     if !machine.disks.is_empty() {
         // `PATCH /drives` opens and locks a new image.
-        calls.push(SYS_fstatfs);
         fcntls.push(F_OFD_SETLK);
     }
     if machine.disks.iter().any(|disk| !disk.is_read_only) {

@@ -1,5 +1,5 @@
-//! PID 1 of a guest that has no main command. It reaps orphans, and ends the other processes when
-//! it is asked to shut down.
+//! PID 1 of a guest that has no main command, or has `--init`. It reaps orphans, and ends the other
+//! processes when it is asked to shut down.
 
 use rustix::io::{Errno, Result, read};
 use rustix::pipe::{PipeFlags, pipe_with};

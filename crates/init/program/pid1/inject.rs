@@ -1,8 +1,10 @@
-//! Making a child process call `wait4`, as a debugger calls a function. The process is traced only
+//! Making another process call `wait4`, as a debugger calls a function. The process is traced only
 //! for that moment, and sees no more than it would of `SIGSTOP` and `SIGCONT`.
 
+use rustix::io::{Errno, Result};
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
+use crate::process;
 use crate::procfs::Status;
 
 const CONT: i32 = 7;
@@ -87,16 +89,23 @@ impl Drop for Tracee {
     }
 }
 
-/// Makes `parent` reap these zombies, whose IDs are those of its own namespace. Returns `false` if
-/// it is worth trying again later.
-pub fn reap(parent: Pid, zombies: &[usize]) -> bool {
+/// Starts a process that makes `parent` reap these zombies, whose IDs are those of its own namespace.
+/// It is worth trying again later if this fails, or if that process does.
+pub fn start(parent: Pid, zombies: &[usize]) -> Result<Option<Pid>> {
     let status = Status::of(parent.as_raw_pid());
     // A seccomp filter might kill the process for the call.
     if !matches!(status.field("Seccomp"), "" | "0") {
-        return true;
+        return Ok(None);
     }
-    // A process that sleeps interruptibly stops at once, and is almost always in a system call.
-    status.field("State").starts_with('S') && reap_traced(parent, zombies).is_some()
+    // A process that sleeps is almost always in a system call.
+    if !status.field("State").starts_with('S') {
+        return Err(Errno::AGAIN);
+    }
+    Ok(Some(process::fork()?.unwrap_or_else(|| {
+        // SAFETY: this process exits without returning to the descriptors' owners.
+        let _ = unsafe { nc::close_range(3, u32::MAX, 0) };
+        process::exit(reap_traced(parent, zombies).is_none().into())
+    })))
 }
 
 fn reap_traced(pid: Pid, zombies: &[usize]) -> Option<()> {

@@ -16,7 +16,7 @@ use rustix::net::addr::SocketAddrStorage;
 use rustix::net::{
     AddressFamily, Protocol, SocketAddrAny, SocketFlags, SocketType, bind, socket_with,
 };
-use rustix::process::Pid;
+use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::inject;
@@ -100,12 +100,15 @@ pub struct Orphans {
     lost_at: i64,
     /// Expires when it is time to look for zombies.
     timer: Option<OwnedFd>,
+    /// The process that is having PID 1 reap zombies. PID 1 can take long to stop for that, as when
+    /// it waits for a lock on a volume, and its output must go on meanwhile.
+    tracer: Option<Pid>,
 }
 
 impl Orphans {
     pub fn new(events: Events, leader: Pid) -> Self {
         events.filter(leader.as_raw_pid());
-        Self { events, leader, forked: BTreeSet::new(), lost_at: -1, timer: None }
+        Self { events, leader, forked: BTreeSet::new(), lost_at: -1, timer: None, tracer: None }
     }
 
     /// The descriptors to poll before the next [`Self::update`].
@@ -116,7 +119,17 @@ impl Orphans {
     /// Reads the new events, and reaps zombies if that is due.
     pub fn update(&mut self) {
         self.read_events();
-        if self.timer.take_if(|timer| read(timer, &mut [0; 8]).is_ok()).is_some() && !self.reap() {
+        let mut must_repeat = false;
+        if let Some(Ok(Some((_, status)))) =
+            self.tracer.map(|tracer| waitpid(Some(tracer), WaitOptions::NOHANG))
+        {
+            self.tracer = None;
+            must_repeat = status.exit_status() != Some(0);
+        }
+        if self.timer.take_if(|timer| read(timer, &mut [0; 8]).is_ok()).is_some() {
+            must_repeat |= self.tracer.is_some() || self.start_reaping().is_err();
+        }
+        if must_repeat {
             self.timer = io::timer(DELAY).ok();
         }
     }
@@ -148,8 +161,8 @@ impl Orphans {
         }
     }
 
-    /// Has PID 1 reap the zombies that it has not forked. Returns `false` if this must be repeated.
-    fn reap(&mut self) -> bool {
+    /// Starts to have PID 1 reap the zombies that it has not forked.
+    fn start_reaping(&mut self) -> Result<(), Errno> {
         let leader = self.leader.as_raw_pid();
         self.forked.retain(|&pid| Status::of(pid).field("PPid").parse() == Ok(leader));
         let children = procfs::text(&format!("{leader}/task/{leader}/children"));
@@ -165,7 +178,10 @@ impl Orphans {
             .filter(|(pid, _)| !self.forked.contains(pid) && start_time(*pid) > Some(self.lost_at))
             .filter_map(|(_, status)| status.field("NSpid").split('\t').nth(1)?.parse().ok())
             .collect();
-        orphans.is_empty() || inject::reap(self.leader, &orphans)
+        if !orphans.is_empty() {
+            self.tracer = inject::start(self.leader, &orphans)?;
+        }
+        Ok(())
     }
 }
 

@@ -29,8 +29,11 @@ fn lab_a_job_starts_and_stops_as_a_container_does() {
             files_are_copied_in_and_out,
             exec_detaches_leaves_input_alone_and_times_out,
             ctrl_c_ends_a_job_that_has_no_handler,
+            a_clones_own_command_gets_the_grace_and_is_then_killed,
+            a_command_below_init_is_an_ordinary_process,
             a_job_with_volumes_times_out_and_is_not_saved,
             a_long_log_keeps_its_streams_apart,
+            logs_leave_room_for_new_guests,
         ];
         // Run every case even if one fails, so that one run shows all the failures.
         let failures = cases.into_iter().filter(|&case| catch_unwind(case).is_err());
@@ -76,6 +79,7 @@ fn the_main_command_is_pid_1_and_only_it_gets_the_stop_signal() {
     assert_ends(&ebb("stop --timeout 120s first"), 0, "first has shut down\n", "");
     assert_ends(&waiter.wait(), 5, "5", "");
     assert_ends(&ebb("wait first"), 5, "5\n", "");
+    assert_ends(&ebb("stop first"), 0, "first has already ended\n", "");
     assert_ends(&ebb("logs first"), 0, "1 app\nthrough pid 1\nlast words\n", "status 5");
     assert!(
         ebb("ls --all").stdout.contains("it was stopped, and its command exited with status 5")
@@ -125,7 +129,10 @@ fn files_are_copied_in_and_out() {
         as_user("exec -u root files sh -ec")
             .arg("cd /data/tree; rm trap device; echo hostile >trap"),
     );
-    assert_ends(&ebb("cp files:/data/tree/trap out/trap"), 1, "", "is a symbolic link");
+    for destination in ["out/trap", "out/trap/", "out/trap/below"] {
+        let copy = ebb(&format!("cp files:/data/tree/trap {destination}"));
+        assert_ends(&copy, 1, "", "is a symbolic link");
+    }
     assert_ends(&ebb("cp files:/data/tree/. out"), 0, "", "");
     assert_eq!(shell("cat /home/out/trap /home/victim"), "hostile\nkept\n");
 
@@ -149,6 +156,7 @@ fn exec_detaches_leaves_input_alone_and_times_out() {
     assert_eq!(output_of(as_user("exec -n box cat").stdin(reader.try_clone().unwrap())), "");
     drop(writer);
     assert_eq!(std::io::read_to_string(&mut reader).unwrap(), "for the next command");
+    assert_ends(&ebb("exec -nt box cat"), 0, "", "");
     assert!(ebb("exec -t box tty").stdout.starts_with("/dev/pts/"));
 
     let deaf = "trap 'echo term' TERM; echo $$ >deaf; while :; do sleep 1; done";
@@ -185,6 +193,24 @@ fn ctrl_c_ends_a_job_that_has_no_handler() {
     assert_eq!(job.wait().status, Some(130));
 }
 
+fn a_clones_own_command_gets_the_grace_and_is_then_killed() {
+    for (handler, timeout, status) in [("sleep 2; exit 5", "60s", 5), ("", "2s", 137)] {
+        let script = format!("trap '{handler}' USR1; echo ready; while :; do sleep 1; done");
+        output_of(as_user("run --restore saved --detach --name clone sh -c").arg(script));
+        let _guest = Detached("clone");
+        eventually("the handler", || ebb("logs clone").stdout, |log| log == "ready\n");
+        assert_ends(&ebb(&format!("stop -t {timeout} clone")), 0, "clone has shut down\n", "");
+        assert_eq!(ebb("wait clone").status, Some(status));
+    }
+}
+
+fn a_command_below_init_is_an_ordinary_process() {
+    // The volume on the scratch disk starts with the image's files, even below one of the host's.
+    let flags = "--init -v ./tree:/usr -v /usr/share";
+    let ended = outcome(&mut boot(flags, "ls /usr/share; kill $$; sleep 5; echo went on"));
+    assert_ends(&ended, 143, "numbers\n", "");
+}
+
 fn a_job_with_volumes_times_out_and_is_not_saved() {
     let script = "trap 'echo stopped >/out/note; exit' USR1; echo ready; while :; do sleep 1; done";
     let mut job = Running::start(&mut boot("--name late --timeout 20s -v ./new/out:/out", script));
@@ -200,6 +226,18 @@ fn a_long_log_keeps_its_streams_apart() {
     output_of(as_user("run --restore saved --detach --name chatty sh -c").arg(script));
     assert_ends(&ebb("wait chatty"), 0, "0\n", "");
     assert_ends(&ebb("logs chatty"), 0, &shell("seq 99999; echo last"), "complaint\n");
-    // The last line of all is ebb's own.
-    assert_ends(&ebb("logs --tail 2 chatty"), 0, "last\n", "exited with status 0");
+    assert_ends(&ebb("logs --tail 1 chatty"), 0, "last\n", "exited with status 0");
+}
+
+fn logs_leave_room_for_new_guests() {
+    host::change("mkdir /cramped; mount -t tmpfs -o size=2m,uid=1000,mode=700 tmpfs /cramped");
+    let ebb = |arguments| outcome(as_user(arguments).env("EBB_RUNTIME_DIR", "/cramped"));
+    let run = ebb("run --restore saved --detach --name full head -c 3000000 /dev/zero");
+    assert_ends(&run, 0, "full\n", "");
+    assert_ends(&ebb("wait full"), 0, "0\n", "");
+    assert!(ebb("logs full").stderr.contains("bytes are missing here"));
+    let folder = rustix::fs::statvfs("/cramped").unwrap();
+    assert!(folder.f_bavail >= folder.f_blocks / 10, "{} blocks are free", folder.f_bavail);
+    assert_ends(&ebb("run --restore saved true"), 0, "", "");
+    assert!(ebb("logs full").stderr.contains("has left no log"));
 }

@@ -73,7 +73,7 @@ fn lab_an_image_runs_with_its_own_settings_from_an_archive_and_from_a_registry()
         let ended = outcome(
             as_user(&format!("run --kernel {old_kernel} --image /guest/oci.tar --")).arg(script),
         );
-        let expected = "1500\n1600 1700\n/srv /home/app from the image\n4750 1500 70000 2\n/: bin dev etc old proc srv sys tmp /old: new\ndata\nmore\n6.1.";
+        let expected = "1500\n1600 1700\n/srv /home/app from the image\n4750 1500 70000 2\n/: bin dev etc lib old proc srv sys tmp /old: new\ndata\nmore\n6.1.";
         assert!(ended.status == Some(0) && ended.stdout.starts_with(expected), "{ended:?}");
 
         let registry = Running::start(

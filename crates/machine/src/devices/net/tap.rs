@@ -127,7 +127,7 @@ pub fn attach(name: &str, may_create: bool) -> anyhow::Result<OwnedFd> {
     let exists = |name: CString| unsafe { libc::if_nametoindex(name.as_ptr()) } != 0;
     ensure!(
         c_name.is_some_and(|name| may_create || exists(name)),
-        "there is no tap device {name:?}; make it with {create}"
+        "there is no tap device {name:?}; make it with {create}, or see --network"
     );
 
     let tap =
