@@ -21,6 +21,7 @@ const EXAMPLES: &str = "target/lab/debian/usr/share/doc/zlib1g-dev/examples";
 /// Without optimization the compiler does the least work for each file that it reads.
 const MAKEFILE: &str = "\
 CFLAGS = -O0 -g -w -MD -nostdinc -Iinclude -Iinclude/x86_64-linux-gnu -I$(shell gcc -print-file-name=include)
+CC = gcc
 LDLIBS = -lz
 PROGRAMS = enough example fitblk gun gzappend gzjoin gznorm minigzip zpipe
 test: $(PROGRAMS) gzlog.o zran.o
