@@ -30,7 +30,9 @@ pub struct GuestCache {
     told: Option<Told>,
     /// The file's ctime when it was last opened.
     changed_at_open: Option<NonZeroI64>,
-    /// Whether the guest has ever locked the file. Its attributes are then not cached.
+    /// Whether others may be changing the file, so that the guest must not cache its attributes.
+    is_shared: bool,
+    /// Whether the guest has ever locked the file.
     is_locked: bool,
     /// Whether the guest has read the file while a change could still have kept its mtime.
     has_doubtful_pages: bool,
@@ -39,19 +41,36 @@ pub struct GuestCache {
 }
 
 impl GuestCache {
+    pub fn of_shared_file() -> Self {
+        Self { is_shared: true, ..Self::default() }
+    }
+
     /// Prepares `attr` for the guest, and returns the seconds for which it may be cached.
     pub fn tell(&mut self, status: &Status, attr: &mut Attr, now: Instant) -> u64 {
-        if !self.is_locked {
+        if !self.is_shared {
             let expires = now + Duration::from_secs(CACHE_SECONDS) + REPLY_DELAY;
             self.told = Some(Told { size: attr.size, modified: status.modified(), expires });
             return CACHE_SECONDS;
         }
-        if std::mem::take(&mut self.has_doubtful_pages) || may_change_unseen(status) {
-            // Each such reply has another mtime, a few nanoseconds from the true one.
-            self.flipped_bits = self.flipped_bits % u8::MAX + 1;
-            attr.mtimensec ^= u32::from(self.flipped_bits);
+        self.told = None;
+        if self.is_locked
+            && (std::mem::take(&mut self.has_doubtful_pages) || may_change_unseen(status))
+        {
+            self.disguise(attr);
         }
         0
+    }
+
+    /// Gives `attr` an mtime that is a few nanoseconds from the true one, and from the last such one.
+    pub fn disguise(&mut self, attr: &mut Attr) {
+        self.told = None;
+        self.flipped_bits = self.flipped_bits % u8::MAX + 1;
+        attr.mtimensec ^= u32::from(self.flipped_bits);
+    }
+
+    /// Whether the file may have a change that the guest has yet to notice.
+    pub fn may_be_outdated(&self, status: &Status) -> bool {
+        self.is_shared || self.told.is_some_and(|told| told.modified != status.modified())
     }
 
     pub fn note_read(&mut self, status: &Status) {
@@ -66,7 +85,10 @@ impl GuestCache {
     /// Whether the guest would read the file up to a size that it no longer has. This is true only
     /// once, so that a file that keeps growing can be opened.
     pub fn take_wrong_size(&mut self, status: &Status, now: Instant) -> bool {
-        self.told.take_if(|told| now < told.expires && told.size != status.0.stx_size).is_some()
+        let is_wrong = !self.is_shared
+            && self.told.is_some_and(|told| now < told.expires && told.size != status.0.stx_size);
+        self.is_shared |= is_wrong;
+        is_wrong
     }
 
     /// Records an open, and returns whether the guest may keep the pages that it has. The ctime
@@ -82,6 +104,7 @@ impl GuestCache {
     /// Records a lock, and returns whether the guest's next read will get the present contents. If
     /// not, that will be so within [`CACHE_SECONDS`] or a little more.
     pub fn note_lock(&mut self, status: &Status, now: Instant) -> bool {
+        self.is_shared = true;
         self.is_locked = true;
         self.told.filter(|told| now < told.expires).is_none_or(|told| {
             told.size == status.0.stx_size

@@ -66,7 +66,12 @@ impl Nodes {
     pub fn clear(&mut self) {
         self.table.clear();
         for (volume, root) in self.roots.iter().enumerate() {
-            let node = Node { holds: 1, ..Node::new(volume, &root.status) };
+            // Linux does not look the root of a mount up again, not even after `ESTALE`.
+            let node = Node {
+                holds: 1,
+                cache: GuestCache::of_shared_file(),
+                ..Node::new(volume, &root.status)
+            };
             self.table.insert(Self::of_root(volume), node);
         }
     }
@@ -167,7 +172,8 @@ impl Nodes {
         let id = if let Some(id) = self.of_file(parent, name, status) {
             // A file with several names keeps its place for as long as that leads to it.
             let has_other_names = !status.identity().is_folder() && status.0.stx_nlink > 1;
-            if !self.is_at(id, parent, name) && !(has_other_names && self.find(id).is_ok()) {
+            let stays = self.is_at(id, parent, name) || (has_other_names && self.find(id).is_ok());
+            if !stays {
                 self.move_to(id, parent, name)?;
             }
             id

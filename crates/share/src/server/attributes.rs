@@ -110,7 +110,15 @@ impl Server {
                 last_modification: time(set::MTIME, set::MTIME_NOW, new.mtime, new.mtimensec),
             })?;
         }
-        Ok(self.attributes(node, &Status::of(&file.fd)?))
+        let status = Status::of(&file.fd)?;
+        // Linux takes the mtime of this reply without dropping any pages. It must get the true one
+        // only from a later reply, or it would never notice an earlier change.
+        if status.kind().is_file() && self.nodes.cache(node)?.may_be_outdated(&file.status) {
+            let mut attr = self.translate(&status);
+            self.nodes.cache(node)?.disguise(&mut attr);
+            return Ok(AttrOut { attr, ..AttrOut::default() });
+        }
+        Ok(self.attributes(node, &status))
     }
 
     pub(super) fn read_link(&mut self, node: NodeId) -> Result<CString> {

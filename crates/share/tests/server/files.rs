@@ -133,12 +133,33 @@ fn a_file_with_a_new_size_is_looked_up_again_before_it_is_opened() {
     let node = guest.node(guest.rw, "file");
     fs::write(guest.path("rw/file"), "longer").unwrap();
     assert_eq!(guest.open(node, libc::O_RDWR), Err(Errno::STALE));
-    let file = guest.open(node, libc::O_RDWR).unwrap();
+    // Linux repeats an open only once, and the file may have grown again by then.
+    assert_eq!(guest.look_up(guest.rw, "file").unwrap().attr_valid, 0);
+    fs::write(guest.path("rw/file"), "longer still").unwrap();
+    guest.open(node, libc::O_RDWR).unwrap();
 
     // The guest knows of its own changes.
-    guest.stat(node).unwrap();
-    guest.write(file, "longer still", 0).unwrap();
-    guest.open(node, libc::O_RDWR).unwrap();
+    let own = guest.create(guest.rw, "own", 0o644).unwrap();
+    guest.write(own, "text", 0).unwrap();
+    guest.open(own.node, libc::O_RDWR).unwrap();
+}
+
+#[test]
+fn the_attributes_of_a_volume_that_is_one_file_are_never_cached() {
+    let mut guest = Guest::new().with_more(&["rw/file"]);
+    assert_eq!(guest.look_up(ROOT_ID, "2").unwrap().attr_valid, 0);
+}
+
+#[test]
+fn a_change_of_mode_does_not_hide_a_change_on_the_host() {
+    let mut guest = Guest::new();
+    let node = guest.node(guest.rw, "file");
+    let modified = |attr: Attr| (attr.mtime, attr.mtimensec);
+    let on_host = File::open(guest.path("rw/file")).unwrap();
+    on_host.set_modified(std::time::UNIX_EPOCH).unwrap();
+    assert_ne!(guest.chmod(node, 0o600).map(modified), Ok((0, 0)));
+    assert_eq!(guest.stat(node).map(modified), Ok((0, 0)));
+    assert_eq!(guest.chmod(node, 0o644).map(modified), Ok((0, 0)));
 }
 
 #[test]
