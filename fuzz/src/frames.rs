@@ -238,7 +238,8 @@ impl Guest {
                     numbers.sent_until = segment.seq_number + segment.segment_len();
                     numbers.acknowledged = segment.ack_number.unwrap_or_default();
                 }
-                segment.payload
+                // A keep-alive has a zero byte, in the place of one that the guest has acknowledged.
+                if segment.payload == [0] { &[] } else { segment.payload }
             }
             IpProtocol::Udp => {
                 let packet = UdpPacket::new_checked(packet.payload()).unwrap();

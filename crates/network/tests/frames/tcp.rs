@@ -70,7 +70,9 @@ fn a_connection_that_the_guest_has_closed_and_forgotten_is_freed_while_its_peer_
         guest.now += Duration::from_secs(seconds - 10);
         assert!(guest.try_receive().is_none());
         guest.now += Duration::from_secs(10);
-        assert!(guest.try_receive().is_some() && guest.try_receive().is_none());
+        let probe = guest.try_receive().unwrap();
+        assert_eq!(Some(probe.segment().seq_number + 1), socket.next_to_receive);
+        assert!(guest.try_receive().is_none());
         guest.send(&socket.segment(ACK, b""));
         assert!(guest.try_receive().is_none());
     }
