@@ -91,7 +91,9 @@ struct Init {
     stop_signal: i32,
     /// The sessions of main commands. The guest ends when any of them exits.
     main_sessions: Vec<Pid>,
-    /// The exit status of the first main session, once it has exited.
+    /// How many of those the guest was saved with, if it is a clone.
+    saved_sessions: usize,
+    /// The exit status of the first main session, or of a saved one that has exited before it.
     main_status: Option<u8>,
     oom_log: OomLog,
     random: Random,
@@ -128,6 +130,7 @@ fn serve() -> Outcome<()> {
         expects_command: false,
         stop_signal: Signal::TERM.as_raw(),
         main_sessions: Vec::new(),
+        saved_sessions: 0,
         main_status: None,
         oom_log: OomLog::from_now(),
         random: Random::open()?,
@@ -204,7 +207,9 @@ impl Init {
         loop {
             match wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) if self.main_sessions.contains(&pid) => {
-                    if pid == self.main_sessions[0] && self.main_status.is_none() {
+                    let is_reported =
+                        self.main_sessions[..self.saved_sessions.max(1)].contains(&pid);
+                    if is_reported && self.main_status.is_none() {
                         self.main_status =
                             status.exit_status().and_then(|code| code.try_into().ok());
                     }
@@ -288,6 +293,7 @@ impl Init {
 
     fn set_up(&mut self, connection: &mut Connection, setup: Setup) -> Outcome<()> {
         self.keeps_scratch = setup.keeps_scratch;
+        self.saved_sessions = self.main_sessions.len();
         self.random.reseed(setup.seed)?;
         // A clone that was saved while it was ending needs no identity, since it only has its
         // report left to send.

@@ -199,8 +199,12 @@ fn a_clones_own_command_gets_the_grace_and_is_then_killed() {
         output_of(as_user("run --restore saved --detach --name clone sh -c").arg(script));
         let _guest = Detached("clone");
         eventually("the handler", || ebb("logs clone").stdout, |log| log == "ready\n");
-        assert_ends(&ebb(&format!("stop -t {timeout} clone")), 0, "clone has shut down\n", "");
-        assert_eq!(ebb("wait clone").status, Some(status));
+        output_of(&mut as_user("snapshot clone again"));
+        output_of(&mut as_user("run --restore again --detach --name second"));
+        let _second = Detached("second");
+        let stopped = ebb(&format!("stop -t {timeout} clone second"));
+        assert_eq!(stopped.stdout.matches("has shut down").count(), 2, "{stopped:?}");
+        assert_ends(&ebb("wait clone second"), status, &format!("{status}\n{status}\n"), "");
     }
 }
 
