@@ -98,6 +98,8 @@ impl TrimState {
         if decision == Decision::MayWrite || (is_release && is_overdue()) {
             self.waiting_since = None;
             self.reached = None;
+            // A rest says something about this target only if it began after the write.
+            self.seen = None;
             Step::Set(Change::after(change, self.operator_target, target))
         } else {
             Step::Wait
@@ -180,6 +182,9 @@ mod tests {
         change: Option<Change>,
         shows_target: bool,
         is_hung: bool,
+        /// How many polls pass after a write before the balloon moves, and how many are left.
+        lag: u32,
+        lag_left: u32,
         target: u64,
         actual: u64,
         now: Duration,
@@ -190,7 +195,9 @@ mod tests {
         fn run(&mut self, polls: u32, wanted_mib: u64) {
             for _ in 0..polls {
                 self.now += Duration::from_millis(250);
-                if !self.is_hung {
+                if self.lag_left > 0 {
+                    self.lag_left -= 1;
+                } else if !self.is_hung {
                     self.actual = self
                         .target
                         .clamp(self.actual.saturating_sub(64 * MIB), self.actual + 64 * MIB);
@@ -209,6 +216,7 @@ mod tests {
                 match self.trim.step(self.now, &balloon, self.change, wanted) {
                     Step::Set(change) => {
                         self.target = change.written;
+                        self.lag_left = self.lag;
                         self.change = change.confirmed();
                     }
                     Step::Yield => {
@@ -260,6 +268,13 @@ mod tests {
                 assert_eq!((rig.target, rig.trim.operator_target), (operator, operator), "{polls}");
             }
         }
+    }
+
+    #[test]
+    fn a_balloon_that_is_slow_to_start_is_not_taken_for_the_operators() {
+        let mut rig = Rig { lag: 2, ..Rig::default() };
+        rig.run(60, 900);
+        assert_eq!((rig.actual, rig.has_yielded), (900 * MIB + MARK, false));
     }
 
     #[test]
