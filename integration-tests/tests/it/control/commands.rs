@@ -100,7 +100,8 @@ fn a_name_is_held_while_its_vmm_lives_and_is_free_once_that_is_killed() {
         let flags = format!("--api-sock {}/api", folder.path().display());
         drop(start("old", &flags));
         let _new = start("new", &flags);
-        refuses(&mut ebb("stop old"), 1, &["no guest named old"]);
+        assert_eq!(output_of(&mut ebb("stop old")), "old has already ended\n");
+        assert_eq!(listed()[0]["name"], "new");
     });
 }
 
