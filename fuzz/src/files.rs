@@ -121,8 +121,12 @@ pub fn snapshot(input: &[u8]) {
         state.config.disks.clear();
         state.config.pmem.clear();
         state.devices.truncate(1);
-        let source =
-            Source::Snapshot(Box::new(SnapshotSource { state, memory, advances_clock: true }));
+        let source = Source::Snapshot(Box::new(SnapshotSource {
+            state,
+            memory,
+            advances_clock: true,
+            is_template: false,
+        }));
         if let Err(error) = Machine::new(&config, Default::default(), source) {
             check_error_message(&format!("{error:#}"));
         }

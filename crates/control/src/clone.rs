@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use ebb_api::Name;
-use ebb_machine::{MachineConfig, SnapshotSource};
+use ebb_init::Feature;
+use ebb_machine::{Mac, MachineConfig, SnapshotSource};
 use ebb_memory::Backing;
 use ebb_snapshot::folder::{DiskCopies, Folder};
 use ebb_snapshot::{ImageRole, Opened, Snapshot};
 use ebb_units::Size;
 
-use crate::config::{Config, InvalidConfig};
+use crate::config::{Config, InvalidConfig, Origin};
 
 /// The settings in which a clone differs from its snapshot. `None`, or an empty list, keeps the
 /// snapshot's setting.
@@ -24,8 +25,9 @@ pub struct Overrides {
     pub disks: Vec<PathBuf>,
     /// Whether what the clone writes to its disks may be thrown away when it ends.
     pub is_ephemeral: bool,
-    /// The name of a tap device for each network interface, in order.
-    pub taps: Vec<String>,
+    /// The tap and the MAC address for each network interface, in order. Only ebb's init can tell a
+    /// guest of its new address.
+    pub taps: Vec<(String, Mac)>,
     /// A snapshot stores no such settings, so without these the clone reaches nothing.
     pub user_network: Option<ebb_network::Settings>,
     pub vsock: Option<PathBuf>,
@@ -52,6 +54,7 @@ impl Config {
             firecracker_id: None,
             tracks_dirty_pages: false,
             init: init.map_err(anyhow::Error::msg)?,
+            origin: Origin::Snapshot,
             ephemeral_disks: Vec::new(),
             user_network: ebb_network::Settings::default(),
             balloon_target: Size(snapshot.balloon_target_bytes.min(machine.memory.size)),
@@ -94,7 +97,12 @@ pub fn open_folder(path: &Path, overrides: &Overrides) -> anyhow::Result<Prepare
     let mut config = overrides.config(&snapshot)?;
     config.ephemeral_disks =
         writable_disks(&snapshot).filter(|disk| !copy_paths.contains_key(disk)).collect();
-    let saved = SnapshotSource { state: snapshot.machine, memory, advances_clock: false };
+    let saved = SnapshotSource {
+        state: snapshot.machine,
+        memory,
+        advances_clock: false,
+        is_template: false,
+    };
     Ok(PreparedClone { config, saved, disk_copies })
 }
 
@@ -128,8 +136,14 @@ impl Overrides {
             taps == 0 || taps == interfaces,
             "the snapshot has {interfaces} interfaces, and --net names {taps} taps"
         );
-        for (interface, tap) in machine.interfaces.iter_mut().zip(&self.taps) {
+        let changes_mac = config.init.is_some_and(|init| init.has(Feature::ChangeMac));
+        for (interface, (tap, mac)) in machine.interfaces.iter_mut().zip(&self.taps) {
+            ensure!(
+                changes_mac || *mac == Mac::for_tap(tap),
+                "this snapshot's guest cannot be given another MAC address; leave out mac="
+            );
             interface.tap.clone_from(tap);
+            interface.mac = if changes_mac { *mac } else { interface.mac };
         }
         if let Some(path) = &self.vsock {
             let vsock = machine.vsock.as_mut();

@@ -1,5 +1,6 @@
 //! Taking a VM from its configuration to a running, confined process that serves its API.
 
+use std::fs::File;
 use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -21,7 +22,7 @@ use crate::confine::{FatalSignalHandler, Threads};
 use crate::guest_log::{GuestLog, OutputStream};
 use crate::record::{self, Recorder};
 use crate::socket::{Access, SocketClaim};
-use crate::{Config, Vm, confine, routes, server};
+use crate::{Config, Origin, Vm, confine, routes, server, template};
 
 /// How the process around a VM is set up.
 pub struct LaunchOptions {
@@ -95,6 +96,15 @@ impl NotStarted {
         Ok(Self { config, source: Source::Snapshot(Box::new(saved)), disk_copies })
     }
 
+    /// Makes a clone of a template, which must have been saved from the [`Shape`](template::Shape)
+    /// of `config`, with the same kernel and images.
+    pub fn from_template(config: Config, template: File) -> anyhow::Result<Self> {
+        let saved = template::open(template, &config)?;
+        let config = Config { origin: Origin::Template(saved.state.devices.len()), ..config };
+        let source = Source::Snapshot(Box::new(saved));
+        Ok(Self { config, source, disk_copies: DiskCopies::default() })
+    }
+
     /// The configuration that the VM will be booted with.
     pub fn config(&self) -> &Config {
         &self.config
@@ -108,7 +118,7 @@ impl NotStarted {
         options: LaunchOptions,
         console_output: ConsoleOutput,
     ) -> anyhow::Result<Instance> {
-        let Self { config, source, disk_copies } = self;
+        let Self { config, mut source, disk_copies } = self;
         let runtime = RuntimeDir::open()?;
         let listen =
             |vsock: &ebb_machine::Vsock| SocketClaim::at(&vsock.path, "--vsock", Access::Private);
@@ -167,8 +177,14 @@ impl NotStarted {
             ),
             when_full: WhenFull::Wait,
         };
-        let machine = Machine::new(&config.machine, backends, source);
-        let vm = Vm::new(config, machine.map_err(explain_task_limit)?, None, !options.is_confined);
+        let named_text = match &mut source {
+            Source::Snapshot(saved) if config.has_init() => saved.state.kernel_text.take(),
+            _ => None,
+        };
+        let machine =
+            Machine::new(&config.machine, backends, source).map_err(explain_task_limit)?;
+        machine.code_lock.lock_named_text(named_text.unwrap_or_default());
+        let vm = Vm::new(config, machine, None, !options.is_confined);
         if let Some(waits) = lock_waits {
             tokio::spawn(Arc::clone(&vm).interrupt_lock_waits(waits));
         }
@@ -198,6 +214,12 @@ impl Instance {
         let cpus = vm.config.machine.cpus;
         let plural = if cpus == 1 { "" } else { "s" };
         tracing::info!("starting {} with {memory} and {cpus} vCPU{plural}", vm.config.name);
+        let wants_lock = vm.config.machine.locks_code && !vm.config.has_init();
+        if wants_lock && vm.machine.code_lock.text().is_none() && ebb_memory::has_swap() {
+            tracing::info!(
+                "a bzImage moves to a random place, so its code may be swapped out; add nokaslr to --cmdline, or boot its vmlinux"
+            );
+        }
         Self {
             vm,
             resolver: None,

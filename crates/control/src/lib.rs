@@ -19,10 +19,11 @@ pub mod record;
 mod routes;
 pub mod server;
 pub mod socket;
+pub mod template;
 mod vm;
 
 pub use clone::Overrides;
-pub use config::{Config, ConfigBuilder};
+pub use config::{Config, ConfigBuilder, Origin};
 pub use confine::{FatalSignalHandler, has_landlock};
 pub use launch::{
     ConsoleOutput, Instance, LaunchOptions, NotStarted, Resolver, survive_file_size_limit,

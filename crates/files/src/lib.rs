@@ -25,7 +25,9 @@ pub use compression::{Compression, DecoderLimits, MemberDecoder, decompressed};
 pub use image_lock::{is_image_in_use, lock_image};
 pub use lock::Lock;
 pub use sparse::{BLOCK_BYTES, copy, is_zero};
-pub use unnamed::{TEMPORARY_SUFFIX, has_name, link_into_place, sync_folder_of, unnamed_file};
+pub use unnamed::{
+    TEMPORARY_SUFFIX, has_name, link_into_place, path_of_open, sync_folder_of, unnamed_file,
+};
 pub use verify::{Contents, Verifier};
 
 /// The user's cache folder: `$EBB_CACHE_DIR`, or else `ebb` in `$XDG_CACHE_HOME` or in `~/.cache`.

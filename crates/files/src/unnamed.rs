@@ -6,7 +6,7 @@ use std::fs::{File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, linkat};
 use rustix::io::Errno;
@@ -24,14 +24,18 @@ pub fn unnamed_file(folder: &Path) -> io::Result<File> {
     Ok(file)
 }
 
+/// A path by which this process can open `file` again, for as long as `file` is open.
+pub fn path_of_open(file: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
 /// Links an open file to `path`, which must not exist, and returns the file that has that name.
 /// Sync the file first if it must also survive a crash of the host.
 ///
 /// The returned file is a copy if no link can be made. That happens when `path` is on another file
 /// system, or when the file was created and unlinked for lack of `O_TMPFILE`.
 pub fn link_into_place(file: File, path: &Path) -> io::Result<File> {
-    let source = format!("/proc/self/fd/{}", file.as_raw_fd());
-    match linkat(CWD, source, CWD, path, AtFlags::SYMLINK_FOLLOW) {
+    match linkat(CWD, path_of_open(&file), CWD, path, AtFlags::SYMLINK_FOLLOW) {
         Ok(()) => return Ok(file),
         Err(Errno::EXIST) => return Err(Errno::EXIST.into()),
         Err(_) => {}

@@ -43,8 +43,8 @@ mod text;
 mod tree;
 mod unpacked;
 
-pub use cache::{Cache, Entry, Image, SHORT_ID};
-pub use kernel::{Kernel, Needs, is_kernel_package};
+pub use cache::{Cache, Entry, Hash, Image, SHORT_ID, TEMPLATE_LIFETIME, TemplateKey};
+pub use kernel::{Kernel, LoadedKernel, Needs, is_kernel_package};
 pub use manifest::Settings;
 pub use progress::{NoProgress, Progress};
 pub use scratch::{MAX_SCRATCH, MIN_SCRATCH};

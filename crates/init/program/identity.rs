@@ -34,19 +34,15 @@ pub struct Identity {
 
 impl Identity {
     pub fn apply(&mut self, setup: &Setup) -> Outcome<()> {
-        let Setup { hostname, time, nameservers, .. } = setup;
+        let Setup { hostname, nameservers, .. } = setup;
         rustix::system::sethostname(hostname.as_bytes()).cannot("set the host name")?;
-        if let Some(time) = time {
-            let tv_sec = time.as_secs().cast_signed();
-            let time = Timespec { tv_sec, tv_nsec: time.subsec_nanos().into() };
-            clock_settime(ClockId::Realtime, time).cannot("set the clock")?;
-        }
         // A clone must fault in any code that it runs for the first time, which is slow, so it
         // skips what it does not need.
         let is_clone = setup.defaults.is_none();
         if !is_clone || !setup.addresses.is_empty() {
             network::configure(setup)?;
         }
+        network::set_macs(&setup.macs)?;
         let write = |path, contents: &str| match is_clone {
             true => overwrite(path, contents).or_else(|_| replace(path, contents)),
             false => replace(path, contents),
@@ -76,6 +72,13 @@ impl Identity {
         self.own_hosts = others.chain([own]).collect();
         format!("{STANDARD_HOSTS}{kept}{}", self.own_hosts)
     }
+}
+
+pub fn set_clock(setup: &Setup) -> Outcome<()> {
+    let Some(time) = setup.time else { return Ok(()) };
+    let time =
+        Timespec { tv_sec: time.as_secs().cast_signed(), tv_nsec: time.subsec_nanos().into() };
+    clock_settime(ClockId::Realtime, time).cannot("set the clock")
 }
 
 /// Writes a new file. The old one is unlinked first, since in an image it may be a dangling

@@ -13,6 +13,7 @@ mod connection;
 mod copy;
 mod disks;
 mod failure;
+mod hotplug;
 mod identity;
 mod io;
 mod modules;
@@ -23,6 +24,7 @@ mod pid1;
 mod process;
 mod procfs;
 mod random;
+mod root;
 mod runtime;
 mod session;
 mod signals;
@@ -79,8 +81,8 @@ struct Init {
     defaults: Option<Context>,
     /// The connection of the latest set-up, on which the init reports how the guest has ended.
     host: Option<Connection>,
-    /// The root of the scratch disk.
-    scratch: OwnedFd,
+    /// The root of the scratch disk, which the first set-up mounts.
+    scratch: Option<OwnedFd>,
     /// Whether the scratch disk outlives the guest.
     keeps_scratch: bool,
     identity: Identity,
@@ -116,14 +118,14 @@ fn serve() -> Outcome<()> {
     let signals = signals::open().cannot("watch signals")?;
     boot::load_modules();
     let listener = vsock::listen().cannot("listen on vsock, for which the kernel needs virtio_mmio and vmw_vsock_virtio_transport; give --modules")?;
-    let scratch = boot::mount_root()?;
+    boot::mount_all()?;
     let mut init = Init {
         listener,
         step: Step::Running,
         timer: None,
         defaults: None,
         host: None,
-        scratch,
+        scratch: None,
         keeps_scratch: false,
         identity: Identity::default(),
         leader: None,
@@ -176,7 +178,7 @@ impl Init {
             Step::Killing => signals::send_to_all(Signal::KILL),
             Step::Reporting => {
                 network::wait_for_unsent_data();
-                disks::write_out(self.keeps_scratch.then_some(&self.scratch));
+                disks::write_out(self.scratch.as_ref().filter(|_| self.keeps_scratch));
             }
             Step::Running | Step::Terminating | Step::Finished => {}
         }
@@ -247,7 +249,7 @@ impl Init {
     fn handle_request(&mut self, mut connection: Connection, request: Request) {
         let is_setup_request = matches!(request, Request::SetUp(_));
         let outcome = match request {
-            Request::SetUp(setup) => self.set_up(&mut connection, setup),
+            Request::SetUp(setup) => self.set_up(&mut connection, *setup),
             Request::ShutDown | Request::Stop(_) | Request::Kill => {
                 connection.send(&Reply::Done);
                 connection.flush();
@@ -262,6 +264,13 @@ impl Init {
                 Ok(())
             }
             Request::HasSignal(_) => Err(String::from("the thread has no signal").into()),
+            Request::BecomeTemplate if self.scratch.is_none() => {
+                self.page_reporting.report_single_pages();
+                connection.send(&Reply::Done);
+                connection.send(&Reply::KernelText(boot::kernel_text()));
+                Ok(())
+            }
+            Request::BecomeTemplate => Err(String::from("the guest has a job").into()),
             // The guest is not ready yet, so the init hangs up, and the host tries again.
             _ if self.defaults.is_none() => return,
             _ if self.step > Step::Running => {
@@ -295,6 +304,12 @@ impl Init {
         self.keeps_scratch = setup.keeps_scratch;
         self.saved_sessions = self.main_sessions.len();
         self.random.reseed(setup.seed)?;
+        // The clock is set before any file is made.
+        identity::set_clock(&setup)?;
+        setup.devices.iter().try_for_each(hotplug::apply)?;
+        let has_booted = self.scratch.is_none() && setup.devices.is_none();
+        let scratch = self.scratch.take().map_or_else(root::enter, Ok)?;
+        let scratch = self.scratch.insert(scratch);
         // A clone that was saved while it was ending needs no identity, since it only has its
         // report left to send.
         if self.step < Step::Killing {
@@ -305,7 +320,7 @@ impl Init {
             io::log(&failure.message);
         }
         if let Some(defaults) = &setup.defaults {
-            volumes::mount_all(&setup.volumes, &defaults.user, &self.scratch)?;
+            volumes::mount_all(&setup.volumes, &defaults.user, scratch)?;
         }
         self.expects_command = setup.has_command && self.leader.is_none();
         self.stop_signal = setup.stop_signal.unwrap_or(self.stop_signal);
@@ -314,7 +329,9 @@ impl Init {
             None => self.page_reporting.report_single_pages(),
         }
         connection.send(&Reply::Done);
-        if !self.main_sessions.is_empty() {
+        if has_booted {
+            connection.send(&Reply::KernelText(boot::kernel_text()));
+        } else if !self.main_sessions.is_empty() {
             connection.send(&Reply::HasCommand);
         }
         Ok(())

@@ -30,12 +30,11 @@ fn folder() -> String {
     format!("/lib/modules/{}", String::from_utf8_lossy(uname().release().to_bytes()))
 }
 
-/// Binds this program, which is in the initramfs, to [`MODPROBE`] under the new `root`.
-pub fn bind_modprobe(root: &str) -> Result<()> {
-    let path = format!("{root}{MODPROBE}");
-    io::create_folders(path.rsplit_once('/').unwrap_or_default().0.as_bytes())?;
-    io::write_file(&path, b"")?;
-    mount_bind("/init", path)
+/// Binds this program, which is in the initramfs, to [`MODPROBE`].
+pub fn bind_modprobe() -> Result<()> {
+    io::create_folders(MODPROBE.rsplit_once('/').unwrap_or_default().0.as_bytes())?;
+    io::write_file(MODPROBE, b"")?;
+    mount_bind("/init", MODPROBE)
 }
 
 /// Mounts the modules from the disk with this index, unless the image has its own.

@@ -30,13 +30,21 @@ pub fn mount_at(
     }
 }
 
-pub fn wait_for_device(path: &str, drivers: &str) -> Outcome<()> {
-    for _ in 0..DEVICE_TIMEOUT_MS / DEVICE_POLL_MS {
-        // The node appears a moment before the device can be opened.
-        if open(path, OFlags::CLOEXEC, Mode::empty()).is_ok() {
-            return Ok(());
+/// Polls a condition that the kernel brings about by itself. Returns `false` if that takes too long.
+pub fn wait_until(is_met: impl Fn() -> bool) -> bool {
+    (0..DEVICE_TIMEOUT_MS / DEVICE_POLL_MS).any(|_| {
+        let is_met = is_met();
+        if !is_met {
+            io::sleep_ms(DEVICE_POLL_MS);
         }
-        io::sleep_ms(DEVICE_POLL_MS);
+        is_met
+    })
+}
+
+pub fn wait_for_device(path: &str, drivers: &str) -> Outcome<()> {
+    // The node appears a moment before the device can be opened.
+    if wait_until(|| open(path, OFlags::CLOEXEC, Mode::empty()).is_ok()) {
+        return Ok(());
     }
     Err(format!("{path} has not appeared; the kernel needs {drivers}, built in or in --modules")
         .into())

@@ -18,9 +18,11 @@ extern crate alloc;
 pub mod tree;
 mod version;
 
+use alloc::boxed::Box;
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::net::{IpAddr, Ipv4Addr};
+use core::ops::Range;
 use core::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -59,7 +61,7 @@ pub enum Request {
     ///
     /// The connection stays open for [`Reply::HasCommand`] and [`Reply::Ended`]. An init without
     /// [`Feature::ReportEnding`] closes it.
-    SetUp(Setup),
+    SetUp(Box<Setup>),
     /// Starts a command.
     Run(Run),
     /// Drops the page cache and compacts memory. Until the connection closes, free page reporting
@@ -87,6 +89,9 @@ pub enum Request {
     /// Succeeds if the thread with this ID has a signal to handle. virtio-fs cannot tell the host
     /// that a wait for a lock has been interrupted, so the host asks.
     HasSignal(u32),
+    /// Readies a guest that has not been set up to be saved as a template. [`Reply::KernelText`]
+    /// follows the answer.
+    BecomeTemplate,
 }
 
 /// A guest's identity and settings, which the host sends after a boot or a restore.
@@ -121,6 +126,25 @@ pub struct Setup {
     pub modules_disk: Option<u8>,
     /// The volumes to mount, in this order.
     pub volumes: Vec<Volume>,
+    /// How the clone of a template differs from the machine that has booted.
+    pub devices: Option<DeviceChanges>,
+    /// The MAC addresses of `eth0`, `eth1` and so on, for the clone of a snapshot. This needs
+    /// [`Feature::ChangeMac`].
+    pub macs: Vec<[u8; 6]>,
+}
+
+/// The devices that the clone of a template has, and its kernel has yet to find. A slot is the place
+/// of a virtio device in the order of their addresses.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DeviceChanges {
+    /// The size of the scratch disk, which has replaced that of the template.
+    pub scratch_bytes: u64,
+    /// The slots whose drivers must first let go, so that new devices get their names.
+    pub unbind: Vec<u8>,
+    /// The slots to probe, in this order.
+    pub bind: Vec<u8>,
+    /// How many pmem devices there are afterwards.
+    pub pmem_count: u8,
 }
 
 /// A file or a folder that is mounted over the image.
@@ -233,6 +257,9 @@ pub enum Reply {
     Ended(Ended),
     /// The next part of the tree of a [`Request::CopyOut`].
     Item(tree::Item),
+    /// The guest physical addresses of the kernel's text, or an empty range if they are unknown.
+    /// This follows the [`Self::Done`] of the first set-up in a guest that has booted for it.
+    KernelText(Range<u64>),
 }
 
 /// How the guest's first main command has ended. This is how the host of a clone learns the status
@@ -324,8 +351,8 @@ mod tests {
         };
         let cases: [(Request, &[&[u8]]); 4] = [
             (
-                Request::SetUp(setup),
-                &[b"\0\x01h\x01\x05\x06\x01", context_bytes, network, &[7; 32], b"\x01", &[0; 6]],
+                Request::SetUp(setup.into()),
+                &[b"\0\x01h\x01\x05\x06\x01", context_bytes, network, &[7; 32], b"\x01", &[0; 8]],
             ),
             (Request::Run(run), &[b"\x01\x01\x02ls", context_bytes, b"\x01\x18\x50\0\x01\0\0"]),
             (Request::Trim, &[b"\x02"]),

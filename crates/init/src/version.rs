@@ -27,6 +27,8 @@ pub enum Feature {
     Copy,
     /// Acting on [`Run::is_detached`](crate::Run::is_detached).
     Detach,
+    /// Acting on [`Setup::macs`](crate::Setup::macs).
+    ChangeMac,
 }
 
 impl Feature {
@@ -34,6 +36,7 @@ impl Feature {
         match self {
             Self::Reseed | Self::UnmountDisks | Self::ReportEnding | Self::Kill => 2,
             Self::StopGrace | Self::Copy | Self::Detach => 3,
+            Self::ChangeMac => 4,
         }
     }
 
@@ -47,13 +50,14 @@ impl Feature {
             Self::StopGrace => "give a job more than 10 s to end",
             Self::Copy => "copy files",
             Self::Detach => "run a command in the background",
+            Self::ChangeMac => "give a clone its own MAC address",
         }
     }
 }
 
 impl Version {
     /// The version of the init in this release.
-    pub const CURRENT: Self = Self(3);
+    pub const CURRENT: Self = Self(4);
 
     /// The version with this number. The error is a message for the user.
     pub fn from_number(number: u32) -> Result<Self, String> {

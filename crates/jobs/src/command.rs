@@ -125,6 +125,7 @@ async fn receive(
             | Reply::Failed { .. }
             | Reply::HasCommand
             | Reply::Ended(_)
+            | Reply::KernelText(_)
             | Reply::Item(_) => {
                 bail!(UNEXPECTED_REPLY)
             }

@@ -1,21 +1,20 @@
 //! From a container image to a VM that can be booted.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
-use ebb_control::{ConfigBuilder, NotStarted};
+use ebb_control::{Config, ConfigBuilder, NotStarted};
+use ebb_files::path_of_open;
 use ebb_image::{Cache, Image, Kernel, Needs, Progress, Pull, Source};
-use ebb_machine::{Disk, MAX_DEVICES};
-use ebb_snapshot::MODULES_DISK;
+use ebb_machine::Boot;
 use ebb_units::Size;
+
+use crate::template::{self, TemplateMaker};
 
 /// What a guest that runs an image is made from.
 ///
-/// Call [`Self::find_kernel`], [`Self::fetch_images`] and [`Self::prepare_vm`], in that order. The
-/// first two can block for minutes, and can be cancelled through their [`Progress`].
+/// Call [`Self::fetch`], and then [`Self::prepare_vm`]. Both can block for minutes, and can be cancelled through their [`Progress`].
 #[derive(Clone)]
 pub struct ImageSpec {
     /// A path or a registry's reference, as [`Source::parse`] takes it.
@@ -32,19 +31,24 @@ pub struct ImageSpec {
     pub needs: Needs,
     /// The size of the sparse disk that takes what the guest writes.
     pub scratch_size: Size,
+    /// How to make a template, of which the guest is then a clone. Without this it boots.
+    pub templates: Option<TemplateMaker>,
 }
 
-/// A kernel, and the initramfs with ebb's init and that kernel's modules.
-pub struct BootKernel {
-    kernel: Kernel,
-    initramfs: File,
-}
-
-/// The files of the cache that a guest runs from. Keep this while it runs, so that they are not pruned.
+/// The files that a guest runs from. Keep this while it runs, so that they stay in the cache.
 pub struct Images {
     /// The container image.
     pub root: Image,
-    modules: Option<Image>,
+    pub(crate) modules: Option<Image>,
+    pub(crate) kernel: Kernel,
+}
+
+/// A VM that is ready to be started.
+pub struct PreparedVm {
+    /// A clone of a template, or a guest that boots.
+    pub vm: NotStarted,
+    /// Why the guest boots although it was to be a clone. If the boot fails too, its error says more.
+    pub template_error: Option<anyhow::Error>,
 }
 
 /// The kernel that the user has named, or else `$EBB_KERNEL`. `None` stands for the host's own.
@@ -65,66 +69,75 @@ pub fn fetch_image(
 }
 
 impl ImageSpec {
-    /// Finds the kernel and builds the initramfs. A package is unpacked the first time.
-    pub fn find_kernel(&self, progress: &dyn Progress) -> anyhow::Result<BootKernel> {
+    /// Finds the kernel, and gets the image as [`fetch_image`] does.
+    pub fn fetch(&self, progress: &dyn Progress) -> anyhow::Result<Images> {
         // A mistake in the image's name is reported before any slow work.
         Source::parse(&self.source)?;
         ebb_control::survive_file_size_limit();
         let path = chosen_kernel(self.kernel.as_deref());
-        let kernel = Kernel::find(path.as_deref(), self.modules.as_deref(), progress)?;
-        Ok(BootKernel { initramfs: kernel.initramfs(self.needs)?, kernel })
-    }
-
-    /// Gets the image as [`fetch_image`] does, and the disk with the kernel's modules.
-    pub fn fetch_images(
-        &self,
-        boot: &mut BootKernel,
-        progress: &dyn Progress,
-    ) -> anyhow::Result<Images> {
+        let mut kernel = Kernel::find(path.as_deref(), self.modules.as_deref(), progress)?;
         let root = fetch_image(&self.source, self.size_limit, self.pull, progress)?;
-        // Most jobs load no module, so they can run without that disk.
-        let modules = boot.kernel.modules_disk(progress).unwrap_or_else(|error| {
+        let modules = kernel.modules_disk(progress).or_else(|error| {
+            kernel.load(progress)?.initramfs(self.needs)?;
+            // The kernel can boot, and most jobs load no module.
             tracing::warn!("the guest will not be able to load modules: {error:#}");
-            None
-        });
-        Ok(Images { root, modules })
+            anyhow::Ok(None)
+        })?;
+        Ok(Images { root, modules, kernel })
     }
 
     /// Makes the scratch disk, and adds it, the kernel and the images to the rest of `config`.
     pub fn prepare_vm(
         &self,
-        boot: BootKernel,
-        images: &Images,
+        images: &mut Images,
         mut config: ConfigBuilder,
-    ) -> anyhow::Result<NotStarted> {
-        let path_of = |fd: RawFd| PathBuf::from(format!("/proc/self/fd/{fd}"));
+        progress: &dyn Progress,
+    ) -> anyhow::Result<PreparedVm> {
         // This descriptor is never closed, since the disk has no other name.
-        let scratch = Cache::open()?.scratch_disk(self.scratch_size)?.into_raw_fd();
-        config.kernel = Some(boot.kernel.path());
-        config.set_image(
-            path_of(boot.initramfs.as_raw_fd()),
-            images.root.path.clone(),
-            path_of(scratch),
-        );
-        let mut config = config.build()?;
-        // This disk comes last, so that the user's own keep their names.
-        if let Some(modules) =
-            images.modules.as_ref().filter(|_| config.machine.device_count() < MAX_DEVICES)
-        {
-            let disk =
-                Disk { id: MODULES_DISK.into(), is_read_only: true, ..Disk::new(&modules.path) };
-            config.machine.disks.push(disk);
-        }
-        let vm = NotStarted::new(config)?;
-        // A kernel that the user has chosen may have been built for a KVM without VMX or SVM.
-        ensure!(
-            chosen_kernel(self.kernel.as_deref()).is_some()
-                || ebb_machine::arch::has_hardware_support(),
-            "this host has no VMX or SVM, which Linux needs as a guest; turn on virtualization in its firmware, or nested virtualization if it is a VM"
-        );
+        let scratch = Box::leak(Box::new(Cache::open()?.scratch_disk(self.scratch_size)?));
+        let modules = images.modules.as_ref().map(|modules| modules.path.clone());
+        config.kernel = Some(images.kernel.source.clone());
+        config.set_image(images.root.path.clone(), path_of_open(scratch), modules);
+        let config = config.build()?;
+
+        let clone = self.templates.as_ref().filter(|_| self.can_boot_here()).and_then(|maker| {
+            template::clone(maker, &config, images, self.needs, progress).transpose()
+        });
+        let prepared = match clone.transpose() {
+            Ok(Some(vm)) => PreparedVm { vm, template_error: None },
+            outcome => PreparedVm {
+                vm: self.prepare_boot(&mut images.kernel, config, progress)?,
+                template_error: outcome.err(),
+            },
+        };
         // A conversion leaves much free memory in the heap, which the VMM would hold for its life.
         // SAFETY: the call only gives the kernel pages that hold no allocation.
         unsafe { libc::malloc_trim(0) };
+        Ok(prepared)
+    }
+
+    fn prepare_boot(
+        &self,
+        kernel: &mut Kernel,
+        mut config: Config,
+        progress: &dyn Progress,
+    ) -> anyhow::Result<NotStarted> {
+        let loaded = kernel.load(progress)?;
+        let initramfs = loaded.initramfs(self.needs)?;
+        if let Boot::Kernel { kernel, initrd, .. } = &mut config.machine.boot {
+            *kernel = loaded.path();
+            *initrd = Some(path_of_open(&initramfs));
+        }
+        let vm = NotStarted::new(config)?;
+        ensure!(
+            self.can_boot_here(),
+            "this host has no VMX or SVM, which Linux needs as a guest; turn on virtualization in its firmware, or nested virtualization if it is a VM"
+        );
         Ok(vm)
+    }
+
+    /// A kernel that the user has chosen may have been built for a KVM without VMX or SVM.
+    fn can_boot_here(&self) -> bool {
+        chosen_kernel(self.kernel.as_deref()).is_some() || ebb_machine::arch::has_hardware_support()
     }
 }

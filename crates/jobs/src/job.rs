@@ -32,6 +32,8 @@ pub struct Job {
     /// Whether a full disk on the host makes the guest wait for space. Otherwise it ends the job,
     /// which is better for a job that somebody is waiting for.
     pub waits_for_disk_space: bool,
+    /// See [`PreparedVm::template_error`](crate::PreparedVm::template_error).
+    pub template_error: Option<anyhow::Error>,
 }
 
 /// The settings of the guest's network.

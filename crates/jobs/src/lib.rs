@@ -3,8 +3,9 @@
 //!
 //! A job goes through these steps:
 //!
-//! 1. An [`ImageSpec`] finds the kernel, fetches the image, and makes the scratch disk and the VM.
-//!    A clone's VM comes from [`NotStarted::from_snapshot`](ebb_control::NotStarted::from_snapshot).
+//! 1. An [`ImageSpec`] finds the kernel, fetches the image, and makes the scratch disk and the VM,
+//!    which is a clone of a template unless it is to boot. The VM of a snapshot's clone comes
+//!    from [`NotStarted::from_snapshot`](ebb_control::NotStarted::from_snapshot).
 //! 2. A [`Job`] says what the init is to do: the network, the environment and the command.
 //! 3. Once the caller has booted the VM, [`Supervisor::start`] sets the guest up and starts the
 //!    command, and [`Command::follow`] carries its streams until it exits. Run both inside
@@ -21,11 +22,13 @@ mod image;
 mod job;
 mod stop_signal;
 mod supervisor;
+mod template;
 mod volumes;
 
 pub use self::command::{Command, Control};
 pub use self::exec::Exec;
-pub use self::image::{BootKernel, ImageSpec, Images, chosen_kernel, fetch_image};
+pub use self::image::{ImageSpec, Images, PreparedVm, chosen_kernel, fetch_image};
 pub use self::job::{Job, Network};
 pub use self::supervisor::{Event, Outcome, Supervisor};
+pub use self::template::{TemplateMaker, make_template};
 pub use self::volumes::{VolumeSpec, shared_volumes};

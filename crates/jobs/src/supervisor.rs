@@ -3,11 +3,11 @@
 use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use ebb_api::{Ending, EndingKind};
-use ebb_control::Vm;
+use ebb_control::{Origin, Vm};
 use ebb_init::{Feature, Request, Setup};
 use ebb_machine::Exit;
 use ebb_snapshot::MODULES_DISK;
@@ -75,13 +75,11 @@ impl Supervisor {
     /// Sets the guest up, and starts its command if it has one. This waits for as long as the guest boots.
     pub async fn start(&self) -> anyhow::Result<Option<Command>> {
         let Job { defaults, command, stop_signal, volumes, network, .. } = &self.job;
-        // A guest that boots reads the time from KVM. A clone's clock stands at the time of its save.
-        let is_clone = defaults.is_none();
+        let is_restored = self.vm.config.origin == Origin::Snapshot;
         let disks = &self.vm.config.machine.disks;
         let modules_disk = disks.iter().zip(0..).find(|(disk, _)| disk.id == MODULES_DISK);
         let setup = Setup {
             hostname: self.vm.config.name.to_string(),
-            time: is_clone.then(|| UNIX_EPOCH.elapsed()).transpose()?,
             defaults: defaults.clone(),
             addresses: network.addresses.clone(),
             gateway: network.gateway,
@@ -90,16 +88,18 @@ impl Supervisor {
             hosts: network.hosts.clone(),
             has_command: command.is_some(),
             stop_signal: *stop_signal,
-            modules_disk: modules_disk.filter(|_| !is_clone).map(|(_, index)| index),
+            modules_disk: modules_disk.filter(|_| !is_restored).map(|(_, index)| index),
             volumes: volumes.clone(),
             ..Setup::default()
         };
         self.vm.set_up_init(setup).await?;
-        if self.vm.needs_shutdown() {
-            self.warn_unless_init_has(&[Feature::Reseed, Feature::UnmountDisks]);
-        } else {
-            self.warn_unless_init_has(&[Feature::Reseed]);
+        if let Some(error) = &self.job.template_error {
+            tracing::warn!("the guest has booted, since no template could be made: {error:#}");
         }
+        let mut wanted = vec![Feature::Reseed];
+        wanted.extend(self.vm.needs_shutdown().then_some(Feature::UnmountDisks));
+        wanted.extend(self.vm.config.machine.taps().next().map(|_| Feature::ChangeMac));
+        self.warn_unless_init_has(&wanted);
         let command = match command {
             Some(run) => Some(Command(self.vm.call_init(&Request::Run(run.clone())).await?)),
             None => None,

@@ -15,6 +15,13 @@ pub struct DeviceSlot {
     pub irq: u32,
 }
 
+impl DeviceSlot {
+    /// The offset of `address` among the slot's registers, if it is one of them.
+    pub fn offset_of(self, address: u64) -> Option<u64> {
+        address.checked_sub(self.address.into()).filter(|&offset| offset < MMIO_SIZE.into())
+    }
+}
+
 /// The resources that are still free. Allocation is deterministic: the same sequence of calls gives
 /// the same resources, so a clone's devices are where the saved guest had them.
 pub struct Allocator {
@@ -39,6 +46,12 @@ impl Allocator {
             .zip(self.irqs.next())
             .context("the machine has no room for another device")?;
         Ok(DeviceSlot { address, irq })
+    }
+
+    /// Every slot that a machine has, in order.
+    pub fn all_device_slots() -> impl Iterator<Item = DeviceSlot> {
+        let mut allocator = Self::new();
+        std::iter::from_fn(move || allocator.device_slot().ok())
     }
 
     /// The number of the next KVM memory slot. There is no limit check here, since KVM rejects a

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use ebb_virtio::MMIO_SIZE;
 
+use crate::allocator::Allocator;
 use crate::arch::Ports;
 use crate::devices::{AttachedDevice, Console, DeviceId};
 use crate::exit::{Event, Exit};
@@ -26,7 +26,10 @@ impl Bus {
     pub fn read_mmio(&self, address: u64, data: &mut [u8]) {
         match self.device_at(address) {
             Some((device, offset)) => device.mmio.read(offset, data),
-            None => data.fill(0xff),
+            None => match Allocator::all_device_slots().find_map(|slot| slot.offset_of(address)) {
+                Some(offset) => ebb_virtio::read_empty_slot(offset, data),
+                None => data.fill(0xff),
+            },
         }
     }
 
@@ -44,9 +47,6 @@ impl Bus {
     }
 
     fn device_at(&self, address: u64) -> Option<(&AttachedDevice, u64)> {
-        self.devices.iter().find_map(|device| {
-            let offset = address.checked_sub(device.slot.address.into())?;
-            (offset < MMIO_SIZE.into()).then_some((device, offset))
-        })
+        self.devices.iter().find_map(|device| Some((device, device.slot.offset_of(address)?)))
     }
 }

@@ -13,7 +13,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::allocator::{Allocator, DeviceSlot};
-use crate::arch;
+use crate::{MachineConfig, arch};
 
 pub const KVM_GET_STATS_FD: libc::Ioctl = libc::_IO(KVMIO, 0xce);
 const KVM_RUN: libc::Ioctl = libc::_IO(KVMIO, 0x80);
@@ -61,6 +61,11 @@ pub fn create_vm(kvm: &Kvm) -> Result<VmFd, KvmError> {
 /// Checks that this user can create a virtual machine.
 pub fn probe_kvm() -> Result<(), KvmError> {
     create_vm(&open()?).map(drop)
+}
+
+/// Bytes that change whenever this host would give the machine other CPU features.
+pub fn cpu_identity(config: &MachineConfig) -> anyhow::Result<Vec<u8>> {
+    Ok(arch::Platform::new(&open()?, config)?.identity())
 }
 
 /// Gives each region of RAM and each pmem image a memory slot. KVM reports a write to a read-only

@@ -18,13 +18,14 @@ mod machine;
 mod vcpu;
 
 pub use boot_files::BootFiles;
+pub use code_lock::CodeLock;
 pub use config::{
     Boot, Disk, Interface, MAX_CPUS, MAX_DEVICES, Mac, MachineConfig, PmemImage, RateLimit, Root,
     TokenBucket, Topology, Vsock, Workload,
 };
 pub use exit::Exit;
 pub use hugetlb_wait::retry_bus_errors;
-pub use kvm::{KvmError, RUNTIME_IOCTLS, probe_kvm};
+pub use kvm::{KvmError, RUNTIME_IOCTLS, cpu_identity, probe_kvm};
 pub use machine::{Backends, Machine, SnapshotSource, Source, Unbooted};
 pub use vcpu::TASK_LIMIT_REMEDY;
 

@@ -17,7 +17,7 @@ mod worker;
 pub use buffers::{Buffers, MAX_BUFFERS, Request};
 pub use device::{ConfigSpace, Description, Device, read_config_bytes};
 pub use fault::Fault;
-pub use mmio::{MMIO_SIZE, Mmio, MmioState, NOTIFY_OFFSET};
+pub use mmio::{MMIO_SIZE, Mmio, MmioState, NOTIFY_OFFSET, read_empty_slot};
 pub use notifiers::Notifiers;
 pub use ring::{Chain, Ring};
 pub use virtio_queue::QueueState;

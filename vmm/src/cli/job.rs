@@ -32,6 +32,10 @@ pub struct ImageFlags {
     #[arg(long, value_name = "PROGRAM", requires = "image")]
     pub entrypoint: Option<OsString>,
 
+    /// Boot a kernel for this guest alone, instead of cloning a template that other jobs share
+    #[arg(long, requires = "image")]
+    pub cold: bool,
+
     /// Run the command as an ordinary process, with one of ebb's as PID 1
     #[arg(long, requires = "image")]
     pub init: bool,
@@ -65,19 +69,19 @@ pub enum ImageCommand {
         #[command(flatten)]
         limit: ImageLimit,
     },
-    /// List the images in the cache
+    /// List the images and the templates in the cache
     Ls {
         /// Print JSON, with sizes in bytes
         #[arg(long)]
         json: bool,
     },
-    /// Remove images from the cache
+    /// Remove images from the cache, with their templates
     Rm {
         /// An image's ID or source, as `ebb image ls` shows them
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
     },
-    /// Remove the images that no guest is running from
+    /// Remove the images and the templates that no guest is running from
     Prune {
         /// Keep the images that were used within this time, such as 48h
         #[arg(long, value_name = "TIME", default_value = "0s", value_parser = ebb_units::parse_time)]

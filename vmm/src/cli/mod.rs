@@ -29,7 +29,8 @@ pub use self::usage::UsageError;
 const ENVIRONMENT: &str = "\
 Each guest's socket is in $EBB_RUNTIME_DIR, or else in /run/ebb for root and in \
 $XDG_RUNTIME_DIR/ebb for other users. Images are cached in $EBB_CACHE_DIR, or else in \
-~/.cache/ebb. $EBB_KERNEL is the kernel for --image. RUST_LOG filters the log, which goes to \
+~/.cache/ebb, up to the size in $EBB_CACHE_LIMIT. \
+$EBB_KERNEL is the kernel for --image. RUST_LOG filters the log, which goes to \
 standard error.
 
 The package's systemd units take their flags from /etc/default/ebb-host and /etc/ebb/NAME.conf. \
@@ -63,6 +64,8 @@ pub enum Command {
     /// output
     #[command(after_long_help = EXIT_STATUS, override_usage = "ebb run [OPTIONS] [-- <COMMAND>...]\n       ebb run [OPTIONS] <IMAGE> [COMMAND]...")]
     Run(Box<RunArgs>),
+    #[command(name = run::MAKE_TEMPLATE, hide = true)]
+    MakeTemplate,
     /// Run a command in a guest of `ebb run --image`, or in a clone of one
     Exec(ExecArgs),
     /// Copy a file or a folder into or out of a guest of `ebb run --image`, as `cp -r` does

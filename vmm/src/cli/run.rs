@@ -9,9 +9,9 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ebb_api::Name;
 use ebb_control::{ConfigBuilder, Overrides};
 use ebb_image::Needs;
-use ebb_jobs::{ImageSpec, VolumeSpec, shared_volumes};
+use ebb_jobs::{ImageSpec, TemplateMaker, VolumeSpec, shared_volumes};
 use ebb_machine::arch::CpuFeature;
-use ebb_machine::{Disk, Interface, MAX_CPUS, Mac, Vsock, Workload};
+use ebb_machine::{Disk, Interface, MAX_CPUS, Vsock, Workload};
 use ebb_memory::{Advice, Backing};
 use ebb_units::Size;
 use strum::VariantArray;
@@ -20,6 +20,11 @@ use super::job::{CommandFlags, ImageFlags, parse_timeout};
 use super::network::NetworkFlags;
 use super::storage::Storage;
 use super::usage::UsageError;
+
+/// The hidden subcommand with which `ebb run` has a template made.
+pub const MAKE_TEMPLATE: &str = "make-template";
+/// A guest whose template takes longer than this boots instead, and so shows what is wrong.
+const TEMPLATE_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Args)]
 pub struct RunArgs {
@@ -174,8 +179,13 @@ impl RunArgs {
             needs: Needs {
                 network: !self.net.is_empty() || self.network.is_user(),
                 volumes: self.image.volume.iter().any(VolumeSpec::is_shared),
+                spare_drivers: false,
             },
             scratch_size: self.image.scratch,
+            templates: (!self.image.cold).then(|| TemplateMaker {
+                arguments: vec![MAKE_TEMPLATE.into()],
+                timeout: self.timeout.unwrap_or(Duration::MAX).min(TEMPLATE_TIMEOUT),
+            }),
         })
     }
 
@@ -183,17 +193,16 @@ impl RunArgs {
     pub fn overrides(&self) -> Result<Overrides, UsageError> {
         let disk_has_options =
             |disk: &Disk| *disk != Disk { id: disk.id.clone(), ..Disk::new(&disk.path) };
-        let net_has_options = |net: &Interface| net.mac != Mac::for_tap(&net.tap);
-        if self.storage.disks.iter().any(disk_has_options) || self.net.iter().any(net_has_options) {
+        if self.storage.disks.iter().any(disk_has_options) {
             return Err(UsageError(
-                "a clone's devices are as they were saved; give --disk and --net no options".into(),
+                "a clone's disks are as they were saved; give --disk no options".into(),
             ));
         }
         Ok(Overrides {
             name: self.name.clone(),
             disks: self.storage.disks.iter().map(|disk| disk.path.clone()).collect(),
             is_ephemeral: self.ephemeral,
-            taps: self.net.iter().map(|interface| interface.tap.clone()).collect(),
+            taps: self.net.iter().map(|interface| (interface.tap.clone(), interface.mac)).collect(),
             user_network: self.network.user_network()?,
             vsock: self.vsock.clone(),
             min_memory: self.min_memory,

@@ -130,8 +130,9 @@ async fn check_guests(args: &ManageArgs) -> anyhow::Result<Vec<(String, Finding)
 
 fn check_kernel(flag: Option<&Path>) -> Finding {
     let kernel = Kernel::find(ebb_jobs::chosen_kernel(flag).as_deref(), None, &NoProgress);
-    match kernel.and_then(|kernel| {
-        kernel.initramfs(Needs { network: true, volumes: true }).map(|_| kernel.source)
+    match kernel.and_then(|mut kernel| {
+        let needs = Needs { network: true, volumes: true, spare_drivers: false };
+        kernel.load(&NoProgress)?.initramfs(needs).map(|_| kernel.source)
     }) {
         Ok(path) => Fine(format!("guests of --image boot {path:?}")),
         Err(error) => {

@@ -25,17 +25,20 @@ pub async fn run(command: ImageCommand) -> anyhow::Result<ExitCode> {
             writeln!(output, "{}", image.path.display())?;
         }
         ImageCommand::Ls { json: true } => {
-            let entries: Vec<_> = Cache::open()?.list()?.iter().map(describe).collect();
-            writeln!(output, "{:#}", json!(entries))?;
+            let entries = Cache::open()?.list()?;
+            let images = entries.iter().filter(|entry| entry.image.is_none());
+            let images: Vec<_> = images.map(|image| describe_image(image, &entries)).collect();
+            writeln!(output, "{:#}", json!(images))?;
         }
         ImageCommand::Ls { json: false } => {
-            let entries = Cache::open()?.list()?;
+            let cache = Cache::open()?;
             writeln!(output, "{:SHORT_ID$}  {:>9}  {:9}  SOURCE", "ID", "SIZE", "LAST USED")?;
-            for Entry { id, source, bytes, last_used, is_in_use, .. } in entries {
+            for entry in cache.list()? {
+                let Entry { id, bytes, last_used, is_in_use, .. } = &entry;
                 let ago = format!("{} ago", age(last_used.elapsed().unwrap_or_default().as_secs()));
-                let size = Size(bytes).to_string();
-                let used = if is_in_use { "in use" } else { &ago };
-                writeln!(output, "{id:.SHORT_ID$}  {size:>9}  {used:9}  {}", printable(&source))?;
+                let size = Size(*bytes).to_string();
+                let used = if *is_in_use { "in use" } else { &ago };
+                writeln!(output, "{id:.SHORT_ID$}  {size:>9}  {used:9}  {}", source_of(&entry))?;
             }
         }
         ImageCommand::Rm { ids } => {
@@ -65,14 +68,31 @@ pub async fn run(command: ImageCommand) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn removal(Entry { id, source, .. }: &Entry) -> String {
-    format!("removed {id:.SHORT_ID$}, from {}", printable(source))
+fn source_of(entry: &Entry) -> String {
+    let source = printable(&entry.source);
+    match &entry.image {
+        Some(image) => format!("a template of {:.SHORT_ID$}, with {source}", printable(image)),
+        None => source,
+    }
 }
 
-fn describe(entry: &Entry) -> serde_json::Value {
+fn removal(entry: &Entry) -> String {
+    let from = if entry.image.is_none() { "from " } else { "" };
+    format!("removed {:.SHORT_ID$}, {from}{}", entry.id, source_of(entry))
+}
+
+/// An image, with those of `entries` that are its templates.
+fn describe_image(image: &Entry, entries: &[Entry]) -> serde_json::Value {
+    let templates = entries.iter().filter(|entry| entry.image.as_ref() == Some(&image.id));
+    let mut description = describe(image, "source");
+    description["templates"] = templates.map(|template| describe(template, "machine")).collect();
+    description
+}
+
+fn describe(entry: &Entry, source_key: &str) -> serde_json::Value {
     json!({
         "id": entry.id,
-        "source": entry.source,
+        source_key: entry.source,
         "bytes": entry.bytes,
         "last_used_unix_seconds": entry.last_used.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
         "in_use": entry.is_in_use,

@@ -44,6 +44,7 @@ pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result
     match command {
         Command::Demo => return crate::demo::run().await,
         Command::Run(args) => return run::run(&args, parent).await,
+        Command::MakeTemplate => ebb_jobs::make_template(crate::terminal::restore_and_die).await?,
         Command::Exec(args) => {
             return exec::run(&ebb_client(args.name.clone(), "run a command in it").await?, &args)
                 .await;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::ensure;
 use ebb_control::guest_log::OutputStream;
 use ebb_control::{Config, ConfigBuilder, ConsoleOutput, Instance, LaunchOptions, NotStarted};
-use ebb_image::{Kernel, NoProgress, is_kernel_package};
-use ebb_jobs::{ImageSpec, Images, Job, Network};
+use ebb_image::{Kernel, LoadedKernel, NoProgress, Progress, is_kernel_package};
+use ebb_jobs::{ImageSpec, Images, Job, Network, PreparedVm};
 
 use crate::cli::{RunArgs, UsageError};
 use crate::detach::{self, Parent};
@@ -93,16 +93,9 @@ async fn prepare_image(args: &RunArgs, spec: ImageSpec) -> anyhow::Result<Prepar
     let context = args.command.context()?;
     let mut termination = Termination::new()?;
     let config = args.config()?;
-    let mut kernel = {
+    let mut images = {
         let spec = spec.clone();
-        with_progress(&mut termination, move |progress| spec.find_kernel(progress)).await?
-    };
-    let (images, kernel) = {
-        let spec = spec.clone();
-        with_progress(&mut termination, move |progress| {
-            Ok((spec.fetch_images(&mut kernel, progress)?, kernel))
-        })
-        .await?
+        with_progress(&mut termination, move |progress| spec.fetch(progress)).await?
     };
 
     let entrypoint = args.image.entrypoint.as_deref();
@@ -114,7 +107,12 @@ async fn prepare_image(args: &RunArgs, spec: ImageSpec) -> anyhow::Result<Prepar
         args.detach || job.command.is_some(),
         UsageError("the image names no command; add `-- COMMAND`, or --detach for a guest that waits for `ebb exec`".into())
     );
-    let vm = spec.prepare_vm(kernel, &images, config)?;
+    let prepare = move |progress: &dyn Progress| {
+        Ok((spec.prepare_vm(&mut images, config, progress)?, images))
+    };
+    let (PreparedVm { vm, template_error }, images) =
+        with_progress(&mut termination, prepare).await?;
+    job.template_error = template_error;
     Ok(Prepared { vm, job: Some(job), termination, images: Some(images) })
 }
 
@@ -134,8 +132,9 @@ fn prepare_kernel_or_clone(args: &RunArgs) -> anyhow::Result<Prepared> {
 /// the guest must have the modules in its own initrd or on its disk.
 fn open_boot_files(mut config: ConfigBuilder) -> anyhow::Result<NotStarted> {
     let package = config.kernel.as_deref().filter(|path| is_kernel_package(path));
-    let kernel = package.map(|path| Kernel::find(Some(path), None, &NoProgress)).transpose()?;
-    config.kernel = kernel.as_ref().map(Kernel::path).or(config.kernel);
+    let load = |path| Kernel::find(Some(path), None, &NoProgress)?.load(&NoProgress);
+    let kernel = package.map(load).transpose()?;
+    config.kernel = kernel.as_ref().map(LoadedKernel::path).or(config.kernel);
     NotStarted::new(config.build()?)
 }
 

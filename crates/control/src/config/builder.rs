@@ -7,14 +7,15 @@ use ebb_api::firecracker::{self, CacheType, HugePages};
 use ebb_balloon::OfferedFeatures;
 use ebb_machine::arch::CpuFeature;
 use ebb_machine::{
-    Boot, Disk, Interface, Mac, MachineConfig, PmemImage, RateLimit, Root, Topology, Vsock,
-    Workload,
+    Boot, Disk, Interface, MAX_DEVICES, Mac, MachineConfig, PmemImage, RateLimit, Root, Topology,
+    Vsock, Workload,
 };
 use ebb_memory::{Advice, Backing, Options};
 use ebb_share::Volume;
+use ebb_snapshot::MODULES_DISK;
 use ebb_units::Size;
 
-use super::{Config, InvalidConfig, rate_limit};
+use super::{Config, InvalidConfig, Origin, rate_limit};
 
 const DEFAULT_MEMORY: Size = Size::mib(512);
 /// The kernel command line of a guest that is given none.
@@ -67,6 +68,7 @@ pub struct ConfigBuilder {
     pub weight: Option<u32>,
     pub locks_code: Option<bool>,
     pub disks: Vec<Disk>,
+    pub modules_disk: Option<PathBuf>,
     pub pmem: Vec<PmemImage>,
     pub root: Option<Root>,
     pub interfaces: Vec<Interface>,
@@ -78,13 +80,14 @@ pub struct ConfigBuilder {
 }
 
 impl ConfigBuilder {
-    /// Configures a guest that runs a container image under ebb's init, which is in `initramfs`. A
-    /// command line that is already set is appended to the default one.
-    pub fn set_image(&mut self, initramfs: PathBuf, image: PathBuf, scratch: PathBuf) {
+    /// Configures a guest that runs a container image under ebb's init. A command line that is
+    /// already set is appended to the default one. `modules` is the disk with the kernel's modules,
+    /// which is left out if the machine has no room for it.
+    pub fn set_image(&mut self, image: PathBuf, scratch: PathBuf, modules: Option<PathBuf>) {
         let added = self.command_line.take().unwrap_or_default();
         self.command_line = Some(format!("{DEFAULT_COMMAND_LINE} {PARAMETERS_WITH_INIT} {added}"));
         self.has_init = true;
-        self.initrd = Some(initramfs);
+        self.modules_disk = modules;
         self.root = None;
         self.memory.get_or_insert(DEFAULT_MEMORY_WITH_INIT);
         self.vsock.get_or_insert(Vsock { cid: Vsock::FIRST_CID, path: PathBuf::new() });
@@ -230,7 +233,7 @@ impl ConfigBuilder {
     pub fn build(self) -> Result<Config, InvalidConfig> {
         let size = self.memory.unwrap_or(DEFAULT_MEMORY).0;
         let user_interface = self.user_network.is_some().then(Interface::user);
-        let config = Config {
+        let mut config = Config {
             machine: MachineConfig {
                 boot: self.boot().map_err(InvalidConfig)?,
                 memory: Options {
@@ -255,11 +258,13 @@ impl ConfigBuilder {
                 vsock: self.vsock,
                 volumes: self.volumes,
                 entropy_limit: self.entropy_limit,
+                lists_empty_slots: false,
             },
             name: self.name.unwrap_or_else(Name::generate),
             firecracker_id: self.firecracker_id,
             tracks_dirty_pages: self.tracks_dirty_pages,
             init: self.has_init.then_some(ebb_init::Version::CURRENT),
+            origin: Origin::Boot,
             ephemeral_disks: if self.has_init { vec![Config::SCRATCH_DISK] } else { Vec::new() },
             user_network: self.user_network.unwrap_or_default(),
             balloon_target: self.balloon_target.unwrap_or_default(),
@@ -267,6 +272,13 @@ impl ConfigBuilder {
             min_memory: self.min_memory.unwrap_or_default(),
             weight: self.weight.unwrap_or(1),
         };
+        // This disk comes last, so that the user's own keep their names.
+        if let Some(path) =
+            self.modules_disk.filter(|_| config.machine.device_count() < MAX_DEVICES)
+        {
+            let disk = Disk { id: MODULES_DISK.into(), is_read_only: true, ..Disk::new(path) };
+            config.machine.disks.push(disk);
+        }
         config.machine.check().map_err(InvalidConfig)?;
         let size = Size(config.machine.memory.size);
         let Config { balloon_target, min_memory, .. } = &config;

@@ -26,6 +26,8 @@ pub struct Config {
     /// The protocol version of ebb's init, if the guest runs that. The guest's first pmem image is
     /// then its root, and its first disk is its scratch disk.
     pub init: Option<ebb_init::Version>,
+    /// How the guest has come to run.
+    pub origin: Origin,
     /// The indexes of the writable disks that are thrown away when the guest ends.
     pub ephemeral_disks: Vec<usize>,
     /// What the guest may reach and which ports are published, if it has the user-mode network.
@@ -38,6 +40,17 @@ pub struct Config {
     pub min_memory: Size,
     /// The guest's share of a tight budget, relative to other guests'.
     pub weight: u32,
+}
+
+/// How a guest has come to run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    /// It has booted.
+    Boot,
+    /// It is a clone of a snapshot, and goes on with what that guest was doing.
+    Snapshot,
+    /// It is a clone of a template, which had this many devices.
+    Template(usize),
 }
 
 impl Config {

@@ -76,6 +76,10 @@ const IOCTLS: [Ioctl; 8] = [
     TCSETS2,
 ];
 
+/// The bits of an `ioctl` request that name its driver, and their value for KVM.
+const IOCTL_TYPE_MASK: u64 = 0xff00;
+const KVM_IOCTL_TYPE: u64 = 0xae00;
+
 static ON_FATAL_SIGNAL: OnceLock<FatalSignalHandler> = OnceLock::new();
 
 /// The allowed system calls. A call must match one of its rules, unless it has none.
@@ -113,6 +117,10 @@ fn rules(config: &Config) -> Result<Rules, seccompiler::BackendError> {
         calls.extend([SYS_fdatasync, SYS_sync_file_range, SYS_fallocate, SYS_fadvise64]);
         ioctls.push(BLKDISCARD.into());
     }
+    if config.has_init() && machine.locks_code {
+        // The init says where the kernel's text is.
+        calls.push(SYS_mlock2);
+    }
     if matches!(machine.memory.backing, Backing::Memfd | Backing::Hugetlb) {
         calls.push(SYS_fallocate);
     }
@@ -148,8 +156,13 @@ fn rules(config: &Config) -> Result<Rules, seccompiler::BackendError> {
     let second_argument_in = |values: Vec<u64>| {
         values.into_iter().map(|value| when(1, Eq, value)).collect::<Result<_, _>>()
     };
+    let mut ioctls: Vec<_> = second_argument_in(ioctls)?;
+    if machine.lists_empty_slots {
+        // Making a template sets the guest's clocks and registers.
+        ioctls.push(when(1, MaskedEq(IOCTL_TYPE_MASK), KVM_IOCTL_TYPE)?);
+    }
     let conditional = [
-        (SYS_ioctl, second_argument_in(ioctls)?),
+        (SYS_ioctl, ioctls),
         (SYS_fcntl, second_argument_in(fcntls.into_iter().map(bits).collect())?),
         (SYS_open, vec![without(1, forbidden_open_flags)?]),
         (SYS_openat, vec![without(2, forbidden_open_flags)?]),

@@ -47,5 +47,8 @@ pub fn open(request: &LoadSnapshot) -> anyhow::Result<(Config, SnapshotSource)> 
         vsock.path.clone_from(&change.uds_path);
     }
     let advances_clock = request.clock_realtime == Some(true);
-    Ok((config, SnapshotSource { state: snapshot.machine, memory, advances_clock }))
+    Ok((
+        config,
+        SnapshotSource { state: snapshot.machine, memory, advances_clock, is_template: false },
+    ))
 }

@@ -1,16 +1,18 @@
 //! The VMM's own connections to ebb's init.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use ebb_init::{Ended, Feature, Input, Reply, Request, Setup};
-use ebb_machine::devices::Caller;
+use ebb_init::{DeviceChanges, Ended, Feature, Input, Reply, Request, Setup};
+use ebb_machine::MachineConfig;
+use ebb_machine::devices::{Backend, Caller, DeviceId};
 use ebb_share::LockWaits;
+use ebb_snapshot::MODULES_DISK;
 use tokio::net::UnixStream;
 
 use super::Vm;
-use crate::Config;
 use crate::init::{Channel, call, printable};
+use crate::{Config, Origin};
 
 /// How often the init is asked about a thread that waits for a lock on a volume.
 const LOCK_WAIT_PERIOD: Duration = Duration::from_millis(200);
@@ -39,20 +41,56 @@ impl Vm {
     }
 
     /// Sends the init its setup, which finishes the boot or gives a clone its identity. This fills
-    /// in the random seed, and whether the scratch disk is kept.
+    /// in the random seed, the time, and what the init needs to know of the devices.
     pub async fn set_up_init(self: &Arc<Self>, mut setup: Setup) -> anyhow::Result<()> {
         rustix::rand::getrandom(&mut setup.seed, rustix::rand::GetRandomFlags::empty())?;
         setup.keeps_scratch = !self.config.ephemeral_disks.contains(&Config::SCRATCH_DISK);
-        let channel = self.call_init(&Request::SetUp(setup)).await?;
+        match self.config.origin {
+            Origin::Boot => {}
+            Origin::Snapshot => {
+                setup.macs = self.config.machine.interfaces.iter().map(|one| one.mac.0).collect();
+            }
+            Origin::Template(known) => setup.devices = Some(self.announce_devices(known)?),
+        }
+        // A guest that boots reads the time from KVM. A clone's clock stands at the time of its save.
+        if self.config.origin != Origin::Boot {
+            setup.time = Some(UNIX_EPOCH.elapsed()?);
+        }
+        let channel = self.call_init(&Request::SetUp(setup.into())).await?;
         self.init.send_modify(|init| init.is_set_up = true);
         tokio::spawn(Arc::clone(self).listen_to_init(channel));
         Ok(())
+    }
+
+    /// Tells the clone of a template that its scratch disk has a new size, and lists the devices
+    /// beyond the first `known`, which its init must have probed.
+    fn announce_devices(&self, known: usize) -> anyhow::Result<DeviceChanges> {
+        let MachineConfig { disks, pmem, .. } = &self.config.machine;
+        let scratch = &disks[Config::SCRATCH_DISK];
+        let same_image = Backend::DiskImage(scratch.path.clone());
+        self.machine.set_backend(&DeviceId::disk(&scratch.id), same_image)?;
+
+        let slots = || (0..).zip(self.machine.device_ids());
+        // Linux names disks in the order in which it finds them, and the user's come before this one.
+        let modules =
+            slots().filter(|&(_, id)| *id == DeviceId::disk(MODULES_DISK) && disks.len() > 2);
+        let unbind: Vec<u8> = modules.map(|(slot, _)| slot).collect();
+        Ok(DeviceChanges {
+            scratch_bytes: scratch.path.metadata()?.len(),
+            bind: slots().skip(known).map(|(slot, _)| slot).chain(unbind.clone()).collect(),
+            unbind,
+            pmem_count: pmem.len().try_into()?,
+        })
     }
 
     /// Records what the init reports after its setup. Each kind of message is read at most once, so
     /// a hostile guest cannot keep this task busy.
     async fn listen_to_init(self: Arc<Self>, mut channel: Channel) {
         let mut reply = channel.replies.next().await;
+        if let Ok(Some(Reply::KernelText(text))) = reply {
+            self.machine.code_lock.lock_named_text(text);
+            reply = channel.replies.next().await;
+        }
         if let Ok(Some(Reply::HasCommand)) = reply {
             self.init.send_modify(|init| init.has_saved_command = true);
             reply = channel.replies.next().await;

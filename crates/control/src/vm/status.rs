@@ -65,7 +65,7 @@ impl Vm {
                 .map(|_| machine.is_running() && ebb_memory::can_drop_lazy()),
             huge_page_bytes: residency.map(|residency| residency.huge_pages),
             swapped_bytes: residency.map(|residency| residency.swapped),
-            locked_bytes: machine.locked,
+            locked_bytes: machine.code_lock.bytes(),
             min_memory_bytes: settings
                 .leases
                 .operator_protection()

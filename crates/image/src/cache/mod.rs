@@ -2,8 +2,9 @@
 //! The `source` module explains keys and stamps.
 //!
 //! - `KEY.erofs` is an image, or the disk with a kernel's modules.
-//! - `KEY.json` is the image's record, with its settings and checksums. Its mtime is when the image
-//!   was last used.
+//! - `KEY.template` is a template. Its mtime is when it was made.
+//! - `KEY.json` is the record of either, with its settings and checksums. Its mtime is when the
+//!   entry was last used.
 //! - `KEY.kernel` is the part of a kernel package that guests need, followed by its checksum. Its
 //!   mtime is when it was last used.
 //! - `STAMP.stamp` is a symbolic link whose target is a key.
@@ -13,7 +14,9 @@
 //! A file gets its name only when it is complete, so a conversion that ends early leaves nothing.
 //! An entry that fails its checksums counts as missing, and so is made again.
 
+mod eviction;
 mod listing;
+mod templates;
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Seek, Write};
@@ -28,6 +31,7 @@ use rustix::fs::{Advice, fadvise};
 use serde::{Deserialize, Serialize};
 
 pub use self::listing::Entry;
+pub use self::templates::{TEMPLATE_LIFETIME, TemplateKey};
 use crate::errors::CacheWriteError;
 use crate::manifest::Settings;
 use crate::progress::Progress;
@@ -46,14 +50,23 @@ pub type Hash = [u8; 32];
 /// The cache of one user.
 pub struct Cache(PathBuf);
 
-/// What an EROFS file in the cache is for.
+/// What an entry of the cache is for.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Purpose {
-    /// A guest's root file system. Only these are listed as images.
+    /// A guest's root file system.
     #[default]
     Root,
     /// A kernel's modules.
     Modules,
+    /// A guest that has booted, from which jobs are cloned.
+    Template,
+}
+
+impl Purpose {
+    /// The extension of the file with the entry's data.
+    fn extension(self) -> &'static str {
+        if self == Self::Template { "template" } else { "erofs" }
+    }
 }
 
 /// The contents of `KEY.json`.
@@ -62,6 +75,9 @@ struct Record {
     source: String,
     #[serde(default)]
     purpose: Purpose,
+    /// The ID of a template's image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    image: Option<String>,
     /// The [`Settings`]. They are kept as JSON because the checksum covers the JSON that was
     /// stored.
     settings: serde_json::Value,
@@ -87,6 +103,8 @@ pub struct Image {
     pub path: PathBuf,
     /// The image's default command, environment, user and working directory.
     pub settings: Settings,
+    /// The checksum of the EROFS file, unless the entry is of the oldest format.
+    checksum: Option<Checksum>,
     _in_use: File,
 }
 
@@ -94,6 +112,7 @@ impl Cache {
     /// Opens the user's cache: `$EBB_CACHE_DIR`, or else `ebb` in `$XDG_CACHE_HOME` or in
     /// `~/.cache`. The folder is created if it is missing.
     pub fn open() -> anyhow::Result<Self> {
+        eviction::chosen_limit()?;
         let folder = ebb_files::cache_folder();
         Self::at(&folder.context("this user has no home for the image cache; set EBB_CACHE_DIR")?)
     }
@@ -161,12 +180,15 @@ impl Cache {
         Some((serde_json::from_reader(io::BufReader::new(&file)).ok()?, file))
     }
 
-    /// Opens an image and marks it as used. Returns `None` if it is missing or damaged.
-    fn get(&self, id: &str) -> Option<Image> {
+    /// Opens an entry's data, and marks it as used and as in use. Returns `None` if it is missing or
+    /// damaged.
+    fn open_entry(&self, id: &str) -> Option<(Record, File)> {
         let (record, record_file) = self.record(id)?;
-        let path = self.file(id, "erofs");
+        let path = self.file(id, record.purpose.extension());
         let file = File::open(&path).ok()?;
         file.lock_shared().ok()?;
+        // It may have been evicted just before it was locked.
+        ebb_files::has_name(&file, &path).ok().filter(|&has_name| has_name)?;
         if let Some(checksums) = &record.checksums {
             let is_intact = checksums.settings == checksum_of(&record.settings)
                 && Verifier::InFolder(&self.0).verify(&file, &checksums.image, |_| Ok(())).ok()?;
@@ -174,9 +196,19 @@ impl Cache {
                 return None;
             }
         }
-        let settings = serde_json::from_value(record.settings).ok()?;
         let _ = record_file.set_modified(SystemTime::now());
-        Some(Image { id: id.into(), path, settings, _in_use: file })
+        Some((record, file))
+    }
+
+    fn get(&self, id: &str) -> Option<Image> {
+        let (record, file) = self.open_entry(id)?;
+        Some(Image {
+            id: id.into(),
+            path: self.file(id, "erofs"),
+            settings: serde_json::from_value(record.settings).ok()?,
+            checksum: record.checksums.map(|checksums| checksums.image.checksum()),
+            _in_use: file,
+        })
     }
 
     pub(crate) fn by_key(&self, key: &Hash) -> Option<Image> {
@@ -223,13 +255,17 @@ impl Cache {
         let image = files.into_image(key)?;
         let checksum = Checksum::of_file(&image, |_| progress.advance(0))?;
         let settings = serde_json::to_value(settings)?;
-        let record = Record { source: source.into(), purpose, settings, checksums: None };
-        if let Err(error) = self.add(&id, record, image, checksum) {
-            let _ = fs::remove_file(self.file(&id, "erofs"));
-            return Err(error.into());
-        }
-        drop(lock);
-        self.get(&id).context("it was removed from the cache as soon as it was added")
+        let record =
+            Record { source: source.into(), purpose, image: None, settings, checksums: None };
+        image.sync_all().map_err(CacheWriteError)?;
+        // Drop the image from the page cache. Guests read back the part that they use, and the rest
+        // would only take up the host's memory.
+        let _ = fadvise(&image, 0, None, Advice::DontNeed);
+        self.add(&id, record, image, checksum)?;
+        let image =
+            self.get(&id).context("it was removed from the cache as soon as it was added")?;
+        self.evict();
+        Ok(image)
     }
 
     /// Takes the lock for converting the entry `id`, and waits if another process has it.
@@ -262,29 +298,32 @@ impl Cache {
         &self,
         id: &str,
         mut record: Record,
-        image: File,
+        data: File,
         checksum: Checksum,
     ) -> Result<(), CacheWriteError> {
         let mut record_file = self.unnamed_file()?;
+        let record_path = self.file(id, "json");
+        let path = self.file(id, record.purpose.extension());
+        // A damaged entry is unlinked, not overwritten, because guests may be running from it.
+        let remove = || [&record_path, &path].map(fs::remove_file);
+        let _ = remove();
         let add = || {
-            image.sync_all()?;
-            // A damaged entry is unlinked, not overwritten, because guests may be running from it.
-            for extension in ["json", "erofs"] {
-                let _ = fs::remove_file(self.file(id, extension));
-            }
-            let image = ebb_files::link_into_place(image, &self.file(id, "erofs"))?;
-            // Drop the image from the page cache. Guests read back the part that they use, and the
-            // rest would only take up the host's memory.
-            let _ = fadvise(&image, 0, None, Advice::DontNeed);
+            let data = ebb_files::link_into_place(data, &path)?;
             record.checksums = Some(Checksums {
-                image: Contents::of_written(&image, checksum)?,
+                image: Contents::of_written(&data, checksum)?,
                 settings: checksum_of(&record.settings),
             });
             record_file.write_all(&serde_json::to_vec(&record)?)?;
             record_file.sync_all()?;
-            ebb_files::link_into_place(record_file, &self.file(id, "json")).map(drop)
+            ebb_files::link_into_place(record_file, &record_path).map(drop)
         };
-        add().map_err(CacheWriteError)
+        add().inspect_err(|_| drop(remove())).map_err(CacheWriteError)
+    }
+
+    /// Marks the cache's file for a kernel package as used. Returns `false` if there is none.
+    pub(crate) fn touch_kernel(&self, key: &Hash) -> bool {
+        let file = File::open(self.file(&hex::encode(key), "kernel"));
+        file.is_ok_and(|file| file.set_modified(SystemTime::now()).is_ok())
     }
 
     /// Returns the cache's file for a kernel package, and calls `unpack` for its contents if it is

@@ -6,9 +6,8 @@ mod modules;
 mod package;
 mod trie;
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::{ErrorKind, Read, Write};
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -19,10 +18,11 @@ use self::files::Files;
 pub use self::modules::Needs;
 use self::package::Package;
 pub use self::package::is_kernel_package;
-use crate::cache::{Cache, Image, Purpose};
+use crate::cache::{Cache, Hash, Image, Purpose};
 use crate::errors::CacheWriteError;
 use crate::manifest::Settings;
 use crate::progress::Progress;
+use crate::unpacked::Unpacked;
 use crate::{folder, initramfs};
 
 /// The advice in every error about an unsuitable kernel.
@@ -31,32 +31,27 @@ const GET_A_PACKAGE: &str = "download the .deb that Debian's linux-image-cloud-a
 /// A bzImage has its version string within this many bytes of its start.
 const SETUP_BYTES: u64 = 68 << 10;
 
-/// A kernel and its modules.
+/// A kernel and its modules. Finding one is quick, since a clone needs only its [`Self::stamp`].
 pub struct Kernel {
     /// The path of the kernel or the package, as the user knows it.
     pub source: PathBuf,
+    package: Option<Package>,
+    /// The release of a kernel that is not in a package, as `uname -r` would print it, if that is
+    /// known.
+    release: Option<String>,
+    /// The folder with the modules, unless they are the package's. A kernel with neither is assumed
+    /// to have every driver built in.
+    modules: Option<PathBuf>,
+}
+
+/// What a guest boots from.
+pub struct LoadedKernel {
+    source: PathBuf,
     /// A memfd with the kernel, if that comes from a package.
     unpacked: Option<File>,
-    /// The kernel's release, as `uname -r` would print it, if that is known.
     release: Option<String>,
-    /// A kernel without modules is assumed to have every driver built in.
-    modules: Option<Modules>,
-}
-
-struct Modules {
-    files: Files,
-    origin: Origin,
-}
-
-enum Origin {
-    Folder(PathBuf),
-    Package(Package),
-}
-
-impl Modules {
-    fn in_folder(folder: PathBuf) -> Self {
-        Self { files: Files::of_folder(&folder), origin: Origin::Folder(folder) }
-    }
+    /// The modules, and the folder that they are in.
+    modules: Option<(Files, Option<PathBuf>)>,
 }
 
 impl Kernel {
@@ -69,7 +64,10 @@ impl Kernel {
         progress: &dyn Progress,
     ) -> anyhow::Result<Self> {
         let mut kernel = match path {
-            Some(path) if is_kernel_package(path) => Self::of_package(path, progress)?,
+            Some(path) if is_kernel_package(path) => {
+                let package = in_package(path, |cache| Package::open(path, cache, progress))?;
+                Self { source: path.into(), package: Some(package), release: None, modules: None }
+            }
             Some(path) => {
                 path.metadata().map_err(|error| {
                     anyhow!(
@@ -85,8 +83,11 @@ impl Kernel {
                 folder.is_dir(),
                 "{folder:?} is not a folder; give --modules the one that has modules.builtin"
             );
-            let folder = release_folder(folder, kernel.release.as_deref()).unwrap_or(folder.into());
-            kernel.modules = Some(Modules::in_folder(folder));
+            let release = match kernel.package {
+                Some(_) => kernel.load(progress)?.release,
+                None => kernel.release.clone(),
+            };
+            kernel.modules = release_folder(folder, release.as_deref()).or(Some(folder.into()));
         }
         ensure!(
             kernel.modules.is_some() || path.is_some(),
@@ -99,29 +100,10 @@ impl Kernel {
     fn of_file(path: &Path, release: Option<String>) -> Self {
         // An unpacked package has the modules beside its `boot`.
         let places = ["../lib/modules", "../usr/lib/modules", "/lib/modules", "/usr/lib/modules"];
-        let folder = places.iter().find_map(|place| {
+        let modules = places.iter().find_map(|place| {
             release_folder(&path.with_file_name("").join(place), release.as_deref())
         });
-        let modules = folder.map(Modules::in_folder);
-        Self { source: path.into(), unpacked: None, release, modules }
-    }
-
-    fn of_package(path: &Path, progress: &dyn Progress) -> anyhow::Result<Self> {
-        let cache = Cache::open()?;
-        let (package, files) =
-            Package::open(path, &cache, progress).map_err(|error| match error.downcast_ref() {
-                Some(CacheWriteError(cause)) => cache.write_error(cause),
-                None => error.context(format!("cannot use the package {path:?}")),
-            })?;
-        let kernel = files.read(package::KERNEL)?;
-        let mut unpacked = File::from(memfd_create("ebb-kernel", MemfdFlags::CLOEXEC)?);
-        unpacked.write_all(&kernel)?;
-        Ok(Self {
-            source: path.into(),
-            unpacked: Some(unpacked),
-            release: release_in(&kernel),
-            modules: Some(Modules { files, origin: Origin::Package(package) }),
-        })
+        Self { source: path.into(), package: None, release, modules }
     }
 
     fn of_host() -> anyhow::Result<Self> {
@@ -143,59 +125,99 @@ impl Kernel {
             .unwrap_or(anyhow!("the host's kernel is not at {usual:?}; {GET_A_PACKAGE}")))
     }
 
-    /// The path of the file to boot. For a package, the path is valid only until this `Kernel` is
-    /// dropped.
-    pub fn path(&self) -> PathBuf {
-        match &self.unpacked {
-            Some(file) => format!("/proc/self/fd/{}", file.as_raw_fd()).into(),
-            None => self.source.clone(),
-        }
+    /// A hash that changes whenever the kernel does, but not its modules. It is `None` for a kernel
+    /// that comes through a pipe.
+    pub fn stamp(&self) -> Option<Hash> {
+        self.package.as_ref().map(|package| package.key).or_else(|| {
+            let metadata = self.source.metadata().ok().filter(Metadata::is_file)?;
+            Some(folder::stamp("", &[(PathBuf::new(), metadata)]))
+        })
     }
 
-    /// Builds an initramfs with ebb's init and the drivers that it needs, in a memfd.
-    pub fn initramfs(&self, needs: Needs) -> anyhow::Result<File> {
-        let Some(Modules { files, origin }) = &self.modules else { return initramfs::build(&[]) };
-        let select = || {
-            let modules = modules::select(files, self.release.as_deref(), needs)?;
-            self.check_dax(files)?;
-            anyhow::Ok(modules.into_iter().map(|module| module.bytes).collect::<Vec<_>>())
+    /// Reads what is needed to boot the kernel.
+    pub fn load(&mut self, progress: &dyn Progress) -> anyhow::Result<LoadedKernel> {
+        let mut loaded = LoadedKernel {
+            source: self.source.clone(),
+            unpacked: None,
+            release: self.release.clone(),
+            modules: self.modules.clone().map(|folder| (Files::of_folder(&folder), Some(folder))),
         };
-        initramfs::build(&select().with_context(|| match origin {
-            Origin::Folder(folder) => {
-                format!("cannot boot {:?} with the modules in {folder:?}", self.source)
-            }
-            Origin::Package(_) => format!("cannot boot {:?}", self.source),
-        })?)
+        if let Some(package) = &mut self.package {
+            let files = in_package(&self.source, |cache| package.boot_files(cache, progress))?;
+            let kernel = files.read(package::KERNEL)?;
+            let unpacked = File::from(memfd_create("ebb-kernel", MemfdFlags::CLOEXEC)?);
+            loaded.unpacked.insert(unpacked).write_all(&kernel)?;
+            loaded.release = release_in(&kernel);
+            loaded.modules.get_or_insert((files, None));
+        }
+        Ok(loaded)
+    }
+
+    /// Whether the kernel has modules.
+    pub fn has_modules(&self) -> bool {
+        self.modules.is_some() || self.package.is_some()
     }
 
     /// Returns the disk with all of the kernel's modules, and makes it if the cache lacks it. It is
     /// `None` for a kernel without modules.
     pub fn modules_disk(&mut self, progress: &dyn Progress) -> anyhow::Result<Option<Image>> {
-        let Some(Modules { files, origin }) = &mut self.modules else { return Ok(None) };
         let cache = Cache::open()?;
         let _no_pruning = cache.block_pruning(progress)?;
-        let is_installed = files.names().any(|name| name == disk::DEPENDENCY_INDEX);
-        let version = match origin {
-            Origin::Package(package) => package.key,
-            Origin::Folder(root) if is_installed => {
-                let index = root.join(disk::DEPENDENCY_INDEX);
-                folder::stamp("", &[(PathBuf::new(), index.metadata()?)])
-            }
-            Origin::Folder(root) => {
-                folder::stamp("", &folder::list(&root.canonicalize()?, &cache.path().metadata()?)?)
-            }
-        };
-        let key = Sha256::new_with_prefix("modules").chain_update(version).finalize().into();
-        let mut pack = || match origin {
-            Origin::Package(package) => {
-                disk::of_files(&package.take_files(&cache, progress)?, &cache, progress)
-            }
-            Origin::Folder(root) if is_installed => disk::of_installed(root, &cache, progress),
-            Origin::Folder(_) => disk::of_files(files, &cache, progress),
-        };
-        let convert = || Ok((pack()?, Settings::default()));
         let source = self.source.to_string_lossy();
-        cache.get_or_add(&key, &source, Purpose::Modules, progress, convert).map(Some)
+        let get_or_pack = |version: Hash, pack: &mut dyn FnMut() -> anyhow::Result<Unpacked>| {
+            let key = Sha256::new_with_prefix("modules").chain_update(version).finalize().into();
+            let convert = || Ok((pack()?, Settings::default()));
+            cache.get_or_add(&key, &source, Purpose::Modules, progress, convert).map(Some)
+        };
+        match (&self.modules, &mut self.package) {
+            (Some(root), _) => match root.join(disk::DEPENDENCY_INDEX).metadata() {
+                Ok(index) => {
+                    get_or_pack(folder::stamp("", &[(PathBuf::new(), index)]), &mut || {
+                        disk::of_installed(root, &cache, progress)
+                    })
+                }
+                Err(_) => {
+                    let entries = folder::list(&root.canonicalize()?, &cache.path().metadata()?)?;
+                    get_or_pack(folder::stamp("", &entries), &mut || {
+                        disk::of_files(&Files::of_folder(root), &cache, progress)
+                    })
+                }
+            },
+            (None, Some(package)) => get_or_pack(package.key, &mut || {
+                disk::of_files(&package.take_files(&cache, progress)?, &cache, progress)
+            }),
+            (None, None) => Ok(None),
+        }
+    }
+}
+
+/// Runs `work` on the package at `path`, and names the package or the cache in an error.
+fn in_package<T>(path: &Path, work: impl FnOnce(&Cache) -> anyhow::Result<T>) -> anyhow::Result<T> {
+    let cache = Cache::open()?;
+    work(&cache).map_err(|error| match error.downcast_ref() {
+        Some(CacheWriteError(cause)) => cache.write_error(cause),
+        None => error.context(format!("cannot use the package {path:?}")),
+    })
+}
+
+impl LoadedKernel {
+    /// The path of the file to boot. For a package, the path is valid only until this is dropped.
+    pub fn path(&self) -> PathBuf {
+        self.unpacked.as_ref().map_or_else(|| self.source.clone(), ebb_files::path_of_open)
+    }
+
+    /// Builds an initramfs with ebb's init and the drivers that it needs, in a memfd.
+    pub fn initramfs(&self, needs: Needs) -> anyhow::Result<File> {
+        let Some((files, folder)) = &self.modules else { return initramfs::build(&[]) };
+        let select = || {
+            let modules = modules::select(files, self.release.as_deref(), needs)?;
+            self.check_dax(files)?;
+            anyhow::Ok(modules.into_iter().map(|module| module.bytes).collect::<Vec<_>>())
+        };
+        initramfs::build(&select().with_context(|| match folder {
+            Some(folder) => format!("cannot boot {:?} with the modules in {folder:?}", self.source),
+            None => format!("cannot boot {:?}", self.source),
+        })?)
     }
 
     /// Fails if the kernel is known to lack DAX. DAX is not a module, so only the kernel's

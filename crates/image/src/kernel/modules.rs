@@ -43,6 +43,9 @@ pub struct Needs {
     pub network: bool,
     /// virtio-fs.
     pub volumes: bool,
+    /// Whether the guest also loads the drivers for those two that it does not need, if its kernel
+    /// has them. A template does, for its clones.
+    pub spare_drivers: bool,
 }
 
 /// A module, uncompressed.
@@ -105,11 +108,16 @@ pub fn select(files: &Files, release: Option<&str>, needs: Needs) -> anyhow::Res
         missing: Vec::new(),
         ordered: Vec::new(),
     };
+    let loads_spare = needs.spare_drivers;
     for name in DRIVERS {
         let is_wanted = match name {
             CHECKSUM_DRIVER | ENTROPY_DRIVER => selection.file_names.contains_key(name),
-            NETWORK_DRIVER => needs.network,
-            VOLUME_DRIVER => needs.volumes,
+            NETWORK_DRIVER => {
+                needs.network || loads_spare && selection.file_names.contains_key(name)
+            }
+            VOLUME_DRIVER => {
+                needs.volumes || loads_spare && selection.file_names.contains_key(name)
+            }
             _ => true,
         };
         if is_wanted {

@@ -16,7 +16,7 @@ use crate::cache::{Cache, Hash};
 use crate::errors::CacheWriteError;
 use crate::progress::{Progress, ProgressReader};
 
-/// The name of the kernel among the files that [`Package::open`] gives.
+/// The name of the kernel among the files that [`Package::boot_files`] gives.
 pub const KERNEL: &str = "vmlinuz";
 const MAGIC: &[u8] = b"!<arch>\ndebian-binary";
 const MAX_UNPACKED_BYTES: u64 = 4 << 30;
@@ -42,21 +42,25 @@ pub struct Package {
 }
 
 impl Package {
-    /// Opens a package. Returns it with its kernel and the modules that a guest may need to boot.
-    pub fn open(
-        path: &Path,
-        cache: &Cache,
-        progress: &dyn Progress,
-    ) -> anyhow::Result<(Self, Files)> {
+    /// Opens a package. One that the cache has not seen is unpacked at once, so that any fault in
+    /// it is reported before slower work.
+    pub fn open(path: &Path, cache: &Cache, progress: &dyn Progress) -> anyhow::Result<Self> {
         let file = File::open(path)?;
         let contents = Verifier::InFolder(cache.path()).contents(&file)?;
         let key = Sha256::digest(serde_json::to_vec(&(contents.checksum(), DRIVERS))?).into();
-        let mut all_files = None;
-        let selected = cache.get_or_add_kernel(&key, progress, || {
-            let (files, control) = extract(&file, cache, progress)?;
-            select(all_files.insert(files), &control)
-        })?;
-        Ok((Self { file, key, all_files }, Files::of_tar(selected)?))
+        let mut package = Self { file, key, all_files: None };
+        if !cache.touch_kernel(&key) {
+            package.boot_files(cache, progress)?;
+        }
+        Ok(package)
+    }
+
+    /// The kernel, and the modules that a guest may need to boot.
+    pub fn boot_files(&mut self, cache: &Cache, progress: &dyn Progress) -> anyhow::Result<Files> {
+        Files::of_tar(cache.get_or_add_kernel(&self.key, progress, || {
+            let (files, control) = extract(&self.file, cache, progress)?;
+            select(self.all_files.insert(files), &control)
+        })?)
     }
 
     /// All of the package's files.
@@ -116,8 +120,8 @@ fn select(files: &Files, control: &[u8]) -> anyhow::Result<Vec<u8>> {
         header.set_size(bytes.len() as u64);
         tar.append_data(&mut header, name, bytes)
     };
-    let volumes = files.names().any(|name| name.starts_with("virtiofs.ko"));
-    for module in modules::select(files, Some(&release), Needs { network: true, volumes })? {
+    let needs = Needs { network: true, volumes: false, spare_drivers: true };
+    for module in modules::select(files, Some(&release), needs)? {
         add(&format!("{}.ko", module.name), &module.bytes)?;
     }
     add(BUILT_IN_LIST, &files.read(BUILT_IN_LIST).unwrap_or_default())?;

@@ -52,6 +52,9 @@ pub struct MachineConfig {
     pub volumes: Vec<Volume>,
     /// The rate limit of the entropy device. The built-in guest has no such device.
     pub entropy_limit: RateLimit,
+    /// Whether the firmware also lists the device slots that are empty, so that the guest can find
+    /// a device that a clone has there.
+    pub lists_empty_slots: bool,
 }
 
 /// What a machine boots.
@@ -118,6 +121,7 @@ impl MachineConfig {
             vsock: None,
             volumes: Vec::new(),
             entropy_limit: RateLimit::default(),
+            lists_empty_slots: false,
         }
     }
 

@@ -80,6 +80,7 @@ impl MachineConfig {
             vsock: saved.vsock.map(|format::Vsock { cid, path }| Vsock { cid, path }),
             volumes: Vec::new(),
             entropy_limit: RateLimit::from_saved(saved.entropy_limit),
+            lists_empty_slots: false,
         })
     }
 }

@@ -10,6 +10,7 @@ use ebb_balloon::{Balloon, Control};
 use ebb_memory::{Discarder, GuestRam};
 use ebb_network::Network;
 use ebb_share::Volumes;
+use ebb_snapshot::format;
 use ebb_virtio::Notifiers;
 use kvm_ioctls::{VcpuFd, VmFd};
 
@@ -17,12 +18,13 @@ use super::Machine;
 use crate::allocator::Allocator;
 use crate::arch::{self, CpuModel, Platform, Ports, StateAccess};
 use crate::bus::Bus;
+use crate::code_lock::CodeLock;
 use crate::devices::{
     AttachedDevice, Block, Console, DiskHealth, Entropy, IoStatus, MachineDevice, Net, Pmem,
     WhenFull, map_pmem, share, vsock,
 };
 use crate::vcpu::Vcpus;
-use crate::{Boot, BootFiles, MachineConfig, code_lock, kvm};
+use crate::{Boot, BootFiles, MachineConfig, kvm};
 
 /// The host's side of the devices.
 pub struct Backends {
@@ -66,6 +68,16 @@ pub struct Unbooted<'a> {
 impl Machine {
     /// Maps the RAM, opens the devices and starts their threads.
     pub fn build(config: &MachineConfig, backends: Backends) -> anyhow::Result<Unbooted<'_>> {
+        Self::build_in_order(config, backends, &[])
+    }
+
+    /// Like [`Self::build`], but the devices of `saved` come first and in that order. The order
+    /// decides their addresses and IRQs, which a saved guest remembers.
+    pub(super) fn build_in_order<'a>(
+        config: &'a MachineConfig,
+        backends: Backends,
+        saved: &[format::Device],
+    ) -> anyhow::Result<Unbooted<'a>> {
         let mut ram = GuestRam::with_layout(config.memory, arch::ram_ranges(config.memory.size))?;
         let pmem_images = config.pmem.iter().map(|image| map_pmem(image, &mut ram));
         let pmem_images: Vec<_> = pmem_images.collect::<anyhow::Result<_>>()?;
@@ -73,18 +85,13 @@ impl Machine {
         let disk_health = Arc::new(DiskHealth::new(backends.when_full));
         let io = IoStatus { disk_health, ..IoStatus::default() };
 
-        // The order of the devices decides their addresses and IRQs. A saved guest remembers those,
-        // so this order must not change for any configuration that a snapshot may have.
-        let mut allocator = Allocator::new();
         let notifiers = Notifiers::new()?;
         let discarder = Discarder::new(Arc::clone(&ram))?;
         let device = Balloon::new(discarder, config.balloon, Arc::clone(&notifiers));
         let balloon = device.control();
-        let mut devices =
-            vec![AttachedDevice::new(Box::new(device), notifiers, allocator.device_slot()?)?];
-        let mut attach = |device: Box<dyn MachineDevice>| {
-            let slot = allocator.device_slot()?;
-            devices.push(AttachedDevice::new(device, Notifiers::new()?, slot)?);
+        let mut devices: Vec<(Box<dyn MachineDevice>, _)> = vec![(Box::new(device), notifiers)];
+        let mut attach = |device| {
+            devices.push((device, Notifiers::new()?));
             anyhow::Ok(())
         };
         for disk in &config.disks {
@@ -116,6 +123,13 @@ impl Machine {
             attach(Box::new(share::device(volumes, Arc::clone(&ram), &io)))?;
         }
 
+        devices.sort_by_cached_key(|(device, _)| {
+            saved.iter().position(|saved| saved.id == device.id()).unwrap_or(usize::MAX)
+        });
+        let mut allocator = Allocator::new();
+        let place =
+            |(device, notifiers)| AttachedDevice::new(device, notifiers, allocator.device_slot()?);
+        let devices = devices.into_iter().map(place).collect::<anyhow::Result<_>>()?;
         let console = Console::new(backends.console, Arc::clone(&io.activity))?;
         let bus = Bus { ports: Ports::new(Arc::clone(&console))?, console, devices };
         Ok(Unbooted { config, ram, balloon, io, bus, allocator })
@@ -130,7 +144,9 @@ impl Unbooted<'_> {
     }
 
     fn load(&self, files: BootFiles) -> anyhow::Result<arch::LoadedKernel> {
-        let slots: Vec<_> = self.bus.devices.iter().map(|device| device.slot).collect();
+        let listed =
+            if self.config.lists_empty_slots { usize::MAX } else { self.bus.devices.len() };
+        let slots: Vec<_> = Allocator::all_device_slots().take(listed).collect();
         arch::load(self.ram.memory(), self.config, files, &slots)
     }
 
@@ -170,18 +186,7 @@ impl Unbooted<'_> {
         let (fds, cpu) = create_vcpus(&platform, &vm, &ram)?;
         let vcpus =
             Vcpus::spawn(fds, Arc::clone(&bus), Arc::clone(&ram), StateAccess::new(&kvm, &vm)?)?;
-        let locked = if config.locks_code { code_lock::lock(&ram, kernel_text.clone()) } else { 0 };
-        Ok(Machine {
-            ram,
-            balloon,
-            io,
-            locked,
-            memory_file: None,
-            kernel_text,
-            cpu,
-            vcpus,
-            bus,
-            vm,
-        })
+        let code_lock = CodeLock::new(Arc::clone(&ram), config.locks_code, kernel_text);
+        Ok(Machine { ram, balloon, io, code_lock, memory_file: None, cpu, vcpus, bus, vm })
     }
 }

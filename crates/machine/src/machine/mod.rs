@@ -5,7 +5,6 @@ mod snapshot;
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,13 +15,13 @@ use kvm_ioctls::VmFd;
 
 pub use self::build::{Backends, Unbooted};
 pub use self::snapshot::SnapshotSource;
-use crate::arch::{CpuModel, Keys, Ports, VcpuState};
+use crate::arch::{self, CpuModel, Keys, Ports, VcpuState};
 use crate::bus::Bus;
 use crate::devices::{
     AttachedDevice, Backend, Console, DeviceId, ImageFile, IoStatus, MachineDevice,
 };
 use crate::vcpu::Vcpus;
-use crate::{BootFiles, Exit, MachineConfig};
+use crate::{BootFiles, CodeLock, Exit, MachineConfig};
 
 /// What a machine starts from.
 pub enum Source {
@@ -40,12 +39,10 @@ pub struct Machine {
     pub balloon: Arc<Control>,
     /// The counters and the status of the other devices.
     pub io: IoStatus,
-    /// Bytes of guest RAM that are locked in memory.
-    pub locked: u64,
+    /// The lock on the kernel's text.
+    pub code_lock: CodeLock,
     /// The file that a clone's live memory is mapped from.
     memory_file: Option<Arc<ImageFile>>,
-    /// The guest physical addresses of the kernel's text, if they are known.
-    kernel_text: Option<Range<u64>>,
     cpu: CpuModel,
     vcpus: Vcpus,
     bus: Arc<Bus>,
@@ -55,10 +52,10 @@ pub struct Machine {
 impl Machine {
     /// Builds a machine, and boots or restores it. It is left paused.
     pub fn new(config: &MachineConfig, backends: Backends, source: Source) -> anyhow::Result<Self> {
-        let machine = Self::build(config, backends)?;
         match source {
-            Source::Boot(files) => machine.boot(files),
+            Source::Boot(files) => Self::build(config, backends)?.boot(files),
             Source::Snapshot(saved) => {
+                let machine = Self::build_in_order(config, backends, &saved.state.devices)?;
                 machine.restore(*saved).context("cannot restore the snapshot")
             }
         }
@@ -86,6 +83,18 @@ impl Machine {
     ) -> io::Result<T> {
         let image = self.bus.device(device).ok().and_then(AttachedDevice::image);
         read(&image.ok_or(io::ErrorKind::NotFound)?.file)
+    }
+
+    /// The devices, in the order of their addresses.
+    pub fn device_ids(&self) -> impl Iterator<Item = &DeviceId> {
+        self.bus.devices.iter().map(|device| &device.id)
+    }
+
+    /// Moves the clocks of a paused machine forward, so that the guest's timers expire early.
+    pub fn skip_time(&self, time: Duration) -> anyhow::Result<()> {
+        let mut states = self.vcpus.states()?;
+        arch::skip_time(&self.vm, &self.cpu, &mut states, time)?;
+        self.vcpus.set_states(&states)
     }
 
     /// Gives a device a new back end. This waits for the device's present batch of work.

@@ -20,6 +20,9 @@ pub struct SnapshotSource {
     pub memory: File,
     /// Whether kvmclock moves forward by the time since the snapshot.
     pub advances_clock: bool,
+    /// Whether the guest has yet to use its disks. The clone may then have others in their place,
+    /// and further devices in the empty slots.
+    pub is_template: bool,
 }
 
 impl Machine {
@@ -50,7 +53,7 @@ impl Machine {
             vcpus,
             devices: devices.iter().map(AttachedDevice::save).collect::<anyhow::Result<_>>()?,
             config: config.to_saved(fingerprint)?,
-            kernel_text: self.kernel_text.clone(),
+            kernel_text: self.code_lock.text(),
             live_blocks: self.ram.save(&unused_pages.unwrap_or_default(), write)?,
         })
     }
@@ -59,12 +62,15 @@ impl Machine {
 impl Unbooted<'_> {
     /// Makes this machine a clone, and leaves it paused.
     pub(super) fn restore(self, saved: SnapshotSource) -> anyhow::Result<Machine> {
-        let SnapshotSource { state, memory, advances_clock } = saved;
+        let SnapshotSource { state, memory, advances_clock, is_template } = saved;
+        let added = self.bus.devices.len().checked_sub(state.devices.len());
         ensure!(
-            state.devices.len() == self.bus.devices.len(),
+            added.is_some_and(|added| added == 0 || is_template),
             "its devices do not match its configuration"
         );
-        self.check_images(&state.config)?;
+        if !is_template {
+            self.check_images(&state.config)?;
+        }
         self.ram.map_snapshot(&memory, &state.live_blocks).context("cannot map its memory file")?;
 
         let cpu = CpuModel::from_saved(&state.platform.cpu)?;

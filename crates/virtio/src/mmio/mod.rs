@@ -22,6 +22,7 @@ pub const MMIO_SIZE: u32 = 0x1000;
 pub const NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
+const TRANSPORT_VERSION: u32 = 2;
 const VENDOR: u32 = u32::from_le_bytes(*b"ebb ");
 const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 /// The most batches that a pause lets the device process in order to empty its queues.
@@ -144,7 +145,7 @@ impl<D: Device + ?Sized> Mmio<D> {
         let registers = || self.registers.lock();
         match offset {
             VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
-            VIRTIO_MMIO_VERSION => 2,
+            VIRTIO_MMIO_VERSION => TRANSPORT_VERSION,
             VIRTIO_MMIO_DEVICE_ID => self.description.id,
             VIRTIO_MMIO_VENDOR_ID => VENDOR,
             VIRTIO_MMIO_DEVICE_FEATURES => {
@@ -256,6 +257,18 @@ impl<D: Device + ?Sized> Mmio<D> {
         state.device.activate(registers.driver_features, &state.rings);
         Ok(())
     }
+}
+
+/// Handles an MMIO read from a slot with no device. Its device ID is 0, which a driver passes over
+/// without an error.
+pub fn read_empty_slot(offset: u64, data: &mut [u8]) {
+    let value = match u32::try_from(offset) {
+        Ok(VIRTIO_MMIO_MAGIC_VALUE) => MAGIC,
+        Ok(VIRTIO_MMIO_VERSION) => TRANSPORT_VERSION,
+        _ => 0,
+    };
+    data.fill(0);
+    data.iter_mut().zip(value.to_le_bytes()).for_each(|(to, from)| *to = from);
 }
 
 fn configure_queue(queue: &mut QueueState, offset: u32, value: u32) {

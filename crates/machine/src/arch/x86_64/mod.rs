@@ -28,7 +28,7 @@ pub(crate) use irqchip::is_unmasked;
 pub use layout::ram_ranges;
 pub(crate) use layout::{VIRTIO_ADDRESSES, VIRTIO_IRQS, pmem_address};
 pub(crate) use ports::Ports;
-pub(crate) use snapshot::{CpuModel, restore_platform, save_platform};
+pub(crate) use snapshot::{CpuModel, restore_platform, save_platform, skip_time};
 pub(crate) use state_access::StateAccess;
 pub(crate) use tsc::SharedTsc;
 pub use vcpu_state::VcpuState;

@@ -9,7 +9,7 @@ use kvm_ioctls::VmFd;
 use vm_memory::GuestMemoryMmap;
 
 use super::kvm_bytes::{from_bytes, list_from_bytes, list_to_bytes, to_bytes};
-use super::{Ports, acpi, irqchip};
+use super::{Ports, VcpuState, acpi, irqchip, msrs};
 
 /// The CPUID tables and the TSC frequency that a guest booted with. Its clones must get the same.
 #[derive(Clone)]
@@ -85,4 +85,21 @@ pub fn restore_platform(
     ports.i8042.restore(&saved.i8042);
     acpi::write_generation_id(memory)?;
     Ok(ports.new_generation.write(1)?)
+}
+
+/// Moves kvmclock forward, and the TSC in each of `vcpus`, which the caller must then set.
+pub fn skip_time(
+    vm: &VmFd,
+    cpu: &CpuModel,
+    vcpus: &mut [VcpuState],
+    time: Duration,
+) -> anyhow::Result<()> {
+    let cycles = u64::try_from(time.as_millis())? * u64::from(cpu.tsc_khz);
+    for msr in vcpus.iter_mut().flat_map(|vcpu| &mut vcpu.msrs).filter(|msr| msr.index == msrs::TSC)
+    {
+        msr.data = msr.data.wrapping_add(cycles);
+    }
+    let clock = vm.get_clock().context("KVM_GET_CLOCK failed")?.clock;
+    let clock = clock.wrapping_add(time.as_nanos().try_into()?);
+    vm.set_clock(&kvm_clock_data { clock, ..Default::default() }).context("KVM_SET_CLOCK failed")
 }

@@ -36,6 +36,11 @@ pub struct VcpuState {
 }
 
 impl VcpuState {
+    /// Whether the vCPU is waiting for an interrupt, or has not been started.
+    pub fn is_idle(&self) -> bool {
+        self.mp_state.mp_state != KVM_MP_STATE_RUNNABLE
+    }
+
     pub(crate) fn to_saved(&self) -> format::Vcpu {
         format::Vcpu {
             regs: to_bytes(&self.regs),

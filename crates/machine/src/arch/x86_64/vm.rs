@@ -9,6 +9,7 @@ use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use libc::{_IO, _IOR, _IOWR, Ioctl};
 use vm_memory::GuestMemoryBackend;
 
+use super::kvm_bytes::list_to_bytes;
 use super::{
     CpuFeature, CpuModel, LoadedKernel, cpuid, irqchip, layout, pdptrs, registers, shadow_stack,
 };
@@ -118,6 +119,11 @@ impl<'a> Platform<'a> {
     fn tables(&self) -> Vec<Vec<kvm_cpuid_entry2>> {
         let MachineConfig { cpus, has_smt, cpu_features, .. } = self.config;
         (0..*cpus).map(|id| self.host.table_for(id, *cpus, *has_smt, cpu_features)).collect()
+    }
+
+    /// The CPUID tables that a guest would get, as bytes.
+    pub fn identity(&self) -> Vec<u8> {
+        self.tables().iter().flat_map(|table| list_to_bytes(table)).flatten().collect()
     }
 
     fn create(
