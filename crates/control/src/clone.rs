@@ -95,6 +95,9 @@ pub fn open_folder(path: &Path, overrides: &Overrides) -> anyhow::Result<Prepare
         folder.prepare_clone(|disk| copy_paths.get(&disk).cloned())?;
 
     let mut config = overrides.config(&snapshot)?;
+    for (disk, base) in &disk_copies.bases {
+        config.machine.disks[*disk].base = Some(base.clone());
+    }
     config.ephemeral_disks =
         writable_disks(&snapshot).filter(|disk| !copy_paths.contains_key(disk)).collect();
     let saved = SnapshotSource {

@@ -22,9 +22,9 @@ use std::path::PathBuf;
 
 pub use checksum::{Checksum, Hasher};
 pub use compression::{Compression, DecoderLimits, MemberDecoder, decompressed};
-pub use image_lock::{is_image_in_use, lock_image};
+pub use image_lock::{is_image_in_use, lock_base_image, lock_image};
 pub use lock::Lock;
-pub use sparse::{BLOCK_BYTES, copy, is_zero};
+pub use sparse::{BLOCK_BYTES, copy, is_zero, read_data};
 pub use unnamed::{
     TEMPORARY_SUFFIX, has_name, link_into_place, path_of_open, sync_folder_of, unnamed_file,
 };

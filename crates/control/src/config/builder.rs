@@ -140,6 +140,7 @@ impl ConfigBuilder {
         let disk = Disk {
             id: drive.drive_id.unwrap_or_else(|| format!("disk{index}")),
             path: drive.path_on_host.ok_or(invalid(" has no path_on_host; add one"))?.into(),
+            base: None,
             is_read_only: drive.is_read_only.unwrap_or(false),
             is_direct: false,
             offers_flush: drive.cache_type != Some(CacheType::Unsafe),

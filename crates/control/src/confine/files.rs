@@ -92,6 +92,7 @@ fn grants(
     // Discarding from a block device takes an ioctl.
     for disk in &config.disks {
         grant_file(&disk.path, if disk.is_read_only { read } else { device });
+        disk.base.iter().for_each(|base| grant_file(base, read));
     }
     for image in &config.pmem {
         grant_file(&image.path, read);

@@ -76,6 +76,9 @@ pub struct Disk {
     pub id: String,
     /// A raw image or a block device.
     pub path: PathBuf,
+    /// An image of the same size, which supplies each block that the guest has not written. `path`
+    /// then starts out as one hole.
+    pub base: Option<PathBuf>,
     /// Whether the disk is read-only.
     pub is_read_only: bool,
     /// Whether I/O bypasses the host's page cache.
@@ -98,6 +101,7 @@ impl Disk {
         Self {
             id: String::new(),
             path: path.into(),
+            base: None,
             is_read_only: false,
             is_direct: false,
             offers_flush: true,

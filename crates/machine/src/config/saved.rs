@@ -157,6 +157,7 @@ impl Disk {
         Self {
             id: saved.id,
             path: saved.image.path,
+            base: None,
             is_read_only: saved.is_read_only,
             is_direct: saved.is_direct,
             offers_flush: saved.offers_flush,

@@ -1,8 +1,8 @@
 //! Opening a folder for a clone, which gets writable disks of its own.
 
 use std::fs::{self, File};
-use std::io;
-use std::os::fd::IntoRawFd;
+use std::io::{self, Seek, SeekFrom};
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
@@ -21,21 +21,26 @@ pub struct Folder {
     images: Vec<File>,
 }
 
-/// A clone's copies of the writable disks, as far as they have names. They are removed on drop, so
-/// that a clone that fails to start leaves none behind.
+/// A clone's copies of the writable disks. Those that have names are removed on drop, so that a
+/// clone that fails to start leaves none behind.
 #[derive(Default)]
-pub struct DiskCopies(Vec<PathBuf>);
+pub struct DiskCopies {
+    named: Vec<PathBuf>,
+    /// The copies that are still empty, by the disk's index. Each has the path of the snapshot's own
+    /// disk, from which the clone must read what it has not written.
+    pub bases: Vec<(usize, PathBuf)>,
+}
 
 impl DiskCopies {
     /// Leaves the files where they are.
     pub fn keep(mut self) {
-        self.0.clear();
+        self.named.clear();
     }
 }
 
 impl Drop for DiskCopies {
     fn drop(&mut self) {
-        self.0.iter().for_each(|path| drop(fs::remove_file(path)));
+        self.named.iter().for_each(|path| drop(fs::remove_file(path)));
     }
 }
 
@@ -56,7 +61,7 @@ impl Folder {
         &self.snapshot
     }
 
-    /// Verifies the files, and copies the writable disks. `copy_path` gives the path for the copy of
+    /// Verifies the files, and copies or shares the writable disks. `copy_path` gives the path for the copy of
     /// the disk with that index, or `None` for a copy that is gone when this process ends.
     pub fn prepare_clone(
         self,
@@ -74,9 +79,17 @@ impl Folder {
             match role {
                 ImageRole::WritableDisk(index) => {
                     let path = copy_path(index);
-                    let copy = copy_disk(&file, &folder, path.as_deref())
-                        .with_context(|| format!("cannot copy the disk {:?}", image.path))?;
-                    copies.0.extend(path.clone());
+                    let copy = match &path {
+                        Some(path) => {
+                            copy_disk(&file, path).inspect(|_| copies.named.push(path.clone()))
+                        }
+                        None => share_disk(file, &folder).map(|(copy, base)| {
+                            copies.bases.extend(base.map(|base| (index, path_by_descriptor(base))));
+                            copy
+                        }),
+                    };
+                    let copy =
+                        copy.with_context(|| format!("cannot copy the disk {:?}", image.path))?;
                     image.fingerprint = Fingerprint::of(&copy)?;
                     image.path = path.unwrap_or_else(|| path_by_descriptor(copy));
                 }
@@ -94,25 +107,33 @@ fn image_path(folder: &Path, role: ImageRole, image: &Image) -> PathBuf {
 
 /// A path to an open file. The descriptor is never closed, since the file may have no other name.
 fn path_by_descriptor(file: File) -> PathBuf {
-    format!("/proc/self/fd/{}", file.into_raw_fd()).into()
+    ebb_files::path_of_open(&*ManuallyDrop::new(file))
 }
 
-/// Copies a disk to `name`, which appears only once the copy is whole, or to a file with no name.
-fn copy_disk(disk: &File, folder: &Path, name: Option<&Path>) -> anyhow::Result<File> {
-    let copy_into = |folder: &Path| {
-        let copy = ebb_files::unnamed_file(folder)?;
-        ebb_files::copy(disk, &copy).map(|()| copy)
-    };
-    let Some(name) = name else {
-        // A reflink needs the snapshot's own file system, but that may be read-only.
-        let elsewhere = |first: io::Error| {
-            copy_into("/var/tmp".as_ref()).map_err(|second| {
-                anyhow!("cannot write to {folder:?}: {first}, or to \"/var/tmp\": {second}")
-            })
-        };
-        return copy_into(folder).or_else(elsewhere);
-    };
-    let copy = copy_into(&name.with_file_name(".")).and_then(|copy| {
+/// Makes a file with no name, which is a reflink of `disk` if the file system has those. Otherwise
+/// it is one hole, and `disk` is returned with it as its base.
+fn share_disk(disk: File, folder: &Path) -> anyhow::Result<(File, Option<File>)> {
+    // A reflink needs the snapshot's own file system, but that may be read-only.
+    let copy = ebb_files::unnamed_file(folder).or_else(|first| {
+        ebb_files::unnamed_file("/var/tmp".as_ref()).map_err(|second| {
+            anyhow!("cannot write to {folder:?}: {first}, or to \"/var/tmp\": {second}")
+        })
+    })?;
+    if rustix::fs::ioctl_ficlone(&copy, &disk).is_ok() {
+        return Ok((copy, None));
+    }
+    ebb_files::lock_base_image(&disk).map_err(|error| match error.kind() {
+        io::ErrorKind::WouldBlock => anyhow!("a guest is writing to it"),
+        _ => error.into(),
+    })?;
+    copy.set_len((&disk).seek(SeekFrom::End(0))?)?;
+    Ok((copy, Some(disk)))
+}
+
+/// Copies a disk to `name`, which appears only once the copy is whole.
+fn copy_disk(disk: &File, name: &Path) -> anyhow::Result<File> {
+    let copy = ebb_files::unnamed_file(&name.with_file_name(".")).and_then(|copy| {
+        ebb_files::copy(disk, &copy)?;
         // The copy and its name must survive a crash of the host. The guest's own flushes would
         // not cover the name, and the guest takes the copied contents to be durable already.
         copy.sync_all()?;

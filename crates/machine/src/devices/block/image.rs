@@ -8,12 +8,13 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, anyhow, ensure};
 use ebb_virtio::Buffers;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
 use super::eviction::Eviction;
+use super::overlay::Overlay;
 use crate::config::Disk;
 use crate::devices::ImageFile;
 use crate::devices::vectored::{Direction, fault_in, transfer};
@@ -26,6 +27,8 @@ const LARGE_WRITE_BYTES: usize = 128 << 10;
 
 pub struct Image {
     pub opened: Arc<ImageFile>,
+    /// Where the blocks are that the file lacks.
+    overlay: Option<Overlay>,
     /// The same file, opened with `O_DIRECT`.
     direct: Option<File>,
     /// Whether every request uses `direct`. Otherwise only large writes do.
@@ -58,7 +61,10 @@ impl Image {
         } else {
             None
         };
+        let base = disk.base.as_ref().map(File::open).transpose();
+        let base = base.with_context(|| format!("cannot open the base of {}", name_of(disk)))?;
         Ok(Self {
+            overlay: base.map(|base| Overlay::new(base, opened.bytes)),
             direct,
             is_always_direct: disk.is_direct,
             eviction: (!disk.is_read_only).then(Eviction::for_new_image),
@@ -72,6 +78,8 @@ impl Image {
     /// Switches to the image of `disk`. If that is the same file, only its size is read again.
     pub fn replace(&mut self, disk: &Disk) -> anyhow::Result<()> {
         if disk.path.metadata().is_ok_and(|found| (found.dev(), found.ino()) == self.opened.id) {
+            // An overlay has a fixed size.
+            self.flatten()?;
             self.sectors = (&self.opened.file).seek(SeekFrom::End(0))? / SECTOR_SIZE;
             return Ok(());
         }
@@ -110,6 +118,11 @@ impl Image {
         buffers: &Buffers<'_>,
         offset: u64,
     ) -> io::Result<usize> {
+        if let (Direction::ToGuest, Some(overlay)) = (direction, &self.overlay)
+            && !overlay.is_owned(offset)
+        {
+            return transfer(&overlay.base, direction, buffers, Some(offset));
+        }
         let is_large_write =
             matches!(direction, Direction::FromGuest) && buffers.len() >= LARGE_WRITE_BYTES;
         if let Some(direct) = &self.direct
@@ -133,8 +146,50 @@ impl Image {
         (is_inside && bytes.is_multiple_of(SECTOR_SIZE)).then(|| sector * SECTOR_SIZE)
     }
 
+    /// Reads all of `buffers` from the byte `offset`.
+    pub fn read(&mut self, mut buffers: Buffers<'_>, mut offset: u64) -> io::Result<()> {
+        while !buffers.is_empty() {
+            let all = buffers.len();
+            let length =
+                self.overlay.as_ref().map_or(all, |overlay| overlay.run_length(offset, all));
+            self.transfer(Direction::ToGuest, buffers.split_off_front(length), offset)?;
+            offset += length as u64;
+        }
+        Ok(())
+    }
+
+    /// Writes all of `buffers` at the byte `offset`.
+    pub fn write(&mut self, buffers: Buffers<'_>, offset: u64) -> io::Result<()> {
+        let bytes = offset..offset + buffers.len() as u64;
+        self.overwrite(&bytes, |image| image.transfer(Direction::FromGuest, buffers, offset))
+    }
+
+    /// Runs `change`, which gives `bytes` new contents in the file, and keeps the overlay in step.
+    fn overwrite(
+        &mut self,
+        bytes: &Range<u64>,
+        change: impl FnOnce(&mut Self) -> io::Result<()>,
+    ) -> io::Result<()> {
+        if let Some(overlay) = &mut self.overlay {
+            overlay.copy_edges(&self.opened.file, bytes)?;
+        }
+        change(self)?;
+        self.overlay.iter_mut().for_each(|overlay| overlay.take_over(bytes));
+        Ok(())
+    }
+
+    /// Makes the file the whole disk, so that it can be copied.
+    pub fn flatten(&mut self) -> io::Result<()> {
+        if let Some(overlay) = &self.overlay {
+            overlay.flatten(&self.opened.file)?;
+            self.overlay = None;
+            self.count_cached(0);
+        }
+        Ok(())
+    }
+
     /// Reads or writes all of `buffers` at the byte `offset`, continuing after short transfers.
-    pub fn transfer(
+    fn transfer(
         &mut self,
         direction: Direction,
         mut buffers: Buffers<'_>,
@@ -161,9 +216,12 @@ impl Image {
 
     /// Deallocates a byte range. Discard is only a hint, so it is not an error if the host does not
     /// support it.
-    pub fn discard(&self, bytes: Range<u64>) -> io::Result<()> {
+    pub fn discard(&mut self, bytes: Range<u64>) -> io::Result<()> {
         if !self.opened.is_block_device {
-            return self.try_fallocate(FallocateFlags::PUNCH_HOLE, &bytes).map(drop);
+            let punch = |image: &mut Self| {
+                image.try_fallocate(FallocateFlags::PUNCH_HOLE, &bytes).map(drop)
+            };
+            return self.overwrite(&bytes, punch);
         }
         let request = linux_raw_sys::ioctl::BLKDISCARD.into();
         let range = [bytes.start, bytes.end - bytes.start];
@@ -176,8 +234,13 @@ impl Image {
         was_supported(outcome).map(drop)
     }
 
-    /// Zeroes a byte range, with the cheapest method that the host supports.
+    /// Zeroes a byte range.
     pub fn write_zeroes(&mut self, bytes: Range<u64>, may_unmap: bool) -> io::Result<()> {
+        self.overwrite(&bytes, |image| image.zero_file(bytes.clone(), may_unmap))
+    }
+
+    /// Zeroes a byte range of the file, with the cheapest method that the host supports.
+    fn zero_file(&mut self, bytes: Range<u64>, may_unmap: bool) -> io::Result<()> {
         if may_unmap && self.try_fallocate(FallocateFlags::PUNCH_HOLE, &bytes)?
             || self.try_fallocate(FallocateFlags::ZERO_RANGE, &bytes)?
         {

@@ -4,6 +4,7 @@
 mod eviction;
 mod host_errors;
 mod image;
+mod overlay;
 
 use std::io;
 use std::ops::Range;
@@ -12,7 +13,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use anyhow::Context;
 use ebb_memory::GuestRam;
+use ebb_snapshot::format::DeviceState;
 use ebb_virtio::{Buffers, Description, Device, Fault, MAX_BUFFERS, Notifiers, Request, Ring};
 use parking_lot::Mutex;
 use virtio_bindings::virtio_blk::*;
@@ -92,7 +95,7 @@ impl Block {
 
     /// Serves another image from the next request on, or the same one at its new size.
     fn replace_image(&mut self, path: &Path) -> anyhow::Result<()> {
-        let disk = Disk { path: path.into(), ..self.disk.clone() };
+        let disk = Disk { path: path.into(), base: None, ..self.disk.clone() };
         self.image.replace(&disk)?;
         self.disk = disk;
         self.host_errors.reset(self.image.name.clone());
@@ -186,7 +189,11 @@ impl Block {
             return Err(Failure::BadRequest);
         }
         let offset = self.image.locate(sector, bytes as u64).ok_or(Failure::BadRequest)?;
-        self.image.transfer(direction, buffers, offset).map_err(Failure::Host)
+        let outcome = match direction {
+            Direction::ToGuest => self.image.read(buffers, offset),
+            Direction::FromGuest => self.image.write(buffers, offset),
+        };
+        outcome.map_err(Failure::Host)
     }
 
     fn discard(&mut self, input: Buffers<'_>) -> Result<usize, Failure> {
@@ -292,6 +299,11 @@ impl Block {
 impl MachineDevice for Block {
     fn id(&self) -> DeviceId {
         DeviceId::disk(&self.disk.id)
+    }
+
+    fn save(&mut self) -> anyhow::Result<Option<DeviceState>> {
+        self.image.flatten().with_context(|| format!("cannot complete {}", self.image.name))?;
+        Ok(None)
     }
 
     fn set_backend(&mut self, backend: Backend, notifiers: &Notifiers) -> anyhow::Result<()> {
