@@ -7,6 +7,14 @@ use std::sync::LazyLock;
 use crate::environment::{checkout, is_in_lab};
 use crate::process::{Running, output_of};
 
+/// The variable that makes every guest of `--image` boot. Lab hosts inherit it.
+pub const COLD: &str = "EBB_COLD";
+
+/// Whether the tests have been started with [`COLD`].
+pub fn boots_cold() -> bool {
+    std::env::var_os(COLD).is_some_and(|value| value == "1")
+}
+
 /// Makes a command run in the checkout, without the variables that Cargo sets for a test. Those
 /// would make a nested Cargo rebuild the crates that read them.
 pub fn outside_cargo(command: &mut Command) -> &mut Command {

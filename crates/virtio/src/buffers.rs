@@ -55,6 +55,12 @@ impl<'m> Request<'m> {
     }
 }
 
+impl<'m> From<VolatileSlice<'m>> for Buffers<'m> {
+    fn from(slice: VolatileSlice<'m>) -> Self {
+        Self([slice].into_iter().filter(|slice| !slice.is_empty()).collect())
+    }
+}
+
 impl<'m> Buffers<'m> {
     /// The total length in bytes.
     pub fn len(&self) -> usize {

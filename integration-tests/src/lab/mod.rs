@@ -105,7 +105,9 @@ impl Lab {
     pub fn run_self(mut self, arguments: &str) -> String {
         self.root.add_program("/bin/self", &std::env::current_exe().unwrap());
         let mut shell = self.start();
-        let ended = shell.follow(&format!("self {arguments}"), 3 * TIMEOUT);
+        let cold =
+            if product::boots_cold() { format!("{}=1", product::COLD) } else { String::new() };
+        let ended = shell.follow(&format!("{cold} self {arguments}"), 3 * TIMEOUT);
         assert_eq!(
             ended.status,
             Some(0),

@@ -5,7 +5,9 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
+use clap::builder::{
+    BoolishValueParser, OsStringValueParser, PossibleValuesParser, TypedValueParser,
+};
 use clap::{Args, Subcommand};
 use ebb_api::Name;
 use ebb_image::{MAX_SCRATCH, MIN_SCRATCH, Pull};
@@ -14,6 +16,7 @@ use ebb_jobs::VolumeSpec;
 use ebb_units::Size;
 
 use super::env_file;
+use super::usage::UsageError;
 
 #[derive(Args)]
 #[command(next_help_heading = "Images")]
@@ -32,9 +35,10 @@ pub struct ImageFlags {
     #[arg(long, value_name = "PROGRAM", requires = "image")]
     pub entrypoint: Option<OsString>,
 
-    /// Boot a kernel for this guest alone, instead of cloning a template that other jobs share
+    /// Boot a kernel for this guest alone, instead of cloning a template that other jobs share;
+    /// EBB_COLD=1 does the same
     #[arg(long, requires = "image")]
-    pub cold: bool,
+    cold: bool,
 
     /// Run the command as an ordinary process, with one of ebb's as PID 1
     #[arg(long, requires = "image")]
@@ -55,6 +59,19 @@ pub struct ImageFlags {
 
     #[command(flatten)]
     pub limit: ImageLimit,
+}
+
+impl ImageFlags {
+    /// Whether the flag or the environment asks for a boot.
+    pub fn is_cold(&self) -> Result<bool, UsageError> {
+        let value = std::env::var_os("EBB_COLD").filter(|value| !value.is_empty());
+        let parse = |value: OsString| {
+            BoolishValueParser::new().parse_ref(&clap::Command::new("ebb"), None, &value)
+        };
+        let is_set = value.map_or(Ok(false), parse);
+        Ok(self.cold
+            || is_set.map_err(|_| UsageError("EBB_COLD is not valid; set it to 1 or 0".into()))?)
+    }
 }
 
 #[derive(Subcommand)]

@@ -169,9 +169,10 @@ impl RunArgs {
     }
 
     /// The image and the kernel to make the guest from, or `None` without `--image`.
-    pub fn image_spec(&self) -> Option<ImageSpec> {
-        Some(ImageSpec {
-            source: self.image.image.clone()?,
+    pub fn image_spec(&self) -> Result<Option<ImageSpec>, UsageError> {
+        let Some(source) = self.image.image.clone() else { return Ok(None) };
+        Ok(Some(ImageSpec {
+            source,
             pull: self.image.pull,
             size_limit: self.image.limit.image_limit,
             kernel: self.kernel.clone(),
@@ -182,11 +183,11 @@ impl RunArgs {
                 spare_drivers: false,
             },
             scratch_size: self.image.scratch,
-            templates: (!self.image.cold).then(|| TemplateMaker {
+            templates: (!self.image.is_cold()?).then(|| TemplateMaker {
                 arguments: vec![MAKE_TEMPLATE.into()],
                 timeout: self.timeout.unwrap_or(Duration::MAX).min(TEMPLATE_TIMEOUT),
             }),
-        })
+        }))
     }
 
     /// The settings in which a clone of `--restore` differs from its snapshot.

@@ -32,7 +32,7 @@ struct Prepared {
 /// Runs the guest until it ends. With `--detach`, `parent` is the process that waits for the guest
 /// to be ready.
 pub async fn run(args: &RunArgs, parent: Option<Parent>) -> anyhow::Result<ExitCode> {
-    let Prepared { vm, job, termination, images: _images } = match args.image_spec() {
+    let Prepared { vm, job, termination, images: _images } = match args.image_spec()? {
         Some(spec) => prepare_image(args, spec).await?,
         None => prepare_kernel_or_clone(args)?,
     };

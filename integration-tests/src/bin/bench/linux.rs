@@ -124,7 +124,8 @@ pub fn beside_qemu(args: &Args) -> Section {
             ));
             lab.root.add(format!("/firmware/{name}"), fs::read(path.trim()).unwrap());
         }
-        return serde_json::from_str(&lab.run_self(&format!("--rounds {}", args.rounds))).unwrap();
+        return serde_json::from_str(&lab.run_self(&format!("linux --rounds {}", args.rounds)))
+            .unwrap();
     }
 
     let mut section =

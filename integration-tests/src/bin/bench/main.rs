@@ -8,6 +8,8 @@ mod driver;
 mod firecracker;
 mod host;
 mod image;
+mod job_memory;
+mod job_start;
 mod linux;
 mod managed;
 mod network;
@@ -94,8 +96,12 @@ enum Suite {
     Snapshot,
     /// What each of 500 clones costs
     Clones,
-    /// The time to the first output of a job from an image, in the lab host
+    /// The time to the first output of a job from an image, beside runc and Firecracker, in the lab host
     Job,
+    /// The memory of a guest from an image, when it is fresh and after a job, in the lab host
+    JobMemory,
+    /// What a clone gains and pays for its huge pages
+    ClonePages,
     /// A trim by ebb's init beside one by the balloon, in the lab host
     InitTrim,
     /// A build on a volume beside one on the scratch disk, in the lab host
@@ -142,8 +148,10 @@ impl Suite {
             Self::Vsock => vec![firecracker::vsock(args)],
             Self::Snapshot => vec![snapshot::beside_firecracker(args)],
             Self::Clones => vec![snapshot::many_clones(args)],
-            Self::Job => vec![image::in_lab(args, "job")],
-            Self::InitTrim => vec![image::in_lab(args, "init-trim")],
+            Self::Job => vec![job_start::measure(args)],
+            Self::JobMemory => vec![job_memory::measure(args)],
+            Self::ClonePages => vec![snapshot::page_sizes(args)],
+            Self::InitTrim => vec![image::trim(args)],
             Self::Volume => vec![volume::beside_scratch(args)],
             Self::UserNetwork => vec![network::beside_tap(args)],
             Self::HotSet => vec![policy::hot_set()],
@@ -172,18 +180,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             None if args.suites == [Suite::Managed] => {
                 serde_json::to_string(&managed::trial(args.peers[0]))
             }
-            None if args.suites == [Suite::Job] => serde_json::to_string(&image::start(&args)),
-            None if args.suites == [Suite::InitTrim] => serde_json::to_string(&image::trim(&args)),
-            None if args.suites == [Suite::Volume] => {
-                serde_json::to_string(&volume::beside_scratch(&args))
-            }
-            None if args.suites == [Suite::UserNetwork] => {
-                serde_json::to_string(&network::beside_tap(&args))
-            }
-            None if args.suites == [Suite::Vsock] => {
-                serde_json::to_string(&firecracker::vsock(&args))
-            }
-            None => serde_json::to_string(&linux::beside_qemu(&args)),
+            None => serde_json::to_string(&args.suites[0].measure(&args)[0]),
         };
         println!("{}", results?);
         return Ok(());

@@ -124,6 +124,42 @@ pub fn beside_firecracker(args: &Args) -> Section {
     section
 }
 
+/// What huge pages gain a clone that fills its free memory, and cost one that touches it sparsely.
+pub fn page_sizes(args: &Args) -> Section {
+    const FILL: &str = "write 1 GiB of free memory, ms";
+    let mut section =
+        Section::new("A clone of the built-in guest, by the size of the pages of its free memory");
+    let folder = tempfile::tempdir_in(&args.out).unwrap();
+    let columns = [("huge pages", "thp"), ("small pages", "small")];
+    for (_, backing) in columns {
+        let _parent = Probe::under_ebb(&format!("--name {backing} --backing {backing}"), GIB);
+        output_of(ebb(&format!("snapshot {backing}")).arg(folder.path().join(backing)));
+    }
+    for _ in section.rounds(args.rounds) {
+        section.add(FILL, "a guest that has booted", Probe::under_ebb("", GIB).write());
+        for (column, backing) in columns {
+            let start = || {
+                Probe::resume(
+                    Running::start(ebb("run --restore").arg(folder.path().join(backing))),
+                    GIB,
+                )
+            };
+            section.add(FILL, column, start().write());
+            let mut clone = start();
+            clone.write_sparsely();
+            section.add(
+                "resident after a write to each 2 MiB of that, MiB",
+                column,
+                mib(clone.vmm.resident_data()),
+            );
+        }
+    }
+    let ratio =
+        section.median(FILL, "huge pages") / section.median(FILL, "a guest that has booted");
+    section.target("a clone's fill, over that of a guest that has booted", ratio, AtMost(1.25));
+    section
+}
+
 pub fn many_clones(args: &Args) -> Section {
     const CLONES: u32 = 500;
     const GUEST: &str = "--memory 256M --workload burst,size=128M,rounds=1,cue=on";

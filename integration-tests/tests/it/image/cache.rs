@@ -77,6 +77,33 @@ fn a_prune_keeps_images_that_are_in_use_or_recent_and_unrelated_files() {
 }
 
 #[test]
+fn a_cache_over_its_limit_evicts_the_least_recently_used_and_nothing_that_is_in_use() {
+    let sources = [1, 2, 3, 4, 5].map(|byte| saved(&tar(&[("file", File(&vec![byte; 3 << 20]))])));
+    let add_within = |index: usize, limit| {
+        let mut add = ebb("image add");
+        let path = output_of(add.arg(sources[index].path()).env("EBB_CACHE_LIMIT", limit));
+        std::path::PathBuf::from(path.trim_end())
+    };
+    let [in_use, reused, oldest] = [0, 1, 2].map(|index| add_within(index, "10M"));
+    let guest = fs::File::open(&in_use).unwrap();
+    guest.lock_shared().unwrap();
+    add_within(1, "10M");
+    let newest = add_within(3, "10M");
+    assert_eq!(
+        [&in_use, &reused, &oldest, &newest].map(|path| path.exists()),
+        [true, true, false, true]
+    );
+
+    let larger_than_the_limit = add_within(4, "1M");
+    assert!(larger_than_the_limit.exists() && in_use.exists());
+    assert_eq!(listing().len(), 2);
+    assert_eq!(cache_files().iter().filter(|kind| *kind == "stamp").count(), 2);
+
+    let ended = outcome(ebb("image ls").env("EBB_CACHE_LIMIT", "much"));
+    assert!(ended.status == Some(1) && ended.stderr.contains("EBB_CACHE_LIMIT"), "{ended:?}");
+}
+
+#[test]
 fn a_conversion_that_is_interrupted_or_cannot_write_leaves_nothing() {
     let bytes = tar(&[("file", File(&vec![1; 4 << 20]))]);
     for (signal, status, message) in

@@ -14,6 +14,7 @@ mod layouts;
 mod listing;
 mod pull;
 mod registry;
+mod templates;
 mod tools;
 mod upgrade;
 

@@ -142,6 +142,12 @@ fn each_clone_has_its_own_copy_of_a_writable_disk_and_a_changed_image_is_refused
         save("unnamed", &path("again"));
         assert_eq!(shell(&format!("head -c 3 {:?}", path("again/disk1.img"))), "old");
 
+        // A clone that reads the snapshot's disk lives on when that snapshot is replaced.
+        let _reader = restore(&path("again"), "--name reader --ephemeral");
+        save("parent", &path("again"));
+        save("reader", &path("last"));
+        assert_eq!(shell(&format!("head -c 3 {:?}", path("last/disk1.img"))), "old");
+
         let refused = |flags: &str, cause| {
             refuses(ebb(&format!("run {flags} --restore")).arg(&folder), 1, &[cause])
         };
