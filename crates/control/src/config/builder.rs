@@ -29,8 +29,17 @@ const DEFAULT_COMMAND_LINE: &str = "console=ttyS0 reboot=k panic=1 sysctl.vm.per
 const DEFAULT_MEMORY_WITH_INIT: Size = Size::mib(1024);
 /// Kernel parameters that are added for a guest that runs ebb's init. `quiet` shortens the boot,
 /// since each byte on the console is an exit to the VMM, and so does skipping the crypto
-/// self-tests. `panic=-1` makes a panic reset the machine at once.
-const PARAMETERS_WITH_INIT: &str = "quiet panic=-1 cryptomgr.notests";
+/// self-tests. `panic=-1` makes a panic reset the machine at once. No device needs the 64 MiB of
+/// bounce buffers that Linux would set aside in a large guest. The sysctl holds each per-CPU free
+/// list to the least that Linux allows, which is 1 MiB, whatever the size of the guest.
+const PARAMETERS_WITH_INIT: &str = "quiet panic=-1 cryptomgr.notests swiotlb=noforce sysctl.vm.percpu_pagelist_high_fraction=1000000";
+/// The memory that Linux gives to a job's pages before any other, in a guest of at least four times
+/// this size.
+///
+/// Linux reuses a reported block last, so jobs would otherwise work their way through all of the
+/// guest's memory, and write to the kernel's record of each page. Those records are a 64th of the
+/// RAM, and a clone shares them only until it writes to them.
+const FIRST_USED_MEMORY: Size = Size::mib(256);
 /// The logical block sizes that every x86-64 Linux accepts.
 const BLOCK_SIZES: [u32; 4] = [512, 1024, 2048, 4096];
 /// The minimum MTU of IPv4.
@@ -85,11 +94,12 @@ impl ConfigBuilder {
     /// which is left out if the machine has no room for it.
     pub fn set_image(&mut self, image: PathBuf, scratch: PathBuf, modules: Option<PathBuf>) {
         let added = self.command_line.take().unwrap_or_default();
-        self.command_line = Some(format!("{DEFAULT_COMMAND_LINE} {PARAMETERS_WITH_INIT} {added}"));
+        let zone = movable_zone(*self.memory.get_or_insert(DEFAULT_MEMORY_WITH_INIT));
+        self.command_line =
+            Some(format!("{DEFAULT_COMMAND_LINE} {PARAMETERS_WITH_INIT}{zone} {added}"));
         self.has_init = true;
         self.modules_disk = modules;
         self.root = None;
-        self.memory.get_or_insert(DEFAULT_MEMORY_WITH_INIT);
         self.vsock.get_or_insert(Vsock { cid: Vsock::FIRST_CID, path: PathBuf::new() });
         self.pmem.insert(0, PmemImage { id: "image".into(), path: image });
         // The scratch disk is thrown away with the guest, so its writes need no flush.
@@ -312,4 +322,11 @@ impl ConfigBuilder {
             (None, None) => Ok(Boot::BuiltIn("burst".parse()?)),
         }
     }
+}
+
+/// The kernel parameter that makes a zone of [`FIRST_USED_MEMORY`], after a space.
+fn movable_zone(memory: Size) -> String {
+    // The zone is at the end of the RAM, where Linux also puts its page records.
+    let mib = (FIRST_USED_MEMORY.0 + memory.0 / 64) >> 20;
+    if memory.0 >= 4 * FIRST_USED_MEMORY.0 { format!(" movablecore={mib}M") } else { String::new() }
 }
