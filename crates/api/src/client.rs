@@ -17,8 +17,8 @@ use tokio::net::UnixStream;
 use crate::firecracker::{Action, ActionType, BalloonUpdate, Fault, StateChange, VmUpdate};
 use crate::http::exchange;
 use crate::{
-    Ended, Ending, Explanation, FetchLimit, Holder, Lease, Moved, Name, OomScore, Order, Overview,
-    RuntimeDir, Status, Stop, VmmKind, socket,
+    DropBehind, Ended, Ending, Explanation, FetchLimit, Holder, Lease, Moved, Name, OomScore,
+    Order, Overview, RuntimeDir, Status, Stop, VmmKind, socket,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -222,6 +222,11 @@ impl Client {
     /// Takes or renews the lease on the VMM's `oom_score_adj`.
     pub async fn lease_oom_score(&self, lease: OomScore) -> Result<(), ClientError> {
         self.command(Method::PUT, "/ebb/v1/oom-score", lease).await
+    }
+
+    /// Takes or renews the lease on drop-behind.
+    pub async fn lease_drop_behind(&self, lease: DropBehind) -> Result<(), ClientError> {
+        self.command(Method::PUT, "/ebb/v1/drop-behind", lease).await
     }
 
     /// Sets or renews the limit on what is fetched from swap.

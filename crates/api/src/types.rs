@@ -183,6 +183,14 @@ pub struct OomScore {
     pub ttl_ms: u64,
 }
 
+/// `PUT /ebb/v1/drop-behind`: a lease under which a guest's writes do not grow its page cache.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DropBehind {
+    /// The lease's time to live, up to [`Lease::MAX_TTL_MS`].
+    pub ttl_ms: u64,
+}
+
 /// `POST /ebb/v1/stop`.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -1,5 +1,5 @@
-//! Leases: the temporary settings that `ebb host` makes on a guest's balloon, cgroup and OOM score.
-//! The VMM expires each lease itself, so none outlives a service that has died.
+//! Leases: the temporary settings that `ebb host` makes on a guest's balloon, cgroup, OOM score and
+//! page cache. The VMM expires each lease itself, so none outlives a service that has died.
 
 use std::fs::File;
 use std::io;
@@ -22,6 +22,7 @@ const MAX_OOM_SCORE: u16 = 1000;
 #[derive(Default)]
 pub(crate) struct Leases {
     pub balloon: BalloonLeases,
+    pub drop_behind: Leased<()>,
     /// The lease on `memory.low`.
     protection: Leased<u64>,
     /// The lease on `memory.high`.
@@ -143,7 +144,7 @@ impl Leases {
         if oom_score.is_none() && self.changed_score.is_some() {
             let _ = self.write_oom_score(None);
         }
-        [self.balloon.next_expiry(), protection, limit, oom_score]
+        [self.balloon.next_expiry(), protection, limit, oom_score, self.drop_behind.expiry()]
             .into_iter()
             .flatten()
             .min()

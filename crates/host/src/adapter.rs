@@ -23,6 +23,8 @@ pub enum Setting {
     Fetch,
     /// The VMM's `oom_score_adj`.
     OomScore,
+    /// Drop-behind in a guest of ebb's init. The value has no meaning.
+    DropBehind,
 }
 
 /// Finds the guests on a host.

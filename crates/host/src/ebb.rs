@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use ebb_api::{
-    Client, ClientError, Ended, FetchLimit, Holder, Lease, Name, OomScore, Order, RuntimeDir,
-    Status,
+    Client, ClientError, DropBehind, Ended, FetchLimit, Holder, Lease, Name, OomScore, Order,
+    RuntimeDir, Status,
 };
 
 use crate::{Discovery, Setting, Vmm};
@@ -49,6 +49,7 @@ impl Vmm for Client {
             Setting::Fetch => {
                 self.limit_fetching(FetchLimit { bytes, on_refault: bytes > 0, ttl_ms }).await
             }
+            Setting::DropBehind => self.lease_drop_behind(DropBehind { ttl_ms }).await,
             Setting::OomScore => {
                 let score = bytes.try_into().unwrap_or(u16::MAX);
                 self.lease_oom_score(OomScore { score, ttl_ms }).await

@@ -282,7 +282,7 @@ impl Guest {
             // service were killed.
             takes_limit: !is_managed && measurement.has_own_cgroup,
             awaits_stats: self.is_up && self.needs_fresh_poll(now),
-            has_init: fresh.is_some_and(Status::can_trim_itself),
+            has_init: status.is_some_and(Status::can_trim_itself),
             swap_obstacle: status.and_then(Status::obstacle).or(measurement.offload_obstacle),
             growth: self.size().saturating_sub(self.polled_size),
             balloon: fresh.and_then(|status| status.trimmable_balloon().ok()),
@@ -304,6 +304,7 @@ impl Guest {
             memory_high: leases.growth.map(size_after),
             fetch_limit: leases.fetch,
             oom_score: leases.oom_score,
+            drops_behind: leases.drops_behind,
             is_at_work: self.idle_time(now) < SETTLE_TIME,
         };
         self.mailbox

@@ -27,6 +27,8 @@ pub(crate) struct RequestedLeases {
     pub fetch_limit: Option<u64>,
     /// The VMM's `oom_score_adj`.
     pub oom_score: Option<u16>,
+    /// Whether the guest's writes are to displace its page cache.
+    pub drops_behind: bool,
     /// Whether the guest is at work, which shortens the leases on its balloon and on fetching.
     pub is_at_work: bool,
 }
@@ -63,6 +65,7 @@ impl RequestedLeases {
                 bytes => (bytes, short_if_at_work),
             },
             Setting::OomScore => (self.oom_score?.into(), long),
+            Setting::DropBehind => (self.drops_behind.then_some(1)?, long),
         };
         Some(Terms { value, ttl })
     }
@@ -120,6 +123,6 @@ fn gap_if_refused(setting: Setting, vmm: &dyn Vmm) -> Option<Gap> {
         Setting::Protection => Some(Gap::Protection),
         Setting::OomScore => Some(Gap::OomScore),
         Setting::MemoryHigh => Some(Gap::Limit),
-        Setting::Balloon | Setting::Fetch => None,
+        Setting::Balloon | Setting::Fetch | Setting::DropBehind => None,
     }
 }

@@ -12,6 +12,7 @@ mod command;
 mod connection;
 mod copy;
 mod disks;
+mod drop_behind;
 mod failure;
 mod hotplug;
 mod identity;
@@ -46,6 +47,7 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use rustix::system::{RebootCommand, reboot};
 
 use crate::connection::Connection;
+use crate::drop_behind::DropBehind;
 use crate::failure::{Explain, Outcome};
 use crate::identity::Identity;
 use crate::oom::OomLog;
@@ -100,6 +102,7 @@ struct Init {
     oom_log: OomLog,
     random: Random,
     page_reporting: trim::PageReporting,
+    drop_behind: Option<DropBehind>,
 }
 
 fn main(arguments: &[&[u8]]) -> ! {
@@ -137,14 +140,18 @@ fn serve() -> Outcome<()> {
         oom_log: OomLog::from_now(),
         random: Random::open()?,
         page_reporting: trim::PageReporting::find(),
+        drop_behind: None,
     };
     while init.step != Step::Finished {
         let watched = [&signals, &init.listener].into_iter().chain(&init.timer);
         let mut events: Vec<_> = watched.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+        let has_timer = init.timer.is_some();
+        events.extend(init.drop_behind.as_ref().and_then(DropBehind::interest));
         let _ = poll(&mut events, None);
         let [has_signal, has_connection, has_timed_out] = [0, 1, 2]
             .map(|index| events.get(index).is_some_and(|event| !event.revents().is_empty()));
-        if has_timed_out {
+        init.drop_behind = init.drop_behind.take().and_then(DropBehind::serve);
+        if has_timer && has_timed_out {
             init.advance_to(match init.step {
                 Step::Terminating => Step::Overdue,
                 Step::Overdue => Step::Killing,
@@ -282,6 +289,12 @@ impl Init {
                 self.page_reporting.trim(&mut connection);
                 0
             }),
+            Request::DropBehind => {
+                // The last one must restore the guest's settings before this one reads them.
+                self.drop_behind = None;
+                self.drop_behind = Some(DropBehind::start(connection));
+                return;
+            }
             Request::CopyOut(source) => {
                 self.spawn(|| copy::serve(&mut connection, |host| copy::send(host, &source)))
             }

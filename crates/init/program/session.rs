@@ -234,7 +234,7 @@ impl Session<'_> {
                     self.signal(Scope::Process, signal);
                 }
                 Input::Signal(signal) => self.signal(Scope::Group, signal),
-                Input::Item(_) => {}
+                Input::Item(_) | Input::Written(_) => {}
                 Input::Resize(size) => {
                     if let Some(terminal) = self.terminal() {
                         let _ = command::resize(terminal, size);

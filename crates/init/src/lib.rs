@@ -92,7 +92,13 @@ pub enum Request {
     /// Readies a guest that has not been set up to be saved as a template. [`Reply::KernelText`]
     /// follows the answer.
     BecomeTemplate,
+    /// Until the connection closes, the guest writes its dirty pages early, and drops as much page
+    /// cache as each [`Input::Written`] has added.
+    DropBehind,
 }
+
+/// Under [`Request::DropBehind`], the guest writes and drops its page cache in steps of this size.
+pub const DROP_BEHIND_BYTES: u64 = 4 << 20;
 
 /// A guest's identity and settings, which the host sends after a boot or a restore.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -225,6 +231,9 @@ pub enum Input {
     Resize(WindowSize),
     /// The next part of the tree of a [`Request::CopyIn`].
     Item(tree::Item),
+    /// The guest has written this many more bytes to its disks. This is for a
+    /// [`Request::DropBehind`].
+    Written(u64),
 }
 
 /// What the init sends. All of it is guest-controlled.

@@ -29,6 +29,8 @@ pub enum Feature {
     Detach,
     /// Acting on [`Setup::macs`](crate::Setup::macs).
     ChangeMac,
+    /// [`Request::DropBehind`](crate::Request::DropBehind).
+    DropBehind,
 }
 
 impl Feature {
@@ -36,7 +38,7 @@ impl Feature {
         match self {
             Self::Reseed | Self::UnmountDisks | Self::ReportEnding | Self::Kill => 2,
             Self::StopGrace | Self::Copy | Self::Detach => 3,
-            Self::ChangeMac => 4,
+            Self::ChangeMac | Self::DropBehind => 4,
         }
     }
 
@@ -51,6 +53,7 @@ impl Feature {
             Self::Copy => "copy files",
             Self::Detach => "run a command in the background",
             Self::ChangeMac => "give a clone its own MAC address",
+            Self::DropBehind => "keep its page cache from growing",
         }
     }
 }

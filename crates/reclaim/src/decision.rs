@@ -35,6 +35,8 @@ pub struct Leases {
     pub fetch: Option<u64>,
     /// The VMM's `oom_score_adj`, or `None` to leave that alone.
     pub oom_score: Option<u16>,
+    /// Whether what the guest writes is to displace its page cache, instead of growing it.
+    pub drops_behind: bool,
 }
 
 /// What the policy can do. It converts to its label in metrics, and displays as a part of a

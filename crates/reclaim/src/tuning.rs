@@ -33,6 +33,8 @@ pub(crate) const SLICE: Duration = Duration::from_millis(250);
 
 /// The kernel counts refaults in pages of this size.
 pub(crate) const PAGE_SIZE: u64 = 4096;
+/// One page holds Linux's records of this many pages.
+pub(crate) const PAGES_PER_RECORD_PAGE: u64 = 64;
 /// The least memory that is worth an action. It is also the allowance for the VMM's own memory
 /// above a guest's minimum.
 pub(crate) const MIN_GAIN: u64 = 8 << 20;

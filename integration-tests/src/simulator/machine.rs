@@ -77,6 +77,7 @@ pub(super) struct Machine {
     pub limit: Leased<u64>,
     pub fetch_limit: Leased<u64>,
     pub oom_score: Leased<u64>,
+    pub drop_behind: Leased<u64>,
     /// What has been fetched since the limit was set, in bytes.
     pub fetched_under_limit: u64,
     pub paging: Paging,
@@ -126,6 +127,7 @@ impl Machine {
             limit: Leased::default(),
             fetch_limit: Leased::default(),
             oom_score: Leased::default(),
+            drop_behind: Leased::default(),
             fetched_under_limit: 0,
             paging: Paging::None,
             counters: Counters::default(),

@@ -179,6 +179,7 @@ impl Vmm for Handle {
                 machine.limit.set(value.map(|bytes| bytes.max(usage)), time);
             }
             Setting::OomScore => machine.oom_score.set(value, time),
+            Setting::DropBehind => machine.drop_behind.set(value, time),
             Setting::Fetch => {
                 machine.fetch_limit.set(value, time);
                 machine.fetched_under_limit = 0;

@@ -9,8 +9,8 @@ use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
 use ebb_api::{
-    ENDING_PROTOCOL, Ended, FetchLimit, Holder, Lease, Moved, OomScore, Order, SNAPSHOT_PROTOCOL,
-    Status, Stop, VSOCK_PROTOCOL,
+    DropBehind, ENDING_PROTOCOL, Ended, FetchLimit, Holder, Lease, Moved, OomScore, Order,
+    SNAPSHOT_PROTOCOL, Status, Stop, VSOCK_PROTOCOL,
 };
 use ebb_machine::devices::Caller;
 use ebb_machine::{Boot, Exit};
@@ -39,13 +39,14 @@ pub fn is_long_running(path: &str) -> bool {
         .any(|end| path.ends_with(end))
 }
 
-pub fn routes() -> [Route; 16] {
+pub fn routes() -> [Route; 17] {
     [
         Route::new("GET", "/ebb/v1/guest", get(status)),
         Route::new("PUT|DELETE", "/ebb/v1/leases/{holder}", put(lease).delete(release)),
         Route::new("PUT", "/ebb/v1/protection", put(protect)),
         Route::new("PUT", "/ebb/v1/limit", put(limit)),
         Route::new("PUT", "/ebb/v1/oom-score", put(lease_oom_score)),
+        Route::new("PUT", "/ebb/v1/drop-behind", put(lease_drop_behind)),
         Route::new("POST", "/ebb/v1/reclaim", post(reclaim)),
         Route::new("DELETE", "/ebb/v1/lazy-memory", delete(drop_lazy)),
         Route::new("POST", "/ebb/v1/trim", post(trim)),
@@ -96,6 +97,11 @@ async fn limit(State(vm): State<Arc<Vm>>, Json(lease): Json<Lease>) -> EmptyRepl
 async fn lease_oom_score(State(vm): State<Arc<Vm>>, Json(lease): Json<OomScore>) -> EmptyReply {
     let ttl = ttl(lease.ttl_ms)?;
     vm.change_settings(|settings| settings.leases.set_oom_score(lease.score, ttl))?;
+    NO_CONTENT
+}
+
+async fn lease_drop_behind(State(vm): State<Arc<Vm>>, Json(lease): Json<DropBehind>) -> EmptyReply {
+    vm.lease_drop_behind(ttl(lease.ttl_ms)?)?;
     NO_CONTENT
 }
 

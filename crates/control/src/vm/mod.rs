@@ -1,6 +1,7 @@
 //! A VM that has been booted, and is running or paused.
 
 mod devices;
+mod drop_behind;
 mod ending;
 mod init;
 mod reclaim;
@@ -67,6 +68,8 @@ pub struct Vm {
     ending: watch::Sender<Option<Ending>>,
     /// Whether the guest is paused only for a snapshot, and will be resumed after it.
     is_saving: watch::Sender<bool>,
+    /// Whether drop-behind is leased.
+    drops_behind: watch::Sender<bool>,
     started: Instant,
     settings: Mutex<Settings>,
     /// Wakes [`Self::run_timers`].
@@ -100,6 +103,7 @@ impl Vm {
             shutdown: ShutdownState::default(),
             ending: watch::Sender::new(None),
             is_saving: watch::Sender::new(false),
+            drops_behind: watch::Sender::new(false),
             started: Instant::now(),
             settings,
             settings_changed: Notify::new(),
@@ -108,6 +112,7 @@ impl Vm {
         // This gives the balloon its initial target.
         vm.change_settings(|_| ());
         tokio::spawn(Arc::clone(&vm).run_timers());
+        tokio::spawn(Arc::clone(&vm).run_drop_behind());
         if vm.metrics_file.is_some() {
             tokio::spawn(Arc::clone(&vm).flush_metrics_regularly());
         }
@@ -218,6 +223,7 @@ impl Vm {
                 let mut settings = self.settings.lock();
                 let next_expiry = settings.leases.expire();
                 self.machine.balloon.set_target(settings.effective_target());
+                self.drops_behind.send_replace(settings.leases.drop_behind.get().is_some());
                 let interval =
                     settings.statistics_interval.map(|seconds| Duration::from_secs(seconds.into()));
                 if interval.is_some_and(|interval| now >= last_poll + interval) {

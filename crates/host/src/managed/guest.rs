@@ -207,6 +207,7 @@ impl Vmm for ManagedGuest {
             // The policy never asks for this, because `Guest::observation` tells it that a managed
             // guest takes no limit.
             Setting::MemoryHigh => Err(anyhow!("a managed guest takes no limit")),
+            Setting::DropBehind => Err(anyhow!("a managed guest has no init of ebb's")),
             Setting::OomScore => self.tracker.set_oom_score(value),
         };
         outcome.map_err(|error| self.refusal(error))

@@ -6,13 +6,14 @@ use super::offers::Pricing;
 use super::oom::{Candidate, oom_scores};
 use super::share::{self, Claim};
 use crate::tuning::*;
-use crate::{Action, Reason};
+use crate::{Action, Observation, Reason};
 
 pub(super) fn update(pricing: &Pricing, accounts: &mut [&mut Account]) {
     shrink_balloons(pricing, accounts);
     protect(pricing, accounts);
     limit_growth(pricing, accounts);
     limit_fetching(pricing, accounts);
+    limit_caches(pricing, accounts);
     set_oom_scores(accounts);
 }
 
@@ -115,6 +116,21 @@ fn limit_fetching(pricing: &Pricing, accounts: &mut [&mut Account]) {
             // Each change of a lease wakes the VMM, and a power of two seldom changes.
             Some(if share >= MIN_GAIN { 1 << share.ilog2() } else { 0 })
         };
+    }
+}
+
+/// Turns drop-behind on in the guests of ebb's init while the host is tight. A job can write faster
+/// than the loop reacts, so this must be in force before it starts.
+fn limit_caches(pricing: &Pricing, accounts: &mut [&mut Account]) {
+    for account in accounts {
+        // Each change wakes the guest, so the lease outlasts the reason for it.
+        if pricing.need.is_tight() {
+            account.drops_behind_until = pricing.now + HALF_LIFE;
+        }
+        let Observation { has_init, minimum, held, .. } = account.observed;
+        let is_within_minimum = minimum > 0 && held <= account.observed.floor();
+        account.leases.drops_behind =
+            has_init && !is_within_minimum && pricing.now < account.drops_behind_until;
     }
 }
 

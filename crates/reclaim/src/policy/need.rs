@@ -25,12 +25,19 @@ pub struct Need {
     /// The host's page cache that exceeds its allowance in the budget, and that can be dropped
     /// because no two guests share it.
     pub(super) droppable_cache: u64,
+    /// The rest of the cache beyond that allowance. Guests share it, and it is not in `charged`.
+    shared_cache: u64,
 }
 
 impl Need {
     /// Whether twice the headroom is free, so that the host is unlikely to need memory soon.
     pub fn is_far_off(&self) -> bool {
         self.spare() >= self.headroom
+    }
+
+    /// Whether jobs that use up the headroom would push out memory that guests share, or worse.
+    pub(super) fn is_tight(&self) -> bool {
+        self.charged + self.shared_cache + self.headroom > self.capacity
     }
 
     /// How much the guests can grow without using any of the headroom.
@@ -79,7 +86,8 @@ pub(super) fn assess(
     let held_by_active = active.map(|account| account.observed.held).sum();
     let baseline = recent_low.max(charged.saturating_sub(held_by_active));
     let bytes = (baseline + headroom).saturating_sub(capacity).max(deficit);
-    Need { capacity, charged, headroom, bytes, deficit, droppable_cache }
+    let shared_cache = host.cache - kept_cache - droppable_cache;
+    Need { capacity, charged, headroom, bytes, deficit, droppable_cache, shared_cache }
 }
 
 /// Measures how much the guests grow when jobs start, which is the headroom that the host wants.

@@ -150,13 +150,16 @@ impl Pricing {
         let uses_init = guest.has_init && guest.minimum == 0 && !account.is_active();
         let action = if uses_init { Action::TrimByInit } else { Action::Trim };
         let work = if uses_init { total } else { balloon.room() };
-        let gain = self.trim_gain(guest, total);
+        // The balloon writes to the kernel's record of every free page, which a clone has shared.
+        let records =
+            if guest.has_init && !uses_init { guest.size / PAGES_PER_RECORD_PAGE } else { 0 };
+        let gain = self.trim_gain(guest, total).saturating_sub(records);
         let mut offer = self.offer(account, action, gain, work, chance::of_page_cache(account))?;
         offer.is_for_headroom &= !account.is_active();
 
         // The balloon has to take all of the guest's free memory before any cache. For a small
         // cache that costs much more than swapping the cache would.
-        let cache = total - free;
+        let cache = (total - free).saturating_sub(records);
         let cost_limit = ACTIVITY_FACTOR
             * self.costs.estimate(Action::Park)
             * self.trim_gain(guest, cache) as f64;

@@ -161,7 +161,7 @@ impl Block {
             VIRTIO_BLK_T_OUT => {
                 let bytes = input.len();
                 self.transfer(Direction::FromGuest, input, sector)?;
-                self.totals.written.fetch_add(bytes as u64, Relaxed);
+                self.totals.add_written(bytes as u64);
                 self.finish_write()
             }
             VIRTIO_BLK_T_DISCARD if self.disk.offers_discard => self.discard(input),

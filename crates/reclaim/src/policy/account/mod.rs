@@ -116,6 +116,8 @@ pub struct Account {
     pub(super) rebound_check: Option<ReboundCheck>,
     /// When the guest was last offloaded to keep the budget while it was active.
     pub(super) budget_offload_at: Option<Duration>,
+    /// Until when the guest keeps drop-behind.
+    pub(super) drops_behind_until: Duration,
 
     pub(super) refaults: RecentRefaults,
     pub(super) rate_window: RateWindow,
