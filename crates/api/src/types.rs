@@ -95,6 +95,10 @@ pub struct CachedImage {
     pub inode: u64,
     /// How much of the file is in the host's page cache.
     pub cached_bytes: u64,
+    /// Whether the file is a template. That counts as shared even with one clone, since the next job
+    /// starts from it.
+    #[serde(default)]
+    pub is_template: bool,
 }
 
 /// The part of a [`Status`] about moving guest RAM to swap and back.

@@ -60,6 +60,8 @@ struct ImageCache {
     bytes: u64,
     /// The number of guests that have the image open.
     users: u64,
+    /// Whether another guest has it open, or the next one will.
+    is_shared: bool,
 }
 
 impl Charges {
@@ -73,6 +75,7 @@ impl Charges {
             let cache = images.entry((image.device, image.inode)).or_default();
             cache.bytes = cache.bytes.max(image.cached_bytes);
             cache.users += 1;
+            cache.is_shared = cache.users > 1 || image.is_template;
         }
         let charge = |(usage, own): &(Usage, &[CachedImage])| {
             let own = || own.iter().map(|image| images[&(image.device, image.inode)]);
@@ -84,7 +87,7 @@ impl Charges {
             Charge {
                 charged_bytes: sum([private, pool.share(usage.swapped), host_cache_bytes]),
                 host_cache_bytes,
-                shared_bytes: sum(own().filter(|image| image.users > 1).map(|image| image.bytes)),
+                shared_bytes: sum(own().filter(|image| image.is_shared).map(|image| image.bytes)),
             }
         };
         let total_of = |read: fn(&Usage) -> u64| sum(guests.iter().map(|(usage, _)| read(usage)));
@@ -110,7 +113,7 @@ mod tests {
     use super::*;
 
     fn image(inode: u64, cached_bytes: u64) -> CachedImage {
-        CachedImage { device: 1, inode, cached_bytes }
+        CachedImage { device: 1, inode, cached_bytes, is_template: false }
     }
 
     fn figures(charges: &Charges) -> Vec<[u64; 3]> {
@@ -132,6 +135,13 @@ mod tests {
                 (vec![[140, 40, 60], [130, 30, 60]], 270)
             );
         }
+    }
+
+    #[test]
+    fn a_template_is_shared_even_if_it_has_one_clone() {
+        let images = [CachedImage { is_template: true, ..image(1, 60) }, image(2, 10)];
+        let charges = Charges::new(&[(Usage::default(), &images[..])], Pool::default());
+        assert_eq!(figures(&charges), [[70, 70, 60]]);
     }
 
     #[test]

@@ -10,11 +10,13 @@ use ebb_image::{Cache, Image, Kernel, Needs, Progress, Pull, Source};
 use ebb_machine::Boot;
 use ebb_units::Size;
 
+use crate::images::Images;
 use crate::template::{self, TemplateMaker};
 
 /// What a guest that runs an image is made from.
 ///
-/// Call [`Self::fetch`], and then [`Self::prepare_vm`]. Both can block for minutes, and can be cancelled through their [`Progress`].
+/// Call [`Self::fetch`], and then [`Self::prepare_vm`]. Both can block for minutes, and can be
+/// cancelled through their [`Progress`].
 #[derive(Clone)]
 pub struct ImageSpec {
     /// A path or a registry's reference, as [`Source::parse`] takes it.
@@ -33,14 +35,6 @@ pub struct ImageSpec {
     pub scratch_size: Size,
     /// How to make a template, of which the guest is then a clone. Without this it boots.
     pub templates: Option<TemplateMaker>,
-}
-
-/// The files that a guest runs from. Keep this while it runs, so that they stay in the cache.
-pub struct Images {
-    /// The container image.
-    pub root: Image,
-    pub(crate) modules: Option<Image>,
-    pub(crate) kernel: Kernel,
 }
 
 /// A VM that is ready to be started.

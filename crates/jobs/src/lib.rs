@@ -19,6 +19,7 @@ mod command;
 mod copy;
 mod exec;
 mod image;
+mod images;
 mod job;
 mod stop_signal;
 mod supervisor;
@@ -27,7 +28,8 @@ mod volumes;
 
 pub use self::command::{Command, Control};
 pub use self::exec::Exec;
-pub use self::image::{ImageSpec, Images, PreparedVm, chosen_kernel, fetch_image};
+pub use self::image::{ImageSpec, PreparedVm, chosen_kernel, fetch_image};
+pub use self::images::Images;
 pub use self::job::{Job, Network};
 pub use self::supervisor::{Event, Outcome, Supervisor};
 pub use self::template::{TemplateMaker, make_template};

@@ -19,7 +19,7 @@ use ebb_snapshot::MODULES_DISK;
 use ebb_units::Size;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use crate::Images;
+use crate::images::Images;
 
 /// This program, even if its file has been replaced since it started.
 const OWN_PROGRAM: &str = "/proc/self/exe";

@@ -81,14 +81,20 @@ impl Launcher {
         };
         fs::write(&initramfs, archive).unwrap();
         // Page cache is charged to the cgroup that first reads a file. The guests should pay for
-        // the image, so it is evicted. They should not pay for the kernel, its modules or the VMM's
-        // binary, so this process reads those first.
+        // the image and the template, so those are evicted. They should not pay for the kernel, its
+        // modules or the VMM's binary, so this process reads those first.
         page_cache::load(&Kernel::Cloud.path());
         let image = if setup.vmm == Vmm::EbbImage {
             output_of(run_image("").args(["--", "sh", "-c", ":"]));
             let image = output_of(ebb("image add").arg(super::archive()));
+            let image = PathBuf::from(image.trim_end());
             page_cache::evict(&super::archive());
-            image.trim_end().into()
+            let cache = fs::read_dir(image.parent().unwrap()).unwrap();
+            let files = cache.map(|entry| entry.unwrap().path());
+            let is_template =
+                |path: &PathBuf| path.extension().is_some_and(|kind| kind == "template");
+            files.filter(is_template).for_each(|template| page_cache::evict(&template));
+            image
         } else {
             super::image()
         };

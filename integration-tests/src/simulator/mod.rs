@@ -103,6 +103,11 @@ impl Simulated {
         self.with_clock(|machine| machine.oom_score.get())
     }
 
+    /// Whether the service has leased drop-behind.
+    pub fn drops_behind(&self) -> bool {
+        self.with_clock(|machine| machine.drop_behind.get().is_some())
+    }
+
     /// Does what `ebb wake` does.
     pub fn wake(&self) {
         self.runtime.spawn(mechanisms::wake(Arc::clone(&self.handle)));

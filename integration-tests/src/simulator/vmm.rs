@@ -103,7 +103,12 @@ impl Handle {
             statistics: true,
             deflate_on_oom: true,
         });
-        let image = CachedImage { device: 1, inode: 1, cached_bytes: guest.image * MIB };
+        let image = CachedImage {
+            device: 1,
+            inode: 1,
+            cached_bytes: guest.image * MIB,
+            is_template: false,
+        };
         let millis = |time: Duration| time.as_millis().try_into().unwrap();
         Status {
             images: Vec::from_iter((guest.image > 0).then_some(image)),

@@ -9,6 +9,7 @@ use ebb_balloon::feature;
 use ebb_stats::GuestStats;
 
 use super::Vm;
+use crate::Origin;
 
 /// Cached statistics older than this are refreshed on the next request.
 const STATISTICS_MAX_AGE: Duration = Duration::from_millis(200);
@@ -45,10 +46,15 @@ impl Vm {
         let balloon = &machine.balloon;
         let residency = machine.ram.residency().ok();
         let disks = (!config.machine.disks.is_empty()).then_some(&machine.io.disk_totals);
-        let images = machine
-            .cached_images()
-            .map(|((device, inode), cached_bytes)| CachedImage { device, inode, cached_bytes })
-            .collect();
+        let template =
+            machine.memory_file_id().filter(|_| matches!(config.origin, Origin::Template(_)));
+        let describe = |(id @ (device, inode), cached_bytes)| CachedImage {
+            device,
+            inode,
+            cached_bytes,
+            is_template: Some(id) == template,
+        };
+        let images = machine.cached_images().map(describe).collect();
         let (state, saving) = self.state_and_saving();
         let mut settings = self.settings.lock();
         Status {

@@ -75,6 +75,11 @@ impl Machine {
         files.filter_map(|file| Some((file.id, file.cached_bytes()?)))
     }
 
+    /// The device and inode numbers of a clone's memory file.
+    pub fn memory_file_id(&self) -> Option<(u64, u64)> {
+        self.memory_file.as_ref().map(|file| file.id)
+    }
+
     /// Applies `read` to the image file that a device has open.
     pub fn read_image<T>(
         &self,

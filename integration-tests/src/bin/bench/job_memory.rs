@@ -19,6 +19,7 @@ const FRESH: &str = "at once, MiB";
 const IDLE: &str = "after 30 s of idling, MiB";
 const AFTER_JOB: &str = "30 s after the job, MiB";
 const WAIT: Duration = Duration::from_secs(30);
+const JOBS: u32 = 6;
 const LARGE_MIB: u64 = 256;
 /// Each column, with its flags.
 const GUESTS: [(&str, &str); 4] = [
@@ -38,8 +39,6 @@ pub fn measure(args: &Args) -> Section {
     let mut section =
         Section::new("The anonymous memory of a guest of the Debian image and its VMM");
     let parent = host::cgroup("guests");
-    // A job in a guest of 8 GiB would otherwise be refused by the host's overcommit heuristic.
-    host::change("sysctl vm.overcommit_memory=1");
     for _ in section.rounds(args.rounds.div_ceil(2)) {
         for (column, flags) in GUESTS {
             let mut run =
@@ -84,6 +83,11 @@ fn follow(section: &mut Section, column: &str, cgroup: &Cgroup) {
     section.add(AFTER_JOB, column, after_first);
     section.add("the host kernel's own for it then, MiB", column, kernel);
     section.add("30 s after the second job, MiB", column, after_second);
+    for _ in 2..JOBS {
+        output_of(&mut ebb("exec guest -- /job"));
+        sleep(WAIT);
+    }
+    section.add(&format!("30 s after {JOBS} jobs, MiB"), column, mib("anon"));
 
     let before = mib("anon_thp");
     let script = format!("data = b'x' * ({LARGE_MIB} << 20); print('full', flush=True); input()");

@@ -127,11 +127,12 @@ fn the_openapi_file_and_the_server_have_the_same_routes_and_bodies() {
                 body = media["example"].to_string();
             }
             let reply = api.request(method, &path, &body);
-            // These are refused because this guest has no tap and no vsock device and may not
-            // create files, or because the request has no `Upgrade` header.
+            // These are refused because this guest has no tap, no vsock device and no init, and
+            // may not create files, or because the request has no `Upgrade` header.
             let is_refused = path.starts_with("/network-interfaces")
                 || path.contains("/snapshot")
                 || path.ends_with("/vsock")
+                || path.ends_with("/drop-behind")
                 || path.ends_with("/ending");
             assert!(reply.0 < 300 || is_refused, "{method} {path}: {reply:?}");
             check_reply(&description, operation, reply, &path);

@@ -13,8 +13,8 @@ use ebb_integration_tests::lab::{self, Clock, Lab, host};
 use ebb_integration_tests::process::{Running, output_of};
 use ebb_integration_tests::product::{COLD, cache_dir};
 use ebb_integration_tests::service::Cgroup;
-use ebb_integration_tests::{MIB, number_after};
-use serde_json::Value;
+use ebb_integration_tests::{MIB, number_after, page_cache};
+use serde_json::{Value, json};
 
 use crate::user::{Detached, NO_MITIGATIONS, USERS_CGROUP, as_user, inside, log_in, outcome};
 
@@ -70,6 +70,7 @@ fn only_template() -> PathBuf {
 fn lab_one_template_serves_every_job_of_an_image_and_is_made_again_when_it_is_unfit() {
     lab::inside_with(prepare, || {
         set_up();
+        host::add_swap();
         output_of(&mut as_user(&format!("image add {IMAGE}")));
         first_jobs_make_one_template_and_differ(4);
         let layout = job("", LAYOUT);
@@ -148,6 +149,12 @@ fn a_clone_is_small_and_is_listed() {
     inside("box", "rm /file");
     sleep(Duration::from_secs(40));
     assert!(own() < 16 * MIB, "{}", own());
+    writes_do_not_grow_the_guest_while_drop_behind_is_leased(own);
+
+    // A park leaves the template's pages in the host's cache.
+    let cached = page_cache::cached(&only_template());
+    output_of(&mut as_user("park box"));
+    assert!(cached > 30 * MIB && page_cache::cached(&only_template()) >= cached, "{cached}");
 
     let listing: Value = serde_json::from_str(&output_of(&mut as_user("image ls --json"))).unwrap();
     let template = &listing[0]["templates"][0];
@@ -156,6 +163,18 @@ fn a_clone_is_small_and_is_listed() {
     assert!(output_of(&mut as_user("image ls")).contains("with 1 GiB and 1 vCPU"));
     output_of(&mut as_user("image prune"));
     only_template();
+}
+
+fn writes_do_not_grow_the_guest_while_drop_behind_is_leased(own: impl Fn() -> u64) {
+    let thresholds = || inside("box", "cd /proc/sys/vm; cat dirty_background_*");
+    let usual = thresholds();
+    Api::of("box").change("PUT", "/ebb/v1/drop-behind", json!({ "ttl_ms": 10_000 }));
+    inside("box", "yes | dd of=/file bs=1M count=100 iflag=fullblock 2>/dev/null");
+    assert!(own() < 50 * MIB, "{}", own());
+    assert_ne!(thresholds(), usual);
+    inside("box", "yes | head -c 104857600 | cmp - /file");
+    sleep(Duration::from_secs(10));
+    assert_eq!(thresholds(), usual);
 }
 
 fn an_unfit_template_is_replaced() {

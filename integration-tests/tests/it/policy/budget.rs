@@ -266,6 +266,20 @@ fn a_shared_image_counts_once_and_is_not_put_at_risk_for_headroom() {
 }
 
 #[test]
+fn image_guests_drop_behind_only_while_the_headroom_would_displace_what_they_share() {
+    let guest = Guest { image: 300, has_init: true, ..busy(50, 50) };
+    let guests = [guest, Guest { minimum: 100, ..guest }, Guest { has_init: false, ..guest }];
+    let mut host = host(ROOMY, &guests);
+    for (budget, seconds, expected) in [(ROOMY, 60, false), (450, 3, true), (ROOMY, 65, false)] {
+        host.hardware().budget = budget;
+        host.run(seconds);
+        let leases = [0, 1, 2].map(|guest| host.guests[guest].drops_behind());
+        assert_eq!(leases, [expected, false, false], "with a budget of {budget}");
+    }
+    assert_eq!(total(&host), 150);
+}
+
+#[test]
 fn under_the_kernels_limit_a_working_guest_is_only_protected() {
     for lru in LRUS {
         let mut host = host_with(lru, ROOMY, &[busy(200, 200), busy(200, 0)]);

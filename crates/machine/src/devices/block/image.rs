@@ -339,3 +339,64 @@ fn was_supported(outcome: rustix::io::Result<()>) -> io::Result<bool> {
         outcome => Ok(outcome.map(|()| true)?),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use vm_memory::VolatileSlice;
+
+    use super::*;
+
+    const SECTOR: usize = 512;
+    /// The last block is not whole.
+    const SECTORS: usize = 1003;
+
+    #[test]
+    fn random_requests_over_a_base_give_what_a_copy_would_and_leave_the_base_as_it_is() {
+        for seed in 0..20 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let folder = tempfile::tempdir().unwrap();
+            let [base, own] = ["base", "own"].map(|name| folder.path().join(name));
+            let mut model = vec![0; SECTORS * SECTOR];
+            random.fill(&mut model[100_000..]);
+            let original = model.clone();
+            fs::write(&base, &original).unwrap();
+            fs::File::create(&own).unwrap().set_len(model.len() as u64).unwrap();
+            let disk = Disk { base: Some(base.clone()), ..Disk::new(&own) };
+            let mut image = Image::open(&disk).unwrap();
+
+            for _ in 0..100 {
+                let start = random.usize(..SECTORS) * SECTOR;
+                let end = (start + random.usize(..40) * SECTOR).min(model.len());
+                let bytes = start as u64..end as u64;
+                let expected = &mut model[start..end];
+                let mut found = vec![0; expected.len()];
+                let kind = random.u8(..4);
+                match kind {
+                    0 => {
+                        random.fill(expected);
+                        image
+                            .write(VolatileSlice::from(&mut *expected).into(), bytes.start)
+                            .unwrap();
+                    }
+                    1 => {
+                        expected.fill(0);
+                        image.write_zeroes(bytes.clone(), random.bool()).unwrap();
+                    }
+                    2 => image.discard(bytes.clone()).unwrap(),
+                    _ => {}
+                }
+                image.read(VolatileSlice::from(&mut found[..]).into(), bytes.start).unwrap();
+                // A discarded range may read as anything, but must then stay so.
+                if kind == 2 {
+                    expected.copy_from_slice(&found);
+                }
+                assert!(found == expected, "seed {seed}, bytes {bytes:?}");
+            }
+            image.flatten().unwrap();
+            assert!(fs::read(&own).unwrap() == model, "seed {seed}");
+            assert!(fs::read(&base).unwrap() == original, "seed {seed}");
+        }
+    }
+}

@@ -35,7 +35,7 @@ pub struct Options {
 
     /// The guests' memory over the host's, with commas between; at 1 there is room for all.
     /// With --short the default is 2
-    #[arg(long, value_name = "TIMES", value_delimiter = ',', default_value = "1,2,4,8,16")]
+    #[arg(long, value_name = "TIMES", value_delimiter = ',', default_value = "1,2,4,8,16,32")]
     #[arg(default_value_if("short", "true", "2"))]
     #[arg(value_parser = value_parser!(u32).range(1..=64))]
     overcommit: Vec<u32>,

@@ -177,6 +177,8 @@ impl Results {
             _ if runs.iter().all(|run| run.jobs.len() == 1) => &[],
             (Column::Service, 1 | 2) => &[(MEAN, 1.03), (CPU, 1.03)],
             (Column::Service, 8) => &[(MEAN, 1.4), (SLOWEST, 2.0), (CPU, 2.5)],
+            (Column::Image, 16) => &[(MEAN, 1.15)],
+            (Column::Image, 32) => &[(MEAN, 1.3), (CPU, 1.75)],
             _ => &[],
         };
         targets.extend(
