@@ -78,10 +78,14 @@ impl Charges {
             cache.is_shared = cache.users > 1 || image.is_template;
         }
         let charge = |(usage, own): &(Usage, &[CachedImage])| {
-            let own = || own.iter().map(|image| images[&(image.device, image.inode)]);
+            let cache_of = |image: &CachedImage| images[&(image.device, image.inode)];
+            // A template's pages are charged to the process that has written it, not to its clones.
+            let read_here = own.iter().filter(|image| !image.is_template).map(cache_of);
+            let own = || own.iter().map(cache_of);
             let of_images = sum(own().map(|image| image.bytes / image.users));
             // The rest of the cgroup's page cache is of other files, such as the guest's kernel.
-            let of_other_files = usage.cache.saturating_sub(sum(own().map(|image| image.bytes)));
+            let of_other_files =
+                usage.cache.saturating_sub(sum(read_here.map(|image| image.bytes)));
             let host_cache_bytes = of_images.saturating_add(of_other_files);
             let private = usage.total.saturating_sub(usage.cache);
             Charge {

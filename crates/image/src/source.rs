@@ -97,6 +97,21 @@ impl Source {
         Ok(Self { name, location })
     }
 
+    /// Returns the image if the cache has it, and if it takes no reading of the source to know that.
+    pub fn cached(&self, cache: &Cache, pull: Pull, progress: &dyn Progress) -> Option<Image> {
+        let _no_pruning = cache.block_pruning(progress).ok()?;
+        let entries = match &self.location {
+            Location::Path(path) if path.is_dir() => {
+                folder::list(&path.canonicalize().ok()?, &cache.path().metadata().ok()?).ok()?
+            }
+            Location::Path(path) => vec![(PathBuf::new(), path.metadata().ok()?)],
+            Location::Cache => return cache.by_id(&self.name).ok(),
+            Location::Registry(_) if pull == Pull::Always => return None,
+            Location::Registry(reference) => return Self::pulled(cache, reference),
+        };
+        cache.by_stamp(&folder::stamp(CONVERSION_VERSION, &entries))
+    }
+
     /// Finds the image in the cache, or else converts it. `limit` is the most that it may unpack
     /// to.
     pub fn image(

@@ -66,11 +66,19 @@ impl ImageSpec {
     /// Finds the kernel, and gets the image as [`fetch_image`] does.
     pub fn fetch(&self, progress: &dyn Progress) -> anyhow::Result<Images> {
         // A mistake in the image's name is reported before any slow work.
-        Source::parse(&self.source)?;
+        let source = Source::parse(&self.source)?;
         ebb_control::survive_file_size_limit();
         let path = chosen_kernel(self.kernel.as_deref());
         let mut kernel = Kernel::find(path.as_deref(), self.modules.as_deref(), progress)?;
-        let root = fetch_image(&self.source, self.size_limit, self.pull, progress)?;
+        let cache = Cache::open()?;
+        let root = match source.cached(&cache, self.pull, progress) {
+            Some(root) => root,
+            None => {
+                // So is an unsuitable kernel, but that check would take longer than a clone's start.
+                kernel.load(progress)?.initramfs(self.needs)?;
+                source.image(&cache, self.size_limit, self.pull, progress)?
+            }
+        };
         let modules = kernel.modules_disk(progress).or_else(|error| {
             kernel.load(progress)?.initramfs(self.needs)?;
             // The kernel can boot, and most jobs load no module.

@@ -10,6 +10,8 @@ use crate::millis::Millis;
 
 /// How often the count of page faults is read, while huge pages are forbidden anywhere.
 const CHECK_PERIOD: Millis = 4000;
+/// That period doubles this many times while the guest takes no faults, so an idle VMM seldom wakes.
+const MAX_DOUBLINGS: u32 = 4;
 /// Fewer page faults than this are not worth a scan.
 const MIN_FAULTS: u64 = 64;
 
@@ -18,6 +20,8 @@ pub(crate) struct RefillTimer {
     due: Option<Millis>,
     /// The process's page faults at the last scan.
     faults: u64,
+    /// How often the period has doubled.
+    doublings: u32,
 }
 
 impl RefillTimer {
@@ -25,9 +29,10 @@ impl RefillTimer {
         self.due
     }
 
-    /// Starts the timer, unless it is running.
+    /// Starts the timer at its shortest period, unless it is due sooner.
     pub fn start(&mut self, now: Millis) {
-        self.due.get_or_insert(now + CHECK_PERIOD);
+        self.doublings = 0;
+        self.due = Some(self.due.unwrap_or(Millis::MAX).min(now + CHECK_PERIOD));
     }
 
     pub fn stop(&mut self) {
@@ -41,7 +46,13 @@ impl RefillTimer {
         if self.due.is_none_or(|due| now < due) {
             return false;
         }
-        self.due = Some(now + CHECK_PERIOD + blocks as Millis);
+        let has_faulted = self.has_faulted();
+        self.doublings = if has_faulted { 0 } else { MAX_DOUBLINGS.min(self.doublings + 1) };
+        self.due = Some(now + (CHECK_PERIOD << self.doublings) + blocks as Millis);
+        has_faulted
+    }
+
+    fn has_faulted(&mut self) -> bool {
         let Ok(stat) = Stat::from_file("/proc/self/stat") else { return true };
         let faults = stat.minflt + stat.majflt;
         let has_faulted = faults >= self.faults + MIN_FAULTS;

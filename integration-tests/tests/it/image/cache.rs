@@ -79,6 +79,8 @@ fn a_prune_keeps_images_that_are_in_use_or_recent_and_unrelated_files() {
 #[test]
 fn a_cache_over_its_limit_evicts_the_least_recently_used_and_nothing_that_is_in_use() {
     let sources = [1, 2, 3, 4, 5].map(|byte| saved(&tar(&[("file", File(&vec![byte; 3 << 20]))])));
+    // Only a source that has not changed lately gets a stamp, which must go with its image.
+    std::thread::sleep(std::time::Duration::from_secs(3));
     let add_within = |index: usize, limit| {
         let mut add = ebb("image add");
         let path = output_of(add.arg(sources[index].path()).env("EBB_CACHE_LIMIT", limit));

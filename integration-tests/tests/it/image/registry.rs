@@ -99,7 +99,8 @@ fn lab_an_image_runs_with_its_own_settings_from_an_archive_and_from_a_registry()
         drop(registry);
         let offline = pull("run --image 127.0.0.1:5000/job:1");
         assert_eq!((offline.status, &*offline.stderr), (Some(5), ""), "{offline:?}");
-        assert!(cache_files().iter().all(|kind| ["erofs", "json", "stamp"].contains(&&**kind)));
+        let entries = ["erofs", "json", "stamp", "template"];
+        assert!(cache_files().iter().all(|kind| entries.contains(&&**kind)));
 
         a_disk_is_flushed_though_stdout_is_closed();
         each_failure_of_ebb_names_its_cause();

@@ -27,6 +27,7 @@ const LAYOUT: &str = "grep -m 1 ' _text$' /proc/kallsyms; grep 'Kernel code' /pr
 fn prepare(lab: &mut Lab) {
     lab.root.install_kernel(lab.root.kernel());
     lab.root.add_program("/sbin/ip", &lab::program("ip"));
+    lab.root.add_programs(&["curl"]);
     lab.root.add_modules(&["bridge"]);
     lab.disk_mib = Some(4096);
     lab.clock = Clock::BENCHMARK;

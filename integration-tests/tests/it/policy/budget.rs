@@ -267,7 +267,7 @@ fn a_shared_image_counts_once_and_is_not_put_at_risk_for_headroom() {
 
 #[test]
 fn image_guests_drop_behind_only_while_the_headroom_would_displace_what_they_share() {
-    let guest = Guest { image: 300, has_init: true, ..busy(50, 50) };
+    let guest = Guest { image: 300, has_init: true, driver: Driver::Honest, ..busy(50, 50) };
     let guests = [guest, Guest { minimum: 100, ..guest }, Guest { has_init: false, ..guest }];
     let mut host = host(ROOMY, &guests);
     for (budget, seconds, expected) in [(ROOMY, 60, false), (450, 3, true), (ROOMY, 65, false)] {

@@ -72,7 +72,9 @@ fn the_hosts_cache_is_charged_to_the_guest_and_then_dropped() {
     let cached = || files.map(page_cache::cached);
     let charged = || {
         let listed: Value = serde_json::from_str(&output_of(&mut ebb("ls --json"))).unwrap();
-        listed[0]["host_cache_bytes"].as_u64().unwrap()
+        let bytes = |key| listed[0][key].as_u64().unwrap();
+        // The cache of the template grows too, as the guest touches more of it.
+        bytes("host_cache_bytes") - bytes("shared_bytes")
     };
     std::fs::write(files[0], vec![7; SIZE.try_into().unwrap()]).unwrap();
     page_cache::evict(files[0]);
@@ -84,7 +86,8 @@ fn the_hosts_cache_is_charged_to_the_guest_and_then_dropped() {
 
     sleep(Duration::from_secs(20));
     assert_eq!(cached(), [0; 2]);
-    assert!(charged() <= during - 2 * SIZE + MIB);
+    let after = charged();
+    assert!(after <= during - 2 * SIZE + MIB, "{during} fell to {after}");
     // The guest still has its own copy.
     inside("0", "cat /shared/read >/dev/null");
     assert_eq!(cached(), [0; 2]);
