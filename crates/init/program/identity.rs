@@ -10,7 +10,7 @@ use rustix::io::Result;
 use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::failure::{Explain, Outcome};
-use crate::{io, network};
+use crate::{io, mac, network};
 
 /// The entries of `/etc/hosts` for the addresses that every machine has.
 const STANDARD_HOSTS: &str = "127.0.0.1 localhost
@@ -42,7 +42,7 @@ impl Identity {
         if !is_clone || !setup.addresses.is_empty() {
             network::configure(setup)?;
         }
-        network::set_macs(&setup.macs)?;
+        mac::set_all(&setup.macs)?;
         let write = |path, contents: &str| match is_clone {
             true => overwrite(path, contents).or_else(|_| replace(path, contents)),
             false => replace(path, contents),

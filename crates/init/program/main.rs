@@ -17,6 +17,7 @@ mod failure;
 mod hotplug;
 mod identity;
 mod io;
+mod mac;
 mod modules;
 mod mounting;
 mod network;

@@ -4,7 +4,7 @@ use alloc::format;
 use core::net::Ipv4Addr;
 
 use ebb_init::Setup;
-use linux_raw_sys::ioctl::{SIOCADDRT, SIOCSIFADDR, SIOCSIFFLAGS, SIOCSIFHWADDR, SIOCSIFNETMASK};
+use linux_raw_sys::ioctl::{SIOCADDRT, SIOCSIFADDR, SIOCSIFFLAGS, SIOCSIFNETMASK};
 use rustix::fd::OwnedFd;
 use rustix::fs::stat;
 use rustix::io::{Errno, Result};
@@ -19,7 +19,6 @@ const MAX_STALL_MS: u32 = 3000;
 /// The host takes an init that is silent for 30 s to have stalled.
 const MAX_DRAIN_MS: u32 = 20_000;
 
-const ARPHRD_ETHER: u16 = 1;
 const IFF_UP: u16 = 0x1;
 const IFF_MULTICAST: u16 = 0x1000;
 /// `RTF_UP` and `RTF_GATEWAY`.
@@ -70,30 +69,6 @@ pub fn configure(setup: &Setup) -> Outcome<()> {
         .cannot(&format!("route through {gateway}; give a --gateway in the network of an --ip"))
 }
 
-/// Gives each interface its MAC address. That also empties the interface's neighbour tables, even
-/// if the address stays the same.
-pub fn set_macs(macs: &[[u8; 6]]) -> Outcome<()> {
-    for (number, mac) in macs.iter().enumerate() {
-        let name = format!("eth{number}");
-        let old = io::read_text(&format!("/sys/class/net/{name}/address"));
-        // The job may have renamed the interface, or moved it to a namespace of its own.
-        if old.is_empty() {
-            continue;
-        }
-        let address = [&ARPHRD_ETHER.to_ne_bytes()[..], mac].concat();
-        socket(AddressFamily::INET, SocketType::DGRAM, None)
-            .and_then(|socket| set::<SIOCSIFHWADDR>(&socket, &name, &address))
-            .cannot(&format!("give {name} its MAC address"))?;
-        // An IPv6 link-local address is made from the MAC address only when IPv6 is turned on.
-        let switch = format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6");
-        let is_new = old.trim_end() != mac.map(|byte| format!("{byte:02x}")).join(":");
-        if is_new && io::read_text(&switch) == "0\n" {
-            let _ = io::write_file(&switch, b"1").and_then(|()| io::write_file(&switch, b"0"));
-        }
-    }
-    Ok(())
-}
-
 /// Waits until the connections that the job has closed have sent their last data, as they would
 /// after the end of a container. This gives up on a peer that has stopped reading.
 pub fn wait_for_unsent_data() {
@@ -131,11 +106,11 @@ fn socket_address(address: Ipv4Addr) -> SocketAddress {
 }
 
 /// Sets one property of an interface.
-fn set<const REQUEST: Opcode>(socket: &OwnedFd, interface: &str, value: &[u8]) -> Result<()> {
+pub fn set<const REQUEST: Opcode>(socket: &OwnedFd, interface: &str, value: &[u8]) -> Result<()> {
     let mut request = InterfaceRequest::default();
     request.name[..interface.len()].copy_from_slice(interface.as_bytes());
     request.value[..value.len()].copy_from_slice(value);
-    // SAFETY: each request in this file reads one `ifreq`, and follows no pointer in it.
+    // SAFETY: each request that the init makes here reads one `ifreq`, and follows no pointer in it.
     unsafe { ioctl(socket, Setter::<REQUEST, _>::new(request)) }
 }
 

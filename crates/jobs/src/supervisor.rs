@@ -94,7 +94,9 @@ impl Supervisor {
         };
         self.vm.set_up_init(setup).await?;
         if let Some(error) = &self.job.template_error {
-            tracing::warn!("the guest has booted, since no template could be made: {error:#}");
+            tracing::warn!(
+                "the guest has booted, since no template could be made: {error:#}; --cold skips the attempt"
+            );
         }
         let mut wanted = vec![Feature::Reseed];
         wanted.extend(self.vm.needs_shutdown().then_some(Feature::UnmountDisks));

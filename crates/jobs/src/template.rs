@@ -24,14 +24,14 @@ use crate::images::Images;
 /// This program, even if its file has been replaced since it started.
 const OWN_PROGRAM: &str = "/proc/self/exe";
 const POLL_PERIOD: Duration = Duration::from_millis(10);
+/// A guest whose template takes longer than this boots instead, and so shows what is wrong.
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// How to make a template.
 #[derive(Clone)]
 pub struct TemplateMaker {
     /// The arguments with which this program calls [`make_template`].
     pub arguments: Vec<OsString>,
-    /// How long that may take.
-    pub timeout: Duration,
 }
 
 /// Makes the template whose recipe is on standard input, and writes it to standard output. The
@@ -76,7 +76,8 @@ pub fn clone(
             image: root.path.clone(),
             modules: modules.map(|modules| modules.path.clone()),
         };
-        maker.run(&recipe, output, progress)
+        maker.run(&recipe, output, progress)?;
+        ebb_control::template::check(output, config)
     })?;
     NotStarted::from_template(config.clone(), template).map(Some)
 }
@@ -104,17 +105,12 @@ impl TemplateMaker {
         command.args(&self.arguments).env("RUST_LOG", "error");
         command.stdin(Stdio::piped()).stdout(output.try_clone()?).stderr(Stdio::piped());
         let mut child = command.spawn().context("cannot start a process")?;
-        let outcome = self.wait_for(&mut child, &recipe, progress);
+        let outcome = Self::wait_for(&mut child, &recipe, progress);
         let _ = child.kill().and(child.wait());
         outcome
     }
 
-    fn wait_for(
-        &self,
-        child: &mut Child,
-        recipe: &[u8],
-        progress: &dyn Progress,
-    ) -> anyhow::Result<()> {
+    fn wait_for(child: &mut Child, recipe: &[u8], progress: &dyn Progress) -> anyhow::Result<()> {
         child.stdin.take().map(|mut input| input.write_all(recipe)).transpose()?;
         let started = Instant::now();
         let status = loop {
@@ -123,9 +119,9 @@ impl TemplateMaker {
             }
             progress.advance(0)?;
             ensure!(
-                started.elapsed() < self.timeout,
+                started.elapsed() < TIMEOUT,
                 "its guest has not booted in {} s",
-                self.timeout.as_secs()
+                TIMEOUT.as_secs()
             );
             std::thread::sleep(POLL_PERIOD);
         };

@@ -23,8 +23,6 @@ use super::usage::UsageError;
 
 /// The hidden subcommand with which `ebb run` has a template made.
 pub const MAKE_TEMPLATE: &str = "make-template";
-/// A guest whose template takes longer than this boots instead, and so shows what is wrong.
-const TEMPLATE_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Args)]
 pub struct RunArgs {
@@ -183,10 +181,8 @@ impl RunArgs {
                 spare_drivers: false,
             },
             scratch_size: self.image.scratch,
-            templates: (!self.image.is_cold()?).then(|| TemplateMaker {
-                arguments: vec![MAKE_TEMPLATE.into()],
-                timeout: self.timeout.unwrap_or(Duration::MAX).min(TEMPLATE_TIMEOUT),
-            }),
+            templates: (!self.image.is_cold()?)
+                .then(|| TemplateMaker { arguments: vec![MAKE_TEMPLATE.into()] }),
         }))
     }
 

@@ -98,7 +98,10 @@ async fn prepare(vm: &Arc<Vm>) -> anyhow::Result<()> {
 /// its RAM. Linux spreads the reports over half a minute, and the guest's clocks skip those waits.
 fn settle(machine: &Machine) -> anyhow::Result<()> {
     let mut quiet_passes = 0;
-    run_until_idle(machine)?;
+    // A guest that never rests, as with `idle=poll`, is saved as it is.
+    if !run_until_idle(machine)? {
+        return Ok(());
+    }
     for _ in 0..MAX_PASSES {
         let before = machine.balloon.discards().reported();
         machine.skip_time(REPORTING_PERIOD).context("cannot move its guest's clocks")?;
@@ -113,7 +116,8 @@ fn settle(machine: &Machine) -> anyhow::Result<()> {
 }
 
 /// Runs the guest until it is waiting neither for a CPU nor for the balloon, and leaves it paused.
-fn run_until_idle(machine: &Machine) -> anyhow::Result<()> {
+/// Returns `false` if that has not come about.
+fn run_until_idle(machine: &Machine) -> anyhow::Result<bool> {
     for _ in 0..MAX_IDLE_POLLS {
         let before = machine.balloon.discards().reported();
         machine.resume();
@@ -121,8 +125,8 @@ fn run_until_idle(machine: &Machine) -> anyhow::Result<()> {
         machine.pause();
         let is_reporting = machine.balloon.discards().reported() != before;
         if !is_reporting && machine.vcpu_states()?.iter().all(VcpuState::is_idle) {
-            return Ok(());
+            return Ok(true);
         }
     }
-    bail!("its guest never comes to rest")
+    Ok(false)
 }

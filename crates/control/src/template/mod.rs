@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use ebb_machine::arch::CpuFeature;
 use ebb_machine::{Boot, SnapshotSource};
-use ebb_memory::Backing;
+use ebb_memory::{Backing, GuestRam};
 use serde::{Deserialize, Serialize};
 
 pub use self::make::make;
@@ -65,6 +65,13 @@ impl Shape {
             command_line: command_line.clone(),
         })
     }
+}
+
+/// Checks that a new template can be mapped. On tmpfs, that also takes the room for its holes, which
+/// a clone could be refused when it is too late to boot instead.
+pub fn check(file: &File, config: &Config) -> anyhow::Result<()> {
+    let SnapshotSource { state, .. } = open(file.try_clone()?, config)?;
+    Ok(GuestRam::new(config.machine.memory)?.map_snapshot(file, &state.live_blocks)?)
 }
 
 /// Reads the state from a template's file.

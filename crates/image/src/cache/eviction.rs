@@ -1,5 +1,7 @@
 //! Keeping the cache within its size limit.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
@@ -40,6 +42,13 @@ impl Cache {
     pub(super) fn evict(&self) {
         let (Ok(limit), Ok(mut entries)) = (self.limit(), self.entries()) else { return };
         entries.retain(|entry| !(entry.is_expired && self.remove_if_unused(entry)));
+        // A template is of no use without its image, and is quicker to make, so it goes first.
+        let times: HashMap<_, _> =
+            entries.iter().map(|one| (one.id.clone(), one.last_used)).collect();
+        entries.sort_by_key(|entry| {
+            let of_image = entry.image.as_ref().and_then(|id| times.get(id).copied());
+            (Reverse(entry.last_used.min(of_image.unwrap_or(entry.last_used))), of_image.is_some())
+        });
         let kernels = self.kernel_bytes();
         while entries.iter().map(|entry| entry.bytes).sum::<u64>() + kernels > limit.0 {
             let Some(index) = entries.iter().rposition(|entry| self.remove_if_unused(entry)) else {
@@ -47,8 +56,6 @@ impl Cache {
             };
             let id = entries.remove(index).id;
             tracing::debug!("the cache is over its limit of {limit}, and has evicted {id}");
-            let is_orphan = |entry: &Entry| entry.image.as_ref() == Some(&id);
-            entries.retain(|entry| !(is_orphan(entry) && self.remove_if_unused(entry)));
         }
         self.remove_dangling_stamps();
     }

@@ -80,6 +80,7 @@ fn lab_one_template_serves_every_job_of_an_image_and_is_made_again_when_it_is_un
         assert_eq!(job("", LAYOUT), layout);
         an_unfit_template_is_replaced();
         a_job_boots_if_it_asks_to_or_if_no_template_can_be_made();
+        a_template_outlasts_a_short_timeout_and_is_evicted_before_its_image();
     });
 }
 
@@ -217,6 +218,18 @@ fn a_job_boots_if_it_asks_to_or_if_no_template_can_be_made() {
     assert!(templates().is_empty());
 }
 
+fn a_template_outlasts_a_short_timeout_and_is_evicted_before_its_image() {
+    let ended = outcome(&mut run("--timeout 1s -- echo ran"));
+    assert_eq!((ended.status, &*ended.stdout, &*ended.stderr), (Some(0), "ran\n", ""));
+    let bytes = |path: PathBuf| path.symlink_metadata().unwrap().blocks() * 512;
+    let all: u64 = fs::read_dir(cache_dir()).unwrap().map(|one| bytes(one.unwrap().path())).sum();
+    let limit = format!("{}M", (all - bytes(only_template()) / 2) / MIB);
+    host::change("tar -cf /other.tar -C /busybox bin/busybox");
+    output_of(as_user("image add /other.tar").env("EBB_CACHE_LIMIT", limit));
+    assert!(templates().is_empty());
+    assert!(output_of(&mut as_user("image ls")).contains(IMAGE));
+}
+
 #[test]
 fn lab_clones_have_their_kernels_text_locked_and_reach_each_other_on_a_bridge() {
     lab::inside_with(prepare, || {
@@ -226,17 +239,20 @@ fn lab_clones_have_their_kernels_text_locked_and_reach_each_other_on_a_bridge() 
         host::change(
             "load tun bridge; chmod 666 /dev/net/tun
              for bridge in br0 br1; do /sbin/ip link add $bridge up type bridge; done
-             for tap in 0 1 2 3; do /sbin/ip tuntap add tap$tap mode tap user 1000; done
-             for tap in 0 1; do /sbin/ip link set tap$tap master br0 up; done
+             for tap in 0 1 2 3 4; do /sbin/ip tuntap add tap$tap mode tap user 1000; done
+             for tap in 0 1 4; do /sbin/ip link set tap$tap master br0 up; done
              for tap in 2 3; do /sbin/ip link set tap$tap master br1 up; done
              /sbin/ip address add 10.9.0.1/24 dev br0",
         );
-        let _guests = ["parent", "cold", "one", "two"].map(Detached);
+        let _guests = ["parent", "cold", "one", "two", "moved"].map(Detached);
         output_of(&mut run(
             "--detach --name parent --net tap0 --ip 10.9.0.2/24 --gateway 10.9.0.1",
         ));
         output_of(&mut run("--detach --name cold --cold --net tap1 --ip 10.9.0.3/24"));
-        inside("parent", "ping -c 1 10.9.0.3; ping -c 1 10.9.0.1");
+        inside(
+            "parent",
+            "ping -c 1 10.9.0.3; ping -c 1 10.9.0.1; ip address add fd00::2/64 dev eth0",
+        );
         for guest in ["parent", "cold"] {
             let cgroup = Cgroup::of(USERS_CGROUP.as_ref(), guest);
             let status = fs::read_to_string(format!(
@@ -249,6 +265,12 @@ fn lab_clones_have_their_kernels_text_locked_and_reach_each_other_on_a_bridge() 
         }
         output_of(&mut as_user("snapshot parent saved"));
 
+        // A peer of the saved guest learns the MAC address of a clone that takes its place.
+        output_of(&mut as_user("stop parent"));
+        inside("cold", "grep -q '^10.9.0.2 ' /proc/net/arp");
+        output_of(&mut as_user("run --restore saved --detach --name moved --net tap4"));
+        inside("cold", "ping -c 1 -W 1 10.9.0.2");
+
         // The clones' gateway has the same address, on another bridge.
         host::change("/sbin/ip address flush br0; /sbin/ip address add 10.9.0.1/24 dev br1");
         output_of(&mut as_user("run --restore saved --detach --name one --net tap2"));
@@ -257,9 +279,8 @@ fn lab_clones_have_their_kernels_text_locked_and_reach_each_other_on_a_bridge() 
         output_of(&mut as_user(&format!("run --restore saved --detach --name two {flags}")));
         inside("one", "ping -c 1 -W 1 10.9.0.1; ping -c 1 -W 1 10.9.0.4");
         let addresses = inside("two", "ip address show eth0");
-        assert!(
-            addresses.contains("02:00:00:00:00:07") && addresses.contains("fe80::ff:fe00:7/"),
-            "{addresses}"
-        );
+        for text in ["02:00:00:00:00:07", "fe80:", "fe80::ff:fe00:7/", "fd00::2/"] {
+            assert_eq!(addresses.matches(text).count(), 1, "{addresses}");
+        }
     });
 }

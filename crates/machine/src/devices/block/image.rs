@@ -362,7 +362,7 @@ mod tests {
             random.fill(&mut model[100_000..]);
             let original = model.clone();
             fs::write(&base, &original).unwrap();
-            fs::File::create(&own).unwrap().set_len(model.len() as u64).unwrap();
+            File::create(&own).unwrap().set_len(model.len() as u64).unwrap();
             let disk = Disk { base: Some(base.clone()), ..Disk::new(&own) };
             let mut image = Image::open(&disk).unwrap();
 
