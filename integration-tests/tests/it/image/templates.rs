@@ -85,7 +85,7 @@ fn lab_one_template_serves_every_job_of_an_image_and_is_made_again_when_it_is_un
 }
 
 #[test]
-#[ignore = "takes five minutes"]
+#[ignore = "takes two minutes of a lab host"]
 fn lab_100_first_jobs_at_once_make_one_template_and_differ() {
     lab::inside_with(prepare, || {
         set_up();
