@@ -121,6 +121,20 @@ impl Source {
         pull: Pull,
         progress: &dyn Progress,
     ) -> anyhow::Result<Image> {
+        match self.cached(cache, pull, progress) {
+            Some(image) => Ok(image),
+            None => self.read(cache, limit, pull, progress),
+        }
+    }
+
+    /// Like [`Self::image`], for a source that [`Self::cached`] has not found.
+    pub fn read(
+        &self,
+        cache: &Cache,
+        limit: Size,
+        pull: Pull,
+        progress: &dyn Progress,
+    ) -> anyhow::Result<Image> {
         let converter = Converter { cache, limit, progress };
         let outcome = cache.block_pruning(progress).and_then(|_no_pruning| match &self.location {
             Location::Path(path) if path.is_dir() => {
@@ -162,7 +176,7 @@ impl Source {
         self.of_files(cache, progress, list, key, |entries| converter.folder(root, entries))
     }
 
-    /// Finds a local source in the cache, by its stamp and then by its key, or else converts it.
+    /// Finds a local source in the cache, by its key, or else converts it, and gives it a stamp.
     /// `list` lists the source's files, `key` hashes their contents, and `convert` unpacks them.
     fn of_files(
         &self,
@@ -175,9 +189,6 @@ impl Source {
         let started = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
         let entries = list()?;
         let stamp = folder::stamp(CONVERSION_VERSION, &entries);
-        if let Some(image) = cache.by_stamp(&stamp) {
-            return Ok(image);
-        }
         let mut hash = Sha256::new_with_prefix(CONVERSION_VERSION);
         key(&entries, &mut hash)?;
         let key = hash.finalize().into();
@@ -207,11 +218,6 @@ impl Source {
         pull: Pull,
     ) -> anyhow::Result<Image> {
         let Converter { cache, progress, limit } = *converter;
-        if pull != Pull::Always
-            && let Some(image) = Self::pulled(cache, reference)
-        {
-            return Ok(image);
-        }
         ensure!(
             pull != Pull::Never,
             "it is not in the cache, and --pull is never; pull it first with `ebb image add`"

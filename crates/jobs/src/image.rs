@@ -76,7 +76,7 @@ impl ImageSpec {
             None => {
                 // So is an unsuitable kernel, but that check would take longer than a clone's start.
                 kernel.load(progress)?.initramfs(self.needs)?;
-                source.image(&cache, self.size_limit, self.pull, progress)?
+                source.read(&cache, self.size_limit, self.pull, progress)?
             }
         };
         let modules = kernel.modules_disk(progress).or_else(|error| {
