@@ -11,6 +11,7 @@ mod driver;
 mod files;
 mod frames;
 mod fuse;
+mod mmds;
 #[cfg(test)]
 mod requests;
 #[cfg(test)]
@@ -32,6 +33,7 @@ pub use crate::devices::devices;
 pub use crate::files::{cgroup, json, kernel, snapshot};
 pub use crate::frames::frames;
 pub use crate::fuse::fuse;
+pub use crate::mmds::mmds;
 pub use crate::setup::setup;
 pub use crate::vsock::vsock;
 

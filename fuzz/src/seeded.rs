@@ -81,6 +81,13 @@ fn the_user_mode_network_survives_any_frames_and_reaches_only_what_is_allowed() 
 }
 
 #[test]
+fn mmds_survives_any_frames_and_gives_nothing_without_a_token() {
+    let mut responses = 0;
+    run_random_inputs(|input| responses += crate::mmds(input), 2000);
+    assert!(responses > 500, "{responses}");
+}
+
+#[test]
 fn a_request_before_the_boot_takes_effect_whole_or_not_at_all() {
     run_random_inputs(crate::setup, 200);
 }

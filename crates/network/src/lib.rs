@@ -4,6 +4,8 @@
 //! A [`Network`] has no thread. Its owner passes it the guest's frames, calls [`Network::poll`],
 //! delivers the frames that it has queued, and sleeps on [`Network::events`] until
 //! [`Network::next_poll`].
+//!
+//! The crate also has [`mmds`], which answers some frames of a guest that is on a tap.
 
 #![forbid(unsafe_code)]
 
@@ -11,6 +13,7 @@ mod addresses;
 mod context;
 mod filter;
 mod host;
+pub mod mmds;
 mod network;
 mod outbox;
 mod packets;
@@ -18,6 +21,7 @@ mod poller;
 mod resolvers;
 mod routes;
 mod settings;
+mod stack;
 mod tcp;
 mod udp;
 

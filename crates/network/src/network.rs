@@ -15,7 +15,7 @@ use crate::addresses::{Flow, GATEWAY, GUEST, NAMESERVERS, is_unicast};
 use crate::context::{Context, publish};
 use crate::filter::Filter;
 use crate::host::{self, Host, System, Transport};
-use crate::outbox::{Frame, Outbox};
+use crate::outbox::{Frame, GATEWAY_MAC, Outbox};
 use crate::packets;
 use crate::poller::{Poller, Source};
 use crate::resolvers::Resolvers;
@@ -57,7 +57,7 @@ impl Network {
         let udp_ports = publish(&mut *host, &mut poller, &settings.published, Transport::Udp)?;
         let mut context = Context {
             filter: Filter::new(settings.allowed.clone(), servers, host),
-            outbox: Outbox::new(),
+            outbox: Outbox::new(GATEWAY_MAC),
             poller,
             now: Instant::now(),
         };
@@ -100,7 +100,11 @@ impl Network {
         };
         self.context.now = now;
         match frame.ethertype() {
-            EthernetProtocol::Arp => packets::answer_arp(&mut self.context.outbox, frame.payload()),
+            EthernetProtocol::Arp => {
+                packets::answer_arp(&mut self.context.outbox, frame.payload(), |wanted| {
+                    wanted != GUEST
+                });
+            }
             EthernetProtocol::Ipv4 => self.send_ip(frame.src_addr(), frame.payload()),
             _ => {}
         }
@@ -157,9 +161,7 @@ impl Network {
 
     /// Removes the oldest frame that is queued for the guest, and passes it to `deliver`.
     pub fn receive<T>(&mut self, deliver: impl FnOnce(Frame<'_>) -> T) -> Option<T> {
-        let outcome = deliver(self.context.outbox.front()?);
-        self.context.outbox.pop();
-        Some(outcome)
+        self.context.outbox.pop().map(deliver)
     }
 
     /// When to poll again even if no frame is sent or received, and [`Self::events`] stays quiet.

@@ -49,6 +49,8 @@ impl Frame<'_> {
 /// Frames lie one after another in one buffer, which is used from its start again once the guest
 /// has taken them all. So a frame costs no allocation.
 pub struct Outbox {
+    /// The address that the frames come from.
+    pub own_mac: EthernetAddress,
     pub guest_mac: EthernetAddress,
     buffer: Vec<u8>,
     frames: VecDeque<(Range<usize>, Option<PartialChecksum>)>,
@@ -57,8 +59,9 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn new() -> Self {
+    pub fn new(own_mac: EthernetAddress) -> Self {
         Self {
+            own_mac,
             guest_mac: EthernetAddress::BROADCAST,
             buffer: Vec::new(),
             frames: VecDeque::new(),
@@ -94,7 +97,7 @@ impl Outbox {
         let range = self.end()..self.end() + ETHERNET_HEADER_LEN + length;
         let mut frame = EthernetFrame::new_unchecked(&mut self.buffer[range.clone()]);
         frame.set_dst_addr(self.guest_mac);
-        frame.set_src_addr(GATEWAY_MAC);
+        frame.set_src_addr(self.own_mac);
         frame.set_ethertype(protocol);
         let is_ip = protocol == EthernetProtocol::Ipv4;
         let partial = is_ip.then(|| start_checksum(frame.payload_mut())).flatten();
@@ -102,13 +105,10 @@ impl Outbox {
         self.free_at = None;
     }
 
-    pub fn front(&mut self) -> Option<Frame<'_>> {
-        let (range, partial_checksum) = self.frames.front()?.clone();
+    /// Removes the oldest frame.
+    pub fn pop(&mut self) -> Option<Frame<'_>> {
+        let (range, partial_checksum) = self.frames.pop_front()?;
         Some(Frame { bytes: &mut self.buffer[range], partial_checksum })
-    }
-
-    pub fn pop(&mut self) {
-        self.frames.pop_front();
     }
 
     pub fn is_empty(&self) -> bool {
@@ -121,7 +121,7 @@ impl Outbox {
             return None;
         }
         if now >= *self.free_at.get_or_insert(now + IDLE_TIME) {
-            *self = Self { guest_mac: self.guest_mac, ..Self::new() };
+            *self = Self { guest_mac: self.guest_mac, ..Self::new(self.own_mac) };
         }
         self.free_at
     }

@@ -10,7 +10,7 @@ use smoltcp::wire::{
 };
 
 use crate::addresses::{Flow, GATEWAY, GUEST, MTU};
-use crate::outbox::{GATEWAY_MAC, Outbox};
+use crate::outbox::Outbox;
 
 const UDP_HEADERS: usize = IPV4_HEADER_LEN + UDP_HEADER_LEN;
 
@@ -46,8 +46,8 @@ fn push_icmp(outbox: &mut Outbox, from: Ipv4Addr, message: &Icmpv4Repr<'_>) {
     });
 }
 
-/// Answers an ARP request for any address but the guest's own.
-pub fn answer_arp(outbox: &mut Outbox, request: &[u8]) {
+/// Answers an ARP request for an address that `is_own` accepts.
+pub fn answer_arp(outbox: &mut Outbox, request: &[u8], is_own: impl FnOnce(Ipv4Addr) -> bool) {
     if let Ok(ArpRepr::EthernetIpv4 {
         operation: ArpOperation::Request,
         source_hardware_addr,
@@ -55,11 +55,11 @@ pub fn answer_arp(outbox: &mut Outbox, request: &[u8]) {
         target_protocol_addr,
         ..
     }) = ArpPacket::new_checked(request).and_then(|packet| ArpRepr::parse(&packet))
-        && target_protocol_addr != GUEST
+        && is_own(target_protocol_addr)
     {
         let reply = ArpRepr::EthernetIpv4 {
             operation: ArpOperation::Reply,
-            source_hardware_addr: GATEWAY_MAC,
+            source_hardware_addr: outbox.own_mac,
             source_protocol_addr: target_protocol_addr,
             target_hardware_addr: source_hardware_addr,
             target_protocol_addr: source_protocol_addr,

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use smoltcp::socket::tcp::State;
 use smoltcp::wire::{TcpControl, TcpRepr, TcpSeqNumber};
 
-use super::stack::{BufferSize, Endpoint, Stack};
 use super::stream::Stream;
 use crate::addresses::Flow;
 use crate::context::Context;
 use crate::host;
+use crate::stack::{BufferSize, Endpoint, Stack};
 
 /// How long the guest has to complete a handshake.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(60);
@@ -98,7 +98,13 @@ impl Connection {
             return;
         }
         let mut input = |segment: TcpRepr<'_>| {
-            stack.input_segment(context, Some(&mut self.endpoint), self.flow, &segment);
+            stack.input_segment(
+                &mut context.outbox,
+                context.now,
+                Some(&mut self.endpoint),
+                self.flow,
+                &segment,
+            );
         };
         match segment.control {
             TcpControl::Syn => input(adjust_syn(segment, self.size)),
@@ -109,7 +115,7 @@ impl Connection {
                 input(TcpRepr { control: TcpControl::None, ..plain });
                 input(TcpRepr { seq_number: end, payload: &[], ..plain });
             }
-            _ => stack.input(context, Some(&mut self.endpoint), packet),
+            _ => stack.input(&mut context.outbox, context.now, Some(&mut self.endpoint), packet),
         }
         match self.endpoint.socket().state() {
             State::Closed | State::Listen if segment.control == TcpControl::Rst => {
@@ -130,14 +136,20 @@ impl Connection {
     pub fn take_turn(&mut self, stack: &mut Stack, context: &mut Context) -> Next {
         match &self.phase {
             Phase::Connecting(syn) if self.stream.has_failed_to_connect() => {
-                stack.input_segment(context, None, self.flow, syn);
+                stack.input_segment(&mut context.outbox, context.now, None, self.flow, syn);
                 return Next::Close;
             }
             Phase::Connecting(_) if !self.stream.is_writable => return Next::Turn(None),
             Phase::Connecting(syn) => {
                 // This fails only for port 0, which no parsed segment has.
                 let _ = self.endpoint.socket().listen(self.flow.peer);
-                stack.input_segment(context, Some(&mut self.endpoint), self.flow, syn);
+                stack.input_segment(
+                    &mut context.outbox,
+                    context.now,
+                    Some(&mut self.endpoint),
+                    self.flow,
+                    syn,
+                );
             }
             Phase::Accepted => stack.connect(&mut self.endpoint, self.flow),
             Phase::Open => {}
@@ -171,7 +183,7 @@ impl Connection {
         }
 
         self.probe_if_due(context.now);
-        stack.output(context, &mut self.endpoint);
+        stack.output(&mut context.outbox, context.now, &mut self.endpoint);
         self.endpoint.socket().set_keep_alive(None);
         match self.endpoint.socket().state() {
             State::Closed | State::Listen => Next::Close,

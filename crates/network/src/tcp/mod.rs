@@ -2,7 +2,6 @@
 //! bytes on.
 
 mod connection;
-mod stack;
 mod stream;
 
 use std::collections::{BTreeSet, HashMap};
@@ -18,12 +17,12 @@ use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{Ipv4Packet, TcpControl, TcpPacket, TcpRepr};
 
 use self::connection::{Connection, Next};
-use self::stack::{BufferSize, Stack};
 use crate::addresses::{ClientNames, Flow, GUEST};
 use crate::context::{Context, Port, client_share};
 use crate::host::{SOCKET_FLAGS, Transport};
 use crate::packets;
 use crate::poller::Source;
+use crate::stack::{BufferSize, Stack};
 
 /// How many connections at a time have buffers of each size. The others have small ones. A buffer
 /// cannot grow later, so this is what bounds their memory.
@@ -53,7 +52,7 @@ pub struct Tcp {
 impl Tcp {
     pub fn new(context: &mut Context, ports: Vec<Port>, limit: usize) -> Self {
         Self {
-            stack: Stack::new(context),
+            stack: Stack::new(&mut context.outbox, context.now),
             ports,
             connections: HashMap::new(),
             timers: BTreeSet::new(),
@@ -94,7 +93,7 @@ impl Tcp {
             && (context.filter.connect(Transport::Tcp, peer))
                 .is_some_and(|socket| self.open(context, flow, socket, Some(&segment)));
         if !is_opened {
-            self.stack.input(context, None, packet.as_ref());
+            self.stack.input(&mut context.outbox, context.now, None, packet.as_ref());
         }
     }
 

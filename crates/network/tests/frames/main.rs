@@ -3,5 +3,6 @@
 mod filter;
 mod guest;
 mod host;
+mod mmds;
 mod tcp;
 mod udp;

@@ -16,7 +16,6 @@ use smoltcp::wire::{
 };
 
 use crate::addresses::{Flow, GUEST, MTU};
-use crate::context::Context;
 use crate::outbox::Outbox;
 use crate::packets::ip_header;
 
@@ -69,13 +68,13 @@ pub struct Stack {
 }
 
 impl Stack {
-    pub fn new(context: &mut Context) -> Self {
+    pub fn new(outbox: &mut Outbox, now: Instant) -> Self {
         let mut config = Config::new(HardwareAddress::Ip);
         config.random_seed = RandomState::new().hash_one(());
-        let mut wire = Wire { input: None, outbox: &mut context.outbox, acknowledged: &mut None };
+        let mut wire = Wire { input: None, outbox, acknowledged: &mut None };
         let mut interface = Interface::new(config, &mut wire, Timestamp::ZERO);
         interface.set_any_ip(true);
-        Self { interface, epoch: context.now }
+        Self { interface, epoch: now }
     }
 
     fn timestamp(&self, now: Instant) -> Timestamp {
@@ -88,20 +87,27 @@ impl Stack {
     }
 
     /// Processes an IP packet of the guest's. Without an endpoint, it is answered with a reset.
-    pub fn input(&mut self, context: &mut Context, endpoint: Option<&mut Endpoint>, packet: &[u8]) {
+    pub fn input(
+        &mut self,
+        outbox: &mut Outbox,
+        now: Instant,
+        endpoint: Option<&mut Endpoint>,
+        packet: &[u8],
+    ) {
         let mut empty = SocketSet::new(Vec::new());
         let (set, acknowledged) = match endpoint {
             Some(endpoint) => (&mut endpoint.set, &mut endpoint.acknowledged),
             None => (&mut empty, &mut None),
         };
-        let mut wire = Wire { input: Some(packet), outbox: &mut context.outbox, acknowledged };
-        self.interface.poll_ingress_single(self.timestamp(context.now), &mut wire, set);
+        let mut wire = Wire { input: Some(packet), outbox, acknowledged };
+        self.interface.poll_ingress_single(self.timestamp(now), &mut wire, set);
     }
 
     /// Like [`Self::input`], for a segment that has been stored or changed.
     pub fn input_segment(
         &mut self,
-        context: &mut Context,
+        outbox: &mut Outbox,
+        now: Instant,
         endpoint: Option<&mut Endpoint>,
         flow: Flow,
         segment: &TcpRepr<'_>,
@@ -112,16 +118,16 @@ impl Stack {
         ip_header(GUEST, peer, IpProtocol::Tcp, segment.buffer_len()).emit(&mut packet, &checksums);
         let mut payload = TcpPacket::new_unchecked(packet.payload_mut());
         segment.emit(&mut payload, &GUEST.into(), &peer.into(), &checksums);
-        self.input(context, endpoint, &packet.into_inner());
+        self.input(outbox, now, endpoint, &packet.into_inner());
     }
 
     /// Queues the segments that are due, as far as there is room. There must be room for one.
-    pub fn output(&mut self, context: &mut Context, endpoint: &mut Endpoint) {
+    pub fn output(&mut self, outbox: &mut Outbox, now: Instant, endpoint: &mut Endpoint) {
         // When TIME-WAIT expires, smoltcp discards the data that the host has yet to take.
         let is_waiting = endpoint.socket().state() == State::TimeWait;
-        let now = if is_waiting { Timestamp::ZERO } else { self.timestamp(context.now) };
+        let now = if is_waiting { Timestamp::ZERO } else { self.timestamp(now) };
         let acknowledged = &mut endpoint.acknowledged;
-        let mut wire = Wire { input: None, outbox: &mut context.outbox, acknowledged };
+        let mut wire = Wire { input: None, outbox, acknowledged };
         while self.interface.poll_egress(now, &mut wire, &mut endpoint.set) != PollResult::None {}
     }
 
