@@ -18,11 +18,12 @@ const MAX_IN_FLIGHT: u64 = 256;
 const MANY_GUESTS: usize = 64;
 
 /// The guests whose status is taken from the service's last poll instead of from their VMMs: those
-/// of other VMMs, and the sleeping ones on a host with many guests.
+/// outside the runtime folder, and the sleeping ones on a host with many guests.
 pub fn from_service(host: &Overview) -> BTreeMap<Name, &GuestOverview> {
     let is_asleep = |guest: &GuestOverview| guest.activity == "sleeping" && guest.status.is_some();
     let has_many = host.guests.len() > MANY_GUESTS;
-    let guests = host.guests.iter().filter(|guest| guest.managed || (has_many && is_asleep(guest)));
+    let guests =
+        host.guests.iter().filter(|guest| guest.is_elsewhere() || (has_many && is_asleep(guest)));
     guests.filter_map(|guest| Some((guest.name.parse().ok()?, guest))).collect()
 }
 

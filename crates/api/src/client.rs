@@ -18,12 +18,14 @@ use crate::firecracker::{Action, ActionType, BalloonUpdate, Fault, StateChange, 
 use crate::http::exchange;
 use crate::{
     DropBehind, Ended, Ending, Explanation, FetchLimit, Holder, Lease, Moved, Name, OomScore,
-    Order, Overview, RuntimeDir, Status, Stop, VmmKind, socket,
+    Order, Overview, RuntimeDir, Status, Stop, USERS_SOCKET, VmmKind, registration, socket,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// The limit on a reply's size, which is enough for the overview of 30,000 guests.
 const MAX_REPLY_BYTES: usize = 64 << 20;
+/// That limit for a VMM that may be any user's.
+const MAX_UNTRUSTED_REPLY_BYTES: usize = 64 << 10;
 /// The delay before connecting again when the listener's backlog is full.
 const CONNECT_RETRY: Duration = Duration::from_millis(100);
 
@@ -101,27 +103,43 @@ pub struct Client {
     socket: PathBuf,
     /// The kind of VMM, if it is not ebb. Requests for such a guest go to `ebb host`.
     managed: Option<VmmKind>,
+    /// The VMM's process, if it is reached through its [`registration`].
+    process: Option<u32>,
 }
 
 impl Client {
     /// Creates a client for the named guest, which need not be running.
     pub fn new(runtime: &RuntimeDir, name: Name) -> Self {
-        Self { socket: runtime.socket(&name), name, managed: None }
+        Self { socket: runtime.socket(&name), name, managed: None, process: None }
     }
 
-    /// Like [`Self::new`], but also finds a guest of another VMM, which is reached through
-    /// `ebb host`.
+    /// Creates a client for the VMM with this process ID. It talks to no other process.
+    pub fn of_process(name: Name, pid: u32) -> Self {
+        Self { socket: registration::socket_of(pid), name, managed: None, process: Some(pid) }
+    }
+
+    /// Like [`Self::new`], but also finds the guests that only `ebb host` knows of: those of other
+    /// VMMs, and those outside the runtime folder.
     pub async fn find(runtime: &RuntimeDir, name: Name) -> Self {
         let own = Self::new(runtime, name);
         if socket::is_bound(&own.socket) != Ok(false) {
             return own;
         }
-        match Self::service(runtime).get::<VmmKind>(&format!("{}/vmm", guest_path(&own.name))).await
-        {
-            Ok(vmm) => Self { socket: runtime.host_socket(), managed: Some(vmm), ..own },
-            // The service does not manage such a guest, or has not answered.
+        let service = Self::service(runtime);
+        let path = guest_path(&own.name);
+        match service.get(&format!("{path}/vmm")).await {
+            Ok(vmm) => Self { socket: service.socket, managed: Some(vmm), ..own },
+            Err(ClientError::Refused(..)) => match service.get(&format!("{path}/process")).await {
+                Ok(pid) => Self::of_process(own.name, pid),
+                Err(_) => own,
+            },
             Err(_) => own,
         }
+    }
+
+    /// Whether this is a guest of ebb outside the runtime folder.
+    pub fn is_outside_folder(&self) -> bool {
+        self.process.is_some()
     }
 
     /// The guest's VMM, unless that is ebb.
@@ -138,12 +156,11 @@ impl Client {
         }
     }
 
+    /// The service of the runtime folder, or else that of the whole host.
     fn service(runtime: &RuntimeDir) -> Self {
-        Self {
-            name: "host".parse().expect("a valid name"),
-            socket: runtime.host_socket(),
-            managed: None,
-        }
+        let own = runtime.host_socket();
+        let socket = if socket::is_bound(&own) == Ok(false) { USERS_SOCKET.into() } else { own };
+        Self { name: "host".parse().expect("a valid name"), socket, managed: None, process: None }
     }
 
     /// Asks `ebb host` what it has decided about a guest.
@@ -264,7 +281,9 @@ impl Client {
                 Ok(stream.peer_cred().ok().and_then(|peer| peer.pid()).filter(|&pid| pid > 0))
             }
             None => {
-                socket::owner(&self.socket).map(Some).ok_or(ClientError::Busy(self.name.clone()))
+                let pid =
+                    self.process.map(u32::cast_signed).or_else(|| socket::owner(&self.socket));
+                pid.map(Some).ok_or(ClientError::Busy(self.name.clone()))
             }
         }
     }
@@ -355,9 +374,16 @@ impl Client {
     fn try_connect(&self) -> Result<Option<UnixStream>, ClientError> {
         let name = || self.name.clone();
         match socket::connect(&self.socket) {
-            Ok(stream) => UnixStream::from_std(stream.into())
-                .map(Some)
-                .map_err(|error| ClientError::Unreachable(name(), error)),
+            Ok(stream) => {
+                let stream = UnixStream::from_std(stream.into())
+                    .map_err(|error| ClientError::Unreachable(name(), error))?;
+                // A process can make its descriptor lead to any socket on the host.
+                let listener = || stream.peer_cred().ok()?.pid().map(i32::cast_unsigned);
+                if self.process.is_some() && self.process != listener() {
+                    return Err(ClientError::NotRunning(name()));
+                }
+                Ok(Some(stream))
+            }
             Err(Errno::AGAIN) => Ok(None),
             Err(Errno::NOENT | Errno::CONNREFUSED) => Err(ClientError::NotRunning(name())),
             Err(Errno::ACCESS) => Err(ClientError::Forbidden(name())),
@@ -383,7 +409,9 @@ impl Client {
                 None => tokio::time::sleep(CONNECT_RETRY).await,
             }
         };
-        let reply = match exchange(stream, method, &self.route(path), body, MAX_REPLY_BYTES).await {
+        let limit =
+            if self.process.is_some() { MAX_UNTRUSTED_REPLY_BYTES } else { MAX_REPLY_BYTES };
+        let reply = match exchange(stream, method, &self.route(path), body, limit).await {
             Ok(reply) => reply,
             Err(error) => return Err(self.diagnose(&*error).await),
         };

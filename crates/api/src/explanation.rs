@@ -11,12 +11,23 @@ pub struct Explanation {
     pub idle_seconds: u64,
     /// Whether the service only logs its decisions (`--dry-run`).
     pub dry_run: bool,
+    /// What the guest has been granted, if its user's limits have cut what it asks for.
+    pub granted: Option<Granted>,
     /// The host's need.
     pub need: HostNeed,
     /// The guest's offers, cheapest first.
     pub offers: Vec<PricedOffer>,
     /// The recent decisions, oldest first.
     pub decisions: Vec<PastDecision>,
+}
+
+/// The settings with which the service counts a guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Granted {
+    /// The guest's weight.
+    pub weight: u32,
+    /// The guest's minimum.
+    pub min_memory_bytes: u64,
 }
 
 /// How much memory the host wants back.

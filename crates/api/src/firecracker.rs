@@ -8,6 +8,7 @@
 #![expect(missing_docs, reason = "Firecracker's API description documents each field")]
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use serde::de::DeserializeOwned;
@@ -115,6 +116,58 @@ pub struct Vsock {
     pub uds_path: String,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct MmdsConfig {
+    pub version: Option<MmdsVersion>,
+    pub network_interfaces: Vec<String>,
+    pub ipv4_address: Option<Ipv4Addr>,
+    pub imds_compat: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MmdsVersion {
+    V1,
+    V2,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a JSON object")]
+pub struct CpuConfig {
+    pub kvm_capabilities: Option<Vec<String>>,
+    pub cpuid_modifiers: Option<Vec<LeafModifier>>,
+    pub msr_modifiers: Option<Vec<MsrModifier>>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct LeafModifier {
+    pub leaf: String,
+    pub subleaf: String,
+    pub flags: u32,
+    pub modifiers: Vec<RegisterModifier>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct RegisterModifier {
+    pub register: CpuidRegister,
+    pub bitmap: String,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CpuidRegister {
+    Eax,
+    Ebx,
+    Ecx,
+    Edx,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct MsrModifier {
+    pub addr: String,
+    pub bitmap: String,
+}
+
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CreateSnapshot {
@@ -213,11 +266,13 @@ pub struct VmConfig {
     pub drives: Option<Vec<Drive>>,
     pub network_interfaces: Option<Vec<NetworkInterface>>,
     pub entropy: Option<Entropy>,
+    /// A [`CpuConfig`], or the path of a file that has one.
     pub cpu_config: Option<Value>,
     pub logger: Option<Value>,
     pub metrics: Option<Value>,
     pub memory_hotplug: Option<Value>,
-    pub mmds_config: Option<Value>,
+    #[serde(default, deserialize_with = "or_disabled")]
+    pub mmds_config: Option<MmdsConfig>,
     #[serde(default, deserialize_with = "or_disabled")]
     pub pmem: Option<Vec<Pmem>>,
     #[serde(default, deserialize_with = "or_disabled")]

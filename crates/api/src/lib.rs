@@ -10,6 +10,7 @@ pub mod http;
 mod managed;
 mod name;
 mod overview;
+pub mod registration;
 mod report;
 mod runtime;
 pub mod socket;
@@ -21,10 +22,10 @@ pub use client::{
     VSOCK_PROTOCOL,
 };
 pub use ebb_reclaim::mechanisms::{Ended, Holder, Moved, Order};
-pub use explanation::{Explanation, HostNeed, PastDecision, PricedOffer};
+pub use explanation::{Explanation, Granted, HostNeed, PastDecision, PricedOffer};
 pub use managed::{Managed, Missing, VmmKind};
 pub use name::Name;
 pub use overview::{Charge, GuestOverview, LastDecision, Overview};
 pub use report::{GuestReport, HostReport};
-pub use runtime::RuntimeDir;
+pub use runtime::{RuntimeDir, USERS_SOCKET};
 pub use types::*;

@@ -20,6 +20,23 @@ impl Name {
     /// as `@2`.
     pub fn from_any(text: &str, taken: u32) -> Self {
         let suffix = if taken == 0 { String::new() } else { format!("@{}", u64::from(taken) + 1) };
+        Self::with_suffix(text, &suffix)
+    }
+
+    /// The name by which the whole host knows a guest of this `user`, such as `web@alice`. `taken`
+    /// is the number of that user's guests that already have the result. No user can choose a name
+    /// that ends as another's do.
+    pub fn of_user(&self, user: &str, taken: u32) -> Self {
+        let count = if taken == 0 { String::new() } else { format!(".{}", u64::from(taken) + 1) };
+        Self::with_suffix(&self.0, &format!("{count}@{user}"))
+    }
+
+    /// Whether [`Self::of_user`] can take this as a user's name.
+    pub fn can_end_with(user: &str) -> bool {
+        user.len() <= MAX_BYTES / 2 && user.chars().all(|c| c != '@' && is_allowed(c))
+    }
+
+    fn with_suffix(text: &str, suffix: &str) -> Self {
         let mut name = text
             .trim_start_matches(|c: char| !c.is_alphanumeric())
             .replace(|c| !is_allowed(c), "_");
@@ -27,7 +44,7 @@ impl Name {
         if name.is_empty() {
             name = "guest".into();
         }
-        Self(name + &suffix)
+        Self(name + suffix)
     }
 }
 

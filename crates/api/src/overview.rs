@@ -42,6 +42,15 @@ pub struct GuestOverview {
     pub charge: Charge,
     /// Whether a VMM other than ebb runs the guest.
     pub managed: bool,
+    /// The ID of the guest's user, if it is a guest of ebb outside the service's runtime folder.
+    pub uid: Option<u32>,
+}
+
+impl GuestOverview {
+    /// Whether the guest has no socket in the service's runtime folder.
+    pub fn is_elsewhere(&self) -> bool {
+        self.managed || self.uid.is_some()
+    }
 }
 
 /// What one guest costs its host.

@@ -43,6 +43,8 @@ pub struct GuestReport {
     pub name: String,
     /// The guest's VMM, unless that is ebb.
     pub vmm: Option<VmmKind>,
+    /// The ID of the guest's user, if it is a guest of ebb outside the service's runtime folder.
+    pub uid: Option<u32>,
     /// The VMM's reply to the last poll, or `None` if that poll failed.
     pub status: Option<Status>,
     /// What the guest costs the host.
@@ -92,6 +94,7 @@ impl From<HostReport> for Overview {
             status: guest.status,
             charge: guest.charge,
             managed: guest.vmm.is_some(),
+            uid: guest.uid,
         });
         Self {
             budget_bytes: host.budget,

@@ -9,6 +9,11 @@ use rustix::process::geteuid;
 
 use crate::Name;
 
+/// Root's runtime folder.
+const SYSTEM_FOLDER: &str = "/run/ebb";
+/// The socket on which root's service tells each user about that user's guests.
+pub const USERS_SOCKET: &str = "/run/ebb-host/users.sock";
+
 /// The folder in which each running guest has `NAME.sock`.
 #[derive(Clone)]
 pub struct RuntimeDir(PathBuf);
@@ -31,7 +36,7 @@ impl RuntimeDir {
             |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let user = geteuid();
         let chosen = variable("EBB_RUNTIME_DIR")
-            .or_else(|| user.is_root().then(|| "/run/ebb".into()))
+            .or_else(|| user.is_root().then(|| SYSTEM_FOLDER.into()))
             .or_else(|| Some(variable("XDG_RUNTIME_DIR")?.join("ebb")));
         let is_in_shared_place = chosen.is_none();
         let path =
@@ -56,6 +61,12 @@ impl RuntimeDir {
             );
             io::Error::new(error.kind(), message)
         })
+    }
+
+    /// Whether this process is root's, and this is root's usual folder. A service with that is the
+    /// one for the whole host.
+    pub fn is_systems(&self) -> bool {
+        geteuid().is_root() && self.0 == Path::new(SYSTEM_FOLDER)
     }
 
     /// The folder's path.

@@ -75,6 +75,8 @@ pub struct Status {
     pub has_init: bool,
     /// The version of the protocol that this init speaks. A clone's is that of its snapshot.
     pub init_version: Option<u32>,
+    /// Why an ordinary user's guest could not be given a cgroup of its own, with the remedy.
+    pub cgroup_obstacle: Option<String>,
     /// The details of a guest of another VMM, or `None` for a guest of ebb's own.
     pub managed: Option<Managed>,
 }

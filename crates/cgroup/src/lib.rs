@@ -6,7 +6,10 @@ mod bounds;
 mod cgroup;
 mod own;
 pub mod parse;
+mod placement;
+mod scope;
 
 pub use bounds::{Bounds, whole_pages};
 pub use cgroup::{Cgroup, NotFound, ROOT, Swapping};
 pub use own::{Error, Own};
+pub use placement::{Obstacle, Placed, Placement};

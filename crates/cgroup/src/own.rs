@@ -9,6 +9,8 @@ use crate::{Cgroup, NotFound, ROOT};
 
 /// Marks a cgroup as one that ebb made, and so may remove.
 const EXTENSION: &str = "ebb";
+/// A VMM's `pids.max`. It has a thread for each vCPU and device, and so at most about half as many.
+pub(crate) const MAX_TASKS: u64 = 128;
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Why a guest could not be given a cgroup.
@@ -93,24 +95,14 @@ impl Own {
         Ok(own)
     }
 
-    /// Like [`Self::enter`], for a guest whose user has named no parent. The new cgroup is a
-    /// sibling of the current one. Returns `None` if the process already has a cgroup to itself, or
-    /// if moving would take it out of a resource limit or out of the systemd service that has to
-    /// stop it.
-    pub fn enter_if_allowed(name: &str) -> Option<Self> {
-        let current = Cgroup::current()?;
-        let parent = current.ancestors().nth(1).unwrap_or(current.clone());
-        let is_limited =
-            ["memory.max", "memory.high", "memory.swap.max", "cpu.max", "cpuset.cpus", "io.max"]
-                .iter()
-                .filter_map(|file| current.read(file))
-                .any(|value| !value.starts_with("max") && !value.trim().is_empty());
-        let must_stay = is_limited || current.0.extension().is_some_and(|kind| kind == "service");
-        let is_needed = !current.counts_memory() || !current.holds_only(std::process::id());
-        if must_stay || !is_needed || !lists_memory(&parent, "cgroup.subtree_control") {
-            return None;
-        }
-        Self::enter(&parent.0, name).ok()
+    /// Like [`Self::enter`], for a VMM, whose number of tasks is limited too where the parent has the
+    /// controller for that.
+    pub fn enter_as_vmm(parent: &Path, name: &str) -> Result<Self, Error> {
+        let own = Self::enter(parent, name)?;
+        let parent = own.cgroup.ancestors().nth(1);
+        let _ = parent.map(|parent| parent.write("cgroup.subtree_control", "+pids"));
+        let _ = own.cgroup.set_amount("pids.max", MAX_TASKS);
+        Ok(own)
     }
 
     /// The cgroup that was created.
@@ -143,7 +135,7 @@ impl Drop for Own {
 }
 
 /// Whether the memory controller is in one of a cgroup's lists of controllers.
-fn lists_memory(cgroup: &Cgroup, file: &str) -> bool {
+pub(crate) fn lists_memory(cgroup: &Cgroup, file: &str) -> bool {
     cgroup.read(file).is_some_and(|list| list.split_whitespace().any(|name| name == "memory"))
 }
 

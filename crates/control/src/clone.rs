@@ -53,6 +53,7 @@ impl Config {
             name: Name::generate(),
             firecracker_id: None,
             tracks_dirty_pages: false,
+            cgroup_obstacle: None,
             init: init.map_err(anyhow::Error::msg)?,
             origin: Origin::Snapshot,
             ephemeral_disks: Vec::new(),

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -30,21 +31,23 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
-        let limit = MAX_BODY_BYTES.load(Relaxed);
-        let body = axum::body::to_bytes(request.into_body(), limit).await;
-        let body = body.map_err(|_| {
-            ApiError(format!("the body is cut short, or over the limit of {limit} bytes"))
-        })?;
-        crate::json::parse(&body)
+        crate::json::parse(&read_body(request).await?)
             .map(Self)
             .map_err(|error| ApiError(format!("the body is not valid: {error}")))
     }
 }
 
+/// Reads a request's body, within [`MAX_BODY_BYTES`].
+pub(crate) async fn read_body(request: Request) -> Result<Bytes, ApiError> {
+    let limit = MAX_BODY_BYTES.load(Relaxed);
+    let body = axum::body::to_bytes(request.into_body(), limit).await;
+    body.map_err(|_| ApiError(format!("the body is cut short, or over the limit of {limit} bytes")))
+}
+
 /// Reads a request's body and drops it. Call this before refusing a request whose body has not been
 /// read. Otherwise a client that is still writing would get a broken pipe, and no reply.
 pub(crate) async fn discard_body(request: Request) {
-    let _ = axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES.load(Relaxed)).await;
+    let _ = read_body(request).await;
 }
 
 /// The reply to a request that was not carried out: status 400, and a `fault_message`.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ebb_api::{Ending, RuntimeDir};
-use ebb_cgroup::Own;
+use ebb_cgroup::Placed;
 use ebb_machine::devices::{WhenFull, attach_tap};
 use ebb_machine::{Backends, BootFiles, Machine, Source, TASK_LIMIT_REMEDY};
 use ebb_memory::Backing;
@@ -18,9 +18,11 @@ use ebb_snapshot::folder::DiskCopies;
 use ebb_units::Size;
 
 use crate::clone::{self, Overrides, PreparedClone};
-use crate::confine::{FatalSignalHandler, Threads};
+use crate::confine::{FatalSignalHandler, Reach, Threads};
 use crate::guest_log::{GuestLog, OutputStream};
+use crate::placement::enter_cgroup;
 use crate::record::{self, Recorder};
+use crate::registration::Registration;
 use crate::socket::{Access, SocketClaim};
 use crate::{Config, Origin, Vm, confine, routes, server, template};
 
@@ -76,7 +78,8 @@ pub struct Instance {
     recorder: Option<Recorder>,
     uses_seccomp: bool,
     on_fatal_signal: FatalSignalHandler,
-    _cgroup: Option<Own>,
+    _cgroup: Placed,
+    _registration: Option<Registration>,
     _claims: Vec<SocketClaim>,
 }
 
@@ -118,7 +121,7 @@ impl NotStarted {
         options: LaunchOptions,
         console_output: ConsoleOutput,
     ) -> anyhow::Result<Instance> {
-        let Self { config, mut source, disk_copies } = self;
+        let Self { mut config, mut source, disk_copies } = self;
         let runtime = RuntimeDir::open()?;
         let listen =
             |vsock: &ebb_machine::Vsock| SocketClaim::at(&vsock.path, "--vsock", Access::Private);
@@ -138,13 +141,8 @@ impl NotStarted {
             }
         };
         let metrics = options.metrics_address.as_deref().map(server::bind_metrics).transpose()?;
-        // Enter the cgroup before mapping RAM, because a page stays charged to the cgroup that
-        // first touched it.
-        let cgroup = match &options.cgroup_parent {
-            Some(parent) => Some(Own::enter(parent, &config.name.to_string())?),
-            None if config.has_init() => Own::enter_if_allowed(&config.name.to_string()),
-            None => None,
-        };
+        let cgroup = enter_cgroup(options.cgroup_parent.as_deref(), &mut config)?;
+        let registration = Registration::new(runtime.path(), &config.name);
         let taps = config.machine.taps().map(|tap| attach_tap(tap, false));
         let taps = taps.collect::<anyhow::Result<_>>()?;
         let user_network = config
@@ -163,7 +161,7 @@ impl NotStarted {
         // them.
         disk_copies.keep();
         if options.is_confined {
-            confine::restrict_files(&config, Some(&runtime), cgroup.as_ref(), Threads::All)?;
+            confine::restrict_files(&config, Some(&runtime), cgroup.own.as_ref(), Threads::All)?;
         }
 
         start_blocking_thread().await?;
@@ -176,6 +174,7 @@ impl NotStarted {
                 vsock.as_ref().map(SocketClaim::vsock_host).transpose()?.unwrap_or_default(),
             ),
             when_full: WhenFull::Wait,
+            ..Backends::default()
         };
         let named_text = match &mut source {
             Source::Snapshot(saved) if config.has_init() => saved.state.kernel_text.take(),
@@ -184,17 +183,26 @@ impl NotStarted {
         let machine =
             Machine::new(&config.machine, backends, source).map_err(explain_task_limit)?;
         machine.code_lock.lock_named_text(named_text.unwrap_or_default());
-        let vm = Vm::new(config, machine, None, !options.is_confined);
+        let reach = if options.is_confined { Reach::OwnFiles } else { Reach::Anywhere };
+        let vm = Vm::new(config, machine, None, reach);
         if let Some(waits) = lock_waits {
             tokio::spawn(Arc::clone(&vm).interrupt_lock_waits(waits));
         }
-        server::serve_unix(claim.listener()?, routes::api(Arc::clone(&vm)))?;
+        let router = routes::api(Arc::clone(&vm));
+        registration.iter().try_for_each(|socket| socket.serve(router.clone()))?;
+        server::serve_unix(claim.listener()?, router)?;
         if let Some(listener) = metrics {
             server::serve_tcp(listener, routes::metrics_only(Arc::clone(&vm)))?;
         }
         let claims = [claim].into_iter().chain(vsock).collect();
-        let mut instance =
-            Instance::new(vm, options.is_confined, options.on_fatal_signal, cgroup, claims);
+        let mut instance = Instance::new(
+            vm,
+            options.is_confined,
+            options.on_fatal_signal,
+            cgroup,
+            registration,
+            claims,
+        );
         instance.resolver = resolver;
         instance.log = log;
         instance.recorder = Some(recorder);
@@ -207,7 +215,8 @@ impl Instance {
         vm: Arc<Vm>,
         uses_seccomp: bool,
         on_fatal_signal: FatalSignalHandler,
-        cgroup: Option<Own>,
+        cgroup: Placed,
+        registration: Option<Registration>,
         claims: Vec<SocketClaim>,
     ) -> Self {
         let memory = Size(vm.config.machine.memory.size);
@@ -228,6 +237,7 @@ impl Instance {
             uses_seccomp,
             on_fatal_signal,
             _cgroup: cgroup,
+            _registration: registration,
             _claims: claims,
         }
     }

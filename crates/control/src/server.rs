@@ -47,7 +47,20 @@ pub fn bind_metrics(address: &str) -> anyhow::Result<std::net::TcpListener> {
 
 /// Serves `router` on a non-blocking Unix socket, in a task of its own.
 pub fn serve_unix(listener: std::os::unix::net::UnixListener, router: Router) -> io::Result<()> {
-    tokio::spawn(serve(tokio::net::UnixListener::from_std(listener)?, router));
+    tokio::spawn(serve(tokio::net::UnixListener::from_std(listener)?, move |_| router.clone()));
+    Ok(())
+}
+
+/// Like [`serve_unix`], with a router for each connection, which is made from the ID that the kernel
+/// gives for the client's user.
+pub fn serve_each_user(
+    listener: std::os::unix::net::UnixListener,
+    router_for: impl Fn(u32) -> Router + Send + 'static,
+) -> io::Result<()> {
+    let router_for = move |stream: &tokio::net::UnixStream| {
+        stream.peer_cred().map_or_else(|_| Router::new(), |peer| router_for(peer.uid()))
+    };
+    tokio::spawn(serve(tokio::net::UnixListener::from_std(listener)?, router_for));
     Ok(())
 }
 
@@ -55,18 +68,18 @@ pub fn serve_unix(listener: std::os::unix::net::UnixListener, router: Router) ->
 pub fn serve_tcp(listener: std::net::TcpListener, router: Router) -> io::Result<()> {
     tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
     listener.set_nonblocking(true)?;
-    tokio::spawn(serve(tokio::net::TcpListener::from_std(listener)?, router));
+    tokio::spawn(serve(tokio::net::TcpListener::from_std(listener)?, move |_| router.clone()));
     Ok(())
 }
 
 /// Accepts connections for ever. The first [`MAX_CONNECTIONS`] are served in full. As many again
 /// get one request each, and a further one displaces the oldest of those.
-async fn serve(mut listener: impl Listener, router: Router) {
+async fn serve<L: Listener>(mut listener: L, router_for: impl Fn(&L::Io) -> Router) {
     let regular = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let mut overflow = VecDeque::<JoinHandle<_>>::new();
     loop {
         let (stream, _) = listener.accept().await;
-        let router = router.clone();
+        let router = router_for(&stream);
         if let Ok(permit) = Arc::clone(&regular).try_acquire_owned() {
             tokio::spawn(async move { (serve_connection(stream, router).await, permit) });
         } else {

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use ebb_api::{Name, RuntimeDir, socket};
+use ebb_api::{Name, RuntimeDir, USERS_SOCKET, socket};
 use ebb_machine::devices::vsock;
 
 const BACKLOG: i32 = 128;
@@ -30,6 +30,8 @@ pub(crate) enum Access {
     Private,
     /// Whoever the umask allows, as with Firecracker.
     ByUmask,
+    /// Every user.
+    Public,
 }
 
 /// A listening Unix socket whose path this process owns. Dropping this removes the socket, and any
@@ -136,6 +138,23 @@ impl SocketClaim {
         ))
     }
 
+    /// Claims the socket on which root's service answers every user.
+    pub fn for_users() -> anyhow::Result<Self> {
+        let path = Path::new(USERS_SOCKET);
+        let folder = path.with_file_name("");
+        fs::create_dir_all(&folder)
+            .and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(0o755)))
+            .with_context(|| format!("cannot make the folder {folder:?}"))?;
+        remove_stale(&folder, path, LOCK_TIMEOUT)?;
+        let claim = Self::listen(path, "let the service write to that folder", Access::Public)?;
+        claim.with_context(|| format!("something is listening on {path:?} already"))
+    }
+
+    /// Where the socket is.
+    pub(crate) fn path(&self) -> &Path {
+        &self.paths[0]
+    }
+
     /// Duplicates the descriptor of the listening socket.
     pub fn listener(&self) -> io::Result<UnixListener> {
         self.listener.try_clone()
@@ -173,8 +192,12 @@ impl SocketClaim {
         let listen = || {
             let listener = UnixListener::from(socket::bind(path)?);
             let claim = Self { paths: vec![path.into()], listener, _owner_lock: None };
-            if access == Access::Private {
-                fs::set_permissions(path, Permissions::from_mode(private_mode(path)?))?;
+            match access {
+                Access::Private => {
+                    fs::set_permissions(path, Permissions::from_mode(private_mode(path)?))?
+                }
+                Access::ByUmask => {}
+                Access::Public => fs::set_permissions(path, Permissions::from_mode(0o666))?,
             }
             rustix::net::listen(&claim.listener, BACKLOG)?;
             io::Result::Ok(claim)

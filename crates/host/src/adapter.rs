@@ -71,6 +71,22 @@ pub trait Vmm: Send + Sync {
         None
     }
 
+    /// The ID of the VMM's user, if it is ebb's and was not found in the runtime folder. Only the
+    /// operator can put a guest there.
+    fn uid(&self) -> Option<u32> {
+        None
+    }
+
+    /// Whether the VMM is the operator's, so that what it claims for its guest is granted.
+    fn is_trusted(&self) -> bool {
+        self.uid().is_none_or(|uid| uid == 0)
+    }
+
+    /// Whether the VMM can set its `memory.high`, and lift that if the service is killed.
+    fn takes_limit(&self) -> bool {
+        self.kind().is_none()
+    }
+
     /// Whether the service has given the guest up, although it may still be running.
     fn is_withdrawn(&self) -> bool {
         false

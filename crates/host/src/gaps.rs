@@ -111,9 +111,10 @@ impl Gap {
             }
             Self::ParentProtection => "give the service's user write access to that file",
             Self::Psi => "boot the host with psi=1",
-            Self::OwnCgroup | Self::Protection | Self::Limit => {
-                "start guests with `ebb run --cgroup PARENT`"
+            Self::OwnCgroup => {
+                "give `ebb run` or the jailer a --cgroup, or see why in `ebb ls` as the guest's user"
             }
+            Self::Protection | Self::Limit => "start guests with `ebb run --cgroup PARENT`",
             Self::Reclaim => {
                 "use Linux 5.19 or later, and run `ebb host` as root or as the guests' user"
             }

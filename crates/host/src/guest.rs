@@ -254,15 +254,17 @@ impl Guest {
         let woken_ago = |(status, received): &(Status, Duration)| {
             Some(Duration::from_millis(status.paging.woken_ms_ago?).saturating_add(now - *received))
         };
-        // Other VMMs do not report their images. So all mapped page cache counts as shared: it may
+        // Other VMMs do not report their images, and untrusted ones are not asked. So all mapped page cache counts as shared: it may
         // be an image that other guests use too, or the VMM's own code.
-        let is_managed = self.vmm.kind().is_some();
-        let shared = if is_managed { measurement.mapped_cache } else { self.charge.shared_bytes };
+        let knows_images = self.vmm.kind().is_none() && self.vmm.is_trusted();
+        let shared = if knows_images { self.charge.shared_bytes } else { measurement.mapped_cache };
+        // An operator's guest whose minimum is not known is left alone. A user must not gain that by
+        // stopping a VMM.
+        let assumed_minimum = if self.vmm.is_trusted() { measurement.held } else { 0 };
         let cache = measurement.usage.cache;
         Observation {
             size: status.map_or(0, |status| status.memory_bytes),
-            // A guest whose minimum is not known is left alone.
-            minimum: status.map_or(measurement.held, |status| status.min_memory_bytes),
+            minimum: status.map_or(assumed_minimum, |status| status.min_memory_bytes),
             weight: status.map_or(1, |status| status.weight),
             held: measurement.held,
             lazy: lazy.unwrap_or(0).min(measurement.held),
@@ -278,9 +280,7 @@ impl Guest {
             takes_orders: fresh.is_some_and(|status| {
                 status.state == State::Running && status.obstacle().is_none()
             }),
-            // Other VMMs end no lease by themselves, so nothing would lift a `memory.high` if the
-            // service were killed.
-            takes_limit: !is_managed && measurement.has_own_cgroup,
+            takes_limit: self.vmm.takes_limit() && measurement.has_own_cgroup,
             awaits_stats: self.is_up && self.needs_fresh_poll(now),
             has_init: status.is_some_and(Status::can_trim_itself),
             swap_obstacle: status.and_then(Status::obstacle).or(measurement.offload_obstacle),
@@ -289,9 +289,9 @@ impl Guest {
         }
     }
 
-    /// Hands the policy's leases to the guest's task, once the VMM has answered a poll.
+    /// Hands the policy's leases to the guest's task, once the guest's minimum is known.
     pub fn request_leases(&self, now: Duration) {
-        if self.status.is_none() {
+        if self.status.is_none() && self.vmm.is_trusted() {
             return;
         }
         let leases = self.account.leases;

@@ -42,6 +42,6 @@ pub use charge::{Charges, Pool, Usage};
 pub use gaps::Gap;
 pub use kernel::{Freed, HostMemory, Kernel, Measurement, Process};
 pub use linux::{host_gaps, pool, swap, usage_of};
-pub use managed::{ManagedGuest, Manager, Rules, Source};
+pub use managed::{ManagedGuest, Manager, RegisteredGuest, Rules, Source, UserLimit, UserLimits};
 pub use savings::savings;
 pub use service::{Options, Service};

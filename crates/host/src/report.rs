@@ -67,6 +67,7 @@ pub(crate) fn explain(
         activity: <&str>::from(guest.account.estimate.activity).into(),
         idle_seconds: now.saturating_sub(guest.last_active.at()).as_secs(),
         dry_run: is_dry_run,
+        granted: None,
         need: host_need(policy.need()),
         offers: policy.offers(&guest.account).into_iter().map(priced).collect(),
         decisions: guest.decision_log.recent(now),
@@ -87,6 +88,7 @@ fn guest_report(now: Duration, name: &Name, guest: &Guest, swap: Swap) -> GuestR
     GuestReport {
         name: name.to_string(),
         vmm: guest.vmm.kind(),
+        uid: guest.vmm.uid(),
         status,
         charge: guest.charge,
         trimmable: can_trim.then_some(trimmable),

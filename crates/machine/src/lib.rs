@@ -20,8 +20,8 @@ mod vcpu;
 pub use boot_files::BootFiles;
 pub use code_lock::CodeLock;
 pub use config::{
-    Boot, Disk, Interface, MAX_CPUS, MAX_DEVICES, Mac, MachineConfig, PmemImage, RateLimit, Root,
-    TokenBucket, Topology, Vsock, Workload,
+    Boot, Disk, Interface, MAX_CPUS, MAX_DEVICES, Mac, MachineConfig, Mmds, PmemImage, RateLimit,
+    Root, TokenBucket, Topology, Vsock, Workload,
 };
 pub use exit::Exit;
 pub use hugetlb_wait::retry_bus_errors;

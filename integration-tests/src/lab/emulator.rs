@@ -67,7 +67,14 @@ pub(super) fn boot(lab: &Lab, disk: Option<&Path>) -> Shell {
     let initramfs = lab.root.to_file();
     let mut qemu = Command::new(packaged("qemu", "qemu-system-x86_64"));
     qemu.args(["-L", "/usr/share/qemu", "-L", "/usr/share/seabios"])
-        .args(["-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-nodefaults", "-no-reboot"])
+        .args([
+            "-accel",
+            "tcg",
+            "-cpu",
+            &format!("{},+svm,+npt", lab.cpu),
+            "-nodefaults",
+            "-no-reboot",
+        ])
         .args(["-display", "none", "-serial", "stdio", "-M", "pc,nvdimm=on"])
         .args(["-m", &format!("{}M,slots=1,maxmem=64G", lab.memory_mib)])
         .args(["-append", &format!("{COMMAND_LINE} {HOST_ARGUMENTS}")])

@@ -10,7 +10,7 @@ use std::process::Command;
 use cpio::NewcBuilder;
 
 use crate::environment::{checkout, is_in_lab};
-use crate::process::output_of;
+use crate::process::{output_of, shell};
 
 /// The kernel parameters of a machine that boots a [`Root`]. Only emergencies reach the console,
 /// which carries the shell's replies.
@@ -107,6 +107,8 @@ pub struct Root {
     /// The contents of each file, by its absolute path.
     files: BTreeMap<PathBuf, Vec<u8>>,
     kernel: Kernel,
+    /// The unpacked packages that a disk image of the root has under those files.
+    pub(super) base: Option<&'static str>,
 }
 
 impl Root {
@@ -114,7 +116,7 @@ impl Root {
     /// [`Shell`](super::Shell). A script can load the modules `spare` later, with the command
     /// `load`.
     pub fn new(kernel: Kernel, at_boot: &[&str], spare: &[&str]) -> Self {
-        let mut root = Self { files: BTreeMap::new(), kernel };
+        let mut root = Self { files: BTreeMap::new(), kernel, base: None };
         let busybox = fs::read(packaged("busybox", "busybox")).unwrap();
         root.add("/bin/busybox", busybox);
         root.add("/bin/load", include_str!("load.sh"));
@@ -218,15 +220,29 @@ impl Root {
     pub fn ext4_file(&self, mib: u64) -> tempfile::NamedTempFile {
         let tree = tempfile::tempdir().unwrap();
         let image = tempfile::NamedTempFile::new().unwrap();
+        if let Some(base) = self.base {
+            // Debian's installer merges these folders into `/usr`, and its packages count on that.
+            shell(&format!(
+                "cd '{}'; for folder in bin sbin lib lib64; do mkdir -p usr/$folder; ln -s usr/$folder .; done
+                 tar -cC '{}' --exclude=./usr/share/locale --exclude=./usr/share/doc . | tar -x --keep-directory-symlink; chmod 755 .",
+                tree.path().display(),
+                checkout().join("target/lab").join(base).display()
+            ));
+        }
         for (path, contents) in &self.files {
             let path = tree.path().join(path.strip_prefix("/").unwrap());
             fs::create_dir_all(path.parent().unwrap()).unwrap();
+            // The base may have a link here, whose target would be a file of this machine.
+            drop(fs::remove_file(&path));
             fs::write(&path, contents).unwrap();
             fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
         }
-        let mut mke2fs = Command::new(program("mke2fs"));
+        // The files of a whole Debian must belong to root, whoever runs the tests.
+        let mut mke2fs =
+            Command::new(program(if self.base.is_some() { "fakeroot" } else { "env" }));
         output_of(
             mke2fs
+                .arg(program("mke2fs"))
                 .args(["-qt", "ext4", "-b", "4096", "-d"])
                 .arg(tree.path())
                 .arg(image.path())

@@ -25,6 +25,11 @@ if [ -e /switch-to-root-disk ]; then
     exec switch_root /disk /init
 fi
 
+if [ -e /before-systemd ]; then
+    sh -e /before-systemd
+    exec /lib/systemd/systemd --show-status=no
+fi
+
 # Ctrl-Alt-Del, once a test has set kernel.ctrl-alt-del to 0.
 trap 'echo "shutting down"; reboot -f' INT
 stty raw -echo

@@ -7,6 +7,7 @@ mod emulator;
 mod files;
 pub mod host;
 mod shell;
+mod systemd;
 
 pub use self::emulator::Clock;
 pub use self::files::{COMMAND_LINE, Kernel, Root, SERVE, packaged, program};
@@ -35,6 +36,8 @@ pub struct Lab {
     pub disk_mib: Option<u64>,
     /// The host's clock, which also decides how many CPUs it can have.
     pub clock: Clock,
+    /// The model of the host's CPU, as QEMU names it. It must be one of AMD's.
+    pub cpu: &'static str,
 }
 
 impl Default for Lab {
@@ -73,6 +76,7 @@ impl Lab {
             metrics_port: None,
             disk_mib: None,
             clock: Clock::Real { cpus: 1 },
+            cpu: "EPYC",
         }
     }
 

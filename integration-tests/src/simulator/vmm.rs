@@ -125,6 +125,7 @@ impl Handle {
             idle_ms: Some(millis(machine.last_io.elapsed())),
             has_init: guest.has_init,
             init_version: None,
+            cgroup_obstacle: None,
             managed: None,
             name: String::new(),
             pid: 0,

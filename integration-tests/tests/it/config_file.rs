@@ -135,9 +135,9 @@ fn an_unsupported_or_malformed_setting_is_refused_by_name() {
         ),
         (r#"{"balloon": {}, "balloon": {}}"#, 1, "duplicate field"),
         (
-            r#"{"mmds-config": {"version": "V2"}, "drives": [{"socket": "vhost.sock"}]}"#,
+            r#"{"memory-hotplug": {"total_size_mib": 128}, "drives": [{"socket": "vhost.sock"}]}"#,
             1,
-            "cannot honour mmds-config, drives[0].socket",
+            "cannot honour memory-hotplug, drives[0].socket",
         ),
         (r#"{"vsock": {"guest_cid": 3}}"#, 1, "vsock: missing field `uds_path`"),
         (

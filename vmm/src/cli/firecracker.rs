@@ -58,6 +58,14 @@ pub struct FirecrackerArgs {
     #[arg(long, value_name = "BYTES")]
     pub http_api_max_payload_size: Option<usize>,
 
+    /// A JSON file with the data that MMDS starts with
+    #[arg(long, value_name = "FILE")]
+    pub metadata: Option<PathBuf>,
+
+    /// The most data that MMDS holds [default: the same as --http-api-max-payload-size]
+    #[arg(long, value_name = "BYTES")]
+    pub mmds_size_limit: Option<usize>,
+
     /// Print the version of Firecracker whose API ebb implements
     #[arg(long)]
     pub version: bool,
@@ -78,13 +86,9 @@ pub struct FirecrackerArgs {
     #[arg(long, hide = true)]
     pub parent_cpu_time_us: Option<u64>,
     #[arg(long, hide = true)]
-    pub mmds_size_limit: Option<u64>,
-    #[arg(long, hide = true)]
     pub boot_timer: bool,
 
     // ebb lacks these features. The flags are parsed so that the error can say which is missing.
-    #[arg(long, hide = true)]
-    pub metadata: Option<PathBuf>,
     #[arg(long, hide = true)]
     pub seccomp_filter: Option<PathBuf>,
     #[arg(long, hide = true)]

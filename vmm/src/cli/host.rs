@@ -1,11 +1,12 @@
 //! The flags of `ebb host`. `ebb doctor` shares those that select the guests of other VMMs.
 
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use ebb_host::{Budget, Rules, Source};
-use ebb_units::parse_time;
+use ebb_host::{Budget, Rules, Source, UserLimit};
+use ebb_units::{Size, parse_time};
 
 use super::usage::UsageError;
 
@@ -27,6 +28,16 @@ pub struct HostArgs {
     /// A cgroup above the guests, whose memory.low is kept at the sum of the guests' protection
     #[arg(long, value_name = "CGROUP")]
     pub parent_cgroup: Option<PathBuf>,
+
+    /// The highest weight that a guest of an ordinary user gets, for one user or for all; may be
+    /// repeated [default: 1]
+    #[arg(long, value_name = "[USER=]WEIGHT")]
+    pub max_weight: Vec<UserLimit<NonZeroU32>>,
+
+    /// The most that the minimums of an ordinary user's guests add up to, for one user or for each;
+    /// may be repeated [default: 0]
+    #[arg(long, value_name = "[USER=]SIZE")]
+    pub max_min_memory: Vec<UserLimit<Size>>,
 
     #[command(flatten)]
     pub managed: ManageArgs,

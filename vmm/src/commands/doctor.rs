@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use ebb_api::{Client, RuntimeDir, ServiceState};
+use ebb_cgroup::Placement;
 use ebb_host::{Gap, Manager, host_gaps};
 use ebb_image::{Kernel, Needs, NoProgress};
 use ebb_machine::{KvmError, arch};
@@ -57,6 +58,7 @@ pub async fn run(args: &ManageArgs, kernel: Option<&Path>) -> anyhow::Result<Exi
                 ),
             ),
         ),
+        ("own cgroup", check_own_cgroup()),
         ("PSI", gap_or(Gap::Psi, Fine("memory stalls are measured".into()))),
         ("swap", gap_or(Gap::Swap, check_swap())),
         ("swappiness", gap_or(Gap::Swappiness, Fine("it does not keep guests out of swap".into()))),
@@ -140,6 +142,19 @@ fn check_kernel(flag: Option<&Path>) -> Finding {
             // By convention, an error's remedy follows its last semicolon.
             let (cause, remedy) = text.rsplit_once("; ").unwrap_or((&text, "give --kernel"));
             lacking(format!("--image needs another kernel: {cause}"), remedy)
+        }
+    }
+}
+
+fn check_own_cgroup() -> Finding {
+    match Placement::find() {
+        Ok(Placement::Scope) => Fine("a guest gets a scope of this user's systemd".into()),
+        Ok(_) => Fine("a guest can have one".into()),
+        Err(_) if geteuid().is_root() => Fine("root can give a guest one with --cgroup".into()),
+        Err(obstacle) => {
+            let text = obstacle.to_string();
+            let (cause, remedy) = text.rsplit_once("; ").unwrap_or((&text, "give --cgroup"));
+            lacking(format!("a guest gets none, and so is not offloaded: {cause}"), remedy)
         }
     }
 }

@@ -71,8 +71,28 @@ pub async fn run(includes_ended: bool, is_quiet: bool, as_json: bool) -> anyhow:
         write_json(&mut output, &listing)?;
     } else {
         write_tables(&mut output, &listing)?;
+        output.flush()?;
+        note_missing_cgroups(&listing);
     }
     Ok(output.flush()?)
+}
+
+/// Says why guests have no cgroup, once for each reason.
+fn note_missing_cgroups(listing: &Listing) {
+    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+    for (name, status) in &listing.guests {
+        if let Some(reason) = status.as_ref().and_then(|status| status.cgroup_obstacle.as_ref()) {
+            by_reason.entry(reason).or_default().push(name.to_string());
+        }
+    }
+    for (reason, names) in by_reason {
+        let _ = writeln!(
+            std::io::stderr(),
+            "ebb: no cgroup, and so no offloading, for {}: {}",
+            names.join(", "),
+            printable(reason)
+        );
+    }
 }
 
 async fn gather() -> anyhow::Result<Listing> {
@@ -82,14 +102,16 @@ async fn gather() -> anyhow::Result<Listing> {
         ServiceState::Running(host) => host,
         ServiceState::NotRunning => Overview::default(),
         ServiceState::Silent => {
-            tracing::warn!("`ebb host` does not answer, so guests of other VMMs are left out");
+            tracing::warn!(
+                "`ebb host` does not answer, so only the guests in the runtime folder are listed"
+            );
             Overview::default()
         }
     };
     let mut from_service = survey::from_service(&host);
     let names = survey.runtime().names()?;
     // An ebb guest that has no socket has ended since the service's last poll.
-    from_service.retain(|name, guest| guest.managed || names.binary_search(name).is_ok());
+    from_service.retain(|name, guest| guest.is_elsewhere() || names.binary_search(name).is_ok());
 
     // Requests run concurrently, so that unresponsive guests time out together.
     let requests: Vec<_> = names

@@ -41,6 +41,16 @@ pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result
             None => Ok(client),
         }
     };
+    // Also refuses a guest whose files are another user's, or in another root folder.
+    let local_client = async |name, action: &str| {
+        let client = ebb_client(name, action).await?;
+        let name = client.name();
+        anyhow::ensure!(
+            !client.is_outside_folder(),
+            "{name} is not in this runtime folder, so {action} as its user, or through what has started it"
+        );
+        Ok(client)
+    };
     match command {
         Command::Demo => return crate::demo::run().await,
         Command::Run(args) => return run::run(&args, parent).await,
@@ -54,7 +64,7 @@ pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result
                 .await?
         }
         Command::Logs { name, follow, tail } => {
-            logs::run(&ebb_client(name, "read its console").await?, follow, tail).await?
+            logs::run(&local_client(name, "read its console").await?, follow, tail).await?
         }
         Command::Wait { names } => {
             let mut clients = Vec::new();
@@ -72,7 +82,7 @@ pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result
         }
         Command::Trim { name, balloon } => return trim::run(&client(name).await?, balloon).await,
         Command::Snapshot { name, folder, trim } => {
-            return snapshot::run(&ebb_client(name, "save it").await?, &folder, trim).await;
+            return snapshot::run(&local_client(name, "save it").await?, &folder, trim).await;
         }
         Command::Ls { all, quiet, json } => ls::run(all, quiet, json).await?,
         Command::Balloon { name, size } => {

@@ -19,10 +19,16 @@ fn report(client: &Client, outcome: Result<Moved, ClientError>) -> anyhow::Resul
     for warning in &moved.warnings {
         tracing::warn!("{name}: {}", warning.escape_debug());
     }
-    let [before, after, swapped] =
-        [moved.resident_before_bytes, moved.resident_bytes, moved.swapped_bytes]
-            .map(|bytes| bytes.map_or("an unknown amount".into(), |bytes| Size(bytes).to_string()));
     let mut output = std::io::stdout();
+    let figures = [moved.resident_before_bytes, moved.resident_bytes, moved.swapped_bytes];
+    if figures == [None; 3] {
+        return Ok(writeln!(
+            output,
+            "{name}: done; its VMM cannot measure its memory, so see `ebb ls`"
+        )?);
+    }
+    let [before, after, swapped] = figures
+        .map(|bytes| bytes.map_or("an unknown amount".into(), |bytes| Size(bytes).to_string()));
     Ok(writeln!(
         output,
         "{name}: host memory went from {before} to {after}, with {swapped} in swap"

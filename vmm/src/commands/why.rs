@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::bail;
-use ebb_api::{Client, ClientError, Explanation, HostNeed, RuntimeDir};
+use ebb_api::{Client, ClientError, Explanation, Granted, HostNeed, RuntimeDir};
 use ebb_units::Size;
 
 use crate::display::{age, printable};
@@ -26,6 +26,13 @@ pub async fn run(client: &Client, as_json: bool) -> anyhow::Result<()> {
         return Ok(writeln!(output, "{:#}", ebb_control::json::without_nulls(&explanation))?);
     }
     write_need(&mut output, explanation.need)?;
+    if let Some(Granted { weight, min_memory_bytes }) = explanation.granted {
+        writeln!(
+            output,
+            "\nThe operator's limits for its user leave {name} a weight of {weight} and a minimum of {}.",
+            Size(min_memory_bytes)
+        )?;
+    }
     write_offers(&mut output, &name.to_string(), &explanation)?;
     let heading = match (explanation.decisions.is_empty(), explanation.dry_run) {
         (true, _) => "Nothing has been decided yet.",

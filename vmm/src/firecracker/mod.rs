@@ -12,6 +12,7 @@ use anyhow::bail;
 use ebb_api::firecracker::{Logger, Metrics, VERSION};
 use ebb_control::Config;
 use ebb_control::firecracker::{Launcher, Setup, Unsupported};
+use ebb_control::http::MAX_BODY_BYTES;
 
 pub use self::log::start_logging;
 use crate::cli::FirecrackerArgs;
@@ -72,7 +73,6 @@ pub async fn run(args: &FirecrackerArgs) -> anyhow::Result<ExitCode> {
 /// Applies the flags and the config file, as if each had been a request to the API.
 fn setup(args: &FirecrackerArgs) -> anyhow::Result<Setup> {
     let refused = [
-        (args.metadata.is_some(), Unsupported::Mmds),
         (args.seccomp_filter.is_some(), Unsupported::SeccompFilter),
         (args.enable_pci, Unsupported::DeviceHotplug),
     ];
@@ -80,7 +80,7 @@ fn setup(args: &FirecrackerArgs) -> anyhow::Result<Setup> {
         bail!(lack);
     }
     if let Some(bytes) = args.http_api_max_payload_size {
-        ebb_control::http::MAX_BODY_BYTES.store(bytes, Relaxed);
+        MAX_BODY_BYTES.store(bytes, Relaxed);
     }
     let mut setup = Setup::new(args.id.clone(), log::configure);
     setup.set_logger(Logger {
@@ -90,6 +90,8 @@ fn setup(args: &FirecrackerArgs) -> anyhow::Result<Setup> {
         show_log_origin: Some(args.show_log_origin),
         module: args.module.clone(),
     })?;
+    let mmds_limit = args.mmds_size_limit.unwrap_or(MAX_BODY_BYTES.load(Relaxed));
+    setup.set_metadata(mmds_limit, args.metadata.as_deref())?;
     if args.boot_timer {
         tracing::warn!("--boot-timer is ignored; ebb has no boot timer device");
     }

@@ -113,8 +113,8 @@ impl Model {
             _ => None,
         };
         let from_service = host.map(survey::from_service).unwrap_or_default();
-        let managed = from_service.iter().filter(|(_, guest)| guest.managed);
-        names.extend(managed.map(|(name, _)| name.clone()));
+        let elsewhere = from_service.iter().filter(|(_, guest)| guest.is_elsewhere());
+        names.extend(elsewhere.map(|(name, _)| name.clone()));
         names.sort();
         names.dedup();
         self.guests.retain(|name, _| names.binary_search(name).is_ok());

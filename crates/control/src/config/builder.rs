@@ -3,14 +3,15 @@
 use std::path::PathBuf;
 
 use ebb_api::Name;
-use ebb_api::firecracker::{self, CacheType, HugePages};
+use ebb_api::firecracker::{self, CacheType, HugePages, MmdsVersion};
 use ebb_balloon::OfferedFeatures;
-use ebb_machine::arch::CpuFeature;
+use ebb_machine::arch::{CpuFeature, CpuTemplate, StaticTemplate};
 use ebb_machine::{
-    Boot, Disk, Interface, MAX_DEVICES, Mac, MachineConfig, PmemImage, RateLimit, Root, Topology,
-    Vsock, Workload,
+    Boot, Disk, Interface, MAX_DEVICES, Mac, MachineConfig, Mmds, PmemImage, RateLimit, Root,
+    Topology, Vsock, Workload,
 };
 use ebb_memory::{Advice, Backing, Options};
+use ebb_network::mmds;
 use ebb_share::Volume;
 use ebb_snapshot::MODULES_DISK;
 use ebb_units::Size;
@@ -68,6 +69,7 @@ pub struct ConfigBuilder {
     pub cpus: Option<u8>,
     pub has_smt: bool,
     pub cpu_features: Vec<CpuFeature>,
+    pub cpu_template: CpuTemplate,
     pub reporting: Option<bool>,
     pub deflate_on_oom: Option<bool>,
     /// Seconds between requests for the guest's statistics. 0 turns statistics off.
@@ -83,6 +85,7 @@ pub struct ConfigBuilder {
     pub interfaces: Vec<Interface>,
     /// If this is set, the guest gets an interface on the user-mode network.
     pub user_network: Option<ebb_network::Settings>,
+    pub mmds: Option<Mmds>,
     pub vsock: Option<Vsock>,
     pub volumes: Vec<Volume>,
     pub entropy_limit: RateLimit,
@@ -117,7 +120,17 @@ impl ConfigBuilder {
     }
 
     /// Applies Firecracker's `machine-config`. A field that is omitted keeps its value.
-    pub fn update_machine_config(&mut self, machine: &firecracker::MachineConfig) {
+    pub fn update_machine_config(
+        &mut self,
+        machine: &firecracker::MachineConfig,
+    ) -> Result<(), InvalidConfig> {
+        match machine.cpu_template.as_deref() {
+            None => {}
+            Some("None") => self.cpu_template = CpuTemplate::default(),
+            Some(name) => {
+                self.cpu_template = StaticTemplate::named(name).map_err(InvalidConfig)?.into()
+            }
+        }
         let backing = machine.huge_pages.map(|pages| match pages {
             HugePages::None => Backing::Small,
             HugePages::Transparent => Backing::Thp,
@@ -128,6 +141,17 @@ impl ConfigBuilder {
         self.memory = machine.mem_size_mib.map(|mib| Size::mib(mib.into())).or(self.memory);
         self.has_smt = machine.smt.unwrap_or(self.has_smt);
         self.tracks_dirty_pages = machine.track_dirty_pages.unwrap_or(self.tracks_dirty_pages);
+        Ok(())
+    }
+
+    /// Applies Firecracker's `mmds-config`.
+    pub fn set_mmds(&mut self, config: firecracker::MmdsConfig) {
+        let settings = mmds::Settings {
+            address: config.ipv4_address.unwrap_or(mmds::DEFAULT_ADDRESS),
+            requires_token: config.version == Some(MmdsVersion::V2),
+            is_always_text: config.imds_compat == Some(true),
+        };
+        self.mmds = Some(Mmds { settings, interfaces: config.network_interfaces });
     }
 
     /// Applies Firecracker's `vsock`.
@@ -256,6 +280,7 @@ impl ConfigBuilder {
                 cpus: self.cpus.unwrap_or(1),
                 has_smt: self.has_smt,
                 cpu_features: self.cpu_features,
+                cpu_template: self.cpu_template,
                 balloon: OfferedFeatures {
                     reporting: self.reporting.unwrap_or(true),
                     statistics: self.statistics_interval != Some(0),
@@ -266,6 +291,7 @@ impl ConfigBuilder {
                 pmem: self.pmem,
                 root: self.root,
                 interfaces: self.interfaces.into_iter().chain(user_interface).collect(),
+                mmds: self.mmds,
                 vsock: self.vsock,
                 volumes: self.volumes,
                 entropy_limit: self.entropy_limit,
@@ -282,6 +308,7 @@ impl ConfigBuilder {
             statistics_interval: self.statistics_interval.filter(|&seconds| seconds > 0),
             min_memory: self.min_memory.unwrap_or_default(),
             weight: self.weight.unwrap_or(1),
+            cgroup_obstacle: None,
         };
         // This disk comes last, so that the user's own keep their names.
         if let Some(path) =

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ebb_api::firecracker::*;
-use ebb_machine::{Boot, Root};
+use ebb_machine::{Boot, Mmds, Root};
 use ebb_memory::Backing;
 use serde_json::{Value, json};
 
@@ -35,6 +35,7 @@ pub fn machine_config(config: &Config) -> MachineConfig {
         }),
         smt: Some(config.machine.has_smt),
         track_dirty_pages: Some(config.tracks_dirty_pages),
+        cpu_template: config.machine.cpu_template.name.map(|name| name.to_string()),
         ..MachineConfig::default()
     }
 }
@@ -126,6 +127,12 @@ pub fn vm_config(config: &Config) -> VmConfig {
             vsock_id: None,
             guest_cid: vsock.cid,
             uds_path: text(&vsock.path),
+        }),
+        mmds_config: config.mmds.as_ref().map(|Mmds { settings, interfaces }| MmdsConfig {
+            version: Some(if settings.requires_token { MmdsVersion::V2 } else { MmdsVersion::V1 }),
+            network_interfaces: interfaces.clone(),
+            ipv4_address: Some(settings.address),
+            imds_compat: Some(settings.is_always_text),
         }),
         boot_source,
         machine_config: Some(machine_config),

@@ -1,34 +1,13 @@
 //! Reading Firecracker's configuration file, and reporting the settings that ebb does not support.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail};
 use ebb_api::firecracker::{CacheType, HugePages, IoEngine, Unknown, VmConfig, is_set};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{ConfigBuilder, rate_limit};
-
-const MAX_BYTES: u64 = 1 << 20;
-
-/// Reads the text of any of ebb's config files, in UTF-8 or UTF-16 and up to 1 MiB.
-pub fn read_text(path: &Path) -> anyhow::Result<String> {
-    let mut bytes = Vec::new();
-    let outcome =
-        File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-    let length = outcome.map_err(|error| anyhow!("{error}; check the path"))?;
-    ensure!(
-        length as u64 <= MAX_BYTES,
-        "it is over the limit of 1 MiB; check that it is the right file"
-    );
-    // `decode` honours a byte-order mark, which Windows writes before UTF-8 and PowerShell before
-    // UTF-16.
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!is_malformed, "it is not Unicode text; save it as UTF-8");
-    Ok(text.into_owned())
-}
+use super::{ConfigBuilder, cpu_template, rate_limit, read_text};
 
 /// Parses a Firecracker config file without its `ignored` sections, and passes the result to
 /// `apply`. An error from either step names the file.
@@ -61,7 +40,13 @@ impl ConfigBuilder {
         let file = read(path, &self)?;
         let mut from_file = Self::default();
         from_file.set_boot_source(file.boot_source.unwrap_or_default());
-        from_file.update_machine_config(&file.machine_config.unwrap_or_default());
+        from_file.update_machine_config(&file.machine_config.unwrap_or_default())?;
+        if let Some(section) = file.cpu_config.filter(is_set) {
+            from_file.cpu_template = cpu_template::of_section(&section)?;
+        }
+        if let Some(mmds) = file.mmds_config {
+            from_file.set_mmds(mmds);
+        }
         if let Some(vsock) = file.vsock {
             from_file.set_vsock(vsock);
         }
@@ -90,6 +75,8 @@ impl ConfigBuilder {
             backing: self.backing.or(from_file.backing),
             cpus,
             has_smt: from_file.has_smt,
+            cpu_template: from_file.cpu_template,
+            mmds: from_file.mmds,
             vsock: self.vsock.or(from_file.vsock),
             entropy_limit: rate_limit::new(file.entropy.and_then(|entropy| entropy.rate_limiter)),
             reporting: self.reporting.or(from_file.reporting),
@@ -212,9 +199,7 @@ fn check_supported(config: &VmConfig, flags: &ConfigBuilder) -> anyhow::Result<(
     };
     let has = |setting: &Option<Value>| setting.as_ref().is_some_and(is_set);
 
-    refuse_if(has(&config.cpu_config), "cpu-config");
     refuse_if(has(&config.memory_hotplug), "memory-hotplug");
-    refuse_if(has(&config.mmds_config), "mmds-config");
     warn_if(
         has(&config.logger),
         "logger is ignored; logs go to standard error, filtered by RUST_LOG",
@@ -225,10 +210,6 @@ fn check_supported(config: &VmConfig, flags: &ConfigBuilder) -> anyhow::Result<(
     );
 
     if let Some(machine) = &config.machine_config {
-        refuse_if(
-            machine.cpu_template.as_ref().is_some_and(|name| name != "None"),
-            "machine-config.cpu_template",
-        );
         warn_if(
             machine.track_dirty_pages == Some(true),
             "machine-config.track_dirty_pages is ignored; ebb takes no Diff snapshots",

@@ -1,16 +1,18 @@
 //! A VM's configuration, and how flags, a config file and API requests build it up.
 
 mod builder;
+pub(crate) mod cpu_template;
 pub mod describe;
 pub(crate) mod file;
 pub(crate) mod rate_limit;
+pub(crate) mod text;
 
 use ebb_api::Name;
 use ebb_machine::MachineConfig;
 use ebb_units::Size;
 
 pub use self::builder::ConfigBuilder;
-pub use self::file::read_text;
+pub use self::text::read_text;
 
 /// Everything that describes a VM, checked and with its defaults filled in.
 #[derive(Clone)]
@@ -40,6 +42,8 @@ pub struct Config {
     pub min_memory: Size,
     /// The guest's share of a tight budget, relative to other guests'.
     pub weight: u32,
+    /// Why an ordinary user's guest could not be given a cgroup of its own.
+    pub cgroup_obstacle: Option<String>,
 }
 
 /// How a guest has come to run.

@@ -12,21 +12,22 @@ use landlock::{
     Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError, Scope, make_bitflags,
 };
 
+use super::reach::Reach;
 use crate::Config;
 
 /// The Landlock ABI to request. An older kernel enforces the subset that it supports.
 const LANDLOCK_ABI: ABI = ABI::V9;
 
 /// The threads that a Landlock ruleset applies to.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Threads {
+#[derive(Clone, Copy)]
+pub enum Threads<'a> {
     /// All the threads of `ebb run`.
     All,
     /// The vCPU and device threads of `ebb firecracker`.
     Machine,
-    /// The API threads of `ebb firecracker`, where a request can name any file for a drive or a
+    /// The API threads of `ebb firecracker`, where a request can name a file for a drive or a
     /// snapshot.
-    Api,
+    Api(&'a Reach),
 }
 
 /// Whether the kernel has Landlock turned on.
@@ -58,7 +59,7 @@ fn grants(
     config: &MachineConfig,
     runtime: Option<&RuntimeDir>,
     own_cgroup: Option<&Own>,
-    threads: Threads,
+    threads: Threads<'_>,
 ) -> Vec<(PathBuf, BitFlags<AccessFs>)> {
     let read = BitFlags::from(AccessFs::ReadFile);
     let write = BitFlags::from(AccessFs::WriteFile);
@@ -73,14 +74,16 @@ fn grants(
     }
     // A connection from the guest goes to the socket `PATH_PORT`, which may not exist yet, so the
     // rule is for the whole folder.
-    if let Some(vsock) =
-        config.vsock.as_ref().filter(|vsock| vsock.has_socket() && threads != Threads::Api)
+    if let Some(vsock) = config
+        .vsock
+        .as_ref()
+        .filter(|vsock| vsock.has_socket() && !matches!(threads, Threads::Api(_)))
     {
         grants.push((vsock.path.with_file_name("."), AccessFs::ResolveUnix.into()));
     }
-    if threads == Threads::Api {
+    if let Threads::Api(reach) = threads {
         let replace = AccessFs::MakeReg | AccessFs::RemoveFile | AccessFs::ReadDir;
-        grants.push(("/".into(), device | replace));
+        grants.extend(reach.folders().iter().map(|folder| (folder.clone(), device | replace)));
     }
     grants.extend(config.volumes.iter().map(|volume| (volume.host.clone(), volume_access(volume))));
     // A rule on a folder would cover everything in it, so a path that is a folder gets none.
@@ -126,13 +129,13 @@ pub fn restrict_files(
     config: &Config,
     runtime: Option<&RuntimeDir>,
     own_cgroup: Option<&Own>,
-    threads: Threads,
+    threads: Threads<'_>,
 ) -> anyhow::Result<()> {
     // The file must be opened before the ruleset forbids writing to `/proc`.
     std::sync::LazyLock::force(&crate::leases::OOM_SCORE);
     // The API threads get no signal scope, because they signal the vCPU threads, which are under
     // another ruleset. Some kernels forbid that even within one process.
-    let scopes = if threads == Threads::Api {
+    let scopes = if matches!(threads, Threads::Api(_)) {
         Scope::AbstractUnixSocket.into()
     } else {
         Scope::from_all(LANDLOCK_ABI)

@@ -12,19 +12,23 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, ensure};
 use ebb_api::firecracker::LoadSnapshot;
 use ebb_api::{Name, RuntimeDir};
+use ebb_cgroup::Placed;
 use ebb_machine::devices::{WhenFull, attach_tap};
 use ebb_machine::{Backends, Boot, BootFiles, Machine, Source, Vsock};
 use tokio::sync::{Mutex, mpsc};
 
 use super::{Setup, load};
-use crate::confine::{self, Threads};
+use crate::confine::{self, Reach, Threads};
 use crate::launch::{Instance, explain_task_limit, start_blocking_thread, survive_file_size_limit};
+use crate::placement::enter_cgroup;
+use crate::registration::Registration;
 use crate::routes::{self, PreBootApi, StartRequest};
 use crate::socket::{Access, SocketClaim};
 use crate::{Config, FatalSignalHandler, Vm, server};
 
 /// How much of `--id` goes into the VM's name. The limit leaves room for a suffix such as `-2`.
 const MAX_STEM_CHARS: usize = 40;
+const STARTED: &str = "the guest has started already";
 
 /// Serves Firecracker's pre-boot API, and starts the VM when a client asks.
 pub struct Launcher {
@@ -37,8 +41,8 @@ pub struct Launcher {
 struct BuiltMachine {
     config: Config,
     machine: Machine,
-    /// The VM's socket in the runtime folder, or `None` if it could not be registered there.
-    registration: Option<(RuntimeDir, SocketClaim)>,
+    /// The VM's socket in the runtime folder, or `None` if it could not be made there.
+    entry: Option<(RuntimeDir, SocketClaim)>,
     /// The socket of a clone's vsock device.
     vsock: Option<SocketClaim>,
 }
@@ -56,9 +60,15 @@ impl Launcher {
     ) -> anyhow::Result<Self> {
         survive_file_size_limit();
         let (sender, starts) = mpsc::channel(1);
+        let metadata = setup.metadata.clone();
         let setup = Mutex::new(Some(setup));
-        let api =
-            Arc::new(PreBootApi { setup, starts: sender, booted: OnceLock::new(), is_ending });
+        let api = Arc::new(PreBootApi {
+            setup,
+            metadata,
+            starts: sender,
+            booted: OnceLock::new(),
+            is_ending,
+        });
         let socket =
             socket.map(|path| SocketClaim::at(path, "--api-sock", Access::ByUmask)).transpose()?;
         if let Some(socket) = &socket {
@@ -79,13 +89,17 @@ impl Launcher {
         on_fatal_signal: FatalSignalHandler,
         prepare: impl FnOnce(&Arc<Vm>, bool) -> io::Result<T>,
     ) -> anyhow::Result<(Instance, T)> {
+        // This comes before the client asks, so that the boot does not wait for systemd.
+        let mut first_config = self.api.setup.lock().await.as_ref().context(STARTED)?.config()?;
+        let cgroup =
+            if is_jailed() { Placed::default() } else { enter_cgroup(None, &mut first_config)? };
         // The lock is held until this function returns, so requests wait until the boot is over.
         let mut locked_setup;
         let mut request;
         let (built, setup) = loop {
             request = if at_once { None } else { self.starts.recv().await };
             locked_setup = self.api.setup.lock().await;
-            let setup = locked_setup.take().context("the guest has started already")?;
+            let setup = locked_setup.take().context(STARTED)?;
             let snapshot = request.as_ref().and_then(|request| request.snapshot.as_ref());
             let error = match build(&setup, snapshot) {
                 Ok(built) => break (built, setup),
@@ -97,25 +111,45 @@ impl Launcher {
             drop(failed.reply.send(Err(error.into())));
             drop(locked_setup);
         };
-        let BuiltMachine { config, machine, registration, vsock } = built;
+        let BuiltMachine { mut config, machine, entry, vsock } = built;
+        config.cgroup_obstacle = first_config.cgroup_obstacle;
+        let snapshot = request.as_ref().and_then(|request| request.snapshot.as_ref());
 
         if !uses_seccomp {
             // The Go SDK passes this flag unless its user has asked for seccomp.
             tracing::warn!("--no-seccomp has turned off the filter on the VMM's system calls");
         }
-        let (runtime, entry) = registration.unzip();
-        confine::restrict_files(&config, runtime.as_ref(), None, Threads::Api)?;
+        if is_jailed() {
+            tracing::info!(
+                "there is no /proc, as under the jailer, so only root's `ebb host` finds and measures this guest"
+            );
+        }
+        let (runtime, entry) = entry.unzip();
+        let folder = runtime.as_ref().map_or(Path::new("."), RuntimeDir::path);
+        let registration = Registration::new(folder, &config.name);
+        let sockets =
+            [&self.socket, &setup.vsock, &vsock].into_iter().flatten().map(SocketClaim::path);
+        let loaded = snapshot.map(load::files).unwrap_or_default();
+        let reach =
+            Reach::of_client(&config.machine, &loaded, &Vec::from_iter(sockets), is_jailed());
+        confine::restrict_files(
+            &config,
+            runtime.as_ref(),
+            cgroup.own.as_ref(),
+            Threads::Api(&reach),
+        )?;
         start_blocking_thread().await?;
         let uses_stdio = setup.uses_stdio();
-        let vm = Vm::new(config, machine, setup.metrics, true);
+        let vm = Vm::new(config, machine, setup.metrics, reach);
         let router = self.api.booted.get_or_init(|| routes::api(Arc::clone(&vm)));
         if let Some(entry) = &entry {
             server::serve_unix(entry.listener()?, router.clone())?;
         }
+        registration.iter().try_for_each(|socket| socket.serve(router.clone()))?;
         let claims = [entry, self.socket, setup.vsock, vsock].into_iter().flatten().collect();
-        let instance = Instance::new(vm, uses_seccomp, on_fatal_signal, None, claims);
+        let instance =
+            Instance::new(vm, uses_seccomp, on_fatal_signal, cgroup, registration, claims);
         let prepared = instance.confine(|vm| prepare(vm, uses_stdio))?;
-        let snapshot = request.as_ref().and_then(|request| request.snapshot.as_ref());
         if snapshot.is_none_or(|snapshot| snapshot.resume_vm == Some(true)) {
             instance.vm.machine.resume();
         }
@@ -146,6 +180,7 @@ fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<Built
             console: setup.console()?,
             taps: taps.collect::<anyhow::Result<_>>()?,
             vsock: vsock.as_ref().map(SocketClaim::vsock_host).transpose()?,
+            metadata: setup.metadata.clone(),
             when_full: WhenFull::Fail,
             ..Backends::default()
         };
@@ -157,7 +192,8 @@ fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<Built
         );
         (setup.backends()?, Source::Boot(BootFiles::open(&config.machine.boot)?))
     };
-    let registration = register(&mut config);
+    config.name = name_for(&config);
+    let entry = (!is_jailed()).then(|| claim_name(&mut config));
     let confine_and_build = || {
         confine::restrict_files(&config, None, None, Threads::Machine)?;
         Machine::new(&config.machine, backends, source)
@@ -167,37 +203,37 @@ fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<Built
         thread.join().expect("a panic ends the process")
     });
     let machine = machine.map_err(explain_task_limit)?;
-    let registration = registration.inspect_err(|error| tracing::warn!("{error:#}")).ok();
-    Ok(BuiltMachine { config, machine, registration, vsock })
+    let warn = |error: &_| tracing::warn!("`ebb ls` will not find this guest: {error:#}");
+    let entry = entry.and_then(|entry| entry.inspect_err(warn).ok());
+    Ok(BuiltMachine { config, machine, entry, vsock })
 }
 
-/// Gives the VM an unused name, and a socket in the runtime folder, where ebb's commands look for
-/// it. A link to `--api-sock` would not do, since the client may move or remove that socket.
-fn register(config: &mut Config) -> anyhow::Result<(RuntimeDir, SocketClaim)> {
-    ensure!(
-        Path::new("/proc/self").exists(),
-        "there is no /proc, as under the jailer: reporting and the balloon work, but `ebb ls` and `ebb host` \
-         do not find this guest, and its VMM cannot measure its memory or fetch it from swap"
-    );
+/// Whether the VMM is in a chroot such as Firecracker's jailer makes, which has no `/proc`.
+fn is_jailed() -> bool {
+    !Path::new("/proc/self").exists()
+}
+
+/// The VM's name, unless that is taken.
+fn name_for(config: &Config) -> Name {
     let id = config
         .firecracker_id
         .as_deref()
         .filter(|&id| id != Launcher::DEFAULT_ID)
         .unwrap_or_default();
     let stem: String = id.trim_start_matches('-').chars().take(MAX_STEM_CHARS).collect();
-    let stem = stem.parse().unwrap_or_else(|_| Name::generate());
-    let mut claim = || {
-        let runtime = RuntimeDir::open()?;
-        for number in 1.. {
-            config.name = match number {
-                1 => stem.clone(),
-                _ => format!("{stem}-{number}").parse().map_err(anyhow::Error::msg)?,
-            };
-            if let Some(claim) = SocketClaim::if_free(&runtime, &config.name)? {
-                return Ok((runtime, claim));
-            }
+    stem.parse().unwrap_or_else(|_| Name::generate())
+}
+
+/// Makes the VM's name unused, and gives it a socket in the runtime folder, where ebb's commands look
+/// for it. A link to `--api-sock` would not do, since the client may move or remove that socket.
+fn claim_name(config: &mut Config) -> anyhow::Result<(RuntimeDir, SocketClaim)> {
+    let stem = config.name.clone();
+    let runtime = RuntimeDir::open()?;
+    for number in 2.. {
+        if let Some(claim) = SocketClaim::if_free(&runtime, &config.name)? {
+            return Ok((runtime, claim));
         }
-        anyhow::bail!("every name is taken")
-    };
-    claim().context("`ebb ls` and `ebb host` will not find this guest")
+        config.name = format!("{stem}-{number}").parse().map_err(anyhow::Error::msg)?;
+    }
+    anyhow::bail!("every name is taken")
 }

@@ -1,5 +1,7 @@
 //! `PUT /snapshot/load`.
 
+use std::path::Path;
+
 use anyhow::{Context, bail, ensure};
 use ebb_api::firecracker::{BackendType, ClonePages, LoadSnapshot};
 use ebb_machine::SnapshotSource;
@@ -8,6 +10,17 @@ use ebb_snapshot::{Opened, pair};
 
 use super::Unsupported;
 use crate::Config;
+
+/// The files that a request names.
+pub fn files(request: &LoadSnapshot) -> Vec<&Path> {
+    let backend = request.mem_backend.as_ref().map(|backend| &backend.backend_path);
+    [&request.snapshot_path]
+        .into_iter()
+        .chain(backend)
+        .chain(&request.mem_file_path)
+        .map(AsRef::as_ref)
+        .collect()
+}
 
 /// Opens the state file and the memory file, and returns the clone's configuration and its saved
 /// state.

@@ -18,10 +18,6 @@ pub use self::setup::Setup;
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say what each is")]
 pub enum Unsupported {
-    #[error("ebb does not support MMDS; pass the data on a drive, in boot_args or over vsock")]
-    Mmds,
-    #[error("ebb does not support CPU templates; leave out cpu_template and cpu-config")]
-    CpuTemplates,
     #[error("ebb does not support vhost-user drives; give path_on_host in place of socket")]
     VhostUser,
     #[error(

@@ -8,13 +8,15 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use ebb_api::firecracker::*;
+use ebb_machine::arch::CpuTemplate;
 use ebb_machine::devices::{RateLimiter, WhenFull, attach_tap, check_image};
 use ebb_machine::{Backends, RateLimit, Root};
+use ebb_network::mmds::Store;
 
 use super::output::RateLimitedWriter;
 use super::validate::{check_fields, device_id};
 use super::{MetricsFile, Unsupported, open_output};
-use crate::config::{describe, file, rate_limit};
+use crate::config::{cpu_template, describe, file, rate_limit, text};
 use crate::socket::{Access, SocketClaim};
 use crate::{Config, ConfigBuilder, json};
 
@@ -34,6 +36,8 @@ pub struct Setup {
     console: Option<File>,
     console_limit: RateLimit,
     pub(super) metrics: Option<MetricsFile>,
+    /// The data of MMDS, which the guest keeps whether it boots or is a clone.
+    pub metadata: Store,
     configure_log: fn(Logger) -> anyhow::Result<()>,
 }
 
@@ -69,6 +73,7 @@ impl Setup {
             console: None,
             console_limit: RateLimit::default(),
             metrics: None,
+            metadata: Store::default(),
             configure_log,
         }
     }
@@ -99,20 +104,28 @@ impl Setup {
         Ok(())
     }
 
+    /// Gives MMDS a new store, whose data is limited to `limit` bytes, and is at first that of the
+    /// JSON file at `path`.
+    pub fn set_metadata(&mut self, limit: usize, path: Option<&Path>) -> anyhow::Result<()> {
+        self.metadata = Store::new(limit);
+        let Some(path) = path else { return Ok(()) };
+        let load = || {
+            let text = text::read_text_within(
+                path,
+                text::MAX_BYTES.max((limit as u64).saturating_mul(2)),
+            )?;
+            anyhow::Ok(self.metadata.put(serde_json::from_str(&text)?)?)
+        };
+        load().with_context(|| format!("cannot use the metadata in {path:?}"))
+    }
+
     /// Applies each section of a config file as if it were a request.
     pub fn load_file(&mut self, path: &Path) -> anyhow::Result<()> {
         file::read_with(path, &[], |config| self.load(config))
     }
 
     fn load(&mut self, config: VmConfig) -> anyhow::Result<()> {
-        let unsupported = [
-            (&config.mmds_config, Unsupported::Mmds),
-            (&config.cpu_config, Unsupported::CpuTemplates),
-            (&config.memory_hotplug, Unsupported::MemoryHotplug),
-        ];
-        for (section, feature) in unsupported {
-            ensure!(!section.as_ref().is_some_and(is_set), feature);
-        }
+        ensure!(!config.memory_hotplug.as_ref().is_some_and(is_set), Unsupported::MemoryHotplug);
         if let Some(logger) = config.logger {
             self.set_logger(json::parse(logger.to_string().as_bytes()).context("logger")?)?;
         }
@@ -125,6 +138,9 @@ impl Setup {
         if let Some(machine) = config.machine_config {
             self.set_machine_config(machine)?;
         }
+        if let Some(section) = config.cpu_config.filter(is_set) {
+            self.builder.cpu_template = cpu_template::of_section(&section)?;
+        }
         if let Some(source) = config.boot_source {
             self.set_boot_source(source)?;
         }
@@ -136,6 +152,9 @@ impl Setup {
         }
         for interface in config.network_interfaces.unwrap_or_default() {
             self.set_interface(interface)?;
+        }
+        if let Some(mmds) = config.mmds_config {
+            self.set_mmds_config(mmds)?;
         }
         if let Some(balloon) = config.balloon {
             self.set_balloon(balloon)?;
@@ -154,23 +173,34 @@ impl Setup {
             ("vcpu_count", machine.vcpu_count.is_some()),
             ("mem_size_mib", machine.mem_size_mib.is_some()),
         ];
-        check_machine_config(&machine, &required)?;
-        self.change(|builder| {
+        check_fields("machine-config", &machine.unknown, &required)?;
+        self.builder = self.try_on_copy(|builder| {
             // Unlike a PATCH, a PUT resets the optional fields that it omits.
             builder.backing = None;
             builder.has_smt = false;
             builder.tracks_dirty_pages = false;
-            builder.update_machine_config(&machine);
-        })
+            Ok(builder.update_machine_config(&machine)?)
+        })?;
+        Ok(())
     }
 
     pub fn update_machine_config(&mut self, machine: MachineConfig) -> anyhow::Result<()> {
-        check_machine_config(&machine, &[])?;
+        check_fields("machine-config", &machine.unknown, &[])?;
         ensure!(
             json::without_nulls(&machine) != serde_json::json!({}),
             "the body is empty; give a field to change"
         );
-        self.change(|builder| builder.update_machine_config(&machine))
+        self.builder = self.try_on_copy(|builder| Ok(builder.update_machine_config(&machine)?))?;
+        Ok(())
+    }
+
+    pub fn set_cpu_config(&mut self, config: CpuConfig) -> anyhow::Result<()> {
+        self.builder.cpu_template = cpu_template::custom(config)?;
+        Ok(())
+    }
+
+    pub fn set_mmds_config(&mut self, config: MmdsConfig) -> anyhow::Result<()> {
+        self.change(|builder| builder.set_mmds(config))
     }
 
     pub fn set_boot_source(&mut self, source: BootSource) -> anyhow::Result<()> {
@@ -334,7 +364,8 @@ impl Setup {
         let describe = |setup: &Self| {
             setup.config().ok().map(|config| json::without_nulls(describe::vm_config(&config)))
         };
-        describe(self) != describe(&Self::new(String::new(), self.configure_log))
+        self.builder.cpu_template != CpuTemplate::default()
+            || describe(self) != describe(&Self::new(String::new(), self.configure_log))
     }
 
     /// Makes the machine's back ends from duplicates of the descriptors, so that a failed boot can
@@ -346,19 +377,11 @@ impl Setup {
             console: self.console()?,
             taps: taps.collect::<Result<_, _>>()?,
             vsock: self.vsock.as_ref().map(SocketClaim::vsock_host).transpose()?,
+            metadata: self.metadata.clone(),
             when_full: WhenFull::Fail,
             ..Backends::default()
         })
     }
-}
-
-fn check_machine_config(machine: &MachineConfig, required: &[(&str, bool)]) -> anyhow::Result<()> {
-    check_fields("machine-config", &machine.unknown, required)?;
-    ensure!(
-        machine.cpu_template.as_ref().is_none_or(|name| name == "None"),
-        Unsupported::CpuTemplates
-    );
-    Ok(())
 }
 
 /// Checks that a kernel or an initrd is a regular file that can be opened. A pipe is refused, since

@@ -23,8 +23,6 @@ pub fn too_late(request: &str) -> ApiError {
 /// The error for a Firecracker route that ebb does not support, or `None` for any other route.
 pub fn unsupported(method: &Method, path: &str) -> Option<ApiError> {
     let feature = match path.split('/').skip(1).collect::<Vec<_>>()[..] {
-        ["mmds", ..] => Unsupported::Mmds,
-        ["cpu-config"] => Unsupported::CpuTemplates,
         ["hotplug", "memory"] => Unsupported::MemoryHotplug,
         ["balloon", "hinting", ..] => Unsupported::Hinting,
         ["drives" | "pmem" | "network-interfaces", _] if method == Method::DELETE => {

@@ -16,6 +16,7 @@ use strum::VariantArray;
 use super::{Route, check_id, version};
 use crate::Vm;
 use crate::config::describe::{self, mib};
+use crate::confine::Reach;
 use crate::firecracker::Unsupported;
 use crate::http::{ApiError, EmptyReply, Json, NO_CONTENT};
 
@@ -25,7 +26,7 @@ pub const CREATE_SNAPSHOT: &str = "/snapshot/create";
 const NO_STATISTICS: &str =
     "statistics were turned off at the start, by a stats_polling_interval_s of 0";
 
-pub fn routes() -> [Route; 12] {
+pub fn routes() -> [Route; 13] {
     [
         Route::new("GET", "/", get(instance)),
         Route::new("GET", "/version", get(version)),
@@ -35,6 +36,7 @@ pub fn routes() -> [Route; 12] {
         Route::new("PATCH", "/vm", patch(set_state)),
         Route::new("GET|PATCH", "/balloon", get(balloon).patch(set_balloon)),
         Route::new("GET|PATCH", "/balloon/statistics", get(statistics).patch(set_interval)),
+        super::mmds::route(|vm: &Vm| &vm.machine.metadata),
         Route::new("PUT", CREATE_SNAPSHOT, put(create_snapshot)),
         Route::new("PATCH", "/drives/{id}", patch(update_drive)),
         Route::new("PATCH", "/pmem/{id}", patch(update_pmem)),
@@ -71,13 +73,16 @@ async fn create_snapshot(State(vm): Shared, Json(request): Json<CreateSnapshot>)
     if request.snapshot_type == Some(SnapshotType::Diff) {
         return Err(ApiError(Unsupported::DiffSnapshots.to_string()));
     }
-    if !vm.may_use_any_file {
+    if matches!(vm.reach, Reach::OwnFiles) {
         return Err(ApiError(
             "a confined guest of `ebb run` cannot create files; use `ebb snapshot`".into(),
         ));
     }
-    vm.run_exclusive(move |vm| vm.save_to_files(&request.snapshot_path, &request.mem_file_path))
-        .await?;
+    let save = move |vm: &Vm| {
+        let outcome = vm.save_to_files(&request.snapshot_path, &request.mem_file_path);
+        outcome.map_err(|error| vm.reach.explain(error))
+    };
+    vm.run_exclusive(save).await?;
     NO_CONTENT
 }
 

@@ -4,6 +4,7 @@ mod ebb;
 mod errors;
 mod firecracker;
 mod metrics;
+mod mmds;
 mod pre_boot;
 
 use std::sync::Arc;

@@ -9,6 +9,7 @@ use axum::http::Uri;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, put};
 use ebb_api::firecracker::{Action, ActionType, Drive, LoadSnapshot, NetworkInterface, Pmem};
+use ebb_network::mmds::Store;
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 use serde::Serialize;
@@ -32,6 +33,8 @@ pub struct StartRequest {
 pub struct PreBootApi {
     /// The settings so far. They are locked during the boot, and are `None` after it.
     pub setup: Mutex<Option<Setup>>,
+    /// The data of MMDS.
+    pub metadata: Store,
     /// Passes start requests to the [`Launcher`](crate::firecracker::Launcher).
     pub starts: mpsc::Sender<StartRequest>,
     /// The router of the booted VM, which serves every request once it is set.
@@ -134,6 +137,9 @@ pub fn routes() -> Vec<Route<PreBootApi>> {
             "/network-interfaces/{id}",
             set_by_id("iface_id", |it: &NetworkInterface| &it.iface_id, Setup::set_interface),
         ),
+        Route::new("PUT", "/cpu-config", set(Setup::set_cpu_config)),
+        Route::new("PUT", "/mmds/config", set(Setup::set_mmds_config)),
+        super::mmds::route(|api: &PreBootApi| &api.metadata),
         Route::new("PUT", "/vsock", set(Setup::set_vsock)),
         Route::new("PUT", "/entropy", set(Setup::set_entropy)),
         Route::new("PUT", "/serial", set(Setup::set_serial)),

@@ -14,7 +14,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use strum::VariantArray;
 
 use super::{Recipe, Shape};
-use crate::confine::{self, FatalSignalHandler, Threads};
+use crate::confine::{self, FatalSignalHandler, Reach, Threads};
 use crate::init::UNEXPECTED_REPLY;
 use crate::launch::start_blocking_thread;
 use crate::{Config, ConfigBuilder, Vm};
@@ -47,7 +47,7 @@ pub async fn make(
     start_blocking_thread().await?;
     let backends = Backends { vsock: Some(Default::default()), ..Backends::default() };
     let machine = Machine::new(&config.machine, backends, Source::Boot(files))?;
-    let vm = Vm::new(config, machine, None, false);
+    let vm = Vm::new(config, machine, None, Reach::OwnFiles);
     confine::restrict_system_calls(&vm.config, on_fatal_signal)?;
     vm.machine.resume();
 

@@ -32,14 +32,8 @@ impl Vm {
         let device = DeviceId::disk(&update.drive_id);
         let mut disk = disks[index].clone();
         if let Some(path) = update.path_on_host.map(PathBuf::from) {
-            let hint = match self.may_use_any_file {
-                true => "",
-                false => {
-                    " (a confined guest of `ebb run` can open only the images that it started with)"
-                }
-            };
             let outcome = self.machine.set_backend(&device, Backend::DiskImage(path.clone()));
-            outcome.map_err(|error| ApiError(format!("{error:#}{hint}")))?;
+            outcome.map_err(|error| self.reach.explain(error))?;
             disk.path = path;
         }
         disk.rate_limit = updated(disk.rate_limit, update.rate_limiter);

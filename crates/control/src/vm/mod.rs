@@ -27,6 +27,7 @@ pub(crate) use self::shutdown::STOPPED_BY_FORCE;
 use self::shutdown::ShutdownState;
 pub use self::shutdown::{PRESS_PERIOD, fall_back_to_ctrl_alt_del};
 use crate::config::Config;
+use crate::confine::Reach;
 use crate::firecracker::MetricsFile;
 use crate::http::ApiError;
 use crate::leases::Leases;
@@ -57,8 +58,8 @@ pub struct Vm {
     /// The state of any trim, park or wake.
     operations: Operations,
     metrics_file: Option<MetricsFile>,
-    /// Whether the API's threads may open and create the files that a request names.
-    pub(crate) may_use_any_file: bool,
+    /// Where the API's threads may open and create the files that a request names.
+    pub(crate) reach: Reach,
     /// The CPU time that [`Self::status`] has taken, in microseconds.
     status_cpu_us: AtomicU64,
     /// What ebb's init has reported, if the guest runs it.
@@ -84,7 +85,7 @@ impl Vm {
         config: Config,
         machine: Machine,
         metrics_file: Option<MetricsFile>,
-        may_use_any_file: bool,
+        reach: Reach,
     ) -> Arc<Self> {
         let settings = Mutex::new(Settings {
             balloon_target: config.balloon_target.0,
@@ -97,7 +98,7 @@ impl Vm {
             machine,
             operations: Operations::default(),
             metrics_file,
-            may_use_any_file,
+            reach,
             status_cpu_us: AtomicU64::new(0),
             init: watch::Sender::default(),
             shutdown: ShutdownState::default(),

@@ -92,6 +92,7 @@ impl Vm {
             statistics,
             has_init: config.has_init(),
             init_version: config.init.map(ebb_init::Version::number),
+            cgroup_obstacle: config.cgroup_obstacle.clone(),
             managed: None,
         }
     }

@@ -9,7 +9,6 @@ use anyhow::{Context, ensure};
 use ebb_cgroup::Cgroup;
 use parking_lot::Mutex;
 
-use super::client::Endpoint;
 use super::journal::{Change, Changes, Journal, Record};
 
 pub(super) struct ChangeTracker {
@@ -26,10 +25,6 @@ fn original(change: Option<Change>, found: u64) -> u64 {
 impl ChangeTracker {
     pub fn new(journal: Option<Arc<Journal>>, record: Record) -> Self {
         Self { journal, record: Mutex::new(record) }
-    }
-
-    pub fn endpoint(&self) -> Endpoint {
-        self.record.lock().endpoint.clone()
     }
 
     pub fn get(&self) -> Changes {

@@ -47,7 +47,13 @@ pub struct ManagedGuest {
 }
 
 impl ManagedGuest {
-    pub(super) fn new(name: Name, rule: Rule, process: VmmProcess, tracker: ChangeTracker) -> Self {
+    pub(super) fn new(
+        name: Name,
+        vmm: VmmKind,
+        rule: Rule,
+        process: VmmProcess,
+        tracker: ChangeTracker,
+    ) -> Self {
         let last_read = LastRead {
             started: Instant::now(),
             outcome: Err(String::new()),
@@ -56,7 +62,7 @@ impl ManagedGuest {
         };
         Self {
             name,
-            vmm: tracker.endpoint().kind(),
+            vmm,
             rule,
             has_passthrough: process.has_passthrough(),
             activity: DeviceActivity::new(&process),
@@ -154,6 +160,7 @@ impl ManagedGuest {
                 driver,
             },
             statistics: balloon.statistics,
+            cgroup_obstacle: None,
             managed: Some(Managed {
                 vmm: self.vmm,
                 migrating: reading.is_migrating,

@@ -73,7 +73,8 @@ impl Changes {
 /// One guest's file in the journal.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Record {
-    pub endpoint: Endpoint,
+    /// This is `None` for a guest of ebb's own.
+    pub endpoint: Option<Endpoint>,
     pub pid: u32,
     /// When the VMM started, in clock ticks since boot. This tells it from a later process with the
     /// same ID.

@@ -1,4 +1,5 @@
-//! Guests of other VMMs: libvirt, QEMU, Firecracker and Cloud Hypervisor.
+//! The guests outside the runtime folder: those of libvirt, QEMU, Firecracker and Cloud Hypervisor, and
+//! ebb's own [`registered`] ones.
 //!
 //! For each `--manage`, a task lists the endpoints that it names: sockets, or libvirt's domains.
 //! For each endpoint, another task waits for a guest, adopts it, and runs [`guest_task`] until the
@@ -15,6 +16,7 @@ mod journal;
 mod paging;
 mod process;
 mod ram;
+mod registered;
 mod requests;
 mod rules;
 mod source;
@@ -35,6 +37,8 @@ use self::client::{Endpoint, Reading, Stale, VmmClient, with_timeout};
 pub use self::guest::ManagedGuest;
 use self::journal::{Changes, Journal, Record};
 use self::process::VmmProcess;
+use self::registered::Registry;
+pub use self::registered::{RegisteredGuest, UserLimit, UserLimits};
 use self::rules::Rule;
 pub use self::rules::Rules;
 pub use self::source::Source;
@@ -52,7 +56,8 @@ const MAX_RETRY_PERIOD: Duration = Duration::from_secs(30);
 /// the time for which `trim` may delay the release of a balloon.
 const UNDO_TIMEOUT: Duration = Duration::from_secs(25);
 
-/// The guests of a host: ebb's own, and those that `--manage` names.
+/// The guests of a host: those in the runtime folder, those that `--manage` names, and for root's service
+/// every other guest of ebb.
 pub struct Manager {
     runtime: RuntimeDir,
     rules: Rules,
@@ -68,6 +73,7 @@ struct State {
     /// Every guest that has a task, by its process ID. That includes those whose changes are only
     /// being undone.
     by_pid: BTreeMap<u32, Arc<ManagedGuest>>,
+    registry: Registry,
     is_stopping: bool,
 }
 
@@ -86,14 +92,16 @@ impl Manager {
         runtime: RuntimeDir,
         sources: &[Source],
         rules: Rules,
+        limits: UserLimits,
         is_dry_run: bool,
     ) -> anyhow::Result<Arc<Self>> {
         let journal = if is_dry_run {
             None
         } else {
-            Journal::open(&runtime, !sources.is_empty())?.map(Arc::new)
+            Journal::open(&runtime, !sources.is_empty() || runtime.is_systems())?.map(Arc::new)
         };
-        let manager = Arc::new(Self { runtime, rules, journal, state: Mutex::default() });
+        let state = Mutex::new(State { registry: Registry::new(limits), ..State::default() });
+        let manager = Arc::new(Self { runtime, rules, journal, state });
         if let Some(journal) = &manager.journal {
             for record in journal.records()? {
                 manager.undo(record)?;
@@ -136,8 +144,9 @@ impl Manager {
                     let found = find(&endpoint)
                         .await?
                         .context("its guest has not been started, or runs under ebb")?;
+                    let vmm = endpoint.kind();
                     let tracker = ChangeTracker::new(None, record(endpoint, &found.process));
-                    ManagedGuest::new(name, rule, found.process, tracker)
+                    ManagedGuest::new(name, vmm, rule, found.process, tracker)
                         .describe(&found.reading, 0)
                         .context("it has stopped")
                 };
@@ -155,11 +164,22 @@ impl Manager {
         self.state.lock().guests.get(name).cloned()
     }
 
+    /// The guests of ebb that are outside the runtime folder.
+    pub fn registered(&self) -> Vec<Arc<RegisteredGuest>> {
+        self.state.lock().registry.guests().values().cloned().collect()
+    }
+
+    /// The one of those that has this name on the host.
+    pub fn registered_as(&self, name: &Name) -> Option<Arc<RegisteredGuest>> {
+        self.state.lock().registry.guests().get(name).cloned()
+    }
+
     /// Undoes every change, and gives the guests up. What cannot be undone in time stays recorded.
     pub async fn stop(&self) -> anyhow::Result<()> {
         let deadline = Instant::now() + UNDO_TIMEOUT;
         let guests = || self.state.lock().by_pid.clone().into_values();
         self.state.lock().is_stopping = true;
+        self.state.lock().registry = Registry::default();
         guests().for_each(|guest| guest.request(|requests| requests.is_withdrawn = true));
         let changed = || {
             guests()
@@ -181,16 +201,21 @@ impl Manager {
     /// Starts to undo the changes in a record that an earlier service has left.
     fn undo(self: &Arc<Self>, record: Record) -> anyhow::Result<()> {
         let pid = record.pid;
-        let client = record.endpoint.client(record.pid);
+        let endpoint = record.endpoint.clone();
         let process =
             VmmProcess::open(pid).ok().filter(|process| process.start_time == record.start_time);
         let tracker = ChangeTracker::new(self.journal.clone(), record);
         let Some(process) = process else {
             return tracker.restore_cgroup_and_forget();
         };
+        let Some(endpoint) = endpoint else {
+            return tracker.set_oom_score(None).and(tracker.restore_cgroup_and_forget());
+        };
+        let client = endpoint.client(pid);
         tracing::info!("undoing what an earlier service has changed in the guest of process {pid}");
         let guest = Arc::new(ManagedGuest::new(
             Name::from_any(&format!("process-{pid}"), 0),
+            endpoint.kind(),
             Rule::default(),
             process,
             tracker,
@@ -313,7 +338,8 @@ impl Manager {
         let name = (0..).map(|taken| Name::from_any(given, taken)).find(is_free)?;
         let rule = rule_for(&self.rules, given);
         let tracker = ChangeTracker::new(self.journal.clone(), record(endpoint.clone(), &process));
-        let guest = Arc::new(ManagedGuest::new(name.clone(), rule, process, tracker));
+        let guest =
+            Arc::new(ManagedGuest::new(name.clone(), endpoint.kind(), rule, process, tracker));
         state.by_pid.insert(guest.process.pid, Arc::clone(&guest));
         state.guests.insert(name, Arc::clone(&guest));
         Some(guest)
@@ -328,7 +354,7 @@ fn rule_for(rules: &Rules, given: &str) -> Rule {
 /// The record of a guest in which nothing has been changed yet.
 fn record(endpoint: Endpoint, process: &VmmProcess) -> Record {
     Record {
-        endpoint,
+        endpoint: Some(endpoint),
         pid: process.pid,
         start_time: process.start_time,
         changes: Changes::default(),
@@ -354,13 +380,19 @@ impl Discovery for Arc<Manager> {
             guest.request(|requests| requests.is_withdrawn = true);
         }
         names.extend(state.guests.keys().cloned());
+        if self.runtime.is_systems() {
+            let taken: BTreeSet<_> = names.iter().collect();
+            state.registry.scan(&self.runtime, self.journal.as_ref(), |name| taken.contains(name));
+            names.extend(state.registry.guests().keys().cloned());
+        }
         names
     }
 
     fn connect(&self, name: &Name) -> Arc<dyn Vmm> {
-        match self.guest(name) {
-            Some(guest) => guest,
-            None => self.runtime.connect(name),
+        match (self.guest(name), self.registered_as(name)) {
+            (Some(guest), _) => guest,
+            (_, Some(guest)) => guest,
+            _ => self.runtime.connect(name),
         }
     }
 }

@@ -212,6 +212,15 @@ impl Interface {
     }
 }
 
+/// The metadata service, and where the guest reaches it.
+#[derive(Clone)]
+pub struct Mmds {
+    /// Its address, and how it answers.
+    pub settings: ebb_network::mmds::Settings,
+    /// The IDs of the interfaces that it is on.
+    pub interfaces: Vec<String>,
+}
+
 /// Parses `TAP[,mac=MAC]`.
 impl FromStr for Interface {
     type Err = String;

@@ -12,8 +12,10 @@ use ebb_memory::Options;
 use ebb_share::Volume;
 use ebb_units::Size;
 
-pub use self::devices::{Disk, Interface, Mac, PmemImage, RateLimit, TokenBucket, Topology, Vsock};
-use crate::arch::CpuFeature;
+pub use self::devices::{
+    Disk, Interface, Mac, Mmds, PmemImage, RateLimit, TokenBucket, Topology, Vsock,
+};
+use crate::arch::{CpuFeature, CpuTemplate};
 
 /// The most vCPUs that a machine can have.
 pub const MAX_CPUS: u8 = 32;
@@ -34,6 +36,8 @@ pub struct MachineConfig {
     pub has_smt: bool,
     /// The optional CPU features that the guest gets.
     pub cpu_features: Vec<CpuFeature>,
+    /// Changes to what the vCPUs say of themselves.
+    pub cpu_template: CpuTemplate,
     /// The optional features that the balloon offers.
     pub balloon: OfferedFeatures,
     /// Whether the guest's kernel text and the VMM's own code are locked in memory.
@@ -46,6 +50,8 @@ pub struct MachineConfig {
     pub root: Option<Root>,
     /// The virtio-net devices.
     pub interfaces: Vec<Interface>,
+    /// The metadata service, if the guest has one.
+    pub mmds: Option<Mmds>,
     /// The vsock device, if the guest has one.
     pub vsock: Option<Vsock>,
     /// The host's folders and files that the guest shares. A machine that has any cannot be saved.
@@ -112,12 +118,14 @@ impl MachineConfig {
             cpus: 1,
             has_smt: false,
             cpu_features: Vec::new(),
+            cpu_template: CpuTemplate::default(),
             balloon: OfferedFeatures::default(),
             locks_code: false,
             disks: Vec::new(),
             pmem: Vec::new(),
             root: None,
             interfaces: Vec::new(),
+            mmds: None,
             vsock: None,
             volumes: Vec::new(),
             entropy_limit: RateLimit::default(),
@@ -176,6 +184,7 @@ impl MachineConfig {
                 Vsock::FIRST_CID
             ));
         }
+        self.check_mmds()?;
         if devices > MAX_DEVICES {
             return Err(format!(
                 "{devices} disks, pmem images, interfaces and vsock devices are too many; give at most {MAX_DEVICES} in all"
@@ -187,6 +196,20 @@ impl MachineConfig {
                 workload.spec.memory_needed().0.div_ceil(Size::mib(1).0),
             )),
             _ => Ok(()),
+        }
+    }
+
+    fn check_mmds(&self) -> Result<(), String> {
+        let Some(Mmds { settings, interfaces }) = &self.mmds else { return Ok(()) };
+        settings.check()?;
+        if interfaces.is_empty() {
+            return Err("MMDS is on no interface; name one in its network_interfaces".into());
+        }
+        let is_tap =
+            |id: &String| self.interfaces.iter().any(|one| one.id == *id && !one.is_user());
+        match interfaces.iter().find(|&id| !is_tap(id)) {
+            Some(id) => Err(format!("there is no interface {id:?} for MMDS; add it first")),
+            None => Ok(()),
         }
     }
 }

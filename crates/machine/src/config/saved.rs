@@ -2,14 +2,15 @@
 
 use ebb_balloon::OfferedFeatures;
 use ebb_memory::{Advice, Backing, Options};
+use ebb_network::mmds;
 use ebb_snapshot::Fingerprint;
 use ebb_snapshot::format::{self, DeviceId};
 
 use super::{
-    Boot, Disk, Interface, Mac, MachineConfig, PmemImage, RateLimit, Root, TokenBucket, Topology,
-    Vsock,
+    Boot, Disk, Interface, Mac, MachineConfig, Mmds, PmemImage, RateLimit, Root, TokenBucket,
+    Topology, Vsock,
 };
-use crate::arch::CpuFeature;
+use crate::arch::{CpuFeature, CpuTemplate};
 
 impl MachineConfig {
     /// The configuration as a snapshot stores it. `fingerprint` identifies a device's open image.
@@ -38,6 +39,7 @@ impl MachineConfig {
             cpus: self.cpus,
             has_smt: self.has_smt,
             cpu_features: self.cpu_features.iter().map(save_cpu_feature).collect(),
+            cpu_template: self.cpu_template.to_saved(),
             balloon: format::BalloonFeatures { reporting, statistics, deflate_on_oom },
             locks_code: self.locks_code,
             disks: self.disks.iter().map(disk).collect::<anyhow::Result<_>>()?,
@@ -47,6 +49,7 @@ impl MachineConfig {
                 Root::Pmem => format::Root::Pmem,
             }),
             interfaces: self.interfaces.iter().map(Interface::to_saved).collect(),
+            mmds: self.mmds.clone().map(Mmds::into_saved),
             vsock: self.vsock.clone().map(|Vsock { cid, path }| format::Vsock { cid, path }),
             entropy_limit: self.entropy_limit.to_saved(),
         })
@@ -68,6 +71,7 @@ impl MachineConfig {
             cpus: saved.cpus,
             has_smt: saved.has_smt,
             cpu_features: saved.cpu_features.iter().map(restore_cpu_feature).collect(),
+            cpu_template: CpuTemplate::from_saved(saved.cpu_template)?,
             balloon: OfferedFeatures { reporting, statistics, deflate_on_oom },
             locks_code: saved.locks_code,
             disks: saved.disks.into_iter().map(Disk::from_saved).collect(),
@@ -77,6 +81,7 @@ impl MachineConfig {
                 format::Root::Pmem => Root::Pmem,
             }),
             interfaces: saved.interfaces.into_iter().map(Interface::from_saved).collect(),
+            mmds: saved.mmds.map(Mmds::from_saved),
             vsock: saved.vsock.map(|format::Vsock { cid, path }| Vsock { cid, path }),
             volumes: Vec::new(),
             entropy_limit: RateLimit::from_saved(saved.entropy_limit),
@@ -195,6 +200,18 @@ impl Interface {
             rx_limit: RateLimit::from_saved(saved.rx_limit),
             tx_limit: RateLimit::from_saved(saved.tx_limit),
         }
+    }
+}
+
+impl Mmds {
+    fn into_saved(self) -> format::Mmds {
+        let mmds::Settings { address, requires_token, is_always_text } = self.settings;
+        format::Mmds { address, requires_token, is_always_text, interfaces: self.interfaces }
+    }
+
+    fn from_saved(saved: format::Mmds) -> Self {
+        let format::Mmds { address, requires_token, is_always_text, interfaces } = saved;
+        Self { settings: mmds::Settings { address, requires_token, is_always_text }, interfaces }
     }
 }
 

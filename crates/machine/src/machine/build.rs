@@ -4,11 +4,12 @@ use std::io::Write;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::Context;
 use ebb_balloon::{Balloon, Control};
 use ebb_memory::{Discarder, GuestRam};
-use ebb_network::Network;
+use ebb_network::{Network, mmds};
 use ebb_share::Volumes;
 use ebb_snapshot::format;
 use ebb_virtio::Notifiers;
@@ -24,7 +25,7 @@ use crate::devices::{
     WhenFull, map_pmem, share, vsock,
 };
 use crate::vcpu::Vcpus;
-use crate::{Boot, BootFiles, MachineConfig, kvm};
+use crate::{Boot, BootFiles, MachineConfig, Mmds, kvm};
 
 /// The host's side of the devices.
 pub struct Backends {
@@ -34,6 +35,8 @@ pub struct Backends {
     pub taps: Vec<OwnedFd>,
     /// The user-mode network, for an interface that is on it.
     pub user_network: Option<Network>,
+    /// The data that MMDS serves.
+    pub metadata: mmds::Store,
     /// The opened [`MachineConfig::volumes`], if there are any.
     pub volumes: Option<Volumes>,
     /// The sockets of the vsock device.
@@ -48,6 +51,7 @@ impl Default for Backends {
             console: Box::new(std::io::sink()),
             taps: Vec::new(),
             user_network: None,
+            metadata: mmds::Store::default(),
             volumes: None,
             vsock: None,
             when_full: WhenFull::default(),
@@ -61,6 +65,7 @@ pub struct Unbooted<'a> {
     pub(super) ram: Arc<GuestRam>,
     balloon: Arc<Control>,
     io: IoStatus,
+    metadata: mmds::Store,
     pub(super) bus: Bus,
     allocator: Allocator,
 }
@@ -100,6 +105,7 @@ impl Machine {
         for image in pmem_images {
             attach(Box::new(Pmem::new(image, Arc::clone(&ram))))?;
         }
+        let metadata = backends.metadata;
         let mut taps = backends.taps.into_iter();
         let mut user_network = backends.user_network;
         for interface in &config.interfaces {
@@ -109,7 +115,14 @@ impl Machine {
                 let network = network.context("only `ebb run` has the user-mode network")?;
                 Net::with_user_network(interface, network, ram, &io)
             } else {
-                Net::new(interface, taps.next().context("an interface has no tap")?, ram, &io)
+                let tap = taps.next().context("an interface has no tap")?;
+                match config.mmds.as_ref().filter(|mmds| mmds.interfaces.contains(&interface.id)) {
+                    Some(Mmds { settings, .. }) => {
+                        let server = mmds::Server::new(*settings, metadata.clone(), Instant::now());
+                        Net::with_mmds(interface, tap, server, ram, &io)
+                    }
+                    None => Net::new(interface, tap, ram, &io),
+                }
             }))?;
         }
         if let Boot::Kernel { .. } = config.boot {
@@ -132,7 +145,7 @@ impl Machine {
         let devices = devices.into_iter().map(place).collect::<anyhow::Result<_>>()?;
         let console = Console::new(backends.console, Arc::clone(&io.activity))?;
         let bus = Bus { ports: Ports::new(Arc::clone(&console))?, console, devices };
-        Ok(Unbooted { config, ram, balloon, io, bus, allocator })
+        Ok(Unbooted { config, ram, balloon, io, metadata, bus, allocator })
     }
 }
 
@@ -169,7 +182,7 @@ impl Unbooted<'_> {
             &GuestRam,
         ) -> anyhow::Result<(Vec<VcpuFd>, CpuModel)>,
     ) -> anyhow::Result<Machine> {
-        let Self { config, ram, balloon, io, bus, mut allocator } = self;
+        let Self { config, ram, balloon, io, metadata, bus, mut allocator } = self;
         let kvm = kvm::open()?;
         let platform = Platform::new(&kvm, config)?;
         let vm = Arc::new(kvm::create_vm(&kvm)?);
@@ -187,6 +200,17 @@ impl Unbooted<'_> {
         let vcpus =
             Vcpus::spawn(fds, Arc::clone(&bus), Arc::clone(&ram), StateAccess::new(&kvm, &vm)?)?;
         let code_lock = CodeLock::new(Arc::clone(&ram), config.locks_code, kernel_text);
-        Ok(Machine { ram, balloon, io, code_lock, memory_file: None, cpu, vcpus, bus, vm })
+        Ok(Machine {
+            ram,
+            balloon,
+            io,
+            metadata,
+            code_lock,
+            memory_file: None,
+            cpu,
+            vcpus,
+            bus,
+            vm,
+        })
     }
 }

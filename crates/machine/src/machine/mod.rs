@@ -39,6 +39,8 @@ pub struct Machine {
     pub balloon: Arc<Control>,
     /// The counters and the status of the other devices.
     pub io: IoStatus,
+    /// The data that MMDS serves.
+    pub metadata: ebb_network::mmds::Store,
     /// The lock on the kernel's text.
     pub code_lock: CodeLock,
     /// The file that a clone's live memory is mapped from.

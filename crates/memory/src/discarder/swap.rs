@@ -178,7 +178,11 @@ impl Discarder {
     /// out a block that is mlocked.
     fn page_out(&mut self, block: Block) -> u64 {
         let run = self.ram.block_run(block);
-        let mapped = |this: &Self| this.ram.page_map(run).map_or(0, |pages| pages.resident());
+        // A jail has no page map. `mincore` does not tell the swap cache from mapped pages.
+        let mapped = |this: &Self| match this.ram.page_map(run) {
+            Some(pages) => pages.resident(),
+            None => this.ram.mincore(run).count(run),
+        };
         let before = mapped(self);
         // Page out only a clone's private copies, because other clones share the snapshot's page
         // cache.

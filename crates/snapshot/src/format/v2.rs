@@ -1,5 +1,6 @@
 //! Format 2. Each device has an ID and its own state, and each image is recorded with its device.
 
+use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -71,14 +72,40 @@ pub struct Config {
     pub cpus: u8,
     pub has_smt: bool,
     pub cpu_features: Vec<CpuFeature>,
+    #[serde(default)]
+    pub cpu_template: CpuTemplate,
     pub balloon: BalloonFeatures,
     pub locks_code: bool,
     pub disks: Vec<Disk>,
     pub pmem: Vec<Pmem>,
     pub root: Option<Root>,
     pub interfaces: Vec<Interface>,
+    pub mmds: Option<Mmds>,
     pub vsock: Option<Vsock>,
     pub entropy_limit: RateLimit,
+}
+
+/// The metadata service's configuration. Its data is not saved.
+#[derive(Clone, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each field is documented on the VMM's `Mmds`")]
+pub struct Mmds {
+    pub address: Ipv4Addr,
+    pub requires_token: bool,
+    pub is_always_text: bool,
+    pub interfaces: Vec<String>,
+}
+
+/// The changes that a CPU template has made.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct CpuTemplate {
+    /// The name of a static template.
+    pub name: Option<String>,
+    /// Each leaf's number, subleaf and flags, and the mask and the value for EAX to EDX.
+    pub leaves: Vec<([u32; 3], [[u64; 2]; 4])>,
+    /// Each MSR's index, with its mask and its value.
+    pub msrs: Vec<(u32, [u64; 2])>,
+    /// The capabilities that KVM must have.
+    pub capabilities: Vec<u32>,
 }
 
 /// A virtio-blk device's configuration.

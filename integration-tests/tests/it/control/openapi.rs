@@ -39,6 +39,7 @@ fn check(description: &Value, schema: &Value, value: &Value, place: &str) {
         (Some("array"), Value::Array(items)) => {
             items.iter().for_each(|item| check(description, &schema["items"], item, place))
         }
+        (None, _) if *schema == true => {}
         (Some("integer"), Value::Number(number)) if number.is_u64() => {}
         (Some("string"), Value::String(_)) | (Some("boolean"), Value::Bool(_)) => {}
         _ => panic!("{place} is {value}, but is described as {schema}"),
@@ -114,14 +115,16 @@ fn the_openapi_file_and_the_server_have_the_same_routes_and_bodies() {
         let described = operations.iter().map(|it| (it.method.to_owned(), it.template.to_owned()));
         assert_eq!(served.collect::<BTreeSet<_>>(), described.collect());
 
-        // The request that stops the guest must come last.
-        operations.sort_by_key(|operation| operation.path.ends_with("/stop"));
+        // A patch needs something to apply to, and the request that stops the guest must come last.
+        operations.sort_by_key(|it| (it.path.ends_with("/stop"), it.method == "PATCH"));
         for Operation { method, path, spec: operation, .. } in operations {
             let media = &operation["requestBody"]["content"]["application/json"];
             let mut body = String::new();
             if media.is_object() {
                 check(&description, &media["schema"], &media["example"], &path);
-                let refused = api.request(method, &path, r#"{"unknown": 1}"#);
+                let is_open = media["schema"]["additionalProperties"] == true;
+                let refused =
+                    api.request(method, &path, if is_open { "{" } else { r#"{"unknown": 1}"# });
                 assert_eq!(refused.0, 400);
                 check_reply(&description, operation, refused, &path);
                 body = media["example"].to_string();

@@ -128,7 +128,7 @@ fn a_bad_request_gets_a_fault_message_and_changes_nothing() {
             ("PATCH", "/vm", r#"{"state": "paused"}"#, "expected `Paused` or `Resumed`"),
             ("POST", "/balloon", "{}", "Invalid request method and/or path: POST /balloon."),
             ("PUT", "/balloon", "{}", "PUT /balloon is not supported after starting"),
-            ("GET", "/mmds", "", "does not support MMDS"),
+            ("GET", "/hotplug/memory", "", "does not support"),
             ("PATCH", "/drives/a", r#"{"drive_id": "a"}"#, "no drive \"a\""),
             ("PATCH", "/drives/a", r#"{"drive_id": "b"}"#, "make them the same"),
             ("PUT", "/ebb/v1/leases/me", r#"{"bytes": 1, "ttl_ms": 1}"#, "use trim or policy"),

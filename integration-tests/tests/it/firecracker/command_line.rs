@@ -25,7 +25,7 @@ fn any_name_that_contains_firecracker_selects_its_flags() {
 fn a_flag_that_ebb_cannot_honour_is_refused_by_name() {
     for (flags, status, cause) in [
         ("--id a/b", 153, "letters, digits and hyphens"),
-        ("--metadata data.json", 1, "MMDS"),
+        ("--level Off --metadata data.json", 1, "the metadata in \"data.json\""),
         ("--seccomp-filter filter.bpf", 1, "seccomp filter"),
         ("--enable-pci", 1, "PCI"),
         ("--level Loud", 1, "not a log level"),
@@ -71,6 +71,6 @@ fn a_config_file_starts_the_guest_and_sets_its_log_and_metrics() {
 
         let with_mmds =
             json!({ "boot-source": source, "mmds-config": { "network_interfaces": ["a"] } });
-        refuses(command(with_mmds).args(["--level", "Off"]), 1, &["vm.json", "MMDS"]);
+        refuses(command(with_mmds).args(["--level", "Off"]), 2, &["vm.json", "no interface"]);
     });
 }

@@ -68,11 +68,14 @@ fn a_refusal_waits_for_the_body_and_keeps_the_connection() {
     let folder = tempfile::tempdir().unwrap();
     let (_vmm, api) = start(&folder.path().join("api.sock"), "");
     let mut stream = UnixStream::connect(&api.0).unwrap();
-    stream.write_all(b"PUT /mmds HTTP/1.1\r\ncontent-length: 2\r\n\r\n").unwrap();
+    stream.write_all(b"PUT /hotplug/memory HTTP/1.1\r\ncontent-length: 2\r\n\r\n").unwrap();
     std::thread::sleep(std::time::Duration::from_millis(100));
     stream.write_all(b"{}GET /version HTTP/1.1\r\nconnection: close\r\n\r\n").unwrap();
     let replies = std::io::read_to_string(stream).unwrap();
-    assert!(replies.contains("MMDS") && replies.contains("firecracker_version"), "{replies}");
+    assert!(
+        replies.contains("not support") && replies.contains("firecracker_version"),
+        "{replies}"
+    );
 }
 
 #[test]

@@ -1,9 +1,13 @@
 //! ebb in Firecracker's place.
 
 mod command_line;
+mod cpu_templates;
 mod devices;
+mod files;
 mod jail;
 mod life_cycle;
+mod mmds;
+mod orchestrators;
 mod recorded;
 mod sdk;
 
@@ -16,6 +20,10 @@ use ebb_integration_tests::product::ebb;
 
 /// A workload that fills some memory, and then waits.
 const HOLDING: &str = "burst,size=8M,hold=1h";
+
+/// The address that tests give MMDS. Its default is that of clouds' own metadata services, to which a
+/// fault in ebb must not lead a test.
+const MMDS: &str = "169.254.77.7";
 
 /// Starts `ebb firecracker` with its API on `socket`.
 pub fn start(socket: &Path, flags: &str) -> (Running, Api) {

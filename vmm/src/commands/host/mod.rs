@@ -1,15 +1,16 @@
 //! `ebb host`: runs the service, and serves its metrics and overview.
 
 mod routes;
+mod users;
 
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ebb_api::RuntimeDir;
+use ebb_api::{RuntimeDir, USERS_SOCKET};
 use ebb_control::server;
 use ebb_control::socket::{self, SocketClaim};
-use ebb_host::{Manager, Options, Service};
+use ebb_host::{Manager, Options, Service, UserLimits};
 use ebb_units::Size;
 use tokio::time::Instant;
 
@@ -29,7 +30,9 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     // The service keeps several descriptors open for each guest.
     crate::survey::raise_file_limit();
 
-    let manager = Manager::start(runtime.clone(), &args.managed.manage, rules, args.dry_run)?;
+    let limits = UserLimits::new(args.max_weight.clone(), args.max_min_memory.clone());
+    let manager =
+        Manager::start(runtime.clone(), &args.managed.manage, rules, limits, args.dry_run)?;
     if args.undo {
         return manager.stop().await.map(|()| ExitCode::SUCCESS);
     }
@@ -47,7 +50,19 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     }
     server::serve_unix(claim.listener()?, routes::api(&service, &manager))?;
     let budget = Size(service.budget());
-    tracing::info!("watching the guests in {:?}, with a budget of {budget}", runtime.path());
+    let users_socket = runtime.is_systems().then(SocketClaim::for_users).transpose()?;
+    if let Some(claim) = &users_socket {
+        let (service, manager) = (Arc::clone(&service), Arc::clone(&manager));
+        server::serve_each_user(claim.listener()?, move |uid| users::api(uid, &service, &manager))?;
+        tracing::info!("watching every guest of ebb on this host, with a budget of {budget}");
+    } else {
+        if ebb_api::socket::is_bound(USERS_SOCKET.as_ref()) == Ok(true) {
+            tracing::warn!(
+                "root's `ebb host` manages these guests too, and the two will undo each other's work"
+            );
+        }
+        tracing::info!("watching the guests in {:?}, with a budget of {budget}", runtime.path());
+    }
 
     let mut summaries = tokio::time::interval_at(Instant::now() + FIRST_SUMMARY, SUMMARY_PERIOD);
     let log_summary = || {

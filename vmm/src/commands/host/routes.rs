@@ -7,7 +7,7 @@ use axum::extract::{FromRequestParts, Path, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{get, post, put};
-use ebb_api::{Holder, Lease, Order, Overview};
+use ebb_api::{Explanation, Holder, Lease, Order, Overview};
 use ebb_control::http::{ApiError, Json, metrics_reply};
 use ebb_host::{ManagedGuest, Manager, Service, Vmm};
 use ebb_reclaim::mechanisms::{self, Controls};
@@ -24,8 +24,12 @@ pub fn metrics(service: &Arc<Service>) -> Router {
 pub fn api(service: &Arc<Service>, manager: &Arc<Manager>) -> Router {
     let overview =
         async |State(service): State<Arc<Service>>| Json(Overview::from(service.report()));
-    let decisions = async |State(service): State<Arc<Service>>, Path(name): Path<String>| {
-        let explanation = name.parse().ok().and_then(|name| service.explain(&name));
+    let registry = Arc::clone(manager);
+    let decisions = async move |State(service): State<Arc<Service>>, Path(name): Path<String>| {
+        let explanation = name.parse().ok().and_then(|name| {
+            let granted = registry.registered_as(&name).and_then(|guest| guest.cut_to());
+            Some(Explanation { granted, ..service.explain(&name)? })
+        });
         explanation.map(Json).ok_or_else(|| {
             ApiError(format!(
                 "`ebb host` does not watch {name:?}; try again in a second, or see its log"
@@ -61,7 +65,7 @@ impl FromRequestParts<Arc<Manager>> for Guest {
     }
 }
 
-/// The routes for guests of other VMMs. Under each guest's path, the service answers the requests
+/// The routes for guests outside the runtime folder. For one of another VMM, the service answers the requests
 /// that an ebb guest's own VMM would.
 fn managed() -> Router<Arc<Manager>> {
     let status = async |Guest(guest): Guest| {
@@ -76,7 +80,15 @@ fn managed() -> Router<Arc<Manager>> {
     };
     let lease = async |Guest(guest): Guest, Json(lease): Json<Lease>| set_lease(&guest, lease);
     let release = async |Guest(guest): Guest| set_lease(&guest, Lease { bytes: 0, ttl_ms: 0 });
+    let process = async |State(manager): State<Arc<Manager>>, Path(name): Path<String>| {
+        let guest = name.parse().ok().and_then(|name| manager.registered_as(&name));
+        let unknown = || {
+            ApiError(format!("`ebb host` has found no guest {name:?} outside its runtime folder"))
+        };
+        guest.map(|guest| Json(guest.pid)).ok_or_else(unknown)
+    };
     Router::new()
+        .route("/ebb/v1/guests/{name}/process", get(process))
         .route("/ebb/v1/guests/{name}/vmm", get(async |Guest(guest): Guest| Json(guest.kind())))
         .route("/ebb/v1/guests/{name}/guest", get(status))
         .route("/ebb/v1/guests/{name}/leases/trim", put(lease).delete(release))

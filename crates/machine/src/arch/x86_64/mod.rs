@@ -3,6 +3,7 @@
 mod acpi;
 mod boot;
 mod cmdline;
+mod cpu_template;
 mod cpuid;
 mod i8042;
 mod irqchip;
@@ -22,6 +23,7 @@ mod vcpu_state;
 mod vm;
 
 pub(crate) use boot::{LoadedKernel, load};
+pub use cpu_template::{BitChange, CpuTemplate, LeafChange, StaticTemplate};
 pub use cpuid::CpuFeature;
 pub use i8042::Keys;
 pub(crate) use irqchip::is_unmasked;

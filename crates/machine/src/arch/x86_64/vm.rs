@@ -60,6 +60,8 @@ pub fn announce_pause(vcpu: &VcpuFd) {
 pub struct Platform<'a> {
     config: &'a MachineConfig,
     host: cpuid::Host,
+    /// The leaves that all vCPUs have.
+    common_table: Vec<kvm_cpuid_entry2>,
 }
 
 impl<'a> Platform<'a> {
@@ -90,7 +92,9 @@ impl<'a> Platform<'a> {
         if let Some(missing) = config.cpu_features.iter().find(|&&feature| !host.offers(feature)) {
             bail!("this host's KVM does not offer {missing}; remove it from --cpu-features");
         }
-        Ok(Self { config, host })
+        config.cpu_template.check_capabilities(kvm)?;
+        let common_table = host.common_table(&config.cpu_features, &config.cpu_template)?;
+        Ok(Self { config, host, common_table })
     }
 
     /// Creates the in-kernel interrupt controllers and the PIT. This must precede the vCPUs.
@@ -117,8 +121,10 @@ impl<'a> Platform<'a> {
     }
 
     fn tables(&self) -> Vec<Vec<kvm_cpuid_entry2>> {
-        let MachineConfig { cpus, has_smt, cpu_features, .. } = self.config;
-        (0..*cpus).map(|id| self.host.table_for(id, *cpus, *has_smt, cpu_features)).collect()
+        let MachineConfig { cpus, has_smt, .. } = self.config;
+        (0..*cpus)
+            .map(|id| cpuid::table_for(self.common_table.clone(), id, *cpus, *has_smt))
+            .collect()
     }
 
     /// The CPUID tables that a guest would get, as bytes.
@@ -145,6 +151,7 @@ impl<'a> Platform<'a> {
             let vcpu = vm.create_vcpu(id)?;
             vcpu.set_cpuid2(&CpuId::from_entries(table)?)?;
             registers::set_firmware_state(&vcpu)?;
+            self.config.cpu_template.apply_to_msrs(&vcpu)?;
             anyhow::Ok(vcpu)
         };
         let vcpus = (0..).zip(tables);
@@ -165,6 +172,9 @@ impl<'a> Platform<'a> {
     ) -> anyhow::Result<(Vec<VcpuFd>, CpuModel)> {
         if kernel.is_linux && !has_hardware_support() {
             tracing::warn!("the guest is unlikely to boot: {NO_HARDWARE_SUPPORT}");
+        }
+        if let Some(template) = self.config.cpu_template.name {
+            template.check_host(__cpuid(1).eax)?;
         }
         let cpuid = self.tables();
         let vcpus = self.create(vm, ram, &cpuid)?;

@@ -4,10 +4,13 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
+use ebb_network::Frame;
 use ebb_snapshot::format::DeviceState;
 use ebb_virtio::Buffers;
 
-use super::header::Negotiated;
+use virtio_bindings::virtio_net::VIRTIO_NET_F_GUEST_CSUM;
+
+use super::header::{self, Negotiated};
 
 /// What a link has done with a receive buffer.
 pub enum Received {
@@ -87,4 +90,27 @@ pub fn copy_from_guest(buffers: &Buffers<'_>, bytes: &mut [u8]) -> usize {
         copied += slice.copy_to(&mut bytes[copied..]);
     }
     copied
+}
+
+/// Writes a frame that the VMM has made to a receive buffer.
+pub fn deliver(
+    mut frame: Frame<'_>,
+    mut header: Buffers<'_>,
+    buffers: &Buffers<'_>,
+    negotiated: &Negotiated,
+) -> Received {
+    if frame.bytes.len() > buffers.len() {
+        return Received::Dropped;
+    }
+    if !negotiated.has(VIRTIO_NET_F_GUEST_CSUM) {
+        frame.complete_checksum();
+    }
+    header.write(&header::with_checksum(frame.partial_checksum));
+    let mut rest = &*frame.bytes;
+    for slice in buffers.slices() {
+        slice.copy_from(rest);
+        let Some(later) = rest.get(slice.len()..) else { break };
+        rest = later;
+    }
+    Received::Packet(header::BYTES + frame.bytes.len())
 }

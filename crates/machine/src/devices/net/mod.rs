@@ -2,6 +2,7 @@
 
 mod header;
 mod link;
+mod mmds;
 mod tap;
 mod user;
 
@@ -12,6 +13,7 @@ use std::time::Instant;
 
 use ebb_memory::GuestRam;
 use ebb_network::Network;
+use ebb_network::mmds::Server;
 use ebb_snapshot::format::DeviceState;
 use ebb_virtio::{Buffers, Description, Device, Fault, MAX_BUFFERS, Notifiers, Request, Ring};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
@@ -20,6 +22,7 @@ use vm_memory::GuestMemoryMmap;
 
 use self::header::Negotiated;
 use self::link::{Link, Offer, Received};
+use self::mmds::MmdsLink;
 use self::tap::TapLink;
 pub use self::tap::attach as attach_tap;
 use self::user::UserLink;
@@ -53,6 +56,18 @@ impl Net {
     /// Creates the device on `tap`, which may be any non-blocking, packet-oriented file descriptor.
     pub fn new(interface: &Interface, tap: OwnedFd, ram: Arc<GuestRam>, io: &IoStatus) -> Self {
         Self::with_link(interface, Box::new(TapLink::new(&interface.tap, tap)), ram, io)
+    }
+
+    /// Like [`Self::new`], but `server` takes the frames for its address.
+    pub fn with_mmds(
+        interface: &Interface,
+        tap: OwnedFd,
+        server: Server,
+        ram: Arc<GuestRam>,
+        io: &IoStatus,
+    ) -> Self {
+        let link = MmdsLink::new(TapLink::new(&interface.tap, tap), server);
+        Self::with_link(interface, Box::new(link), ram, io)
     }
 
     /// Creates the device on the user-mode network.

@@ -40,6 +40,18 @@ impl TapLink {
     pub fn new(name: &str, tap: OwnedFd) -> Self {
         Self { name: name.into(), tap: Arc::new(tap), awaits_packet: false, is_gone: false }
     }
+
+    /// Sends a packet, with `head` in place of as many of its first bytes.
+    pub fn send_with_head(&self, head: &mut [u8], packet: &Buffers<'_>) {
+        let mut left_to_skip = head.len();
+        let rest = packet.slices().filter_map(|slice| {
+            let skipped = left_to_skip.min(slice.len());
+            left_to_skip -= skipped;
+            slice.offset(skipped).ok()
+        });
+        let slices = [VolatileSlice::from(head)].into_iter().chain(rest);
+        let _ = transfer_slices(&*self.tap, Direction::FromGuest, slices, None);
+    }
 }
 
 impl Link for TapLink {
@@ -116,6 +128,11 @@ impl Link for TapLink {
     }
 }
 
+/// The file through which the tap of this name is reached. The name of a macvtap is that file's path.
+fn device_file(name: &str) -> &str {
+    if name.starts_with("/dev/tap") { name } else { "/dev/net/tun" }
+}
+
 /// Attaches to a tap device. With `may_create`, a missing tap is created if this user has the
 /// permission, and it lasts until its descriptor is closed.
 pub fn attach(name: &str, may_create: bool) -> anyhow::Result<OwnedFd> {
@@ -125,15 +142,18 @@ pub fn attach(name: &str, may_create: bool) -> anyhow::Result<OwnedFd> {
     // is looked up first.
     // SAFETY: the name ends with a zero.
     let exists = |name: CString| unsafe { libc::if_nametoindex(name.as_ptr()) } != 0;
+    let path = device_file(name);
     ensure!(
-        c_name.is_some_and(|name| may_create || exists(name)),
+        c_name.is_some_and(|c_name| may_create || path == name || exists(c_name)),
         "there is no tap device {name:?}; make it with {create}, or see --network"
     );
 
-    let tap =
-        File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
+    let tap = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path);
     let tap = tap.map_err(|error| {
-        anyhow!("cannot open /dev/net/tun: {error}; give this user read and write access to it")
+        anyhow!(
+            "cannot open {}: {error}; give this user read and write access to it",
+            path.escape_debug()
+        )
     })?;
 
     // SAFETY: all zeros is a valid `ifreq`.

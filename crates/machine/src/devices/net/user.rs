@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_net::*;
 
 use super::header::{self, Negotiated};
-use super::link::{Link, Offer, Received, copy_from_guest};
+use super::link::{Link, Offer, Received, copy_from_guest, deliver};
 
 /// Linux keeps the receive queue full of buffers that each hold the large MTU, so a long queue
 /// would cost every guest megabytes. Frames that do not fit wait in the network.
@@ -83,26 +83,11 @@ impl Link for UserLink {
 
     fn receive(
         &mut self,
-        mut header: Buffers<'_>,
+        header: Buffers<'_>,
         buffers: &Buffers<'_>,
         negotiated: &Negotiated,
     ) -> Received {
-        let received = self.network.receive(|mut frame| {
-            if frame.bytes.len() > buffers.len() {
-                return Received::Dropped;
-            }
-            if !negotiated.has(VIRTIO_NET_F_GUEST_CSUM) {
-                frame.complete_checksum();
-            }
-            header.write(&header::with_checksum(frame.partial_checksum));
-            let mut rest = &*frame.bytes;
-            for slice in buffers.slices() {
-                slice.copy_from(rest);
-                let Some(later) = rest.get(slice.len()..) else { break };
-                rest = later;
-            }
-            Received::Packet(header::BYTES + frame.bytes.len())
-        });
+        let received = self.network.receive(|frame| deliver(frame, header, buffers, negotiated));
         received.unwrap_or(Received::Nothing)
     }
 

@@ -9,10 +9,12 @@ mod topology;
 
 use std::ops::Range;
 
+use anyhow::ensure;
 use kvm_bindings::kvm_cpuid_entry2 as Leaf;
 use strum::VariantArray;
 
 pub use self::features::CpuFeature;
+use super::cpu_template::CpuTemplate;
 
 const VENDOR: u32 = 0;
 const FEATURES: u32 = 1;
@@ -46,8 +48,12 @@ impl Host {
         features::is_offered(&self.supported, feature)
     }
 
-    /// The table of vCPU `id` out of `cpus`. Optional features are hidden unless they are `wanted`.
-    pub fn table_for(&self, id: u8, cpus: u8, has_smt: bool, wanted: &[CpuFeature]) -> Vec<Leaf> {
+    /// The leaves that all vCPUs have. Optional features are hidden unless they are `wanted`.
+    pub fn common_table(
+        &self,
+        wanted: &[CpuFeature],
+        template: &CpuTemplate,
+    ) -> anyhow::Result<Vec<Leaf>> {
         let mut leaves = self.supported.clone();
         for leaf in &mut leaves {
             if leaf.function == FEATURES {
@@ -66,9 +72,22 @@ impl Host {
                 features::hide(&mut leaves, feature);
             }
         }
-        let threads_per_core = if has_smt && cpus > 1 { 2 } else { 1 };
-        topology::describe(leaves, id.into(), cpus.into(), threads_per_core)
+        template.apply_to_cpuid(&mut leaves)?;
+        // The VMM has to prepare for each of these, and cannot save some.
+        for &feature in CpuFeature::VARIANTS {
+            ensure!(
+                wanted.contains(&feature) || !features::is_offered(&leaves, feature),
+                "the CPU template turns on the feature {feature}, which only `ebb run --cpu-features` can"
+            );
+        }
+        Ok(leaves)
     }
+}
+
+/// The table of vCPU `id` out of `cpus`, which is the `common` one with the vCPU's place in the topology.
+pub fn table_for(common: Vec<Leaf>, id: u8, cpus: u8, has_smt: bool) -> Vec<Leaf> {
+    let threads_per_core = if has_smt && cpus > 1 { 2 } else { 1 };
+    topology::describe(common, id.into(), cpus.into(), threads_per_core)
 }
 
 fn find(leaves: &[Leaf], function: u32, index: u32) -> Option<&Leaf> {

@@ -136,11 +136,15 @@ fn shows(table: &[Leaf], feature: CpuFeature) -> bool {
     }
 }
 
+fn plain_table(host: &Host, id: u8, cpus: u8, wanted: &[CpuFeature]) -> Vec<Leaf> {
+    table_for(host.common_table(wanted, &CpuTemplate::default()).unwrap(), id, cpus, false)
+}
+
 #[test]
 fn an_optional_feature_shows_only_if_it_is_wanted_and_offered_whole() {
     for TestHost { name, host, offered } in hosts() {
         for wanted in [&[][..], &[Nested], &[Pmu], &[Waitpkg], &[Amx], CpuFeature::VARIANTS] {
-            let table = host.table_for(0, 1, false, wanted);
+            let table = plain_table(&host, 0, 1, wanted);
             for &feature in CpuFeature::VARIANTS {
                 assert_eq!(host.offers(feature), offered.contains(&feature), "{name}: {feature:?}");
                 let expected = wanted.contains(&feature) && offered.contains(&feature);
@@ -157,7 +161,7 @@ fn an_optional_feature_shows_only_if_it_is_wanted_and_offered_whole() {
 #[test]
 fn ordinary_features_pass_and_empty_leaves_come_from_the_host() {
     for TestHost { name, host, .. } in hosts() {
-        let table = host.table_for(0, 1, false, &[]);
+        let table = plain_table(&host, 0, 1, &[]);
         let is_kept = |function, register: usize, mask: u32| {
             read(&table, function, 0)[register] & mask
                 == read(&host.supported, function, 0)[register] & mask
@@ -173,7 +177,7 @@ fn ordinary_features_pass_and_empty_leaves_come_from_the_host() {
 #[test]
 fn the_topology_is_the_guests_and_not_the_hosts() {
     for TestHost { name, host, .. } in hosts() {
-        let table = host.table_for(2, 3, false, &[]);
+        let table = plain_table(&host, 2, 3, &[]);
         assert_eq!(
             [0, 1].map(|level| read(&table, 0xb, level)),
             [[0, 1, 0x100, 2], [2, 3, 0x201, 2]],
