@@ -3,12 +3,12 @@
 //! To the host, a guest's kernel text is anonymous memory like any other, and a fault on it stalls
 //! the whole guest.
 
+use std::ffi::{c_int, c_void};
 use std::io;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use ebb_memory::GuestRam;
-use procfs::process::{MMPermissions, Process};
 use rustix::mm::{MlockFlags, mlock_with};
 
 /// The most that a guest can have locked by naming it as its kernel's text. Debian's largest kernel
@@ -65,18 +65,38 @@ impl CodeLock {
     }
 }
 
-/// Locks the executable file mappings of this process, as their pages are faulted in.
+/// Locks the code of this program and of its libraries, as its pages are faulted in. The loader says
+/// where that is, since a jail has no `/proc`.
 fn lock_vmm_code() -> io::Result<()> {
-    let mappings =
-        Process::myself().and_then(|process| process.maps()).map_err(io::Error::other)?;
-    let files = mappings.iter().filter(|mapping| mapping.inode != 0);
-    for mapping in files.filter(|mapping| mapping.perms.contains(MMPermissions::EXECUTE)) {
-        let (start, end) = mapping.address;
-        let start = usize::try_from(start).map_err(io::Error::other)?;
-        let end = usize::try_from(end).map_err(io::Error::other)?;
-        let pointer = std::ptr::with_exposed_provenance_mut(start);
-        // SAFETY: the range is a loaded program's or library's, and locking changes none of it.
-        unsafe { mlock_with(pointer, end - start, MlockFlags::ONFAULT) }?;
+    /// Returns 0, or an error number, which ends the iteration.
+    unsafe extern "C" fn lock(object: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid description, with that many program headers.
+        let (base, headers) = unsafe {
+            let object = &*object;
+            (
+                object.dlpi_addr,
+                std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()),
+            )
+        };
+        let mut code =
+            headers.iter().filter(|it| it.p_type == libc::PT_LOAD && it.p_flags & libc::PF_X != 0);
+        let outcome = code.try_for_each(|segment| {
+            let [start, length] = [base.wrapping_add(segment.p_vaddr), segment.p_memsz]
+                .map(|value| usize::try_from(value).expect("ebb is a 64-bit program"));
+            // SAFETY: the range is a loaded segment, and locking changes none of it.
+            unsafe {
+                mlock_with(
+                    std::ptr::with_exposed_provenance_mut(start),
+                    length,
+                    MlockFlags::ONFAULT,
+                )
+            }
+        });
+        outcome.err().map_or(0, |error| error.raw_os_error())
     }
-    Ok(())
+    // SAFETY: `lock` has the callback's signature, and uses no data pointer.
+    match unsafe { libc::dl_iterate_phdr(Some(lock), std::ptr::null_mut()) } {
+        0 => Ok(()),
+        error => Err(io::Error::from_raw_os_error(error)),
+    }
 }

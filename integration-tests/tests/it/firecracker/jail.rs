@@ -22,6 +22,7 @@ fn lab_linux_returns_memory_from_a_bare_chroot() {
         lab.root.add("/jail/firecracker", std::fs::read(product::static_binary()).unwrap());
     };
     lab::inside_with(prepare, || {
+        host::add_swap();
         host::change(&format!(
             "cd /jail; mkdir dev run guest; mknod dev/kvm c 10 232; cp {:?} {} guest; chown -R {USER} .",
             Kernel::Cloud.path(),
