@@ -16,7 +16,7 @@ fn path(name: &str) -> PathBuf {
     ebb_integration_tests::environment::checkout().join("dashboards").join(name)
 }
 
-fn free_port() -> u16 {
+pub fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
@@ -24,7 +24,7 @@ fn now() -> String {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs().to_string()
 }
 
-struct Prometheus {
+pub struct Prometheus {
     _process: Running,
     port: u16,
     started: String,
@@ -33,7 +33,7 @@ struct Prometheus {
 
 impl Prometheus {
     /// Starts Prometheus with the shipped configuration, changed to scrape one target every second.
-    fn start(target: u16) -> Self {
+    pub fn start(target: u16) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let port = free_port();
         for name in ["prometheus.yml", "rules.yml"] {
@@ -56,7 +56,7 @@ impl Prometheus {
         Self { _process: process, port, started: now(), _folder: folder }
     }
 
-    fn get(&self, route: &str, parameters: &[(&str, &str)]) -> Value {
+    pub fn get(&self, route: &str, parameters: &[(&str, &str)]) -> Value {
         let mut curl = Command::new("curl");
         curl.args([
             "-sSG",

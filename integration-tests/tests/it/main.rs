@@ -29,6 +29,7 @@ mod released;
 mod snapshot;
 mod stock_linux;
 mod storage;
+mod systemd;
 mod terminal;
 mod user;
 mod user_network;

@@ -1,7 +1,9 @@
 //! The Debian package, and the licences of what goes into it.
 
 use std::process::Command;
+use std::sync::LazyLock;
 
+use ebb_integration_tests::environment::checkout;
 use ebb_integration_tests::lab::program;
 use ebb_integration_tests::process::{output_of, shell};
 use ebb_integration_tests::product::{self, outside_cargo};
@@ -19,6 +21,13 @@ const ALLOWED: [&str; 10] = [
     "Unlicense",
     "Zlib",
 ];
+
+/// The bytes of the package.
+pub static PACKAGE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let folder = tempfile::tempdir().unwrap();
+    let mut script = Command::new(checkout().join("packaging/build-deb"));
+    std::fs::read(output_of(outside_cargo(script.arg(folder.path()))).trim_end()).unwrap()
+});
 
 fn is_allowed(licence: &str) -> bool {
     let expression = spdx::Expression::parse_mode(licence, spdx::ParseMode::LAX);
@@ -41,16 +50,13 @@ fn every_dependency_has_a_permissive_licence() {
 
 #[test]
 fn the_package_has_a_working_binary_its_documents_and_units_that_systemd_accepts() {
-    product::binary();
     let folder = tempfile::tempdir().unwrap();
-    let package = output_of(outside_cargo(
-        Command::new(ebb_integration_tests::environment::checkout().join("packaging/build-deb"))
-            .arg(folder.path()),
-    ));
+    let package = folder.path().join("ebb.deb");
+    std::fs::write(&package, &*PACKAGE).unwrap();
     let root = folder.path().join("root");
-    output_of(Command::new("dpkg-deb").arg("-x").arg(package.trim()).arg(&root));
+    output_of(Command::new("dpkg-deb").arg("-x").arg(&package).arg(&root));
     assert!(
-        output_of(Command::new("dpkg-deb").args(["-f", package.trim(), "Built-Using"]))
+        output_of(Command::new("dpkg-deb").arg("-f").arg(&package).arg("Built-Using"))
             .contains("glibc")
     );
 

@@ -13,7 +13,7 @@ mod kernel;
 mod layouts;
 mod listing;
 mod pull;
-mod registry;
+pub mod registry;
 mod templates;
 mod tools;
 mod upgrade;

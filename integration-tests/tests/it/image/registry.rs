@@ -52,15 +52,20 @@ fn a_layout_and_both_kinds_of_archive_give_the_same_files() {
     }
 }
 
-fn provide(lab: &mut Lab) {
-    lab.root.add("/guest/oci.tar", fs::read(make_images().path().join("oci.tar")).unwrap());
-    lab.root.install_kernel(lab.root.kernel());
-    lab.root.install_kernel(Kernel::Generic);
+/// Gives a lab host skopeo, and a registry that `/registry.yml` has listen on 127.0.0.1:5000.
+pub fn provide_registry(lab: &mut Lab) {
     lab.root.add_programs(&["skopeo"]);
     lab.root.add_packaged("registry", "usr/bin/docker-registry");
     lab.root
         .add("/etc/containers/policy.json", r#"{"default": [{"type": "insecureAcceptAnything"}]}"#);
     lab.root.add("/registry.yml", "version: 0.1\nlog: {level: error, accesslog: {disabled: true}}\nstorage: {filesystem: {rootdirectory: /tmp/registry}}\nhttp: {addr: '127.0.0.1:5000'}\n");
+}
+
+fn provide(lab: &mut Lab) {
+    lab.root.add("/guest/oci.tar", fs::read(make_images().path().join("oci.tar")).unwrap());
+    lab.root.install_kernel(lab.root.kernel());
+    lab.root.install_kernel(Kernel::Generic);
+    provide_registry(lab);
     lab.disk_mib = Some(2048);
 }
 
