@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use smoltcp::socket::tcp::State;
+use smoltcp::wire::TcpSeqNumber;
 
 use super::responder::{MAX_REQUEST_BYTES, Responder};
 use crate::stack::{BufferSize, Endpoint};
@@ -14,6 +15,8 @@ pub const PORT: u16 = 80;
 
 pub struct Connection {
     pub endpoint: Endpoint,
+    /// The sequence number of the guest's SYN.
+    pub opened_by: TcpSeqNumber,
     /// When the guest last sent a segment.
     pub heard_at: Instant,
     /// The start of the next request.
@@ -26,13 +29,14 @@ pub struct Connection {
 
 impl Connection {
     /// Creates a connection that waits for its SYN.
-    pub fn new(now: Instant) -> Self {
+    pub fn new(now: Instant, opened_by: TcpSeqNumber) -> Self {
         let mut endpoint = Endpoint::new(BufferSize::Small);
         endpoint.socket().set_timeout(Some(TIMEOUT.into()));
         // This fails only for port 0.
         let _ = endpoint.socket().listen(PORT);
         Self {
             endpoint,
+            opened_by,
             heard_at: now,
             input: Vec::new(),
             output: VecDeque::new(),

@@ -101,8 +101,17 @@ impl Server {
         };
         let guest = SocketAddrV4::new(header.src_addr, segment.src_port());
         let is_to_port = segment.dst_port() == PORT;
-        if is_to_port && segment.syn() && !segment.ack() && self.make_room_for(guest, now) {
-            self.connections.insert(guest, Connection::new(now));
+        let is_repeated = self
+            .connections
+            .get(&guest)
+            .is_some_and(|known| known.opened_by == segment.seq_number());
+        if is_to_port
+            && segment.syn()
+            && !segment.ack()
+            && !is_repeated
+            && self.make_room_for(guest, now)
+        {
+            self.connections.insert(guest, Connection::new(now, segment.seq_number()));
         }
         match self.connections.get_mut(&guest).filter(|_| is_to_port) {
             None => self.stack.input(&mut self.outbox, now, None, bytes),

@@ -39,8 +39,10 @@ impl Key {
 impl Tokens {
     /// Returns `None` if the host gives no random bytes.
     pub fn issue(&self, now: Instant, lifetime: Duration) -> Option<String> {
-        let fresh = Key::new(now)?;
-        let key = self.0.get_or_init(|| fresh);
+        let key = match self.0.get() {
+            Some(key) => key,
+            None => Key::new(now).map(|fresh| self.0.get_or_init(|| fresh))?,
+        };
         let expiry = key.millis(now + lifetime).to_be_bytes();
         let signature = key.mac.clone().chain_update(expiry).finalize().into_bytes();
         Some(STANDARD.encode([&expiry, &signature[..SIGNATURE_BYTES]].concat()))

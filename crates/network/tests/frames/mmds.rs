@@ -238,3 +238,14 @@ fn connections_are_limited_and_silent_ones_go() {
     }
     assert_eq!(guest.server.next_poll(guest.now), None);
 }
+
+#[test]
+fn a_syn_that_arrives_again_does_not_end_its_connection() {
+    let mut guest = Guest::new(V1);
+    assert!(guest.connect());
+    let numbers = std::mem::take(&mut guest.numbers);
+    guest.send(TcpControl::Syn, &[]);
+    guest.numbers = numbers;
+    guest.send(TcpControl::Fin, b"GET /latest/id HTTP/1.1\r\n\r\n");
+    assert!(guest.receive().ends_with("i-1"));
+}
