@@ -81,9 +81,10 @@ fn grants(
     {
         grants.push((vsock.path.with_file_name("."), AccessFs::ResolveUnix.into()));
     }
-    if let Threads::Api(reach) = threads {
+    if let Threads::Api(Reach::Folders { writable, readable }) = threads {
         let replace = AccessFs::MakeReg | AccessFs::RemoveFile | AccessFs::ReadDir;
-        grants.extend(reach.folders().iter().map(|folder| (folder.clone(), device | replace)));
+        grants.extend(writable.iter().map(|folder| (folder.clone(), device | replace)));
+        grants.extend(readable.iter().map(|folder| (folder.clone(), read)));
     }
     grants.extend(config.volumes.iter().map(|volume| (volume.host.clone(), volume_access(volume))));
     // A rule on a folder would cover everything in it, so a path that is a folder gets none.

@@ -1,5 +1,6 @@
 //! Where the API may use the files that a request names, once the guest runs.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
@@ -9,8 +10,8 @@ use rustix::io::Errno;
 /// The variable with further folders for `ebb firecracker`. An orchestrator chooses the flags, but
 /// passes its environment on.
 const FOLDERS_VARIABLE: &str = "EBB_API_FOLDERS";
-/// Where a service starts, and where Firecracker's socket is by default. These hold much that is not
-/// the VMM's, except in a jail.
+/// Where a service starts, and where Firecracker's socket is by default. Like the user's home, these
+/// hold much that is not the VMM's, except in a jail.
 const SYSTEM_FOLDERS: [&str; 2] = ["/", "/run"];
 
 /// What Landlock leaves to the API's threads.
@@ -18,7 +19,12 @@ pub enum Reach {
     /// The files that the guest has started with.
     OwnFiles,
     /// Those, and all that is in or below these folders.
-    Folders(Vec<PathBuf>),
+    Folders {
+        /// Where the API may also create and replace files.
+        writable: BTreeSet<PathBuf>,
+        /// Where it may only read them.
+        readable: BTreeSet<PathBuf>,
+    },
     /// The VMM is not confined.
     Anywhere,
 }
@@ -33,35 +39,28 @@ impl Reach {
         sockets: &[&Path],
         is_jailed: bool,
     ) -> Self {
-        // A drive that is a block device says nothing about where files are kept.
-        let drives = machine.disks.iter().map(|disk| &*disk.path).filter(|path| path.is_file());
-        let files = drives.chain(snapshot.iter().copied());
-        let targets = files.clone().filter_map(|file| folder_of(&file.canonicalize().ok()?));
-        let places =
-            sockets.iter().filter_map(|socket| folder_of(socket)).chain(std::env::current_dir());
+        let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
         let is_own = |folder: &PathBuf| {
-            is_jailed || SYSTEM_FOLDERS.iter().all(|other| folder != Path::new(other))
+            let mut others = SYSTEM_FOLDERS.iter().map(Path::new).chain(home.as_deref());
+            is_jailed || others.all(|other| folder != other)
+        };
+        let drives = |are_read_only| {
+            let disks = machine.disks.iter().filter(move |disk| disk.is_read_only == are_read_only);
+            // A drive that is a block device says nothing about where files are kept.
+            disks.map(|disk| &*disk.path).filter(|path| path.is_file())
         };
         let added = std::env::var_os(FOLDERS_VARIABLE).unwrap_or_default();
-        let added = std::env::split_paths(&added)
-            .filter(|path| !path.as_os_str().is_empty())
-            .filter_map(|path| {
-                let warn = |error: &_| tracing::warn!("{FOLDERS_VARIABLE} names {path:?}: {error}");
-                path.canonicalize().inspect_err(warn).ok()
-            });
-        let mut folders: Vec<_> = files
-            .filter_map(folder_of)
-            .chain(targets)
-            .chain(places.filter(is_own))
-            .chain(added)
-            .collect();
-        folders.sort();
-        folders.dedup();
-        Self::Folders(folders)
-    }
-
-    pub(super) fn folders(&self) -> &[PathBuf] {
-        if let Self::Folders(folders) = self { folders } else { &[] }
+        let added = std::env::split_paths(&added).filter(|path| !path.as_os_str().is_empty());
+        let added = added.filter_map(|path| {
+            let warn = |error: &_| tracing::warn!("{FOLDERS_VARIABLE} names {path:?}: {error}");
+            path.canonicalize().inspect_err(warn).ok()
+        });
+        let files = drives(false).chain(snapshot.iter().chain(sockets).copied());
+        let shown = files.flat_map(folders_of).chain(std::env::current_dir());
+        Self::Folders {
+            writable: shown.filter(is_own).chain(added).collect(),
+            readable: drives(true).flat_map(folders_of).filter(is_own).collect(),
+        }
     }
 
     /// Adds the likely cause to the error of a request that names a file.
@@ -71,15 +70,17 @@ impl Reach {
             Self::OwnFiles => anyhow!(
                 "{error:#} (a confined guest of `ebb run` can open only the images that it started with)"
             ),
-            Self::Folders(folders) if is_denied => anyhow!(
-                "{error:#} (once its guest runs, the VMM can use only the files in {folders:?}; start it with \
-                 more folders in {FOLDERS_VARIABLE})"
+            Self::Folders { writable, .. } if is_denied => anyhow!(
+                "{error:#} (once its guest runs, the VMM can write only to the files in {writable:?}, and can \
+                 also read those beside its read-only drives; start it with more folders in {FOLDERS_VARIABLE})"
             ),
             _ => error,
         }
     }
 }
 
-fn folder_of(file: &Path) -> Option<PathBuf> {
-    file.with_file_name(".").canonicalize().ok()
+/// The folder that a file is in, and that of its target if it is a link.
+fn folders_of(file: &Path) -> impl Iterator<Item = PathBuf> {
+    let paths = [Some(file.into()), file.canonicalize().ok()].into_iter().flatten();
+    paths.filter_map(|path: PathBuf| path.with_file_name(".").canonicalize().ok())
 }
