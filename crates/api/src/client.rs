@@ -419,7 +419,10 @@ impl Client {
             (status, body) if status.is_success() => Ok(body),
             (StatusCode::SERVICE_UNAVAILABLE, _) => Err(ClientError::Busy(name())),
             (_, body) => Err(match serde_json::from_slice(&body) {
-                Ok(Fault { fault_message }) => ClientError::Refused(name(), fault_message),
+                // The message may be any user's, and ends up on root's terminal or in its log.
+                Ok(Fault { fault_message }) => {
+                    ClientError::Refused(name(), fault_message.replace(char::is_control, " "))
+                }
                 Err(_) => ClientError::Garbled(name()),
             }),
         }

@@ -120,8 +120,9 @@ impl Cgroup {
         let Some(members) = self.read("cgroup.procs") else { return false };
         let pid = pid.to_string();
         // On some kernels, KVM's per-VM kernel thread appears in the cgroup as a separate process.
+        // It has no memory. `cmdline` would show that too, but a process can make a read of that hang.
         let is_kernel_thread = |other: &str| {
-            fs::read(format!("/proc/{other}/cmdline")).is_ok_and(|line| line.is_empty())
+            fs::read(format!("/proc/{other}/statm")).is_ok_and(|pages| pages.starts_with(b"0 "))
         };
         // Children would count towards the cgroup's memory. Only systemd's own is allowed.
         let has_no_children = || {

@@ -28,7 +28,8 @@ impl Registration {
             // Dropping this unlinks the socket.
             let claim = SocketClaim::at(&path, "EBB_RUNTIME_DIR", Access::Private)?;
             let found = rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-            let descriptor = rustix::io::fcntl_dupfd_cloexec(found, DESCRIPTOR)?;
+            let descriptor = rustix::io::fcntl_dupfd_cloexec(found, DESCRIPTOR)
+                .with_context(|| format!("it needs a limit on open files above {DESCRIPTOR}"))?;
             ensure!(
                 descriptor.as_raw_fd() == DESCRIPTOR,
                 "it has inherited descriptor {DESCRIPTOR}"

@@ -77,9 +77,10 @@ pub trait Vmm: Send + Sync {
         None
     }
 
-    /// Whether the VMM is the operator's, so that what it claims for its guest is granted.
+    /// Whether the VMM is the operator's, so that what it claims for its guest is granted. A user ID
+    /// of 0 is not enough, since a container's root has that too.
     fn is_trusted(&self) -> bool {
-        self.uid().is_none_or(|uid| uid == 0)
+        self.uid().is_none()
     }
 
     /// Whether the VMM can set its `memory.high`, and lift that if the service is killed.

@@ -254,8 +254,9 @@ impl Guest {
         let woken_ago = |(status, received): &(Status, Duration)| {
             Some(Duration::from_millis(status.paging.woken_ms_ago?).saturating_add(now - *received))
         };
-        // Other VMMs do not report their images, and untrusted ones are not asked. So all mapped page cache counts as shared: it may
-        // be an image that other guests use too, or the VMM's own code.
+        // Other VMMs do not report their images, and untrusted ones are not believed. So all mapped
+        // page cache counts as shared: it may be an image that other guests use too, or the VMM's own
+        // code.
         let knows_images = self.vmm.kind().is_none() && self.vmm.is_trusted();
         let shared = if knows_images { self.charge.shared_bytes } else { measurement.mapped_cache };
         // An operator's guest whose minimum is not known is left alone. A user must not gain that by

@@ -114,6 +114,8 @@ pub struct Measurement {
     pub has_own_cgroup: bool,
     /// Why the guest cannot be offloaded, even if the host has swap.
     pub offload_obstacle: Option<Reason>,
+    /// The part of `held` that no offload can take.
+    pub out_of_reach: u64,
     /// What the service has to do without for this guest.
     pub gaps: Vec<Gap>,
 }

@@ -140,7 +140,8 @@ impl Service {
         }
 
         state.swap = kernel.swap();
-        let charges = state.measure(now, kernel);
+        let mut charges = state.measure(now, kernel);
+        charges.total = charges.total.saturating_sub(state.outside_budget());
         self.update_capacity(state, &charges);
         let orders = self.run_policy(now, state, &charges);
         self.dispatch(now, state, &orders);
@@ -166,9 +167,15 @@ impl Service {
     /// Works out the budget in force from the host's memory and the guests' common cgroup limit.
     fn update_capacity(&self, state: &mut State, charges: &Charges) {
         // A guest with no cgroup of its own may have been started anywhere. Counting it would move
-        // the common parent up, above the limit that the other guests are under.
-        let own = state.guests.values().filter(|guest| guest.measurement.has_own_cgroup);
-        let common = common_parent(own.filter_map(|guest| guest.process.cgroup()));
+        // the common parent up, above the limit that the other guests are under. So would a user's
+        // guest among the operator's.
+        let parent_of = |are_trusted| {
+            let guests =
+                state.guests.values().filter(|guest| guest.vmm.is_trusted() == are_trusted);
+            let own = guests.filter(|guest| guest.measurement.has_own_cgroup);
+            common_parent(own.filter_map(|guest| guest.process.cgroup()))
+        };
+        let common = parent_of(true).or_else(|| parent_of(false));
         let Some(mut memory) = self.shared.kernel.memory(common.as_ref()) else { return };
         // What guests outside the common parent hold does not count towards its limit, so it is
         // added.

@@ -53,6 +53,19 @@ impl State {
             .sum()
     }
 
+    /// What users' guests hold that cannot be offloaded, beyond an equal share of the budget for each
+    /// user. It counts as another program's memory, or one user could have all the others' taken.
+    pub fn outside_budget(&self) -> u64 {
+        let mut by_user = BTreeMap::<_, u64>::new();
+        for guest in self.guests.values() {
+            let held = guest.measurement.out_of_reach.min(guest.resident);
+            *by_user.entry(guest.vmm.uid()).or_default() += held;
+        }
+        let share = self.capacity.allowed / by_user.len().max(1) as u64;
+        by_user.remove(&None);
+        by_user.values().map(|held| held.saturating_sub(share)).sum()
+    }
+
     /// Brings the kernel's figures for each guest up to date, and returns what the guests cost.
     pub fn measure(&mut self, now: Duration, kernel: &dyn Kernel) -> Charges {
         for guest in self.guests.values_mut() {

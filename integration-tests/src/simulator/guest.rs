@@ -63,6 +63,8 @@ pub struct Guest {
     pub image: u64,
     /// Whether the guest lacks a cgroup of its own, so that the service cannot move it to swap.
     pub has_no_cgroup: bool,
+    /// The ID of the guest's user, unless that is the operator.
+    pub user: Option<u32>,
     /// Whether the guest's OOM killer ends a process every second.
     pub is_crash_looping: bool,
     /// Whether the guest runs ebb's init.

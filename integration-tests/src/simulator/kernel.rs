@@ -95,6 +95,7 @@ impl Process for Handle {
             held,
             usage: Usage { total: held + cache, cache, swapped: machine.pages.swapped * 4096 },
             faults: machine.pages.faults,
+            out_of_reach: if has_no_cgroup { held } else { 0 },
             has_own_cgroup: !has_no_cgroup,
             offload_obstacle: has_no_cgroup.then_some(Reason::NoCgroup),
             ..Measurement::default()

@@ -207,6 +207,10 @@ impl Vmm for Handle {
     fn was_killed(&self) -> bool {
         false
     }
+
+    fn uid(&self) -> Option<u32> {
+        self.machine().guest.user
+    }
 }
 
 #[async_trait]

@@ -345,3 +345,12 @@ fn an_idle_guest_that_keeps_growing_is_held_to_the_budget() {
     }
     assert!(total(&host) < 330, "{}", total(&host));
 }
+
+#[test]
+fn a_users_guests_that_cannot_be_offloaded_leave_the_others_their_share() {
+    let hog = Guest { user: Some(1), has_no_cgroup: true, driver: Driver::Absent, ..busy(900, 0) };
+    let mut host = host(600, &[Guest { user: Some(2), ..busy(400, 400) }, hog, hog]);
+    host.run(60);
+    let [held] = mean_held(&mut host);
+    assert!((240..=300).contains(&held), "{held}");
+}

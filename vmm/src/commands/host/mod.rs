@@ -52,8 +52,8 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
     let budget = Size(service.budget());
     let users_socket = runtime.is_systems().then(SocketClaim::for_users).transpose()?;
     if let Some(claim) = &users_socket {
-        let (service, manager) = (Arc::clone(&service), Arc::clone(&manager));
-        server::serve_each_user(claim.listener()?, move |uid| users::api(uid, &service, &manager))?;
+        let users = users::Users::new(&service, &manager);
+        server::serve_each_user(claim.listener()?, move |uid| users.api(uid))?;
         tracing::info!("watching every guest of ebb on this host, with a budget of {budget}");
     } else {
         if ebb_api::socket::is_bound(USERS_SOCKET.as_ref()) == Ok(true) {

@@ -7,7 +7,7 @@ use axum::extract::{FromRequestParts, Path, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{get, post, put};
-use ebb_api::{Explanation, Holder, Lease, Order, Overview};
+use ebb_api::{Holder, Lease, Order, Overview};
 use ebb_control::http::{ApiError, Json, metrics_reply};
 use ebb_host::{ManagedGuest, Manager, Service, Vmm};
 use ebb_reclaim::mechanisms::{self, Controls};
@@ -26,9 +26,9 @@ pub fn api(service: &Arc<Service>, manager: &Arc<Manager>) -> Router {
         async |State(service): State<Arc<Service>>| Json(Overview::from(service.report()));
     let registry = Arc::clone(manager);
     let decisions = async move |State(service): State<Arc<Service>>, Path(name): Path<String>| {
-        let explanation = name.parse().ok().and_then(|name| {
-            let granted = registry.registered_as(&name).and_then(|guest| guest.cut_to());
-            Some(Explanation { granted, ..service.explain(&name)? })
+        let explanation = name.parse().ok().and_then(|name| match registry.registered_as(&name) {
+            Some(guest) => guest.explain(&service),
+            None => service.explain(&name),
         });
         explanation.map(Json).ok_or_else(|| {
             ApiError(format!(
@@ -65,8 +65,8 @@ impl FromRequestParts<Arc<Manager>> for Guest {
     }
 }
 
-/// The routes for guests outside the runtime folder. For one of another VMM, the service answers the requests
-/// that an ebb guest's own VMM would.
+/// The routes for guests outside the runtime folder. For one of another VMM, the service
+/// answers the requests that an ebb guest's own VMM would.
 fn managed() -> Router<Arc<Manager>> {
     let status = async |Guest(guest): Guest| {
         ManagedGuest::status(&guest).await.map(Json).map_err(ApiError::from)

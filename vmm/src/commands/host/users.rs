@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::Router;
 use axum::extract::{Path, State};
@@ -10,38 +11,65 @@ use axum::routing::get;
 use ebb_api::{Explanation, GuestOverview, Overview, Status};
 use ebb_control::http::{ApiError, Json};
 use ebb_host::{Manager, RegisteredGuest, Service};
+use parking_lot::Mutex;
+
+/// What all users' connections share.
+pub struct Users {
+    service: Arc<Service>,
+    manager: Arc<Manager>,
+    /// The last overview, and when it was made. Making one measures every guest, which no user may
+    /// keep the service busy with.
+    overview: Mutex<Option<(Instant, Arc<Overview>)>>,
+}
 
 #[derive(Clone)]
 struct User {
     uid: u32,
-    service: Arc<Service>,
-    manager: Arc<Manager>,
+    shared: Arc<Users>,
+}
+
+impl Users {
+    pub fn new(service: &Arc<Service>, manager: &Arc<Manager>) -> Arc<Self> {
+        Arc::new(Self {
+            service: Arc::clone(service),
+            manager: Arc::clone(manager),
+            overview: Mutex::default(),
+        })
+    }
+
+    /// The routes for the user with this ID.
+    pub fn api(self: &Arc<Self>, uid: u32) -> Router {
+        Router::new()
+            .route("/ebb/v1/host", get(overview))
+            .route("/ebb/v1/guests/{name}/decisions", get(decisions))
+            .with_state(User { uid, shared: Arc::clone(self) })
+    }
+
+    fn overview(&self) -> Arc<Overview> {
+        let mut last = self.overview.lock();
+        last.take_if(|(made, _)| made.elapsed() >= Service::TICK);
+        Arc::clone(
+            &last.get_or_insert_with(|| (Instant::now(), Arc::new(self.service.report().into()))).1,
+        )
+    }
 }
 
 impl User {
     fn guests(&self) -> impl Iterator<Item = Arc<RegisteredGuest>> {
-        self.manager.registered().into_iter().filter(|guest| guest.uid == self.uid)
+        self.shared.manager.registered().into_iter().filter(|guest| guest.uid == self.uid)
     }
-}
-
-/// The routes for the user with this ID.
-pub fn api(uid: u32, service: &Arc<Service>, manager: &Arc<Manager>) -> Router {
-    Router::new()
-        .route("/ebb/v1/host", get(overview))
-        .route("/ebb/v1/guests/{name}/decisions", get(decisions))
-        .with_state(User { uid, service: Arc::clone(service), manager: Arc::clone(manager) })
 }
 
 async fn overview(State(user): State<User>) -> Json<Overview> {
     let own_names: BTreeMap<_, _> =
         user.guests().map(|guest| (guest.name().to_string(), guest.own_name.to_string())).collect();
-    let as_own = |guest: GuestOverview| {
+    let as_own = |guest: &GuestOverview| {
         let name = own_names.get(&guest.name)?;
-        let status = guest.status.map(|status| Status { name: name.clone(), ..status });
-        Some(GuestOverview { name: name.clone(), status, uid: None, ..guest })
+        let status = guest.status.clone().map(|status| Status { name: name.clone(), ..status });
+        Some(GuestOverview { name: name.clone(), status, uid: None, ..guest.clone() })
     };
-    let host = Overview::from(user.service.report());
-    Json(Overview { guests: host.guests.into_iter().filter_map(as_own).collect(), ..host })
+    let host = user.shared.overview();
+    Json(Overview { guests: host.guests.iter().filter_map(as_own).collect(), ..*host })
 }
 
 async fn decisions(
@@ -51,10 +79,7 @@ async fn decisions(
     let guests: Vec<_> = user.guests().filter(|guest| guest.own_name.to_string() == name).collect();
     let explanation = match &guests[..] {
         [] => None,
-        [guest] => user
-            .service
-            .explain(guest.name())
-            .map(|one| Explanation { granted: guest.cut_to(), ..one }),
+        [guest] => guest.explain(&user.shared.service),
         _ => {
             return Err(ApiError(format!(
                 "this user has several guests named {name:?}; give each its own name"

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use ebb_api::{Client, ClientError, Ended, Granted, Name, Order, Status};
+use ebb_api::{Client, ClientError, Ended, Explanation, Granted, Name, Order, Status};
 use ebb_cgroup::Cgroup;
 use parking_lot::Mutex;
 use procfs::process::Process;
@@ -16,7 +16,10 @@ use super::users::UserLimits;
 use crate::linux::{held, swapped};
 use crate::managed::changes::ChangeTracker;
 use crate::managed::journal::{Changes, Journal, Record};
-use crate::{Setting, Vmm};
+use crate::{Service, Setting, Vmm};
+
+/// The service keeps each status, and sends all of them in one reply.
+const MAX_TEXT_CHARS: usize = 300;
 
 /// A guest of ebb outside the service's runtime folder.
 pub struct RegisteredGuest {
@@ -38,12 +41,12 @@ pub struct RegisteredGuest {
 }
 
 impl RegisteredGuest {
-    /// `name_for` makes the guest's name on the host from its user's ID. Returns `None` if the process
-    /// has ended.
+    /// `name_for` makes the guest's name on the host from its user's ID. Returns `None` if that
+    /// does, or if the process has ended.
     pub(super) fn open(
         pid: u32,
         own_name: Name,
-        name_for: impl FnOnce(u32) -> Name,
+        name_for: impl FnOnce(u32) -> Option<Name>,
         limits: Arc<UserLimits>,
         journal: Option<Arc<Journal>>,
     ) -> Option<Self> {
@@ -55,7 +58,7 @@ impl RegisteredGuest {
             pid,
             uid,
             own_name,
-            client: Client::of_process(name_for(uid), pid),
+            client: Client::of_process(name_for(uid)?, pid),
             process,
             limits,
             tracker: ChangeTracker::new(journal, record),
@@ -70,16 +73,17 @@ impl RegisteredGuest {
         self.client.name()
     }
 
-    /// What the guest has been granted, if its user's limits have cut what it asks for.
-    pub fn cut_to(&self) -> Option<Granted> {
-        *self.cut_to.lock()
+    /// What `service` has decided about the guest, and what its user's limits have left it.
+    pub fn explain(&self, service: &Service) -> Option<Explanation> {
+        let granted = *self.cut_to.lock();
+        Some(Explanation { granted, ..service.explain(self.name())? })
     }
 
     fn own_cgroup(&self) -> Option<Cgroup> {
         Cgroup::of(self.pid)?.owned_by(self.pid)
     }
 
-    /// Cuts the status of an untrusted VMM down to what its user may claim.
+    /// Cuts the status down to what its user may claim.
     fn restrict(&self, status: &mut Status) {
         let wanted = Granted { weight: status.weight, min_memory_bytes: status.min_memory_bytes };
         let granted = self.limits.grant(self.uid, self.pid, wanted);
@@ -88,6 +92,9 @@ impl RegisteredGuest {
         status.min_memory_bytes = granted.min_memory_bytes;
         // A claim about a file would change what its other users are charged.
         status.images.clear();
+        if let Some(text) = &mut status.cgroup_obstacle {
+            *text = text.chars().take(MAX_TEXT_CHARS).collect();
+        }
     }
 
     /// Sets `oom_score_adj`, unless the ID has passed to another process.
@@ -112,12 +119,10 @@ impl Vmm for RegisteredGuest {
         {
             status.resident_bytes = held(&process);
             status.swapped_bytes = swapped(&process, self.own_cgroup().as_ref());
-            status.protected_bytes =
-                self.own_cgroup().map_or(0, |own| self.tracker.protection(&own).1);
+            (status.min_memory_bytes, status.protected_bytes) =
+                self.own_cgroup().map_or((0, 0), |own| self.tracker.protection(&own));
         }
-        if !self.is_trusted() {
-            self.restrict(&mut status);
-        }
+        self.restrict(&mut status);
         Ok(status)
     }
 

@@ -17,6 +17,9 @@ use super::journal::Journal;
 /// A process is looked at in each of its first scans, and from then on in one of this many. Most VMMs
 /// start their guest at once, and most processes are not VMMs.
 const SCANS_PER_LOOK: u32 = 10;
+/// These two bound the descriptors, the time and the lines of log that one user can cost the service.
+const MAX_GUESTS_PER_USER: u32 = 4096;
+const MAX_NEW_PER_SCAN: u32 = 64;
 
 #[derive(Default)]
 pub(super) struct Registry {
@@ -53,6 +56,10 @@ impl Registry {
             self.processes.remove(&guest.pid);
         }
         let Ok(entries) = std::fs::read_dir("/proc") else { return };
+        let mut room = BTreeMap::new();
+        for guest in self.guests.values() {
+            *room.entry(guest.uid).or_insert(MAX_GUESTS_PER_USER) -= 1;
+        }
         let earlier = std::mem::take(&mut self.processes);
         for pid in entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()) {
             let mut scans = earlier.get(&pid).copied().unwrap_or(Some(0));
@@ -61,34 +68,37 @@ impl Registry {
                 && let Some(own_name) = registration::name_of(pid)
             {
                 let in_folder = Client::new(runtime, own_name.clone()).pid().ok().flatten();
-                if in_folder != Some(pid.cast_signed()) {
-                    self.adopt(pid, &own_name, journal, &is_taken);
+                if in_folder == Some(pid.cast_signed())
+                    || self.adopt(pid, &own_name, journal, &is_taken, &mut room).is_some()
+                {
+                    scans = None;
                 }
-                scans = None;
             }
             self.processes.insert(pid, scans.map(|scans| scans.wrapping_add(1)));
         }
     }
 
+    /// `room` has how many more guests each user may have. Returns `None` if this one has to wait, or
+    /// has ended.
     fn adopt(
         &mut self,
         pid: u32,
         own_name: &Name,
         journal: Option<&Arc<Journal>>,
         is_taken: impl Fn(&Name) -> bool,
-    ) {
+        room: &mut BTreeMap<u32, u32>,
+    ) -> Option<()> {
         let name_for = |uid| {
+            let room = room.entry(uid).or_insert(MAX_GUESTS_PER_USER);
+            *room = MAX_NEW_PER_SCAN.min(*room).checked_sub(1)?;
             let user = users::label(uid);
             let mut names = (0..).map(|taken| own_name.of_user(&user, taken));
-            names
-                .find(|name| !is_taken(name) && !self.guests.contains_key(name))
-                .expect("there is no last name")
+            names.find(|name| !is_taken(name) && !self.guests.contains_key(name))
         };
         let limits = Arc::clone(&self.limits);
-        if let Some(guest) =
-            RegisteredGuest::open(pid, own_name.clone(), name_for, limits, journal.cloned())
-        {
-            self.guests.insert(guest.name().clone(), Arc::new(guest));
-        }
+        let guest =
+            RegisteredGuest::open(pid, own_name.clone(), name_for, limits, journal.cloned())?;
+        self.guests.insert(guest.name().clone(), Arc::new(guest));
+        Some(())
     }
 }

@@ -56,7 +56,7 @@ fn limit_of<T: Copy>(limits: &[UserLimit<T>], uid: u32) -> Option<T> {
     last_for(Some(uid)).or(last_for(None)).map(|limit| limit.value)
 }
 
-/// What the guests of users other than root may ask for. By default that is what a guest has without
+/// What the guests outside the runtime folder may ask for. By default that is what a guest has without
 /// asking: a weight of 1, and no minimum.
 #[derive(Default)]
 pub struct UserLimits {

@@ -150,10 +150,9 @@ pub fn attach(name: &str, may_create: bool) -> anyhow::Result<OwnedFd> {
 
     let tap = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path);
     let tap = tap.map_err(|error| {
-        anyhow!(
-            "cannot open {}: {error}; give this user read and write access to it",
-            path.escape_debug()
-        )
+        let is_denied = error.kind() == io::ErrorKind::PermissionDenied;
+        let remedy = if is_denied { "; give this user read and write access to it" } else { "" };
+        anyhow!("cannot open {}: {error}{remedy}", path.escape_debug())
     })?;
 
     // SAFETY: all zeros is a valid `ifreq`.
