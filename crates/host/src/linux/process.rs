@@ -152,13 +152,13 @@ impl Process for LinuxProcess {
         let obstacle =
             own.map_or(Some((Reason::NoCgroup, Gap::OwnCgroup)), OwnCgroup::offload_obstacle);
         let held = held(&status)?;
+        let current = own.and_then(|own| own.cgroup.amount("memory.current")).unwrap_or(0);
         // Pages that a process has from a fork or an earlier cgroup are charged to another.
-        let reachable =
-            own.filter(|_| obstacle.is_none()).and_then(|own| own.cgroup.amount("memory.current"));
+        let reachable = if obstacle.is_none() { current } else { 0 };
         Some(Measurement {
             held,
-            out_of_reach: held.saturating_sub(reachable.unwrap_or(0)),
-            usage: usage(&status, own.map(|own| (&own.cgroup, &*memory_stat)))?,
+            out_of_reach: held.saturating_sub(reachable),
+            usage: usage(&status, own.map(|own| (&own.cgroup, &*memory_stat)), current)?,
             swap_cache: unmapped_swap_cache(&memory_stat).min(status.vmswap? << 10),
             mapped_cache: mapped_cache(&memory_stat),
             faults: tracked.faults.update(&counters),

@@ -11,7 +11,8 @@ pub fn usage_of(pid: u32) -> Option<Usage> {
     let status = proc_file::read(&std::fs::File::open(format!("/proc/{pid}/status")).ok()?)?;
     let own = Cgroup::of(pid).and_then(|cgroup| cgroup.owned_by(pid));
     let stat = own.as_ref().and_then(|cgroup| cgroup.read("memory.stat"));
-    usage(&status, own.as_ref().zip(stat.as_deref()))
+    let current = own.as_ref().and_then(|cgroup| cgroup.amount("memory.current"));
+    usage(&status, own.as_ref().zip(stat.as_deref()), current.unwrap_or(0))
 }
 
 /// A process's anonymous, shared and hugetlb memory.
@@ -46,14 +47,13 @@ pub(super) fn unmapped_swap_cache(stat: &str) -> u64 {
 }
 
 /// A process's usage. `own` is the cgroup that it has to itself, if any, with the text of that
-/// cgroup's `memory.stat`.
-pub(super) fn usage(status: &Status, own: Option<(&Cgroup, &str)>) -> Option<Usage> {
+/// cgroup's `memory.stat`, and `current` is its `memory.current`.
+pub(super) fn usage(status: &Status, own: Option<(&Cgroup, &str)>, current: u64) -> Option<Usage> {
     let of_process = held(status)? + (status.vmpte? << 10);
     let swapped = swapped(status, own.map(|(cgroup, _)| cgroup))?;
-    let Some((cgroup, stat)) = own else {
+    let Some((_, stat)) = own else {
         return Some(Usage { total: of_process, cache: 0, swapped });
     };
-    let amount = |file| cgroup.amount(file).unwrap_or(0);
     let stat = |key| parse::keyed(stat, key).unwrap_or(0);
     // hugetlb pages are charged only where cgroups are mounted with `memory_hugetlb_accounting`.
     let hugetlb = (status.hugetlbpages.unwrap_or(0) << 10).saturating_sub(stat("hugetlb"));
@@ -61,7 +61,7 @@ pub(super) fn usage(status: &Status, own: Option<(&Cgroup, &str)>) -> Option<Usa
     Some(Usage {
         // If the process has been moved here, its earlier memory stays charged to the old cgroup,
         // so `memory.current` can be less than what it holds.
-        total: (amount("memory.current") + hugetlb).max(held(status)? + cache),
+        total: (current + hugetlb).max(held(status)? + cache),
         cache,
         swapped,
     })

@@ -117,10 +117,11 @@ impl Vmm for RegisteredGuest {
         if status.resident_bytes.is_none()
             && let Ok(process) = self.process.status()
         {
+            let own = self.own_cgroup();
             status.resident_bytes = held(&process);
-            status.swapped_bytes = swapped(&process, self.own_cgroup().as_ref());
+            status.swapped_bytes = swapped(&process, own.as_ref());
             (status.min_memory_bytes, status.protected_bytes) =
-                self.own_cgroup().map_or((0, 0), |own| self.tracker.protection(&own));
+                own.map_or((0, 0), |own| self.tracker.protection(&own));
         }
         self.restrict(&mut status);
         Ok(status)
