@@ -15,24 +15,32 @@ const LIMITS: [&str; 6] =
 #[derive(Clone, Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages are the documentation")]
 pub enum Obstacle {
-    #[error("this host has no cgroup v2; boot it with systemd.unified_cgroup_hierarchy=1")]
+    #[error("this host has no cgroup v2")]
     NoVersion2,
-    #[error(
-        "it would leave the systemd service that has to stop it; give that unit Delegate=memory, and ebb a --cgroup in it"
-    )]
+    #[error("it would leave the systemd service that has to stop it")]
     InService,
-    #[error(
-        "it would escape the {0} of the cgroup that it is in; give it a --cgroup under that limit"
-    )]
+    #[error("it would escape the {0} of the cgroup that it is in")]
     Limited(&'static str),
-    #[error(
-        "systemd delegates none to this login; log in through pam_systemd, with dbus-user-session installed"
-    )]
+    #[error("systemd delegates none to this login")]
     NotDelegated,
-    #[error("systemd does not delegate the memory controller; give user@.service Delegate=memory")]
+    #[error("systemd does not delegate the memory controller")]
     NoController,
-    #[error("{0}; try `systemd-run --user --scope`")]
+    #[error("{0}")]
     Failed(String),
+}
+
+impl Obstacle {
+    /// What the user can do about it.
+    pub fn remedy(&self) -> &'static str {
+        match self {
+            Self::NoVersion2 => "boot it with systemd.unified_cgroup_hierarchy=1",
+            Self::InService => "give that unit Delegate=memory, and ebb a --cgroup in it",
+            Self::Limited(_) => "give it a --cgroup under that limit",
+            Self::NotDelegated => "log in through pam_systemd, with dbus-user-session installed",
+            Self::NoController => "give user@.service Delegate=memory",
+            Self::Failed(_) => "try `systemd-run --user --scope`",
+        }
+    }
 }
 
 /// Where a VMM that this process starts, or is, can have a cgroup to itself.

@@ -141,7 +141,9 @@ impl NotStarted {
             }
         };
         let metrics = options.metrics_address.as_deref().map(server::bind_metrics).transpose()?;
-        let cgroup = enter_cgroup(options.cgroup_parent.as_deref(), &mut config)?;
+        let (cgroup, obstacle) =
+            enter_cgroup(options.cgroup_parent.as_deref(), &config.name, config.has_init())?;
+        config.cgroup_obstacle = obstacle;
         let registration = Registration::new(runtime.path(), &config.name);
         let taps = config.machine.taps().map(|tap| attach_tap(tap, false));
         let taps = taps.collect::<anyhow::Result<_>>()?;

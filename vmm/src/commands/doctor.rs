@@ -151,11 +151,10 @@ fn check_own_cgroup() -> Finding {
         Ok(Placement::Scope) => Fine("a guest gets a scope of this user's systemd".into()),
         Ok(_) => Fine("a guest can have one".into()),
         Err(_) if geteuid().is_root() => Fine("root can give a guest one with --cgroup".into()),
-        Err(obstacle) => {
-            let text = obstacle.to_string();
-            let (cause, remedy) = text.rsplit_once("; ").unwrap_or((&text, "give --cgroup"));
-            lacking(format!("a guest gets none, and so is not offloaded: {cause}"), remedy)
-        }
+        Err(obstacle) => lacking(
+            format!("a guest gets none, and so is not offloaded: {obstacle}"),
+            obstacle.remedy(),
+        ),
     }
 }
 

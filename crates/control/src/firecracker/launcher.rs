@@ -12,7 +12,6 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, ensure};
 use ebb_api::firecracker::LoadSnapshot;
 use ebb_api::{Name, RuntimeDir};
-use ebb_cgroup::Placed;
 use ebb_machine::devices::{WhenFull, attach_tap};
 use ebb_machine::{Backends, Boot, BootFiles, Machine, Source, Vsock};
 use tokio::sync::{Mutex, mpsc};
@@ -28,7 +27,6 @@ use crate::{Config, FatalSignalHandler, Vm, server};
 
 /// How much of `--id` goes into the VM's name. The limit leaves room for a suffix such as `-2`.
 const MAX_STEM_CHARS: usize = 40;
-const STARTED: &str = "the guest has started already";
 
 /// Serves Firecracker's pre-boot API, and starts the VM when a client asks.
 pub struct Launcher {
@@ -89,19 +87,23 @@ impl Launcher {
         on_fatal_signal: FatalSignalHandler,
         prepare: impl FnOnce(&Arc<Vm>, bool) -> io::Result<T>,
     ) -> anyhow::Result<(Instance, T)> {
+        // A chroot such as Firecracker's jailer makes has no `/proc`.
+        let is_jailed = !Path::new("/proc/self").exists();
         // This comes before the client asks, so that the boot does not wait for systemd.
-        let mut first_config = self.api.setup.lock().await.as_ref().context(STARTED)?.config()?;
-        let cgroup =
-            if is_jailed() { Placed::default() } else { enter_cgroup(None, &mut first_config)? };
+        let (cgroup, obstacle) = if is_jailed {
+            Default::default()
+        } else {
+            enter_cgroup(None, &Name::generate(), false)?
+        };
         // The lock is held until this function returns, so requests wait until the boot is over.
         let mut locked_setup;
         let mut request;
         let (built, setup) = loop {
             request = if at_once { None } else { self.starts.recv().await };
             locked_setup = self.api.setup.lock().await;
-            let setup = locked_setup.take().context(STARTED)?;
+            let setup = locked_setup.take().context("the guest has started already")?;
             let snapshot = request.as_ref().and_then(|request| request.snapshot.as_ref());
-            let error = match build(&setup, snapshot) {
+            let error = match build(&setup, snapshot, is_jailed) {
                 Ok(built) => break (built, setup),
                 Err(error) => error,
             };
@@ -112,14 +114,14 @@ impl Launcher {
             drop(locked_setup);
         };
         let BuiltMachine { mut config, machine, entry, vsock } = built;
-        config.cgroup_obstacle = first_config.cgroup_obstacle;
+        config.cgroup_obstacle = obstacle;
         let snapshot = request.as_ref().and_then(|request| request.snapshot.as_ref());
 
         if !uses_seccomp {
             // The Go SDK passes this flag unless its user has asked for seccomp.
             tracing::warn!("--no-seccomp has turned off the filter on the VMM's system calls");
         }
-        if is_jailed() {
+        if is_jailed {
             tracing::info!(
                 "there is no /proc, as under the jailer, so only root's `ebb host` finds and measures this guest"
             );
@@ -130,8 +132,7 @@ impl Launcher {
         let sockets =
             [&self.socket, &setup.vsock, &vsock].into_iter().flatten().map(SocketClaim::path);
         let loaded = snapshot.map(load::files).unwrap_or_default();
-        let reach =
-            Reach::of_client(&config.machine, &loaded, &Vec::from_iter(sockets), is_jailed());
+        let reach = Reach::of_client(&config.machine, &loaded, &Vec::from_iter(sockets), is_jailed);
         confine::restrict_files(
             &config,
             runtime.as_ref(),
@@ -162,7 +163,11 @@ impl Launcher {
 }
 
 /// Builds the machine from the settings, or from `snapshot` if that is given.
-fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<BuiltMachine> {
+fn build(
+    setup: &Setup,
+    snapshot: Option<&LoadSnapshot>,
+    is_jailed: bool,
+) -> anyhow::Result<BuiltMachine> {
     let mut config = setup.config()?;
     let mut vsock = None;
     let (backends, source) = if let Some(request) = snapshot {
@@ -193,7 +198,7 @@ fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<Built
         (setup.backends()?, Source::Boot(BootFiles::open(&config.machine.boot)?))
     };
     config.name = name_for(&config);
-    let entry = (!is_jailed()).then(|| claim_name(&mut config));
+    let entry = (!is_jailed).then(|| claim_name(&mut config));
     let confine_and_build = || {
         confine::restrict_files(&config, None, None, Threads::Machine)?;
         Machine::new(&config.machine, backends, source)
@@ -206,11 +211,6 @@ fn build(setup: &Setup, snapshot: Option<&LoadSnapshot>) -> anyhow::Result<Built
     let warn = |error: &_| tracing::warn!("`ebb ls` will not find this guest: {error:#}");
     let entry = entry.and_then(|entry| entry.inspect_err(warn).ok());
     Ok(BuiltMachine { config, machine, entry, vsock })
-}
-
-/// Whether the VMM is in a chroot such as Firecracker's jailer makes, which has no `/proc`.
-fn is_jailed() -> bool {
-    !Path::new("/proc/self").exists()
 }
 
 /// The VM's name, unless that is taken.
