@@ -39,7 +39,7 @@ const SERVICE_BLOCKING_THREADS: usize = 4096;
 const BLOCKING_THREADS: usize = 4;
 
 fn main() -> ExitCode {
-    let arguments = cli::accept_docker_order(firecracker::arguments());
+    let arguments = cli::accept_docker_order(cli::arguments());
     let cli = match Cli::try_parse_from(&arguments) {
         Ok(cli) => cli,
         Err(error) => return report_parse_error(&error, &arguments),
@@ -52,6 +52,8 @@ fn main() -> ExitCode {
     let detaches = matches!(&cli.command, Command::Run(args) if args.detach);
     match &cli.command {
         Command::Firecracker(args) => firecracker::start_logging(&args.id),
+        // containerd's log has every pod's, so it gets only what has gone wrong.
+        Command::Shim(_) | Command::PodVmm { .. } => start_logging(true),
         _ => start_logging(is_job || detaches),
     }
     execute(cli.command, detaches)

@@ -36,6 +36,11 @@ impl Name {
         user.len() <= MAX_BYTES / 2 && user.chars().all(|c| c != '@' && is_allowed(c))
     }
 
+    /// The name of the guest of a pod. `unique` tells it from other pods of the same name.
+    pub fn of_pod(pod: &str, unique: u32) -> Self {
+        Self::with_suffix(pod, &format!("-{unique:08x}"))
+    }
+
     fn with_suffix(text: &str, suffix: &str) -> Self {
         let mut name = text
             .trim_start_matches(|c: char| !c.is_alphanumeric())

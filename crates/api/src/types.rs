@@ -79,6 +79,17 @@ pub struct Status {
     pub cgroup_obstacle: Option<String>,
     /// The details of a guest of another VMM, or `None` for a guest of ebb's own.
     pub managed: Option<Managed>,
+    /// The pod that the guest runs, if containerd has started it.
+    pub pod: Option<Pod>,
+}
+
+/// A Kubernetes pod, or else a task of containerd's.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pod {
+    /// Its namespace, in Kubernetes or in containerd.
+    pub namespace: String,
+    /// Its name, or the task's ID.
+    pub name: String,
 }
 
 impl Status {

@@ -6,14 +6,11 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
 
 use rustix::process::geteuid;
 
 use crate::own::MAX_TASKS;
-use crate::{Cgroup, ROOT};
-
-const TIMEOUT: Duration = Duration::from_secs(5);
+use crate::{Cgroup, ROOT, systemd};
 
 /// The scope that this process is in. systemd removes it when the process has ended.
 pub struct Scope {
@@ -37,34 +34,14 @@ pub fn user_manager(current: &Cgroup) -> Option<Cgroup> {
 impl Scope {
     /// Has systemd make the scope, and waits until this process is in it. `name` is that of its guest.
     pub fn enter(name: &str) -> io::Result<Self> {
-        let cannot_run =
-            |program| move |error| io::Error::other(format!("cannot run {program}: {error}"));
         let mut cat = Command::new("cat");
         cat.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        let placeholder = cat.current_dir("/").process_group(0).spawn();
         let placeholder =
-            cat.current_dir("/").process_group(0).spawn().map_err(cannot_run("cat"))?;
-
-        let pid = std::process::id();
-        let unit = format!("ebb-{pid}.scope");
-        let call = format!(
-            "--user --timeout={} call org.freedesktop.systemd1 /org/freedesktop/systemd1 \
-             org.freedesktop.systemd1.Manager StartTransientUnit ssa(sv)a(sa(sv)) {unit} fail 5 PIDs au 1 {pid} \
-             TasksMax t {MAX_TASKS} MemoryAccounting b true CollectMode s inactive-or-failed Description s",
-            TIMEOUT.as_secs()
-        );
-        let mut busctl = Command::new("busctl");
-        busctl.args(call.split(' ')).args([&format!("ebb guest {name}"), "0"]).stdin(Stdio::null());
-        let output = busctl.output().map_err(cannot_run("busctl"))?;
-        if !output.status.success() {
-            return Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim()));
-        }
-        let started = Instant::now();
-        while !Cgroup::current().is_some_and(|cgroup| cgroup.0.ends_with(&unit)) {
-            if started.elapsed() > TIMEOUT {
-                return Err(io::ErrorKind::TimedOut.into());
-            }
-            std::thread::sleep(Duration::from_millis(1));
-        }
+            placeholder.map_err(|error| io::Error::other(format!("cannot run cat: {error}")))?;
+        let unit = format!("ebb-{}.scope", std::process::id());
+        let tasks = ["TasksMax", "t", &MAX_TASKS.to_string()];
+        systemd::enter_scope(systemd::USER, &unit, name, &[tasks])?;
         Ok(Self { _placeholder: placeholder })
     }
 }

@@ -54,6 +54,7 @@ impl Config {
             firecracker_id: None,
             tracks_dirty_pages: false,
             cgroup_obstacle: None,
+            pod: None,
             init: init.map_err(anyhow::Error::msg)?,
             origin: Origin::Snapshot,
             ephemeral_disks: Vec::new(),

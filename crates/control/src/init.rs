@@ -83,6 +83,13 @@ impl Replies {
     }
 }
 
+impl Channel {
+    /// Returns the socket, and the bytes that have been read from it beyond the last reply.
+    pub fn into_stream(self) -> anyhow::Result<(UnixStream, Vec<u8>)> {
+        Ok((self.replies.socket.reunite(self.inputs.0)?, self.replies.received))
+    }
+}
+
 impl Inputs {
     /// Sends a message. This waits for as long as the guest does not read.
     pub async fn send(&mut self, input: &Input) -> io::Result<()> {

@@ -145,7 +145,7 @@ impl NotStarted {
             enter_cgroup(options.cgroup_parent.as_deref(), &config.name, config.has_init())?;
         config.cgroup_obstacle = obstacle;
         let registration = Registration::new(runtime.path(), &config.name);
-        let taps = config.machine.taps().map(|tap| attach_tap(tap, false));
+        let taps = config.machine.taps().map(|tap| attach_tap(tap, config.pod.is_some()));
         let taps = taps.collect::<anyhow::Result<_>>()?;
         let user_network = config
             .machine

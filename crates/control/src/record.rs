@@ -104,7 +104,8 @@ impl Drop for Recorder {
     }
 }
 
-fn remove(runtime: &RuntimeDir, name: &Name) {
+/// Removes the record and the log of a guest that has ended.
+pub fn remove(runtime: &RuntimeDir, name: &Name) {
     for path in [runtime.log(name), runtime.record(name)] {
         let _ = fs::remove_file(path);
     }

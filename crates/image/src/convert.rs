@@ -29,7 +29,7 @@ pub struct Converter<'a> {
 }
 
 impl Converter<'_> {
-    fn empty(&self) -> anyhow::Result<Unpacked> {
+    pub fn empty(&self) -> anyhow::Result<Unpacked> {
         Ok(Unpacked {
             tree: Tree::default(),
             store: Store::new(self.cache.unnamed_file()?, self.limit),
@@ -56,13 +56,7 @@ impl Converter<'_> {
         if let Some(image) = self.image(&mut HostFolder(&root.canonicalize()?))? {
             return Ok(image);
         }
-        let bytes = entries
-            .iter()
-            .filter(|(_, metadata)| metadata.is_file())
-            .map(|(_, metadata)| metadata.len());
-        self.progress.begin("converting", bytes.sum());
-        let mut files = self.empty()?;
-        folder::add(&mut files.tree, &mut files.store, entries, self.progress)?;
+        let files = self.files(entries)?;
         // What belongs to the folder's owner belongs to root in the image, so that an ordinary user
         // can make one.
         let owner = root.metadata()?;
@@ -71,6 +65,18 @@ impl Converter<'_> {
             Class::Group if id == owner.gid() => 0,
             _ => id,
         })
+    }
+
+    /// Reads the `entries` of a folder as they are.
+    pub fn files(&self, entries: &[(PathBuf, Metadata)]) -> anyhow::Result<Unpacked> {
+        let bytes = entries
+            .iter()
+            .filter(|(_, metadata)| metadata.is_file())
+            .map(|(_, metadata)| metadata.len());
+        self.progress.begin("converting", bytes.sum());
+        let mut files = self.empty()?;
+        folder::add(&mut files.tree, &mut files.store, entries, self.progress)?;
+        Ok(files)
     }
 
     /// Finds out whether `files` are a container image, a runtime bundle or a root file system, and

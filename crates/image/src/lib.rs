@@ -28,6 +28,7 @@ mod index;
 mod initramfs;
 mod kernel;
 mod layer;
+mod layered;
 mod little_endian;
 mod manifest;
 mod pax;

@@ -28,7 +28,7 @@ use crate::unpacked::Unpacked;
 
 /// The version of the conversion, which is part of every key. Change it when a source would convert
 /// to different bytes or settings.
-const CONVERSION_VERSION: &str = "3";
+pub(crate) const CONVERSION_VERSION: &str = "3";
 /// The older versions whose pulled images may still be in a cache. Those images are used, because
 /// the registry may be out of reach.
 const EARLIER_VERSIONS: [&str; 2] = ["2", "1"];

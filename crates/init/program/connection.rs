@@ -135,6 +135,12 @@ impl Connection {
         is_ready
     }
 
+    /// Sends the queued messages, and gives up the socket, with what has been received beyond them.
+    pub fn take_socket(&mut self) -> Option<(OwnedFd, Vec<u8>)> {
+        self.flush();
+        Some((self.socket.take()?, core::mem::take(&mut self.received)))
+    }
+
     fn close(&mut self) {
         self.socket = None;
         self.unsent.clear();

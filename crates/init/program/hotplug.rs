@@ -30,7 +30,7 @@ pub fn apply(changes: &DeviceChanges) -> Outcome<()> {
     }
 }
 
-fn tell_driver(action: &str, slot: u8) -> Result<()> {
+pub fn tell_driver(action: &str, slot: u8) -> Result<()> {
     let tell = |device: &str| io::write_file(&format!("{DRIVER}/{action}"), device.as_bytes());
     // A kernel has its devices from ACPI, or else from its command line.
     tell(&format!("LNRO0005:{slot:02x}")).or_else(|_| tell(&format!("virtio-mmio.{slot}")))

@@ -73,6 +73,11 @@ pub fn create_folders(path: &[u8]) -> Result<()> {
         .unwrap_or(Ok(()))
 }
 
+/// Creates the folders that lead to a file.
+pub fn create_parents(path: &[u8]) -> Result<()> {
+    create_folders(&path[..path.iter().rposition(|&byte| byte == b'/').unwrap_or(0)])
+}
+
 pub fn wait_until_readable(fd: &OwnedFd) {
     let _ = poll(&mut [PollFd::new(fd, PollFlags::IN)], None);
 }

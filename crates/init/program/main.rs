@@ -23,13 +23,16 @@ mod mounting;
 mod network;
 mod oom;
 mod pid1;
+mod pod;
 mod process;
 mod procfs;
 mod random;
+mod relay;
 mod root;
 mod runtime;
 mod session;
 mod signals;
+mod streams;
 mod trim;
 mod users;
 mod volumes;
@@ -88,6 +91,8 @@ struct Init {
     scratch: Option<OwnedFd>,
     /// Whether the scratch disk outlives the guest.
     keeps_scratch: bool,
+    /// Whether the guest runs the containers of a pod, and no commands of its own.
+    is_pod: bool,
     identity: Identity,
     /// PID 1 of the job's namespace, once a command has started.
     leader: Option<Pid>,
@@ -131,6 +136,7 @@ fn serve() -> Outcome<()> {
         host: None,
         scratch: None,
         keeps_scratch: false,
+        is_pod: false,
         identity: Identity::default(),
         leader: None,
         expects_command: false,
@@ -204,8 +210,11 @@ impl Init {
     }
 
     /// Signals the newest main session, which in a clone is that of the clone's own command. Without
-    /// one the leader is the idle process, which stands for every process.
+    /// one the leader is the idle process, which stands for every process. A pod has neither.
     fn signal_job(&self, for_session: Signal, for_idle: Signal) {
+        if self.is_pod {
+            return signals::send_to_all(for_idle);
+        }
         let _ = match self.main_sessions.last() {
             Some(&session) => Some(kill_process(session, for_session)),
             None => self.leader.map(|idle| kill_process(idle, for_idle)),
@@ -284,6 +293,15 @@ impl Init {
             _ if self.step > Step::Running => {
                 Err(String::from("the guest is shutting down").into())
             }
+            Request::Pod(request) => match self.scratch.as_ref().filter(|_| self.is_pod) {
+                Some(scratch) => pod::handle(request, &mut connection, &self.listener, scratch),
+                None => Err(String::from("the guest is not that of a pod").into()),
+            },
+            Request::Run(_) | Request::CopyOut(_) | Request::CopyIn { .. } if self.is_pod => {
+                let message =
+                    "the guest runs the containers of a pod; reach those with kubectl or ctr";
+                Err(String::from(message).into())
+            }
             Request::Run(run) if self.expects_command && !run.is_main => return,
             Request::Run(run) => self.run(&mut connection, &run),
             Request::Trim => self.spawn(|| {
@@ -322,12 +340,15 @@ impl Init {
         identity::set_clock(&setup)?;
         setup.devices.iter().try_for_each(hotplug::apply)?;
         let has_booted = self.scratch.is_none() && setup.devices.is_none();
-        let scratch = self.scratch.take().map_or_else(root::enter, Ok)?;
+        self.is_pod = setup.pod.is_some();
+        let scratch = self.scratch.take().map_or_else(|| root::enter(self.is_pod), Ok)?;
         let scratch = self.scratch.insert(scratch);
-        // A clone that was saved while it was ending needs no identity, since it only has its
-        // report left to send.
-        if self.step < Step::Killing {
-            self.identity.apply(&setup)?;
+        match &setup.pod {
+            Some(network) => pod::set_up(network)?,
+            None if self.step < Step::Killing => self.identity.apply(&setup)?,
+            // A clone that was saved while it was ending needs no identity, since it only has its
+            // report left to send.
+            None => {}
         }
         // An image with a file at `/lib` can still run its job.
         if let Some(Err(failure)) = setup.modules_disk.map(modules::mount) {

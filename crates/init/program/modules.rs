@@ -32,7 +32,7 @@ fn folder() -> String {
 
 /// Binds this program, which is in the initramfs, to [`MODPROBE`].
 pub fn bind_modprobe() -> Result<()> {
-    io::create_folders(MODPROBE.rsplit_once('/').unwrap_or_default().0.as_bytes())?;
+    io::create_parents(MODPROBE.as_bytes())?;
     io::write_file(MODPROBE, b"")?;
     mount_bind("/init", MODPROBE)
 }

@@ -3,7 +3,7 @@
 use alloc::format;
 use core::ffi::CStr;
 
-use rustix::fs::{Mode, OFlags, mkdir, open};
+use rustix::fs::{FileType, Mode, OFlags, mkdir, open, stat};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount};
 
@@ -28,6 +28,20 @@ pub fn mount_at(
         .into()),
         outcome => outcome.cannot(&format!("mount {kind} on {target}")),
     }
+}
+
+/// Creates the folder or the file at `target`, unless it is there. `action` is the caller's, for errors.
+pub fn create_mount_point(target: &[u8], wants_folder: bool, action: &str) -> Outcome<()> {
+    match stat(target).map(|found| FileType::from_raw_mode(found.st_mode).is_dir()) {
+        Ok(has_folder) if has_folder == wants_folder => Ok(()),
+        Ok(true) => Err(format!("cannot {action}: that is a folder, and the volume is a file"))?,
+        Ok(false) => Err(format!("cannot {action}: that is a file, and the volume is a folder"))?,
+        Err(_) if wants_folder => io::create_folders(target),
+        Err(_) => io::create_parents(target).and_then(|()| {
+            open(target, OFlags::CREATE | OFlags::CLOEXEC, Mode::from(0o644)).map(drop)
+        }),
+    }
+    .cannot(action)
 }
 
 /// Polls a condition that the kernel brings about by itself. Returns `false` if that takes too long.

@@ -2,10 +2,11 @@
 
 use alloc::vec::Vec;
 
-use linux_raw_sys::general::{CLONE_NEWPID, SIGCHLD};
+use linux_raw_sys::general::{CLONE_INTO_CGROUP, CLONE_NEWPID, SIGCHLD};
 use rustix::fd::{AsRawFd, OwnedFd};
 use rustix::io::{Errno, Result};
 use rustix::process::Pid;
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 pub fn exit(status: u8) -> ! {
     // SAFETY: the call takes no pointer, and does not return.
@@ -24,6 +25,25 @@ pub fn fork_into_new_pid_namespace() -> Result<Option<Pid>> {
     // SAFETY: with these flags and no new stack, the call is a fork, which is sound as above.
     let outcome = unsafe { nc::clone(flags, core::ptr::null(), None, None, None) };
     outcome.map(Pid::from_raw).map_err(Errno::from_raw_os_error)
+}
+
+/// Like [`fork`], but the child is in this cgroup, and in the new namespaces that have their flag
+/// in `namespaces`.
+pub fn fork_into(cgroup: &OwnedFd, namespaces: u32) -> Result<Option<Pid>> {
+    let arguments = nc::clone_args_t {
+        flags: CLONE_INTO_CGROUP | u64::from(namespaces),
+        exit_signal: SIGCHLD.into(),
+        cgroup: cgroup.as_raw_fd().cast_unsigned().into(),
+        ..Default::default()
+    };
+    // SAFETY: with only the flags of namespaces and no new stack, the call is a fork, as above.
+    unsafe { nc::clone3(&arguments) }.map(Pid::from_raw).map_err(Errno::from_raw_os_error)
+}
+
+/// Moves this process into the new namespaces that have their flag in `namespaces`.
+pub fn unshare(namespaces: u32) -> Result<()> {
+    // SAFETY: this program has one thread, so no other loses a descriptor table that it shares.
+    unsafe { unshare_unsafe(UnshareFlags::from_bits_retain(namespaces)) }
 }
 
 /// Runs `work` in a new process, which closes `listener`. What `work` returns is the exit status.

@@ -33,6 +33,12 @@ pub fn read(path: &str) -> Result<Vec<u8>> {
     io::read_to_end(openat(folder(), path, OFlags::CLOEXEC, Mode::empty())?)
 }
 
+/// Writes to a file by its path relative to `/proc`.
+pub fn write(path: &str, text: &str) -> Result<()> {
+    let file = openat(folder(), path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+    io::write_all(file, text.as_bytes())
+}
+
 /// Reads a file as text, which is empty if the file cannot be read.
 pub fn text(path: &str) -> String {
     String::from_utf8_lossy(&read(path).unwrap_or_default()).into_owned()

@@ -1,34 +1,21 @@
 //! A session: the process that runs one command, from its start to its exit status, and relays its
 //! streams over a connection.
 
-use alloc::vec::Vec;
-
-use ebb_init::{CHUNK_BYTES, Context, Input, OWN_FAILURE, Reply, Run};
-use rustix::buffer::spare_capacity;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fd::OwnedFd;
-use rustix::io::{Errno, read, write};
+use ebb_init::{Context, Input, OWN_FAILURE, Reply, Run};
+use rustix::event::poll;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use rustix::system::{RebootCommand, reboot};
 
-use crate::command::{self, Command};
+use crate::command;
 use crate::connection::Connection;
 use crate::failure::{Explain, Outcome};
 use crate::oom::OomLog;
 use crate::pid1::orphans::{Events, Orphans};
 use crate::pid1::signals::from_keys;
 use crate::pid1::{self, Place};
+use crate::procfs;
+use crate::relay::Relay;
 use crate::signals::{self, Received, Scope};
-use crate::{io, procfs};
-
-/// The most that is read from a stream after the command has exited, which is the limit on a pipe's
-/// capacity. Reading to the end could take for ever, if the command has left a process behind that
-/// keeps writing.
-const MAX_DRAIN_BYTES: usize = 1 << 20;
-
-/// Indices into [`Command::outputs`].
-const STDOUT: usize = 0;
-const STDERR: usize = 1;
 
 /// What a session needs to know of the guest.
 pub struct Settings<'a> {
@@ -39,17 +26,14 @@ pub struct Settings<'a> {
 }
 
 struct Session<'a> {
-    connection: &'a mut Connection,
+    relay: Relay<'a>,
     run: &'a Run,
     settings: &'a Settings<'a>,
-    command: Command,
+    pid: Pid,
     /// Present if the command is PID 1.
     orphans: Option<Orphans>,
     /// The signal that PID 1 has been killed for, because the kernel would have dropped it.
     fatal_signal: Option<i32>,
-    /// Input from the host that the command's standard input has had no room for yet.
-    unwritten: Vec<u8>,
-    has_input_ended: bool,
 }
 
 /// Runs the command, and calls `on_start` with its ID once it has started. Returns its exit status
@@ -70,14 +54,12 @@ pub fn run(
             return Ok(Some(0));
         }
         let session = Session {
-            connection,
+            relay: Relay::new(connection, command.ends, run.terminal.is_some(), None),
             run,
             settings,
             orphans: events.map(|events| Orphans::new(events, command.pid)),
-            command,
+            pid: command.pid,
             fatal_signal: None,
-            unwritten: Vec::new(),
-            has_input_ended: false,
         };
         session.follow()
     });
@@ -99,7 +81,7 @@ impl Session<'_> {
     /// Relays the streams until the command exits. Returns its exit status, or `None` if it has not
     /// ended by itself, but with the guest or with its connection.
     fn follow(mut self) -> Outcome<Option<u8>> {
-        let pid = self.command.pid;
+        let pid = self.pid;
         let received = signals::open().cannot("watch the command")?;
         let status = loop {
             if let Some((_, status)) =
@@ -107,7 +89,7 @@ impl Session<'_> {
             {
                 break status;
             }
-            self.wait_for_work(&received);
+            self.relay.wait(self.orphans.iter().flat_map(Orphans::watched).chain([&received]));
             while let Some(signal) = signals::take(&received) {
                 let signal = match signal {
                     Received::Shutdown { .. } if self.run.is_main => self.settings.stop_signal,
@@ -117,45 +99,19 @@ impl Session<'_> {
                 self.signal(Scope::Process, signal);
             }
             self.orphans.iter_mut().for_each(Orphans::update);
-            if self.connection.is_flushed() {
-                self.forward_output(STDOUT);
-                self.forward_output(STDERR);
-            }
-            self.connection.transfer();
+            self.relay.transfer();
             self.forward_input();
-            if !self.connection.is_open() && !self.run.is_main {
+            if !self.relay.connection.is_open() && !self.run.is_main {
                 self.signal(Scope::Group, Signal::HUP.as_raw());
                 return Ok(None);
             }
         };
-        for stream in [STDOUT, STDERR] {
-            let mut left = MAX_DRAIN_BYTES;
-            while left > 0
-                && let count @ 1.. = self.forward_output(stream)
-            {
-                left = left.saturating_sub(count);
-                self.connection.flush();
-            }
-        }
+        self.relay.drain();
         let status = match status.terminating_signal() {
             Some(signal) => self.blame(signal).map(|signal| 128 + signal),
             None => status.exit_status(),
         };
         Ok(status.and_then(|status| status.try_into().ok()))
-    }
-
-    fn wait_for_work(&self, received: &OwnedFd) {
-        // Output is read only once the earlier output has been sent, so that a slow host blocks the
-        // command instead of filling the heap.
-        let outputs =
-            self.command.outputs.iter().flatten().filter(|_| self.connection.is_flushed());
-        let readable =
-            outputs.chain([received]).chain(self.orphans.iter().flat_map(Orphans::watched));
-        let input = self.command.input.iter().filter(|_| !self.unwritten.is_empty());
-        let mut events: Vec<_> = readable.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-        events.extend(input.map(|fd| PollFd::new(fd, PollFlags::OUT)));
-        events.extend(self.connection.interest());
-        let _ = poll(&mut events, None);
     }
 
     /// The signal to report for a command that `signal` has ended, or `None` if the command has
@@ -182,80 +138,35 @@ impl Session<'_> {
 
     fn signal(&mut self, scope: Scope, signal: i32) {
         self.kill_if_fatal(signal);
-        signals::send(self.command.pid, scope, signal);
+        signals::send(self.pid, scope, signal);
     }
 
     /// Gives a signal for PID 1 the effect that it has on any other process. Call this before the
     /// signal is sent, since a handler may remove itself.
     fn kill_if_fatal(&mut self, signal: i32) {
-        if self.settings.place == Place::First && pid1::signals::is_fatal(self.command.pid, signal)
-        {
+        if self.settings.place == Place::First && pid1::signals::is_fatal(self.pid, signal) {
             self.fatal_signal.get_or_insert(signal);
-            let _ = kill_process(self.command.pid, Signal::KILL);
+            let _ = kill_process(self.pid, Signal::KILL);
         }
-    }
-
-    /// Passes on one read of standard output or of standard error, and returns its size.
-    fn forward_output(&mut self, stream: usize) -> usize {
-        let Some(output) = &self.command.outputs[stream] else { return 0 };
-        let mut data = Vec::with_capacity(CHUNK_BYTES);
-        let outcome = read(output, spare_capacity(&mut data));
-        match outcome {
-            Err(Errno::AGAIN) => {}
-            Ok(0) | Err(_) => self.command.outputs[stream] = None,
-            Ok(_) if !self.connection.is_open() => io::write_to_console(&data),
-            Ok(_) if stream == STDOUT => self.connection.send(&Reply::Output(data)),
-            Ok(_) => self.connection.send(&Reply::Error(data)),
-        }
-        outcome.unwrap_or(0)
-    }
-
-    fn terminal(&self) -> Option<&OwnedFd> {
-        self.command.input.as_ref().filter(|_| self.run.terminal.is_some())
     }
 
     /// Acts on the host's messages, and writes as much input as the command has room for.
     fn forward_input(&mut self) {
-        while let Some(input) = self.connection.next_input() {
+        while let Some(input) = self.relay.connection.next_input() {
+            if let Input::Data(data) = &input
+                && let Some(terminal) = self.relay.terminal()
+                && let Some(signal) = from_keys(terminal, data, self.pid)
+            {
+                self.kill_if_fatal(signal);
+            }
             match input {
-                Input::Data(data) => {
-                    if let Some(terminal) = self.terminal()
-                        && let Some(signal) = from_keys(terminal, &data, self.command.pid)
-                    {
-                        self.kill_if_fatal(signal);
-                    }
-                    self.unwritten.extend(data);
-                }
-                // Closing a terminal would hang it up. The first Ctrl-D ends any unfinished line,
-                // and the second then ends the input.
-                Input::End if self.run.terminal.is_some() => self.unwritten.extend(b"\x04\x04"),
-                Input::End => self.has_input_ended = true,
                 Input::Signal(signal) if self.run.is_main && signal == Signal::TERM.as_raw() => {
                     self.signal(Scope::Process, signal);
                 }
                 Input::Signal(signal) => self.signal(Scope::Group, signal),
-                Input::Item(_) | Input::Written(_) => {}
-                Input::Resize(size) => {
-                    if let Some(terminal) = self.terminal() {
-                        let _ = command::resize(terminal, size);
-                    }
-                }
+                input => self.relay.accept(input),
             }
         }
-        if let Some(input) = self.command.input.as_ref().filter(|_| !self.unwritten.is_empty()) {
-            match write(input, &self.unwritten) {
-                Err(Errno::AGAIN) => {}
-                // The command has closed its input. The dropped bytes are not acknowledged, so the
-                // host's window fills and it stops reading its own input.
-                Err(_) => self.unwritten.clear(),
-                Ok(count) => {
-                    self.unwritten.drain(..count);
-                    self.connection.send(&Reply::Consumed(count));
-                }
-            }
-        }
-        if self.has_input_ended && self.unwritten.is_empty() {
-            self.command.input = None;
-        }
+        self.relay.write_input();
     }
 }

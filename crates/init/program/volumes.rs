@@ -7,17 +7,17 @@ use alloc::string::String;
 use ebb_init::tree::{Keep, Reader, Writer, quoted};
 use ebb_init::{Volume, VolumeSource};
 use rustix::fd::OwnedFd;
-use rustix::fs::{FileType, Mode, OFlags, Stat, chown, mkdir, open, stat};
+use rustix::fs::{FileType, Mode, chown, mkdir, stat};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount_bind, mount_remount, unmount};
 use rustix::process::{chdir, fchdir};
 
 use crate::failure::{Explain, Outcome};
+use crate::mounting;
 use crate::users::User;
-use crate::{io, mounting};
 
 /// The tag of the virtio-fs device, whose root has an entry for each shared file or folder.
-const TAG: &str = "ebb";
+pub const TAG: &str = "ebb";
 const SHARES: &str = "shares";
 
 /// Mounts `volumes` in their order. `user` is the job's user, who owns the shared files.
@@ -73,21 +73,8 @@ fn copy_to_scratch(target: &[u8], path: &str) -> Outcome<()> {
 
 fn bind(source: &str, target: &[u8], is_read_only: bool) -> Outcome<()> {
     let action = format!("mount a volume on {}", quoted(target));
-    let is_folder = |found: Stat| FileType::from_raw_mode(found.st_mode).is_dir();
-    let wants_folder = is_folder(stat(source).cannot(&action)?);
-    match stat(target).map(is_folder) {
-        Ok(has_folder) if has_folder == wants_folder => Ok(()),
-        Ok(true) => Err(format!("cannot {action}: that is a folder, and the volume is a file"))?,
-        Ok(false) => Err(format!("cannot {action}: that is a file, and the volume is a folder"))?,
-        Err(_) if wants_folder => io::create_folders(target),
-        Err(_) => {
-            let parent = target.iter().rposition(|&byte| byte == b'/').unwrap_or(0);
-            io::create_folders(&target[..parent]).and_then(|()| {
-                open(target, OFlags::CREATE | OFlags::CLOEXEC, Mode::from(0o644)).map(drop)
-            })
-        }
-    }
-    .cannot(&action)?;
+    let is_folder = FileType::from_raw_mode(stat(source).cannot(&action)?.st_mode).is_dir();
+    mounting::create_mount_point(target, is_folder, &action)?;
     mount_bind(source, target).cannot(&action)?;
     if is_read_only {
         mount_remount(target, MountFlags::BIND | MountFlags::RDONLY, "").cannot(&action)?;

@@ -15,6 +15,7 @@
 
 extern crate alloc;
 
+pub mod pod;
 pub mod tree;
 mod version;
 
@@ -37,6 +38,10 @@ pub const CHUNK_BYTES: usize = 64 << 10;
 /// The most input that the host may send before a [`Reply::Consumed`]. The init can buffer this
 /// much, so a signal never waits behind input that the command does not read.
 pub const INPUT_WINDOW: usize = 4 * CHUNK_BYTES;
+/// The most that is read from a stream after its command has exited, which is the limit on a pipe's
+/// capacity. Reading to the end could take for ever, if the command has left a process behind that
+/// keeps writing.
+pub const MAX_DRAIN_BYTES: usize = 1 << 20;
 /// The limit on a [`Request`], which is above Linux's on a command's arguments and environment.
 pub const MAX_REQUEST_BYTES: usize = 3 << 20;
 /// The limit on any other message.
@@ -95,6 +100,8 @@ pub enum Request {
     /// Until the connection closes, the guest writes its dirty pages early, and drops as much page
     /// cache as each [`Input::Written`] has added.
     DropBehind,
+    /// Acts on a container, in a guest that has been set up with a [`Setup::pod`].
+    Pod(pod::PodRequest),
 }
 
 /// Under [`Request::DropBehind`], the guest writes and drops its page cache in steps of this size.
@@ -137,6 +144,9 @@ pub struct Setup {
     /// The MAC addresses of `eth0`, `eth1` and so on, for the clone of a snapshot. This needs
     /// [`Feature::ChangeMac`].
     pub macs: Vec<[u8; 6]>,
+    /// If this is set, the guest is that of a pod, and has this network. It does not mount its image,
+    /// and takes no name or addresses from the other fields.
+    pub pod: Option<pod::network::Network>,
 }
 
 /// The devices that the clone of a template has, and its kernel has yet to find. A slot is the place
@@ -234,6 +244,8 @@ pub enum Input {
     /// The guest has written this many more bytes to its disks. This is for a
     /// [`Request::DropBehind`].
     Written(u64),
+    /// This many bytes of output have been passed on, so a process of a pod may send as many more.
+    Consumed(usize),
 }
 
 /// What the init sends. All of it is guest-controlled.
@@ -256,8 +268,8 @@ pub enum Reply {
     Consumed(usize),
     /// The command's exit status, or 128 plus the number of the signal that killed it.
     Exited(u8),
-    /// The kernel's line about a process that the OOM killer has ended. It comes just before the
-    /// exit status.
+    /// The kernel's line about a process that the OOM killer has ended, or for a container no text.
+    /// It comes before the exit status.
     OutOfMemory(String),
     /// Follows the [`Self::Done`] of a set-up if the guest is a clone that was saved with a main
     /// command.
@@ -269,6 +281,8 @@ pub enum Reply {
     /// The guest physical addresses of the kernel's text, or an empty range if they are unknown.
     /// This follows the [`Self::Done`] of the first set-up in a guest that has booted for it.
     KernelText(Range<u64>),
+    /// The files of a [`pod::PodRequest::Read`]. One that cannot be read is empty.
+    Files(Vec<String>),
 }
 
 /// How the guest's first main command has ended. This is how the host of a clone learns the status
@@ -361,7 +375,7 @@ mod tests {
         let cases: [(Request, &[&[u8]]); 4] = [
             (
                 Request::SetUp(setup.into()),
-                &[b"\0\x01h\x01\x05\x06\x01", context_bytes, network, &[7; 32], b"\x01", &[0; 8]],
+                &[b"\0\x01h\x01\x05\x06\x01", context_bytes, network, &[7; 32], b"\x01", &[0; 9]],
             ),
             (Request::Run(run), &[b"\x01\x01\x02ls", context_bytes, b"\x01\x18\x50\0\x01\0\0"]),
             (Request::Trim, &[b"\x02"]),

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use anyhow::{Context, bail};
 use ebb_control::guest_log::OutputStream;
 use ebb_control::init::{Channel, Replies, UNEXPECTED_REPLY};
-use ebb_init::{INPUT_WINDOW, Input, Reply, WindowSize};
-use tokio::sync::{Notify, mpsc};
+use ebb_init::{Ended, INPUT_WINDOW, Input, Reply, WindowSize};
+use tokio::sync::{Mutex, Notify, mpsc};
 
 /// Further signals and resizes are dropped while this many wait for a guest that does not read.
 const MAX_QUEUED_CONTROLS: usize = 16;
@@ -21,6 +21,8 @@ pub enum Control {
     Signal(u8),
     /// A new size for its terminal.
     Resize(WindowSize),
+    /// This many bytes of its output have been passed on. Only a process of a pod waits for this.
+    Consumed(usize),
 }
 
 /// The input that has been sent to the init, and that the command has not read yet.
@@ -55,9 +57,38 @@ impl Command {
     pub async fn follow(
         self,
         write_output: impl AsyncFnMut(OutputStream, Vec<u8>) -> anyhow::Result<()>,
-        mut read_input: impl AsyncFnMut() -> anyhow::Result<Option<Vec<u8>>>,
-        mut next_control: impl AsyncFnMut() -> anyhow::Result<Control>,
+        read_input: impl AsyncFnMut() -> anyhow::Result<Option<Vec<u8>>>,
+        next_control: impl AsyncFnMut() -> anyhow::Result<Control>,
     ) -> anyhow::Result<Option<u8>> {
+        // Each function is called by one part of the loop, so these locks never wait.
+        let write_output = &Mutex::new(write_output);
+        let read_input = &Mutex::new(read_input);
+        let next_control = &Mutex::new(next_control);
+        let follow = self.follow_to_end(
+            |stream, bytes| async move { (*write_output.lock().await)(stream, bytes).await },
+            || async { (*read_input.lock().await)().await },
+            || async { (*next_control.lock().await)().await },
+        );
+        let ended = follow.await?;
+        if ended.status.is_some() {
+            ended.out_of_memory.iter().for_each(|line| warn_of_oom(line));
+        }
+        Ok(ended.status)
+    }
+
+    /// Like [`Self::follow`], but returns what the OOM killer has done instead of logging it. The
+    /// functions return plain futures, with which the compiler can tell that this one is `Send`.
+    pub async fn follow_to_end<W, R, C>(
+        self,
+        write_output: impl Fn(OutputStream, Vec<u8>) -> W,
+        read_input: impl Fn() -> R,
+        next_control: impl Fn() -> C,
+    ) -> anyhow::Result<Ended>
+    where
+        W: Future<Output = anyhow::Result<()>>,
+        R: Future<Output = anyhow::Result<Option<Vec<u8>>>>,
+        C: Future<Output = anyhow::Result<Control>>,
+    {
         let Channel { replies, mut inputs } = self.0;
         let (data, mut queued_data) = mpsc::channel(1);
         let (controls, mut queued_controls) = mpsc::channel(MAX_QUEUED_CONTROLS);
@@ -73,10 +104,13 @@ impl Command {
         };
         let queue_controls = async {
             loop {
-                let _ = controls.try_send(match next_control().await? {
-                    Control::Signal(number) => Input::Signal(number.into()),
-                    Control::Resize(size) => Input::Resize(size),
-                });
+                match next_control().await? {
+                    Control::Signal(number) => {
+                        drop(controls.try_send(Input::Signal(number.into())))
+                    }
+                    Control::Resize(size) => drop(controls.try_send(Input::Resize(size))),
+                    Control::Consumed(bytes) => drop(controls.send(Input::Consumed(bytes)).await),
+                }
             }
         };
         let send = async {
@@ -99,14 +133,14 @@ impl Command {
 }
 
 /// Handles the init's replies up to the exit status.
-async fn receive(
+async fn receive<W: Future<Output = anyhow::Result<()>>>(
     mut replies: Replies,
     window: &InputWindow,
-    mut write_output: impl AsyncFnMut(OutputStream, Vec<u8>) -> anyhow::Result<()>,
-) -> anyhow::Result<Option<u8>> {
+    write_output: impl Fn(OutputStream, Vec<u8>) -> W,
+) -> anyhow::Result<Ended> {
     const CANNOT_WRITE: &str = "cannot write the command's output";
-    // Only the last such line is logged, so that a hostile guest cannot flood the log.
-    let mut oom_line = None;
+    // Only the last such line is kept, so that a hostile guest cannot flood the log.
+    let mut out_of_memory = None;
     while let Some(reply) = replies.next().await? {
         match reply {
             Reply::Output(bytes) => {
@@ -116,22 +150,20 @@ async fn receive(
                 write_output(OutputStream::Error, bytes).await.context(CANNOT_WRITE)?;
             }
             Reply::Consumed(bytes) => window.acknowledge(bytes),
-            Reply::OutOfMemory(line) => oom_line = Some(line),
-            Reply::Exited(status) => {
-                oom_line.iter().for_each(|line| warn_of_oom(line));
-                return Ok(Some(status));
-            }
+            Reply::OutOfMemory(line) => out_of_memory = Some(line),
+            Reply::Exited(status) => return Ok(Ended { status: Some(status), out_of_memory }),
             Reply::Done
             | Reply::Failed { .. }
             | Reply::HasCommand
             | Reply::Ended(_)
             | Reply::KernelText(_)
+            | Reply::Files(_)
             | Reply::Item(_) => {
                 bail!(UNEXPECTED_REPLY)
             }
         }
     }
-    Ok(None)
+    Ok(Ended { status: None, out_of_memory })
 }
 
 /// `line` is what the guest's kernel has logged about a kill by its OOM killer.

@@ -29,6 +29,8 @@ pub struct Job {
     pub volumes: Vec<ebb_init::Volume>,
     /// The guest's addresses and name servers.
     pub network: Network,
+    /// If this is set, the guest is that of a pod, and has this network instead.
+    pub pod: Option<ebb_init::pod::network::Network>,
     /// Whether a full disk on the host makes the guest wait for space. Otherwise it ends the job,
     /// which is better for a job that somebody is waiting for.
     pub waits_for_disk_space: bool,

@@ -14,6 +14,7 @@
 //!    [`Supervisor::outcome`] gives the job's exit status.
 //!
 //! [`Exec`] runs a further command in a guest of another process, or copies files in or out.
+//! [`pod`] has the guest that containers join while it runs.
 
 mod command;
 mod copy;
@@ -21,6 +22,7 @@ mod exec;
 mod image;
 mod images;
 mod job;
+pub mod pod;
 mod stop_signal;
 mod supervisor;
 mod template;

@@ -90,6 +90,7 @@ impl Supervisor {
             stop_signal: *stop_signal,
             modules_disk: modules_disk.filter(|_| !is_restored).map(|(_, index)| index),
             volumes: volumes.clone(),
+            pod: self.job.pod.clone(),
             ..Setup::default()
         };
         self.vm.set_up_init(setup).await?;

@@ -22,7 +22,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use crate::images::Images;
 
 /// This program, even if its file has been replaced since it started.
-const OWN_PROGRAM: &str = "/proc/self/exe";
+pub const OWN_PROGRAM: &str = "/proc/self/exe";
 const POLL_PERIOD: Duration = Duration::from_millis(10);
 /// A guest whose template takes longer than this boots instead, and so shows what is wrong.
 const TIMEOUT: Duration = Duration::from_secs(120);

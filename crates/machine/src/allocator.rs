@@ -24,6 +24,7 @@ impl DeviceSlot {
 
 /// The resources that are still free. Allocation is deterministic: the same sequence of calls gives
 /// the same resources, so a clone's devices are where the saved guest had them.
+#[derive(Clone)]
 pub struct Allocator {
     addresses: StepBy<Range<u32>>,
     irqs: Range<u32>,

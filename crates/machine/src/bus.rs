@@ -1,7 +1,7 @@
 //! Dispatches a vCPU's MMIO and port accesses to devices. Unmapped reads return all ones, and
 //! unmapped writes are ignored.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 
@@ -13,8 +13,29 @@ use crate::exit::{Event, Exit};
 pub struct Bus {
     pub console: Arc<Console>,
     pub ports: Ports,
-    /// The virtio devices, in the order of their addresses.
-    pub devices: Vec<AttachedDevice>,
+    pub devices: Devices,
+}
+
+/// The virtio devices, in the order of their addresses. One can be added while vCPUs use the others.
+pub struct Devices(Vec<OnceLock<AttachedDevice>>);
+
+impl Devices {
+    pub fn new() -> Self {
+        Self(Allocator::all_device_slots().map(|_| OnceLock::new()).collect())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &AttachedDevice> {
+        self.0.iter().map_while(OnceLock::get)
+    }
+
+    pub fn len(&self) -> usize {
+        self.iter().count()
+    }
+
+    /// Adds the device that the allocator has given the next slot.
+    pub fn push(&self, device: AttachedDevice) {
+        self.0[self.len()].get_or_init(|| device);
+    }
 }
 
 impl Bus {

@@ -7,7 +7,9 @@ use anyhow::{Context, anyhow};
 use ebb_memory::GuestRam;
 use ebb_units::Size;
 use ebb_virtio::{NOTIFY_OFFSET, Notifiers};
-use kvm_bindings::{KVM_MEM_READONLY, KVMIO, kvm_userspace_memory_region};
+use kvm_bindings::{
+    KVM_MEM_READONLY, KVMIO, kvm_ioeventfd, kvm_irqfd, kvm_userspace_memory_region,
+};
 use kvm_ioctls::{Cap, IoEventAddress, Kvm, NoDatamatch, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
 use vmm_sys_util::eventfd::EventFd;
@@ -21,6 +23,13 @@ const KVM_RUN: libc::Ioctl = libc::_IO(KVMIO, 0x80);
 /// The `ioctl` requests that a machine makes to KVM while its guest runs.
 pub const RUNTIME_IOCTLS: [&[libc::Ioctl]; 2] =
     [&[KVM_RUN, KVM_GET_STATS_FD], &arch::RUNTIME_IOCTLS];
+
+/// The further requests of [`Machine::add_pmem`](crate::Machine::add_pmem).
+pub const HOTPLUG_IOCTLS: [libc::Ioctl; 3] = [
+    libc::_IOW::<kvm_userspace_memory_region>(KVMIO, 0x46),
+    libc::_IOW::<kvm_irqfd>(KVMIO, 0x76),
+    libc::_IOW::<kvm_ioeventfd>(KVMIO, 0x79),
+];
 
 /// Why this host's KVM cannot run a guest.
 #[derive(Debug, thiserror::Error)]
@@ -68,8 +77,7 @@ pub fn cpu_identity(config: &MachineConfig) -> anyhow::Result<Vec<u8>> {
     Ok(arch::Platform::new(&open()?, config)?.identity())
 }
 
-/// Gives each region of RAM and each pmem image a memory slot. KVM reports a write to a read-only
-/// slot as MMIO, which the bus ignores.
+/// Gives each region of RAM and each pmem image a memory slot.
 ///
 /// # Safety
 ///
@@ -80,36 +88,60 @@ pub unsafe fn register_ram(
     allocator: &mut Allocator,
 ) -> anyhow::Result<()> {
     let started = std::time::Instant::now();
-    let mut register = |region: &GuestRegionMmap, flags| {
-        let region = kvm_userspace_memory_region {
-            slot: allocator.memory_slot(),
-            flags,
-            guest_phys_addr: region.start_addr().0,
-            memory_size: region.len(),
-            userspace_addr: region.as_ptr() as u64,
-        };
-        // SAFETY: the regions do not overlap, and the caller keeps them mapped.
-        unsafe { vm.set_user_memory_region(region) }
-    };
     for region in ram.memory().iter() {
-        register(region, 0).map_err(|error| {
+        // SAFETY: the caller keeps the region mapped.
+        unsafe { register_region(vm, region, 0, allocator) }.map_err(|error| {
             anyhow!(
                 "KVM cannot map {} of RAM: {error}; use a smaller --memory",
                 Size(ram.options().size)
             )
         })?;
     }
-    for region in ram.pmem() {
-        register(region, KVM_MEM_READONLY).map_err(|error| {
-            anyhow!(
-                "KVM cannot map a pmem image of {} read-only: {error}; give it with --disk PATH,ro",
-                Size(region.len())
-            )
-        })?;
-    }
+    // SAFETY: the caller keeps these mapped too.
+    ram.pmem().try_for_each(|region| unsafe { register_pmem(vm, region, allocator) })?;
     // A KVM that uses shadow page tables allocates metadata for every page here.
     tracing::debug!("KVM took {} us to register the RAM", started.elapsed().as_micros());
     Ok(())
+}
+
+/// Gives a pmem image a read-only memory slot. KVM reports a write to that as MMIO, which the bus
+/// ignores.
+///
+/// # Safety
+///
+/// `region` must stay mapped for as long as a vCPU of the machine can run.
+pub unsafe fn register_pmem(
+    vm: &VmFd,
+    region: &GuestRegionMmap,
+    allocator: &mut Allocator,
+) -> anyhow::Result<()> {
+    // SAFETY: the caller keeps the region mapped.
+    unsafe { register_region(vm, region, KVM_MEM_READONLY, allocator) }.map_err(|error| {
+        anyhow!(
+            "KVM cannot map a pmem image of {} read-only: {error}; give it with --disk PATH,ro",
+            Size(region.len())
+        )
+    })
+}
+
+/// # Safety
+///
+/// `region` must stay mapped for as long as a vCPU of the machine can run.
+unsafe fn register_region(
+    vm: &VmFd,
+    region: &GuestRegionMmap,
+    flags: u32,
+    allocator: &mut Allocator,
+) -> Result<(), kvm_ioctls::Error> {
+    let region = kvm_userspace_memory_region {
+        slot: allocator.memory_slot(),
+        flags,
+        guest_phys_addr: region.start_addr().0,
+        memory_size: region.len(),
+        userspace_addr: region.as_ptr() as u64,
+    };
+    // SAFETY: the regions of one RAM do not overlap, and the caller keeps this one mapped.
+    unsafe { vm.set_user_memory_region(region) }
 }
 
 /// Registers a device's ioeventfd and irqfd, so that neither direction exits to user space.

@@ -25,7 +25,7 @@ pub use config::{
 };
 pub use exit::Exit;
 pub use hugetlb_wait::retry_bus_errors;
-pub use kvm::{KvmError, RUNTIME_IOCTLS, cpu_identity, probe_kvm};
+pub use kvm::{HOTPLUG_IOCTLS, KvmError, RUNTIME_IOCTLS, cpu_identity, probe_kvm};
 pub use machine::{Backends, Machine, SnapshotSource, Source, Unbooted};
 pub use vcpu::TASK_LIMIT_REMEDY;
 

@@ -12,7 +12,10 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use rustix::mm::{self, MapFlags, MlockFlags, ProtFlags, mlock_with};
-use vm_memory::{GuestAddress, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, MmapRegion};
+use vm_memory::{
+    GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap,
+    MmapRegion,
+};
 
 use crate::file_runs::FileRuns;
 use crate::hint::Hint;
@@ -36,12 +39,24 @@ pub struct GuestRam {
     /// The pages that are mapped from a snapshot's memory file. Only a clone has any.
     pub(crate) file_runs: OnceLock<Mutex<FileRuns>>,
     memory: GuestMemoryMmap,
-    pmem: Vec<Arc<GuestRegionMmap>>,
-    /// The regions of `memory` and of `pmem` together.
-    readable: GuestMemoryMmap,
+    readable: Readable,
     /// This must be the last field, so that it is dropped after the views of it in `memory` and
     /// `readable`.
     reservation: Reservation,
+}
+
+/// The regions of the RAM and of the pmem images together. A device may be using this list while an
+/// image is added, so each addition makes a new list, and the old ones are kept.
+#[derive(Default)]
+struct Readable {
+    regions: GuestMemoryMmap,
+    newer: OnceLock<Box<Readable>>,
+}
+
+impl Readable {
+    fn newest(&self) -> &Self {
+        self.newer.get().map_or(self, |newer| newer.newest())
+    }
 }
 
 /// The range of host address space that holds all of the RAM's regions.
@@ -113,26 +128,26 @@ impl GuestRam {
             regions,
             file_runs: OnceLock::new(),
             memory: GuestMemoryMmap::new(),
-            pmem: Vec::new(),
-            readable: GuestMemoryMmap::new(),
+            readable: Readable::default(),
             reservation,
         };
         let views = ram.regions.iter().map(|region| ram.map_region(region));
         let views: Vec<_> = views.collect::<io::Result<_>>()?;
         ram.reservation.views = views.iter().map(|view| Arc::downgrade(&view.get_mmap())).collect();
         ram.memory = GuestMemoryMmap::from_regions(views).map_err(io::Error::other)?;
-        ram.readable = ram.memory.clone();
+        ram.readable.regions = ram.memory.clone();
         Ok(ram)
     }
 
     /// Maps the first `bytes` of a file read-only, at a guest physical address outside RAM. Returns
     /// the addresses that it takes, which are a whole number of blocks.
-    pub fn add_pmem(&mut self, file: &File, bytes: u64, address: u64) -> io::Result<Range<u64>> {
+    pub fn add_pmem(&self, file: &File, bytes: u64, address: u64) -> io::Result<Range<u64>> {
         let region = crate::pmem::map(file, bytes, GuestAddress(address))?;
-        self.readable =
-            self.readable.insert_region(Arc::clone(&region)).map_err(io::Error::other)?;
         let end = address + region.len();
-        self.pmem.push(region);
+        let old = self.readable.newest();
+        let regions = old.regions.insert_region(region).map_err(io::Error::other)?;
+        let new = Box::new(Readable { regions, newer: OnceLock::new() });
+        old.newer.set(new).map_err(|_| io::Error::other("another image was added meanwhile"))?;
         Ok(address..end)
     }
 
@@ -169,12 +184,12 @@ impl GuestRam {
     /// The RAM and the pmem regions together. Use this only for reading, because a write to pmem
     /// raises SIGSEGV.
     pub fn readable(&self) -> &GuestMemoryMmap {
-        &self.readable
+        &self.readable.newest().regions
     }
 
     /// The read-only regions that [`Self::add_pmem`] has mapped.
     pub fn pmem(&self) -> impl Iterator<Item = &GuestRegionMmap> {
-        self.pmem.iter().map(Arc::as_ref)
+        self.readable().iter().filter(|region| !self.memory.address_in_range(region.start_addr()))
     }
 
     /// The host address of guest physical address 0.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ebb_api::Status;
+use ebb_api::{Pod, Status};
 use ebb_memory::{Discards, Method, Skip, Source};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
@@ -103,6 +103,13 @@ pub(crate) fn write(guests: &[(&str, &Status)], mut encoder: DescriptorEncoder<'
     let info = guests().map(|(vm, guest)| (vec![vm, ("vmm", guest.vmm())], Value::Gauge(1)));
     let help = "1, with the VMM that runs the guest as a label.";
     family(&mut encoder, "ebb_guest_info", help, info)?;
+
+    let pods = guests().filter_map(|(vm, guest)| {
+        let Pod { namespace, name } = guest.pod.as_ref()?;
+        Some((vec![vm, ("namespace", namespace), ("pod", name)], Value::Gauge(1)))
+    });
+    let help = "1, with the pod that the guest runs as labels.";
+    family(&mut encoder, "ebb_guest_pod_info", help, pods)?;
 
     let guests = || guests().filter(|(_, guest)| discards(guest).is_some());
     let discarded = guests().flat_map(|(vm, guest)| {

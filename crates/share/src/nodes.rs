@@ -49,7 +49,7 @@ struct Node {
 }
 
 pub struct Nodes {
-    roots: Vec<Root>,
+    roots: BTreeMap<usize, Root>,
     table: BTreeMap<NodeId, Node>,
     /// This counts uses, to order the nodes by their last one.
     clock: u64,
@@ -57,7 +57,8 @@ pub struct Nodes {
 
 impl Nodes {
     pub fn new(roots: Vec<Root>) -> Self {
-        let mut nodes = Self { roots, table: BTreeMap::new(), clock: 0 };
+        let mut nodes =
+            Self { roots: (0..).zip(roots).collect(), table: BTreeMap::new(), clock: 0 };
         nodes.clear();
         nodes
     }
@@ -65,19 +66,25 @@ impl Nodes {
     /// Forgets everything but the volumes' roots.
     pub fn clear(&mut self) {
         self.table.clear();
-        for (volume, root) in self.roots.iter().enumerate() {
-            // Linux does not look the root of a mount up again, not even after `ESTALE`.
-            let node = Node {
-                holds: 1,
-                cache: GuestCache::of_shared_file(),
-                ..Node::new(volume, &root.status)
-            };
-            self.table.insert(Self::of_root(volume), node);
+        for (&volume, root) in &self.roots {
+            self.table.insert(Self::of_root(volume), Node::of_root(volume, root));
         }
     }
 
-    pub fn roots(&self) -> &[Root] {
-        &self.roots
+    pub fn add_root(&mut self, volume: usize, root: Root) {
+        self.table.insert(Self::of_root(volume), Node::of_root(volume, &root));
+        self.roots.insert(volume, root);
+    }
+
+    /// Makes the nodes of a volume stale. They leave the table as the guest forgets them.
+    pub fn remove_root(&mut self, volume: usize) {
+        if self.roots.remove(&volume).is_some() {
+            self.release(Self::of_root(volume));
+        }
+    }
+
+    pub fn root(&self, volume: usize) -> Result<&Root> {
+        self.roots.get(&volume).ok_or(Errno::STALE)
     }
 
     pub fn of_root(volume: usize) -> NodeId {
@@ -106,7 +113,7 @@ impl Nodes {
 
     /// Whether the node is in a read-only volume, or in one that is mounted inside its own.
     pub fn is_read_only(&self, id: NodeId) -> Result<bool> {
-        let Root { is_read_only, read_only_inside, .. } = &self.roots[self.volume(id)?];
+        let Root { is_read_only, read_only_inside, .. } = self.root(self.volume(id)?)?;
         let is_inside = |&root| self.lineage(id).any(|(_, node)| node.identity == root);
         Ok(*is_read_only || read_only_inside.iter().any(is_inside))
     }
@@ -144,7 +151,8 @@ impl Nodes {
         let node = self.table.get_mut(&id).ok_or(Errno::STALE)?;
         node.last_used = self.clock;
         let identity = node.identity;
-        let root = &self.roots[node.volume].fd;
+        let volume = node.volume;
+        let root = &self.root(volume)?.fd;
 
         let below_root = self.lineage(id).filter(|(_, node)| node.parent != NodeId::ROOT);
         let mut names: Vec<_> =
@@ -264,6 +272,11 @@ impl Nodes {
 }
 
 impl Node {
+    /// Linux does not look the root of a mount up again, not even after `ESTALE`, so this is held.
+    fn of_root(volume: usize, root: &Root) -> Self {
+        Self { holds: 1, cache: GuestCache::of_shared_file(), ..Self::new(volume, &root.status) }
+    }
+
     fn new(volume: usize, status: &Status) -> Self {
         Self {
             volume,
@@ -306,7 +319,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let volume = Volume { host: folder.path().into(), guest: "/v".into(), is_read_only: false };
         let mut nodes = Nodes::new(Volumes::open(&[volume]).unwrap().roots);
-        let mut status = nodes.roots[0].status;
+        let mut status = nodes.roots[&0].status;
         let mut look_up = |name: &str, born| {
             status.0.stx_btime.tv_sec = born;
             let name = Name::new(name.as_bytes()).unwrap();

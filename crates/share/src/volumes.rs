@@ -73,7 +73,7 @@ impl Volumes {
     }
 }
 
-fn open_root(volume: &Volume) -> anyhow::Result<Root> {
+pub(crate) fn open_root(volume: &Volume) -> anyhow::Result<Root> {
     let root = open(&volume.host, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
         .and_then(|fd| HostFile::new(fd.into()))
         .map_err(io::Error::from)?;

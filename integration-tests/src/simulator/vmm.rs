@@ -127,6 +127,7 @@ impl Handle {
             init_version: None,
             cgroup_obstacle: None,
             managed: None,
+            pod: None,
             name: String::new(),
             pid: 0,
             state: State::Running,

@@ -9,11 +9,12 @@ mod host;
 mod job;
 mod network;
 mod run;
+mod shim;
 mod storage;
 mod usage;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -23,7 +24,7 @@ use ebb_units::Size;
 pub use self::firecracker::FirecrackerArgs;
 pub use self::host::{HostArgs, ManageArgs};
 pub use self::job::{CommandFlags, ExecArgs, ImageCommand};
-pub use self::run::RunArgs;
+pub use self::run::{MAKE_TEMPLATE, RunArgs};
 pub use self::usage::UsageError;
 
 const ENVIRONMENT: &str = "\
@@ -51,6 +52,20 @@ pub struct Cli {
     pub command: Command,
 }
 
+/// The process's arguments. If the program has Firecracker's name or the shim's, that is replaced
+/// with `ebb` and the subcommand for it.
+pub fn arguments() -> Vec<OsString> {
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    let name = arguments.first().and_then(|path| Path::new(path).file_name()).unwrap_or_default();
+    if name.to_string_lossy().contains("firecracker") {
+        arguments.splice(..1, ["ebb".into(), "firecracker".into()]);
+    } else if name == ebb_shim::PROGRAM_NAME {
+        arguments = arguments.into_iter().map(shim::with_two_dashes).collect();
+        arguments.splice(..1, ["ebb".into(), shim::SHIM.into()]);
+    }
+    arguments
+}
+
 /// Returns the arguments in the form that [`Cli`] parses, if they are in Docker's order.
 pub fn accept_docker_order(arguments: Vec<OsString>) -> Vec<OsString> {
     docker_order::rewrite(Cli::command(), arguments)
@@ -64,8 +79,13 @@ pub enum Command {
     /// output
     #[command(after_long_help = EXIT_STATUS, override_usage = "ebb run [OPTIONS] [-- <COMMAND>...]\n       ebb run [OPTIONS] <IMAGE> [COMMAND]...")]
     Run(Box<RunArgs>),
-    #[command(name = run::MAKE_TEMPLATE, hide = true)]
+    #[command(name = MAKE_TEMPLATE, hide = true)]
     MakeTemplate,
+    #[command(name = shim::POD_VMM, hide = true)]
+    PodVmm {
+        /// The guest's name, which is here for those who read a list of processes
+        name: Name,
+    },
     /// Run a command in a guest of `ebb run --image`, or in a clone of one
     Exec(ExecArgs),
     /// Copy a file or a folder into or out of a guest of `ebb run --image`, as `cp -r` does
@@ -101,6 +121,11 @@ pub enum Command {
     /// Run the service that keeps this host's guests within a memory budget, with headroom for
     /// their next jobs
     Host(HostArgs),
+    /// Make this host a Kubernetes node for pods that are guests: install ebb as a shim, and add
+    /// that to containerd's runtimes
+    InstallShim(shim::InstallShimArgs),
+    #[command(name = shim::SHIM, hide = true)]
+    Shim(shim::ShimArgs),
     /// List the running guests
     Ls {
         /// Also list the guests that have ended, and why

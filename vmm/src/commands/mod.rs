@@ -9,6 +9,7 @@ mod image;
 mod logs;
 mod ls;
 mod park;
+mod pod;
 mod progress;
 mod run;
 mod snapshot;
@@ -55,6 +56,7 @@ pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result
         Command::Demo => return crate::demo::run().await,
         Command::Run(args) => return run::run(&args, parent).await,
         Command::MakeTemplate => ebb_jobs::make_template(crate::terminal::restore_and_die).await?,
+        Command::PodVmm { .. } => return pod::run().await,
         Command::Exec(args) => {
             return exec::run(&ebb_client(args.name.clone(), "run a command in it").await?, &args)
                 .await;
@@ -76,6 +78,13 @@ pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result
         Command::Image(command) => return image::run(command).await,
         Command::Firecracker(args) => return crate::firecracker::run(&args).await,
         Command::Host(args) => return host::run(&args).await,
+        Command::Shim(args) => ebb_shim::run(args.into()).await?,
+        Command::InstallShim(args) => {
+            let has_restarted = ebb_shim::install(&args.into())?;
+            let state =
+                if has_restarted { "has been restarted with it" } else { "knows it already" };
+            writeln!(std::io::stdout(), "the shim is installed, and containerd {state}")?;
+        }
         Command::Top => return crate::top::run().await,
         Command::Doctor { managed, kernel } => {
             return doctor::run(&managed, kernel.as_deref()).await;

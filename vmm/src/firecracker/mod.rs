@@ -2,9 +2,7 @@
 
 mod log;
 
-use std::ffi::OsString;
 use std::io::Write;
-use std::path::Path;
 use std::process::ExitCode;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -22,17 +20,6 @@ use crate::terminal;
 
 /// Firecracker's exit status for a bad command line.
 pub const USAGE_STATUS: u8 = 153;
-
-/// The process's arguments. If the program's file name contains "firecracker", that name is
-/// replaced with `ebb firecracker`.
-pub fn arguments() -> Vec<OsString> {
-    let mut arguments: Vec<_> = std::env::args_os().collect();
-    let name = arguments.first().and_then(|path| Path::new(path).file_name()).unwrap_or_default();
-    if name.to_string_lossy().contains("firecracker") {
-        arguments.splice(..1, ["ebb".into(), "firecracker".into()]);
-    }
-    arguments
-}
 
 pub async fn run(args: &FirecrackerArgs) -> anyhow::Result<ExitCode> {
     if args.version {

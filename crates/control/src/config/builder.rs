@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use ebb_api::Name;
 use ebb_api::firecracker::{self, CacheType, HugePages, MmdsVersion};
+use ebb_api::{Name, Pod};
 use ebb_balloon::OfferedFeatures;
 use ebb_machine::arch::{CpuFeature, CpuTemplate, StaticTemplate};
 use ebb_machine::{
@@ -89,6 +89,7 @@ pub struct ConfigBuilder {
     pub vsock: Option<Vsock>,
     pub volumes: Vec<Volume>,
     pub entropy_limit: RateLimit,
+    pub pod: Option<Pod>,
 }
 
 impl ConfigBuilder {
@@ -295,7 +296,7 @@ impl ConfigBuilder {
                 vsock: self.vsock,
                 volumes: self.volumes,
                 entropy_limit: self.entropy_limit,
-                lists_empty_slots: false,
+                lists_empty_slots: self.pod.is_some(),
             },
             name: self.name.unwrap_or_else(Name::generate),
             firecracker_id: self.firecracker_id,
@@ -309,6 +310,7 @@ impl ConfigBuilder {
             min_memory: self.min_memory.unwrap_or_default(),
             weight: self.weight.unwrap_or(1),
             cgroup_obstacle: None,
+            pod: self.pod,
         };
         // This disk comes last, so that the user's own keep their names.
         if let Some(path) =

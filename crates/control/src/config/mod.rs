@@ -7,7 +7,7 @@ pub(crate) mod file;
 pub(crate) mod rate_limit;
 pub(crate) mod text;
 
-use ebb_api::Name;
+use ebb_api::{Name, Pod};
 use ebb_machine::MachineConfig;
 use ebb_units::Size;
 
@@ -44,6 +44,9 @@ pub struct Config {
     pub weight: u32,
     /// Why an ordinary user's guest could not be given a cgroup of its own.
     pub cgroup_obstacle: Option<String>,
+    /// The pod that the guest runs. Such a guest makes its own taps, and can be given further images
+    /// and volumes while it runs.
+    pub pod: Option<Pod>,
 }
 
 /// How a guest has come to run.

@@ -134,6 +134,12 @@ fn rules(config: &Config) -> Result<Rules, seccompiler::BackendError> {
         calls.extend(ebb_share::SYSTEM_CALLS);
         fcntls.extend(ebb_share::FCNTLS);
     }
+    if config.pod.is_some() {
+        // Adding an image makes a device, and port forwarding asks which port a connection is for.
+        calls.extend([SYS_eventfd2, SYS_getsockname]);
+        fcntls.push(F_DUPFD_CLOEXEC);
+        ioctls.extend(ebb_machine::HOTPLUG_IOCTLS);
+    }
     if machine.memory.fault_around > 1 {
         ioctls.extend([UFFDIO_COPY, UFFDIO_WAKE].map(Ioctl::from));
     }
@@ -157,7 +163,7 @@ fn rules(config: &Config) -> Result<Rules, seccompiler::BackendError> {
         values.into_iter().map(|value| when(1, Eq, value)).collect::<Result<_, _>>()
     };
     let mut ioctls: Vec<_> = second_argument_in(ioctls)?;
-    if machine.lists_empty_slots {
+    if machine.lists_empty_slots && config.pod.is_none() {
         // Making a template sets the guest's clocks and registers.
         ioctls.push(when(1, MaskedEq(IOCTL_TYPE_MASK), KVM_IOCTL_TYPE)?);
     }

@@ -3,9 +3,12 @@
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use ebb_api::firecracker::{DriveUpdate, InterfaceUpdate};
-use ebb_machine::devices::{Backend, Caller, DeviceId, Net, vsock};
+use ebb_machine::PmemImage;
+use ebb_machine::devices::{Backend, Caller, DeviceId, Net, share, vsock};
+use ebb_share::Volume;
 
 use super::Vm;
 use crate::config::rate_limit::updated;
@@ -53,6 +56,30 @@ impl Vm {
         });
         self.machine.set_backend(&Net::id_of(&update.iface_id), Backend::NetLimits { rx, tx })?;
         Ok(())
+    }
+
+    /// Adds a pmem image, and returns its slot, or `None` if the machine has no room for it.
+    pub async fn add_pmem(
+        self: &Arc<Self>,
+        id: String,
+        path: PathBuf,
+    ) -> anyhow::Result<Option<usize>> {
+        let add = |vm: &Self| {
+            let has_room = vm.machine.empty_slots() > 0;
+            has_room.then(|| vm.machine.add_pmem(&PmemImage { id, path })).transpose()
+        };
+        Arc::clone(self).run_exclusive(add).await
+    }
+
+    /// Starts to share a volume under this index, or with `None` stops that.
+    pub async fn set_volume(
+        self: &Arc<Self>,
+        index: usize,
+        volume: Option<Volume>,
+    ) -> anyhow::Result<()> {
+        let backend = Backend::Volume(index, volume);
+        let set = |vm: &Self| vm.machine.set_backend(&share::device_id(), backend);
+        Arc::clone(self).run_exclusive(set).await
     }
 
     /// Hands a connection to the vsock device, as if it had been accepted on the device's own

@@ -32,9 +32,18 @@ impl Vm {
     /// Sends a request to the init as [`call`] does, over a socket pair that is handed straight to
     /// the vsock device.
     pub async fn call_init(&self, request: &Request) -> anyhow::Result<Channel> {
+        self.call_init_as(Caller::Vmm, request).await
+    }
+
+    /// Like [`Self::call_init`], but the connection's traffic counts as activity of the guest.
+    pub async fn call_init_for_program(&self, request: &Request) -> anyhow::Result<Channel> {
+        self.call_init_as(Caller::Program, request).await
+    }
+
+    async fn call_init_as(&self, caller: Caller, request: &Request) -> anyhow::Result<Channel> {
         let connect = async || {
             let (vmm_end, device_end) = UnixStream::pair()?;
-            self.connect_vsock(device_end.into_std()?, Caller::Vmm)?;
+            self.connect_vsock(device_end.into_std()?, caller)?;
             Ok(vmm_end)
         };
         call(connect, request).await

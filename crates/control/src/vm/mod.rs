@@ -38,6 +38,8 @@ pub(crate) struct Settings {
     pub balloon_target: u64,
     pub leases: Leases,
     pub statistics_interval: Option<u16>,
+    pub min_memory: Size,
+    pub weight: u32,
     /// The devices' current images and rate limits.
     pub machine: MachineConfig,
 }
@@ -91,6 +93,8 @@ impl Vm {
             balloon_target: config.balloon_target.0,
             leases: Leases::default(),
             statistics_interval: config.statistics_interval,
+            min_memory: config.min_memory,
+            weight: config.weight,
             machine: config.machine.clone(),
         });
         let vm = Arc::new(Self {
@@ -168,6 +172,13 @@ impl Vm {
         self.machine.balloon.set_target(settings.effective_target());
         self.settings_changed.notify_one();
         outcome
+    }
+
+    /// Replaces [`Config::min_memory`] and [`Config::weight`].
+    pub fn set_priority(&self, min_memory: Size, weight: u32) {
+        let mut settings = self.settings.lock();
+        settings.min_memory = min_memory.min(Size(self.config.machine.memory.size));
+        settings.weight = weight;
     }
 
     /// Returns `bytes`, unless a balloon of that size would be larger than the guest.

@@ -226,6 +226,13 @@ impl Vm {
         });
     }
 
+    /// Ends a guest of ebb's init in good order, but gives its processes no time.
+    pub async fn kill_and_flush(self: &Arc<Self>) {
+        self.shutdown.is_asked_to_stop.store(true, Relaxed);
+        self.resume_if_paused().await;
+        self.flush_by_init().await;
+    }
+
     /// Has the init kill every process and unmount the disks, and waits for that. An init from an
     /// old snapshot that lacks [`Feature::Kill`] is asked to shut down instead.
     async fn flush_by_init(&self) {

@@ -75,8 +75,8 @@ impl Vm {
             min_memory_bytes: settings
                 .leases
                 .operator_protection()
-                .clamp(config.min_memory.0, config.machine.memory.size),
-            weight: config.weight,
+                .clamp(settings.min_memory.0, config.machine.memory.size),
+            weight: settings.weight,
             protected_bytes: settings.leases.protection(),
             disk_read_bytes: disks.map(|totals| totals.read.load(Relaxed)),
             disk_written_bytes: disks.map(|totals| totals.written.load(Relaxed)),
@@ -94,6 +94,7 @@ impl Vm {
             init_version: config.init.map(ebb_init::Version::number),
             cgroup_obstacle: config.cgroup_obstacle.clone(),
             managed: None,
+            pod: config.pod.clone(),
         }
     }
 

@@ -161,6 +161,7 @@ impl ManagedGuest {
             },
             statistics: balloon.statistics,
             cgroup_obstacle: None,
+            pod: None,
             managed: Some(Managed {
                 vmm: self.vmm,
                 migrating: reading.is_migrating,

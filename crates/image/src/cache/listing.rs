@@ -59,6 +59,10 @@ impl Cache {
     }
 
     pub(crate) fn by_id(&self, id: &str) -> anyhow::Result<Image> {
+        // A whole ID needs no listing, which reads every record.
+        if let Some(image) = self.get(id) {
+            return Ok(image);
+        }
         let entry = Self::find(self.list()?, id)?;
         ensure!(entry.image.is_none(), "that is the ID of a template; give that of its image");
         let damaged = || format!("it is damaged; convert it again from {:?}", entry.source);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::bail;
 use ebb_memory::BalloonedPages;
+use ebb_share::Volume;
 pub use ebb_snapshot::format::DeviceId;
 use ebb_snapshot::format::DeviceState;
 use ebb_virtio::Notifiers;
@@ -65,6 +66,8 @@ pub enum Backend {
     },
     /// A connected socket, which the vsock device treats as if its own listener had accepted it.
     VsockConnection(UnixStream, Caller),
+    /// The volume with this index, or `None` to stop sharing that one.
+    Volume(usize, Option<Volume>),
 }
 
 impl Backend {

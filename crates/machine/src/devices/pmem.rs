@@ -37,7 +37,7 @@ pub struct MappedImage {
 const MAX_BYTES: u64 = 1 << 40;
 
 /// Opens an image, and maps it after everything else in `ram`.
-pub fn map_pmem(image: &PmemImage, ram: &mut GuestRam) -> anyhow::Result<MappedImage> {
+pub fn map_pmem(image: &PmemImage, ram: &GuestRam) -> anyhow::Result<MappedImage> {
     let path = &image.path;
     ensure!(
         path.exists() || !path.as_os_str().as_encoded_bytes().ends_with(b",ro"),

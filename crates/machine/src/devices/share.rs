@@ -9,12 +9,14 @@ use ebb_memory::GuestRam;
 use ebb_share::limits::MAX_MESSAGE_BYTES;
 use ebb_share::protocol::OutHeader;
 use ebb_share::{Outcome, Server, Ticket, Volumes, shows_activity};
-use ebb_virtio::{Buffers, Chain, Description, Device, Fault, MAX_BUFFERS, Request, Ring};
+use ebb_virtio::{
+    Buffers, Chain, Description, Device, Fault, MAX_BUFFERS, Notifiers, Request, Ring,
+};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use zerocopy::IntoBytes;
 
-use super::{Activity, DeviceId, IoStatus, MachineDevice};
+use super::{Activity, Backend, DeviceId, IoStatus, MachineDevice};
 
 /// The name by which the guest mounts the device.
 const TAG: &[u8] = b"ebb";
@@ -41,6 +43,11 @@ struct Parked {
     head: u16,
     /// The address of each byte of the reply, since the driver may divide its buffer in any way.
     addresses: Vec<GuestAddress>,
+}
+
+/// The ID of a machine's virtio-fs device.
+pub fn device_id() -> DeviceId {
+    DeviceId::only("volumes")
 }
 
 /// Creates the device that serves `volumes`.
@@ -118,7 +125,14 @@ fn reply_addresses(chain: Chain<'_>) -> Vec<GuestAddress> {
 
 impl MachineDevice for Share {
     fn id(&self) -> DeviceId {
-        DeviceId::only("volumes")
+        device_id()
+    }
+
+    fn set_backend(&mut self, backend: Backend, _: &Notifiers) -> anyhow::Result<()> {
+        match backend {
+            Backend::Volume(index, volume) => self.server.set_volume(index, volume.as_ref()),
+            other => other.refuse(&self.id()),
+        }
     }
 }
 

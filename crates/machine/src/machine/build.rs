@@ -14,11 +14,12 @@ use ebb_share::Volumes;
 use ebb_snapshot::format;
 use ebb_virtio::Notifiers;
 use kvm_ioctls::{VcpuFd, VmFd};
+use parking_lot::Mutex;
 
 use super::Machine;
 use crate::allocator::Allocator;
 use crate::arch::{self, CpuModel, Platform, Ports, StateAccess};
-use crate::bus::Bus;
+use crate::bus::{Bus, Devices};
 use crate::code_lock::CodeLock;
 use crate::devices::{
     AttachedDevice, Block, Console, DiskHealth, Entropy, IoStatus, MachineDevice, Net, Pmem,
@@ -83,8 +84,8 @@ impl Machine {
         backends: Backends,
         saved: &[format::Device],
     ) -> anyhow::Result<Unbooted<'a>> {
-        let mut ram = GuestRam::with_layout(config.memory, arch::ram_ranges(config.memory.size))?;
-        let pmem_images = config.pmem.iter().map(|image| map_pmem(image, &mut ram));
+        let ram = GuestRam::with_layout(config.memory, arch::ram_ranges(config.memory.size))?;
+        let pmem_images = config.pmem.iter().map(|image| map_pmem(image, &ram));
         let pmem_images: Vec<_> = pmem_images.collect::<anyhow::Result<_>>()?;
         let ram = Arc::new(ram);
         let disk_health = Arc::new(DiskHealth::new(backends.when_full));
@@ -140,11 +141,12 @@ impl Machine {
             saved.iter().position(|saved| saved.id == device.id()).unwrap_or(usize::MAX)
         });
         let mut allocator = Allocator::new();
-        let place =
-            |(device, notifiers)| AttachedDevice::new(device, notifiers, allocator.device_slot()?);
-        let devices = devices.into_iter().map(place).collect::<anyhow::Result<_>>()?;
+        let attached = Devices::new();
+        for (device, notifiers) in devices {
+            attached.push(AttachedDevice::new(device, notifiers, allocator.device_slot()?)?);
+        }
         let console = Console::new(backends.console, Arc::clone(&io.activity))?;
-        let bus = Bus { ports: Ports::new(Arc::clone(&console))?, console, devices };
+        let bus = Bus { ports: Ports::new(Arc::clone(&console))?, console, devices: attached };
         Ok(Unbooted { config, ram, balloon, io, metadata, bus, allocator })
     }
 }
@@ -190,7 +192,7 @@ impl Unbooted<'_> {
         // run.
         unsafe { kvm::register_ram(&vm, &ram, &mut allocator) }?;
         platform.set_up_vm(&vm)?;
-        for device in &bus.devices {
+        for device in bus.devices.iter() {
             kvm::register_device(&vm, device.mmio.notifiers(), device.slot)?;
         }
         bus.ports.register_irqs(&vm)?;
@@ -211,6 +213,7 @@ impl Unbooted<'_> {
             vcpus,
             bus,
             vm,
+            allocator: Mutex::new(allocator),
         })
     }
 }

@@ -1,6 +1,7 @@
 //! A machine that has been booted or restored: pausing it, changing its devices, and ending it.
 
 mod build;
+mod hotplug;
 mod snapshot;
 
 use std::fs::File;
@@ -12,9 +13,11 @@ use anyhow::Context;
 use ebb_balloon::Control;
 use ebb_memory::GuestRam;
 use kvm_ioctls::VmFd;
+use parking_lot::Mutex;
 
 pub use self::build::{Backends, Unbooted};
 pub use self::snapshot::SnapshotSource;
+use crate::allocator::Allocator;
 use crate::arch::{self, CpuModel, Keys, Ports, VcpuState};
 use crate::bus::Bus;
 use crate::devices::{
@@ -49,6 +52,7 @@ pub struct Machine {
     vcpus: Vcpus,
     bus: Arc<Bus>,
     vm: Arc<VmFd>,
+    allocator: Mutex<Allocator>,
 }
 
 impl Machine {

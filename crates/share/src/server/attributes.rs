@@ -17,8 +17,7 @@ impl Server {
     /// The inode number that the guest sees. All volumes are one device there, so a file that is
     /// not on the first volume's device has its own device mixed into its number.
     pub(super) fn inode_number(&self, device: u32, inode: u64) -> u64 {
-        let first = self.nodes.roots().first().map_or(0, |root| root.status.identity().device);
-        inode ^ u64::from(device ^ first) << 32
+        inode ^ u64::from(device ^ self.first_device) << 32
     }
 
     /// The attributes for a reply to the guest.

@@ -25,7 +25,7 @@ impl Server {
             let kept = HostFile::new(self.handles.descriptor(node).ok_or(error)?)?;
             if kept.status.is_deleted() { Ok(kept) } else { Err(error) }
         })?;
-        let root = &self.nodes.roots()[self.nodes.volume(node)?];
+        let root = self.nodes.root(self.nodes.volume(node)?)?;
         if file.status.identity().device != root.status.identity().device && file.is_in_procfs()? {
             return Err(Errno::ACCESS);
         }
@@ -184,7 +184,7 @@ impl Server {
 
     pub(super) fn sync_volumes(&mut self) -> Result<()> {
         while let Some(volume) = self.unsynced.pop_first() {
-            let root = HostFile::new(Arc::clone(&self.nodes.roots()[volume].fd))?;
+            let root = HostFile::new(Arc::clone(&self.nodes.root(volume)?.fd))?;
             fs::syncfs(root.open(OFlags::RDONLY)?)?;
         }
         Ok(())

@@ -25,7 +25,7 @@ use crate::nodes::{NodeId, Nodes};
 use crate::owners::{Owner, Owners};
 use crate::page_cache::Schedule;
 use crate::protocol::*;
-use crate::volumes::Volumes;
+use crate::volumes::{Volume, Volumes, open_root};
 use crate::waits::{LockWaits, Ticket, Wait};
 
 /// The features that the server takes if the guest offers them. There is no writeback cache, so the
@@ -57,6 +57,8 @@ pub enum Outcome<'a> {
 /// A FUSE server for one guest's volumes.
 pub struct Server {
     nodes: Nodes,
+    /// The device of the first volume that the server has started with.
+    first_device: u32,
     handles: Handles,
     max_open_files: usize,
     owners: Owners,
@@ -88,6 +90,7 @@ impl Server {
     pub fn new(volumes: Volumes) -> Self {
         Self {
             lock_waits: volumes.lock_waits(),
+            first_device: volumes.roots.first().map_or(0, |root| root.status.identity().device),
             nodes: Nodes::new(volumes.roots),
             handles: Handles::default(),
             max_open_files: volumes.max_open_files,
@@ -101,6 +104,19 @@ impl Server {
             reply_buffer: vec![0; MAX_MESSAGE_BYTES],
             now: Instant::now(),
         }
+    }
+
+    /// Starts to share a volume under this index, or with `None` stops that. An index must not be
+    /// used twice, since the guest may still know the old volume by it.
+    pub fn set_volume(&mut self, index: usize, volume: Option<&Volume>) -> anyhow::Result<()> {
+        match volume {
+            Some(volume) => self.nodes.add_root(index, open_root(volume)?),
+            None => {
+                self.unsynced.remove(&index);
+                self.nodes.remove_root(index);
+            }
+        }
+        Ok(())
     }
 
     /// Carries out one request, which may be any bytes.

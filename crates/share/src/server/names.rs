@@ -29,7 +29,7 @@ impl Server {
     fn look_up_volume(&mut self, name: Name<'_>) -> Result<EntryOut> {
         let number = str::from_utf8(name.bytes()).ok().and_then(|name| name.parse().ok());
         let volume: usize = number.ok_or(Errno::NOENT)?;
-        let root = self.nodes.roots().get(volume).ok_or(Errno::NOENT)?;
+        let root = self.nodes.root(volume).or(Err(Errno::NOENT))?;
         let status = Status::of(&root.fd)?;
         let node = Nodes::of_root(volume);
         Ok(entry(node, self.attributes(node, &status)))
@@ -224,7 +224,7 @@ impl Server {
 
     /// Fails if `file` is the root of a read-only volume that is mounted inside that of `parent`.
     fn allow_removal(&self, parent: NodeId, file: &HostFile) -> Result<()> {
-        let mounted = &self.nodes.roots()[self.nodes.volume(parent)?].read_only_inside;
+        let mounted = &self.nodes.root(self.nodes.volume(parent)?)?.read_only_inside;
         if mounted.contains(&file.status.identity()) { Err(Errno::BUSY) } else { Ok(()) }
     }
 

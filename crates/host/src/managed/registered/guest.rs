@@ -92,6 +92,8 @@ impl RegisteredGuest {
         status.min_memory_bytes = granted.min_memory_bytes;
         // A claim about a file would change what its other users are charged.
         status.images.clear();
+        // Only containerd, which is root, starts pods.
+        status.pod = None;
         if let Some(text) = &mut status.cgroup_obstacle {
             *text = text.chars().take(MAX_TEXT_CHARS).collect();
         }

@@ -1,0 +1,111 @@
+//! A process's output on its way from the guest to containerd.
+//!
+//! The guest's connection is always read, so that an exit is seen even if nobody reads the output.
+//! The guest sends more only as this acknowledges it, which bounds what can be waiting.
+
+use std::time::Duration;
+
+use anyhow::ensure;
+use ebb_control::guest_log::OutputStream;
+use ebb_init::pod::MAX_UNACKNOWLEDGED;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::stdio::Outputs;
+
+const STREAMS: [OutputStream; 2] = [OutputStream::Output, OutputStream::Error];
+/// Output that nobody has read for this long is dropped when its process is deleted.
+const UNREAD_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Backlog(watch::Sender<Contents>);
+
+#[derive(Default)]
+struct Contents {
+    /// What the writer has not taken yet, for each of [`STREAMS`].
+    queued: [Vec<u8>; 2],
+    /// The bytes that have come and have not been written, and those written but not acknowledged.
+    unwritten: usize,
+    unacknowledged: usize,
+    has_ended: bool,
+}
+
+impl Backlog {
+    pub fn push(&self, stream: OutputStream, bytes: Vec<u8>) -> anyhow::Result<()> {
+        let unwritten = self.0.borrow().unwritten + bytes.len();
+        ensure!(unwritten <= MAX_UNACKNOWLEDGED, "the guest sends more than it may");
+        self.0.send_modify(|contents| {
+            contents.unwritten += bytes.len();
+            contents.queued[usize::from(stream == STREAMS[1])].extend(bytes);
+        });
+        Ok(())
+    }
+
+    /// Says that no more will come.
+    pub fn end(&self) {
+        self.0.send_modify(|contents| contents.has_ended = true);
+    }
+
+    /// Waits until `is_ready`, and then applies `take`.
+    async fn take<T: Default>(
+        &self,
+        is_ready: impl FnMut(&Contents) -> bool,
+        take: impl FnOnce(&mut Contents) -> T,
+    ) -> T {
+        let _ = self.0.subscribe().wait_for(is_ready).await;
+        let mut taken = T::default();
+        self.0.send_modify(|contents| taken = take(contents));
+        taken
+    }
+
+    /// Waits until more has been written, and returns how many bytes.
+    pub async fn acknowledge(&self) -> usize {
+        let take = |contents: &mut Contents| std::mem::take(&mut contents.unacknowledged);
+        self.take(|contents| contents.unacknowledged > 0, take).await
+    }
+
+    /// Writes the output until it has ended.
+    pub async fn write_to(&self, mut outputs: Outputs) {
+        loop {
+            let is_ready = |contents: &Contents| contents.unwritten > 0 || contents.has_ended;
+            let queued = self.take(is_ready, |contents| std::mem::take(&mut contents.queued)).await;
+            if queued.iter().all(Vec::is_empty) {
+                return;
+            }
+            for (stream, mut rest) in STREAMS.into_iter().zip(queued.each_ref().map(Vec::as_slice))
+            {
+                while !rest.is_empty() {
+                    let count = outputs.write(stream, rest).await;
+                    rest = &rest[count..];
+                    self.0.send_modify(|contents| {
+                        contents.unwritten -= count;
+                        contents.unacknowledged += count;
+                    });
+                }
+            }
+        }
+    }
+
+    /// Waits until all has been written, for as long as it is being read.
+    pub async fn wait_while_read(&self) {
+        let mut changes = self.0.subscribe();
+        while changes.borrow_and_update().unwritten > 0 {
+            if timeout(UNREAD_TIMEOUT, changes.changed()).await.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guest_that_ignores_the_window_is_cut_off() {
+        let backlog = Backlog::default();
+        let chunk = ebb_init::CHUNK_BYTES;
+        let taken = (0..).take_while(|_| backlog.push(OutputStream::Error, vec![0; chunk]).is_ok());
+        assert_eq!(taken.count() * chunk, MAX_UNACKNOWLEDGED);
+    }
+}

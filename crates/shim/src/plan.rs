@@ -1,0 +1,144 @@
+//! From a container's configuration to the request that starts it in the guest.
+//!
+//! [`Plan::new`] refuses what cannot be honoured, and changes nothing. [`Plan::realize`] then gives
+//! the guest the container's root and volumes.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use ebb_init::pod::{self, Root, Source};
+use ebb_jobs::pod::{Access, SharedVolume};
+use rustix::fs::statvfs;
+use rustix::mount::MountFlags;
+use tokio::task::spawn_blocking;
+
+use crate::oci::mounts::{Origin, root_propagation};
+use crate::oci::namespaces::Namespaces;
+use crate::oci::{Annotations, Spec, devices};
+use crate::pod::Pod;
+use crate::rootfs::Rootfs;
+
+/// The folder in which the kubelet keeps a pod's emptyDir volumes.
+const EMPTY_DIRS: &str = "kubernetes.io~empty-dir";
+
+pub struct Plan {
+    /// The request, in which the root and each volume still have index 0.
+    pub container: pod::Container,
+    /// The host's side of each mount that is a volume, in their order.
+    volumes: Vec<(PathBuf, Access)>,
+    rootfs: Rootfs,
+    /// The image's name, for a container whose changes to its root need not outlive it.
+    image_name: Option<String>,
+}
+
+impl Plan {
+    /// `shared_memory` is the folder that containerd has made for the pod's `/dev/shm`.
+    pub fn new(
+        spec: &Spec,
+        annotations: &Annotations,
+        bundle: &Path,
+        rootfs: Rootfs,
+        namespaces: Namespaces,
+        shared_memory: Option<&Path>,
+    ) -> anyhow::Result<Self> {
+        let linux = &spec.linux;
+        let mut volumes = Vec::new();
+        let mut mounts = Vec::new();
+        for mount in &spec.mounts {
+            let (origin, options) = mount.translate()?;
+            let mut flags = options.flags;
+            let source = match origin {
+                Origin::Guest(source) => source,
+                Origin::Host(path, access) => {
+                    let path = bundle.join(path);
+                    let found = path.canonicalize().and_then(|path| Ok((statvfs(&path)?, path)));
+                    let (status, path) =
+                        found.with_context(|| format!("cannot use the volume {path:?}"))?;
+                    // These two flags have the same bits in `statvfs`, and a bind mount inherits them.
+                    let inherited = status.f_flag.bits()
+                        & u64::from((MountFlags::NOSUID | MountFlags::NOEXEC).bits());
+                    flags |= MountFlags::from_bits_retain(inherited.try_into()?);
+                    if Some(&*path) == shared_memory {
+                        Source::SharedMemory(status.f_blocks * status.f_frsize)
+                    } else {
+                        // An emptyDir is the pod's own, so one writable volume can serve all of its containers.
+                        let is_own = path.iter().any(|name| name == EMPTY_DIRS);
+                        volumes.push((
+                            path,
+                            Access { is_read_only: access.is_read_only && !is_own, ..access },
+                        ));
+                        Source::Volume(0)
+                    }
+                }
+            };
+            let target = Path::new("/").join(&mount.destination).to_string_lossy().into();
+            mounts.push(pod::Mount {
+                source,
+                target,
+                flags: flags.bits(),
+                propagation: options.propagation.bits(),
+            });
+        }
+        let container = pod::Container {
+            root: Root::Volume(0),
+            is_root_read_only: spec.root.readonly,
+            root_propagation: root_propagation(&linux.rootfs_propagation)?,
+            mounts,
+            devices: devices::nodes(&linux.devices)?,
+            device_filter: devices::filter(&linux.resources.devices)?,
+            masked_paths: linux.masked_paths.clone(),
+            read_only_paths: linux.readonly_paths.clone(),
+            new_namespaces: namespaces.new,
+            shared_namespaces: namespaces.shared,
+            hostname: spec.hostname.clone(),
+            sysctls: linux.sysctls(),
+            limits: linux.resources.translate()?,
+            process: spec.process.translate(linux.seccomp.compile()?)?,
+        };
+        // The kubelet gives a container that restarts a new root. Any other may be started again, or committed.
+        let image_name = annotations
+            .is_member()
+            .then(|| annotations.get("image-name").unwrap_or_default().into());
+        Ok(Self { container, volumes, rootfs, image_name })
+    }
+
+    /// Returns the request for a guest that has booted. Each volume that it uses is added to `shared`,
+    /// even if this fails.
+    pub async fn realize(
+        &self,
+        pod: &Pod,
+        shared: &mut Vec<SharedVolume>,
+    ) -> anyhow::Result<pod::Container> {
+        let mut keep = |volume: SharedVolume| shared.push_mut(volume).index();
+        let mut container = self.container.clone();
+        container.root = match self.mount_image(pod).await? {
+            Some(number) => Root::Image(number),
+            None => {
+                let access = Access { is_recursive: true, ..Access::default() };
+                Root::Volume(keep(pod.guest.share_mount(self.rootfs.open(access)?, access).await?))
+            }
+        };
+        let sources = container.mounts.iter_mut().map(|mount| &mut mount.source);
+        let sources = sources.filter(|source| matches!(source, Source::Volume(_)));
+        for (source, (path, access)) in Vec::from_iter(sources).into_iter().zip(&self.volumes) {
+            *source = Source::Volume(keep(pod.guest.share(path, *access).await?));
+        }
+        Ok(container)
+    }
+
+    /// Returns `None` if the root has to be a volume instead.
+    async fn mount_image(&self, pod: &Pod) -> anyhow::Result<Option<u8>> {
+        let Some(name) = self.image_name.clone() else { return Ok(None) };
+        let rootfs = self.rootfs.clone();
+        let cache = pod.cache.clone();
+        let convert = move || {
+            rootfs
+                .image(&cache, &name)
+                .with_context(|| format!("cannot convert the image {name:?}"))
+        };
+        match spawn_blocking(convert).await?? {
+            Some(image) => pod.guest.mount_image(image).await,
+            None => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! A process of a container: its state, and its streams while it runs.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use ebb_init::Ended;
+use ebb_jobs::{Command, Control};
+use tokio::sync::{Mutex, MutexGuard, mpsc, watch};
+use tokio::task::AbortHandle;
+
+use crate::backlog::Backlog;
+use crate::stdio::{Input, InputHold, Paths};
+
+/// Further signals and resizes are dropped while this many wait for a guest that does not read.
+const MAX_QUEUED_CONTROLS: usize = 64;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum State {
+    Created,
+    Running,
+    Stopped(Exit),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Exit {
+    pub status: u32,
+    pub time: SystemTime,
+}
+
+pub struct Process {
+    /// containerd's ID of an exec, or empty for a container's first process.
+    pub exec_id: String,
+    pub paths: Paths,
+    pub settings: ebb_init::pod::Process,
+    state: watch::Sender<State>,
+    /// Held while the process is being started.
+    starting: Mutex<()>,
+    input: Mutex<Input>,
+    input_hold: parking_lot::Mutex<Option<InputHold>>,
+    controls: mpsc::Sender<Control>,
+    queued_controls: Mutex<mpsc::Receiver<Control>>,
+    backlog: Arc<Backlog>,
+    writer: AbortHandle,
+}
+
+impl Process {
+    pub fn new(
+        exec_id: String,
+        paths: Paths,
+        settings: ebb_init::pod::Process,
+    ) -> anyhow::Result<Self> {
+        let (input, input_hold, outputs) = paths.open()?;
+        let (controls, queued_controls) = mpsc::channel(MAX_QUEUED_CONTROLS);
+        let backlog = Arc::<Backlog>::default();
+        let written = Arc::clone(&backlog);
+        Ok(Self {
+            exec_id,
+            paths,
+            settings,
+            state: watch::Sender::new(State::Created),
+            starting: Mutex::default(),
+            input: input.into(),
+            input_hold: input_hold.into(),
+            controls,
+            queued_controls: queued_controls.into(),
+            backlog,
+            writer: tokio::spawn(async move { written.write_to(outputs).await }).abort_handle(),
+        })
+    }
+
+    pub fn is_first(&self) -> bool {
+        self.exec_id.is_empty()
+    }
+
+    pub fn state(&self) -> State {
+        *self.state.borrow()
+    }
+
+    /// Waits for a start that is under way, and keeps any other from beginning.
+    pub async fn lock_start(&self) -> MutexGuard<'_, ()> {
+        self.starting.lock().await
+    }
+
+    pub fn set_running(&self) {
+        self.state.send_replace(State::Running);
+    }
+
+    pub fn set_stopped(&self, status: u32) -> Exit {
+        let exit = Exit { status, time: SystemTime::now() };
+        self.backlog.end();
+        self.state.send_replace(State::Stopped(exit));
+        exit
+    }
+
+    pub async fn wait(&self) -> Exit {
+        let mut changes = self.state.subscribe();
+        loop {
+            if let State::Stopped(exit) = *changes.borrow_and_update() {
+                return exit;
+            }
+            let _ = changes.changed().await;
+        }
+    }
+
+    /// Sends a signal or a new size, once the process runs.
+    pub fn send(&self, control: Control) {
+        let _ = self.controls.try_send(control);
+    }
+
+    pub fn close_input(&self) {
+        self.input_hold.lock().take();
+    }
+
+    /// Carries the streams until the process exits. Its last output may still be waiting then.
+    pub async fn follow(&self, command: Command) -> anyhow::Result<Ended> {
+        let write_output = |stream, bytes| std::future::ready(self.backlog.push(stream, bytes));
+        let read_input = || async {
+            match self.input.lock().await.read().await {
+                // As under runc, a terminal's input has no end.
+                None if self.paths.is_terminal => std::future::pending().await,
+                chunk => Ok(chunk),
+            }
+        };
+        let next_control = || async {
+            let mut controls = self.queued_controls.lock().await;
+            tokio::select! {
+                Some(control) = controls.recv() => Ok(control),
+                bytes = self.backlog.acknowledge() => Ok(Control::Consumed(bytes)),
+            }
+        };
+        command.follow_to_end(write_output, read_input, next_control).await
+    }
+
+    /// Writes the rest of the output of a process that has stopped, and closes its streams.
+    pub async fn close(&self) {
+        self.backlog.wait_while_read().await;
+        self.writer.abort();
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.writer.abort();
+    }
+}
