@@ -4,6 +4,7 @@
 
 pub mod api;
 pub mod arrivals;
+pub mod containerd;
 pub mod debian;
 pub mod environment;
 pub mod faults;

@@ -8,13 +8,22 @@ use ebb_units::{Size, parse_percentage};
 
 use crate::{Charges, HostMemory};
 
-/// The value of `--budget`.
+/// An amount of the host's memory, as `--budget` takes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Budget {
     /// A number of bytes.
     Size(Size),
     /// A share of the host's memory, in millionths.
     Share(u32),
+}
+
+impl Budget {
+    pub(crate) fn bytes_of(self, host_memory: u64) -> u64 {
+        match self {
+            Self::Size(size) => size.0,
+            Self::Share(millionths) => host_memory / 1000 * u64::from(millionths) / 1000,
+        }
+    }
 }
 
 impl FromStr for Budget {
@@ -29,7 +38,7 @@ impl FromStr for Budget {
                 .map_err(|error| format!("{error}, or a share such as 80%"))?
         };
         let is_nothing = matches!(budget, Self::Size(Size(0)) | Self::Share(0));
-        if is_nothing { Err("a budget must be more than 0".into()) } else { Ok(budget) }
+        if is_nothing { Err("it must be more than 0".into()) } else { Ok(budget) }
     }
 }
 
@@ -45,10 +54,7 @@ pub(crate) struct Capacity {
 
 impl Capacity {
     pub fn new(budget: Budget, memory: HostMemory, charges: &Charges) -> Self {
-        let allowed = match budget {
-            Budget::Size(size) => size.0,
-            Budget::Share(millionths) => memory.total / 1000 * u64::from(millionths) / 1000,
-        };
+        let allowed = budget.bytes_of(memory.total);
         // `MemAvailable` includes the guests' page cache, so that must not be added twice.
         let without_cache = charges.total.saturating_sub(charges.cache);
         let left = without_cache

@@ -39,7 +39,7 @@ pub trait Kernel: Send + Sync {
 pub struct HostMemory {
     /// `MemTotal`.
     pub total: u64,
-    /// `MemAvailable`.
+    /// `MemAvailable`, or what is left before the kubelet would evict if that is less.
     pub available: u64,
     /// The lowest cgroup limit that all the guests are under.
     pub limit: Option<u64>,

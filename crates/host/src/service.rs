@@ -40,6 +40,8 @@ pub struct Options {
     pub is_dry_run: bool,
     /// A cgroup above the guests, whose `memory.low` is to follow theirs.
     pub parent_cgroup: Option<PathBuf>,
+    /// On a Kubernetes node, the available memory below which the kubelet evicts pods.
+    pub eviction_threshold: Option<Budget>,
 }
 
 /// One host's service. It stores nothing: after a restart it finds and measures the guests again.
@@ -73,7 +75,7 @@ impl Service {
 
     /// The service for this Linux host, and for the guests that `manager` finds.
     pub fn for_this_host(manager: Arc<Manager>, options: &Options) -> Result<Self, NotFound> {
-        Self::new(Box::new(manager), Box::new(Linux::default()), options)
+        Self::new(Box::new(manager), Box::new(Linux::new(options.eviction_threshold)), options)
     }
 
     /// A service for the guests that `discovery` finds. It warns of what the host lacks.

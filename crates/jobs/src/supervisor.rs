@@ -95,8 +95,9 @@ impl Supervisor {
         };
         self.vm.set_up_init(setup).await?;
         if let Some(error) = &self.job.template_error {
+            let remedy = if self.job.pod.is_some() { "" } else { "; --cold skips the attempt" };
             tracing::warn!(
-                "the guest has booted, since no template could be made: {error:#}; --cold skips the attempt"
+                "the guest has booted, since no template could be made: {error:#}{remedy}"
             );
         }
         let mut wanted = vec![Feature::Reseed];

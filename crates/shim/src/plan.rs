@@ -79,6 +79,13 @@ impl Plan {
                 propagation: options.propagation.bits(),
             });
         }
+        // A new UTS namespace starts with the name of the host that makes it.
+        let inherits_name =
+            spec.hostname.is_empty() && namespaces.new & libc::CLONE_NEWUTS.cast_unsigned() != 0;
+        let hostname = match inherits_name {
+            true => rustix::system::uname().nodename().to_string_lossy().into(),
+            false => spec.hostname.clone(),
+        };
         let container = pod::Container {
             root: Root::Volume(0),
             is_root_read_only: spec.root.readonly,
@@ -90,7 +97,7 @@ impl Plan {
             read_only_paths: linux.readonly_paths.clone(),
             new_namespaces: namespaces.new,
             shared_namespaces: namespaces.shared,
-            hostname: spec.hostname.clone(),
+            hostname,
             sysctls: linux.sysctls(),
             limits: linux.resources.translate()?,
             process: spec.process.translate(linux.seccomp.compile()?)?,

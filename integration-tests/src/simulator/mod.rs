@@ -196,7 +196,13 @@ impl Host {
     /// The same host with `ebb host` running, which may have `--reclaim-idle`.
     pub fn with_service(mut self, reclaim_idle: Option<Duration>) -> Self {
         let budget = Budget::Share(1_000_000);
-        let options = Options { budget, reclaim_idle, is_dry_run: false, parent_cgroup: None };
+        let options = Options {
+            budget,
+            reclaim_idle,
+            is_dry_run: false,
+            parent_cgroup: None,
+            eviction_threshold: None,
+        };
         let adapter = || Box::new(self.adapter.clone());
         let service = Arc::new(
             self.runtime.block_on(async { Service::new(adapter(), adapter(), &options).unwrap() }),

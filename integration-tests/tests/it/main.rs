@@ -7,6 +7,7 @@ mod built_in_guest;
 mod config_file;
 mod confinement;
 mod container;
+mod containerd;
 mod control;
 mod dashboards;
 mod demo;

@@ -21,6 +21,11 @@ pub struct HostArgs {
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub reclaim_idle: Option<Duration>,
 
+    /// On a Kubernetes node, the kubelet's threshold for memory.available; the service then measures
+    /// memory as the kubelet does, and reclaims before that would evict a pod
+    #[arg(long, value_name = "SIZE|PERCENT")]
+    pub eviction_threshold: Option<Budget>,
+
     /// Serve the metrics of the host and all its guests at http://HOST:PORT/metrics
     #[arg(long, value_name = "HOST:PORT")]
     pub metrics_addr: Option<String>,

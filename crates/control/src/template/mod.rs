@@ -11,7 +11,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::PathBuf;
 
 use anyhow::Context;
-use ebb_machine::arch::CpuFeature;
+use ebb_machine::arch::{CpuFeature, ram_ranges};
 use ebb_machine::{Boot, SnapshotSource};
 use ebb_memory::{Backing, GuestRam};
 use serde::{Deserialize, Serialize};
@@ -71,7 +71,9 @@ impl Shape {
 /// a clone could be refused when it is too late to boot instead.
 pub fn check(file: &File, config: &Config) -> anyhow::Result<()> {
     let SnapshotSource { state, .. } = open(file.try_clone()?, config)?;
-    Ok(GuestRam::new(config.machine.memory)?.map_snapshot(file, &state.live_blocks)?)
+    let memory = config.machine.memory;
+    Ok(GuestRam::with_layout(memory, ram_ranges(memory.size))?
+        .map_snapshot(file, &state.live_blocks)?)
 }
 
 /// Reads the state from a template's file.

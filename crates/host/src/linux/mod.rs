@@ -2,6 +2,7 @@
 
 mod cpu_time;
 mod faults;
+mod kubelet;
 mod proc_file;
 mod process;
 mod settings;
@@ -25,10 +26,19 @@ use self::swap::SwapLatency;
 pub use self::swap::{pool, swap};
 pub use self::usage::usage_of;
 pub(crate) use self::usage::{held, swapped};
-use crate::{Gap, HostMemory, Kernel, Pool, Process};
+use crate::{Budget, Gap, HostMemory, Kernel, Pool, Process};
 
-#[derive(Default)]
-pub(crate) struct Linux(Mutex<SwapLatency>);
+pub(crate) struct Linux {
+    swap_latency: Mutex<SwapLatency>,
+    /// See [`Options::eviction_threshold`](crate::Options::eviction_threshold).
+    eviction_threshold: Option<Budget>,
+}
+
+impl Linux {
+    pub fn new(eviction_threshold: Option<Budget>) -> Self {
+        Self { swap_latency: Mutex::default(), eviction_threshold }
+    }
+}
 
 impl Kernel for Linux {
     fn gaps(&self) -> Vec<Gap> {
@@ -45,17 +55,20 @@ impl Kernel for Linux {
 
     fn memory(&self, common_parent: Option<&Cgroup>) -> Option<HostMemory> {
         let info = Meminfo::current().ok()?;
+        let total = info.mem_total;
+        let available = info.mem_available?;
+        if let Some(threshold) = self.eviction_threshold {
+            let spare = kubelet::available(&info).saturating_sub(threshold.bytes_of(total));
+            // The guests' parent may be the cgroup of a single pod, which has room for all of its guest.
+            return Some(HostMemory { total, available: available.min(spare), limit: None });
+        }
         let limits =
             common_parent.into_iter().flat_map(Cgroup::ancestors).filter_map(|level| level.limit());
-        Some(HostMemory {
-            total: info.mem_total,
-            available: info.mem_available?,
-            limit: limits.min(),
-        })
+        Some(HostMemory { total, available, limit: limits.min() })
     }
 
     fn swap(&self) -> Swap {
-        self.0.lock().read()
+        self.swap_latency.lock().read()
     }
 
     fn pool(&self) -> Pool {

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use ebb_init::pod::Setting;
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub use self::process::Process;
@@ -52,7 +52,8 @@ pub fn unsupported(setting: impl Into<String>, reason: &'static str) -> anyhow::
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
-    oci_version: IgnoredAny,
+    #[serde(rename = "ociVersion")]
+    _version: String,
     pub process: Process,
     pub root: Root,
     pub hostname: String,

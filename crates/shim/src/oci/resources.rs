@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use anyhow::ensure;
 use ebb_init::pod::Setting;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use super::devices::Rule;
 use super::unsupported;
@@ -30,7 +29,8 @@ struct Memory {
     limit: i64,
     reservation: i64,
     /// A guest has no swap, so it keeps any such limit.
-    swap: IgnoredAny,
+    #[serde(rename = "swap")]
+    _swap: i64,
 }
 
 #[derive(Default, Deserialize)]
@@ -45,9 +45,10 @@ pub struct Cpu {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(default)]
 struct Limit {
-    page_size: IgnoredAny,
+    #[serde(rename = "pageSize")]
+    _page_size: String,
     limit: i64,
 }
 

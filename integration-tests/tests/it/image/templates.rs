@@ -81,6 +81,8 @@ fn lab_one_template_serves_every_job_of_an_image_and_is_made_again_when_it_is_un
         an_unfit_template_is_replaced();
         a_job_boots_if_it_asks_to_or_if_no_template_can_be_made();
         a_template_outlasts_a_short_timeout_and_is_evicted_before_its_image();
+        // This guest has RAM above the hole for devices. ebb would warn if it had to boot.
+        job("--memory 3200M", "true");
     });
 }
 

@@ -41,6 +41,7 @@ pub async fn run(args: &HostArgs) -> anyhow::Result<ExitCode> {
         reclaim_idle: args.reclaim_idle,
         is_dry_run: args.dry_run,
         parent_cgroup: args.parent_cgroup.clone(),
+        eviction_threshold: args.eviction_threshold,
     };
     let service = Arc::new(Service::for_this_host(Arc::clone(&manager), &options)?);
     service.tick();
