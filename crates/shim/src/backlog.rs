@@ -1,6 +1,6 @@
 //! A process's output on its way from the guest to containerd.
 //!
-//! The guest's connection is always read, so that an exit is seen even if nobody reads the output.
+//! The guest's connection is always read, so that an exit is seen even if nobody takes the output.
 //! The guest sends more only as this acknowledges it, which bounds what can be waiting.
 
 use std::time::Duration;
@@ -9,13 +9,15 @@ use anyhow::ensure;
 use ebb_control::guest_log::OutputStream;
 use ebb_init::pod::MAX_UNACKNOWLEDGED;
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::stdio::Outputs;
 
 const STREAMS: [OutputStream; 2] = [OutputStream::Output, OutputStream::Error];
-/// Output that nobody has read for this long is dropped when its process is deleted.
+/// Once a process has exited, output that nobody has read for this long is no longer waited for.
 const UNREAD_TIMEOUT: Duration = Duration::from_secs(2);
+/// Nothing tells the writer of a FIFO that it has become empty.
+const POLL_PERIOD: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub struct Backlog(watch::Sender<Contents>);
@@ -28,6 +30,8 @@ struct Contents {
     unwritten: usize,
     unacknowledged: usize,
     has_ended: bool,
+    /// Whether the writer has finished, and what it has written has been read.
+    is_delivered: bool,
 }
 
 impl Backlog {
@@ -39,11 +43,6 @@ impl Backlog {
             contents.queued[usize::from(stream == STREAMS[1])].extend(bytes);
         });
         Ok(())
-    }
-
-    /// Says that no more will come.
-    pub fn end(&self) {
-        self.0.send_modify(|contents| contents.has_ended = true);
     }
 
     /// Waits until `is_ready`, and then applies `take`.
@@ -64,13 +63,13 @@ impl Backlog {
         self.take(|contents| contents.unacknowledged > 0, take).await
     }
 
-    /// Writes the output until it has ended.
+    /// Writes the output until it has ended and has been read.
     pub async fn write_to(&self, mut outputs: Outputs) {
         loop {
             let is_ready = |contents: &Contents| contents.unwritten > 0 || contents.has_ended;
             let queued = self.take(is_ready, |contents| std::mem::take(&mut contents.queued)).await;
             if queued.iter().all(Vec::is_empty) {
-                return;
+                break;
             }
             for (stream, mut rest) in STREAMS.into_iter().zip(queued.each_ref().map(Vec::as_slice))
             {
@@ -84,12 +83,20 @@ impl Backlog {
                 }
             }
         }
+        let mut before = 0;
+        while let unread @ 1.. = outputs.unread() {
+            // A change tells `finish` that the reader is at work.
+            self.0.send_if_modified(|_| std::mem::replace(&mut before, unread) != unread);
+            sleep(POLL_PERIOD).await;
+        }
+        self.0.send_modify(|contents| contents.is_delivered = true);
     }
 
-    /// Waits until all has been written, for as long as it is being read.
-    pub async fn wait_while_read(&self) {
+    /// Says that no more will come, and waits for the rest to be read, for as long as it is being read.
+    pub async fn finish(&self) {
+        self.0.send_modify(|contents| contents.has_ended = true);
         let mut changes = self.0.subscribe();
-        while changes.borrow_and_update().unwritten > 0 {
+        while !changes.borrow_and_update().is_delivered {
             if timeout(UNREAD_TIMEOUT, changes.changed()).await.is_err() {
                 return;
             }

@@ -220,18 +220,6 @@ impl Container {
         Ok(())
     }
 
-    /// Closes the streams of a process that does not run, and returns how it has ended.
-    pub async fn close(&self, process: &Process) -> anyhow::Result<Exit> {
-        let _starting = process.lock_start().await;
-        let exit = match process.state() {
-            State::Running => bail!(Refusal::WrongState("the process is still running")),
-            State::Created => process.set_stopped(0),
-            State::Stopped(exit) => exit,
-        };
-        process.close().await;
-        Ok(exit)
-    }
-
     /// Removes a container that has stopped from a guest that goes on. `claims` are those of the others.
     pub async fn remove(self: Arc<Self>, claims: Vec<Claim>) {
         let guest = &self.pod.guest;

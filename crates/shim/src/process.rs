@@ -9,6 +9,7 @@ use tokio::sync::{Mutex, MutexGuard, mpsc, watch};
 use tokio::task::AbortHandle;
 
 use crate::backlog::Backlog;
+use crate::refusal::Refusal;
 use crate::stdio::{Input, InputHold, Paths};
 
 /// Further signals and resizes are dropped while this many wait for a guest that does not read.
@@ -87,9 +88,19 @@ impl Process {
 
     pub fn set_stopped(&self, status: u32) -> Exit {
         let exit = Exit { status, time: SystemTime::now() };
-        self.backlog.end();
+        self.writer.abort();
         self.state.send_replace(State::Stopped(exit));
         exit
+    }
+
+    /// Returns how a process that does not run has ended. One that was never started cannot be afterwards.
+    pub async fn settle(&self) -> Result<Exit, Refusal> {
+        let _starting = self.lock_start().await;
+        match self.state() {
+            State::Running => Err(Refusal::WrongState("the process is still running")),
+            State::Created => Ok(self.set_stopped(0)),
+            State::Stopped(exit) => Ok(exit),
+        }
     }
 
     pub async fn wait(&self) -> Exit {
@@ -111,7 +122,8 @@ impl Process {
         self.input_hold.lock().take();
     }
 
-    /// Carries the streams until the process exits. Its last output may still be waiting then.
+    /// Carries the streams until the process has exited and its output has been read. containerd 1.6
+    /// drops what is left in the FIFOs once it learns of the exit.
     pub async fn follow(&self, command: Command) -> anyhow::Result<Ended> {
         let write_output = |stream, bytes| std::future::ready(self.backlog.push(stream, bytes));
         let read_input = || async {
@@ -128,13 +140,9 @@ impl Process {
                 bytes = self.backlog.acknowledge() => Ok(Control::Consumed(bytes)),
             }
         };
-        command.follow_to_end(write_output, read_input, next_control).await
-    }
-
-    /// Writes the rest of the output of a process that has stopped, and closes its streams.
-    pub async fn close(&self) {
-        self.backlog.wait_while_read().await;
-        self.writer.abort();
+        let ended = command.follow_to_end(write_output, read_input, next_control).await;
+        self.backlog.finish().await;
+        ended
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use ebb_control::guest_log::OutputStream;
 use ebb_init::CHUNK_BYTES;
-use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
 
 use crate::oci::unsupported;
@@ -20,7 +20,11 @@ pub struct Paths {
     pub is_terminal: bool,
 }
 
-type Sink = Box<dyn AsyncWrite + Send + Unpin>;
+enum Sink {
+    Nothing,
+    Fifo(pipe::Sender),
+    File(tokio::fs::File),
+}
 
 pub struct Input(Option<pipe::Receiver>);
 
@@ -48,16 +52,11 @@ impl Paths {
 }
 
 fn open_output(path: &str) -> anyhow::Result<Sink> {
-    let opened: std::io::Result<Sink> = match path.split_once("://") {
-        _ if path.is_empty() => Ok(Box::new(tokio::io::sink())),
+    let opened = match path.split_once("://") {
+        _ if path.is_empty() => Ok(Sink::Nothing),
         // Opening it for reading too keeps the output while containerd restarts.
-        None => pipe::OpenOptions::new()
-            .read_write(true)
-            .open_sender(path)
-            .map(|fifo| Box::new(fifo) as _),
-        Some(("file", encoded)) => {
-            open_file(encoded).map(|file| Box::new(tokio::fs::File::from(file)) as _)
-        }
+        None => pipe::OpenOptions::new().read_write(true).open_sender(path).map(Sink::Fifo),
+        Some(("file", encoded)) => open_file(encoded).map(|file| Sink::File(file.into())),
         Some(_) => {
             return Err(unsupported(format!("the log URI {path:?}"), "use a FIFO or file://"));
         }
@@ -88,8 +87,22 @@ impl Outputs {
     /// failure loses them, as it would under runc.
     pub async fn write(&mut self, stream: OutputStream, bytes: &[u8]) -> usize {
         let sink = if stream == OutputStream::Error { &mut self.error } else { &mut self.output };
-        let written = sink.write(bytes).await.ok().filter(|&count| count > 0);
-        let _ = sink.flush().await;
-        written.unwrap_or(bytes.len())
+        let written = match sink {
+            Sink::Nothing => None,
+            Sink::Fifo(fifo) => fifo.write(bytes).await.ok(),
+            Sink::File(file) => {
+                file.write(bytes).await.ok().zip(file.flush().await.ok()).map(|(count, ())| count)
+            }
+        };
+        written.filter(|&count| count > 0).unwrap_or(bytes.len())
+    }
+
+    /// The bytes that are waiting in the FIFOs.
+    pub fn unread(&self) -> u64 {
+        let unread = |sink: &Sink| match sink {
+            Sink::Fifo(fifo) => rustix::io::ioctl_fionread(fifo).unwrap_or(0),
+            Sink::Nothing | Sink::File(_) => 0,
+        };
+        unread(&self.output) + unread(&self.error)
     }
 }

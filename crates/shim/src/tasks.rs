@@ -207,7 +207,7 @@ impl Tasks {
         container: &Arc<Container>,
         process: &Process,
     ) -> anyhow::Result<Exit> {
-        let exit = container.close(process).await?;
+        let exit = process.settle().await?;
         if !process.is_first() {
             container.execs.lock().remove(&process.exec_id);
             return Ok(exit);

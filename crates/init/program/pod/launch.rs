@@ -22,7 +22,7 @@ use rustix::system::sethostname;
 use rustix::thread::{ThreadNameSpaceType as Namespaces, move_into_thread_name_spaces};
 
 use super::cgroup::Cgroup;
-use super::{LeaderFile, credentials, mounts, set_sysctls};
+use super::{LeaderFile, apparmor, credentials, mounts, set_sysctls};
 use crate::command::{self, Command, FailureReport};
 use crate::failure::{Explain, Outcome};
 use crate::streams::{Kind, SessionEnds, Streams};
@@ -144,6 +144,7 @@ fn become_process(
 ) -> Outcome<Infallible> {
     procfs::write("self/oom_score_adj", &format!("{}", process.oom_score))
         .cannot("set the process's oom_score_adj")?;
+    process.apparmor.iter().try_for_each(apparmor::prepare)?;
     // The container's processes can see this one, which still has the init's descriptors.
     set_dumpable_behavior(DumpableBehavior::NotDumpable).cannot("protect the process")?;
     enter()?;

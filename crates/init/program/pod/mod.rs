@@ -1,6 +1,7 @@
 //! The guest of a pod. Its own root is a small tmpfs, and each container gets its namespaces, its
 //! cgroup and its root from the session that starts it.
 
+mod apparmor;
 mod cgroup;
 mod credentials;
 mod forward;

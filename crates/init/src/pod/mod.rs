@@ -169,6 +169,18 @@ pub struct Process {
     pub oom_score: i32,
     /// Its seccomp filter.
     pub seccomp: Option<Seccomp>,
+    /// Its AppArmor profile.
+    pub apparmor: Option<AppArmor>,
+}
+
+/// An AppArmor profile.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct AppArmor {
+    /// Its name.
+    pub name: String,
+    /// The compiled policy that has it.
+    #[serde(with = "serde_bytes")]
+    pub policy: Vec<u8>,
 }
 
 /// The sets of a process's capabilities, with one bit for each.

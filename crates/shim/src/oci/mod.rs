@@ -3,6 +3,7 @@
 //! These types have only those parts. So a field that they lack is one that ebb would ignore, and
 //! [`parse`] refuses it, even if it is from a later version of the specification.
 
+mod apparmor;
 pub mod devices;
 pub mod mounts;
 pub mod namespaces;

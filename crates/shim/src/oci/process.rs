@@ -6,14 +6,10 @@ use ebb_init::pod::{self, Seccomp};
 use rustix::thread::CapabilitySet;
 use serde::Deserialize;
 
-use super::unsupported;
+use super::apparmor;
 
 /// The names of the resource limits, in the order of their numbers.
 const RLIMITS: &str = "CPU FSIZE DATA STACK CORE RSS NPROC NOFILE MEMLOCK AS LOCKS SIGPENDING MSGQUEUE NICE RTPRIO RTTIME";
-/// The AppArmor profiles that engines apply unasked. They keep a container from the host's kernel
-/// files and mounts, which a guest cannot reach at all.
-const DEFAULT_PROFILES: [&str; 5] =
-    ["", "unconfined", "cri-containerd.apparmor.d", "docker-default", "nerdctl-default"];
 const DEFAULT_UMASK: u32 = 0o022;
 
 #[derive(Default, Deserialize)]
@@ -72,10 +68,6 @@ impl Process {
         ensure!(!self.args.is_empty(), "the process has no command");
         // To the kernel, this ID means that the present one stays, which is root's.
         ensure!(user.uid != u32::MAX && user.gid != u32::MAX, "the process's user is not valid");
-        if !DEFAULT_PROFILES.contains(&apparmor_profile.as_str()) {
-            let setting = format!("the AppArmor profile {apparmor_profile:?}");
-            return Err(unsupported(setting, "the guest does not have the host's profiles"));
-        }
         let size = WindowSize { rows: console_size.height, columns: console_size.width };
         Ok(pod::Process {
             arguments: self.args.clone(),
@@ -97,6 +89,7 @@ impl Process {
             rlimits: self.rlimits.iter().map(Rlimit::translate).collect::<anyhow::Result<_>>()?,
             oom_score: self.oom_score_adj,
             seccomp,
+            apparmor: apparmor::find(apparmor_profile)?,
         })
     }
 }

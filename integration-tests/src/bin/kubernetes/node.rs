@@ -97,10 +97,11 @@ impl Node {
         for plugin in ["bridge", "host-local", "loopback", "portmap"] {
             root.add_packaged("cni", &format!("usr/lib/cni/{plugin}"));
         }
+        root.add_packaged("apparmor", "sbin/apparmor_parser");
         root.add_packaged("registry", "usr/bin/docker-registry");
         root.add_programs(&["skopeo", "ip"]);
         root.add("/bin/install-ebb", INSTALL);
-        for file in ["images.tar", "ebb-node.tar"] {
+        for file in ["images.tar", "apparmor.tar", "ebb-node.tar"] {
             root.add(format!("/{file}"), fs::read(prepared(file)).unwrap());
         }
         lab

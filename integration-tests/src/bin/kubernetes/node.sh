@@ -6,6 +6,9 @@ ip link set node0 up
 ip link set node1 up
 ip route add default dev node0
 mount --make-rshared /
+tar -xf /apparmor.tar -C /
+mkdir -p /etc/apparmor.d/tunables/home.d /etc/apparmor.d/tunables/xdg-user-dirs.d /etc/apparmor /var/cache/apparmor
+: >/etc/apparmor/parser.conf
 : >/etc/resolv.conf
 ln -s xtables-legacy-multi /usr/sbin/iptables
 
