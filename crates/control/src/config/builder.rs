@@ -258,6 +258,7 @@ impl ConfigBuilder {
             id: interface.iface_id.unwrap_or_else(|| tap.clone()),
             mac: mac.map_err(|error| invalid(&format!(".guest_mac: {error}")))?,
             mtu: interface.mtu,
+            receive_buffers: None,
             rx_limit: rate_limit::new(interface.rx_rate_limiter),
             tx_limit: rate_limit::new(interface.tx_rate_limiter),
             tap,

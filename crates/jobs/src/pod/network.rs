@@ -11,6 +11,9 @@ use ebb_init::pod::network::{Link, Network, bring_up, links};
 use ebb_machine::{Interface, Mac, RateLimit};
 use rustix::io::Errno;
 
+/// Linux fills the receive queue with buffers of over 64 KiB, so the usual 256 would cost an idle pod
+/// 18 MiB. Packets that do not fit wait in the tap.
+const RECEIVE_BUFFERS: u16 = 32;
 const TAP_PREFIX: &str = "ebb-tap";
 
 const NEW_QDISC: u16 = 36;
@@ -43,6 +46,7 @@ pub fn read() -> anyhow::Result<(Network, Vec<Interface>)> {
             tap: format!("{TAP_PREFIX}{number}"),
             mac: Mac(mac),
             mtu: Some(link.mtu.try_into().unwrap_or(u16::MAX)),
+            receive_buffers: Some(RECEIVE_BUFFERS),
             rx_limit: RateLimit::default(),
             tx_limit: RateLimit::default(),
         })

@@ -184,6 +184,8 @@ pub struct Interface {
     pub mac: Mac,
     /// The MTU to advertise, if any.
     pub mtu: Option<u16>,
+    /// The length of the receive queue, if that is to be shorter than usual. A snapshot does not keep it.
+    pub receive_buffers: Option<u16>,
     /// The limit on what the guest receives.
     pub rx_limit: RateLimit,
     /// The limit on what the guest sends.
@@ -201,6 +203,7 @@ impl Interface {
             tap: String::new(),
             mac: Mac([0x02, 0, 10, 0, 2, 15]),
             mtu: Some(ebb_network::MTU),
+            receive_buffers: None,
             rx_limit: RateLimit::default(),
             tx_limit: RateLimit::default(),
         }
@@ -237,6 +240,7 @@ impl FromStr for Interface {
             tap: tap.into(),
             mac,
             mtu: None,
+            receive_buffers: None,
             rx_limit: RateLimit::default(),
             tx_limit: RateLimit::default(),
         })

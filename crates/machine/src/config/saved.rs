@@ -197,6 +197,7 @@ impl Interface {
             tap: saved.tap,
             mac: Mac(saved.mac),
             mtu: saved.mtu,
+            receive_buffers: None,
             rx_limit: RateLimit::from_saved(saved.rx_limit),
             tx_limit: RateLimit::from_saved(saved.tx_limit),
         }

@@ -12,7 +12,7 @@ use clap::{Parser, ValueEnum};
 use ebb_integration_tests::report::Section;
 
 /// Runs pods under ebb on a Kubernetes node in a lab host, and prints the results as Markdown. A
-/// check that fails ends the run, and a target that is missed gives status 1.
+/// target that is missed gives status 1.
 #[derive(Parser)]
 struct Args {
     /// The suites to run [default: all]

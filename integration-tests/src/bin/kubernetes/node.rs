@@ -143,7 +143,7 @@ await 30 wget -qO- 127.0.0.1:5000
     pub fn run(&mut self, script: &str) -> String {
         let ended = self.0.try_run(&format!("{FUNCTIONS}{script}"), STEP_TIMEOUT);
         if ended.status != Some(0) {
-            let state = "kubectl get pods -A; kubectl get events | tail; journalctl -u containerd -n 25 -o cat | cut -c -400";
+            let state = "kubectl get pods -A; kubectl get events | tail; journalctl -u containerd -o cat | grep -v level=info | tail | cut -c -400";
             let state = self.0.try_run(&format!("set +e; {state}"), STEP_TIMEOUT).stdout;
             panic!("{script}\n{}{}\nThe node's state:\n{state}", ended.stdout, ended.stderr);
         }
@@ -186,7 +186,7 @@ await 30 wget -qO- 127.0.0.1:5000
     pub fn check_nothing_is_left(&mut self) {
         self.run(
             r#"left() {
-                   ps -o args | grep -E '[c]ontainerd-shim-ebb|[p]od-vmm'; ls /run/ebb | grep -v '^_host'; find /sys/fs/cgroup -name '*.ebb'
+                   ps -A -o args | grep -E '[c]ontainerd-shim-ebb|[p]od-vmm'; ls /run/ebb | grep -v '^_host'; find /sys/fs/cgroup -name '*.ebb'
                }
                is_clean() { ! left 2>/dev/null | grep .; }
                await 60 is_clean

@@ -1,6 +1,8 @@
 //! What pods can do under a real kubelet, after one `kubectl apply`.
 
-use ebb_integration_tests::report::Section;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use ebb_integration_tests::report::{Goal, Section};
 use serde_json::Value;
 
 use crate::node::{BUSYBOX, Node, pod, prepared};
@@ -34,11 +36,14 @@ pub fn run() -> Section {
         .add("/prometheus/rules.yml", include_str!("../../../../dashboards/prometheus/rules.yml"));
     let mut node = Node::start_cluster(lab, "busybox");
     let mut section = Section::new("Pods under a kubelet");
+    let mut failures = 0;
     for (name, check) in CHECKS {
         eprintln!("Checking {name}");
-        check(&mut node);
-        section.add(name, "passed", 1.0);
+        let has_passed = catch_unwind(AssertUnwindSafe(|| check(&mut node))).is_ok();
+        section.add(name, "passed", u8::from(has_passed).into());
+        failures += u8::from(!has_passed);
     }
+    section.target("checks that fail", failures.into(), Goal::AtMost(0.0));
     section
 }
 
@@ -142,7 +147,7 @@ fn limits(node: &mut Node) {
     // Each round fills the page cache, and then needs that memory for a buffer.
     let filler = |name, mib: u32| {
         manifest(name, &format!(
-            "restartPolicy: Never, containers: [{{name: fill, image: BUSYBOX, resources: {{limits: {{memory: 256Mi, cpu: 1}}}},
+            "restartPolicy: Never, containers: [{{name: fill, image: BUSYBOX, resources: {{requests: {{cpu: 10m}}, limits: {{memory: 256Mi, cpu: 1}}}},
                command: [sh, -c, 'for round in 1 2 3; do dd if=/dev/zero of=/file bs=1M count=300; dd if=/dev/zero of=/dev/null bs={mib}M count=1 || exit; done']}}]"
         ))
     };
@@ -216,7 +221,7 @@ fn restarts(node: &mut Node) {
     await_field(node, "web", RESTARTS, "1");
     node.run("await 60 kubectl exec web -c server -- test ! -e /old -a -e /dev/shm/file");
 
-    node.run("kill -KILL $(ps -o pid,args | awk '/pod-vmm [c]lient-/ { print $1 }')");
+    node.run("kill -KILL $(ps -A -o pid,args | awk '/pod-vmm [c]lient-/ { print $1 }')");
     await_field(node, "client", RESTARTS, "1");
     node.run(&format!("await 60 {boot_id}"));
     assert_ne!(node.run(boot_id), first);

@@ -168,7 +168,7 @@ impl MachineDevice for Net {
 
 impl Device for Net {
     fn describe(&self) -> Description {
-        let Interface { mac, mtu, .. } = self.interface;
+        let Interface { mac, mtu, receive_buffers, .. } = self.interface;
         let Offer { name, offloads, receive_queue_size } = self.link.offer();
         let bits =
             offloads.into_iter().chain([VIRTIO_NET_F_MAC]).chain(mtu.map(|_| VIRTIO_NET_F_MTU));
@@ -176,7 +176,7 @@ impl Device for Net {
             name,
             id: VIRTIO_ID_NET,
             features: bits.fold(super::INDIRECT_DESCRIPTORS, |features, bit| features | 1 << bit),
-            queue_sizes: vec![receive_queue_size, MAX_BUFFERS],
+            queue_sizes: vec![receive_buffers.unwrap_or(receive_queue_size), MAX_BUFFERS],
             // The zeros between the MAC and the MTU are `status` and `max_virtqueue_pairs`.
             config: Arc::new([&mac.0[..], &[0; 4], &mtu.unwrap_or(0).to_le_bytes()].concat()),
         }
