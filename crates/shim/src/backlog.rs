@@ -92,9 +92,14 @@ impl Backlog {
         self.0.send_modify(|contents| contents.is_delivered = true);
     }
 
-    /// Says that no more will come, and waits for the rest to be read, for as long as it is being read.
-    pub async fn finish(&self) {
+    /// Says that no more will come. The rest is still written, however late it is read.
+    pub fn end(&self) {
         self.0.send_modify(|contents| contents.has_ended = true);
+    }
+
+    /// Ends the output, and waits for the rest to be read, for as long as it is being read.
+    pub async fn finish(&self) {
+        self.end();
         let mut changes = self.0.subscribe();
         while !changes.borrow_and_update().is_delivered {
             if timeout(UNREAD_TIMEOUT, changes.changed()).await.is_err() {

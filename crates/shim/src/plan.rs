@@ -10,6 +10,7 @@ use ebb_init::pod::{self, Root, Source};
 use ebb_jobs::pod::{Access, SharedVolume};
 use rustix::fs::statvfs;
 use rustix::mount::MountFlags;
+use rustix::thread::CapabilitySet;
 use tokio::task::spawn_blocking;
 
 use crate::oci::mounts::{Origin, root_propagation};
@@ -62,7 +63,7 @@ impl Plan {
                         Source::SharedMemory(status.f_blocks * status.f_frsize)
                     } else {
                         // An emptyDir is the pod's own, so one writable volume can serve all of its containers.
-                        let is_own = path.iter().any(|name| name == EMPTY_DIRS);
+                        let is_own = is_own_empty_dir(&path, &linux.cgroups_path);
                         volumes.push((
                             path,
                             Access { is_read_only: access.is_read_only && !is_own, ..access },
@@ -86,13 +87,18 @@ impl Plan {
             true => rustix::system::uname().nodename().to_string_lossy().into(),
             false => spec.hostname.clone(),
         };
+        let process = spec.process.translate(linux.seccomp.compile()?)?;
+        // containerd passes on no other sign of a privileged container than these two.
+        let is_privileged = annotations.is_member()
+            && linux.masked_paths.is_empty()
+            && process.capabilities.bounding & CapabilitySet::SYS_ADMIN.bits() != 0;
         let container = pod::Container {
             root: Root::Volume(0),
             is_root_read_only: spec.root.readonly,
             root_propagation: root_propagation(&linux.rootfs_propagation)?,
             mounts,
-            devices: devices::nodes(&linux.devices)?,
-            device_filter: devices::filter(&linux.resources.devices)?,
+            devices: devices::nodes(&linux.devices, is_privileged)?,
+            device_filter: devices::filter(&linux.resources.devices)?.filter(|_| !is_privileged),
             masked_paths: linux.masked_paths.clone(),
             read_only_paths: linux.readonly_paths.clone(),
             new_namespaces: namespaces.new,
@@ -100,7 +106,7 @@ impl Plan {
             hostname,
             sysctls: linux.sysctls(),
             limits: linux.resources.translate()?,
-            process: spec.process.translate(linux.seccomp.compile()?)?,
+            process,
         };
         // The kubelet gives a container that restarts a new root. Any other may be started again, or committed.
         let image_name = annotations
@@ -143,9 +149,39 @@ impl Plan {
                 .image(&cache, &name)
                 .with_context(|| format!("cannot convert the image {name:?}"))
         };
-        match spawn_blocking(convert).await?? {
-            Some(image) => pod.guest.mount_image(image).await,
-            None => Ok(None),
+        let Some(image) = spawn_blocking(convert).await?? else { return Ok(None) };
+        let number = pod.guest.mount_image(image).await?;
+        if number.is_none() {
+            let pod = &pod.guest.spec().pod.name;
+            tracing::warn!(
+                "the guest of {pod:?} has no room for a further image, so it gets one as a volume"
+            );
         }
+        Ok(number)
+    }
+}
+
+/// Whether the path is in an emptyDir of the pod that has this cgroup. The names of both have the pod's UID.
+fn is_own_empty_dir(path: &Path, cgroup: &str) -> bool {
+    let names: Vec<_> = path.iter().map(|name| name.to_string_lossy()).collect();
+    let cgroup = cgroup.replace('_', "-");
+    names
+        .array_windows()
+        .any(|[uid, _, kind]| kind == EMPTY_DIRS && cgroup.contains(&format!("pod{uid}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_empty_dir_of_another_pod_is_not_its_own() {
+        let path = Path::new("/var/lib/kubelet/pods/1a-2b/volumes/kubernetes.io~empty-dir/work");
+        let cgroups = [
+            "kubepods-pod1a_2b.slice:cri-containerd:c",
+            "/kubepods/pod1a-2b/c",
+            "/kubepods/pod3c-4d/c",
+        ];
+        assert_eq!(cgroups.map(|cgroup| is_own_empty_dir(path, cgroup)), [true, true, false]);
     }
 }

@@ -176,6 +176,17 @@ impl Pod {
         Ok(())
     }
 
+    /// Refuses a request for more memory than the guest has, which only a container without a limit can make.
+    pub fn check_request(&self, claim: &Claim) -> anyhow::Result<()> {
+        let room = self.guest.spec().usable_memory;
+        ensure!(
+            claim.request <= room,
+            "the container requests more memory than the {} that its guest has; give it a memory limit",
+            ebb_units::Size(room)
+        );
+        Ok(())
+    }
+
     /// Gives the VMM what its containers claim together.
     pub async fn apply(&self, claims: &[Claim]) -> anyhow::Result<()> {
         self.make_room()?;

@@ -88,7 +88,7 @@ impl Process {
 
     pub fn set_stopped(&self, status: u32) -> Exit {
         let exit = Exit { status, time: SystemTime::now() };
-        self.writer.abort();
+        self.backlog.end();
         self.state.send_replace(State::Stopped(exit));
         exit
     }

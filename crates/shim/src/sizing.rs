@@ -93,12 +93,13 @@ impl Demands {
 
 /// A container's request for memory. The kubelet passes that on only inside the `oom_score_adj`: a
 /// Guaranteed container gets a negative one, and any other 1,000 less the thousandths of the node
-/// that it requests. A Burstable one gets at most 999, which may therefore mean none.
+/// that it requests. A Burstable one gets at most 999, which may therefore mean none. A sidecar can
+/// get the score of a larger container.
 pub fn kubernetes_request(oom_score: i32, limit: Option<u64>, node: Node) -> u64 {
     match u64::try_from(oom_score) {
         Err(_) => limit.unwrap_or(0),
         Ok(0 | 999..) => 0,
-        Ok(score) => node.memory * (1000 - score) / 1000,
+        Ok(score) => (node.memory * (1000 - score) / 1000).min(limit.unwrap_or(u64::MAX)),
     }
 }
 
@@ -116,9 +117,9 @@ mod tests {
 
     #[test]
     fn a_request_is_read_from_the_score_that_the_kubelet_has_made_of_it() {
-        let requests =
-            [-997, 990, 999, 1000].map(|score| kubernetes_request(score, Some(GIB), NODE));
-        assert_eq!(requests, [GIB, 10 * GIB, 0, 0]);
+        let requests = [-997, 990, 900, 999, 1000]
+            .map(|score| kubernetes_request(score, Some(20 * GIB), NODE));
+        assert_eq!(requests, [20 * GIB, 10 * GIB, 20 * GIB, 0, 0]);
         assert_eq!([0, GIB].map(|request| priority(request).weight), [1, 16]);
     }
 

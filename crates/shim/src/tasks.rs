@@ -112,9 +112,11 @@ impl Tasks {
             is_terminal: terminal,
         };
         let first = Process::new(String::new(), paths, plan.container.process.clone())?;
+        let claim = Claim::new(&spec, &annotations);
         let (pid, pod) = match pod {
             Some(pod) => {
                 pod.check_room(&spec.linux.resources, 0)?;
+                pod.check_request(&claim)?;
                 (HostPid::reserve()?, pod)
             }
             None => {
@@ -134,7 +136,7 @@ impl Tasks {
             pid,
             pod,
             plan,
-            claim: (!annotations.is_sandbox()).then(|| Claim::new(&spec, &annotations)).into(),
+            claim: (!annotations.is_sandbox()).then_some(claim).into(),
             first: first.into(),
             execs: Mutex::default(),
             is_paused: false.into(),

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
 use ebb_cgroup::Assigned;
@@ -24,9 +24,10 @@ use super::orders::{Answer, Boot, Link, Order, PodSpec, Priority};
 use super::{GuestSize, network};
 use crate::{ImageSpec, Images, Job, PreparedVm, TemplateMaker};
 
-/// containerd asks every container of the node for its statistics in turn, so one guest that does
-/// not answer must not hold that up for long.
-const READ_TIMEOUT: Duration = Duration::from_secs(2);
+/// containerd asks every container of the node for its statistics in turn, so one guest must not
+/// hold that up for long, however many containers it has. It gets this much time in each period.
+const READ_ALLOWANCE: Duration = Duration::from_secs(2);
+const READ_PERIOD: Duration = Duration::from_secs(10);
 /// The index that the shared folder has as a volume, which it is only so that confinement grants it.
 const WHOLE_FOLDER: usize = 0;
 
@@ -35,6 +36,8 @@ pub struct PodVmm {
     link: Link,
     /// What the guest needs for as long as it runs.
     held: Option<Held>,
+    /// When the present period for reads began, and the time that they have taken in it.
+    reads: (Instant, Duration),
 }
 
 struct Held {
@@ -57,7 +60,8 @@ impl Progress for WhileWanted {
 impl PodVmm {
     /// Takes its orders from standard input.
     pub fn new() -> io::Result<Self> {
-        Ok(Self { link: Link::new(io::stdin().as_fd().try_clone_to_owned()?.into())?, held: None })
+        let link = Link::new(io::stdin().as_fd().try_clone_to_owned()?.into())?;
+        Ok(Self { link, held: None, reads: (Instant::now(), Duration::ZERO) })
     }
 
     /// Waits to be told what the guest is, and starts that. The caller runs the job beside
@@ -158,7 +162,7 @@ impl PodVmm {
         std::future::pending().await
     }
 
-    async fn carry_out(&self, order: Order, vm: &Arc<Vm>) -> anyhow::Result<Answer> {
+    async fn carry_out(&mut self, order: Order, vm: &Arc<Vm>) -> anyhow::Result<Answer> {
         let folder = &self.held.as_ref().context("the guest has not started")?.shared_folder;
         let entry = |index: usize| ebb_files::path_of_open(folder).join(index.to_string());
         match order {
@@ -177,7 +181,13 @@ impl PodVmm {
             Order::Read(number, names) => {
                 let request = Request::Pod(PodRequest::Read(number, names));
                 let read = async { vm.call_init(&request).await?.replies.next().await };
-                let reply = tokio::time::timeout(READ_TIMEOUT, read).await;
+                let start = Instant::now();
+                if start - self.reads.0 >= READ_PERIOD {
+                    self.reads = (start, Duration::ZERO);
+                }
+                let left = READ_ALLOWANCE.saturating_sub(self.reads.1);
+                let reply = tokio::time::timeout(left, read).await;
+                self.reads.1 += start.elapsed();
                 return match reply.map_err(|_| anyhow!("the guest does not answer"))?? {
                     Some(Reply::Files(files)) => Ok(Answer::Files(files)),
                     _ => bail!(UNEXPECTED_REPLY),

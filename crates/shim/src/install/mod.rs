@@ -92,7 +92,7 @@ impl Installation {
         )?;
         ensure!(
             dump.contains(config::RUNTIME_TYPE),
-            "a file that {path:?} imports replaces its runtimes; add ebb there, as the manual shows, and name that file with --config"
+            "a file that {path:?} imports replaces its runtimes; name that file with --config"
         );
         if let Some(old) = old {
             put(&path.with_added_extension("before-ebb"), old.as_bytes(), mode)?;

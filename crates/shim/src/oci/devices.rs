@@ -16,8 +16,13 @@ const STANDARD: [(&str, (u32, u32)); 6] = [
     ("/dev/urandom", (1, 9)),
     ("/dev/tty", (5, 0)),
 ];
-/// Further devices that the guest has its own of: kmsg, tun, fuse and loop-control.
-const IN_GUEST: [(u32, u32); 4] = [(1, 11), (10, 200), (10, 229), (10, 237)];
+/// Further devices that the guest has its own of.
+const IN_GUEST: [(&str, (u32, u32)); 4] = [
+    ("/dev/kmsg", (1, 11)),
+    ("/dev/net/tun", (10, 200)),
+    ("/dev/fuse", (10, 229)),
+    ("/dev/loop-control", (10, 237)),
+];
 const PTMX: (u32, u32) = (5, 2);
 const PTS_MAJOR: u32 = 136;
 const DEFAULT_MODE: u32 = 0o666;
@@ -55,11 +60,11 @@ pub struct Rule {
     access: String,
 }
 
-/// The nodes to create: those that are listed, and the standard ones.
-pub fn nodes(listed: &[Device]) -> anyhow::Result<Vec<pod::Device>> {
+/// The nodes to create: those that are listed, the standard ones, and the guest's others if it is privileged.
+pub fn nodes(listed: &[Device], is_privileged: bool) -> anyhow::Result<Vec<pod::Device>> {
     let translate = |device: &Device| {
         let number = (device.major, device.minor);
-        let mut own = STANDARD.iter().map(|&(_, number)| number).chain(IN_GUEST);
+        let mut own = STANDARD.iter().chain(&IN_GUEST).map(|&(_, number)| number);
         if !["c", "u"].contains(&device.r#type.as_str()) || !own.any(|own| own == number) {
             bail!(unsupported(
                 format!("the host's device {:?}", device.path),
@@ -69,10 +74,11 @@ pub fn nodes(listed: &[Device]) -> anyhow::Result<Vec<pod::Device>> {
         let mode = device.file_mode.unwrap_or(DEFAULT_MODE) & 0o777;
         Ok(pod::Device { path: device.path.clone(), number, mode, owner: (device.uid, device.gid) })
     };
-    let standard = STANDARD.map(|(path, number)| {
+    let given = STANDARD.into_iter().chain(IN_GUEST.into_iter().filter(|_| is_privileged));
+    let given = given.map(|(path, number)| {
         Ok(pod::Device { path: path.into(), number, mode: DEFAULT_MODE, owner: (0, 0) })
     });
-    listed.iter().map(translate).chain(standard).collect()
+    listed.iter().map(translate).chain(given).collect()
 }
 
 /// Compiles the rules, of which the last that matches decides. Returns `None` if they allow everything.

@@ -141,6 +141,9 @@ fn security_context(node: &mut Node) {
     ] {
         assert!(seen.contains(expected), "{seen}");
     }
+    let spec = "containers: [{name: one, image: BUSYBOX, command: [sleep, 1d], securityContext: {privileged: true}}]";
+    node.start_pod("privileged", &manifest("privileged", spec));
+    node.run("kubectl exec privileged -- sh -ec 'for name in kmsg net/tun fuse loop-control; do test -c /dev/$name; : </dev/$name; done'");
 }
 
 fn limits(node: &mut Node) {
