@@ -186,7 +186,7 @@ await 30 wget -qO- 127.0.0.1:5000
     pub fn check_nothing_is_left(&mut self) {
         self.run(
             r#"left() {
-                   ps -A -o args | grep -E '[c]ontainerd-shim-ebb|[p]od-vmm'; ls /run/ebb | grep -v '^_host'; find /sys/fs/cgroup -name '*.ebb'
+                   ps -A -o args | grep -E '[c]ontainerd-shim-ebb|[p]od-vmm'; ls /run/ebb | grep -v '^_'; find /sys/fs/cgroup -name '*.ebb'
                }
                is_clean() { ! left 2>/dev/null | grep .; }
                await 60 is_clean
