@@ -7,7 +7,7 @@ handler: ebb
 overhead:
   # What an idle pod costs its node, with its VMM and its shim. docs/performance.md has the measurement.
   podFixed:
-    memory: 24Mi
+    memory: 14Mi
 ---
 apiVersion: v1
 kind: Namespace

@@ -60,7 +60,7 @@ fn measure(runtime: &str) -> (Figures, Vec<f64>) {
     figures.set(MEMORY, (with_all - with_one) / f64::from(PODS));
     let cgroup = node.pod_cgroup("idle0");
     figures.set(
-        "of that, in the pod's cgroup",
+        "its cgroup's memory.current, MiB",
         number(&mut node, &format!("cat {cgroup}/memory.current")) / f64::from(1 << 20),
     );
     figures.set(
