@@ -50,7 +50,9 @@ impl Leftovers {
         };
         Ok(on_own_thread(|| {
             move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
-            network::disconnect()
+            // The kernel removes a tap a little after its VMM has gone. One that stays is another VMM's.
+            let is_free = wait_until(|| !network::has_tap().unwrap_or(false));
+            if is_free { network::disconnect() } else { Ok(()) }
         })?)
     }
 }

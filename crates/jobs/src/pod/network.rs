@@ -78,14 +78,15 @@ pub fn connect(interfaces: &[Interface]) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Gives the interfaces of the calling thread's namespace back to that, unless a VMM is using them.
+/// Whether the calling thread's namespace has the tap of a VMM.
+pub fn has_tap() -> io::Result<bool> {
+    Ok(links(&Socket::open()?)?.iter().any(|link| link.name.starts_with(TAP_PREFIX)))
+}
+
+/// Gives the interfaces of the calling thread's namespace back to that.
 pub fn disconnect() -> io::Result<()> {
     let socket = Socket::open()?;
-    let present = links(&socket)?;
-    if present.iter().any(|link| link.name.starts_with(TAP_PREFIX)) {
-        return Ok(());
-    }
-    for Link { index, .. } in present {
+    for Link { index, .. } in links(&socket)? {
         let had_filter =
             socket.change(DELETE_FILTER, 0, &header(index, 0, INGRESS, OWN_FILTER)).is_ok();
         if had_filter && socket.list(LIST_FILTERS, &header(index, 0, INGRESS, 0))?.is_empty() {
