@@ -28,8 +28,12 @@ impl CodeLock {
     /// Locks the VMM's own code, if `is_enabled`, and the kernel's `text` if that is known.
     pub(crate) fn new(ram: Arc<GuestRam>, is_enabled: bool, text: Option<Range<u64>>) -> Self {
         let lock = Self { ram, is_enabled, text: OnceLock::new() };
-        let own = if is_enabled { lock_vmm_code() } else { Ok(()) };
-        if let Err(error) = own.and(text.map_or(Ok(()), |text| lock.lock_text(text)))
+        // With its libraries, the code is more than an ordinary user's default limit. The program
+        // comes first, and other processes keep the libraries in memory.
+        if is_enabled && let Err(error) = lock_vmm_code() {
+            tracing::info!("cannot lock all of the VMM's code: {error}; {REMEDY}");
+        }
+        if let Some(Err(error)) = text.map(|text| lock.lock_text(text))
             && ebb_memory::has_swap()
         {
             tracing::warn!("cannot keep code out of swap: {error}; {REMEDY}");
