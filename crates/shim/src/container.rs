@@ -7,7 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use containerd_shim_protos::events::task::{TaskExecStarted, TaskExit, TaskOOM, TaskStart};
+use containerd_shim_protos::events::task::{
+    TaskExecStarted, TaskExit, TaskOOM, TaskPaused, TaskResumed, TaskStart,
+};
 use containerd_shim_protos::topics::*;
 use ebb_init::Ended;
 use ebb_init::pod::{Number, PodRequest};
@@ -212,11 +214,19 @@ impl Container {
         Ok(())
     }
 
-    pub async fn set_paused(&self, is_paused: bool) -> anyhow::Result<()> {
+    pub async fn set_paused(self: Arc<Self>, is_paused: bool) -> anyhow::Result<()> {
         self.require_running()?;
         let freeze = ("cgroup.freeze".into(), u8::from(is_paused).to_string());
         self.pod.guest.tell(PodRequest::Configure(self.number, vec![freeze])).await?;
         self.is_paused.store(is_paused, Relaxed);
+        let container_id = self.id.clone();
+        if is_paused {
+            let event = TaskPaused { container_id, ..Default::default() };
+            self.events.publish(TASK_PAUSED_EVENT_TOPIC, event);
+        } else {
+            let event = TaskResumed { container_id, ..Default::default() };
+            self.events.publish(TASK_RESUMED_EVENT_TOPIC, event);
+        }
         Ok(())
     }
 

@@ -5,9 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use async_trait::async_trait;
 use containerd_shim_protos::api::*;
-use containerd_shim_protos::events::task::{TaskPaused, TaskResumed};
 use containerd_shim_protos::shim_async::Task;
-use containerd_shim_protos::topics::{TASK_PAUSED_EVENT_TOPIC, TASK_RESUMED_EVENT_TOPIC};
 use containerd_shim_protos::ttrpc::Result;
 use containerd_shim_protos::ttrpc::asynchronous::TtrpcContext as Call;
 use ebb_init::WindowSize;
@@ -129,17 +127,13 @@ impl Task for Service {
     }
 
     async fn pause(&self, _: &Call, request: PauseRequest) -> Result<Empty> {
-        answer(answer(self.tasks.container(&request.id))?.set_paused(true).await)?;
-        let event = TaskPaused { container_id: request.id, ..Default::default() };
-        self.tasks.events.publish(TASK_PAUSED_EVENT_TOPIC, event);
-        Ok(Empty::new())
+        let container = answer(self.tasks.container(&request.id))?;
+        done(to_completion(container.set_paused(true)).await)
     }
 
     async fn resume(&self, _: &Call, request: ResumeRequest) -> Result<Empty> {
-        answer(answer(self.tasks.container(&request.id))?.set_paused(false).await)?;
-        let event = TaskResumed { container_id: request.id, ..Default::default() };
-        self.tasks.events.publish(TASK_RESUMED_EVENT_TOPIC, event);
-        Ok(Empty::new())
+        let container = answer(self.tasks.container(&request.id))?;
+        done(to_completion(container.set_paused(false)).await)
     }
 
     async fn update(&self, _: &Call, request: UpdateTaskRequest) -> Result<Empty> {
