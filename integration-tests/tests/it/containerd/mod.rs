@@ -16,7 +16,7 @@ impl Host {
     fn start() -> Self {
         let mut lab = Lab { clock: Clock::TEST, disk_mib: Some(2048), ..Lab::default() };
         containerd::provide(&mut lab);
-        lab.root.add_programs(&["ip", "tc", "script"]);
+        lab.root.add_programs(&["ip", "tc", "script", "curl"]);
         lab.root.install_kernel(lab.root.kernel());
         let busybox = fs::read(lab::packaged("busybox", "busybox")).unwrap();
         let layers = [
@@ -29,7 +29,7 @@ impl Host {
         let mut host = Self(lab.start());
         host.run(&format!(
             "load {}; mkdir /dev/pts; mount -t devpts devpts /dev/pts; ln -s ebb /bin/containerd-shim-ebb-v2; start_containerd
-             ctr image import --index-name image /image.tar; ctr events >/events 2>&1 &",
+             ctr image import --index-name image /image.tar",
             containerd::MODULES.join(" ")
         ));
         host
@@ -49,6 +49,7 @@ fn lab_tasks_and_pods_run_under_containerd_and_leave_nothing_behind() {
     let mut host = Host::start();
     streams_and_status(&mut host);
     life_of_a_task(&mut host);
+    end_while_containerd_is_down(&mut host);
     pod(&mut host);
 }
 
@@ -75,14 +76,16 @@ fn life_of_a_task(host: &mut Host) {
            sleep 5 | script -qec 'stty rows 30 cols 90; ctr task exec -t --exec-id terminal task sh -c "sleep 1; tty; stty size"' /dev/null | tr -d '\r\0'
            ctr task pause task; state task; ctr task resume task
            ctr task metrics task | awk '$1 == "pids.current" && $2 > 1 || $1 == "memory.usage" && $2 > 0 { print $1 }'
+           curl -sS --unix-socket /run/ebb/task-*.sock -X PATCH -d '{"state": "Paused"}' localhost/vm
+           timeout 5 ctr task metrics task 2>&1 | grep -o 'no metrics'; ebb resume "$(ebb ls -q)" >/dev/null
            ebb exec "$(ebb ls -q)" true 2>&1 | grep -o 'with kubectl or ctr'
-           restart_containerd; state task
+           stop_containerd; start_containerd; state task
            ctr task kill -s USR1 task; await has_state task STOPPED; ctr task rm task 2>&1 | grep -o 'code [0-9]*'
            check_nothing_is_left; grep -o ' /tasks/[a-z-]*' /events | sort -u | xargs"#,
     );
     let events = "create delete exec-added exec-started exit paused resumed start";
     let events: Vec<_> = events.split(' ').map(|name| format!("/tasks/{name}")).collect();
-    let expected = "input\n/dev/pts/0\n30 90\nPAUSED\npids.current\nmemory.usage\nwith kubectl or ctr\nRUNNING\ncode 9";
+    let expected = "input\n/dev/pts/0\n30 90\nPAUSED\npids.current\nmemory.usage\nno metrics\nwith kubectl or ctr\nRUNNING\ncode 9";
     assert_eq!(output, format!("{expected}\n{}\n", events.join(" ")));
 
     // What the task has written to its root is in its snapshot, so it is there at the next start.
@@ -92,6 +95,19 @@ fn life_of_a_task(host: &mut Host) {
          check_nothing_is_left",
     );
     assert_eq!(output, "kept\ncode 137\n");
+}
+
+/// The output is more than a FIFO holds.
+fn end_while_containerd_is_down(host: &mut Host) {
+    let output = host.run(
+        r#"mkdir /signals /fifos
+           run -d --fifo-dir /fifos --mount type=bind,src=/signals,dst=/signals,options=rbind image late sh -c \
+               'until test -e /signals/go; do sleep 0.1; done; seq 20000; exit 3'
+           stop_containerd; touch /signals/go; sleep 5; start_containerd; await has_state late STOPPED
+           timeout 5 head -n 20000 /fifos/*/late-stdout | tail -n 1; ctr task rm late 2>&1 | grep -o 'code [0-9]*'
+           check_nothing_is_left"#,
+    );
+    assert_eq!(output, "20000\ncode 3\n");
 }
 
 /// The annotations and namespaces are those that containerd's CRI plugin would give.

@@ -14,13 +14,12 @@ start_containerd() {
     containerd --config /containerd.toml --log-level warn >>/containerd.log 2>&1 &
     echo $! >/containerd.pid
     await test -S /run/containerd/containerd.sock
+    ctr events >>/events 2>&1 &
 }
 
-restart_containerd() {
+stop_containerd() {
     kill -KILL "$(cat /containerd.pid)"
     rm /run/containerd/containerd.sock
-    start_containerd
-    ctr events >>/events 2>&1 &
 }
 
 # The shell would run BusyBox's own, which has no namespaces.
