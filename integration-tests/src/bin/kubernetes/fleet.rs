@@ -15,12 +15,17 @@ const ROUNDS: u32 = 2;
 const PAUSE_SECONDS: u32 = 2;
 const IMAGE: &str = "localhost/job:1";
 const LOST: &str = "pods evicted or killed";
+const EVICTED: &str = "pods evicted";
+const FULL: &str = "pods that hold their memory at the end";
 const JOB: &str = "mean job, ms";
 
 /// Pods that each fill this much with data that compresses as a job's does, and then sleep.
-const HOLDERS: u32 = 8;
+const HOLDERS: u32 = 6;
 const HOLDER: &str = "import signal; library = open('/sources.tar', 'rb').read(50 << 20); held = [bytearray(library) for _ in range(3)]; \
     open('/work/full', 'w'); signal.pause()";
+
+/// The kubelet of their node evicts when less than this is available.
+const THRESHOLD_MIB: u32 = 500;
 
 /// Starts a cluster that has the image of the benchmarks' job.
 fn start_node() -> Node {
@@ -97,13 +102,23 @@ pub fn take_turns() -> Section {
     section
 }
 
+/// With the default threshold and zram, the kernel swaps before the kubelet evicts. So this node has a
+/// higher one, as the nodes of many clusters do.
 pub fn hold_memory() -> Section {
     const CASES: [&str; 2] = ["ebb, no service", "ebb"];
     let trial = |case| {
         let mut node = start_node();
-        if case == CASES[0] {
-            node.run("kubectl -n ebb delete daemonset ebb");
-        }
+        node.run(&format!(
+            "sed -i 's/failSwapOn: false,/& evictionHard: {{memory.available: {THRESHOLD_MIB}Mi}},/' /kubelet.yaml
+             systemctl restart kubelet"
+        ));
+        node.run(&match case == CASES[0] {
+            true => "kubectl -n ebb delete daemonset ebb".into(),
+            false => format!(
+                "sed s/threshold=100M/threshold={THRESHOLD_MIB}M/ /ebb.yaml | kubectl apply -f -
+                 kubectl -n ebb rollout status daemonset/ebb --timeout 300s"
+            ),
+        });
         node.start_pod("runner", &pod("runner", "ebb", IMAGE));
         run_job(&mut node, "runner", 1);
         let cpu_before = node.cpu_ms();
@@ -118,22 +133,26 @@ pub fn hold_memory() -> Section {
         let mut figures = Figures::default();
         figures.set("the node's CPU while they fill, s", (node.cpu_ms() - cpu_before) / 1000.0);
         add_memory(&mut figures, &mut node);
-        let lost = lost_pods(&mut node);
-        if lost == 0.0 {
-            (0..HOLDERS).for_each(|index| {
-                drop(
-                    node.run(&format!(
-                        "kubectl exec holder{index} -- /bin/busybox test -e /work/full"
-                    )),
-                )
-            });
-            figures.set("a job beside them, ms", run_job(&mut node, "runner", 2));
-        }
-        figures.set(LOST, lost);
+        figures.set("a job beside them, ms", run_job(&mut node, "runner", 2));
+        node.run("sleep 30");
+        let full = node.run(
+            "for pod in $(kubectl get pods -o name | grep holder); do
+                 kubectl exec $pod -- /bin/busybox ls /work/full 2>/dev/null || true
+             done",
+        );
+        figures.set(FULL, full.lines().count() as f64);
+        let reasons = node.run("kubectl get pods -o 'jsonpath={.items[*].status.reason}'");
+        figures.set(EVICTED, reasons.matches("Evicted").count() as f64);
         figures
     };
-    let mut section = Section::new("8 pods hold 200 MiB each on a node of 2 GiB");
+    let mut section = Section::new("6 pods hold 200 MiB each on a node of 2 GiB");
     both(CASES, trial).iter().for_each(|(case, figures)| section.add_all(case, figures));
-    section.target(LOST, section.median(LOST, "ebb"), Goal::AtMost(0.0));
+    section.target(
+        "pods evicted with no service",
+        section.median(EVICTED, CASES[0]),
+        Goal::AtLeast(1.0),
+    );
+    section.target(EVICTED, section.median(EVICTED, "ebb"), Goal::AtMost(0.0));
+    section.target(FULL, section.median(FULL, "ebb"), Goal::AtLeast(HOLDERS.into()));
     section
 }
