@@ -87,7 +87,6 @@ impl Node {
             extensions.map(|name| format!("usr/lib/x86_64-linux-gnu/xtables/libxt_{name}.so"));
         let files = [
             "usr/sbin/runc",
-            "usr/bin/containerd-shim-runc-v2",
             "usr/sbin/xtables-legacy-multi",
             "lib/systemd/system/containerd.service",
         ];

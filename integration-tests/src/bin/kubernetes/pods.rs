@@ -177,12 +177,17 @@ fn limits(node: &mut Node) {
 fn refusals(node: &mut Node) {
     let container = "containers: [{name: one, image: BUSYBOX, volumeMounts: [{name: socket, mountPath: /socket}]}],
         volumes: [{name: socket, hostPath: {path: /run/containerd/containerd.sock}}]";
-    for (name, setting, cause) in
-        [("host-network", "hostNetwork: true,", "(hostNetwork)"), ("socket", "", "it is a socket")]
-    {
-        node.apply(&manifest(name, &format!("{setting} {container}")));
-        node.run(&format!("await 60 sh -c 'kubectl describe pod {name} | grep -F \"{cause}\"'; kubectl delete pod {name}"));
+    let large = "containers: [{name: one, image: BUSYBOX, resources: {requests: {memory: 512Mi}}}]";
+    node.run("mkdir -p /etc/ebb; echo 'memory = \"256M\"' >/etc/ebb/containerd.toml");
+    for (name, spec, cause) in [
+        ("host-network", &*format!("hostNetwork: true, {container}"), "(hostNetwork)"),
+        ("socket", container, "it is a socket"),
+        ("large", large, "requests more memory than the 256"),
+    ] {
+        node.apply(&manifest(name, spec));
+        node.run(&format!("await 90 sh -c 'kubectl describe pod {name} | grep -F \"{cause}\"'; kubectl delete pod {name}"));
     }
+    node.run("rm /etc/ebb/containerd.toml");
 }
 
 /// A real Prometheus finds the service by the shipped settings, and every panel has data for each grouping.
