@@ -15,6 +15,7 @@ mod install;
 mod oci;
 mod plan;
 mod pod;
+mod pod_volumes;
 mod process;
 mod program;
 mod refusal;

@@ -17,10 +17,8 @@ use crate::oci::mounts::{Origin, root_propagation};
 use crate::oci::namespaces::Namespaces;
 use crate::oci::{Annotations, Spec, devices};
 use crate::pod::Pod;
+use crate::pod_volumes::PodVolumes;
 use crate::rootfs::Rootfs;
-
-/// The folder in which the kubelet keeps a pod's emptyDir volumes.
-const EMPTY_DIRS: &str = "kubernetes.io~empty-dir";
 
 pub struct Plan {
     /// The request, in which the root and each volume still have index 0.
@@ -28,6 +26,8 @@ pub struct Plan {
     /// The host's side of each mount that is a volume, in their order.
     volumes: Vec<(PathBuf, Access)>,
     rootfs: Rootfs,
+    /// The rules of its device cgroup.
+    pub device_rules: Vec<devices::Rule>,
     /// The image's name, for a container whose changes to its root need not outlive it.
     image_name: Option<String>,
 }
@@ -43,6 +43,7 @@ impl Plan {
         shared_memory: Option<&Path>,
     ) -> anyhow::Result<Self> {
         let linux = &spec.linux;
+        let own = PodVolumes { cgroup: &linux.cgroups_path, shared_memory };
         let mut volumes = Vec::new();
         let mut mounts = Vec::new();
         for mount in &spec.mounts {
@@ -52,18 +53,22 @@ impl Plan {
                 Origin::Guest(source) => source,
                 Origin::Host(path, access) => {
                     let path = bundle.join(path);
-                    let found = path.canonicalize().and_then(|path| Ok((statvfs(&path)?, path)));
-                    let (status, path) =
+                    let found = path
+                        .canonicalize()
+                        .and_then(|path| Ok((statvfs(&path)?, own.memory_at(&path)?, path)));
+                    let (status, memory, path) =
                         found.with_context(|| format!("cannot use the volume {path:?}"))?;
-                    // These two flags have the same bits in `statvfs`, and a bind mount inherits them.
+                    // These three flags have the same bits in `statvfs`, and a bind mount inherits them.
                     let inherited = status.f_flag.bits()
-                        & u64::from((MountFlags::NOSUID | MountFlags::NOEXEC).bits());
+                        & u64::from(
+                            (MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC).bits(),
+                        );
                     flags |= MountFlags::from_bits_retain(inherited.try_into()?);
-                    if Some(&*path) == shared_memory {
-                        Source::SharedMemory(status.f_blocks * status.f_frsize)
+                    if let Some(memory) = memory {
+                        Source::SharedMemory(memory)
                     } else {
                         // An emptyDir is the pod's own, so one writable volume can serve all of its containers.
-                        let is_own = is_own_empty_dir(&path, &linux.cgroups_path);
+                        let is_own = own.has_empty_dir(&path);
                         volumes.push((
                             path,
                             Access { is_read_only: access.is_read_only && !is_own, ..access },
@@ -112,7 +117,8 @@ impl Plan {
         let image_name = annotations
             .is_member()
             .then(|| annotations.get("image-name").unwrap_or_default().into());
-        Ok(Self { container, volumes, rootfs, image_name })
+        let device_rules = linux.resources.devices.clone();
+        Ok(Self { container, volumes, rootfs, device_rules, image_name })
     }
 
     /// Returns the request for a guest that has booted. Each volume that it uses is added to `shared`,
@@ -158,30 +164,5 @@ impl Plan {
             );
         }
         Ok(number)
-    }
-}
-
-/// Whether the path is in an emptyDir of the pod that has this cgroup. The names of both have the pod's UID.
-fn is_own_empty_dir(path: &Path, cgroup: &str) -> bool {
-    let names: Vec<_> = path.iter().map(|name| name.to_string_lossy()).collect();
-    let cgroup = cgroup.replace('_', "-");
-    names
-        .array_windows()
-        .any(|[uid, _, kind]| kind == EMPTY_DIRS && cgroup.contains(&format!("pod{uid}")))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_empty_dir_of_another_pod_is_not_its_own() {
-        let path = Path::new("/var/lib/kubelet/pods/1a-2b/volumes/kubernetes.io~empty-dir/work");
-        let cgroups = [
-            "kubepods-pod1a_2b.slice:cri-containerd:c",
-            "/kubepods/pod1a-2b/c",
-            "/kubepods/pod3c-4d/c",
-        ];
-        assert_eq!(cgroups.map(|cgroup| is_own_empty_dir(path, cgroup)), [true, true, false]);
     }
 }

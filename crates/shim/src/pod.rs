@@ -3,17 +3,23 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use ebb_api::Name;
 use ebb_cgroup::{Assigned, Cgroup};
 use ebb_jobs::pod::{PodGuest, PodSpec, VmmProgram};
 use tokio::sync::{OnceCell, watch};
-use tokio::task::spawn_blocking;
+use tokio::task::{AbortHandle, spawn_blocking};
+use tokio::time::{sleep, timeout};
 
 use crate::oci::{Annotations, Resources, Spec, namespaces};
 use crate::settings::Settings;
 use crate::sizing::{self, Demands, Node};
+
+/// The kubelet allows each of its requests this long.
+const RESIZE_DURATION: Duration = Duration::from_secs(120);
+const RESIZE_POLL_PERIOD: Duration = Duration::from_millis(200);
 
 /// What a shim knows before its first container.
 pub struct Identity {
@@ -31,6 +37,8 @@ pub struct Pod {
     pub cache: PathBuf,
     /// The cgroup of a Kubernetes pod whose memory is limited.
     limited: Option<Assigned>,
+    /// The task that watches that limit during a resize.
+    resize: parking_lot::Mutex<Option<AbortHandle>>,
     booted: OnceCell<Result<(), String>>,
     /// Once the VMM has gone and left nothing, whether the host's OOM killer has ended it.
     ending: watch::Sender<Option<bool>>,
@@ -111,6 +119,7 @@ impl Pod {
             guest: PodGuest::spawn(name, guest_spec, &program)?,
             cache: program.cache,
             limited: cgroup.filter(|_| annotations.is_sandbox() && demands.memory.is_limited),
+            resize: None.into(),
             booted: OnceCell::new(),
             ending: watch::Sender::new(None),
         });
@@ -150,12 +159,30 @@ impl Pod {
     }
 
     /// The guest enforces the pod's limit, and the host's must leave room for the guest's kernel.
-    /// The kubelet sets that again when it resizes the pod.
     fn make_room(&self) -> anyhow::Result<()> {
         let Some(cgroup) = &self.limited else { return Ok(()) };
         cgroup
             .raise_parents_limit(self.guest.size().most_on_host())
             .context("cannot raise the pod's memory.max")
+    }
+
+    /// The kubelet sets the host's limit again when it resizes a pod, and may do so after the last
+    /// request that it makes of the shim.
+    pub fn keep_room_during_resize(self: &Arc<Self>) {
+        let pod = Arc::clone(self);
+        let keep = async move {
+            while !pod.guest.has_ended() {
+                pod.make_room()?;
+                sleep(RESIZE_POLL_PERIOD).await;
+            }
+            anyhow::Ok(())
+        };
+        let task = tokio::spawn(async move {
+            if let Ok(Err(error)) = timeout(RESIZE_DURATION, keep).await {
+                tracing::warn!("{error:#}");
+            }
+        });
+        self.resize.lock().replace(task.abort_handle()).inspect(AbortHandle::abort);
     }
 
     /// Refuses limits that the guest is too small for. `others` is the memory of its other containers.
@@ -164,7 +191,7 @@ impl Pod {
         const REMEDY: &str = "and a guest cannot grow; make the pod again with the new limits";
         let memory = resources.memory_limit().map_or(0, |limit| limit.saturating_add(others));
         ensure!(
-            memory <= usable_memory,
+            memory.min(Node::this().memory) <= usable_memory,
             "the pod's guest has room for {}, {REMEDY}",
             ebb_units::Size(usable_memory)
         );

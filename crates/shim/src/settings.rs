@@ -57,6 +57,9 @@ impl Settings {
         for path in written.kernel.iter().chain(&written.cache) {
             ensure!(path.is_absolute(), "the path {path:?} is not absolute");
         }
+        if let Some(path) = &written.kernel {
+            path.metadata().with_context(|| format!("cannot find the kernel {path:?}"))?;
+        }
         let installed = || Some(PathBuf::from(INSTALLED_KERNEL)).filter(|path| path.exists());
         let scratch = size("scratch", written.scratch, DEFAULT_SCRATCH)?;
         ensure!(
@@ -91,6 +94,7 @@ mod tests {
         for (text, cause) in [
             ("cpu = 2", "unknown field `cpu`"),
             ("scratch = '1M'", "scratch is from"),
+            ("kernel = '/nowhere'", "cannot find the kernel"),
             ("cache = 'here'", "not absolute"),
         ] {
             assert!(read(text).err().unwrap().contains(cause), "{text}");

@@ -80,12 +80,13 @@ impl Demands {
         Self { memory: demand(resources.memory_limit()), cpus: demand(cpus), requested_cpus: 0 }
     }
 
-    /// The memory that the containers get together, and the number of vCPUs.
+    /// The memory that the containers get together, and the number of vCPUs. Neither is more than the
+    /// node has: a guest's kernel fills a 64th of its memory as it boots.
     pub fn size(&self, node: Node, settings: &Settings) -> (u64, u8) {
         let with_default = |demand: Demand, default: u64| {
-            demand.limits + if demand.is_limited { 0 } else { default }
+            demand.limits.saturating_add(if demand.is_limited { 0 } else { default })
         };
-        let memory = with_default(self.memory, settings.memory.0.min(node.memory));
+        let memory = with_default(self.memory, settings.memory.0).min(node.memory);
         let cpus = with_default(self.cpus, settings.cpus.into()).max(self.requested_cpus);
         (memory, node.most_cpus(cpus))
     }
@@ -140,5 +141,8 @@ mod tests {
             [size(true, 1), size(false, 1), size(false, 64)],
             [(GIB, 2), (9 * GIB, 6), (9 * GIB, 16)]
         );
+        let huge = Demand { limits: u64::MAX, is_limited: false };
+        let demands = Demands { memory: huge, cpus: huge, requested_cpus: 0 };
+        assert_eq!(demands.size(NODE, &settings), (NODE.memory, 16));
     }
 }

@@ -180,7 +180,9 @@ impl Tasks {
 
     /// Changes the limits that `resources` has.
     pub async fn update(&self, container: &Container, resources: &Resources) -> anyhow::Result<()> {
-        if !resources.devices.is_empty() {
+        container.pod.keep_room_during_resize();
+        // The CRI plugin repeats the rules that the container has.
+        if !resources.devices.is_empty() && resources.devices != container.plan.device_rules {
             return Err(unsupported(
                 "a change of a container's devices",
                 "start it again with the new rules",

@@ -6,11 +6,11 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use core::ffi::CStr;
 
-use ebb_init::pod::{Container, Device, Mount, Number, Root, Source};
+use ebb_init::pod::{Container, Device, Mount, Number, Root, SharedMemory, Source};
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{
-    AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, Uid, chown, fstat, makedev, mknodat, openat,
-    stat, statvfs, symlink, unlinkat,
+    AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, ResolveFlags, Uid, chown, fstat, makedev,
+    mkdirat, mknodat, openat, openat2, stat, statvfs, symlink, unlinkat,
 };
 use rustix::io::{Errno, Result};
 use rustix::mount::{
@@ -25,7 +25,6 @@ use crate::{io, root};
 
 /// Where the guest has the virtio-fs device, with an entry for each volume.
 pub const VOLUMES: &str = "/volumes";
-const SHARED_MEMORY: &str = "/shm";
 /// Where a container's root is put together, in its own mount namespace.
 const NEW_ROOT: &str = "/container";
 const DEVICE_LINKS: [(&str, &str); 6] = [
@@ -46,18 +45,22 @@ fn layer_path(number: Number) -> String {
     format!("container{number}")
 }
 
+fn memory_path(memory: &SharedMemory) -> String {
+    format!("/memory{}", memory.id)
+}
+
 fn c_string(text: &str) -> Outcome<CString> {
     CString::new(text).map_err(|_| format!("the mount options {text:?} have a NUL byte").into())
 }
 
-/// Mounts the pod's shared memory, if it is among `mounts` and no other container has had it yet.
+/// Mounts each tmpfs of the pod that is among `mounts`, unless another container has had it.
 pub fn provide_shared_memory(mounts: &[Mount]) -> Outcome<()> {
     for Mount { source, .. } in mounts {
-        if let Source::SharedMemory(bytes) = source
-            && stat(SHARED_MEMORY).is_err()
+        if let Source::SharedMemory(memory) = source
+            && let path = memory_path(memory)
+            && stat(&path).is_err()
         {
-            let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-            mount_at("shm", SHARED_MEMORY, "tmpfs", flags, &c_string(&format!("size={bytes}"))?)?;
+            mount_at("tmpfs", &path, "tmpfs", MountFlags::empty(), &c_string(&memory.options)?)?;
         }
     }
     Ok(())
@@ -124,13 +127,29 @@ fn mount_root(number: Number, source: Root) -> Outcome<()> {
 
 /// Returns a detached bind mount, or `None` for a file system that has yet to be made.
 fn take_source(source: &Source) -> Result<Option<OwnedFd>> {
-    let path = match source {
-        Source::New { .. } => return Ok(None),
-        Source::Volume(index) => format!("{VOLUMES}/{index}"),
-        Source::SharedMemory(_) => SHARED_MEMORY.into(),
-    };
-    open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)
-        .map(Some)
+    let clone = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    match source {
+        Source::New { .. } => Ok(None),
+        Source::Volume(index) => open_tree(CWD, format!("{VOLUMES}/{index}"), clone).map(Some),
+        Source::SharedMemory(memory) => {
+            open_tree(open_sub_path(memory)?, "", clone | OpenTreeFlags::AT_EMPTY_PATH).map(Some)
+        }
+    }
+}
+
+/// Another container may have put a symbolic link on the way, which must not lead out of the tmpfs.
+fn open_sub_path(memory: &SharedMemory) -> Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let root = openat(CWD, memory_path(memory), flags, Mode::empty())?;
+    let mode = Mode::from_raw_mode(fstat(&root)?.st_mode);
+    let open = |path: &str| openat2(&root, path, flags, Mode::empty(), ResolveFlags::BENEATH);
+    let mut path = String::from(".");
+    for name in &memory.sub_path {
+        // If this fails and nothing is there, so does the next opening.
+        let _ = mkdirat(open(&path)?, name, mode);
+        path = format!("{path}/{name}");
+    }
+    open(&path)
 }
 
 fn attach(settings: &Mount, tree: Option<OwnedFd>, action: &str) -> Outcome<()> {
@@ -163,7 +182,7 @@ fn create_device(device: &Device) -> Result<()> {
     let Device { path, number: (major, minor), mode, owner: (uid, gid) } = device;
     io::create_parents(path.as_bytes())?;
     let number = makedev(*major, *minor);
-    match mknodat(CWD, path, FileType::CharacterDevice, Mode::from_raw_mode(*mode), number) {
+    match mknodat(CWD, path, FileType::from_raw_mode(*mode), Mode::from_raw_mode(*mode), number) {
         // A mount is there already.
         Err(Errno::EXIST) => Ok(()),
         made => {

@@ -67,7 +67,7 @@ pub struct Container {
     pub root_propagation: u32,
     /// What is mounted on the root, in this order.
     pub mounts: Vec<Mount>,
-    /// The character devices to create.
+    /// The device nodes to create.
     pub devices: Vec<Device>,
     /// An eBPF program that decides which devices it may use. Without one it may use any.
     pub device_filter: Option<Vec<bpf::Instruction>>,
@@ -123,18 +123,29 @@ pub enum Source {
     },
     /// The volume with this index.
     Volume(usize),
-    /// The tmpfs that the pod's containers have in common, which has this size in bytes.
-    SharedMemory(u64),
+    /// A tmpfs that the pod's containers have in common.
+    SharedMemory(SharedMemory),
 }
 
-/// A character device.
+/// A place in a tmpfs that lasts as long as its pod.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SharedMemory {
+    /// Tells the tmpfs from the pod's others.
+    pub id: u64,
+    /// Its mount options, for the first container that has it.
+    pub options: String,
+    /// The names that lead from its root to what is mounted. Any that is missing is made, as a folder.
+    pub sub_path: Vec<String>,
+}
+
+/// A device node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Device {
     /// Its path in the container.
     pub path: String,
     /// Its major and minor number.
     pub number: (u32, u32),
-    /// Its permissions.
+    /// Its file type and permissions, as `st_mode` has them.
     pub mode: u32,
     /// Its user and group.
     pub owner: (u32, u32),

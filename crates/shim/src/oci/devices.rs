@@ -23,6 +23,9 @@ const IN_GUEST: [(&str, (u32, u32)); 4] = [
     ("/dev/fuse", (10, 229)),
     ("/dev/loop-control", (10, 237)),
 ];
+const LOOP_MAJOR: u32 = 7;
+/// The loop devices that the guest's driver starts with.
+const LOOP_DEVICES: u32 = 8;
 const PTMX: (u32, u32) = (5, 2);
 const PTS_MAJOR: u32 = 136;
 const DEFAULT_MODE: u32 = 0o666;
@@ -50,7 +53,7 @@ pub struct Device {
 }
 
 /// A rule of the device cgroup. A number that is missing or negative stands for any.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Rule {
     allow: bool,
@@ -71,13 +74,17 @@ pub fn nodes(listed: &[Device], is_privileged: bool) -> anyhow::Result<Vec<pod::
                 "no device is passed to a guest; for a privileged container, set privileged_without_host_devices"
             ));
         }
-        let mode = device.file_mode.unwrap_or(DEFAULT_MODE) & 0o777;
+        let mode = libc::S_IFCHR | device.file_mode.unwrap_or(DEFAULT_MODE) & 0o777;
         Ok(pod::Device { path: device.path.clone(), number, mode, owner: (device.uid, device.gid) })
     };
     let given = STANDARD.into_iter().chain(IN_GUEST.into_iter().filter(|_| is_privileged));
-    let given = given.map(|(path, number)| {
-        Ok(pod::Device { path: path.into(), number, mode: DEFAULT_MODE, owner: (0, 0) })
-    });
+    let given = given.map(|(path, number)| (path.into(), number, libc::S_IFCHR | DEFAULT_MODE));
+    let loops = (0..LOOP_DEVICES)
+        .filter(|_| is_privileged)
+        .map(|minor| (format!("/dev/loop{minor}"), (LOOP_MAJOR, minor), libc::S_IFBLK | 0o660));
+    let given = given
+        .chain(loops)
+        .map(|(path, number, mode)| Ok(pod::Device { path, number, mode, owner: (0, 0) }));
     listed.iter().map(translate).chain(given).collect()
 }
 

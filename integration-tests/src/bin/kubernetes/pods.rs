@@ -9,12 +9,14 @@ use crate::node::{BUSYBOX, Node, pod, prepared};
 
 type Check = fn(&mut Node);
 
-const CHECKS: [(&str, Check); 9] = [
+const CHECKS: [(&str, Check); 11] = [
     ("a Job", job),
     ("two containers, an init container and volumes", shared_volumes),
     ("the network and port forwarding", network),
     ("the security context", security_context),
     ("limits and requests", limits),
+    ("an emptyDir in memory", memory_volume),
+    ("a resize in place", resize),
     ("what is refused", refusals),
     ("the dashboard", dashboard),
     ("restarts of containerd, a VMM and a container", restarts),
@@ -143,7 +145,8 @@ fn security_context(node: &mut Node) {
     }
     let spec = "containers: [{name: one, image: BUSYBOX, command: [sleep, 1d], securityContext: {privileged: true}}]";
     node.start_pod("privileged", &manifest("privileged", spec));
-    node.run("kubectl exec privileged -- sh -ec 'for name in kmsg net/tun fuse loop-control; do test -c /dev/$name; : </dev/$name; done'");
+    node.run("kubectl exec privileged -- sh -ec 'for name in kmsg net/tun fuse loop-control; do test -c /dev/$name; : </dev/$name; done
+        truncate -s 1M /disk; losetup -f /disk'");
 }
 
 fn limits(node: &mut Node) {
@@ -158,6 +161,7 @@ fn limits(node: &mut Node) {
         node.apply(&filler(name, mib));
         await_field(node, name, ".status.containerStatuses[0].state.terminated.reason", reason);
     }
+    node.start_pod("huge", &pod("huge", "ebb", BUSYBOX).replace("1Gi", "256Gi"));
     node.start_pod("sized", &pod("sized", "ebb", BUSYBOX).replace("16Mi", "512Mi"));
     let cgroup = node.pod_cgroup("sized");
     let guests = node.run("kubectl -n ebb exec daemonset/ebb -c host -- ebb ls --json");
@@ -172,6 +176,56 @@ fn limits(node: &mut Node) {
         r#"await 60 sh -c "kubectl get --raw /api/v1/nodes/lab/proxy/metrics/resource | grep -E '^container_memory_working_set_bytes.*\"sized\"} [1-9]'"
            await 60 sh -c "kubectl get --raw /api/v1/nodes/lab/proxy/metrics/resource | grep -E '^pod_memory_working_set_bytes.*\"sized\"} [1-9]'""#,
     );
+}
+
+fn memory_volume(node: &mut Node) {
+    let container = |name, command, mount| {
+        format!(
+            "{{name: {name}, image: BUSYBOX, command: [sh, -c, '{command}'], resources: {{limits: {{memory: 64Mi}}}},
+              volumeMounts: [{{name: memory, mountPath: /memory, {mount}}}]}}"
+        )
+    };
+    let spec = |first, sub_path| {
+        format!(
+            "restartPolicy: Never, securityContext: {{runAsUser: 1000, fsGroup: 2000}}, volumes: [{{name: memory, emptyDir: {{medium: Memory, sizeLimit: 50Mi}}}}],
+             initContainers: [{}], containers: [{}, {}]",
+            container("first", first, ""),
+            container("whole", "exec sleep 1d", ""),
+            container("part", "exec sleep 1d", sub_path),
+        )
+    };
+    node.start_pod(
+        "memory",
+        &manifest("memory", &spec("mkdir /memory/a; echo first >/memory/a/file", "subPath: a/b c")),
+    );
+    let seen = node.run(
+        "kubectl exec memory -c part -- sh -c 'echo part >/memory/file'
+         kubectl exec memory -c whole -- sh -c 'cd /memory; cat a/file a/b?c/file; stat -c %g a/b?c/file; stat -fc %b .
+             dd if=/dev/zero of=file bs=1M count=45 2>/dev/null; exec dd if=/dev/zero of=/dev/null bs=45M count=1' 2>/dev/null || echo $?
+         kubectl exec memory -c part -- cat /memory/file",
+    );
+    assert_eq!(seen, "first\npart\n2000\n12800\n137\npart");
+
+    node.apply(&manifest("link", &spec("ln -s / /memory/link", "subPath: link")));
+    await_field(node, "link", ".status.containerStatuses[0].state.terminated.reason", "StartError");
+}
+
+fn resize(node: &mut Node) {
+    let cgroup = node.pod_cgroup("sized");
+    let host_limit = node.run(&format!("cat {cgroup}/memory.max"));
+    let patch = |limit| {
+        format!(
+            r#"kubectl patch pod sized --subresource resize -p '{{"spec": {{"containers": [{{"name": "main", "resources": {{"limits": {{"memory": "{limit}"}}}}}}]}}}}'"#
+        )
+    };
+    node.run(&patch("600Mi"));
+    await_field(node, "sized", ".status.containerStatuses[0].resources.limits.memory", "600Mi");
+    let limits = node.run(&format!(
+        "sleep 5; kubectl exec sized -- cat /sys/fs/cgroup/memory.max; cat {cgroup}/memory.max"
+    ));
+    assert_eq!(limits, format!("{}\n{host_limit}", 600 << 20));
+    node.run(&patch("2Gi"));
+    node.run("await 60 sh -c 'kubectl get pod sized -o yaml | grep \"room for\"'; kubectl delete pod sized --grace-period 1");
 }
 
 fn refusals(node: &mut Node) {
