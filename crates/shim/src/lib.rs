@@ -28,4 +28,9 @@ mod stdio;
 mod tasks;
 
 pub use self::install::{Installation, install};
-pub use self::program::{Action, Invocation, PROGRAM_NAME, run};
+pub use self::program::{Action, Invocation, print_features, run};
+
+/// The name by which containerd's users ask for the shim.
+const RUNTIME_TYPE: &str = "io.containerd.ebb.v2";
+/// The file name under which containerd then looks for it.
+pub const PROGRAM_NAME: &str = "containerd-shim-ebb-v2";

@@ -16,8 +16,10 @@ use std::time::SystemTime;
 use anyhow::Context;
 use containerd_shim_protos::api::DeleteResponse;
 use containerd_shim_protos::protobuf::Message;
+use containerd_shim_protos::protobuf::well_known_types::any::Any;
 use containerd_shim_protos::shim_async::create_task;
 use containerd_shim_protos::ttrpc::asynchronous::Server;
+use containerd_shim_protos::types::introspection::RuntimeInfo;
 use ebb_api::socket::is_bound;
 use ebb_jobs::pod::Leftovers;
 use rustix::mount::{UnmountFlags, unmount};
@@ -30,9 +32,8 @@ use crate::oci::Annotations;
 use crate::pod::Identity;
 use crate::service::Service;
 use crate::tasks::{LEFTOVERS_FILE, Tasks};
+use crate::{PROGRAM_NAME, RUNTIME_TYPE};
 
-/// The file name under which containerd looks for the runtime `io.containerd.ebb.v2`.
-pub const PROGRAM_NAME: &str = "containerd-shim-ebb-v2";
 /// Where every shim has its socket.
 const SOCKETS: &str = "/run/containerd/s";
 /// The file of a bundle by which containerd finds the shim again after a restart.
@@ -76,6 +77,26 @@ pub async fn run(invocation: Invocation) -> anyhow::Result<()> {
     }
 }
 
+/// Tells containerd which of the optional features of an OCI runtime the shim has.
+pub fn print_features() -> anyhow::Result<()> {
+    let features = Any {
+        type_url: "types.containerd.io/opencontainers/runtime-spec/1/features/Features".into(),
+        value: br#"{"mountOptions": ["rro"]}"#.into(),
+        ..Any::default()
+    };
+    let info = RuntimeInfo {
+        name: RUNTIME_TYPE.into(),
+        features: Some(features).into(),
+        ..RuntimeInfo::default()
+    };
+    print(&info.write_to_bytes()?)
+}
+
+fn print(reply: &[u8]) -> anyhow::Result<()> {
+    let mut output = io::stdout();
+    Ok(output.write_all(reply).and_then(|()| output.flush())?)
+}
+
 impl Invocation {
     /// A hash of what tells one pod of this host from another.
     fn hash(&self, pod: &str) -> [u8; 32] {
@@ -113,8 +134,7 @@ fn start(invocation: &Invocation) -> anyhow::Result<()> {
             .stderr(log.map_or(Stdio::null(), Stdio::from));
         server.current_dir("/").process_group(0).spawn().context("cannot start the shim")?;
     }
-    let mut output = io::stdout();
-    Ok(output.write_all(uri.as_bytes()).and_then(|()| output.flush())?)
+    print(uri.as_bytes())
 }
 
 async fn serve(invocation: Invocation) -> anyhow::Result<()> {
@@ -154,6 +174,5 @@ fn delete(bundle: &Path) -> anyhow::Result<()> {
     }
     let exited_at = Some(SystemTime::now().into()).into();
     let response = DeleteResponse { exit_status: KILLED, exited_at, ..Default::default() };
-    let mut output = io::stdout();
-    Ok(output.write_all(&response.write_to_bytes()?).and_then(|()| output.flush())?)
+    print(&response.write_to_bytes()?)
 }

@@ -60,8 +60,7 @@ pub fn arguments() -> Vec<OsString> {
     if name.to_string_lossy().contains("firecracker") {
         arguments.splice(..1, ["ebb".into(), "firecracker".into()]);
     } else if name == ebb_shim::PROGRAM_NAME {
-        arguments = arguments.into_iter().map(shim::with_two_dashes).collect();
-        arguments.splice(..1, ["ebb".into(), shim::SHIM.into()]);
+        return shim::as_subcommand(&arguments[1..]);
     }
     arguments
 }
@@ -126,6 +125,8 @@ pub enum Command {
     InstallShim(shim::InstallShimArgs),
     #[command(name = shim::SHIM, hide = true)]
     Shim(shim::ShimArgs),
+    #[command(name = shim::SHIM_INFO, hide = true)]
+    ShimInfo,
     /// List the running guests
     Ls {
         /// Also list the guests that have ended, and why

@@ -8,11 +8,22 @@ use ebb_shim::{Action, Installation, Invocation};
 
 /// The hidden subcommand that stands for the shim's program name.
 pub const SHIM: &str = "containerd-shim";
+/// The one that stands for that name with `-info`.
+pub const SHIM_INFO: &str = "containerd-shim-info";
 /// The hidden subcommand with which the shim starts a VMM.
 pub const POD_VMM: &str = "pod-vmm";
 
+/// Returns ebb's whole command line for the arguments that containerd has given the shim.
+pub fn as_subcommand(arguments: &[OsString]) -> Vec<OsString> {
+    if arguments == ["-info"] {
+        return vec!["ebb".into(), SHIM_INFO.into()];
+    }
+    let flags = arguments.iter().cloned().map(with_two_dashes);
+    ["ebb".into(), SHIM.into()].into_iter().chain(flags).collect()
+}
+
 /// containerd's shims are usually written in Go, and so it gives them long flags with one dash.
-pub fn with_two_dashes(word: OsString) -> OsString {
+fn with_two_dashes(word: OsString) -> OsString {
     match word.as_encoded_bytes() {
         [b'-', b'a'..=b'z', _, ..] => [OsString::from("-"), word].into_iter().collect(),
         _ => word,

@@ -79,6 +79,7 @@ pub async fn execute(command: Command, parent: Option<Parent>) -> anyhow::Result
         Command::Firecracker(args) => return crate::firecracker::run(&args).await,
         Command::Host(args) => return host::run(&args).await,
         Command::Shim(args) => ebb_shim::run(args.into()).await?,
+        Command::ShimInfo => ebb_shim::print_features()?,
         Command::InstallShim(args) => {
             let has_restarted = ebb_shim::install(&args.into())?;
             let state =

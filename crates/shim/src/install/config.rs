@@ -3,7 +3,8 @@
 use anyhow::{Context, bail, ensure};
 use toml_edit::{DocumentMut, Item, Table, TableLike, value};
 
-pub const RUNTIME_TYPE: &str = "io.containerd.ebb.v2";
+use crate::RUNTIME_TYPE;
+
 /// The name by which the RuntimeClass asks for it.
 const HANDLER: &str = "ebb";
 

@@ -13,8 +13,8 @@ use anyhow::{Context, bail, ensure};
 use ebb_jobs::pod::on_own_thread;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use crate::PROGRAM_NAME;
 use crate::settings::INSTALLED_KERNEL;
+use crate::{PROGRAM_NAME, RUNTIME_TYPE};
 
 /// A folder on the `PATH` that systemd gives containerd.
 const PROGRAMS: &str = "/usr/local/bin";
@@ -91,7 +91,7 @@ impl Installation {
             Command::new("containerd").arg("--config").arg(trial.path()).args(["config", "dump"]),
         )?;
         ensure!(
-            dump.contains(config::RUNTIME_TYPE),
+            dump.contains(RUNTIME_TYPE),
             "a file that {path:?} imports replaces its runtimes; name that file with --config"
         );
         if let Some(old) = old {
