@@ -9,15 +9,13 @@ use anyhow::ensure;
 use ebb_control::guest_log::OutputStream;
 use ebb_init::pod::MAX_UNACKNOWLEDGED;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use crate::stdio::Outputs;
+use crate::stdio::{Outputs, poll_until};
 
 const STREAMS: [OutputStream; 2] = [OutputStream::Output, OutputStream::Error];
 /// Once a process has exited, output that nobody has read for this long is no longer waited for.
 const UNREAD_TIMEOUT: Duration = Duration::from_secs(2);
-/// Nothing tells the writer of a FIFO that it has become empty.
-const POLL_PERIOD: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub struct Backlog(watch::Sender<Contents>);
@@ -63,7 +61,7 @@ impl Backlog {
         self.take(|contents| contents.unacknowledged > 0, take).await
     }
 
-    /// Writes the output until it has ended and has been read.
+    /// Writes the output until it has ended and has been read, and then closes it.
     pub async fn write_to(&self, mut outputs: Outputs) {
         loop {
             let is_ready = |contents: &Contents| contents.unwritten > 0 || contents.has_ended;
@@ -84,12 +82,15 @@ impl Backlog {
             }
         }
         let mut before = 0;
-        while let unread @ 1.. = outputs.unread() {
+        let is_read = || {
+            let unread = outputs.unread();
             // A change tells `finish` that the reader is at work.
             self.0.send_if_modified(|_| std::mem::replace(&mut before, unread) != unread);
-            sleep(POLL_PERIOD).await;
-        }
+            unread == 0
+        };
+        poll_until(is_read).await;
         self.0.send_modify(|contents| contents.is_delivered = true);
+        outputs.close().await;
     }
 
     /// Says that no more will come. The rest is still written, however late it is read.
@@ -112,6 +113,31 @@ impl Backlog {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::stdio::Paths;
+
+    #[tokio::test]
+    async fn a_stream_ends_for_a_reader_that_opens_it_after_the_exit() {
+        let folder = tempfile::tempdir().unwrap();
+        let [output, error] = ["stdout", "stderr"].map(|name| {
+            let path = folder.path().join(name);
+            rustix::fs::mkfifoat(rustix::fs::CWD, &path, 0o600.into()).unwrap();
+            path.display().to_string()
+        });
+        let paths = Paths { input: String::new(), output, error, is_terminal: false };
+        let (.., outputs) = paths.open().unwrap();
+        let backlog = Backlog::default();
+        let read_late = async {
+            backlog.finish().await;
+            // The reader of one stream must not depend on the other's.
+            for path in [paths.error, paths.output] {
+                let (report, reported) = tokio::sync::oneshot::channel();
+                std::thread::spawn(move || report.send(std::fs::read(path).unwrap()));
+                let read = timeout(Duration::from_secs(60), reported).await;
+                assert_eq!(read.expect("the stream has no end").unwrap(), b"");
+            }
+        };
+        tokio::join!(backlog.write_to(outputs), read_late);
+    }
 
     #[test]
     fn a_guest_that_ignores_the_window_is_cut_off() {

@@ -2,6 +2,7 @@
 
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Context;
 use ebb_control::guest_log::OutputStream;
@@ -10,6 +11,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
 
 use crate::oci::unsupported;
+
+/// The first and the longest pause of [`poll_until`].
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// Where containerd wants a process's streams. A path may be empty.
 #[derive(Clone)]
@@ -22,7 +27,7 @@ pub struct Paths {
 
 enum Sink {
     Nothing,
-    Fifo(pipe::Sender),
+    Fifo(pipe::Sender, PathBuf),
     File(tokio::fs::File),
 }
 
@@ -55,7 +60,10 @@ fn open_output(path: &str) -> anyhow::Result<Sink> {
     let opened = match path.split_once("://") {
         _ if path.is_empty() => Ok(Sink::Nothing),
         // Opening it for reading too keeps the output while containerd restarts.
-        None => pipe::OpenOptions::new().read_write(true).open_sender(path).map(Sink::Fifo),
+        None => {
+            let fifo = pipe::OpenOptions::new().read_write(true).open_sender(path);
+            fifo.map(|fifo| Sink::Fifo(fifo, path.into()))
+        }
         Some(("file", encoded)) => open_file(encoded).map(|file| Sink::File(file.into())),
         Some(_) => {
             return Err(unsupported(format!("the log URI {path:?}"), "use a FIFO or file://"));
@@ -89,7 +97,7 @@ impl Outputs {
         let sink = if stream == OutputStream::Error { &mut self.error } else { &mut self.output };
         let written = match sink {
             Sink::Nothing => None,
-            Sink::Fifo(fifo) => fifo.write(bytes).await.ok(),
+            Sink::Fifo(fifo, _) => fifo.write(bytes).await.ok(),
             Sink::File(file) => {
                 file.write(bytes).await.ok().zip(file.flush().await.ok()).map(|(count, ())| count)
             }
@@ -100,9 +108,35 @@ impl Outputs {
     /// The bytes that are waiting in the FIFOs.
     pub fn unread(&self) -> u64 {
         let unread = |sink: &Sink| match sink {
-            Sink::Fifo(fifo) => rustix::io::ioctl_fionread(fifo).unwrap_or(0),
+            Sink::Fifo(fifo, _) => rustix::io::ioctl_fionread(fifo).unwrap_or(0),
             Sink::Nothing | Sink::File(_) => 0,
         };
         unread(&self.output) + unread(&self.error)
+    }
+
+    /// Ends both streams. This waits for as long as one has no reader.
+    pub async fn close(self) {
+        tokio::join!(self.output.close(), self.error.close());
+    }
+}
+
+impl Sink {
+    /// containerd opens its end of a FIFO in the background, which a short process can beat. That
+    /// `open` returns only when a writer comes, so one must come after it.
+    async fn close(self) {
+        let Self::Fifo(fifo, path) = self else { return };
+        drop(fifo);
+        let has_no_reader = |error: std::io::Error| error.raw_os_error() == Some(libc::ENXIO);
+        poll_until(|| !pipe::OpenOptions::new().open_sender(&path).is_err_and(has_no_reader)).await;
+    }
+}
+
+/// Nothing tells the writer of a FIFO that it has become empty, or has got a reader. The pauses
+/// grow, since neither may ever happen to a task that has been detached.
+pub async fn poll_until(mut is_done: impl FnMut() -> bool) {
+    let mut pause = FIRST_PAUSE;
+    while !is_done() {
+        tokio::time::sleep(pause).await;
+        pause = LONGEST_PAUSE.min(2 * pause);
     }
 }
