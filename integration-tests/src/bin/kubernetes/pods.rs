@@ -9,9 +9,10 @@ use crate::node::{BUSYBOX, Node, pod, prepared};
 
 type Check = fn(&mut Node);
 
-const CHECKS: [(&str, Check); 11] = [
+const CHECKS: [(&str, Check); 12] = [
     ("a Job", job),
     ("two containers, an init container and volumes", shared_volumes),
+    ("a sidecar and lifecycle hooks", lifecycle),
     ("the network and port forwarding", network),
     ("the security context", security_context),
     ("limits and requests", limits),
@@ -108,6 +109,34 @@ fn shared_volumes(node: &mut Node) {
          await 60 sh -c 'kubectl logs web -c debugger | grep .'; cat /run/awaited"
     ));
     assert_eq!(debugged, "sleep");
+}
+
+/// The sidecar starts before the main container and stops after it, and each hook runs in its turn.
+fn lifecycle(node: &mut Node) {
+    let container = |name| {
+        format!(
+            "name: {name}, image: BUSYBOX, volumeMounts: [{{name: host, mountPath: /host}}],
+             command: [sh, -c, 'trap \"echo {name} ends >>/host/order; exit\" TERM; touch /ready; sleep 1d & wait']"
+        )
+    };
+    let hook = |text| {
+        format!(
+            "{{exec: {{command: [sh, -c, 'until test -e /ready; do sleep 1; done; echo {text} >>/host/order']}}}}"
+        )
+    };
+    let spec = format!(
+        "volumes: [{{name: host, hostPath: {{path: /host-folder}}}}],
+         initContainers: [{{{}, restartPolicy: Always, lifecycle: {{postStart: {}}}}}],
+         containers: [{{{}, lifecycle: {{postStart: {}, preStop: {}}}}}]",
+        container("sidecar"),
+        hook("sidecar starts"),
+        container("main"),
+        hook("main starts"),
+        hook("main stops"),
+    );
+    node.start_pod("hooked", &manifest("hooked", &spec));
+    let order = node.run("kubectl delete pod hooked >/dev/null; cat /host-folder/order");
+    assert_eq!(order, "sidecar starts\nmain starts\nmain stops\nmain ends\nsidecar ends");
 }
 
 fn network(node: &mut Node) {
