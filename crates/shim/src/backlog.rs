@@ -33,8 +33,12 @@ struct Contents {
 }
 
 impl Backlog {
+    pub fn unwritten(&self) -> usize {
+        self.0.borrow().unwritten
+    }
+
     pub fn push(&self, stream: OutputStream, bytes: Vec<u8>) -> anyhow::Result<()> {
-        let unwritten = self.0.borrow().unwritten + bytes.len();
+        let unwritten = self.unwritten() + bytes.len();
         ensure!(unwritten <= MAX_UNACKNOWLEDGED, "the guest sends more than it may");
         self.0.send_modify(|contents| {
             contents.unwritten += bytes.len();
@@ -98,6 +102,10 @@ impl Backlog {
         self.0.send_modify(|contents| contents.has_ended = true);
     }
 
+    pub async fn ended(&self) {
+        let _ = self.0.subscribe().wait_for(|contents| contents.has_ended).await;
+    }
+
     /// Ends the output, and waits for the rest to be read, for as long as it is being read.
     pub async fn finish(&self) {
         self.end();
@@ -124,7 +132,7 @@ mod tests {
             path.display().to_string()
         });
         let paths = Paths { input: String::new(), output, error, is_terminal: false };
-        let (.., outputs) = paths.open().unwrap();
+        let outputs = paths.open_outputs().unwrap();
         let backlog = Backlog::default();
         let read_late = async {
             backlog.finish().await;

@@ -103,6 +103,7 @@ impl Container {
             process.state() == State::Created,
             Refusal::WrongState("the process has been started already")
         );
+        process.open_input()?;
         let started = match process.is_first() {
             true => self.start_first(claims).await,
             false => self.start_further(&process).await,

@@ -10,7 +10,7 @@ use tokio::task::AbortHandle;
 
 use crate::backlog::Backlog;
 use crate::refusal::Refusal;
-use crate::stdio::{Input, InputHold, Paths};
+use crate::stdio::{Input, Outputs, Paths};
 
 /// Further signals and resizes are dropped while this many wait for a guest that does not read.
 const MAX_QUEUED_CONTROLS: usize = 64;
@@ -36,12 +36,12 @@ pub struct Process {
     state: watch::Sender<State>,
     /// Held while the process is being started.
     starting: Mutex<()>,
-    input: Mutex<Input>,
-    input_hold: parking_lot::Mutex<Option<InputHold>>,
+    input: Arc<Input>,
     controls: mpsc::Sender<Control>,
     queued_controls: Mutex<mpsc::Receiver<Control>>,
     backlog: Arc<Backlog>,
-    writer: AbortHandle,
+    /// The task that serves the FIFOs, which goes on after the exit.
+    streams: AbortHandle,
 }
 
 impl Process {
@@ -50,22 +50,22 @@ impl Process {
         paths: Paths,
         settings: ebb_init::pod::Process,
     ) -> anyhow::Result<Self> {
-        let (input, input_hold, outputs) = paths.open()?;
+        let outputs = paths.open_outputs()?;
         let (controls, queued_controls) = mpsc::channel(MAX_QUEUED_CONTROLS);
         let backlog = Arc::<Backlog>::default();
-        let written = Arc::clone(&backlog);
+        let input = Arc::<Input>::default();
+        let streams = tokio::spawn(serve(Arc::clone(&backlog), Arc::clone(&input), outputs));
         Ok(Self {
             exec_id,
             paths,
             settings,
             state: watch::Sender::new(State::Created),
             starting: Mutex::default(),
-            input: input.into(),
-            input_hold: input_hold.into(),
+            input,
             controls,
             queued_controls: queued_controls.into(),
             backlog,
-            writer: tokio::spawn(async move { written.write_to(outputs).await }).abort_handle(),
+            streams: streams.abort_handle(),
         })
     }
 
@@ -118,8 +118,13 @@ impl Process {
         let _ = self.controls.try_send(control);
     }
 
-    pub fn close_input(&self) {
-        self.input_hold.lock().take();
+    /// This lets a client write, so it waits for the start. `ctr` cannot report the end of its input before that.
+    pub fn open_input(&self) -> anyhow::Result<()> {
+        self.input.open(&self.paths.input)
+    }
+
+    pub fn close_input(&self) -> anyhow::Result<()> {
+        self.open_input().map(|()| self.input.release())
     }
 
     /// Carries the streams until the process has exited and its output has been read. containerd 1.6
@@ -127,7 +132,7 @@ impl Process {
     pub async fn follow(&self, command: Command) -> anyhow::Result<Ended> {
         let write_output = |stream, bytes| std::future::ready(self.backlog.push(stream, bytes));
         let read_input = || async {
-            match self.input.lock().await.read().await {
+            match self.input.read().await {
                 // As under runc, a terminal's input has no end.
                 None if self.paths.is_terminal => std::future::pending().await,
                 chunk => Ok(chunk),
@@ -141,13 +146,31 @@ impl Process {
             }
         };
         let ended = command.follow_to_end(write_output, read_input, next_control).await;
+        if let left @ 1.. = self.backlog.unwritten()
+            && let Err(error) = self.paths.enlarge_outputs(left)
+        {
+            tracing::warn!("a slow reader may lose the end of a process's output: {error}");
+        }
         self.backlog.finish().await;
         ended
     }
 }
 
+/// Writes a process's output, and discards the input that it leaves. containerd ends an exec only once
+/// its write of that has returned.
+async fn serve(backlog: Arc<Backlog>, input: Arc<Input>, outputs: Outputs) {
+    let discard = async {
+        backlog.ended().await;
+        while input.read().await.is_some() {
+            // An endless input must leave time for the shim's other work.
+            tokio::task::yield_now().await;
+        }
+    };
+    tokio::join!(backlog.write_to(outputs), discard);
+}
+
 impl Drop for Process {
     fn drop(&mut self) {
-        self.writer.abort();
+        self.streams.abort();
     }
 }

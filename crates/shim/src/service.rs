@@ -120,10 +120,7 @@ impl Task for Service {
 
     async fn close_io(&self, _: &Call, request: CloseIORequest) -> Result<Empty> {
         let (_, process) = answer(self.tasks.process(&request.id, &request.exec_id))?;
-        if request.stdin {
-            process.close_input();
-        }
-        Ok(Empty::new())
+        done(if request.stdin { process.close_input() } else { Ok(()) })
     }
 
     async fn pause(&self, _: &Call, request: PauseRequest) -> Result<Empty> {

@@ -2,12 +2,15 @@
 
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::Context;
 use ebb_control::guest_log::OutputStream;
 use ebb_init::CHUNK_BYTES;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use parking_lot::Mutex;
+use rustix::pipe::{fcntl_getpipe_size, fcntl_setpipe_size};
+use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 
 use crate::oci::unsupported;
@@ -31,28 +34,32 @@ enum Sink {
     File(tokio::fs::File),
 }
 
-pub struct Input(Option<pipe::Receiver>);
+#[derive(Default)]
+pub struct Input {
+    fifo: OnceLock<pipe::Receiver>,
+    /// Keeps the input from ending when a client goes, until containerd asks for that.
+    hold: Mutex<Option<pipe::Sender>>,
+}
 
 pub struct Outputs {
     output: Sink,
     error: Sink,
 }
 
-/// Keeps the input from ending when a client goes, until containerd asks for that.
-pub type InputHold = pipe::Sender;
-
 impl Paths {
-    pub fn open(&self) -> anyhow::Result<(Input, Option<InputHold>, Outputs)> {
-        let outputs =
-            Outputs { output: open_output(&self.output)?, error: open_output(&self.error)? };
-        if self.input.is_empty() {
-            return Ok((Input(None), None, outputs));
+    pub fn open_outputs(&self) -> anyhow::Result<Outputs> {
+        Ok(Outputs { output: open_output(&self.output)?, error: open_output(&self.error)? })
+    }
+
+    /// Makes each output that is a FIFO take `bytes` more. Its reader can have what is in there even
+    /// after the process has been deleted and the shim has gone.
+    pub fn enlarge_outputs(&self, bytes: usize) -> std::io::Result<()> {
+        let open = |path| pipe::OpenOptions::new().open_sender(path);
+        for fifo in [&self.output, &self.error].into_iter().flat_map(open) {
+            // Some pages of a FIFO are only partly filled.
+            fcntl_setpipe_size(&fifo, 2 * fcntl_getpipe_size(&fifo)? + bytes)?;
         }
-        let options = pipe::OpenOptions::new();
-        let open = || Ok((options.open_receiver(&self.input)?, options.open_sender(&self.input)?));
-        let opened: std::io::Result<_> = open();
-        let (receiver, hold) = opened.with_context(|| format!("cannot open {:?}", self.input))?;
-        Ok((Input(Some(receiver)), Some(hold), outputs))
+        Ok(())
     }
 }
 
@@ -80,13 +87,37 @@ fn open_file(encoded: &str) -> std::io::Result<std::fs::File> {
 }
 
 impl Input {
+    /// Opens the FIFO, unless there is none or that has been done.
+    pub fn open(&self, path: &str) -> anyhow::Result<()> {
+        let mut hold = self.hold.lock();
+        if path.is_empty() || self.fifo.get().is_some() {
+            return Ok(());
+        }
+        let options = pipe::OpenOptions::new();
+        let cannot_open = || format!("cannot open {path:?}");
+        let fifo = options.open_receiver(path).with_context(cannot_open)?;
+        *hold = Some(options.open_sender(path).with_context(cannot_open)?);
+        self.fifo.get_or_init(|| fifo);
+        Ok(())
+    }
+
+    /// Lets the input end once its clients have gone.
+    pub fn release(&self) {
+        self.hold.lock().take();
+    }
+
     /// Returns `None` at the end.
-    pub async fn read(&mut self) -> Option<Vec<u8>> {
-        let fifo = self.0.as_mut()?;
-        // No buffer is held while there is nothing to read.
-        fifo.readable().await.ok()?;
-        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-        fifo.read_buf(&mut chunk).await.is_ok_and(|count| count > 0).then_some(chunk)
+    pub async fn read(&self) -> Option<Vec<u8>> {
+        let fifo = self.fifo.get()?;
+        loop {
+            // No buffer is held while there is nothing to read.
+            fifo.readable().await.ok()?;
+            let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+            match fifo.try_read_buf(&mut chunk) {
+                Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {}
+                outcome => return outcome.is_ok_and(|count| count > 0).then_some(chunk),
+            }
+        }
     }
 }
 

@@ -94,9 +94,10 @@ fn shared_volumes(node: &mut Node) {
         "kubectl exec web -c server -- sh -c 'echo memory >/dev/shm/file; echo written >/host/file; touch /own; echo piped >/shared/fifo' &
          kubectl exec web -c sidecar -- sh -c 'cat /shared/fifo /dev/shm/file; wget -qO- localhost; hostname; cat /settings/greeting /greeting /key/key
              test ! -e /own; ! touch /settings/new 2>/dev/null; test -s /var/run/secrets/kubernetes.io/serviceaccount/token'
-         wait; echo; cat /host-folder/file; echo input | kubectl exec -i web -c server -- cat",
+         wait; echo; cat /host-folder/file; echo input | kubectl exec -i web -c server -- cat
+         yes unread | timeout 60 kubectl exec -i web -c server -- sh -c 'sleep 2; head -n 1'",
     );
-    assert_eq!(seen, "piped\nmemory\npage\nweb\noneonesesame\nwritten\ninput");
+    assert_eq!(seen, "piped\nmemory\npage\nweb\noneonesesame\nwritten\ninput\nunread");
     node.run(
         r#"kubectl patch configmap settings -p '{"data": {"greeting": "two"}}'
            await 120 kubectl exec web -c sidecar -- grep two /settings/greeting

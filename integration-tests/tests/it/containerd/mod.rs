@@ -72,7 +72,7 @@ fn streams_and_status(host: &mut Host) {
 fn life_of_a_task(host: &mut Host) {
     let output = host.run(
         r#"run -d image task sh -c 'trap "echo kept >/file; exit 9" USR1; yes & while true; do sleep 0.1; done'
-           (sleep 2; echo input) | in_task task head -n 1
+           echo input | in_task task cat; in_task task head -c 250000 /dev/zero | (sleep 8; wc -c)
            sleep 5 | script -qec 'stty rows 30 cols 90; ctr task exec -t --exec-id terminal task sh -c "sleep 1; tty; stty size"' /dev/null | tr -d '\r\0'
            ctr task pause task; state task; ctr task resume task
            ctr task metrics task | awk '$1 == "pids.current" && $2 > 1 || $1 == "memory.usage" && $2 > 0 { print $1 }'
@@ -85,7 +85,7 @@ fn life_of_a_task(host: &mut Host) {
     );
     let events = "create delete exec-added exec-started exit paused resumed start";
     let events: Vec<_> = events.split(' ').map(|name| format!("/tasks/{name}")).collect();
-    let expected = "input\n/dev/pts/0\n30 90\nPAUSED\npids.current\nmemory.usage\nno metrics\nwith kubectl or ctr\nRUNNING\ncode 9";
+    let expected = "input\n250000\n/dev/pts/0\n30 90\nPAUSED\npids.current\nmemory.usage\nno metrics\nwith kubectl or ctr\nRUNNING\ncode 9";
     assert_eq!(output, format!("{expected}\n{}\n", events.join(" ")));
 
     // What the task has written to its root is in its snapshot, so it is there at the next start.
