@@ -67,10 +67,12 @@ fn detached_clone(name: &'static str) -> Detached {
 fn the_main_command_is_pid_1_and_only_it_gets_the_stop_signal() {
     // The job logs through a child, and takes longer to end than the default grace. It ends as a
     // program that reaps no children.
-    let script = "mkfifo log; cat log & exec >log; echo $$ $(id -un)
-        trap 'sleep 12; echo last words; sleep 1; exit 5' USR1; while :; do sleep 1 & wait $!; done";
+    let script = "mkfifo log; cat log & exec >log
+        trap 'sleep 12; echo last words; sleep 1; exit 5' USR1
+        echo $$ $(id -un); while :; do sleep 1 & wait $!; done";
     output_of(&mut boot("--detach --name first", script));
     let _guest = Detached("first");
+    eventually("the handler", || ebb("logs first").stdout, |log| log == "1 app\n");
     inside("first", "echo through pid 1 >/proc/1/fd/1");
     let overlay =
         "cd /data; mkdir l u w m; mount -t overlay -o lowerdir=l,upperdir=u,workdir=w overlay m";
